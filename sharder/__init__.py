@@ -1,0 +1,29 @@
+"""Stream a corpus into token shards, and read them back in a trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sharder.errors import DamagedError, SharderError, UsageError
+
+if TYPE_CHECKING:
+    from sharder.building.api import build, fineweb, fineweb_edu
+
+__version__ = "0.1.0"
+__all__ = ["DamagedError", "SharderError", "UsageError", "build", "fineweb", "fineweb_edu"]
+
+# Imported on first use, so that a trainer never pays for the building half.
+_MODULES = {
+    "build": "building.api",
+    "fineweb": "building.api",
+    "fineweb_edu": "building.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'sharder' has no attribute {name!r}")
+    return getattr(import_module(f"sharder.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,17 @@
+"""The expected failures. Each message says what happened, where, and what to do next."""
+
+
+class SharderError(Exception):
+    """Any expected failure."""
+
+
+class UsageError(SharderError, ValueError):
+    """An argument that cannot be right, whatever the data."""
+
+
+class DamagedError(SharderError):
+    """A shard, index or manifest is not what was written."""
+
+
+class RangeError(SharderError, IndexError):
+    """A token, document or window that the data does not have."""

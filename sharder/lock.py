@@ -1,0 +1,68 @@
+"""One writer per folder. The system frees the lock when its holder dies."""
+
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sharder.errors import SharderError
+from sharder.files import PRIVATE, clear_drafts
+
+log = logging.getLogger(__name__)
+
+
+class BusyError(SharderError):
+    """Another process is writing in the folder."""
+
+
+def holder(folder: Path) -> str:
+    with suppress(OSError):
+        return (folder / PRIVATE / "holder").read_text("utf-8", "replace") or "another process"
+    return "another process"
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def has_writer(folder: Path) -> bool:
+    return is_held(folder / PRIVATE / "lock")
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    is_new = not folder.exists()
+    (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / PRIVATE / "lock")
+    try:
+        lock.acquire(timeout=0.5)  # has_writer() takes it for an instant
+    except Timeout:
+        if not wait:
+            raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.") from None
+        log.warning("Waiting for %s, which is writing %s.", holder(folder), folder)
+        lock.acquire()
+    try:
+        clear_drafts(folder)
+        with suppress(OSError):  # a full disk gets a better message later
+            who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
+            (folder / PRIVATE / "holder").write_text(who, "utf-8")
+        yield
+    finally:
+        clear_drafts(folder)
+        with suppress(OSError):
+            (folder / PRIVATE / "holder").unlink()
+        lock.release()
+        if is_new and [path.name for path in folder.iterdir()] == [PRIVATE] and not wait:  # it came to nothing
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,60 @@
+"""Showing progress and sharder's log on stderr, for the command line and for callers who pass quiet=False."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_log = logging.getLogger("sharder")
+
+
+@cache
+def _tqdm() -> "type[tqdm[Any]]":
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        _lock = threading.RLock()  # its default is a semaphore, which a killed process would leave behind
+
+    return Bar
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tqdm().write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def showing(level: int) -> Iterator[None]:
+    """Print what is logged at `level` and above, clear of any bars."""
+    before = _log.level, _log.handlers, _log.propagate
+    _log.setLevel(level)
+    _log.handlers, _log.propagate = [_Handler()], False
+    try:
+        yield
+    finally:
+        _log.setLevel(before[0])
+        _log.handlers, _log.propagate = before[1:]
+
+
+def has_bars() -> bool:
+    shown = any(isinstance(each, _Handler) for each in _log.handlers) and _log.isEnabledFor(logging.INFO)
+    return shown and sys.stderr.isatty()
+
+
+def bar(name: str, total: float | None, unit: str, **options: Any) -> "tqdm[Any]":
+    """A bar, which shows only on a terminal."""
+    return _tqdm()(
+        desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not has_bars(), **options
+    )
+
+
+def finish(bar: "tqdm[Any]", done: float) -> None:
+    """End at 100%, whatever the estimate was."""
+    bar.total = bar.n = done
+    bar.close()

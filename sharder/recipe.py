@@ -1,0 +1,90 @@
+"""What the token stream is a pure function of, and the cursor that names a place in it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str  # relative to the source's root, with forward slashes
+    size: int
+    digest: str = ""  # local files only; see sources/local.py
+    mtime_ns: int = 0
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of a Hub data set that was asked for, as typed, so that a rerun is recognised without the network."""
+
+    revision: str | None = None
+    config: str | None = None
+    split: str | None = None
+    data_files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["hub", "local", "python"]
+    root: str  # a repository id, an absolute folder, or the type of a Python object
+    revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
+    selection: Selection = Selection()
+    files: tuple[SourceFile, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def __str__(self) -> str:
+        if self.kind == "hub":
+            part = self.selection.config or ", ".join(self.selection.data_files)
+            return f"{self.root}{f' ({part})' if part else ''} at {(self.revision or '')[:10]}"
+        if self.kind == "python":
+            return f"a Python {self.root}"
+        return f"{self.root.rstrip('/')}/{self.files[0].path}" if len(self.files) == 1 else self.root
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How source files become documents. The fields are named after their flags."""
+
+    column: tuple[str, ...] = ()
+    where: tuple[str, ...] = ()
+    lines: bool = False
+    separator: str | None = None
+    encoding: str | None = None
+    on_error: Literal["fail", "skip"] = "fail"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Source
+    reading: Reading
+    prefix: str
+    val_tokens: int
+    delimiter: str | None = None  # as it was given; the manifest has its id
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    sha256: str  # of the file kept in the folder
+    pattern: str | None = None  # a tiktoken encoding's split pattern; None for a tokenizer.json
+
+    @property
+    def file(self) -> str:
+        return "tokenizer/ranks.tiktoken" if self.pattern else "tokenizer/tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The place `token` tokens into the document at `row` of source file number `file`.
+
+    In a text file, reading can start at `byte_offset`, where row `byte_row` begins. A document that is read in
+    parts has `byte_offset` inside it, and then `token` counts from there.
+    """
+
+    file: int = 0
+    row: int = 0
+    token: int = 0
+    byte_offset: int = 0
+    byte_row: int = 0

@@ -1,0 +1,76 @@
+"""Counts, sizes and paths as people type and read them."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from decimal import Decimal
+
+from sharder.errors import UsageError
+
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    letter + ending: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_NUMBER = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
+
+
+def _parse(value: object, units: dict[str, int]) -> Decimal | None:
+    match = _NUMBER.fullmatch(str(value).strip().lower())
+    if not match or match[1][:1] in ("", "e") or match[2] not in units:
+        return None
+    return Decimal(re.sub("[,_]", "", match[1])) * units[match[2]]
+
+
+def parse_count(value: object, name: str, least: int = 0) -> int:
+    number = _parse(value, _COUNT_UNITS)
+    if number is None or number != int(number) or not least <= number < 2**63:
+        raise UsageError(f"{name} must be a whole number of at least {least}, such as 10, 1e8 or 100M; got {value!r}.")
+    return int(number)
+
+
+def parse_size(value: object, name: str) -> int:
+    number = _parse(value, _SIZE_UNITS)
+    if number is None or not 1 <= number < 2**63:
+        raise UsageError(f"{name} must be a size such as 500MB, 2GB or 2GiB; got {value!r}.")
+    return int(number)
+
+
+def _scaled(number: float, units: tuple[str, ...]) -> str:
+    power = 0
+    while number >= 999.5 and power < len(units) - 1:
+        number, power = number / 1000, power + 1
+    return f"{number:.3g}{units[power]}"
+
+
+def count(number: float) -> str:
+    return _scaled(number, ("", "K", "M", "B", "T"))
+
+
+def size(num_bytes: float) -> str:
+    return _scaled(num_bytes, (" bytes", " kB", " MB", " GB", " TB"))
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[object], most: int = 8) -> str:
+    """The first few names, for a message."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def quoted(path: object) -> str:
+    """A path as it must be typed in this system's shell."""
+    if os.name == "nt":
+        return f'"{path}"' if re.search(r"[^\w\\/:.-]", str(path)) else str(path)
+    return shlex.quote(str(path))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

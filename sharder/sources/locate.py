@@ -1,0 +1,33 @@
+"""Telling a Hub id from a path from documents."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from sharder.errors import UsageError
+from sharder.options import SourceOptions
+from sharder.recipe import Selection, Source
+from sharder.sources import kinds, local
+from sharder.sources.python import RecordFeed, as_names
+
+
+def _is_hub_id(name: str) -> bool:
+    """owner/name, unless it could be a mistyped path."""
+    looks_right = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not kinds.kind(name)
+    return bool(looks_right) and not Path(name).exists()
+
+
+def locate(source: Any, options: SourceOptions, out: Path | None) -> tuple[Source, RecordFeed | None]:
+    """Needs no network: a Hub source comes back without its files."""
+    reading, selection = options.reading(), options.selection()
+    names = as_names(source)
+    if names and len(names) == 1 and not isinstance(source, Path):
+        name = names[0].removeprefix("hf://datasets/")
+        if _is_hub_id(name) and (name != names[0] or selection != Selection() or not Path(name).parent.exists()):
+            return Source("hub", name, None, selection), None
+    if selection != Selection():
+        raise UsageError("--revision, --config, --source-split and --data-files are for one Hub data set (owner/name).")
+    if names is None:
+        records = RecordFeed(source, reading)
+        return records.source, records
+    return local.find(names, out), None

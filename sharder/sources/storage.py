@@ -1,0 +1,101 @@
+"""Source bytes behind one seam, whether they lie on this disk or on the Hub."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from sharder import threads
+from sharder.sources.chunks import Chunk, Span
+
+RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, so each must carry a lot
+_MAX_GAP_BYTES = 2_000_000
+
+
+class File(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def depth(self) -> int:
+        """How many ranges are worth fetching at once: 0 for a local file."""
+
+    def read(self, start: int, end: int) -> bytes:
+        """Exactly those bytes, or a SharderError."""
+
+    def view(self, start: int, end: int) -> memoryview:
+        """The same without a copy."""
+
+
+class Reader(io.RawIOBase):
+    """A File as a file object. Read in sequence, a remote one is fetched further and further ahead, up to `end`."""
+
+    def __init__(self, file: File, end: int | None = None, ahead: bool = True) -> None:
+        self._file, self._position, self._ahead = file, 0, ahead and file.depth()
+        self._end = file.size if end is None else end
+        self._blocks: Iterator[memoryview] = iter(())
+        self._block, self._block_end = memoryview(b""), -1
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        end = self._end if size < 0 else min(self._end, self._position + size)
+        parts = []
+        while self._position < end:
+            part = self._fetched(end) if self._ahead else self._file.read(self._position, end)
+            self._position += len(part)
+            parts.append(part)
+        return b"".join(parts)
+
+    def _fetched(self, end: int) -> memoryview:
+        if not self._block_end - len(self._block) <= self._position <= self._block_end:
+            self._blocks, self._block_end = _fetch_ahead(self._file, self._position, self._end), self._position
+        if self._position == self._block_end:
+            self._block = next(self._blocks)
+            self._block_end += len(self._block)
+        start = self._block_end - len(self._block)
+        return self._block[self._position - start : end - start]
+
+
+def _fetch_ahead(file: File, start: int, end: int) -> Iterator[memoryview]:
+    # A reader that only wants a header or a sample stops within the first two ranges.
+    for length in (1_000_000, 8_000_000):
+        if start < end:
+            yield file.view(start, min(start + length, end))
+            start += length
+    ranges = (threads.start(file.view, at, min(at + RANGE_BYTES, end)) for at in range(start, end, RANGE_BYTES))
+    yield from map(threads.result, threads.buffered(ranges, lambda: file.depth() - 1))
+
+
+def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Group neighbouring chunks whose bytes one request can bring."""
+    group: list[Chunk] = []
+    try:
+        for chunk in chunks:
+            if group and not (
+                isinstance(chunk.data, Span)
+                and chunk.file == group[0].file
+                and abs(chunk.data.start - group[-1].data.end) <= _MAX_GAP_BYTES
+                and chunk.data.start >= group[0].data.start
+            ):
+                yield group
+                group = []
+            group.append(chunk)
+            if not isinstance(chunk.data, Span) or chunk.data.end - group[0].data.start >= RANGE_BYTES:
+                yield group
+                group = []
+    except Exception:  # a later file is unreadable; these chunks may be all that the build needs
+        if group:
+            yield group
+        raise
+    if group:
+        yield group

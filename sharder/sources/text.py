@@ -1,0 +1,130 @@
+"""Plain text: a file is one document, or one a line, or is split at a separator."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from sharder.errors import SharderError
+from sharder.recipe import Cursor, Reading
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text
+from sharder.sources.storage import File
+from sharder.sources.stream import FlawError, Lines, Stream, unix_lines
+
+# Gives the last offset at which a text can be cut without changing its tokens, or 0.
+Cutter = Callable[[bytes], int]
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Arrow checks this several times as fast as decoding does."""
+    offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _first_invalid(data: bytes) -> int | None:
+    try:
+        data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def _checked(text: bytes) -> bytes | Bad | None:
+    return as_text(text) if _first_invalid(text) is None else NOT_UTF8
+
+
+@dataclass(frozen=True)
+class _EachLine(Lines):
+    name: str
+
+    def rows(self, chunk: Chunk) -> Iterator[Row]:
+        valid = _is_utf8(chunk.data)
+        for number, line in zip(chunk.rows, chunk.data.splitlines(), strict=True):
+            if line.strip():
+                yield number, line if valid else _checked(line), ()
+
+
+@dataclass(frozen=True)
+class _Separated:
+    """Rows count the stretches between separators. A blank one is no document."""
+
+    name: str
+    separator: bytes
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, document {row + 1}"
+
+    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
+        line_end = rb"(?:\r\n|\r(?!\n)|\n)" if b"\r" in data else b"\n"
+        pattern = line_end.join(map(re.escape, self.separator.split(b"\n")))
+        ends = [match.end() for match in re.finditer(pattern, data)]
+        if final:
+            return len(data), len(ends) + 1
+        ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
+        return (ends[-1] if ends else 0), len(ends)
+
+    def rows(self, chunk: Chunk) -> Iterator[Row]:
+        valid = _is_utf8(chunk.data)
+        texts = unix_lines(chunk.data).split(self.separator)
+        texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
+        for number, text in zip(chunk.rows, texts, strict=False):
+            if text.strip():
+                yield number, text if valid else _checked(text), ()
+
+
+@dataclass(frozen=True)
+class _Whole:
+    name: str
+
+    def place(self, row: int) -> str:
+        return self.name
+
+    def rows(self, chunk: Chunk) -> Iterator[Row]:
+        text = unix_lines(chunk.data)
+        yield 0, text if _is_utf8(text) else _checked(text), ()
+
+
+@dataclass(frozen=True)
+class _Parts(_Whole):
+    """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
+
+    cutter: Cutter
+    skippable: bool
+
+    def place(self, row: int) -> str:
+        return f"{self.name} (with no place where this tokenizer allows a cut; try --lines or --separator)"
+
+    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
+        end = len(data) if final else self.cutter(data)
+        if not self.skippable and not _is_utf8(data[:end]) and (at := _first_invalid(data[:end])) is not None:
+            raise FlawError(at, NOT_UTF8.reason)
+        return end, 0
+
+
+class TextFile:
+    def __init__(self, file: File, reading: Reading, cutter: Cutter) -> None:
+        if reading.where:
+            raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
+        self._name, self._reading, self._cutter, self._stream = file.name, reading, cutter, Stream(file, reading)
+
+    def chunks(self, start: Cursor) -> Iterator[Chunk]:
+        skip = self._reading.on_error == "skip"
+        if self._reading.lines:
+            return self._stream.chunks(_EachLine(self._name), start, skip)
+        if self._reading.separator:
+            return self._stream.chunks(_Separated(self._name, unix_lines(self._reading.separator.encode())), start)
+        # A document in several parts cannot be left out once its first part is in a shard.
+        parts, whole = _Parts(self._name, self._cutter, skip and self._stream.fits_one_chunk()), _Whole(self._name)
+        return (
+            replace(chunk, decoder=whole, rows=range(1), continued=chunk.byte_offset > 0)
+            for chunk in self._stream.chunks(parts, start)
+        )
+
+    def record(self, at: Cursor) -> dict[str, Any]:
+        return {}  # the text is all that there is

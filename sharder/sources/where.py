@@ -1,0 +1,77 @@
+"""--where: one comparison of a column with a constant."""
+
+import operator
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from sharder.errors import UsageError
+
+_OPERATORS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    "<=": operator.le,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_COMPARISON = re.compile(r"""\s*([^<>=!()'"]*?[^<>=!()'"\s])\s*([<>=!]=|[<>=])\s*('[^']*'|"[^"]*"|[^\s<>=!'"()]+)\s*""")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def _number(text: str) -> float | None:
+    if not _NUMBER.fullmatch(text):
+        return None
+    with suppress(ValueError):
+        return int(text)  # exact, where a float would round a long id
+    return float(text)
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    operator: str
+    constant: str | float | bool
+
+    def __str__(self) -> str:
+        text = isinstance(self.constant, str)
+        quote = "" if not text else '"' if "'" in str(self.constant) else "'"
+        return f"{self.column}{self.operator}{quote}{self.constant}{quote}"
+
+    def holds(self, value: object) -> bool:
+        """A null or empty value passes no test. Raises ValueError for a value of another kind than the constant."""
+        if value is None or (value == "" and not isinstance(self.constant, str)):
+            return False
+        comparable: Any = value
+        if isinstance(value, date):
+            comparable = value.isoformat()
+        elif isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
+            comparable = {"true": True, "false": False}.get(value.strip().lower())
+        elif isinstance(value, str) and not isinstance(self.constant, str):
+            comparable = _number(value.strip())
+        if not (isinstance(comparable, str) if isinstance(self.constant, str) else hasattr(comparable, "__float__")):
+            raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
+        return bool(_OPERATORS[self.operator](comparable, self.constant))
+
+
+def parse_conditions(texts: Iterable[str]) -> list[Condition]:
+    return [_parse(text) for text in texts]
+
+
+def _parse(text: str) -> Condition:
+    match = _COMPARISON.fullmatch(text)
+    if not match:
+        raise UsageError(
+            f'--where takes one comparison, such as "int_score>=4" or "language==en"; got {text!r}. '
+            "Quote a value that has spaces, and repeat --where to require several."
+        )
+    column, sign, word = match.groups()
+    constant: str | float | bool = word[1:-1] if word[0] in "'\"" else word
+    if word.lower() in ("true", "false"):
+        constant = word.lower() == "true"
+    elif (number := _number(word)) is not None:
+        constant = number
+    return Condition(column, "==" if sign == "=" else sign, constant)

@@ -1,0 +1,78 @@
+"""A tokenizer as plain data, which workers load and a folder keeps."""
+
+import base64
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sharder.errors import DamagedError
+from sharder.manifest import Manifest
+from sharder.recipe import TokenizerRecord
+
+# tiktoken's split patterns, and gigatoken's name for each.
+GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+CL100K_PATTERN = (
+    r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|"""
+    r"""\s++$|\s*[\r\n]|\s+(?!\S)|\s"""
+)
+O200K_PATTERN = (
+    r"""[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"""
+    r"""[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"""
+    r"""\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"""
+)
+SCHEMES = {GPT2_PATTERN: "gpt2", CL100K_PATTERN: "gpt4", O200K_PATTERN: "o200k"}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    data: bytes = field(repr=False)  # a tokenizer.json, or with a pattern tiktoken's list of ranks
+    pattern: str | None
+    vocab_size: int  # the highest id plus one
+    delimiter: int
+
+    @property
+    def dtype(self) -> Any:
+        return "uint16" if self.vocab_size <= 1 << 16 else "uint32"
+
+    def record(self) -> TokenizerRecord:
+        return TokenizerRecord(self.name, hashlib.sha256(self.data).hexdigest(), self.pattern)
+
+    def ranks(self) -> dict[bytes, int]:
+        words = self.data.split()
+        return dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+
+    def settings(self) -> dict[str, Any]:
+        """The tokenizer.json, without what would cut, pad or randomise a document."""
+        settings: dict[str, Any] = json.loads(self.data) | {"truncation": None, "padding": None}
+        settings["added_tokens"] = settings.get("added_tokens") or []
+        if settings["model"].get("dropout"):
+            settings["model"]["dropout"] = None
+        return settings
+
+
+def dump_ranks(ranks: dict[bytes, int]) -> bytes:
+    return b"".join(
+        b"%s %d\n" % (base64.b64encode(token), ranks[token]) for token in sorted(ranks, key=ranks.__getitem__)
+    )
+
+
+def byte_alphabet() -> dict[int, str]:
+    """The printable character that stands for each byte in a byte-level vocabulary."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {byte: chr(byte) for byte in printable} | {byte: chr(256 + at) for at, byte in enumerate(others)}
+
+
+def kept_in(folder: Path, manifest: Manifest) -> Tokenizer:
+    """The copy that a folder keeps of its tokenizer."""
+    record = manifest.tokenizer
+    assert record
+    path = folder / record.file
+    data = path.read_bytes() if path.is_file() else b""
+    tokenizer = Tokenizer(record.name, data, record.pattern, manifest.vocab_size or 0, manifest.delimiter or 0)
+    if tokenizer.record() != record:
+        raise DamagedError(f"{path} is missing or altered. {manifest.remedy(folder)}")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""From a source to a folder of shards. pipeline.py is the place to start reading."""

@@ -1,0 +1,37 @@
+"""Objects through a pipe, without copying the arrays in them more than the kernel does."""
+
+import os
+import pickle
+import sys
+from typing import Any
+
+_LARGE_BYTES = 1 << 16
+
+
+def send(connection: Any, message: object) -> None:
+    large: list[memoryview] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if sys.platform == "win32" or buffer.raw().nbytes < _LARGE_BYTES:  # a Windows pipe has no descriptor
+            return True
+        large.append(buffer.raw())
+        return False
+
+    rest = pickle.dumps(message, 5, buffer_callback=in_band)
+    connection.send_bytes(pickle.dumps((rest, [len(view) for view in large])))
+    for view in large:
+        while view:
+            view = view[os.write(connection.fileno(), view) :]
+
+
+def receive(connection: Any) -> Any:
+    """Raises EOFError or OSError if the other end is gone."""
+    rest, sizes = pickle.loads(connection.recv_bytes())
+    large = [bytearray(size) for size in sizes]
+    for buffer in large:
+        view = memoryview(buffer)
+        while view:
+            if not (received := os.readv(connection.fileno(), [view])):
+                raise EOFError
+            view = view[received:]
+    return pickle.loads(rest, buffers=large)

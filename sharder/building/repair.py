@@ -1,0 +1,55 @@
+"""Making damaged shards again from their cursors."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from sharder import files
+from sharder import manifest as manifests
+from sharder.building.pipeline import Pipeline, disk_errors, runs, working
+from sharder.errors import DamagedError, SharderError
+from sharder.lock import locked
+from sharder.manifest import Manifest
+from sharder.recipe import Source
+from sharder.sources import local
+from sharder.tokenizing import loading
+from sharder.tokenizing.tokenizer import Tokenizer, kept_in
+
+
+def source_again(folder: Path, manifest: Manifest, numbers: list[int]) -> Source:
+    """The source, with those shards' local files confirmed. Their recorded hashes are the final check."""
+    if manifest.recipe is None or manifest.recipe.source.kind == "python":
+        again = " If it was a Dataset, delete the damaged shards and call sharder.build again." * bool(manifest.recipe)
+        raise SharderError(f"{folder} cannot be repaired. {manifest.remedy(folder)}{again}")
+    source = manifest.recipe.source
+    for run in runs(numbers) if source.kind == "local" else ():
+        first, last = manifest.shards[run[0]].cursor, manifest.shards[run[-1]].end
+        assert first and last
+        source = local.confirm(source, range(first.file, last.file + 1), trust_ends=True)
+    return source
+
+
+def _restored_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+    assert manifest.tokenizer
+    try:
+        return kept_in(folder, manifest)
+    except DamagedError:
+        tokenizer = loading.load(manifest.tokenizer.name, str(manifest.delimiter))
+    if tokenizer.record() != manifest.tokenizer:
+        raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. Restore it.")
+    with files.writing(folder, manifest.tokenizer.file) as file:
+        file.write(tokenizer.data)
+    return tokenizer
+
+
+def repair(folder: Path, numbers: list[int]) -> None:
+    """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
+    with disk_errors(folder), locked(folder):
+        manifest = manifests.load(folder)
+        source = source_again(folder, manifest, numbers) if numbers else None
+        tokenizer = _restored_tokenizer(folder, manifest)
+        if source and manifest.recipe:
+            # Whatever bad records a finished shard's rows hold were skipped when it was made.
+            with working(source, replace(manifest.recipe.reading, on_error="skip"), tokenizer) as (_, runner):
+                pipeline = Pipeline(folder, manifest, runner)
+                for run in runs(numbers):
+                    list(pipeline.make(run.start, run.stop, replacing=True))

@@ -1,0 +1,58 @@
+"""fineweb, fineweb-edu and build."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sharder import units
+from sharder.cli.common import Result
+from sharder.options import BuildOptions, ShardOptions
+from sharder.sources import presets
+
+if TYPE_CHECKING:
+    from sharder.building.request import Request
+
+Size = Annotated[str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.")]
+Sources = Annotated[
+    list[str],
+    typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or a Hub data set's id.", show_default=False),
+]
+
+
+def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
+    """Build shards of FineWeb, in fineweb10B/ by default."""
+    from sharder.building.api import preset_request
+
+    return _run(preset_request(presets.FINEWEB, size, options))
+
+
+def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
+    """Build shards of FineWeb-Edu, in edu_fineweb10B/ by default. This is what build-nanogpt trains on."""
+    from sharder.building.api import preset_request
+
+    return _run(preset_request(presets.FINEWEB_EDU, size, options))
+
+
+def build(sources: Sources, options: BuildOptions) -> Result:
+    """Build shards of any corpus, in shards/ by default."""
+    from sharder.building.api import build_request
+    from sharder.sources.python import Names
+
+    return _run(build_request(Names(sources), options))
+
+
+def _run(request: "Request") -> Result:
+    from sharder.building.build import run
+    from sharder.cli.summary import summary, totals
+
+    started = time.monotonic()
+    outcome = run(request, wait=False)
+    if request.options.dry_run and outcome.plan:
+        return str(outcome.plan), vars(outcome.plan)
+    seconds = time.monotonic() - started
+    num_tokens = sum(outcome.manifest.shards[number].tokens for number in outcome.made)
+    work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}"
+    work = f"{work}, {units.count(num_tokens / seconds)} tokens/s." if outcome.made else "Nothing to do."
+    content = totals(request.folder, outcome.manifest) | {"written": len(outcome.made), "seconds": seconds}
+    return "\n".join([work, *summary(request.folder, outcome.manifest)]), content

@@ -1,0 +1,91 @@
+"""info and verify."""
+
+from typing import Annotated
+
+import typer
+
+from sharder import units
+from sharder.cli.common import Folder, Result
+
+
+def info(folder: Folder) -> Result:
+    """Describe a folder: its recipe and its shards."""
+    from sharder import manifest as manifests
+    from sharder.cli.summary import summary, totals
+
+    manifest = manifests.load(folder)
+    recipe, tokenizer = manifest.recipe, manifest.tokenizer
+    facts = {
+        "source": f"{recipe.source}, {units.plural(len(recipe.source.files), 'file')}" if recipe else "made elsewhere",
+        "where": recipe and " and ".join(recipe.reading.where),
+        "tokenizer": tokenizer and f"{tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}",
+        "delimiter": manifest.delimiter is not None and f"{manifest.delimiter}",
+        "engines": ", ".join(manifest.engines),
+        "format": f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens a shard",
+        "max disk": manifest.max_disk and units.size(manifest.max_disk),
+    }
+    lines = [*summary(folder, manifest), "", *(f"{name:10} {fact}" for name, fact in facts.items() if fact), ""]
+    states = [
+        "evicted" if each.evicted else "present" if (folder / each.file).exists() else "lost"
+        for each in manifest.shards
+    ]
+    width = max((len(shard.file) for shard in manifest.shards), default=0)
+    lines.append(f"{'shard':{width}} {'tokens':>14} {'documents':>10}  SHA-256")
+    for number, (shard, state) in enumerate(zip(manifest.shards, states, strict=True)):
+        if len(states) <= 30 or not 10 <= number < len(states) - 5 or state == "lost":
+            note = "" if state == "present" else f"  {state}"
+            lines.append(f"{shard.file:{width}} {shard.tokens:14,} {shard.documents:10,}  {shard.sha256[:12]}{note}")
+        elif not lines[-1].startswith("..."):
+            lines.append("... (--json lists them all)")
+    if "lost" in states:
+        lines.append(f"\n{units.plural(states.count('lost'), 'shard')} lost. {manifest.remedy(folder)}")
+    shards = [vars(shard) | {"state": state} for shard, state in zip(manifest.shards, states, strict=True)]
+    described = {
+        key: getattr(manifest, key)
+        for key in ("dtype", "shard_size", "format", "delimiter", "tokenizer", "engines", "max_disk", "recipe")
+    }
+    return "\n".join(lines), totals(folder, manifest) | described | {"shards": shards}
+
+
+def verify(
+    folder: Folder,
+    repair: Annotated[bool, typer.Option("--repair", help="Make the damaged shards again from the source.")] = False,
+) -> Result:
+    """Check every shard and index against the manifest."""
+    from sharder import manifest as manifests
+    from sharder.formats import published
+    from sharder.reading.verify import find_problems
+
+    manifest = manifests.load(folder)
+    problems = find_problems(folder, manifest)
+    repaired = [problem for problem in problems if repair and problem.kind != "stray"]
+    if repaired:
+        from sharder.building.repair import repair as make_again
+
+        make_again(folder, sorted({problem.shard for problem in repaired if problem.shard is not None}))
+        problems = find_problems(folder, manifest, only={problem.shard for problem in repaired})
+    lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in repaired]
+    lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in problems]
+    kinds = {problem.kind for problem in problems}
+    num_evicted = sum(shard.evicted for shard in manifest.shards)
+    if kinds - {"stray"}:
+        lines.append(manifest.remedy(folder))
+    else:
+        lines.append(
+            f"Whole: {units.plural(len(manifest.shards) - num_evicted, 'shard')} in {folder} match the manifest."
+        )
+    if num_evicted:
+        lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they are made again when needed.")
+    if "stray" in kinds:
+        again = " If a build was killed, running it again takes up its last shard." * (manifest.status != "complete")
+        lines.append(f"Move the strays out of the folder; sharder never deletes them.{again}")
+    if comparison := published.compare(manifest, frozenset(problem.file for problem in problems)):
+        lines.append(f"{'warning: ' * bool(comparison.different)}{comparison}")
+    content = {
+        "ok": not problems,
+        "problems": problems,
+        "repaired": repaired,
+        "evicted": num_evicted,
+        "published": comparison,
+    }
+    return "\n".join(lines), content, int(bool(problems))

@@ -1,0 +1,67 @@
+"""Checking every file of a folder against its manifest."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sharder import files, progress, threads
+from sharder.formats import index, layout
+from sharder.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    kind: Literal["missing", "short", "altered", "unreadable", "stray"]
+    detail: str
+    shard: int | None = None  # the shard whose rebuilding mends it
+
+
+@dataclass(frozen=True)
+class _Expected:
+    file: str
+    sha256: str
+    size: int | None
+    shard: int | None
+
+
+def _expected(manifest: Manifest) -> Iterator[_Expected]:
+    for number, shard in enumerate(manifest.shards):
+        if not shard.evicted:
+            yield _Expected(shard.file, shard.sha256, layout.shard_bytes(manifest, shard.tokens), number)
+            if shard.index_sha256:
+                yield _Expected(index.name(number), shard.index_sha256, index.size(shard.documents), number)
+    if manifest.tokenizer and manifest.shards:
+        yield _Expected(manifest.tokenizer.file, manifest.tokenizer.sha256, None, None)
+
+
+def _check(folder: Path, expected: _Expected) -> Problem | None:
+    path, name, number = folder / expected.file, expected.file, expected.shard
+    try:
+        found = path.stat().st_size
+        if path.is_file() and files.sha256(path) == expected.sha256:
+            return None
+    except FileNotFoundError:
+        return Problem(name, "missing", "the manifest lists it", number)
+    except OSError as error:
+        return Problem(name, "unreadable", str(error.strerror), number)
+    if expected.size in (None, found):
+        return Problem(name, "altered", "its SHA-256 is not the recorded one", number)
+    sizes = f"expected {expected.size:,} bytes, found {found:,}"
+    return Problem(name, "short" if found < (expected.size or 0) else "altered", sizes, number)
+
+
+def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None = None) -> list[Problem]:
+    expected = [each for each in _expected(manifest) if only is None or each.shard in only]
+    checks = (threads.start(_check, folder, each) for each in expected)  # hashing releases the GIL
+    depth = min(8, 2 * (os.cpu_count() or 1))
+    problems = []
+    with progress.bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
+        for each, check in zip(expected, threads.buffered(checks, lambda: depth), strict=True):
+            if problem := threads.result(check):
+                problems.append(problem)
+            bar.update(each.size or 0)
+    detail = "the manifest does not list it, and a trainer would load it"
+    return problems + [Problem(name, "stray", detail) for name in layout.strays(folder, manifest)]

@@ -1,0 +1,56 @@
+"""What the benchmarks share: running a command while watching its memory, and printing a figure beside its target."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # for the Hub stand-in in tests/
+
+SHARDER = [sys.executable, "-m", "sharder"]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int  # the resident memory of all its processes together
+    stdout: str
+
+
+def measure(
+    command: Sequence[object], env: dict[str, str] | None = None, tick: Callable[[psutil.Popen], None] | None = None
+) -> Run:
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(list(map(str, command)), env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True)
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            stdout = process.communicate(timeout=0.4)[0]
+            break
+        with suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            if tick:
+                tick(process)
+    if process.returncode:
+        raise SystemExit(f"{command} ended with status {process.returncode}")
+    return Run(time.perf_counter() - started, peak, stdout)
+
+
+def typical(runs: Sequence[Run]) -> Run:
+    return Run(median(run.seconds for run in runs), max(run.peak_bytes for run in runs), runs[0].stdout)
+
+
+def show(name: str, run: Run, note: str = "") -> None:
+    print(f"{name:44} {run.seconds:7.1f} s {run.peak_bytes / 1e6:6.0f} MB  {note}", flush=True)
+
+
+def judge(name: str, value: float, at_least: float | None = None, at_most: float | None = None) -> None:
+    met = value >= at_least if at_least is not None else value <= at_most
+    target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
+    print(f"  {name}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})", flush=True)

@@ -1,0 +1,60 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import sharder
+from tests.helpers import FINEWEB, gpt2_files, make_texts, stream_of, write_parquet
+from tests.hub import Hub
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# The stand-in must never see a real token, and no library may call home.
+os.environ.pop("HF_TOKEN", None)
+os.environ.update(HF_TOKEN_PATH=os.devnull, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false")
+for name in ("RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _gpt2_is_cached():
+    gpt2_files()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Three FineWeb-shaped files, and the folder that an undisturbed build makes of them."""
+    root = tmp_path_factory.mktemp("corpus")
+    texts = make_texts(1200)
+    for number in range(3):
+        part = texts[400 * number : 400 * (number + 1)]
+        scores = [row % 5 for row in range(400)]
+        write_parquet(root / f"repo/sample/10BT/{number:03d}_00000.parquet", part, 25, int_score=scores)
+    size = 50_000
+    built = sharder.build(root / "repo", out=root / "built", prefix="fineweb", shard_size=size, val_tokens=size)
+    return SimpleNamespace(repo=root / "repo", texts=texts, stream=stream_of(texts), built=built, shard_size=size)
+
+
+@pytest.fixture
+def hub(corpus, monkeypatch):
+    """The stand-in, serving the corpus as FineWeb to this process and to those it starts."""
+    with Hub(page_size=2) as hub:
+        hub.publish(FINEWEB, corpus.repo)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield hub
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def fineweb(corpus, out):
+    """The arguments that make the stand-in's FineWeb into a copy of `corpus.built`."""
+    return ["fineweb", "--shard-size", corpus.shard_size, "--out", out]

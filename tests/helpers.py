@@ -1,0 +1,141 @@
+"""Corpora, the reference tokenizer and ways to run the command."""
+
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = ROOT / "data/sample.jsonl"
+SAMPLE_TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_text("utf-8").splitlines()]
+SHARDER = [sys.executable, "-m", "sharder"]
+FINEWEB = "HuggingFaceFW/fineweb"
+EOT = 50256
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
+
+
+@cache
+def gpt2_files():
+    from huggingface_hub import hf_hub_download
+
+    return {name: Path(hf_hub_download("openai-community/gpt2", name)) for name in ("merges.txt", "vocab.json")}
+
+
+@cache
+def gpt2():
+    """tiktoken's GPT-2, loaded by tiktoken's own code."""
+    import tiktoken
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    ranks = data_gym_to_mergeable_bpe_ranks(*map(str, gpt2_files().values()))
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
+def stream_of(texts):
+    """What build-nanogpt's script would make of the texts."""
+    return np.array([each for text in texts for each in (EOT, *gpt2().encode_ordinary(text))], np.uint16)
+
+
+def make_texts(count, seed=0, words=200):
+    rng, vocabulary = random.Random(seed), " ".join(SAMPLE_TEXTS).split(" ")
+    return [" ".join(rng.choices(vocabulary, k=rng.randint(1, 2 * words))) for _ in range(count)]
+
+
+def write_parquet(path, texts, group_rows=100, compression="snappy", **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pa.table({"text": texts, "url": [f"https://example.org/{row}" for row in range(len(texts))]} | columns)
+    pq.write_table(table, path, row_group_size=group_rows, compression=compression)
+    return path
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
+    return path
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def tokens_in(folder, split=None):
+    shards = [shard for shard in manifest_of(folder)["shards"] if split in (None, shard["split"])]
+    return np.concatenate([np.load(folder / shard["file"]) for shard in shards])
+
+
+def contents(folder):
+    """The hash of every file but the manifest and sharder's private ones."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and ".sharder" not in path.parts]
+    hashes = {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    return {name: digest for name, digest in hashes.items() if name != "manifest.json"}
+
+
+def assert_same_folder(folder, expected):
+    assert contents(folder) == contents(expected)
+    assert manifest_of(folder)["shards"] == manifest_of(expected)["shards"]
+    assert manifest_of(folder)["status"] == manifest_of(expected)["status"]
+
+
+def assert_true_manifest(folder):
+    for shard in manifest_of(folder)["shards"]:
+        assert hashlib.sha256((folder / shard["file"]).read_bytes()).hexdigest() == shard["sha256"]
+
+
+def start(*arguments, command=SHARDER, env=None, **options):
+    return psutil.Popen(
+        [*command, *map(str, arguments)],
+        env=os.environ | {"PYTHONUTF8": "1"} | (env or {}),
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        stdout, stderr = process.communicate(timeout=180)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise
+    assert status in (None, process.returncode), f"status {process.returncode}\n{stdout}\n{stderr}"
+    assert "Traceback" not in stderr or "--debug" in process.args, stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def cli(*arguments, status=0, **options):
+    return finish(start(*arguments, **options), status)
+
+
+def patched(code):
+    """The command, with some code run before it."""
+    return [sys.executable, "-c", f"{code}\nimport sharder.cli\nsharder.cli.main()"]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def num_shards(folder):
+    return len(manifest_of(folder)["shards"]) if (folder / "manifest.json").exists() else 0
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

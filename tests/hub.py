@@ -1,0 +1,218 @@
+"""A stand-in for the Hugging Face Hub on loopback: paged listings, redirects to a signed address, byte ranges.
+
+It serves local folders as repositories, records every request, and can be slow or faulty on demand.
+"""
+
+import hashlib
+import json
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
+
+FAULTS = ("429", "500", "403", "reset", "stall", "cut", "cut-unannounced", "ignore-range", "wrong-range")
+
+
+@dataclass
+class Seen:
+    kind: str  # api, resolve or cdn
+    path: str
+    headers: dict
+    time: float
+    start: int = 0
+    sent: int = 0
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, request, client_address):
+        pass  # clients are killed on purpose
+
+
+class Hub:
+    def __init__(self, latency=0.0, bytes_per_second=None, page_size=1000):
+        self.latency, self.bytes_per_second, self.page_size = latency, bytes_per_second, page_size
+        self.fault = lambda seen: None  # gives one of FAULTS for a request, or None
+        self.stall_seconds = 2.0
+        self.token = None  # the only valid one
+        self.gated = set()
+        self.signature = 0  # raising it makes every signed address expire
+        self.seen = []
+        self.heads, self.commits = {}, {}
+        self._servers = [_Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self})) for _ in range(2)]
+        self.url, self.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        for server in self._servers:
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+    def publish(self, repo, files):
+        """Make a folder, or a dict of paths by name, the repository's new main. Returns the commit."""
+        if isinstance(files, Path):
+            files = {path.relative_to(files).as_posix(): path for path in files.rglob("*") if path.is_file()}
+        commit = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
+        self.heads[repo], self.commits[commit] = commit, dict(sorted(files.items()))
+        return commit
+
+    def requests(self, *kinds):
+        return [seen for seen in self.seen if seen.kind in kinds]
+
+    @property
+    def bytes_sent(self):
+        return sum(seen.sent for seen in self.seen)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    hub: Hub
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        self.parts, self.query = [unquote(part) for part in url.path.split("/")[1:]], parse_qs(url.query)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        kind = self.parts[0] if self.parts[0] in ("api", "cdn") else "resolve"
+        self.seen = Seen(kind, unquote(url.path), dict(self.headers), time.monotonic())
+        self.hub.seen.append(self.seen)
+        time.sleep(self.hub.latency)
+        self.failing = self.hub.fault(self.seen)
+        if self.failing == "429":
+            self.answer(429, headers={"RateLimit": '"resolvers";r=0;t=1'})
+        elif self.failing == "500" or (self.failing == "403" and kind == "cdn"):
+            self.answer(int(self.failing))
+        elif self.failing == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        elif kind == "cdn":
+            self.cdn(self.parts[1], "/".join(self.parts[2:]))
+        else:
+            self.repository([part for at, part in enumerate(self.parts) if at > 1 or part not in ("api", "datasets")])
+
+    do_HEAD = do_POST = do_GET
+
+    def answer(self, status, content=None, headers=None):
+        body = b"" if content is None else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in (
+            {"Content-Length": len(body), "Content-Type": "application/json"} | (headers or {})
+        ).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def refuse(self, status, code):
+        self.answer(status, {"error": code}, {"X-Error-Code": code} if code else {})
+
+    def repository(self, parts):
+        hub, repo = self.hub, "/".join(parts[:2])
+        action, revision, *rest = parts[2:] or ["revision", "main"]
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        commit = hub.heads.get(repo) if revision == "main" else revision
+        if token and token != hub.token:
+            return self.refuse(401, None)
+        if repo not in hub.heads:
+            return self.refuse(404 if token else 401, "RepoNotFound")
+        if commit not in hub.commits:
+            return self.refuse(404, "RevisionNotFound")
+        files, path = hub.commits[commit], "/".join(rest)
+        if action == "revision":
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(200, {"id": repo, "sha": commit, "private": False, "siblings": siblings})
+        if action == "paths-info":
+            wanted = parse_qs(self.body.decode()).get("paths", [])
+            return self.answer(200, [entry for entry in _entries(files, "", True) if entry["path"] in wanted])
+        if action == "tree":
+            return self.tree(files, path)
+        if repo in hub.gated and not token:
+            return self.refuse(401, "GatedRepo")
+        if path not in files:
+            return self.answer(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {
+            "Location": f"{hub.cdn_url}/cdn/{commit}/{quote(path)}?signature=s3cr3t{hub.signature}",
+            "X-Repo-Commit": commit,
+            "X-Linked-Etag": _etag(files[path]),
+            "X-Linked-Size": files[path].stat().st_size,
+        }
+        return self.answer(302, headers=headers)
+
+    def tree(self, files, folder):
+        entries = _entries(files, folder, self.query.get("recursive", ["false"])[0].lower() in ("true", "1"))
+        if not entries:
+            return self.refuse(404, "EntryNotFound")
+        start = int(self.query.get("cursor", [0])[0])
+        end, headers = start + self.hub.page_size, {}
+        if end < len(entries):
+            query = urlencode(self.query | {"cursor": [end]}, doseq=True)
+            headers["Link"] = f'<{self.hub.url}{urlsplit(self.path).path}?{query}>; rel="next"'
+        return self.answer(200, entries[start:end], headers)
+
+    def cdn(self, commit, name):
+        if self.query.get("signature") != [f"s3cr3t{self.hub.signature}"]:
+            return self.answer(403)
+        path = self.hub.commits[commit][name]
+        size = path.stat().st_size
+        status, start, end, headers = 200, 0, size, {"ETag": _etag(path), "Accept-Ranges": "bytes"}
+        if "Range" in self.headers and self.failing != "ignore-range":
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            start, end = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
+            start = start // 2 if self.failing == "wrong-range" else start
+            status, headers["Content-Range"] = 206, f"bytes {start}-{end - 1}/{size}"
+        if self.failing != "cut-unannounced":
+            headers["Content-Length"] = end - start
+        self.send_response(status)
+        for header, value in headers.items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        if self.failing in ("cut", "cut-unannounced", "stall"):
+            end, self.close_connection = (start + end) // 2, True
+        self.seen.start = start
+        if self.command != "HEAD":
+            self.send_bytes(path, start, end)
+        if self.failing == "stall":
+            time.sleep(self.hub.stall_seconds)
+
+    def send_bytes(self, path, start, end):
+        began = time.monotonic()
+        with path.open("rb") as file, suppress(OSError):
+            for at in range(start, end, 1 << 20):
+                length = min(1 << 20, end - at)
+                if self.hub.bytes_per_second:
+                    time.sleep(max(0, began + (at + length - start) / self.hub.bytes_per_second - time.monotonic()))
+                self.seen.sent += self.connection.sendfile(file, at, length)
+
+
+def _etag(path):
+    return f'"{hashlib.sha256(str(path).encode()).hexdigest()}"'
+
+
+def _entries(files, folder, recursive):
+    prefix = f"{folder}/" if folder else ""
+    entries = {}
+    for name, path in files.items():
+        parts = name.removeprefix(prefix).split("/") if name.startswith(prefix) else []
+        for depth in range(1, (len(parts) if recursive else min(1, len(parts))) + 1):
+            entry = prefix + "/".join(parts[:depth])
+            is_file = depth == len(parts)
+            entries[entry] = {
+                "type": "file" if is_file else "directory",
+                "path": entry,
+                "size": path.stat().st_size if is_file else 0,
+                "oid": hashlib.sha1(entry.encode()).hexdigest(),
+            }
+    return list(entries.values())

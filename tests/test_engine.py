@@ -1,0 +1,131 @@
+"""The fast engine against the references, on every character and on text made to part them."""
+
+import json
+import random
+import string
+from functools import cache
+
+import pytest
+import tiktoken
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sharder import SharderError
+from sharder.tokenizing import engine as engines
+from sharder.tokenizing.cuts import Cutter
+from sharder.tokenizing.engine import Engine
+from sharder.tokenizing.loading import load
+from sharder.tokenizing.reference import Tiktoken, load_reference
+from sharder.tokenizing.tokenizer import (
+    GPT2_PATTERN,
+    O200K_PATTERN,
+    SCHEMES,
+    Tokenizer,
+    byte_alphabet,
+    dump_ranks,
+)
+from tests.helpers import gpt2
+
+# Any byte merges with these neighbours unless the pattern splits them, so the ids show every split. A real
+# vocabulary hides most.
+PAIRS = list(dict.fromkeys(bytes(pair) for a in b"aA1!' \n" for b in range(256) for pair in ((a, b), (b, a))))
+RANKS = {piece: rank for rank, piece in enumerate([*(bytes([byte]) for byte in range(256)), *PAIRS])}
+TRICKY = st.lists(
+    st.sampled_from([*"aA1!'s/,. \n\r\t", " ", "\u3000", "\u0301", "。", "字", "\x1f", "\x85", "'ll", "    "]),
+    max_size=60,
+).map("".join)
+
+
+@cache
+def revealing(pattern):
+    return Tokenizer("revealing", dump_ranks(RANKS), pattern, len(RANKS), 0)
+
+
+@cache
+def plain_tiktoken(pattern):
+    return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=RANKS, special_tokens={}).encode_ordinary
+
+
+def revealing_json(pattern):
+    def spelled(piece):
+        return "".join(byte_alphabet()[byte] for byte in piece)
+
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": not pattern}
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    vocab = {spelled(piece): rank for piece, rank in RANKS.items()}
+    settings = {
+        "version": "1.0",
+        "normalizer": None if pattern else {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]} if pattern else byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [list(spelled(pair)) for pair in PAIRS]},
+    }
+    return Tokenizer("revealing", json.dumps(settings).encode(), None, len(RANKS), 0)
+
+
+def assert_agrees_everywhere(tokenizer, reference, surroundings, points):
+    """Each character is a document of its own, so that a risky one cannot take its neighbours to the reference."""
+    engine = Engine(tokenizer)
+    assert engine.libraries[0].startswith("gigatoken")
+    texts = [surroundings.replace("#", chr(point)) for point in points if not 0xD800 <= point < 0xE000]
+    for at in range(0, len(texts), 20_000):
+        batch = texts[at : at + 20_000]
+        for text, ids in zip(batch, engine.encode([text.encode() for text in batch]), strict=True):
+            assert ids.tolist() == reference(text), ascii(text)
+
+
+def test_every_code_point_under_gpt2():
+    assert_agrees_everywhere(load("gpt2"), gpt2().encode_ordinary, "#'s", range(0x110000))
+
+
+IN_USE = [*range(0x20000), *range(0x20000, 0x34000, 5), *range(0xE0000, 0xE0200)]  # the rest is unassigned or private
+
+
+@pytest.mark.parametrize("pattern", SCHEMES, ids=SCHEMES.get)
+def test_every_split_under_tiktokens_patterns(pattern):
+    assert_agrees_everywhere(revealing(pattern), plain_tiktoken(pattern), "a#A#a#1 #!a'#a", IN_USE)
+
+
+@pytest.mark.parametrize("pattern", [None, O200K_PATTERN], ids=["byte-level with NFC", "o200k"])
+def test_every_split_under_tokenizers(pattern):
+    tokenizer = revealing_json(pattern)
+    assert_agrees_everywhere(tokenizer, load_reference(tokenizer).encode, "a#A#1 #a\u0345#\u0334", IN_USE)
+
+
+@pytest.fixture(scope="module", params=SCHEMES, ids=SCHEMES.get)
+def parts(request):
+    tokenizer = revealing(request.param)
+    return plain_tiktoken(request.param), Engine(tokenizer), Tiktoken(tokenizer, long_run=2), Cutter(tokenizer)
+
+
+@given(texts=st.lists(TRICKY, min_size=10, max_size=10))
+def test_the_engine_cuts_and_long_runs_keep_tiktokens_ids(parts, texts):
+    reference, engine, guarded, cutter = parts
+    for text in texts:
+        assert engine.encode([text.encode()])[0].tolist() == reference(text)
+        assert guarded.encode(text) == reference(text)
+        assert [each for part in cutter.parts(text.encode(), 7) for each in reference(part.decode())] == reference(text)
+
+
+def test_long_runs_do_not_make_the_reference_panic(parts):
+    encode = Tiktoken(parts[1]._tokenizer).encode
+    for text in ("x" + " " * 1_500_000 + "y", "x\n" + " " * 1_500_000):
+        assert encode(text) == parts[1].encode([text.encode()])[0].tolist()
+
+
+def test_a_spot_check_catches_a_wrong_engine():
+    engine = Engine(revealing(GPT2_PATTERN))
+    engine._fast = Engine(revealing(O200K_PATTERN))._fast
+    with pytest.raises(SharderError, match="disagree"):
+        engine.encode([b"aA 1111 !a"])
+
+
+def test_the_word_cache_is_dropped_when_it_grows(monkeypatch):
+    monkeypatch.setattr(engines, "_CACHE_BYTES", 4_000_000)
+    engine, rng = Engine(load("gpt2")), random.Random(0)
+    first = engine._fast
+    for _ in range(40):
+        text = "".join(rng.choices(string.ascii_lowercase + "   ", k=900_000))
+        ids = engine.encode([text.encode()])[0]
+        if engine._fast is not first:
+            break
+    assert engine._fast is not first and ids.tolist() == gpt2().encode_ordinary(text)

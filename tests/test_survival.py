@@ -1,0 +1,279 @@
+"""Signals, dead workers, full disks, rival builds and changed sources, with real processes."""
+
+import gzip
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import sharder
+from sharder import manifest as manifests
+from sharder.building import pool
+from sharder.building.pool import Pool
+from sharder.sources.chunks import Chunk, Decoded
+from tests.helpers import (
+    EOT,
+    SAMPLE,
+    assert_same_folder,
+    assert_true_manifest,
+    cli,
+    contents,
+    finish,
+    is_gone,
+    manifest_of,
+    num_shards,
+    patched,
+    posix_only,
+    start,
+    stream_of,
+    tokens_in,
+    wait_for,
+    write_jsonl,
+    write_parquet,
+)
+
+
+@pytest.fixture
+def gate(hub):
+    """Holds back the last source file until it is set, so that a build is sure to be caught midway."""
+    gate = threading.Event()
+
+    def hold(seen):
+        is_data = int(seen.headers.get("Range", "bytes=999999-")[6:].split("-")[0]) < 100
+        if "002_" in seen.path and is_data:
+            gate.wait(60)
+
+    hub.fault = hold
+    yield gate
+    gate.set()
+
+
+def caught_midway(fineweb, out, **options):
+    process = start(*fineweb, "--workers", 2, "--quiet", **options)
+    wait_for(lambda: num_shards(out) >= 3)
+    return process
+
+
+@posix_only
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (9, -9)])
+def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
+    process = caught_midway(fineweb, out, start_new_session=True)
+    children = process.children()
+    assert len(children) >= 2
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal signals the whole group
+    done = finish(process, status)
+    wait_for(lambda: all(map(is_gone, children)))
+    assert_true_manifest(out)
+    if status > 0:
+        assert len(done.stderr.splitlines()) == 1 and "same command" in done.stderr
+        assert manifest_of(out)["status"] == "stopped" and not (out / ".sharder/drafts").exists()
+    gate.set()
+    cli(*fineweb)
+    assert_same_folder(out, corpus.built)
+    assert not (out / ".sharder/drafts").exists()
+
+
+def killed_before_recording(number):
+    return patched(
+        "import os, sharder.manifest as m; record = m.Recorder.record\n"
+        f"m.Recorder.record = lambda self, n, shard: os._exit(9) if n == {number} else record(self, n, shard)"
+    )
+
+
+@pytest.mark.parametrize("number", [0, 3])
+def test_same_bytes_after_a_kill_between_rename_and_record(hub, corpus, fineweb, out, number):
+    cli(*fineweb, command=killed_before_recording(number), status=9)
+    assert (num_shards(out), len(list(out.glob("*.npy")))) == (number, number + 1)
+    cli(*fineweb)
+    assert_same_folder(out, corpus.built)
+
+
+def test_the_journal_keeps_every_one_of_many_small_shards(tmp_path, out):
+    build = ["build", SAMPLE, "--shard-size", 4, "--val-tokens", 4, "--out"]
+    cli(*build, out, command=killed_before_recording(300), status=9)
+    assert len(manifests.load(out).shards) == 300
+    with (out / manifests.JOURNAL).open("ab") as journal:
+        journal.write(b'{"generation": 1, "num')
+    cli(*build, out)
+    cli(*build, tmp_path / "whole")
+    assert_same_folder(out, tmp_path / "whole")
+    assert manifest_of(tmp_path / "whole")["generation"] < 300  # it was not saved for every shard
+
+
+def test_totals_past_two_to_the_32_are_exact(corpus, out):
+    shutil.copytree(corpus.built, out)
+    manifest = manifests.load(out)
+    manifest.shard_size = 2**31 + 1
+    manifest.shards = [replace(shard, tokens=2**31 + 1) for shard in manifest.shards[:5]]
+    manifests.save(out, manifest)
+    assert manifest_of(out)["total_tokens"] == 10_737_418_245
+    assert "10,737,418,245 tokens" in cli("info", out).stdout
+
+
+@posix_only
+def test_killed_workers_are_replaced(corpus, fineweb, out, gate):
+    process = caught_midway(fineweb, out)
+    for child in process.children():
+        if "spawn_main" in " ".join(child.cmdline()):
+            child.kill()
+    gate.set()
+    assert "A worker failed" in finish(process).stderr
+    assert_same_folder(out, corpus.built)
+
+
+@dataclass
+class Misbehave:
+    """Fails on row 20, as often as there are files in a folder."""
+
+    how: str
+    chances: object
+
+    def prepare(self):
+        pass
+
+    def __call__(self, chunk):
+        if chunk.rows.start == 20 and (chance := next(self.chances.iterdir(), None)):
+            chance.unlink()
+            if self.how == "panic":
+                from tests.helpers import gpt2
+
+                gpt2().encode_ordinary(" " * 2_000_000 + "x")
+            if self.how == "hang":
+                threading.Event().wait()
+            os._exit(3)
+        return np.full(500_000, chunk.rows.start)
+
+
+@pytest.mark.parametrize(("how", "times"), [("die", 2), ("panic", 1), ("hang", 1), ("die", 3)])
+def test_a_failed_chunk_is_done_again_or_named(tmp_path, monkeypatch, how, times):
+    monkeypatch.setattr(pool, "STUCK_SECONDS", 6 if how == "hang" else 600)
+    for number in range(times):
+        (tmp_path / str(number)).touch()
+    workers = Pool(Misbehave(how, tmp_path), 2)
+    results = workers.map(Chunk(Decoded("a.parquet"), [], range(row, row + 10), 0) for row in range(0, 90, 10))
+    try:
+        if times < 3:
+            assert [result[-1] for result in results] == list(range(0, 90, 10))
+        else:
+            with pytest.raises(sharder.SharderError, match="3 times on a.parquet, row 20 to 29 .*status 3"):
+                list(results)
+    finally:
+        workers.close()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+
+    def mount(options):
+        return subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", disk], capture_output=True).returncode
+
+    if sys.platform != "linux" or mount("size=1300k"):
+        pytest.skip("cannot mount a small file system here")
+    yield disk, lambda: mount("remount,size=9m")
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_stops_cleanly_and_says_how_much_is_needed(hub, corpus, small_disk):
+    disk, enlarge = small_disk
+    command = ["fineweb", "--shard-size", corpus.shard_size, "--out", disk / "out"]
+    done = cli(*command, status=1)
+    assert "is full" in done.stderr and "kB more is needed" in done.stderr
+    assert num_shards(disk / "out") > 1 and not (disk / "out/.sharder/drafts").exists()
+    assert_true_manifest(disk / "out")
+    enlarge()
+    cli(*command)
+    assert_same_folder(disk / "out", corpus.built)
+
+
+def test_a_second_command_is_told_who_holds_the_folder_and_python_waits(corpus, fineweb, out, gate):
+    process = caught_midway(fineweb, out)
+    assert f"process {process.pid} " in cli(*fineweb, status=1).stderr
+    code = f"import sharder; print(sharder.fineweb(out={str(out)!r}, shard_size={corpus.shard_size}))"
+    rank = start(command=[sys.executable, "-c", code])
+    assert f"Waiting for process {process.pid} " in rank.stderr.readline()
+    gate.set()
+    finish(process)
+    assert finish(rank).stdout.strip() == str(out)
+    assert_same_folder(out, corpus.built)
+
+
+def test_eight_ranks_at_once_build_once(hub, corpus, out):
+    code = f"import sharder; print(sharder.fineweb(out={str(out)!r}, shard_size={corpus.shard_size}))"
+    ranks = [start(command=[sys.executable, "-c", code]) for _ in range(8)]
+    assert {finish(rank).stdout.strip() for rank in ranks} == {str(out)}
+    assert_same_folder(out, corpus.built)
+    assert len(hub.requests("resolve")) == 3
+
+
+def test_a_changed_file_is_refused_and_a_moved_one_is_not(tmp_path, out):
+    texts = ["one two three"] * 50
+    source = write_jsonl(tmp_path / "in/a.jsonl", texts)
+    sharder.build(source.parent, out=out, shard_size=50, max_shards=2)
+    write_jsonl(source, [*texts[:25], "one two THREE", *texts[26:]])
+    with pytest.raises(sharder.SharderError, match=r"a\.jsonl has changed since \(its content differs"):
+        sharder.build(source.parent, out=out, shard_size=50)
+    sharder.build(write_jsonl(tmp_path / "moved/a.jsonl", texts).parent, out=out, shard_size=50)
+    assert np.array_equal(tokens_in(out), stream_of(texts))
+
+
+@pytest.mark.parametrize("name", ["data_val_000000.npy", "other_train_000007.bin", "manifest.json", "index/000000.npy"])
+def test_someone_elses_file_is_never_overwritten(out, name):
+    (out / name).parent.mkdir(parents=True)
+    (out / name).write_text("theirs")
+    with pytest.raises(sharder.SharderError, match="left"):
+        sharder.build(SAMPLE, out=out)
+    assert (out / name).read_text() == "theirs"
+
+
+def test_a_foreign_file_under_the_next_shards_name_is_left_alone(out):
+    sharder.build(SAMPLE, out=out, shard_size=100, max_shards=2)
+    (out / "data_train_000002.npy").write_text("theirs")
+    before = contents(out)
+    with pytest.raises(sharder.SharderError, match="data_train_000002.npy is in the way"):
+        sharder.build(SAMPLE, out=out, shard_size=100)
+    assert contents(out) == before
+
+
+def test_hard_text(tmp_path, out):
+    n = 2_000_000
+    texts = [" " * n + "x", "\n" * n + "x", "a" * n, "lone \ud800 and paired \ud83d\ude42", "\u088f" + " " * n + "x"]
+    sharder.build(write_jsonl(tmp_path / "a.jsonl", texts), out=out)
+
+    def ids(*parts):  # tiktoken panics on these whole; its pattern splits them just here
+        return [EOT, *(each for part in parts for each in stream_of([part])[1:].tolist())]
+
+    expected = ids(" " * (n - 1), " x") + ids("\n" * (n - 1), "\nx") + ids(texts[2]) + ids(texts[3])
+    assert tokens_in(out).tolist() == expected + ids("\u088f", " " * (n - 1), " x")
+
+
+def test_invalid_utf8_is_named_and_encoded_surrogates_are_replaced(tmp_path, out):
+    column = pa.array([b"fine", b"half \xed\xa0\x80", b"caf\xe9", b"end"]).view(pa.string())
+    source = write_parquet(tmp_path / "a.parquet", column)
+    with pytest.raises(sharder.SharderError, match=r"a\.parquet, row 2: the text is not valid UTF-8"):
+        sharder.build(source, out=out)
+    sharder.build(source, out=out, on_error="skip")
+    assert np.array_equal(tokens_in(out), stream_of(["fine", "half \ud800", "end"]))
+    assert manifest_of(out)["skipped"] == {"bad": 1}
+
+
+def test_a_huge_record_in_a_small_file_is_refused_by_row(tmp_path, out):
+    huge = "a" * 64_000_100
+    packed = tmp_path / "a.jsonl.gz"
+    packed.write_bytes(gzip.compress(f'{{"text": "one"}}\n{{"text": "{huge}"}}\n{{"text": "two"}}'.encode(), 1))
+    parquet = write_parquet(tmp_path / "a.parquet", ["one", huge, "two"], compression="zstd")
+    for source, place in ((packed, "line 2"), (parquet, "row 1")):
+        assert source.stat().st_size < 1_000_000
+        with pytest.raises(sharder.SharderError, match=f"{source.name}, {place}: .*limit of 64 MB"):
+            sharder.build(source, out=out / place)
+        sharder.build(source, out=out / place, on_error="skip")
+        assert np.array_equal(tokens_in(out / place), stream_of(["one", "two"]))

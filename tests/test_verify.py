@@ -1,0 +1,175 @@
+"""Finding and repairing damage, and manifests and headers that hold anything at all."""
+
+import copy
+import io
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sharder
+from sharder import manifest as manifests
+from sharder.cli.folders import info
+from sharder.formats import layout, published
+from sharder.reading.verify import find_problems
+from sharder.recipe import SourceFile
+from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, contents, manifest_of, write_jsonl
+
+
+def flip(path, at=-1):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def test_each_kind_of_damage_is_named_and_repaired(hub, corpus, fineweb, out):
+    cli(*fineweb)
+    assert "Whole" in cli("verify", out).stdout
+    last = manifest_of(out)["shards"][-1]["file"]
+    (out / "fineweb_val_000000.npy").unlink()
+    (out / "fineweb_train_000002.npy").write_bytes(b"cut")
+    for name in (last, "index/000003.npy", "tokenizer/ranks.tiktoken"):
+        flip(out / name)
+    (out / "eval.log").write_text("mine")
+    problems = json.loads(cli("verify", out, "--json", status=1).stdout)["problems"]
+    assert {problem["file"]: problem["kind"] for problem in problems} == {
+        "fineweb_val_000000.npy": "missing",
+        "fineweb_train_000002.npy": "short",
+        last: "altered",
+        "index/000003.npy": "altered",
+        "tokenizer/ranks.tiktoken": "altered",
+        "eval.log": "stray",
+    }
+    untouched = (out / "fineweb_train_000001.npy").stat().st_mtime_ns
+    assert "stray: eval.log" in cli("verify", out, "--repair", status=1).stdout
+    (out / "eval.log").unlink()
+    assert_same_folder(out, corpus.built)
+    assert (out / "fineweb_train_000001.npy").stat().st_mtime_ns == untouched
+
+
+def test_a_repair_fetches_only_its_part_of_the_source(hub, corpus, fineweb, out):
+    cli(*fineweb)
+    shard = manifest_of(out)["shards"][1]
+    assert shard["end"]["file"] == 0
+    flip(out / shard["file"])
+    hub.seen.clear()
+    cli("verify", out, "--repair")
+    assert {seen.path.split("/")[-1] for seen in hub.seen} == {"000_00000.parquet"}
+    assert_same_folder(out, corpus.built)
+
+
+def test_a_repair_from_a_changed_source_replaces_nothing(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", SAMPLE_TEXTS)
+    sharder.build(source, out=out)
+    flip(out / "data_train_000001.npy")
+    before = contents(out)
+    write_jsonl(source, SAMPLE_TEXTS[::-1])
+    assert "a.jsonl has changed" in cli("verify", out, "--repair", status=1).stderr
+    write_jsonl(source, SAMPLE_TEXTS)
+    manifest = manifests.load(out)
+    manifest.shards[1] = replace(manifest.shards[1], sha256="0" * 64)
+    manifests.save(out, manifest)
+    assert "did not give its recorded hash" in cli("verify", out, "--repair", status=1).stderr
+    assert contents(out) == before
+
+
+def test_the_same_command_makes_a_missing_shard_again(corpus, out):
+    shutil.copytree(corpus.built, out)
+    (out / "fineweb_train_000004.npy").unlink()
+    assert "1 shard lost" in cli("info", out).stdout
+    sharder.build(corpus.repo, out=out, prefix="fineweb", shard_size=corpus.shard_size)
+    assert_same_folder(out, corpus.built)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade sharder"),
+        ('"shards": [', '"shards": ', "is damaged"),
+        ('"tokens": 50000', '"tokens": "many"', r"shards\[0\].tokens"),
+        ('"fineweb_val_000000.npy"', '"../outside.npy"', "outside the folder"),
+        ('"fineweb_val_000000.npy"', '"/etc/outside"', "outside the folder"),
+        ('"fineweb_val_000000.npy"', r'"C:\\outside"', "outside the folder"),
+        ('"prefix": "fineweb"', '"prefix": "../x"', "outside the folder"),
+    ],
+)
+def test_a_bad_manifest_is_explained_and_left_as_it_is(corpus, out, old, new, named):
+    shutil.copytree(corpus.built, out)
+    text = (out / "manifest.json").read_text().replace(old, new)
+    (out / "manifest.json").write_text(text)
+    with pytest.raises(sharder.SharderError, match=named):
+        sharder.build(corpus.repo, out=out)
+    assert (out / "manifest.json").read_text() == text
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 2**70) | st.floats() | st.text(max_size=5) | st.just("\ud800"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@pytest.fixture(scope="module")
+def fuzzed(corpus, tmp_path_factory):
+    return shutil.copytree(corpus.built, tmp_path_factory.mktemp("fuzzed") / "out")
+
+
+def use(folder):
+    """Everything that reads a manifest either works or raises one of sharder's errors."""
+    with suppress(sharder.SharderError):
+        assert info(folder)[1]["num_shards"] >= 0
+        find_problems(folder, manifests.load(folder), only={0})
+
+
+@settings(max_examples=600)
+@given(data=st.data())
+def test_fuzzed_manifest_values(corpus, fuzzed, data):
+    content = node = copy.deepcopy(manifest_of(corpus.built))
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 5))):
+            break
+        node = node[key]
+    if data.draw(st.booleans()):
+        node[key] = data.draw(JSON)
+    else:
+        del node[key]
+    (fuzzed / "manifest.json").write_text(json.dumps(content))
+    use(fuzzed)
+
+
+@given(at=st.integers(0, 3000), junk=st.binary(max_size=8) | st.just(b"[" * 100_000), cut=st.booleans())
+def test_fuzzed_manifest_bytes(corpus, fuzzed, at, junk, cut):
+    data = (corpus.built / "manifest.json").read_bytes()
+    (fuzzed / "manifest.json").write_bytes(data[:at] + junk + (b"" if cut else data[at + len(junk) :]))
+    use(fuzzed)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["npy", "llmc"]), st.integers(0, 130), st.binary(max_size=6), st.integers(0, 1100))
+def test_fuzzed_headers(format, at, junk, length):
+    header = layout.HEADERS[format]("uint16", 12345)
+    data = (header[:at] + junk + header[at + len(junk) :])[:length]
+    with suppress(ValueError):  # which every caller turns into a message that names the file
+        dtype, num_tokens = layout.HEADER_READERS[format](io.BytesIO(data))
+        assert dtype.startswith("uint") and num_tokens >= 0
+
+
+def test_published_hashes_are_compared_only_for_their_recipe(corpus, out):
+    hashes = list(published.hashes().values())
+    assert len(hashes) == 100 and hashes[0].startswith("8e061516")
+    shutil.copytree(corpus.built, out)
+    manifest = manifests.load(out)
+    assert published.compare(manifest) is None
+    files = (SourceFile("first", 28_518_193_415 - 13), *[SourceFile("other", 1)] * 13)
+    manifest.shard_size = 10**8
+    manifest.recipe = replace(manifest.recipe, val_tokens=10**8, source=replace(manifest.recipe.source, files=files))
+    manifest.shards = [replace(manifest.shards[0], sha256=hashes[0]), manifest.shards[1]]
+    assert published.compare(manifest) == published.Comparison(1, ["fineweb_train_000001.npy"])
+    manifests.save(out, manifest)
+    assert "1 of 2 shards are identical to the published ones" in cli("info", out).stdout
+    assert "warning: 0 of 2 shards are identical" in cli("verify", out, status=1).stdout

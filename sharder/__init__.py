@@ -7,12 +7,27 @@ from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
     from sharder.building.api import build, fineweb, fineweb_edu
+    from sharder.reading.loader import Loader
+    from sharder.reading.shards import Shards, Windows
 
 __version__ = "0.1.0"
-__all__ = ["DamagedError", "SharderError", "UsageError", "build", "fineweb", "fineweb_edu"]
+__all__ = [
+    "DamagedError",
+    "Loader",
+    "SharderError",
+    "Shards",
+    "UsageError",
+    "Windows",
+    "build",
+    "fineweb",
+    "fineweb_edu",
+]
 
 # Imported on first use, so that a trainer never pays for the building half.
 _MODULES = {
+    "Loader": "reading.loader",
+    "Shards": "reading.shards",
+    "Windows": "reading.shards",
     "build": "building.api",
     "fineweb": "building.api",
     "fineweb_edu": "building.api",

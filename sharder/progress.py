@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from sharder.units import printable
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -26,7 +28,9 @@ def _tqdm() -> "type[tqdm[Any]]":
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tqdm().write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
+        _tqdm().write(
+            ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage()), sys.stderr
+        )
 
 
 @contextmanager

@@ -139,3 +139,19 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def counting_folder(folder, sizes, first=0, delimiter=None):
+    """Train shards whose tokens count upwards, so that a token says where it came from."""
+    folder.mkdir(exist_ok=True)
+    shards = []
+    for number, size in enumerate(sizes):
+        path = folder / f"counting_train_{number:06d}.npy"
+        np.save(path, np.arange(first, first + size, dtype=np.uint32))
+        first += size
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+        shards.append({"file": path.name, "split": "train", "tokens": size, "sha256": sha256})
+    manifest = {"version": 1, "status": "complete", "total_tokens": sum(sizes), "dtype": "uint32"}
+    manifest |= {"shard_size": max(sizes), "shards": shards, "delimiter": delimiter}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder

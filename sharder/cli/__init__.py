@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 from sharder.errors import SharderError, UsageError
+from sharder.units import printable
 
 
 class _Terminated(KeyboardInterrupt):
@@ -17,7 +18,7 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     sys.exit(status)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sharder import __version__
-from sharder.cli import building, folders
+from sharder.cli import building, folders, show
 from sharder.cli.common import command
 
 app = typer.Typer(
@@ -32,7 +32,7 @@ def _main(
     pass
 
 
-for each in (building.fineweb, building.fineweb_edu, building.build, folders.info, folders.verify):
+for each in (building.fineweb, building.fineweb_edu, building.build, folders.info, folders.verify, show.show):
     app.command()(command(each))
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from sharder import progress
+from sharder.units import printable
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False)]
 
@@ -33,6 +34,10 @@ def _flag(field: Field[Any]) -> inspect.Parameter:
     return _keyword(field.name, str | None, field.default, flag, **field.metadata)
 
 
+def _plain(value: object) -> object:
+    return vars(value) if is_dataclass(value) else str(value)  # a source row may hold dates and bytes
+
+
 def command(function: Callable[..., Result]) -> Callable[..., None]:
     """A parameter called `options` becomes one flag for each field of its class."""
     parameters = dict(inspect.signature(function).parameters)
@@ -49,7 +54,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
             arguments["options"] = kind(**given)
         with progress.showing(level):
             text, content, *status = function(**arguments)
-        print(json.dumps(content, indent=1, default=vars) if as_json else text)
+        print(json.dumps(content, indent=1, default=_plain) if as_json else printable(text))
         if any(status):
             raise typer.Exit(*status)
 

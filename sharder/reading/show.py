@@ -1,0 +1,100 @@
+"""The documents behind a step, a token or a number, with their text and where they came from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sharder.errors import SharderError, UsageError
+from sharder.reading.documents import Documents
+from sharder.reading.shards import check_long_enough
+from sharder.reading.stream import Stream
+from sharder.reading.track import Settings
+from sharder.tokenizing.reference import load_reference
+from sharder.tokenizing.tokenizer import kept_in
+from sharder.units import quoted
+
+_LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
+
+
+@dataclass
+class Shown:
+    document: int | None  # None for the end of a document that began in the split before
+    shard: str
+    start: int  # in the split's tokens
+    tokens: int
+    source_file: str | None
+    source_row: int | None
+    text: str
+    seen: list[dict[str, Any]] = field(default_factory=list)  # the parts that the step saw: start, tokens, text
+    source: dict[str, Any] | None = None  # the original row
+    source_url: str | None = None
+
+
+def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
+    if tokens_per_step % seq_len:
+        raise UsageError(f"--tokens-per-step ({tokens_per_step:,}) must be a multiple of --seq-len ({seq_len:,}).")
+    return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)
+
+
+def loader_spans(stream: Stream, settings: Settings, positions: range) -> tuple[list[int], list[range]]:
+    """The epochs that the positions fall in, and the tokens of their windows."""
+    check_long_enough(stream, settings.seq_len)
+    runs = list(settings.order(stream).run(positions))
+    starts = [window * settings.seq_len for _, windows in runs for window in windows]
+    return sorted({group.epoch for group, _ in runs}), [range(at, at + settings.seq_len + 1) for at in starts]
+
+
+class Viewer:
+    def __init__(self, stream: Stream) -> None:
+        self.stream, self.documents = stream, Documents(stream)
+        self.documents.check_indexed()
+        if stream.manifest.tokenizer is None:
+            raise SharderError(
+                f"The tokenizer of {stream.folder} is unknown. Run: sharder adopt {quoted(stream.folder)} --tokenizer NAME"
+            )
+        self._decode = load_reference(kept_in(stream.folder, stream.manifest)).decode
+
+    def _text(self, tokens: range) -> str:
+        """A stretch of one document, without its delimiter."""
+        ids, manifest = self.stream.read(tokens.start, tokens.stop).tolist(), self.stream.manifest
+        if ids and ids[end := 0 if manifest.delimiter_first else -1] == manifest.delimiter:
+            del ids[end]
+        return self._decode(ids)
+
+    def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
+        span, recipe = self.documents.span(number), self.stream.manifest.recipe
+        file, row = self.documents.origin(number)
+        seen = [{"start": part.start, "tokens": len(part), "text": self._text(part)} for part in parts]
+        too_long = seen and len(span) > _LONGEST_TOKENS
+        return Shown(
+            number if number >= 0 else None,
+            self.stream.shards[self.stream.shard_at(span.start)].file,
+            span.start,
+            len(span),
+            recipe.source.files[file].path if recipe else None,
+            row if recipe else None,
+            " … ".join(str(part["text"]) for part in seen) if too_long else self._text(span),
+            seen,
+        )
+
+    def within(self, spans: Iterable[range]) -> list[Shown]:
+        """Each document that the spans touch, in the order in which they first do."""
+        parts: dict[int, list[range]] = {}
+        for span in spans:
+            for number in range(self.documents.at(span.start), self.documents.at(span.stop - 1) + 1):
+                whole = self.documents.span(number)
+                parts.setdefault(number, []).append(range(max(span.start, whole.start), min(span.stop, whole.stop)))
+        return [self.document(number, seen) for number, seen in parts.items()]
+
+    def add_sources(self, documents: list[Shown]) -> None:
+        from sharder.sources.original import originals
+
+        manifest = self.stream.manifest
+        if manifest.recipe is None or manifest.recipe.source.kind == "python":
+            raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
+        with originals(manifest.recipe) as fetch:
+            for shown in documents:
+                file, row = self.documents.origin(-1 if shown.document is None else shown.document)
+                near = self.stream.shards[self.stream.shard_at(shown.start)].cursor
+                assert near
+                shown.source, shown.source_url = fetch(file, row, near)

@@ -1,0 +1,122 @@
+"""One folder's part in a loader: its stream, its order, and what a saved state must remember of them."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+from sharder.errors import SharderError, UsageError
+from sharder.reading.order import Growth, Order
+from sharder.reading.shards import check_long_enough, open_stream, whole_number
+from sharder.reading.stream import Stream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    seq_len: int
+    seed: int
+    shuffle: bool
+    shuffle_group: int | None
+
+    @classmethod
+    def checked(cls, split: str, seq_len: int, seed: int, shuffle: bool | None, group: int | None) -> "Settings":
+        if shuffle is None:
+            shuffle = split == "train" or group is not None
+        if group is not None and not shuffle:
+            raise UsageError("shuffle_group has no meaning without shuffling. Leave one of the two out.")
+        group = None if group is None else whole_number(group, "shuffle_group", 1)
+        return cls(whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0), bool(shuffle), group)
+
+    @property
+    def group_size(self) -> int | None:
+        return self.shuffle_group if self.shuffle else 1
+
+    def order(self, stream: Stream, growths: tuple[Growth, ...] = (), coming: int | None = None) -> Order:
+        return Order(stream.starts, self.seq_len, self.seed if self.shuffle else None, self.group_size, growths, coming)
+
+
+@dataclass(frozen=True)
+class TrackState:
+    weight: int
+    first: str  # a digest of the first shard
+    shards: int  # how many the order has depended on so far
+    digest: str  # of those
+    growths: tuple[Growth, ...]
+
+
+class Track:
+    def __init__(self, path: str | os.PathLike[str], split: str, settings: Settings, num_tracks: int) -> None:
+        self._settings, self._num_tracks = settings, num_tracks
+        self._growths: tuple[Growth, ...] = ()
+        self._repeats = False
+        self._use(open_stream(path, split))
+        check_long_enough(self.stream, settings.seq_len)
+
+    def _use(self, stream: Stream) -> None:
+        stream.max_maps = max(2, stream.max_maps // self._num_tracks)
+        stream.random_access = self._settings.group_size is None
+        self.stream = stream
+        self.order = self._settings.order(stream, self._growths)
+
+    def read(self, positions: range) -> list[bytes]:
+        seq_len, pieces = self._settings.seq_len, []
+        for _, windows in self.order.run(positions):
+            pieces += self.stream.read_each([window * seq_len for window in windows], seq_len + 1)
+        return pieces
+
+    def served(self, position: int) -> None:
+        """All ranks together have now had that many windows."""
+        if not self._repeats and position and (epoch := self.order.group(position - 1).epoch):
+            self._repeats = True
+            log.warning(
+                "All %s %s tokens of %s have been served; from here on they repeat (epoch %d).",
+                *(f"{self.stream.num_tokens:,}", self.stream.split, self.stream.folder, epoch),
+            )
+
+    def state(self, position: int, weight: int) -> TrackState:
+        num_shards = len(self.stream.shards)
+        if self._settings.group_size and not position:
+            num_shards = 1
+        elif self._settings.group_size and not (group := self.order.group(position - 1)).epoch:
+            num_shards = min(num_shards, group.shards.stop)
+        return TrackState(weight, self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+
+    def check(self, state: TrackState) -> Stream:
+        """The stream that a state goes on in. This changes nothing yet."""
+        stream = open_stream(self.stream.folder, self.stream.split)
+        if state.first == stream.digest(1) and len(stream.shards) < state.shards:
+            raise SharderError(
+                f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
+                f"{len(stream.shards)}. Build the rest first."
+            )
+        if state.digest != stream.digest(state.shards):
+            raise SharderError(
+                f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
+                "differ. Point the loader at the folder and split that it was saved from."
+            )
+        return stream
+
+    def restore(self, state: TrackState, position: int, stream: Stream) -> None:
+        self._growths, group_size = state.growths, self._settings.group_size
+        if len(stream.shards) > state.shards:
+            begun = Stream(stream.folder, stream.manifest, stream.split, state.shards)
+            if group_size is None:
+                log.warning(
+                    "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go "
+                    "on into new ones.",
+                    *(stream.folder, len(stream.shards), stream.split, state.shards),
+                )
+                stream = begun
+            elif (
+                position
+                and state.shards not in [growth.shards for growth in self._growths]
+                and (state.shards % group_size or self._settings.order(begun, self._growths).group(position - 1).epoch)
+            ):  # the order so far has depended on where the data ended
+                self._growths += (Growth(position, state.shards),)
+        self._use(stream)
+
+    def reset(self) -> None:
+        if self._growths:
+            self._growths = ()
+            self._use(self.stream)

@@ -80,16 +80,12 @@ def method(folder: Path, ranks: Path, num_workers: int, out: Path) -> None:
     import multiprocessing
 
     import numpy as np
-    import pyarrow.parquet as pq
+    from measuring import parquet_texts
 
-    batches = (
-        batch for path in parquet_files(folder) for batch in pq.ParquetFile(path).iter_batches(1000, None, ["text"])
-    )
-    texts = (text for batch in batches for text in batch[0].to_pylist())
     out.mkdir()
     buffer, filled, number = np.empty(SHARD_TOKENS, np.uint16), 0, 0
     with multiprocessing.Pool(num_workers, load_tiktoken, (ranks,)) as pool:
-        for ids in pool.imap(one_document, texts, chunksize=16):
+        for ids in pool.imap(one_document, parquet_texts(folder), chunksize=16):
             while len(ids):
                 room = min(len(ids), SHARD_TOKENS - filled)
                 buffer[filled : filled + room], ids, filled = ids[:room], ids[room:], filled + room

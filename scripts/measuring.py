@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +24,7 @@ class Run:
     stdout: str
 
 
-def measure(
-    command: Sequence[object], env: dict[str, str] | None = None, tick: Callable[[psutil.Popen], None] | None = None
-) -> Run:
+def measure(command: Sequence[object], env: dict[str, str] | None = None) -> Run:
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(list(map(str, command)), env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True)
     while True:
@@ -35,8 +33,6 @@ def measure(
             break
         with suppress(psutil.Error):
             peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            if tick:
-                tick(process)
     if process.returncode:
         raise SystemExit(f"{command} ended with status {process.returncode}")
     return Run(time.perf_counter() - started, peak, stdout)
@@ -54,3 +50,11 @@ def judge(name: str, value: float, at_least: float | None = None, at_most: float
     met = value >= at_least if at_least is not None else value <= at_most
     target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
     print(f"  {name}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def parquet_texts(folder: Path) -> Iterator[str]:
+    import pyarrow.parquet as pq
+
+    for path in sorted(folder.resolve().rglob("*.parquet")):
+        for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(1000, columns=["text"], use_threads=False):
+            yield from batch[0].to_pylist()

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -54,7 +54,13 @@ class SourceOptions(RowOptions):
     on_error: str = option("fail", "fail|skip", "Stop at a bad record, or count it and go on.")
 
     def selection(self) -> Selection:
-        return Selection(self.revision, self.config, self.source_split, _several(self.data_files))
+        files: Any = self.data_files
+        if isinstance(files, Mapping):  # by split, as load_dataset takes them
+            split = self.source_split or (next(iter(files)) if len(files) == 1 else "train")
+            if split not in files:
+                raise UsageError(f"data_files has no split {split!r}. Choose one of {list(files)} with source_split.")
+            files = files[split]
+        return Selection(self.revision, self.config, self.source_split, _several(files))
 
     def reading(self) -> Reading:
         if self.lines and self.separator is not None:

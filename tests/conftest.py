@@ -1,3 +1,4 @@
+import gzip
 import os
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sharder
-from tests.helpers import FINEWEB, gpt2_files, make_texts, stream_of, write_parquet
+from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
 
 settings.register_profile(
@@ -58,3 +59,35 @@ def out(tmp_path):
 def fineweb(corpus, out):
     """The arguments that make the stand-in's FineWeb into a copy of `corpus.built`."""
     return ["fineweb", "--shard-size", corpus.shard_size, "--out", out]
+
+
+C4_CARD = """---
+configs:
+- config_name: en
+  data_files:
+  - {split: train, path: en/c4-train.*.json.gz}
+  - {split: validation, path: en/c4-validation.*.json.gz}
+- config_name: realnewslike
+  data_files:
+  - {split: train, path: realnewslike/c4-train.*.json.gz}
+dataset_info:
+- config_name: en
+  splits:
+  - {name: train, num_bytes: 1, num_examples: 1}
+  - {name: validation, num_bytes: 1, num_examples: 1}
+---
+"""
+
+
+@pytest.fixture
+def c4(hub, tmp_path, monkeypatch):
+    """The texts of each of C4_FILES."""
+    texts = [make_texts(40, seed) for seed in range(4)]
+    for name, part in zip(C4_FILES, texts, strict=True):
+        path = write_jsonl(tmp_path / "c4" / name, part)
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    (tmp_path / "c4/README.md").write_text(C4_CARD)
+    hub.publish("allenai/c4", tmp_path / "c4")
+    hub.publish("openai-community/gpt2", gpt2_files())
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    return texts

@@ -22,6 +22,12 @@ SAMPLE_TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_text("utf-8").s
 SHARDER = [sys.executable, "-m", "sharder"]
 FINEWEB = "HuggingFaceFW/fineweb"
 EOT = 50256
+C4_FILES = [
+    "en/c4-train.00000-of-01024.json.gz",
+    "en/c4-train.00001-of-01024.json.gz",
+    "en/c4-validation.00000-of-00008.json.gz",
+    "realnewslike/c4-train.00000-of-00512.json.gz",
+]
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
 
@@ -155,3 +161,15 @@ def counting_folder(folder, sizes, first=0, delimiter=None):
     manifest |= {"shard_size": max(sizes), "shards": shards, "delimiter": delimiter}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
+
+
+def library_encoder(path):
+    """Text to ids, straight from whichever `tokenizers` is installed."""
+    from tokenizers import Tokenizer
+
+    tokenizer, options = Tokenizer.from_file(str(path)), {}
+    if hasattr(tokenizer, "compile"):
+        tokenizer, options = tokenizer.compile(), {"encode_special_tokens": True}
+    else:
+        tokenizer.encode_special_tokens = True
+    return lambda text: list(tokenizer.encode(text, add_special_tokens=False, **options).ids)

@@ -18,7 +18,8 @@ def send(connection: Any, message: object) -> None:
         return False
 
     rest = pickle.dumps(message, 5, buffer_callback=in_band)
-    connection.send_bytes(pickle.dumps((rest, [len(view) for view in large])))
+    small = rest if in_band(pickle.PickleBuffer(rest)) else None
+    connection.send_bytes(pickle.dumps((small, [len(view) for view in large])))
     for view in large:
         while view:
             view = view[os.write(connection.fileno(), view) :]
@@ -34,4 +35,4 @@ def receive(connection: Any) -> Any:
             if not (received := os.readv(connection.fileno(), [view])):
                 raise EOFError
             view = view[received:]
-    return pickle.loads(rest, buffers=large)
+    return pickle.loads(rest or large.pop(), buffers=large)

@@ -22,7 +22,7 @@ import multiprocess
 from sharder import threads
 from sharder.building import messages, worker
 from sharder.errors import SharderError
-from sharder.sources.chunks import Chunk
+from sharder.sources.chunks import CHUNK_BYTES, Chunk
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", covariant=True)
@@ -116,15 +116,16 @@ class Pool(Generic[T]):
     def map(self, chunks: Iterable[Chunk], in_thread: bool = True) -> Generator[T, None, None]:
         """Results in the chunks' order. A bounded number are in flight, so a slow disk slows the source down."""
         depth = 3 * self._num_workers + 2
-        futures = map(self._submit, chunks)
+        futures = (future for chunk in chunks for future in self._submit(chunk))
         waiting = threads.ahead(futures, depth) if in_thread else threads.buffered(futures, lambda: depth)
         with closing(waiting):
-            yield from map(threads.result, waiting)
+            yield from map(threads.result, filter(None, waiting))
 
-    def _submit(self, chunk: Chunk) -> Future[T]:
+    def _submit(self, chunk: Chunk) -> list[Future[T] | None]:
+        """An outsize chunk takes up several places among those in flight."""
         future: Future[T] = Future()
         self._tasks.put((chunk, future))
-        return future
+        return [future, *[None] * max(0, chunk.num_bytes() // CHUNK_BYTES - 1)]
 
     def _worker(self, number: int) -> _Worker:
         with self._changing:

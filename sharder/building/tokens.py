@@ -63,7 +63,7 @@ class Tokenize:
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _engine(self.tokenizer)
         dtype = np.dtype(self.tokenizer.dtype).newbyteorder("<")
-        delimiter = np.array([] if chunk.continued else [self.tokenizer.delimiter], np.uint32)
+        delimiter = np.array([] if chunk.continued else [self.tokenizer.delimiter], dtype)
         rows: list[int] = []
         lengths: list[int] = [0]
         parts: list[NDArray[Any]] = []
@@ -75,7 +75,7 @@ class Tokenize:
             pieces: list[Ids] = [delimiter] * (2 * len(batch))
             pieces[1::2] = engine.encode(batch)
             lengths.extend(map(len, pieces[1::2]))
-            parts.append(np.frombuffer(b"".join(pieces), np.uint32).astype(dtype))  # type: ignore[arg-type]
+            parts.append(np.concatenate(pieces or [delimiter[:0]], dtype=dtype, casting="unsafe"))
             batch.clear()
 
         for row, text in documents(chunk, self.reading):

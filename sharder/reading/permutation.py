@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 _ROUNDS = 8
 
 
-def _mix(values: NDArray[Any]) -> NDArray[Any]:
+def _mix(values: Any) -> Any:
     """SplitMix64's finaliser. With a weaker one, the output's parity follows an input bit."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB

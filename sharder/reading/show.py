@@ -32,7 +32,7 @@ class Shown:
 
 def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
     if tokens_per_step % seq_len:
-        raise UsageError(f"--tokens-per-step ({tokens_per_step:,}) must be a multiple of --seq-len ({seq_len:,}).")
+        raise UsageError(f"--tokens-per-step must be a multiple of --seq-len ({seq_len:,}); got {tokens_per_step:,}.")
     return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)
 
 

@@ -1,6 +1,6 @@
 """The chunk, which is the unit of work, and the rules that turn its rows into documents."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -55,6 +55,12 @@ class Chunk:
 
     def decoded_by(self, decoder: Any) -> "Chunk":
         return replace(self, decoder=decoder)
+
+    def num_bytes(self) -> int:
+        """Roughly how much it holds."""
+        if isinstance(self.data, list):  # rows, of which only the last can take it past the usual size
+            return len(last) if self.data and isinstance(last := self.data[-1][1], bytes) else 0
+        return len(self.data) if isinstance(self.data, Sized) else 0
 
     def place(self) -> str:
         last = self.decoder.place(self.rows.stop - 1).rpartition(" ")[2]

@@ -1,12 +1,18 @@
 """Hub data sets: pinning a revision and listing its files."""
 
+import logging
+import posixpath
 from contextlib import closing
 from dataclasses import dataclass
 from urllib.parse import quote
 
 from sharder.errors import SharderError
-from sharder.recipe import Selection, Source, SourceFile
+from sharder.recipe import Source, SourceFile
+from sharder.sources import kinds
 from sharder.sources.http import Client
+from sharder.units import some
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,25 +46,30 @@ def pin(client: Client, repo: str, revision: str | None) -> str:
     return str(answer["sha"])
 
 
-def list_files(client: Client, repo: str, commit: str, folder: str, recursive: bool = True) -> dict[str, int]:
+def list_files(client: Client, repo: str, commit: str, folder: str, recursive: bool) -> dict[str, int]:
     """Each file's size, by path."""
     url = f"{client.endpoint}/api/datasets/{repo}/tree/{commit}/{quote(folder, safe='')}".rstrip("/")
     pages = client.pages(f"{url}?recursive={str(recursive).lower()}", f"{repo}/{folder}")
     return {entry["path"]: entry["size"] for page in pages for entry in page if entry["type"] == "file"}
 
 
-def resolve(wanted: Source, is_preset: bool) -> Source:
+def resolve(wanted: Source, is_preset: bool = False) -> Source:
     """The source with its revision pinned and its files listed."""
+    repo, selection = wanted.root, wanted.selection
     with closing(Client.from_environment()) as client:
-        return _preset_source(client, wanted.root, wanted.selection)
+        commit = pin(client, repo, selection.revision)
+        if is_preset:  # its folder is known, which saves the half minute that `datasets` takes to list all of FineWeb
+            sizes = list_files(client, repo, commit, selection.data_files[0].removesuffix("/**"), recursive=True)
+            paths = [path for path in sorted(sizes) if path.endswith(".parquet")]
+        else:
+            from sharder.sources.configs import selected_paths
 
-
-def _preset_source(client: Client, repo: str, selection: Selection) -> Source:
-    """A preset's folder is known, which saves the half minute that `datasets` takes to list all of FineWeb."""
-    commit = pin(client, repo, selection.revision)
-    folder = selection.data_files[0].removesuffix("/**")
-    sizes = list_files(client, repo, commit, folder)
-    files = tuple(SourceFile(path, sizes[path]) for path in sorted(sizes) if path.endswith(".parquet"))
+            paths = selected_paths(client.endpoint, repo, commit, selection)
+            folders = {posixpath.dirname(path) for path in paths}
+            sizes = list_files(client, repo, commit, posixpath.commonpath(list(folders) or [""]), len(folders) > 1)
+    files = tuple(SourceFile(path, sizes[path]) for path in paths if kinds.kind(path))
+    if passed_over := [path for path in paths if not kinds.kind(path)]:
+        log.warning("Passed over files that sharder does not read: %s.", some(passed_over))
     if not files:
-        raise SharderError(f"{repo} has no Parquet files in {folder} at {commit[:10]}. Check --size and --revision.")
+        raise SharderError(f"Nothing to read in {repo} at {commit[:10]}. Sharder reads {kinds.SUPPORTED}.")
     return Source("hub", repo, commit, selection, files)

@@ -102,6 +102,7 @@ def find(patterns: Sequence[str], out: Path | None) -> Source:
                 raise SharderError(f"No file or folder matches {pattern}. Check the path; a Hub id is owner/name.")
             if output in [path.resolve() for path in found] and Path(pattern).exists():
                 raise SharderError(f"{pattern} is also the output folder. Choose another one with --out.")
+            found = [path for path in found if Path(pattern).exists() or not (path / PRIVATE).is_dir()]
             inside = [path for top in found if top.is_dir() for each in _folders(top) for path in _visible(each)]
             about = {path for path in inside if _ABOUT_THE_DATA.fullmatch(path.name)}
             for path in sorted((path for path in found + inside if not path.is_dir()), key=_order):

@@ -19,7 +19,7 @@ from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import SCHEMES, Tokenizer
 
-Ids = NDArray[np.uint32]
+Ids = NDArray[Any]
 
 BATCH_BYTES = 1_000_000  # how much text to pass at once
 _PART_BYTES = 1_000_000
@@ -86,9 +86,9 @@ class Engine:
         """The ids of each of about BATCH_BYTES of valid UTF-8 texts."""
         if max(map(len, texts), default=0) <= _PART_BYTES:
             return self._encode(texts)
+        parts = (self._cutter.parts(text, _PART_BYTES // 2) for text in texts)
         return [
-            np.concatenate([self._encode([part])[0] for part in self._cutter.parts(text, _PART_BYTES // 2)])
-            for text in texts
+            np.concatenate([self._encode([part])[0].astype(self._tokenizer.dtype) for part in each]) for each in parts
         ]
 
     def _encode(self, texts: Sequence[bytes]) -> list[Ids]:

@@ -1,0 +1,251 @@
+"""Every file format, as people really save it, in chunks of any size and from any cursor."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sharder import SharderError, UsageError
+from sharder.options import SourceOptions
+from sharder.recipe import Cursor
+from sharder.sources import chunks, local, parquet, stream
+from sharder.sources.feed import FileFeed
+from sharder.sources.where import parse_conditions
+from sharder.tokenizing.cuts import ALL_CUTS, last_cut
+from tests.helpers import write_parquet
+
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+TEXT = st.lists(st.sampled_from([*'ab ,;"\n\t{}[]\\é字🙂', "007", "text", "\u2028", "\x0c"]), max_size=12).map("".join)
+TEXTS = st.lists(TEXT, min_size=1, max_size=12)
+
+
+def feed_of(path, **options):
+    reading = SourceOptions(**options).reading()
+    return FileFeed(local.find([str(path)], None), reading, lambda data: last_cut(re.compile("|".join(ALL_CUTS)), data))
+
+
+def rows_of(feed, start=Cursor()):  # noqa: B008
+    """Each row's cursor with its text, or with the reason why it is left out."""
+    for chunk in feed.fetch(feed.chunks(start)):
+        for row, text in chunks.documents(chunk, feed.reading):
+            yield Cursor(0, row, 0, chunk.byte_offset, chunk.rows.start), text
+
+
+def read(path, data=None, **options):
+    if data is not None:
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return [text.decode() if isinstance(text, bytes) else [text] for _, text in rows_of(feed_of(path, **options))]
+
+
+def as_csv(texts, delimiter):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([("id", "Text"), *enumerate(texts)])
+    return file.getvalue()
+
+
+FORMATS = {
+    "a.jsonl": lambda texts: "".join(
+        json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n\n" for text in texts
+    ),
+    "a.JSON": lambda texts: (
+        json.dumps([{"TEXT": text, "x": [{}]} for text in texts], ensure_ascii=False, indent=1) + "\n"
+    ),
+    "strings.json": lambda texts: json.dumps(texts),
+    "objects.json": lambda texts: "\n".join(json.dumps({"text": text}, indent=2) for text in texts),
+    "a.csv": lambda texts: as_csv(texts, ","),
+    "title.csv": lambda texts: "My export;\n\n" + as_csv(texts, ";"),
+    "sep.csv": lambda texts: "sep=|\n" + as_csv(texts, "|"),
+    "a.tsv": lambda texts: as_csv(texts, "\t"),
+}
+
+
+@st.composite
+def saved(draw):
+    """A way to save a text file: its name's ending, and a function from text to bytes."""
+    line_ends = draw(st.sampled_from([["\n"], ["\r\n"], ["\r"], ["\r\n", "\n"]]))
+    encoding, packing = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])), draw(st.sampled_from(list(PACKERS)))
+
+    def save(text):
+        ends = iter(line_ends * len(text))
+        return PACKERS[packing](re.sub("\n", lambda _: next(ends), text).encode(encoding))
+
+    return packing, save
+
+
+def assert_reads(path, expected, chunk_bytes, **options):
+    with mock.patch.object(stream, "CHUNK_BYTES", chunk_bytes), mock.patch.object(chunks, "CHUNK_BYTES", chunk_bytes):
+        rows = list(rows_of(feed_of(path, **options)))
+    assert [text.decode() for _, text in rows] == expected
+    for at, (cursor, _) in enumerate(rows):  # and the cursor outlives the chunk size
+        resumed = rows_of(feed_of(path, **options), cursor)
+        assert [(each.row, text) for each, text in resumed] == [(each.row, text) for each, text in rows[at:]]
+    return [cursor for cursor, _ in rows]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(texts=TEXTS, way=saved(), chunk_bytes=st.integers(4, 200), final_newline=st.booleans())
+def test_tables_however_they_are_saved(tmp_path_factory, name, texts, way, chunk_bytes, final_newline):
+    path = tmp_path_factory.mktemp("table") / (name + way[0])
+    path.write_bytes(way[1](FORMATS[name](texts) if final_newline else FORMATS[name](texts).rstrip("\n")))
+    last = assert_reads(path, texts, chunk_bytes)[-1]
+    assert texts[-1] in feed_of(path).open(0).record(last).values()
+
+
+@given(text=st.lists(TEXT, max_size=12).map("\n".join), way=saved(), chunk_bytes=st.integers(4, 60))
+def test_plain_text_whole_by_line_and_by_separator(tmp_path_factory, text, way, chunk_bytes):
+    path = tmp_path_factory.mktemp("text") / f"a.txt{way[0]}"
+    path.write_bytes(way[1](text))
+    assert_reads(path, [line for line in text.split("\n") if line.encode().strip()], chunk_bytes, lines=True)
+    for separator in ("\n\n", "a"):
+        *parts, last = text.split(separator)
+        expected = [part for part in (*parts, last.removesuffix("\n")) if part.encode().strip()]
+        assert_reads(path, expected, chunk_bytes, separator=separator)
+    with mock.patch.object(stream, "CHUNK_BYTES", chunk_bytes):
+        assert "".join(read(path)) == text
+
+
+@given(
+    texts=TEXTS,
+    kind=st.sampled_from([pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]),
+    layout=st.sampled_from(["parquet", "streamed parquet", "stream", "file"]),
+    group_rows=st.integers(1, 12),
+)
+def test_parquet_and_arrow(tmp_path_factory, texts, kind, layout, group_rows):
+    table = pa.table({"n": range(len(texts)), "Text": pa.array(texts).cast(kind)})
+    path = tmp_path_factory.mktemp("arrow") / ("a.parquet" if "parquet" in layout else "a.arrow")
+    if "parquet" in layout:
+        pq.write_table(table, path, row_group_size=group_rows)
+    else:
+        with getattr(pa.ipc, f"new_{layout}")(str(path), table.schema) as writer:
+            writer.write_table(table, group_rows)
+    with mock.patch.multiple(parquet, _MAX_GROUP_ROWS=2 if "streamed" in layout else 100, CHUNK_BYTES=150):
+        last = assert_reads(path, texts, 150)[-1]
+        assert read(path, where="n != 1") == [["filtered"] if at == 1 else text for at, text in enumerate(texts)]
+    assert feed_of(path).open(0).record(last)["n"] == len(texts) - 1
+
+
+@pytest.mark.parametrize("packing", [".gz", ".bz2", ".xz", ".zst"])
+@given(share=st.floats(0, 0.999))
+def test_a_cut_archive_is_never_an_early_end(tmp_path_factory, packing, share):
+    data = PACKERS[packing]("".join(f'{{"text": "{number}"}}\n' for number in range(300)).encode())
+    with pytest.raises(SharderError, match="cut short"):
+        read(tmp_path_factory.mktemp("cut") / f"a.jsonl{packing}", data[: int(share * len(data))], on_error="skip")
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+def test_joined_archives_are_read_to_the_end(tmp_path, packing):
+    assert read(tmp_path / f"a.txt{packing}", PACKERS[packing](b"a\n") + PACKERS[packing](b"b\n"), lines=True) == [
+        "a",
+        "b",
+    ]
+
+
+@given(length=st.integers(1, 38))
+def test_a_cut_json_array_is_an_error(tmp_path_factory, length):
+    with pytest.raises(SharderError, match="a.json, line .*cut short"):
+        read(tmp_path_factory.mktemp("cut") / "a.json", '[\n{"text": "one"},\n{"text": "two"}\n    ]'[:length])
+
+
+def test_cut_parquet_and_arrow_are_errors(tmp_path):
+    with pytest.raises(SharderError, match="cut short"):
+        read(tmp_path / "b.parquet", write_parquet(tmp_path / "a.parquet", ["a"]).read_bytes()[:-3])
+    table, sink = pa.table({"text": ["12345678"]}), io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(SharderError, match="cut short"):
+        read(tmp_path / "a.arrow", sink.getvalue()[:-8])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "named"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', {}, "line 3: it is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', {}, "line 2: the text is not a string"),
+        ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}', {}, "line 2: the record has no 'text'"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*--encoding cp1252"),
+        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*--encoding cp1252"),
+        ("a.csv", "id,text\n1,a\n2,b, and more\n3,c", {}, "line 3: the row has 3 cells"),
+        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*--encoding cp1252"),
+    ],
+)
+def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
+    with pytest.raises(SharderError, match=f"{name}, {named}.*--on-error skip"):
+        read(tmp_path / name, data, **options)
+    assert read(tmp_path / name, on_error="skip", **options) == ["a", ["bad"], "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "named"),
+    [
+        ("a.csv", "content,body\na,b", "several likely text columns: content, body.*--column"),
+        ("a.csv", "id;words\n1;b\n2;c", "Its columns are: id, words.*--column"),
+        ("a.jsonl", '{"a": "x", "b": "y"}', "Its columns are: a, b.*--column"),
+        ("a.txt", "hello".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*--encoding cp1252"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}\n{text}]', "line 3: the JSON is"),
+    ],
+)
+def test_what_is_ambiguous_names_the_cause_and_the_flag(tmp_path, name, data, named):
+    with pytest.raises(SharderError, match=named):
+        read(tmp_path / name, data)
+
+
+def test_the_flags_settle_it(tmp_path):
+    assert read(tmp_path / "a.csv", "Body,n\ncafé,1\n007,2".encode("cp1252"), encoding="windows-1252") == [
+        "café",
+        "007",
+    ]
+    assert read(tmp_path / "a.jsonl", '{"a": "x", "c": "z"}\n{"B": "y"}', column=["a", "b"]) == ["x", "y"]
+    assert read(tmp_path / "b.jsonl", r'{"text": "keep\r\nthis "}') == ["keep\r\nthis "]
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        (["score>=4"], "bc"),
+        (["score > 3.5", "lang == en"], "c"),
+        (["lang!='de'"], "acd"),
+        (["SCORE=10"], "c"),
+        (["ok==true"], "ab"),
+    ],
+)
+def test_where_means_the_same_in_every_format(tmp_path, where, kept):
+    columns = {"score": [3, 4, 10, None], "lang": ["en", "de", "en", "en"], "ok": [True, True, False, False]}
+    rows = pa.table({"text": list("abcd")} | columns).to_pylist()
+    table = "text,score,lang,ok\na,3,en,TRUE\nb,4,de,true\nc,10,en,false\nd,,en,false"
+    for found in (
+        read(write_parquet(tmp_path / "a.parquet", list("abcd"), **columns), where=where),
+        read(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)), where=where),
+        read(tmp_path / "a.csv", table, where=where),
+    ):
+        assert found == [text if text in kept else ["filtered"] for text in "abcd"]
+
+
+@pytest.mark.parametrize("text", ["score", "__import__('os').system('x')>1", "a>1 and b>2", "1<a<3", "a=>1"])
+def test_where_takes_one_comparison_only(text):
+    with pytest.raises(UsageError, match="one comparison"):
+        parse_conditions([text])
+
+
+def test_where_on_a_wrong_column_or_type_is_an_error(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", ["a"])
+    with pytest.raises(SharderError, match="no column 'score'. Its columns are: text, url"):
+        read(path, where="score>1")
+    with pytest.raises(SharderError, match="row 0: .*cannot be tested"):
+        read(path, where="url>1")

@@ -1,6 +1,5 @@
 """One writer per folder. The system frees the lock when its holder dies."""
 
-import logging
 import os
 import shutil
 import socket
@@ -13,8 +12,6 @@ from filelock import FileLock, Timeout
 
 from sharder.errors import SharderError
 from sharder.files import PRIVATE, clear_drafts
-
-log = logging.getLogger(__name__)
 
 
 class BusyError(SharderError):
@@ -42,17 +39,14 @@ def has_writer(folder: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     is_new = not folder.exists()
     (folder / PRIVATE).mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / PRIVATE / "lock")
     try:
         lock.acquire(timeout=0.5)  # has_writer() takes it for an instant
     except Timeout:
-        if not wait:
-            raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.") from None
-        log.warning("Waiting for %s, which is writing %s.", holder(folder), folder)
-        lock.acquire()
+        raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.") from None
     try:
         clear_drafts(folder)
         with suppress(OSError):  # a full disk gets a better message later
@@ -63,6 +57,6 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         clear_drafts(folder)
         with suppress(OSError):
             (folder / PRIVATE / "holder").unlink()
+            if is_new and [path.name for path in folder.iterdir()] == [PRIVATE]:  # it came to nothing
+                shutil.rmtree(folder)
         lock.release()
-        if is_new and [path.name for path in folder.iterdir()] == [PRIVATE] and not wait:  # it came to nothing
-            shutil.rmtree(folder, ignore_errors=True)

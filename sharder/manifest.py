@@ -50,8 +50,10 @@ class Manifest:
     engines: list[str] = field(default_factory=list)
     recipe: Recipe | None = None  # None for shards made elsewhere
     estimated_tokens: int | None = None
+    estimated_documents: int | None = None
     max_shards: int | None = None
     max_disk: int | None = None
+    workers: int | None = None  # for the background builder of a --max-disk folder
     error: str | None = None  # why the last run ended early
     generation: int = 0  # ties the journal to one saved manifest
 
@@ -187,12 +189,13 @@ class Recorder:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
+        self.journaling = True
         self._save_due = 0.0
 
     def record(self, number: int, shard: Shard) -> None:
         self.manifest.put(number, shard)
         started = time.monotonic()
-        if len(self.manifest.shards) <= 200 or started >= self._save_due:
+        if len(self.manifest.shards) <= 200 or started >= self._save_due or not self.journaling:
             save(self.folder, self.manifest)
             self._save_due = started + 20 * (time.monotonic() - started)
             return

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from sharder.errors import UsageError
 from sharder.recipe import Reading, Selection
 from sharder.sources.where import parse_conditions
-from sharder.units import parse_count
+from sharder.units import parse_count, parse_size
 
 
 def option(default: Any, metavar: str | None, help: str) -> Any:
@@ -89,6 +89,9 @@ class ShardOptions(RowOptions):
     format: Literal["npy", "llmc"] = option(
         "npy", "npy|llmc", "npy for build-nanogpt; llmc for llm.c and modded-nanogpt."
     )
+    max_disk: Any = option(
+        None, "SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them."
+    )
     workers: Any = option(None, "N", "Worker processes. Default: as many as the CPUs and the memory allow.")
     dry_run: bool = option(False, None, "Say what would be downloaded and written, then stop.")
     quiet: bool = option(True, None, "Show no progress.")
@@ -98,6 +101,7 @@ class ShardOptions(RowOptions):
         for name, least in (("max_shards", 1), ("val_tokens", 0), ("workers", 1)):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, parse_count(value, f"--{name.replace('_', '-')}", least))
+        self.max_disk = None if self.max_disk is None else parse_size(self.max_disk, "--max-disk")
         self.format = choice(self.format, "--format", ("npy", "llmc"))
         if self.format == "llmc" and self.shard_size > 10**9:
             raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")

@@ -53,6 +53,12 @@ def size(num_bytes: float) -> str:
     return _scaled(num_bytes, (" bytes", " kB", " MB", " GB", " TB"))
 
 
+def size_at_least(num_bytes: int) -> str:
+    """Rounded up, and without a space, for use as a flag's value."""
+    step = 10 ** max(0, len(str(num_bytes)) - 3)
+    return size(-(-num_bytes // step) * step).replace(" bytes", "").replace(" ", "")
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

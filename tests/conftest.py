@@ -1,5 +1,6 @@
 import gzip
 import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -91,3 +92,18 @@ def c4(hub, tmp_path, monkeypatch):
     hub.publish("openai-community/gpt2", gpt2_files())
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     return texts
+
+
+@pytest.fixture
+def gate(hub):
+    """Holds back the last source file until it is set, so that a build is sure to be caught midway."""
+    gate = threading.Event()
+
+    def hold(seen):
+        is_data = int(seen.headers.get("Range", "bytes=999999-")[6:].split("-")[0]) < 100
+        if "002_" in seen.path and is_data:
+            gate.wait(60)
+
+    hub.fault = hold
+    yield gate
+    gate.set()

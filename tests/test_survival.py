@@ -40,21 +40,6 @@ from tests.helpers import (
 )
 
 
-@pytest.fixture
-def gate(hub):
-    """Holds back the last source file until it is set, so that a build is sure to be caught midway."""
-    gate = threading.Event()
-
-    def hold(seen):
-        is_data = int(seen.headers.get("Range", "bytes=999999-")[6:].split("-")[0]) < 100
-        if "002_" in seen.path and is_data:
-            gate.wait(60)
-
-    hub.fault = hold
-    yield gate
-    gate.set()
-
-
 def caught_midway(fineweb, out, **options):
     process = start(*fineweb, "--workers", 2, "--quiet", **options)
     wait_for(lambda: num_shards(out) >= 3)

@@ -1,18 +1,20 @@
 """Bringing a folder to the state that a request describes, from whatever state it is in."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sharder import files, units
+from sharder import budget, files, units
 from sharder import manifest as manifests
+from sharder.building.keeper import Keeper
 from sharder.building.pipeline import Pipeline, check_ours, disk_errors, marked_as_building, runs, working
-from sharder.building.plan import Plan, default_val_tokens, estimate, make_plan
+from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, make_plan
 from sharder.building.request import Request, check_same_recipe
 from sharder.building.runner import Runner
-from sharder.errors import DamagedError, SharderError
+from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.formats import index, layout, published
-from sharder.lock import locked
+from sharder.lock import BusyError, holder, locked
 from sharder.manifest import Manifest
 from sharder.recipe import Recipe, Source
 from sharder.sources.feed import Feed
@@ -34,21 +36,28 @@ def run(request: Request, wait: bool) -> Outcome:
     folder = request.folder
     if folder.exists() and not folder.is_dir():
         raise SharderError(f"{folder} is a file. Choose a folder with --out.")
-    manifest = _existing(request)
-    if manifest and _is_done(request, manifest):
-        return Outcome(manifest)
+    if request.options.max_disk and request.records:
+        raise UsageError(
+            "max_disk needs a source that can be read again. Save the documents as Parquet or JSONL first."
+        )
     if not (folder / files.PRIVATE).exists() and not manifests.exists(folder):  # before leaving any trace in it
         _check_no_foreign_shards(folder, None)
-    inputs = _inputs(request, manifest)
-    if request.options.dry_run:
-        return _build(request, manifest, *inputs)
-    with disk_errors(folder), locked(folder, wait):
-        if (now := _existing(request)) != manifest:  # another process got there first
-            if now and _is_done(request, now):
-                return Outcome(now)
-            manifest, inputs = now, _inputs(request, now)
-        _check_no_foreign_shards(folder, manifest)
-        return _build(request, manifest, *inputs)
+    announced = False
+    while not ((manifest := _existing(request)) and _is_done(request, manifest)):
+        if request.options.dry_run:
+            return _build(request, manifest)
+        try:
+            with disk_errors(folder), locked(folder):
+                if _existing(request) == manifest:  # else another process got there first
+                    _check_no_foreign_shards(folder, manifest)
+                    return _build(request, manifest)
+        except BusyError:
+            if not wait:
+                raise
+            if not announced:
+                log.warning("Waiting for %s, which is writing %s.", holder(folder), folder)
+            announced = True
+    return Outcome(manifest)
 
 
 def _existing(request: Request) -> Manifest | None:
@@ -82,6 +91,8 @@ def _missing(request: Request, manifest: Manifest) -> list[int]:
     missing = []
     for number, shard in enumerate(manifest.shards[: request.options.max_shards]):
         path = request.folder / shard.file
+        if request.options.max_disk and shard.split == "train":
+            break
         if shard.evicted or not path.exists() or not (request.folder / index.name(number)).exists():
             missing.append(number)
         elif (found := path.stat().st_size) != (expected := layout.shard_bytes(manifest, shard.tokens)):
@@ -90,9 +101,20 @@ def _missing(request: Request, manifest: Manifest) -> list[int]:
 
 
 def _is_done(request: Request, manifest: Manifest) -> bool:
-    max_shards = request.options.max_shards
-    enough = manifest.status == "stopped" and max_shards is not None and len(manifest.shards) >= max_shards
-    return (enough or manifest.status == "complete") and not _missing(request, manifest)
+    max_shards, max_disk = request.options.max_shards, request.options.max_disk
+    if max_disk:
+        enough = manifest.max_shards == max_shards and (
+            manifest.ended or len(manifest.shards) >= _first_shards(manifest)
+        )
+    else:
+        stopped = manifest.status == "stopped" and max_shards is not None and len(manifest.shards) >= max_shards
+        enough = stopped or manifest.status == "complete"
+    return enough and manifest.max_disk == max_disk and not _missing(request, manifest)
+
+
+def _first_shards(manifest: Manifest) -> int:
+    """How many a --max-disk folder starts with."""
+    return layout.num_val_shards(manifest) + 2
 
 
 def _inputs(request: Request, manifest: Manifest | None) -> tuple[Source, Tokenizer]:
@@ -111,22 +133,19 @@ def _inputs(request: Request, manifest: Manifest | None) -> tuple[Source, Tokeni
 
 def _new_manifest(request: Request, tokenizer: Tokenizer, feed: Feed, runner: Runner) -> Manifest:
     options, val_tokens = request.options, request.val_tokens
-    total: int | None
-    if request.preset and options.tokenizer == "gpt2" and not options.where:
-        total = round(feed.source.size * request.preset.tokens_per_byte)
+    if (preset := request.preset) and options.tokenizer == "gpt2" and not options.where:
+        size = feed.source.size
+        found = Estimate(0, round(size * preset.tokens_per_byte), round(size * preset.documents_per_byte))
     else:
         found = estimate(feed, runner)
-        total = found.total_tokens
-        if val_tokens is None:
-            val_tokens = default_val_tokens(found, options.shard_size)
-            if total is None:
-                log.warning(
-                    "The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens
-                )
-    recipe = Recipe(feed.source, options.reading(), request.prefix, val_tokens or 0, options.delimiter)
-    return Manifest(
-        "building", tokenizer.dtype, options.shard_size, [], options.format, recipe=recipe, estimated_tokens=total
-    )
+    if val_tokens is None:
+        val_tokens = default_val_tokens(found, options.shard_size)
+        if found.total_tokens is None:
+            log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
+    manifest = Manifest("building", tokenizer.dtype, options.shard_size, [], options.format)
+    manifest.recipe = Recipe(feed.source, options.reading(), request.prefix, val_tokens, options.delimiter)
+    manifest.estimated_tokens, manifest.estimated_documents = found.total_tokens, found.total_documents
+    return manifest
 
 
 def _keep_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> None:
@@ -142,15 +161,21 @@ def _keep_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> N
         file.write(tokenizer.data)
 
 
-def _build(request: Request, manifest: Manifest | None, source: Source, tokenizer: Tokenizer) -> Outcome:
+def _build(request: Request, manifest: Manifest | None) -> Outcome:
     folder, options, reading = request.folder, request.options, request.options.reading()
+    source, tokenizer = _inputs(request, manifest)
     with working(source, reading, tokenizer, options.workers, request.records) as (feed, runner):
         manifest = manifest or _new_manifest(request, tokenizer, feed, runner)
         assert manifest.recipe
         manifest.recipe = replace(manifest.recipe, source=source, reading=reading)
-        manifest.max_shards = options.max_shards
+        manifest.max_shards, manifest.max_disk, manifest.workers = options.max_shards, options.max_disk, options.workers
+        if options.max_disk and options.max_disk < (least := budget.smallest(manifest, len(tokenizer.data))):
+            raise UsageError(
+                f"--max-disk {units.size(options.max_disk)} cannot hold validation and two training shards. "
+                f"The smallest that works is --max-disk {units.size_at_least(least)}; or choose a smaller --shard-size."
+            )
         missing = _missing(request, manifest)
-        plan = make_plan(folder, manifest, missing, options.max_shards)
+        plan = make_plan(folder, manifest, missing)
         if not options.dry_run:
             log.info("%s", plan)
         if not plan.fits:
@@ -159,18 +184,25 @@ def _build(request: Request, manifest: Manifest | None, source: Source, tokenize
             return Outcome(manifest, plan)
         if not manifest.shards:
             _keep_tokenizer(folder, manifest, tokenizer)
-        made: list[int] = []
-        with marked_as_building(folder, manifest, options.max_shards):
-            pipeline = Pipeline(folder, manifest, runner)
-            for numbers in runs(missing):
-                made += pipeline.make(numbers.start, numbers.stop)
-            if not manifest.ended:
-                made += pipeline.make(len(manifest.shards), options.max_shards)
+        with marked_as_building(folder, manifest):
+            made = list(_make(Pipeline(folder, manifest, runner), missing))
             if not manifest.shards:
                 manifest.status = "stopped"
                 raise SharderError(f"There are no documents in {source}. Check the source, --column and --where.")
     _warn_of_surprises(folder, manifest)
     return Outcome(manifest, plan, tuple(made))
+
+
+def _make(pipeline: Pipeline, missing: list[int]) -> Iterator[int]:
+    manifest, end, on_write = pipeline.manifest, pipeline.manifest.max_shards, None
+    if manifest.max_disk:
+        keeper = Keeper(pipeline)
+        keeper.make_room()
+        end, on_write = min(end or 2**62, _first_shards(manifest)), keeper.reserve
+    for numbers in runs(missing):
+        yield from pipeline.make(numbers.start, numbers.stop, on_write=on_write)
+    if manifest.status != "complete" and (end is None or len(manifest.shards) < end):
+        yield from pipeline.make(len(manifest.shards), end, on_write=on_write)
 
 
 def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:

@@ -23,6 +23,7 @@ from sharder.errors import SharderError
 from sharder.formats import index, layout
 from sharder.manifest import Manifest, Recorder
 from sharder.recipe import Cursor, Reading, Source
+from sharder.sources import local
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -34,13 +35,20 @@ _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for les
 
 @contextmanager
 def working(
-    source: Source, reading: Reading, tokenizer: Tokenizer, workers: int | None = None, feed: Feed | None = None
+    source: Source,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    workers: int | None = None,
+    feed: Feed | None = None,
+    patient: bool = False,
 ) -> Iterator[tuple[Feed, Runner]]:
-    """The source opened and the workers started."""
+    """The source opened and the workers started. With `patient`, even the first request waits for the network."""
     if workers is None:
         needed = 1 + source.size // _BYTES_PER_WORKER if source.kind != "python" else default_workers()
         workers = min(needed, default_workers())
     with connected(source, depth=min(3 + 2 * workers, 24)) as client:
+        if client:
+            client.patient = patient
         feed = feed or FileFeed(source, reading, Cutter(tokenizer), client)
         with closing(LocalRunner(feed, Tokenize(tokenizer, reading), workers)) as runner:
             yield feed, runner
@@ -138,6 +146,23 @@ def check_ours(path: Path, sha256: str | None) -> None:
         )
 
 
+def source_again(folder: Path, manifest: Manifest, numbers: list[int] | None) -> Source:
+    """The source, with the local files of those shards confirmed, or with None all of them."""
+    if manifest.recipe is None or manifest.recipe.source.kind == "python":
+        again = " If it was a Dataset, delete the damaged shards and call sharder.build again." * bool(manifest.recipe)
+        raise SharderError(f"{folder} cannot be repaired. {manifest.remedy(folder)}{again}")
+    source = manifest.recipe.source
+    if source.kind == "hub":
+        return source
+    if numbers is None:
+        return local.confirm(source, range(len(source.files)))
+    for run in runs(numbers):  # their recorded hashes are the final check
+        first, last = manifest.shards[run[0]].cursor, manifest.shards[run[-1]].end
+        assert first and last
+        source = local.confirm(source, range(first.file, last.file + 1), trust_ends=True)
+    return source
+
+
 def runs(numbers: list[int]) -> Iterator[range]:
     """Sorted numbers as stretches of consecutive ones."""
     start = 0
@@ -168,11 +193,11 @@ def disk_errors(folder: Path, still_needed: Callable[[], int | None] = lambda: N
 
 
 @contextmanager
-def marked_as_building(folder: Path, manifest: Manifest, max_shards: int | None) -> Iterator[None]:
+def marked_as_building(folder: Path, manifest: Manifest) -> Iterator[None]:
     """Keep the manifest's status true, however the work ends."""
 
     def still_needed() -> int | None:
-        plan = make_plan(folder, manifest, [], max_shards)
+        plan = make_plan(folder, manifest, [])
         return max(plan.write_bytes or 0, 0) - plan.free_bytes if plan.tokens else None
 
     manifest.status, manifest.error = "complete" if manifest.status == "complete" else "building", None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.runner import Runner
-from sharder.formats import layout
+from sharder.formats import index, layout
 from sharder.manifest import Manifest
 from sharder.recipe import Source
 from sharder.sources.feed import Feed
@@ -16,7 +16,6 @@ from sharder.sources.feed import Feed
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
 _SAMPLE_FILES = 200
-_INDEX_BYTES_PER_TOKEN = 0.03  # in web text
 
 
 class SourceMap:
@@ -36,7 +35,7 @@ class SourceMap:
 class Estimate:
     sampled_tokens: int
     total_tokens: int | None  # None for an iterable of unknown length
-    tokens_per_document: float
+    total_documents: int | None
 
 
 def estimate(feed: Feed, runner: Runner) -> Estimate:
@@ -58,7 +57,7 @@ def estimate(feed: Feed, runner: Runner) -> Estimate:
     summaries = runner.summaries(sample)
     num_tokens = sum(summary.num_tokens for summary in summaries)
     num_documents = sum(summary.num_documents for summary in summaries)
-    return Estimate(num_tokens, round(num_tokens / share) if share else None, num_tokens / max(1, num_documents))
+    return Estimate(num_tokens, *(round(each / share) if share else None for each in (num_tokens, num_documents)))
 
 
 def default_val_tokens(found: Estimate, shard_size: int) -> int:
@@ -80,10 +79,11 @@ class Plan:
     write_bytes: int | None
     free_bytes: int
     shards_that_fit: int  # counting those in the folder
+    max_disk: int | None
 
     @property
     def fits(self) -> bool:
-        return (self.write_bytes or 0) <= self.free_bytes
+        return min(self.write_bytes or 0, self.max_disk or 2**63) <= self.free_bytes
 
     def __str__(self) -> str:
         size = f": {units.plural(self.source_files, 'file')}, {units.size(self.source_bytes)}" * bool(self.source_bytes)
@@ -95,18 +95,21 @@ class Plan:
         download = f"download about {units.size(self.download_bytes)}, storing none of it, and " * bool(
             self.download_bytes
         )
+        work += f" as training goes, at most {units.size(self.max_disk)} at a time," if self.max_disk else ""
         free = units.size(self.free_bytes)
         return f"Source: {self.source}{size}.\nWill {download}{work} to {self.folder}; {free} is free."
 
     def warning(self) -> str:
         advice = f"--max-shards {self.shards_that_fit} would" if self.shards_that_fit else "not even one shard would"
+        advice = "a smaller --max-disk might" if self.max_disk else advice
         return f"That will not fit in the {units.size(self.free_bytes)} that is free; {advice}."
 
 
-def make_plan(folder: Path, manifest: Manifest, missing: Sequence[int], max_shards: int | None) -> Plan:
+def make_plan(folder: Path, manifest: Manifest, missing: Sequence[int]) -> Plan:
     assert manifest.recipe
-    source, num_done = manifest.recipe.source, len(manifest.shards)
-    token_bytes = layout.token_dtype(manifest).itemsize + _INDEX_BYTES_PER_TOKEN
+    source, num_done, max_shards = manifest.recipe.source, len(manifest.shards), manifest.max_shards
+    density = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
+    token_bytes = layout.token_dtype(manifest).itemsize + density * index.DTYPE.itemsize
     free = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
     done = manifest.total_tokens
     total = done if manifest.status == "complete" else manifest.estimated_tokens
@@ -120,7 +123,19 @@ def make_plan(folder: Path, manifest: Manifest, missing: Sequence[int], max_shar
     fitting = _shards_holding(manifest, max(0, done - again + int(free / token_bytes)))
     write = None if tokens is None else round(tokens * token_bytes)
     num_bytes = 0 if source.kind == "python" else source.size
-    return Plan(str(folder), str(source), len(source.files), num_bytes, download, tokens, shards, write, free, fitting)
+    return Plan(
+        str(folder),
+        str(source),
+        len(source.files),
+        num_bytes,
+        download,
+        tokens,
+        shards,
+        write,
+        free,
+        fitting,
+        manifest.max_disk,
+    )
 
 
 def _shards_holding(manifest: Manifest, num_tokens: int) -> int:

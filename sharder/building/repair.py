@@ -5,27 +5,13 @@ from pathlib import Path
 
 from sharder import files
 from sharder import manifest as manifests
-from sharder.building.pipeline import Pipeline, disk_errors, runs, working
+from sharder.building.keeper import Keeper
+from sharder.building.pipeline import Pipeline, disk_errors, runs, source_again, working
 from sharder.errors import DamagedError, SharderError
 from sharder.lock import locked
 from sharder.manifest import Manifest
-from sharder.recipe import Source
-from sharder.sources import local
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer, kept_in
-
-
-def source_again(folder: Path, manifest: Manifest, numbers: list[int]) -> Source:
-    """The source, with those shards' local files confirmed. Their recorded hashes are the final check."""
-    if manifest.recipe is None or manifest.recipe.source.kind == "python":
-        again = " If it was a Dataset, delete the damaged shards and call sharder.build again." * bool(manifest.recipe)
-        raise SharderError(f"{folder} cannot be repaired. {manifest.remedy(folder)}{again}")
-    source = manifest.recipe.source
-    for run in runs(numbers) if source.kind == "local" else ():
-        first, last = manifest.shards[run[0]].cursor, manifest.shards[run[-1]].end
-        assert first and last
-        source = local.confirm(source, range(first.file, last.file + 1), trust_ends=True)
-    return source
 
 
 def _restored_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
@@ -51,5 +37,6 @@ def repair(folder: Path, numbers: list[int]) -> None:
             # Whatever bad records a finished shard's rows hold were skipped when it was made.
             with working(source, replace(manifest.recipe.reading, on_error="skip"), tokenizer) as (_, runner):
                 pipeline = Pipeline(folder, manifest, runner)
+                on_write = Keeper(pipeline).reserve if manifest.max_disk else None
                 for run in runs(numbers):
-                    list(pipeline.make(run.start, run.stop, replacing=True))
+                    list(pipeline.make(run.start, run.stop, replacing=True, on_write=on_write))

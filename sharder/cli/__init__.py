@@ -3,41 +3,59 @@
 import os
 import signal
 import sys
-from typing import NoReturn
+import threading
+from typing import Any, NoReturn
 
 from sharder.errors import SharderError, UsageError
 from sharder.units import printable
 
-
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+_INTERRUPTED = "Interrupted. Finished shards are kept; run the same command again to continue."
+_GRACE_SECONDS = 1.5
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    print(printable(message), file=sys.stderr, flush=True)
-    sys.exit(status)
+class _Signals:
+    """Ctrl-C and SIGTERM unwind the command. If that stalls, the process just ends, which a folder always survives."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self._reporting = threading.Lock()
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGTERM, self._handle)
+        sys.unraisablehook = self._unraisable
+
+    def _handle(self, number: int, _: object) -> None:
+        if not self.status:
+            self.status = 128 + number
+            timer = threading.Timer(_GRACE_SECONDS, self.leave)
+            timer.daemon = True
+            timer.start()
+            raise KeyboardInterrupt
+
+    def _unraisable(self, event: Any) -> None:
+        if not self.status:  # an interrupt inside a __del__ is swallowed; the timer takes care of it
+            sys.__unraisablehook__(event)
+
+    def leave(self) -> NoReturn:
+        with self._reporting:
+            os.write(2, f"{_INTERRUPTED}\n".encode())
+            os._exit(self.status)
 
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would spin at import, and do nothing after
-    signal.signal(signal.SIGTERM, _terminate)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signals = _Signals()
     try:
-        from sharder.cli.app import run
+        from sharder.cli.app import app
 
-        run()
-    except KeyboardInterrupt as interrupt:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        status = 143 if isinstance(interrupt, _Terminated) else 130
-        _fail("Interrupted. Finished shards are kept; run the same command again to continue.", status)
-    except Exception as error:
-        if "--debug" in sys.argv:
+        app(prog_name="sharder", windows_expand_args=False)  # it would expand globs there, in an order of its own
+    except BaseException as error:
+        if signals.status:  # whatever libraries have made of the interrupt on its way up
+            signals.leave()
+        if "--debug" in sys.argv or not isinstance(error, Exception):
             raise
-        if isinstance(error, SharderError):
-            _fail(f"error: {error}", 2 if isinstance(error, UsageError) else 1)
-        _fail(f"error: {type(error).__name__}: {error}. Run it with --debug to see where.", 1)
+        expected = isinstance(error, SharderError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
+        print(f"error: {printable(message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -34,13 +34,4 @@ def _main(
 
 for each in (building.fineweb, building.fineweb_edu, building.build, folders.info, folders.verify, show.show):
     app.command()(command(each))
-
-
-def run() -> None:
-    try:
-        # typer would expand globs on Windows, in an order of its own.
-        app(prog_name="sharder", windows_expand_args=False)
-    except SystemExit as ending:
-        if isinstance(ending.__context__, typer.Exit) and ending.code == 130:  # typer swallows the interrupt
-            raise ending.__context__.__cause__ or KeyboardInterrupt from None
-        raise
+app.command(hidden=True)(command(building.keep))

@@ -1,12 +1,14 @@
 """fineweb, fineweb-edu and build."""
 
+import logging
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sharder import units
-from sharder.cli.common import Result
+from sharder.cli.common import Folder, Result
 from sharder.options import BuildOptions, ShardOptions
 from sharder.sources import presets
 
@@ -40,6 +42,22 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     from sharder.sources.python import Names
 
     return _run(build_request(Names(sources), options))
+
+
+def keep(folder: Folder) -> Result:
+    """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
+    import psutil
+
+    from sharder.lock import BusyError, locked
+
+    with suppress(psutil.Error):
+        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
+    logging.getLogger("sharder").setLevel(logging.WARNING)
+    with suppress(BusyError), locked(folder):  # another rank's builder may be there first
+        from sharder.building import keeper
+
+        keeper.keep(folder)
+    return "", {}
 
 
 def _run(request: "Request") -> Result:

@@ -63,7 +63,9 @@ def verify(
         from sharder.building.repair import repair as make_again
 
         make_again(folder, sorted({problem.shard for problem in repaired if problem.shard is not None}))
-        problems = find_problems(folder, manifest, only={problem.shard for problem in repaired})
+        problems = find_problems(
+            folder, manifest := manifests.load(folder), only={problem.shard for problem in repaired}
+        )
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in problems]
     kinds = {problem.kind for problem in problems}

@@ -42,7 +42,13 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
         lines.append(f"Left out: {', '.join(skipped)}.")
     if found["published"]:
         lines.append(str(found["published"]))
-    if manifest.status != "complete":
+    if manifest.max_disk:
+        num_evicted = sum(shard.evicted for shard in shards)
+        lines.append(
+            f"It is kept within {units.size(manifest.max_disk)} ({num_evicted:,} evicted): a sharder.Loader with "
+            "shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
+        )
+    elif manifest.status != "complete":
         why = f"The last run ended early: {manifest.error} " if manifest.error else ""
         more = "with a larger --max-shards, or without it" if manifest.ended else "again"
         lines.append(f"{why}To continue, run the same command {more}.")

@@ -13,7 +13,7 @@ from sharder import records
 from sharder.errors import SharderError, UsageError
 from sharder.reading import mixing, tensors
 from sharder.reading.shards import whole_number
-from sharder.reading.track import Settings, Track, TrackState
+from sharder.reading.track import Settings, Track, TrackState, open_track
 
 _STATE_VERSION = 1
 
@@ -64,7 +64,7 @@ class Loader:
         self._to_device = tensors.mover(device)
         mix = path if isinstance(path, Mapping) else {path: 1}
         self._weights = mixing.whole_weights(list(mix.values()))
-        self._tracks = [Track(folder, split, self._settings, len(mix)) for folder in mix]
+        self._tracks = [open_track(folder, split, self._settings, len(mix)) for folder in mix]
         for one, other in pairwise(self._tracks):
             _check_same_tokenizer(one, other)
         self._position = 0
@@ -77,7 +77,13 @@ class Loader:
         self._position += self._world_size * self._batch_size
         for track, count in self._served():
             track.served(count)
+        self._expect()
         return batch
+
+    def _expect(self) -> None:
+        own_start = self._position + self._rank * self._batch_size
+        for track, count in zip(self._tracks, mixing.counts(self._weights, own_start), strict=True):
+            track.expect(count)
 
     def batch(self, index: int) -> tuple[Any, Any]:
         """This rank's batch number `index` from the start. The loader stays where it is."""
@@ -104,6 +110,8 @@ class Loader:
     @property
     def epoch(self) -> int:
         """How many times the data has been served in full; in a mix, the data that is repeated least."""
+        for track, count in self._served():
+            track.settle(count)
         return min(track.order.group(count).epoch for track, count in self._served())
 
     def reset(self) -> None:
@@ -136,6 +144,7 @@ class Loader:
         self._position = saved.position
         for (track, count), each, stream in zip(self._served(), saved.data, streams, strict=True):
             track.restore(each, count, stream)
+        self._expect()
 
     def positions(self, x: Any) -> Any:
         """Each token's position in its document, counted afresh in each row: int64, like `x`."""

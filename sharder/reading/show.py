@@ -32,7 +32,7 @@ class Shown:
 
 def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
     if tokens_per_step % seq_len:
-        raise UsageError(f"--tokens-per-step must be a multiple of --seq-len ({seq_len:,}); got {tokens_per_step:,}.")
+        raise UsageError(f"--tokens-per-step must be a multiple of {seq_len:,}; got {tokens_per_step:,}.")
     return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)
 
 
@@ -50,7 +50,8 @@ class Viewer:
         self.documents.check_indexed()
         if stream.manifest.tokenizer is None:
             raise SharderError(
-                f"The tokenizer of {stream.folder} is unknown. Run: sharder adopt {quoted(stream.folder)} --tokenizer NAME"
+                f"The tokenizer of {stream.folder} is unknown. "
+                f"Run: sharder adopt {quoted(stream.folder)} --tokenizer NAME"
             )
         self._decode = load_reference(kept_in(stream.folder, stream.manifest)).decode
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder import manifest as manifests
 from sharder.errors import DamagedError, SharderError
 from sharder.formats import layout
 from sharder.manifest import Manifest
@@ -56,8 +57,10 @@ class Stream:
             try:
                 if not shard.evicted:
                     self._open(at, mapped=False)
-            except EvictedError:
+            except EvictedError:  # a moment ago
                 pass
+            except DamagedError:  # unless it was evicted and made again since the manifest was read
+                self._open(at, mapped=False)
 
     def _open(self, at: int, mapped: bool = True) -> Any:
         shard = self.shards[at]
@@ -83,6 +86,12 @@ class Stream:
 
     def absence(self, at: int, path: Path) -> SharderError:
         """The error for a shard or index that is not there."""
+        now = manifests.load(self.folder)
+        if any(shard.evicted for shard in now.shards[self.numbers[at] :][:1]):
+            return EvictedError(
+                f"{self.folder / self.shards[at].file} is not lost: it was evicted to stay within --max-disk. A Loader "
+                "makes it again when it needs it. To have every shard, run the build command without --max-disk."
+            )
         size = layout.shard_bytes(self.manifest, self.shards[at].tokens)
         expected = f": expected {size:,} bytes, found no file" * (path.name == Path(self.shards[at].file).name)
         return DamagedError(f"{path} is missing{expected}. {self.manifest.remedy(self.folder)}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sharder.errors import SharderError, UsageError
 from sharder.reading.order import Growth, Order
 from sharder.reading.shards import check_long_enough, open_stream, whole_number
-from sharder.reading.stream import Stream
+from sharder.reading.stream import Stream, open_file_limit
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +45,53 @@ class TrackState:
     growths: tuple[Growth, ...]
 
 
+def open_track(path: str | os.PathLike[str], split: str, settings: Settings, num_tracks: int) -> "Track":
+    stream = open_stream(path, split)
+    manifest, evicted = stream.manifest, [at for at, shard in enumerate(stream.shards) if shard.evicted]
+    if manifest.recipe and (manifest.max_disk or evicted or manifest.status == "building"):
+        from sharder.lock import has_writer
+        from sharder.reading.following import FollowingTrack
+
+        if manifest.max_disk and stream.split == "train":
+            return FollowingTrack(stream, settings, num_tracks)
+        if not manifest.max_disk and settings.group_size and has_writer(stream.folder):
+            return FollowingTrack(stream, settings, num_tracks)
+        stream = open_stream(path, split)  # the build may have just ended
+        if evicted and stream.shards[evicted[0]].evicted:
+            raise stream.absence(evicted[0], stream.folder / stream.shards[evicted[0]].file)
+        if stream.manifest.status == "building" and stream.split == "train":
+            log.warning(
+                "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "
+                "shuffle_group, a loader follows a running build.",
+                *(stream.folder, len(stream.shards)),
+            )
+    return Track(stream, settings, num_tracks)
+
+
 class Track:
-    def __init__(self, path: str | os.PathLike[str], split: str, settings: Settings, num_tracks: int) -> None:
+    def __init__(self, stream: Stream, settings: Settings, num_tracks: int) -> None:
         self._settings, self._num_tracks = settings, num_tracks
         self._growths: tuple[Growth, ...] = ()
         self._repeats = False
-        self._use(open_stream(path, split))
-        check_long_enough(self.stream, settings.seq_len)
+        self._use(stream)
 
     def _use(self, stream: Stream) -> None:
-        stream.max_maps = max(2, stream.max_maps // self._num_tracks)
+        stream.max_maps = max(2, open_file_limit() // self._num_tracks)
         stream.random_access = self._settings.group_size is None
-        self.stream = stream
-        self.order = self._settings.order(stream, self._growths)
+        self.stream, self.order = stream, self._ordered(stream)
+
+    def _ordered(self, stream: Stream) -> Order:
+        check_long_enough(stream, self._settings.seq_len)
+        return self._settings.order(stream, self._growths)
+
+    def expect(self, position: int) -> None:
+        """This rank reads there next. Only a folder that is still being written cares."""
+
+    def settle(self, position: int) -> None:
+        """Make sure of the order before that position. Likewise."""
+
+    def _reopened(self, state: TrackState) -> Stream:
+        return open_stream(self.stream.folder, self.stream.split)
 
     def read(self, positions: range) -> list[bytes]:
         seq_len, pieces = self._settings.seq_len, []
@@ -75,6 +109,7 @@ class Track:
             )
 
     def state(self, position: int, weight: int) -> TrackState:
+        self.settle(position)
         num_shards = len(self.stream.shards)
         if self._settings.group_size and not position:
             num_shards = 1
@@ -84,7 +119,7 @@ class Track:
 
     def check(self, state: TrackState) -> Stream:
         """The stream that a state goes on in. This changes nothing yet."""
-        stream = open_stream(self.stream.folder, self.stream.split)
+        stream = self._reopened(state)
         if state.first == stream.digest(1) and len(stream.shards) < state.shards:
             raise SharderError(
                 f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import files, progress, threads
+from sharder import manifest as manifests
 from sharder.formats import index, layout
 from sharder.manifest import Manifest
 
@@ -63,5 +64,8 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
             if problem := threads.result(check):
                 problems.append(problem)
             bar.update(each.size or 0)
+    # A builder may have moved on meanwhile.
+    now = manifests.load(folder) if manifest.max_disk or manifest.status == "building" else manifest
+    problems = [each for each in problems if each.shard is None or not now.shards[each.shard].evicted]
     detail = "the manifest does not list it, and a trainer would load it"
-    return problems + [Problem(name, "stray", detail) for name in layout.strays(folder, manifest)]
+    return problems + [Problem(name, "stray", detail) for name in layout.strays(folder, now)]

@@ -13,16 +13,22 @@ class Preset:
     folder: str
     prefixes: dict[str, str]  # by format
     tokens_per_byte: float  # GPT-2 tokens over Parquet bytes, in the 10BT sample
+    documents_per_byte: float
 
 
 FINEWEB = Preset(
-    "HuggingFaceFW/fineweb", "fineweb", {"npy": "fineweb", "llmc": "fineweb"}, 10_355_324_043 / 30_639_384_917
+    "HuggingFaceFW/fineweb",
+    "fineweb",
+    {"npy": "fineweb", "llmc": "fineweb"},
+    10_355_324_043 / 30_639_384_917,
+    14_868_862 / 30_639_384_917,
 )
 FINEWEB_EDU = Preset(
     "HuggingFaceFW/fineweb-edu",
     "edu_fineweb",
     {"npy": "edufineweb", "llmc": "edu_fineweb"},
     9_953_989_344 / 28_518_193_415,
+    9_672_101 / 28_518_193_415,
 )
 
 

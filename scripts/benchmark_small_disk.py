@@ -1,0 +1,51 @@
+"""Measure how long a trainer waits on a --max-disk folder that streams from the Hub stand-in. See docs/benchmarks.md."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from measuring import judge
+
+import sharder
+from sharder.lock import has_writer
+from tests.helpers import FINEWEB
+from tests.hub import Hub
+
+ROWS, LENGTH, TOKENS_PER_SECOND = 256, 1024, 5e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="Parquet files with a text column")
+    parser.add_argument("--shard-size", default="100M")
+    parser.add_argument("--max-disk", default="1.1GB")
+    parser.add_argument("--seconds", type=float, default=150)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work, Hub(latency=0.1, bytes_per_second=25e6) as hub:
+        paths = sorted(given.folder.rglob("*.parquet")) * 50
+        hub.publish(FINEWEB, {f"sample/100BT/{number:05d}.parquet": path for number, path in enumerate(paths)})
+        os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="")
+        started = time.perf_counter()
+        folder = sharder.fineweb("100B", out=work, shard_size=given.shard_size, max_disk=given.max_disk)
+        loader = sharder.Loader(folder, ROWS, LENGTH, shuffle_group=2)
+        next(loader)
+        judge("seconds to the first batch", time.perf_counter() - started, at_most=60)
+        started, waits = time.perf_counter(), []
+        while time.perf_counter() - started < given.seconds:
+            time.sleep(ROWS * LENGTH / TOKENS_PER_SECOND)
+            asked = time.perf_counter()
+            next(loader)
+            waits.append(time.perf_counter() - asked)
+        print(f"{len(waits) * ROWS * LENGTH / 1e6:.0f}M tokens; the slowest batch took {max(waits) * 1000:.0f} ms")
+        waits.sort()
+        print(f"the median batch took {waits[len(waits) // 2] * 1000:.2f} ms")
+        judge("percent of the time spent in next(loader)", 100 * sum(waits) / given.seconds, at_most=1)
+        del loader
+        while has_writer(folder):
+            time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    main()

@@ -145,7 +145,7 @@ def compare(folder: Path, work: Path, num_workers: int, parts: list[str], rounds
             link.symlink_to(path)
         slowed = (  # each write takes as long as it would at 20 MB/s
             "import time, sharder.cli, sharder.files\n"
-            "sharder.files.start_writeback = lambda file, num_bytes: time.sleep(num_bytes / 20e6)\n"
+            "sharder.files.start_writeback = lambda file, num_bytes, _: time.sleep(num_bytes / 20e6)\n"
             "sharder.cli.main()"
         )
         for name, run in (

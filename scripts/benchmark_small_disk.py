@@ -1,4 +1,4 @@
-"""Measure how long a trainer waits on a --max-disk folder that streams from the Hub stand-in. See docs/benchmarks.md."""
+"""Measure how long a trainer waits on a --max-disk folder fed by the Hub stand-in. See docs/benchmarks.md."""
 
 import argparse
 import os

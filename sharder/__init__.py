@@ -7,6 +7,7 @@ from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
     from sharder.building.api import build, fineweb, fineweb_edu
+    from sharder.calibrating import calibration
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
 
@@ -19,6 +20,7 @@ __all__ = [
     "UsageError",
     "Windows",
     "build",
+    "calibration",
     "fineweb",
     "fineweb_edu",
 ]
@@ -29,6 +31,7 @@ _MODULES = {
     "Shards": "reading.shards",
     "Windows": "reading.shards",
     "build": "building.api",
+    "calibration": "calibrating",
     "fineweb": "building.api",
     "fineweb_edu": "building.api",
 }

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and survive a power cut."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -9,6 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
+
+from sharder import units
+from sharder.errors import SharderError
 
 T = TypeVar("T")
 
@@ -41,13 +45,14 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def start_writeback(file: BinaryIO, num_bytes: int) -> None:
+def start_writeback(file: BinaryIO, num_bytes: int, keep_cached: bool = False) -> None:
     """After a large write, have Linux start storing it, so that the final sync has little to wait for.
 
-    That also frees what is stored already, so a terabyte of shards does not push all else out of the page cache.
+    What is stored already leaves the page cache, unless it is about to be read, so that it pushes nothing else out.
     """
     if hasattr(os, "posix_fadvise") and num_bytes >= 1 << 18:
-        os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
+        start = file.tell() - num_bytes if keep_cached else 0
+        os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
 
 
 def patiently(action: Callable[[], T]) -> T:
@@ -81,3 +86,32 @@ def writing(folder: Path, name: str) -> Iterator[BinaryIO]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_ours(path: Path, expected_sha256: str | None) -> None:
+    """A file may be replaced by one with the same bytes: a run that was killed before recording it leaves one."""
+    if path.is_symlink() or (path.exists() and (not path.is_file() or sha256(path) != expected_sha256)):
+        raise SharderError(
+            f"{path} is in the way and is not what sharder would write there, so it was left alone. "
+            "Move it away, or use another folder."
+        )
+
+
+@contextmanager
+def disk_errors(folder: Path, still_needed: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.filename and folder.absolute() in (path := Path(error.filename).absolute(), *path.parents):
+                raise SharderError(
+                    f"Cannot write {path}: {error.strerror}. Mend that, or use another folder."
+                ) from error
+            raise
+        clear_drafts(folder)
+        needed = still_needed()
+        amount = f"About {units.size(needed)} more is needed to finish" if needed and needed > 0 else "More is needed"
+        raise SharderError(
+            f"The disk that holds {folder} is full ({error.strerror}). {amount}. What was finished is kept: "
+            "free some space and run the same command again."
+        ) from error

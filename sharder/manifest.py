@@ -126,7 +126,7 @@ def load(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise DamagedError(
             f"{path} is damaged or is not sharder's: {error}. It was left as it is. Restore it from a copy, "
-            "build into another folder, or move it away and run `sharder adopt` on the shards."
+            "build into another folder, or move it and index/ away and run `sharder adopt` on the shards."
         ) from error
     return manifest
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sharder.errors import UsageError
+from sharder.formats import llmc
 from sharder.recipe import Reading, Selection
 from sharder.sources.where import parse_conditions
 from sharder.units import parse_count, parse_size
@@ -103,7 +104,7 @@ class ShardOptions(RowOptions):
                 setattr(self, name, parse_count(value, f"--{name.replace('_', '-')}", least))
         self.max_disk = None if self.max_disk is None else parse_size(self.max_disk, "--max-disk")
         self.format = choice(self.format, "--format", ("npy", "llmc"))
-        if self.format == "llmc" and self.shard_size > 10**9:
+        if self.format == "llmc" and self.shard_size > llmc.MAX_TOKENS:
             raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")
         self.tokenizer = os.fspath(self.tokenizer)
         self.delimiter = None if self.delimiter is None else str(self.delimiter)

@@ -8,12 +8,12 @@ from pathlib import Path
 from sharder import budget, files, units
 from sharder import manifest as manifests
 from sharder.building.keeper import Keeper
-from sharder.building.pipeline import Pipeline, check_ours, disk_errors, marked_as_building, runs, working
+from sharder.building.pipeline import Pipeline, marked_as_building, runs, working
 from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, make_plan
 from sharder.building.request import Request, check_same_recipe
 from sharder.building.runner import Runner
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.formats import index, layout, published
+from sharder.formats import index, layout, llmc, published
 from sharder.lock import BusyError, holder, locked
 from sharder.manifest import Manifest
 from sharder.recipe import Recipe, Source
@@ -47,7 +47,7 @@ def run(request: Request, wait: bool) -> Outcome:
         if request.options.dry_run:
             return _build(request, manifest)
         try:
-            with disk_errors(folder), locked(folder):
+            with files.disk_errors(folder), locked(folder):
                 if _existing(request) == manifest:  # else another process got there first
                     _check_no_foreign_shards(folder, manifest)
                     return _build(request, manifest)
@@ -152,9 +152,9 @@ def _keep_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> N
     record = tokenizer.record()
     abandoned = manifests.load(folder).tokenizer if manifests.exists(folder) else None
     if abandoned and abandoned != record:
-        check_ours(folder / abandoned.file, abandoned.sha256)
+        files.check_ours(folder / abandoned.file, abandoned.sha256)
         (folder / abandoned.file).unlink(missing_ok=True)
-    check_ours(folder / record.file, record.sha256)
+    files.check_ours(folder / record.file, record.sha256)
     manifest.tokenizer, manifest.vocab_size, manifest.delimiter = record, tokenizer.vocab_size, tokenizer.delimiter
     manifests.save(folder, manifest)  # first, so that the copy is never there without a record of whose it is
     with files.writing(folder, record.file) as file:
@@ -209,7 +209,10 @@ def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:
     if not manifest.numbers("train"):
         advice = "Build again with a smaller --val-tokens" if manifest.status == "complete" else "Raise --max-shards"
         log.warning("There is no training data: every token went to validation. %s.", advice)
+    if manifest.format == "llmc" and not manifest.max_disk:
+        for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):
+            log.warning("%s", warning)
     if strays := layout.strays(folder, manifest):
-        log.warning("build-nanogpt would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
+        log.warning("A trainer would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
     if (comparison := published.compare(manifest)) and comparison.different:
         log.warning("%s", comparison)

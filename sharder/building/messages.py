@@ -1,5 +1,6 @@
 """Objects through a pipe, without copying the arrays in them more than the kernel does."""
 
+import mmap
 import os
 import pickle
 import sys
@@ -25,10 +26,15 @@ def send(connection: Any, message: object) -> None:
             view = view[os.write(connection.fileno(), view) :]
 
 
+def _buffer(size: int) -> Any:
+    """A mapping goes back to the system when it is freed; the allocator would keep a block that large."""
+    return bytearray(size) if size < 1 << 24 else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
 def receive(connection: Any) -> Any:
     """Raises EOFError or OSError if the other end is gone."""
     rest, sizes = pickle.loads(connection.recv_bytes())
-    large = [bytearray(size) for size in sizes]
+    large = [_buffer(size) for size in sizes]
     for buffer in large:
         view = memoryview(buffer)
         while view:

@@ -3,9 +3,8 @@
 feed.chunks -> pool: decode, tokenize -> write_draft -> rename -> record
 """
 
-import errno
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -121,7 +120,7 @@ class Pipeline:
             (draft.shard_name, shard.file, shard.sha256),
         ]
         for _, name, sha256 in [] if replacing else moves:
-            check_ours(self.folder / name, sha256)
+            files.check_ours(self.folder / name, sha256)
         for draft_name, name, _ in moves:
             files.publish(drafts / draft_name, self.folder / name)
         if number == len(shards) and draft.last:
@@ -134,15 +133,6 @@ class Pipeline:
             f"Making {self.manifest.shards[number].file} again did not give its recorded hash, so nothing was "
             f"replaced. The source has changed, or the tokenizer libraries have (they were "
             f"{units.some(self.manifest.engines)}). Restore them, or build into a new folder."
-        )
-
-
-def check_ours(path: Path, sha256: str | None) -> None:
-    """A file may be replaced by one with the same bytes: a run that was killed before recording it leaves one."""
-    if path.is_symlink() or (path.exists() and (not path.is_file() or files.sha256(path) != sha256)):
-        raise SharderError(
-            f"{path} is in the way and is not what sharder would write there, so it was left alone. "
-            "Move it away, or choose another folder with --out."
         )
 
 
@@ -173,26 +163,6 @@ def runs(numbers: list[int]) -> Iterator[range]:
 
 
 @contextmanager
-def disk_errors(folder: Path, still_needed: Callable[[], int | None] = lambda: None) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if error.filename and folder.absolute() in (path := Path(error.filename).absolute(), *path.parents):
-                raise SharderError(
-                    f"Cannot write {path}: {error.strerror}. Mend that, or use another folder."
-                ) from error
-            raise
-        files.clear_drafts(folder)
-        needed = still_needed()
-        amount = f"About {units.size(needed)} more is needed to finish" if needed and needed > 0 else "More is needed"
-        raise SharderError(
-            f"The disk that holds {folder} is full ({error.strerror}). {amount}. The finished shards are kept: "
-            "free some space and run the same command again."
-        ) from error
-
-
-@contextmanager
 def marked_as_building(folder: Path, manifest: Manifest) -> Iterator[None]:
     """Keep the manifest's status true, however the work ends."""
 
@@ -202,7 +172,7 @@ def marked_as_building(folder: Path, manifest: Manifest) -> Iterator[None]:
 
     manifest.status, manifest.error = "complete" if manifest.status == "complete" else "building", None
     try:
-        with disk_errors(folder, still_needed):
+        with files.disk_errors(folder, still_needed):
             manifests.save(folder, manifest)
             yield
             manifest.status = "complete" if manifest.status == "complete" else "stopped"

@@ -6,7 +6,7 @@ from pathlib import Path
 from sharder import files
 from sharder import manifest as manifests
 from sharder.building.keeper import Keeper
-from sharder.building.pipeline import Pipeline, disk_errors, runs, source_again, working
+from sharder.building.pipeline import Pipeline, runs, source_again, working
 from sharder.errors import DamagedError, SharderError
 from sharder.lock import locked
 from sharder.manifest import Manifest
@@ -29,7 +29,7 @@ def _restored_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
 
 def repair(folder: Path, numbers: list[int]) -> None:
     """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
-    with disk_errors(folder), locked(folder):
+    with files.disk_errors(folder), locked(folder):
         manifest = manifests.load(folder)
         source = source_again(folder, manifest, numbers) if numbers else None
         tokenizer = _restored_tokenizer(folder, manifest)

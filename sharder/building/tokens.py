@@ -87,7 +87,8 @@ class Tokenize:
             if (num_bytes := num_bytes + len(text) + 16) >= BATCH_BYTES:
                 flush()
                 num_bytes = 0
-        flush()
+        if batch or not parts:
+            flush()
         bounds = np.cumsum(lengths) + len(delimiter) * np.arange(len(lengths))
         begun = 0 if chunk.continued else len(rows)
         summary = Summary(
@@ -97,4 +98,5 @@ class Tokenize:
             chunk.file, chunk.rows.start, 0, chunk.byte_offset, chunk.rows.start if chunk.byte_offset else 0
         )
         gaps = {reason: bounds[before] for reason, before in skipped.items()}
-        return Tokens(np.concatenate(parts), bounds[:begun], np.array(rows[:begun], np.int64), gaps, origin, summary)
+        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return Tokens(ids, bounds[:begun], np.array(rows[:begun], np.int64), gaps, origin, summary)

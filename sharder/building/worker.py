@@ -47,3 +47,4 @@ def serve(connection: Any) -> None:
         except BaseException as error:  # a panic in Rust is no Exception
             if chunk is not None:  # else the first chunk meets the same failure
                 answers.put((None, error if isinstance(error, SharderError) else f"{type(error).__name__}: {error}"))
+        del chunk  # not to be held while waiting

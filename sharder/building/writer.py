@@ -90,7 +90,7 @@ def write_draft(folder: Path, slot: Slot, stream: TokenStream, on_write: OnWrite
             ids = chunk.ids[taken.start : taken.stop].data
             digest.update(ids)
             shard_file.write(ids)
-            files.start_writeback(shard_file, ids.nbytes)
+            files.start_writeback(shard_file, ids.nbytes, slot.read_soon)
             index_file.write(entries.tobytes())
             skipped += passed
             end = chunk.cursor(taken.stop)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sharder import __version__
-from sharder.cli import building, folders, show
+from sharder.cli import building, converting, folders, show
 from sharder.cli.common import command
 
 app = typer.Typer(
@@ -32,6 +32,15 @@ def _main(
     pass
 
 
-for each in (building.fineweb, building.fineweb_edu, building.build, folders.info, folders.verify, show.show):
+for each in (
+    building.fineweb,
+    building.fineweb_edu,
+    building.build,
+    folders.info,
+    folders.verify,
+    show.show,
+    converting.export,
+    converting.adopt,
+):
     app.command()(command(each))
 app.command(hidden=True)(command(building.keep))

@@ -1,6 +1,7 @@
 """show."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sharder import units
@@ -25,6 +26,7 @@ class ShowOptions:
     shuffle_group: Any = option(None, "K", "The loader's shuffle_group.")
     shuffle: bool = option(False, None, "The loader had shuffle=True (the default for train).")
     no_shuffle: bool = option(False, None, "The loader had shuffle=False (the default for val).")
+    order: Any = option(None, "FILE", "OLMo's global_indices.npy, in place of the loader's order.")
     split: str = option("train", "train|val", "The split.")
     grep: str | None = option(None, "TEXT", "Keep only the documents that contain this text.")
     source: bool = option(False, None, "Fetch each document's original row, with its URL.")
@@ -42,6 +44,7 @@ class ShowOptions:
 
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print a document, or list those that a training step saw."""
+    from sharder.formats.olmo import instance_spans
     from sharder.reading.shards import in_range, open_stream
     from sharder.reading.show import Viewer, loader_spans, step_positions
     from sharder.reading.track import Settings
@@ -52,11 +55,17 @@ def show(folder: Folder, options: ShowOptions) -> Result:
         positions = step_positions(options.step, options.tokens_per_step, options.seq_len)
         shuffle = False if options.no_shuffle else options.shuffle or None
         settings = Settings.checked(stream.split, options.seq_len, options.seed, shuffle, options.shuffle_group)
-        epochs, spans = loader_spans(stream, settings, positions)
+        if options.order:
+            epochs, spans = [0], instance_spans(stream, Path(options.order), positions, options.seq_len)
+        else:
+            epochs, spans = loader_spans(stream, settings, positions)
         viewer = Viewer(stream)
         documents = viewer.within(spans)
         content |= {"step": options.step, "epoch": epochs[0], "windows": [span.start for span in spans]}
-        when = f"epoch {' and '.join(map(str, epochs)) if len(epochs) < 3 else f'{epochs[0]} to {epochs[-1]}'}"
+        when = (
+            options.order
+            or f"epoch {' and '.join(map(str, epochs)) if len(epochs) < 3 else f'{epochs[0]} to {epochs[-1]}'}"
+        )
         title = f"Step {options.step:,} ({when}): {units.plural(len(spans), 'window')} from "
     else:
         viewer, title = Viewer(stream), ""
@@ -69,6 +78,9 @@ def show(folder: Folder, options: ShowOptions) -> Result:
     if options.grep is not None:
         documents = [each for each in documents if options.grep in each.text]
         title += f", {len(documents):,} with {options.grep!r}"
+        if options.step is not None:
+            content["matches_in_step"] = sum(_saw(each, options.grep) for each in documents)
+            title += f" ({content['matches_in_step']:,} where the step saw it)"
     if options.source:
         viewer.add_sources(documents)
     if options.step is None and documents:
@@ -78,6 +90,10 @@ def show(folder: Folder, options: ShowOptions) -> Result:
     return "\n".join(lines), content | {"documents": documents}
 
 
+def _saw(shown: "Shown", text: str) -> bool:
+    return any(text in part["text"] for part in shown.seen)
+
+
 def _place(shown: "Shown") -> str:
     origin = f"  {shown.source_file} row {shown.source_row}" if shown.source_file else ""
     return f"{shown.shard}{origin}"
@@ -85,7 +101,7 @@ def _place(shown: "Shown") -> str:
 
 def _line(shown: "Shown", grep: str | None) -> str:
     opening = " ".join(shown.text[: 10 * _OPENING_CHARACTERS].split())[:_OPENING_CHARACTERS]
-    unseen = grep and not any(grep in part["text"] for part in shown.seen)
+    unseen = grep and not _saw(shown, grep)
     url = shown.source and next(
         (value for key, value in shown.source.items() if key.lower() == "url"), shown.source_url
     )

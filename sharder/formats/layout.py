@@ -25,6 +25,7 @@ class Slot:
     capacity: int  # in tokens
     format: Format
     dtype: str
+    read_soon: bool = False
 
     def header(self, num_tokens: int) -> bytes:
         return HEADERS[self.format](self.dtype, num_tokens)
@@ -40,7 +41,7 @@ def slot(manifest: Manifest, number: int) -> Slot:
     split: Split = "val" if val_left > 0 else "train"
     capacity = min(val_left, manifest.shard_size) if val_left > 0 else manifest.shard_size
     name = shard_name(manifest.recipe.prefix, split, number, manifest.format)
-    return Slot(number, name, split, capacity, manifest.format, manifest.dtype)
+    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, bool(manifest.max_disk))
 
 
 def num_val_shards(manifest: Manifest) -> int:
@@ -85,7 +86,9 @@ def first_token_offset(file: BinaryIO, manifest: Manifest, shard: Shard) -> int:
 
 
 def strays(folder: Path, manifest: Manifest | None) -> list[str]:
-    """Entries that are no listed shard, and that build-nanogpt's loader would take for one."""
+    """Entries that are no listed shard, and that a trainer would take for one: only build-nanogpt ignores endings."""
     listed = {shard.file.split("/")[0] for shard in manifest.shards} if manifest else set()
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    if manifest and manifest.format != "npy":
+        names = [name for name in names if name.endswith(llmc.SUFFIX)]
     return sorted(name for name in names if ("train" in name or "val" in name) and name not in listed)

@@ -52,6 +52,18 @@ class Documents:
         offset, file, row = self._entries(at)[number - self._firsts[at]].item()
         return self._stream.starts[at] + offset, file, row
 
+    def entries(self, numbers: range) -> NDArray[Any]:
+        """Their index entries, with offsets that count from the start of the stream."""
+        parts = [np.zeros(int(numbers.start < 0), index.DTYPE)]
+        for at in range(
+            max(0, bisect_right(self._firsts, numbers.start) - 1), bisect_right(self._firsts, numbers.stop - 1)
+        ):
+            parts.append(
+                np.array(self._entries(at)[max(0, numbers.start - self._firsts[at]) : numbers.stop - self._firsts[at]])
+            )
+            parts[-1]["offset"] += self._stream.starts[at]
+        return np.concatenate(parts)
+
     def span(self, number: int) -> range:
         stop = self._entry(number + 1)[0] if number + 1 < len(self) else self._stream.num_tokens
         return range(self._entry(number)[0], stop)

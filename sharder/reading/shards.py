@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from sharder import manifest as manifests
 from sharder.errors import RangeError, SharderError, UsageError
+from sharder.options import choice
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream
 
 
 def open_stream(path: str | os.PathLike[str], split: str, num_shards: int | None = None) -> Stream:
     folder = Path(path).expanduser().absolute()
-    stream = Stream(folder, manifests.load(folder), split, num_shards)
+    stream = Stream(folder, manifests.load(folder), choice(split, "split", ("train", "val")), num_shards)
     stream.check()
     return stream
 

@@ -15,7 +15,6 @@ from sharder import manifest as manifests
 from sharder.errors import DamagedError, SharderError
 from sharder.formats import layout
 from sharder.manifest import Manifest
-from sharder.options import choice
 
 
 class EvictedError(SharderError):
@@ -33,11 +32,12 @@ def open_file_limit() -> int:
 
 
 class Stream:
-    """Shards are numbered from 0 within the split here."""
+    """Shards are numbered from 0 within the split here. With no split, it is all of them."""
 
-    def __init__(self, folder: Path, manifest: Manifest, split: str, num_shards: int | None = None) -> None:
-        self.folder, self.manifest, self.split = folder, manifest, choice(split, "split", ("train", "val"))
-        self.numbers = manifest.numbers(self.split)[:num_shards]  # in the manifest
+    def __init__(self, folder: Path, manifest: Manifest, split: str | None, num_shards: int | None = None) -> None:
+        self.folder, self.manifest, self.split = folder, manifest, split or "whole"
+        everything = list(range(len(manifest.shards)))
+        self.numbers = (manifest.numbers(split) if split else everything)[:num_shards]  # in the manifest
         self.shards = [manifest.shards[number] for number in self.numbers]
         self.starts = list(accumulate((shard.tokens for shard in self.shards), initial=0))
         self.dtype = layout.token_dtype(manifest)

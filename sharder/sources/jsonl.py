@@ -77,13 +77,10 @@ class _JsonLines(Lines):
                 yield number, line
 
     def rows(self, chunk: Chunk) -> Iterator[Row]:
-        for number, source in self.sources(chunk):
-            record = _parse(source)
-            yield (
-                (number, record, ())
-                if isinstance(record, Bad)
-                else record_row(number, record, self.wanted, self.tested)
-            )
+        return (self._row(number, _parse(source)) for number, source in self.sources(chunk))
+
+    def _row(self, number: int, record: object) -> Row:
+        return (number, record, ()) if isinstance(record, Bad) else record_row(number, record, self.wanted, self.tested)
 
 
 def _values(data: bytes) -> Iterator[tuple[int, int]]:

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,9 @@ from sharder.errors import UsageError
 from sharder.options import SourceOptions
 from sharder.recipe import Selection, Source
 from sharder.sources import kinds, local
+from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.sources.python import RecordFeed, as_names
+from sharder.sources.text import between_words
 
 log = logging.getLogger(__name__)
 
@@ -45,3 +49,15 @@ def locate(source: Any, options: SourceOptions, out: Path | None) -> tuple[Sourc
         records = RecordFeed(source, reading)
         return records.source, records
     return local.find(names, out), None
+
+
+@contextmanager
+def opened(source: Any, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
+    """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""
+    found, records = locate(source, options, out)
+    if found.kind == "hub":
+        from sharder.sources import hub
+
+        found = hub.resolve(found)
+    with connected(found) as client:
+        yield records or FileFeed(found, options.reading(), between_words, client)

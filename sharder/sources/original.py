@@ -10,6 +10,7 @@ from typing import Any
 from sharder.recipe import Cursor, Recipe
 from sharder.sources import local
 from sharder.sources.feed import FileFeed, connected
+from sharder.sources.text import between_words
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dic
         @lru_cache(maxsize=1)
         def feed(file: int) -> FileFeed:
             now = source if client else local.confirm(source, range(file, file + 1), trust_ends=True)
-            return FileFeed(now, replace(recipe.reading, on_error="skip"), lambda data: data.rfind(b"\n") + 1, client)
+            return FileFeed(now, replace(recipe.reading, on_error="skip"), between_words, client)
 
         def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, Any], str]:
             opened = feed(file).open(file)

@@ -17,6 +17,13 @@ from sharder.sources.stream import FlawError, Lines, Stream, unix_lines
 Cutter = Callable[[bytes], int]
 
 
+def between_words(data: bytes) -> int:
+    """A Cutter for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
+    late = data.rfind(b" ", len(data) // 2), data.rfind(b"\n", len(data) // 2) + 1
+    starts = (at for at in range(len(data) - 1, 0, -1) if data[at] & 0xC0 != 0x80 and data[at - 1] != 13)
+    return max(late) if max(late) > 0 else next(starts, 0)
+
+
 def _is_utf8(data: bytes) -> bool:
     """Arrow checks this several times as fast as decoding does."""
     offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))

@@ -23,7 +23,8 @@ def is_local(name: str) -> bool:
     return name not in TIKTOKEN_NAMES and Path(name).expanduser().exists()
 
 
-def load(name: str, delimiter: str | None = None) -> Tokenizer:
+def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> Tokenizer:
+    roles = ("eos", "bos") if prefer_eos else ("bos", "eos")
     if name in TIKTOKEN_NAMES:
         return _from_tiktoken(name, delimiter)
     if is_local(name):
@@ -31,11 +32,11 @@ def load(name: str, delimiter: str | None = None) -> Tokenizer:
         folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
         if not file.is_file():
             raise SharderError(f"{folder} has no tokenizer.json. Write one with transformers' save_pretrained.")
-        return _from_json(str(path), file.read_bytes(), lambda name: folder / name, delimiter)
+        return _from_json(str(path), file.read_bytes(), lambda name: folder / name, delimiter, roles)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith(".json"):
         raise UsageError(f"There is no tokenizer at {name}. Give a tokenizer.json, its folder, or a Hub model id.")
     return _from_json(
-        name, _hub_file(name, "tokenizer.json").read_bytes(), lambda file: _hub_file(name, file), delimiter
+        name, _hub_file(name, "tokenizer.json").read_bytes(), lambda file: _hub_file(name, file), delimiter, roles
     )
 
 
@@ -89,7 +90,9 @@ def _from_tiktoken(name: str, delimiter: str | None) -> Tokenizer:
     return Tokenizer(name, dump_ranks(ranks), pattern, vocab_size, chosen)
 
 
-def _from_json(name: str, data: bytes, beside: Callable[[str], Path], delimiter: str | None) -> Tokenizer:
+def _from_json(
+    name: str, data: bytes, beside: Callable[[str], Path], delimiter: str | None, roles: tuple[str, str]
+) -> Tokenizer:
     try:
         data = data.decode(json.detect_encoding(data)).encode()
         settings = json.loads(data)
@@ -102,7 +105,7 @@ def _from_json(name: str, data: bytes, beside: Callable[[str], Path], delimiter:
             f"{name} is not a tokenizer.json ({type(error).__name__}: {error}). "
             "Write one with transformers' save_pretrained."
         ) from error
-    chosen = _own_delimiter(beside) if delimiter is None else delimiter
+    chosen = _own_delimiter(beside, roles) if delimiter is None else delimiter
     if chosen is None:
         special = some((token["content"] for token in added if token.get("special")), 6)
         raise UsageError(
@@ -112,12 +115,12 @@ def _from_json(name: str, data: bytes, beside: Callable[[str], Path], delimiter:
     return Tokenizer(name, data, None, vocab_size, _delimiter_id(name, chosen, ids, vocab_size))
 
 
-def _own_delimiter(beside: Callable[[str], Path]) -> str | None:
-    """BOS, else EOS, from the first of the files beside a tokenizer.json that names either."""
+def _own_delimiter(beside: Callable[[str], Path], roles: tuple[str, str]) -> str | None:
+    """From the first of the files beside a tokenizer.json that names a token for either role."""
     for file, ending in (("tokenizer_config.json", ""), ("special_tokens_map.json", ""), ("config.json", "_id")):
         with suppress(SharderError, OSError, ValueError, AttributeError):
             config = json.loads(beside(file).read_bytes())
-            for role in ("bos", "eos"):
+            for role in roles:
                 value: Any = config.get(f"{role}_token{ending}")
                 value = value.get("content") if isinstance(value, dict) else value
                 if value not in (None, "", []):

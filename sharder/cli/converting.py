@@ -1,0 +1,61 @@
+"""export and adopt."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from sharder import units
+from sharder.cli.common import Folder, Result
+from sharder.options import choice, option
+
+log = logging.getLogger(__name__)
+
+_TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Megatron", "olmo": "OLMo's config"}
+
+
+def export(
+    folder: Folder,
+    format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder.")],
+) -> Result:
+    """Convert a folder for another trainer, without tokenizing again."""
+    from sharder.formats.export import export
+
+    format = choice(format, "--format", list(_TRAINERS))
+    done = export(folder, format, out)
+    for note in done.notes:
+        log.warning("%s", note)
+    return f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:\n{done.setting}", vars(
+        done
+    )
+
+
+@dataclass(kw_only=True)
+class AdoptOptions:
+    dtype: Any = option(None, "uint16|uint32", "The type of the ids, for files without a header.")
+    files: Any = option(None, "LIST", "A text file that names the shards in order, one a line. Default: sorted.")
+    tokenizer: Any = option(
+        None, "NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised."
+    )
+    delimiter: Any = option(None, "TOKEN", "The id between documents, if not the tokenizer's own.")
+    vocab_size: Any = option(None, "N", "Ids must be below this, if not below the tokenizer's size.")
+
+
+def adopt(folder: Folder, options: AdoptOptions) -> Result:
+    """Check shards that were made elsewhere, and give them a manifest."""
+    from sharder.cli.summary import summary, totals
+    from sharder.formats.adopt import Known, adopt
+    from sharder.manifest import Dtype
+
+    known = Known(
+        options.dtype and choice(options.dtype, "--dtype", get_args(Dtype)),
+        options.files and Path(options.files),
+        options.tokenizer,
+        options.delimiter,
+        options.vocab_size and units.parse_count(options.vocab_size, "--vocab-size", 1),
+    )
+    manifest = adopt(folder, known)
+    return "\n".join(summary(folder, manifest)), totals(folder, manifest)

@@ -1,0 +1,80 @@
+"""Writing a folder's tokens in another trainer's layout, without tokenizing again."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from sharder import files
+from sharder import manifest as manifests
+from sharder.errors import SharderError, UsageError
+from sharder.formats import layout, llmc, megatron, nanogpt, olmo
+from sharder.formats.convert import Create, Tokens
+from sharder.lock import locked
+from sharder.units import quoted
+
+
+def _export_llmc(tokens: Tokens, create: Create, out: Path) -> str:
+    manifest, dtype = tokens.manifest, tokens.narrowest_dtype()
+    prefix = manifest.recipe.prefix.replace("edufineweb", "edu_fineweb") if manifest.recipe else "data"
+    size = manifest.shard_size if manifest.format != "raw" and manifest.shard_size <= llmc.MAX_TOKENS else 10**8
+    written: dict[str, int] = {}
+    for split, whole in tokens.splits().items():
+        before, span, _ = tokens.moved(whole, first=True)
+        for start in range(span.start - before, span.stop, size):  # a delimiter put in front counts as a token
+            name = layout.shard_name(prefix, split, len(written), "llmc")
+            written[name] = min(size, span.stop - start)
+            with create(name) as file:
+                file.write(llmc.header(dtype, written[name]))
+                tokens.write(
+                    file, (start < span.start, range(max(start, span.start), start + written[name]), False), dtype
+                )
+    tokens.notes += llmc.warnings(written, dtype)
+    train, val = (quoted(out / f"{prefix}_{split}_*.bin") for split in ("train", "val"))
+    return f"-i {train} -j {val}" if dtype == "uint16" else f"--input_bin {train} --input_val_bin {val}"
+
+
+EXPORTERS = {"llmc": _export_llmc, "nanogpt": nanogpt.export, "megatron": megatron.export, "olmo": olmo.export}
+
+
+@dataclass(frozen=True)
+class Exported:
+    files: list[str]
+    setting: str  # what points the trainer at them
+    notes: list[str]
+
+
+def export(folder: Path, format: str, out: Path) -> Exported:
+    """No file gets its name until all are written."""
+    tokens = Tokens(folder, manifests.load(folder))
+    if not tokens.stream.shards:
+        raise SharderError(f"{folder} has no shards yet. Finish its build first.")
+    if manifests.exists(out):
+        raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
+    for at, shard in enumerate(tokens.stream.shards):
+        if shard.evicted:
+            raise tokens.stream.absence(at, folder / shard.file)
+    drafts: dict[str, Path] = {}
+
+    @contextmanager
+    def create(name: str) -> Iterator[BinaryIO]:
+        drafts[name] = files.draft_path(out)
+        with drafts[name].open("wb") as file:
+            yield file
+            files.sync(file)
+
+    def still_needed() -> int:
+        return tokens.stream.num_tokens * tokens.stream.dtype.itemsize - shutil.disk_usage(out.absolute().parent).free
+
+    with files.disk_errors(out, still_needed), locked(out):
+        setting = EXPORTERS[format](tokens, create, out.absolute())
+        for name, draft in drafts.items():
+            if os.path.lexists(out / name):
+                files.check_ours(out / name, files.sha256(draft))
+        for name, draft in drafts.items():
+            files.publish(draft, out / name)
+    shutil.rmtree(out / files.PRIVATE, ignore_errors=True)
+    return Exported(list(drafts), setting, tokens.notes)

@@ -35,10 +35,12 @@ def kill_once(command: list, out: Path, rng: random.Random, tally: Counter, inte
     number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
     sent = time.perf_counter()
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
-    done = helpers.finish(process, None)
+    stderr = process.communicate(timeout=10)[1]
+    # A worker whose parent is killed in the instant of starting it says so itself.
+    assert "Traceback" not in stderr or number == signal.SIGKILL, stderr
     if number == signal.SIGINT:
         interrupts.append(time.perf_counter() - sent)
-    assert done.returncode in (128 + number, -number, 0), done
+    assert process.returncode in (128 + number, -number, 0), stderr
     helpers.wait_for(lambda: all(map(helpers.is_gone, children)), 5)
     tally[number.name] += 1
     if (out / "manifest.json").exists():

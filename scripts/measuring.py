@@ -24,9 +24,11 @@ class Run:
     stdout: str
 
 
-def measure(command: Sequence[object], env: dict[str, str] | None = None) -> Run:
+def measure(command: Sequence[object], env: dict[str, str] | None = None, stderr=None) -> Run:
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, command)), env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True)
+    process = psutil.Popen(
+        list(map(str, command)), env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=stderr, text=True
+    )
     while True:
         with suppress(subprocess.TimeoutExpired):
             stdout = process.communicate(timeout=0.4)[0]

@@ -15,3 +15,9 @@ class DamagedError(SharderError):
 
 class RangeError(SharderError, IndexError):
     """A token, document or window that the data does not have."""
+
+
+def missing_extra(feature: str, package: str, extra: str) -> SharderError:
+    return SharderError(
+        f'{feature} needs {package}. Install it with: pip install {package}  (it is the extra "{extra}")'
+    )

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sharder import __version__
-from sharder.cli import building, converting, folders, show
+from sharder.cli import building, converting, folders, show, training
 from sharder.cli.common import command
 
 app = typer.Typer(
@@ -41,6 +41,7 @@ for each in (
     show.show,
     converting.export,
     converting.adopt,
+    training.train_tokenizer,
 ):
     app.command()(command(each))
 app.command(hidden=True)(command(building.keep))

@@ -94,6 +94,7 @@ class ShardOptions(RowOptions):
         None, "SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them."
     )
     workers: Any = option(None, "N", "Worker processes. Default: as many as the CPUs and the memory allow.")
+    ray: str | None = option(None, "ADDRESS", "Build on a Ray cluster: local, auto or its address.")
     dry_run: bool = option(False, None, "Say what would be downloaded and written, then stop.")
     quiet: bool = option(True, None, "Show no progress.")
 
@@ -103,6 +104,8 @@ class ShardOptions(RowOptions):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, parse_count(value, f"--{name.replace('_', '-')}", least))
         self.max_disk = None if self.max_disk is None else parse_size(self.max_disk, "--max-disk")
+        if self.ray and self.max_disk:
+            raise UsageError("Give --ray or --max-disk, not both: a small disk is filled by the trainer's own machine.")
         self.format = choice(self.format, "--format", ("npy", "llmc"))
         if self.format == "llmc" and self.shard_size > llmc.MAX_TOKENS:
             raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from sharder import budget, files, units
 from sharder import manifest as manifests
 from sharder.building.keeper import Keeper
-from sharder.building.pipeline import Pipeline, marked_as_building, runs, working
+from sharder.building.pipeline import Pipeline, marked_as_building, runs
 from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, make_plan
 from sharder.building.request import Request, check_same_recipe
-from sharder.building.runner import Runner
-from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.building.runner import Runner, working, working_on_ray
+from sharder.building.tokens import Tokenize
+from sharder.errors import DamagedError, SharderError, UsageError, missing_extra
 from sharder.formats import index, layout, llmc, published
 from sharder.lock import BusyError, holder, locked
 from sharder.manifest import Manifest
@@ -36,10 +39,10 @@ def run(request: Request, wait: bool) -> Outcome:
     folder = request.folder
     if folder.exists() and not folder.is_dir():
         raise SharderError(f"{folder} is a file. Choose a folder with --out.")
-    if request.options.max_disk and request.records:
-        raise UsageError(
-            "max_disk needs a source that can be read again. Save the documents as Parquet or JSONL first."
-        )
+    if request.options.ray and not find_spec("ray"):
+        raise missing_extra("--ray", "ray", "ray")
+    if (request.options.max_disk or request.options.ray) and request.records:
+        raise UsageError("max_disk and ray need files that can be read again. Save the documents as Parquet first.")
     if not (folder / files.PRIVATE).exists() and not manifests.exists(folder):  # before leaving any trace in it
         _check_no_foreign_shards(folder, None)
     announced = False
@@ -161,10 +164,17 @@ def _keep_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> N
         file.write(tokenizer.data)
 
 
+def _working(request: Request, source: Source, work: Tokenize) -> AbstractContextManager[tuple[Feed, Runner]]:
+    options = request.options
+    if options.ray and not options.dry_run:
+        return working_on_ray(source, work, options.workers, options.ray, request.folder)
+    return working(source, work, options.workers, request.records)
+
+
 def _build(request: Request, manifest: Manifest | None) -> Outcome:
     folder, options, reading = request.folder, request.options, request.options.reading()
     source, tokenizer = _inputs(request, manifest)
-    with working(source, reading, tokenizer, options.workers, request.records) as (feed, runner):
+    with _working(request, source, Tokenize(tokenizer, reading)) as (feed, runner):
         manifest = manifest or _new_manifest(request, tokenizer, feed, runner)
         assert manifest.recipe
         manifest.recipe = replace(manifest.recipe, source=source, reading=reading)

@@ -13,7 +13,9 @@ from pathlib import Path
 from sharder import budget, files, threads, units
 from sharder import manifest as manifests
 from sharder.budget import Needs, live_needs, shard_cost
-from sharder.building.pipeline import Pipeline, marked_as_building, source_again, working
+from sharder.building.pipeline import Pipeline, marked_as_building, source_again
+from sharder.building.runner import working
+from sharder.building.tokens import Tokenize
 from sharder.errors import SharderError
 from sharder.formats import index, layout
 from sharder.formats.layout import Slot
@@ -160,12 +162,9 @@ def keep(folder: Path) -> None:
     manifest = manifests.load(folder)
     if not (manifest.max_disk and manifest.recipe):
         return
-    source = source_again(folder, manifest, None)
+    source, work = source_again(folder, manifest, None), Tokenize(kept_in(folder, manifest), manifest.recipe.reading)
     with (
-        working(source, manifest.recipe.reading, kept_in(folder, manifest), manifest.workers, patient=True) as (
-            _,
-            runner,
-        ),
+        working(source, work, manifest.workers, patient=True) as (_, runner),
         marked_as_building(folder, manifest),
         closing(Keeper(Pipeline(folder, manifest, runner))) as keeper,
         suppress(KeyboardInterrupt),

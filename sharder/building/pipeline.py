@@ -14,43 +14,16 @@ from sharder import files, units
 from sharder import manifest as manifests
 from sharder.building.meter import Meter
 from sharder.building.plan import SourceMap, make_plan
-from sharder.building.resources import default_workers
-from sharder.building.runner import Job, LocalRunner, Runner
-from sharder.building.tokens import Summary, Tokenize
+from sharder.building.runner import Job, Runner
+from sharder.building.tokens import Summary
 from sharder.building.writer import Draft, OnWrite
 from sharder.errors import SharderError
 from sharder.formats import index, layout
 from sharder.manifest import Manifest, Recorder
-from sharder.recipe import Cursor, Reading, Source
+from sharder.recipe import Cursor, Source
 from sharder.sources import local
-from sharder.sources.feed import Feed, FileFeed, connected
-from sharder.tokenizing.cuts import Cutter
-from sharder.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-_BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
-
-
-@contextmanager
-def working(
-    source: Source,
-    reading: Reading,
-    tokenizer: Tokenizer,
-    workers: int | None = None,
-    feed: Feed | None = None,
-    patient: bool = False,
-) -> Iterator[tuple[Feed, Runner]]:
-    """The source opened and the workers started. With `patient`, even the first request waits for the network."""
-    if workers is None:
-        needed = 1 + source.size // _BYTES_PER_WORKER if source.kind != "python" else default_workers()
-        workers = min(needed, default_workers())
-    with connected(source, depth=min(3 + 2 * workers, 24)) as client:
-        if client:
-            client.patient = patient
-        feed = feed or FileFeed(source, reading, Cutter(tokenizer), client)
-        with closing(LocalRunner(feed, Tokenize(tokenizer, reading), workers)) as runner:
-            yield feed, runner
 
 
 class Pipeline:

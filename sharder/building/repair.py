@@ -6,7 +6,9 @@ from pathlib import Path
 from sharder import files
 from sharder import manifest as manifests
 from sharder.building.keeper import Keeper
-from sharder.building.pipeline import Pipeline, runs, source_again, working
+from sharder.building.pipeline import Pipeline, runs, source_again
+from sharder.building.runner import working
+from sharder.building.tokens import Tokenize
 from sharder.errors import DamagedError, SharderError
 from sharder.lock import locked
 from sharder.manifest import Manifest
@@ -35,7 +37,7 @@ def repair(folder: Path, numbers: list[int]) -> None:
         tokenizer = _restored_tokenizer(folder, manifest)
         if source and manifest.recipe:
             # Whatever bad records a finished shard's rows hold were skipped when it was made.
-            with working(source, replace(manifest.recipe.reading, on_error="skip"), tokenizer) as (_, runner):
+            with working(source, Tokenize(tokenizer, replace(manifest.recipe.reading, on_error="skip"))) as (_, runner):
                 pipeline = Pipeline(folder, manifest, runner)
                 on_write = Keeper(pipeline).reserve if manifest.max_disk else None
                 for run in runs(numbers):

@@ -1,18 +1,23 @@
-"""Where the work is done. This machine's pool is the usual place; ray.py is the other."""
+"""Where the work is done. This machine's pool is the usual place; on_ray.py is the other."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from sharder import files
 from sharder.building.pool import Pool
+from sharder.building.resources import default_workers
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, OnWrite, TokenStream, write_draft
 from sharder.formats.layout import Slot
-from sharder.recipe import Cursor
+from sharder.recipe import Cursor, Source
 from sharder.sources.chunks import Chunk
-from sharder.sources.feed import Feed
+from sharder.sources.feed import Feed, FileFeed, connected
+from sharder.tokenizing.cuts import Cutter
+
+_BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
 
 
 @dataclass(frozen=True)
@@ -60,3 +65,41 @@ class LocalRunner:
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _enough_workers(source: Source) -> int:
+    most = default_workers()
+    return most if source.kind == "python" else min(most, 1 + source.size // _BYTES_PER_WORKER)
+
+
+@contextmanager
+def working(
+    source: Source, work: Tokenize, workers: int | None = None, records: Feed | None = None, patient: bool = False
+) -> Iterator[tuple[Feed, Runner]]:
+    """The source opened and the workers started. With `patient`, even the first request waits for the network."""
+    workers = workers or _enough_workers(source)
+    with connected(source, depth=min(3 + 2 * workers, 24)) as client:
+        if client:
+            client.patient = patient
+        feed = records or FileFeed(source, work.reading, Cutter(work.tokenizer), client)
+        with closing(LocalRunner(feed, work, workers)) as runner:
+            yield feed, runner
+
+
+@contextmanager
+def working_on_ray(
+    source: Source, work: Tokenize, workers: int | None, address: str, folder: Path
+) -> Iterator[tuple[Feed, Runner]]:
+    from sharder.building import cluster
+
+    folder = folder.absolute()
+    with connected(source, depth=7) as client, cluster.joined(address, workers or default_workers()):
+        from sharder.building.on_ray import RayRunner
+
+        feed = FileFeed(source, work.reading, Cutter(work.tokenizer), client)
+        if client:  # it travels through the object store, token and all, and so stays out of Ray's logs
+            feed.file(0).read(0, min(1, source.files[0].size))  # having no network at the start fails quickly
+            client.patient, client.pause_file = True, folder / files.PRIVATE / "pause"
+        cluster.check_nodes(folder, None if client else feed.file(0).name)
+        with closing(RayRunner(feed, work, None if address == "local" else workers)) as runner:
+            yield feed, runner

@@ -1,0 +1,105 @@
+"""The same bytes from a Ray cluster of two nodes on loopback."""
+
+import gzip
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import sharder
+from sharder import threads
+from sharder.building.cluster import on_loopback
+from sharder.sources.http import Client
+from sharder.sources.hub import pin
+from tests.helpers import (
+    FINEWEB,
+    SAMPLE,
+    assert_same_folder,
+    assert_true_manifest,
+    cli,
+    finish,
+    make_texts,
+    num_shards,
+    patched,
+    start,
+    wait_for,
+    write_jsonl,
+)
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports several nodes on Linux only")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The head has no CPUs, so all work is on the two other nodes."""
+    with on_loopback(), pytest.MonkeyPatch.context() as patch:
+        from ray.cluster_utils import Cluster
+
+        patch.setenv("RAY_health_check_period_ms", "500")
+        patch.setenv("RAY_health_check_initial_delay_ms", "0")
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        cluster.add_node(num_cpus=1, object_store_memory=400 * 2**20)
+        assert cluster.address.startswith("127.0.0.1:")
+        yield cluster
+        cluster.shutdown()
+
+
+def test_a_node_killed_midway_changes_no_byte(cluster, hub, corpus, fineweb, out, gate):
+    doomed = cluster.add_node(num_cpus=3, object_store_memory=400 * 2**20)
+    hub.token, hub.gated = "hf_secret", {FINEWEB}
+    build = start(*fineweb, "--ray", cluster.address, env={"HF_TOKEN": hub.token})
+    wait_for(lambda: num_shards(out) >= 2 or build.poll() is not None, 120)
+    cluster.remove_node(doomed, allow_graceful=False)
+    gate.set()
+    assert "hf_secret" not in finish(build).stderr
+    assert_same_folder(out, corpus.built)
+    logs = list(Path(cluster.head_node.get_logs_dir_path()).rglob("*.*"))
+    assert logs and not [path for path in logs if path.is_file() and b"hf_secret" in path.read_bytes()]
+
+
+def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate):
+    cli(*fineweb, "--max-shards", 1)
+    build = start(*fineweb, "--ray", cluster.address)
+    wait_for(lambda: num_shards(out) >= 2 or build.poll() is not None, 120)
+    build.send_signal(signal.SIGINT)
+    finish(build, 130)
+    assert_true_manifest(out)
+    gate.set()
+    cli(*fineweb, "--ray", cluster.address, "--max-shards", 7)
+    assert num_shards(out) == 7
+    cli(*fineweb)
+    assert_same_folder(out, corpus.built)
+
+
+def test_nodes_with_other_versions_or_no_folder_are_named(cluster, out):
+    older = patched("import sharder; sharder.__version__ = '0.0.1'")
+    done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=older, status=1)
+    assert f"has sharder {sharder.__version__}, and this machine 0.0.1" in done.stderr
+    out.mkdir()
+    done = cli("build", SAMPLE, "--out", "/proc/self/cwd/mine", "--ray", cluster.address, cwd=out, status=1)
+    assert "cannot write in /proc/self/cwd/mine" in done.stderr  # a path that leads elsewhere in each process
+
+
+def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
+    source = write_jsonl(tmp_path / "in/a.jsonl", [None, *make_texts(50), None])
+    (tmp_path / "in/b.jsonl.gz").write_bytes(gzip.compress(source.read_bytes()))
+    write_jsonl(tmp_path / "in/c.jsonl", [None])
+    cli("build", tmp_path / "in", "--shard-size", 5000, "--out", out, "--ray", "local")
+    assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", shard_size=5000))
+
+
+def test_machines_on_one_quota_back_off_together(hub, tmp_path):
+    clients = [Client(hub.url, None) for _ in range(2)]
+    for client in clients:
+        client.pause_file = tmp_path / "pause"
+    hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
+    first = threads.start(pin, clients[0], FINEWEB, None)
+    wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())
+    assert pin(clients[1], FINEWEB, None) == first.result()
+    assert min(seen.time for seen in hub.seen[1:]) - hub.seen[0].time >= 0.99
+
+
+def test_without_ray_the_flag_prints_the_install_command(out):
+    command = patched("import sys; sys.modules['ray'] = None")
+    assert "pip install ray" in cli("build", SAMPLE, "--out", out, "--ray", "auto", command=command, status=1).stderr

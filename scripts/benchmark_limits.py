@@ -23,12 +23,14 @@ def main(work: Path) -> None:
     judge("ten times the shards, times as long", runs[1].seconds / runs[0].seconds, at_most=12)
 
     rng, letters = np.random.default_rng(0), np.frombuffer(b"abcdefghijklmnopqrstuvwxyz   ", np.uint8)
-    with (work / "words.jsonl").open("wb") as file:
-        for length in [5000] * 100_000 + [60_000_000] * 2:
-            file.write(b'{"text": "%s"}\n' % letters[rng.integers(len(letters), size=length, dtype=np.uint8)].tobytes())
-    words = measure([*SHARDER, "build", work / "words.jsonl", "--out", work / "words", "--workers", 2, "--quiet"])
-    show("620 MB of new words, two records of 60 MB", words)
-    judge("memory in GB", words.peak_bytes / 1e9, at_most=1.5)
+    for name, length, count in (("words", 5000, 100_000), ("records", 60_000_000, 4)):
+        with (work / "words.jsonl").open("wb") as file:
+            for _ in range(count):
+                text = letters[rng.integers(len(letters), size=length, dtype=np.uint8)].tobytes()
+                file.write(b'{"text": "%s"}\n' % text)
+        words = measure([*SHARDER, "build", work / "words.jsonl", "--out", work / name, "--workers", 2, "--quiet"])
+        show(f"new words: {count:,} records of {length:,} bytes", words)
+        judge("memory in GB", words.peak_bytes / 1e9, at_most=1.5)
 
     verify, started = measure([*SHARDER, "verify", work / "words"]), time.perf_counter()
     for path in (work / "words").glob("*.npy"):

@@ -27,7 +27,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work, on_loopback():
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": given.workers, "include_dashboard": False})
+        head = {"num_cpus": given.workers, "object_store_memory": 2 * 10**9, "include_dashboard": False}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
         places = {"pool": ["--workers", given.workers], "ray": ["--ray", cluster.address]}
 
         def build(place, source, *options):

@@ -1,12 +1,12 @@
 """Time builds of the same text in other formats and with another tokenizer. See docs/benchmarks.md."""
 
 import argparse
+import gzip
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
-import pyarrow as pa
 from measuring import SHARDER, judge, measure, parquet_texts, show, typical
 
 
@@ -17,12 +17,11 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         jsonl, packed, plain, out = (Path(work, name) for name in ("a.jsonl", "a.jsonl.gz", "a.txt", "out"))
-        gzip = pa.CompressedOutputStream(str(packed), "gzip")
-        with jsonl.open("wb") as lines, plain.open("wb") as whole, gzip:
+        with jsonl.open("wb") as lines, plain.open("wb") as whole, gzip.open(packed, "wb", 1) as packing:
             for text in parquet_texts(given.folder):
                 line = json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n"
                 lines.write(line)
-                gzip.write(line)
+                packing.write(line)
                 whole.write(text.encode() + b"\n")
 
         def build(*arguments):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from sharder import manifest as manifests
 from sharder.errors import SharderError
 from sharder.files import PRIVATE, clear_drafts
 
@@ -32,6 +33,8 @@ def is_held(path: Path) -> bool:
             return False
     except Timeout:
         return True
+    except OSError:  # a folder that is read-only here, or a lease that has just ended
+        return False
 
 
 def has_writer(folder: Path) -> bool:
@@ -57,6 +60,9 @@ def locked(folder: Path) -> Iterator[None]:
         clear_drafts(folder)
         with suppress(OSError):
             (folder / PRIVATE / "holder").unlink()
-            if is_new and [path.name for path in folder.iterdir()] == [PRIVATE]:  # it came to nothing
-                shutil.rmtree(folder)
+        if not manifests.exists(folder):  # an export, or a build that came to nothing
+            shutil.rmtree(folder / PRIVATE, ignore_errors=True)
+            with suppress(OSError):
+                if is_new:
+                    folder.rmdir()
         lock.release()

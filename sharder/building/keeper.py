@@ -103,6 +103,7 @@ class Keeper:
     def make(self, number: int) -> None:
         if self._run is None or self._run_at != number:
             self.close()
+            self.make_room(self._cost(number))  # before anything is fetched for it
             self._run = self._pipeline.make(number, self._manifest.max_shards, on_write=self.reserve)
         self._run_at = -1
         self._run_at = next(self._run, -2) + 1

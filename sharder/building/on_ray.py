@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from sharder import threads
+from sharder import threads, units
 from sharder.building.runner import Job
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, TokenStream, write_draft
@@ -127,9 +127,14 @@ class RayRunner:
                 self.close()
 
     def _depths(self, slot: Slot) -> tuple[int, int]:
-        """How many ranges and shards may be in flight. Together they take at most half the object store."""
+        """How many ranges and shards may be in flight. Each kind gets a quarter of the object store, or one."""
         resources, shard_bytes = self._resources, slot.capacity * np.dtype(slot.dtype).itemsize
         cpus, room = int(resources.get("CPU", 1)), int(resources.get("object_store_memory", 0)) // 4
+        if shard_bytes > 2 * room:
+            raise SharderError(
+                f"Ray's object store ({units.size(4 * room)}) must hold two shards of {units.size(shard_bytes)}. "
+                "Start Ray with a larger --object-store-memory, or choose a smaller --shard-size."
+            )
         ranges = min(self._most_tasks or 3 * cpus + 2, room // _RANGE_IN_STORE_BYTES)
         return max(1, ranges), max(0, min(cpus, room // max(shard_bytes, _RANGE_IN_STORE_BYTES) - 1))
 

@@ -147,8 +147,8 @@ class Pool(Generic[T]):
                     held.append(task)
                     del task
             try:
-                for chunk, _ in list(held)[num_sent:]:
-                    self._worker(number).send(self._work, chunk)
+                while num_sent < len(held):
+                    self._worker(number).send(self._work, held[num_sent][0])
                     num_sent += 1
                 held[0][1].set_result(self._worker(number).receive())
             except _WorkerLostError as lost:

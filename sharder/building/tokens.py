@@ -75,8 +75,8 @@ class Tokenize:
             pieces: list[Ids] = [delimiter] * (2 * len(batch))
             pieces[1::2] = engine.encode(batch)
             lengths.extend(map(len, pieces[1::2]))
-            parts.append(np.concatenate(pieces or [delimiter[:0]], dtype=dtype, casting="unsafe"))
             batch.clear()
+            parts.append(np.concatenate(pieces or [delimiter[:0]], dtype=dtype, casting="unsafe"))
 
         for row, text in documents(chunk, self.reading):
             if isinstance(text, str):

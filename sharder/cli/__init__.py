@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from sharder.errors import SharderError, UsageError
 from sharder.units import printable
 
-_INTERRUPTED = "Interrupted. Finished shards are kept; run the same command again to continue."
+_INTERRUPTED = "Interrupted. What was finished is kept; run the same command again to continue."
 _GRACE_SECONDS = 1.5
 
 

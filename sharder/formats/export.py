@@ -76,5 +76,4 @@ def export(folder: Path, format: str, out: Path) -> Exported:
                 files.check_ours(out / name, files.sha256(draft))
         for name, draft in drafts.items():
             files.publish(draft, out / name)
-    shutil.rmtree(out / files.PRIVATE, ignore_errors=True)
     return Exported(list(drafts), setting, tokens.notes)

@@ -4,7 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError
 from sharder.reading.order import Growth, Order
 from sharder.reading.shards import check_long_enough, open_stream, whole_number
 from sharder.reading.stream import Stream, open_file_limit
@@ -21,11 +21,8 @@ class Settings:
 
     @classmethod
     def checked(cls, split: str, seq_len: int, seed: int, shuffle: bool | None, group: int | None) -> "Settings":
-        if shuffle is None:
-            shuffle = split == "train" or group is not None
-        if group is not None and not shuffle:
-            raise UsageError("shuffle_group has no meaning without shuffling. Leave one of the two out.")
-        group = None if group is None else whole_number(group, "shuffle_group", 1)
+        shuffle = split == "train" if shuffle is None else shuffle
+        group = whole_number(group, "shuffle_group", 1) if shuffle and group is not None else None
         return cls(whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0), bool(shuffle), group)
 
     @property

@@ -104,12 +104,8 @@ class FileFeed:
             at = start if number == start.file else Cursor()
             for chunk in opened.chunks(at):
                 yield replace(chunk, file=number, first_row=at.row)
-                if (
-                    stop
-                    and number == stop.file
-                    and chunk.rows.stop > stop.row
-                    and chunk.byte_offset >= stop.byte_offset
-                ):
+                # A file that is one document has row 0 in every chunk, so it is read for as long as it is wanted.
+                if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
                     return
 
     def _opened(self, numbers: range) -> Iterator[Opened]:

@@ -133,7 +133,7 @@ class Client:
         found = response.headers.get("Content-Range", "")
         if response.status_code == 206 and found == f"bytes {start}-{end - 1}/{size}":
             self._ranges_ignored, position = 0, start
-        elif response.status_code == 200 and response.headers.get("Content-Length") == str(size):
+        elif response.status_code == 200 and response.headers.get("Content-Length", str(size)) == str(size):
             self._ranges_ignored, position = self._ranges_ignored + (end - start < size), 0
             if self._ranges_ignored == 3:
                 log.warning("%s ignores byte ranges. Reading whole files in sequence, which is slower.", self.endpoint)
@@ -145,7 +145,7 @@ class Client:
 
     def _get(self, url: str, subject: str, headers: dict[str, str]) -> tuple[requests.Response, str]:
         """Follow redirects by hand, so that the token goes to the endpoint alone."""
-        address = self._signed.get(url, url)
+        address = signed = self._signed.get(url, url)
         headers = headers | {"User-Agent": f"sharder/{__version__}"}
         for _ in range(8):
             self._wait(self._pause_end() - time.time())
@@ -156,10 +156,13 @@ class Client:
             if response.status_code < 300:
                 return response, address
             response.close()
-            if not response.is_redirect:
-                self._signed.pop(url, None)
+            if response.is_redirect:
+                address = urljoin(address, response.headers["Location"])
+                continue
+            self._signed.pop(url, None)
+            if response.status_code != 403 or address != signed or signed == url:
                 raise self._failure(response, subject, redirected=address != url)
-            address = urljoin(address, response.headers["Location"])
+            address = signed = url  # it has expired, or was signed for one range only
         raise _TransientError("too many redirects")
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -172,7 +175,7 @@ class Client:
         if status == 429:
             self._pause(response)
             return _TransientError("too many requests")
-        if status >= 500 or status == 408 or (redirected and not code):  # a signed address lasts about an hour
+        if status >= 500 or status == 408 or (redirected and not code and status != 401):
             return _TransientError(f"status {status}")
         if code == "GatedRepo":
             return SharderError(f"{subject} is gated. Accept its terms on its page at {self.endpoint}. {_LOG_IN}.")

@@ -168,9 +168,10 @@ class Stream:
                 place = f"{self._file.name}, line {self._line_at(offset + flaw.args[0])}"
                 raise bad_record(place, Bad(flaw.args[1]), skippable=False) from None
             if end:
+                data = data[:end]
                 self._advance(end)
                 unread = 0 if self._compression or self._transcoder else len(self._buffer)
-                yield Chunk(decoder, data[:end], range(row, row + num_rows), self._stored.tell() - unread, offset)
+                yield Chunk(decoder, data, range(row, row + num_rows), self._stored.tell() - unread, offset)
                 row, length = row + num_rows, CHUNK_BYTES
             elif length <= MAX_RECORD_BYTES:
                 length = min(4 * length, MAX_RECORD_BYTES + 3)

@@ -83,6 +83,11 @@ class _Novelty:
         # it, while all of random text still is. The exponent is fitted to those two ends.
         return float(max(self._in_probe, 0.01) ** 1.8)
 
+    @property
+    def later_rate(self) -> float:
+        """What to expect of the text to come: a language runs out of new words, and random text does not."""
+        return float(self.rate**1.35)
+
 
 class Sample:
     def __init__(self, feed: Feed, reading: Reading, max_bytes: int, pattern: str, seed: int) -> None:
@@ -120,14 +125,14 @@ class Sample:
             seen_bytes += length
             self.share = source.share(chunk.file, chunk.stored_offset) or 1
             coming = length + seen_bytes / self.share - seen_bytes
-            room = (self._max_bytes - self.num_bytes, (MAX_DISTINCT_BYTES - self.distinct_bytes) / self._novelty.rate)
-            self.expected_bytes = self.num_bytes + max(0, min(coming, *room))
-            self.expected_distinct_bytes = (
-                self.distinct_bytes + (self.expected_bytes - self.num_bytes) * self._novelty.rate
-            )
-            keep, hold = min(room) / coming, min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * self.share / seen_bytes)
-            self.too_varied |= keep < 1 and room[1] < room[0]
-            batch, left = list[bytes](), min(room)
+            room, distinct_room = self._max_bytes - self.num_bytes, MAX_DISTINCT_BYTES - self.distinct_bytes
+            allowed = min(room, distinct_room / self._novelty.later_rate)
+            planned = max(0, min(coming, allowed))
+            self.expected_bytes = self.num_bytes + planned
+            self.expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self.distinct_bytes + planned * self._novelty.rate)
+            keep, hold = allowed / coming, min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * self.share / seen_bytes)
+            self.too_varied |= allowed < min(room, coming)
+            batch, left = list[bytes](), min(room, distinct_room / self._novelty.rate)
             for passage in passages:
                 owed += hold * len(passage)
                 if owed >= len(passage) and (self.num_bytes or batch):

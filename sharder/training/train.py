@@ -1,7 +1,6 @@
 """train-tokenizer from start to end: count words, merge, save, and measure on held-out text."""
 
 import logging
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -77,7 +76,6 @@ def train(
         for name, data in tokenizer_files(tokens, pattern, special).items():
             with files.writing(out, name) as file:
                 file.write(data)
-    shutil.rmtree(out / files.PRIVATE, ignore_errors=True)
     if sample.too_varied:
         log.warning("The text has so many distinct words that less of it was used, to stay within 2 GB of memory.")
     try:

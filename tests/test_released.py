@@ -1,0 +1,45 @@
+"""What earlier releases wrote keeps opening, and their public names keep working. Never regenerate the fixtures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import sharder
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, tokens_in
+
+FIXTURES = sorted(Path(__file__).parent.glob("fixtures/v*"))
+
+
+def test_the_public_names():
+    names = "DamagedError Loader SharderError Shards UsageError Windows build calibration fineweb fineweb_edu"
+    assert sharder.__all__ == names.split() and all(callable(getattr(sharder, name)) for name in sharder.__all__)
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def released(request):
+    return request.param
+
+
+def test_a_released_folder_opens_whole(released):
+    cli("verify", released / "folder")
+    assert SAMPLE_TEXTS[1] in cli("show", released / "folder", "--document", 0).stdout
+
+
+def test_a_released_state_goes_on_with_the_same_batch(released):
+    for case in json.loads((released / "states.json").read_text()):
+        loader = sharder.Loader(released / "folder", 3, **case["state"]["settings"])
+        loader.load_state_dict(case["state"])
+        assert next(loader)[0].tolist() == case["next"]
+
+
+def test_a_released_folder_can_be_repaired_and_extended(released, hub, out):
+    shutil.copytree(released / "folder", out)
+    hub.commits[json.loads((out / "manifest.json").read_text())["recipe"]["source"]["revision"]] = {SAMPLE.name: SAMPLE}
+    hub.heads["example/sample"] = None
+    (out / "data_train_000002.npy").unlink()
+    tokenizer = out / "tokenizer/tokenizer.json"
+    sharder.build("example/sample", data_files=SAMPLE.name, out=out, shard_size=300, tokenizer=tokenizer)
+    encode = library_encoder(tokenizer)
+    assert tokens_in(out).tolist() == [each for text in SAMPLE_TEXTS for each in (299, *encode(text))]

@@ -112,6 +112,7 @@ class _Clock:
 
     def __init__(self, trainer: psutil.Process) -> None:
         self.trainer, self._started, self._next_line = trainer, time.monotonic(), 3.0
+        self.merging = 0.0  # the seconds that it is expected to take
 
     def elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -135,11 +136,10 @@ def _count(sample: Sample, connection: Any, clock: _Clock) -> None:
             messages.send(connection, batch)
             bar.total = max(num_bytes, expected_bytes)
             bar.update(num_bytes - bar.n)
+            clock.merging = _MERGING_COST * distinct_bytes * sum(clock.trainer.cpu_times()[:2]) / max(1, num_bytes)
             if clock.elapsed() > 2:
-                merging = _MERGING_COST * distinct_bytes * sum(clock.trainer.cpu_times()[:2]) / max(1, num_bytes)
-                clock.show(
-                    bar, f"counted the words in {share:.0%} of the source", clock.elapsed() * (1 / share - 1) + merging
-                )
+                counting = clock.elapsed() * (1 / share - 1)
+                clock.show(bar, f"counted the words in {share:.0%} of the source", counting + clock.merging)
         progress.finish(bar, sample.num_bytes)
     if not sample.num_bytes:
         raise SharderError("The source gave no text to train on. Check it, --column, --where and --max-bytes.")
@@ -147,12 +147,16 @@ def _count(sample: Sample, connection: Any, clock: _Clock) -> None:
 
 
 def _merge(connection: Any, clock: _Clock) -> list[bytes]:
-    began = clock.elapsed()
+    began, answer = clock.elapsed(), None
     with progress.bar(
         "merging", 100, "", bar_format="{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]", smoothing=0
     ) as bar:
         while True:
             while not connection.poll(0.2):
+                if answer is None:
+                    clock.show(
+                        bar, "counting pairs", max(began + clock.merging - clock.elapsed(), clock.elapsed() - began)
+                    )
                 bar.refresh()
             if not isinstance(answer := messages.receive(connection), int):
                 progress.finish(bar, 100)

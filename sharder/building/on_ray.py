@@ -148,7 +148,10 @@ class RayRunner:
         return found
 
     def _ranges(self, job: Job, depth: int) -> Iterator[tuple[Any, int]]:
-        """In order, a reference to each range's tokens, and how many they are."""
+        """In order, a reference to each range's tokens, and how many they are.
+
+        While it waits it yields (None, 0), so that a slow source never holds back shards that are written.
+        """
         self._planner = self._planner or ray.remote(num_cpus=0)(_Planner).remote()
         _get(self._planner.begin.remote(self._context, job.start, job.stop))
 
@@ -157,6 +160,8 @@ class RayRunner:
             return self._track(summaries), tokens
 
         for reference, tokens in threads.buffered(map(submit, count()), lambda: depth - 1):
+            while not ray.wait([reference], timeout=0.1)[0]:
+                yield None, 0
             if (found := self._finished(reference)) is None:
                 return
             summaries = [each for each in found if isinstance(each, Summary)]
@@ -183,7 +188,7 @@ class RayRunner:
                 ranges = ranges or self._ranges(job, num_ranges)
                 # One token beyond the shard tells the writer that the stream goes on.
                 while num_held - skip <= slot.capacity and (following := next(ranges, None)):
-                    held.append(following)
+                    held += [following] * (following[0] is not None)
                     num_held += following[1]
                     yield from written(num_shards)
                     if not writing:

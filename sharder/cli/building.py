@@ -30,7 +30,7 @@ def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
-    """Build shards of FineWeb-Edu, in edu_fineweb10B/ by default. This is what build-nanogpt trains on."""
+    """Build shards of FineWeb-Edu, which build-nanogpt trains on. By default they go to edu_fineweb10B/."""
     from sharder.building.api import preset_request
 
     return _run(preset_request(presets.FINEWEB_EDU, size, options))

@@ -21,7 +21,7 @@ def export(
     format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder.")],
 ) -> Result:
-    """Convert a folder for another trainer, without tokenizing again."""
+    """Convert a folder for another trainer. Nothing is tokenized again."""
     from sharder.formats.export import export
 
     format = choice(format, "--format", list(_TRAINERS))
@@ -45,7 +45,7 @@ class AdoptOptions:
 
 
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
-    """Check shards that were made elsewhere, and give them a manifest."""
+    """Take in shards that were made elsewhere. They are checked and get a manifest."""
     from sharder.cli.summary import summary, totals
     from sharder.formats.adopt import Known, adopt
     from sharder.manifest import Dtype

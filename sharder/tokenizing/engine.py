@@ -1,7 +1,9 @@
 """gigatoken, guarded so that its ids are the reference's."""
 
+import ctypes
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,7 +39,8 @@ class Engine:
         self._num_bytes = self._next_check = 0
         self.broken = False  # gigatoken should have run, and cannot be loaded
         self.objection = self._start_fast()  # why the reference does all the work
-        self._reload_above = self._process.memory_info().rss + _CACHE_BYTES
+        self._start_bytes = self._process.memory_info().rss
+        self._reload_above = self._start_bytes + _CACHE_BYTES
 
     @cached_property
     def libraries(self) -> list[str]:
@@ -124,5 +127,9 @@ class Engine:
     def _drop_word_cache(self) -> None:
         """gigatoken remembers every word that it has seen, at up to ten times the size of the text."""
         self._fast = None
+        if sys.platform == "linux":  # glibc would keep what was just freed
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         self._fast = self._load_fast()
-        self._reload_above = max(self._reload_above, self._process.memory_info().rss + _CACHE_BYTES // 2)
+        # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
+        above = max(self._start_bytes + _CACHE_BYTES, self._process.memory_info().rss + _CACHE_BYTES // 2)
+        self._reload_above = min(above, self._start_bytes + 3 * _CACHE_BYTES)

@@ -9,7 +9,6 @@ each shard. A task that runs twice only leaves a second draft behind.
 import logging
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, count
@@ -88,7 +87,6 @@ class RayRunner:
         self._write = ray.remote(num_cpus=cpus)(_write)
         self._planner: Any = None
         self._resources: dict[str, float] = {}
-        self._running: set[Any] = set()
 
     def summaries(self, chunks: list[Chunk]) -> list[Summary]:
         found = _get(self._tokenize.remote(self._context, chunks)[0])
@@ -123,8 +121,6 @@ class RayRunner:
                         "Check `ray status`, then run the same command again."
                     ) from error
                 log.warning("Ray lost work in flight (%s). Doing it again.", reason)
-            finally:
-                self.close()
 
     def _depths(self, slot: Slot) -> tuple[int, int]:
         """How many ranges and shards may be in flight. Each kind gets a quarter of the object store, or one."""
@@ -138,15 +134,6 @@ class RayRunner:
         ranges = min(self._most_tasks or 3 * cpus + 2, room // _RANGE_IN_STORE_BYTES)
         return max(1, ranges), max(0, min(cpus, room // max(shard_bytes, _RANGE_IN_STORE_BYTES) - 1))
 
-    def _track(self, reference: Any) -> Any:
-        self._running.add(reference)
-        return reference
-
-    def _finished(self, reference: Any) -> Any:
-        found = _get(reference)
-        self._running.discard(reference)
-        return found
-
     def _ranges(self, job: Job, depth: int) -> Iterator[tuple[Any, int]]:
         """In order, a reference to each range's tokens, and how many they are.
 
@@ -157,12 +144,12 @@ class RayRunner:
 
         def submit(_: int) -> tuple[Any, Any]:
             summaries, tokens = self._tokenize.remote(self._context, self._planner.next_range.remote())
-            return self._track(summaries), tokens
+            return summaries, tokens
 
         for reference, tokens in threads.buffered(map(submit, count()), lambda: depth - 1):
             while not ray.wait([reference], timeout=0.1)[0]:
                 yield None, 0
-            if (found := self._finished(reference)) is None:
+            if (found := _get(reference)) is None:
                 return
             summaries = [each for each in found if isinstance(each, Summary)]
             for summary in summaries:
@@ -180,7 +167,7 @@ class RayRunner:
 
         def written(most_left: int) -> Iterator[Draft]:
             while len(writing) > most_left or (writing and ray.wait([writing[0]], timeout=0)[0]):
-                yield self._finished(writing.popleft())
+                yield _get(writing.popleft())
 
         try:
             for slot in job.slots:
@@ -195,9 +182,7 @@ class RayRunner:
                         job.on_write(slot, max(0, min(slot.capacity, num_held - skip)), 0)
                 if num_held <= skip:
                     break
-                writing.append(
-                    self._track(self._write.remote(job.folder.absolute(), slot, skip, *(tokens for tokens, _ in held)))
-                )
+                writing.append(self._write.remote(job.folder.absolute(), slot, skip, *(tokens for tokens, _ in held)))
                 skip += slot.capacity
                 while held and held[0][1] < skip:
                     skip, num_held = skip - held[0][1], num_held - held.popleft()[1]
@@ -208,6 +193,8 @@ class RayRunner:
         yield from written(0)
 
     def close(self) -> None:
-        while self._running:
-            with suppress(ray.exceptions.RayError, ValueError):
-                ray.cancel(self._running.pop(), force=True)
+        """The few tasks in flight are left to end, at the latest with the driver.
+
+        Cancelling one just as it finishes can crash the driver inside Ray.
+        """
+        self._planner = None

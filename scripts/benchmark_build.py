@@ -23,7 +23,7 @@ def parquet_files(folder: Path) -> list[Path]:
 def floor_worker(folder: Path, ranks: Path, number: int, num_workers: int) -> None:
     """Run sharder's own chunk function on a share of the chunks, and keep nothing."""
     from sharder.building.tokens import Tokenize
-    from sharder.recipe import Cursor, Reading
+    from sharder.folder.recipe import Cursor, Reading
     from sharder.sources import local
     from sharder.sources.feed import FileFeed
     from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer
@@ -144,8 +144,8 @@ def compare(folder: Path, work: Path, num_workers: int, parts: list[str], rounds
         for link, path in zip(links, paths * 10, strict=True):
             link.symlink_to(path)
         slowed = (  # each write takes as long as it would at 20 MB/s
-            "import time, sharder.cli, sharder.files\n"
-            "sharder.files.start_writeback = lambda file, num_bytes, _: time.sleep(num_bytes / 20e6)\n"
+            "import time, sharder.cli, sharder.folder.files\n"
+            "sharder.folder.files.start_writeback = lambda file, num_bytes, _: time.sleep(num_bytes / 20e6)\n"
             "sharder.cli.main()"
         )
         for name, run in (

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from measuring import SHARDER, judge, measure, show
 
-from sharder.files import sha256
+from sharder.folder.files import sha256
 from tests.helpers import make_texts, write_parquet
 
 

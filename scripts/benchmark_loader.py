@@ -11,9 +11,9 @@ import psutil
 from measuring import judge
 
 import sharder
-from sharder import manifest as manifests
-from sharder.formats import npy
-from sharder.manifest import Manifest, Shard
+from sharder.folder import manifest as manifests
+from sharder.folder import npy
+from sharder.folder.manifest import Manifest, Shard
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
 

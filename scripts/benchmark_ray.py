@@ -10,7 +10,7 @@ from statistics import median
 from measuring import judge, measure
 
 from sharder.building.cluster import on_loopback
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import local
 from sharder.sources.feed import FileFeed
 from tests.helpers import SAMPLE, contents, patched

@@ -10,7 +10,7 @@ from statistics import median
 from measuring import judge
 
 import sharder
-from sharder.lock import has_writer
+from sharder.folder.lock import has_writer
 from tests.helpers import FINEWEB
 from tests.hub import Hub
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder.recipe import Cursor
 from sharder.options import SourceOptions
 from sharder.reading.shards import whole_number
-from sharder.recipe import Cursor
 from sharder.sources.chunks import documents
 from sharder.sources.locate import opened
 from sharder.tokenizing import loading

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sharder.errors import UsageError
-from sharder.formats import llmc
-from sharder.recipe import Reading, Selection
+from sharder.folder import llmc
+from sharder.folder.recipe import Reading, Selection
 from sharder.sources.where import parse_conditions
 from sharder.units import parse_count, parse_size
 

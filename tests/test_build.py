@@ -16,8 +16,8 @@ import sharder
 from sharder.building.resources import default_workers, num_cpus
 from sharder.building.tokens import Tokenize
 from sharder.building.writer import TokenStream, write_draft
-from sharder.formats.layout import Slot
-from sharder.recipe import Reading
+from sharder.folder.layout import Slot
+from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
 from sharder.tokenizing.loading import load
 from tests.helpers import (

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sharder import SharderError, UsageError
+from sharder.folder.recipe import Cursor
 from sharder.options import SourceOptions
-from sharder.recipe import Cursor
 from sharder.sources import chunks, local, parquet, stream
 from sharder.sources.feed import FileFeed
 from sharder.sources.where import parse_conditions

@@ -14,7 +14,7 @@ import pytest
 
 import sharder
 from sharder import Loader
-from sharder.lock import has_writer
+from sharder.folder.lock import has_writer
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pytest
 
 import sharder
-from sharder import manifest as manifests
 from sharder.building import pool
 from sharder.building.pool import Pool
+from sharder.folder import manifest as manifests
 from sharder.sources.chunks import Chunk, Decoded
 from tests.helpers import (
     EOT,
@@ -67,7 +67,7 @@ def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
 
 def killed_before_recording(number):
     return patched(
-        "import os, sharder.manifest as m; record = m.Recorder.record\n"
+        "import os, sharder.folder.manifest as m; record = m.Recorder.record\n"
         f"m.Recorder.record = lambda self, n, shard: os._exit(9) if n == {number} else record(self, n, shard)"
     )
 

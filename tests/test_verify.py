@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sharder
-from sharder import manifest as manifests
 from sharder.cli.folders import info
-from sharder.formats import layout, published
+from sharder.folder import layout, published
+from sharder.folder import manifest as manifests
+from sharder.folder.recipe import SourceFile
 from sharder.reading.verify import find_problems
-from sharder.recipe import SourceFile
 from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, contents, manifest_of, write_jsonl
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from sharder import progress
 from sharder.building.build import run
 from sharder.building.request import Request
+from sharder.folder.recipe import Selection, Source
 from sharder.options import BuildOptions, ShardOptions
-from sharder.recipe import Selection, Source
 from sharder.sources import presets
 from sharder.sources.locate import locate
 

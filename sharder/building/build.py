@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from sharder import budget, files, units
-from sharder import manifest as manifests
+from sharder import units
 from sharder.building.keeper import Keeper
 from sharder.building.pipeline import Pipeline, marked_as_building, runs
 from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, make_plan
@@ -16,10 +15,11 @@ from sharder.building.request import Request, check_same_recipe
 from sharder.building.runner import Runner, working, working_on_ray
 from sharder.building.tokens import Tokenize
 from sharder.errors import DamagedError, SharderError, UsageError, missing_extra
-from sharder.formats import index, layout, llmc, published
-from sharder.lock import BusyError, holder, locked
-from sharder.manifest import Manifest
-from sharder.recipe import Recipe, Source
+from sharder.folder import budget, files, index, layout, llmc, published
+from sharder.folder import manifest as manifests
+from sharder.folder.lock import BusyError, holder, locked
+from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import Recipe, Source
 from sharder.sources.feed import Feed
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer, kept_in

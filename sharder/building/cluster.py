@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from sharder import __version__, files
+from sharder import __version__
 from sharder.errors import SharderError
+from sharder.folder import files
 
 _LIBRARIES = ("gigatoken", "tiktoken", "tokenizers")
 _ANSWER_SECONDS = 120

@@ -10,15 +10,15 @@ from dataclasses import replace
 from itertools import accumulate, chain, zip_longest
 from pathlib import Path
 
-from sharder import budget, files, threads, units
-from sharder import manifest as manifests
-from sharder.budget import Needs, live_needs, shard_cost
+from sharder import threads, units
 from sharder.building.pipeline import Pipeline, marked_as_building, source_again
 from sharder.building.runner import working
 from sharder.building.tokens import Tokenize
 from sharder.errors import SharderError
-from sharder.formats import index, layout
-from sharder.formats.layout import Slot
+from sharder.folder import budget, files, index, layout
+from sharder.folder import manifest as manifests
+from sharder.folder.budget import Needs, live_needs, shard_cost
+from sharder.folder.layout import Slot
 from sharder.tokenizing.tokenizer import kept_in
 
 _POLL_SECONDS = 0.05

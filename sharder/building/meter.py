@@ -7,9 +7,9 @@ from typing import Any
 from sharder import progress, units
 from sharder.building.plan import SourceMap
 from sharder.building.tokens import Summary
-from sharder.formats import layout
-from sharder.formats.layout import Slot
-from sharder.manifest import Manifest, Shard
+from sharder.folder import layout
+from sharder.folder.layout import Slot
+from sharder.folder.manifest import Manifest, Shard
 
 log = logging.getLogger(__name__)
 

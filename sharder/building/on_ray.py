@@ -23,8 +23,8 @@ from sharder.building.runner import Job
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, TokenStream, write_draft
 from sharder.errors import SharderError
-from sharder.formats.layout import Slot
-from sharder.recipe import Cursor
+from sharder.folder.layout import Slot
+from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import Chunk
 from sharder.sources.feed import FileFeed
 from sharder.sources.storage import RANGE_BYTES, in_ranges

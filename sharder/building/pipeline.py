@@ -10,17 +10,17 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from sharder import files, units
-from sharder import manifest as manifests
+from sharder import units
 from sharder.building.meter import Meter
 from sharder.building.plan import SourceMap, make_plan
 from sharder.building.runner import Job, Runner
 from sharder.building.tokens import Summary
 from sharder.building.writer import Draft, OnWrite
 from sharder.errors import SharderError
-from sharder.formats import index, layout
-from sharder.manifest import Manifest, Recorder
-from sharder.recipe import Cursor, Source
+from sharder.folder import files, index, layout
+from sharder.folder import manifest as manifests
+from sharder.folder.manifest import Manifest, Recorder
+from sharder.folder.recipe import Cursor, Source
 from sharder.sources import local
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.runner import Runner
-from sharder.formats import index, layout
-from sharder.manifest import Manifest
-from sharder.recipe import Source
+from sharder.folder import index, layout
+from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import Source
 from sharder.sources.feed import Feed
 
 _SAMPLE_BYTES = 10_000_000

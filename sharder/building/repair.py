@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sharder import files
-from sharder import manifest as manifests
 from sharder.building.keeper import Keeper
 from sharder.building.pipeline import Pipeline, runs, source_again
 from sharder.building.runner import working
 from sharder.building.tokens import Tokenize
 from sharder.errors import DamagedError, SharderError
-from sharder.lock import locked
-from sharder.manifest import Manifest
+from sharder.folder import files
+from sharder.folder import manifest as manifests
+from sharder.folder.lock import locked
+from sharder.folder.manifest import Manifest
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer, kept_in
 

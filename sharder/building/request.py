@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharder.errors import SharderError
-from sharder.manifest import Manifest
+from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import Recipe, Source
 from sharder.options import ShardOptions
-from sharder.recipe import Recipe, Source
 from sharder.sources import local
 from sharder.sources.presets import Preset
 from sharder.sources.python import RecordFeed

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from sharder import files
 from sharder.building.pool import Pool
 from sharder.building.resources import default_workers
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, OnWrite, TokenStream, write_draft
-from sharder.formats.layout import Slot
-from sharder.recipe import Cursor, Source
+from sharder.folder import files
+from sharder.folder.layout import Slot
+from sharder.folder.recipe import Cursor, Source
 from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.tokenizing.cuts import Cutter

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, documents
 from sharder.tokenizing.engine import BATCH_BYTES, Engine, Ids
 from sharder.tokenizing.tokenizer import Tokenizer

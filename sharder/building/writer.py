@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sharder import files
 from sharder.building.tokens import Tokens
-from sharder.formats import index
-from sharder.formats.layout import Slot
-from sharder.manifest import Shard
-from sharder.recipe import Cursor
+from sharder.folder import files, index
+from sharder.folder.layout import Slot
+from sharder.folder.manifest import Shard
+from sharder.folder.recipe import Cursor
 
 # Called before each write, with the shard and the tokens and documents that it will then hold.
 OnWrite = Callable[[Slot, int, int], None]

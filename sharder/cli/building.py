@@ -48,7 +48,7 @@ def keep(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
     import psutil
 
-    from sharder.lock import BusyError, locked
+    from sharder.folder.lock import BusyError, locked
 
     with suppress(psutil.Error):
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))

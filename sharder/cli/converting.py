@@ -47,8 +47,8 @@ class AdoptOptions:
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
     """Take in shards that were made elsewhere. They are checked and get a manifest."""
     from sharder.cli.summary import summary, totals
+    from sharder.folder.manifest import Dtype
     from sharder.formats.adopt import Known, adopt
-    from sharder.manifest import Dtype
 
     known = Known(
         options.dtype and choice(options.dtype, "--dtype", get_args(Dtype)),

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from sharder import units
-from sharder.formats import layout, published
-from sharder.manifest import Manifest
+from sharder.folder import layout, published
+from sharder.folder.manifest import Manifest
 
 _REASONS = {"filtered": "dropped by --where", "null": "with null text", "bad": "that could not be read"}
 

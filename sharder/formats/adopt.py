@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import files, progress, units
-from sharder import manifest as manifests
+from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.formats import foreign, index, layout
-from sharder.lock import locked
-from sharder.manifest import Manifest, Shard
+from sharder.folder import files, index, layout
+from sharder.folder import manifest as manifests
+from sharder.folder.lock import locked
+from sharder.folder.manifest import Manifest, Shard
+from sharder.formats import foreign
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
 

@@ -8,10 +8,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import files
 from sharder.errors import SharderError
-from sharder.formats import layout
-from sharder.manifest import Manifest
+from sharder.folder import files, layout
+from sharder.folder.manifest import Manifest
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream
 

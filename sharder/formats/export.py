@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from sharder import files
-from sharder import manifest as manifests
 from sharder.errors import SharderError, UsageError
-from sharder.formats import layout, llmc, megatron, nanogpt, olmo
+from sharder.folder import files, layout, llmc
+from sharder.folder import manifest as manifests
+from sharder.folder.lock import locked
+from sharder.formats import megatron, nanogpt, olmo
 from sharder.formats.convert import Create, Tokens
-from sharder.lock import locked
 from sharder.units import quoted
 
 

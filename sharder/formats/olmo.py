@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from sharder import units
 from sharder.errors import DamagedError, RangeError, SharderError
-from sharder.formats import npy
+from sharder.folder import npy
 from sharder.formats.convert import Create, Tokens
 from sharder.reading.stream import Stream
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
-from sharder.formats import index
+from sharder.folder import index
 from sharder.reading.stream import Stream
 from sharder.units import quoted
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from sharder import records
 from sharder.errors import SharderError, UsageError
+from sharder.folder import records
 from sharder.reading import mixing, tensors
 from sharder.reading.shards import whole_number
 from sharder.reading.track import Settings, Track, TrackState, open_track

@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import manifest as manifests
 from sharder.errors import RangeError, SharderError, UsageError
+from sharder.folder import manifest as manifests
 from sharder.options import choice
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import manifest as manifests
 from sharder.errors import DamagedError, SharderError
-from sharder.formats import layout
-from sharder.manifest import Manifest
+from sharder.folder import layout
+from sharder.folder import manifest as manifests
+from sharder.folder.manifest import Manifest
 
 
 class EvictedError(SharderError):

@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sharder import budget, units
-from sharder import manifest as manifests
-from sharder.budget import Lease, Needs
+from sharder import units
 from sharder.errors import SharderError, UsageError
-from sharder.formats import layout
-from sharder.lock import has_writer, holder
-from sharder.manifest import Manifest
+from sharder.folder import budget, layout
+from sharder.folder import manifest as manifests
+from sharder.folder.budget import Lease, Needs
+from sharder.folder.lock import has_writer, holder
+from sharder.folder.manifest import Manifest
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sharder import files, progress, threads
-from sharder import manifest as manifests
-from sharder.formats import index, layout
-from sharder.manifest import Manifest
+from sharder import progress, threads
+from sharder.folder import files, index, layout
+from sharder.folder import manifest as manifests
+from sharder.folder.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import columns
 from sharder.sources.chunks import Chunk, Decoded, Row, as_text, in_chunks
 from sharder.sources.storage import File, Reader

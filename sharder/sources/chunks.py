@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from sharder.errors import SharderError
-from sharder.recipe import Reading
+from sharder.folder.recipe import Reading
 from sharder.sources.where import parse_conditions
 
 CHUNK_BYTES = 4_000_000

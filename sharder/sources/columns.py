@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from sharder.errors import SharderError
-from sharder.recipe import Reading
+from sharder.folder.recipe import Reading
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 

@@ -8,7 +8,7 @@ import datasets
 from datasets.data_files import resolve_pattern
 
 from sharder.errors import SharderError
-from sharder.recipe import Selection
+from sharder.folder.recipe import Selection
 from sharder.units import some
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import columns
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, Bad, Chunk, Row, holding
 from sharder.sources.storage import File

@@ -11,7 +11,7 @@ import numpy as np
 
 from sharder import threads
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading, Source
+from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources import kinds, local
 from sharder.sources.arrow import ArrowFile
 from sharder.sources.chunks import Chunk, Span

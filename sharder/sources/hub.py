@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from sharder.errors import SharderError
-from sharder.recipe import Source, SourceFile
+from sharder.folder.recipe import Source, SourceFile
 from sharder.sources import kinds
 from sharder.sources.http import Client
 from sharder.units import some

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import columns
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text, holding
 from sharder.sources.storage import File

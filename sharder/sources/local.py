@@ -12,8 +12,8 @@ from datetime import datetime
 from pathlib import Path
 
 from sharder.errors import SharderError
-from sharder.files import PRIVATE
-from sharder.recipe import Source, SourceFile
+from sharder.folder.files import PRIVATE
+from sharder.folder.recipe import Source, SourceFile
 from sharder.sources import kinds
 from sharder.units import plural, some
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sharder.errors import UsageError
+from sharder.folder.recipe import Selection, Source
 from sharder.options import SourceOptions
-from sharder.recipe import Selection, Source
 from sharder.sources import kinds, local
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.sources.python import RecordFeed, as_names

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from sharder.recipe import Cursor, Recipe
+from sharder.folder.recipe import Cursor, Recipe
 from sharder.sources import local
 from sharder.sources.feed import FileFeed, connected
 from sharder.sources.text import between_words

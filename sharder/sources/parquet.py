@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.arrow import BATCH_ROWS, batch_rows, interpolate, needed_columns, nth_record, unreadable
 from sharder.sources.chunks import (
     CHUNK_BYTES,

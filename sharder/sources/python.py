@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sharder.errors import UsageError
-from sharder.recipe import Cursor, Reading, Source, SourceFile
+from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
 from sharder.sources import kinds, local
 from sharder.sources.chunks import Chunk, Decoded, in_chunks
 from sharder.sources.jsonl import choose_keys, record_row

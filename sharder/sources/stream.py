@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import kinds
 from sharder.sources.chunks import CHUNK_BYTES, MAX_RECORD_BYTES, TOO_LONG, Bad, Chunk, Decoded, Decoder, bad_record
 from sharder.sources.storage import File, Reader

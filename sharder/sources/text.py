@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from sharder.errors import SharderError
-from sharder.recipe import Cursor, Reading
+from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text
 from sharder.sources.storage import File
 from sharder.sources.stream import FlawError, Lines, Stream, unix_lines

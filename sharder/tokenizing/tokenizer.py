@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sharder.errors import DamagedError
-from sharder.manifest import Manifest
-from sharder.recipe import TokenizerRecord
+from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import TokenizerRecord
 
 # tiktoken's split patterns, and gigatoken's name for each.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""

@@ -13,7 +13,7 @@ import numpy as np
 import regex
 
 from sharder.building.plan import SourceMap
-from sharder.recipe import Cursor, Reading, Source
+from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources.chunks import CHUNK_BYTES, Chunk, Span, documents
 from sharder.sources.feed import Feed, FileFeed
 from sharder.sources.text import between_words

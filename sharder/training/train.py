@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 import regex
 
-from sharder import files, progress, threads, units
+from sharder import progress, threads, units
 from sharder.building import messages
 from sharder.building.pool import ending, start_process
 from sharder.building.resources import num_cpus
 from sharder.errors import SharderError, UsageError, missing_extra
-from sharder.lock import locked
+from sharder.folder import files
+from sharder.folder.lock import locked
 from sharder.options import SourceOptions
 from sharder.sources.locate import opened
 from sharder.tokenizing import loading

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sharder import manifest as manifests
 from sharder.errors import SharderError
-from sharder.files import PRIVATE, clear_drafts
+from sharder.folder import manifest as manifests
+from sharder.folder.files import PRIVATE, clear_drafts
 
 
 class BusyError(SharderError):

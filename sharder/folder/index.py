@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sharder.formats import npy
+from sharder.folder import npy
 
 DTYPE = np.dtype([("offset", "<u8"), ("file", "<u4"), ("row", "<u8")])
 HEADER_BYTES = 192

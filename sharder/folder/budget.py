@@ -15,10 +15,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sharder import files, records
-from sharder.formats import index, layout
-from sharder.lock import is_held
-from sharder.manifest import Manifest
+from sharder.folder import files, index, layout, records
+from sharder.folder.lock import is_held
+from sharder.folder.manifest import Manifest
 
 LOG = f"{files.PRIVATE}/builder.log"
 MAX_LOG_BYTES = 4000

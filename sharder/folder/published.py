@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from importlib.resources import files
 
-from sharder.manifest import Manifest
+from sharder.folder.manifest import Manifest
 from sharder.units import some
 
 _SOURCE = (14, 28_518_193_415)  # files and bytes

@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from sharder.formats import llmc, npy
-from sharder.manifest import Format, Manifest, Shard, Split
+from sharder.folder import llmc, npy
+from sharder.folder.manifest import Format, Manifest, Shard, Split
 
 SUFFIXES = {"npy": npy.SUFFIX, "llmc": llmc.SUFFIX}
 HEADERS = {"npy": npy.header, "llmc": llmc.header}

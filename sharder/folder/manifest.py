@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sharder import files, records
 from sharder.errors import DamagedError, SharderError
-from sharder.recipe import Cursor, Recipe, TokenizerRecord
+from sharder.folder import files, records
+from sharder.folder.recipe import Cursor, Recipe, TokenizerRecord
 from sharder.units import quoted
 
 VERSION = 1

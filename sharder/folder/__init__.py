@@ -1,0 +1,1 @@
+"""The on-disk format: the recipe, the manifest, names and headers, the index, and the rules for writing them."""

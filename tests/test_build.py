@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sharder
-from sharder.building.resources import default_workers, num_cpus
 from sharder.building.tokens import Tokenize
 from sharder.building.writer import TokenStream, write_draft
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
 from sharder.tokenizing.loading import load
+from sharder.workers.resources import default_workers, num_cpus
 from tests.helpers import (
     EOT,
     SAMPLE,

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pytest
 
 import sharder
-from sharder.building import pool
-from sharder.building.pool import Pool
 from sharder.folder import manifest as manifests
 from sharder.sources.chunks import Chunk, Decoded
+from sharder.workers import pool
+from sharder.workers.pool import Pool
 from tests.helpers import (
     EOT,
     SAMPLE,

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from sharder.building.pool import Pool
-from sharder.building.resources import default_workers
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, OnWrite, TokenStream, write_draft
 from sharder.folder import files
@@ -16,6 +14,8 @@ from sharder.folder.recipe import Cursor, Source
 from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.tokenizing.cuts import Cutter
+from sharder.workers.pool import Pool
+from sharder.workers.resources import default_workers
 
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
 

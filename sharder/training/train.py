@@ -13,9 +13,6 @@ import psutil
 import regex
 
 from sharder import progress, threads, units
-from sharder.building import messages
-from sharder.building.pool import ending, start_process
-from sharder.building.resources import num_cpus
 from sharder.errors import SharderError, UsageError, missing_extra
 from sharder.folder import files
 from sharder.folder.lock import locked
@@ -27,6 +24,9 @@ from sharder.tokenizing.tokenizer import GPT2_PATTERN, O200K_PATTERN, Tokenizer
 from sharder.training import trainer
 from sharder.training.sample import Sample
 from sharder.training.saving import DELIMITER, tokenizer_files
+from sharder.workers import messages
+from sharder.workers.pool import ending, start_process
+from sharder.workers.resources import num_cpus
 
 log = logging.getLogger(__name__)
 

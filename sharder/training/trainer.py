@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from sharder.building import messages
+from sharder.workers import messages
 
 
 class _Report(logging.Handler):

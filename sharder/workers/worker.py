@@ -8,8 +8,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from sharder.building import messages
 from sharder.errors import SharderError
+from sharder.workers import messages
 
 
 def _forever(step: Callable[[], None]) -> None:

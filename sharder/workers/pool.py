@@ -20,9 +20,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import multiprocess
 
 from sharder import threads
-from sharder.building import messages, worker
 from sharder.errors import SharderError
 from sharder.sources.chunks import CHUNK_BYTES, Chunk
+from sharder.workers import messages, worker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", covariant=True)

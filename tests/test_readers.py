@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from sharder import SharderError, UsageError
 from sharder.folder.recipe import Cursor
 from sharder.options import SourceOptions
-from sharder.sources import chunks, local, parquet, stream
+from sharder.sources import chunks, local
 from sharder.sources.feed import FileFeed
+from sharder.sources.readers import parquet, stream
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.cuts import ALL_CUTS, last_cut
 from tests.helpers import write_parquet

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.sources import chunks, local, stream
+from sharder.sources import chunks, local
+from sharder.sources.readers import stream
 from tests.helpers import (
     C4_FILES,
     SAMPLE_TEXTS,

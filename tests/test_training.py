@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sharder.options import SourceOptions
-from sharder.sources import stream
 from sharder.sources.locate import opened
+from sharder.sources.readers import stream
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import load_reference

@@ -13,13 +13,13 @@ from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources import kinds, local
-from sharder.sources.arrow import ArrowFile
 from sharder.sources.chunks import Chunk, Span
-from sharder.sources.delimited import DelimitedFile
-from sharder.sources.jsonl import JsonFile
-from sharder.sources.parquet import ParquetFile
+from sharder.sources.readers.arrow import ArrowFile
+from sharder.sources.readers.delimited import DelimitedFile
+from sharder.sources.readers.jsonl import JsonFile
+from sharder.sources.readers.parquet import ParquetFile
+from sharder.sources.readers.text import Cutter, TextFile
 from sharder.sources.storage import RANGE_BYTES, File, in_ranges
-from sharder.sources.text import Cutter, TextFile
 
 if TYPE_CHECKING:
     from sharder.sources.http import Client

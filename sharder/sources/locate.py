@@ -14,7 +14,7 @@ from sharder.options import SourceOptions
 from sharder.sources import kinds, local
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.sources.python import RecordFeed, as_names
-from sharder.sources.text import between_words
+from sharder.sources.readers.text import between_words
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from sharder.folder.recipe import Cursor, Recipe
 from sharder.sources import local
 from sharder.sources.feed import FileFeed, connected
-from sharder.sources.text import between_words
+from sharder.sources.readers.text import between_words
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from sharder.errors import UsageError
 from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
 from sharder.sources import kinds, local
 from sharder.sources.chunks import Chunk, Decoded, in_chunks
-from sharder.sources.jsonl import choose_keys, record_row
+from sharder.sources.readers.jsonl import choose_keys, record_row
 
 
 class Names(list[str]):

@@ -16,7 +16,7 @@ from sharder.building.plan import SourceMap
 from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources.chunks import CHUNK_BYTES, Chunk, Span, documents
 from sharder.sources.feed import Feed, FileFeed
-from sharder.sources.text import between_words
+from sharder.sources.readers.text import between_words
 
 MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each
 _PASSAGE_BYTES = 16_000

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources import columns
 from sharder.sources.chunks import Chunk, Decoded, Row, as_text, in_chunks
+from sharder.sources.readers import columns
 from sharder.sources.storage import File, Reader
 
 BATCH_ROWS = 128

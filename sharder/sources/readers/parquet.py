@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.arrow import BATCH_ROWS, batch_rows, interpolate, needed_columns, nth_record, unreadable
 from sharder.sources.chunks import (
     CHUNK_BYTES,
     MAX_RECORD_BYTES,
@@ -24,6 +23,7 @@ from sharder.sources.chunks import (
     bad_record,
     in_chunks,
 )
+from sharder.sources.readers.arrow import BATCH_ROWS, batch_rows, interpolate, needed_columns, nth_record, unreadable
 from sharder.sources.storage import File, Reader
 
 # A larger row group is streamed and shared out instead of going to one worker whole. Rows count too, because a

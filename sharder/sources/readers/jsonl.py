@@ -9,10 +9,10 @@ from itertools import islice
 from typing import Any
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources import columns
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text, holding
+from sharder.sources.readers import columns
+from sharder.sources.readers.stream import FlawError, Lines, Stream, unix_lines
 from sharder.sources.storage import File
-from sharder.sources.stream import FlawError, Lines, Stream, unix_lines
 from sharder.sources.where import parse_conditions
 
 _JSON = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only one thing

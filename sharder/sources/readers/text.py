@@ -10,8 +10,8 @@ import pyarrow as pa
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text
+from sharder.sources.readers.stream import FlawError, Lines, Stream, unix_lines
 from sharder.sources.storage import File
-from sharder.sources.stream import FlawError, Lines, Stream, unix_lines
 
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
 Cutter = Callable[[bytes], int]

@@ -11,10 +11,10 @@ from typing import Any
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources import columns
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, Bad, Chunk, Row, holding
+from sharder.sources.readers import columns
+from sharder.sources.readers.stream import Lines, Stream, count_lines, unix_lines
 from sharder.sources.storage import File
-from sharder.sources.stream import Lines, Stream, count_lines, unix_lines
 
 _HEADER_WITHIN_ROWS = 20
 

@@ -7,9 +7,9 @@ from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
     from sharder.building.api import build, fineweb, fineweb_edu
-    from sharder.calibrating import calibration
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
+    from sharder.tools.calibration import calibration
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,7 +31,7 @@ _MODULES = {
     "Shards": "reading.shards",
     "Windows": "reading.shards",
     "build": "building.api",
-    "calibration": "calibrating",
+    "calibration": "tools.calibration",
     "fineweb": "building.api",
     "fineweb_edu": "building.api",
 }

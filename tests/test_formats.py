@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.formats.adopt import Known, adopt
-from sharder.formats.export import export
+from sharder.tools.adopt import Known, adopt
+from sharder.tools.export import export
 from tests.helpers import EOT, SAMPLE, cli, contents, counting_folder, gpt2, make_texts, manifest_of
 
 

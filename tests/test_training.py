@@ -15,7 +15,7 @@ from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import O200K_PATTERN
-from sharder.training import sample as samples
+from sharder.tools.train_tokenizer import sample as samples
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, patched, tokens_in, write_parquet
 
 pytest.importorskip("rustbpe")

@@ -16,7 +16,7 @@ from sharder.cli.folders import info
 from sharder.folder import layout, published
 from sharder.folder import manifest as manifests
 from sharder.folder.recipe import SourceFile
-from sharder.reading.verify import find_problems
+from sharder.tools.verify import find_problems
 from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, contents, manifest_of, write_jsonl
 
 

@@ -22,7 +22,7 @@ def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder.")],
 ) -> Result:
     """Convert a folder for another trainer. Nothing is tokenized again."""
-    from sharder.formats.export import export
+    from sharder.tools.export import export
 
     format = choice(format, "--format", list(_TRAINERS))
     done = export(folder, format, out)
@@ -48,7 +48,7 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
     """Take in shards that were made elsewhere. They are checked and get a manifest."""
     from sharder.cli.summary import summary, totals
     from sharder.folder.manifest import Dtype
-    from sharder.formats.adopt import Known, adopt
+    from sharder.tools.adopt import Known, adopt
 
     known = Known(
         options.dtype and choice(options.dtype, "--dtype", get_args(Dtype)),

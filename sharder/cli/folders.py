@@ -54,7 +54,7 @@ def verify(
     """Check every shard and index against the manifest."""
     from sharder.folder import manifest as manifests
     from sharder.folder import published
-    from sharder.reading.verify import find_problems
+    from sharder.tools.verify import find_problems
 
     manifest = manifests.load(folder)
     problems = find_problems(folder, manifest)

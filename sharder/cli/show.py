@@ -10,7 +10,7 @@ from sharder.errors import UsageError
 from sharder.options import option
 
 if TYPE_CHECKING:
-    from sharder.reading.show import Shown
+    from sharder.tools.show import Shown
 
 _OPENING_CHARACTERS = 70
 
@@ -44,10 +44,10 @@ class ShowOptions:
 
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print a document, or list those that a training step saw."""
-    from sharder.formats.olmo import instance_spans
     from sharder.reading.shards import in_range, open_stream
-    from sharder.reading.show import Viewer, loader_spans, step_positions
     from sharder.reading.track import Settings
+    from sharder.tools.formats.olmo import instance_spans
+    from sharder.tools.show import Viewer, loader_spans, step_positions
 
     stream = open_stream(folder, options.split)
     content: dict[str, Any] = {"split": stream.split}

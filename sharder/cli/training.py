@@ -26,7 +26,7 @@ class TrainingOptions(SourceOptions):
 def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
     """Train a byte-level BPE tokenizer for `build --tokenizer`."""
     from sharder.sources.python import Names
-    from sharder.training.train import PATTERNS, train
+    from sharder.tools.train_tokenizer.train import PATTERNS, train
 
     if options.out is None or options.vocab_size is None:
         raise UsageError("Give both --vocab-size and --out, as in --vocab-size 32000 --out tok/.")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import Create, Tokens
 from sharder.units import quoted
 
 _DTYPE_CODES = {"uint16": 8, "int32": 4}

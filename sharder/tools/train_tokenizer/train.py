@@ -21,9 +21,9 @@ from sharder.sources.locate import opened
 from sharder.tokenizing import loading
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.tokenizer import GPT2_PATTERN, O200K_PATTERN, Tokenizer
-from sharder.training import trainer
-from sharder.training.sample import Sample
-from sharder.training.saving import DELIMITER, tokenizer_files
+from sharder.tools.train_tokenizer import trainer
+from sharder.tools.train_tokenizer.sample import Sample
+from sharder.tools.train_tokenizer.saving import DELIMITER, tokenizer_files
 from sharder.workers import messages
 from sharder.workers.pool import ending, start_process
 from sharder.workers.resources import num_cpus

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from sharder import units
 from sharder.errors import DamagedError, RangeError, SharderError
 from sharder.folder import npy
-from sharder.formats.convert import Create, Tokens
 from sharder.reading.stream import Stream
+from sharder.tools.formats.convert import Create, Tokens
 
 
 def export(tokens: Tokens, create: Create, out: Path) -> str:

@@ -12,8 +12,8 @@ from sharder.errors import SharderError, UsageError
 from sharder.folder import files, layout, llmc
 from sharder.folder import manifest as manifests
 from sharder.folder.lock import locked
-from sharder.formats import megatron, nanogpt, olmo
-from sharder.formats.convert import Create, Tokens
+from sharder.tools.formats import megatron, nanogpt, olmo
+from sharder.tools.formats.convert import Create, Tokens
 from sharder.units import quoted
 
 

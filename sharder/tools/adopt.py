@@ -16,9 +16,9 @@ from sharder.folder import files, index, layout
 from sharder.folder import manifest as manifests
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest, Shard
-from sharder.formats import foreign
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.tools.formats import foreign
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import pickle
 from pathlib import Path
 
-from sharder.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import Create, Tokens
 
 _DEFAULT_VOCAB_SIZE = 50304
 

@@ -1,0 +1,1 @@
+"""A module for each command that is neither building nor loading."""

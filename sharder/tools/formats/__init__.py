@@ -1,0 +1,1 @@
+"""The token files of other trainers, which `export` writes and `adopt` reads."""

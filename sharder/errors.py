@@ -17,6 +17,14 @@ class RangeError(SharderError, IndexError):
     """A token, document or window that the data does not have."""
 
 
+def unexpected(summary: str, place: str) -> SharderError:
+    """For an exception in a worker, which the caller sets as the cause."""
+    return SharderError(
+        f"A worker met an unexpected error on {place}: {summary}. Run it with --debug to see where, and please "
+        "report it."
+    )
+
+
 def missing_extra(feature: str, package: str, extra: str) -> SharderError:
     return SharderError(
         f'{feature} needs {package}. Install it with: pip install {package}  (it is the extra "{extra}")'

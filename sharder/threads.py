@@ -3,21 +3,24 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
 _TICK_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
 
 
-def start(function: Callable[..., T], *arguments: Any) -> Future[T]:
+def start(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+    """Call the function in a new thread. Its exception is in the future alone, so the caller must look at that."""
     future: Future[T] = Future()
 
     def run() -> None:
         try:
-            future.set_result(function(*arguments))
+            future.set_result(function(*arguments, **keywords))
         except BaseException as error:
             future.set_exception(error)
 
@@ -25,9 +28,11 @@ def start(function: Callable[..., T], *arguments: Any) -> Future[T]:
     return future
 
 
-def result(future: Future[T]) -> T:
+def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T:
+    """Wait for it, and call `meanwhile` ten times a second until then."""
     while not future.done():
-        wait([future], _TICK_SECONDS)
+        if not wait([future], _TICK_SECONDS).done:
+            meanwhile()
     return future.result()
 
 
@@ -46,7 +51,7 @@ def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None,
         yield waiting.popleft()
 
 
-def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
+def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Like `buffered`, in a thread of its own, so that a slow source never holds back items that are ready."""
     waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)
     closed = threading.Event()
@@ -67,6 +72,7 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             try:
                 entry = waiting.get(timeout=_TICK_SECONDS)
             except queue.Empty:
+                meanwhile()
                 continue
             if entry is None:
                 return feeder.result()
@@ -77,3 +83,36 @@ def ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             while True:
                 waiting.get_nowait()
         wait([feeder], 0.3)  # a thread that is inside Arrow when Python exits aborts the process
+
+
+def hand_over(items: Iterable[T], consume: Callable[[Iterator[T]], R], depth: int) -> Future[R]:
+    """Pull the items in this thread, for `consume` to go through in another, at most `depth` items behind.
+
+    Returns once the last item is handed over. If either side fails before that, both stop and the error is raised.
+    """
+    waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()
+    room = threading.Semaphore(depth)
+    cancelled = threading.Event()
+
+    def handed_over() -> Iterator[T]:
+        while (entry := waiting.get()) is not None and not cancelled.is_set():
+            yield entry[0]
+            room.release()
+        if cancelled.is_set():
+            raise CancelledError
+
+    consumer = start(consume, handed_over())
+    try:
+        for item in items:
+            while not consumer.done() and not room.acquire(timeout=_TICK_SECONDS):
+                pass
+            if consumer.done():
+                consumer.result()
+            waiting.put((item,))
+    except BaseException:
+        cancelled.set()
+        waiting.put(None)
+        wait([consumer])
+        raise
+    waiting.put(None)
+    return consumer

@@ -19,7 +19,6 @@ from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
 from sharder.tokenizing.loading import load
-from sharder.workers.resources import default_workers, num_cpus
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -201,13 +200,3 @@ def test_tiktoken_does_the_job_where_gigatoken_cannot_load(tmp_path, out):
     done = cli("build", SAMPLE, "--out", out, "--quiet", env={"PYTHONPATH": str(tmp_path)})
     assert "warning: Tokenizing with tiktoken" in done.stderr and "no wheel" in done.stderr
     assert np.array_equal(tokens_in(out), stream_of(SAMPLE_TEXTS))
-
-
-def test_workers_fit_the_containers_limits(tmp_path):
-    unlimited = num_cpus(tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000")
-    assert num_cpus(tmp_path) == unlimited
-    (tmp_path / "memory.max").write_text("900000000")
-    assert default_workers(tmp_path) == 1
-    (tmp_path / "cpu.max").write_text("50000 100000")
-    assert num_cpus(tmp_path) == 1

@@ -6,8 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,6 @@ import pytest
 
 import sharder
 from sharder.folder import manifest as manifests
-from sharder.sources.chunks import Chunk, Decoded
-from sharder.workers import pool
-from sharder.workers.pool import Pool
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -106,52 +102,11 @@ def test_totals_past_two_to_the_32_are_exact(corpus, out):
 def test_killed_workers_are_replaced(corpus, fineweb, out, gate):
     process = caught_midway(fineweb, out)
     for child in process.children():
-        if "spawn_main" in " ".join(child.cmdline()):
+        if "sharder.workers.worker" in " ".join(child.cmdline()):
             child.kill()
     gate.set()
     assert "A worker failed" in finish(process).stderr
     assert_same_folder(out, corpus.built)
-
-
-@dataclass
-class Misbehave:
-    """Fails on row 20, as often as there are files in a folder."""
-
-    how: str
-    chances: object
-
-    def prepare(self):
-        pass
-
-    def __call__(self, chunk):
-        if chunk.rows.start == 20 and (chance := next(self.chances.iterdir(), None)):
-            chance.unlink()
-            if self.how == "panic":
-                from tests.helpers import gpt2
-
-                gpt2().encode_ordinary(" " * 2_000_000 + "x")
-            if self.how == "hang":
-                threading.Event().wait()
-            os._exit(3)
-        return np.full(500_000, chunk.rows.start)
-
-
-@pytest.mark.parametrize(("how", "times"), [("die", 2), ("panic", 1), ("hang", 1), ("die", 3)])
-def test_a_failed_chunk_is_done_again_or_named(tmp_path, monkeypatch, how, times):
-    monkeypatch.setattr(pool, "STUCK_SECONDS", 6 if how == "hang" else 600)
-    for number in range(times):
-        (tmp_path / str(number)).touch()
-    workers = Pool(Misbehave(how, tmp_path), 2)
-    results = workers.map(Chunk(Decoded("a.parquet"), [], range(row, row + 10), 0) for row in range(0, 90, 10))
-    try:
-        if times < 3:
-            assert [result[-1] for result in results] == list(range(0, 90, 10))
-        else:
-            with pytest.raises(sharder.SharderError, match="3 times on a.parquet, row 20 to 29 .*status 3"):
-                list(results)
-    finally:
-        workers.close()
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from sharder.building.writer import Draft, OnWrite, TokenStream, write_draft
 from sharder.folder import files
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Cursor, Source
-from sharder.sources.chunks import Chunk
+from sharder.sources.chunks import CHUNK_BYTES, Chunk
 from sharder.sources.feed import Feed, FileFeed, connected
 from sharder.tokenizing.cuts import Cutter
-from sharder.workers.pool import Pool
+from sharder.workers.pool import Pool, Task
 from sharder.workers.resources import default_workers
 
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
@@ -42,12 +42,16 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+def _as_task(chunk: Chunk) -> Task[Chunk]:
+    return Task(chunk.place(), chunk, weight=max(1, chunk.num_bytes() // CHUNK_BYTES))
+
+
 class LocalRunner:
     def __init__(self, feed: Feed, work: Tokenize, num_workers: int) -> None:
-        self._feed, self._pool = feed, Pool(work, num_workers)
+        self._feed, self._work, self._pool = feed, work.sent, Pool(num_workers)
 
     def summaries(self, chunks: list[Chunk]) -> list[Summary]:
-        return [tokens.summary for tokens in self._pool.map(self._feed.fetch(chunks))]
+        return [tokens.summary for tokens in self._pool.map(self._work, map(_as_task, self._feed.fetch(chunks)))]
 
     def drafts(self, job: Job) -> Generator[Draft, None, None]:
         def reported(chunks: Iterable[Tokens]) -> Iterator[Tokens]:
@@ -56,7 +60,7 @@ class LocalRunner:
                 yield tokens
 
         chunks = self._feed.fetch(self._feed.chunks(job.start, job.stop))
-        with closing(self._pool.map(chunks, self._feed.any_thread)) as tokenized:
+        with closing(self._pool.map(self._work, map(_as_task, chunks), self._feed.any_thread)) as tokenized:
             stream = TokenStream(reported(tokenized), job.start.token)
             for slot in job.slots:
                 if not stream.has_more():

@@ -1,7 +1,6 @@
 """The chunk function: decode a chunk, tokenize its documents, and say where each one came from."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, documents
 from sharder.tokenizing.engine import BATCH_BYTES, Engine, Ids
@@ -55,10 +53,8 @@ class Tokenize:
     tokenizer: Tokenizer
     reading: Reading
 
-    def prepare(self) -> None:
-        with suppress(SharderError):
-            _engine(self.tokenizer)
-        import sharder.sources.feed  # noqa: F401
+    def sent(self, _: bytes, chunk: Chunk) -> Tokens:
+        return self(chunk)
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _engine(self.tokenizer)

@@ -2,12 +2,11 @@
 
 import logging
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from sharder import units
+from sharder import launch, units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import budget, layout
 from sharder.folder import manifest as manifests
@@ -150,13 +149,8 @@ class Supply:
             )
         self._deaths += bool(self._builder and self._builder.returncode)
         with (self._folder / budget.LOG).open("ab") as output:
-            self._builder = subprocess.Popen(
-                [sys.executable, "-m", "sharder", "keep", self._folder],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=output,
-                # Out of reach of the terminal's Ctrl-C: other ranks may still need it.
-                process_group=None if sys.platform == "win32" else 0,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            nowhere = subprocess.DEVNULL
+            self._builder = launch.start_module(
+                "sharder", "keep", str(self._folder), stdin=nowhere, stdout=nowhere, stderr=output
             )
         return None

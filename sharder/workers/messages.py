@@ -1,44 +1,30 @@
-"""Objects through a pipe, without copying the arrays in them more than the kernel does."""
+"""What the pool and a worker say to each other: a Call, and then a Result or a Failure."""
 
-import mmap
-import os
-import pickle
-import sys
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-_LARGE_BYTES = 1 << 16
+from sharder.errors import SharderError
 
 
-def send(connection: Any, message: object) -> None:
-    large: list[memoryview] = []
+@dataclass(frozen=True)
+class Call:
+    """Asks for `function(shared, item)`. A function or shared value of None stands for that of the call before."""
 
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if sys.platform == "win32" or buffer.raw().nbytes < _LARGE_BYTES:  # a Windows pipe has no descriptor
-            return True
-        large.append(buffer.raw())
-        return False
-
-    rest = pickle.dumps(message, 5, buffer_callback=in_band)
-    small = rest if in_band(pickle.PickleBuffer(rest)) else None
-    connection.send_bytes(pickle.dumps((small, [len(view) for view in large])))
-    for view in large:
-        while view:
-            view = view[os.write(connection.fileno(), view) :]
+    function: Callable[..., object] | None
+    shared: bytes | None
+    item: object
 
 
-def _buffer(size: int) -> Any:
-    """A mapping goes back to the system when it is freed; the allocator would keep a block that large."""
-    return bytearray(size) if size < 1 << 24 else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+@dataclass(frozen=True)
+class Result:
+    value: object
 
 
-def receive(connection: Any) -> Any:
-    """Raises EOFError or OSError if the other end is gone."""
-    rest, sizes = pickle.loads(connection.recv_bytes())
-    large = [_buffer(size) for size in sizes]
-    for buffer in large:
-        view = memoryview(buffer)
-        while view:
-            if not (received := os.readv(connection.fileno(), [view])):
-                raise EOFError
-            view = view[received:]
-    return pickle.loads(rest or large.pop(), buffers=large)
+@dataclass(frozen=True)
+class Failure:
+    """The call raised an exception. Only sharder's own are sure to survive pickling, so others travel as text."""
+
+    summary: str
+    traceback: str
+    expected: SharderError | None
+    is_crash: bool  # a panic in Rust or a lack of memory, after which a fresh process may do better

@@ -2,38 +2,53 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_WORKER_BYTES = 400_000_000  # with its share of the data in flight
-_MOST_WORKERS = 16  # the one process that hashes and writes cannot keep up with more
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
+_PARENT_BYTES = 200_000_000
 
 
-def _cgroup_numbers(*names: str, root: Path) -> list[list[float]]:
-    """What the named files hold, for this process's control group and each above it. No limit is left out."""
+def default_workers(cgroup_root: Path = _CGROUP_ROOT) -> int:
+    fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // _WORKER_BYTES
+    return max(1, min(num_cpus(cgroup_root), fitting))
+
+
+def num_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup versions 2 and 1
+        limits += [math.ceil(quota / period) for quota, period in _cgroup_limits(cgroup_root, names)]
+    return min(limits)
+
+
+def _available_memory(cgroup_root: Path) -> int:
+    limits = [psutil.virtual_memory().available]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup versions 2 and 1
+        limits += [num_bytes for (num_bytes,) in _cgroup_limits(cgroup_root, [name])]
+    return min(limits)
+
+
+def _cgroup_limits(root: Path, names: list[str]) -> Iterator[list[int]]:
+    """The numbers in the named files, for each control group that has them. "max" and -1 mean no limit."""
+    for folder in _cgroup_folders(root):
+        try:
+            numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
+        except (OSError, ValueError):
+            continue
+        if numbers and min(numbers) > 0:
+            yield numbers
+
+
+def _cgroup_folders(root: Path) -> list[Path]:
+    """The root, this process's control group, and those between them."""
     folders = [root]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             if line.startswith("0::"):
-                folders += [root / each.relative_to("/") for each in (Path(line[3:]), *Path(line[3:]).parents)]
-    found = []
-    for folder in folders:
-        with suppress(OSError, ValueError):
-            numbers = [float(word) for name in names for word in (folder / name).read_text().split()]
-            found += [numbers] * (min(numbers) > 0)
-    return found
-
-
-def num_cpus(root: Path = Path("/sys/fs/cgroup")) -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = _cgroup_numbers("cpu.max", root=root)
-    quotas += _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us", root=root)
-    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
-
-
-def default_workers(root: Path = Path("/sys/fs/cgroup")) -> int:
-    limits = _cgroup_numbers("memory.max", root=root) + _cgroup_numbers("memory/memory.limit_in_bytes", root=root)
-    memory = min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
-    return max(1, min(num_cpus(root), int(memory // _WORKER_BYTES) - 1, _MOST_WORKERS))
+                own = Path(line.removeprefix("0::"))
+                folders += [root / group.relative_to("/") for group in (own, *own.parents)]
+    return folders

@@ -1,50 +1,83 @@
-"""What a worker process runs. It imports little, so that its settings come before numpy and Arrow load."""
+"""What a worker process runs: `python -m sharder.workers.worker MODULE...`, which are the modules to import first."""
 
+import gc
+import importlib
 import os
-import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import cast
 
 from sharder.errors import SharderError
-from sharder.workers import messages
+from sharder.workers.channel import PeerGoneError
+from sharder.workers.messages import Call, Failure, Result
+from sharder.workers.process import connect_to_parent
 
 
-def _forever(step: Callable[[], None]) -> None:
-    """Repeat a step in a thread. The pipe closes when the parent dies, however it dies, and that ends the process."""
+def serve(modules: list[str]) -> None:
+    """Answer each call in turn. Threads receive and send, so that the work goes on meanwhile."""
+    sys.setswitchinterval(0.0005)  # the default would leave a finished result waiting for 5 ms at each step
+    os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    channel = connect_to_parent()
+    calls: SimpleQueue[Call] = SimpleQueue()
+    answers: SimpleQueue[Result | Failure] = SimpleQueue()
+    _import_ahead(modules)
+    _repeat_in_thread(lambda: calls.put(cast(Call, channel.receive())))
+    _repeat_in_thread(lambda: channel.send(answers.get()))
+    function: Callable[..., object] | None = None
+    shared = b""
+    while True:
+        call = calls.get()
+        if call.function is not None:
+            function = call.function
+        if call.shared is not None:
+            shared = call.shared
+        assert function
+        answers.put(_answer(function, shared, call.item))
+        del call  # it can be large, and the wait for the next can be long
 
-    def run() -> None:
+
+def _import_ahead(modules: list[str]) -> None:
+    """Use the time before the first call. Imports make no garbage, and collecting would take a tenth of it."""
+    gc.disable()
+    for module in modules:
+        with suppress(Exception):  # a call that needs the module meets the same failure, and reports it
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def _repeat_in_thread(step: Callable[[], None]) -> None:
+    """The channel closes when the parent dies, however it dies, and that ends this process even in mid-call."""
+
+    def repeat() -> None:
         try:
             while True:
                 step()
+        except PeerGoneError:
+            pass
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=repeat, daemon=True).start()
 
 
-def serve(connection: Any) -> None:
-    """Answer each (work, decoder, chunk) with (result, error). None stands for the last work or decoder."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and then ends its workers
-    sys.setswitchinterval(0.0005)  # the default would leave a finished result waiting for 5 ms at each step
-    os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-    tasks: SimpleQueue[Any] = SimpleQueue()
-    answers: SimpleQueue[Any] = SimpleQueue()
-    _forever(lambda: tasks.put(messages.receive(connection)))
-    _forever(lambda: messages.send(connection, answers.get()))
-    work: Any = None
-    decoder = None
-    while True:
-        new_work, new_decoder, chunk = tasks.get()
-        work, decoder = new_work or work, new_decoder or decoder
-        try:
-            if chunk is None:
-                work.prepare()
-            else:
-                answers.put((work(chunk.decoded_by(decoder)), None))
-        except BaseException as error:  # a panic in Rust is no Exception
-            if chunk is not None:  # else the first chunk meets the same failure
-                answers.put((None, error if isinstance(error, SharderError) else f"{type(error).__name__}: {error}"))
-        del chunk  # not to be held while waiting
+def _answer(function: Callable[..., object], shared: bytes, item: object) -> Result | Failure:
+    try:
+        return Result(function(shared, item))
+    except BaseException as error:  # a panic in Rust is no Exception
+        return Failure(
+            summary=f"{type(error).__name__}: {error}",
+            traceback=traceback.format_exc(),
+            expected=error if isinstance(error, SharderError) else None,
+            is_crash=isinstance(error, MemoryError) or not isinstance(error, Exception),
+        )
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1:])

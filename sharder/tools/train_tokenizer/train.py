@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import regex
@@ -24,8 +24,8 @@ from sharder.tokenizing.tokenizer import GPT2_PATTERN, O200K_PATTERN, Tokenizer
 from sharder.tools.train_tokenizer import trainer
 from sharder.tools.train_tokenizer.sample import Sample
 from sharder.tools.train_tokenizer.saving import DELIMITER, tokenizer_files
-from sharder.workers import messages
-from sharder.workers.pool import ending, start_process
+from sharder.workers.channel import Channel, PeerGoneError
+from sharder.workers.process import Child
 from sharder.workers.resources import num_cpus
 
 log = logging.getLogger(__name__)
@@ -96,16 +96,13 @@ def _bytes_per_token(tokenizer: Tokenizer, texts: list[bytes]) -> float | None:
 
 
 def _learn(sample: Sample, num_tokens: int, pattern: str) -> list[bytes]:
-    process, connection = start_process(trainer.serve, num_tokens, pattern, num_cpus())
-    try:
-        clock = _Clock(psutil.Process(process.pid))
-        _count(sample, connection, clock)
-        return _merge(connection, clock)
-    except (EOFError, ConnectionError, psutil.NoSuchProcess):
-        raise SharderError(f"The trainer stopped ({ending(process)}). Try a smaller --max-bytes.") from None
-    finally:
-        process.kill()
-        process.join()
+    with closing(Child(trainer.__name__, str(num_tokens), pattern, str(num_cpus()))) as child:
+        try:
+            clock = _Clock(psutil.Process(child.pid))
+            _count(sample, child.channel, clock)
+            return _merge(child.channel, clock)
+        except (PeerGoneError, psutil.NoSuchProcess):
+            raise SharderError(f"The trainer stopped ({child.cause_of_death()}). Try a smaller --max-bytes.") from None
 
 
 class _Clock:
@@ -126,7 +123,7 @@ class _Clock:
             log.info("After %s: %s; %s.", units.duration(self.elapsed()), doing, whole)
 
 
-def _count(sample: Sample, connection: Any, clock: _Clock) -> None:
+def _count(sample: Sample, channel: Channel, clock: _Clock) -> None:
     # The figures travel with their batch, since the sample is read ahead.
     batches = (
         (batch, sample.share, sample.num_bytes, sample.expected_bytes, sample.expected_distinct_bytes)
@@ -134,7 +131,7 @@ def _count(sample: Sample, connection: Any, clock: _Clock) -> None:
     )
     with progress.bar("counting words", None, "B", smoothing=0.05) as bar, closing(threads.ahead(batches, 6)) as ready:
         for batch, share, num_bytes, expected_bytes, distinct_bytes in ready:
-            messages.send(connection, batch)
+            channel.send(batch)
             bar.total = max(num_bytes, expected_bytes)
             bar.update(num_bytes - bar.n)
             clock.merging = _MERGING_COST * distinct_bytes * sum(clock.trainer.cpu_times()[:2]) / max(1, num_bytes)
@@ -144,24 +141,27 @@ def _count(sample: Sample, connection: Any, clock: _Clock) -> None:
         progress.finish(bar, sample.num_bytes)
     if not sample.num_bytes:
         raise SharderError("The source gave no text to train on. Check it, --column, --where and --max-bytes.")
-    messages.send(connection, None)
+    channel.send(None)
 
 
-def _merge(connection: Any, clock: _Clock) -> list[bytes]:
-    began, answer = clock.elapsed(), None
+def _merge(channel: Channel, clock: _Clock) -> list[bytes]:
+    began = clock.elapsed()
+    answer: object = None
     with progress.bar(
         "merging", 100, "", bar_format="{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]", smoothing=0
     ) as bar:
+
+        def show_waiting() -> None:
+            if answer is None:
+                seconds_left = max(began + clock.merging - clock.elapsed(), clock.elapsed() - began)
+                clock.show(bar, "counting pairs", seconds_left)
+            bar.refresh()
+
         while True:
-            while not connection.poll(0.2):
-                if answer is None:
-                    clock.show(
-                        bar, "counting pairs", max(began + clock.merging - clock.elapsed(), clock.elapsed() - began)
-                    )
-                bar.refresh()
-            if not isinstance(answer := messages.receive(connection), int):
+            answer = threads.result(threads.start(channel.receive), show_waiting)
+            if not isinstance(answer, int):
                 progress.finish(bar, 100)
-                return list(answer)
+                return cast(list[bytes], answer)
             done = 0.2 + 0.8 * (answer / 100) ** 0.25  # the first merges touch the most words
             clock.show(bar, f"made {answer}% of the merges", (clock.elapsed() - began) * (1 / done - 1))
             bar.update(100 * done - bar.n)

@@ -3,44 +3,47 @@
 import logging
 import os
 import re
-import signal
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
-from sharder.workers import messages
+from sharder.workers.channel import Channel, PeerGoneError
+from sharder.workers.process import connect_to_parent
 
 
 class _Report(logging.Handler):
     """rustbpe tells of its progress only by logging."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._connection = connection
+        self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
         if percent := re.match(r"Progress: (\d+)%", record.getMessage()):
             try:
-                messages.send(self._connection, int(percent[1]))
-            except OSError:  # the parent is gone
+                self._channel.send(int(percent[1]))
+            except PeerGoneError:
                 os._exit(1)
 
 
-def serve(connection: Any, vocab_size: int, pattern: str, num_threads: int) -> None:
+def serve(vocab_size: int, pattern: str, num_threads: int) -> None:
     """Receive batches of text until None. Send the percent of merges done, and at last the tokens in order."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    channel = connect_to_parent()
     os.environ.setdefault("RAYON_NUM_THREADS", str(num_threads))
-    logging.basicConfig(level=logging.INFO, handlers=[_Report(connection)])
+    logging.basicConfig(level=logging.INFO, handlers=[_Report(channel)])
     import rustbpe
 
     def texts() -> Iterator[str]:
         try:
-            while (batch := messages.receive(connection)) is not None:
-                yield from map(bytes.decode, batch)
-        except (EOFError, OSError):
+            while (batch := channel.receive()) is not None:
+                yield from map(bytes.decode, cast(list[bytes], batch))
+        except PeerGoneError:
             os._exit(1)
 
     trainer = rustbpe.Tokenizer()
     trainer.train_from_iterator(texts(), vocab_size, buffer_size=4096, pattern=pattern)
-    messages.send(
-        connection, [bytes(token) for token, _ in sorted(trainer.get_mergeable_ranks(), key=lambda each: each[1])]
-    )
+    channel.send([bytes(token) for token, _ in sorted(trainer.get_mergeable_ranks(), key=lambda each: each[1])])
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -55,6 +55,13 @@ def stream_of(texts):
     return np.array([each for text in texts for each in (EOT, *gpt2().encode_ordinary(text))], np.uint16)
 
 
+def ids_by(engine, texts):
+    """Each text's ids from one of sharder's engines, without its delimiter."""
+    encoded = engine.encode([text.encode() for text in texts])
+    ids, starts = encoded.ids.tolist(), encoded.starts.tolist()
+    return [ids[start + 1 : end] for start, end in zip(starts, [*starts[1:], len(ids)], strict=True)]
+
+
 def make_texts(count, seed=0, words=200):
     rng, vocabulary = random.Random(seed), " ".join(SAMPLE_TEXTS).split(" ")
     return [" ".join(rng.choices(vocabulary, k=rng.randint(1, 2 * words))) for _ in range(count)]

@@ -24,7 +24,7 @@ from sharder.tokenizing.tokenizer import (
     byte_alphabet,
     dump_ranks,
 )
-from tests.helpers import gpt2
+from tests.helpers import gpt2, ids_by
 
 # Any byte merges with these neighbours unless the pattern splits them, so the ids show every split. A real
 # vocabulary hides most.
@@ -69,8 +69,8 @@ def assert_agrees_everywhere(tokenizer, reference, surroundings, points):
     texts = [surroundings.replace("#", chr(point)) for point in points if not 0xD800 <= point < 0xE000]
     for at in range(0, len(texts), 20_000):
         batch = texts[at : at + 20_000]
-        for text, ids in zip(batch, engine.encode([text.encode() for text in batch]), strict=True):
-            assert ids.tolist() == reference(text), ascii(text)
+        for text, ids in zip(batch, ids_by(engine, batch), strict=True):
+            assert ids == reference(text), ascii(text)
 
 
 def test_every_code_point_under_gpt2():
@@ -100,16 +100,30 @@ def parts(request):
 @given(texts=st.lists(TRICKY, min_size=10, max_size=10))
 def test_the_engine_cuts_and_long_runs_keep_tiktokens_ids(parts, texts):
     reference, engine, guarded, cutter = parts
+    assert ids_by(engine, texts) == list(map(reference, texts))
     for text in texts:
-        assert engine.encode([text.encode()])[0].tolist() == reference(text)
         assert guarded.encode(text) == reference(text)
         assert [each for part in cutter.parts(text.encode(), 7) for each in reference(part.decode())] == reference(text)
+
+
+@pytest.mark.parametrize("pattern", [None, O200K_PATTERN], ids=["byte-level with NFC", "o200k"])
+def test_neighbours_in_a_batch_leave_each_other_alone_under_tokenizers(pattern):
+    """They are joined with a marker, which nothing may merge or compose with, and which a text may itself hold."""
+    tokenizer, edges = revealing_json(pattern), ["", " ", "\n", "a", "1", "'", "s", "\u0301", "\u1161", engines._MARKER]
+    texts = [text for last in edges for first in edges for text in (f"e{last}", last, first, f"{first}e")]
+    engine = Engine(tokenizer)
+    assert not engine.objection and ids_by(engine, texts) == list(map(load_reference(tokenizer).encode, texts))
+
+
+def test_a_delimiter_that_is_an_ordinary_token_is_no_documents_start():
+    encoded = Engine(load("gpt2", delimiter="\n")).encode([b"a\nb", b"", b"\n"])
+    assert (encoded.ids.tolist(), encoded.starts.tolist()) == ([198, 64, 198, 65, 198, 198, 198], [0, 4, 5])
 
 
 def test_long_runs_do_not_make_the_reference_panic(parts):
     encode = Tiktoken(parts[1]._tokenizer).encode
     for text in ("x" + " " * 1_500_000 + "y", "x\n" + " " * 1_500_000):
-        assert encode(text) == parts[1].encode([text.encode()])[0].tolist()
+        assert encode(text) == ids_by(parts[1], [text])[0]
 
 
 def test_a_spot_check_catches_a_wrong_engine():
@@ -125,7 +139,7 @@ def test_the_word_cache_is_dropped_when_it_grows(monkeypatch):
     first = engine._fast
     for _ in range(40):
         text = "".join(rng.choices(string.ascii_lowercase + "   ", k=900_000))
-        ids = engine.encode([text.encode()])[0]
+        ids = ids_by(engine, [text])[0]
         if engine._fast is not first:
             break
-    assert engine._fast is not first and ids.tolist() == gpt2().encode_ordinary(text)
+    assert engine._fast is not first and ids == gpt2().encode_ordinary(text)

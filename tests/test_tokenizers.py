@@ -12,7 +12,17 @@ from huggingface_hub import hf_hub_download
 import sharder
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.loading import load
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, make_texts, manifest_of, tokens_in, write_jsonl
+from tests.helpers import (
+    SAMPLE,
+    SAMPLE_TEXTS,
+    cli,
+    ids_by,
+    library_encoder,
+    make_texts,
+    manifest_of,
+    tokens_in,
+    write_jsonl,
+)
 
 PYTHIA, T5, XLM = "EleutherAI/pythia-70m", "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
 TEXTS = [*make_texts(60, seed=3), "", "a    b\n\n\n         c", "cafe\u0301 \u088f's a\u0345\u07fd", "x" * 3000]
@@ -65,16 +75,14 @@ def test_the_reference_runs_where_gigatoken_is_not_known_to_agree(tmp_path, chan
     path = edited(tmp_path, change)
     engine = Engine(load(str(path), "0"))
     assert engine.objection and not engine.broken
-    assert [ids.tolist() for ids in engine.encode([text.encode() for text in TEXTS])] == list(
-        map(library_encoder(path), TEXTS)
-    )
+    assert ids_by(engine, TEXTS) == list(map(library_encoder(path), TEXTS))
 
 
 @pytest.mark.parametrize("repo", [PYTHIA, T5])
 def test_a_long_document_is_cut_without_changing_its_ids(repo):
     text = "  ".join(make_texts(1100, seed=4))
     assert len(text) > 1_000_000
-    assert Engine(load(repo)).encode([text.encode()])[0].tolist() == library_encoder(tokenizer_file(repo))(text)
+    assert ids_by(Engine(load(repo)), [text])[0] == library_encoder(tokenizer_file(repo))(text)
 
 
 def test_a_local_tokenizer_offline_with_truncation_and_padding_ignored(tmp_path, out):
@@ -124,4 +132,4 @@ def test_tiktoken_names_come_from_tiktoken(monkeypatch):
         tokenizer = load(name)
         engine = Engine(tokenizer)
         assert (tokenizer.delimiter, tokenizer.dtype, engine.objection) == (delimiter, "uint32", None)
-        assert engine.encode([b"abc"])[0].tolist() == [256, 99]
+        assert ids_by(engine, ["abc"]) == [[256, 99]]

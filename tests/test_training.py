@@ -16,7 +16,7 @@ from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import O200K_PATTERN
 from sharder.tools.train_tokenizer import sample as samples
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, patched, tokens_in, write_parquet
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, ids_by, library_encoder, patched, tokens_in, write_parquet
 
 pytest.importorskip("rustbpe")
 
@@ -53,7 +53,7 @@ def test_transformers_loads_it(trained):
     assert (len(theirs), theirs.pad_token_id, theirs("[INST]").input_ids) == (1200, 1198, [1199])
     for text in SAMPLE_TEXTS[:14]:
         ids = theirs(text).input_ids
-        assert ids == ours.encode([text.encode()])[0].tolist() and theirs.decode(ids) == text
+        assert ids == ids_by(ours, [text])[0] and theirs.decode(ids) == text
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def codec(trained):
 
 @given(text=st.text() | st.just("a <pad> b\x00 ."))
 def test_any_text_decodes_back_to_itself_with_tokenizers(codec, text):
-    assert codec[1].decode(codec[0].encode([text.encode()])[0].tolist()) == text
+    assert codec[1].decode(ids_by(codec[0], [text])[0]) == text
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, documents
-from sharder.tokenizing.engine import BATCH_BYTES, Engine, Ids
+from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
 
 
@@ -58,34 +58,24 @@ class Tokenize:
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _engine(self.tokenizer)
-        dtype = np.dtype(self.tokenizer.dtype).newbyteorder("<")
-        delimiter = np.array([] if chunk.continued else [self.tokenizer.delimiter], dtype)
         rows: list[int] = []
-        lengths: list[int] = [0]
-        parts: list[NDArray[Any]] = []
+        parts: list[Encoded] = []
         skipped = defaultdict(list)
         batch: list[bytes] = []
         num_bytes = 0
-
-        def flush() -> None:
-            pieces: list[Ids] = [delimiter] * (2 * len(batch))
-            pieces[1::2] = engine.encode(batch)
-            lengths.extend(map(len, pieces[1::2]))
-            batch.clear()
-            parts.append(np.concatenate(pieces or [delimiter[:0]], dtype=dtype, casting="unsafe"))
-
         for row, text in documents(chunk, self.reading):
             if isinstance(text, str):
                 skipped[text].append(len(rows))
                 continue
             rows.append(row)
             batch.append(text)
-            if (num_bytes := num_bytes + len(text) + 16) >= BATCH_BYTES:
-                flush()
-                num_bytes = 0
-        if batch or not parts:
-            flush()
-        bounds = np.cumsum(lengths) + len(delimiter) * np.arange(len(lengths))
+            num_bytes += len(text) + 16
+            if num_bytes >= BATCH_BYTES:
+                parts.append(engine.encode(batch))
+                batch, num_bytes = [], 0
+        encoded = concatenate([*parts, engine.encode(batch)])
+        ids = encoded.ids[1:] if chunk.continued else encoded.ids
+        bounds = np.append(encoded.starts, len(ids))
         begun = 0 if chunk.continued else len(rows)
         summary = Summary(
             int(bounds[-1]), begun, chunk.file, chunk.stored_offset, engine.libraries, engine.objection, engine.broken
@@ -94,5 +84,4 @@ class Tokenize:
             chunk.file, chunk.rows.start, 0, chunk.byte_offset, chunk.rows.start if chunk.byte_offset else 0
         )
         gaps = {reason: bounds[before] for reason, before in skipped.items()}
-        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Tokens(ids, bounds[:begun], np.array(rows[:begun], np.int64), gaps, origin, summary)

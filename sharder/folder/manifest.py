@@ -17,6 +17,9 @@ VERSION = 1
 NAME = "manifest.json"
 JOURNAL = f"{files.PRIVATE}/journal"
 
+# In `error`, these words say that a spot check has caught the fast tokenizer giving wrong ids.
+DISTRUST = "so the shards of this run cannot be trusted"
+
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Format = Literal["npy", "llmc", "raw"]

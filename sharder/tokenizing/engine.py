@@ -6,49 +6,167 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
+from sharder.folder.manifest import DISTRUST
 from sharder.tokenizing import agreement
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import SCHEMES, Tokenizer
 
-Ids = NDArray[Any]
+if TYPE_CHECKING:
+    from gigatoken.gigatoken_rs import BPETokenizer
 
-BATCH_BYTES = 1_000_000  # how much text to pass at once
-_PART_BYTES = 1_000_000
+Ids = NDArray[np.unsignedinteger]
+
+BATCH_BYTES = 500_000  # how much text to pass at once
+_LONG_BYTES = 1_000_000  # a longer text is encoded in parts
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
 _CACHE_BYTES = 96_000_000
 
+# One call for a batch takes a tenth less time than a call for each text. So texts are joined with this marker, which
+# gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker
+# is a risky character (see agreement.py), so a text that holds it goes to the reference.
+_MARKER = "\U0001ffff"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Documents as they stand in the token stream: each one's delimiter, and then its tokens."""
+
+    ids: Ids
+    starts: NDArray[np.int64]  # the offset of each delimiter
+
+
+def concatenate(parts: Sequence[Encoded]) -> Encoded:
+    if len(parts) == 1:
+        return parts[0]
+    offsets = accumulate((len(part.ids) for part in parts), initial=0)
+    starts = [part.starts + offset for part, offset in zip(parts, offsets, strict=False)]
+    return Encoded(np.concatenate([part.ids for part in parts]), np.concatenate(starts))
+
 
 class Engine:
+    """Encodes text with gigatoken where that is known to be exact, and with the reference library elsewhere."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._reference = tokenizer, load_reference(tokenizer)
+        self._tokenizer = tokenizer
+        self._dtype = np.dtype(tokenizer.dtype).newbyteorder("<")
+        self._marker_id = tokenizer.vocab_size
+        self._reference = load_reference(tokenizer)
         self._cutter = Cutter(tokenizer, self._reference)
-        self._fast: Any = None
-        self._process = psutil.Process()
-        self._num_bytes = self._next_check = 0
+        self._fast: BPETokenizer | None = None
+        self._bytes_encoded = 0
+        self._next_check = 0
         self.broken = False  # gigatoken should have run, and cannot be loaded
         self.objection = self._start_fast()  # why the reference does all the work
+        self._process = psutil.Process()
         self._start_bytes = self._process.memory_info().rss
         self._reload_above = self._start_bytes + _CACHE_BYTES
+
+    def encode(self, texts: Sequence[bytes]) -> Encoded:
+        """About BATCH_BYTES of valid UTF-8 texts, as documents."""
+        if not texts:
+            return Encoded(np.empty(0, self._dtype), np.empty(0, np.int64))
+        apart = self._texts_to_encode_apart(texts)
+        if not apart:
+            return self._encode_together(texts)
+        parts: list[Encoded] = []
+        for is_apart, numbers in groupby(range(len(texts)), apart.__contains__):
+            if is_apart:
+                parts += [self._encode_apart(texts[number]) for number in numbers]
+            else:
+                parts.append(self._encode_together([texts[number] for number in numbers]))
+        return concatenate(parts)
+
+    def _texts_to_encode_apart(self, texts: Sequence[bytes]) -> set[int]:
+        if not self._fast:
+            return set(range(len(texts)))
+        long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
+        if long:  # looking for risky characters takes memory, so a long text is searched a part at a time
+            texts = [b"" if number in long else text for number, text in enumerate(texts)]
+        return long | agreement.risky_texts(texts, self.libraries[-1])
+
+    def _encode_together(self, texts: Sequence[bytes]) -> Encoded:
+        encoded = self._encode_joined(texts)
+        if len(encoded.starts) != len(texts):
+            raise self._disagreement(texts[0].decode())
+        self._watch(texts)
+        return encoded
+
+    def _encode_joined(self, texts: Sequence[bytes]) -> Encoded:
+        assert self._fast
+        marked = self._fast.encode(_MARKER.encode().join([b"", *texts]))
+        starts = np.flatnonzero(marked == self._marker_id)
+        ids = marked.astype(self._dtype)
+        ids[starts] = self._tokenizer.delimiter
+        return Encoded(ids, starts)
+
+    def _encode_apart(self, text: bytes) -> Encoded:
+        """A long text, or one for the reference."""
+        if len(text) > _LONG_BYTES:
+            parts = [self._encode_part(part) for part in self._cutter.parts(text, _LONG_BYTES // 2)]
+        else:
+            parts = [self._encode_by_reference(text)]
+        delimiter = np.array([self._tokenizer.delimiter], self._dtype)
+        return Encoded(np.concatenate([delimiter, *parts]), np.zeros(1, np.int64))
+
+    def _encode_by_reference(self, text: bytes) -> Ids:
+        return np.array(self._reference.encode(text.decode()), self._dtype)
+
+    def _encode_part(self, text: bytes) -> Ids:
+        if not self._fast or agreement.risky_texts([text], self.libraries[-1]):
+            return self._encode_by_reference(text)
+        if len(text) <= _LONG_BYTES:
+            ids = self._fast.encode(text)
+        else:
+            # One endless word takes many seconds. This call frees the GIL, so that a worker still notices when its
+            # parent is gone.
+            ids = np.asarray(self._fast.encode_batch([text], parallel=False)[0])
+        self._watch([text])
+        return ids.astype(self._dtype)
+
+    def _watch(self, texts: Sequence[bytes]) -> None:
+        """After gigatoken has encoded these: every few megabytes, check its ids and its memory."""
+        self._bytes_encoded += sum(map(len, texts))
+        if self._bytes_encoded < self._next_check:
+            return
+        self._next_check = self._bytes_encoded + _CHECK_EVERY_BYTES
+        sample = texts[self._bytes_encoded % len(texts)][:_CHECK_BYTES].decode(errors="ignore")
+        if not agreement.is_risky(sample.encode()) and not self._agrees_on([sample, sample[:20]]):
+            raise self._disagreement(sample)
+        if self._process.memory_info().rss > self._reload_above:
+            self._drop_word_cache()
+
+    def _agrees_on(self, texts: Sequence[str]) -> bool:
+        expected = [each for text in texts for each in (self._tokenizer.delimiter, *self._reference.encode(text))]
+        return bool(self._encode_joined([text.encode() for text in texts]).ids.tolist() == expected)
+
+    def _disagreement(self, text: str) -> SharderError:
+        return SharderError(
+            f"{' and '.join(self.libraries)} disagree on the text {text[:60]!r}, {DISTRUST}. "
+            "Build into a new folder with SHARDER_ENGINE=reference, and please report this."
+        )
 
     @cached_property
     def libraries(self) -> list[str]:
         """With their versions; the first does the work."""
-        reference = self._reference.library
-        return [f"{name} {version(name)}" for name in (["gigatoken", reference] if self._fast else [reference])]
+        names = ["gigatoken", self._reference.library] if self._fast else [self._reference.library]
+        return [f"{name} {version(name)}" for name in names]
 
     def _start_fast(self) -> str | None:
+        """Load gigatoken, or return the reason not to."""
         if os.environ.get("SHARDER_ENGINE") == "reference":
             return "SHARDER_ENGINE asks for it"
         settings = None if self._tokenizer.pattern else self._tokenizer.settings()
@@ -56,73 +174,40 @@ class Engine:
             return "it splits text in its own way"
         if settings and (objection := agreement.objection(settings)):
             return objection
-        probe = agreement.probe_text(settings)
-        expected = self._reference.encode(probe)
         try:
-            fast = self._load_fast(settings)
+            self._fast = self._load_fast()
         except Exception as error:
             self.broken = isinstance(error, ImportError) or self._tokenizer.name == "gpt2"
             return f"gigatoken cannot load: {str(error).partition(chr(10))[0]:.100}"
-        if fast.encode(probe).tolist() != expected:
+        # The second text would merge with the probe's last spaces, were it not for the marker.
+        if not self._agrees_on([agreement.probe_text(settings), " a", ""]):
+            self._fast = None
             return "gigatoken gave other ids on a probe"
-        self._fast = fast
         return None
 
-    def _load_fast(self, settings: dict[str, Any] | None = None) -> Any:
+    def _load_fast(self) -> "BPETokenizer":
         import gigatoken
 
         if self._tokenizer.pattern is None:
-            settings = settings or self._tokenizer.settings()
-            settings["added_tokens"] = [token for token in settings["added_tokens"] if not token.get("special")]
-            return gigatoken.Tokenizer.from_json(json.dumps(settings)).backend
+            settings = self._tokenizer.settings()
+            flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+            ordinary = [token for token in settings["added_tokens"] if not token.get("special")]
+            settings["added_tokens"] = [*ordinary, {"id": self._marker_id, "content": _MARKER} | flags]
+            return cast("BPETokenizer", gigatoken.Tokenizer.from_json(json.dumps(settings)).backend)
         scheme = SCHEMES[self._tokenizer.pattern]
+
+        def from_ranks(path: str | Path) -> "BPETokenizer":
+            loaded = gigatoken.Tokenizer.from_tiktoken(path, scheme, {_MARKER: self._marker_id})
+            return cast("BPETokenizer", loaded.backend)
+
         if not Path("/dev/fd").is_dir():
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "ranks").write_bytes(self._tokenizer.data)
-                return gigatoken.Tokenizer.from_tiktoken(Path(folder, "ranks"), scheme).backend
+                return from_ranks(Path(folder, "ranks"))
         with tempfile.TemporaryFile() as file:  # it wants a path; a file without a name cannot be left behind
             file.write(self._tokenizer.data)
             file.seek(0)
-            return gigatoken.Tokenizer.from_tiktoken(f"/dev/fd/{file.fileno()}", scheme).backend
-
-    def encode(self, texts: Sequence[bytes]) -> list[Ids]:
-        """The ids of each of about BATCH_BYTES of valid UTF-8 texts."""
-        if max(map(len, texts), default=0) <= _PART_BYTES:
-            return self._encode(texts)
-        parts = (self._cutter.parts(text, _PART_BYTES // 2) for text in texts)
-        return [
-            np.concatenate([self._encode([part])[0].astype(self._tokenizer.dtype) for part in each]) for each in parts
-        ]
-
-    def _encode(self, texts: Sequence[bytes]) -> list[Ids]:
-        if not self._fast or not texts:
-            return [self._slowly(text) for text in texts]
-        risky = agreement.risky_texts(texts, self.libraries[-1])
-        encode = self._fast.encode if len(texts[0]) <= _PART_BYTES else self._encode_releasing_the_gil
-        encoded = [self._slowly(text) if number in risky else encode(text) for number, text in enumerate(texts)]
-        self._num_bytes += sum(map(len, texts))
-        if self._num_bytes >= self._next_check:
-            self._next_check = self._num_bytes + _CHECK_EVERY_BYTES
-            self._spot_check(texts[self._num_bytes % len(texts)])
-            if self._process.memory_info().rss > self._reload_above:
-                self._drop_word_cache()
-        return encoded
-
-    def _encode_releasing_the_gil(self, text: bytes) -> Ids:
-        """One endless word takes many seconds, during which a worker must still notice that its parent is gone."""
-        return np.asarray(self._fast.encode_batch([text], parallel=False)[0])
-
-    def _slowly(self, text: bytes) -> Ids:
-        return np.array(self._reference.encode(text.decode()), np.uint32)
-
-    def _spot_check(self, text: bytes) -> None:
-        sample = text[:_CHECK_BYTES].decode(errors="ignore")
-        if agreement.is_risky(sample.encode()) or self._fast.encode(sample).tolist() == self._reference.encode(sample):
-            return
-        raise SharderError(
-            f"{' and '.join(self.libraries)} disagree on the text {sample[:60]!r}, so the shards of this run cannot "
-            "be trusted. Build into a new folder with SHARDER_ENGINE=reference, and please report this."
-        )
+            return from_ranks(f"/dev/fd/{file.fileno()}")
 
     def _drop_word_cache(self) -> None:
         """gigatoken remembers every word that it has seen, at up to ten times the size of the text."""

@@ -92,7 +92,10 @@ def train(
 
 
 def _bytes_per_token(tokenizer: Tokenizer, texts: list[bytes]) -> float | None:
-    return sum(map(len, texts)) / sum(map(len, Engine(tokenizer).encode(texts))) if texts else None
+    if not texts:
+        return None
+    num_tokens = len(Engine(tokenizer).encode(texts).ids) - len(texts)  # without the delimiters
+    return sum(map(len, texts)) / num_tokens
 
 
 def _learn(sample: Sample, num_tokens: int, pattern: str) -> list[bytes]:

@@ -11,8 +11,7 @@ import psutil
 from measuring import judge
 
 import sharder
-from sharder.folder import manifest as manifests
-from sharder.folder import npy
+from sharder.folder import manifests, npy
 from sharder.folder.manifest import Manifest, Shard
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000

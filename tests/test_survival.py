@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import sharder
-from sharder.folder import manifest as manifests
+from sharder.folder import journal, manifests
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -63,7 +63,7 @@ def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
 
 def killed_before_recording(number):
     return patched(
-        "import os, sharder.folder.manifest as m; record = m.Recorder.record\n"
+        "import os, sharder.folder.manifests as m; record = m.Recorder.record\n"
         f"m.Recorder.record = lambda self, n, shard: os._exit(9) if n == {number} else record(self, n, shard)"
     )
 
@@ -80,8 +80,8 @@ def test_the_journal_keeps_every_one_of_many_small_shards(tmp_path, out):
     build = ["build", SAMPLE, "--shard-size", 4, "--val-tokens", 4, "--out"]
     cli(*build, out, command=killed_before_recording(300), status=9)
     assert len(manifests.load(out).shards) == 300
-    with (out / manifests.JOURNAL).open("ab") as journal:
-        journal.write(b'{"generation": 1, "num')
+    with (out / journal.NAME).open("ab") as file:
+        file.write(b'{"generation": 1, "num')
     cli(*build, out)
     cli(*build, tmp_path / "whole")
     assert_same_folder(out, tmp_path / "whole")

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder.cli.folders import info
-from sharder.folder import layout, published
-from sharder.folder import manifest as manifests
+from sharder.folder import layout, manifests, published
 from sharder.folder.recipe import SourceFile
 from sharder.tools.verify import find_problems
 from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, contents, manifest_of, write_jsonl

@@ -15,14 +15,13 @@ from sharder.building.request import Request, check_same_recipe
 from sharder.building.runner import Runner, working, working_on_ray
 from sharder.building.tokens import Tokenize
 from sharder.errors import DamagedError, SharderError, UsageError, missing_extra
-from sharder.folder import budget, files, index, layout, llmc, published
-from sharder.folder import manifest as manifests
+from sharder.folder import budget, files, index, layout, llmc, manifests, published, tokenizer_copy
 from sharder.folder.lock import BusyError, holder, locked
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Recipe, Source
 from sharder.sources.feed import Feed
 from sharder.tokenizing import loading
-from sharder.tokenizing.tokenizer import Tokenizer, kept_in
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def run(request: Request, wait: bool) -> Outcome:
         if request.options.dry_run:
             return _build(request, manifest)
         try:
-            with files.disk_errors(folder), locked(folder):
+            with files.explaining_disk_errors(folder), locked(folder):
                 if _existing(request) == manifest:  # else another process got there first
                     _check_no_foreign_shards(folder, manifest)
                     return _build(request, manifest)
@@ -80,7 +79,9 @@ def _existing(request: Request) -> Manifest | None:
 def _check_no_foreign_shards(folder: Path, manifest: Manifest | None) -> None:
     unrecorded = manifest and layout.slot(manifest, len(manifest.shards)).file  # a kill can leave this one
     shards = [
-        name for name in layout.strays(folder, manifest) if name.endswith((".npy", ".bin")) and name != unrecorded
+        name
+        for name in layout.strays(layout.entry_names(folder), manifest)
+        if name.endswith((".npy", ".bin")) and name != unrecorded
     ]
     if shards:
         raise SharderError(
@@ -107,7 +108,7 @@ def _is_done(request: Request, manifest: Manifest) -> bool:
     max_shards, max_disk = request.options.max_shards, request.options.max_disk
     if max_disk:
         enough = manifest.max_shards == max_shards and (
-            manifest.ended or len(manifest.shards) >= _first_shards(manifest)
+            manifest.is_finished or len(manifest.shards) >= _first_shards(manifest)
         )
     else:
         stopped = manifest.status == "stopped" and max_shards is not None and len(manifest.shards) >= max_shards
@@ -125,7 +126,7 @@ def _inputs(request: Request, manifest: Manifest | None) -> tuple[Source, Tokeni
     if manifest and manifest.recipe:
         source = manifest.recipe.source if source.kind == "hub" else source  # the pinned revision; moved local files
         if manifest.shards:
-            return source, kept_in(request.folder, manifest)
+            return source, load_folder_tokenizer(request.folder, manifest)
     elif source.kind == "hub":
         from sharder.sources import hub
 
@@ -153,15 +154,10 @@ def _new_manifest(request: Request, tokenizer: Tokenizer, feed: Feed, runner: Ru
 
 def _keep_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> None:
     record = tokenizer.record()
-    abandoned = manifests.load(folder).tokenizer if manifests.exists(folder) else None
-    if abandoned and abandoned != record:
-        files.check_ours(folder / abandoned.file, abandoned.sha256)
-        (folder / abandoned.file).unlink(missing_ok=True)
-    files.check_ours(folder / record.file, record.sha256)
+    tokenizer_copy.check_place(folder, record)
     manifest.tokenizer, manifest.vocab_size, manifest.delimiter = record, tokenizer.vocab_size, tokenizer.delimiter
-    manifests.save(folder, manifest)  # first, so that the copy is never there without a record of whose it is
-    with files.writing(folder, record.file) as file:
-        file.write(tokenizer.data)
+    manifests.save(folder, manifest)
+    tokenizer_copy.keep(folder, record, tokenizer.data)
 
 
 def _working(request: Request, source: Source, work: Tokenize) -> AbstractContextManager[tuple[Feed, Runner]]:
@@ -179,7 +175,9 @@ def _build(request: Request, manifest: Manifest | None) -> Outcome:
         assert manifest.recipe
         manifest.recipe = replace(manifest.recipe, source=source, reading=reading)
         manifest.max_shards, manifest.max_disk, manifest.workers = options.max_shards, options.max_disk, options.workers
-        if options.max_disk and options.max_disk < (least := budget.smallest(manifest, len(tokenizer.data))):
+        if options.max_disk and options.max_disk < (
+            least := budget.smallest(manifest, len(tokenizer.data), manifest.max_shards)
+        ):
             raise UsageError(
                 f"--max-disk {units.size(options.max_disk)} cannot hold validation and two training shards. "
                 f"The smallest that works is --max-disk {units.size_at_least(least)}; or choose a smaller --shard-size."
@@ -222,7 +220,7 @@ def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:
     if manifest.format == "llmc" and not manifest.max_disk:
         for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):
             log.warning("%s", warning)
-    if strays := layout.strays(folder, manifest):
+    if strays := layout.strays(layout.entry_names(folder), manifest):
         log.warning("A trainer would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
     if (comparison := published.compare(manifest)) and comparison.different:
         log.warning("%s", comparison)

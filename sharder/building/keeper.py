@@ -15,11 +15,11 @@ from sharder.building.pipeline import Pipeline, marked_as_building, source_again
 from sharder.building.runner import working
 from sharder.building.tokens import Tokenize
 from sharder.errors import SharderError
-from sharder.folder import budget, files, index, layout
-from sharder.folder import manifest as manifests
-from sharder.folder.budget import Needs, live_needs, shard_cost
+from sharder.folder import budget, files, index, layout, manifests
+from sharder.folder.budget import shard_cost
 from sharder.folder.layout import Slot
-from sharder.tokenizing.tokenizer import kept_in
+from sharder.folder.leases import Needs, live_needs
+from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
 _POLL_SECONDS = 0.05
 
@@ -37,7 +37,6 @@ class Keeper:
         self._new_cost = shard_cost(self._manifest, self._manifest.shard_size)
         self._run: Generator[int, None, None] | None = None  # left open, so that the next shard costs no fresh start
         self._run_at = -1
-        pipeline.recorder.journaling = False  # a journal's size is hard to foresee
 
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard."""
@@ -118,7 +117,7 @@ class Keeper:
         manifest = self._manifest
         ahead = chain.from_iterable(zip_longest(*(needs.ahead for needs in everyone)))
         asked = chain(*(needs.held for needs in everyone), *(needs.awaited for needs in everyone), ahead)
-        end = len(manifest.shards) if manifest.ended else manifest.max_shards or 2**62
+        end = len(manifest.shards) if manifest.is_finished else manifest.max_shards or 2**62
         wanted = [number for number in dict.fromkeys(asked) if number is not None and number < end]
         missing = [number for number in wanted if number >= len(manifest.shards) or manifest.shards[number].evicted]
         if not missing:
@@ -163,7 +162,10 @@ def keep(folder: Path) -> None:
     manifest = manifests.load(folder)
     if not (manifest.max_disk and manifest.recipe):
         return
-    source, work = source_again(folder, manifest, None), Tokenize(kept_in(folder, manifest), manifest.recipe.reading)
+    source, work = (
+        source_again(folder, manifest, None),
+        Tokenize(load_folder_tokenizer(folder, manifest), manifest.recipe.reading),
+    )
     with (
         working(source, work, manifest.workers, patient=True) as (_, runner),
         marked_as_building(folder, manifest),

@@ -17,9 +17,9 @@ from sharder.building.runner import Job, Runner
 from sharder.building.tokens import Summary
 from sharder.building.writer import Draft, OnWrite
 from sharder.errors import SharderError
-from sharder.folder import files, index, layout
-from sharder.folder import manifest as manifests
-from sharder.folder.manifest import Manifest, Recorder
+from sharder.folder import files, index, layout, manifests
+from sharder.folder.manifest import Manifest
+from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import Cursor, Source
 from sharder.sources import local
 
@@ -93,7 +93,7 @@ class Pipeline:
             (draft.shard_name, shard.file, shard.sha256),
         ]
         for _, name, sha256 in [] if replacing else moves:
-            files.check_ours(self.folder / name, sha256)
+            files.check_replaceable(self.folder / name, sha256)
         for draft_name, name, _ in moves:
             files.publish(drafts / draft_name, self.folder / name)
         if number == len(shards) and draft.last:
@@ -145,7 +145,7 @@ def marked_as_building(folder: Path, manifest: Manifest) -> Iterator[None]:
 
     manifest.status, manifest.error = "complete" if manifest.status == "complete" else "building", None
     try:
-        with files.disk_errors(folder, still_needed):
+        with files.explaining_disk_errors(folder, still_needed):
             manifests.save(folder, manifest)
             yield
             manifest.status = "complete" if manifest.status == "complete" else "stopped"

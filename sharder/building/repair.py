@@ -8,30 +8,28 @@ from sharder.building.pipeline import Pipeline, runs, source_again
 from sharder.building.runner import working
 from sharder.building.tokens import Tokenize
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files
-from sharder.folder import manifest as manifests
+from sharder.folder import files, manifests, tokenizer_copy
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest
 from sharder.tokenizing import loading
-from sharder.tokenizing.tokenizer import Tokenizer, kept_in
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
 
 def _restored_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     assert manifest.tokenizer
     try:
-        return kept_in(folder, manifest)
+        return load_folder_tokenizer(folder, manifest)
     except DamagedError:
         tokenizer = loading.load(manifest.tokenizer.name, str(manifest.delimiter))
     if tokenizer.record() != manifest.tokenizer:
         raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. Restore it.")
-    with files.writing(folder, manifest.tokenizer.file) as file:
-        file.write(tokenizer.data)
+    tokenizer_copy.restore(folder, manifest.tokenizer, tokenizer.data)
     return tokenizer
 
 
 def repair(folder: Path, numbers: list[int]) -> None:
     """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
-    with files.disk_errors(folder), locked(folder):
+    with files.explaining_disk_errors(folder), locked(folder):
         manifest = manifests.load(folder)
         source = source_again(folder, manifest, numbers) if numbers else None
         tokenizer = _restored_tokenizer(folder, manifest)

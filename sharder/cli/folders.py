@@ -11,7 +11,7 @@ from sharder.cli.common import Folder, Result
 def info(folder: Folder) -> Result:
     """Describe a folder: its recipe and its shards."""
     from sharder.cli.summary import summary, totals
-    from sharder.folder import manifest as manifests
+    from sharder.folder import manifests
 
     manifest = manifests.load(folder)
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
@@ -52,8 +52,7 @@ def verify(
     repair: Annotated[bool, typer.Option("--repair", help="Make the damaged shards again from the source.")] = False,
 ) -> Result:
     """Check every shard and index against the manifest."""
-    from sharder.folder import manifest as manifests
-    from sharder.folder import published
+    from sharder.folder import manifests, published
     from sharder.tools.verify import find_problems
 
     manifest = manifests.load(folder)

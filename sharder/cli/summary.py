@@ -50,7 +50,7 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
         )
     elif manifest.status != "complete":
         why = f"The last run ended early: {manifest.error} " if manifest.error else ""
-        more = "with a larger --max-shards, or without it" if manifest.ended else "again"
+        more = "with a larger --max-shards, or without it" if manifest.is_finished else "again"
         lines.append(f"{why}To continue, run the same command {more}.")
     elif manifest.recipe and shards and shards[-1].tokens < layout.slot(manifest, len(shards) - 1).capacity:
         lines.append(

@@ -1,4 +1,7 @@
-"""Files that appear whole or not at all, and survive a power cut."""
+"""Files that appear whole or not at all, and survive a power cut.
+
+A file is written as a draft in sharder's private corner of the folder, synced, and only then given its name.
+"""
 
 import errno
 import hashlib
@@ -16,19 +19,20 @@ from sharder.errors import SharderError
 
 T = TypeVar("T")
 
-# Sharder's own corner of a folder. build-nanogpt loads every entry whose name holds "train" or "val".
-PRIVATE = ".sharder"
+PRIVATE = ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this may not
+_DRAFTS = f"{PRIVATE}/drafts"
+_LARGE_WRITE_BYTES = 1 << 18
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def draft_path(folder: Path) -> Path:
     """A new name for a file that is still being written."""
-    drafts = folder / PRIVATE / "drafts"
-    drafts.mkdir(parents=True, exist_ok=True)
-    return drafts / uuid.uuid4().hex
+    (folder / _DRAFTS).mkdir(parents=True, exist_ok=True)
+    return folder / _DRAFTS / uuid.uuid4().hex
 
 
 def clear_drafts(folder: Path) -> None:
-    shutil.rmtree(folder / PRIVATE / "drafts", ignore_errors=True)
+    shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
 
 
 def sync(file: BinaryIO) -> None:
@@ -50,35 +54,42 @@ def start_writeback(file: BinaryIO, num_bytes: int, keep_cached: bool = False) -
 
     What is stored already leaves the page cache, unless it is about to be read, so that it pushes nothing else out.
     """
-    if hasattr(os, "posix_fadvise") and num_bytes >= 1 << 18:
+    if hasattr(os, "posix_fadvise") and num_bytes >= _LARGE_WRITE_BYTES:
         start = file.tell() - num_bytes if keep_cached else 0
         os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
 
 
-def patiently(action: Callable[[], T]) -> T:
-    """Windows refuses a file for as long as a reader or a virus scanner has it open."""
-    for _ in range(100 if os.name == "nt" else 0):
-        with suppress(PermissionError):
-            return action()
-        time.sleep(0.05)
+def retry_while_in_use(action: Callable[[], T]) -> T:
+    """Windows refuses a file for as long as a reader or a virus scanner has it open. This tries for five seconds."""
+    if os.name == "nt":
+        for _ in range(100):
+            with suppress(PermissionError):
+                return action()
+            time.sleep(0.05)
     return action()
 
 
 def publish(draft: Path, path: Path) -> None:
     """Give a synced draft its name."""
     path.parent.mkdir(exist_ok=True)
-    patiently(lambda: draft.replace(path))
+    retry_while_in_use(lambda: draft.replace(path))
     sync_folder(path.parent)
 
 
+def write_whole(folder: Path, name: str, data: bytes) -> None:
+    with synced_draft(folder, data) as draft:
+        publish(draft, folder / name)
+
+
 @contextmanager
-def writing(folder: Path, name: str) -> Iterator[BinaryIO]:
+def synced_draft(folder: Path, data: bytes) -> Iterator[Path]:
+    """A draft of those bytes, which is removed unless it is published."""
     draft = draft_path(folder)
     try:
         with draft.open("wb") as file:
-            yield file
+            file.write(data)
             sync(file)
-        publish(draft, folder / name)
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
@@ -88,30 +99,42 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_ours(path: Path, expected_sha256: str | None) -> None:
+def has_hash(path: Path, expected_sha256: str | None) -> bool:
+    return path.is_file() and sha256(path) == expected_sha256
+
+
+def check_replaceable(path: Path, new_sha256: str | None) -> None:
     """A file may be replaced by one with the same bytes: a run that was killed before recording it leaves one."""
-    if path.is_symlink() or (path.exists() and (not path.is_file() or sha256(path) != expected_sha256)):
-        raise SharderError(
-            f"{path} is in the way and is not what sharder would write there, so it was left alone. "
-            "Move it away, or use another folder."
-        )
+    if path.is_symlink() or (path.exists() and not has_hash(path, new_sha256)):
+        raise in_the_way(path)
+
+
+def in_the_way(path: Path) -> SharderError:
+    return SharderError(
+        f"{path} is in the way and is not what sharder would write there, so it was left alone. "
+        "Move it away, or use another folder."
+    )
 
 
 @contextmanager
-def disk_errors(folder: Path, still_needed: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+def explaining_disk_errors(folder: Path, bytes_lacking: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+    """Turn a full disk, or a failure to write in the folder, into an error that says what to do."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if error.filename and folder.absolute() in (path := Path(error.filename).absolute(), *path.parents):
-                raise SharderError(
-                    f"Cannot write {path}: {error.strerror}. Mend that, or use another folder."
-                ) from error
-            raise
-        clear_drafts(folder)
-        needed = still_needed()
-        amount = f"About {units.size(needed)} more is needed to finish" if needed and needed > 0 else "More is needed"
-        raise SharderError(
-            f"The disk that holds {folder} is full ({error.strerror}). {amount}. What was finished is kept: "
-            "free some space and run the same command again."
-        ) from error
+        if error.errno in _DISK_FULL:
+            clear_drafts(folder)
+            raise _disk_full(folder, error, bytes_lacking()) from error
+        if error.filename and (path := Path(error.filename).absolute()).is_relative_to(folder.absolute()):
+            raise SharderError(f"Cannot write {path}: {error.strerror}. Mend that, or use another folder.") from error
+        raise
+
+
+def _disk_full(folder: Path, error: OSError, bytes_lacking: int | None) -> SharderError:
+    amount = "More is needed"
+    if bytes_lacking is not None and bytes_lacking > 0:
+        amount = f"About {units.size(bytes_lacking)} more is needed to finish"
+    return SharderError(
+        f"The disk that holds {folder} is full ({error.strerror}). {amount}. What was finished is kept: "
+        "free some space and run the same command again."
+    )

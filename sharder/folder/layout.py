@@ -1,6 +1,7 @@
 """What a folder's shards are called, how large they are, and whether a file is the one its record describes."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -8,11 +9,12 @@ from typing import BinaryIO
 import numpy as np
 
 from sharder.folder import llmc, npy
-from sharder.folder.manifest import Format, Manifest, Shard, Split
+from sharder.folder.manifest import Dtype, Format, Manifest, Shard, Split
 
 SUFFIXES = {"npy": npy.SUFFIX, "llmc": llmc.SUFFIX}
 HEADERS = {"npy": npy.header, "llmc": llmc.header}
 HEADER_READERS = {"npy": npy.read_header, "llmc": llmc.read_header}
+_HEADER_BYTES = {"npy": npy.HEADER_BYTES, "llmc": llmc.HEADER_BYTES, "raw": 0}
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Slot:
     split: Split
     capacity: int  # in tokens
     format: Format
-    dtype: str
-    read_soon: bool = False
+    dtype: Dtype
+    read_soon: bool = False  # whether a loader is waiting for it, so that it should stay in the page cache
 
     def header(self, num_tokens: int) -> bytes:
         return HEADERS[self.format](self.dtype, num_tokens)
@@ -36,24 +38,30 @@ def shard_name(prefix: str, split: str, number: int, format: str) -> str:
 
 
 def slot(manifest: Manifest, number: int) -> Slot:
-    assert manifest.recipe
-    val_left = manifest.recipe.val_tokens - number * manifest.shard_size
-    split: Split = "val" if val_left > 0 else "train"
-    capacity = min(val_left, manifest.shard_size) if val_left > 0 else manifest.shard_size
-    name = shard_name(manifest.recipe.prefix, split, number, manifest.format)
-    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, bool(manifest.max_disk))
+    split: Split = "val" if number < num_val_shards(manifest) else "train"
+    capacity = tokens_before(manifest, number + 1) - tokens_before(manifest, number)
+    name = shard_name(manifest.own_recipe.prefix, split, number, manifest.format)
+    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, read_soon=bool(manifest.max_disk))
 
 
 def num_val_shards(manifest: Manifest) -> int:
-    assert manifest.recipe
-    return -(-manifest.recipe.val_tokens // manifest.shard_size)
+    return -(-manifest.own_recipe.val_tokens // manifest.shard_size)
 
 
 def tokens_before(manifest: Manifest, number: int) -> int:
     """The capacity of the first `number` shards."""
-    assert manifest.recipe
-    num_train = max(0, number - num_val_shards(manifest))
-    return min(number * manifest.shard_size, manifest.recipe.val_tokens) + num_train * manifest.shard_size
+    num_val = num_val_shards(manifest)
+    if number < num_val:
+        return number * manifest.shard_size
+    return manifest.own_recipe.val_tokens + (number - num_val) * manifest.shard_size
+
+
+def shards_filled_by(manifest: Manifest, num_tokens: int) -> int:
+    """How many shards the stream's first tokens fill to the brim."""
+    val_tokens = manifest.own_recipe.val_tokens
+    if num_tokens < val_tokens:
+        return num_tokens // manifest.shard_size
+    return num_val_shards(manifest) + (num_tokens - val_tokens) // manifest.shard_size
 
 
 def token_dtype(manifest: Manifest) -> np.dtype[np.generic]:
@@ -62,33 +70,41 @@ def token_dtype(manifest: Manifest) -> np.dtype[np.generic]:
 
 def shard_bytes(manifest: Manifest, num_tokens: int) -> int:
     """The size of a shard with the usual header."""
-    header_bytes = {"npy": 128, "llmc": llmc.HEADER_BYTES, "raw": 0}[manifest.format]
-    return header_bytes + num_tokens * token_dtype(manifest).itemsize
+    return _HEADER_BYTES[manifest.format] + num_tokens * token_dtype(manifest).itemsize
 
 
 def first_token_offset(file: BinaryIO, manifest: Manifest, shard: Shard) -> int:
     """Check an open shard's size and header. The ValueError completes a sentence that starts with its name."""
-    found, expected = os.fstat(file.fileno()).st_size, shard_bytes(manifest, shard.tokens)
-    described, flaw = (str(manifest.dtype), shard.tokens), None
+    if manifest.format == "raw":
+        _check_size(file, shard_bytes(manifest, shard.tokens))
+        return 0
     try:
-        if manifest.format != "raw":
-            described = HEADER_READERS[manifest.format](file)
-        expected = file.tell() + shard.tokens * token_dtype(manifest).itemsize
-    except ValueError as error:
-        flaw = str(error)
-    if found != expected:
-        raise ValueError(
-            f"is {'short' if found < expected else 'altered'}: expected {expected:,} bytes, found {found:,}"
-        )
-    if flaw or described != (manifest.dtype, shard.tokens):
-        raise ValueError(f"is altered: {flaw or f'its header says {described[1]:,} tokens of {described[0]}'}")
+        dtype, num_tokens = HEADER_READERS[manifest.format](file)
+    except ValueError as flaw:
+        _check_size(file, shard_bytes(manifest, shard.tokens))  # a file that was cut short is better called so
+        raise ValueError(f"is altered: {flaw}") from None
+    _check_size(file, file.tell() + shard.tokens * token_dtype(manifest).itemsize)  # an adopted header may be longer
+    if (dtype, num_tokens) != (manifest.dtype, shard.tokens):
+        raise ValueError(f"is altered: its header says {num_tokens:,} tokens of {dtype}")
     return file.tell()
 
 
-def strays(folder: Path, manifest: Manifest | None) -> list[str]:
-    """Entries that are no listed shard, and that a trainer would take for one: only build-nanogpt ignores endings."""
-    listed = {shard.file.split("/")[0] for shard in manifest.shards} if manifest else set()
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    if manifest and manifest.format != "npy":
-        names = [name for name in names if name.endswith(llmc.SUFFIX)]
-    return sorted(name for name in names if ("train" in name or "val" in name) and name not in listed)
+def _check_size(file: BinaryIO, expected: int) -> None:
+    found = os.fstat(file.fileno()).st_size
+    if found != expected:
+        how = "short" if found < expected else "altered"
+        raise ValueError(f"is {how}: expected {expected:,} bytes, found {found:,}")
+
+
+def entry_names(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir()] if folder.is_dir() else []
+
+
+def strays(names: Iterable[str], manifest: Manifest | None) -> list[str]:
+    """Those of a folder's entries that are no listed shard, and that a trainer would take for one."""
+    found = {name for name in names if "train" in name or "val" in name}
+    if manifest is None:
+        return sorted(found)
+    if manifest.format != "npy":  # only build-nanogpt ignores endings
+        found = {name for name in found if name.endswith(llmc.SUFFIX)}
+    return sorted(found - {shard.file.split("/")[0] for shard in manifest.shards})

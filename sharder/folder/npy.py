@@ -7,15 +7,18 @@ import numpy as np
 
 SUFFIX = ".npy"
 MAGIC = b"\x93NUMPY"
+HEADER_BYTES = 128
+_PREFIX_BYTES = 10  # the magic, the version, and the length of the rest
 
 
 def array_header(description: object, length: int, num_bytes: int) -> bytes:
     text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': ({length},), }}"
-    return MAGIC + b"\x01\x00" + (num_bytes - 10).to_bytes(2, "little") + text.ljust(num_bytes - 11).encode() + b"\n"
+    rest = text.ljust(num_bytes - _PREFIX_BYTES - 1).encode() + b"\n"
+    return MAGIC + b"\x01\x00" + len(rest).to_bytes(2, "little") + rest
 
 
 def header(dtype: str, num_tokens: int) -> bytes:
-    return array_header(np.dtype(dtype).newbyteorder("<").str, num_tokens, 128)
+    return array_header(np.dtype(dtype).newbyteorder("<").str, num_tokens, HEADER_BYTES)
 
 
 def read_header(file: BinaryIO) -> tuple[str, int]:

@@ -8,6 +8,7 @@ from sharder.units import some
 
 _SOURCE = (14, 28_518_193_415)  # files and bytes
 _GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"  # tiktoken's r50k_base ranks
+_GPT2_DELIMITER = 50256
 _SHARD_SIZE = 100_000_000
 
 
@@ -24,16 +25,17 @@ class Comparison:
 def hashes() -> dict[str, str]:
     """By file name, in order."""
     lines = files(__package__).joinpath("edufineweb.sha256").read_text().splitlines()
-    return {line.split()[2]: line.split()[0] for line in lines if not line.startswith("#")}
+    rows = [line.split() for line in lines if not line.startswith("#")]
+    return {name: sha256 for sha256, _, name in rows}
 
 
 def _has_their_recipe(manifest: Manifest) -> bool:
-    recipe = manifest.recipe
-    return bool(
-        recipe
-        and manifest.tokenizer
-        and (len(recipe.source.files), recipe.source.size) == _SOURCE
-        and (manifest.tokenizer.sha256, manifest.delimiter, manifest.format) == (_GPT2_SHA256, 50256, "npy")
+    recipe, tokenizer = manifest.recipe, manifest.tokenizer
+    if recipe is None or tokenizer is None:
+        return False
+    return (
+        (len(recipe.source.files), recipe.source.size) == _SOURCE
+        and (tokenizer.sha256, manifest.delimiter, manifest.format) == (_GPT2_SHA256, _GPT2_DELIMITER, "npy")
         and manifest.shard_size == recipe.val_tokens == _SHARD_SIZE
         and not recipe.reading.where
         and recipe.reading.column in ((), ("text",))

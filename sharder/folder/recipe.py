@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+OnError = Literal["fail", "skip"]
+_RANKS_FILE = "tokenizer/ranks.tiktoken"
+_JSON_FILE = "tokenizer/tokenizer.json"
+TOKENIZER_FILES = (_RANKS_FILE, _JSON_FILE)
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -34,6 +39,11 @@ class Source:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def can_be_read_again(self) -> bool:
+        """Whether this record is enough to read it: a Python object is gone with its program."""
+        return self.kind != "python"
+
     def __str__(self) -> str:
         if self.kind == "hub":
             part = self.selection.config or ", ".join(self.selection.data_files)
@@ -52,7 +62,7 @@ class Reading:
     lines: bool = False
     separator: str | None = None
     encoding: str | None = None
-    on_error: Literal["fail", "skip"] = "fail"
+    on_error: OnError = "fail"  # it changes no shard; in a manifest, "skip" once any run has asked for that
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class TokenizerRecord:
 
     @property
     def file(self) -> str:
-        return "tokenizer/ranks.tiktoken" if self.pattern else "tokenizer/tokenizer.json"
+        return _RANKS_FILE if self.pattern else _JSON_FILE
 
 
 @dataclass(frozen=True)

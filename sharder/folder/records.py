@@ -1,10 +1,10 @@
 """Dataclasses to and from JSON, with every type checked: a manifest or a loader state can hold anything."""
 
 import json
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
@@ -13,41 +13,57 @@ def dumps(record: object) -> str:
     return json.dumps(record, default=vars)
 
 
-def load(kind: type[T], value: object, place: str = "") -> T:
+def load(kind: type[T], value: object) -> T:
     """Raise ValueError naming the first key that does not fit. Unknown keys are ignored; integers are counts."""
-    return cast(T, _load(kind, value, place))
+    return cast(T, _load(kind, value, ""))
+
+
+def _load(kind: object, value: object, place: str) -> object:
+    """`kind` is a type hint, and `place` is the path of keys to the value."""
+    if type(value) is kind and (type(value) is not int or 0 <= value < 2**63):
+        return value
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        return _load_dataclass(kind, value, place)
+    container, parts = _split_hint(kind)
+    if container in (Union, UnionType) and parts[1] is NoneType:
+        return None if value is None else _load(parts[0], value, place)
+    if container in (list, tuple) and isinstance(value, list | tuple):
+        items = [_load(parts[0], item, f"{place}[{number}]") for number, item in enumerate(value)]
+        return items if container is list else tuple(items)
+    if container is dict and isinstance(value, dict):
+        return {key: _load(parts[1], item, f"{place}.{key}") for key, item in value.items()}
+    if container is Literal and value in parts:
+        return value
+    raise ValueError(f"{place or 'the content'} cannot be {value!r:.40}")
+
+
+def _load_dataclass(kind: type, content: dict[str, object], place: str) -> object:
+    values = {}
+    for field in _fields_of(kind):
+        field_place = f"{place}.{field.name}" if place else field.name
+        if field.name in content:
+            values[field.name] = _load(field.kind, content[field.name], field_place)
+        elif field.is_required:
+            raise ValueError(f"{field_place} is missing")
+    return kind(**values)
+
+
+@dataclass(frozen=True)
+class _Field:
+    name: str
+    kind: object
+    is_required: bool
 
 
 @cache
-def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return "record", tuple(
-            (each.name, hints[each.name], each.default is MISSING and each.default_factory is MISSING)
-            for each in fields(kind)
-        )
+def _fields_of(kind: type) -> list[_Field]:
+    hints = get_type_hints(kind)
+    return [
+        _Field(field.name, hints[field.name], field.default is MISSING and field.default_factory is MISSING)
+        for field in fields(kind)
+    ]
+
+
+@cache
+def _split_hint(kind: object) -> tuple[object, tuple[object, ...]]:
     return get_origin(kind), get_args(kind)
-
-
-def _load(kind: Any, value: Any, place: str) -> Any:
-    if type(value) is kind and (kind is not int or 0 <= value < 2**63):
-        return value
-    origin, parts = _shape(kind)
-    if origin == "record" and isinstance(value, dict):
-        found = {}
-        for name, hint, required in parts:
-            key = f"{place}.{name}" if place else name
-            if name in value:
-                found[name] = _load(hint, value[name], key)
-            elif required:
-                raise ValueError(f"{key} is missing")
-        return kind(**found)
-    if origin in (Union, UnionType) and parts[1] is NoneType:
-        return None if value is None else _load(parts[0], value, place)
-    if origin in (list, tuple) and isinstance(value, list | tuple):
-        return origin(_load(parts[0], item, f"{place}[{number}]") for number, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: _load(parts[1], item, f"{place}.{key}") for key, item in value.items()}
-    if origin is Literal and value in parts:
-        return value
-    raise ValueError(f"{place or 'the content'} cannot be {value!r:.40}")

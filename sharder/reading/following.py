@@ -3,7 +3,7 @@
 from itertools import count, islice
 
 from sharder.folder import layout
-from sharder.folder.budget import Needs
+from sharder.folder.leases import Needs
 from sharder.reading.order import Order
 from sharder.reading.stream import Stream
 from sharder.reading.supply import Supply, is_final, largest_group

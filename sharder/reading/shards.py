@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import RangeError, SharderError, UsageError
-from sharder.folder import manifest as manifests
+from sharder.folder import manifests
 from sharder.options import choice
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import layout
-from sharder.folder import manifest as manifests
+from sharder.folder import layout, manifests
 from sharder.folder.manifest import Manifest
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from sharder import launch, units
 from sharder.errors import SharderError, UsageError
-from sharder.folder import budget, layout
-from sharder.folder import manifest as manifests
-from sharder.folder.budget import Lease, Needs
+from sharder.folder import budget, journal, layout, manifests
+from sharder.folder.leases import Lease, Needs, live_needs
 from sharder.folder.lock import has_writer, holder
 from sharder.folder.manifest import Manifest
 
@@ -22,10 +21,8 @@ _MOST_DEATHS = 5  # in a row, without a shard in between
 
 def is_final(manifest: Manifest, split: str) -> bool:
     """Whether the split will get no further shard."""
-    count = len(manifest.shards)
-    if manifest.ended or (split == "val" and count >= layout.num_val_shards(manifest)):
-        return True
-    return count > 0 and manifest.shards[-1].tokens < layout.slot(manifest, count - 1).capacity
+    has_all_val = split == "val" and len(manifest.shards) >= layout.num_val_shards(manifest)
+    return has_all_val or manifest.is_finished
 
 
 def largest_group(folder: Path, manifest: Manifest, group_size: int | None) -> int:
@@ -33,7 +30,7 @@ def largest_group(folder: Path, manifest: Manifest, group_size: int | None) -> i
     assert manifest.tokenizer and manifest.max_disk
     tokenizer = folder / manifest.tokenizer.file
     tokenizer_bytes = tokenizer.stat().st_size if tokenizer.exists() else 0
-    base, one = (budget.smallest(manifest, tokenizer_bytes, size) for size in (0, 1))
+    base, one = (budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, size) for size in (0, 1))
     most = max(1, (manifest.max_disk - base) // (one - base))
     if group_size is None or group_size > most:
         problem = (
@@ -69,7 +66,7 @@ class Supply:
     def _reload(self) -> None:
         """Only if the manifest or its journal has changed."""
         stamp = []
-        for name in (manifests.NAME, manifests.JOURNAL):
+        for name in (manifests.NAME, journal.NAME):
             with suppress(FileNotFoundError):
                 status = (self._folder / name).stat()
                 stamp.append((status.st_ino, status.st_mtime_ns, status.st_size))
@@ -122,7 +119,7 @@ class Supply:
 
     def _why(self, numbers: tuple[int, ...], began: float) -> str:
         passing = numbers[0] - len(self.manifest.shards)
-        held = {number for needs in budget.live_needs(self._folder) for number in needs.held} - set(numbers)
+        held = {number for needs in live_needs(self._folder) for number in needs.held} - set(numbers)
         reason = f"{holder(self._folder)} has not made it yet; it is starting, or the source is slower than training."
         if passing > 0:
             reason = f"the source must first be read through {units.plural(passing, 'earlier shard')}."

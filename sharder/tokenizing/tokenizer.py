@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharder.errors import DamagedError
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
 
 # tiktoken's split patterns, and gigatoken's name for each.
@@ -34,7 +34,7 @@ class Tokenizer:
     delimiter: int
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> Dtype:
         return "uint16" if self.vocab_size <= 1 << 16 else "uint32"
 
     def record(self) -> TokenizerRecord:
@@ -66,7 +66,7 @@ def byte_alphabet() -> dict[int, str]:
     return {byte: chr(byte) for byte in printable} | {byte: chr(256 + at) for at, byte in enumerate(others)}
 
 
-def kept_in(folder: Path, manifest: Manifest) -> Tokenizer:
+def load_folder_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     """The copy that a folder keeps of its tokenizer."""
     record = manifest.tokenizer
     assert record

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import files, index, layout
-from sharder.folder import manifest as manifests
+from sharder.folder import files, index, layout, manifests, tokenizer_copy
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest, Shard
 from sharder.tokenizing import loading
@@ -53,26 +52,29 @@ def adopt(folder: Path, known: Known) -> Manifest:
         )
     manifest = Manifest("complete", dtype or known.dtype, 0, [], format, delimiter_first=format != "raw")
     tokenizer = _identify(folder / names[0], manifest, known)
-    with files.disk_errors(folder), locked(folder):
+    with files.explaining_disk_errors(folder), locked(folder):
         drafts = _scan_all(folder, names, manifest)
-        if tokenizer and manifest.tokenizer:
-            drafts[manifest.tokenizer.file] = files.draft_path(folder)
-            drafts[manifest.tokenizer.file].write_bytes(tokenizer.data)
-        ours = _written_for(before) if before else set()
-        for name in drafts.keys() - ours:
-            files.check_ours(folder / name, files.sha256(drafts[name]))
+        earlier = _indexes_of(before) if before else {}
+        for name in drafts.keys() - earlier.keys():
+            files.check_replaceable(folder / name, files.sha256(drafts[name]))
+        if tokenizer:
+            tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
+        else:
+            tokenizer_copy.discard(folder)
         for name, draft in drafts.items():
             files.publish(draft, folder / name)
         manifests.save(folder, manifest)
-        for name in ours - drafts.keys():
-            (folder / name).unlink(missing_ok=True)
+        for name, sha256 in earlier.items():
+            if name not in drafts and files.has_hash(folder / name, sha256):
+                (folder / name).unlink()
     _warn_of_doubts(manifest, before)
     return manifest
 
 
-def _written_for(manifest: Manifest) -> set[str]:
-    indexes = {index.name(number) for number, shard in enumerate(manifest.shards) if shard.index_sha256}
-    return indexes | ({manifest.tokenizer.file} if manifest.tokenizer else set())
+def _indexes_of(manifest: Manifest) -> dict[str, str]:
+    """The hash of each, by name."""
+    numbered = enumerate(manifest.shards)
+    return {index.name(number): shard.index_sha256 for number, shard in numbered if shard.index_sha256}
 
 
 def _identify(first: Path, manifest: Manifest, known: Known) -> Tokenizer | None:
@@ -118,7 +120,8 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
             index_sha256 = None
             if manifest.delimiter is not None:
                 drafts[index.name(number)], index_sha256 = draft, files.sha256(draft)
-                unfinished += [name] * (not manifest.delimiter_first and found.last != manifest.delimiter)
+                if not manifest.delimiter_first and found.last != manifest.delimiter:
+                    unfinished.append(name)
             manifest.shards.append(
                 Shard(name, foreign.split_of(name), found.num_tokens, found.sha256, count, index_sha256)
             )

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sharder.errors import SharderError, UsageError
-from sharder.folder import files, layout, llmc
-from sharder.folder import manifest as manifests
+from sharder.folder import files, layout, llmc, manifests
 from sharder.folder.lock import locked
 from sharder.tools.formats import megatron, nanogpt, olmo
 from sharder.tools.formats.convert import Create, Tokens
@@ -69,11 +68,11 @@ def export(folder: Path, format: str, out: Path) -> Exported:
     def still_needed() -> int:
         return tokens.stream.num_tokens * tokens.stream.dtype.itemsize - shutil.disk_usage(out.absolute().parent).free
 
-    with files.disk_errors(out, still_needed), locked(out):
+    with files.explaining_disk_errors(out, still_needed), locked(out):
         setting = EXPORTERS[format](tokens, create, out.absolute())
         for name, draft in drafts.items():
             if os.path.lexists(out / name):
-                files.check_ours(out / name, files.sha256(draft))
+                files.check_replaceable(out / name, files.sha256(draft))
         for name, draft in drafts.items():
             files.publish(draft, out / name)
     return Exported(list(drafts), setting, tokens.notes)

@@ -10,7 +10,7 @@ from sharder.reading.shards import check_long_enough
 from sharder.reading.stream import Stream
 from sharder.reading.track import Settings
 from sharder.tokenizing.reference import load_reference
-from sharder.tokenizing.tokenizer import kept_in
+from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.units import quoted
 
 _LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
@@ -53,7 +53,7 @@ class Viewer:
                 f"The tokenizer of {stream.folder} is unknown. "
                 f"Run: sharder adopt {quoted(stream.folder)} --tokenizer NAME"
             )
-        self._decode = load_reference(kept_in(stream.folder, stream.manifest)).decode
+        self._decode = load_reference(load_folder_tokenizer(stream.folder, stream.manifest)).decode
 
     def _text(self, tokens: range) -> str:
         """A stretch of one document, without its delimiter."""

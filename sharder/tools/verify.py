@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads
-from sharder.folder import files, index, layout
-from sharder.folder import manifest as manifests
+from sharder.folder import files, index, layout, manifests
 from sharder.folder.manifest import Manifest
 
 
@@ -68,4 +67,4 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
     now = manifests.load(folder) if manifest.max_disk or manifest.status == "building" else manifest
     problems = [each for each in problems if each.shard is None or not now.shards[each.shard].evicted]
     detail = "the manifest does not list it, and a trainer would load it"
-    return problems + [Problem(name, "stray", detail) for name in layout.strays(folder, now)]
+    return problems + [Problem(name, "stray", detail) for name in layout.strays(layout.entry_names(folder), now)]

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
-from sharder.folder.manifest import Format, Manifest, Split, is_inside
+from sharder.folder.manifest import Format, Manifest, Split
+from sharder.folder.manifests import is_inside
 
 _BLOCK_TOKENS = 1 << 22
 _ZERO_TAIL_TOKENS = 128  # no tokenizer makes that many of id 0 in a row from real text

@@ -66,7 +66,7 @@ def train(
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (out / name).exists():
             raise SharderError(f"{out / name} exists and was left alone. Move it away, or choose another --out.")
-    with files.disk_errors(out), locked(out), opened(source, options, out) as feed:
+    with files.explaining_disk_errors(out), locked(out), opened(source, options, out) as feed:
         sample = Sample(feed, options.reading(), max_bytes, pattern, seed)
         tokens = list(dict.fromkeys(_learn(sample, vocab_size - len(special), pattern)))
         if len(tokens) + len(special) < vocab_size:
@@ -75,8 +75,7 @@ def train(
                 f"{len(tokens) + len(special):,}. Use a --vocab-size well below that, or more text."
             )
         for name, data in tokenizer_files(tokens, pattern, special).items():
-            with files.writing(out, name) as file:
-                file.write(data)
+            files.write_whole(out, name, data)
     if sample.too_varied:
         log.warning("The text has so many distinct words that less of it was used, to stay within 2 GB of memory.")
     try:

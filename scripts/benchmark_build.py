@@ -25,7 +25,7 @@ def floor_worker(folder: Path, ranks: Path, number: int, num_workers: int) -> No
     from sharder.building.tokens import Tokenize
     from sharder.folder.recipe import Cursor, Reading
     from sharder.sources import local
-    from sharder.sources.feed import FileFeed
+    from sharder.sources.file_feed import FileFeed
     from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer
 
     work = Tokenize(Tokenizer("gpt2", ranks.read_bytes(), GPT2_PATTERN, 50257, 50256), Reading())

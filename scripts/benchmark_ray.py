@@ -12,7 +12,7 @@ from measuring import judge, measure
 from sharder.building.cluster import on_loopback
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import local
-from sharder.sources.feed import FileFeed
+from sharder.sources.file_feed import FileFeed
 from tests.helpers import SAMPLE, contents, patched
 
 REPORTING_CPU = patched("import atexit, time; atexit.register(lambda: print(time.process_time()))")

@@ -1,126 +1,187 @@
-"""Every option of a build, declared once: the command line and the Python keywords both come from these classes."""
+"""Every option of a build, declared once: the command line's flags and the Python keywords both come from here.
 
-import codecs
+Each class lists keywords with the types that a caller may pass. `check_options` holds a call to them and fills in the
+defaults. What a value means, such as "100M" for a count, is for the code that uses it.
+"""
+
+import difflib
+import numbers
 import os
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import UnionType
+from typing import (
+    Annotated,
+    Literal,
+    SupportsFloat,
+    TypedDict,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from sharder.errors import UsageError
-from sharder.folder import llmc
-from sharder.folder.recipe import Reading, Selection
-from sharder.sources.where import parse_conditions
-from sharder.units import parse_count, parse_size
+
+Options = TypeVar("Options", bound=Mapping[str, object])
+Choice = TypeVar("Choice", bound=str)
+
+Number = int | float | str  # such as 100_000_000, 1e8 or "100M"
+PathName = str | os.PathLike[str]
+Strings = str | Iterable[str]  # one, or several
+Globs = PathName | Iterable[PathName]
 
 
-def option(default: Any, metavar: str | None, help: str) -> Any:
-    return field(default=default, metadata={"metavar": metavar, "help": help})
+@dataclass(frozen=True)
+class Flag:
+    """How an option appears on the command line."""
+
+    metavar: str | None  # None for a switch, which takes no value
+    help: str
+    default: str | bool | None = None
+    repeatable: bool = False
 
 
-def _several(value: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(map(str, value or ()))
-
-
-def choice(value: str, name: str, choices: Sequence[str]) -> Any:
-    if str(value).lower() not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-    return value.lower()
-
-
-@dataclass(kw_only=True)
-class RowOptions:
+class RowOptions(TypedDict, total=False):
     """Which rows of a source count."""
 
-    revision: str | None = option(None, "REV", "Hub branch, tag or commit. Default: main, pinned at the first run.")
-    where: Sequence[str] = option((), "EXPR", 'Keep only rows that pass a test, such as "int_score>=4". Repeatable.')
+    revision: Annotated[str | None, Flag("REV", "Hub branch, tag or commit. Default: main, pinned at the first run.")]
+    where: Annotated[
+        Strings | None,
+        Flag("EXPR", 'Keep only rows that pass a test, such as "int_score>=4". Repeatable.', repeatable=True),
+    ]
 
-    def reading(self) -> Reading:
-        return Reading(where=tuple(sorted(set(map(str, parse_conditions(_several(self.where)))))))
 
-
-@dataclass(kw_only=True)
-class SourceOptions(RowOptions):
+class SourceOptions(RowOptions, total=False):
     """How any source is found and read."""
 
-    config: str | None = option(None, "NAME", "Config of a Hub data set.")
-    source_split: str | None = option(None, "NAME", "Split of a Hub data set. Default: train, or the only one.")
-    data_files: Sequence[str] = option((), "GLOB", "Files of a Hub data set, in place of a config. Repeatable.")
-    column: Sequence[str] = option(
-        (), "NAME", "Column that holds the text. Repeat it for files that name it otherwise."
-    )
-    lines: bool = option(False, None, "In text files, each line is a document.")
-    separator: str | None = option(None, "TEXT", r"Split text files into documents at this text; \n is a line end.")
-    encoding: str | None = option(None, "NAME", "Encoding of text formats. Default: UTF-8, or what a BOM says.")
-    on_error: str = option("fail", "fail|skip", "Stop at a bad record, or count it and go on.")
-
-    def selection(self) -> Selection:
-        files: Any = self.data_files
-        if isinstance(files, Mapping):  # by split, as load_dataset takes them
-            split = self.source_split or (next(iter(files)) if len(files) == 1 else "train")
-            if split not in files:
-                raise UsageError(f"data_files has no split {split!r}. Choose one of {list(files)} with source_split.")
-            files = files[split]
-        return Selection(self.revision, self.config, self.source_split, _several(files))
-
-    def reading(self) -> Reading:
-        if self.lines and self.separator is not None:
-            raise UsageError("Give --lines or --separator, not both.")
-        if self.separator == "":
-            raise UsageError("--separator cannot be empty. Leave it out to keep each file whole.")
-        try:
-            b"".decode(self.encoding or "utf-8"), "a".encode(self.encoding or "utf-8")
-            encoding = self.encoding and codecs.lookup(self.encoding).name.removesuffix("-sig")
-        except LookupError:
-            raise UsageError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16-le.") from None
-        on_error = choice(self.on_error, "--on-error", ("fail", "skip"))
-        return Reading(_several(self.column), super().reading().where, self.lines, self.separator, encoding, on_error)
+    config: Annotated[str | None, Flag("NAME", "Config of a Hub data set.")]
+    source_split: Annotated[str | None, Flag("NAME", "Split of a Hub data set. Default: train, or the only one.")]
+    data_files: Annotated[
+        Globs | Mapping[str, Globs] | None,
+        Flag("GLOB", "Files of a Hub data set, in place of a config. Repeatable.", repeatable=True),
+    ]
+    column: Annotated[
+        Strings | None,
+        Flag("NAME", "Column that holds the text. Repeat it for files that name it otherwise.", repeatable=True),
+    ]
+    lines: Annotated[bool, Flag(None, "In text files, each line is a document.", False)]
+    separator: Annotated[str | None, Flag("TEXT", r"Split text files into documents at this text; \n is a line end.")]
+    encoding: Annotated[str | None, Flag("NAME", "Encoding of text formats. Default: UTF-8, or what a BOM says.")]
+    on_error: Annotated[str, Flag("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
 
-@dataclass(kw_only=True)
-class ShardOptions(RowOptions):
-    """What is written, and how. Counts and sizes may be numbers or text; after __post_init__ they are ints."""
+class ShardOptions(RowOptions, total=False):
+    """What is written, and how."""
 
-    out: str | os.PathLike[str] | None = option(None, "DIR", "Output folder.")
-    max_shards: Any = option(None, "N", "Stop after this many shards, counting validation. Raise it later to continue.")
-    shard_size: Any = option("100M", "TOKENS", "Tokens in a shard.")
-    val_tokens: Any = option(None, "TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
-    tokenizer: str = option("gpt2", "NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.")
-    delimiter: str | None = option(None, "TOKEN", "Token or id before each document. Default: BOS, else EOS.")
-    format: Literal["npy", "llmc"] = option(
-        "npy", "npy|llmc", "npy for build-nanogpt; llmc for llm.c and modded-nanogpt."
-    )
-    max_disk: Any = option(
-        None, "SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them."
-    )
-    workers: Any = option(None, "N", "Worker processes. Default: as many as the CPUs and the memory allow.")
-    ray: str | None = option(None, "ADDRESS", "Build on a Ray cluster: local, auto or its address.")
-    dry_run: bool = option(False, None, "Say what would be downloaded and written, then stop.")
-    quiet: bool = option(True, None, "Show no progress.")
-
-    def __post_init__(self) -> None:
-        self.shard_size = parse_count(self.shard_size, "--shard-size", 1)
-        for name, least in (("max_shards", 1), ("val_tokens", 0), ("workers", 1)):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, parse_count(value, f"--{name.replace('_', '-')}", least))
-        self.max_disk = None if self.max_disk is None else parse_size(self.max_disk, "--max-disk")
-        if self.ray and self.max_disk:
-            raise UsageError("Give --ray or --max-disk, not both: a small disk is filled by the trainer's own machine.")
-        self.format = choice(self.format, "--format", ("npy", "llmc"))
-        if self.format == "llmc" and self.shard_size > llmc.MAX_TOKENS:
-            raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")
-        self.tokenizer = os.fspath(self.tokenizer)
-        self.delimiter = None if self.delimiter is None else str(self.delimiter)
+    out: Annotated[PathName | None, Flag("DIR", "Output folder.")]
+    max_shards: Annotated[
+        Number | None, Flag("N", "Stop after this many shards, counting validation. Raise it later to continue.")
+    ]
+    shard_size: Annotated[Number, Flag("TOKENS", "Tokens in a shard.", "100M")]
+    val_tokens: Annotated[
+        Number | None, Flag("TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
+    ]
+    tokenizer: Annotated[
+        PathName, Flag("NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.", "gpt2")
+    ]
+    delimiter: Annotated[str | int | None, Flag("TOKEN", "Token or id before each document. Default: BOS, else EOS.")]
+    format: Annotated[str, Flag("npy|llmc", "npy for build-nanogpt; llmc for llm.c and modded-nanogpt.", "npy")]
+    max_disk: Annotated[
+        Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
+    ]
+    workers: Annotated[Number | None, Flag("N", "Worker processes. Default: as many as the CPUs and the memory allow.")]
+    ray: Annotated[str | Literal[False] | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
+    dry_run: Annotated[bool, Flag(None, "Say what would be downloaded and written, then stop.", False)]
+    quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
 
 
-@dataclass(kw_only=True)
-class BuildOptions(SourceOptions, ShardOptions):
-    prefix: str = option("data", "NAME", "How the shards' names begin.")
+class BuildOptions(ShardOptions, SourceOptions, total=False):
+    """The keywords of `sharder.build`."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not re.fullmatch(r"\w[\w.-]*", self.prefix) or re.search("train|val", self.prefix):
-            raise UsageError(
-                f"--prefix {self.prefix!r} will not do. Use letters, digits, '_', '-' and '.', without 'train' or "
-                "'val': trainers pick shards by those words."
-            )
+    prefix: Annotated[str, Flag("NAME", "How the shards' names begin.", "data")]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    hint: object
+    flag: Flag
+
+
+@cache
+def declarations(kind: type) -> dict[str, Declaration]:
+    """The options of one of these classes, by keyword."""
+    return {name: Declaration(*get_args(hint)) for name, hint in get_type_hints(kind, include_extras=True).items()}
+
+
+def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
+    """Every option of the class, as given or by default. A wrong keyword or type is a UsageError."""
+    declared = declarations(kind)
+    checked: dict[str, object] = {name: declaration.flag.default for name, declaration in declared.items()}
+    for name, value in given.items():
+        if name not in declared:
+            raise _unknown_keyword(name, list(declared))
+        if isinstance(value, Iterator):  # checking its items would use them up
+            value = list(value)
+        if not _fits(value, declared[name].hint):
+            raise UsageError(f"{name} must be {_described(declared[name].hint)}; got {value!r:.60}.")
+        checked[name] = value
+    return cast(Options, checked)
+
+
+def _unknown_keyword(name: str, known: list[str]) -> UsageError:
+    if similar := difflib.get_close_matches(name, known, n=1):
+        return UsageError(f"There is no keyword {name!r}. Did you mean {similar[0]!r}?")
+    return UsageError(f"There is no keyword {name!r}. The keywords are: {', '.join(known)}.")
+
+
+def _fits(value: object, hint: object) -> bool:
+    """numpy's numbers count as numbers, and 0, 1 and None as truth values."""
+    container, parts = get_origin(hint), get_args(hint)
+    if container in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if container is Literal:
+        return any(value is part for part in parts)
+    if container is Mapping:
+        return isinstance(value, Mapping) and all(_fits(item, parts[1]) for item in value.values())
+    if container is Iterable:
+        if isinstance(value, Mapping) or not isinstance(value, Iterable):
+            return False
+        return all(_fits(item, parts[0]) for item in value)
+    if hint is bool:
+        return not isinstance(value, Iterable) and value in (True, False, None)
+    if hint in (int, float):
+        return isinstance(value, numbers.Integral if hint is int else SupportsFloat) and not isinstance(value, bool)
+    return isinstance(value, cast(type, container or hint))
+
+
+def _described(hint: object) -> str:
+    words: dict[object, str] = {
+        bool: "True or False",
+        int: "a number",
+        str: "a string",
+        os.PathLike: "a path",
+        Iterable: "a list of those",
+        Mapping: "a dict of those by split",
+    }
+    kinds = [get_origin(part) or part for part in get_args(hint) or [hint]]
+    return " or ".join(words[kind] for kind in kinds if kind in words)
+
+
+def as_strings(value: Globs | None) -> tuple[str, ...]:
+    """A repeatable option's values."""
+    if value is None:
+        return ()
+    if isinstance(value, str | os.PathLike):
+        return (os.fspath(value),)
+    return tuple(os.fspath(item) for item in value)
+
+
+def choice(value: object, name: str, choices: Sequence[Choice]) -> Choice:
+    for each in choices:
+        if str(value).lower() == each:
+            return each
+    raise UsageError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")

@@ -6,31 +6,37 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sharder.units import printable
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    Bar = tqdm[NoReturn]
+
 _log = logging.getLogger("sharder")
 
 
 @cache
-def _tqdm() -> "type[tqdm[Any]]":
+def _tqdm() -> "type[Bar]":
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[type-arg]
+    class WithoutSemaphore(tqdm):  # type: ignore[type-arg]
         _lock = threading.RLock()  # its default is a semaphore, which a killed process would leave behind
 
-    return Bar
+    return WithoutSemaphore
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tqdm().write(
-            ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage()), sys.stderr
-        )
+        line = printable(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            line = f"warning: {line}"
+        if has_bars():
+            _tqdm().write(line, sys.stderr)
+        else:
+            print(line, file=sys.stderr)
 
 
 @contextmanager
@@ -51,14 +57,14 @@ def has_bars() -> bool:
     return shown and sys.stderr.isatty()
 
 
-def bar(name: str, total: float | None, unit: str, **options: Any) -> "tqdm[Any]":
+def bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
     """A bar, which shows only on a terminal."""
     return _tqdm()(
         desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not has_bars(), **options
     )
 
 
-def finish(bar: "tqdm[Any]", done: float) -> None:
+def finish(bar: "Bar", done: float) -> None:
     """End at 100%, whatever the estimate was."""
     bar.total = bar.n = done
     bar.close()

@@ -3,8 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from pathlib import Path
 
 from sharder.errors import UsageError
 
@@ -15,6 +16,8 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _NUMBER = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
+# A scheme of one letter is a Windows drive. One slash will do, because that is all that pathlib leaves of two.
+_ADDRESS = re.compile(r"[a-z][a-z0-9+.:-]+:[/\\]", re.IGNORECASE)
 
 
 def _parse(value: object, units: dict[str, int]) -> Decimal | None:
@@ -31,11 +34,34 @@ def parse_count(value: object, name: str, least: int = 0) -> int:
     return int(number)
 
 
+def parse_optional_count(value: object, name: str, least: int = 0) -> int | None:
+    return None if value is None else parse_count(value, name, least)
+
+
 def parse_size(value: object, name: str) -> int:
     number = _parse(value, _SIZE_UNITS)
     if number is None or not 1 <= number < 2**63:
         raise UsageError(f"{name} must be a size such as 500MB, 2GB or 2GiB; got {value!r}.")
     return int(number)
+
+
+def parse_path(value: object, name: str) -> Path:
+    """A path on this machine, with ~ expanded."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise UsageError(f"{name} must be a path; got {value!r:.60}.")
+    refuse_address(text, f"Give {name} a local path, such as where a bucket is mounted, and copy the files yourself.")
+    return Path(text).expanduser()
+
+
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.match(text))
+
+
+def refuse_address(text: str, advice: str) -> None:
+    """Taken as a path, s3://bucket/x would be a local folder called "s3:"."""
+    if is_address(text):
+        raise UsageError(f"{text} is an address, and sharder needs a path on this machine there. {advice}")
 
 
 def _scaled(number: float, units: tuple[str, ...]) -> str:
@@ -67,6 +93,23 @@ def some(names: Iterable[object], most: int = 8) -> str:
     """The first few names, for a message."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def changed_flags(**before_and_now: tuple[object, object]) -> Iterator[str]:
+    """A clause for each flag whose two values differ."""
+    for name, (before, now) in before_and_now.items():
+        if before != now:
+            yield f"--{name.replace('_', '-')} was {_flag_value(before)} and is now {_flag_value(now)}"
+
+
+def _flag_value(value: object) -> str:
+    if value is None or value is False or value == ():
+        return "not given"
+    if value is True:
+        return "given"
+    if isinstance(value, tuple):
+        return some(value)
+    return repr(value).strip("'")  # so that a line end shows as \n
 
 
 def quoted(path: object) -> str:

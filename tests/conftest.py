@@ -98,10 +98,12 @@ def c4(hub, tmp_path, monkeypatch):
 def gate(hub):
     """Holds back the last source file until it is set, so that a build is sure to be caught midway."""
     gate = threading.Event()
+    gate.held = []  # the requests
 
     def hold(seen):
         is_data = int(seen.headers.get("Range", "bytes=999999-")[6:].split("-")[0]) < 100
         if "002_" in seen.path and is_data:
+            gate.held.append(seen)
             gate.wait(60)
 
     hub.fault = hold

@@ -135,6 +135,11 @@ def patched(code):
     return [sys.executable, "-c", f"{code}\nimport sharder.cli\nsharder.cli.main()"]
 
 
+def plant_modules(folder, names):
+    for name in names:
+        (folder / f"{name}.py").write_text(f"raise SystemExit('{name}.py was run')")
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

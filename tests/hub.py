@@ -24,6 +24,7 @@ class Seen:
     path: str
     headers: dict
     time: float
+    client_port: int
     start: int = 0
     sent: int = 0
 
@@ -87,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.parts, self.query = [unquote(part) for part in url.path.split("/")[1:]], parse_qs(url.query)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         kind = self.parts[0] if self.parts[0] in ("api", "cdn") else "resolve"
-        self.seen = Seen(kind, unquote(url.path), dict(self.headers), time.monotonic())
+        self.seen = Seen(kind, unquote(url.path), dict(self.headers), time.monotonic(), self.client_address[1])
         self.hub.seen.append(self.seen)
         time.sleep(self.hub.latency)
         self.failing = self.hub.fault(self.seen)

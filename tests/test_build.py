@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sharder
+from sharder.building.stream import TokenStream
 from sharder.building.tokens import Tokenize
-from sharder.building.writer import TokenStream, write_draft
+from sharder.building.writer import DraftPaths, write_draft
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
@@ -111,16 +112,18 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
 
     def stream(step, row, token):
         parts = [rows[at : at + step] for at in range(0, len(rows), step)]
-        chunks = [Chunk(Decoded(""), part, range(part[0][0], part[-1][0] + 1), 0, first_row=row) for part in parts]
+        chunks = [Chunk(Decoded("", part), range(part[0][0], part[-1][0] + 1), 0, first_row=row) for part in parts]
         return TokenStream(map(work, chunks), token)
 
     def write(source):
-        return write_draft(folder, Slot(0, "", "train", capacity, "npy", "uint16"), source, lambda *_: None)
+        return write_draft(
+            Slot(0, "", "train", capacity, "npy", "uint16"), DraftPaths.new(folder), source.take(capacity)
+        )
 
     whole, drafts = stream(rows_per_chunk[0], 0, 0), []
     while whole.has_more():
         drafts.append(write(whole))
-    written = np.concatenate([np.load(folder / ".sharder/drafts" / draft.shard_name) for draft in drafts])
+    written = np.concatenate([np.load(draft.paths.shard) for draft in drafts])
     assert np.array_equal(written, stream_of(text for text in texts if text is not None))
     assert sum(draft.shard.skipped.get("null", 0) for draft in drafts) == texts.count(None)
     for before, draft in pairwise(drafts):

@@ -65,7 +65,7 @@ def revealing_json(pattern):
 def assert_agrees_everywhere(tokenizer, reference, surroundings, points):
     """Each character is a document of its own, so that a risky one cannot take its neighbours to the reference."""
     engine = Engine(tokenizer)
-    assert engine.libraries[0].startswith("gigatoken")
+    assert engine.report.libraries[0].startswith("gigatoken")
     texts = [surroundings.replace("#", chr(point)) for point in points if not 0xD800 <= point < 0xE000]
     for at in range(0, len(texts), 20_000):
         batch = texts[at : at + 20_000]
@@ -112,7 +112,7 @@ def test_neighbours_in_a_batch_leave_each_other_alone_under_tokenizers(pattern):
     tokenizer, edges = revealing_json(pattern), ["", " ", "\n", "a", "1", "'", "s", "\u0301", "\u1161", engines._MARKER]
     texts = [text for last in edges for first in edges for text in (f"e{last}", last, first, f"{first}e")]
     engine = Engine(tokenizer)
-    assert not engine.objection and ids_by(engine, texts) == list(map(load_reference(tokenizer).encode, texts))
+    assert not engine.report.objection and ids_by(engine, texts) == list(map(load_reference(tokenizer).encode, texts))
 
 
 def test_a_delimiter_that_is_an_ordinary_token_is_no_documents_start():

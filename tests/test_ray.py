@@ -3,8 +3,10 @@
 import gzip
 import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import sharder
@@ -22,6 +24,7 @@ from tests.helpers import (
     make_texts,
     num_shards,
     patched,
+    plant_modules,
     start,
     wait_for,
     write_jsonl,
@@ -31,31 +34,64 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports se
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """The head has no CPUs, so all work is on the two other nodes."""
+def head():
+    """It has no CPUs, so all work is on the nodes that the tests add."""
     with on_loopback(), pytest.MonkeyPatch.context() as patch:
         from ray.cluster_utils import Cluster
 
         patch.setenv("RAY_health_check_period_ms", "500")
         patch.setenv("RAY_health_check_initial_delay_ms", "0")
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-        cluster.add_node(num_cpus=1, object_store_memory=400 * 2**20)
         assert cluster.address.startswith("127.0.0.1:")
         yield cluster
         cluster.shutdown()
 
 
-def test_a_node_killed_midway_changes_no_byte(cluster, hub, corpus, fineweb, out, gate):
-    doomed = cluster.add_node(num_cpus=3, object_store_memory=400 * 2**20)
+def add_node(cluster):
+    return cluster.add_node(num_cpus=1, object_store_memory=400 * 2**20)
+
+
+@pytest.fixture
+def cluster(head):
+    """With one node that works."""
+    if not head.worker_nodes:
+        add_node(head)
+    return head
+
+
+def test_a_node_killed_while_it_holds_work_changes_no_byte(cluster, hub, corpus, fineweb, out, gate):
+    (doomed,) = cluster.worker_nodes
     hub.token, hub.gated = "hf_secret", {FINEWEB}
     build = start(*fineweb, "--ray", cluster.address, env={"HF_TOKEN": hub.token})
-    wait_for(lambda: num_shards(out) >= 2 or build.poll() is not None, 120)
+    wait_for(lambda: (gate.held and num_shards(out) >= 2) or build.poll() is not None, 120)
+
+    # The request that the gate holds back is that of a task on this node, which is halfway through its range.
+    raylet = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
+    ports = {each.laddr.port for child in raylet.children(recursive=True) for each in child.net_connections("tcp")}
+    lost = gate.held[0]
+    assert lost.client_port in ports
     cluster.remove_node(doomed, allow_graceful=False)
+    killed_at = time.monotonic()
+    add_node(cluster)
     gate.set()
+
     assert "hf_secret" not in finish(build).stderr
+    repeats = [seen for seen in hub.seen if seen.time > killed_at and seen.path == lost.path]
+    assert lost.headers["Range"] in [seen.headers["Range"] for seen in repeats]
     assert_same_folder(out, corpus.built)
     logs = list(Path(cluster.head_node.get_logs_dir_path()).rglob("*.*"))
     assert logs and not [path for path in logs if path.is_file() and b"hf_secret" in path.read_bytes()]
+
+
+def test_an_exception_in_a_task_is_not_retried_and_keeps_its_traceback(cluster, out):
+    faulty = patched(
+        "import sharder.building.on_ray as on_ray\n"
+        "def write(*_):\n    raise KeyError('a bug')\n"
+        "on_ray._write_shard = write"
+    )
+    done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, "--debug", command=faulty, status=1)
+    assert "unexpected error on the Ray cluster: KeyError: 'a bug'" in done.stderr and "in write" in done.stderr
+    assert "Doing it again" not in done.stderr
 
 
 def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate):
@@ -85,14 +121,13 @@ def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
     source = write_jsonl(tmp_path / "in/a.jsonl", [None, *make_texts(50), None])
     (tmp_path / "in/b.jsonl.gz").write_bytes(gzip.compress(source.read_bytes()))
     write_jsonl(tmp_path / "in/c.jsonl", [None])
-    cli("build", tmp_path / "in", "--shard-size", 5000, "--out", out, "--ray", "local")
+    plant_modules(tmp_path, ["tokenize", "random", "tiktoken", "gigatoken"])  # the user's own, which no node may run
+    cli("build", "in", "--shard-size", 5000, "--out", out, "--ray", "local", cwd=tmp_path)
     assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", shard_size=5000))
 
 
 def test_machines_on_one_quota_back_off_together(hub, tmp_path):
-    clients = [Client(hub.url, None) for _ in range(2)]
-    for client in clients:
-        client.pause_file = tmp_path / "pause"
+    clients = [Client(hub.url, None, pause_file=tmp_path / "pause") for _ in range(2)]
     hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
     first = threads.start(pin, clients[0], FINEWEB, None)
     wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import re
+from functools import partial
 from unittest import mock
 
 import pyarrow as pa
@@ -17,10 +18,11 @@ from hypothesis import strategies as st
 
 from sharder import SharderError, UsageError
 from sharder.folder.recipe import Cursor
-from sharder.options import SourceOptions
+from sharder.options import SourceOptions, check_options
 from sharder.sources import chunks, local
-from sharder.sources.feed import FileFeed
+from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers import parquet, stream
+from sharder.sources.settings import parse_reading
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.cuts import ALL_CUTS, last_cut
 from tests.helpers import write_parquet
@@ -37,8 +39,9 @@ TEXTS = st.lists(TEXT, min_size=1, max_size=12)
 
 
 def feed_of(path, **options):
-    reading = SourceOptions(**options).reading()
-    return FileFeed(local.find([str(path)], None), reading, lambda data: last_cut(re.compile("|".join(ALL_CUTS)), data))
+    reading = parse_reading(check_options(SourceOptions, options))
+    cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
+    return FileFeed(local.find([str(path)], None), reading, cutter, local.open_file)
 
 
 def rows_of(feed, start=Cursor()):  # noqa: B008

@@ -74,7 +74,7 @@ def edited(tmp_path, change):
 def test_the_reference_runs_where_gigatoken_is_not_known_to_agree(tmp_path, change):
     path = edited(tmp_path, change)
     engine = Engine(load(str(path), "0"))
-    assert engine.objection and not engine.broken
+    assert engine.report.objection and not engine.report.is_broken
     assert ids_by(engine, TEXTS) == list(map(library_encoder(path), TEXTS))
 
 
@@ -131,5 +131,5 @@ def test_tiktoken_names_come_from_tiktoken(monkeypatch):
     for name, delimiter in (("cl100k_base", 100257), ("o200k_base", 199999)):
         tokenizer = load(name)
         engine = Engine(tokenizer)
-        assert (tokenizer.delimiter, tokenizer.dtype, engine.objection) == (delimiter, "uint32", None)
+        assert (tokenizer.delimiter, tokenizer.dtype, engine.report.objection) == (delimiter, "uint32", None)
         assert ids_by(engine, ["abc"]) == [[256, 99]]

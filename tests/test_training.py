@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharder.options import SourceOptions
-from sharder.sources.locate import opened
+from sharder.options import SourceOptions, check_options
+from sharder.sources.locate import open_for_text
 from sharder.sources.readers import stream
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.loading import load
@@ -86,8 +86,8 @@ def test_without_rustbpe_it_prints_the_install_command(out):
 
 
 def sampled(path, max_bytes, seed=0, **options):
-    with opened(str(path), SourceOptions(**options), None) as feed:
-        sample = samples.Sample(feed, feed.reading, max_bytes, O200K_PATTERN, seed)
+    with open_for_text(str(path), check_options(SourceOptions, options), None) as feed:
+        sample = samples.Sample(feed, max_bytes, O200K_PATTERN, seed)
         return sample, [text for batch in sample for text in batch]
 
 

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import shutil
+import struct
 from contextlib import suppress
 from dataclasses import replace
 
@@ -118,9 +119,12 @@ def fuzzed(corpus, tmp_path_factory):
 
 
 def use(folder):
-    """Everything that reads a manifest either works or raises one of sharder's errors."""
+    """Everything that reads a manifest either raises one of sharder's errors, or tells what the file says."""
     with suppress(sharder.SharderError):
-        assert info(folder)[1]["num_shards"] >= 0
+        described, listed = info(folder)[1], json.loads((folder / "manifest.json").read_bytes())["shards"]
+        assert [shard["file"] for shard in described["shards"]] == [shard["file"] for shard in listed]
+        assert described["total_tokens"] == sum(shard["tokens"] for shard in listed)
+        assert all(folder.resolve() in (folder / shard["file"]).resolve().parents for shard in listed)
         find_problems(folder, manifests.load(folder), only={0})
 
 
@@ -149,13 +153,22 @@ def test_fuzzed_manifest_bytes(corpus, fuzzed, at, junk, cut):
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(["npy", "llmc"]), st.integers(0, 130), st.binary(max_size=6), st.integers(0, 1100))
+@given(st.sampled_from(["npy", "llmc"]), st.integers(0, 130), st.binary(max_size=6), st.integers(0, 1100) | st.none())
 def test_fuzzed_headers(format, at, junk, length):
+    """A header that is accepted says what its bytes say, and leaves the file at the first token."""
     header = layout.HEADERS[format]("uint16", 12345)
     data = (header[:at] + junk + header[at + len(junk) :])[:length]
-    with suppress(ValueError):  # which every caller turns into a message that names the file
-        dtype, num_tokens = layout.HEADER_READERS[format](io.BytesIO(data))
-        assert dtype.startswith("uint") and num_tokens >= 0
+    file = io.BytesIO(data + b"tokens" if length is None else data)
+    try:
+        dtype, num_tokens = layout.HEADER_READERS[format](file)
+    except ValueError:  # which every caller turns into a message that names the file
+        assert data != header
+        return
+    assert (dtype, file.tell()) == ("uint16", len(header))
+    if format == "npy":
+        assert b"'<u2'" in data and b"(%d,)" % num_tokens in data
+    else:
+        assert data[:12] == struct.pack("<2iI", 20240520, 1, num_tokens)
 
 
 def test_published_hashes_are_compared_only_for_their_recipe(corpus, out):

@@ -19,7 +19,7 @@ import sharder
 from sharder import threads
 from sharder.workers import pool, resources
 from sharder.workers.pool import Pool, Task
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, gpt2, posix_only, stream_of, tokens_in
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, gpt2, plant_modules, posix_only, stream_of, tokens_in
 
 
 @pytest.fixture(autouse=True)
@@ -126,11 +126,6 @@ def test_handing_over_stops_both_sides_when_either_fails():
     with pytest.raises(OSError, match="full"):
         threads.hand_over(fail_at_three(range(9)), lambda items: finished.append(sum(items)), depth=2)
     assert not finished
-
-
-def plant_modules(folder, names):
-    for name in names:
-        (folder / f"{name}.py").write_text(f"raise SystemExit('{name}.py was run')")
 
 
 def test_the_users_modules_in_the_working_folder_are_not_run(tmp_path, out):

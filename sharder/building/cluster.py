@@ -3,29 +3,49 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from sharder import __version__
-from sharder.errors import SharderError
+from sharder.errors import SharderError, missing_extra
 from sharder.folder import files
 
+_NEWEST_RAY = "ray~=2.61.0"  # the cap in pyproject.toml; see on_loopback
 _LIBRARIES = ("gigatoken", "tiktoken", "tokenizers")
 _ANSWER_SECONDS = 120
+
+# What a node sees: the version of sharder and of each library, whether it can write in the folder, and whether it
+# finds the source. Plain types, because the node may not have sharder.
+_NodeView = tuple[dict[str, str], bool, bool]
+
+
+def check_installed() -> None:
+    if not find_spec("ray"):
+        raise missing_extra("--ray", _NEWEST_RAY, "ray")
 
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Ray nodes that are started within this listen on loopback alone and contact no other host."""
+    """Ray nodes that are started within this listen on loopback alone and contact no other host.
+
+    Ray has no setting for that. Even with the dashboard and usage reporting off, its API server asks the clouds'
+    metadata addresses where it runs. So this patches two private names, and pyproject.toml caps Ray at the last
+    version in which they were seen to work.
+    """
+    from unittest import mock
+
     with mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"):
         from ray._private import node, ray_constants
 
-        # Even with the dashboard and reporting off, that server asks the clouds' metadata addresses where it runs.
+        if not hasattr(node.Node, "start_api_server") or not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+            raise SharderError(
+                f"Sharder cannot keep this version of Ray to this machine. Run: pip install {_NEWEST_RAY}"
+            )
         with (
             mock.patch.object(node.Node, "start_api_server"),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -34,27 +54,48 @@ def on_loopback() -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str, num_cpus: int) -> Iterator[None]:
-    """A connection that the caller has made already is used, and left open."""
-    with ExitStack() as stack:
-        with ExitStack() as starting:
-            options: dict[str, Any] = {}
-            if address == "local":
-                starting.enter_context(on_loopback())
-                options = {"num_cpus": num_cpus, "include_dashboard": False}
-            import ray
+def connected(address: str, num_cpus: int) -> Iterator[None]:
+    """A connection that the caller has made already is used, and left open. `num_cpus` is for a local cluster."""
+    if address == "local":
+        with on_loopback():
+            is_ours = _connect(address, num_cpus=num_cpus, include_dashboard=False)
+    else:
+        is_ours = _connect(address)
+    import ray
 
-            if not ray.is_initialized():
-                if threading.current_thread() is threading.main_thread():  # Ray takes SIGTERM for itself
-                    starting.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-                stack.callback(ray.shutdown)
-                try:
-                    ray.init(address, logging_level=logging.ERROR, **options)
-                except (OSError, ValueError, RuntimeError) as error:
-                    raise SharderError(
-                        f"Cannot join Ray at {address}: {error} Check `ray status`, or use --ray local."
-                    ) from error
+    try:
         yield
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def _connect(address: str, **options: object) -> bool:
+    """Returns whether a new connection was made."""
+    import ray
+
+    if ray.is_initialized():
+        return False
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with _outside_the_working_folder():
+            ray.init(address, logging_level=logging.ERROR, **options)
+    except BaseException as error:
+        ray.shutdown()
+        if isinstance(error, OSError | ValueError | RuntimeError):
+            advice = "Check `ray status`, or use --ray local."
+            raise SharderError(f"Cannot join Ray at {address}: {error} {advice}") from error
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():  # Ray takes SIGTERM for itself
+            signal.signal(signal.SIGTERM, sigterm_handler)
+    return True
+
+
+def _outside_the_working_folder() -> AbstractContextManager[None]:
+    """Ray has its workers import from the folder in which it was joined, where a user may have a `tiktoken.py`."""
+    is_sharders_own = Path(__file__).resolve().parents[2] == Path.cwd()  # a clone, which they may need
+    return nullcontext() if is_sharders_own else chdir(sys.prefix)
 
 
 def check_nodes(folder: Path, source_file: str | None) -> None:
@@ -62,46 +103,56 @@ def check_nodes(folder: Path, source_file: str | None) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    probe, secret = files.draft_path(folder), uuid.uuid4().hex
-    probe.write_text(secret)
-    probe_name, libraries = str(probe), _LIBRARIES
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if not nodes:
+        raise SharderError("The Ray cluster has no node with CPUs. Start one, then run this again.")
+    secret, problems = uuid.uuid4().hex, []
+    with files.synced_draft(folder, secret.encode()) as probe:
+        look = _looking_around(str(probe), secret, source_file)
+        our_versions = look()[0] | {"sharder": __version__}
+        task = ray.remote(num_cpus=0, max_retries=0)(look)
+        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+        answers = [task.options(scheduling_strategy=place).remote() for place in places]
+        for node, answer in zip(nodes, answers, strict=True):
+            try:
+                found = list(_problems(ray.get(answer, timeout=_ANSWER_SECONDS), our_versions, folder, source_file))
+            except ray.exceptions.RayError as error:
+                found = [f"did not answer ({type(error).__name__}). Restart or remove it."]
+            name = f"The Ray node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+            problems += [f"{name} {problem}" for problem in found]
+    if problems:
+        raise SharderError("\n".join(problems))
 
-    def look() -> tuple[dict[str, str], bool, bool]:
-        """Being nested, this is sent whole, so it also runs where sharder is not installed."""
+
+def _problems(view: _NodeView, our_versions: dict[str, str], folder: Path, source_file: str | None) -> Iterator[str]:
+    versions, shares_folder, sees_source = view
+    for library, version in versions.items():
+        if version != our_versions[library]:
+            yield f"has {library} {version}, and this machine {our_versions[library]}. Install the same."
+    if not shares_folder:
+        yield f"cannot write in {folder}. Mount it there under the same path."
+    if not sees_source:
+        yield f"cannot see {source_file}. Mount it there under the same path."
+
+
+def _looking_around(probe: str, secret: str, source_file: str | None) -> Callable[[], _NodeView]:
+    """The function is nested so that Ray sends it whole, and it also runs where sharder is not installed."""
+    libraries = _LIBRARIES
+
+    def look() -> _NodeView:
         import contextlib
         import importlib.metadata
         import pathlib
 
-        versions, shares = dict.fromkeys(("sharder", *libraries), "missing"), False
+        versions = dict.fromkeys(("sharder", *libraries), "missing")
         with contextlib.suppress(ImportError):
             versions["sharder"] = importlib.import_module("sharder").__version__
         for name in libraries:
             with contextlib.suppress(ImportError):
                 versions[name] = importlib.metadata.version(name)
-        with contextlib.suppress(OSError), pathlib.Path(probe_name).open("r+") as file:
-            shares = file.read() == secret
-        return versions, shares, source_file is None or pathlib.Path(source_file).exists()
+        shares_folder = False
+        with contextlib.suppress(OSError), pathlib.Path(probe).open("r+") as file:
+            shares_folder = file.read() == secret
+        return versions, shares_folder, source_file is None or pathlib.Path(source_file).exists()
 
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not nodes:
-        raise SharderError("The Ray cluster has no node with CPUs. Start one, then run this again.")
-    task, expected = ray.remote(num_cpus=0, max_retries=0)(look), look()[0] | {"sharder": __version__}
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers, problems = [task.options(scheduling_strategy=place).remote() for place in places], []
-    for node, answer in zip(nodes, answers, strict=True):
-        name = f"The Ray node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        try:
-            versions, shares, sees_source = ray.get(answer, timeout=_ANSWER_SECONDS)
-        except ray.exceptions.RayError as error:
-            problems.append(f"{name} did not answer ({type(error).__name__}). Restart or remove it.")
-            continue
-        for library, version in versions.items():
-            if version != expected[library]:
-                problems.append(
-                    f"{name} has {library} {version}, and this machine {expected[library]}. Install the same."
-                )
-        problems += [f"{name} cannot write in {folder}. Mount it there under the same path."] * (not shares)
-        problems += [f"{name} cannot see {source_file}. Mount it there under the same path."] * (not sees_source)
-    probe.unlink()
-    if problems:
-        raise SharderError("\n".join(problems))
+    return look

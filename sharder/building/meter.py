@@ -2,10 +2,10 @@
 
 import logging
 import time
-from typing import Any
 
 from sharder import progress, units
-from sharder.building.plan import SourceMap
+from sharder.building.decide import ShardRun
+from sharder.building.plan import SourceMap, expected_total
 from sharder.building.tokens import Summary
 from sharder.folder import layout
 from sharder.folder.layout import Slot
@@ -13,66 +13,97 @@ from sharder.folder.manifest import Manifest, Shard
 
 log = logging.getLogger(__name__)
 
+_TOKENS_BEFORE_REESTIMATING = 1_000_000
+
 
 class Meter:
-    def __init__(self, manifest: Manifest, source: SourceMap) -> None:
-        self._manifest, self._source = manifest, source
-        self._overall: Any = None
-        self._bar: Any = None
+    """The progress of one run of shards. Its positions count tokens from the start of the whole stream."""
 
-    def begin(self, first: int, end: int | None) -> None:
-        """A run of shards starts. Positions count tokens from the start of the whole stream."""
-        self._first = self._written = self._tokenized = layout.tokens_before(self._manifest, first)
-        self._limit = layout.tokens_before(self._manifest, end) if end is not None else None
-        self._end = (
-            self._manifest.total_tokens if self._manifest.status == "complete" else self._manifest.estimated_tokens
-        )
+    def __init__(self, manifest: Manifest, shards: ShardRun) -> None:
+        self._manifest = manifest
+        self._source = SourceMap(manifest.own_recipe.source)
+        self._start = self._tokenized = layout.tokens_before(manifest, shards.first)
+        self._limit = None if shards.end is None else layout.tokens_before(manifest, shards.end)
+        self._source_end = expected_total(manifest)
         self._started = time.monotonic()
-        self.close()
-        self._overall = progress.bar(
-            "overall".ljust(len(layout.slot(self._manifest, 10**5).file)), None, " tokens", position=1, smoothing=0.02
-        )
+        self._next_number = shards.first
+        self._bars = _Bars(name_width=len(layout.slot(manifest, 10**5).file)) if progress.has_bars() else None
 
-    def chunk(self, summary: Summary) -> None:
+    def note_chunk(self, summary: Summary) -> None:
         self._tokenized += summary.num_tokens
         share = self._source.share(summary.file, summary.stored_offset)
-        if share and self._tokenized > 10**6 and self._manifest.status != "complete":
-            self._end = int(self._tokenized / share)
+        if share and self._tokenized > _TOKENS_BEFORE_REESTIMATING and not self._manifest.is_complete:
+            self._source_end = int(self._tokenized / share)
 
-    def _total(self) -> int | None:
-        ends = [end for end in (self._limit, self._end and max(self._end, self._tokenized)) if end]
-        return max(min(ends), self._written) - self._first if ends else None
+    def note_written(self, slot: Slot, num_tokens: int) -> None:
+        if self._bars is None or slot.number != self._next_number:  # the bars stay with a shard until it is recorded
+            return
+        shard_start = layout.tokens_before(self._manifest, slot.number)
+        end = self._expected_end(at_least=shard_start + num_tokens)
+        shard_total = slot.capacity if end is None else min(slot.capacity, end - shard_start)
+        self._bars.show_shard(slot.file, num_tokens, max(1, shard_total))
+        self._bars.show_overall(shard_start + num_tokens - self._start, None if end is None else end - self._start)
 
-    def write(self, slot: Slot, num_tokens: int) -> None:
-        before = layout.tokens_before(self._manifest, slot.number)
-        self._written, total = before + num_tokens, self._total()
-        if self._bar is None:
-            self._bar = progress.bar(slot.file, slot.capacity, " tokens", position=0)
-        self._bar.total = max(1, min(slot.capacity, self._first + total - before if total else slot.capacity))
-        self._bar.update(num_tokens - self._bar.n)
-        self._overall.total = total
-        self._overall.update(self._written - self._first - self._overall.n)
+    def note_recorded(self, number: int, shard: Shard, is_last: bool) -> None:
+        self._next_number = number + 1
+        position = layout.tokens_before(self._manifest, number) + shard.tokens
+        end = position if is_last else self._expected_end(at_least=position)
+        done = position - self._start
+        if self._bars:
+            self._bars.finish_shard(shard.file, shard.tokens)
+            if is_last or position == self._limit:
+                self._bars.finish_overall(done)
+            return
+        rate = done / max(time.monotonic() - self._started, 1e-6)
+        line = f"{shard.file}: {units.plural(shard.tokens, 'token')}, {units.count(rate)} tokens/s"
+        if end is not None:
+            line += f", {done / (end - self._start):.0%} done, {units.duration((end - position) / rate)} left"
+        log.info("%s", line)
 
-    def shard(self, slot: Slot, shard: Shard, last: bool) -> None:
-        self.write(slot, shard.tokens)
-        if not self._overall.disable:
-            self._overall.clear()
-        progress.finish(self._bar, shard.tokens)
-        self._bar = None
-        done = self._written - self._first
-        total = done if last else self._total()
-        if total == done:
-            self._overall.pos = 0
-            progress.finish(self._overall, done)
-        if not progress.has_bars():
-            rate = done / max(time.monotonic() - self._started, 1e-6)
-            left = f", {done / total:.0%} done, {units.duration((total - done) / rate)} left" if total else ""
-            log.info("%s: %s, %s tokens/s%s", shard.file, units.plural(shard.tokens, "token"), units.count(rate), left)
+    def _expected_end(self, at_least: int) -> int | None:
+        """Of this run: at its last shard or at the source's end, whichever comes first."""
+        ends = []
+        if self._limit is not None:
+            ends.append(self._limit)
+        if self._source_end:
+            ends.append(max(self._source_end, self._tokenized))
+        return max(at_least, min(ends)) if ends else None
 
     def close(self) -> None:
-        """Bars that did not finish are taken off the screen."""
-        for bar in (self._overall, self._bar):
+        if self._bars:
+            self._bars.close()
+
+
+class _Bars:
+    """The shard's bar, above the overall one. A bar that finishes stays on the screen."""
+
+    def __init__(self, name_width: int) -> None:
+        self._overall = progress.bar("overall".ljust(name_width), None, " tokens", position=1, smoothing=0.02)
+        self._shard: progress.Bar | None = None
+
+    def show_shard(self, name: str, done: int, total: int) -> "progress.Bar":
+        if self._shard is None:
+            self._shard = progress.bar(name, total, " tokens", position=0)
+        self._shard.total = total
+        self._shard.update(done - self._shard.n)
+        return self._shard
+
+    def show_overall(self, done: int, total: int | None) -> None:
+        self._overall.total = total
+        self._overall.update(done - self._overall.n)
+
+    def finish_shard(self, name: str, num_tokens: int) -> None:
+        bar = self.show_shard(name, num_tokens, num_tokens)
+        self._overall.clear()
+        progress.finish(bar, num_tokens)
+        self._shard = None
+
+    def finish_overall(self, num_tokens: int) -> None:
+        self._overall.pos = 0  # no shard's bar is above it any more
+        progress.finish(self._overall, num_tokens)
+
+    def close(self) -> None:
+        for bar in (self._overall, self._shard):
             if bar is not None:
                 bar.leave = False
                 bar.close()
-        self._overall = self._bar = None

@@ -1,6 +1,6 @@
-"""The pipeline's work as Ray tasks, with the same chunk function and writer as the local pool.
+"""pipeline.py's loop as Ray tasks, with the same chunk function and the same writer.
 
-    planner actor: a range of chunks -> task: fetch, tokenize -> task: write a shard's drafts -> driver: rename, record
+    planner actor: a range of chunks -> task: fetch, tokenize -> task: write a shard's drafts -> driver: commit
 
 Chunks and tokens stay in Ray's object store. The driver sees only counts, from which it knows which tokens make up
 each shard. A task that runs twice only leaves a second draft behind.
@@ -8,189 +8,116 @@ each shard. A task that runs twice only leaves a second draft behind.
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import ray
 
 from sharder import threads, units
-from sharder.building.runner import Job
+from sharder.building.job import Job
+from sharder.building.stream import TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
-from sharder.building.writer import Draft, TokenStream, write_draft
-from sharder.errors import SharderError
+from sharder.building.writer import Draft, DraftPaths, write_draft
+from sharder.errors import SharderError, unexpected
 from sharder.folder.layout import Slot
-from sharder.folder.recipe import Cursor
+from sharder.folder.recipe import Cursor, OnError
 from sharder.sources.chunks import Chunk
-from sharder.sources.feed import FileFeed
-from sharder.sources.storage import RANGE_BYTES, in_ranges
+from sharder.sources.file_feed import FileFeed, in_ranges
+from sharder.sources.storage import RANGE_BYTES
+from sharder.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _ATTEMPTS = 3
+_ADVICE = "Check `ray status`, then run the same command again."
 _RANGE_IN_STORE_BYTES = 2 * RANGE_BYTES  # its chunks, and then their tokens
 
 
-@lru_cache(maxsize=1)
-def _context(reference: Any) -> tuple[FileFeed, Tokenize]:
-    """Fetched once in each process, so that the tokenizer stays loaded and signed addresses are reused."""
-    feed, work = ray.get(reference)
-    return feed, work
+class RayDrafter:
+    """The driver's part: it keeps a bounded number of tasks in flight, and commits the drafts that they write."""
 
+    def __init__(self, feed: FileFeed, tokenizer: Tokenizer, downloads: bool, most_tasks: int | None) -> None:
+        self.feed = feed
+        self.tokenizer = tokenizer
+        # The feed's Hub token travels through the object store, and so stays out of Ray's logs.
+        self._stored = ray.put((feed, tokenizer))
+        self._most_tasks = most_tasks
+        num_cpus = 0.5 if downloads else 1  # half the time goes to fetching
+        self._tokenize = ray.remote(num_returns=2, num_cpus=num_cpus)(_tokenize_range)
+        self._write = ray.remote(num_cpus=num_cpus)(_write_shard)
+        self._planner: ray.actor.ActorHandle | None = None
 
-class _Planner:
-    """Reading a compressed file, or a footer, is work for a node too."""
-
-    def begin(self, context: list[Any], start: Cursor, stop: Cursor | None) -> None:
-        self._ranges = in_ranges(_context(*context)[0].chunks(start, stop))
-
-    def next_range(self) -> list[Chunk] | None:
-        return next(self._ranges, None)
-
-
-def _tokenize(
-    context: list[Any], chunks: list[Chunk] | None
-) -> tuple[list[Summary | SharderError] | None, list[Tokens]]:
-    """The chunks before a bad one still count, as they do in the local pool."""
-    feed, work = _context(*context)
-    done: list[Tokens] = []
-    try:
-        for chunk in feed.fetch(chunks or ()):
-            done.append(work(chunk))
-    except SharderError as error:
-        return [*(tokens.summary for tokens in done), error], done
-    return None if chunks is None else [tokens.summary for tokens in done], done
-
-
-def _write(folder: Path, slot: Slot, skip: int, *ranges: list[Tokens]) -> Draft:
-    return write_draft(folder, slot, TokenStream(chain.from_iterable(ranges), skip), lambda *_: None)
-
-
-def _get(reference: Any) -> Any:
-    try:
-        return ray.get(reference)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, SharderError | OSError):
-            raise error.cause from None
-        raise
-
-
-class RayRunner:
-    def __init__(self, feed: FileFeed, work: Tokenize, most_tasks: int | None) -> None:
-        self._context, self._most_tasks = [ray.put((feed, work))], most_tasks
-        cpus = 0.5 if feed.client else 1  # half the time goes to fetching
-        self._tokenize = ray.remote(num_returns=2, num_cpus=cpus)(_tokenize)
-        self._write = ray.remote(num_cpus=cpus)(_write)
-        self._planner: Any = None
-        self._resources: dict[str, float] = {}
-
-    def summaries(self, chunks: list[Chunk]) -> list[Summary]:
-        found = _get(self._tokenize.remote(self._context, chunks)[0])
-        if found and isinstance(found[-1], SharderError):
-            raise found[-1]
-        return list(found)
-
-    def drafts(self, job: Job) -> Generator[Draft, None, None]:
+    def make_shards(self, job: Job) -> None:
         """Ray redoes lost tasks itself. If it cannot, as when the planner is lost, begin again after the last shard."""
-        slots, unfinished, start, failures = iter(job.slots), deque[Slot](), job.start, 0
-
-        def remembered() -> Iterator[Slot]:
-            yield from list(unfinished)
-            for slot in slots:
-                unfinished.append(slot)
-                yield slot
-
+        failures = 0
         while True:
+            first_number = job.next_number
             try:
-                for draft in self._drafts(replace(job, slots=remembered(), start=start)):
-                    assert draft.shard.end
-                    start, failures = draft.shard.end, 0
-                    unfinished.popleft()
-                    yield draft
-                return
+                with job.committing():
+                    return self._try_to_make_shards(job)
             except ray.exceptions.RayError as error:
-                self._planner, failures = None, failures + 1
-                reason = type(getattr(error, "cause", error)).__name__
+                self._planner = None
+                made_progress = job.next_number > first_number
+                failures = 1 if made_progress else failures + 1
                 if failures == _ATTEMPTS:
-                    raise SharderError(
-                        f"Ray failed {failures} times after row {start.row:,} of source file {start.file} ({reason}). "
-                        "Check `ray status`, then run the same command again."
-                    ) from error
-                log.warning("Ray lost work in flight (%s). Doing it again.", reason)
+                    place = f"row {job.start.row:,} of source file {job.start.file}"
+                    message = f"Ray failed {failures} times after {place} ({_reason(error)}). {_ADVICE}"
+                    raise SharderError(message) from error
+                log.warning("Ray lost work in flight (%s). Doing it again.", _reason(error))
 
-    def _depths(self, slot: Slot) -> tuple[int, int]:
-        """How many ranges and shards may be in flight. Each kind gets a quarter of the object store, or one."""
-        resources, shard_bytes = self._resources, slot.capacity * np.dtype(slot.dtype).itemsize
-        cpus, room = int(resources.get("CPU", 1)), int(resources.get("object_store_memory", 0)) // 4
-        if shard_bytes > 2 * room:
-            raise SharderError(
-                f"Ray's object store ({units.size(4 * room)}) must hold two shards of {units.size(shard_bytes)}. "
-                "Start Ray with a larger --object-store-memory, or choose a smaller --shard-size."
-            )
-        ranges = min(self._most_tasks or 3 * cpus + 2, room // _RANGE_IN_STORE_BYTES)
-        return max(1, ranges), max(0, min(cpus, room // max(shard_bytes, _RANGE_IN_STORE_BYTES) - 1))
-
-    def _ranges(self, job: Job, depth: int) -> Iterator[tuple[Any, int]]:
-        """In order, a reference to each range's tokens, and how many they are.
-
-        While it waits it yields (None, 0), so that a slow source never holds back shards that are written.
-        """
-        self._planner = self._planner or ray.remote(num_cpus=0)(_Planner).remote()
-        _get(self._planner.begin.remote(self._context, job.start, job.stop))
-
-        def submit(_: int) -> tuple[Any, Any]:
-            summaries, tokens = self._tokenize.remote(self._context, self._planner.next_range.remote())
-            return summaries, tokens
-
-        for reference, tokens in threads.buffered(map(submit, count()), lambda: depth - 1):
-            while not ray.wait([reference], timeout=0.1)[0]:
-                yield None, 0
-            if (found := _get(reference)) is None:
+    def _try_to_make_shards(self, job: Job) -> None:
+        limits = _Limits.of_cluster(job, self._most_tasks)
+        ranges = self._tokenized_ranges(job, job.start, limits.ranges)
+        held: deque[_Range] = deque()
+        skip = job.start.token  # the next shard begins that many tokens into the ranges held
+        for slot in job.slots():
+            available = sum(each.num_tokens for each in held) - skip
+            # One token beyond the shard tells the writer that the stream goes on.
+            while available <= slot.capacity and (following := next(ranges, None)):
+                held.append(following)
+                available += following.num_tokens
+                job.before_write(slot, max(0, min(slot.capacity, available)), 0)
+            if available <= 0:
                 return
-            summaries = [each for each in found if isinstance(each, Summary)]
-            for summary in summaries:
+            writing = self._write.remote(job.folder.absolute(), slot, skip, *(each.tokens for each in held))
+            job.commit(_RemoteDraft(writing), limits.shards)
+            skip += slot.capacity
+            while held and held[0].num_tokens < skip:
+                skip -= held.popleft().num_tokens
+
+    def _tokenized_ranges(self, job: Job, start: Cursor, most_in_flight: int) -> Iterator["_Range"]:
+        context = _Context(self._stored, job.feed.reading.on_error)
+        planner = self._planner = self._planner or ray.remote(num_cpus=0)(_Planner).remote()
+        _get(planner.begin.remote(context, start, job.stop), type(None))
+        submitted = (self._tokenize.remote(context, planner.next_range.remote()) for _ in count())
+        for outcome_reference, tokens in threads.buffered(submitted, lambda: most_in_flight - 1):
+            job.commit_finished()
+            while not _is_ready(outcome_reference, seconds=0.1):
+                job.commit_finished()  # so that a stalled source holds back no shard that is written
+            outcome = _get(outcome_reference, _Outcome)
+            if outcome.is_past_the_end:
+                return
+            for summary in outcome.summaries:
                 job.on_chunk(summary)
-            yield tokens, sum(summary.num_tokens for summary in summaries)
-            if len(summaries) < len(found):
-                raise found[-1]
+            yield _Range(tokens, sum(summary.num_tokens for summary in outcome.summaries))
+            if outcome.error:
+                raise outcome.error
 
-    def _drafts(self, job: Job) -> Iterator[Draft]:
-        ranges: Iterator[tuple[Any, int]] | None = None
-        self._resources = ray.cluster_resources()
-        held: deque[tuple[Any, int]] = deque()
-        writing: deque[Any] = deque()
-        skip, num_held = job.start.token, 0  # the next shard begins `skip` tokens into those held
-
-        def written(most_left: int) -> Iterator[Draft]:
-            while len(writing) > most_left or (writing and ray.wait([writing[0]], timeout=0)[0]):
-                yield _get(writing.popleft())
-
+    def summarize(self, chunks: list[Chunk]) -> list[Summary]:
+        outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading.on_error), chunks)
         try:
-            for slot in job.slots:
-                num_ranges, num_shards = self._depths(slot)
-                ranges = ranges or self._ranges(job, num_ranges)
-                # One token beyond the shard tells the writer that the stream goes on.
-                while num_held - skip <= slot.capacity and (following := next(ranges, None)):
-                    held += [following] * (following[0] is not None)
-                    num_held += following[1]
-                    yield from written(num_shards)
-                    if not writing:
-                        job.on_write(slot, max(0, min(slot.capacity, num_held - skip)), 0)
-                if num_held <= skip:
-                    break
-                writing.append(self._write.remote(job.folder.absolute(), slot, skip, *(tokens for tokens, _ in held)))
-                skip += slot.capacity
-                while held and held[0][1] < skip:
-                    skip, num_held = skip - held[0][1], num_held - held.popleft()[1]
-                yield from written(num_shards)
-        except SharderError:
-            yield from written(0)
-            raise
-        yield from written(0)
+            outcome = _get(outcome_reference, _Outcome)
+        except ray.exceptions.RayError as error:
+            raise SharderError(f"Ray failed on the start of the source ({_reason(error)}). {_ADVICE}") from error
+        if outcome.error:
+            raise outcome.error
+        return outcome.summaries
 
     def close(self) -> None:
         """The few tasks in flight are left to end, at the latest with the driver.
@@ -198,3 +125,125 @@ class RayRunner:
         Cancelling one just as it finishes can crash the driver inside Ray.
         """
         self._planner = None
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """How much may be in flight. Ranges and shards each get a quarter of the object store, so Ray never spills."""
+
+    ranges: int
+    shards: int  # besides the one that is being gathered
+
+    @classmethod
+    def of_cluster(cls, job: Job, most_tasks: int | None) -> "_Limits":
+        resources = ray.cluster_resources()
+        num_cpus, store_bytes = int(resources.get("CPU", 1)), int(resources.get("object_store_memory", 0))
+        shard_bytes = job.manifest.shard_size * np.dtype(job.manifest.dtype).itemsize
+        if 2 * shard_bytes > store_bytes:
+            raise SharderError(
+                f"Ray's object store ({units.size(store_bytes)}) must hold two shards of {units.size(shard_bytes)}. "
+                "Start Ray with a larger --object-store-memory, or choose a smaller --shard-size."
+            )
+        fitting_ranges = store_bytes // 4 // _RANGE_IN_STORE_BYTES
+        fitting_shards = store_bytes // 4 // max(shard_bytes, _RANGE_IN_STORE_BYTES)
+        return cls(
+            ranges=max(1, min(most_tasks or 3 * num_cpus + 2, fitting_ranges)),
+            shards=max(0, min(num_cpus, fitting_shards - 1)),
+        )
+
+
+@dataclass(frozen=True)
+class _Range:
+    tokens: "ray.ObjectRef"  # to a list[Tokens]
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class _RemoteDraft:
+    reference: "ray.ObjectRef"
+
+    def done(self) -> bool:
+        return _is_ready(self.reference, seconds=0)
+
+    def result(self) -> Draft:
+        return _get(self.reference, Draft)
+
+
+def _reason(error: Exception) -> str:
+    return type(getattr(error, "cause", error)).__name__
+
+
+def _is_ready(reference: "ray.ObjectRef", seconds: float) -> bool:
+    ready, _ = ray.wait([reference], timeout=seconds)
+    return bool(ready)
+
+
+def _get(reference: "ray.ObjectRef", kind: type[T]) -> T:
+    """A RayError from here means lost work, which is worth doing again. A task's own exception is not."""
+    try:
+        return cast(T, ray.get(reference))
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, ray.exceptions.RayError | MemoryError):
+            raise
+        if isinstance(error.cause, SharderError | OSError):
+            raise error.cause from None
+        raise unexpected(f"{type(error.cause).__name__}: {error.cause}", "the Ray cluster") from error
+
+
+# The rest runs on the nodes.
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What every task needs."""
+
+    stored: "ray.ObjectRef"  # to the feed and the tokenizer
+    on_error: OnError
+
+    def load(self) -> tuple[FileFeed, Tokenizer]:
+        feed, tokenizer = _get_once(self.stored)
+        return feed.with_on_error(self.on_error), tokenizer
+
+
+@lru_cache(maxsize=1)
+def _get_once(stored: "ray.ObjectRef") -> tuple[FileFeed, Tokenizer]:
+    """Once in each process, so that the tokenizer stays loaded and signed addresses are reused."""
+    return cast(tuple[FileFeed, Tokenizer], ray.get(stored))
+
+
+class _Planner:
+    """Reading a compressed file, or a footer, is work for a node too."""
+
+    def begin(self, context: _Context, start: Cursor, stop: Cursor | None) -> None:
+        feed, _ = context.load()
+        self._ranges = in_ranges(feed.chunks(start, stop))
+
+    def next_range(self) -> list[Chunk] | None:
+        return next(self._ranges, None)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What the driver learns of a range. The chunks before a bad one still count, as they do in the local pool."""
+
+    summaries: list[Summary]
+    error: SharderError | None
+    is_past_the_end: bool
+
+
+def _tokenize_range(context: _Context, chunks: list[Chunk] | None) -> tuple[_Outcome, list[Tokens]]:
+    feed, tokenizer = context.load()
+    tokenize = Tokenize(tokenizer, feed.reading)
+    done: list[Tokens] = []
+    failure = None
+    try:
+        for chunk in feed.fetch(chunks or ()):
+            done.append(tokenize(chunk))
+    except SharderError as error:
+        failure = error
+    return _Outcome([tokens.summary for tokens in done], failure, is_past_the_end=chunks is None), done
+
+
+def _write_shard(folder: Path, slot: Slot, skip: int, *ranges: list[Tokens]) -> Draft:
+    tokens = TokenStream(chain.from_iterable(ranges), skip)
+    return write_draft(slot, DraftPaths.new(folder), tokens.take(slot.capacity))

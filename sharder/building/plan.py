@@ -7,11 +7,14 @@ from itertools import accumulate
 from pathlib import Path
 
 from sharder import units
-from sharder.building.runner import Runner
+from sharder.building.decide import ShardRun
+from sharder.building.job import Drafter
 from sharder.folder import index, layout
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Source
+from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed
+from sharder.sources.origins import Origin
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
@@ -28,7 +31,10 @@ class SourceMap:
         return self._starts[file] + stored_offset
 
     def share(self, file: int, stored_offset: int) -> float | None:
-        return min(1, self.offset(file, stored_offset) / self._starts[-1]) if self._starts[-1] else None
+        """None if the source's size is unknown."""
+        if not self._starts[-1]:
+            return None
+        return min(1, self.offset(file, stored_offset) / self._starts[-1])
 
 
 @dataclass(frozen=True)
@@ -38,36 +44,42 @@ class Estimate:
     total_documents: int | None
 
 
-def estimate(feed: Feed, runner: Runner) -> Estimate:
+def estimate(drafter: Drafter) -> Estimate:
     """Tokenize the start of the source and scale it up. For a small source the count is exact."""
+    sample, share = _take_sample(drafter.feed)
+    summaries = drafter.summarize(sample)
+    num_tokens = sum(summary.num_tokens for summary in summaries)
+    num_documents = sum(summary.num_documents for summary in summaries)
+    if not share:
+        return Estimate(num_tokens, None, None)
+    return Estimate(num_tokens, round(num_tokens / share), round(num_documents / share))
+
+
+def _take_sample(feed: Feed) -> tuple[list[Chunk], float | None]:
+    """The first chunks, and their share of the source."""
     source = SourceMap(feed.source)
-    sample, files, share = [], set(), None
+    sample, files = [], set()
     for chunk in feed.preview():
         sample.append(chunk)
         files.add(chunk.file)
-        share = source.share(chunk.file, chunk.stored_offset)
         if (
             len(sample) - len(files) >= _SAMPLE_CHUNKS
             or len(files) >= _SAMPLE_FILES
             or source.offset(chunk.file, chunk.stored_offset) >= _SAMPLE_BYTES
         ):
-            break
-    else:
-        share = 1
-    summaries = runner.summaries(sample)
-    num_tokens = sum(summary.num_tokens for summary in summaries)
-    num_documents = sum(summary.num_documents for summary in summaries)
-    return Estimate(num_tokens, *(round(each / share) if share else None for each in (num_tokens, num_documents)))
+            return sample, source.share(chunk.file, chunk.stored_offset)
+    return sample, 1
 
 
 def default_val_tokens(found: Estimate, shard_size: int) -> int:
-    """About 1%, to two digits."""
-    return min(shard_size, int(float(f"{(found.total_tokens or found.sampled_tokens) // 100:.2g}")))
+    """About 1%, to two digits, and at most a shard."""
+    one_percent = (found.total_tokens or found.sampled_tokens) // 100
+    return min(shard_size, int(float(f"{one_percent:.2g}")))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Estimates are None where the source's length is unknown."""
+    """What --dry-run prints; the fields are its JSON keys. Estimates are None where the source's length is unknown."""
 
     folder: str
     source: str
@@ -83,64 +95,82 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return min(self.write_bytes or 0, self.max_disk or 2**63) <= self.free_bytes
+        if self.max_disk and self.max_disk <= self.free_bytes:
+            return True
+        return (self.write_bytes or 0) <= self.free_bytes
 
     def __str__(self) -> str:
-        size = f": {units.plural(self.source_files, 'file')}, {units.size(self.source_bytes)}" * bool(self.source_bytes)
-        if self.tokens is None or self.shards is None or self.write_bytes is None:
-            work = "write shards"
-        else:
-            shards = units.plural(self.shards, "shard")
-            work = f"write about {units.size(self.write_bytes)} ({units.count(self.tokens)} tokens, {shards})"
-        download = f"download about {units.size(self.download_bytes)}, storing none of it, and " * bool(
-            self.download_bytes
-        )
-        work += f" as training goes, at most {units.size(self.max_disk)} at a time," if self.max_disk else ""
-        free = units.size(self.free_bytes)
-        return f"Source: {self.source}{size}.\nWill {download}{work} to {self.folder}; {free} is free."
+        source = self.source
+        if self.source_bytes:
+            source += f": {units.plural(self.source_files, 'file')}, {units.size(self.source_bytes)}"
+        work = "write shards"
+        if self.tokens is not None and self.shards is not None and self.write_bytes is not None:
+            amount = f"{units.count(self.tokens)} tokens, {units.plural(self.shards, 'shard')}"
+            work = f"write about {units.size(self.write_bytes)} ({amount})"
+        if self.download_bytes:
+            work = f"download about {units.size(self.download_bytes)}, storing none of it, and {work}"
+        if self.max_disk:
+            work += f" as training goes, at most {units.size(self.max_disk)} at a time,"
+        return f"Source: {source}.\nWill {work} to {self.folder}; {units.size(self.free_bytes)} is free."
 
     def warning(self) -> str:
-        advice = f"--max-shards {self.shards_that_fit} would" if self.shards_that_fit else "not even one shard would"
-        advice = "a smaller --max-disk might" if self.max_disk else advice
+        if self.max_disk:
+            advice = "a smaller --max-disk might"
+        elif self.shards_that_fit:
+            advice = f"--max-shards {self.shards_that_fit} would"
+        else:
+            advice = "not even one shard would"
         return f"That will not fit in the {units.size(self.free_bytes)} that is free; {advice}."
 
 
-def make_plan(folder: Path, manifest: Manifest, missing: Sequence[int]) -> Plan:
-    assert manifest.recipe
-    source, num_done, max_shards = manifest.recipe.source, len(manifest.shards), manifest.max_shards
-    density = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
-    token_bytes = layout.token_dtype(manifest).itemsize + density * index.DTYPE.itemsize
-    free = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
-    done = manifest.total_tokens
-    total = done if manifest.status == "complete" else manifest.estimated_tokens
-    ends = [end for end in (total, max_shards and layout.tokens_before(manifest, max_shards)) if end is not None]
-    again = sum(manifest.shards[number].tokens for number in missing)
-    tokens = shards = None
-    if ends:
-        tokens = again + max(0, min(ends) - done)
-        shards = len(missing) + max(0, _shards_holding(manifest, min(ends) - 1) + 1 - num_done)
-    download = round(source.size * (tokens or 0) / total) if source.kind == "hub" and total else 0
-    fitting = _shards_holding(manifest, max(0, done - again + int(free / token_bytes)))
-    write = None if tokens is None else round(tokens * token_bytes)
-    num_bytes = 0 if source.kind == "python" else source.size
+def expected_total(manifest: Manifest) -> int | None:
+    """The tokens in the whole source, as far as that is known."""
+    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
+
+
+def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence[ShardRun]) -> Plan:
+    """For making those shards again, and new ones up to the manifest's max_shards."""
+    remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
+    remade_tokens = sum(shard.tokens for shard in remade)
+    documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
+    bytes_per_token = layout.token_dtype(manifest).itemsize + documents_per_token * index.DTYPE.itemsize
+
+    num_tokens = num_shards = write_bytes = None
+    download_bytes = 0
+    if (final_tokens := _final_tokens(manifest)) is not None:
+        final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1
+        num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
+        num_shards = len(remade) + max(0, final_shards - len(manifest.shards))
+        write_bytes = round(num_tokens * bytes_per_token)
+        if origin.is_remote and (total := expected_total(manifest)):
+            download_bytes = round(origin.source.size * num_tokens / total)
+
+    free_bytes = _free_bytes(folder)
+    tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
     return Plan(
-        str(folder),
-        str(source),
-        len(source.files),
-        num_bytes,
-        download,
-        tokens,
-        shards,
-        write,
-        free,
-        fitting,
-        manifest.max_disk,
+        folder=str(folder),
+        source=str(origin.source),
+        source_files=len(origin.source.files),
+        source_bytes=origin.num_bytes or 0,
+        download_bytes=download_bytes,
+        tokens=num_tokens,
+        shards=num_shards,
+        write_bytes=write_bytes,
+        free_bytes=free_bytes,
+        shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
+        max_disk=manifest.max_disk,
     )
 
 
-def _shards_holding(manifest: Manifest, num_tokens: int) -> int:
-    """How many shards that many tokens fill."""
-    assert manifest.recipe
-    if num_tokens < manifest.recipe.val_tokens:
-        return num_tokens // manifest.shard_size
-    return layout.num_val_shards(manifest) + (num_tokens - manifest.recipe.val_tokens) // manifest.shard_size
+def _final_tokens(manifest: Manifest) -> int | None:
+    """How many the folder is expected to end with."""
+    total = expected_total(manifest)
+    if manifest.max_shards is None:
+        return total
+    limit = layout.tokens_before(manifest, manifest.max_shards)
+    return limit if total is None else min(limit, total)
+
+
+def _free_bytes(folder: Path) -> int:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(nearest).free

@@ -1,17 +1,18 @@
-"""The chunk function: decode a chunk, tokenize its documents, and say where each one came from."""
+"""What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, documents
-from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, concatenate
+from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
+
+_DOCUMENT_OVERHEAD_BYTES = 16  # so that a batch of empty documents also ends
 
 
 @dataclass(frozen=True)
@@ -22,66 +23,74 @@ class Summary:
     num_documents: int
     file: int
     stored_offset: int
-    libraries: list[str]
-    objection: str | None
-    broken: bool
+    engine: EngineReport
 
 
 @dataclass(frozen=True)
 class Tokens:
     """A chunk's stretch of the token stream."""
 
-    ids: NDArray[Any]
+    ids: Ids
     starts: NDArray[np.int64]  # the offset of each delimiter
     rows: NDArray[np.int64]  # the source row of each
     skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
     origin: Cursor  # the chunk's start
     summary: Summary
 
-    def cursor(self, offset: int) -> Cursor:
-        """The place just after the first `offset` tokens."""
-        at = int(np.searchsorted(self.starts, offset)) - 1
-        row, start = (int(self.rows[at]), int(self.starts[at])) if at >= 0 else (self.origin.row, 0)
-        return Cursor(self.origin.file, row, offset - start, self.origin.byte_offset, self.origin.byte_row)
+    def cursor_after(self, num_tokens: int) -> Cursor:
+        """The place just after its first tokens."""
+        row, start = self.origin.row, 0
+        if num_begun := int(np.searchsorted(self.starts, num_tokens)):
+            row, start = int(self.rows[num_begun - 1]), int(self.starts[num_begun - 1])
+        return Cursor(self.origin.file, row, num_tokens - start, self.origin.byte_offset, self.origin.byte_row)
+
+    def skipped_before(self, offsets: range) -> Counter[str]:
+        """By reason, how many rows were left out just before one of those tokens."""
+        counts: Counter[str] = Counter()
+        for reason, followers in self.skipped.items():
+            first, stop = np.searchsorted(followers, [offsets.start, offsets.stop])
+            counts[reason] = int(stop - first)
+        return counts
 
 
-_engine = lru_cache(maxsize=1)(Engine)  # loaded once in each process
+_load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
 
 
 @dataclass(frozen=True)
 class Tokenize:
+    """The function from a chunk to its tokens, as an object that can be sent to a worker."""
+
     tokenizer: Tokenizer
     reading: Reading
 
-    def sent(self, _: bytes, chunk: Chunk) -> Tokens:
-        return self(chunk)
-
     def __call__(self, chunk: Chunk) -> Tokens:
-        engine = _engine(self.tokenizer)
+        engine = _load_engine(self.tokenizer)
         rows: list[int] = []
+        skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
         parts: list[Encoded] = []
-        skipped = defaultdict(list)
         batch: list[bytes] = []
-        num_bytes = 0
-        for row, text in documents(chunk, self.reading):
-            if isinstance(text, str):
-                skipped[text].append(len(rows))
+        batch_bytes = 0
+        for row, text_or_reason in documents(chunk, self.reading):
+            if isinstance(text_or_reason, str):
+                skipped[text_or_reason].append(len(rows))
                 continue
             rows.append(row)
-            batch.append(text)
-            num_bytes += len(text) + 16
-            if num_bytes >= BATCH_BYTES:
+            batch.append(text_or_reason)
+            batch_bytes += len(text_or_reason) + _DOCUMENT_OVERHEAD_BYTES
+            if batch_bytes >= BATCH_BYTES:
                 parts.append(engine.encode(batch))
-                batch, num_bytes = [], 0
+                batch, batch_bytes = [], 0
         encoded = concatenate([*parts, engine.encode(batch)])
-        ids = encoded.ids[1:] if chunk.continued else encoded.ids
-        bounds = np.append(encoded.starts, len(ids))
-        begun = 0 if chunk.continued else len(rows)
-        summary = Summary(
-            int(bounds[-1]), begun, chunk.file, chunk.stored_offset, engine.libraries, engine.objection, engine.broken
+        if chunk.continued:  # its one document has had its delimiter in an earlier chunk
+            encoded, rows = Encoded(encoded.ids[1:], encoded.starts[1:]), []
+
+        bounds = np.append(encoded.starts, len(encoded.ids))
+        byte_row = chunk.rows.start if chunk.byte_offset else 0
+        return Tokens(
+            encoded.ids,
+            encoded.starts,
+            np.array(rows, np.int64),
+            {reason: bounds[num_before] for reason, num_before in skipped.items()},
+            Cursor(chunk.file, chunk.rows.start, 0, chunk.byte_offset, byte_row),
+            Summary(len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report),
         )
-        origin = Cursor(
-            chunk.file, chunk.rows.start, 0, chunk.byte_offset, chunk.rows.start if chunk.byte_offset else 0
-        )
-        gaps = {reason: bounds[before] for reason, before in skipped.items()}
-        return Tokens(ids, bounds[:begun], np.array(rows[:begun], np.int64), gaps, origin, summary)

@@ -24,22 +24,22 @@ Sources = Annotated[
 
 def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
     """Build shards of FineWeb, in fineweb10B/ by default."""
-    from sharder.building.api import preset_request
+    from sharder.building.request import preset_request
 
     return _run(preset_request(presets.FINEWEB, size, options))
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
     """Build shards of FineWeb-Edu, which build-nanogpt trains on. By default they go to edu_fineweb10B/."""
-    from sharder.building.api import preset_request
+    from sharder.building.request import preset_request
 
     return _run(preset_request(presets.FINEWEB_EDU, size, options))
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
     """Build shards of any corpus, in shards/ by default."""
-    from sharder.building.api import build_request
-    from sharder.sources.python import Names
+    from sharder.building.request import build_request
+    from sharder.sources.locate import Names
 
     return _run(build_request(Names(sources), options))
 
@@ -54,19 +54,19 @@ def keep(folder: Folder) -> Result:
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
     logging.getLogger("sharder").setLevel(logging.WARNING)
     with suppress(BusyError), locked(folder):  # another rank's builder may be there first
-        from sharder.building import keeper
+        from sharder.building.maintenance import keep_supplied
 
-        keeper.keep(folder)
+        keep_supplied(folder)
     return "", {}
 
 
 def _run(request: "Request") -> Result:
-    from sharder.building.build import run
+    from sharder.building.build import build_folder
     from sharder.cli.summary import summary, totals
 
     started = time.monotonic()
-    outcome = run(request, wait=False)
-    if request.options.dry_run and outcome.plan:
+    outcome = build_folder(request, wait=False)
+    if request.dry_run and outcome.plan:
         return str(outcome.plan), vars(outcome.plan)
     seconds = time.monotonic() - started
     num_tokens = sum(outcome.manifest.shards[number].tokens for number in outcome.made)

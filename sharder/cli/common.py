@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from sharder import progress
-from sharder.units import printable
+from sharder.options import Flag, check_options, declarations
+from sharder.units import parse_path, printable
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False)]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False, parser=str)]
 
 # What a command returns: the result for people and for --json, and then the exit status if it is not 0.
 Result = tuple[str, dict[str, Any]] | tuple[str, dict[str, Any], int]
@@ -25,13 +26,12 @@ def _keyword(name: str, kind: Any, default: Any, flag: str, **option: Any) -> in
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _flag(field: Field[Any]) -> inspect.Parameter:
-    flag = f"--{field.name.replace('_', '-')}"
-    if isinstance(field.default, bool):
-        return _keyword(field.name, bool, False, flag, **field.metadata)
-    if field.default == ():
-        return _keyword(field.name, list[str] | None, None, flag, **field.metadata)
-    return _keyword(field.name, str | None, field.default, flag, **field.metadata)
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    spelled = f"--{name.replace('_', '-')}"
+    if flag.metavar is None:
+        return _keyword(name, bool, False, spelled, help=flag.help)
+    kind = list[str] | None if flag.repeatable else str | None
+    return _keyword(name, kind, flag.default, spelled, metavar=flag.metavar, help=flag.help)
 
 
 def _plain(value: object) -> object:
@@ -39,19 +39,21 @@ def _plain(value: object) -> object:
 
 
 def command(function: Callable[..., Result]) -> Callable[..., None]:
-    """A parameter called `options` becomes one flag for each field of its class."""
+    """A parameter called `options` becomes one flag for each option of its class, and `folder` a checked path."""
     parameters = dict(inspect.signature(function).parameters)
-    kind: Any = parameters.pop("options").annotation if "options" in parameters else None
-    declared = sorted(fields(kind), key=lambda field: field.name != "out") if is_dataclass(kind) else []
+    kind = parameters.pop("options").annotation if "options" in parameters else None
+    declared = declarations(kind) if kind else {}
 
     @wraps(function)
     def run(as_json: bool, debug: bool, **arguments: Any) -> None:
         level = logging.WARNING if arguments.get("quiet") else logging.INFO
-        if declared:
-            given = {field.name: arguments.pop(field.name) for field in declared}
+        if "folder" in arguments:
+            arguments["folder"] = parse_path(arguments["folder"], "DIR")
+        if kind:
+            given = {name: arguments.pop(name) for name in declared}
             if given.get("separator"):  # a shell makes these hard to type
                 given["separator"] = given["separator"].replace(r"\n", "\n").replace(r"\t", "\t")
-            arguments["options"] = kind(**given)
+            arguments["options"] = check_options(kind, given)
         with progress.showing(level):
             text, content, *status = function(**arguments)
         print(json.dumps(content, indent=1, default=_plain) if as_json else printable(text))
@@ -60,7 +62,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
 
     flags = [
         *parameters.values(),
-        *map(_flag, declared),
+        *(_parameter(name, declared[name].flag) for name in sorted(declared, key=lambda name: name != "out")),
         _keyword("as_json", bool, False, "--json", help="Print the result as JSON."),
         _keyword("debug", bool, False, "--debug", help="Show the traceback of a failure."),
     ]

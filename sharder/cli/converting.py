@@ -1,15 +1,13 @@
 """export and adopt."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, TypedDict, get_args
 
 import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import choice, option
+from sharder.options import Flag, choice
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +17,13 @@ _TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Mega
 def export(
     folder: Folder,
     format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Output folder.")],
 ) -> Result:
     """Convert a folder for another trainer. Nothing is tokenized again."""
     from sharder.tools.export import export
 
     format = choice(format, "--format", list(_TRAINERS))
-    done = export(folder, format, out)
+    done = export(folder, format, units.parse_path(out, "--out"))
     for note in done.notes:
         log.warning("%s", note)
     return f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:\n{done.setting}", vars(
@@ -33,15 +31,16 @@ def export(
     )
 
 
-@dataclass(kw_only=True)
-class AdoptOptions:
-    dtype: Any = option(None, "uint16|uint32", "The type of the ids, for files without a header.")
-    files: Any = option(None, "LIST", "A text file that names the shards in order, one a line. Default: sorted.")
-    tokenizer: Any = option(
-        None, "NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised."
-    )
-    delimiter: Any = option(None, "TOKEN", "The id between documents, if not the tokenizer's own.")
-    vocab_size: Any = option(None, "N", "Ids must be below this, if not below the tokenizer's size.")
+class AdoptOptions(TypedDict):
+    dtype: Annotated[str | None, Flag("uint16|uint32", "The type of the ids, for files without a header.")]
+    files: Annotated[
+        str | None, Flag("LIST", "A text file that names the shards in order, one a line. Default: sorted.")
+    ]
+    tokenizer: Annotated[
+        str | None, Flag("NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised.")
+    ]
+    delimiter: Annotated[str | None, Flag("TOKEN", "The id between documents, if not the tokenizer's own.")]
+    vocab_size: Annotated[str | None, Flag("N", "Ids must be below this, if not below the tokenizer's size.")]
 
 
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
@@ -51,11 +50,11 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
     from sharder.tools.adopt import Known, adopt
 
     known = Known(
-        options.dtype and choice(options.dtype, "--dtype", get_args(Dtype)),
-        options.files and Path(options.files),
-        options.tokenizer,
-        options.delimiter,
-        options.vocab_size and units.parse_count(options.vocab_size, "--vocab-size", 1),
+        choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
+        units.parse_path(options["files"], "--files") if options["files"] else None,
+        options["tokenizer"],
+        options["delimiter"],
+        units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
     )
     manifest = adopt(folder, known)
     return "\n".join(summary(folder, manifest)), totals(folder, manifest)

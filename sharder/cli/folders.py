@@ -52,24 +52,18 @@ def verify(
     repair: Annotated[bool, typer.Option("--repair", help="Make the damaged shards again from the source.")] = False,
 ) -> Result:
     """Check every shard and index against the manifest."""
-    from sharder.folder import manifests, published
-    from sharder.tools.verify import find_problems
+    from sharder.folder import published
+    from sharder.tools import verify as verifying
 
-    manifest = manifests.load(folder)
-    problems = find_problems(folder, manifest)
-    repaired = [problem for problem in problems if repair and problem.kind != "stray"]
-    if repaired:
-        from sharder.building.repair import repair as make_again
-
-        make_again(folder, sorted({problem.shard for problem in repaired if problem.shard is not None}))
-        problems = find_problems(
-            folder, manifest := manifests.load(folder), only={problem.shard for problem in repaired}
-        )
+    verdict = verifying.verify(folder, repair)
+    manifest, problems, repaired = verdict.manifest, verdict.problems, verdict.repaired
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in problems]
     kinds = {problem.kind for problem in problems}
     num_evicted = sum(shard.evicted for shard in manifest.shards)
-    if kinds - {"stray"}:
+    if manifest.is_distrusted:
+        lines.append("It cannot be repaired.")
+    elif kinds - {"stray"}:
         lines.append(manifest.remedy(folder))
     else:
         lines.append(
@@ -78,10 +72,11 @@ def verify(
     if num_evicted:
         lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they are made again when needed.")
     if "stray" in kinds:
-        again = " If a build was killed, running it again takes up its last shard." * (manifest.status != "complete")
-        lines.append(f"Move the strays out of the folder; sharder never deletes them.{again}")
+        lines.append("Move the strays out of the folder; sharder never deletes them.")
+        if not manifest.is_complete:
+            lines[-1] += " If a build was killed, running it again takes up its last shard."
     if comparison := published.compare(manifest, frozenset(problem.file for problem in problems)):
-        lines.append(f"{'warning: ' * bool(comparison.different)}{comparison}")
+        lines.append(f"warning: {comparison}" if comparison.different else str(comparison))
     content = {
         "ok": not problems,
         "problems": problems,

@@ -1,93 +1,96 @@
 """show."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.errors import UsageError
-from sharder.options import option
+from sharder.options import Flag
 
 if TYPE_CHECKING:
+    from sharder.reading.stream import Stream
     from sharder.tools.show import Shown
 
 _OPENING_CHARACTERS = 70
 
 
-@dataclass(kw_only=True)
-class ShowOptions:
-    document: Any = option(None, "N", "Print this document in full.")
-    token: Any = option(None, "N", "Print the document that holds this token.")
-    step: Any = option(None, "N", "List the documents of this optimizer step, counted from 0.")
-    tokens_per_step: Any = option(None, "K", "Tokens in a step, over all ranks and accumulation.")
-    seq_len: Any = option(None, "T", "The loader's seq_len.")
-    seed: Any = option("0", "N", "The loader's seed.")
-    shuffle_group: Any = option(None, "K", "The loader's shuffle_group.")
-    shuffle: bool = option(False, None, "The loader had shuffle=True (the default for train).")
-    no_shuffle: bool = option(False, None, "The loader had shuffle=False (the default for val).")
-    order: Any = option(None, "FILE", "OLMo's global_indices.npy, in place of the loader's order.")
-    split: str = option("train", "train|val", "The split.")
-    grep: str | None = option(None, "TEXT", "Keep only the documents that contain this text.")
-    source: bool = option(False, None, "Fetch each document's original row, with its URL.")
-
-    def __post_init__(self) -> None:
-        for name in ("document", "token", "step", "seed", "tokens_per_step", "seq_len", "shuffle_group"):
-            if (value := getattr(self, name)) is not None:
-                least = int(name in ("tokens_per_step", "seq_len", "shuffle_group"))
-                setattr(self, name, units.parse_count(value, f"--{name.replace('_', '-')}", least))
-        if [self.document, self.token, self.step].count(None) != 2:
-            raise UsageError("Give one of --document, --token and --step.")
-        if self.step is not None and not (self.tokens_per_step and self.seq_len):
-            raise UsageError("--step needs --tokens-per-step and --seq-len, as the trainer had them.")
+class ShowOptions(TypedDict):
+    document: Annotated[str | None, Flag("N", "Print this document in full.")]
+    token: Annotated[str | None, Flag("N", "Print the document that holds this token.")]
+    step: Annotated[str | None, Flag("N", "List the documents of this optimizer step, counted from 0.")]
+    tokens_per_step: Annotated[str | None, Flag("K", "Tokens in a step, over all ranks and accumulation.")]
+    seq_len: Annotated[str | None, Flag("T", "The loader's seq_len.")]
+    seed: Annotated[str, Flag("N", "The loader's seed.", "0")]
+    shuffle_group: Annotated[str | None, Flag("K", "The loader's shuffle_group.")]
+    shuffle: Annotated[bool, Flag(None, "The loader had shuffle=True (the default for train).", False)]
+    no_shuffle: Annotated[bool, Flag(None, "The loader had shuffle=False (the default for val).", False)]
+    order: Annotated[str | None, Flag("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
+    split: Annotated[str, Flag("train|val", "The split.", "train")]
+    grep: Annotated[str | None, Flag("TEXT", "Keep only the documents that contain this text.")]
+    source: Annotated[bool, Flag(None, "Fetch each document's original row, with its URL.", False)]
 
 
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print a document, or list those that a training step saw."""
     from sharder.reading.shards import in_range, open_stream
-    from sharder.reading.track import Settings
-    from sharder.tools.formats.olmo import instance_spans
-    from sharder.tools.show import Viewer, loader_spans, step_positions
+    from sharder.tools.show import Viewer
 
-    stream = open_stream(folder, options.split)
+    if [options["document"], options["token"], options["step"]].count(None) != 2:
+        raise UsageError("Give one of --document, --token and --step.")
+    step = units.parse_optional_count(options["step"], "--step")
+    if step is not None and not (options["tokens_per_step"] and options["seq_len"]):
+        raise UsageError("--step needs --tokens-per-step and --seq-len, as the trainer had them.")
+    stream = open_stream(folder, options["split"])
     content: dict[str, Any] = {"split": stream.split}
-    if options.step is not None:
-        positions = step_positions(options.step, options.tokens_per_step, options.seq_len)
-        shuffle = False if options.no_shuffle else options.shuffle or None
-        settings = Settings.checked(stream.split, options.seq_len, options.seed, shuffle, options.shuffle_group)
-        if options.order:
-            epochs, spans = [0], instance_spans(stream, Path(options.order), positions, options.seq_len)
-        else:
-            epochs, spans = loader_spans(stream, settings, positions)
+    if step is not None:
+        epochs, spans = _spans_of_step(stream, step, options)
         viewer = Viewer(stream)
         documents = viewer.within(spans)
-        content |= {"step": options.step, "epoch": epochs[0], "windows": [span.start for span in spans]}
+        content |= {"step": step, "epoch": epochs[0], "windows": [span.start for span in spans]}
         when = (
-            options.order
+            options["order"]
             or f"epoch {' and '.join(map(str, epochs)) if len(epochs) < 3 else f'{epochs[0]} to {epochs[-1]}'}"
         )
-        title = f"Step {options.step:,} ({when}): {units.plural(len(spans), 'window')} from "
+        title = f"Step {step:,} ({when}): {units.plural(len(spans), 'window')} from "
     else:
         viewer, title = Viewer(stream), ""
-        if options.token is None:
-            number = in_range(options.document, len(viewer.documents), "document", stream)
+        if options["token"] is None:
+            document = units.parse_count(options["document"], "--document")
+            number = in_range(document, len(viewer.documents), "document", stream)
         else:
-            number = viewer.documents.at(in_range(options.token, stream.num_tokens, "token", stream))
+            token = units.parse_count(options["token"], "--token")
+            number = viewer.documents.at(in_range(token, stream.num_tokens, "token", stream))
         documents = [viewer.document(number)]
     title += units.plural(len(documents), "document")
-    if options.grep is not None:
-        documents = [each for each in documents if options.grep in each.text]
-        title += f", {len(documents):,} with {options.grep!r}"
-        if options.step is not None:
-            content["matches_in_step"] = sum(_saw(each, options.grep) for each in documents)
+    if (grep := options["grep"]) is not None:
+        documents = [each for each in documents if grep in each.text]
+        title += f", {len(documents):,} with {grep!r}"
+        if step is not None:
+            content["matches_in_step"] = sum(_saw(each, grep) for each in documents)
             title += f" ({content['matches_in_step']:,} where the step saw it)"
-    if options.source:
+    if options["source"]:
         viewer.add_sources(documents)
-    if options.step is None and documents:
+    if step is None and documents:
         lines = _in_full(documents[0])
     else:
-        lines = [f"{title}.", *(_line(each, options.grep) for each in documents)]
+        lines = [f"{title}.", *(_line(each, grep) for each in documents)]
     return "\n".join(lines), content | {"documents": documents}
+
+
+def _spans_of_step(stream: "Stream", step: int, options: ShowOptions) -> tuple[list[int], list[range]]:
+    """The epochs that the step falls in, and the tokens of its windows."""
+    from sharder.reading.track import Settings
+    from sharder.tools.formats.olmo import instance_spans
+    from sharder.tools.show import loader_spans, step_positions
+
+    seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)
+    positions = step_positions(step, units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1), seq_len)
+    if options["order"]:
+        return [0], instance_spans(stream, units.parse_path(options["order"], "--order"), positions, seq_len)
+    seed = units.parse_count(options["seed"], "--seed")
+    shuffle = False if options["no_shuffle"] else options["shuffle"] or None
+    group = units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1)
+    return loader_spans(stream, Settings.checked(stream.split, seq_len, seed, shuffle, group), positions)
 
 
 def _saw(shown: "Shown", text: str) -> bool:

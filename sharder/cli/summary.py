@@ -22,7 +22,7 @@ def totals(folder: Path, manifest: Manifest) -> dict[str, Any]:
         "total_tokens": manifest.total_tokens,
         "train_tokens": _split_tokens(manifest, "train"),
         "val_tokens": _split_tokens(manifest, "val"),
-        "total_documents": sum(shard.documents for shard in manifest.shards),
+        "total_documents": manifest.total_documents,
         "skipped": manifest.skipped,
         "published": published.compare(manifest),
     }
@@ -42,13 +42,15 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
         lines.append(f"Left out: {', '.join(skipped)}.")
     if found["published"]:
         lines.append(str(found["published"]))
-    if manifest.max_disk:
+    if manifest.is_distrusted:
+        lines.append(f"Do not train on it: {manifest.error}")
+    elif manifest.max_disk:
         num_evicted = sum(shard.evicted for shard in shards)
         lines.append(
             f"It is kept within {units.size(manifest.max_disk)} ({num_evicted:,} evicted): a sharder.Loader with "
             "shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
         )
-    elif manifest.status != "complete":
+    elif not manifest.is_complete:
         why = f"The last run ended early: {manifest.error} " if manifest.error else ""
         more = "with a larger --max-shards, or without it" if manifest.is_finished else "again"
         lines.append(f"{why}To continue, run the same command {more}.")

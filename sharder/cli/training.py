@@ -1,44 +1,46 @@
 """train-tokenizer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from sharder import units
 from sharder.cli.building import Sources
 from sharder.cli.common import Result
 from sharder.errors import UsageError
-from sharder.options import SourceOptions, choice, option
+from sharder.options import Flag, SourceOptions, Strings, as_strings, choice
 
 
-@dataclass(kw_only=True)
 class TrainingOptions(SourceOptions):
-    out: Any = option(None, "DIR", "Folder for tokenizer.json. Required.")
-    vocab_size: Any = option(None, "N", "Tokens in all, counting the special ones and the delimiter. Required.")
-    special: Sequence[str] = option((), "TEXT", "A special token, besides <|endoftext|>. Repeatable.")
-    pattern: str = option("o200k", "o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.")
-    max_bytes: Any = option("2GB", "SIZE", "Train on at most this much text, sampled from the whole source.")
-    seed: Any = option("0", "N", "Seed of the sample.")
-    quiet: bool = option(False, None, "Show no progress.")
+    out: Annotated[str | None, Flag("DIR", "Folder for tokenizer.json. Required.")]
+    vocab_size: Annotated[
+        str | None, Flag("N", "Tokens in all, counting the special ones and the delimiter. Required.")
+    ]
+    special: Annotated[
+        Strings | None, Flag("TEXT", "A special token, besides <|endoftext|>. Repeatable.", repeatable=True)
+    ]
+    pattern: Annotated[
+        str, Flag("o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.", "o200k")
+    ]
+    max_bytes: Annotated[str, Flag("SIZE", "Train on at most this much text, sampled from the whole source.", "2GB")]
+    seed: Annotated[str, Flag("N", "Seed of the sample.", "0")]
+    quiet: Annotated[bool, Flag(None, "Show no progress.", False)]
 
 
 def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
     """Train a byte-level BPE tokenizer for `build --tokenizer`."""
-    from sharder.sources.python import Names
+    from sharder.sources.locate import Names
     from sharder.tools.train_tokenizer.train import PATTERNS, train
 
-    if options.out is None or options.vocab_size is None:
+    if options["out"] is None or options["vocab_size"] is None:
         raise UsageError("Give both --vocab-size and --out, as in --vocab-size 32000 --out tok/.")
     done = train(
         Names(sources),
         options,
-        Path(options.out).expanduser(),
-        units.parse_count(options.vocab_size, "--vocab-size"),
-        options.special or (),
-        choice(options.pattern, "--pattern", list(PATTERNS)),
-        units.parse_size(options.max_bytes, "--max-bytes"),
-        units.parse_count(options.seed, "--seed"),
+        units.parse_path(options["out"], "--out"),
+        units.parse_count(options["vocab_size"], "--vocab-size"),
+        as_strings(options["special"]),
+        choice(options["pattern"], "--pattern", list(PATTERNS)),
+        units.parse_size(options["max_bytes"], "--max-bytes"),
+        units.parse_count(options["seed"], "--seed"),
     )
     text = f"{'a sample of ' * done.sampled}{units.size(done.text_bytes)} of text"
     lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {units.quoted(done.folder)}"]

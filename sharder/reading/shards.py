@@ -2,7 +2,6 @@
 
 import operator
 import os
-from pathlib import Path
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -13,10 +12,11 @@ from sharder.folder import manifests
 from sharder.options import choice
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream
+from sharder.units import parse_path
 
 
 def open_stream(path: str | os.PathLike[str], split: str, num_shards: int | None = None) -> Stream:
-    folder = Path(path).expanduser().absolute()
+    folder = parse_path(path, "the folder").absolute()
     stream = Stream(folder, manifests.load(folder), choice(split, "split", ("train", "val")), num_shards)
     stream.check()
     return stream

@@ -1,6 +1,7 @@
 """A split's shards as one token stream, over a bounded number of memory maps. Reads return copies."""
 
 import hashlib
+import logging
 import mmap
 import sys
 from bisect import bisect_right
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import layout, manifests
 from sharder.folder.manifest import Manifest
+
+log = logging.getLogger(__name__)
 
 
 class EvictedError(SharderError):
@@ -52,6 +55,8 @@ class Stream:
 
     def check(self) -> None:
         """Check every shard's size and header now, and not days into a run."""
+        if self.manifest.is_distrusted:
+            log.warning("%s may hold wrong token ids. When it was built, %s", self.folder, self.manifest.error)
         for at, shard in enumerate(self.shards):
             try:
                 if not shard.evicted:

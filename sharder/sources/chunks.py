@@ -1,11 +1,13 @@
 """The chunk, which is the unit of work, and the rules that turn its rows into documents."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
+from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
 
 CHUNK_BYTES = 4_000_000
@@ -27,64 +29,92 @@ Row = tuple[int, bytes | Bad | None, Sequence[object]]
 
 
 class Decoder(Protocol):
-    """Turns the chunks of one file into rows. It is made where the file is planned and sent to the workers."""
+    """Turns a chunk's bytes into rows. It is made where the file is planned and sent to the workers."""
 
     def place(self, row: int) -> str: ...
 
-    def rows(self, chunk: "Chunk") -> Iterator[Row]: ...
+    def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row]: ...
 
 
 @dataclass(frozen=True)
-class Span:
-    """Bytes of a stored file that a chunk needs and does not have yet."""
+class Unread:
+    """Bytes of a stored file that nobody has read yet. A worker reads local ones; remote ones are fetched for it."""
 
+    decoder: Decoder
+    file: File
     start: int
     end: int
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Undecoded:
+    """Bytes for a worker to decode."""
+
     decoder: Decoder
-    data: Any  # what the decoder expects, a Span to fetch, or a function that reads it
-    rows: range
-    stored_offset: int  # how much of the stored file has been read at the chunk's end
-    byte_offset: int = 0  # in a text file, where the chunk begins
-    continued: bool = False  # whether it goes on with the document of the chunk before
-    file: int = 0
-    first_row: int = 0  # the rows before it are in earlier shards
+    data: bytes | memoryview
 
-    def decoded_by(self, decoder: Any) -> "Chunk":
-        return replace(self, decoder=decoder)
-
-    def num_bytes(self) -> int:
-        """Roughly how much it holds."""
-        if isinstance(self.data, list):  # rows, of which only the last can take it past the usual size
-            return len(last) if self.data and isinstance(last := self.data[-1][1], bytes) else 0
-        return len(self.data) if isinstance(self.data, Sized) else 0
-
-    def place(self) -> str:
-        last = self.decoder.place(self.rows.stop - 1).rpartition(" ")[2]
-        return self.decoder.place(self.rows.start) + (f" to {last}" if len(self.rows) > 1 else "")
+    def __reduce__(self) -> tuple[type, tuple[Decoder, pickle.PickleBuffer]]:
+        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # which is sent without being copied first
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """The decoder of chunks that already hold their rows."""
+    """Rows that could only be decoded in sequence, and so were decoded where the file is planned."""
 
     name: str
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {row}"
-
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        yield from chunk.data
+    rows: list[Row]
 
 
-def in_chunks(rows: Iterator[Row], decoder: Decoder, stored_offset: Callable[[int], int]) -> Iterator[Chunk]:
+@dataclass(frozen=True)
+class Chunk:
+    """A run of rows in one source file."""
+
+    content: Unread | Undecoded | Decoded
+    rows: range
+    stored_offset: int  # how much of the stored file has been read at the chunk's end
+    byte_offset: int = 0  # in a text file, where the chunk begins
+    continued: bool = False  # whether it goes on with the document of the chunk before
+    footer: bytes = b""  # of a Parquet file. It can be larger than a chunk, so a worker is sent it only once
+    file: int = 0
+    first_row: int = 0  # the rows before it are in earlier shards
+
+    def decode(self) -> Iterator[Row]:
+        match self.content:
+            case Unread(decoder, file, start, end):
+                return decoder.rows(file.read(start, end), self)
+            case Undecoded(decoder, data):
+                return decoder.rows(bytes(data), self)
+            case Decoded(_, rows):
+                return iter(rows)
+
+    def num_bytes(self) -> int:
+        """Roughly how much it holds, if that is more than usual."""
+        match self.content:
+            case Undecoded(_, data):
+                return len(data)
+            case Decoded(_, [*_, (_, bytes(last_text), _)]):  # only the last row can take it past the usual size
+                return len(last_text)
+        return 0
+
+    def place_of(self, row: int) -> str:
+        if isinstance(self.content, Decoded):
+            return f"{self.content.name}, row {row}"
+        return self.content.decoder.place(row)
+
+    def place(self) -> str:
+        """Such as "a.jsonl, line 1 to 900"."""
+        first = self.place_of(self.rows.start)
+        if len(self.rows) < 2:
+            return first
+        return f"{first} to {self.place_of(self.rows[-1]).rpartition(' ')[2]}"
+
+
+def in_chunks(rows: Iterator[Row], name: str, stored_offset: Callable[[int], int]) -> Iterator[Chunk]:
     """Gather rows that can only be decoded in sequence."""
 
     def chunk() -> Chunk:
-        return Chunk(decoder, batch, range(batch[0][0], batch[-1][0] + 1), stored_offset(batch[-1][0] + 1))
+        numbers = range(batch[0][0], batch[-1][0] + 1)
+        return Chunk(Decoded(name, batch), numbers, stored_offset(numbers.stop))
 
     batch: list[Row] = []
     num_bytes = 0
@@ -100,8 +130,11 @@ def in_chunks(rows: Iterator[Row], decoder: Decoder, stored_offset: Callable[[in
         yield chunk()
 
 
-def holding(chunks: Iterator[Chunk], row: int) -> Chunk:
-    return next(chunk for chunk in chunks if row in chunk.rows)
+def bytes_holding(chunks: Iterator[Chunk], row: int) -> tuple[bytes, range]:
+    """Of a text file's chunks, the bytes and rows of the one that holds that row."""
+    chunk = next(chunk for chunk in chunks if row in chunk.rows)
+    assert isinstance(chunk.content, Undecoded)
+    return bytes(chunk.content.data), chunk.rows
 
 
 def as_text(value: object) -> bytes | Bad | None:
@@ -127,9 +160,7 @@ def bad_record(place: str, bad: Bad, skippable: bool = True) -> SharderError:
 def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     """Each row's number with its text, or with the reason (a str) why it is left out."""
     conditions = parse_conditions(reading.where)
-    if callable(chunk.data):
-        chunk = replace(chunk, data=chunk.data())
-    for number, text, values in chunk.decoder.rows(chunk):
+    for number, text, values in chunk.decode():
         if number < chunk.first_row:
             continue
         if conditions and not isinstance(text, Bad):
@@ -143,7 +174,7 @@ def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str
             text = TOO_LONG
         if isinstance(text, Bad):
             if reading.on_error == "fail":
-                raise bad_record(chunk.decoder.place(number), text)
+                raise bad_record(chunk.place_of(number), text)
             yield number, "bad"
         else:
             yield number, "null" if text is None else text

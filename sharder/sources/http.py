@@ -45,10 +45,12 @@ class _Body:
 
 
 class Client:
-    def __init__(self, endpoint: str, token: str | None, depth: int = 4) -> None:
+    def __init__(
+        self, endpoint: str, token: str | None, depth: int = 4, patient: bool = False, pause_file: Path | None = None
+    ) -> None:
         self.endpoint, self._token, self._depth = endpoint.rstrip("/"), token, depth
-        self.patient = False  # until the first answer, having no network fails quickly
-        self.pause_file: Path | None = None  # through which machines on one quota back off together
+        self.patient = patient  # otherwise, until the first answer, having no network fails quickly
+        self.pause_file = pause_file  # through which machines on one quota back off together
         self._session = requests.Session()
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
@@ -60,14 +62,13 @@ class Client:
         self._left_open: _Body | None = None
 
     @classmethod
-    def from_environment(cls, depth: int = 4) -> "Client":
+    def from_environment(cls, depth: int = 4, patient: bool = False, pause_file: Path | None = None) -> "Client":
         from huggingface_hub import get_token
 
-        return cls(os.environ.get("HF_ENDPOINT") or "https://huggingface.co", get_token(), depth)
+        return cls(os.environ.get("HF_ENDPOINT") or "https://huggingface.co", get_token(), depth, patient, pause_file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"patient": self.patient, "pause_file": self.pause_file}
-        return Client, (self.endpoint, self._token, self._depth), state
+        return Client, (self.endpoint, self._token, self._depth, self.patient, self.pause_file)
 
     def close(self) -> None:
         self._closed.set()

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -29,6 +29,10 @@ class LocalFile:
     name: str
     size: int
     mtime_ns: int
+
+    @property
+    def url(self) -> str:
+        return Path(self.name).as_uri()
 
     def depth(self) -> int:
         return 0
@@ -160,7 +164,7 @@ def change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str
     return None
 
 
-def confirm(source: Source, numbers: range, trust_ends: bool = False) -> Source:
+def confirm(source: Source, numbers: Iterable[int], trust_ends: bool = False) -> Source:
     """The source as it is now, if those of its files are still what they were."""
     files = list(source.files)
     for number in numbers:

@@ -1,28 +1,98 @@
 """Telling a Hub id from a path from documents."""
 
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from sharder import units
 from sharder.errors import UsageError
-from sharder.folder.recipe import Selection, Source
+from sharder.folder.recipe import Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.sources import kinds, local
-from sharder.sources.feed import Feed, FileFeed, connected
-from sharder.sources.python import RecordFeed, as_names
-from sharder.sources.readers.text import between_words
+from sharder.sources.feed import Feed
+from sharder.sources.origins import Fetching, HubOrigin, LocalOrigin, Origin, PythonOrigin
+from sharder.sources.settings import parse_reading, parse_selection
 
 log = logging.getLogger(__name__)
 
+_HUB_PREFIX = "hf://datasets/"
 
-def _is_hub_id(name: str) -> bool:
+
+class Names(list[str]):
+    """Strings that are known not to be documents."""
+
+
+def locate(source: object, selection: Selection, out: Path | None) -> Origin:
+    """Needs no network: a Hub source comes back without its files."""
+    if not isinstance(source, Iterable | os.PathLike) or isinstance(source, dict | bytes):
+        splits = f" Pick one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
+        raise UsageError(f"A source is a path, a Hub id, a list of paths or an iterable of documents.{splits}")
+    names = _as_names(source)
+    if names and len(names) == 1 and not isinstance(source, Path) and (repo := _as_hub_id(names[0], selection)):
+        return HubOrigin(Source("hub", repo, None, _modernised(repo, selection)))
+    if selection != Selection():
+        raise UsageError("--revision, --config, --source-split and --data-files are for one Hub data set (owner/name).")
+    if names is None:
+        assert isinstance(source, Iterable)
+        return PythonOrigin(_describe_records(source), source)
+    for name in names:
+        units.refuse_address(name, "Download the files, or give a Hub data set's id as owner/name.")
+    return LocalOrigin(local.find(names, out))
+
+
+@contextmanager
+def open_for_text(source: object, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
+    """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""
+    from sharder.sources.readers.text import between_words
+
+    reading = parse_reading(options)
+    with locate(source, parse_selection(options), out).pin(None).open(reading, between_words, Fetching()) as feed:
+        yield feed
+
+
+def _as_names(source: object) -> list[str] | None:
+    """The paths, globs or Hub id that a source argument gives, or None if it holds documents."""
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)]
+    if isinstance(source, Names):
+        return source
+    if not isinstance(source, list | tuple) or not source:
+        return None
+    if any(isinstance(item, os.PathLike) for item in source):
+        if others := [item for item in source if not isinstance(item, str | os.PathLike)]:
+            raise UsageError(f"The source is a list of paths, but it also holds {others[0]!r:.40}.")
+        return [os.fspath(item) for item in source]
+    if not all(isinstance(item, str) and 0 < len(item) < 1000 and item.isprintable() for item in source):
+        return None
+    if all(kinds.kind(item) or _is_bare_address(item) or _exists(item) for item in source):
+        return list(source)
+    if files := [item for item in source if _exists(item)]:
+        other = next(item for item in source if item not in files)
+        raise UsageError(
+            f"{files[0]!r} is a path but {other!r} is not. Correct the path, or pass iter(...) if these are documents."
+        )
+    return None
+
+
+def _is_bare_address(text: str) -> bool:
+    return units.is_address(text) and " " not in text
+
+
+def _exists(name: str) -> bool:
+    return os.path.lexists(name) or (len(Path(name).parts) > 1 and name[0] != "~" and bool(local.matches(name)))
+
+
+def _as_hub_id(name: str, selection: Selection) -> str | None:
     """owner/name, unless it could be a mistyped path."""
-    looks_right = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not kinds.kind(name)
-    return bool(looks_right) and not Path(name).exists()
+    repo = name.removeprefix(_HUB_PREFIX)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or kinds.kind(repo) or Path(repo).exists():
+        return None
+    is_meant_for_the_hub = name.startswith(_HUB_PREFIX) or selection != Selection()
+    return repo if is_meant_for_the_hub or not Path(repo).parent.exists() else None
 
 
 def _modernised(repo: str, selection: Selection) -> Selection:
@@ -35,29 +105,9 @@ def _modernised(repo: str, selection: Selection) -> Selection:
     return replace(selection, config=config)
 
 
-def locate(source: Any, options: SourceOptions, out: Path | None) -> tuple[Source, RecordFeed | None]:
-    """Needs no network: a Hub source comes back without its files."""
-    reading, selection = options.reading(), options.selection()
-    names = as_names(source)
-    if names and len(names) == 1 and not isinstance(source, Path):
-        name = names[0].removeprefix("hf://datasets/")
-        if _is_hub_id(name) and (name != names[0] or selection != Selection() or not Path(name).parent.exists()):
-            return Source("hub", name, None, _modernised(name, selection)), None
-    if selection != Selection():
-        raise UsageError("--revision, --config, --source-split and --data-files are for one Hub data set (owner/name).")
-    if names is None:
-        records = RecordFeed(source, reading)
-        return records.source, records
-    return local.find(names, out), None
-
-
-@contextmanager
-def opened(source: Any, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
-    """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""
-    found, records = locate(source, options, out)
-    if found.kind == "hub":
-        from sharder.sources import hub
-
-        found = hub.resolve(found)
-    with connected(found) as client:
-        yield records or FileFeed(found, options.reading(), between_words, client)
+def _describe_records(records: Iterable[object]) -> Source:
+    name = type(records).__name__
+    fingerprint = getattr(records, "_fingerprint", None) if hasattr(records, "select") else None
+    # Progress is measured in rows here, so they stand in for bytes.
+    file = SourceFile(name, len(records) if isinstance(records, Sized) else 0)
+    return Source("python", name, fingerprint, files=(file,))

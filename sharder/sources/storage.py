@@ -1,19 +1,20 @@
 """Source bytes behind one seam, whether they lie on this disk or on the Hub."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from sharder import threads
-from sharder.sources.chunks import Chunk, Span
 
 RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, so each must carry a lot
-_MAX_GAP_BYTES = 2_000_000
 
 
 class File(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def url(self) -> str: ...
 
     @property
     def size(self) -> int: ...
@@ -74,28 +75,3 @@ def _fetch_ahead(file: File, start: int, end: int) -> Iterator[memoryview]:
             start += length
     ranges = (threads.start(file.view, at, min(at + RANGE_BYTES, end)) for at in range(start, end, RANGE_BYTES))
     yield from map(threads.result, threads.buffered(ranges, lambda: file.depth() - 1))
-
-
-def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """Group neighbouring chunks whose bytes one request can bring."""
-    group: list[Chunk] = []
-    try:
-        for chunk in chunks:
-            if group and not (
-                isinstance(chunk.data, Span)
-                and chunk.file == group[0].file
-                and abs(chunk.data.start - group[-1].data.end) <= _MAX_GAP_BYTES
-                and chunk.data.start >= group[0].data.start
-            ):
-                yield group
-                group = []
-            group.append(chunk)
-            if not isinstance(chunk.data, Span) or chunk.data.end - group[0].data.start >= RANGE_BYTES:
-                yield group
-                group = []
-    except Exception:  # a later file is unreadable; these chunks may be all that the build needs
-        if group:
-            yield group
-        raise
-    if group:
-        yield group

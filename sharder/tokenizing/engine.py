@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -57,6 +56,20 @@ def concatenate(parts: Sequence[Encoded]) -> Encoded:
     return Encoded(np.concatenate([part.ids for part in parts]), np.concatenate(starts))
 
 
+@dataclass(frozen=True)
+class EngineReport:
+    """Which library does the work, and why."""
+
+    libraries: list[str]  # with their versions; the first does the work
+    objection: str | None  # why the reference does it all
+    is_broken: bool  # gigatoken should have run, and cannot be loaded
+
+    def __str__(self) -> str:
+        if self.objection:
+            return f"Tokenizing with {self.libraries[0]}, which is exact but slower ({self.objection})."
+        return f"Tokenizing with {self.libraries[0]}, checked against {self.libraries[1]}."
+
+
 class Engine:
     """Encodes text with gigatoken where that is known to be exact, and with the reference library elsewhere."""
 
@@ -69,8 +82,10 @@ class Engine:
         self._fast: BPETokenizer | None = None
         self._bytes_encoded = 0
         self._next_check = 0
-        self.broken = False  # gigatoken should have run, and cannot be loaded
-        self.objection = self._start_fast()  # why the reference does all the work
+        self._is_broken = False
+        objection = self._start_fast()
+        names = [self._reference.library] if objection else ["gigatoken", self._reference.library]
+        self.report = EngineReport([f"{name} {version(name)}" for name in names], objection, self._is_broken)
         self._process = psutil.Process()
         self._start_bytes = self._process.memory_info().rss
         self._reload_above = self._start_bytes + _CACHE_BYTES
@@ -96,7 +111,7 @@ class Engine:
         long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
         if long:  # looking for risky characters takes memory, so a long text is searched a part at a time
             texts = [b"" if number in long else text for number, text in enumerate(texts)]
-        return long | agreement.risky_texts(texts, self.libraries[-1])
+        return long | agreement.risky_texts(texts, self.report.libraries[-1])
 
     def _encode_together(self, texts: Sequence[bytes]) -> Encoded:
         encoded = self._encode_joined(texts)
@@ -126,7 +141,7 @@ class Engine:
         return np.array(self._reference.encode(text.decode()), self._dtype)
 
     def _encode_part(self, text: bytes) -> Ids:
-        if not self._fast or agreement.risky_texts([text], self.libraries[-1]):
+        if not self._fast or agreement.risky_texts([text], self.report.libraries[-1]):
             return self._encode_by_reference(text)
         if len(text) <= _LONG_BYTES:
             ids = self._fast.encode(text)
@@ -155,15 +170,9 @@ class Engine:
 
     def _disagreement(self, text: str) -> SharderError:
         return SharderError(
-            f"{' and '.join(self.libraries)} disagree on the text {text[:60]!r}, {DISTRUST}. "
+            f"{' and '.join(self.report.libraries)} disagree on the text {text[:60]!r}, {DISTRUST}. "
             "Build into a new folder with SHARDER_ENGINE=reference, and please report this."
         )
-
-    @cached_property
-    def libraries(self) -> list[str]:
-        """With their versions; the first does the work."""
-        names = ["gigatoken", self._reference.library] if self._fast else [self._reference.library]
-        return [f"{name} {version(name)}" for name in names]
 
     def _start_fast(self) -> str | None:
         """Load gigatoken, or return the reason not to."""
@@ -177,7 +186,7 @@ class Engine:
         try:
             self._fast = self._load_fast()
         except Exception as error:
-            self.broken = isinstance(error, ImportError) or self._tokenizer.name == "gpt2"
+            self._is_broken = isinstance(error, ImportError) or self._tokenizer.name == "gpt2"
             return f"gigatoken cannot load: {str(error).partition(chr(10))[0]:.100}"
         # The second text would merge with the probe's last spaces, were it not for the marker.
         if not self._agrees_on([agreement.probe_text(settings), " a", ""]):

@@ -10,7 +10,7 @@ from typing import Any
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer, byte_alphabet, dump_ranks
-from sharder.units import some
+from sharder.units import refuse_address, some
 
 # tiktoken fetches GPT-2 from a second host. The Hub has the same vocabulary, and honours mirrors and offline caches.
 _GPT2_REPO = "openai-community/gpt2"
@@ -23,16 +23,36 @@ def is_local(name: str) -> bool:
     return name not in TIKTOKEN_NAMES and Path(name).expanduser().exists()
 
 
+def local_sha256(name: str) -> str | None:
+    """The hash that a folder would record for a local tokenizer, or None if the name is no local one."""
+    if not is_local(name):
+        return None
+    data = _local_file(name).read_bytes()
+    with suppress(ValueError):  # it is then no folder's tokenizer, and loading it says why
+        data = _as_utf8(data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def _local_file(name: str) -> Path:
+    path = Path(name).expanduser().absolute()
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.is_file():
+        raise SharderError(f"{file.parent} has no tokenizer.json. Write one with transformers' save_pretrained.")
+    return file
+
+
+def _as_utf8(data: bytes) -> bytes:
+    return data.decode(json.detect_encoding(data)).encode()
+
+
 def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> Tokenizer:
     roles = ("eos", "bos") if prefer_eos else ("bos", "eos")
     if name in TIKTOKEN_NAMES:
         return _from_tiktoken(name, delimiter)
     if is_local(name):
-        path = Path(name).expanduser().absolute()
-        folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
-        if not file.is_file():
-            raise SharderError(f"{folder} has no tokenizer.json. Write one with transformers' save_pretrained.")
-        return _from_json(str(path), file.read_bytes(), lambda name: folder / name, delimiter, roles)
+        path, file = Path(name).expanduser().absolute(), _local_file(name)
+        return _from_json(str(path), file.read_bytes(), file.with_name, delimiter, roles)
+    refuse_address(name, "Download the tokenizer.json, or give --tokenizer a Hub model's id as owner/name.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith(".json"):
         raise UsageError(f"There is no tokenizer at {name}. Give a tokenizer.json, its folder, or a Hub model id.")
     return _from_json(
@@ -94,7 +114,7 @@ def _from_json(
     name: str, data: bytes, beside: Callable[[str], Path], delimiter: str | None, roles: tuple[str, str]
 ) -> Tokenizer:
     try:
-        data = data.decode(json.detect_encoding(data)).encode()
+        data = _as_utf8(data)
         settings = json.loads(data)
         vocab, added = settings["model"]["vocab"], settings.get("added_tokens") or []
         ids = dict(vocab) if isinstance(vocab, dict) else {piece[0]: number for number, piece in enumerate(vocab)}

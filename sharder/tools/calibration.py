@@ -4,17 +4,17 @@ import os
 import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Cursor
-from sharder.options import SourceOptions
+from sharder.options import SourceOptions, check_options
 from sharder.reading.shards import whole_number
 from sharder.sources.chunks import documents
-from sharder.sources.locate import opened
+from sharder.sources.locate import open_for_text
 from sharder.tokenizing import loading
 from sharder.tokenizing.reference import Tiktoken, Tokenizers
 
@@ -22,12 +22,12 @@ _DRAWS_BEFORE_DOUBT = 1000
 
 
 def calibration(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: str | os.PathLike[str] | Iterable[object],
     tokenizer: Any = "gpt2",
     samples: int = 128,
     seq_len: int = 2048,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[SourceOptions],
 ) -> NDArray[np.int64]:
     """An int64 array of (samples, seq_len): each row a random window of a random document that is long enough.
 
@@ -35,7 +35,8 @@ def calibration(
     source as in `build`, such as `data_files`. The source's text is held in memory.
     """
     samples, seq_len = whole_number(samples, "samples", 1), whole_number(seq_len, "seq_len", 1)
-    encode, texts = _encoder(tokenizer), _texts(source, SourceOptions(**options))
+    options = check_options(SourceOptions, options)
+    encode, texts = _encoder(tokenizer), _texts(source, options)
 
     @lru_cache(maxsize=2)
     def ids(number: int) -> Sequence[int]:
@@ -68,11 +69,11 @@ def _check_one_is_long_enough(texts: list[bytes], length: Callable[[int], int], 
         )
 
 
-def _texts(source: Any, options: SourceOptions) -> list[bytes]:
+def _texts(source: object, options: SourceOptions) -> list[bytes]:
     parts: list[list[bytes]] = []
-    with opened(source, options, None) as feed:
+    with open_for_text(source, options, None) as feed:
         for chunk in feed.fetch(feed.chunks(Cursor())):
-            for _, text in documents(chunk, options.reading()):
+            for _, text in documents(chunk, feed.reading):
                 if isinstance(text, bytes):
                     parts += [] if chunk.continued else [[]]
                     parts[-1].append(text)

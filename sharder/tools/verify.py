@@ -14,7 +14,7 @@ from sharder.folder.manifest import Manifest
 @dataclass(frozen=True)
 class Problem:
     file: str
-    kind: Literal["missing", "short", "altered", "unreadable", "stray"]
+    kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted"]
     detail: str
     shard: int | None = None  # the shard whose rebuilding mends it
 
@@ -53,6 +53,27 @@ def _check(folder: Path, expected: _Expected) -> Problem | None:
     return Problem(name, "short" if found < (expected.size or 0) else "altered", sizes, number)
 
 
+@dataclass(frozen=True)
+class Verdict:
+    manifest: Manifest
+    problems: list[Problem]  # that are left
+    repaired: list[Problem]
+
+
+def verify(folder: Path, repair: bool) -> Verdict:
+    """With `repair`, what is damaged is made again and checked again."""
+    manifest = manifests.load(folder)
+    problems = find_problems(folder, manifest)
+    damage = [problem for problem in problems if problem.kind != "stray"]
+    if not repair or not damage or manifest.is_distrusted:
+        return Verdict(manifest, problems, [])
+    from sharder.building import maintenance
+
+    maintenance.repair(folder, {problem.shard for problem in damage if problem.shard is not None})
+    manifest = manifests.load(folder)
+    return Verdict(manifest, find_problems(folder, manifest, only={problem.shard for problem in damage}), damage)
+
+
 def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None = None) -> list[Problem]:
     expected = [each for each in _expected(manifest) if only is None or each.shard in only]
     checks = (threads.start(_check, folder, each) for each in expected)  # hashing releases the GIL
@@ -66,5 +87,7 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
     # A builder may have moved on meanwhile.
     now = manifests.load(folder) if manifest.max_disk or manifest.status == "building" else manifest
     problems = [each for each in problems if each.shard is None or not now.shards[each.shard].evicted]
+    if now.is_distrusted:
+        problems.append(Problem(manifests.NAME, "distrusted", f"when the folder was built, {now.error}"))
     detail = "the manifest does not list it, and a trainer would load it"
     return problems + [Problem(name, "stray", detail) for name in layout.strays(layout.entry_names(folder), now)]

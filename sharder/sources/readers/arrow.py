@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, Decoded, Row, as_text, in_chunks
+from sharder.sources.chunks import Chunk, Row, as_text, in_chunks
 from sharder.sources.readers import columns
 from sharder.sources.storage import File, Reader
 
@@ -101,7 +101,7 @@ class ArrowFile:
                     yield from batch_rows([batch[name].slice(at, BATCH_ROWS) for name in names], first + at)
 
         try:
-            yield from in_chunks(rows(), Decoded(self.file.name), lambda row: interpolate(row, batch_range, byte_range))
+            yield from in_chunks(rows(), self.file.name, lambda row: interpolate(row, batch_range, byte_range))
         except (pa.ArrowException, OSError) as error:
             raise unreadable(self.file.name, "an Arrow file", error) from error
 

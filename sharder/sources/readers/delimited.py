@@ -11,7 +11,7 @@ from typing import Any
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, Bad, Chunk, Row, holding
+from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, Bad, Chunk, Row, bytes_holding
 from sharder.sources.readers import columns
 from sharder.sources.readers.stream import Lines, Stream, count_lines, unix_lines
 from sharder.sources.storage import File
@@ -58,8 +58,8 @@ class _Table(Lines):
         end = _whole_records(self.delimiter).match(data).end()  # type: ignore[union-attr]
         return end, count_lines(data, end)
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        for line, cells in _records(chunk.data, self.delimiter):
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        for line, cells in _records(data, self.delimiter):
             if (number := chunk.rows.start + line) > self.header_line:
                 yield (number, cells, ()) if isinstance(cells, Bad) else self._row(number, cells)
 
@@ -115,7 +115,7 @@ class DelimitedFile:
         return self._stream.chunks(self._table, start) if self._table else iter(())
 
     def record(self, at: Cursor) -> dict[str, Any]:
-        chunk = holding(self.chunks(at), at.row)
+        data, rows = bytes_holding(self.chunks(at), at.row)
         assert self._table
-        cells = dict(_records(chunk.data, self._table.delimiter))[at.row - chunk.rows.start]
+        cells = dict(_records(data, self._table.delimiter))[at.row - rows.start]
         return {} if isinstance(cells, Bad) else dict(zip(self._table.names, cells, strict=False))

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text, holding
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text, bytes_holding
 from sharder.sources.readers import columns
 from sharder.sources.readers.stream import FlawError, Lines, Stream, unix_lines
 from sharder.sources.storage import File
@@ -68,16 +68,16 @@ class _JsonLines(Lines):
     wanted: tuple[str, ...]
     tested: tuple[str, ...]
 
-    def sources(self, chunk: Chunk) -> Iterator[tuple[int, bytes]]:
-        data, start = unix_lines(chunk.data), 0
-        for number in chunk.rows:
+    def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
+        data, start = unix_lines(data), 0
+        for number in rows:
             end = data.find(b"\n", start) + 1 or len(data)
             line, start = data[start:end], end
             if not line.isspace():
                 yield number, line
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        return (self._row(number, _parse(source)) for number, source in self.sources(chunk))
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        return (self._row(number, _parse(source)) for number, source in self.sources(data, chunk.rows))
 
     def _row(self, number: int, record: object) -> Row:
         return (number, record, ()) if isinstance(record, Bad) else record_row(number, record, self.wanted, self.tested)
@@ -128,9 +128,9 @@ class _JsonValues(_JsonLines):
             ends.pop()
         return ends[-1], len(ends) - 1
 
-    def sources(self, chunk: Chunk) -> Iterator[tuple[int, bytes]]:
-        for number, (start, end) in zip(chunk.rows, _values(chunk.data), strict=False):
-            yield number, chunk.data[start:end]
+    def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
+        for number, (start, end) in zip(rows, _values(data), strict=False):
+            yield number, data[start:end]
 
 
 class JsonFile:
@@ -152,5 +152,5 @@ class JsonFile:
         return self._stream.chunks(self._decoder, start, self._skip_long_lines)
 
     def record(self, at: Cursor) -> dict[str, Any]:
-        record = _parse(dict(self._decoder.sources(holding(self.chunks(at), at.row)))[at.row])
+        record = _parse(dict(self._decoder.sources(*bytes_holding(self.chunks(at), at.row)))[at.row])
         return record if isinstance(record, dict) else {"text": record}

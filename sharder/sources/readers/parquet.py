@@ -1,7 +1,7 @@
 """Parquet. The footer says where each row group lies, so workers decode groups from just those bytes."""
 
 import io
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,9 +17,8 @@ from sharder.sources.chunks import (
     MAX_RECORD_BYTES,
     TOO_LONG,
     Chunk,
-    Decoded,
     Row,
-    Span,
+    Unread,
     bad_record,
     in_chunks,
 )
@@ -59,18 +58,30 @@ class _Excerpt(io.RawIOBase):
 
 
 @dataclass(frozen=True)
-class _Groups(Decoded):
-    footer: bytes
-    columns: tuple[str, ...]
-    first_rows: tuple[int, ...]  # of each row group
-    starts: tuple[int, ...]  # each row group's first needed byte
+class _Span:
+    """Where a column of a row group lies in the file."""
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        row = chunk.rows.start
-        groups = range(bisect_right(self.first_rows, row) - 1, bisect_left(self.first_rows, chunk.rows.stop))
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """Decodes a run of row groups from the bytes that begin at `start`."""
+
+    name: str
+    columns: tuple[str, ...]
+    groups: range
+    start: int
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {row}"
+
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        row, columns = chunk.rows.start, list(dict.fromkeys(self.columns))
         try:
-            file = _open(_Excerpt(chunk.data, self.starts[groups[0]]), self.footer)
-            for batch in file.iter_batches(BATCH_ROWS, groups, list(dict.fromkeys(self.columns)), use_threads=False):
+            file = _open(_Excerpt(data, self.start), chunk.footer)
+            for batch in file.iter_batches(BATCH_ROWS, self.groups, columns, use_threads=False):
                 yield from batch_rows([batch[name] for name in self.columns], row)
                 row += batch.num_rows
             if row != chunk.rows.stop:
@@ -85,9 +96,9 @@ def _open(source: io.RawIOBase, footer: bytes, buffer_size: int = 0) -> Any:
     )
 
 
-def _span(column: Any) -> Span:
+def _span(column: Any) -> _Span:
     start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
-    return Span(start, start + column.total_compressed_size + _OVERREAD_BYTES)
+    return _Span(start, start + column.total_compressed_size + _OVERREAD_BYTES)
 
 
 class ParquetFile:
@@ -116,7 +127,6 @@ class ParquetFile:
 
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
         starts = tuple(min(span.start for span in spans) for spans in self._spans)
-        decoder = _Groups(self._file.name, self._footer, self._columns, self._first_rows, starts)
         group = bisect_right(self._first_rows, start.row) - 1
         while group < len(starts):
             end = group + 1
@@ -125,7 +135,9 @@ class ParquetFile:
                     end += 1
                 end_byte = min(self._file.size, max(span.end for spans in self._spans[group:end] for span in spans))
                 if rows := range(self._first_rows[group], self._first_rows[end]):
-                    yield Chunk(decoder, Span(starts[group], end_byte), rows, end_byte)
+                    decoder = _Groups(self._file.name, self._columns, range(group, end), starts[group])
+                    unread = Unread(decoder, self._file, starts[group], end_byte)
+                    yield Chunk(unread, rows, end_byte, footer=self._footer)
             else:
                 yield from self._streamed(group, start.row)
             group = end
@@ -146,13 +158,13 @@ class ParquetFile:
 
     def _streamed(self, group: int, first_row: int) -> Iterator[Chunk]:
         rows = range(*self._first_rows[group : group + 2])
-        decoder, text = Decoded(self._file.name), self._spans[group][0]
+        place, text = f"{self._file.name}, row {rows.start}", self._spans[group][0]
         row_bytes = self._text_bytes[group] // max(1, len(rows))
         if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":  # known without unpacking it
-            raise bad_record(decoder.place(rows[0]) + (f" to {rows[-1]}" if len(rows) > 1 else ""), TOO_LONG)
+            raise bad_record(place + (f" to {rows[-1]}" if len(rows) > 1 else ""), TOO_LONG)
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
 
-        def arrays(name: str, span: Span) -> Iterator[Any]:
+        def arrays(name: str, span: _Span) -> Iterator[Any]:
             # A reader for each column, so that each moves forward only.
             file = _open(Reader(self._file, end=min(span.end, self._file.size)), self._footer, buffer_size=1 << 20)
             return (batch[0] for batch in file.iter_batches(batch_size, [group], [name], use_threads=False))
@@ -165,6 +177,8 @@ class ParquetFile:
                 row += len(batch[0])
 
         try:
-            yield from in_chunks(decoded(), decoder, lambda row: interpolate(row, rows, range(text.start, text.end)))
+            yield from in_chunks(
+                decoded(), self._file.name, lambda row: interpolate(row, rows, range(text.start, text.end))
+            )
         except (pa.ArrowException, OSError) as error:
-            raise unreadable(decoder.place(rows.start), "Parquet", error) from error
+            raise unreadable(place, "Parquet", error) from error

@@ -12,7 +12,17 @@ import pyarrow as pa
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources import kinds
-from sharder.sources.chunks import CHUNK_BYTES, MAX_RECORD_BYTES, TOO_LONG, Bad, Chunk, Decoded, Decoder, bad_record
+from sharder.sources.chunks import (
+    CHUNK_BYTES,
+    MAX_RECORD_BYTES,
+    TOO_LONG,
+    Bad,
+    Chunk,
+    Decoded,
+    Decoder,
+    Undecoded,
+    bad_record,
+)
 from sharder.sources.storage import File, Reader
 
 _HEAD_BYTES = 1 << 16
@@ -171,15 +181,13 @@ class Stream:
                 data = data[:end]
                 self._advance(end)
                 unread = 0 if self._compression or self._transcoder else len(self._buffer)
-                yield Chunk(decoder, data, range(row, row + num_rows), self._stored.tell() - unread, offset)
+                yield Chunk(Undecoded(decoder, data), range(row, row + num_rows), self._stored.tell() - unread, offset)
                 row, length = row + num_rows, CHUNK_BYTES
             elif length <= MAX_RECORD_BYTES:
                 length = min(4 * length, MAX_RECORD_BYTES + 3)
             elif skip_long_lines:
                 self._skip_line()
-                yield Chunk(
-                    Decoded(decoder.place(row)), [(row, TOO_LONG, ())], range(row, row + 1), self._stored.tell()
-                )
+                yield Chunk(Decoded(self._file.name, [(row, TOO_LONG, ())]), range(row, row + 1), self._stored.tell())
                 row, length = row + 1, CHUNK_BYTES
             else:
                 raise bad_record(decoder.place(row), TOO_LONG, skippable=skip_long_lines is not None)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, as_text
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, Undecoded, as_text
 from sharder.sources.readers.stream import FlawError, Lines, Stream, unix_lines
 from sharder.sources.storage import File
 
@@ -50,9 +50,9 @@ def _checked(text: bytes) -> bytes | Bad | None:
 class _EachLine(Lines):
     name: str
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        valid = _is_utf8(chunk.data)
-        for number, line in zip(chunk.rows, chunk.data.splitlines(), strict=True):
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        valid = _is_utf8(data)
+        for number, line in zip(chunk.rows, data.splitlines(), strict=True):
             if line.strip():
                 yield number, line if valid else _checked(line), ()
 
@@ -76,9 +76,9 @@ class _Separated:
         ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
         return (ends[-1] if ends else 0), len(ends)
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        valid = _is_utf8(chunk.data)
-        texts = unix_lines(chunk.data).split(self.separator)
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        valid = _is_utf8(data)
+        texts = unix_lines(data).split(self.separator)
         texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
         for number, text in zip(chunk.rows, texts, strict=False):
             if text.strip():
@@ -92,8 +92,8 @@ class _Whole:
     def place(self, row: int) -> str:
         return self.name
 
-    def rows(self, chunk: Chunk) -> Iterator[Row]:
-        text = unix_lines(chunk.data)
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        text = unix_lines(data)
         yield 0, text if _is_utf8(text) else _checked(text), ()
 
 
@@ -114,6 +114,11 @@ class _Parts(_Whole):
         return end, 0
 
 
+def _as_part_of(whole: _Whole, chunk: Chunk) -> Chunk:
+    assert isinstance(chunk.content, Undecoded)
+    return replace(chunk, content=Undecoded(whole, chunk.content.data), rows=range(1), continued=chunk.byte_offset > 0)
+
+
 class TextFile:
     def __init__(self, file: File, reading: Reading, cutter: Cutter) -> None:
         if reading.where:
@@ -128,10 +133,7 @@ class TextFile:
             return self._stream.chunks(_Separated(self._name, unix_lines(self._reading.separator.encode())), start)
         # A document in several parts cannot be left out once its first part is in a shard.
         parts, whole = _Parts(self._name, self._cutter, skip and self._stream.fits_one_chunk()), _Whole(self._name)
-        return (
-            replace(chunk, decoder=whole, rows=range(1), continued=chunk.byte_offset > 0)
-            for chunk in self._stream.chunks(parts, start)
-        )
+        return (_as_part_of(whole, chunk) for chunk in self._stream.chunks(parts, start))
 
     def record(self, at: Cursor) -> dict[str, Any]:
         return {}  # the text is all that there is

@@ -42,7 +42,7 @@ class Tokens:
         """Splits of whole documents. One that runs from val into train belongs to val."""
         self.documents.check_indexed()
         end, splits = self.stream.num_tokens, self.splits()
-        if self.manifest.status != "complete":
+        if not self.manifest.is_complete:
             end = self.documents.span(len(self.documents) - 1).start
             self.notes.append("The build has not finished, so its last document, which may be cut, was left out.")
         middle = min(end, self.document_start_from(splits["val"].stop) if "val" in splits else 0)

@@ -13,9 +13,10 @@ import numpy as np
 import regex
 
 from sharder.building.plan import SourceMap
-from sharder.folder.recipe import Cursor, Reading, Source
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, Span, documents
-from sharder.sources.feed import Feed, FileFeed
+from sharder.folder.recipe import Cursor, Source
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Unread, documents
+from sharder.sources.feed import Feed
+from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers.text import between_words
 
 MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each
@@ -90,8 +91,8 @@ class _Novelty:
 
 
 class Sample:
-    def __init__(self, feed: Feed, reading: Reading, max_bytes: int, pattern: str, seed: int) -> None:
-        self._rng, self._reading, self._max_bytes = random.Random(seed), reading, max_bytes
+    def __init__(self, feed: Feed, max_bytes: int, pattern: str, seed: int) -> None:
+        self._rng, self._reading, self._max_bytes = random.Random(seed), feed.reading, max_bytes
         self._feed, self._novelty = feed, _Novelty(pattern)
         if isinstance(feed, FileFeed):
             self._feed = replace(feed, source=_spread_files(feed.source, max_bytes, self._rng))
@@ -108,7 +109,7 @@ class Sample:
         credit = 1 - keep * self._rng.random()
         for chunk in self._feed.chunks(Cursor()):
             credit += keep
-            if credit >= 1 or not isinstance(chunk.data, Span):
+            if credit >= 1 or not isinstance(chunk.content, Unread):
                 credit -= credit >= 1
                 yield chunk
             else:

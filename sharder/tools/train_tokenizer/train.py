@@ -17,7 +17,7 @@ from sharder.errors import SharderError, UsageError, missing_extra
 from sharder.folder import files
 from sharder.folder.lock import locked
 from sharder.options import SourceOptions
-from sharder.sources.locate import opened
+from sharder.sources.locate import open_for_text
 from sharder.tokenizing import loading
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.tokenizer import GPT2_PATTERN, O200K_PATTERN, Tokenizer
@@ -47,7 +47,7 @@ class Trained:
 
 
 def train(
-    source: Any,
+    source: object,
     options: SourceOptions,
     out: Path,
     vocab_size: int,
@@ -66,8 +66,8 @@ def train(
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (out / name).exists():
             raise SharderError(f"{out / name} exists and was left alone. Move it away, or choose another --out.")
-    with files.explaining_disk_errors(out), locked(out), opened(source, options, out) as feed:
-        sample = Sample(feed, options.reading(), max_bytes, pattern, seed)
+    with files.explaining_disk_errors(out), locked(out), open_for_text(source, options, out) as feed:
+        sample = Sample(feed, max_bytes, pattern, seed)
         tokens = list(dict.fromkeys(_learn(sample, vocab_size - len(special), pattern)))
         if len(tokens) + len(special) < vocab_size:
             raise SharderError(

@@ -1,0 +1,158 @@
+"""Which shards to make, or why to refuse. Nothing here touches a file or the network."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharder import units
+from sharder.building.request import Request
+from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.folder import budget, index, layout
+from sharder.folder.manifest import Manifest
+
+# The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
+Present = Mapping[str, int]
+
+_FIRST_TRAIN_SHARDS = 2  # of a small disk; its loaders have the rest made
+
+
+@dataclass(frozen=True)
+class ShardRun:
+    """Consecutive shards, by number."""
+
+    first: int
+    end: int | None  # None to go on until the source ends
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a run does. With no shard to make, it still has a new budget or status to record."""
+
+    remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
+    add: ShardRun | None = None
+    afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
+    over_damage: bool = False  # a repair: files that differ are replaced
+
+
+def decide(request: Request, manifest: Manifest | None, present: Present) -> Work | None:
+    """The work that gives the folder what was asked, or None if it has that already. A refusal is raised."""
+    if manifest and (refusal := _why_it_is_another_build(request, manifest)):
+        if manifest.shards or manifest.recipe is None:
+            raise refusal
+        manifest = None  # a build that has made no shard gives way to any other
+    if manifest is None:
+        _refuse_foreign_shards(request.folder, None, present)
+        return Work(afresh=True)
+    refuse_if_distrusted(request.folder, manifest)
+    work = shards_to_make(request, manifest, present)
+    if not work.remake and not work.add and not _has_news_for(manifest, request):
+        return None
+    _refuse_foreign_shards(request.folder, manifest, present)
+    return work
+
+
+def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
+    """For a manifest with the request's recipe."""
+    _refuse_small_budget(request, manifest, present)
+    max_shards = request.run.max_shards
+    keep_up_to = add_up_to = max_shards
+    if request.max_disk:
+        num_val = layout.num_val_shards(manifest)
+        keep_up_to = _at_most(num_val, max_shards)
+        add_up_to = _at_most(num_val + _FIRST_TRAIN_SHARDS, max_shards)
+    wanted = range(len(manifest.shards))[:keep_up_to]
+    missing = [number for number in wanted if _is_missing(request.folder, manifest, number, present)]
+    add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
+    return Work(in_runs(missing), add)
+
+
+def _at_most(number: int, limit: int | None) -> int:
+    return number if limit is None else min(number, limit)
+
+
+def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
+    runs: list[ShardRun] = []
+    for number in sorted(numbers):
+        first = runs.pop().first if runs and runs[-1].end == number else number
+        runs.append(ShardRun(first, number + 1))
+    return tuple(runs)
+
+
+def _is_missing(folder: Path, manifest: Manifest, number: int, present: Present) -> bool:
+    shard = manifest.shards[number]
+    if shard.evicted or shard.file not in present or index.name(number) not in present:
+        return True
+    found, expected = present[shard.file], layout.shard_bytes(manifest, shard.tokens)
+    if found != expected:
+        raise DamagedError(f"{folder / shard.file} has {found:,} bytes, not {expected:,}. {manifest.remedy(folder)}")
+    return False
+
+
+def _has_news_for(manifest: Manifest, request: Request) -> bool:
+    """Whether the manifest must change although no shard is made."""
+    if request.max_disk != manifest.max_disk:
+        return True
+    if request.max_disk:  # its background builder goes by the standing options, and may be running now
+        return manifest.options_after(request.run) != manifest.standing_options
+    return manifest.status == "building"  # that run was killed, or must be waited for
+
+
+def refuse_if_distrusted(folder: Path, manifest: Manifest) -> None:
+    if manifest.is_distrusted:
+        raise DamagedError(f"{folder} cannot be continued or repaired. When it was built, {manifest.error}")
+
+
+def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
+    shards = [name for name in layout.strays(present, manifest) if name.endswith(tuple(layout.SUFFIXES.values()))]
+    if manifest:  # a kill can leave the next shard named and not recorded; it is made again and compared
+        shards = [name for name in shards if name != layout.slot(manifest, len(manifest.shards)).file]
+    if shards:
+        raise SharderError(
+            f"{folder} holds shards that are not this build's: {units.some(shards, 3)}. They were left alone. "
+            "Choose another folder with --out, or move them away."
+        )
+
+
+def _refuse_small_budget(request: Request, manifest: Manifest, present: Present) -> None:
+    if request.max_disk is None:
+        return
+    assert manifest.tokenizer
+    max_shards = manifest.options_after(request.run).max_shards
+    least = budget.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
+    if request.max_disk < least:
+        raise UsageError(
+            f"--max-disk {units.size(request.max_disk)} cannot hold validation and two training shards. "
+            f"The smallest that works is --max-disk {units.size_at_least(least)}; or choose a smaller --shard-size."
+        )
+
+
+def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderError | None:
+    folder = request.folder
+    if manifest.recipe is None:
+        return SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
+    if differences := list(_recipe_differences(request, manifest)):
+        return SharderError(
+            f"{folder} was built from another recipe: {'; '.join(differences)}. "
+            "Repeat the earlier command to continue it, or choose another folder with --out."
+        )
+    return None
+
+
+def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
+    recipe = manifest.own_recipe
+    before, now = recipe.reading, request.reading
+    yield from request.origin.differences(recipe.source)
+    yield from units.changed_flags(
+        **{name: (value, getattr(now, name)) for name, value in vars(before).items() if name != "on_error"},
+        prefix=(recipe.prefix, request.prefix),
+        delimiter=(recipe.delimiter, request.delimiter),
+        format=(manifest.format, request.format),
+        shard_size=(manifest.shard_size, request.shard_size),
+    )
+    if request.val_tokens is not None:
+        yield from units.changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
+    assert manifest.tokenizer
+    if request.tokenizer_sha256 is None:
+        yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
+    elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"

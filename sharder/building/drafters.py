@@ -1,0 +1,70 @@
+"""Starting the workers and opening the source, for every kind of run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sharder.building.job import Drafter
+from sharder.building.pipeline import LocalDrafter
+from sharder.folder import files
+from sharder.folder.recipe import Reading
+from sharder.sources.origins import Fetching, Origin
+from sharder.tokenizing.cuts import Cutter
+from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.workers.pool import Pool
+from sharder.workers.resources import default_workers
+
+_WORKER_IMPORTS = ("sharder.building.pipeline", "sharder.sources.readers.parquet", "gigatoken")
+_BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
+_MOST_RANGES_AT_ONCE = 24
+_RANGES_AT_ONCE_ON_RAY = 7  # for the planner alone: each task fetches its own
+
+
+@contextmanager
+def on_this_machine(
+    origin: Origin,
+    reading: Reading,
+    load_tokenizer: Callable[[], Tokenizer],
+    num_workers: int | None,
+    patient: bool = False,
+) -> Iterator[Drafter]:
+    """The workers start first, so that they load their libraries while this process loads its own.
+
+    With `patient`, even the first request waits for the network.
+    """
+    with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
+        tokenizer = load_tokenizer()
+        fetching = Fetching(min(3 + 2 * pool.num_workers, _MOST_RANGES_AT_ONCE), patient)
+        with origin.open(reading, Cutter(tokenizer), fetching) as feed:
+            yield LocalDrafter(feed, tokenizer, pool)
+
+
+def _enough_workers(origin: Origin) -> int:
+    if origin.num_bytes is None:
+        return default_workers()
+    return min(default_workers(), 1 + origin.num_bytes // _BYTES_PER_WORKER)
+
+
+@contextmanager
+def on_ray(
+    origin: Origin, reading: Reading, tokenizer: Tokenizer, num_workers: int | None, address: str, folder: Path
+) -> Iterator[Drafter]:
+    from sharder.building import cluster
+    from sharder.sources.file_feed import FileFeed
+
+    folder = folder.absolute()
+    fetching = Fetching(_RANGES_AT_ONCE_ON_RAY, pause_file=folder / files.PRIVATE / "pause")
+    with (
+        origin.open(reading, Cutter(tokenizer), fetching) as feed,
+        cluster.connected(address, num_workers or default_workers()),
+    ):
+        from sharder.building.on_ray import RayDrafter
+
+        assert isinstance(feed, FileFeed)
+        first_file = feed.file(0)
+        # Having no network fails quickly here. After this first answer, the nodes' copies of the client are patient.
+        first_file.read(0, min(1, first_file.size))
+        cluster.check_nodes(folder, None if origin.is_remote else first_file.name)
+        most_tasks = None if address == "local" else num_workers  # a local cluster has that many CPUs
+        with closing(RayDrafter(feed, tokenizer, origin.is_remote, most_tasks)) as drafter:
+            yield drafter

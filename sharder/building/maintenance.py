@@ -1,0 +1,80 @@
+"""The two runs that take everything from the manifest: a repair, and the background builder of a small disk."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from sharder.building import drafters
+from sharder.building.builder import Builder
+from sharder.building.decide import Work, in_runs, refuse_if_distrusted
+from sharder.building.small_disk import serve_loaders, source_files_of
+from sharder.errors import SharderError
+from sharder.folder import files, manifests, tokenizer_copy
+from sharder.folder.lock import locked
+from sharder.folder.manifest import Manifest
+from sharder.sources.origins import Origin, origin_of
+from sharder.tokenizing import loading
+from sharder.tokenizing.tokenizer import load_folder_tokenizer
+
+
+def repair(folder: Path, numbers: Iterable[int]) -> None:
+    """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
+    numbers = sorted(numbers)
+    with files.explaining_disk_errors(folder), locked(folder):
+        manifest = manifests.load(folder)
+        if not numbers:
+            _restore_tokenizer(folder, manifest)
+            return
+        _refuse_if_unrepairable(folder, manifest)
+        needed = {file for number in numbers for file in source_files_of(manifest.shards[number])}
+        # The shards' recorded hashes are the final check, so a file's ends are enough here.
+        origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
+        _restore_tokenizer(folder, manifest)
+        with _running_builder(folder, manifest, origin, patient=False) as builder:
+            builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
+
+
+def keep_supplied(folder: Path) -> None:
+    """Make shards for as long as the folder has loaders. The caller holds its lock, and turns SIGTERM into Ctrl-C."""
+    manifest = manifests.load(folder)
+    if not (manifest.max_disk and manifest.recipe):
+        return
+    _refuse_if_unrepairable(folder, manifest)
+    source = manifest.recipe.source
+    origin = origin_of(source).confirm(range(len(source.files)))
+    with _running_builder(folder, manifest, origin, patient=True) as builder:
+        assert builder.room
+        serve_loaders(folder, manifest, builder.room, builder.make)
+
+
+@contextmanager
+def _running_builder(folder: Path, manifest: Manifest, origin: Origin, patient: bool) -> Iterator[Builder]:
+    options, reading = manifest.standing_options, manifest.own_recipe.reading
+    load_tokenizer = partial(load_folder_tokenizer, folder, manifest)
+    with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, patient) as drafter:
+        builder = Builder(folder, manifest, origin, drafter, options.on_error)
+        with builder.running():
+            yield builder
+
+
+def _refuse_if_unrepairable(folder: Path, manifest: Manifest) -> None:
+    refuse_if_distrusted(folder, manifest)
+    if manifest.recipe is None:
+        raise SharderError(f"{folder} cannot be repaired. {manifest.remedy(folder)}")
+    if not manifest.recipe.source.can_be_read_again:
+        raise SharderError(
+            f"{folder} cannot be repaired. {manifest.remedy(folder)} "
+            "If it was a Dataset, delete the damaged shards and call sharder.build again."
+        )
+
+
+def _restore_tokenizer(folder: Path, manifest: Manifest) -> None:
+    record = manifest.tokenizer
+    assert record
+    if files.has_hash(folder / record.file, record.sha256):
+        return
+    tokenizer = loading.load(record.name, str(manifest.delimiter))
+    if tokenizer.record() != record:
+        raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. Restore it.")
+    tokenizer_copy.restore(folder, record, tokenizer.data)

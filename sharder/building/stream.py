@@ -1,0 +1,87 @@
+"""Cutting the tokens of many chunks into the pieces of one shard after another."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder.building.tokens import Tokens
+from sharder.folder import index
+from sharder.folder.recipe import Cursor
+from sharder.tokenizing.engine import Ids
+
+_MOST_PIECE_TOKENS = 2_000_000  # so that a bound on the pieces in flight is a bound on memory
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of one chunk's tokens that goes into one shard."""
+
+    ids: Ids
+    entries: NDArray[np.void]  # for the shard's index
+    skipped: Counter[str]  # the source rows left out, by reason
+    end: Cursor
+    tokens_so_far: int  # in the shard, with this piece
+    documents_so_far: int
+    ends_stream: bool
+
+
+class TokenStream:
+    """Chunks of tokens, taken in any amounts.
+
+    A row that was left out is counted with the token that follows it, or else with the stream's last. So the counts
+    of a shard never depend on where chunks end.
+    """
+
+    def __init__(self, chunks: Iterator[Tokens], skip: int) -> None:
+        """The first `skip` tokens are in an earlier shard."""
+        self._chunks = chunks
+        self._chunk: Tokens | None = None
+        self._offset = 0  # of the next token in that chunk
+        self._skipped: Counter[str] = Counter()  # at the ends of the chunks since the last token taken
+        for _ in self.take(skip):
+            pass
+
+    def has_more(self) -> bool:
+        """This waits for the next chunk if it must."""
+        while self._chunk is None or self._offset == len(self._chunk.ids):
+            if self._chunk:
+                self._skipped += self._chunk.skipped_before(range(self._offset, self._offset + 1))
+            self._chunk, self._offset = next(self._chunks, None), 0
+            if self._chunk is None:
+                return False
+        return True
+
+    def take(self, capacity: int) -> Iterator[Piece]:
+        """The pieces of a shard of that many tokens, or of fewer if the stream ends."""
+        num_tokens = num_documents = 0
+        while num_tokens < capacity and self.has_more():
+            assert self._chunk
+            chunk = self._chunk
+            taken = range(self._offset, len(chunk.ids))[: min(capacity - num_tokens, _MOST_PIECE_TOKENS)]
+            self._offset = taken.stop
+            skipped = self._pop_skipped() + chunk.skipped_before(taken)
+            ends_stream = not self.has_more()
+            if ends_stream:
+                skipped += self._pop_skipped()
+            entries = _index_entries(chunk, taken, first_offset=num_tokens)
+            num_tokens += len(taken)
+            num_documents += len(entries)
+            ids = chunk.ids[taken.start : taken.stop]
+            yield Piece(ids, entries, skipped, chunk.cursor_after(taken.stop), num_tokens, num_documents, ends_stream)
+
+    def _pop_skipped(self) -> Counter[str]:
+        skipped, self._skipped = self._skipped, Counter()
+        return skipped
+
+
+def _index_entries(chunk: Tokens, taken: range, first_offset: int) -> NDArray[np.void]:
+    """For the documents that begin among those tokens, the first of which has that offset in its shard."""
+    first, stop = np.searchsorted(chunk.starts, [taken.start, taken.stop])
+    entries = np.empty(stop - first, index.DTYPE)
+    entries["offset"] = chunk.starts[first:stop] - taken.start + first_offset
+    entries["file"] = chunk.origin.file
+    entries["row"] = chunk.rows[first:stop]
+    return entries

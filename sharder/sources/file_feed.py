@@ -1,0 +1,141 @@
+"""A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from sharder import threads
+from sharder.errors import SharderError
+from sharder.folder.recipe import Cursor, OnError, Reading, Source, SourceFile
+from sharder.sources import kinds
+from sharder.sources.chunks import Chunk, Undecoded, Unread
+from sharder.sources.readers.arrow import ArrowFile
+from sharder.sources.readers.delimited import DelimitedFile
+from sharder.sources.readers.jsonl import JsonFile
+from sharder.sources.readers.parquet import ParquetFile
+from sharder.sources.readers.text import Cutter, TextFile
+from sharder.sources.storage import RANGE_BYTES, File
+
+_MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
+
+
+class Opened(Protocol):
+    """A file whose header or footer has been read."""
+
+    def chunks(self, start: Cursor) -> Iterator[Chunk]: ...
+
+    def record(self, at: Cursor) -> dict[str, Any]:
+        """One row with all its columns."""
+
+
+@dataclass(frozen=True)
+class FileFeed:
+    """A source's files, each through the reader for its type."""
+
+    source: Source
+    reading: Reading
+    cutter: Cutter
+    open_file: Callable[[Source, SourceFile], File]
+    any_thread = True
+
+    def with_on_error(self, on_error: OnError) -> "FileFeed":
+        return replace(self, reading=replace(self.reading, on_error=on_error))
+
+    def preview(self) -> Iterator[Chunk]:
+        return self.chunks(Cursor())
+
+    def file(self, number: int) -> File:
+        return self.open_file(self.source, self.source.files[number])
+
+    def open(self, number: int) -> Opened:
+        file = self.file(number)
+        match kinds.kind(file.name):
+            case "parquet":
+                return ParquetFile(file, self.reading)
+            case "arrow":
+                return ArrowFile(file, self.reading)
+            case "json":
+                return JsonFile(file, self.reading)
+            case "csv":
+                return DelimitedFile(file, self.reading)
+            case "text":
+                return TextFile(file, self.reading, self.cutter)
+        raise SharderError(f"Sharder cannot read {file.name}. Choose other files; it reads {kinds.SUPPORTED}.")
+
+    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        numbers = range(start.file, stop.file + 1 if stop else len(self.source.files))
+        for number, opened in zip(numbers, self._open_ahead(numbers), strict=True):
+            at = start if number == start.file else Cursor()
+            for chunk in opened.chunks(at):
+                yield replace(chunk, file=number, first_row=at.row)
+                # A file that is one document has row 0 in every chunk, so it is read for as long as it is wanted.
+                if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
+                    return
+
+    def _open_ahead(self, numbers: range) -> Iterator[Opened]:
+        """Remote footers are fetched early: the next file's, or of small files several."""
+        depth = self.file(0).depth
+        if not depth():
+            return map(self.open, numbers)
+        are_small = self.source.size < RANGE_BYTES * len(self.source.files)
+        opening = (threads.start(self.open, number) for number in numbers)
+        return map(threads.result, threads.buffered(opening, depth if are_small else lambda: 1))
+
+    def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Fetch remote chunks' bytes, several ranges at a time. Workers read local ones themselves."""
+        depth = self.file(0).depth
+        if not depth():
+            yield from chunks
+            return
+        num_ahead = 0
+
+        def begin(group: list[Chunk]) -> Future[list[Chunk]]:
+            nonlocal num_ahead
+            # A chunk that has its bytes already gains nothing by waiting behind others.
+            num_ahead = depth() - 1 if isinstance(group[0].content, Unread) else 0
+            return threads.start(_fetch_range, self.file(group[0].file), group)
+
+        for fetching in threads.buffered(map(begin, in_ranges(chunks)), lambda: num_ahead):
+            yield from threads.result(fetching)
+
+
+def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
+    unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
+    if not unread:
+        return group
+    start = unread[0].start
+    data = file.view(start, max(each.end for each in unread))
+    return [
+        replace(chunk, content=Undecoded(each.decoder, data[each.start - start : each.end - start]))
+        for chunk, each in zip(group, unread, strict=True)
+    ]
+
+
+def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Group neighbouring chunks whose bytes one request can bring. Any other chunk is a group by itself."""
+    group: list[Chunk] = []
+    start = end = 0
+    try:
+        for chunk in chunks:
+            unread = chunk.content if isinstance(chunk.content, Unread) else None
+            is_near = unread and unread.start >= start and abs(unread.start - end) <= _MAX_GAP_BYTES
+            if group and not (is_near and chunk.file == group[0].file):
+                yield group
+                group = []
+            if unread is None:
+                yield [chunk]
+                continue
+            if not group:
+                start = unread.start
+            group.append(chunk)
+            end = unread.end
+            if end - start >= RANGE_BYTES:
+                yield group
+                group = []
+    except Exception:  # a later file is unreadable; these chunks may be all that the build needs
+        if group:
+            yield group
+        raise
+    if group:
+        yield group

@@ -1,0 +1,194 @@
+"""The one seam between a build and where its source lies: on this disk, on the Hub, or in a Python object.
+
+Only this module knows the three kinds apart. The readers are imported when a source is opened, because Arrow takes a
+quarter of a second, and a build starts its workers first.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from sharder.folder.recipe import Reading, Source
+from sharder.sources import local
+from sharder.sources.feed import Feed
+from sharder.units import changed_flags, some
+
+if TYPE_CHECKING:
+    from sharder.sources.readers.text import Cutter
+
+
+@dataclass(frozen=True)
+class Fetching:
+    """How to download, for a source that needs it."""
+
+    depth: int = 4  # ranges at once
+    patient: bool = False  # whether even the first request waits for the network
+    pause_file: Path | None = None  # through which machines on one quota back off together
+
+
+class Origin(Protocol):
+    @property
+    def source(self) -> Source:
+        """What a recipe records of it. Until it is pinned, that may lack the files."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading it is a download."""
+
+    @property
+    def num_bytes(self) -> int | None:
+        """The size of its files, or None if it has no files."""
+
+    def pin(self, recorded: Source | None) -> "Origin":
+        """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
+
+    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+
+    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
+        """Of a recorded source: raise unless those files are still what they were. See local.change for the ends."""
+
+    def differences(self, recorded: Source) -> Iterator[str]:
+        """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
+
+
+def origin_of(source: Source) -> Origin:
+    """The origin of a recorded source that can be read again."""
+    assert source.can_be_read_again
+    return HubOrigin(source) if source.kind == "hub" else LocalOrigin(source)
+
+
+def _another_source(recorded: Source, source: Source) -> str:
+    return f"the source was {recorded.root} and is now {source.root}"
+
+
+@dataclass(frozen=True)
+class LocalOrigin:
+    """Files on this machine. They are known by their content, so they may move together."""
+
+    source: Source
+    is_remote = False
+
+    @property
+    def num_bytes(self) -> int:
+        return self.source.size
+
+    def pin(self, recorded: Source | None) -> Origin:
+        return self
+
+    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:
+        from sharder.sources.file_feed import FileFeed
+
+        return nullcontext(FileFeed(self.source, reading, cutter, local.open_file))
+
+    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
+        return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
+
+    def differences(self, recorded: Source) -> Iterator[str]:
+        if recorded.kind != "local":
+            yield _another_source(recorded, self.source)
+        elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
+            yield from self._differences_in_names(recorded)
+        else:
+            for before, now in zip(recorded.files, self.source.files, strict=True):
+                if how := local.change(before, now):
+                    yield f"{Path(self.source.root, now.path)} has changed since ({how})"
+
+    def _differences_in_names(self, recorded: Source) -> Iterator[str]:
+        def full_paths(source: Source) -> set[str]:
+            return {os.path.normpath(Path(source.root, file.path)) for file in source.files}
+
+        before, now = full_paths(recorded), full_paths(self.source)
+        if before - now:
+            yield f"the source no longer has {some(sorted(before - now), 3)}"
+        if now - before:
+            yield f"the source now also has {some(sorted(now - before), 3)}"
+        if before == now:
+            yield "the source files are in another order"
+
+
+@dataclass(frozen=True)
+class HubOrigin:
+    """A Hub data set. Once pinned to a commit, it cannot change."""
+
+    source: Source
+    is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
+    is_remote = True
+
+    @property
+    def num_bytes(self) -> int:
+        return self.source.size
+
+    def pin(self, recorded: Source | None) -> Origin:
+        if recorded:
+            return HubOrigin(recorded)
+        from sharder.sources import hub
+
+        return HubOrigin(hub.resolve(self.source, self.is_preset))
+
+    @contextmanager
+    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
+        from sharder.sources import hub
+        from sharder.sources.file_feed import FileFeed
+        from sharder.sources.http import Client
+
+        with closing(Client.from_environment(fetching.depth, fetching.patient, fetching.pause_file)) as client:
+            yield FileFeed(self.source, reading, cutter, partial(hub.open_file, client))
+
+    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
+        return self
+
+    def differences(self, recorded: Source) -> Iterator[str]:
+        if (recorded.kind, recorded.root) != ("hub", self.source.root):
+            yield _another_source(recorded, self.source)
+            return
+        before, now = recorded.selection, self.source.selection
+        if not self._names_the_commit_of(recorded):
+            yield from changed_flags(revision=(recorded.revision, now.revision))
+        if self.is_preset:
+            yield from changed_flags(size=(before.config, now.config))
+        else:
+            yield from changed_flags(
+                config=(before.config, now.config),
+                source_split=(before.split, now.split),
+                data_files=(before.data_files, now.data_files),
+            )
+
+    def _names_the_commit_of(self, recorded: Source) -> bool:
+        """By no revision at all, by the one that was given then, or by the start of the commit's hash."""
+        revision = self.source.selection.revision
+        if revision is None or revision == (recorded.selection.revision or "main"):
+            return True
+        return (recorded.revision or "").startswith(revision)
+
+
+@dataclass(frozen=True)
+class PythonOrigin:
+    """Documents that a program hands over. Only a Dataset can be recognised again, by its fingerprint."""
+
+    source: Source
+    records: Iterable[object]
+    is_remote = False
+    num_bytes = None
+
+    def pin(self, recorded: Source | None) -> Origin:
+        return self
+
+    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:
+        from sharder.sources.python import RecordFeed
+
+        return nullcontext(RecordFeed(self.source, self.records, reading))
+
+    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
+        return self
+
+    def differences(self, recorded: Source) -> Iterator[str]:
+        if (recorded.kind, recorded.root) != ("python", self.source.root):
+            yield _another_source(recorded, self.source)
+        elif self.source.revision is None:
+            yield "it came from a Python iterable, which cannot be recognised or resumed"
+        elif self.source.revision != recorded.revision:
+            yield "the Dataset has another fingerprint"

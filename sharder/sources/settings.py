@@ -1,0 +1,45 @@
+"""The options that find and read a source, checked and in the form in which a recipe records them."""
+
+import codecs
+from collections.abc import Mapping
+
+from sharder.errors import UsageError
+from sharder.folder.recipe import OnError, Reading, Selection
+from sharder.options import SourceOptions, as_strings, choice
+from sharder.sources.where import parse_conditions
+
+_ON_ERROR: tuple[OnError, ...] = ("fail", "skip")
+
+
+def parse_selection(options: SourceOptions) -> Selection:
+    files = options["data_files"]
+    if isinstance(files, Mapping):  # by split, as load_dataset takes them
+        split = options["source_split"] or (next(iter(files)) if len(files) == 1 else "train")
+        if split not in files:
+            raise UsageError(f"data_files has no split {split!r}. Choose one of {list(files)} with source_split.")
+        files = files[split]
+    return Selection(options["revision"], options["config"], options["source_split"], as_strings(files))
+
+
+def parse_reading(options: SourceOptions) -> Reading:
+    if options["lines"] and options["separator"] is not None:
+        raise UsageError("Give --lines or --separator, not both.")
+    if options["separator"] == "":
+        raise UsageError("--separator cannot be empty. Leave it out to keep each file whole.")
+    conditions = parse_conditions(as_strings(options["where"]))
+    return Reading(
+        column=as_strings(options["column"]),
+        where=tuple(sorted({str(condition) for condition in conditions})),
+        lines=bool(options["lines"]),
+        separator=options["separator"],
+        encoding=_canonical_encoding(options["encoding"]) if options["encoding"] else None,
+        on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
+    )
+
+
+def _canonical_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # which also refuses a codec that is not for text, such as "hex"
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise UsageError(f"--encoding {name} is unknown. Try cp1252, latin-1 or utf-16-le.") from None

@@ -1,62 +1,24 @@
 """Time a build of a folder of Parquet files beside build-nanogpt's method and the floor. See docs/benchmarks.md."""
 
 import argparse
+import compileall
 import hashlib
 import json
 import shutil
 import sys
 import tempfile
-from itertools import islice
 from pathlib import Path
 
-import multiprocess
+from measuring import SHARDER, Run, judge, measure, parquet_files, parquet_texts, show, typical
+
+import sharder
+from sharder.tokenizing.loading import load
+from tests.hub import Hub
 
 PARTS = ("speed", "method", "memory", "hub")
 SHARD_TOKENS = 100_000_000
+SCRIPTS = Path(__file__).parent
 _loaded = {}
-
-
-def parquet_files(folder: Path) -> list[Path]:
-    return sorted(folder.resolve().rglob("*.parquet"))
-
-
-def floor_worker(folder: Path, ranks: Path, number: int, num_workers: int) -> None:
-    """Run sharder's own chunk function on a share of the chunks, and keep nothing."""
-    from sharder.building.tokens import Tokenize
-    from sharder.folder.recipe import Cursor, Reading
-    from sharder.sources import local
-    from sharder.sources.file_feed import FileFeed
-    from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer
-
-    work = Tokenize(Tokenizer("gpt2", ranks.read_bytes(), GPT2_PATTERN, 50257, 50256), Reading())
-    feed = FileFeed(local.find(list(map(str, parquet_files(folder))), None), Reading(), len)
-    for chunk in islice(feed.fetch(feed.chunks(Cursor())), number, None, num_workers):
-        work(chunk)
-
-
-def bare_worker(folder: Path, ranks: Path, number: int, num_workers: int) -> None:
-    """Only Arrow and gigatoken, on a share of the row groups: no checks, no delimiters and no uint16."""
-    import gigatoken
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    encode = gigatoken.Tokenizer.from_tiktoken(ranks, "gpt2").backend.encode
-    for path in parquet_files(folder):
-        file = pq.ParquetFile(path, pre_buffer=False)
-        for group in range(number, file.num_row_groups, num_workers):
-            for batch in file.iter_batches(128, [group], ["text"], use_threads=False):
-                for text in batch[0].cast(pa.binary()).to_pylist():
-                    encode(text)
-
-
-def on_workers(target, folder: Path, ranks: Path, num_workers: int) -> None:
-    spawn = multiprocess.get_context("spawn").Process
-    workers = [spawn(target=target, args=(folder, ranks, each, num_workers)) for each in range(num_workers)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    sys.exit(any(worker.exitcode for worker in workers))
 
 
 def load_tiktoken(ranks: Path) -> None:
@@ -80,7 +42,6 @@ def method(folder: Path, ranks: Path, num_workers: int, out: Path) -> None:
     import multiprocessing
 
     import numpy as np
-    from measuring import parquet_texts
 
     out.mkdir()
     buffer, filled, number = np.empty(SHARD_TOKENS, np.uint16), 0, 0
@@ -96,84 +57,105 @@ def method(folder: Path, ranks: Path, num_workers: int, out: Path) -> None:
         np.save(out / f"{number:06d}", buffer[:filled])
 
 
-def compare(folder: Path, work: Path, num_workers: int, parts: list[str], rounds: int) -> None:
-    from measuring import SHARDER, judge, measure, show, typical
+class Bench:
+    """The commands to compare, on one folder of Parquet files."""
 
-    from sharder.tokenizing.loading import load
-    from tests.hub import Hub
+    def __init__(self, folder: Path, work: Path, num_workers: int) -> None:
+        self.folder, self.work, self.num_workers = folder, work, num_workers
+        self.paths, self.ranks, self.out = parquet_files(folder), work / "ranks", work / "out"
+        self.build = ["build", *self.paths, "--val-tokens", SHARD_TOKENS]
+        self.ranks.write_bytes(load("gpt2").data)
 
-    ranks, out, paths = work / "ranks", work / "out", parquet_files(folder)
-    ranks.write_bytes(load("gpt2").data)
+    def sharder(self, *arguments, command=SHARDER, env=None) -> Run:
+        shutil.rmtree(self.out, ignore_errors=True)
+        options = ["--out", self.out, "--workers", self.num_workers, "--quiet", "--json"]
+        return measure([*command, *arguments, *options], env=env)
 
-    def sharder(*arguments, command=SHARDER, **options):
-        shutil.rmtree(out, ignore_errors=True)
-        return measure([*command, *arguments, "--out", out, "--workers", num_workers, "--quiet", "--json"], **options)
+    def floor(self) -> Run:
+        script = [sys.executable, SCRIPTS / "floor.py", self.ranks]
+        commands = [[*script, number, self.num_workers, *self.paths] for number in range(self.num_workers)]
+        return measure(commands[0], {"OPENBLAS_NUM_THREADS": "1"}, beside=commands[1:])
 
-    def rival(name):
-        command = [sys.executable, __file__, folder, "--workers", num_workers, "--run", name, "--work", work]
+    def method(self) -> Run:
+        command = [sys.executable, __file__, self.folder, "--workers", self.num_workers, "--method-in", self.work]
         return measure(command, {"OPENBLAS_NUM_THREADS": "1"})
 
-    build = ["build", *paths, "--val-tokens", SHARD_TOKENS]
-    runs = [(sharder(*build), rival("floor"), rival("bare")) for _ in range(rounds)]
-    ours, floor, bare = map(typical, zip(*runs, strict=True))
-    manifest = json.loads((out / "manifest.json").read_text())
-    for name, run in (
-        ("sharder", ours),
-        ("floor: its workers alone", floor),
-        ("bare: Arrow and gigatoken alone", bare),
-    ):
-        show(name, run, f"{manifest['total_tokens'] / run.seconds / 1e6:.1f}M tokens/s")
+    def judge_threads(self, *arguments, env=None) -> None:
+        """How many cores the main process could feed, going by its busiest thread."""
+        report = self.work / "threads.json"
+        self.sharder(*arguments, command=[sys.executable, SCRIPTS / "thread_times.py", report], env=env)
+        times = json.loads(report.read_text())
+        threads = sorted(times["threads"], key=lambda thread: -thread["seconds"])
+        print(f"  CPU: {times['total']:.1f} s in all, {times['start_up']:.2f} s of it the main process's start-up")
+        for job in dict.fromkeys(thread["job"] for thread in threads):
+            each = [thread["seconds"] for thread in threads if thread["job"] == job]
+            print(f"    {job}: {sum(each):.2f} s in {len(each)} threads, the busiest {max(each):.2f} s")
+        judge("the build's CPU time over the busiest thread's", times["total"] / threads[0]["seconds"], at_least=32)
+
+
+def compare_speed(bench: Bench, rounds: int) -> Run:
+    pairs = [(bench.sharder(*bench.build), bench.floor()) for _ in range(rounds)]
+    ours, floor = map(typical, zip(*pairs, strict=True))
+    show("sharder", ours, rate(ours, ours))
+    show("the floor: Arrow and gigatoken alone", floor, rate(floor, ours))
     judge("time over the floor's", ours.seconds / floor.seconds, at_most=1.25)
-    print(f"  time over the bare libraries': {ours.seconds / bare.seconds:.2f}")
-    judge("memory in GB", ours.peak_bytes / 1e9, at_most=1)
+    judge("memory in MB", ours.peak_bytes / 1e6, at_most=700)
+    bench.judge_threads(*bench.build)
+    return ours
 
-    if "method" in parts:
-        theirs = rival("method")
-        hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted((work / "method").iterdir())]
-        if hashes != [shard["sha256"] for shard in manifest["shards"]]:
-            raise SystemExit("The two methods wrote different bytes.")
-        show(
-            "build-nanogpt's method",
-            theirs,
-            f"{manifest['total_tokens'] / theirs.seconds / 1e6:.1f}M tokens/s, same bytes",
-        )
-        judge("times as fast", theirs.seconds / ours.seconds, at_least=12)
 
-    if "memory" in parts:
-        links = [work / f"{copy}-{number}.parquet" for copy in range(10) for number in range(len(paths))]
-        for link, path in zip(links, paths * 10, strict=True):
-            link.symlink_to(path)
-        slowed = (  # each write takes as long as it would at 20 MB/s
-            "import time, sharder.cli, sharder.folder.files\n"
-            "sharder.folder.files.start_writeback = lambda file, num_bytes, _: time.sleep(num_bytes / 20e6)\n"
-            "sharder.cli.main()"
-        )
-        for name, run in (
-            ("ten times the input", sharder("build", *links)),
-            ("behind a disk of 20 MB/s", sharder(*build, command=[sys.executable, "-c", slowed])),
-        ):
-            show(name, run)
-            judge("memory over the first run's", run.peak_bytes / ours.peak_bytes, at_most=1.2)
+def rate(run: Run, ours: Run) -> str:
+    return f"{json.loads(ours.stdout)['total_tokens'] / run.seconds / 1e6:.1f}M tokens/s"
 
-    if "hub" in parts:
-        with Hub() as hub:
-            files = {f"sample/10BT/{number:03d}_00000.parquet": path for number, path in enumerate(paths)}
-            hub.publish("HuggingFaceFW/fineweb", files)
 
-            def streamed(latency, bytes_per_second, *arguments):
-                hub.latency, hub.bytes_per_second, hub.seen = latency, bytes_per_second, []
-                return sharder("fineweb", *arguments, env={"HF_ENDPOINT": hub.url, "HF_TOKEN": ""})
+def compare_method(bench: Bench, ours: Run) -> None:
+    theirs = bench.method()
+    hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted((bench.work / "method").iterdir())]
+    if hashes != [shard["sha256"] for shard in json.loads((bench.out / "manifest.json").read_text())["shards"]]:
+        raise SystemExit("The two methods wrote different bytes.")
+    show("build-nanogpt's method", theirs, f"{rate(theirs, ours)}, same bytes")
+    judge("times as fast", theirs.seconds / ours.seconds, at_least=14)
 
-            near, far = map(
-                typical, zip(*((streamed(0, None), streamed(0.1, 25e6)) for _ in range(rounds)), strict=True)
-            )
-            show("Hub stand-in, no delay", near)
-            show("Hub stand-in, 100 ms and 25 MB/s", far)
-            judge("time over no delay", far.seconds / near.seconds, at_most=1.3)
-            judge("MB for each file request", hub.bytes_sent / 1e6 / len(hub.requests("resolve", "cdn")), at_least=16)
-            share = json.loads(streamed(0, None, "--max-shards", 1).stdout)["total_tokens"] / manifest["total_tokens"]
-            needed = share * sum(path.stat().st_size for path in paths)
-            judge("MB fetched beyond an early stop's need", (hub.bytes_sent - needed) / 1e6, at_most=200)
+
+def compare_memory(bench: Bench, ours: Run) -> None:
+    links = [bench.work / f"{copy}-{number}.parquet" for copy in range(10) for number in range(len(bench.paths))]
+    for link, path in zip(links, bench.paths * 10, strict=True):
+        link.symlink_to(path)
+    slowed = (  # each write takes as long as it would at 20 MB/s
+        "import time, sharder.cli, sharder.folder.files\n"
+        "sharder.folder.files.start_writeback = lambda file, num_bytes, _: time.sleep(num_bytes / 20e6)\n"
+        "sharder.cli.main()"
+    )
+    for name, run in (
+        ("ten times the input", bench.sharder("build", *links)),
+        ("behind a disk of 20 MB/s", bench.sharder(*bench.build, command=[sys.executable, "-c", slowed])),
+    ):
+        show(name, run)
+        judge("memory over the first run's", run.peak_bytes / ours.peak_bytes, at_most=1.2)
+
+
+def compare_hub(bench: Bench, ours: Run, rounds: int) -> None:
+    with Hub() as hub:
+        files = {f"sample/10BT/{number:03d}_00000.parquet": path for number, path in enumerate(bench.paths)}
+        hub.publish("HuggingFaceFW/fineweb", files)
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""}
+
+        def streamed(latency, bytes_per_second, *arguments):
+            hub.latency, hub.bytes_per_second, hub.seen = latency, bytes_per_second, []
+            return bench.sharder("fineweb", *arguments, env=env)
+
+        pairs = [(streamed(0, None), streamed(0.1, 25e6)) for _ in range(rounds)]
+        near, far = map(typical, zip(*pairs, strict=True))
+        show("Hub stand-in, no delay", near)
+        show("Hub stand-in, 100 ms and 25 MB/s", far)
+        judge("time over no delay", far.seconds / near.seconds, at_most=1.3)
+        judge("memory in MB", max(near.peak_bytes, far.peak_bytes) / 1e6, at_most=700)
+        judge("MB for each file request", hub.bytes_sent / 1e6 / len(hub.requests("resolve", "cdn")), at_least=16)
+        early = streamed(0, None, "--max-shards", 1)
+        share = json.loads(early.stdout)["total_tokens"] / json.loads(ours.stdout)["total_tokens"]
+        needed = share * sum(path.stat().st_size for path in bench.paths)
+        judge("MB fetched beyond an early stop's need", (hub.bytes_sent - needed) / 1e6, at_most=200)
+        bench.judge_threads("fineweb", env=env)
 
 
 def main() -> None:
@@ -182,16 +164,21 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="short runs are repeated, and the median is shown")
-    parser.add_argument("--run", choices=["floor", "bare", "method"], help=argparse.SUPPRESS)
-    parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--method-in", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if target := {"floor": floor_worker, "bare": bare_worker}.get(given.run):
-        on_workers(target, given.folder, given.work / "ranks", given.workers)
-    elif given.run == "method":
-        method(given.folder, given.work / "ranks", given.workers, given.work / "method")
-    else:
-        with tempfile.TemporaryDirectory() as work:
-            compare(given.folder, Path(work), given.workers, given.parts, given.rounds)
+    if given.method_in:
+        method(given.folder, given.method_in / "ranks", given.workers, given.method_in / "method")
+        return
+    compileall.compile_dir(Path(sharder.__file__).parent, quiet=1)  # as pip does for a wheel
+    with tempfile.TemporaryDirectory() as work:
+        bench = Bench(given.folder, Path(work), given.workers)
+        ours = compare_speed(bench, given.rounds)
+        if "method" in given.parts:
+            compare_method(bench, ours)
+        if "memory" in given.parts:
+            compare_memory(bench, ours)
+        if "hub" in given.parts:
+            compare_hub(bench, ours, given.rounds)
 
 
 if __name__ == "__main__":

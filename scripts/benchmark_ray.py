@@ -23,7 +23,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()
-    num_chunks = sum(1 for _ in FileFeed(local.find([str(given.folder)], None), Reading(), len).chunks(Cursor()))
+    num_chunks = sum(
+        1 for _ in FileFeed(local.find([str(given.folder)], None), Reading(), len, local.open_file).chunks(Cursor())
+    )
     with tempfile.TemporaryDirectory() as work, on_loopback():
         from ray.cluster_utils import Cluster
 

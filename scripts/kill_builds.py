@@ -36,8 +36,7 @@ def kill_once(command: list, out: Path, rng: random.Random, tally: Counter, inte
     sent = time.perf_counter()
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
     stderr = process.communicate(timeout=10)[1]
-    # A worker whose parent is killed in the instant of starting it says so itself.
-    assert "Traceback" not in stderr or number == signal.SIGKILL, stderr
+    assert "Traceback" not in stderr, stderr
     if number == signal.SIGINT:
         interrupts.append(time.perf_counter() - sent)
     assert process.returncode in (128 + number, -number, 0), stderr
@@ -46,7 +45,8 @@ def kill_once(command: list, out: Path, rng: random.Random, tally: Counter, inte
     if (out / "manifest.json").exists():
         helpers.assert_true_manifest(out)
         unrecorded = len(list(out.glob("*.npy"))) - helpers.num_shards(out)
-        assert unrecorded in (0, 1) and len(list(out.glob(".sharder/drafts/*"))) <= 3
+        assert unrecorded in (0, 1)
+        assert len(list(out.glob(".sharder/drafts/*"))) <= 5  # two shards with their indexes, and the manifest
         tally["between a rename and its record"] += unrecorded
     return False
 

@@ -24,20 +24,30 @@ class Run:
     stdout: str
 
 
-def measure(command: Sequence[object], env: dict[str, str] | None = None, stderr=None) -> Run:
+def measure(
+    command: Sequence[object], env: dict[str, str] | None = None, stderr=None, beside: Sequence[Sequence[object]] = ()
+) -> Run:
+    """The commands `beside` it start with it, and count as a part of it."""
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen(
-        list(map(str, command)), env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=stderr, text=True
-    )
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            stdout = process.communicate(timeout=0.4)[0]
-            break
+    options = {"env": os.environ | (env or {}), "stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+    processes = [psutil.Popen(list(map(str, each)), **options) for each in (command, *beside)]
+    outputs = []
+    while len(outputs) < len(processes):
+        try:
+            outputs.append(processes[len(outputs)].communicate(timeout=0.4)[0])
+        except subprocess.TimeoutExpired:
+            peak = max(peak, _resident_bytes(processes))
+    if failed := [process for process in processes if process.returncode]:
+        raise SystemExit(f"{failed[0].args} ended with status {failed[0].returncode}")
+    return Run(time.perf_counter() - started, peak, outputs[0])
+
+
+def _resident_bytes(processes: Sequence[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
         with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-    if process.returncode:
-        raise SystemExit(f"{command} ended with status {process.returncode}")
-    return Run(time.perf_counter() - started, peak, stdout)
+            total += sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+    return total
 
 
 def typical(runs: Sequence[Run]) -> Run:
@@ -54,9 +64,13 @@ def judge(name: str, value: float, at_least: float | None = None, at_most: float
     print(f"  {name}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
 
 
+def parquet_files(folder: Path) -> list[Path]:
+    return sorted(folder.resolve().rglob("*.parquet"))
+
+
 def parquet_texts(folder: Path) -> Iterator[str]:
     import pyarrow.parquet as pq
 
-    for path in sorted(folder.resolve().rglob("*.parquet")):
+    for path in parquet_files(folder):
         for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(1000, columns=["text"], use_threads=False):
             yield from batch[0].to_pylist()

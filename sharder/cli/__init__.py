@@ -1,5 +1,7 @@
 """The command line. Each command parses, calls and prints, and imports what it needs only when it runs."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -43,6 +45,9 @@ class _Signals:
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would spin at import, and do nothing after
+    # Collecting garbage would take a tenth of the start, and most of the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signals = _Signals()

@@ -32,7 +32,7 @@ BATCH_BYTES = 500_000  # how much text to pass at once
 _LONG_BYTES = 1_000_000  # a longer text is encoded in parts
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
-_CACHE_BYTES = 96_000_000
+_CACHE_BYTES = 128_000_000
 
 # One call for a batch takes a tenth less time than a call for each text. So texts are joined with this marker, which
 # gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker
@@ -108,10 +108,13 @@ class Engine:
     def _texts_to_encode_apart(self, texts: Sequence[bytes]) -> set[int]:
         if not self._fast:
             return set(range(len(texts)))
+        reference = self.report.libraries[-1]
+        if max(map(len, texts)) <= _LONG_BYTES:
+            return agreement.risky_texts(texts, reference)
+        # Looking for risky characters takes memory, so a long text is searched later, a part at a time.
         long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
-        if long:  # looking for risky characters takes memory, so a long text is searched a part at a time
-            texts = [b"" if number in long else text for number, text in enumerate(texts)]
-        return long | agreement.risky_texts(texts, self.report.libraries[-1])
+        short_texts = [b"" if number in long else text for number, text in enumerate(texts)]
+        return long | agreement.risky_texts(short_texts, reference)
 
     def _encode_together(self, texts: Sequence[bytes]) -> Encoded:
         encoded = self._encode_joined(texts)

@@ -1,6 +1,6 @@
 """A tokenizer as plain data, which workers load and a folder keeps."""
 
-import base64
+import binascii
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Tokenizer:
 
     def ranks(self) -> dict[bytes, int]:
         words = self.data.split()
-        return dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+        return dict(zip(map(binascii.a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
 
     def settings(self) -> dict[str, Any]:
         """The tokenizer.json, without what would cut, pad or randomise a document."""
@@ -54,9 +54,8 @@ class Tokenizer:
 
 
 def dump_ranks(ranks: dict[bytes, int]) -> bytes:
-    return b"".join(
-        b"%s %d\n" % (base64.b64encode(token), ranks[token]) for token in sorted(ranks, key=ranks.__getitem__)
-    )
+    in_order = sorted(ranks, key=ranks.__getitem__)
+    return b"".join([b"%s %d\n" % (binascii.b2a_base64(token, newline=False), ranks[token]) for token in in_order])
 
 
 def byte_alphabet() -> dict[int, str]:

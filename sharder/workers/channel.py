@@ -1,12 +1,13 @@
-"""Objects between two processes. Large arrays travel beside the pickle, so that only the kernel copies them."""
+"""Objects between two processes. Large arrays travel beside the pickle, through shared memory if there is any."""
 
 import pickle
 import socket
 import struct
 from typing import BinaryIO, Protocol
 
+from sharder.workers.shared_memory import Loan, SharedMemory
+
 _LARGE_BYTES = 1 << 16
-_HEADER = struct.Struct("<QQ")  # the pickle's size, and how many large buffers follow it
 _SIZE = struct.Struct("<Q")
 
 
@@ -64,33 +65,49 @@ class PeerGoneError(Exception):
 class Channel:
     """Sends and receives whole objects. One thread may send while another receives."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, memory: SharedMemory | None = None) -> None:
         self._wire = wire
+        self._memory = memory
 
     def send(self, message: object) -> None:
-        large: list[memoryview] = []
+        places: list[Loan | int] = []  # of each large buffer: its loan, or its size if it follows on the wire
+        on_wire: list[memoryview] = []
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _LARGE_BYTES:
+            data = buffer.raw()
+            if len(data) < _LARGE_BYTES:
                 return True
-            large.append(buffer.raw())
+            if self._memory and (loan := self._memory.lend(data)):
+                places.append(loan)
+            else:
+                places.append(len(data))
+                on_wire.append(data)
             return False
 
         pickled = pickle.dumps(message, protocol=5, buffer_callback=keep_in_pickle)
-        header = _HEADER.pack(len(pickled), len(large)) + b"".join(_SIZE.pack(len(buffer)) for buffer in large)
-        try:
-            self._wire.write(header)
-            self._wire.write(pickled)
-            for buffer in large:
-                self._wire.write(buffer)
-        except OSError as error:
-            raise PeerGoneError from error
+        envelope = pickle.dumps((len(pickled), places))
+        self._write(_SIZE.pack(len(envelope)) + envelope)
+        self._write(pickled)
+        for data in on_wire:
+            self._write(data)
 
     def receive(self) -> object:
-        pickled_size, num_large = _HEADER.unpack(self._read(_HEADER.size))
-        sizes = [size for (size,) in _SIZE.iter_unpack(self._read(num_large * _SIZE.size))]
+        (envelope_size,) = _SIZE.unpack(self._read(_SIZE.size))
+        pickled_size, places = pickle.loads(self._read(envelope_size))
         pickled = self._read(pickled_size)
-        return pickle.loads(pickled, buffers=[self._read(size) for size in sizes])
+        return pickle.loads(pickled, buffers=[self._take_buffer(place) for place in places])
+
+    def _take_buffer(self, place: Loan | int) -> bytes | memoryview:
+        if isinstance(place, int):
+            return self._read(place)
+        assert self._memory
+        return self._memory.borrow(place)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        try:
+            self._wire.write(data)
+        except OSError as error:
+            raise PeerGoneError from error
 
     def _read(self, num_bytes: int) -> bytes:
         parts = []
@@ -106,4 +123,6 @@ class Channel:
         return b"".join(parts)  # which copies nothing if there is one part
 
     def close(self) -> None:
+        if self._memory:
+            self._memory.close()
         self._wire.close()

@@ -55,6 +55,8 @@ class Pool:
         self._closed = threading.Event()
         self._feeders = [_Feeder(self._orders, self._closed, imports) for _ in range(num_workers)]
         self._threads = [threads.start(feeder.run) for feeder in self._feeders]
+        for feeder in self._feeders:
+            feeder.has_started.wait(1)  # the caller's own imports would keep those threads from the GIL
         self._threads.append(threads.start(self._kill_stuck_workers))
 
     def map(
@@ -132,6 +134,7 @@ class _Feeder:
     """Keeps one worker process busy, from a thread of its own, and replaces the process when it is lost."""
 
     def __init__(self, orders: "queue.SimpleQueue[_Order | None]", closed: threading.Event, imports: Sequence[str]):
+        self.has_started = threading.Event()  # its first worker, or has failed to
         self._orders = orders
         self._closed = closed
         self._imports = imports
@@ -146,9 +149,11 @@ class _Feeder:
     def run(self) -> None:
         try:
             while worker := self._start_worker():
+                self.has_started.set()
                 self._feed(worker)
                 worker.close()
         finally:
+            self.has_started.set()
             self.kill_worker()
 
     def _start_worker(self) -> Child | None:

@@ -11,7 +11,9 @@ from contextlib import suppress
 from typing import BinaryIO, cast
 
 from sharder import launch
+from sharder.workers import shared_memory
 from sharder.workers.channel import Channel, PipeWire, SocketWire
+from sharder.workers.shared_memory import SharedMemory
 
 
 class Child:
@@ -25,11 +27,12 @@ class Child:
             self.channel = Channel(PipeWire(*pipes))
         else:
             ours, theirs = socket.socketpair()
+            memory = _share_memory_through(ours)
             with theirs:
                 self._process = launch.start_module(
                     module, *arguments, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=None
                 )
-            self.channel = Channel(SocketWire(ours))
+            self.channel = Channel(SocketWire(ours), memory)
 
     @property
     def pid(self) -> int:
@@ -59,12 +62,25 @@ class Child:
         return f"it ended with status {status}"
 
 
+def _share_memory_through(ours: socket.socket) -> SharedMemory | None:
+    """The first byte that the child reads brings the memory's descriptor along, if there is one."""
+    descriptor = shared_memory.create()
+    if descriptor is None:
+        ours.sendall(b"-")
+        return None
+    socket.send_fds(ours, [b"+"], [descriptor])
+    return SharedMemory(descriptor, is_parent=True)
+
+
 def connect_to_parent() -> Channel:
     """In the child. The channel moves off the standard streams, where a library could read or print into it."""
     if sys.platform == "win32":
         channel = Channel(PipeWire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")))
     else:
-        channel = Channel(SocketWire(socket.socket(fileno=os.dup(0))))
+        end = socket.socket(fileno=os.dup(0))
+        wire = SocketWire(end)
+        _, descriptors, _, _ = socket.recv_fds(end, bufsize=1, maxfds=1)
+        channel = Channel(wire, SharedMemory(descriptors[0], is_parent=False) if descriptors else None)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +12,21 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
 _PARENT_BYTES = 200_000_000
+_FILES_PER_WORKER = 4  # three for its channel, and its share of the drafts and connections
 
 
 def default_workers(cgroup_root: Path = _CGROUP_ROOT) -> int:
     fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // _WORKER_BYTES
-    return max(1, min(num_cpus(cgroup_root), fitting))
+    return max(1, min(num_cpus(cgroup_root), fitting, _open_file_limit() // _FILES_PER_WORKER))
+
+
+def _open_file_limit() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def num_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:

@@ -20,7 +20,9 @@ from sharder.workers.process import connect_to_parent
 def serve(modules: list[str]) -> None:
     """Answer each call in turn. Threads receive and send, so that the work goes on meanwhile."""
     sys.setswitchinterval(0.0005)  # the default would leave a finished result waiting for 5 ms at each step
+    gc.set_threshold(100_000)  # little here makes cycles, and collecting would take a tenth of the start
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as fast as Arrow's own, which holds 40 MB more
     channel = connect_to_parent()
     calls: SimpleQueue[Call] = SimpleQueue()
     answers: SimpleQueue[Result | Failure] = SimpleQueue()
@@ -41,13 +43,10 @@ def serve(modules: list[str]) -> None:
 
 
 def _import_ahead(modules: list[str]) -> None:
-    """Use the time before the first call. Imports make no garbage, and collecting would take a tenth of it."""
-    gc.disable()
+    """Use the time before the first call."""
     for module in modules:
         with suppress(Exception):  # a call that needs the module meets the same failure, and reports it
             importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
 
 
 def _repeat_in_thread(step: Callable[[], None]) -> None:

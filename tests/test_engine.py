@@ -47,8 +47,10 @@ def plain_tiktoken(pattern):
 
 
 def revealing_json(pattern):
+    alphabet = byte_alphabet()
+
     def spelled(piece):
-        return "".join(byte_alphabet()[byte] for byte in piece)
+        return "".join(alphabet[byte] for byte in piece)
 
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": not pattern}
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -24,6 +24,7 @@ from tests.helpers import (
     make_texts,
     manifest_of,
     num_shards,
+    patched,
     start,
     wait_for,
     write_jsonl,
@@ -188,6 +189,11 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
         for _ in range(10):
             next(loader)
     assert "The loader is waiting for" in caplog.text
+
+
+def test_a_builder_that_cannot_watch_its_loaders_ends_with_the_error(window):
+    faulty = patched("import sharder.building.small_disk as disk; disk._LOOK_FOR_LOADERS_SECONDS = 'soon'")
+    assert "TypeError" in cli("keep", window, command=faulty, status=1).stderr
 
 
 def test_only_what_can_be_made_again_is_deleted(tmp_path, out):

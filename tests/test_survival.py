@@ -1,5 +1,6 @@
 """Signals, dead workers, full disks, rival builds and changed sources, with real processes."""
 
+import errno
 import gzip
 import os
 import shutil
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pytest
 
 import sharder
+from sharder.building import pipeline
 from sharder.folder import journal, manifests
 from tests.helpers import (
     EOT,
@@ -73,6 +75,31 @@ def test_same_bytes_after_a_kill_between_rename_and_record(hub, corpus, fineweb,
     cli(*fineweb, command=killed_before_recording(number), status=9)
     assert (num_shards(out), len(list(out.glob("*.npy")))) == (number, number + 1)
     cli(*fineweb)
+    assert_same_folder(out, corpus.built)
+
+
+@pytest.mark.parametrize("failing", [None, 3])
+def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpus, out, monkeypatch, failing):
+    write_draft, finished = pipeline.write_draft, []
+
+    def write_unevenly(slot, paths, pieces):
+        draft = write_draft(slot, paths, pieces)
+        if slot.number == 3:
+            wait_for(lambda: 4 in finished)
+        if slot.number == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        finished.append(slot.number)
+        return draft
+
+    monkeypatch.setattr(pipeline, "write_draft", write_unevenly)
+    monkeypatch.setattr(pipeline.LocalDrafter, "_most_unfinished", 3)
+    options = {"out": out, "prefix": "fineweb", "shard_size": corpus.shard_size, "val_tokens": corpus.shard_size}
+    if failing:
+        with pytest.raises(sharder.SharderError, match="is full"):
+            sharder.build(corpus.repo, **options)
+        assert (num_shards(out), len(list(out.glob("*.npy"))), manifest_of(out)["status"]) == (3, 3, "stopped")
+        monkeypatch.undo()
+    sharder.build(corpus.repo, **options)
     assert_same_folder(out, corpus.built)
 
 

@@ -17,8 +17,9 @@ import pytest
 
 import sharder
 from sharder import threads
-from sharder.workers import pool, resources
+from sharder.workers import pool, resources, shared_memory
 from sharder.workers.pool import Pool, Task
+from sharder.workers.shared_memory import SharedMemory
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, gpt2, plant_modules, posix_only, stream_of, tokens_in
 
 
@@ -102,6 +103,29 @@ def test_tasks_get_their_shared_bytes_and_come_back_in_order():
         assert list(workers.map(describe, tasks)) == [(len(task.shared), task.item) for task in tasks]
 
 
+def numbered(shared, item):
+    return np.full(3_000_000 if item == 7 else 100_000, item, np.uint32)
+
+
+def test_results_stay_whole_while_they_are_held_and_after_the_workers_end():
+    """Through shared memory, whose slots run out here, and are used again once a result is dropped."""
+    with closing(Pool(1)) as workers:
+        results = workers.map(numbered, (Task("", item) for item in range(200)))
+        held = {item: result[5:] for item, result in enumerate(results) if item % 7 == 0}
+    assert len(held) == 29 and all((part == item).all() for item, part in held.items())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_a_slot_of_shared_memory_is_lent_again_only_when_nothing_refers_to_it():
+    descriptor = shared_memory.create()
+    parent, child = SharedMemory(os.dup(descriptor), is_parent=True), SharedMemory(descriptor, is_parent=False)
+    first = child.lend(memoryview(b"abc"))
+    part = np.frombuffer(parent.borrow(first), np.uint8)[1:]
+    assert child.lend(memoryview(b"xyz")).slot != first.slot and part.tobytes() == b"bc"
+    del part
+    assert child.lend(memoryview(b"xyz")).slot == first.slot
+
+
 def test_a_failure_in_one_of_the_pools_threads_reaches_the_caller(monkeypatch):
     with closing(Pool(1)) as workers, pytest.raises(TypeError, match="cannot pickle"):
         list(workers.map(describe, [Task("", threading.Lock())]))
@@ -157,8 +181,8 @@ def test_workers_fit_the_containers_limits(tmp_path):
     assert resources.num_cpus(tmp_path) == 1
 
 
-@pytest.mark.parametrize(("gigabytes", "expected"), [(256, 64), (20, 33), (0.5, 1)])
+@pytest.mark.parametrize(("gigabytes", "expected"), [(256, 48), (20, 33), (0.5, 1)])
 def test_a_large_machine_gets_a_worker_for_each_core_that_has_memory(tmp_path, monkeypatch, gigabytes, expected):
-    monkeypatch.setattr(resources, "num_cpus", lambda _: 64)
+    monkeypatch.setattr(resources, "num_cpus", lambda _: 48)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=int(gigabytes * 1e9)))
     assert resources.default_workers(tmp_path) == expected

@@ -137,24 +137,28 @@ class Make(Protocol):
 def serve_loaders(folder: Path, manifest: Manifest, room: Room, make: Make) -> None:
     """Make the shards that the loaders ask for, until there has been no loader for a second."""
     demand = _Demand(folder, manifest, room)
-    watcher = threads.start(_wait_until_no_loader_is_left, folder)
-    try:
-        # As an interrupt, the end also comes in the middle of a shard, or of a wait for the network.
-        watcher.add_done_callback(lambda _: _thread.interrupt_main(signal.SIGTERM))
+
+    def wait_for_demand() -> int:
         while True:
-            first = demand.wait_for_next()
+            if watcher.done():
+                watcher.result()  # if it has failed, nothing else would end this process
+            if (number := demand.next_shard(live_needs(folder))) is not None:
+                return number
+            time.sleep(_POLL_SECONDS)
+
+    with suppress(KeyboardInterrupt):
+        watcher = threads.start(_interrupt_when_no_loader_is_left, folder)
+        while True:
+            first = wait_for_demand()
             end = len(manifest.shards) if first < len(manifest.shards) else manifest.max_shards
             try:
                 room.make_room(room.cost(first))  # before anything is fetched for it
                 # The run stays open while the loaders go on in order, so that the next shard costs no fresh start.
-                make(ShardRun(first, end), go_on=lambda number: demand.wait_for_next() == number)
+                make(ShardRun(first, end), go_on=lambda number: wait_for_demand() == number)
             except NoRoomError:
                 if not any(needs.held for needs in live_needs(folder)):
                     raise
                 time.sleep(_POLL_SECONDS)  # until a loader lets go of a shard
-    except KeyboardInterrupt:
-        if watcher.done():
-            watcher.result()
 
 
 class _Demand:
@@ -165,12 +169,7 @@ class _Demand:
         self._manifest = manifest
         self._room = room
 
-    def wait_for_next(self) -> int:
-        while (number := self._next(live_needs(self._folder))) is None:
-            time.sleep(_POLL_SECONDS)
-        return number
-
-    def _next(self, loaders: list[Needs]) -> int | None:
+    def next_shard(self, loaders: list[Needs]) -> int | None:
         """The most urgent missing shard, if it fits beside those that are more urgent still."""
         shards = self._manifest.shards
         wanted = self._possible(_by_urgency(loaders))
@@ -215,8 +214,8 @@ def _by_urgency(loaders: list[Needs]) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
-def _wait_until_no_loader_is_left(folder: Path) -> None:
-    """Meanwhile, keep the builder's log within its share of the budget."""
+def _interrupt_when_no_loader_is_left(folder: Path) -> None:
+    """An interrupt also ends a shard midway, or a wait for the network. Until then, this keeps the log short."""
     idle_seconds = 0.0
     while idle_seconds < _END_AFTER_IDLE_SECONDS:
         time.sleep(_LOOK_FOR_LOADERS_SECONDS)
@@ -224,3 +223,4 @@ def _wait_until_no_loader_is_left(folder: Path) -> None:
         with suppress(OSError):
             if (folder / budget.LOG).stat().st_size > budget.MAX_LOG_BYTES:
                 os.truncate(folder / budget.LOG, 0)
+    _thread.interrupt_main(signal.SIGTERM)

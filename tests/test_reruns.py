@@ -1,0 +1,143 @@
+"""What a folder has recorded holds, whatever a later run is asked."""
+
+import gzip
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import sharder
+from sharder.folder import journal, manifests
+from sharder.folder.lock import has_writer
+from tests.helpers import (
+    SAMPLE,
+    assert_same_folder,
+    cli,
+    contents,
+    make_texts,
+    manifest_of,
+    stream_of,
+    tokens_in,
+    wait_for,
+    write_jsonl,
+)
+
+TEXTS = make_texts(60, seed=8, words=40)
+
+
+def with_bad_lines(path, before):
+    lines = [json.dumps({"text": text}) for text in TEXTS]
+    for number in sorted(before, reverse=True):
+        lines.insert(number, "{not json")
+    path.write_bytes(gzip.compress("\n".join(lines).encode()))
+    return path
+
+
+def test_a_shard_that_skipped_a_record_is_made_again_without_the_flag(tmp_path, out):
+    source, options = with_bad_lines(tmp_path / "a.jsonl.gz", [3, 30]), {"shard_size": 500, "val_tokens": 0}
+    expected = sharder.build(source, out=tmp_path / "expected", on_error="skip", **options)
+    shutil.copytree(expected, out)
+    for _ in range(2):
+        for shard in manifest_of(out)["shards"]:
+            if shard["skipped"]:
+                (out / shard["file"]).unlink()
+        sharder.build(source, out=out, **options)
+        assert_same_folder(out, expected)
+    assert manifest_of(out)["skipped"] == {"bad": 2} and manifest_of(out)["recipe"]["reading"]["on_error"] == "skip"
+
+
+def test_new_shards_go_by_the_flag_of_their_own_run(tmp_path, out):
+    source, options = with_bad_lines(tmp_path / "a.jsonl.gz", [1, 50]), {"shard_size": 500, "val_tokens": 0}
+    sharder.build(source, out=out, on_error="skip", max_shards=2, **options)
+    (out / "data_train_000000.npy").unlink()
+    with pytest.raises(sharder.SharderError, match="line 52: .*--on-error skip"):
+        sharder.build(source, out=out, **options)
+    assert np.array_equal(tokens_in(out), stream_of(TEXTS)[:1000])
+
+
+def test_a_small_disks_builder_gets_the_flag_from_a_rerun_and_keeps_it(tmp_path, out):
+    for number in range(200):  # the estimate sees only these
+        write_jsonl(tmp_path / f"in/{number:03d}.jsonl", ["a b c d e f g h i"])
+    with_bad_lines(tmp_path / "in/z.jsonl.gz", [30])
+    options = {"out": out, "shard_size": 500, "val_tokens": 0}
+    sharder.build(tmp_path / "in", max_disk="1GB", **options)
+    with pytest.raises(sharder.SharderError, match="add --on-error skip"):
+        sharder.Loader(out, 1, 100, shuffle=False).batch(45)
+    sharder.build(tmp_path / "in", max_disk="1GB", on_error="skip", **options)
+    sharder.build(tmp_path / "in", max_disk="2GB", **options)
+    assert np.array_equal(sharder.Loader(out, 1, 100, shuffle=False).batch(45)[0][0], stream_of(TEXTS)[2500:2600])
+    wait_for(lambda: not has_writer(out))
+
+
+def test_a_lower_max_shards_gives_up_no_recorded_shard(corpus, out):
+    shutil.copytree(corpus.built, out)
+    options = {"out": out, "prefix": "fineweb", "shard_size": corpus.shard_size}
+    sharder.build(corpus.repo, max_disk="1.3MB", max_shards=2, **options)
+    last = manifest_of(out)["shards"][-2]
+    assert last["evicted"] and manifest_of(out)["status"] == "complete"
+    step = (len(manifest_of(out)["shards"]) - 3) * corpus.shard_size // 100 + 1
+    batches = [sharder.Loader(folder, 1, 100, shuffle=False).batch(step)[0] for folder in (out, corpus.built)]
+    assert np.array_equal(*batches)
+    wait_for(lambda: not has_writer(out))
+
+
+WRONG_ON_ONE_WORD = """
+import sharder.tokenizing.engine as engine, sharder.tokenizing.reference as reference
+encode = reference.Tiktoken.encode
+reference.Tiktoken.encode = lambda self, text: encode(self, text) + [0] * text.count("zebra")
+engine._CHECK_EVERY_BYTES = 0
+"""
+
+
+def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, out, caplog):
+    for number in range(200):  # the estimate sees only these
+        write_jsonl(tmp_path / f"in/{number:03d}.jsonl", ["a b c d e f g h i"])
+    write_jsonl(tmp_path / "in/z.jsonl", ["zebra"])
+    (tmp_path / "sitecustomize.py").write_text(WRONG_ON_ONE_WORD)
+    build = ["build", tmp_path / "in", "--out", out, "--shard-size", 300, "--val-tokens", 0]
+    assert "cannot be trusted" in cli(*build, env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
+    assert len(manifest_of(out)["shards"]) == 6
+    (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
+    before = contents(out), manifest_of(out)
+    assert "cannot be continued" in cli(*build, status=1).stderr
+    assert "distrusted: " in cli("verify", out, "--repair", status=1).stdout
+    assert (contents(out), manifest_of(out)) == before
+    (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
+    described = cli("info", out).stdout
+    assert "Do not train on it" in described and "To continue" not in described
+    sharder.Loader(out, 1, 8)
+    assert "may hold wrong token ids" in caplog.text
+
+
+@pytest.fixture
+def journaled(out):
+    """A folder as a kill leaves it, with three shards in the journal. Gives the journal's lines."""
+    manifest = manifests.load(sharder.build(SAMPLE, out=out, shard_size=100, max_shards=5))
+    shards, manifest.shards, manifest.status = manifest.shards, manifest.shards[:2], "building"
+    manifests.save(out, manifest)
+    for number in range(2, 5):
+        journal.append(out, journal.Entry(manifest.generation, number, shards[number]))
+    return (out / journal.NAME).read_bytes().splitlines(keepends=True)
+
+
+def test_only_the_journals_last_line_can_be_torn(out, journaled):
+    first, second, third = journaled
+    for torn in (third[:30], third[:-1], bytes(40)):
+        (out / journal.NAME).write_bytes(first + second + torn)
+        assert len(manifests.load(out).shards) == 4
+    for damaged in (second[:30] + b"\n", second[:30], b"", second.replace(b'"tokens": 100', b'"tokens": null')):
+        (out / journal.NAME).write_bytes(first + damaged + third)
+        with pytest.raises(sharder.DamagedError, match="journal, line 2 is damaged"):
+            sharder.build(SAMPLE, out=out, shard_size=100)
+        assert (out / journal.NAME).read_bytes() == first + damaged + third
+
+
+def test_the_advice_on_a_damaged_journal_works(tmp_path, out, journaled):
+    (out / journal.NAME).write_bytes(b"?\n" + journaled[1])
+    with pytest.raises(sharder.DamagedError, match="move it away, with the shards from number 2 on"):
+        manifests.load(out)
+    for path in (out / journal.NAME, *sorted(out.glob("data_train_*"))[1:]):
+        path.rename(tmp_path / path.name)
+    sharder.build(SAMPLE, out=out, shard_size=100)
+    assert_same_folder(out, sharder.build(SAMPLE, out=tmp_path / "whole", shard_size=100))

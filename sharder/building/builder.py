@@ -21,7 +21,7 @@ from sharder.folder.layout import Slot
 from sharder.folder.manifest import DISTRUST, Manifest, Shard
 from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import OnError
-from sharder.sources.origins import Origin
+from sharder.sources.origins import Origin, describe
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Builder:
         if number < len(self._manifest.shards):
             raise self._not_as_recorded(number)
         if number == 0:
-            source = self._origin.source
+            source = describe(self._origin.source)
             raise SharderError(f"There are no documents in {source}. Check the source, --column and --where.")
         self._manifest.status = "complete"
         self._recorder.save()

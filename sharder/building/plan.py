@@ -14,7 +14,7 @@ from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Source
 from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed
-from sharder.sources.origins import Origin
+from sharder.sources.origins import Origin, describe
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
@@ -149,7 +149,7 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
     tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
     return Plan(
         folder=str(folder),
-        source=str(origin.source),
+        source=describe(origin.source),
         source_files=len(origin.source.files),
         source_bytes=origin.num_bytes or 0,
         download_bytes=download_bytes,

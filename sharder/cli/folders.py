@@ -12,11 +12,15 @@ def info(folder: Folder) -> Result:
     """Describe a folder: its recipe and its shards."""
     from sharder.cli.summary import summary, totals
     from sharder.folder import manifests
+    from sharder.sources.origins import describe
 
     manifest = manifests.load(folder)
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
+    source = "made elsewhere"
+    if recipe:
+        source = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
     facts = {
-        "source": f"{recipe.source}, {units.plural(len(recipe.source.files), 'file')}" if recipe else "made elsewhere",
+        "source": source,
         "where": recipe and " and ".join(recipe.reading.where),
         "tokenizer": tokenizer and f"{tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}",
         "delimiter": manifest.delimiter is not None and f"{manifest.delimiter}",

@@ -44,14 +44,6 @@ class Source:
         """Whether this record is enough to read it: a Python object is gone with its program."""
         return self.kind != "python"
 
-    def __str__(self) -> str:
-        if self.kind == "hub":
-            part = self.selection.config or ", ".join(self.selection.data_files)
-            return f"{self.root}{f' ({part})' if part else ''} at {(self.revision or '')[:10]}"
-        if self.kind == "python":
-            return f"a Python {self.root}"
-        return f"{self.root.rstrip('/')}/{self.files[0].path}" if len(self.files) == 1 else self.root
-
 
 @dataclass(frozen=True)
 class Reading:

@@ -1,7 +1,7 @@
 """The one seam between a build and where its source lies: on this disk, on the Hub, or in a Python object.
 
-Only this module knows the three kinds apart. The readers are imported when a source is opened, because Arrow takes a
-quarter of a second, and a build starts its workers first.
+Only this module treats the three kinds differently. The readers are imported when a source is opened, because Arrow
+is slow to load, and a build starts its workers first.
 """
 
 import os
@@ -59,6 +59,19 @@ def origin_of(source: Source) -> Origin:
     """The origin of a recorded source that can be read again."""
     assert source.can_be_read_again
     return HubOrigin(source) if source.kind == "hub" else LocalOrigin(source)
+
+
+def describe(source: Source) -> str:
+    """For a message."""
+    if source.kind == "python":
+        return f"a Python {source.root}"
+    if source.kind == "hub":
+        part = source.selection.config or ", ".join(source.selection.data_files)
+        name = f"{source.root} ({part})" if part else source.root
+        return f"{name} at {(source.revision or '')[:10]}"
+    if len(source.files) == 1:
+        return f"{source.root.rstrip('/')}/{source.files[0].path}"
+    return source.root
 
 
 def _another_source(recorded: Source, source: Source) -> str:

@@ -91,7 +91,7 @@ class Viewer:
         from sharder.sources.original import originals
 
         manifest = self.stream.manifest
-        if manifest.recipe is None or manifest.recipe.source.kind == "python":
+        if manifest.recipe is None or not manifest.recipe.source.can_be_read_again:
             raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
         with originals(manifest.recipe) as fetch:
             for shown in documents:

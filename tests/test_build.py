@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sharder
-from sharder.building.stream import TokenStream
+from sharder.building.token_stream import TokenStream
 from sharder.building.tokens import Tokenize
 from sharder.building.writer import DraftPaths, write_draft
 from sharder.folder.layout import Slot

@@ -20,7 +20,7 @@ import ray
 
 from sharder import threads, units
 from sharder.building.job import Job
-from sharder.building.stream import TokenStream
+from sharder.building.token_stream import TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, DraftPaths, write_draft
 from sharder.errors import SharderError, unexpected

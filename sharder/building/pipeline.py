@@ -8,7 +8,7 @@ from functools import partial
 
 from sharder import threads
 from sharder.building.job import Job
-from sharder.building.stream import Piece, TokenStream
+from sharder.building.token_stream import Piece, TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, DraftPaths, write_draft
 from sharder.folder.layout import Slot

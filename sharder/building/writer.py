@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from sharder.building.stream import Piece
+from sharder.building.token_stream import Piece
 from sharder.folder import files, index
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Shard

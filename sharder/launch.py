@@ -1,11 +1,10 @@
 """Starting another Python process that runs one of sharder's modules, and none of the user's code.
 
 Python puts the working folder, or the script's, first on the import path. There, a user's `tokenize.py` or
-`random.py` stands in for the standard module. So the new process runs this file, which gives it the parent's import
-path without those two folders, and the parent's own copy of sharder.
+`random.py` stands in for the standard module. So the new process gets the parent's import path with those two folders
+last, where they still serve a program that keeps its libraries beside it. It also gets the parent's own sharder.
 """
 
-import importlib
 import json
 import runpy
 import subprocess
@@ -13,13 +12,20 @@ import sys
 from pathlib import Path
 from typing import IO
 
+# Once the package is imported, its modules are found through it, whatever the path. What it needs is imported before.
+_BOOTSTRAP = (
+    "import importlib, sys, typing; sys.path.insert(0, sys.argv.pop()); import sharder; del sys.path[0]; "
+    "import sharder.launch; sharder.launch.run_module()"
+)
+
 File = int | IO[bytes] | None  # as subprocess takes it
 
 
 def start_module(module: str, *arguments: str, stdin: File, stdout: File, stderr: File) -> subprocess.Popen[bytes]:
     """Like `python -m module`. The terminal's Ctrl-C does not reach the process: that is its parent's to handle."""
+    package_home = str(Path(__file__).parent.parent)
     return subprocess.Popen(
-        [sys.executable, "-P", __file__, module, *arguments, json.dumps(import_path())],
+        [sys.executable, "-P", "-c", _BOOTSTRAP, module, *arguments, json.dumps(_split_import_path()), package_home],
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
@@ -28,23 +34,20 @@ def start_module(module: str, *arguments: str, stdin: File, stdout: File, stderr
     )
 
 
-def import_path() -> list[str]:
-    """This process's import path, without the working folder and the script's."""
+def _split_import_path() -> tuple[list[str], list[str]]:
+    """The libraries' folders, and then the working folder and the script's, as far as they are on the path."""
     users_folders = {Path().resolve()}
     if script := getattr(sys.modules["__main__"], "__file__", None):
         users_folders.add(Path(script).resolve().parent)
-    return [str(entry) for entry in sys.path if Path(entry).resolve() not in users_folders]
+    folders = [Path(entry).resolve() for entry in sys.path]
+    libraries = [str(folder) for folder in folders if folder not in users_folders]
+    return libraries, [str(folder) for folder in folders if folder in users_folders]
 
 
-def _run_module() -> None:
+def run_module() -> None:
+    """In the new process."""
     _, module, *arguments, parents_path = sys.argv
-    own_path = list(sys.path)
-    sys.path.insert(0, str(Path(__file__).parent.parent))
-    importlib.import_module("sharder")  # its modules are then found through the package, whatever the path
-    sys.path[:] = dict.fromkeys([*json.loads(parents_path), *own_path])
+    libraries, users_folders = json.loads(parents_path)
+    sys.path[:] = dict.fromkeys([*libraries, *sys.path, *users_folders])
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__")
-
-
-if __name__ == "__main__":
-    _run_module()

@@ -1,4 +1,4 @@
-"""Every option of a build, declared once: the command line's flags and the Python keywords both come from here.
+"""The options of a build, each declared once: the command line's flags and the Python keywords both come from here.
 
 Each class lists keywords with the types that a caller may pass. `check_options` holds a call to them and fills in the
 defaults. What a value means, such as "100M" for a count, is for the code that uses it.
@@ -13,7 +13,6 @@ from functools import cache
 from types import UnionType
 from typing import (
     Annotated,
-    Literal,
     SupportsFloat,
     TypedDict,
     TypeVar,
@@ -65,7 +64,7 @@ class SourceOptions(RowOptions, total=False):
         Flag("GLOB", "Files of a Hub data set, in place of a config. Repeatable.", repeatable=True),
     ]
     column: Annotated[
-        Strings | None,
+        str | Iterable[str | int] | None,
         Flag("NAME", "Column that holds the text. Repeat it for files that name it otherwise.", repeatable=True),
     ]
     lines: Annotated[bool, Flag(None, "In text files, each line is a document.", False)]
@@ -94,7 +93,7 @@ class ShardOptions(RowOptions, total=False):
         Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
     ]
     workers: Annotated[Number | None, Flag("N", "Worker processes. Default: as many as the CPUs and the memory allow.")]
-    ray: Annotated[str | Literal[False] | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
+    ray: Annotated[str | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
     dry_run: Annotated[bool, Flag(None, "Say what would be downloaded and written, then stop.", False)]
     quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
 
@@ -126,6 +125,8 @@ def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
             raise _unknown_keyword(name, list(declared))
         if isinstance(value, Iterator):  # checking its items would use them up
             value = list(value)
+        if value is False and declared[name].flag.default is None and not _fits(0, declared[name].hint):
+            continue  # as from `where=strict and "score>3"`; for a number it might have meant 0
         if not _fits(value, declared[name].hint):
             raise UsageError(f"{name} must be {_described(declared[name].hint)}; got {value!r:.60}.")
         checked[name] = value
@@ -143,8 +144,6 @@ def _fits(value: object, hint: object) -> bool:
     container, parts = get_origin(hint), get_args(hint)
     if container in (Union, UnionType):
         return any(_fits(value, part) for part in parts)
-    if container is Literal:
-        return any(value is part for part in parts)
     if container is Mapping:
         return isinstance(value, Mapping) and all(_fits(item, parts[1]) for item in value.values())
     if container is Iterable:
@@ -171,13 +170,13 @@ def _described(hint: object) -> str:
     return " or ".join(words[kind] for kind in kinds if kind in words)
 
 
-def as_strings(value: Globs | None) -> tuple[str, ...]:
+def as_strings(value: PathName | Iterable[PathName | int] | None) -> tuple[str, ...]:
     """A repeatable option's values."""
     if value is None:
         return ()
     if isinstance(value, str | os.PathLike):
         return (os.fspath(value),)
-    return tuple(os.fspath(item) for item in value)
+    return tuple(str(item) for item in value)
 
 
 def choice(value: object, name: str, choices: Sequence[Choice]) -> Choice:

@@ -140,6 +140,11 @@ def plant_modules(folder, names):
         (folder / f"{name}.py").write_text(f"raise SystemExit('{name}.py was run')")
 
 
+def importing_from(folder):
+    """An environment in which Python looks there first."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -32,11 +32,12 @@ def test_an_editor_sees_a_keyword_for_every_flag(command):
         ({"zzz": 2}, "The keywords are: .*shard_size"),
         ({"max_shards": [2]}, "max_shards must be a number or a string"),
         ({"workers": True}, "workers must be"),
+        ({"val_tokens": False}, "val_tokens must be"),
         ({"out": 5}, "out must be a string or a path; got 5"),
         ({"tokenizer": None}, "tokenizer must be"),
         ({"lines": "no"}, "lines must be True or False"),
         ({"dry_run": "false"}, "dry_run must be True or False"),
-        ({"column": ["text", 3]}, "column must be"),
+        ({"column": ["text", None]}, "column must be"),
         ({"where": {"score": 4}}, "where must be"),
         ({"separator": b"\n"}, "separator must be"),
         ({"prefix": 7}, "prefix must be"),
@@ -61,7 +62,7 @@ def test_the_other_functions_check_their_keywords_too():
 
 def test_values_as_programs_pass_them(out):
     numbers = {"shard_size": np.int64(500), "val_tokens": 1e2, "max_shards": "1k", "delimiter": np.uint16(50256)}
-    others = {"column": iter(["text"]), "where": None, "quiet": 1, "ray": False, "tokenizer": Path("gpt2")}
+    others = {"column": iter(["text"]), "where": False, "quiet": 1, "ray": False, "tokenizer": Path("gpt2")}
     sharder.build(SAMPLE, out=out, format="NPY", **numbers, **others)
     assert np.array_equal(tokens_in(out), stream_of(SAMPLE_TEXTS))
     assert manifest_of(out)["recipe"]["reading"]["column"] == ["text"]

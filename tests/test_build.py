@@ -27,6 +27,7 @@ from tests.helpers import (
     assert_same_folder,
     cli,
     contents,
+    importing_from,
     make_texts,
     manifest_of,
     stream_of,
@@ -200,6 +201,6 @@ def test_a_script_without_a_main_guard_runs_once(tmp_path, out):
 
 def test_tiktoken_does_the_job_where_gigatoken_cannot_load(tmp_path, out):
     (tmp_path / "gigatoken.py").write_text("raise ImportError('no wheel for this machine')")
-    done = cli("build", SAMPLE, "--out", out, "--quiet", env={"PYTHONPATH": str(tmp_path)})
+    done = cli("build", SAMPLE, "--out", out, "--quiet", env=importing_from(tmp_path))
     assert "warning: Tokenizing with tiktoken" in done.stderr and "no wheel" in done.stderr
     assert np.array_equal(tokens_in(out), stream_of(SAMPLE_TEXTS))

@@ -14,7 +14,8 @@ from sharder.sources.presets import FINEWEB
 
 GB = 10**9
 NOTHING = None
-ONLY_RECORD = Work()  # no shard, but a new status, budget or standing option
+ONLY_RECORD = Work()  # no shard, but a new status, budget or limit
+IF_FREE = Work(only_if_free=True)
 
 
 def request(**options):
@@ -74,9 +75,9 @@ def work(*remake, add=None):
         # Its background builder goes by the recorded options, which a run can add to and cannot undo.
         (folder("stopped", 7, max_disk=GB, max_shards=7), {"max_disk": GB, "max_shards": 9}, ONLY_RECORD),
         (folder("stopped", 7, max_disk=GB, max_shards=7), {"max_disk": GB, "max_shards": 3}, NOTHING),
-        (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB, "workers": 2}, ONLY_RECORD),
+        (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB, "workers": 2}, IF_FREE),
         (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB}, NOTHING),
-        (folder("stopped", 7, max_disk=GB), {"max_disk": GB, "on_error": "skip"}, ONLY_RECORD),
+        (folder("stopped", 7, max_disk=GB), {"max_disk": GB, "on_error": "skip"}, IF_FREE),
         (folder("stopped", 7, max_disk=GB, on_error="skip"), {"max_disk": GB}, NOTHING),
         # No build yet, or one that came to nothing.
         ((None, {"notes.txt": 5, "eval.log": 5}), {}, Work(afresh=True)),

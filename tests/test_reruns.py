@@ -8,13 +8,18 @@ import numpy as np
 import pytest
 
 import sharder
+from sharder import threads
+from sharder.building import drafters
 from sharder.folder import journal, manifests
 from sharder.folder.lock import has_writer
+from sharder.tools.verify import verify
+from sharder.workers.pool import Pool
 from tests.helpers import (
     SAMPLE,
     assert_same_folder,
     cli,
     contents,
+    importing_from,
     make_texts,
     manifest_of,
     stream_of,
@@ -96,7 +101,7 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, 
     write_jsonl(tmp_path / "in/z.jsonl", ["zebra"])
     (tmp_path / "sitecustomize.py").write_text(WRONG_ON_ONE_WORD)
     build = ["build", tmp_path / "in", "--out", out, "--shard-size", 300, "--val-tokens", 0]
-    assert "cannot be trusted" in cli(*build, env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
+    assert "cannot be trusted" in cli(*build, env=importing_from(tmp_path), status=1).stderr
     assert len(manifest_of(out)["shards"]) == 6
     (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
     before = contents(out), manifest_of(out)
@@ -108,6 +113,39 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, 
     assert "Do not train on it" in described and "To continue" not in described
     sharder.Loader(out, 1, 8)
     assert "may hold wrong token ids" in caplog.text
+
+
+def test_a_failed_spot_check_casts_no_doubt_on_shards_from_another_engine(tmp_path, out):
+    build = ["build", write_jsonl(tmp_path / "a.jsonl", ["a zebra"] * 50), "--out", out]
+    cli(*build, env={"SHARDER_ENGINE": "reference"})
+    (out / "data_train_000001.npy").unlink()
+    (tmp_path / "sitecustomize.py").write_text(WRONG_ON_ONE_WORD)
+    assert "again with SHARDER_ENGINE=reference" in cli(*build, env=importing_from(tmp_path), status=1).stderr
+    cli("verify", out, "--repair", env={"SHARDER_ENGINE": "reference"})
+
+
+def test_a_repair_leaves_the_status_and_takes_no_earlier_runs_workers(tmp_path, out, monkeypatch):
+    source = with_bad_lines(tmp_path / "a.jsonl.gz", [50])
+    sharder.build(source, out=out, shard_size=500, max_shards=2, on_error="skip", workers=3)
+    with pytest.raises(sharder.SharderError, match="line 51"):
+        sharder.build(source, out=out, shard_size=500)
+    before = manifest_of(out)
+    (out / "data_train_000001.npy").unlink()
+    sizes = []
+    monkeypatch.setattr(drafters, "Pool", lambda size, imports: sizes.append(size) or Pool(size, imports))
+    assert not verify(out, repair=True).problems
+    assert manifest_of(out) == before and "line 51" in before["error"] and sizes == [1]
+
+
+def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out, caplog):
+    options = {"out": out, "shard_size": 100, "max_disk": "1GB"}
+    loader = sharder.Loader(sharder.build(SAMPLE, **options), 1, 10, shuffle=False)
+    loader.batch(50)
+    assert has_writer(out) and threads.start(sharder.build, SAMPLE, workers=1, **options).result(30) == out
+    assert "keeps its --workers" in caplog.text
+    del loader
+    wait_for(lambda: not has_writer(out))
+    assert manifest_of(sharder.build(SAMPLE, workers=1, **options))["workers"] == 1
 
 
 @pytest.fixture

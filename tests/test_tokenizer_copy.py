@@ -71,8 +71,11 @@ def test_adopting_again_leaves_theirs(out, theirs, another):
     assert identity(theirs) == before
 
 
-def test_a_repair_does_not_undo_their_change(out, theirs):
+@pytest.mark.parametrize("has_receipts", [True, False])
+def test_a_repair_does_not_undo_their_change(out, theirs, has_receipts):
     sharder.build(SAMPLE, out=out, tokenizer=TOKENIZER, delimiter=299)
+    if not has_receipts:
+        shutil.rmtree(out / ".sharder")
     theirs.write_text("trained again")
     with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
         repair(out, [])

@@ -1,6 +1,7 @@
 """The pool and its processes: what they survive, what they report, and what they import."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,18 @@ from sharder import threads
 from sharder.workers import pool, resources, shared_memory
 from sharder.workers.pool import Pool, Task
 from sharder.workers.shared_memory import SharedMemory
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, gpt2, plant_modules, posix_only, stream_of, tokens_in
+from tests.helpers import (
+    ROOT,
+    SAMPLE,
+    SAMPLE_TEXTS,
+    cli,
+    gpt2,
+    importing_from,
+    plant_modules,
+    posix_only,
+    stream_of,
+    tokens_in,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +98,7 @@ def test_an_exception_is_not_retried_and_keeps_its_traceback(tmp_path, caplog):
 def test_debug_shows_the_line_that_failed_in_a_worker(tmp_path, out):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/tiktoken.py").write_text("def Encoding(*_, **__):\n    return 1 / 0\n")
-    command, env = ["build", SAMPLE, "--out", out, "--quiet"], {"PYTHONPATH": str(tmp_path / "broken")}
+    command, env = ["build", SAMPLE, "--out", out, "--quiet"], importing_from(tmp_path / "broken")
     (message,) = cli(*command, env=env, status=1).stderr.splitlines()
     assert "sample.jsonl, line 1 to 16: ZeroDivisionError" in message and "--debug" in message
     assert "return 1 / 0" in cli(*command, "--debug", env=env, status=1).stderr
@@ -169,6 +181,17 @@ def test_a_script_runs_once_and_the_modules_beside_it_reach_no_worker_or_builder
     )
     done = subprocess.run([sys.executable, "code/train.py"], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, f"began\n{stream_of(SAMPLE_TEXTS)[500:510].tolist()}\n")
+
+
+def test_workers_find_a_zipped_sharder_and_what_only_the_scripts_folder_has(tmp_path):
+    archive = shutil.make_archive(tmp_path / "bundle", "zip", ROOT, "sharder")
+    (tmp_path / "library.py").write_text("import sharder\ndef where(*_):\n    return sharder.__file__\n")
+    (tmp_path / "job.py").write_text(
+        f"import sys; sys.path.insert(0, {archive!r})\n"
+        "import library; from sharder.workers.pool import Pool, Task\n"
+        "print(*Pool(1).map(library.where, [Task('', 0)]))"
+    )
+    assert cli(command=[sys.executable, "job.py"]).stdout.strip() == str(Path(archive, "sharder/__init__.py"))
 
 
 def test_workers_fit_the_containers_limits(tmp_path):

@@ -49,6 +49,9 @@ def build_folder(request: Request, wait: bool) -> Outcome:
             with files.explaining_disk_errors(folder), locked(folder):
                 return _carry_out(request, *_look(request))  # another process may have got there first
         except BusyError:
+            if work.only_if_free:
+                log.warning("A builder is at work in %s, and keeps its --workers and --on-error.", folder)
+                return _carry_out(request, manifest, None)
             if not wait:
                 raise
             if not has_waited:
@@ -85,7 +88,10 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None) -
     with _start_drafter(request, origin, manifest) as drafter:
         manifest = manifest or _new_manifest(request, drafter)
         if not manifest.shards:
-            work = _settle_tokenizer(request, manifest, drafter.tokenizer)
+            tokenizer = drafter.tokenizer
+            _set_tokenizer(folder, manifest, tokenizer)
+            soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
+            work = shards_to_make(request, manifest, soon_present)
         manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
         manifest.max_disk = request.max_disk
         manifest.note_run(request.run)
@@ -126,7 +132,7 @@ def _new_manifest(request: Request, drafter: Drafter) -> Manifest:
         if found.total_tokens is None:
             log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
     return Manifest(
-        status="building",
+        status="stopped",  # until the builder starts
         dtype=drafter.tokenizer.dtype,
         shard_size=request.shard_size,
         shards=[],
@@ -137,14 +143,13 @@ def _new_manifest(request: Request, drafter: Drafter) -> Manifest:
     )
 
 
-def _settle_tokenizer(request: Request, manifest: Manifest, tokenizer: Tokenizer) -> Work:
-    """Until its first shard, a folder takes the tokenizer as it is now. The work depends on the size of its copy."""
+def _set_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> None:
+    """Until its first shard, a folder takes the tokenizer as it is now. The builder writes the copy."""
     manifest.tokenizer = record = tokenizer.record()
     manifest.dtype = tokenizer.dtype
     manifest.vocab_size = tokenizer.vocab_size
     manifest.delimiter = tokenizer.delimiter
-    tokenizer_copy.check_place(request.folder, record)
-    return shards_to_make(request, manifest, {record.file: len(tokenizer.data)})
+    tokenizer_copy.check_place(folder, record)
 
 
 def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:

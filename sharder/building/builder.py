@@ -22,14 +22,15 @@ from sharder.folder.manifest import DISTRUST, Manifest, Shard
 from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import OnError
 from sharder.sources.origins import Origin, describe
+from sharder.tokenizing.engine import DisagreementError, EngineReport
 
 log = logging.getLogger(__name__)
 
 
 class Builder:
-    """Makes and records the shards of one folder, whose lock the caller holds. It alone sets the manifest's status.
+    """Makes and records the shards of one folder, whose lock the caller holds. It alone changes the folder's status.
 
-    A build, a repair and the background builder of a small disk each use one, within `running()`. Whenever they are
+    A build, a repair and the background builder of a small disk each use one. Whenever they are
     killed, the manifest on disk is true, and every shard that it lists is whole.
     """
 
@@ -40,7 +41,7 @@ class Builder:
         self._drafter = drafter
         self._on_error = on_error
         self._recorder = Recorder(folder, manifest)
-        self._has_named_the_engine = False
+        self._engine: EngineReport | None = None
         self.room = Room(folder, manifest, origin, self._recorder) if manifest.max_disk else None
         self.made: list[int] = []
 
@@ -73,6 +74,10 @@ class Builder:
         try:
             with job.committing():
                 self._drafter.make_shards(job)
+        except DisagreementError as error:
+            if error.engine in self._manifest.engines:
+                raise self._distrust(error) from error
+            raise
         finally:
             meter.close()
             files.clear_drafts(self._folder)
@@ -105,6 +110,10 @@ class Builder:
         files.publish(draft.paths.shard, shard_path)
 
     def _record_new(self, number: int, shard: Shard, is_last: bool) -> None:
+        assert self._engine
+        if new_engines := [each for each in self._engine.libraries if each not in self._manifest.engines]:
+            self._manifest.engines += new_engines
+            self._recorder.save()  # a journal would not hold them
         if not is_last:
             self._recorder.record(number, shard)
             return
@@ -130,6 +139,15 @@ class Builder:
             f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
         )
 
+    def _distrust(self, error: DisagreementError) -> SharderError:
+        """Mark the folder for good, because the engine that was caught has made some of its shards."""
+        self._manifest.error = (
+            f"{error.finding}, {DISTRUST}. Build into a new folder with SHARDER_ENGINE=reference, "
+            "and please report this."
+        )
+        self._recorder.save()
+        return SharderError(self._manifest.error)
+
     def _before_write(self, meter: Meter, slot: Slot, num_tokens: int, num_documents: int) -> None:
         if self.room:
             self.room.reserve(slot, num_tokens, num_documents)
@@ -137,14 +155,13 @@ class Builder:
 
     def _note_chunk(self, meter: Meter, summary: Summary) -> None:
         meter.note_chunk(summary)
-        if not self._has_named_the_engine:
-            self._has_named_the_engine = True
-            self._manifest.engines = list(dict.fromkeys([*self._manifest.engines, *summary.engine.libraries]))
+        if self._engine is None:
+            self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Keep the manifest's status true, however the work ends."""
+        """Keep the status true, however the work ends. A repair adds nothing, so it leaves the status as it is."""
         try:
             with files.explaining_disk_errors(self._folder, self._bytes_lacking):
                 self._note_start()
@@ -167,9 +184,8 @@ class Builder:
     def _note_stop(self, error: str | None) -> None:
         if not self._manifest.is_complete:
             self._manifest.status = "stopped"
-            self._manifest.error = error
-        elif error and DISTRUST in error:  # it holds for the shards that the same libraries made earlier
-            self._manifest.error = error
+            if not self._manifest.is_distrusted:
+                self._manifest.error = error
         self._recorder.save()
 
     def _bytes_lacking(self) -> int | None:

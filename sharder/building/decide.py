@@ -31,6 +31,7 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
+    only_if_free: bool = False  # it is not worth waiting for the folder's lock
     over_damage: bool = False  # a repair: files that differ are replaced
 
 
@@ -45,14 +46,17 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
         return Work(afresh=True)
     refuse_if_distrusted(request.folder, manifest)
     work = shards_to_make(request, manifest, present)
-    if not work.remake and not work.add and not _has_news_for(manifest, request):
-        return None
+    if not work.remake and not work.add and not _must_record(request, manifest):
+        if not request.max_disk or manifest.options_after(request.run) == manifest.standing_options:
+            return None
+        # Only --workers or --on-error is new, for the background builder. That holds the lock while training lasts.
+        work = Work(only_if_free=True)
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
 
 
 def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
-    """For a manifest with the request's recipe."""
+    """The part of `decide` that needs a manifest with the request's recipe."""
     _refuse_small_budget(request, manifest, present)
     max_shards = request.run.max_shards
     keep_up_to = add_up_to = max_shards
@@ -88,12 +92,12 @@ def _is_missing(folder: Path, manifest: Manifest, number: int, present: Present)
     return False
 
 
-def _has_news_for(manifest: Manifest, request: Request) -> bool:
+def _must_record(request: Request, manifest: Manifest) -> bool:
     """Whether the manifest must change although no shard is made."""
     if request.max_disk != manifest.max_disk:
         return True
-    if request.max_disk:  # its background builder goes by the standing options, and may be running now
-        return manifest.options_after(request.run) != manifest.standing_options
+    if request.max_disk:  # the limit is where its loaders' data ends
+        return manifest.options_after(request.run).max_shards != manifest.standing_options.max_shards
     return manifest.status == "building"  # that run was killed, or must be waited for
 
 

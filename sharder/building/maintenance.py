@@ -12,7 +12,7 @@ from sharder.building.small_disk import serve_loaders, source_files_of
 from sharder.errors import SharderError
 from sharder.folder import files, manifests, tokenizer_copy
 from sharder.folder.lock import locked
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import Manifest, RunOptions
 from sharder.sources.origins import Origin, origin_of
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
@@ -31,7 +31,7 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)
-        with _running_builder(folder, manifest, origin, patient=False) as builder:
+        with _open_builder(folder, manifest, origin, RunOptions(), patient=False) as builder:
             builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
 
 
@@ -43,19 +43,19 @@ def keep_supplied(folder: Path) -> None:
     _refuse_if_unrepairable(folder, manifest)
     source = manifest.recipe.source
     origin = origin_of(source).confirm(range(len(source.files)))
-    with _running_builder(folder, manifest, origin, patient=True) as builder:
+    with _open_builder(folder, manifest, origin, manifest.standing_options, patient=True) as builder, builder.running():
         assert builder.room
         serve_loaders(folder, manifest, builder.room, builder.make)
 
 
 @contextmanager
-def _running_builder(folder: Path, manifest: Manifest, origin: Origin, patient: bool) -> Iterator[Builder]:
-    options, reading = manifest.standing_options, manifest.own_recipe.reading
+def _open_builder(
+    folder: Path, manifest: Manifest, origin: Origin, options: RunOptions, patient: bool
+) -> Iterator[Builder]:
+    reading = manifest.own_recipe.reading
     load_tokenizer = partial(load_folder_tokenizer, folder, manifest)
     with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, patient) as drafter:
-        builder = Builder(folder, manifest, origin, drafter, options.on_error)
-        with builder.running():
-            yield builder
+        yield Builder(folder, manifest, origin, drafter, options.on_error)
 
 
 def _refuse_if_unrepairable(folder: Path, manifest: Manifest) -> None:

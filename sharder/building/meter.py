@@ -36,7 +36,10 @@ class Meter:
             self._source_end = int(self._tokenized / share)
 
     def note_written(self, slot: Slot, num_tokens: int) -> None:
-        if self._bars is None or slot.number != self._next_number:  # the bars stay with a shard until it is recorded
+        if self._bars is None:
+            return
+        self._bars.note_begun(slot.file)
+        if slot.number != self._next_number:  # the bars stay with a shard until it is recorded
             return
         shard_start = layout.tokens_before(self._manifest, slot.number)
         end = self._expected_end(at_least=shard_start + num_tokens)
@@ -80,10 +83,16 @@ class _Bars:
     def __init__(self, name_width: int) -> None:
         self._overall = progress.bar("overall".ljust(name_width), None, " tokens", position=1, smoothing=0.02)
         self._shard: progress.Bar | None = None
+        self._begun_at: dict[str, float] = {}
+
+    def note_begun(self, name: str) -> None:
+        """A shard can be begun before it gets its bar, whose rate must count from then."""
+        self._begun_at.setdefault(name, time.time())
 
     def show_shard(self, name: str, done: int, total: int) -> "progress.Bar":
         if self._shard is None:
             self._shard = progress.bar(name, total, " tokens", position=0)
+            self._shard.start_t = self._shard.last_print_t = self._begun_at.get(name, time.time())
         self._shard.total = total
         self._shard.update(done - self._shard.n)
         return self._shard
@@ -97,6 +106,7 @@ class _Bars:
         self._overall.clear()
         progress.finish(bar, num_tokens)
         self._shard = None
+        self._begun_at.pop(name, None)
 
     def finish_overall(self, num_tokens: int) -> None:
         self._overall.pos = 0  # no shard's bar is above it any more

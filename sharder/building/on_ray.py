@@ -59,7 +59,7 @@ class RayDrafter:
         while True:
             first_number = job.next_number
             try:
-                with job.committing():
+                with job.committing():  # so that a new attempt begins after all that was written
                     return self._try_to_make_shards(job)
             except ray.exceptions.RayError as error:
                 self._planner = None

@@ -1,6 +1,6 @@
 """How a source becomes shards on this machine. on_ray.py is its counterpart for a cluster."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class LocalDrafter:
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
         results = self.pool.map(
-            partial(_do_task, Tokenize(self.tokenizer, job.feed.reading)),
+            self._task_function(job.feed),
             map(_as_task, job.feed.fetch(chunks)),
             in_thread=job.feed.any_thread,
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
@@ -66,11 +66,16 @@ class LocalDrafter:
 
     @property
     def _most_unfinished(self) -> int:
+        if not self.feed.any_thread:  # while such a source stalls, this thread can record nothing
+            return 0
         return 1 + self.pool.num_workers // 8
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
-        work = partial(_do_task, Tokenize(self.tokenizer, self.feed.reading))
-        return [tokens.summary for tokens in self.pool.map(work, map(_as_task, self.feed.fetch(chunks)))]
+        tasks = map(_as_task, self.feed.fetch(chunks))
+        return [tokens.summary for tokens in self.pool.map(self._task_function(self.feed), tasks)]
+
+    def _task_function(self, feed: Feed) -> Callable[[bytes, Chunk], Tokens]:
+        return partial(_do_task, Tokenize(self.tokenizer, feed.reading))
 
 
 def _as_task(chunk: Chunk) -> Task[Chunk]:

@@ -48,7 +48,8 @@ class Request:
 
 
 def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
-    options = check_options(BuildOptions, check_options(ShardOptions, given))
+    given = check_options(ShardOptions, given)
+    options = check_options(BuildOptions, given)  # the keywords that a preset does not take get their defaults
     size = presets.parse_preset_size(size)
     selection = Selection(options["revision"], size, data_files=(f"{presets.SIZES[size]}/**",))
     origin = HubOrigin(Source("hub", preset.repo, None, selection), is_preset=True)

@@ -67,7 +67,7 @@ class Room:
         self._wanted = wanted
 
     def reserve(self, slot: Slot, num_tokens: int, num_documents: int) -> None:
-        """Call this before each write, because the size of a new shard's index is known only as it is written."""
+        """Call this with no tokens before a shard is begun, and before each write, as its index's size is unknown."""
         if slot.number < len(self._manifest.shards):
             cost = self.cost(slot.number)
         else:
@@ -154,6 +154,7 @@ def serve_loaders(folder: Path, manifest: Manifest, room: Room, make: Make) -> N
             try:
                 room.make_room(room.cost(first))  # before anything is fetched for it
                 # The run stays open while the loaders go on in order, so that the next shard costs no fresh start.
+                # Between two shards, it waits in `go_on` until one is needed.
                 make(ShardRun(first, end), go_on=lambda number: wait_for_demand() == number)
             except NoRoomError:
                 if not any(needs.held for needs in live_needs(folder)):

@@ -82,6 +82,6 @@ def _index_entries(chunk: Tokens, taken: range, first_offset: int) -> NDArray[np
     first, stop = np.searchsorted(chunk.starts, [taken.start, taken.stop])
     entries = np.empty(stop - first, index.DTYPE)
     entries["offset"] = chunk.starts[first:stop] - taken.start + first_offset
-    entries["file"] = chunk.origin.file
+    entries["file"] = chunk.beginning.file
     entries["row"] = chunk.rows[first:stop]
     return entries

@@ -34,15 +34,15 @@ class Tokens:
     starts: NDArray[np.int64]  # the offset of each delimiter
     rows: NDArray[np.int64]  # the source row of each
     skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
-    origin: Cursor  # the chunk's start
+    beginning: Cursor  # of the chunk
     summary: Summary
 
     def cursor_after(self, num_tokens: int) -> Cursor:
         """The place just after its first tokens."""
-        row, start = self.origin.row, 0
+        row, start = self.beginning.row, 0
         if num_begun := int(np.searchsorted(self.starts, num_tokens)):
             row, start = int(self.rows[num_begun - 1]), int(self.starts[num_begun - 1])
-        return Cursor(self.origin.file, row, num_tokens - start, self.origin.byte_offset, self.origin.byte_row)
+        return Cursor(self.beginning.file, row, num_tokens - start, self.beginning.byte_offset, self.beginning.byte_row)
 
     def skipped_before(self, offsets: range) -> Counter[str]:
         """By reason, how many rows were left out just before one of those tokens."""

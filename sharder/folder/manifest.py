@@ -8,7 +8,8 @@ from typing import Literal
 from sharder.folder.recipe import Cursor, OnError, Recipe, TokenizerRecord
 from sharder.units import quoted
 
-# In `error`, these words say that a spot check has caught the fast tokenizer giving wrong ids.
+# In `error`, these words say that a spot check has caught the fast tokenizer giving wrong ids. They are part of the
+# format: folders have held them since version 1.
 DISTRUST = "so the shards of this run cannot be trusted"
 
 Split = Literal["train", "val"]
@@ -123,14 +124,16 @@ class Manifest:
 
     @property
     def standing_options(self) -> RunOptions:
-        """What earlier runs have left for those that are asked nothing: a repair, and the builder of a small disk."""
-        return self.options_after(RunOptions(self.max_shards))
+        """What earlier runs have left for the builder that the loaders of a small disk start."""
+        return RunOptions(self._no_fewer_than_recorded(self.max_shards), self.own_recipe.reading.on_error, self.workers)
 
     def options_after(self, run: RunOptions) -> RunOptions:
         """The standing options once that run has begun. It can add to what is recorded, and undoes none of it."""
-        max_shards = None if run.max_shards is None else max(run.max_shards, len(self.shards))
         on_error = "skip" if run.on_error == "skip" else self.own_recipe.reading.on_error
-        return RunOptions(max_shards, on_error, run.workers or self.workers)
+        return RunOptions(self._no_fewer_than_recorded(run.max_shards), on_error, run.workers or self.workers)
+
+    def _no_fewer_than_recorded(self, max_shards: int | None) -> int | None:
+        return None if max_shards is None else max(max_shards, len(self.shards))
 
     def note_run(self, run: RunOptions) -> None:
         options, recipe = self.options_after(run), self.own_recipe

@@ -2,7 +2,7 @@
 
 Users keep their own tokenizer in `OUT/tokenizer/`, which is just where the copy goes. Such a file serves as the copy,
 but equal bytes do not make it sharder's. So a receipt names each file that sharder did write, by its size and
-modification time, and no other is ever deleted or replaced.
+modification time, and no other is deleted or gives way to another tokenizer.
 """
 
 import os
@@ -39,8 +39,11 @@ def discard(folder: Path, but: str | None = None) -> None:
 
 
 def restore(folder: Path, record: TokenizerRecord, data: bytes) -> None:
-    """Repair a copy that is missing or damaged. A user's own file that differs was changed on purpose."""
-    if os.path.lexists(folder / record.file) and _read_receipt(folder, record.file) == _FOUND:
+    """Repair a copy that is missing or damaged. A file that may be the user's may have been changed on purpose."""
+    receipt = _read_receipt(folder, record.file)
+    # A folder can be without receipts. Its ranks are sharder's all the same, since no user keeps such a file.
+    may_be_theirs = receipt == _FOUND or (receipt is None and record.pattern is None)
+    if may_be_theirs and os.path.lexists(folder / record.file):
         raise files.in_the_way(folder / record.file)
     _write(folder, record.file, data)
 

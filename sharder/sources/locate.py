@@ -39,8 +39,11 @@ def locate(source: object, selection: Selection, out: Path | None) -> Origin:
     if names is None:
         assert isinstance(source, Iterable)
         return PythonOrigin(_describe_records(source), source)
+    advice = "Download the files, or give a Hub data set's id as owner/name."
+    if type(source) in (list, tuple):
+        advice += " If these are documents, pass iter(...) of them."
     for name in names:
-        units.refuse_address(name, "Download the files, or give a Hub data set's id as owner/name.")
+        units.refuse_address(name, advice)
     return LocalOrigin(local.find(names, out))
 
 

@@ -17,7 +17,6 @@ import psutil
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.folder.manifest import DISTRUST
 from sharder.tokenizing import agreement
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.reference import load_reference
@@ -38,6 +37,18 @@ _CACHE_BYTES = 128_000_000
 # gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker
 # is a risky character (see agreement.py), so a text that holds it goes to the reference.
 _MARKER = "\U0001ffff"
+
+
+class DisagreementError(SharderError):
+    """A spot check has caught the fast engine giving other ids than the reference."""
+
+    def __init__(self, engine: str, finding: str) -> None:
+        super().__init__(engine, finding)
+        self.engine = engine  # with its version
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Run this again with SHARDER_ENGINE=reference, and please report it."
 
 
 @dataclass(frozen=True)
@@ -171,11 +182,9 @@ class Engine:
         expected = [each for text in texts for each in (self._tokenizer.delimiter, *self._reference.encode(text))]
         return bool(self._encode_joined([text.encode() for text in texts]).ids.tolist() == expected)
 
-    def _disagreement(self, text: str) -> SharderError:
-        return SharderError(
-            f"{' and '.join(self.report.libraries)} disagree on the text {text[:60]!r}, {DISTRUST}. "
-            "Build into a new folder with SHARDER_ENGINE=reference, and please report this."
-        )
+    def _disagreement(self, text: str) -> DisagreementError:
+        engine, reference = self.report.libraries
+        return DisagreementError(engine, f"{engine} and {reference} disagree on the text {text[:60]!r}")
 
     def _start_fast(self) -> str | None:
         """Load gigatoken, or return the reason not to."""
@@ -212,7 +221,7 @@ class Engine:
             loaded = gigatoken.Tokenizer.from_tiktoken(path, scheme, {_MARKER: self._marker_id})
             return cast("BPETokenizer", loaded.backend)
 
-        if not Path("/dev/fd").is_dir():
+        if sys.platform == "win32" or not Path("/dev/fd").is_dir():
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "ranks").write_bytes(self._tokenizer.data)
                 return from_ranks(Path(folder, "ranks"))

@@ -227,8 +227,8 @@ class _Feeder:
             log.warning("A worker failed (%s). Starting another, and doing its work again.", reason)
             return
         error = SharderError(
-            f"A worker failed {ATTEMPTS} times on {order.task.name} ({reason}). If memory is short, run the same "
-            "command with fewer --workers; otherwise look at the data there."
+            f"A worker failed {ATTEMPTS} times on {order.task.name} ({reason}). If it printed an error, start "
+            "there. If memory is short, run the same command with fewer --workers; otherwise look at that data."
         )
         error.__cause__ = cause
         self._unsent.popleft().future.set_exception(error)

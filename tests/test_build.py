@@ -89,6 +89,17 @@ def test_special_text_empty_null_and_long_documents(tmp_path, out):
     assert manifest_of(out)["skipped"] == {"null": 3}
 
 
+def test_rows_left_out_among_many_plain_ones_are_counted_in_their_shards(tmp_path, out):
+    texts = [None if row in (0, 127, 128, 400, 999) else f"row {row}" for row in range(1000)]
+    texts[700] = "long " * 300_000
+    source = write_parquet(tmp_path / "a.parquet", texts, 1000)
+    sharder.build(source, out=out, shard_size=500, val_tokens=0, max_shards=2)
+    assert [shard["skipped"] for shard in manifest_of(out)["shards"]] == [{"null": 3}, {}]
+    whole = sharder.build(source, out=tmp_path / "whole", val_tokens=0)
+    assert np.array_equal(tokens_in(whole), stream_of(text for text in texts if text is not None))
+    assert np.load(whole / "index/000000.npy")["row"].tolist() == [row for row in range(1000) if texts[row]]
+
+
 @pytest.mark.parametrize("max_shards", [None, 2])
 def test_an_exact_multiple_leaves_no_empty_shard(tmp_path, out, max_shards):
     source = write_jsonl(tmp_path / "a.jsonl", ["a b c"] * 10)

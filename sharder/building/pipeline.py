@@ -9,7 +9,7 @@ from functools import partial
 from sharder import threads
 from sharder.building.job import Job
 from sharder.building.token_stream import Piece, TokenStream
-from sharder.building.tokens import Summary, Tokenize, Tokens
+from sharder.building.tokens import Summary, Tokenize, Tokens, tokenize_with_footer
 from sharder.building.writer import Draft, DraftPaths, write_draft
 from sharder.folder.layout import Slot
 from sharder.sources.chunks import CHUNK_BYTES, Chunk
@@ -75,14 +75,10 @@ class LocalDrafter:
         return [tokens.summary for tokens in self.pool.map(self._task_function(self.feed), tasks)]
 
     def _task_function(self, feed: Feed) -> Callable[[bytes, Chunk], Tokens]:
-        return partial(_do_task, Tokenize(self.tokenizer, feed.reading))
+        return partial(tokenize_with_footer, Tokenize(self.tokenizer, feed.reading))
 
 
 def _as_task(chunk: Chunk) -> Task[Chunk]:
     """The footer travels apart from the chunk, because the pool sends what tasks share only once."""
     weight = max(1, chunk.num_bytes() // CHUNK_BYTES)
     return Task(chunk.place(), replace(chunk, footer=b""), shared=chunk.footer, weight=weight)
-
-
-def _do_task(tokenize: Tokenize, footer: bytes, chunk: Chunk) -> Tokens:
-    return tokenize(replace(chunk, footer=footer))

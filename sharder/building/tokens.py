@@ -1,18 +1,16 @@
 """What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, documents
+from sharder.sources.chunks import Chunk, batches
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
-
-_DOCUMENT_OVERHEAD_BYTES = 16  # so that a batch of empty documents also ends
 
 
 @dataclass(frozen=True)
@@ -68,19 +66,12 @@ class Tokenize:
         rows: list[int] = []
         skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
         parts: list[Encoded] = []
-        batch: list[bytes] = []
-        batch_bytes = 0
-        for row, text_or_reason in documents(chunk, self.reading):
-            if isinstance(text_or_reason, str):
-                skipped[text_or_reason].append(len(rows))
-                continue
-            rows.append(row)
-            batch.append(text_or_reason)
-            batch_bytes += len(text_or_reason) + _DOCUMENT_OVERHEAD_BYTES
-            if batch_bytes >= BATCH_BYTES:
-                parts.append(engine.encode(batch))
-                batch, batch_bytes = [], 0
-        encoded = concatenate([*parts, engine.encode(batch)])
+        for batch in batches(chunk, self.reading, BATCH_BYTES):
+            for reason, num_before in batch.skipped:
+                skipped[reason].append(len(rows) + num_before)
+            rows += batch.rows
+            parts.append(engine.encode(batch.texts))
+        encoded = concatenate(parts or [engine.encode([])])
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
             encoded, rows = Encoded(encoded.ids[1:], encoded.starts[1:]), []
 
@@ -94,3 +85,8 @@ class Tokenize:
             Cursor(chunk.file, chunk.rows.start, 0, chunk.byte_offset, byte_row),
             Summary(len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report),
         )
+
+
+def tokenize_with_footer(tokenize: Tokenize, footer: bytes, chunk: Chunk) -> Tokens:
+    """What the local pool calls. It sends a Parquet footer apart from the chunks, and only once."""
+    return tokenize(replace(chunk, footer=footer))

@@ -1,8 +1,9 @@
 """The chunk, which is the unit of work, and the rules that turn its rows into documents."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol
 
 from sharder.errors import SharderError
@@ -12,6 +13,7 @@ from sharder.sources.where import parse_conditions
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
+_ROWS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,54 @@ def bad_record(place: str, bad: Bad, skippable: bool = True) -> SharderError:
 
 def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     """Each row's number with its text, or with the reason (a str) why it is left out."""
+    return _apply_rules(chunk.decode(), chunk, reading)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some documents, and the rows left out among them."""
+
+    rows: Sequence[int]
+    texts: Sequence[bytes]
+    skipped: Sequence[tuple[str, int]] = ()  # a reason, and how many of the texts come before that row
+
+
+def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
+    """The same documents, in batches of up to about that much text.
+
+    Most rows hold plain text, and that is found out for many at once. The others go through the rules one by one.
+    """
+    rows = chunk.decode()
+    while group := list(islice(rows, _ROWS_AT_ONCE)):
+        numbers, texts, _ = zip(*group, strict=True)
+        are_documents = not reading.where and numbers[0] >= chunk.first_row and set(map(type, texts)) == {bytes}
+        if are_documents and sum(map(len, texts)) <= num_bytes:
+            yield Batch(numbers, texts)
+        else:
+            yield from _gather(_apply_rules(group, chunk, reading), num_bytes)
+
+
+def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iterator[Batch]:
+    rows: list[int] = []
+    texts: list[bytes] = []
+    skipped: list[tuple[str, int]] = []
+    gathered_bytes = 0
+    for number, text_or_reason in outcomes:
+        if isinstance(text_or_reason, str):
+            skipped.append((text_or_reason, len(texts)))
+            continue
+        rows.append(number)
+        texts.append(text_or_reason)
+        gathered_bytes += len(text_or_reason)
+        if gathered_bytes >= num_bytes:
+            yield Batch(rows, texts, skipped)
+            rows, texts, skipped, gathered_bytes = [], [], [], 0
+    yield Batch(rows, texts, skipped)
+
+
+def _apply_rules(rows: Iterable[Row], chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     conditions = parse_conditions(reading.where)
-    for number, text, values in chunk.decode():
+    for number, text, values in rows:
         if number < chunk.first_row:
             continue
         if conditions and not isinstance(text, Bad):

@@ -92,12 +92,10 @@ def is_risky(text: bytes) -> bool:
     """Whether valid UTF-8 text holds a character that libraries may classify differently."""
     if text.isascii():
         return False
-    data = text + bytes(3)
-    leads = np.flatnonzero(np.frombuffer(data, np.uint8) >= 0xCD)  # nothing below U+0340 is risky
-    four = np.ndarray(len(text), ">u4", data, strides=(1,))[leads].astype(np.uint32)
-    rest = four >> 4 & 0x3F000 | four >> 2 & 0xFC0 | four & 0x3F
-    short = (four >> 6 & 0x7C0000 | rest) >> np.where(four >= 0xE0000000, 6, 12)
-    return bool(_risky_table()[np.where(four >= 0xF0000000, four >> 6 & 0x1C0000 | rest, short)].any())
+    data = np.frombuffer(text, np.uint8)
+    without_ascii = data[data >= 0x80].tobytes()  # in English text, that leaves a hundredth to decode
+    code_points = np.frombuffer(without_ascii.decode().encode("utf-32-le"), "<u4")
+    return bool(_risky_table().take(code_points).any())
 
 
 def risky_texts(texts: Sequence[bytes], reference: str) -> set[int]:

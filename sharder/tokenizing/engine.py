@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Ids = NDArray[np.unsignedinteger]
 
-BATCH_BYTES = 500_000  # how much text to pass at once
+BATCH_BYTES = 1_000_000  # the most text to pass at once
 _LONG_BYTES = 1_000_000  # a longer text is encoded in parts
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%

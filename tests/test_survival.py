@@ -63,6 +63,19 @@ def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
     assert not (out / ".sharder/drafts").exists()
 
 
+@posix_only
+def test_a_signal_as_the_command_ends_gives_no_traceback(out):
+    late = patched(
+        "import signal, sys\n"
+        "class Arguments(list):\n"
+        "    def __contains__(self, word):  # which main() asks once the command has returned\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+        "sys.argv = Arguments(sys.argv)"
+    )
+    assert "Interrupted" in cli("build", SAMPLE, "--out", out, command=late, status=130).stderr
+    assert manifest_of(out)["status"] == "complete"
+
+
 def killed_before_recording(number):
     return patched(
         "import os, sharder.folder.manifests as m; record = m.Recorder.record\n"

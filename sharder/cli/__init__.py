@@ -20,6 +20,7 @@ class _Signals:
 
     def __init__(self) -> None:
         self.status = 0
+        self.command_has_ended = False
         self._reporting = threading.Lock()
         signal.signal(signal.SIGINT, self._handle)
         signal.signal(signal.SIGTERM, self._handle)
@@ -28,6 +29,8 @@ class _Signals:
     def _handle(self, number: int, _: object) -> None:
         if not self.status:
             self.status = 128 + number
+            if self.command_has_ended:  # there is nothing left to unwind, or to catch the interrupt
+                self.leave()
             timer = threading.Timer(_GRACE_SECONDS, self.leave)
             timer.daemon = True
             timer.start()
@@ -43,6 +46,15 @@ class _Signals:
             os._exit(self.status)
 
 
+def _run_command(signals: _Signals) -> None:
+    try:
+        from sharder.cli.app import app
+
+        app(prog_name="sharder", windows_expand_args=False)  # it would expand globs there, in an order of its own
+    finally:
+        signals.command_has_ended = True
+
+
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would spin at import, and do nothing after
     # Collecting garbage would take a tenth of the start, and most of the exit.
@@ -52,9 +64,7 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signals = _Signals()
     try:
-        from sharder.cli.app import app
-
-        app(prog_name="sharder", windows_expand_args=False)  # it would expand globs there, in an order of its own
+        _run_command(signals)
     except BaseException as error:
         if signals.status:  # whatever libraries have made of the interrupt on its way up
             signals.leave()

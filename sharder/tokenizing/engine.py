@@ -31,7 +31,7 @@ BATCH_BYTES = 1_000_000  # the most text to pass at once
 _LONG_BYTES = 1_000_000  # a longer text is encoded in parts
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
-_CACHE_BYTES = 128_000_000
+_CACHE_BYTES = 112_000_000
 
 # One call for a batch takes a tenth less time than a call for each text. So texts are joined with this marker, which
 # gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from sharder import units
+from sharder.building.budget import Room
 from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import Meter
 from sharder.building.plan import make_plan
-from sharder.building.small_disk import Room
 from sharder.building.tokens import Summary
 from sharder.building.writer import Draft
 from sharder.errors import SharderError

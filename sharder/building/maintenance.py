@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from sharder.building import drafters
+from sharder.building.budget import serve_loaders, source_files_of
 from sharder.building.builder import Builder
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
-from sharder.building.small_disk import serve_loaders, source_files_of
 from sharder.errors import SharderError
 from sharder.folder import files, manifests, tokenizer_copy
 from sharder.folder.lock import locked

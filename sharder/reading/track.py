@@ -47,7 +47,7 @@ def open_track(path: str | os.PathLike[str], split: str, settings: Settings, num
     manifest, evicted = stream.manifest, [at for at, shard in enumerate(stream.shards) if shard.evicted]
     if manifest.recipe and (manifest.max_disk or evicted or manifest.status == "building"):
         from sharder.folder.lock import has_writer
-        from sharder.reading.following import FollowingTrack
+        from sharder.reading.growing import FollowingTrack
 
         if manifest.max_disk and stream.split == "train":
             return FollowingTrack(stream, settings, num_tracks)

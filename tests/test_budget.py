@@ -192,7 +192,7 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
 
 
 def test_a_builder_that_cannot_watch_its_loaders_ends_with_the_error(window):
-    faulty = patched("import sharder.building.small_disk as disk; disk._LOOK_FOR_LOADERS_SECONDS = 'soon'")
+    faulty = patched("import sharder.building.budget as disk; disk._LOOK_FOR_LOADERS_SECONDS = 'soon'")
     assert "TypeError" in cli("keep", window, command=faulty, status=1).stderr
 
 

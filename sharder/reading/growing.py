@@ -4,9 +4,9 @@ from itertools import count, islice
 
 from sharder.folder import layout
 from sharder.folder.leases import Needs
+from sharder.reading.budget import Supply, is_final, largest_group
 from sharder.reading.order import Order
 from sharder.reading.stream import Stream
-from sharder.reading.supply import Supply, is_final, largest_group
 from sharder.reading.track import Settings, Track, TrackState
 
 _MOST_AHEAD = 256  # shards

@@ -6,6 +6,7 @@ defaults. What a value means, such as "100M" for a count, is for the code that u
 
 import difflib
 import numbers
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from types import UnionType
 from typing import (
     Annotated,
     SupportsFloat,
+    SupportsIndex,
     TypedDict,
     TypeVar,
     Union,
@@ -177,6 +179,13 @@ def as_strings(value: PathName | Iterable[PathName | int] | None) -> tuple[str, 
     if isinstance(value, str | os.PathLike):
         return (os.fspath(value),)
     return tuple(str(item) for item in value)
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    """An int, or one of numpy's or torch's."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not least <= operator.index(value) < 2**63:
+        raise UsageError(f"{name} must be an integer of at least {least}; got {value!r}.")
+    return operator.index(value)
 
 
 def choice(value: object, name: str, choices: Sequence[Choice]) -> Choice:

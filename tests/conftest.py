@@ -19,7 +19,7 @@ settings.load_profile("quick")
 os.environ.pop("HF_TOKEN", None)
 os.environ.update(HF_TOKEN_PATH=os.devnull, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false")
-for name in ("RANK", "WORLD_SIZE"):
+for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
     os.environ.pop(name, None)
 
 

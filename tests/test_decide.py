@@ -15,7 +15,6 @@ from sharder.sources.presets import FINEWEB
 GB = 10**9
 NOTHING = None
 ONLY_RECORD = Work()  # no shard, but a new status, budget or limit
-IF_FREE = Work(only_if_free=True)
 
 
 def request(**options):
@@ -63,7 +62,7 @@ def work(*remake, add=None):
         (folder("stopped", 5, missing=[4]), {"max_shards": 7}, work((4, 5), add=(5, 7))),
         (folder("stopped", 5, missing=[2], evicted=[1], max_disk=GB), {}, work((1, 3), add=(5, None))),
         (folder("complete", 5, evicted=[3], max_disk=GB), {"max_shards": 2}, ONLY_RECORD),
-        # A small disk starts with validation and two training shards, and its loaders have the rest made.
+        # A budget starts with validation and two training shards, and its loaders have the rest made.
         (folder("stopped", 1, max_disk=GB), {"max_disk": GB}, work(add=(1, 3))),
         (folder("stopped", 1, max_disk=GB, max_shards=2), {"max_disk": GB, "max_shards": 2}, work(add=(1, 2))),
         (folder("stopped", 3, max_disk=GB), {"max_disk": GB}, NOTHING),
@@ -75,9 +74,9 @@ def work(*remake, add=None):
         # Its background builder goes by the recorded options, which a run can add to and cannot undo.
         (folder("stopped", 7, max_disk=GB, max_shards=7), {"max_disk": GB, "max_shards": 9}, ONLY_RECORD),
         (folder("stopped", 7, max_disk=GB, max_shards=7), {"max_disk": GB, "max_shards": 3}, NOTHING),
-        (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB, "workers": 2}, IF_FREE),
+        (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB, "workers": 2}, ONLY_RECORD),
         (folder("stopped", 7, max_disk=GB, workers=8), {"max_disk": GB}, NOTHING),
-        (folder("stopped", 7, max_disk=GB), {"max_disk": GB, "on_error": "skip"}, IF_FREE),
+        (folder("stopped", 7, max_disk=GB), {"max_disk": GB, "on_error": "skip"}, ONLY_RECORD),
         (folder("stopped", 7, max_disk=GB, on_error="skip"), {"max_disk": GB}, NOTHING),
         # No build yet, or one that came to nothing.
         ((None, {"notes.txt": 5, "eval.log": 5}), {}, Work(afresh=True)),

@@ -137,15 +137,14 @@ def test_a_repair_leaves_the_status_and_takes_no_earlier_runs_workers(tmp_path, 
     assert manifest_of(out) == before and "line 51" in before["error"] and sizes == [1]
 
 
-def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out, caplog):
+def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out):
     options = {"out": out, "shard_size": 100, "max_disk": "1GB"}
     loader = sharder.Loader(sharder.build(SAMPLE, **options), 1, 10, shuffle=False)
     loader.batch(50)
     assert has_writer(out) and threads.start(sharder.build, SAMPLE, workers=1, **options).result(30) == out
-    assert "keeps its --workers" in caplog.text
+    assert manifest_of(out)["workers"] == 1
     del loader
     wait_for(lambda: not has_writer(out))
-    assert manifest_of(sharder.build(SAMPLE, workers=1, **options))["workers"] == 1
 
 
 @pytest.fixture

@@ -1,38 +1,74 @@
-"""The builder's side of --max-disk: make the shards that the loaders need, and delete others to make room."""
+"""The builder's side of --max-disk: make the shards that the loaders need, and evict others to make room.
+
+reading/budget.py is the other side. The two meet only in the folder's leases.
+"""
 
 import _thread
+import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Protocol
 
-from sharder import threads, units
+from sharder import units
 from sharder.building.decide import ShardRun
 from sharder.errors import SharderError
-from sharder.folder import budget, files, index, layout, manifests
+from sharder.folder import budget, files, index, layout, lock, manifests
+from sharder.folder.files import Stamp
+from sharder.folder.in_use import is_in_use
 from sharder.folder.layout import Slot
 from sharder.folder.leases import Needs, live_needs
 from sharder.folder.manifest import Manifest, Shard
 from sharder.folder.manifests import Recorder
 from sharder.sources.origins import Origin
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.05
-_LOOK_FOR_LOADERS_SECONDS = 0.25
+_WATCH_EVERY_SECONDS = 0.1
 _END_AFTER_IDLE_SECONDS = 1
 
 
 class NoRoomError(SharderError):
-    """Everything that could make room is in use."""
+    """Nothing more can be evicted."""
 
 
 def source_files_of(shard: Shard) -> range:
     assert shard.cursor and shard.end
     return range(shard.cursor.file, shard.end.file + 1)
+
+
+def warn_of_touched_files(origin: Origin, manifest: Manifest) -> None:
+    """Under a budget, a large source file may have a new time, since refusing it would end the training."""
+    if doubts := list(origin.differences(manifest.own_recipe.source)):
+        log.warning(
+            "%s. Its size and both its ends are as they were, so it is taken to be the same.", units.some(doubts, 3)
+        )
+
+
+def refuse_budget_under_readers(folder: Path, manifest: Manifest, max_disk: int | None) -> None:
+    """A budget may be changed while the folder is being read, if its readers can go on. The caller holds the lock."""
+    if max_disk is None or max_disk == manifest.max_disk or not manifest.shards:
+        return
+    if is_in_use(folder, manifest):
+        raise SharderError(
+            f"A Loader, Shards or Windows has {folder} open and counts on all its shards, which --max-disk would "
+            "delete. End that program, or drop the object if it is in this one, and run this again."
+        )
+    loaders = live_needs(folder)
+    num_held = len({number for needs in loaders for number in needs.held})
+    group_size = max([-(-num_held // 2), *(needs.group_size for needs in loaders)])
+    least = budget.smallest(manifest, budget.tokenizer_bytes(folder, manifest), manifest.max_shards, group_size)
+    if loaders and max_disk < least:
+        raise SharderError(
+            f"The loaders that are reading {folder} need --max-disk {units.size_at_least(least)}. "
+            f"End them before lowering it to {units.size(max_disk)}."
+        )
 
 
 class Room:
@@ -49,7 +85,9 @@ class Room:
         self._manifest = manifest
         self._origin = origin
         self._recorder = recorder
-        self._wanted: Sequence[int] = ()  # the most urgent first
+        self._spared: Sequence[int] = ()
+        self._wanted: Sequence[int] = ()
+        self._altered: dict[int, Stamp | None] = {}
         self._used_bytes = 0  # as last measured
         self._new_shard_cost = budget.shard_cost(manifest, manifest.shard_size)
 
@@ -59,11 +97,18 @@ class Room:
         shard = self._manifest.shards[number]
         return budget.shard_cost(self._manifest, shard.tokens, shard.documents)
 
-    def bytes_for_training_shards(self) -> int:
-        return self.limit - self._measure() + sum(map(self.cost, self._training_shards_on_disk()))
+    def training_shards_on_disk(self) -> set[int]:
+        """After a kill, that can include one that is marked as evicted, or the next one to be recorded."""
+        numbers = range(layout.num_val_shards(self._manifest), len(self._manifest.shards) + 1)
+        found = (layout.number_of(self._manifest, name) for name in layout.entry_names(self._folder))
+        return {number for number in found if number is not None and number in numbers}
 
-    def evict_last(self, wanted: Sequence[int]) -> None:
-        """From now on, evict those shards only after all others, and the first of them last of all."""
+    def bytes_for_training_shards(self) -> int:
+        return self.limit - self._measure() + sum(map(self.cost, self.training_shards_on_disk()))
+
+    def set_priorities(self, spared: Sequence[int], wanted: Sequence[int]) -> None:
+        """From now on, never evict the spared shards. The wanted ones go after all others, and the first one last."""
+        self._spared = spared
         self._wanted = wanted
 
     def reserve(self, slot: Slot, num_tokens: int, num_documents: int) -> None:
@@ -78,54 +123,88 @@ class Room:
             self.make_room(cost)
 
     def make_room(self, num_bytes: int = 0) -> None:
+        """All that must go is evicted together, with one save of the manifest, however many shards that is."""
+        candidates = self._evictable()
         self._used_bytes = self._measure()
-        for number in self._in_order_of_eviction():
-            if self._used_bytes + num_bytes <= self.limit:
-                break
-            self._try_to_evict(number)
+        while (bytes_lacking := self._used_bytes + num_bytes - self.limit) > 0:
+            chosen = []
+            while bytes_lacking > 0 and (number := next(candidates, None)) is not None:
+                chosen.append(number)
+                bytes_lacking -= self.cost(number)
+            if not chosen:
+                raise self._no_room(num_bytes)
+            self._evict(chosen)
             self._used_bytes = self._measure()
-        if self._used_bytes + num_bytes > self.limit:
-            raise NoRoomError(
-                f"{self._folder} cannot stay within {units.size(self.limit)}: it needs "
-                f"{units.size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that sharder may delete. "
-                "Run the build command again with a larger --max-disk, and check it with `sharder verify`."
-            )
 
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
         total = budget.SLACK_BYTES + budget.on_disk((self._folder / manifests.NAME).stat().st_size)
         for folder, subfolders, names in os.walk(self._folder):
             subfolders[:] = [name for name in subfolders if name != files.PRIVATE]
-            total += sum(budget.on_disk(Path(folder, name).lstat().st_size) for name in names)
+            for name in names:
+                with suppress(FileNotFoundError):
+                    total += budget.on_disk(Path(folder, name).lstat().st_size)
         return total
 
-    def _training_shards_on_disk(self) -> list[int]:
-        """After a kill, that can include an evicted one, or the next one to be recorded."""
-        names = set(layout.entry_names(self._folder))
-        numbers = range(layout.num_val_shards(self._manifest), len(self._manifest.shards) + 1)
-        return [number for number in numbers if layout.slot(self._manifest, number).file in names]
-
-    def _in_order_of_eviction(self) -> list[int]:
+    def _evictable(self) -> Iterator[int]:
         """Those that nobody wants, from the highest number down, and then the least urgent."""
-        recorded = {number for number in self._training_shards_on_disk() if number < len(self._manifest.shards)}
-        unwanted = sorted(recorded - set(self._wanted), reverse=True)
-        return unwanted + [number for number in reversed(self._wanted) if number in recorded]
+        candidates = self.training_shards_on_disk() - {len(self._manifest.shards)} - {*self._spared} - self._held()
+        unwanted = sorted(candidates - {*self._wanted}, reverse=True)
+        wanted = [number for number in reversed(self._wanted) if number in candidates]
+        yield from filter(self._has_recorded_bytes, unwanted + wanted)
 
-    def _try_to_evict(self, number: int) -> None:
+    def _has_recorded_bytes(self, number: int) -> bool:
         shard = self._manifest.shards[number]
-        if self._is_held(number) or not files.has_hash(self._folder / shard.file, shard.sha256):
-            return
-        self._origin.confirm(source_files_of(shard), trust_ends=True)
-        self._recorder.record(number, replace(shard, evicted=True))
-        if self._is_held(number):  # a loader took it meanwhile; leases.py says why looking again is enough
-            self._recorder.record(number, shard)
-            return
-        with suppress(PermissionError):  # on Windows, someone without a lease has it mapped
-            (self._folder / index.name(number)).unlink(missing_ok=True)
-            (self._folder / shard.file).unlink()
+        stamp = files.stamp(self._folder / shard.file)
+        if stamp is None or self._altered.get(number) == stamp:
+            return False
+        if files.has_hash(self._folder / shard.file, shard.sha256):
+            return True
+        self._altered[number] = stamp
+        return False
 
-    def _is_held(self, number: int) -> bool:
-        return any(number in needs.held for needs in live_needs(self._folder))
+    def _evict(self, numbers: list[int]) -> None:
+        shards = self._manifest.shards
+        self._origin.confirm({file for number in numbers for file in source_files_of(shards[number])}, trust_ends=True)
+        self._mark(numbers, evicted=True)
+        if kept := [number for number in numbers if not self._delete_unless_held(number)]:
+            self._mark(kept, evicted=False)
+
+    def _mark(self, numbers: list[int], evicted: bool) -> None:
+        for number in numbers:
+            self._manifest.put(number, replace(self._manifest.shards[number], evicted=evicted))
+        self._recorder.save()
+
+    def _delete_unless_held(self, number: int) -> bool:
+        """folder/leases.py says why the shard loses its name before the leases are read."""
+        path, aside = self._folder / self._manifest.shards[number].file, files.draft_path(self._folder)
+        try:
+            path.rename(aside)
+        except PermissionError:  # on Windows, someone has it open
+            return False
+        if number in self._held():
+            aside.rename(path)
+            return False
+        with suppress(PermissionError):
+            (self._folder / index.name(number)).unlink(missing_ok=True)
+        aside.unlink()
+        return True
+
+    def _held(self) -> set[int]:
+        return {number for needs in live_needs(self._folder) for number in needs.held}
+
+    def _no_room(self, num_bytes: int) -> NoRoomError:
+        problem = f"{self._folder} cannot stay within {units.size(self.limit)}"
+        paths = {number: self._folder / self._manifest.shards[number].file for number in self._altered}
+        if altered := [path.name for number, path in paths.items() if files.stamp(path) == self._altered[number]]:
+            return NoRoomError(
+                f"{problem}, because sharder deletes no shard that has been altered: {units.some(altered, 3)}. "
+                f"{self._manifest.remedy(self._folder)}"
+            )
+        return NoRoomError(
+            f"{problem}: it needs {units.size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that "
+            "sharder may delete. Move any files of yours out of it, or run the build command with a larger --max-disk."
+        )
 
 
 class Make(Protocol):
@@ -134,32 +213,28 @@ class Make(Protocol):
     def __call__(self, shards: ShardRun, *, go_on: Callable[[int], bool]) -> None: ...
 
 
-def serve_loaders(folder: Path, manifest: Manifest, room: Room, make: Make) -> None:
-    """Make the shards that the loaders ask for, until there has been no loader for a second."""
+def serve_loaders(folder: Path, manifest: Manifest, room: Room, make: Make, check_watch: Callable[[], None]) -> None:
+    """Make the shards that the loaders ask for. Only an interrupt or an error ends it."""
     demand = _Demand(folder, manifest, room)
 
     def wait_for_demand() -> int:
-        while True:
-            if watcher.done():
-                watcher.result()  # if it has failed, nothing else would end this process
-            if (number := demand.next_shard(live_needs(folder))) is not None:
-                return number
+        while (number := demand.next_shard(live_needs(folder))) is None:
+            check_watch()
             time.sleep(_POLL_SECONDS)
+        return number
 
-    with suppress(KeyboardInterrupt):
-        watcher = threads.start(_interrupt_when_no_loader_is_left, folder)
-        while True:
-            first = wait_for_demand()
-            end = len(manifest.shards) if first < len(manifest.shards) else manifest.max_shards
-            try:
-                room.make_room(room.cost(first))  # before anything is fetched for it
-                # The run stays open while the loaders go on in order, so that the next shard costs no fresh start.
-                # Between two shards, it waits in `go_on` until one is needed.
-                make(ShardRun(first, end), go_on=lambda number: wait_for_demand() == number)
-            except NoRoomError:
-                if not any(needs.held for needs in live_needs(folder)):
-                    raise
-                time.sleep(_POLL_SECONDS)  # until a loader lets go of a shard
+    while True:
+        first = wait_for_demand()
+        end = len(manifest.shards) if first < len(manifest.shards) else manifest.max_shards
+        try:
+            room.make_room(room.cost(first))  # before anything is fetched for it
+            # The run stays open while the loaders go on in order, so that the next shard costs no fresh start.
+            # Between two shards, it waits in `go_on` until one is needed.
+            make(ShardRun(first, end), go_on=lambda number: wait_for_demand() == number)
+        except NoRoomError:
+            if demand.is_hopeless(live_needs(folder)):
+                raise
+            time.sleep(_POLL_SECONDS)
 
 
 class _Demand:
@@ -169,41 +244,45 @@ class _Demand:
         self._folder = folder
         self._manifest = manifest
         self._room = room
+        self._loaders_when_chosen: list[Needs] = []
 
     def next_shard(self, loaders: list[Needs]) -> int | None:
-        """The most urgent missing shard, if it fits beside those that are more urgent still."""
-        shards = self._manifest.shards
+        """The most urgent missing shard. One that nobody waits for yet must fit beside the more urgent ones."""
+        self._loaders_when_chosen = loaders
+        num_recorded = len(self._manifest.shards)
+        on_disk = self._room.training_shards_on_disk()
         wanted = self._possible(_by_urgency(loaders))
-        missing = [number for number in wanted if number >= len(shards) or shards[number].evicted]
-        if not missing:
+        missing = next((number for number in wanted if number >= num_recorded or number not in on_disk), None)
+        if missing is None:
             return None
-        free_bytes = self._room.bytes_for_training_shards()
-        for needs in loaders:
-            self._refuse_if_too_much(self._possible(needs.awaited), free_bytes)
-        fitting = []
-        for number in wanted:
-            free_bytes -= self._room.cost(number)
-            if free_bytes >= 0:
-                fitting.append(number)
-        self._room.evict_last(fitting)
-        if missing[0] not in fitting:
+        if num_recorded in on_disk and not self._manifest.is_finished:
+            # A kill has left it unrecorded. It cannot be evicted until it has been made again and compared.
+            self._room.set_priorities(spared=(), wanted=wanted)
+            return num_recorded
+        more_urgent = wanted[: wanted.index(missing)]
+        is_awaited = any(missing in needs.awaited for needs in loaders)
+        cost = sum(map(self._room.cost, [*more_urgent, missing]))
+        if not is_awaited and cost > self._room.bytes_for_training_shards():
             return None
-        return min(missing[0], len(shards))  # a new shard's cursor is known only from the one before
+        self._room.set_priorities(spared=more_urgent, wanted=wanted)
+        return min(missing, num_recorded)  # a new shard's cursor is known only from the one before
+
+    def is_hopeless(self, loaders: list[Needs]) -> bool:
+        """Given that there was no room: whether someone waits for that shard, and nobody can let go of another."""
+        if loaders != self._loaders_when_chosen or any(needs.held for needs in loaders):
+            return False
+        on_disk = self._room.training_shards_on_disk() - {len(self._manifest.shards)}
+        waiting = [needs for needs in loaders if needs.awaited]
+        for needs in waiting:
+            if on_disk.issuperset(needs.awaited) or len(self._possible(needs.awaited)) < len(needs.awaited):
+                return False  # that loader is about to go on
+        return bool(waiting)
 
     def _possible(self, numbers: Iterable[int]) -> list[int]:
         """Without those beyond the end of the data."""
         manifest = self._manifest
         end = len(manifest.shards) if manifest.is_finished else manifest.max_shards
         return [number for number in numbers if end is None or number < end]
-
-    def _refuse_if_too_much(self, awaited: list[int], free_bytes: int) -> None:
-        cost = sum(map(self._room.cost, awaited))
-        if awaited and cost > free_bytes:
-            enough = self._room.limit - free_bytes + 2 * cost
-            raise SharderError(
-                f"A loader needs {units.plural(len(awaited), 'shard')} of {self._folder} at once, which do not fit. "
-                f"Run the build command again with --max-disk {units.size_at_least(enough)}."
-            )
 
 
 def _by_urgency(loaders: list[Needs]) -> list[int]:
@@ -215,13 +294,18 @@ def _by_urgency(loaders: list[Needs]) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
-def _interrupt_when_no_loader_is_left(folder: Path) -> None:
-    """An interrupt also ends a shard midway, or a wait for the network. Until then, this keeps the log short."""
+def interrupt_when_unneeded(folder: Path, hold: lock.Hold) -> None:
+    """Once the folder has had no loader for a second, is wanted by a command, or is gone.
+
+    An interrupt also ends a shard midway, or a wait for the network. Until then, this keeps the log short.
+    """
     idle_seconds = 0.0
-    while idle_seconds < _END_AFTER_IDLE_SECONDS:
-        time.sleep(_LOOK_FOR_LOADERS_SECONDS)
-        idle_seconds = 0 if live_needs(folder) else idle_seconds + _LOOK_FOR_LOADERS_SECONDS
-        with suppress(OSError):
-            if (folder / budget.LOG).stat().st_size > budget.MAX_LOG_BYTES:
-                os.truncate(folder / budget.LOG, 0)
+    with suppress(lock.ReplacedError):
+        while idle_seconds < _END_AFTER_IDLE_SECONDS and not lock.is_wanted(folder):
+            time.sleep(_WATCH_EVERY_SECONDS)
+            hold.check()
+            idle_seconds = 0 if live_needs(folder) else idle_seconds + _WATCH_EVERY_SECONDS
+            with suppress(OSError):
+                if (folder / budget.LOG).stat().st_size > budget.MAX_LOG_BYTES:
+                    os.truncate(folder / budget.LOG, 0)
     _thread.interrupt_main(signal.SIGTERM)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building import cluster, drafters
+from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
 from sharder.building.decide import Present, Work, decide, shards_to_make
 from sharder.building.job import Drafter
@@ -16,7 +17,7 @@ from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, 
 from sharder.building.request import Request
 from sharder.errors import SharderError
 from sharder.folder import files, layout, llmc, manifests, published, tokenizer_copy
-from sharder.folder.lock import BusyError, holder, locked
+from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Recipe
 from sharder.sources.origins import Origin
@@ -44,14 +45,11 @@ def build_folder(request: Request, wait: bool) -> Outcome:
     while True:
         manifest, work = _look(request)  # before the lock, which would leave a trace, and which a builder may hold
         if work is None or request.dry_run:
-            return _carry_out(request, manifest, work)
+            return _carry_out(request, manifest, work, hold=None)
         try:
-            with files.explaining_disk_errors(folder), locked(folder):
-                return _carry_out(request, *_look(request))  # another process may have got there first
+            with files.explaining_disk_errors(folder), locked(folder) as hold:
+                return _carry_out(request, *_look(request), hold)  # another process may have got there first
         except BusyError:
-            if work.only_if_free:
-                log.warning("A builder is at work in %s, and keeps its --workers and --on-error.", folder)
-                return _carry_out(request, manifest, None)
             if not wait:
                 raise
             if not has_waited:
@@ -79,11 +77,16 @@ def _list_files(folder: Path) -> Present:
     return sizes
 
 
-def _carry_out(request: Request, manifest: Manifest | None, work: Work | None) -> Outcome:
+def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, hold: Hold | None) -> Outcome:
+    """A dry run has no hold."""
+    folder = request.folder
+    if manifest:
+        _warn_before_work(request, manifest)
     if work is None:
         assert manifest
         return Outcome(manifest)
-    folder = request.folder
+    if manifest and hold:
+        refuse_budget_under_readers(folder, manifest, request.max_disk)
     origin = request.origin.pin(manifest.own_recipe.source if manifest else None)
     with _start_drafter(request, origin, manifest) as drafter:
         manifest = manifest or _new_manifest(request, drafter)
@@ -100,13 +103,26 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None) -
             log.info("%s", plan)
         if not plan.fits:
             log.warning("%s", plan.warning())
-        if request.dry_run:
+        if hold is None:
             return Outcome(manifest, plan)
-        builder = Builder(folder, manifest, origin, drafter, request.run.on_error)
+        builder = Builder(hold, manifest, origin, drafter, request.run.on_error)
         with builder.running():
             builder.carry_out(work)
     _warn_of_surprises(folder, manifest)
     return Outcome(manifest, plan, tuple(builder.made))
+
+
+def _warn_before_work(request: Request, manifest: Manifest) -> None:
+    if request.max_disk:
+        warn_of_touched_files(request.origin, manifest)
+    max_shards = request.run.max_shards
+    if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
+        log.warning(
+            "%s has recorded %d shards already, so its loaders read those, and not only %d.",
+            request.folder,
+            len(manifest.shards),
+            max_shards,
+        )
 
 
 def _start_drafter(request: Request, origin: Origin, manifest: Manifest | None) -> AbstractContextManager[Drafter]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from sharder import units
 from sharder.building.budget import Room
@@ -18,6 +17,7 @@ from sharder.building.writer import Draft
 from sharder.errors import SharderError
 from sharder.folder import files, index, tokenizer_copy
 from sharder.folder.layout import Slot
+from sharder.folder.lock import Hold
 from sharder.folder.manifest import DISTRUST, Manifest, Shard
 from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import OnError
@@ -30,17 +30,19 @@ log = logging.getLogger(__name__)
 class Builder:
     """Makes and records the shards of one folder, whose lock the caller holds. It alone changes the folder's status.
 
-    A build, a repair and the background builder of a small disk each use one. Whenever they are
-    killed, the manifest on disk is true, and every shard that it lists is whole.
+    A build, a repair and the background builder of a budget each use one. Whenever they are killed,
+    the manifest on disk is true, and every shard that it lists is whole.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, origin: Origin, drafter: Drafter, on_error: OnError) -> None:
+    def __init__(self, hold: Hold, manifest: Manifest, origin: Origin, drafter: Drafter, on_error: OnError) -> None:
+        folder = hold.folder
+        self._hold = hold
         self._folder = folder
         self._manifest = manifest
         self._origin = origin
         self._drafter = drafter
         self._on_error = on_error
-        self._recorder = Recorder(folder, manifest)
+        self._recorder = Recorder(folder, manifest, before_write=hold.check)
         self._engine: EngineReport | None = None
         self.room = Room(folder, manifest, origin, self._recorder) if manifest.max_disk else None
         self.made: list[int] = []
@@ -80,7 +82,8 @@ class Builder:
             raise
         finally:
             meter.close()
-            files.clear_drafts(self._folder)
+            if self._hold.is_on_same_folder():
+                files.clear_drafts(self._folder)
         if job.ran_out_of_tokens:
             self._note_end_of_source(job.next_number)
 
@@ -103,6 +106,7 @@ class Builder:
 
     def _publish(self, draft: Draft, over_damage: bool) -> None:
         index_path, shard_path = self._folder / index.name(draft.number), self._folder / draft.shard.file
+        self._hold.check()
         if not over_damage:
             files.check_replaceable(index_path, draft.shard.index_sha256)
             files.check_replaceable(shard_path, draft.shard.sha256)
@@ -149,6 +153,8 @@ class Builder:
         return SharderError(self._manifest.error)
 
     def _before_write(self, meter: Meter, slot: Slot, num_tokens: int, num_documents: int) -> None:
+        if num_tokens == 0:
+            self._hold.check()
         if self.room:
             self.room.reserve(slot, num_tokens, num_documents)
         meter.note_written(slot, num_tokens)
@@ -168,6 +174,7 @@ class Builder:
                 yield
                 self._note_stop(None)
         except BaseException as error:
+            self._hold.check()  # if the folder is gone, that is the cause
             with suppress(OSError):
                 self._note_stop(str(error) if isinstance(error, Exception) else "It was interrupted.")
             raise

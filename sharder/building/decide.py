@@ -13,7 +13,7 @@ from sharder.folder.manifest import Manifest
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
 Present = Mapping[str, int]
 
-_FIRST_TRAIN_SHARDS = 2  # of a small disk; its loaders have the rest made
+_FIRST_TRAIN_SHARDS = 2  # under a budget; its loaders have the rest made
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
-    only_if_free: bool = False  # it is not worth waiting for the folder's lock
     over_damage: bool = False  # a repair: files that differ are replaced
 
 
@@ -47,10 +46,7 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
     refuse_if_distrusted(request.folder, manifest)
     work = shards_to_make(request, manifest, present)
     if not work.remake and not work.add and not _must_record(request, manifest):
-        if not request.max_disk or manifest.options_after(request.run) == manifest.standing_options:
-            return None
-        # Only --workers or --on-error is new, for the background builder. That holds the lock while training lasts.
-        work = Work(only_if_free=True)
+        return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
 
@@ -96,8 +92,8 @@ def _must_record(request: Request, manifest: Manifest) -> bool:
     """Whether the manifest must change although no shard is made."""
     if request.max_disk != manifest.max_disk:
         return True
-    if request.max_disk:  # the limit is where its loaders' data ends
-        return manifest.options_after(request.run).max_shards != manifest.standing_options.max_shards
+    if request.max_disk:  # for its loaders and their builder
+        return manifest.options_after(request.run) != manifest.standing_options
     return manifest.status == "building"  # that run was killed, or must be waited for
 
 
@@ -145,7 +141,7 @@ def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderErr
 def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
-    yield from request.origin.differences(recipe.source)
+    yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and manifest.max_disk))
     yield from units.changed_flags(
         **{name: (value, getattr(now, name)) for name, value in vars(before).items() if name != "on_error"},
         prefix=(recipe.prefix, request.prefix),

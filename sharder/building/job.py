@@ -92,7 +92,7 @@ class Job:
     def commit(self, draft: UnfinishedDraft, most_unfinished: int) -> None:
         """Have a draft recorded once it is written. This waits only while more than that many are unfinished."""
         self._unfinished.append(draft)
-        if self.manifest.max_disk:  # a small disk has room for one draft
+        if self.manifest.max_disk:  # a budget has room for one draft
             most_unfinished = 0
         while len(self._unfinished) > most_unfinished:
             self._record_next()

@@ -1,17 +1,19 @@
-"""The two runs that take everything from the manifest: a repair, and the background builder of a small disk."""
+"""The two runs that take everything from the manifest: a repair, and the background builder of a budget."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sharder.building import drafters
-from sharder.building.budget import serve_loaders, source_files_of
+from sharder import threads
+from sharder.building import budget, drafters
 from sharder.building.builder import Builder
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
 from sharder.errors import SharderError
 from sharder.folder import files, manifests, tokenizer_copy
-from sharder.folder.lock import locked
+from sharder.folder.lock import Hold, ReplacedError, locked
 from sharder.folder.manifest import Manifest, RunOptions
 from sharder.sources.origins import Origin, origin_of
 from sharder.tokenizing import loading
@@ -21,41 +23,67 @@ from sharder.tokenizing.tokenizer import load_folder_tokenizer
 def repair(folder: Path, numbers: Iterable[int]) -> None:
     """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
     numbers = sorted(numbers)
-    with files.explaining_disk_errors(folder), locked(folder):
+    with files.explaining_disk_errors(folder), locked(folder) as hold:
         manifest = manifests.load(folder)
         if not numbers:
             _restore_tokenizer(folder, manifest)
             return
         _refuse_if_unrepairable(folder, manifest)
-        needed = {file for number in numbers for file in source_files_of(manifest.shards[number])}
+        needed = {file for number in numbers for file in budget.source_files_of(manifest.shards[number])}
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)
-        with _open_builder(folder, manifest, origin, RunOptions(), patient=False) as builder:
+        with _open_builder(hold, manifest, origin, RunOptions(), patient=False) as builder:
             builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
 
 
-def keep_supplied(folder: Path) -> None:
-    """Make shards for as long as the folder has loaders. The caller holds its lock, and turns SIGTERM into Ctrl-C."""
-    manifest = manifests.load(folder)
-    if not (manifest.max_disk and manifest.recipe):
-        return
-    _refuse_if_unrepairable(folder, manifest)
-    source = manifest.recipe.source
-    origin = origin_of(source).confirm(range(len(source.files)))
-    with _open_builder(folder, manifest, origin, manifest.standing_options, patient=True) as builder, builder.running():
+def build_for_loaders(hold: Hold) -> None:
+    """Make shards for as long as the folder has loaders. The caller turns SIGTERM into Ctrl-C."""
+    with suppress(KeyboardInterrupt, ReplacedError):
+        watch = threads.start(budget.interrupt_when_unneeded, hold.folder, hold)
+        manifest = manifests.load(hold.folder)
+        if not (manifest.max_disk and manifest.recipe):
+            return
+        _refuse_if_unrepairable(hold.folder, manifest)
+        origin = _confirm_source(manifest)
+        while True:
+            try:
+                return _serve(hold, manifest, origin, watch)
+            except SharderError:
+                # Reading stops at a file that has a new time. If it was only touched, the work goes on.
+                hold.check()
+                before, origin = origin, _confirm_source(manifest)
+                if origin.source == before.source:
+                    raise
+
+
+def _confirm_source(manifest: Manifest) -> Origin:
+    source = manifest.own_recipe.source
+    origin = origin_of(source).confirm(range(len(source.files)), trust_ends=True)
+    budget.warn_of_touched_files(origin, manifest)
+    manifest.recipe = replace(manifest.own_recipe, source=origin.source)
+    return origin
+
+
+def _serve(hold: Hold, manifest: Manifest, origin: Origin, watch: Future[None]) -> None:
+    def check_watch() -> None:
+        if watch.done():
+            watch.result()  # if it has failed, nothing else would end this process
+
+    with _open_builder(hold, manifest, origin, manifest.standing_options, patient=True) as builder:
         assert builder.room
-        serve_loaders(folder, manifest, builder.room, builder.make)
+        with builder.running(), suppress(KeyboardInterrupt):  # which is its usual end, and no error to record
+            budget.serve_loaders(hold.folder, manifest, builder.room, builder.make, check_watch)
 
 
 @contextmanager
 def _open_builder(
-    folder: Path, manifest: Manifest, origin: Origin, options: RunOptions, patient: bool
+    hold: Hold, manifest: Manifest, origin: Origin, options: RunOptions, patient: bool
 ) -> Iterator[Builder]:
     reading = manifest.own_recipe.reading
-    load_tokenizer = partial(load_folder_tokenizer, folder, manifest)
+    load_tokenizer = partial(load_folder_tokenizer, hold.folder, manifest)
     with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, patient) as drafter:
-        yield Builder(folder, manifest, origin, drafter, options.on_error)
+        yield Builder(hold, manifest, origin, drafter, options.on_error)
 
 
 def _refuse_if_unrepairable(folder: Path, manifest: Manifest) -> None:

@@ -96,7 +96,9 @@ def _request(folder: Path, origin: Origin, options: BuildOptions, preset: Preset
 
 def _check(request: Request) -> None:
     if request.ray and request.max_disk:
-        raise UsageError("Give --ray or --max-disk, not both: a small disk is filled by the trainer's own machine.")
+        raise UsageError(
+            "Give --ray or --max-disk, not both: a folder under a budget is filled by the trainer's own machine."
+        )
     if (request.ray or request.max_disk) and not request.origin.source.can_be_read_again:
         raise UsageError("max_disk and ray need files that can be read again. Save the documents as Parquet first.")
     if request.format == "llmc" and request.shard_size > llmc.MAX_TOKENS:

@@ -44,4 +44,4 @@ for each in (
     training.train_tokenizer,
 ):
     app.command()(command(each))
-app.command(hidden=True)(command(building.keep))
+app.command(hidden=True)(command(building.builder))

@@ -44,19 +44,21 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     return _run(build_request(Names(sources), options))
 
 
-def keep(folder: Folder) -> Result:
+def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
     import psutil
 
-    from sharder.folder.lock import BusyError, locked
+    from sharder.folder import manifests
+    from sharder.folder.lock import BusyError, locked_in_background
 
     with suppress(psutil.Error):
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
     logging.getLogger("sharder").setLevel(logging.WARNING)
-    with suppress(BusyError), locked(folder):  # another rank's builder may be there first
-        from sharder.building.maintenance import keep_supplied
+    if manifests.exists(folder):
+        with suppress(BusyError), locked_in_background(folder) as hold:  # another rank's builder may be there first
+            from sharder.building.maintenance import build_for_loaders
 
-        keep_supplied(folder)
+            build_for_loaders(hold)
     return "", {}
 
 

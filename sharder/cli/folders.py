@@ -1,11 +1,15 @@
 """info and verify."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
+
+if TYPE_CHECKING:
+    from sharder.folder.manifest import Manifest, Shard
 
 
 def info(folder: Folder) -> Result:
@@ -29,10 +33,7 @@ def info(folder: Folder) -> Result:
         "max disk": manifest.max_disk and units.size(manifest.max_disk),
     }
     lines = [*summary(folder, manifest), "", *(f"{name:10} {fact}" for name, fact in facts.items() if fact), ""]
-    states = [
-        "evicted" if each.evicted else "present" if (folder / each.file).exists() else "lost"
-        for each in manifest.shards
-    ]
+    states = _states(folder, manifest)
     width = max((len(shard.file) for shard in manifest.shards), default=0)
     lines.append(f"{'shard':{width}} {'tokens':>14} {'documents':>10}  SHA-256")
     for number, (shard, state) in enumerate(zip(manifest.shards, states, strict=True)):
@@ -49,6 +50,22 @@ def info(folder: Folder) -> Result:
         for key in ("dtype", "shard_size", "format", "delimiter", "tokenizer", "engines", "max_disk", "recipe")
     }
     return "\n".join(lines), totals(folder, manifest) | described | {"shards": shards}
+
+
+def _states(folder: Path, manifest: "Manifest") -> list[str]:
+    from sharder.folder import manifests
+
+    states = [_state(folder, shard) for shard in manifest.shards]
+    if "lost" in states and manifest.max_disk:  # a builder may have evicted it since the manifest was read
+        shards_now = manifests.load(folder).shards
+        return [_state(folder, shards_now[at]) if state == "lost" else state for at, state in enumerate(states)]
+    return states
+
+
+def _state(folder: Path, shard: "Shard") -> str:
+    if shard.evicted:
+        return "evicted"
+    return "present" if (folder / shard.file).exists() else "lost"
 
 
 def verify(

@@ -1,6 +1,6 @@
 """show."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from sharder import units
 from sharder.cli.common import Folder, Result
@@ -32,7 +32,7 @@ class ShowOptions(TypedDict):
 
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print a document, or list those that a training step saw."""
-    from sharder.reading.shards import in_range, open_stream
+    from sharder.reading.stream import open_stream
     from sharder.tools.show import Viewer
 
     if [options["document"], options["token"], options["step"]].count(None) != 2:
@@ -41,25 +41,22 @@ def show(folder: Folder, options: ShowOptions) -> Result:
     if step is not None and not (options["tokens_per_step"] and options["seq_len"]):
         raise UsageError("--step needs --tokens-per-step and --seq-len, as the trainer had them.")
     stream = open_stream(folder, options["split"])
-    content: dict[str, Any] = {"split": stream.split}
+    content: dict[str, object] = {"split": stream.split}
     if step is not None:
         epochs, spans = _spans_of_step(stream, step, options)
         viewer = Viewer(stream)
         documents = viewer.within(spans)
         content |= {"step": step, "epoch": epochs[0], "windows": [span.start for span in spans]}
-        when = (
-            options["order"]
-            or f"epoch {' and '.join(map(str, epochs)) if len(epochs) < 3 else f'{epochs[0]} to {epochs[-1]}'}"
-        )
+        when = options["order"] or _describe_epochs(epochs)
         title = f"Step {step:,} ({when}): {units.plural(len(spans), 'window')} from "
     else:
         viewer, title = Viewer(stream), ""
         if options["token"] is None:
             document = units.parse_count(options["document"], "--document")
-            number = in_range(document, len(viewer.documents), "document", stream)
+            number = stream.check_index(document, len(viewer.documents), "document")
         else:
             token = units.parse_count(options["token"], "--token")
-            number = viewer.documents.at(in_range(token, stream.num_tokens, "token", stream))
+            number = viewer.documents.at(stream.check_index(token, stream.num_tokens, "token"))
         documents = [viewer.document(number)]
     title += units.plural(len(documents), "document")
     if (grep := options["grep"]) is not None:
@@ -79,7 +76,7 @@ def show(folder: Folder, options: ShowOptions) -> Result:
 
 def _spans_of_step(stream: "Stream", step: int, options: ShowOptions) -> tuple[list[int], list[range]]:
     """The epochs that the step falls in, and the tokens of its windows."""
-    from sharder.reading.track import Settings
+    from sharder.reading.order import Settings
     from sharder.tools.formats.olmo import instance_spans
     from sharder.tools.show import loader_spans, step_positions
 
@@ -93,6 +90,12 @@ def _spans_of_step(stream: "Stream", step: int, options: ShowOptions) -> tuple[l
     return loader_spans(stream, Settings.checked(stream.split, seq_len, seed, shuffle, group), positions)
 
 
+def _describe_epochs(epochs: list[int]) -> str:
+    if len(epochs) > 2:
+        return f"epoch {epochs[0]} to {epochs[-1]}"
+    return f"epoch {' and '.join(map(str, epochs))}"
+
+
 def _saw(shown: "Shown", text: str) -> bool:
     return any(text in part["text"] for part in shown.seen)
 
@@ -104,12 +107,14 @@ def _place(shown: "Shown") -> str:
 
 def _line(shown: "Shown", grep: str | None) -> str:
     opening = " ".join(shown.text[: 10 * _OPENING_CHARACTERS].split())[:_OPENING_CHARACTERS]
-    unseen = grep and not _saw(shown, grep)
-    url = shown.source and next(
-        (value for key, value in shown.source.items() if key.lower() == "url"), shown.source_url
-    )
-    notes = f"  {url}" * bool(url) + "  (the match is outside this step's windows)" * bool(unseen)
-    return f"{'-' if shown.document is None else shown.document:>9}  {_place(shown)}  {opening}{notes}"
+    line = f"{'-' if shown.document is None else shown.document:>9}  {_place(shown)}  {opening}"
+    if shown.source:
+        urls = [value for key, value in shown.source.items() if key.lower() == "url"]
+        if url := urls[0] if urls else shown.source_url:
+            line += f"  {url}"
+    if grep and not _saw(shown, grep):
+        line += "  (the match is outside this step's windows)"
+    return line
 
 
 def _in_full(shown: "Shown") -> list[str]:

@@ -1,11 +1,13 @@
 """What fits in a --max-disk folder. Its builder and its loaders must reckon alike, so both do it here."""
 
+from pathlib import Path
+
 from sharder.folder import files, index, layout, records
 from sharder.folder.manifest import Manifest
 
 LOG = f"{files.PRIVATE}/builder.log"
 MAX_LOG_BYTES = 4000
-SLACK_BYTES = 100_000  # folders, leases, the log, and the manifest's growth during one shard
+SLACK_BYTES = 100_000  # folders, leases, the log, the news, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
 _RECORD_BYTES = 560  # a shard's line in the manifest
@@ -23,6 +25,12 @@ def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = 
         documents, tokens = manifest.estimated_documents or 0, manifest.estimated_tokens or 1
         num_documents = int(_DOCUMENTS_MARGIN * num_tokens * documents / tokens)
     return on_disk(layout.shard_bytes(manifest, num_tokens)) + on_disk(index.size(num_documents))
+
+
+def tokenizer_bytes(folder: Path, manifest: Manifest) -> int:
+    assert manifest.tokenizer
+    stamp = files.stamp(folder / manifest.tokenizer.file)
+    return stamp.size if stamp else 0
 
 
 def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int = 1) -> int:

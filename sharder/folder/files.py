@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from sharder import units
 from sharder.errors import SharderError
@@ -23,6 +23,23 @@ PRIVATE = ".sharder"  # build-nanogpt loads every entry whose name holds "train"
 _DRAFTS = f"{PRIVATE}/drafts"
 _LARGE_WRITE_BYTES = 1 << 18
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is written or replaced."""
+
+    inode: int
+    mtime_ns: int
+    size: int
+
+
+def stamp(file: Path | str | int) -> Stamp | None:
+    """Of a path or a descriptor; None if there is no such file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (a loader does this for each batch, and Path would double the time)
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 def draft_path(folder: Path) -> Path:

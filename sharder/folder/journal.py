@@ -28,12 +28,15 @@ def remove(folder: Path) -> None:
     files.retry_while_in_use(lambda: (folder / NAME).unlink(missing_ok=True))
 
 
-def apply(folder: Path, manifest: Manifest) -> None:
-    """Add the journal's records to a manifest that has just been read."""
+def read(folder: Path) -> bytes:
     try:
-        data = files.retry_while_in_use((folder / NAME).read_bytes)
-    except FileNotFoundError:
-        return
+        return files.retry_while_in_use((folder / NAME).read_bytes)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def apply(folder: Path, data: bytes, manifest: Manifest) -> None:
+    """Add the journal's records to a manifest that was read after it. The other way round, a save could hide some."""
     # A crash can tear only the line that was being written, and that one has no line end yet.
     *whole_lines, _torn = data.split(b"\n")
     num_saved = len(manifest.shards)

@@ -44,6 +44,14 @@ def slot(manifest: Manifest, number: int) -> Slot:
     return Slot(number, name, split, capacity, manifest.format, manifest.dtype, read_soon=bool(manifest.max_disk))
 
 
+def number_of(manifest: Manifest, name: str) -> int | None:
+    """Of the shard that has, or would have, that file name."""
+    digits = name.removesuffix(SUFFIXES[manifest.format]).rpartition("_")[2]
+    if digits.isdecimal() and slot(manifest, int(digits)).file == name:
+        return int(digits)
+    return None
+
+
 def num_val_shards(manifest: Manifest) -> int:
     return -(-manifest.own_recipe.val_tokens // manifest.shard_size)
 
@@ -64,7 +72,7 @@ def shards_filled_by(manifest: Manifest, num_tokens: int) -> int:
     return num_val_shards(manifest) + (num_tokens - val_tokens) // manifest.shard_size
 
 
-def token_dtype(manifest: Manifest) -> np.dtype[np.generic]:
+def token_dtype(manifest: Manifest) -> np.dtype[np.unsignedinteger]:
     return np.dtype(manifest.dtype).newbyteorder("<")
 
 

@@ -1,23 +1,26 @@
 """How the loaders of a --max-disk folder tell its builder which shards they need.
 
-Each loader keeps a lease, a small file beside a lock that the system frees when the loader dies. A loader writes its
-lease and then reads the manifest; the builder marks a shard evicted and then reads the leases. So one of the two
-always sees the other, and no shard is deleted under a loader.
+Each loader keeps a lease, a small file that it touches several times a second. A loader writes its lease and then
+looks for the shard; the builder takes the shard's name away and then reads the leases. So one of the two always sees
+the other, and no shard is deleted under a loader.
+
+A lease lapses when it is not touched, which a lock would not do for a suspended loader, or while a dead one's forked
+child lives. A loader that wakes to find its shards gone asks for them again.
 """
 
 import json
 import os
+import threading
 import uuid
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from sharder.folder import files, records
-from sharder.folder.lock import is_held
 
+RENEW_EVERY_SECONDS = 0.25
+_LAPSE_AFTER_SECONDS = 5
 _LEASES = f"{files.PRIVATE}/leases"
 
 
@@ -29,43 +32,60 @@ class Needs:
     awaited: tuple[int, ...] = ()
     ahead: tuple[int, ...] = ()  # in the order in which they will be needed
     since_ns: int = 0  # those who wait are served in turn
+    group_size: int = 1  # the budget must go on holding two groups
 
 
 class Lease:
-    """One loader's lease. It ends when this object is collected, or its process dies."""
+    """One loader's lease, which any thread may write or renew. It ends when this object is collected."""
 
     def __init__(self, folder: Path) -> None:
-        (folder / _LEASES).mkdir(parents=True, exist_ok=True)
+        self.needs = Needs()
         self._path = folder / _LEASES / f"{uuid.uuid4().hex}.json"
-        lock = FileLock(self._path.with_suffix(".lock"), thread_local=False)
-        lock.acquire()
-        weakref.finalize(self, _end_lease, self._path, lock, os.getpid())
+        self._writing = threading.RLock()
+        weakref.finalize(self, _end_lease, self._path, os.getpid())
 
     def write(self, needs: Needs) -> None:
         draft = self._path.with_suffix(".draft")
-        draft.write_text(records.dumps(needs))
-        files.retry_while_in_use(lambda: draft.replace(self._path))
+        with self._writing:
+            self.needs = needs
+            if not draft.parent.exists():  # never the folder itself, which may have been deleted
+                draft.parent.parent.mkdir(exist_ok=True)
+                draft.parent.mkdir(exist_ok=True)
+            draft.write_text(records.dumps(needs))
+            files.retry_while_in_use(lambda: draft.replace(self._path))
+
+    def renew(self) -> None:
+        with self._writing:
+            try:
+                os.utime(self._path)
+            except FileNotFoundError:  # it had lapsed
+                if self._path.parent.exists():
+                    self.write(self.needs)
 
 
-def _end_lease(path: Path, lock: FileLock, owner_pid: int) -> None:
+def _end_lease(path: Path, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # and not a forked child
-        lock.release()
         _remove_lease(path)
 
 
 def _remove_lease(path: Path) -> None:
-    for suffix in (".json", ".draft", ".lock"):
+    for suffix in (".json", ".draft"):
         with suppress(OSError):
             path.with_suffix(suffix).unlink()
 
 
 def live_needs(folder: Path) -> list[Needs]:
-    """What each living loader needs, the longest waiting first. The leases of dead ones are removed."""
+    """What each living loader needs, the longest waiting first. Leases that have lapsed are removed."""
+    try:
+        os.utime(folder / _LEASES)  # to read the file system's clock, which may be another machine's
+        now = (folder / _LEASES).stat().st_mtime
+    except FileNotFoundError:
+        return []
     found = []
     for path in (folder / _LEASES).glob("*.json"):
         with suppress(FileNotFoundError):  # it has just ended
-            if is_held(path.with_suffix(".lock")):
-                found.append(records.load(Needs, json.loads(files.retry_while_in_use(path.read_bytes))))
-            else:
+            if abs(now - path.stat().st_mtime) > _LAPSE_AFTER_SECONDS:
                 _remove_lease(path)
+            else:
+                found.append(records.load(Needs, json.loads(files.retry_while_in_use(path.read_bytes))))
     return sorted(found, key=lambda needs: needs.since_ns)

@@ -1,8 +1,13 @@
-"""One writer per folder. The system frees the lock when its holder dies."""
+"""One writer per folder. The system frees the lock when its holder dies.
+
+The background builder of a budget holds the lock for as long as training lasts. So a command first takes a second
+lock, the *turn*. The builder ends when it sees that, and the loaders start another once the command is done.
+"""
 
 import os
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,45 +19,105 @@ from sharder.errors import SharderError
 from sharder.folder import files, manifests
 
 _LOCK = f"{files.PRIVATE}/lock"
+_TURN = f"{files.PRIVATE}/turn"
 _HOLDER = f"{files.PRIVATE}/holder"
+_PROBE_SECONDS = 0.5  # whoever looks whether a lock is held takes it for an instant
+_BUILDER_ENDS_WITHIN_SECONDS = 15
+_SIGN_OF_LIFE_SECONDS = 1
 
 
 class BusyError(SharderError):
     """Another process is writing in the folder."""
 
 
+class ReplacedError(SharderError):
+    """The folder was deleted under its writer. Whatever is at its path now is someone else's."""
+
+
+class Hold:
+    """The lock of one folder, as opposed to a later one at the same path."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock_inode = (folder / _LOCK).stat().st_ino  # no other file gets it while the lock is open
+        self._has_seen_manifest = manifests.exists(folder)
+
+    def is_on_same_folder(self) -> bool:
+        lock_stamp = files.stamp(self.folder / _LOCK)
+        return lock_stamp is not None and lock_stamp.inode == self._lock_inode
+
+    def check(self) -> None:
+        """Call this before each write. `rm -r folder/*` leaves the lock, so the manifest must stay too."""
+        has_manifest = manifests.exists(self.folder)
+        if not self.is_on_same_folder() or (self._has_seen_manifest and not has_manifest):
+            raise ReplacedError(f"{self.folder} was deleted or moved while it was being written. Run this again.")
+        self._has_seen_manifest = has_manifest
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[Hold]:
     """Be the folder's one writer, or raise BusyError. Drafts are cleared before and after."""
     is_new = not folder.exists()
     (folder / files.PRIVATE).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
+    with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
+        hold = Hold(folder)
+        try:
+            with _signed(folder, hold):
+                yield hold
+        finally:
+            if hold.is_on_same_folder() and not manifests.exists(folder):
+                _leave_no_trace(folder, is_new)
+
+
+@contextmanager
+def locked_in_background(folder: Path) -> Iterator[Hold]:
+    """The same for a writer that ends as soon as `is_wanted`, in a folder that exists."""
+    with _acquired(folder, _LOCK, _PROBE_SECONDS):
+        hold = Hold(folder)
+        with _signed(folder, hold):
+            yield hold
+
+
+@contextmanager
+def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
+    lock = FileLock(folder / name)
     try:
-        lock.acquire(timeout=0.5)  # has_writer() takes it for an instant
+        lock.acquire(timeout=seconds)
     except Timeout:
         raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.") from None
     try:
-        files.clear_drafts(folder)
-        _sign_as_holder(folder)
         yield
     finally:
-        _tidy_up(folder, is_new)
         lock.release()
 
 
-def _sign_as_holder(folder: Path) -> None:
-    who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
-    with suppress(OSError):  # a full disk gets a better message later
-        (folder / _HOLDER).write_text(who, "utf-8")
+@contextmanager
+def _signed(folder: Path, hold: Hold) -> Iterator[None]:
+    """Say who holds the folder, and keep showing that it runs."""
+    has_ended = threading.Event()
+
+    def show_life() -> None:
+        while not has_ended.wait(_SIGN_OF_LIFE_SECONDS) and hold.is_on_same_folder():
+            with suppress(OSError):
+                os.utime(folder / _HOLDER)
+
+    try:
+        files.clear_drafts(folder)
+        who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
+        with suppress(OSError):  # a full disk gets a better message later
+            (folder / _HOLDER).write_text(who, "utf-8")
+        threading.Thread(target=show_life, daemon=True).start()
+        yield
+    finally:
+        has_ended.set()
+        if hold.is_on_same_folder():
+            files.clear_drafts(folder)
+            with suppress(OSError):
+                (folder / _HOLDER).unlink()
 
 
-def _tidy_up(folder: Path, is_new: bool) -> None:
-    files.clear_drafts(folder)
-    with suppress(OSError):
-        (folder / _HOLDER).unlink()
-    if manifests.exists(folder):
-        return
-    # An export, or a build that came to nothing, leaves no trace of sharder.
+def _leave_no_trace(folder: Path, is_new: bool) -> None:
+    """After an export, or a build that came to nothing."""
     shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
     if is_new:
         with suppress(OSError):  # it is not empty
@@ -66,11 +131,22 @@ def holder(folder: Path) -> str:
     return "another process"
 
 
+def sign_of_life(folder: Path) -> files.Stamp | None:
+    """This changes every second while a writer runs, and not while it is suspended."""
+    return files.stamp(folder / _HOLDER)
+
+
 def has_writer(folder: Path) -> bool:
-    return is_held(folder / _LOCK)
+    # In this order: a builder would take a look at the turn for a command's wish.
+    return _is_held(folder / _LOCK) or _is_held(folder / _TURN)
 
 
-def is_held(lock_file: Path) -> bool:
+def is_wanted(folder: Path) -> bool:
+    """Whether a command is waiting for the background builder to end."""
+    return _is_held(folder / _TURN)
+
+
+def _is_held(lock_file: Path) -> bool:
     if not lock_file.exists():
         return False
     try:
@@ -78,5 +154,5 @@ def is_held(lock_file: Path) -> bool:
             return False
     except Timeout:
         return True
-    except OSError:  # a folder that is read-only here, or a lease that has just ended
+    except OSError:  # a folder that is read-only here
         return False

@@ -124,7 +124,7 @@ class Manifest:
 
     @property
     def standing_options(self) -> RunOptions:
-        """What earlier runs have left for the builder that the loaders of a small disk start."""
+        """What earlier runs have left for the builder that the loaders start under a budget."""
         return RunOptions(self._no_fewer_than_recorded(self.max_shards), self.own_recipe.reading.on_error, self.workers)
 
     def options_after(self, run: RunOptions) -> RunOptions:

@@ -3,10 +3,12 @@
 import json
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, journal, records
+from sharder.folder import files, journal, news, records
 from sharder.folder.manifest import Manifest, Shard
 from sharder.folder.recipe import Recipe
 from sharder.units import quoted
@@ -21,11 +23,22 @@ def exists(folder: Path) -> bool:
     return (folder / NAME).exists()
 
 
+class Stamps(NamedTuple):
+    manifest: files.Stamp | None
+    journal: files.Stamp | None
+
+
+def stamp(folder: Path) -> Stamps:
+    """This changes whenever what `load` would return does."""
+    return Stamps(files.stamp(folder / NAME), files.stamp(folder / journal.NAME))
+
+
 def load(folder: Path) -> Manifest:
     path = folder / NAME
     try:
+        journal_data = journal.read(folder)
         manifest = _parse(path, files.retry_while_in_use(path.read_bytes))
-        journal.apply(folder, manifest)
+        journal.apply(folder, journal_data, manifest)
         _check(manifest)
     except (FileNotFoundError, NotADirectoryError):
         if not folder.is_dir():
@@ -103,7 +116,10 @@ def save(folder: Path, manifest: Manifest) -> None:
     head |= {key: value for key, value in vars(manifest).items() if key != "shards"}
     keys = "".join(f' "{key}": {records.dumps(value)},\n' for key, value in head.items())
     shards = ",".join(f"\n  {records.dumps(shard)}" for shard in manifest.shards)
-    files.write_whole(folder, NAME, f'{{\n{keys} "shards": [{shards}\n ]\n}}\n'.encode())
+    with files.synced_draft(folder, f'{{\n{keys} "shards": [{shards}\n ]\n}}\n'.encode()) as draft:
+        if manifest.max_disk and (draft_stamp := files.stamp(draft)):  # which it keeps under its name
+            news.write(folder, manifest, draft_stamp)
+        files.publish(draft, folder / NAME)
     journal.remove(folder)
 
 
@@ -114,7 +130,8 @@ class Recorder:
     whenever rewriting would take more than a twentieth of the run.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, before_write: Callable[[], None] = lambda: None) -> None:
+        self._before_write = before_write
         self._folder = folder
         self._manifest = manifest
         self._next_save = 0.0
@@ -122,11 +139,13 @@ class Recorder:
     def record(self, number: int, shard: Shard) -> None:
         self._manifest.put(number, shard)
         if self._may_use_journal():
+            self._before_write()
             journal.append(self._folder, journal.Entry(self._manifest.generation, number, shard))
         else:
             self.save()
 
     def save(self) -> None:
+        self._before_write()
         started = time.monotonic()
         save(self._folder, self._manifest)
         self._next_save = started + _RUN_TIME_PER_SAVING_TIME * (time.monotonic() - started)

@@ -1,153 +1,284 @@
-"""A loader's side of a folder that is still being written: by a running build, or on demand within --max-disk."""
+"""The loader's side of --max-disk: say which shards it needs, and see that a builder is there to make them.
+
+building/budget.py is the other side. The two meet only in the folder's leases.
+"""
 
 import logging
+import os
 import subprocess
+import sys
+import threading
 import time
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sharder import launch, units
-from sharder.errors import SharderError, UsageError
-from sharder.folder import budget, journal, layout, manifests
-from sharder.folder.leases import Lease, Needs, live_needs
-from sharder.folder.lock import has_writer, holder
+from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.folder import budget, lock
+from sharder.folder.leases import RENEW_EVERY_SECONDS, Lease, Needs, live_needs
 from sharder.folder.manifest import Manifest
+from sharder.reading.growing import BuildSupply, no_builder_comes
+from sharder.reading.stream import EvictedError, Stream
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.01
-_MOST_DEATHS = 5  # in a row, without a shard in between
+_MOST_SHARDS_AHEAD = 256
+_IDLE_AFTER_SECONDS = 1.0
+_LOOK_FOR_BUILDER_SECONDS = 1.0
+_MOST_STARTS_IN_VAIN = 5
+_NO_SHARDS = range(0)
 
 
-def is_final(manifest: Manifest, split: str) -> bool:
-    """Whether the split will get no further shard."""
-    has_all_val = split == "val" and len(manifest.shards) >= layout.num_val_shards(manifest)
-    return has_all_val or manifest.is_finished
+class BudgetSupply:
+    """A BuildSupply with a lease, and with a builder that it starts itself.
 
+    It holds the shards that it is reading, and lets go of them all before it waits for others. A loader that is idle
+    lets go too, as soon as another waits. So no two loaders can wait for each other.
+    """
 
-def largest_group(folder: Path, manifest: Manifest, group_size: int | None) -> int:
-    """The largest shuffle_group that the folder's budget holds, if `group_size` is within it."""
-    assert manifest.tokenizer and manifest.max_disk
-    tokenizer = folder / manifest.tokenizer.file
-    tokenizer_bytes = tokenizer.stat().st_size if tokenizer.exists() else 0
-    base, one = (budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, size) for size in (0, 1))
-    most = max(1, (manifest.max_disk - base) // (one - base))
-    if group_size is None or group_size > most:
-        problem = (
-            "the whole split cannot be shuffled" if group_size is None else f"two groups of {group_size} do not fit"
+    def __init__(self, stream: Stream, limit: int | None, group_size: int | None) -> None:
+        self.stream = stream
+        self._group_size = group_size
+        self._fit_to_budget()
+        self._builder = _BuilderProcess(stream.folder)
+        self._build = BuildSupply(stream, limit, find_writer=self._builder.start)
+        self._start_afresh()
+        _supplies.add(self)
+
+    def _start_afresh(self) -> None:
+        """Also in a forked child, where the lease, the builder and the thread are the parent's."""
+        self.stream.close_maps()
+        self._builder.disown()
+        self._lease: Lease | None = None
+        self._held = _NO_SHARDS
+        self._expected = _NO_SHARDS
+        self._last_used = time.monotonic()
+        self._busy = threading.Lock()  # between the loader's thread and the one that tends the lease
+
+    def _fit_to_budget(self) -> None:
+        self._budget = self.stream.manifest.max_disk
+        if self._budget:
+            most_in_group = _check_group_fits(self.stream.folder, self.stream.manifest, self._group_size)
+            self._num_ahead = min(_MOST_SHARDS_AHEAD, 2 * most_in_group + 2)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._build.has_ended
+
+    def wait_for_records(self, shards: range) -> None:
+        with self._in_use():
+            if not self._build.has_records(shards):
+                self._let_go()
+                self._wait_for_files(shards)
+                self._announce(ahead_from=shards.start)
+
+    def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
+        with self._in_use():
+            if shards == self._held:
+                # They may be gone if the lease has lapsed, as when the machine has slept. Real damage shows again.
+                with suppress(EvictedError, DamagedError):
+                    return self._build.read(shards, starts, length)
+            self._hold(shards)
+            return self._build.read(shards, starts, length)
+
+    def expect(self, shards: range) -> None:
+        with self._in_use():
+            if shards not in (self._held, self._expected):
+                self._let_go()
+                self._announce(ahead_from=shards.start)
+                self._expected = shards
+            self._builder.keep_running(self.stream.manifest)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._busy:
+            try:
+                yield
+            except BaseException:
+                self._withdraw()
+                raise
+            finally:
+                self._last_used = time.monotonic()
+
+    def _hold(self, shards: range) -> None:
+        """The lease is written before the files are looked for. folder/leases.py says why that is enough."""
+        self._let_go()
+        self._announce(held=shards, ahead_from=shards.stop)
+        while self._build.first_missing(shards) is not None:
+            self._wait_for_files(shards)
+            self._announce(held=shards, ahead_from=shards.stop)
+        self._build.admit(shards)
+        self._held = shards
+
+    def _wait_for_files(self, shards: range) -> None:
+        self._announce(awaited=shards, ahead_from=shards.stop)
+        self._builder.forgive()
+        self._build.wait_for_files(shards, while_waiting=self._builder.relay_warnings)
+
+    def _let_go(self) -> None:
+        self.stream.close_maps()  # Windows cannot delete a mapped file, and elsewhere its space would stay in use
+        self._held = self._expected = _NO_SHARDS
+
+    def _withdraw(self) -> None:
+        self._let_go()
+        if self._lease:
+            with suppress(OSError):  # the folder is gone
+                self._lease.write(Needs(group_size=self._lease.needs.group_size))
+
+    def _announce(self, *, held: range = _NO_SHARDS, awaited: range = _NO_SHARDS, ahead_from: int) -> None:
+        self._build.refresh()
+        if self.stream.manifest.max_disk != self._budget:
+            self._fit_to_budget()
+        needs = Needs(
+            held=tuple(map(self._build.number, held)),
+            awaited=tuple(map(self._build.number, awaited)),
+            ahead=tuple(map(self._build.number, self._shards_from(ahead_from))),
+            since_ns=time.time_ns() if awaited else 0,
+            group_size=self._group_size or 1,
         )
-        larger = (
-            f", or build with --max-disk {units.size_at_least(base + (one - base) * group_size)}" if group_size else ""
-        )
+        try:
+            if self._lease is None:
+                self._lease = Lease(self.stream.folder)
+                threading.Thread(target=_tend_lease, args=(weakref.ref(self),), daemon=True).start()
+            self._lease.write(needs)
+        except OSError as error:
+            raise SharderError(f"A loader must be able to write in {self.stream.folder}: {error.strerror}.") from error
+
+    def _shards_from(self, first: int) -> list[int]:
+        """Those that are read next, round the end of the data if that is known."""
+        length = len(self.stream.shards) if self.has_ended else self._build.limit
+        if length is None:
+            return list(range(first, first + self._num_ahead))
+        return [at % length for at in range(first, first + min(self._num_ahead, length))]
+
+    def tend_lease(self) -> None:
+        """In a thread of its own, because an idle loader runs no code."""
+        assert self._lease
+        self._lease.renew()
+        if not self._busy.acquire(blocking=False):
+            return
+        try:
+            is_idle = time.monotonic() - self._last_used > _IDLE_AFTER_SECONDS
+            if is_idle and self._lease.needs.ahead and any(each.awaited for each in live_needs(self.stream.folder)):
+                self._withdraw()
+        finally:
+            self._busy.release()
+
+
+def _tend_lease(reference: "weakref.ref[BudgetSupply]") -> None:
+    """Between its turns it does not refer to the supply, so the lease ends with the loader."""
+    while supply := reference():
+        with suppress(OSError):  # the folder is gone, which the loader reports when it next reads
+            supply.tend_lease()
+        del supply
+        time.sleep(RENEW_EVERY_SECONDS)
+
+
+_supplies: weakref.WeakSet[BudgetSupply] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for supply in _supplies:
+        supply._start_afresh()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _check_group_fits(folder: Path, manifest: Manifest, group_size: int | None) -> int:
+    """Returns the largest shuffle_group that does."""
+    assert manifest.max_disk
+    tokenizer_bytes = budget.tokenizer_bytes(folder, manifest)
+    base_bytes = budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=0)
+    bytes_per_member = budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=1) - base_bytes
+    most = max(1, (manifest.max_disk - base_bytes) // bytes_per_member)
+    kept = f"{folder} is kept within {units.size(manifest.max_disk)}"
+    advice = f"Pass shuffle_group={most} (the most that fits) or shuffle=False"
+    if group_size is None:
+        raise UsageError(f"{kept}, so the whole split cannot be shuffled. {advice}.")
+    if group_size > most:
+        enough = units.size_at_least(base_bytes + bytes_per_member * group_size)
         raise UsageError(
-            f"{folder} is kept within {units.size(manifest.max_disk)}, so {problem}. "
-            f"Pass shuffle_group={most} (the most that fits) or shuffle=False{larger}."
+            f"{kept}, so two groups of {group_size} do not fit. {advice}, or build with --max-disk {enough}."
         )
     return most
 
 
-class Supply:
-    def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
-        self._folder, self.manifest, self._split = folder, manifest, split
-        self._stamp: object = None
-        self._lease: Lease | None = None
-        self._builder: subprocess.Popen[bytes] | None = None
-        self._deaths = 0
-        self._next_look = self._next_note = 0.0
+class _BuilderProcess:
+    """`sharder builder`, as far as this loader has started it. The folder's lock lets only one of them live."""
 
-    def announce(self, needs: Needs) -> None:
-        if self.manifest.max_disk:
-            try:
-                self._lease = self._lease or Lease(self._folder)
-                self._lease.write(needs)
-            except OSError as error:
-                raise SharderError(f"A loader must be able to write in {self._folder}: {error.strerror}.") from error
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
+        self._num_starts = 0  # within one wait, since a shard was last added
+        self._num_shards_at_start = 0
+        self._log_offset = 0
+        self._error = ""
+        self._next_look = 0.0
 
-    def _reload(self) -> None:
-        """Only if the manifest or its journal has changed."""
-        stamp = []
-        for name in (manifests.NAME, journal.NAME):
-            with suppress(FileNotFoundError):
-                status = (self._folder / name).stat()
-                stamp.append((status.st_ino, status.st_mtime_ns, status.st_size))
-        if stamp != self._stamp:
-            self._stamp, before = stamp, self.manifest.shards
-            self.manifest = manifests.load(self._folder)
-            self._deaths *= self.manifest.shards == before
+    def disown(self) -> None:
+        self._process = None
 
-    def _has(self, numbers: tuple[int, ...]) -> bool:
-        shards = self.manifest.shards
-        if numbers[-1] >= len(shards):
-            return is_final(self.manifest, self._split)  # the caller must think again
-        return not any(shards[number].evicted for number in numbers)
+    def keep_running(self, manifest: Manifest) -> None:
+        """So that shards are made before they are needed. A failure is raised only once they are."""
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_FOR_BUILDER_SECONDS
+            self.relay_warnings()
+            if not self._is_running() and not lock.has_writer(self._folder):
+                self.start(manifest)
 
-    def hold(self, numbers: tuple[int, ...], ahead: tuple[int, ...]) -> None:
-        """Return when those shards are there and safe from deletion, or the data has ended before them."""
-        while True:
-            self.announce(Needs(held=numbers, ahead=ahead))
-            self._stamp = None
-            self._reload()
-            if self._has(numbers):
-                return
-            self.announce(Needs(awaited=numbers, ahead=ahead, since_ns=time.time_ns()))
-            self._wait(numbers)
+    def forgive(self) -> None:
+        """What failed while nobody waited may work by now."""
+        self._num_starts = 0
+        if not self._is_running():
+            self._process = None
 
-    def _wait(self, numbers: tuple[int, ...]) -> None:
-        began = time.time()
-        if self._builder and self._builder.poll() is not None:  # what failed while nobody waited may work by now
-            self._builder, self._deaths = None, 0
-        self._next_look = 0
-        while not self._has(numbers):
-            failure = self.tend(seconds=0.2)
-            self._reload()
-            if failure and not self._has(numbers):
-                raise SharderError(f"The loader needs {self._first_missing(numbers)}, and {failure}")
-            if time.time() > max(began + 1, self._next_note):
-                self._next_note = time.time() + 30
-                log.warning("The loader is waiting for %s: %s", self._first_missing(numbers), self._why(numbers, began))
-            time.sleep(_POLL_SECONDS)
-
-    def _first_missing(self, numbers: tuple[int, ...]) -> Path:
-        number = next((each for each in numbers if not self._has((each,))), numbers[-1])
-        return self._folder / layout.slot(self.manifest, number).file
-
-    def _log_since(self, moment: float) -> str:
-        with suppress(OSError, IndexError):
-            if (self._folder / budget.LOG).stat().st_mtime >= moment:
-                return (self._folder / budget.LOG).read_text("utf-8", "replace").splitlines()[-1].partition(": ")[2]
-        return ""
-
-    def _why(self, numbers: tuple[int, ...], began: float) -> str:
-        passing = numbers[0] - len(self.manifest.shards)
-        held = {number for needs in live_needs(self._folder) for number in needs.held} - set(numbers)
-        reason = f"{holder(self._folder)} has not made it yet; it is starting, or the source is slower than training."
-        if passing > 0:
-            reason = f"the source must first be read through {units.plural(passing, 'earlier shard')}."
-        others = f" Other loaders hold {units.plural(len(held), 'shard')}, which may leave no room." * (
-            len(held) > len(numbers)
-        )
-        return f"{reason}{others} {self._log_since(began - 30)}".strip()
-
-    def tend(self, seconds: float = 1) -> str | None:
-        """Every so often, see that the folder has a builder. Returns why it cannot have one."""
-        if time.monotonic() < self._next_look:
+    def start(self, manifest: Manifest) -> str | None:
+        """Returns why it will not."""
+        if self._is_running():
             return None
-        self._next_look = time.monotonic() + seconds
-        if (self._builder and self._builder.poll() is None) or has_writer(self._folder):
-            return None
-        if not self.manifest.max_disk:
-            self._reload()
-            return f"the build has ended without it. {self.manifest.error or 'It was killed.'} Run it again."
-        if self._builder and self._builder.returncode in (1, 2):
-            return f"its builder failed: {self._log_since(0)}"
-        if self._deaths >= _MOST_DEATHS:
+        if not manifest.max_disk:
+            return no_builder_comes(manifest)
+        self.relay_warnings()
+        if self._process and self._process.returncode in (1, 2):
+            return f"its builder failed: {self._error or f'see {self._folder / budget.LOG}.'}"
+        if len(manifest.shards) != self._num_shards_at_start:
+            self._num_starts = 0
+        if self._num_starts >= _MOST_STARTS_IN_VAIN:
             return (
-                f"its builder was killed {self._deaths} times in a row. If memory is short, build with fewer --workers."
+                f"its builder has been ended {self._num_starts} times in a row before it could make that. "
+                "If memory is short, build with fewer --workers."
             )
-        self._deaths += bool(self._builder and self._builder.returncode)
+        self._num_starts += 1
+        self._num_shards_at_start = len(manifest.shards)
+        self._error = ""
         with (self._folder / budget.LOG).open("ab") as output:
+            self._log_offset = output.tell()
             nowhere = subprocess.DEVNULL
-            self._builder = launch.start_module(
-                "sharder", "keep", str(self._folder), stdin=nowhere, stdout=nowhere, stderr=output
+            self._process = launch.start_module(
+                "sharder", "builder", str(self._folder), stdin=nowhere, stdout=nowhere, stderr=output
             )
         return None
+
+    def _is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def relay_warnings(self) -> None:
+        """Log what the builder has warned of since the last call, and keep its error."""
+        if self._process is None:
+            return
+        with suppress(OSError):
+            content = (self._folder / budget.LOG).read_bytes()
+            if len(content) < self._log_offset:  # the builder has emptied it
+                self._log_offset = 0
+            whole_lines = content[self._log_offset : content.rfind(b"\n") + 1]
+            self._log_offset += len(whole_lines)
+            for line in whole_lines.decode("utf-8", "replace").splitlines():
+                kind, _, message = line.partition(": ")
+                if kind == "warning":
+                    log.warning("The builder of %s says: %s", self._folder, message)
+                elif kind == "error":
+                    self._error = message

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,18 @@ from sharder.reading.stream import Stream
 from sharder.units import quoted
 
 
+class _Entry(NamedTuple):
+    first_token: int  # in the stream
+    file: int
+    row: int
+
+
 class Documents:
     """A split's documents are those that begin in it. Number -1 is what comes before the first of them."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        # The number of each shard's first document, and then their total.
         self._firsts = list(accumulate((shard.documents for shard in stream.shards), initial=0))
 
     def __len__(self) -> int:
@@ -30,7 +37,7 @@ class Documents:
                 f"Run: sharder adopt {quoted(self._stream.folder)} --delimiter ID"
             )
 
-    def _entries(self, at: int) -> NDArray[Any]:
+    def _index_of(self, at: int) -> NDArray[np.void]:
         stream, count = self._stream, self._stream.shards[at].documents
         path = stream.folder / index.name(stream.numbers[at])
         if not count:
@@ -43,34 +50,41 @@ class Documents:
         remedy = stream.manifest.remedy(stream.folder)
         raise DamagedError(f"{path} is damaged: expected {index.size(count):,} bytes, found {found:,}. {remedy}")
 
-    def _entry(self, number: int) -> tuple[int, int, int]:
-        """The first token, source file and source row."""
+    def _shard_of(self, number: int) -> int:
+        return bisect_right(self._firsts, number) - 1
+
+    def _entry(self, number: int) -> _Entry:
         if number < 0:
             cursor = self._stream.shards[0].cursor
-            return (0, cursor.file, cursor.row) if cursor else (0, 0, 0)
-        at = bisect_right(self._firsts, number) - 1
-        offset, file, row = self._entries(at)[number - self._firsts[at]].item()
-        return self._stream.starts[at] + offset, file, row
+            return _Entry(0, cursor.file, cursor.row) if cursor else _Entry(0, 0, 0)
+        at = self._shard_of(number)
+        offset, file, row = self._index_of(at)[number - self._firsts[at]].item()
+        return _Entry(self._stream.starts[at] + offset, file, row)
 
-    def entries(self, numbers: range) -> NDArray[Any]:
+    def entries(self, numbers: range) -> NDArray[np.void]:
         """Their index entries, with offsets that count from the start of the stream."""
-        parts = [np.zeros(int(numbers.start < 0), index.DTYPE)]
-        for at in range(
-            max(0, bisect_right(self._firsts, numbers.start) - 1), bisect_right(self._firsts, numbers.stop - 1)
-        ):
-            parts.append(
-                np.array(self._entries(at)[max(0, numbers.start - self._firsts[at]) : numbers.stop - self._firsts[at]])
-            )
-            parts[-1]["offset"] += self._stream.starts[at]
-        return np.concatenate(parts)
+        parts = []
+        if numbers.start < 0:
+            parts.append(np.zeros(1, index.DTYPE))
+        for at in range(max(0, self._shard_of(numbers.start)), self._shard_of(numbers.stop - 1) + 1):
+            first = self._firsts[at]
+            part = np.array(self._index_of(at)[max(0, numbers.start - first) : numbers.stop - first])
+            part["offset"] += self._stream.starts[at]
+            parts.append(part)
+        return np.concatenate(parts) if parts else np.empty(0, index.DTYPE)
 
     def span(self, number: int) -> range:
-        stop = self._entry(number + 1)[0] if number + 1 < len(self) else self._stream.num_tokens
-        return range(self._entry(number)[0], stop)
+        """Its tokens in the stream."""
+        is_last = number + 1 >= len(self)
+        stop = self._stream.num_tokens if is_last else self._entry(number + 1).first_token
+        return range(self._entry(number).first_token, stop)
 
     def origin(self, number: int) -> tuple[int, int]:
-        return self._entry(number)[1:]
+        """Its source file and row."""
+        entry = self._entry(number)
+        return entry.file, entry.row
 
     def at(self, token: int) -> int:
+        """The number of the document that holds that token."""
         at = self._stream.shard_at(token)
-        return self._firsts[at] + bisect_right(self._entries(at)["offset"], token - self._stream.starts[at]) - 1
+        return self._firsts[at] + bisect_right(self._index_of(at)["offset"], token - self._stream.starts[at]) - 1

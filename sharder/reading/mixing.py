@@ -25,10 +25,13 @@ def whole_weights(weights: Sequence[object]) -> list[int]:
 
 def counts(weights: Sequence[int], position: int) -> list[int]:
     """How many of the first `position` positions each folder serves. Each takes its share of what those before left."""
-    served, rest = [], sum(weights)
+    served = []
+    positions_left, weight_left = position, sum(weights)
     for weight in weights:
-        served.append(-(-position * weight // rest))
-        position, rest = position - served[-1], rest - weight
+        share = -(-positions_left * weight // weight_left)  # rounded up
+        served.append(share)
+        positions_left -= share
+        weight_left -= weight
     return served
 
 

@@ -1,117 +1,117 @@
-"""Which window is served at each position. Nothing here reads a file, and all of it is a released format.
+"""Which window is served at each position: groups.py finds the group, and this shuffles within it.
 
-An epoch goes through groups of shards in order. A window belongs to the group that holds its last token, so adding
-shards never changes a full group. The whole-split shuffle is one group; reading in order is groups of one shard.
+Nothing here reads a file, and all of it is a released format (docs/format.md).
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
+
+from sharder.errors import UsageError
+from sharder.options import whole_number
+from sharder.reading.groups import Boundaries, Group, Growth, ShardGroups, WholeSplit
 from sharder.reading.permutation import permute
 
-_BLOCK = 4096  # positions permuted at a time
+_BLOCK_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
 
 
 @dataclass(frozen=True)
-class Growth:
-    """Up to `position`, the split had only `shards` shards."""
+class Settings:
+    """The loader's arguments that decide the order. A saved state holds them under these names."""
 
-    position: int
-    shards: int
+    seq_len: int
+    seed: int
+    shuffle: bool
+    shuffle_group: int | None
+
+    @classmethod
+    def checked(cls, split: str, seq_len: int, seed: int, shuffle: bool | None, shuffle_group: int | None) -> Self:
+        if shuffle is None:
+            shuffle = split == "train"
+        elif not isinstance(shuffle, int | np.bool_ | np.integer):  # the text "False" would count as true
+            raise UsageError(f"shuffle must be True or False; got {shuffle!r}.")
+        group = None
+        if shuffle and shuffle_group is not None:
+            group = whole_number(shuffle_group, "shuffle_group", 1)
+        return cls(whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0), bool(shuffle), group)
+
+    @property
+    def group_size(self) -> int | None:
+        """How many shards are read at a time, or None for the whole split."""
+        return self.shuffle_group if self.shuffle else 1
 
 
 @dataclass(frozen=True)
-class Group:
+class Stretch:
+    """Consecutive positions whose windows all lie within the same shards."""
+
     epoch: int
-    shards: range
-    windows: range
     positions: range
-
-
-@dataclass(frozen=True)
-class _Era:
-    """The positions between two growths. `epoch` began at position `origin`, and has groups that end at `cuts`."""
-
-    shards: int | None
-    epoch: int = 0
-    origin: int = 0
-    cuts: tuple[int, ...] = ()
+    shards: range
 
 
 class Order:
+    """The order of one split, as a pure function of its settings and its shards' sizes.
+
+    `num_shards` is None while the split's end is not known, which needs an order that reads a group at a time.
+    """
+
     def __init__(
-        self,
-        starts: Sequence[int],  # each shard's first token, then the total
-        seq_len: int,
-        seed: int | None,  # None for reading in order
-        group_size: int | None,  # None for the whole split
-        growths: Sequence[Growth] = (),
-        coming: int | None = None,  # the size of further shards, while the split's end is unknown
+        self, settings: Settings, boundaries: Boundaries, num_shards: int | None, growths: Sequence[Growth] = ()
     ) -> None:
-        self._starts, self._seq_len, self._seed, self._coming = starts, seq_len, seed, coming
-        self._group_size = group_size or len(starts)
-        self._changes = [growth.position for growth in growths]
-        sizes = [*(growth.shards for growth in growths), None if coming else len(starts) - 1]
-        self._eras = [_Era(sizes[0])]
-        for position, size in zip(self._changes, sizes[1:], strict=True):
-            era = self._eras[-1]
-            last = self._group_in(era, position - 1)
-            cuts = (*(era.cuts if last.epoch == era.epoch else ()), last.shards.stop)  # a begun group stays as it is
-            self._eras.append(_Era(size, last.epoch, last.positions.start - last.windows.start, cuts))
-        self._cached: tuple[Group, range, list[int]] | None = None
+        self._settings = settings
+        self._boundaries = boundaries
+        self.groups: WholeSplit | ShardGroups
+        if settings.group_size is None:
+            assert num_shards is not None
+            self.groups = WholeSplit(boundaries, num_shards)
+        else:
+            self.groups = ShardGroups(boundaries, settings.group_size, num_shards, growths)
+        self._block_positions = range(0)
+        self._block_windows: list[int] = []
 
-    def first_token(self, shard: int) -> int:
-        known = min(shard, len(self._starts) - 1)
-        return self._starts[known] + (shard - known) * (self._coming or 0)
+    def stretch_at(self, position: int) -> Stretch:
+        """A group is one stretch, or two if its first window reaches back into the group before."""
+        group = self.groups.group_at(position)
+        num_straddling = _num_straddling(group)
+        if position in group.positions[:num_straddling]:
+            return Stretch(group.epoch, group.positions[:1], self._boundaries.shards_under(group.windows[0]))
+        return Stretch(group.epoch, group.positions[num_straddling:], group.shards)
 
-    def shard_at(self, token: int) -> int:
-        if self._coming and token >= self._starts[-1]:
-            return len(self._starts) - 1 + (token - self._starts[-1]) // self._coming
-        return bisect_right(self._starts, token) - 1
-
-    def _windows_before(self, shard: int) -> int:
-        return max(0, self.first_token(shard) - 1) // self._seq_len
-
-    def group(self, position: int) -> Group:
-        return self._group_in(self._eras[bisect_right(self._changes, position)], position)
-
-    def _group_in(self, era: _Era, position: int) -> Group:
-        passes, offset = 0, position - era.origin
-        if era.shards is not None:
-            passes, offset = divmod(offset, self._windows_before(era.shards))
-        shard = self.shard_at((offset + 1) * self._seq_len)
-        first = shard - shard % self._group_size
-        cuts = [*(() if passes else era.cuts), first, first + self._group_size, *filter(None, [era.shards])]
-        shards = range(max(cut for cut in cuts if cut <= shard), min(cut for cut in cuts if cut > shard))
-        windows = range(self._windows_before(shards.start), self._windows_before(shards.stop))
-        start = position - offset
-        return Group(era.epoch + passes, shards, windows, range(start + windows.start, start + windows.stop))
-
-    def windows(self, position: int, most: int) -> tuple[Group, list[int]]:
-        """The windows at the next few positions: at least one, and all of one group."""
-        if not (self._cached and position in self._cached[1]):
-            group = self.group(position)
-            start = position - (position - group.positions.start) % _BLOCK
-            block = range(start, min(start + _BLOCK, group.positions.stop))
-            self._cached = group, block, self._block(group, block)
-        group, block, windows = self._cached
-        return group, windows[position - block.start : position - block.start + most]
-
-    def _block(self, group: Group, positions: range) -> list[int]:
-        start, stop = positions.start - group.positions.start, positions.stop - group.positions.start
-        if self._seed is None:
-            return list(group.windows[start:stop])
-        # A later group's first window begins in the shard before. It goes first, so that that shard can be deleted.
-        kept = int(group.shards.start > 0)
-        shuffled = group.windows[kept:]
-        key = f"{self._seed} {group.epoch} {group.shards.start}"
-        places = permute(range(max(start, kept) - kept, stop - kept), len(shuffled), key)
-        return [*group.windows[start:kept], *(shuffled.start + place for place in places)]
-
-    def run(self, positions: range) -> Iterator[tuple[Group, list[int]]]:
+    def windows(self, positions: range) -> list[int]:
+        found: list[int] = []
         position = positions.start
         while position < positions.stop:
-            group, windows = self.windows(position, positions.stop - position)
-            position += len(windows)
-            yield group, windows
+            if position not in self._block_positions:
+                self._work_out_block_at(position)
+            block_start = self._block_positions.start
+            found += self._block_windows[position - block_start : positions.stop - block_start]
+            position = self._block_positions.stop
+        return found
+
+    def _work_out_block_at(self, position: int) -> None:
+        group = self.groups.group_at(position)
+        start = (position - group.positions.start) // _BLOCK_POSITIONS * _BLOCK_POSITIONS
+        turns = range(start, min(start + _BLOCK_POSITIONS, len(group.windows)))
+        if self._settings.shuffle:
+            self._block_windows = _shuffled(group, turns, self._settings.seed)
+        else:
+            self._block_windows = list(group.windows[turns.start : turns.stop])
+        self._block_positions = group.positions[turns.start : turns.stop]
+
+
+def _num_straddling(group: Group) -> int:
+    """A later group's first window begins in the shard before. It is served first, so that that shard can then go."""
+    return 1 if group.shards.start > 0 else 0
+
+
+def _shuffled(group: Group, turns: range, seed: int) -> list[int]:
+    """The windows that a group serves at those of its turns, which count from 0."""
+    num_kept = _num_straddling(group)
+    kept, others = group.windows[:num_kept], group.windows[num_kept:]
+    turns_of_others = range(max(0, turns.start - num_kept), turns.stop - num_kept)
+    places = permute(turns_of_others, len(others), key=f"{seed} {group.epoch} {group.shards.start}")
+    first = others.start
+    return [*kept[turns.start :], *[first + place for place in places]]

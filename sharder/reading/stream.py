@@ -3,20 +3,28 @@
 import hashlib
 import logging
 import mmap
+import os
 import sys
 from bisect import bisect_right
-from itertools import accumulate
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.errors import DamagedError, SharderError
-from sharder.folder import layout, manifests
-from sharder.folder.manifest import Manifest
+from sharder.errors import DamagedError, RangeError, SharderError
+from sharder.folder import files, index, layout, manifests
+from sharder.folder.files import Stamp
+from sharder.folder.in_use import InUse
+from sharder.folder.manifest import Manifest, Shard
+from sharder.options import choice
+from sharder.units import parse_path
 
 log = logging.getLogger(__name__)
+
+TokenArray = NDArray[np.unsignedinteger]
 
 
 class EvictedError(SharderError):
@@ -33,25 +41,110 @@ def open_file_limit() -> int:
     return 1024 if soft < 0 else min(1024, soft // 4)
 
 
-class Stream:
-    """Shards are numbered from 0 within the split here. With no split, it is all of them."""
+def parse_split(split: str) -> str:
+    return choice(split, "split", ("train", "val"))
 
-    def __init__(self, folder: Path, manifest: Manifest, split: str | None, num_shards: int | None = None) -> None:
-        self.folder, self.manifest, self.split = folder, manifest, split or "whole"
-        everything = list(range(len(manifest.shards)))
-        self.numbers = (manifest.numbers(split) if split else everything)[:num_shards]  # in the manifest
-        self.shards = [manifest.shards[number] for number in self.numbers]
-        self.starts = list(accumulate((shard.tokens for shard in self.shards), initial=0))
+
+def open_stream(path: str | os.PathLike[str], split: str) -> "Stream":
+    folder = parse_path(path, "the folder").absolute()
+    manifest_stamp = manifests.stamp(folder)
+    stream = Stream(folder, manifests.load(folder), parse_split(split), manifest_stamp)
+    stream.check()
+    return stream
+
+
+class Stream:
+    """The tokens of one split, or with no split of all shards. `at` is a shard's place in it, counted from 0.
+
+    It reads the files that it found at first. One that has been written since is hashed, and refused if it differs.
+    """
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, split: str | None, manifest_stamp: manifests.Stamps | None = None
+    ) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.manifest_stamp = manifest_stamp  # from before it was read
+        self.split = split or "whole"
         self.dtype = layout.token_dtype(manifest)
-        self.max_maps, self.random_access = open_file_limit(), False
+        self.shards: list[Shard] = []
+        self.numbers: list[int] = []  # of the same shards, in the manifest
+        self.starts = [0]  # each one's first token, and then their total
+        self.max_maps = open_file_limit()
+        self.random_access = False
+        self._paths: list[str] = []
         self._maps: dict[int, tuple[mmap.mmap, int]] = {}  # with the offset of the first token
+        self._trusted: dict[int, Stamp | None] = {}  # a file with any other stamp is hashed before it is read
+        self._hashed: dict[int, Stamp] = {}
+        self._digests: dict[int, str] = {}
+        self._in_use = InUse(folder, manifest) if split == "train" and not manifest.max_disk else None
+        self.take_new_records(None)
 
     @property
     def num_tokens(self) -> int:
         return self.starts[-1]
 
+    @property
+    def is_under_budget(self) -> bool:
+        """Whether its shards come and go. Those of validation stay."""
+        return self.split == "train" and bool(self.manifest.recipe and self.manifest.max_disk)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the build was asked for more training shards than it has made."""
+        return self.split == "train" and self.manifest.recipe is not None and not self.manifest.is_finished
+
+    def path(self, at: int) -> Path:
+        return Path(self._paths[at])
+
+    def shard_at(self, token: int) -> int:
+        return bisect_right(self.starts, token) - 1
+
     def digest(self, num_shards: int) -> str:
-        return hashlib.sha256("".join(shard.sha256 for shard in self.shards[:num_shards]).encode()).hexdigest()[:16]
+        """Of the first shards' hashes."""
+        num_shards = min(num_shards, len(self.shards))
+        if num_shards not in self._digests:
+            hashes = "".join(shard.sha256 for shard in self.shards[:num_shards])
+            self._digests[num_shards] = hashlib.sha256(hashes.encode()).hexdigest()[:16]
+        return self._digests[num_shards]
+
+    # Which shards it has
+
+    def keep_to(self, limit: int | None) -> None:
+        if limit is not None:
+            del self.shards[limit:], self.numbers[limit:], self._paths[limit:], self.starts[limit + 1 :]
+
+    def take_new_records(self, limit: int | None) -> None:
+        """Add the shards that the manifest has gained, up to that many in all."""
+        for number in range(self.numbers[-1] + 1 if self.numbers else 0, len(self.manifest.shards)):
+            shard = self.manifest.shards[number]
+            if len(self.shards) == limit:
+                return
+            if self.split in (shard.split, "whole"):
+                self.shards.append(shard)
+                self.numbers.append(number)
+                self._paths.append(str(self.folder / shard.file))
+                self.starts.append(self.starts[-1] + shard.tokens)
+
+    def is_outdated(self) -> bool:
+        return manifests.stamp(self.folder) != self.manifest_stamp
+
+    def reload_manifest(self) -> None:
+        """Raise unless the folder still has the data that it had."""
+        manifest_stamp = manifests.stamp(self.folder)
+        if not manifests.exists(self.folder):
+            raise SharderError(f"{self.folder} was deleted or moved while it was being read. Put it back.")
+        now = manifests.load(self.folder)
+        hashes_before = [shard.sha256 for shard in self.manifest.shards]
+        if [shard.sha256 for shard in now.shards[: len(hashes_before)]] != hashes_before:
+            raise SharderError(
+                f"{self.folder} was built anew while it was being read, and does not hold the shards that it had. "
+                "Build the earlier data again to go on, or open it afresh to start on the new."
+            )
+        self.manifest = now
+        self.manifest_stamp = manifest_stamp
+
+    # Checks
 
     def check(self) -> None:
         """Check every shard's size and header now, and not days into a run."""
@@ -60,74 +153,137 @@ class Stream:
         for at, shard in enumerate(self.shards):
             try:
                 if not shard.evicted:
-                    self._open(at, mapped=False)
+                    self._check_shard(at)
             except EvictedError:  # a moment ago
                 pass
-            except DamagedError:  # unless it was evicted and made again since the manifest was read
-                self._open(at, mapped=False)
+            except DamagedError:  # unless it was evicted and has been made again meanwhile
+                self._check_shard(at)
 
-    def _open(self, at: int, mapped: bool = True) -> Any:
-        shard = self.shards[at]
-        path = self.folder / shard.file
+    def _check_shard(self, at: int) -> None:
+        with self._open_checked(at):
+            pass
+
+    def check_digest(self, num_shards: int, digest: str) -> None:
+        if self.digest(num_shards) != digest:
+            raise SharderError(f"{self.folder} holds other shards than when this was pickled. Open it afresh.")
+
+    def check_long_enough(self, seq_len: int) -> None:
+        if self.num_tokens <= seq_len:
+            more = "a larger --val-tokens" if self.split == "val" else "more data or a smaller --val-tokens"
+            raise SharderError(
+                f"The {self.split} split of {self.folder} has {self.num_tokens:,} tokens, and one window needs "
+                f"{seq_len + 1:,}. Use a smaller seq_len, or build with {more}."
+            )
+
+    def check_index(self, number: int, length: int, noun: str) -> int:
+        """The place of a token, document or window, of which there are `length`. Negative ones count from the end."""
+        if not -length <= number < length:
+            valid = f"{noun}s 0 to {length - 1:,}" if length else f"no {noun}s"
+            raise RangeError(f"There is no {noun} {number:,}: the {self.split} split of {self.folder} has {valid}.")
+        return number % length
+
+    def check_unchanged(self, at: int) -> None:
+        """A map shows neither that its file has been replaced, nor that someone has written into it."""
+        if at not in self._maps:
+            return
+        stamp = files.stamp(self._paths[at])
+        if stamp is None:  # the map still has the right tokens
+            if manifests.exists(self.folder) and self.is_outdated():
+                self.reload_manifest()
+        elif stamp != self._trusted[at]:
+            self._maps.pop(at, None)
+            self._map(at)
+
+    def admit(self, at: int) -> None:
+        """Take the file that is there now, which a builder may have made again, unless it was changed after that.
+
+        A shard's index is written after it, so only a shard that is newer than its index needs to be hashed.
+        """
+        self._maps.pop(at, None)
+        stamp = files.stamp(self._paths[at])
+        index_stamp = files.stamp(self.folder / index.name(self.numbers[at]))
+        if stamp and index_stamp and stamp.mtime_ns <= index_stamp.mtime_ns:
+            self._trusted[at] = stamp
+        else:
+            self._trusted[at] = self._hashed.get(at)
+
+    @contextmanager
+    def _open_checked(self, at: int) -> Iterator[tuple[BinaryIO, int]]:
+        """The file, and the offset of its first token."""
+        path = self.path(at)
         try:
             with path.open("rb", buffering=0) as file:
-                offset = layout.first_token_offset(file, self.manifest, shard)
-                if not mapped:
-                    return None
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                offset = layout.first_token_offset(file, self.manifest, self.shards[at])
+                stamp = files.stamp(file.fileno())
+                assert stamp
+                if self._trusted.setdefault(at, stamp) != stamp:
+                    file.seek(0)
+                    if hashlib.file_digest(file, "sha256").hexdigest() != self.shards[at].sha256:
+                        raise ValueError("is altered: its SHA-256 is not the recorded one")
+                    self._trusted[at] = self._hashed[at] = stamp
+                yield file, offset
         except FileNotFoundError:
             raise self.absence(at, path) from None
-        except ValueError as error:
-            raise DamagedError(f"{path} {error}. {self.manifest.remedy(self.folder)}") from None
+        except ValueError as flaw:
+            self.reload_manifest()
+            raise DamagedError(f"{path} {flaw}. {self.manifest.remedy(self.folder)}") from None
         except OSError as error:
             raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
-        if self.random_access and hasattr(mmap, "MADV_RANDOM"):  # else each window read from disk drags megabytes along
-            memory.madvise(mmap.MADV_RANDOM)
-        for oldest in list(self._maps)[:1] if len(self._maps) >= self.max_maps else ():
-            self._maps.pop(oldest, None)
-        self._maps[at] = memory, offset
-        return memory, offset
 
     def absence(self, at: int, path: Path) -> SharderError:
         """The error for a shard or index that is not there."""
-        now = manifests.load(self.folder)
-        if any(shard.evicted for shard in now.shards[self.numbers[at] :][:1]):
+        self.reload_manifest()
+        if self.manifest.shards[self.numbers[at]].evicted:
             return EvictedError(
-                f"{self.folder / self.shards[at].file} is not lost: it was evicted to stay within --max-disk. A Loader "
-                "makes it again when it needs it. To have every shard, run the build command without --max-disk."
+                f"{self.path(at)} is not lost: it was evicted to stay within --max-disk. A Loader that is opened "
+                "under that budget makes it again. To have every shard, run the build command without --max-disk."
             )
-        size = layout.shard_bytes(self.manifest, self.shards[at].tokens)
-        expected = f": expected {size:,} bytes, found no file" * (path.name == Path(self.shards[at].file).name)
+        expected = ""
+        if path == self.path(at):
+            expected = f": expected {layout.shard_bytes(self.manifest, self.shards[at].tokens):,} bytes, found no file"
         return DamagedError(f"{path} is missing{expected}. {self.manifest.remedy(self.folder)}")
 
-    def close(self) -> None:
+    # Reading
+
+    def _map(self, at: int) -> tuple[mmap.mmap, int]:
+        with self._open_checked(at) as (file, offset):
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if self.random_access and hasattr(mmap, "MADV_RANDOM"):  # else each window read from disk drags megabytes along
+            memory.madvise(mmap.MADV_RANDOM)
+        if len(self._maps) >= self.max_maps:
+            self._maps.pop(list(self._maps)[0], None)  # noqa: RUF015 (a copy, as other threads may be reading too)
+        self._maps[at] = memory, offset
+        return memory, offset
+
+    def close_maps(self) -> None:
         self._maps.clear()  # which unmaps them, since nothing else refers to them
 
-    def shard_at(self, token: int) -> int:
-        return bisect_right(self.starts, token) - 1
-
-    def _bytes(self, start: int, stop: int) -> bytes:
-        parts, width = [], self.dtype.itemsize
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        parts = []
         while start < stop:
             at = self.shard_at(start)
-            memory, offset = self._maps.get(at) or self._open(at)
+            memory, offset = self._maps.get(at) or self._map(at)
             end = min(stop, self.starts[at + 1])
-            offset += (start - self.starts[at]) * width
-            parts.append(memory[offset : offset + (end - start) * width])
+            offset += (start - self.starts[at]) * self.dtype.itemsize
+            parts.append(memory[offset : offset + (end - start) * self.dtype.itemsize])
             start = end
         return b"".join(parts)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return np.frombuffer(self._bytes(start, stop), self.dtype).copy()
+    def read(self, start: int, stop: int) -> TokenArray:
+        self.check_unchanged(self.shard_at(start))
+        return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
 
     def read_each(self, starts: list[int], length: int) -> list[bytes]:
-        """`length` tokens from each start. This is the loader's inner loop."""
-        pieces, firsts, maps, width = [], self.starts, self._maps, self.dtype.itemsize
-        num_bytes = length * width
+        """`length` tokens from each start. This is the loader's inner loop, which is why it repeats `_read_bytes`."""
+        shard_starts, maps, token_bytes = self.starts, self._maps, self.dtype.itemsize
+        num_bytes = length * token_bytes
+        pieces = []
         for start in starts:
-            at = bisect_right(firsts, start) - 1
-            memory, offset = maps.get(at) or self._open(at)
-            offset += (start - firsts[at]) * width
+            at = bisect_right(shard_starts, start) - 1
+            memory, offset = maps.get(at) or self._map(at)
+            offset += (start - shard_starts[at]) * token_bytes
             piece = memory[offset : offset + num_bytes]
-            pieces.append(piece if len(piece) == num_bytes else self._bytes(start, start + length))
+            if len(piece) < num_bytes:  # it goes on in the next shard
+                piece = self._read_bytes(start, start + length)
+            pieces.append(piece)
         return pieces

@@ -1,32 +1,60 @@
 """Batches as numpy arrays or torch tensors. torch is imported only for a caller who asks for a device."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
 
+if TYPE_CHECKING:
+    import torch
 
-def mover(device: Any) -> Callable[[Any], Any]:
-    if device is None:
-        return lambda array: array
+Array: TypeAlias = "NDArray[np.generic] | torch.Tensor"
+Batch = tuple[Array, Array]
+
+
+def import_torch(purpose: str) -> ModuleType:
     try:
-        import torch
+        return import_module("torch")
     except ImportError:
-        raise SharderError(
-            f"device={device!r} needs torch. Install it, or leave device out for numpy arrays."
-        ) from None
+        raise SharderError(f"{purpose} needs torch. Install it, or do without for numpy arrays.") from None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where batches go. "cuda" stays as it was given, so that it means whichever GPU is current at each batch."""
+
+    device: "str | int | torch.device | None" = None  # None for numpy arrays
+    kind: str = "cpu"
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    def move(self, array: NDArray[np.int64]) -> Array:
+        if self.device is None:
+            return array
+        import torch
+
+        if self.kind == "cuda":
+            return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+        return torch.from_numpy(array).to(self.device)
+
+
+def destination(device: "str | int | torch.device | None") -> Destination:
+    if device is None:
+        return Destination()
     try:
-        target = torch.empty(0, device=device).device
+        return Destination(device, import_torch(f"device={device!r}").empty(0, device=device).device.type)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise UsageError(f"torch cannot use device={device!r}: {str(error).splitlines()[0]}") from None
-    if target.type == "cuda":
-        return lambda array: torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
-    return lambda array: torch.from_numpy(array).to(device)
 
 
-def document_starts(x: Any, delimiter: int, delimiter_first: bool) -> Any:
+def document_starts(x: Array, delimiter: int, delimiter_first: bool) -> Array:
     """True where a document, or a row, begins."""
     starts = x == delimiter
     if not delimiter_first:
@@ -35,17 +63,17 @@ def document_starts(x: Any, delimiter: int, delimiter_first: bool) -> Any:
     return starts
 
 
-def positions(starts: Any) -> Any:
+def positions(starts: Array) -> Array:
     if isinstance(starts, np.ndarray):
         places = np.arange(starts.shape[-1], dtype=np.int64)
-        return places - np.maximum.accumulate(places * starts, axis=-1)
+        return places - np.maximum.accumulate(np.where(starts, places, 0), axis=-1)
     import torch
 
     columns = torch.arange(starts.shape[-1], device=starts.device)
     return columns - (columns * starts).cummax(-1).values
 
 
-def cu_seqlens(starts: Any) -> Any:
+def cu_seqlens(starts: Array) -> Array:
     if isinstance(starts, np.ndarray):
         return np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
     import torch

@@ -1,154 +1,213 @@
-"""One folder's part in a loader: its stream, its order, and what a saved state must remember of them."""
+"""One folder's part in a loader."""
 
+import json
 import logging
-import os
 from dataclasses import dataclass
+from pathlib import Path
 
-from sharder.errors import SharderError
-from sharder.reading.order import Growth, Order
-from sharder.reading.shards import check_long_enough, open_stream, whole_number
-from sharder.reading.stream import Stream, open_file_limit
+from sharder.errors import SharderError, UsageError
+from sharder.reading import ranks
+from sharder.reading.groups import Boundaries, Growth
+from sharder.reading.order import Order, Settings, Stretch
+from sharder.reading.state import TrackState
+from sharder.reading.stream import Stream, open_file_limit, open_stream
+from sharder.reading.supply import Supply, choose_limit, open_supply
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Settings:
-    seq_len: int
-    seed: int
-    shuffle: bool
-    shuffle_group: int | None
-
-    @classmethod
-    def checked(cls, split: str, seq_len: int, seed: int, shuffle: bool | None, group: int | None) -> "Settings":
-        shuffle = split == "train" if shuffle is None else shuffle
-        group = whole_number(group, "shuffle_group", 1) if shuffle and group is not None else None
-        return cls(whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0), bool(shuffle), group)
-
-    @property
-    def group_size(self) -> int | None:
-        return self.shuffle_group if self.shuffle else 1
-
-    def order(self, stream: Stream, growths: tuple[Growth, ...] = (), coming: int | None = None) -> Order:
-        return Order(stream.starts, self.seq_len, self.seed if self.shuffle else None, self.group_size, growths, coming)
+_NO_STRETCH = Stretch(0, range(0), range(0))
 
 
 @dataclass(frozen=True)
-class TrackState:
-    weight: int
-    first: str  # a digest of the first shard
-    shards: int  # how many the order has depended on so far
-    digest: str  # of those
-    growths: tuple[Growth, ...]
+class TrackSpec:
+    """What a track reads, and how."""
 
+    folder: Path
+    split: str
+    settings: Settings
+    num_tracks: int  # in the loader, which share its open files
 
-def open_track(path: str | os.PathLike[str], split: str, settings: Settings, num_tracks: int) -> "Track":
-    stream = open_stream(path, split)
-    manifest, evicted = stream.manifest, [at for at, shard in enumerate(stream.shards) if shard.evicted]
-    if manifest.recipe and (manifest.max_disk or evicted or manifest.status == "building"):
-        from sharder.folder.lock import has_writer
-        from sharder.reading.growing import FollowingTrack
+    def open_stream(self) -> Stream:
+        stream = open_stream(self.folder, self.split)
+        stream.max_maps = max(2, open_file_limit() // self.num_tracks)
+        stream.random_access = self.settings.group_size is None
+        return stream
 
-        if manifest.max_disk and stream.split == "train":
-            return FollowingTrack(stream, settings, num_tracks)
-        if not manifest.max_disk and settings.group_size and has_writer(stream.folder):
-            return FollowingTrack(stream, settings, num_tracks)
-        stream = open_stream(path, split)  # the build may have just ended
-        if evicted and stream.shards[evicted[0]].evicted:
-            raise stream.absence(evicted[0], stream.folder / stream.shards[evicted[0]].file)
-        if stream.manifest.status == "building" and stream.split == "train":
-            log.warning(
-                "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "
-                "shuffle_group, a loader follows a running build.",
-                *(stream.folder, len(stream.shards)),
-            )
-    return Track(stream, settings, num_tracks)
+    def order(self, stream: Stream, num_shards: int | None, growths: tuple[Growth, ...]) -> Order:
+        boundaries = Boundaries(stream.starts, stream.manifest.shard_size, self.settings.seq_len)
+        return Order(self.settings, boundaries, num_shards, growths)
 
 
 class Track:
-    def __init__(self, stream: Stream, settings: Settings, num_tracks: int) -> None:
-        self._settings, self._num_tracks = settings, num_tracks
-        self._growths: tuple[Growth, ...] = ()
-        self._repeats = False
-        self._use(stream)
+    """Reads the windows at any positions of one split: its order says which, and its supply has the shards.
 
-    def _use(self, stream: Stream) -> None:
-        stream.max_maps = max(2, open_file_limit() // self._num_tracks)
-        stream.random_access = self._settings.group_size is None
-        self.stream, self.order = stream, self._ordered(stream)
+    Positions count this folder's windows alone, also in a mix. The loader keeps the position, and a track never moves.
+    """
 
-    def _ordered(self, stream: Stream) -> Order:
-        check_long_enough(stream, self._settings.seq_len)
-        return self._settings.order(stream, self._growths)
+    def __init__(self, spec: TrackSpec, stream: Stream, limit: int | None, growths: tuple[Growth, ...] = ()) -> None:
+        self._spec = spec
+        self._limit = limit
+        self._growths = growths
+        self._supply: Supply = open_supply(stream, limit, spec.settings.group_size)
+        self._has_noted_repeats = False
+        self._make_order()
 
-    def expect(self, position: int) -> None:
-        """This rank reads there next. Only a folder that is still being written cares."""
+    @property
+    def stream(self) -> Stream:
+        return self._supply.stream
 
-    def settle(self, position: int) -> None:
-        """Make sure of the order before that position. Likewise."""
+    def _make_order(self) -> None:
+        self._order_has_end = self._supply.has_ended
+        if self._order_has_end:
+            self.stream.check_long_enough(self._spec.settings.seq_len)
+        num_shards = len(self.stream.shards) if self._order_has_end else None
+        self._order = self._spec.order(self.stream, num_shards, self._growths)
+        self._stretch = _NO_STRETCH  # the one that was read last
 
-    def _reopened(self, state: TrackState) -> Stream:
-        return open_stream(self.stream.folder, self.stream.split)
+    def _wait_for_records(self, shards: range) -> None:
+        """Afterwards the order is final as far as those shards, or as a whole."""
+        self._supply.wait_for_records(shards)
+        if self._supply.has_ended and not self._order_has_end:
+            self._make_order()
+
+    def _wait_for_length(self, num_shards: int) -> None:
+        self._wait_for_records(range(num_shards - 1, num_shards))
 
     def read(self, positions: range) -> list[bytes]:
-        seq_len, pieces = self._settings.seq_len, []
-        for _, windows in self.order.run(positions):
-            pieces += self.stream.read_each([window * seq_len for window in windows], seq_len + 1)
+        seq_len = self._spec.settings.seq_len
+        pieces: list[bytes] = []
+        while remaining := positions[len(pieces) :]:
+            if remaining.start not in self._stretch.positions:
+                self._wait_for_records(self._order.stretch_at(remaining.start).shards)
+                self._stretch = self._order.stretch_at(remaining.start)  # again, as the data may have ended sooner
+            windows = self._order.windows(remaining[: self._stretch.positions.stop - remaining.start])
+            pieces += self._supply.read(self._stretch.shards, [window * seq_len for window in windows], seq_len + 1)
         return pieces
 
-    def served(self, position: int) -> None:
-        """All ranks together have now had that many windows."""
-        if not self._repeats and position and (epoch := self.order.group(position - 1).epoch):
-            self._repeats = True
+    def expect(self, position: int) -> None:
+        """This rank reads there next."""
+        stretch = self._stretch if position in self._stretch.positions else self._order.stretch_at(position)
+        self._supply.expect(stretch.shards)
+
+    def warn_once_of_repeats(self) -> None:
+        if self._stretch.epoch and not self._has_noted_repeats:
+            self._has_noted_repeats = True
             log.warning(
                 "All %s %s tokens of %s have been served; from here on they repeat (epoch %d).",
-                *(f"{self.stream.num_tokens:,}", self.stream.split, self.stream.folder, epoch),
+                f"{self.stream.num_tokens:,}",
+                self.stream.split,
+                self.stream.folder,
+                self._stretch.epoch,
             )
 
-    def state(self, position: int, weight: int) -> TrackState:
-        self.settle(position)
-        num_shards = len(self.stream.shards)
-        if self._settings.group_size and not position:
-            num_shards = 1
-        elif self._settings.group_size and not (group := self.order.group(position - 1)).epoch:
-            num_shards = min(num_shards, group.shards.stop)
-        return TrackState(weight, self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+    def epoch_at(self, position: int) -> int:
+        self._wait_for_length(self._order.stretch_at(position).shards.stop)
+        return self._order.stretch_at(position).epoch
 
-    def check(self, state: TrackState) -> Stream:
-        """The stream that a state goes on in. This changes nothing yet."""
-        stream = self._reopened(state)
-        if state.first == stream.digest(1) and len(stream.shards) < state.shards:
-            raise SharderError(
-                f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
-                f"{len(stream.shards)}. Build the rest first."
-            )
-        if state.digest != stream.digest(state.shards):
-            raise SharderError(
-                f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
-                "differ. Point the loader at the folder and split that it was saved from."
-            )
-        return stream
-
-    def restore(self, state: TrackState, position: int, stream: Stream) -> None:
-        self._growths, group_size = state.growths, self._settings.group_size
-        if len(stream.shards) > state.shards:
-            begun = Stream(stream.folder, stream.manifest, stream.split, state.shards)
-            if group_size is None:
-                log.warning(
-                    "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go "
-                    "on into new ones.",
-                    *(stream.folder, len(stream.shards), stream.split, state.shards),
-                )
-                stream = begun
-            elif (
-                position
-                and state.shards not in [growth.shards for growth in self._growths]
-                and (state.shards % group_size or self._settings.order(begun, self._growths).group(position - 1).epoch)
-            ):  # the order so far has depended on where the data ended
-                self._growths += (Growth(position, state.shards),)
-        self._use(stream)
-
-    def reset(self) -> None:
+    def forget_growths(self) -> None:
         if self._growths:
             self._growths = ()
-            self._use(self.stream)
+            self._make_order()
+
+    def state_at(self, position: int, weight: int) -> TrackState:
+        self._wait_for_length(self._order.groups.num_shards_relied_on(position))
+        num_shards = self._order.groups.num_shards_relied_on(position)  # again, as the data may have ended sooner
+        return TrackState(weight, self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+
+    def restored(self, state: TrackState, position: int) -> "Track":
+        """A track that goes on from a state, in the folder as it is now."""
+        stream = self._spec.open_stream()
+        group_size = self._spec.settings.group_size
+        if group_size is None and len(stream.shards) > state.shards:
+            _check_same_data(stream, state)
+            log.warning(
+                "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go on "
+                "into new ones.",
+                stream.folder,
+                len(stream.shards),
+                stream.split,
+                state.shards,
+            )
+            return Track(self._spec, stream, state.shards)
+        track = Track(self._spec, stream, choose_limit(stream, group_size))
+        track._take_up(state, position)
+        return track
+
+    def _take_up(self, state: TrackState, position: int) -> None:
+        self._wait_for_length(1)
+        if state.first == self.stream.digest(1):  # else it is not worth reading the source that far
+            self._wait_for_length(state.shards)
+        _check_same_data(self.stream, state)
+        self._growths = state.growths
+        if self._has_relied_on_an_end(state, position):
+            self._wait_for_length(state.shards + 1)
+            if len(self.stream.shards) > state.shards:
+                self._growths += (Growth(position, state.shards),)
+        self._make_order()
+
+    def _has_relied_on_an_end(self, state: TrackState, position: int) -> bool:
+        """Whether the order before that position would have been another, had the split gone on."""
+        if position == 0 or self._spec.settings.group_size is None:
+            return False
+        first_length = state.growths[0].shards if state.growths else state.shards
+        if self.stream.starts[first_length] <= self._spec.settings.seq_len:
+            raise UsageError("This is no loader state: its shards hold no window. Pass what state_dict() returned.")
+        ended = self._spec.order(self.stream, state.shards, state.growths)
+        endless = self._spec.order(self.stream, None, state.growths)
+        return ended.groups.group_at(position - 1) != endless.groups.group_at(position - 1)
+
+    def agreed_with_other_ranks(self, position: int) -> "Track":
+        """Ranks that open a growing folder at different moments find different limits. They all take the first's."""
+        self._wait_for_length(1)
+        subject = f"{self.stream.digest(1)} {self._spec.split} {self._spec.settings} {position}"
+        limit = json.loads(ranks.agree(subject, json.dumps(self._limit)))
+        if limit == self._limit:
+            return self
+        stream = self._spec.open_stream()
+        if limit is not None and len(stream.shards) < limit and self._spec.settings.group_size is None:
+            raise SharderError(
+                f"Another rank shuffles {limit} {stream.split} shards, and {stream.folder} has only "
+                f"{len(stream.shards)} here, so their windows would overlap. Build the rest first."
+            )
+        if limit is not None and len(stream.shards) > limit:
+            log.warning("Another rank found only %d shards in %s, so all keep to those.", limit, stream.folder)
+        track = Track(self._spec, stream, limit)
+        if self._spec.settings.group_size is not None:
+            track._take_up(self.state_at(position, weight=1), position)
+        return track
+
+    def __reduce__(self) -> tuple[object, ...]:
+        num_shards = len(self.stream.shards)
+        return _reopen, (self._spec, self._limit, self._growths, num_shards, self.stream.digest(num_shards))
+
+
+def open_track(spec: TrackSpec) -> Track:
+    stream = spec.open_stream()
+    limit = choose_limit(stream, spec.settings.group_size)
+    if limit == len(stream.shards) and stream.is_unfinished:
+        log.warning(
+            "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "
+            "shuffle_group, a loader follows a running build.",
+            stream.folder,
+            limit,
+        )
+    return Track(spec, stream, limit)
+
+
+def _reopen(spec: TrackSpec, limit: int | None, growths: tuple[Growth, ...], num_shards: int, digest: str) -> Track:
+    stream = spec.open_stream()
+    stream.check_digest(num_shards, digest)
+    return Track(spec, stream, limit, growths)
+
+
+def _check_same_data(stream: Stream, state: TrackState) -> None:
+    if state.first == stream.digest(1) and len(stream.shards) < state.shards:
+        raise SharderError(
+            f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
+            f"{len(stream.shards)}. Build the rest first."
+        )
+    if state.digest != stream.digest(state.shards):
+        raise SharderError(
+            f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
+            "differ. Point the loader at the folder and split that it was saved from."
+        )

@@ -51,7 +51,7 @@ class Origin(Protocol):
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
         """Of a recorded source: raise unless those files are still what they were. See local.change for the ends."""
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
 
 
@@ -100,14 +100,14 @@ class LocalOrigin:
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if recorded.kind != "local":
             yield _another_source(recorded, self.source)
         elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
             yield from self._differences_in_names(recorded)
         else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
-                if how := local.change(before, now):
+                if how := local.change(before, now, trust_ends):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
@@ -154,7 +154,7 @@ class HubOrigin:
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return self
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
             yield _another_source(recorded, self.source)
             return
@@ -198,7 +198,7 @@ class PythonOrigin:
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return self
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("python", self.source.root):
             yield _another_source(recorded, self.source)
         elif self.source.revision is None:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Cursor
-from sharder.options import SourceOptions, check_options
-from sharder.reading.shards import whole_number
+from sharder.options import SourceOptions, check_options, whole_number
 from sharder.sources.chunks import documents
 from sharder.sources.locate import open_for_text
 from sharder.tokenizing import loading

@@ -56,6 +56,11 @@ def export(folder: Path, format: str, out: Path) -> Exported:
     for at, shard in enumerate(tokens.stream.shards):
         if shard.evicted:
             raise tokens.stream.absence(at, folder / shard.file)
+    if tokens.manifest.max_disk and not tokens.manifest.is_finished:
+        tokens.notes.append(
+            f"{folder} is kept within --max-disk, so these are only the {len(tokens.stream.shards)} shards that have "
+            "been made so far. For all of them, first run the build command without --max-disk."
+        )
     drafts: dict[str, Path] = {}
 
     @contextmanager

@@ -2,18 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from sharder.errors import SharderError, UsageError
 from sharder.reading.documents import Documents
-from sharder.reading.shards import check_long_enough
+from sharder.reading.groups import Boundaries
+from sharder.reading.order import Order, Settings
 from sharder.reading.stream import Stream
-from sharder.reading.track import Settings
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.units import quoted
 
 _LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
+
+
+class Part(TypedDict):
+    """A stretch of a document that a step saw."""
+
+    start: int
+    tokens: int
+    text: str
 
 
 @dataclass
@@ -25,8 +33,8 @@ class Shown:
     source_file: str | None
     source_row: int | None
     text: str
-    seen: list[dict[str, Any]] = field(default_factory=list)  # the parts that the step saw: start, tokens, text
-    source: dict[str, Any] | None = None  # the original row
+    seen: list[Part] = field(default_factory=list)
+    source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
 
 
@@ -38,10 +46,21 @@ def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
 
 def loader_spans(stream: Stream, settings: Settings, positions: range) -> tuple[list[int], list[range]]:
     """The epochs that the positions fall in, and the tokens of their windows."""
-    check_long_enough(stream, settings.seq_len)
-    runs = list(settings.order(stream).run(positions))
-    starts = [window * settings.seq_len for _, windows in runs for window in windows]
-    return sorted({group.epoch for group, _ in runs}), [range(at, at + settings.seq_len + 1) for at in starts]
+    seq_len = settings.seq_len
+    boundaries = Boundaries(stream.starts, stream.manifest.shard_size, seq_len)
+    if stream.is_under_budget and stream.is_unfinished:  # its loaders go on into shards that are not made yet
+        if settings.group_size is None:
+            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
+        order = Order(settings, boundaries, num_shards=None)
+        if order.stretch_at(positions[-1]).shards.stop > len(stream.shards):
+            raise SharderError(
+                f"No loader has come as far as that step in {stream.folder}, so its shards are not made."
+            )
+    else:
+        stream.check_long_enough(seq_len)
+        order = Order(settings, boundaries, len(stream.shards))
+    epochs = range(order.stretch_at(positions[0]).epoch, order.stretch_at(positions[-1]).epoch + 1)
+    return list(epochs), [range(window * seq_len, (window + 1) * seq_len + 1) for window in order.windows(positions)]
 
 
 class Viewer:
@@ -65,7 +84,7 @@ class Viewer:
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
         span, recipe = self.documents.span(number), self.stream.manifest.recipe
         file, row = self.documents.origin(number)
-        seen = [{"start": part.start, "tokens": len(part), "text": self._text(part)} for part in parts]
+        seen = [Part(start=part.start, tokens=len(part), text=self._text(part)) for part in parts]
         too_long = seen and len(span) > _LONGEST_TOKENS
         return Shown(
             number if number >= 0 else None,
@@ -74,7 +93,7 @@ class Viewer:
             len(span),
             recipe.source.files[file].path if recipe else None,
             row if recipe else None,
-            " … ".join(str(part["text"]) for part in seen) if too_long else self._text(span),
+            " … ".join(part["text"] for part in seen) if too_long else self._text(span),
             seen,
         )
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from sharder import progress, threads
 from sharder.folder import files, index, layout, manifests
+from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
 
 
@@ -84,10 +85,24 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
             if problem := threads.result(check):
                 problems.append(problem)
             bar.update(each.size or 0)
-    # A builder may have moved on meanwhile.
-    now = manifests.load(folder) if manifest.max_disk or manifest.status == "building" else manifest
-    problems = [each for each in problems if each.shard is None or not now.shards[each.shard].evicted]
+    names = layout.entry_names(folder)  # before the manifest, which then lists all of them but a builder's newest
+    is_being_written = has_writer(folder)
+    now = manifests.load(folder)
+    if is_being_written and now.recipe:
+        names = [name for name in names if name != layout.slot(now, len(now.shards)).file]
+    if manifest.max_disk or now.max_disk:
+        problems = _without_evicted(folder, problems, expected)
     if now.is_distrusted:
         problems.append(Problem(manifests.NAME, "distrusted", f"when the folder was built, {now.error}"))
     detail = "the manifest does not list it, and a trainer would load it"
-    return problems + [Problem(name, "stray", detail) for name in layout.strays(layout.entry_names(folder), now)]
+    return problems + [Problem(name, "stray", detail) for name in layout.strays(names, now)]
+
+
+def _without_evicted(folder: Path, problems: list[Problem], expected: list[_Expected]) -> list[Problem]:
+    """A builder may have evicted a shard since the manifest was read, made it again, and even evicted it again."""
+    by_file = {each.file: each for each in expected}
+    for _ in range(2):
+        shards = manifests.load(folder).shards
+        unexplained = [each for each in problems if each.shard is None or not shards[each.shard].evicted]
+        problems = [each for each in unexplained if _check(folder, by_file[each.file])]
+    return problems

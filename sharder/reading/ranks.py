@@ -1,0 +1,134 @@
+"""Which of a job's processes this is, and how they agree. torch is used only if the caller has imported it."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from types import ModuleType
+
+from sharder.errors import UsageError
+from sharder.options import whole_number
+
+log = logging.getLogger(__name__)
+
+_times_agreed: Counter[str] = Counter()  # by subject
+_shares_parents_store = False
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    is_provisional: bool = False  # nothing has spoken of other ranks yet, but torch.distributed still may
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
+    """From the arguments, else from torch.distributed if it is initialised, else from RANK and WORLD_SIZE."""
+    if world_size is not None:
+        world_size = whole_number(world_size, "world_size", 1)
+    if rank is None and world_size == 1:  # one rank of a larger job may ask for all the data, as for validation
+        rank = 0
+    if rank is None:
+        return _ranks_of_job(world_size)
+    return _checked(rank, world_size or _job_size() or 1)
+
+
+def _ranks_of_job(world_size: int | None) -> Ranks:
+    distributed = _distributed()
+    rank = distributed.get_rank() if distributed else _variable("RANK", least=0)
+    job_size = _job_size()
+    if world_size and job_size and world_size != job_size:
+        raise UsageError(
+            f"world_size is {world_size} in a job of {job_size}, so the job's rank cannot be the loader's. "
+            "Pass rank too: with tensor or pipeline parallelism, the data-parallel one."
+        )
+    world_size = world_size or job_size or 1
+    if rank is not None:
+        return _checked(rank, world_size)
+    if world_size > 1:
+        raise UsageError(
+            f"The world size is {world_size} and the rank is not known, so every rank would get the same batches. "
+            "Pass rank, or make the Loader once torch.distributed is initialised: in Lightning, in train_dataloader()."
+        )
+    if os.environ.get("SLURM_NTASKS", "1") != "1":
+        log.warning(
+            "Slurm runs %s tasks and no rank is known, so each gets the same batches. If they train one model, pass "
+            "rank and world_size (SLURM_PROCID and SLURM_NTASKS), or initialise torch.distributed.",
+            os.environ["SLURM_NTASKS"],
+        )
+    return Ranks(0, 1, is_provisional=True)
+
+
+def _job_size() -> int | None:
+    distributed = _distributed()
+    return distributed.get_world_size() if distributed else _variable("WORLD_SIZE", least=1)
+
+
+def _variable(name: str, least: int) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    return whole_number(int(text) if text.isdecimal() else text, name, least)
+
+
+def _checked(rank: int, world_size: int) -> Ranks:
+    rank = whole_number(rank, "rank", 0)
+    if rank >= world_size:
+        raise UsageError(f"rank must be from 0 to {world_size - 1} with this world_size; got {rank}.")
+    return Ranks(rank, world_size)
+
+
+def _distributed() -> ModuleType | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None
+
+
+def is_distributed() -> bool:
+    return _distributed() is not None
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A worker process of torch's DataLoader."""
+
+    number: int
+    num_workers: int
+
+
+def dataloader_worker() -> Worker | None:
+    """The one that this process is, if any."""
+    data = sys.modules.get("torch.utils.data")
+    if data and (info := data.get_worker_info()):
+        return Worker(info.id, info.num_workers)
+    return None
+
+
+def can_agree() -> bool:
+    distributed = _distributed()
+    if distributed is None or _shares_parents_store or dataloader_worker():
+        return False
+    return bool(distributed.get_world_size() > 1)
+
+
+def agree(subject: str, proposal: str) -> str:
+    """The proposal of whichever rank was first. Each rank's n-th call about a subject has the same answer.
+
+    This goes through the job's store, so unlike a broadcast it waits for no other rank, and cannot hang.
+    """
+    distributed = _distributed()
+    assert distributed
+    _times_agreed[subject] += 1
+    store = distributed.distributed_c10d._get_default_store()  # torch has no public name for it
+    return str(store.compare_set(f"sharder {subject} {_times_agreed[subject]}", "", proposal).decode())
+
+
+def _note_fork() -> None:
+    global _shares_parents_store  # two processes on one connection would get each other's answers
+    _shares_parents_store = is_distributed()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)

@@ -35,7 +35,8 @@ _CACHE_BYTES = 112_000_000
 
 # One call for a batch takes a tenth less time than a call for each text. So texts are joined with this marker, which
 # gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker
-# is a risky character (see agreement.py), so a text that holds it goes to the reference.
+# is a risky character (see agreement.py), so a text that holds it goes to the reference. A tokenizer with added tokens
+# of its own gets a call for each text, because looking for those and the marker together more than doubles the time.
 _MARKER = "\U0001ffff"
 
 
@@ -94,11 +95,12 @@ class Engine:
         self._bytes_encoded = 0
         self._next_check = 0
         self._is_broken = False
+        self._has_added_tokens = False
         objection = self._start_fast()
         names = [self._reference.library] if objection else ["gigatoken", self._reference.library]
         self.report = EngineReport([f"{name} {version(name)}" for name in names], objection, self._is_broken)
         self._process = psutil.Process()
-        self._start_bytes = self._process.memory_info().rss
+        self._start_bytes = self._private_bytes()
         self._reload_above = self._start_bytes + _CACHE_BYTES
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
@@ -136,7 +138,11 @@ class Engine:
 
     def _encode_joined(self, texts: Sequence[bytes]) -> Encoded:
         assert self._fast
-        marked = self._fast.encode(_MARKER.encode().join([b"", *texts]))
+        if self._has_added_tokens:
+            marker_id = np.array([self._marker_id], np.uint32)
+            marked = np.concatenate([part for text in texts for part in (marker_id, self._fast.encode(text))])
+        else:
+            marked = self._fast.encode(_MARKER.encode().join([b"", *texts]))
         starts = np.flatnonzero(marked == self._marker_id)
         ids = marked.astype(self._dtype)
         ids[starts] = self._tokenizer.delimiter
@@ -175,8 +181,13 @@ class Engine:
         sample = texts[self._bytes_encoded % len(texts)][:_CHECK_BYTES].decode(errors="ignore")
         if not agreement.is_risky(sample.encode()) and not self._agrees_on([sample, sample[:20]]):
             raise self._disagreement(sample)
-        if self._process.memory_info().rss > self._reload_above:
+        if self._private_bytes() > self._reload_above:
             self._drop_word_cache()
+
+    def _private_bytes(self) -> int:
+        """Without shared pages, since a worker on Ray comes to touch much of the object store."""
+        memory = self._process.memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
 
     def _agrees_on(self, texts: Sequence[str]) -> bool:
         expected = [each for text in texts for each in (self._tokenizer.delimiter, *self._reference.encode(text))]
@@ -213,7 +224,8 @@ class Engine:
             settings = self._tokenizer.settings()
             flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
             ordinary = [token for token in settings["added_tokens"] if not token.get("special")]
-            settings["added_tokens"] = [*ordinary, {"id": self._marker_id, "content": _MARKER} | flags]
+            self._has_added_tokens = bool(ordinary)
+            settings["added_tokens"] = ordinary or [{"id": self._marker_id, "content": _MARKER} | flags]
             return cast("BPETokenizer", gigatoken.Tokenizer.from_json(json.dumps(settings)).backend)
         scheme = SCHEMES[self._tokenizer.pattern]
 
@@ -237,5 +249,5 @@ class Engine:
             getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         self._fast = self._load_fast()
         # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
-        above = max(self._start_bytes + _CACHE_BYTES, self._process.memory_info().rss + _CACHE_BYTES // 2)
+        above = max(self._start_bytes + _CACHE_BYTES, self._private_bytes() + _CACHE_BYTES // 2)
         self._reload_above = min(above, self._start_bytes + 3 * _CACHE_BYTES)

@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +17,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+import sharder
+from sharder import units
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
@@ -164,6 +169,19 @@ def is_gone(process):
         return True
 
 
+def builder_of(folder):
+    def find():
+        with suppress(OSError, TypeError, psutil.Error):
+            return psutil.Process(int(re.search(r"\d+", (folder / ".sharder/holder").read_text())[0]))
+
+    return wait_for(find)
+
+
+def same_batches(loader, expected, count):
+    for _ in range(count):
+        assert np.array_equal(next(loader)[0], next(expected)[0])
+
+
 def counting_folder(folder, sizes, first=0, delimiter=None):
     """Train shards whose tokens count upwards, so that a token says where it came from."""
     folder.mkdir(exist_ok=True)
@@ -190,3 +208,18 @@ def library_encoder(path):
     else:
         tokenizer.encode_special_tokens = True
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False, **options).ids)
+
+
+class Source:
+    """A local file that fills about 13 shards of 20,000 tokens, with its full folder and its smallest budget."""
+
+    def __init__(self, root):
+        self.path = write_jsonl(root / "source.jsonl", make_texts(800))
+        self.options = {"shard_size": 20_000, "val_tokens": 20_000, "workers": 1}
+        self.full = self.build(root / "full")
+        with pytest.raises(sharder.UsageError, match="smallest that works") as caught:
+            self.build(root / "refused", max_disk="1kB")
+        self.smallest_budget = units.parse_size(re.search(r"is --max-disk (\S+);", str(caught.value))[1], "max_disk")
+
+    def build(self, out, **options):
+        return sharder.build(self.path, out=out, **self.options, **options)

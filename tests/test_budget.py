@@ -18,6 +18,7 @@ from sharder.folder.lock import has_writer
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,
+    builder_of,
     cli,
     finish,
     is_gone,
@@ -25,6 +26,7 @@ from tests.helpers import (
     manifest_of,
     num_shards,
     patched,
+    same_batches,
     start,
     wait_for,
     write_jsonl,
@@ -77,14 +79,6 @@ def staying_within(folder, limit):
     assert limit / 2 < peak[0] <= limit
 
 
-def builder_of(folder):
-    def find():
-        with suppress(OSError, TypeError, psutil.Error):
-            return psutil.Process(int(re.search(r"\d+", (folder / ".sharder/holder").read_text())[0]))
-
-    return wait_for(find)
-
-
 def test_two_ranks_get_a_full_folders_batches_through_kills(hub, large, out):
     files, full = large
     hub.publish(FINEWEB, files)
@@ -135,11 +129,6 @@ def window(hub, corpus, out):
     yield sharder.fineweb(max_disk=re.search(r"is --max-disk (\S+);", str(caught.value))[1], **options)
     gc.collect()
     wait_for(lambda: not has_writer(out))
-
-
-def same_batches(loader, expected, count):
-    for _ in range(count):
-        assert np.array_equal(next(loader)[0], next(expected)[0])
 
 
 def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus, window, fineweb):

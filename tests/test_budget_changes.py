@@ -1,0 +1,221 @@
+"""Under --max-disk, whatever happens around a loader: a full folder's batches, or an error with the true cause."""
+
+import gc
+import os
+import pickle
+import shutil
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import sharder
+from sharder import Loader
+from sharder.folder import manifests
+from sharder.folder.lock import has_writer
+from sharder.tools.verify import verify
+from tests.helpers import (
+    Source,
+    assert_true_manifest,
+    builder_of,
+    cli,
+    contents,
+    is_gone,
+    manifest_of,
+    num_shards,
+    posix_only,
+    same_batches,
+    wait_for,
+)
+
+ROWS, LENGTH = 20, 500  # a batch is half a shard
+
+
+@pytest.fixture(scope="module")
+def shared_source(tmp_path_factory):
+    return Source(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture
+def source(shared_source, out):
+    yield shared_source
+    gc.collect()
+    wait_for(lambda: not has_writer(out))
+
+
+def open_loader(folder):
+    return Loader(folder, ROWS, LENGTH, shuffle_group=1)
+
+
+def training_shards(folder):
+    return sorted(folder.glob("*_train_*.npy"))
+
+
+@pytest.mark.parametrize("num_batches", [5, 11])  # within the first epoch, and after it
+def test_a_state_restores_after_max_shards_is_raised(source, out, tmp_path, num_batches):
+    full = tmp_path / "full"
+    states = [None, None]
+    for max_shards, count in ((5, num_batches), (9, 24)):
+        source.build(out, max_shards=max_shards, max_disk=source.smallest_budget)
+        source.build(full, max_shards=max_shards)
+        loaders = [open_loader(out), open_loader(full)]
+        for loader, state in zip(loaders, states, strict=True):
+            if state:
+                loader.load_state_dict(state)
+        same_batches(*loaders, count)
+        states = [loader.state_dict() for loader in loaders]
+        assert states[0] == states[1]
+
+
+def test_max_shards_below_what_is_recorded_gives_up_nothing(source, out, caplog):
+    source.build(out, max_shards=6)
+    source.build(out, max_shards=3, max_disk=source.smallest_budget)
+    assert "recorded 6 shards already" in caplog.text and num_shards(out) == 6
+    same_batches(open_loader(out), open_loader(source.full), 9)
+
+
+def test_max_shards_lowered_under_a_loader_is_an_error(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    loader = open_loader(out)
+    source.build(out, max_shards=4, max_disk=source.smallest_budget)
+    with pytest.raises(sharder.SharderError, match="limited to --max-shards 4 since this loader opened it"):
+        same_batches(loader, open_loader(source.full), 20)
+
+
+def test_an_idle_loader_gives_way_and_then_goes_on(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    idle, expected = open_loader(out), open_loader(source.full)
+    same_batches(idle, expected, 3)
+    same_batches(open_loader(out), open_loader(source.full), 14)
+    same_batches(idle, expected, 3)
+
+
+def test_an_altered_shard_is_named_and_a_repair_lets_training_go_on(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    loader, expected = open_loader(out), open_loader(source.full)
+    altered = training_shards(out)[0]
+    altered.write_bytes(altered.read_bytes()[:-2] + b"\xff\xff")
+    with pytest.raises(sharder.SharderError, match=f"{altered.name} is altered"):
+        next(loader)
+    cli("verify", out, "--repair")
+    same_batches(loader, expected, 8)
+
+
+def test_an_altered_shard_that_takes_the_room_is_named(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    altered = training_shards(out)[0]
+    altered.write_bytes(theirs := altered.read_bytes()[:-2] + b"\xff\xff")
+    with pytest.raises(sharder.SharderError, match=f"has been altered: {altered.name}"):
+        Loader(out, 1, 30_000, shuffle=False).batch(4)  # its window lies in two shards
+    assert altered.read_bytes() == theirs
+
+
+def test_the_budget_changes_while_this_process_has_a_loader(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    loader, expected = open_loader(out), open_loader(source.full)
+    for max_disk in (source.smallest_budget + 200_000, source.smallest_budget, None):
+        same_batches(loader, expected, 5)
+        source.build(out, max_disk=max_disk)
+        assert manifest_of(out)["max_disk"] == max_disk
+    same_batches(loader, expected, 30)
+
+
+@pytest.mark.parametrize("reader", [open_loader, sharder.Shards])
+def test_a_budget_is_not_added_under_a_reader(source, out, reader):
+    source.build(out)
+    opened = reader(out)
+    with pytest.raises(sharder.SharderError, match="counts on all its shards"):
+        source.build(out, max_disk=source.smallest_budget)
+    assert_true_manifest(out)
+    del opened
+    source.build(out, max_disk=source.smallest_budget)
+    assert len(training_shards(out)) <= 3
+
+
+def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
+    source.build(out, max_disk=source.smallest_budget)
+    for open_split in (sharder.Shards, partial(sharder.Windows, seq_len=8)):
+        with pytest.raises(sharder.SharderError, match="only a part of its training split.*sharder.Loader"):
+            open_split(out)
+        assert len(open_split(out, split="val")) == len(open_split(source.full, split="val"))
+    exported = cli("export", out, "--format", "llmc", "--out", tmp_path / "exported")
+    assert "made so far" in " ".join((exported.stdout + exported.stderr).split())
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_touched_source_does_not_end_training(source, out, tmp_path, monkeypatch, is_large):
+    if is_large:  # and so known by its ends and its time
+        monkeypatch.setattr("sharder.sources.local._HASH_WHOLE_BYTES", 0)
+    copy = shutil.copy(source.path, tmp_path)
+    sharder.build(copy, out=out, max_disk=source.smallest_budget, **source.options)
+    loader, expected = open_loader(out), open_loader(source.full)
+    for seconds in (1_000_000_000, 1_100_000_000):
+        same_batches(loader, expected, 7)
+        os.utime(copy, (seconds, seconds))
+    same_batches(loader, expected, 14)
+
+
+def test_verify_finds_nothing_wrong_during_training(source, out):
+    source.build(out, max_disk=source.smallest_budget + 100_000)
+    loader = open_loader(out)
+    for _ in range(24):
+        next(loader)
+        assert not verify(out, repair=False).problems
+
+
+@posix_only
+def test_a_builder_leaves_a_folder_that_was_made_anew(source, out):
+    source.build(out, max_disk=source.smallest_budget + 200_000)
+    loader = open_loader(out)
+    next(loader)
+    wait_for(lambda: num_shards(out) > 3)
+    builder = builder_of(out)
+    builder.suspend()  # midway through its work
+    del loader
+    shutil.rmtree(out)
+    sharder.build(["other text"] * 100, out=out, val_tokens=0)
+    expected = contents(out), manifest_of(out)
+    builder.resume()
+    wait_for(lambda: is_gone(builder))
+    assert (contents(out), manifest_of(out)) == expected
+
+
+@posix_only
+def test_copies_of_a_loader_go_on_by_themselves(source, out, tmp_path):
+    source.build(out, max_disk=source.smallest_budget)
+    loader, expected = open_loader(out), open_loader(source.full)
+    same_batches(loader, expected, 1)
+    wanted = [x for x, _ in islice(expected, 8)]
+    if (child := os.fork()) == 0:
+        try:
+            np.save(tmp_path / "child.npy", [x for x, _ in islice(loader, 8)])
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert np.array_equal(np.load(tmp_path / "child.npy"), wanted)
+    for copy in (pickle.loads(pickle.dumps(loader)), loader):
+        assert np.array_equal([x for x, _ in islice(copy, 8)], wanted)
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or function(*arguments))
+    return calls
+
+
+def test_a_change_of_shard_does_not_parse_the_manifest(source, out, monkeypatch):
+    source.build(out, max_disk=source.smallest_budget)
+    loader = open_loader(out)
+    loads = count_calls(monkeypatch, manifests, "load")
+    list(islice(loader, 60))
+    assert len(loads) < 10  # of 30 changes. It is parsed if it is caught between being saved and its news.
+
+
+def test_many_shards_go_under_a_budget_with_a_few_saves(source, out, monkeypatch):
+    options = {"out": out, "shard_size": 1000, "max_shards": 150}
+    sharder.build(source.path, val_tokens=0, **options)
+    saves = count_calls(monkeypatch, manifests.Recorder, "save")
+    sharder.build(source.path, val_tokens=0, max_disk="1.4MB", **options)
+    assert sum(shard.get("evicted", False) for shard in manifest_of(out)["shards"]) > 50
+    assert 0 < len(saves) < 10

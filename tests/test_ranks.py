@@ -1,0 +1,167 @@
+"""Which rank a loader is, and how it behaves when it is copied into other processes."""
+
+import json
+import os
+import pickle
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import sharder
+from sharder import Loader
+from tests.helpers import cli, counting_folder, manifest_of, posix_only, same_batches
+
+# Started by mp.spawn, which sets no variables. The folder grows between rank 0's opening and rank 1's.
+SPAWNED_JOB = """
+import json, shutil, sys
+from pathlib import Path
+import torch.distributed as dist, torch.multiprocessing as mp
+import sharder
+
+def train(rank, work):
+    early = sharder.Loader(work / "fixed", 2, 4, shuffle=False)
+    dist.init_process_group("gloo", init_method=(work / "store").as_uri(), rank=rank, world_size=2)
+    if rank == 0:
+        loader = sharder.Loader(work / "growing", 2, 4)
+        shutil.copy(work / "later.json", work / "growing/manifest.json")
+    dist.barrier()
+    if rank == 1:
+        loader = sharder.Loader(work / "growing", 2, 4)
+    alone = sharder.Loader(work / "fixed", 2, 4, shuffle=False, world_size=1)
+    served = {"early": next(early)[0][:, 0].tolist(), "alone": next(alone)[0][:, 0].tolist()}
+    served["growing"] = [start for _ in range(5) for start in next(loader)[0][:, 0].tolist()]
+    (work / f"{rank}.json").write_text(json.dumps(served))
+    dist.barrier()
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    mp.spawn(train, (Path(sys.argv[1]),), nprocs=2)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return counting_folder(tmp_path / "counting", [40, 40, 40, 21])
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "first_token"),
+    [
+        ({}, {}, 0),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {}, 8),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {"rank": 1, "world_size": 2}, 4),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {"world_size": 1}, 0),
+        ({"WORLD_SIZE": "3"}, {"rank": 1}, 4),
+        ({"SLURM_NTASKS": "4"}, {"rank": 3, "world_size": 4}, 12),
+        ({"SLURM_NTASKS": "1"}, {}, 0),
+    ],
+)
+def test_arguments_come_before_variables(folder, monkeypatch, caplog, variables, arguments, first_token):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert next(Loader(folder, 1, 4, shuffle=False, **arguments))[0][0, 0] == first_token
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "message"),
+    [
+        ({"WORLD_SIZE": "2", "LOCAL_RANK": "1"}, {}, "the rank is not known.*Lightning"),
+        ({}, {"world_size": 2}, "the rank is not known"),
+        ({"RANK": "1", "WORLD_SIZE": "8"}, {"world_size": 2}, "Pass rank too.*data-parallel"),
+        ({"RANK": "1"}, {}, "rank must be from 0 to 0"),
+        ({"RANK": "one", "WORLD_SIZE": "2"}, {}, "RANK"),
+    ],
+)
+def test_a_rank_is_never_guessed(folder, monkeypatch, variables, arguments, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(sharder.UsageError, match=message):
+        Loader(folder, 1, 4, **arguments)
+
+
+def test_slurm_tasks_without_a_rank_are_warned_of(folder, monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    Loader(folder, 1, 4)
+    assert "Slurm runs 4 tasks and no rank is known" in caplog.text
+
+
+def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
+    pytest.importorskip("torch")
+    counting_folder(tmp_path / "fixed", [100])
+    growing = counting_folder(tmp_path / "growing", [41] * 4)
+    shutil.copy(growing / "manifest.json", tmp_path / "later.json")
+    counting_folder(growing, [41] * 2)
+    (tmp_path / "job.py").write_text(SPAWNED_JOB)
+    env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    cli(tmp_path / "job.py", tmp_path, command=[sys.executable], env=env)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert (first["early"], second["early"]) == ([0, 4], [8, 12])
+    assert first["alone"] == second["alone"] == [0, 4]
+    assert sorted(first["growing"] + second["growing"]) == list(range(0, 80, 4))
+
+
+def test_ranks_that_cannot_agree_on_a_growing_folder_are_warned(corpus, out, caplog):
+    shutil.copytree(corpus.built, out)
+    manifest = manifest_of(out)
+    shards = manifest["shards"][:3]
+    unfinished = {"status": "building", "shards": shards, "total_tokens": sum(each["tokens"] for each in shards)}
+    (out / "manifest.json").write_text(json.dumps(manifest | unfinished))
+    Loader(out, 1, 4)
+    assert "overlapping" not in caplog.text
+    Loader(out, 1, 4, rank=0, world_size=2)
+    assert "get overlapping windows" in caplog.text
+
+
+@pytest.mark.parametrize("split", ["Train", "TRAIN", "train"])
+def test_the_train_split_is_shuffled_however_it_is_spelled(folder, split):
+    same_batches(Loader(folder, 8, 4, split), Loader(folder, 8, 4, shuffle=True), 2)
+
+
+@pytest.mark.parametrize("mode", [{}, {"shuffle_group": 2}])
+def test_a_pickled_loader_goes_on_by_itself(folder, mode):
+    loader = Loader(folder, 3, 4, rank=1, world_size=2, **mode)
+    next(loader)
+    pickled = pickle.dumps(loader)
+    assert len(pickled) < 2000
+    same_batches(pickle.loads(pickled), loader, 12)
+    counting_folder(folder, [40, 40, 40, 21], first=1000)
+    with pytest.raises(sharder.SharderError, match="other shards than when this was pickled"):
+        pickle.loads(pickled)
+
+
+@posix_only
+def test_a_forked_loader_goes_on_by_itself(folder, tmp_path):
+    loader = Loader(folder, 3, 4)
+    next(loader)
+    if (child := os.fork()) == 0:
+        try:
+            np.save(tmp_path / "child.npy", [next(loader)[0] for _ in range(12)])
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert np.array_equal(np.load(tmp_path / "child.npy"), [next(loader)[0] for _ in range(12)])
+
+
+@posix_only
+@pytest.mark.parametrize("num_batches_before", [0, 1, 20])
+@pytest.mark.parametrize("mode", [{}, {"shuffle": False}])
+def test_a_folder_built_anew_is_not_served_as_the_old_one(folder, mode, num_batches_before):
+    loader = Loader(folder, 3, 4, **mode)
+    for _ in range(num_batches_before):
+        next(loader)
+    shutil.rmtree(folder)
+    counting_folder(folder, [40, 40, 40, 21], first=1000)
+    with pytest.raises(sharder.SharderError, match="was built anew while it was being read"):
+        next(loader)
+
+
+@posix_only
+def test_a_folder_built_again_from_the_same_data_goes_on(folder, tmp_path):
+    loader, expected = Loader(folder, 3, 4), Loader(shutil.copytree(folder, tmp_path / "copy"), 3, 4)
+    same_batches(loader, expected, 1)
+    shutil.rmtree(folder)
+    counting_folder(folder, [40, 40, 40, 21])
+    same_batches(loader, expected, 20)

@@ -160,6 +160,16 @@ def test_the_released_orders(tmp_path):
     assert starts([Loader(mix, 12, 4, seed=1)], 1) == [24, 12, 16, 108, 8, 0, 112, 20, 28, 104, 4, 24]
 
 
+def test_the_released_order_of_a_growing_folder(tmp_path):
+    legs = {3: [12, 4, 0, 8, 16, 24], 4: [20, 28, 32, 12, 0], 6: [4, 8, 16, 24, 28, 20, 32, 36, 44, 40, 48, 52]}
+    state = None
+    for num_shards, expected in legs.items():
+        loaders = ranks(counting_folder(tmp_path, [10] * num_shards), 1, 1, 4, state, seed=3, shuffle_group=2)
+        assert starts(loaders, len(expected)) == expected
+        state = loaders[0].state_dict()
+    assert list(state["data"][0]["growths"]) == [{"position": 6, "shards": 3}, {"position": 11, "shards": 4}]
+
+
 def test_in_order_it_serves_build_nanogpts_batches(corpus):
     tokens = np.load(corpus.built / "fineweb_train_000001.npy")
     rows, length, world_size = 4, 32, 3

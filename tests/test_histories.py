@@ -11,6 +11,7 @@ import shutil
 import signal
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,11 +55,11 @@ class Histories(RuleBasedStateMachine):
         self.source.build(self.budgeted, max_shards=self.max_shards, max_disk=self.max_disk)
 
     def open_job(self, world_size):
-        folders = (self.budgeted, self.full)
-        return [
-            [Loader(folder, 8, 700, rank=rank, world_size=world_size, **self.mode) for folder in folders]
-            for rank in range(world_size)
-        ]
+        job = []
+        for rank in range(world_size):
+            open_rank = partial(Loader, batch_size=8, seq_len=700, rank=rank, world_size=world_size, **self.mode)
+            job.append((self.allowing_for_damage(partial(open_rank, self.budgeted)), open_rank(self.full)))
+        return job
 
     def allowing_for_damage(self, action):
         """An error must name the damage, and a repair must end it."""
@@ -66,7 +67,7 @@ class Histories(RuleBasedStateMachine):
         try:
             return action()
         except sharder.SharderError as error:
-            if not (self.is_damaged and "altered" in str(error)):
+            if not (self.is_damaged and re.search("altered|is missing", str(error))):
                 raise
         cli("verify", self.budgeted, "--repair")
         self.is_damaged = False
@@ -92,7 +93,7 @@ class Histories(RuleBasedStateMachine):
         state = json.loads(self.saved[-1 - age % len(self.saved)])
         self.jobs[0] = self.open_job(world_size)
         for budgeted, full in self.jobs[0]:
-            self.allowing_for_damage(lambda loader=budgeted: loader.load_state_dict(state))
+            self.allowing_for_damage(partial(budgeted.load_state_dict, state))
             full.load_state_dict(state)
         self.train(0, 3)
 
@@ -125,7 +126,7 @@ class Histories(RuleBasedStateMachine):
                 else:
                     file.seek(200)
                     file.write(b"\xff" * 30_000 if path.stat().st_size > 30_200 else b"\xff\xff")
-                    self.is_damaged = True
+                self.is_damaged = True
 
     @rule()
     def kill_the_builder(self):

@@ -111,6 +111,22 @@ def test_an_altered_shard_that_takes_the_room_is_named(source, out):
     assert altered.read_bytes() == theirs
 
 
+def test_a_shard_replaced_by_an_older_file_is_not_served(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    shutil.copy2(*training_shards(out))
+    with pytest.raises(sharder.SharderError, match="000002.npy is altered"):
+        same_batches(open_loader(out), open_loader(source.full), 4)
+
+
+def test_a_repair_works_when_altered_shards_fill_the_budget(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    for path in out.glob("data_*.npy"):
+        path.write_bytes(path.read_bytes()[:-2] + b"\xff\xff")
+    cli("verify", out, "--repair")
+    same_batches(Loader(out, 1, 19_999, "val"), Loader(source.full, 1, 19_999, "val"), 1)
+    same_batches(open_loader(out), open_loader(source.full), 4)
+
+
 def test_the_budget_changes_while_this_process_has_a_loader(source, out):
     source.build(out, max_disk=source.smallest_budget)
     loader, expected = open_loader(out), open_loader(source.full)

@@ -13,24 +13,26 @@ import sharder
 from sharder import Loader
 from tests.helpers import cli, counting_folder, manifest_of, posix_only, same_batches
 
-# Started by mp.spawn, which sets no variables. The folder grows between rank 0's opening and rank 1's.
+# Started by mp.spawn, which sets no variables. The folder grows after rank 0 has first opened it.
 SPAWNED_JOB = """
-import json, shutil, sys
+import json, os, shutil, sys
 from pathlib import Path
 import torch.distributed as dist, torch.multiprocessing as mp
 import sharder
 
 def train(rank, work):
     early = sharder.Loader(work / "fixed", 2, 4, shuffle=False)
+    os.environ.update(RANK="0", WORLD_SIZE="1")  # as a launcher of one process on each machine sets them
+    misled = sharder.Loader(work / "fixed", 2, 4, shuffle=False)
     dist.init_process_group("gloo", init_method=(work / "store").as_uri(), rank=rank, world_size=2)
     if rank == 0:
-        loader = sharder.Loader(work / "growing", 2, 4)
+        sharder.Loader(work / "growing", 2, 4)  # one that only this rank opens
         shutil.copy(work / "later.json", work / "growing/manifest.json")
     dist.barrier()
-    if rank == 1:
-        loader = sharder.Loader(work / "growing", 2, 4)
+    loader = sharder.Loader(work / "growing", 2, 4)
     alone = sharder.Loader(work / "fixed", 2, 4, shuffle=False, world_size=1)
     served = {"early": next(early)[0][:, 0].tolist(), "alone": next(alone)[0][:, 0].tolist()}
+    served["misled"] = next(misled)[0][:, 0].tolist()
     served["growing"] = [start for _ in range(5) for start in next(loader)[0][:, 0].tolist()]
     (work / f"{rank}.json").write_text(json.dumps(served))
     dist.barrier()
@@ -98,7 +100,7 @@ def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     cli(tmp_path / "job.py", tmp_path, command=[sys.executable], env=env)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    assert (first["early"], second["early"]) == ([0, 4], [8, 12])
+    assert (first["early"], second["early"]) == (first["misled"], second["misled"]) == ([0, 4], [8, 12])
     assert first["alone"] == second["alone"] == [0, 4]
     assert sorted(first["growing"] + second["growing"]) == list(range(0, 80, 4))
 

@@ -136,6 +136,13 @@ class Room:
             self._evict(chosen)
             self._used_bytes = self._measure()
 
+    def evict_damaged(self, numbers: list[int]) -> None:
+        """Only for a repair, which the user has asked to replace those files, and which has confirmed their source."""
+        self._mark(numbers, evicted=True)
+        for number in numbers:
+            (self._folder / self._manifest.shards[number].file).unlink(missing_ok=True)
+            (self._folder / index.name(number)).unlink(missing_ok=True)
+
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
         total = budget.SLACK_BYTES + budget.on_disk((self._folder / manifests.NAME).stat().st_size)
@@ -203,7 +210,7 @@ class Room:
             )
         return NoRoomError(
             f"{problem}: it needs {units.size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that "
-            "sharder may delete. Move any files of yours out of it, or run the build command with a larger --max-disk."
+            "sharder may delete. Run the build command with a larger --max-disk, or move any files of yours out of it."
         )
 
 

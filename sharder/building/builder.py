@@ -1,6 +1,7 @@
 """The one operation: make a run of shards from a cursor, and record them. Every kind of run is this."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -110,6 +111,9 @@ class Builder:
         if not over_damage:
             files.check_replaceable(index_path, draft.shard.index_sha256)
             files.check_replaceable(shard_path, draft.shard.sha256)
+        # An index has its shard's time, by which a loader knows without hashing that the shard is as it was made.
+        made_ns = draft.paths.shard.stat().st_mtime_ns
+        os.utime(draft.paths.index, ns=(made_ns, made_ns))
         files.publish(draft.paths.index, index_path)
         files.publish(draft.paths.shard, shard_path)
 

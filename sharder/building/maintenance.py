@@ -34,7 +34,18 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)
         with _open_builder(hold, manifest, origin, RunOptions(), patient=False) as builder:
-            builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
+            try:
+                builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
+            except budget.NoRoomError:
+                _repair_without_room(builder, manifest, [number for number in numbers if number not in builder.made])
+
+
+def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int]) -> None:
+    """Damaged shards can fill a small budget. The training ones are evicted, to be made when a loader needs them."""
+    assert builder.room
+    builder.room.evict_damaged([number for number in numbers if manifest.shards[number].split == "train"])
+    validation = [number for number in numbers if manifest.shards[number].split == "val"]
+    builder.carry_out(Work(remake=in_runs(validation), over_damage=True))
 
 
 def build_for_loaders(hold: Hold) -> None:

@@ -114,7 +114,7 @@ class BudgetSupply:
 
     def _wait_for_files(self, shards: range) -> None:
         self._announce(awaited=shards, ahead_from=shards.stop)
-        self._builder.forgive()
+        self._builder.forget_failures()
         self._build.wait_for_files(shards, while_waiting=self._builder.relay_warnings)
 
     def _let_go(self) -> None:
@@ -230,14 +230,14 @@ class _BuilderProcess:
             if not self._is_running() and not lock.has_writer(self._folder):
                 self.start(manifest)
 
-    def forgive(self) -> None:
+    def forget_failures(self) -> None:
         """What failed while nobody waited may work by now."""
         self._num_starts = 0
         if not self._is_running():
             self._process = None
 
     def start(self, manifest: Manifest) -> str | None:
-        """Returns why it will not."""
+        """Start one unless it is running. Returns None, or the reason why no builder will come."""
         if self._is_running():
             return None
         if not manifest.max_disk:

@@ -67,9 +67,9 @@ class Loader:
         for one, other in pairwise(self._tracks):
             _check_same_tokenizer(one.stream, other.stream)
         self._position = 0
-        self._has_agreed = False
+        self._is_limit_shared = False  # whether all ranks are known to go through the same shards
         self._join_ranks()
-        if not self._has_agreed:
+        if not self._is_limit_shared:
             self._warn_if_ranks_may_differ()
 
     def __iter__(self) -> Self:
@@ -125,14 +125,14 @@ class Loader:
 
     def _join_ranks(self) -> None:
         """torch.distributed may be initialised after the loader is made, so every use begins with this."""
-        if self._has_agreed or not ranks.is_distributed():
+        if not ranks.is_distributed():
             return
         if self._ranks.is_provisional:
             self._ranks = ranks.find_ranks(None, None)
-        if self._ranks.world_size > 1 and ranks.can_agree():
+        if not self._is_limit_shared and self._ranks.world_size > 1 and ranks.can_agree():
             pairs = zip(self._tracks, self._track_positions(), strict=True)
             self._tracks = [track.agreed_with_other_ranks(position) for track, position in pairs]
-            self._has_agreed = True
+            self._is_limit_shared = True
 
     def _warn_if_ranks_may_differ(self) -> None:
         if self._ranks.world_size == 1 or self._settings.group_size is not None:
@@ -170,7 +170,7 @@ class Loader:
         parts = zip(self._tracks, saved.data, mixing.counts(self._weights, saved.position), strict=True)
         self._tracks = [track.restored(track_state, position) for track, track_state, position in parts]
         self._position = saved.position
-        self._has_agreed = False
+        self._is_limit_shared = self._settings.group_size is None  # the state of a whole-split shuffle says which
         self._join_ranks()
         self._expect(self._position)
 

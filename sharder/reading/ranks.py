@@ -3,8 +3,7 @@
 import logging
 import os
 import sys
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 from sharder.errors import UsageError
@@ -12,7 +11,6 @@ from sharder.options import whole_number
 
 log = logging.getLogger(__name__)
 
-_times_agreed: Counter[str] = Counter()  # by subject
 _shares_parents_store = False
 
 
@@ -20,7 +18,7 @@ _shares_parents_store = False
 class Ranks:
     rank: int
     world_size: int
-    is_provisional: bool = False  # nothing has spoken of other ranks yet, but torch.distributed still may
+    is_provisional: bool = False  # torch.distributed has the last word, should it be initialised later
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
@@ -43,9 +41,10 @@ def _ranks_of_job(world_size: int | None) -> Ranks:
             f"world_size is {world_size} in a job of {job_size}, so the job's rank cannot be the loader's. "
             "Pass rank too: with tensor or pipeline parallelism, the data-parallel one."
         )
+    is_provisional = distributed is None and world_size is None
     world_size = world_size or job_size or 1
     if rank is not None:
-        return _checked(rank, world_size)
+        return replace(_checked(rank, world_size), is_provisional=is_provisional)
     if world_size > 1:
         raise UsageError(
             f"The world size is {world_size} and the rank is not known, so every rank would get the same batches. "
@@ -114,15 +113,14 @@ def can_agree() -> bool:
 
 
 def agree(subject: str, proposal: str) -> str:
-    """The proposal of whichever rank was first. Each rank's n-th call about a subject has the same answer.
+    """The first proposal that any rank of this job has made about that subject.
 
     This goes through the job's store, so unlike a broadcast it waits for no other rank, and cannot hang.
     """
     distributed = _distributed()
     assert distributed
-    _times_agreed[subject] += 1
     store = distributed.distributed_c10d._get_default_store()  # torch has no public name for it
-    return str(store.compare_set(f"sharder {subject} {_times_agreed[subject]}", "", proposal).decode())
+    return str(store.compare_set(f"sharder {subject}", "", proposal).decode())
 
 
 def _note_fork() -> None:

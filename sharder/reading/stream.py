@@ -187,7 +187,7 @@ class Stream:
         if at not in self._maps:
             return
         stamp = files.stamp(self._paths[at])
-        if stamp is None:  # the map still has the right tokens
+        if stamp is None and not self.is_under_budget:  # the map still has the right tokens
             if manifests.exists(self.folder) and self.is_outdated():
                 self.reload_manifest()
         elif stamp != self._trusted[at]:
@@ -197,12 +197,12 @@ class Stream:
     def admit(self, at: int) -> None:
         """Take the file that is there now, which a builder may have made again, unless it was changed after that.
 
-        A shard's index is written after it, so only a shard that is newer than its index needs to be hashed.
+        A builder gives a shard and its index the same time, so only a shard with another time needs to be hashed.
         """
         self._maps.pop(at, None)
         stamp = files.stamp(self._paths[at])
         index_stamp = files.stamp(self.folder / index.name(self.numbers[at]))
-        if stamp and index_stamp and stamp.mtime_ns <= index_stamp.mtime_ns:
+        if stamp and index_stamp and stamp.mtime_ns == index_stamp.mtime_ns:
             self._trusted[at] = stamp
         else:
             self._trusted[at] = self._hashed.get(at)

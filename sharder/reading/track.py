@@ -146,7 +146,10 @@ class Track:
         self._make_order()
 
     def _has_relied_on_an_end(self, state: TrackState, position: int) -> bool:
-        """Whether the order before that position would have been another, had the split gone on."""
+        """Whether the order before that position would have been another, had the split gone on.
+
+        With groups of two and five shards, it has once shard 4 is begun: that was shuffled alone, and not with shard 5.
+        """
         if position == 0 or self._spec.settings.group_size is None:
             return False
         first_length = state.growths[0].shards if state.growths else state.shards
@@ -170,7 +173,9 @@ class Track:
                 f"{len(stream.shards)} here, so their windows would overlap. Build the rest first."
             )
         if limit is not None and len(stream.shards) > limit:
-            log.warning("Another rank found only %d shards in %s, so all keep to those.", limit, stream.folder)
+            log.warning(
+                "This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder
+            )
         track = Track(self._spec, stream, limit)
         if self._spec.settings.group_size is not None:
             track._take_up(self.state_at(position, weight=1), position)

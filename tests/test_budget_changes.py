@@ -14,6 +14,7 @@ import sharder
 from sharder import Loader
 from sharder.folder import manifests
 from sharder.folder.lock import has_writer
+from sharder.reading.stream import Stream
 from sharder.tools.verify import verify
 from tests.helpers import (
     Source,
@@ -116,6 +117,20 @@ def test_a_shard_replaced_by_an_older_file_is_not_served(source, out):
     shutil.copy2(*training_shards(out))
     with pytest.raises(sharder.SharderError, match="000002.npy is altered"):
         same_batches(open_loader(out), open_loader(source.full), 4)
+
+
+def test_a_shard_that_vanishes_just_after_it_was_found_is_waited_for(source, out, monkeypatch):
+    source.build(out, max_disk=source.smallest_budget)
+    loader, victims, admit = open_loader(out), training_shards(out)[:1], Stream.admit
+
+    def admit_and_lose(stream, at):
+        admit(stream, at)
+        if victims:
+            victims.pop().unlink()
+
+    monkeypatch.setattr(Stream, "admit", admit_and_lose)
+    same_batches(loader, open_loader(source.full), 2)
+    assert not victims
 
 
 def test_a_repair_works_when_altered_shards_fill_the_budget(source, out):

@@ -28,6 +28,7 @@ _MOST_SHARDS_AHEAD = 256
 _IDLE_AFTER_SECONDS = 1.0
 _LOOK_FOR_BUILDER_SECONDS = 1.0
 _MOST_STARTS_IN_VAIN = 5
+_NUM_RETRIES = 2
 _NO_SHARDS = range(0)
 
 
@@ -76,12 +77,19 @@ class BudgetSupply:
 
     def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
         with self._in_use():
-            if shards == self._held:
-                # They may be gone if the lease has lapsed, as when the machine has slept. Real damage shows again.
-                with suppress(EvictedError, DamagedError):
-                    return self._build.read(shards, starts, length)
+            # Shards that are held can be gone: for an instant, while a builder that chose them earlier learns of the
+            # lease, or because the lease has lapsed while the machine slept. Real damage shows at every try.
+            for _ in range(_NUM_RETRIES):
+                try:
+                    return self._hold_and_read(shards, starts, length)
+                except (EvictedError, DamagedError):
+                    self._let_go()
+            return self._hold_and_read(shards, starts, length)
+
+    def _hold_and_read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
+        if shards != self._held:
             self._hold(shards)
-            return self._build.read(shards, starts, length)
+        return self._build.read(shards, starts, length)
 
     def expect(self, shards: range) -> None:
         with self._in_use():

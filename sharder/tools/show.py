@@ -64,6 +64,8 @@ def loader_spans(stream: Stream, settings: Settings, positions: range) -> tuple[
 
 
 class Viewer:
+    """The documents of one split as text, with where each came from."""
+
     def __init__(self, stream: Stream) -> None:
         self.stream, self.documents = stream, Documents(stream)
         self.documents.check_indexed()

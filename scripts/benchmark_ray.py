@@ -10,8 +10,8 @@ from statistics import median
 from measuring import judge, measure
 
 from sharder.building.cluster import on_loopback
-from sharder.folder.recipe import Cursor, Reading
-from sharder.sources import local
+from sharder.folder.recipe import Cursor, Reading, Selection
+from sharder.sources import finding, local
 from sharder.sources.file_feed import FileFeed
 from tests.helpers import SAMPLE, contents, patched
 
@@ -24,7 +24,10 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()
     num_chunks = sum(
-        1 for _ in FileFeed(local.find([str(given.folder)], None), Reading(), len, local.open_file).chunks(Cursor())
+        1
+        for _ in FileFeed(
+            finding.find([str(given.folder)], Selection(), Reading(), None).source, Reading(), len, local.open_file
+        ).chunks(Cursor())
     )
     with tempfile.TemporaryDirectory() as work, on_loopback():
         from ray.cluster_utils import Cluster

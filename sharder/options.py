@@ -8,12 +8,13 @@ import difflib
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import UnionType
 from typing import (
     Annotated,
+    Protocol,
     SupportsFloat,
     SupportsIndex,
     TypedDict,
@@ -23,6 +24,7 @@ from typing import (
     get_args,
     get_origin,
     get_type_hints,
+    runtime_checkable,
 )
 
 from sharder.errors import UsageError
@@ -36,6 +38,14 @@ Strings = str | Iterable[str]  # one, or several
 Globs = PathName | Iterable[PathName]
 
 
+@runtime_checkable
+class TokenizerObject(Protocol):
+    """A tiktoken.Encoding, a tokenizers.Tokenizer, or a tokenizer from transformers."""
+
+    @property
+    def decode(self) -> Callable[..., object]: ...
+
+
 @dataclass(frozen=True)
 class Flag:
     """How an option appears on the command line."""
@@ -44,6 +54,7 @@ class Flag:
     help: str
     default: str | bool | None = None
     repeatable: bool = False
+    spelling: str | None = None  # if it is not the keyword's. A switch that begins with --no- turns its keyword off
 
 
 class RowOptions(TypedDict, total=False):
@@ -59,18 +70,28 @@ class RowOptions(TypedDict, total=False):
 class SourceOptions(RowOptions, total=False):
     """How any source is found and read."""
 
-    config: Annotated[str | None, Flag("NAME", "Config of a Hub data set.")]
-    source_split: Annotated[str | None, Flag("NAME", "Split of a Hub data set. Default: train, or the only one.")]
+    config: Annotated[str | None, Flag("NAME", "Config of a Hub data set, or of a folder with a card.")]
+    source_split: Annotated[
+        str | None, Flag("NAME", "Split of a data set that has some. Default: train, or the only one.")
+    ]
     data_files: Annotated[
         Globs | Mapping[str, Globs] | None,
         Flag("GLOB", "Files of a Hub data set, in place of a config. Repeatable.", repeatable=True),
     ]
+    exclude: Annotated[Globs | None, Flag("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)]
+    file_type: Annotated[
+        str | None,
+        Flag(
+            "text|jsonl|csv|tsv|parquet|arrow", "Read the files as this type, whatever their ending.", spelling="--as"
+        ),
+    ]
     column: Annotated[
         str | Iterable[str | int] | None,
-        Flag("NAME", "Column that holds the text. Repeat it for files that name it otherwise.", repeatable=True),
+        Flag("NAME", "The text's column, or a path such as data.text. Repeat it if files differ.", repeatable=True),
     ]
     lines: Annotated[bool, Flag(None, "In text files, each line is a document.", False)]
     separator: Annotated[str | None, Flag("TEXT", r"Split text files into documents at this text; \n is a line end.")]
+    quotes: Annotated[bool, Flag(None, "In CSV and TSV, a quote is just text.", True, spelling="--no-quotes")]
     encoding: Annotated[str | None, Flag("NAME", "Encoding of text formats. Default: UTF-8, or what a BOM says.")]
     on_error: Annotated[str, Flag("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
@@ -87,7 +108,8 @@ class ShardOptions(RowOptions, total=False):
         Number | None, Flag("TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
     ]
     tokenizer: Annotated[
-        PathName, Flag("NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.", "gpt2")
+        PathName | TokenizerObject,
+        Flag("NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.", "gpt2"),
     ]
     delimiter: Annotated[str | int | None, Flag("TOKEN", "Token or id before each document. Default: BOS, else EOS.")]
     format: Annotated[str, Flag("npy|llmc", "npy for build-nanogpt; llmc for llm.c and modded-nanogpt.", "npy")]
@@ -165,6 +187,7 @@ def _described(hint: object) -> str:
         int: "a number",
         str: "a string",
         os.PathLike: "a path",
+        TokenizerObject: "a tokenizer",
         Iterable: "a list of those",
         Mapping: "a dict of those by split",
     }

@@ -18,6 +18,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 _NUMBER = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
 # A scheme of one letter is a Windows drive. One slash will do, because that is all that pathlib leaves of two.
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.:-]+:[/\\]", re.IGNORECASE)
+_OPENING_CHARACTERS = 80
 
 
 def _parse(value: object, units: dict[str, int]) -> Decimal | None:
@@ -123,6 +124,14 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def opening_words(text: str) -> str:
+    text = text.strip()
+    if len(text) <= _OPENING_CHARACTERS:
+        return text
+    start = text[:_OPENING_CHARACTERS]
+    return (start.rpartition(" ")[0] if " " in start[-20:] else start) + " ..."
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import os
 import pickle
 import shutil
 import struct
@@ -13,7 +14,19 @@ import pytest
 import sharder
 from sharder.tools.adopt import Known, adopt
 from sharder.tools.export import export
-from tests.helpers import EOT, SAMPLE, cli, contents, counting_folder, gpt2, make_texts, manifest_of
+from tests.helpers import (
+    EOT,
+    SAMPLE,
+    SAMPLE_TEXTS,
+    cli,
+    contents,
+    counting_folder,
+    gpt2,
+    library_encoder,
+    make_texts,
+    manifest_of,
+    write_jsonl,
+)
 
 
 def llmc_bytes(tokens, magic=20240520, version=1):
@@ -211,3 +224,57 @@ def test_a_cut_olmo_file_is_explained(olmo):
         f"orders {len(served)} instances" in done.stderr and "10 instances (about 1,280 bytes) missing" in done.stderr
     )
     assert "delimiter 50256: v1/part-c.npy." in done.stderr and "No other dtype" in done.stderr and not done.stdout
+
+
+@pytest.fixture(scope="module")
+def roberta(tmp_path_factory):
+    """A folder whose BOS (0) is not its EOS (2), and each document's ids."""
+    from huggingface_hub import hf_hub_download
+
+    root = tmp_path_factory.mktemp("roberta")
+    source = write_jsonl(root / "=a\nb.jsonl" if os.name == "posix" else root / "=a.jsonl", SAMPLE_TEXTS)
+    folder = sharder.build(source, out=root / "out", tokenizer="FacebookAI/roberta-base", shard_size=500, val_tokens=0)
+    encode = library_encoder(hf_hub_download("FacebookAI/roberta-base", "tokenizer.json"))
+    return folder, source.name, [encode(text) for text in SAMPLE_TEXTS]
+
+
+def exported_ids(out):
+    return [
+        each for path in sorted(out.rglob("*")) if path.suffix in (".bin", ".npy") for each in np.fromfile(path, "<u2")
+    ]
+
+
+@pytest.mark.parametrize("format", ["nanogpt", "megatron", "olmo"])
+def test_documents_end_with_eos_and_not_bos(roberta, out, format):
+    folder, name, documents = roberta
+    done = export(folder, format, out)
+    assert exported_ids(out) == [each for ids in documents for each in (*ids, 2)]
+    if format == "olmo":
+        assert "eos_token_id: 2\n" in done.setting
+        with gzip.open(out / "train/part-0-00000.csv.gz", "rt", newline="") as file:
+            assert {row[3] for row in csv.reader(file)} == {f"./{name}"}
+
+
+def test_an_eos_that_is_not_recorded_is_asked_for(roberta, tmp_path):
+    folder = shutil.copytree(roberta[0], tmp_path / "older")
+    (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"eos": None}))
+    assert "--eos" in export(folder, "megatron", tmp_path / "a").notes[0]
+    assert not cli("export", folder, "--format", "megatron", "--out", tmp_path / "b", "--eos", "</s>").stderr
+    assert exported_ids(tmp_path / "b") == [each for ids in roberta[2] for each in (*ids, 2)]
+
+
+def test_a_delimiter_within_a_document_stays(tmp_path, out):
+    texts = ["a\nb", "", "c\nd\n"]
+    export(sharder.build(iter(texts), out=tmp_path / "a", delimiter="\n", shard_size=4), "nanogpt", out)
+    assert exported_ids(out) == [each for ids in after(texts) for each in ids]
+
+
+@pytest.mark.parametrize("name", ["fineweb_train_000002.npy", "index/000002.npy"])
+def test_export_checks_what_it_reads(corpus, tmp_path, out, name):
+    folder = shutil.copytree(corpus.built, tmp_path / "copy")
+    with (folder / name).open("r+b") as file:
+        file.seek(300)
+        file.write(b"\x07\x07")
+    with pytest.raises(sharder.DamagedError, match="does not have its recorded hash.*--repair"):
+        export(folder, "megatron", out)
+    assert not list(out.glob("*.bin"))

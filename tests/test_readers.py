@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sharder import SharderError, UsageError
-from sharder.folder.recipe import Cursor
+from sharder.folder.recipe import Cursor, Selection
 from sharder.options import SourceOptions, check_options
-from sharder.sources import chunks, local
+from sharder.sources import chunks, finding, local
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers import parquet, stream
 from sharder.sources.settings import parse_reading
@@ -41,7 +41,7 @@ TEXTS = st.lists(TEXT, min_size=1, max_size=12)
 def feed_of(path, **options):
     reading = parse_reading(check_options(SourceOptions, options))
     cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
-    return FileFeed(local.find([str(path)], None), reading, cutter, local.open_file)
+    return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
 
 
 def rows_of(feed, start=Cursor()):  # noqa: B008

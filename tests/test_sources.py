@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.sources import chunks, local
+from sharder.folder.recipe import Reading, Selection
+from sharder.sources import chunks, finding
 from sharder.sources.readers import stream
 from tests.helpers import (
     C4_FILES,
@@ -40,7 +41,8 @@ def test_files_are_found_in_one_order_and_the_rest_reported(tmp_path, caplog):
         (root / name).write_text("x")
 
     def found(*patterns):
-        return [file.path for file in local.find([str(root / each) for each in patterns], root / "out").files]
+        names = [str(root / each) for each in patterns]
+        return [file.path for file in finding.find(names, Selection(), Reading(strict=True), root / "out").source.files]
 
     assert found(".") == names
     assert "README.md, photo.jpg" in caplog.text

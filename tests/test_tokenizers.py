@@ -133,3 +133,52 @@ def test_tiktoken_names_come_from_tiktoken(monkeypatch):
         engine = Engine(tokenizer)
         assert (tokenizer.delimiter, tokenizer.dtype, engine.report.objection) == (delimiter, "uint32", None)
         assert ids_by(engine, ["abc"]) == [[256, 99]]
+
+
+def test_an_encoding_from_python(out):
+    import tiktoken
+
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"e ": 257}
+    options = {"mergeable_ranks": ranks, "special_tokens": {"<|bos|>": 258}}
+    encoding = tiktoken.Encoding("own", pat_str=r"\S+ ?|\s", **options)
+    for max_shards in (1, None):
+        sharder.build(SAMPLE, out=out, tokenizer=encoding, shard_size=2000, max_shards=max_shards)
+    assert tokens_in(out).tolist() == [each for text in SAMPLE_TEXTS for each in (258, *encoding.encode(text))]
+    with pytest.raises(sharder.SharderError, match="another pattern"):
+        sharder.build(
+            SAMPLE, out=out, tokenizer=tiktoken.Encoding("own", pat_str=r"[\s\S]", **options), shard_size=2000
+        )
+
+
+def test_a_tokenizers_or_transformers_object(tmp_path):
+    import tokenizers
+
+    encode = library_encoder(tokenizer_file(PYTHIA))
+    expected = [each for text in SAMPLE_TEXTS for each in (1, *encode(text))]
+    bare = tokenizers.Tokenizer.from_file(str(tokenizer_file(PYTHIA)))
+    with pytest.raises(sharder.UsageError, match="--delimiter"):
+        sharder.build(SAMPLE, out=tmp_path / "a", tokenizer=bare)
+    assert tokens_in(sharder.build(SAMPLE, out=tmp_path / "a", tokenizer=bare, delimiter=1)).tolist() == expected
+    if tokenizers.__version__.startswith("0."):  # transformers refuses 1.x
+        from transformers import PreTrainedTokenizerFast
+
+        wrapped = PreTrainedTokenizerFast(tokenizer_object=bare, bos_token="<|padding|>", eos_token="<|endoftext|>")
+        for max_shards in (1, None):
+            sharder.build(SAMPLE, out=tmp_path / "b", tokenizer=wrapped, max_shards=max_shards)
+            wrapped("a call that sets the truncation", truncation=True, max_length=3)
+        assert tokens_in(tmp_path / "b").tolist() == expected and manifest_of(tmp_path / "b")["eos"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "named"),
+    [
+        ("tokenizer.model", b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02", "SentencePiece model.*save_pretrained"),
+        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "tiktoken ranks.*tiktoken.Encoding"),
+        ("tokenizer.pkl", b"\x80\x04cno_such_module\nname\n.", "a pickle, which sharder never loads"),
+    ],
+)
+def test_another_kind_of_tokenizer_file_is_named(tmp_path, name, data, named):
+    (tmp_path / name).write_bytes(data)
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(sharder.SharderError, match=named):
+            load(str(path))

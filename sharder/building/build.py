@@ -2,26 +2,27 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from sharder import units
-from sharder.building import cluster, drafters
+from sharder.building import cluster, drafters, preview
 from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, Work, decide, shards_to_make
+from sharder.building.decide import Present, Work, decide, drop_unread_files, shards_to_make
 from sharder.building.job import Drafter
-from sharder.building.plan import Estimate, Plan, default_val_tokens, estimate, make_plan
+from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
 from sharder.errors import SharderError
 from sharder.folder import files, layout, llmc, manifests, published, tokenizer_copy
 from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Recipe
+from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin
-from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ def _look(request: Request) -> tuple[Manifest | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
     manifest = manifests.load(request.folder) if manifests.exists(request.folder) else None
+    if manifest:
+        drop_unread_files(request, manifest)
     work = decide(request, manifest, present)
     if work and work.afresh:
         return None, work
@@ -87,9 +90,11 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
         return Outcome(manifest)
     if manifest and hold:
         refuse_budget_under_readers(folder, manifest, request.max_disk)
-    origin = request.origin.pin(manifest.own_recipe.source if manifest else None)
+    origin = request.origin.pin(manifest.own_recipe.source if manifest else None, request.reading)
+    doubts = Doubts(origin.source, request.reading)
+    doubts.check_flags()
     with _start_drafter(request, origin, manifest) as drafter:
-        manifest = manifest or _new_manifest(request, drafter)
+        manifest = manifest or _new_manifest(request, drafter, doubts)
         if not manifest.shards:
             tokenizer = drafter.tokenizer
             _set_tokenizer(folder, manifest, tokenizer)
@@ -105,7 +110,7 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
             log.warning("%s", plan.warning())
         if hold is None:
             return Outcome(manifest, plan)
-        builder = Builder(hold, manifest, origin, drafter, request.run.on_error)
+        builder = Builder(hold, manifest, origin, drafter, request.run.on_error, doubts)
         with builder.running():
             builder.carry_out(work)
     _warn_of_surprises(folder, manifest)
@@ -126,25 +131,29 @@ def _warn_before_work(request: Request, manifest: Manifest) -> None:
 
 
 def _start_drafter(request: Request, origin: Origin, manifest: Manifest | None) -> AbstractContextManager[Drafter]:
+    load_tokenizer: Callable[[], Tokenizer] = request.load_tokenizer
     if manifest and manifest.shards:
         load_tokenizer = partial(load_folder_tokenizer, request.folder, manifest)
-    else:
-        load_tokenizer = partial(loading.load, request.tokenizer, request.delimiter)
     workers = request.run.workers
     if request.ray and not request.dry_run:
         return drafters.on_ray(origin, request.reading, load_tokenizer(), workers, request.ray, request.folder)
     return drafters.on_this_machine(origin, request.reading, load_tokenizer, workers)
 
 
-def _new_manifest(request: Request, drafter: Drafter) -> Manifest:
+def _new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest:
     source, preset = drafter.feed.source, request.preset
-    if preset and request.tokenizer == "gpt2" and not request.reading.where:
-        found = Estimate(0, round(source.size * preset.tokens_per_byte), round(source.size * preset.documents_per_byte))
+    if preset and request.tokenizer == "gpt2" and not request.reading.where:  # its size in tokens is known
+        chosen = preview.inspect(preview.take_sample(drafter.feed, most_chunks=1), drafter, doubts)
+        found = preview.Estimate(
+            0, round(source.size * preset.tokens_per_byte), round(source.size * preset.documents_per_byte)
+        )
     else:
-        found = estimate(drafter)
+        sample = preview.take_sample(drafter.feed)
+        chosen = preview.inspect(sample, drafter, doubts)
+        found = preview.estimate(sample, drafter)
     val_tokens = request.val_tokens
     if val_tokens is None:
-        val_tokens = default_val_tokens(found, request.shard_size)
+        val_tokens = preview.default_val_tokens(found, request.shard_size)
         if found.total_tokens is None:
             log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
     return Manifest(
@@ -153,6 +162,7 @@ def _new_manifest(request: Request, drafter: Drafter) -> Manifest:
         shard_size=request.shard_size,
         shards=[],
         format=request.format,
+        chosen=chosen,
         recipe=Recipe(source, request.reading, request.prefix, val_tokens, request.delimiter),
         estimated_tokens=found.total_tokens,
         estimated_documents=found.total_documents,
@@ -165,6 +175,7 @@ def _set_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> No
     manifest.dtype = tokenizer.dtype
     manifest.vocab_size = tokenizer.vocab_size
     manifest.delimiter = tokenizer.delimiter
+    manifest.eos = tokenizer.eos
     tokenizer_copy.check_place(folder, record)
 
 

@@ -13,7 +13,7 @@ from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import Meter
 from sharder.building.plan import make_plan
-from sharder.building.tokens import Summary
+from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.writer import Draft
 from sharder.errors import SharderError
 from sharder.folder import files, index, tokenizer_copy
@@ -22,6 +22,7 @@ from sharder.folder.lock import Hold
 from sharder.folder.manifest import DISTRUST, Manifest, Shard
 from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import OnError
+from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin, describe
 from sharder.tokenizing.engine import DisagreementError, EngineReport
 
@@ -35,7 +36,15 @@ class Builder:
     the manifest on disk is true, and every shard that it lists is whole.
     """
 
-    def __init__(self, hold: Hold, manifest: Manifest, origin: Origin, drafter: Drafter, on_error: OnError) -> None:
+    def __init__(
+        self,
+        hold: Hold,
+        manifest: Manifest,
+        origin: Origin,
+        drafter: Drafter,
+        on_error: OnError,
+        doubts: Doubts | None = None,
+    ) -> None:
         folder = hold.folder
         self._hold = hold
         self._folder = folder
@@ -43,6 +52,7 @@ class Builder:
         self._origin = origin
         self._drafter = drafter
         self._on_error = on_error
+        self._doubts = doubts
         self._recorder = Recorder(folder, manifest, before_write=hold.check)
         self._engine: EngineReport | None = None
         self.room = Room(folder, manifest, origin, self._recorder) if manifest.max_disk else None
@@ -94,7 +104,7 @@ class Builder:
         if number == len(recorded):
             shard = replace(draft.shard, cursor=self._manifest.cursor_before(number))
             self._publish(draft, over_damage)
-            self._record_new(number, shard, draft.is_last)
+            self._record_new(number, shard, draft)
         else:
             shard = recorded[number]
             if (draft.shard.sha256, draft.shard.index_sha256) != (shard.sha256, shard.index_sha256):
@@ -117,12 +127,17 @@ class Builder:
         files.publish(draft.paths.index, index_path)
         files.publish(draft.paths.shard, shard_path)
 
-    def _record_new(self, number: int, shard: Shard, is_last: bool) -> None:
+    def _record_new(self, number: int, shard: Shard, draft: Draft) -> None:
         assert self._engine
         if new_engines := [each for each in self._engine.libraries if each not in self._manifest.engines]:
             self._manifest.engines += new_engines
             self._recorder.save()  # a journal would not hold them
-        if not is_last:
+        known_bad = self._manifest.first_bad_records
+        first_bad = list(dict.fromkeys([*known_bad, *draft.first_bad]))[:MOST_BAD_PLACES]
+        if first_bad != known_bad:
+            self._manifest.first_bad_records = first_bad
+            self._recorder.save()
+        if not draft.is_last:
             self._recorder.record(number, shard)
             return
         # In this order, because an interrupt saves whatever has been set, and in one save, for the loaders' sake.
@@ -165,6 +180,8 @@ class Builder:
 
     def _note_chunk(self, meter: Meter, summary: Summary) -> None:
         meter.note_chunk(summary)
+        if self._doubts:
+            self._doubts.check_column(summary.file, summary.column)
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)

@@ -1,7 +1,7 @@
 """Which shards to make, or why to refuse. Nothing here touches a file or the network."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharder import units
@@ -49,6 +49,19 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
         return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
+
+
+def drop_unread_files(request: Request, manifest: Manifest) -> None:
+    """Let a new --exclude take files out of the recipe that the build has not come to, such as one that stopped it."""
+    if manifest.recipe is None or not manifest.shards or manifest.is_complete:
+        return
+    source = manifest.recipe.source
+    exclude = request.origin.source.selection.exclude
+    num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
+    files = tuple(file for file in source.files if not request.origin.excludes(file))
+    if files[:num_reached] == source.files[:num_reached] and set(exclude) > set(source.selection.exclude):
+        source = replace(source, files=files, selection=replace(source.selection, exclude=exclude))
+        manifest.recipe = replace(manifest.recipe, source=source)
 
 
 def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
@@ -143,7 +156,13 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     before, now = recipe.reading, request.reading
     yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and manifest.max_disk))
     yield from units.changed_flags(
-        **{name: (value, getattr(now, name)) for name, value in vars(before).items() if name != "on_error"},
+        column=(before.column, now.column),
+        where=(before.where, now.where),
+        lines=(before.lines, now.lines),
+        separator=(before.separator, now.separator),
+        encoding=(before.encoding, now.encoding),
+        no_quotes=(not before.quotes, not now.quotes),
+        **{"as": (before.file_type, now.file_type)},
         prefix=(recipe.prefix, request.prefix),
         delimiter=(recipe.delimiter, request.delimiter),
         format=(manifest.format, request.format),
@@ -152,7 +171,12 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     if request.val_tokens is not None:
         yield from units.changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
     assert manifest.tokenizer
+    given = request.tokenizer_object
     if request.tokenizer_sha256 is None:
         yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
     elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
+    elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"
+    if before.strict != now.strict:  # only a folder without shards, which gives way
+        yield "it was begun under other rules"

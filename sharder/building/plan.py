@@ -8,17 +8,10 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.decide import ShardRun
-from sharder.building.job import Drafter
 from sharder.folder import index, layout
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import Chosen, Manifest
 from sharder.folder.recipe import Source
-from sharder.sources.chunks import Chunk
-from sharder.sources.feed import Feed
 from sharder.sources.origins import Origin, describe
-
-_SAMPLE_BYTES = 10_000_000
-_SAMPLE_CHUNKS = 3  # besides the first of each file
-_SAMPLE_FILES = 200
 
 
 class SourceMap:
@@ -37,46 +30,6 @@ class SourceMap:
         return min(1, self.offset(file, stored_offset) / self._starts[-1])
 
 
-@dataclass(frozen=True)
-class Estimate:
-    sampled_tokens: int
-    total_tokens: int | None  # None for an iterable of unknown length
-    total_documents: int | None
-
-
-def estimate(drafter: Drafter) -> Estimate:
-    """Tokenize the start of the source and scale it up. For a small source the count is exact."""
-    sample, share = _take_sample(drafter.feed)
-    summaries = drafter.summarize(sample)
-    num_tokens = sum(summary.num_tokens for summary in summaries)
-    num_documents = sum(summary.num_documents for summary in summaries)
-    if not share:
-        return Estimate(num_tokens, None, None)
-    return Estimate(num_tokens, round(num_tokens / share), round(num_documents / share))
-
-
-def _take_sample(feed: Feed) -> tuple[list[Chunk], float | None]:
-    """The first chunks, and their share of the source."""
-    source = SourceMap(feed.source)
-    sample, files = [], set()
-    for chunk in feed.preview():
-        sample.append(chunk)
-        files.add(chunk.file)
-        if (
-            len(sample) - len(files) >= _SAMPLE_CHUNKS
-            or len(files) >= _SAMPLE_FILES
-            or source.offset(chunk.file, chunk.stored_offset) >= _SAMPLE_BYTES
-        ):
-            return sample, source.share(chunk.file, chunk.stored_offset)
-    return sample, 1
-
-
-def default_val_tokens(found: Estimate, shard_size: int) -> int:
-    """About 1%, to two digits, and at most a shard."""
-    one_percent = (found.total_tokens or found.sampled_tokens) // 100
-    return min(shard_size, int(float(f"{one_percent:.2g}")))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What --dry-run prints; the fields are its JSON keys. Estimates are None where the source's length is unknown."""
@@ -92,6 +45,7 @@ class Plan:
     free_bytes: int
     shards_that_fit: int  # counting those in the folder
     max_disk: int | None
+    chosen: Chosen | None
 
     @property
     def fits(self) -> bool:
@@ -111,7 +65,11 @@ class Plan:
             work = f"download about {units.size(self.download_bytes)}, storing none of it, and {work}"
         if self.max_disk:
             work += f" as training goes, at most {units.size(self.max_disk)} at a time,"
-        return f"Source: {source}.\nWill {work} to {self.folder}; {units.size(self.free_bytes)} is free."
+        lines = [f"Source: {source}."]
+        if self.chosen:
+            lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
+        lines.append(f"Will {work} to {self.folder}; {units.size(self.free_bytes)} is free.")
+        return "\n".join(lines)
 
     def warning(self) -> str:
         if self.max_disk:
@@ -159,6 +117,7 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
         free_bytes=free_bytes,
         shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
         max_disk=manifest.max_disk,
+        chosen=manifest.chosen,
     )
 
 

@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharder import units
 from sharder.errors import UsageError
-from sharder.folder import llmc
+from sharder.folder import llmc, manifests
 from sharder.folder.manifest import Format, RunOptions
 from sharder.folder.recipe import Reading, Selection, Source
 from sharder.options import BuildOptions, ShardOptions, check_options, choice
@@ -17,6 +17,7 @@ from sharder.sources.origins import HubOrigin, Origin
 from sharder.sources.presets import Preset
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
+from sharder.tokenizing.tokenizer import Tokenizer
 
 _FORMATS: tuple[Format, ...] = ("npy", "llmc")
 
@@ -36,7 +37,8 @@ class Request:
     shard_size: int
     val_tokens: int | None  # None where it follows from the size of the source
     tokenizer: str
-    tokenizer_sha256: str | None  # of a local one, which is known by its content
+    tokenizer_sha256: str | None  # of a local one or an object, which are known by their content
+    tokenizer_object: Tokenizer | None  # if the caller gave one
     delimiter: str | None
 
     # This run.
@@ -45,6 +47,9 @@ class Request:
     ray: str | None
     dry_run: bool
     quiet: bool
+
+    def load_tokenizer(self) -> Tokenizer:
+        return self.tokenizer_object or loading.load(self.tokenizer, self.delimiter)
 
 
 def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
@@ -57,17 +62,34 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
     if options["val_tokens"] is None:
         options["val_tokens"] = options["shard_size"]
     folder = units.parse_path(options["out"] or preset.folder + size.replace("full", "_full"), "--out")
-    return _request(folder, origin, options, preset)
+    return _request(folder, origin, _reading_for(folder, options), options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = units.parse_path(options["out"] or "shards", "--out")
-    return _request(folder, locate(source, parse_selection(options), folder), options, None)
+    reading = _reading_for(folder, options)
+    return _request(folder, locate(source, parse_selection(options), reading, folder), reading, options, None)
 
 
-def _request(folder: Path, origin: Origin, options: BuildOptions, preset: Preset | None) -> Request:
-    reading, tokenizer = parse_reading(options), os.fspath(options["tokenizer"])
+def _reading_for(folder: Path, options: BuildOptions) -> Reading:
+    """A folder that has shards keeps the rules under which it was begun."""
+    reading = parse_reading(options)
+    manifest = manifests.load(folder) if manifests.exists(folder) else None
+    if manifest and manifest.recipe and manifest.shards:
+        return replace(reading, strict=manifest.recipe.reading.strict)
+    return reading
+
+
+def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptions, preset: Preset | None) -> Request:
+    delimiter = None if options["delimiter"] is None else str(options["delimiter"])
+    tokenizer_object = None
+    if isinstance(options["tokenizer"], str | os.PathLike):
+        tokenizer = os.fspath(options["tokenizer"])
+        tokenizer_sha256 = loading.local_sha256(tokenizer)
+    else:
+        tokenizer_object = loading.from_object(options["tokenizer"], delimiter)
+        tokenizer, tokenizer_sha256 = tokenizer_object.name, tokenizer_object.record().sha256
     request = Request(
         folder=folder,
         preset=preset,
@@ -78,8 +100,9 @@ def _request(folder: Path, origin: Origin, options: BuildOptions, preset: Preset
         shard_size=units.parse_count(options["shard_size"], "--shard-size", 1),
         val_tokens=units.parse_optional_count(options["val_tokens"], "--val-tokens"),
         tokenizer=tokenizer,
-        tokenizer_sha256=loading.local_sha256(tokenizer),
-        delimiter=None if options["delimiter"] is None else str(options["delimiter"]),
+        tokenizer_sha256=tokenizer_sha256,
+        tokenizer_object=tokenizer_object,
+        delimiter=delimiter,
         run=RunOptions(
             max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
             on_error=reading.on_error,

@@ -1,13 +1,12 @@
 """Cutting the tokens of many chunks into the pieces of one shard after another."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.tokens import Tokens
+from sharder.building.tokens import LeftOut, Tokens
 from sharder.folder import index
 from sharder.folder.recipe import Cursor
 from sharder.tokenizing.engine import Ids
@@ -21,7 +20,8 @@ class Piece:
 
     ids: Ids
     entries: NDArray[np.void]  # for the shard's index
-    skipped: Counter[str]  # the source rows left out, by reason
+    left_out: LeftOut
+    num_empty: int  # of the documents that begin in it
     end: Cursor
     tokens_so_far: int  # in the shard, with this piece
     documents_so_far: int
@@ -40,7 +40,7 @@ class TokenStream:
         self._chunks = chunks
         self._chunk: Tokens | None = None
         self._offset = 0  # of the next token in that chunk
-        self._skipped: Counter[str] = Counter()  # at the ends of the chunks since the last token taken
+        self._left_out = LeftOut()  # at the ends of the chunks since the last token taken
         for _ in self.take(skip):
             pass
 
@@ -48,7 +48,7 @@ class TokenStream:
         """This waits for the next chunk if it must."""
         while self._chunk is None or self._offset == len(self._chunk.ids):
             if self._chunk:
-                self._skipped += self._chunk.skipped_before(range(self._offset, self._offset + 1))
+                self._left_out += self._chunk.left_out_before(range(self._offset, self._offset + 1))
             self._chunk, self._offset = next(self._chunks, None), 0
             if self._chunk is None:
                 return False
@@ -62,19 +62,27 @@ class TokenStream:
             chunk = self._chunk
             taken = range(self._offset, len(chunk.ids))[: min(capacity - num_tokens, _MOST_PIECE_TOKENS)]
             self._offset = taken.stop
-            skipped = self._pop_skipped() + chunk.skipped_before(taken)
+            left_out = self._pop_left_out() + chunk.left_out_before(taken)
             ends_stream = not self.has_more()
             if ends_stream:
-                skipped += self._pop_skipped()
+                left_out += self._pop_left_out()
             entries = _index_entries(chunk, taken, first_offset=num_tokens)
             num_tokens += len(taken)
             num_documents += len(entries)
-            ids = chunk.ids[taken.start : taken.stop]
-            yield Piece(ids, entries, skipped, chunk.cursor_after(taken.stop), num_tokens, num_documents, ends_stream)
+            yield Piece(
+                ids=chunk.ids[taken.start : taken.stop],
+                entries=entries,
+                left_out=left_out,
+                num_empty=chunk.num_empty_in(taken),
+                end=chunk.cursor_after(taken.stop),
+                tokens_so_far=num_tokens,
+                documents_so_far=num_documents,
+                ends_stream=ends_stream,
+            )
 
-    def _pop_skipped(self) -> Counter[str]:
-        skipped, self._skipped = self._skipped, Counter()
-        return skipped
+    def _pop_left_out(self) -> LeftOut:
+        left_out, self._left_out = self._left_out, LeftOut()
+        return left_out
 
 
 def _index_entries(chunk: Tokens, taken: range, first_offset: int) -> NDArray[np.void]:

@@ -1,7 +1,7 @@
 """What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, batches
+from sharder.sources.readers.columns import TextColumn
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
+
+MOST_BAD_PLACES = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,18 @@ class Summary:
     file: int
     stored_offset: int
     engine: EngineReport
+    column: TextColumn | None
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Source rows that are in no shard."""
+
+    counts: Counter[str] = field(default_factory=Counter)  # by reason
+    first_bad: tuple[str, ...] = ()  # the places of a few that could not be read
+
+    def __add__(self, later: "LeftOut") -> "LeftOut":
+        return LeftOut(self.counts + later.counts, (self.first_bad + later.first_bad)[:MOST_BAD_PLACES])
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Tokens:
     starts: NDArray[np.int64]  # the offset of each delimiter
     rows: NDArray[np.int64]  # the source row of each
     skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
+    first_bad: list[str]  # the places of the first of those that are "bad"
     beginning: Cursor  # of the chunk
     summary: Summary
 
@@ -42,13 +58,21 @@ class Tokens:
             row, start = int(self.rows[num_begun - 1]), int(self.starts[num_begun - 1])
         return Cursor(self.beginning.file, row, num_tokens - start, self.beginning.byte_offset, self.beginning.byte_row)
 
-    def skipped_before(self, offsets: range) -> Counter[str]:
-        """By reason, how many rows were left out just before one of those tokens."""
+    def left_out_before(self, offsets: range) -> LeftOut:
+        """The rows that were left out just before one of those tokens."""
         counts: Counter[str] = Counter()
+        first_bad: list[str] = []
         for reason, followers in self.skipped.items():
             first, stop = np.searchsorted(followers, [offsets.start, offsets.stop])
             counts[reason] = int(stop - first)
-        return counts
+            if reason == "bad":
+                first_bad = self.first_bad[first:stop]
+        return LeftOut(counts, tuple(first_bad))
+
+    def num_empty_in(self, offsets: range) -> int:
+        """Of the documents that begin there, how many are a delimiter alone."""
+        first, stop = np.searchsorted(self.starts, [offsets.start, offsets.stop])
+        return int(np.count_nonzero(np.diff(self.starts, append=len(self.ids))[first:stop] == 1))
 
 
 _load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
@@ -65,10 +89,13 @@ class Tokenize:
         engine = _load_engine(self.tokenizer)
         rows: list[int] = []
         skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
+        first_bad: list[str] = []
         parts: list[Encoded] = []
         for batch in batches(chunk, self.reading, BATCH_BYTES):
-            for reason, num_before in batch.skipped:
-                skipped[reason].append(len(rows) + num_before)
+            for skip in batch.skipped:
+                skipped[skip.reason].append(len(rows) + skip.texts_before)
+                if skip.reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
+                    first_bad.append(chunk.place_of(skip.row))
             rows += batch.rows
             parts.append(engine.encode(batch.texts))
         encoded = concatenate(parts or [engine.encode([])])
@@ -82,8 +109,9 @@ class Tokenize:
             encoded.starts,
             np.array(rows, np.int64),
             {reason: bounds[num_before] for reason, num_before in skipped.items()},
+            first_bad,
             Cursor(chunk.file, chunk.rows.start, 0, chunk.byte_offset, byte_row),
-            Summary(len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report),
+            Summary(len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report, chunk.column),
         )
 
 

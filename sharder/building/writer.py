@@ -1,13 +1,13 @@
 """Writing one shard and its index, as drafts that nobody sees yet."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from sharder.building.token_stream import Piece
+from sharder.building.tokens import LeftOut
 from sharder.folder import files, index
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Shard
@@ -31,12 +31,14 @@ class Draft:
     shard: Shard  # without its first cursor, which is the end of the shard before
     is_last: bool  # whether the stream ends with it
     paths: DraftPaths
+    first_bad: tuple[str, ...]
 
 
 def write_draft(slot: Slot, paths: DraftPaths, pieces: Iterable[Piece]) -> Draft:
     """There must be a piece. The shard is hashed as it is written, under the header of a full one."""
     digest = hashlib.sha256(slot.header(slot.capacity))
-    skipped: Counter[str] = Counter()
+    left_out = LeftOut()
+    num_empty = 0
     with paths.shard.open("wb") as shard_file, paths.index.open("wb") as index_file:
         shard_file.write(slot.header(slot.capacity))
         index_file.write(index.header(0))
@@ -45,7 +47,8 @@ def write_draft(slot: Slot, paths: DraftPaths, pieces: Iterable[Piece]) -> Draft
             shard_file.write(piece.ids.data)
             files.start_writeback(shard_file, piece.ids.nbytes, slot.read_soon)
             index_file.write(piece.entries.tobytes())
-            skipped += piece.skipped
+            left_out += piece.left_out
+            num_empty += piece.num_empty
         _finish(shard_file, slot.header(piece.tokens_so_far))
         _finish(index_file, index.header(piece.documents_so_far))
     is_full = piece.tokens_so_far == slot.capacity
@@ -57,9 +60,10 @@ def write_draft(slot: Slot, paths: DraftPaths, pieces: Iterable[Piece]) -> Draft
         documents=piece.documents_so_far,
         index_sha256=files.sha256(paths.index),
         end=piece.end,
-        skipped=dict(sorted(skipped.items())),
+        skipped=dict(sorted(left_out.counts.items())),
+        empty=num_empty,
     )
-    return Draft(slot.number, shard, piece.ends_stream, paths)
+    return Draft(slot.number, shard, piece.ends_stream, paths, left_out.first_bad)
 
 
 def _finish(file: BinaryIO, header: bytes) -> None:

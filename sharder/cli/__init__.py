@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from sharder.errors import SharderError, UsageError
 from sharder.units import printable
@@ -36,7 +36,7 @@ class _Signals:
             timer.start()
             raise KeyboardInterrupt
 
-    def _unraisable(self, event: Any) -> None:
+    def _unraisable(self, event: "sys.UnraisableHookArgs") -> None:
         if not self.status:  # an interrupt inside a __del__ is swallowed; the timer takes care of it
             sys.__unraisablehook__(event)
 

@@ -18,12 +18,16 @@ def export(
     folder: Folder,
     format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="Output folder.")],
+    eos: Annotated[
+        str | None,
+        typer.Option(metavar="TOKEN", help="Text or id that ends each document. Default: the tokenizer's EOS."),
+    ] = None,
 ) -> Result:
     """Convert a folder for another trainer. Nothing is tokenized again."""
     from sharder.tools.export import export
 
     format = choice(format, "--format", list(_TRAINERS))
-    done = export(folder, format, units.parse_path(out, "--out"))
+    done = export(folder, format, units.parse_path(out, "--out"), eos)
     for note in done.notes:
         log.warning("%s", note)
     return f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:\n{done.setting}", vars(

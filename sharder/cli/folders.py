@@ -17,17 +17,22 @@ def info(folder: Folder) -> Result:
     from sharder.cli.summary import summary, totals
     from sharder.folder import manifests
     from sharder.sources.origins import describe
+    from sharder.tools.chosen import chosen_for
 
     manifest = manifests.load(folder)
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     source = "made elsewhere"
     if recipe:
         source = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
+    chosen = chosen_for(folder, manifest)
+    shown = chosen.described()
+    delimiter = shown.pop("delimiter", "")
     facts = {
         "source": source,
+        **shown,
         "where": recipe and " and ".join(recipe.reading.where),
         "tokenizer": tokenizer and f"{tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}",
-        "delimiter": manifest.delimiter is not None and f"{manifest.delimiter}",
+        "delimiter": manifest.delimiter is not None and f"{manifest.delimiter} {delimiter}".strip(),
         "engines": ", ".join(manifest.engines),
         "format": f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens a shard",
         "max disk": manifest.max_disk and units.size(manifest.max_disk),
@@ -47,9 +52,9 @@ def info(folder: Folder) -> Result:
     shards = [vars(shard) | {"state": state} for shard, state in zip(manifest.shards, states, strict=True)]
     described = {
         key: getattr(manifest, key)
-        for key in ("dtype", "shard_size", "format", "delimiter", "tokenizer", "engines", "max_disk", "recipe")
+        for key in ("dtype", "shard_size", "format", "delimiter", "eos", "tokenizer", "engines", "max_disk", "recipe")
     }
-    return "\n".join(lines), totals(folder, manifest) | described | {"shards": shards}
+    return "\n".join(lines), totals(folder, manifest) | described | {"chosen": chosen, "shards": shards}
 
 
 def _states(folder: Path, manifest: "Manifest") -> list[str]:

@@ -1,7 +1,6 @@
 """A folder's state in words, for the end of a build and for `info`."""
 
 from pathlib import Path
-from typing import Any
 
 from sharder import units
 from sharder.folder import layout, published
@@ -14,7 +13,7 @@ def _split_tokens(manifest: Manifest, split: str) -> int:
     return sum(shard.tokens for shard in manifest.shards if shard.split == split)
 
 
-def totals(folder: Path, manifest: Manifest) -> dict[str, Any]:
+def totals(folder: Path, manifest: Manifest) -> dict[str, object]:
     return {
         "folder": str(folder),
         "status": manifest.status,
@@ -23,40 +22,50 @@ def totals(folder: Path, manifest: Manifest) -> dict[str, Any]:
         "train_tokens": _split_tokens(manifest, "train"),
         "val_tokens": _split_tokens(manifest, "val"),
         "total_documents": manifest.total_documents,
+        "empty_documents": manifest.empty_documents,
         "skipped": manifest.skipped,
+        "first_bad_records": manifest.first_bad_records,
         "published": published.compare(manifest),
     }
 
 
 def summary(folder: Path, manifest: Manifest) -> list[str]:
-    found, shards = totals(folder, manifest), manifest.shards
-    documents = f" from {units.plural(found['total_documents'], 'document')}" * (manifest.delimiter is not None)
+    amount = units.plural(manifest.total_tokens, "token")
+    if manifest.delimiter is not None:
+        amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
-        f"{manifest.status.capitalize()}: {units.plural(len(shards), 'shard')} in {folder}, "
-        f"{units.plural(manifest.total_tokens, 'token')}{documents} "
-        f"({found['train_tokens']:,} train, {found['val_tokens']:,} val)."
+        f"{manifest.status.capitalize()}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount} "
+        f"({_split_tokens(manifest, 'train'):,} train, {_split_tokens(manifest, 'val'):,} val)."
     ]
-    if skipped := [
-        f"{units.plural(n, 'row')} {_REASONS.get(reason, reason)}" for reason, n in manifest.skipped.items()
-    ]:
-        lines.append(f"Left out: {', '.join(skipped)}.")
-    if found["published"]:
-        lines.append(str(found["published"]))
+    if manifest.empty_documents:
+        lines.append(f"{units.plural(manifest.empty_documents, 'empty document')} among them, each a delimiter alone.")
+    if manifest.skipped:
+        counts = [f"{units.plural(n, 'row')} {_REASONS.get(reason, reason)}" for reason, n in manifest.skipped.items()]
+        lines.append(f"Left out: {', '.join(counts)}.")
+    if manifest.first_bad_records:
+        lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
+    if comparison := published.compare(manifest):
+        lines.append(str(comparison))
+    return [*lines, *_what_next(manifest)]
+
+
+def _what_next(manifest: Manifest) -> list[str]:
+    shards = manifest.shards
     if manifest.is_distrusted:
-        lines.append(f"Do not train on it: {manifest.error}")
-    elif manifest.max_disk:
+        return [f"Do not train on it: {manifest.error}"]
+    if manifest.max_disk:
         num_evicted = sum(shard.evicted for shard in shards)
-        lines.append(
+        return [
             f"It is kept within {units.size(manifest.max_disk)} ({num_evicted:,} evicted): a sharder.Loader with "
             "shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
-        )
-    elif not manifest.is_complete:
+        ]
+    if not manifest.is_complete:
         why = f"The last run ended early: {manifest.error} " if manifest.error else ""
         more = "with a larger --max-shards, or without it" if manifest.is_finished else "again"
-        lines.append(f"{why}To continue, run the same command {more}.")
-    elif manifest.recipe and shards and shards[-1].tokens < layout.slot(manifest, len(shards) - 1).capacity:
-        lines.append(
+        return [f"{why}To continue, run the same command {more}."]
+    if manifest.recipe and shards and shards[-1].tokens < layout.slot(manifest, len(shards) - 1).capacity:
+        return [
             f"The last shard, {shards[-1].file}, has {units.plural(shards[-1].tokens, 'token')} because the source "
             "ends there. It is whole: keep it."
-        )
-    return lines
+        ]
+    return []

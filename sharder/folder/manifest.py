@@ -32,6 +32,20 @@ class Shard:
     end: Cursor | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # source rows left out, by reason
     evicted: bool = False
+    empty: int = 0  # of its documents
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What decides a folder's data, as the start of its source shows it. It is for people to check."""
+
+    column: str | None = None
+    delimiter: str | None = None  # as text
+    first_document: str | None = None  # the opening words of the first that has any
+
+    def described(self) -> dict[str, str]:
+        facts = {"column": self.column, "delimiter": self.delimiter, "first text": self.first_document}
+        return {name: repr(value) for name, value in facts.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,12 @@ class Manifest:
     vocab_size: int | None = None
     delimiter: int | None = None
     delimiter_first: bool = True
+    eos: int | None = None  # None if the tokenizer names none, or it was not recorded
     tokenizer: TokenizerRecord | None = None
     engines: list[str] = field(default_factory=list)
     recipe: Recipe | None = None  # None for shards made elsewhere
+    chosen: Chosen | None = None
+    first_bad_records: list[str] = field(default_factory=list)  # the places of a few that were skipped
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
     max_shards: int | None = None  # see standing_options
@@ -79,6 +96,15 @@ class Manifest:
     @property
     def total_documents(self) -> int:
         return sum(shard.documents for shard in self.shards)
+
+    @property
+    def empty_documents(self) -> int:
+        return sum(shard.empty for shard in self.shards)
+
+    @property
+    def version(self) -> int:
+        """The lowest that can describe the folder, so that an older sharder refuses only what it would get wrong."""
+        return 2 if self.recipe and self.recipe.reading.needs_version_2 else 1
 
     @property
     def skipped(self) -> dict[str, int]:

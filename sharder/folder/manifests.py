@@ -13,7 +13,7 @@ from sharder.folder.manifest import Manifest, Shard
 from sharder.folder.recipe import Recipe
 from sharder.units import quoted
 
-VERSION = 1
+NEWEST_VERSION = 2
 NAME = "manifest.json"
 _ALWAYS_SAVE_UP_TO_SHARDS = 200
 _RUN_TIME_PER_SAVING_TIME = 20
@@ -61,9 +61,9 @@ def _parse(path: Path, data: bytes) -> Manifest:
     version = content.get("version") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
         raise ValueError("it has no valid version")
-    if version > VERSION:
+    if version > NEWEST_VERSION:
         raise SharderError(
-            f"{path} has format version {version}, and this sharder reads up to {VERSION}. Upgrade sharder."
+            f"{path} has format version {version}, and this sharder reads up to {NEWEST_VERSION}. Upgrade sharder."
         )
     manifest = records.load(Manifest, content)
     if content.get("total_tokens") != manifest.total_tokens:
@@ -107,7 +107,7 @@ def save(folder: Path, manifest: Manifest) -> None:
     """With a line for each key and for each shard, so that people can read it."""
     manifest.generation += 1
     head = {
-        "version": VERSION,
+        "version": manifest.version,
         "status": manifest.status,
         "total_tokens": manifest.total_tokens,
         "total_documents": manifest.total_documents,

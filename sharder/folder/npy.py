@@ -1,9 +1,9 @@
-"""NPY 1.0, written by hand so that the bytes never depend on numpy's version and the length can be set last."""
+"""NPY 1.0. Headers are written by hand, so that they never depend on numpy and the length can be set last."""
 
-import re
 from typing import BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 SUFFIX = ".npy"
 MAGIC = b"\x93NUMPY"
@@ -23,15 +23,15 @@ def header(dtype: str, num_tokens: int) -> bytes:
 
 def read_header(file: BinaryIO) -> tuple[str, int]:
     """The dtype and token count. Leaves the file at the first token."""
-    start = file.read(8)
-    if len(start) < 8 or not start.startswith(MAGIC):
-        raise ValueError("it has no NPY header")
-    length = int.from_bytes(file.read(2 if start[6] == 1 else 4), "little")
-    text = file.read(min(length, 1 << 16))
-    width = re.search(rb"'descr': '[<|]u([1248])'", text)
-    shape = re.search(rb"'shape': \((\d{1,19}),\)", text)
-    if len(text) < length or not text.endswith(b"\n"):
-        raise ValueError("its NPY header is cut short")
-    if not (width and shape):
+    try:
+        version = npy_format.read_magic(file)
+    except ValueError:
+        raise ValueError("it has no NPY header") from None
+    read = npy_format.read_array_header_1_0 if version == (1, 0) else npy_format.read_array_header_2_0
+    try:
+        shape, _, dtype = read(file)
+    except Exception:  # numpy lets the errors of Python's own parser through
+        raise ValueError("its NPY header is cut short or damaged") from None
+    if len(shape) != 1 or dtype.kind != "u" or dtype != dtype.newbyteorder("<"):
         raise ValueError("its NPY header is not that of a row of little-endian unsigned integers")
-    return f"uint{8 * int(width[1])}", int(shape[1])
+    return dtype.name, shape[0]

@@ -1,9 +1,11 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 OnError = Literal["fail", "skip"]
+FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
 _RANKS_FILE = "tokenizer/ranks.tiktoken"
 _JSON_FILE = "tokenizer/tokenizer.json"
 TOKENIZER_FILES = (_RANKS_FILE, _JSON_FILE)
@@ -19,12 +21,13 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Selection:
-    """The part of a Hub data set that was asked for, as typed, so that a rerun is recognised without the network."""
+    """The part of a data set that was asked for, as typed, so that a rerun is recognised without the network."""
 
     revision: str | None = None
     config: str | None = None
     split: str | None = None
     data_files: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Reading:
-    """How source files become documents. The fields are named after their flags."""
+    """How source files become documents. The fields are named after their keywords."""
 
     column: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
@@ -55,6 +58,18 @@ class Reading:
     separator: str | None = None
     encoding: str | None = None
     on_error: OnError = "fail"  # it changes no shard; in a manifest, "skip" once any run has asked for that
+    file_type: FileType | None = None
+    quotes: bool = True
+    # False in a folder whose manifest lacks the key. Such a folder was begun under looser rules, and goes on under
+    # them, since its shards could not be extended or made again otherwise. docs/format.md lists them.
+    strict: bool = False
+
+    @property
+    def needs_version_2(self) -> bool:
+        """Whether a sharder that knows only version 1 would read the source in another way."""
+        names = [*self.column, *(re.split("[<>=!]", condition)[0] for condition in self.where)]
+        has_paths = self.strict and any("." in name for name in names)
+        return self.file_type is not None or not self.quotes or has_paths
 
 
 @dataclass(frozen=True)

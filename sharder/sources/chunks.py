@@ -8,6 +8,7 @@ from typing import Protocol
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
+from sharder.sources.readers.columns import TextColumn
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
 
@@ -24,7 +25,9 @@ class Bad:
 
 
 TOO_LONG = Bad(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB")
-NOT_UTF8 = Bad("the text is not valid UTF-8 (if the file has another encoding, name it, as in --encoding cp1252)")
+NOT_UTF8 = Bad(
+    "the text is not valid UTF-8 (name another encoding, as in --encoding cp1252, or --exclude a binary file)"
+)
 
 # A row's number, its valid UTF-8 text (None for null), and the values of the columns that --where tests.
 Row = tuple[int, bytes | Bad | None, Sequence[object]]
@@ -65,6 +68,7 @@ class Decoded:
 
     name: str
     rows: list[Row]
+    by_line: bool = False  # whether people would count them as lines, from 1
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Chunk:
     continued: bool = False  # whether it goes on with the document of the chunk before
     footer: bytes = b""  # of a Parquet file. It can be larger than a chunk, so a worker is sent it only once
     file: int = 0
+    column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards
 
     def decode(self) -> Iterator[Row]:
@@ -99,9 +104,11 @@ class Chunk:
         return 0
 
     def place_of(self, row: int) -> str:
-        if isinstance(self.content, Decoded):
-            return f"{self.content.name}, row {row}"
-        return self.content.decoder.place(row)
+        if not isinstance(self.content, Decoded):
+            return self.content.decoder.place(row)
+        if self.content.by_line:
+            return f"{self.content.name}, line {row + 1}"
+        return f"{self.content.name}, row {row}"
 
     def place(self) -> str:
         """Such as "a.jsonl, line 1 to 900"."""
@@ -151,7 +158,9 @@ def as_text(value: object) -> bytes | Bad | None:
             return value.encode()
         except UnicodeEncodeError:
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-    return None if value is None else Bad(f"the text is not a string but {value!r:.40}")
+    if value is None:
+        return None
+    return Bad(f"the text is not a string but {value!r:.40}")
 
 
 def bad_record(place: str, bad: Bad, skippable: bool = True) -> SharderError:
@@ -165,12 +174,21 @@ def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str
 
 
 @dataclass(frozen=True)
+class Skip:
+    """A row that is left out."""
+
+    row: int
+    reason: str
+    texts_before: int  # in its batch
+
+
+@dataclass(frozen=True)
 class Batch:
     """Some documents, and the rows left out among them."""
 
     rows: Sequence[int]
     texts: Sequence[bytes]
-    skipped: Sequence[tuple[str, int]] = ()  # a reason, and how many of the texts come before that row
+    skipped: Sequence[Skip] = ()
 
 
 def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
@@ -191,11 +209,11 @@ def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
 def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iterator[Batch]:
     rows: list[int] = []
     texts: list[bytes] = []
-    skipped: list[tuple[str, int]] = []
+    skipped: list[Skip] = []
     gathered_bytes = 0
     for number, text_or_reason in outcomes:
         if isinstance(text_or_reason, str):
-            skipped.append((text_or_reason, len(texts)))
+            skipped.append(Skip(number, text_or_reason, len(texts)))
             continue
         rows.append(number)
         texts.append(text_or_reason)
@@ -213,7 +231,9 @@ def _apply_rules(rows: Iterable[Row], chunk: Chunk, reading: Reading) -> Iterato
             continue
         if conditions and not isinstance(text, Bad):
             try:
-                if not all([each.holds(value) for each, value in zip(conditions, values, strict=True)]):  # noqa: C419
+                # Each is tested, so that one that cannot be is found whatever the others say.
+                verdicts = [each.holds(value) for each, value in zip(conditions, values, strict=True)]
+                if not all(verdicts):
                     yield number, "filtered"
                     continue
             except ValueError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from sharder import threads
 from sharder.errors import SharderError
@@ -11,6 +11,7 @@ from sharder.folder.recipe import Cursor, OnError, Reading, Source, SourceFile
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.readers.arrow import ArrowFile
+from sharder.sources.readers.columns import TextColumn
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet import ParquetFile
@@ -23,9 +24,12 @@ _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
 class Opened(Protocol):
     """A file whose header or footer has been read."""
 
+    @property
+    def column(self) -> TextColumn | None: ...
+
     def chunks(self, start: Cursor) -> Iterator[Chunk]: ...
 
-    def record(self, at: Cursor) -> dict[str, Any]:
+    def record(self, at: Cursor) -> dict[str, object]:
         """One row with all its columns."""
 
 
@@ -50,25 +54,25 @@ class FileFeed:
 
     def open(self, number: int) -> Opened:
         file = self.file(number)
-        match kinds.kind(file.name):
+        match file_type := kinds.file_type(file.name, self.reading.file_type):
             case "parquet":
                 return ParquetFile(file, self.reading)
             case "arrow":
                 return ArrowFile(file, self.reading)
-            case "json":
+            case "jsonl":
                 return JsonFile(file, self.reading)
-            case "csv":
-                return DelimitedFile(file, self.reading)
+            case "csv" | "tsv":
+                return DelimitedFile(file, self.reading, is_tsv=file_type == "tsv")
             case "text":
                 return TextFile(file, self.reading, self.cutter)
-        raise SharderError(f"Sharder cannot read {file.name}. Choose other files; it reads {kinds.SUPPORTED}.")
+        raise SharderError(f"Sharder cannot read {file.name}. {kinds.advice_for_unread([file.name])}")
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         numbers = range(start.file, stop.file + 1 if stop else len(self.source.files))
         for number, opened in zip(numbers, self._open_ahead(numbers), strict=True):
             at = start if number == start.file else Cursor()
             for chunk in opened.chunks(at):
-                yield replace(chunk, file=number, first_row=at.row)
+                yield replace(chunk, file=number, column=opened.column, first_row=at.row)
                 # A file that is one document has row 0 in every chunk, so it is read for as long as it is wanted.
                 if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
                     return

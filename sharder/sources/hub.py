@@ -4,11 +4,12 @@ import logging
 import posixpath
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Source, SourceFile
-from sharder.sources import kinds
+from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.sources import kinds, patterns
 from sharder.sources.http import Client
 from sharder.units import some
 
@@ -53,7 +54,7 @@ def list_files(client: Client, repo: str, commit: str, folder: str, recursive: b
     return {entry["path"]: entry["size"] for page in pages for entry in page if entry["type"] == "file"}
 
 
-def resolve(wanted: Source, is_preset: bool = False) -> Source:
+def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source:
     """The source with its revision pinned and its files listed."""
     repo, selection = wanted.root, wanted.selection
     with closing(Client.from_environment()) as client:
@@ -67,9 +68,16 @@ def resolve(wanted: Source, is_preset: bool = False) -> Source:
             paths = selected_paths(client.endpoint, repo, commit, selection)
             folders = {posixpath.dirname(path) for path in paths}
             sizes = list_files(client, repo, commit, posixpath.commonpath(list(folders) or [""]), len(folders) > 1)
-    files = tuple(SourceFile(path, sizes[path]) for path in paths if kinds.kind(path))
-    if passed_over := [path for path in paths if not kinds.kind(path)]:
-        log.warning("Passed over files that sharder does not read: %s.", some(passed_over))
+    kept = [path for path in paths if not patterns.is_excluded(PurePosixPath(path), PurePosixPath(), selection.exclude)]
+    if selection.exclude and len(kept) == len(paths):
+        log.warning("--exclude %s leaves out no file that would be read.", some(selection.exclude))
+    unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
+    files = tuple(SourceFile(path, sizes[path]) for path in kept if kinds.file_type(path, reading.file_type))
     if not files:
-        raise SharderError(f"Nothing to read in {repo} at {commit[:10]}. Sharder reads {kinds.SUPPORTED}.")
+        why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "Check --exclude."
+        raise SharderError(f"Nothing to read in {repo} at {commit[:10]}. {why}")
+    if unread:
+        log.warning(
+            "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
+        )
     return Source("hub", repo, commit, selection, files)

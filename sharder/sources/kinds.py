@@ -1,30 +1,60 @@
-"""What a file is, going by its name."""
+"""What a file is, going by its name or by --as."""
 
-KINDS = {
+import re
+from pathlib import PurePath
+
+from sharder.folder.recipe import FileType
+
+_TYPES: dict[str, FileType] = {
     ".parquet": "parquet",
     ".arrow": "arrow",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
+    ".feather": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
     ".csv": "csv",
-    ".tsv": "csv",
+    ".tsv": "tsv",
     ".txt": "text",
     ".md": "text",
 }
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-SUPPORTED = f"{' '.join(KINDS)}; text formats also as .gz .zst .bz2 .xz"
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_ARCHIVE = re.compile(r".*\.(zip|7z|rar|tgz|tar(\.\w+)?)", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|license|licence)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
+)
+
+TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
 
 
-def _suffix(name: str) -> str:
+def _ending(name: str) -> str:
     return name[name.rfind(".") :].lower()
 
 
 def compression(name: str) -> str | None:
-    return COMPRESSIONS.get(_suffix(name))
+    return _COMPRESSIONS.get(_ending(name))
 
 
-def kind(name: str) -> str | None:
+def file_type(name: str, given: FileType | None = None) -> FileType | None:
+    """None for a file that sharder does not read. `given` is what --as says."""
+    if _ARCHIVE.fullmatch(name) and not _ending(name).endswith(tuple(_TYPES)):
+        return None
     if not compression(name):
-        return KINDS.get(_suffix(name))
-    inner = KINDS.get(_suffix(name[: name.rfind(".")]))
-    return None if inner in ("parquet", "arrow") else inner
+        return given or _TYPES.get(_ending(name))
+    packed = given or _TYPES.get(_ending(name[: name.rfind(".")]))
+    return packed if packed in TEXT_FORMATS else None
+
+
+def is_about_the_data(name: str) -> bool:
+    """Whether it is a file that comes with a data set, and is no part of its text."""
+    return bool(_ABOUT_THE_DATA.fullmatch(PurePath(name).name))
+
+
+def advice_for_unread(names: list[str]) -> str:
+    """How to have those files read."""
+    advice = (
+        f"Sharder reads {' '.join(_TYPES)}, and the text formats also as .gz .zst .bz2 .xz. "
+        "For any other ending, name the type with --as, such as --as text or --as jsonl."
+    )
+    if any(_ARCHIVE.fullmatch(name) for name in names):
+        return f"It does not look inside tar or zip archives: unpack them first. {advice}"
+    return advice

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from sharder import units
 from sharder.errors import UsageError
-from sharder.folder.recipe import Selection, Source, SourceFile
+from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
-from sharder.sources import kinds, local
+from sharder.sources import finding, kinds, patterns
 from sharder.sources.feed import Feed
 from sharder.sources.origins import Fetching, HubOrigin, LocalOrigin, Origin, PythonOrigin
 from sharder.sources.settings import parse_reading, parse_selection
@@ -26,34 +26,46 @@ class Names(list[str]):
     """Strings that are known not to be documents."""
 
 
-def locate(source: object, selection: Selection, out: Path | None) -> Origin:
+def locate(source: object, selection: Selection, reading: Reading, out: Path | None) -> Origin:
     """Needs no network: a Hub source comes back without its files."""
     if not isinstance(source, Iterable | os.PathLike) or isinstance(source, dict | bytes):
         splits = f" Pick one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
         raise UsageError(f"A source is a path, a Hub id, a list of paths or an iterable of documents.{splits}")
     names = _as_names(source)
-    if names and len(names) == 1 and not isinstance(source, Path) and (repo := _as_hub_id(names[0], selection)):
-        return HubOrigin(Source("hub", repo, None, _modernised(repo, selection)))
-    if selection != Selection():
-        raise UsageError("--revision, --config, --source-split and --data-files are for one Hub data set (owner/name).")
     if names is None:
         assert isinstance(source, Iterable)
+        if selection != Selection():
+            raise UsageError("revision, config, source_split, data_files and exclude are for files, not documents.")
         return PythonOrigin(_describe_records(source), source)
+    typed = [] if isinstance(source, Path) else names
+    if repos := [repo for name in typed if (repo := _as_hub_id(name, selection))]:
+        if len(names) > 1:
+            raise UsageError(
+                f"{repos[0]} is no file here, and a Hub id must stand alone. Build each source into a folder of its "
+                "own; a Loader can mix them."
+            )
+        return HubOrigin(Source("hub", repos[0], None, _modernised(repos[0], selection)))
+    if selection.revision or selection.data_files:
+        raise UsageError("--revision and --data-files are for one Hub data set (owner/name).")
     advice = "Download the files, or give a Hub data set's id as owner/name."
     if type(source) in (list, tuple):
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
         units.refuse_address(name, advice)
-    return LocalOrigin(local.find(names, out))
+    found = finding.find(names, selection, reading, out)
+    return LocalOrigin(found.source, found.excluded)
 
 
 @contextmanager
 def open_for_text(source: object, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
     """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""
+    from sharder.sources.doubts import Doubts
     from sharder.sources.readers.text import between_words
 
     reading = parse_reading(options)
-    with locate(source, parse_selection(options), out).pin(None).open(reading, between_words, Fetching()) as feed:
+    origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
+    Doubts(origin.source, reading).check_flags()
+    with origin.open(reading, between_words, Fetching()) as feed:
         yield feed
 
 
@@ -71,7 +83,7 @@ def _as_names(source: object) -> list[str] | None:
         return [os.fspath(item) for item in source]
     if not all(isinstance(item, str) and 0 < len(item) < 1000 and item.isprintable() for item in source):
         return None
-    if all(kinds.kind(item) or _is_bare_address(item) or _exists(item) for item in source):
+    if all(kinds.file_type(item) or _is_bare_address(item) or _exists(item) for item in source):
         return list(source)
     if files := [item for item in source if _exists(item)]:
         other = next(item for item in source if item not in files)
@@ -86,15 +98,17 @@ def _is_bare_address(text: str) -> bool:
 
 
 def _exists(name: str) -> bool:
-    return os.path.lexists(name) or (len(Path(name).parts) > 1 and name[0] != "~" and bool(local.matches(name)))
+    if os.path.lexists(name):
+        return True
+    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(patterns.matches(name))
 
 
 def _as_hub_id(name: str, selection: Selection) -> str | None:
     """owner/name, unless it could be a mistyped path."""
     repo = name.removeprefix(_HUB_PREFIX)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or kinds.kind(repo) or Path(repo).exists():
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or kinds.file_type(repo) or Path(repo).exists():
         return None
-    is_meant_for_the_hub = name.startswith(_HUB_PREFIX) or selection != Selection()
+    is_meant_for_the_hub = name.startswith(_HUB_PREFIX) or replace(selection, exclude=()) != Selection()
     return repo if is_meant_for_the_hub or not Path(repo).parent.exists() else None
 
 

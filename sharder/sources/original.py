@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from sharder.folder.recipe import Cursor, Recipe
 from sharder.sources.file_feed import FileFeed
@@ -13,7 +12,7 @@ from sharder.sources.readers.text import between_words
 
 
 @contextmanager
-def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, Any], str]]]:
+def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
     """A function from a file, a row and a cursor before them to the row and the file's address."""
     origin = origin_of(recipe.source)
     with origin.open(replace(recipe.reading, on_error="skip"), between_words, Fetching()) as feed:
@@ -23,7 +22,7 @@ def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dic
         def confirmed_feed(file: int) -> FileFeed:
             return replace(feed, source=origin.confirm([file], trust_ends=True).source)
 
-        def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, Any], str]:
+        def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, object], str]:
             start = replace(near if near.file == file and row else Cursor(file), row=row)
             return confirmed_feed(file).open(file).record(start), feed.file(file).url
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Protocol
 
-from sharder.folder.recipe import Reading, Source
-from sharder.sources import local
+from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.sources import local, patterns
 from sharder.sources.feed import Feed
 from sharder.units import changed_flags, some
 
@@ -43,7 +43,7 @@ class Origin(Protocol):
     def num_bytes(self) -> int | None:
         """The size of its files, or None if it has no files."""
 
-    def pin(self, recorded: Source | None) -> "Origin":
+    def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
         """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
 
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]: ...
@@ -53,6 +53,9 @@ class Origin(Protocol):
 
     def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
+
+    def excludes(self, file: SourceFile) -> bool:
+        """Whether its --exclude leaves out that file of a recorded source."""
 
 
 def origin_of(source: Source) -> Origin:
@@ -83,13 +86,17 @@ class LocalOrigin:
     """Files on this machine. They are known by their content, so they may move together."""
 
     source: Source
+    excluded: frozenset[str] = frozenset()
     is_remote = False
+
+    def excludes(self, file: SourceFile) -> bool:
+        return file.path in self.excluded
 
     @property
     def num_bytes(self) -> int:
         return self.source.size
 
-    def pin(self, recorded: Source | None) -> Origin:
+    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         return self
 
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:
@@ -131,16 +138,19 @@ class HubOrigin:
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
     is_remote = True
 
+    def excludes(self, file: SourceFile) -> bool:
+        return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
+
     @property
     def num_bytes(self) -> int:
         return self.source.size
 
-    def pin(self, recorded: Source | None) -> Origin:
+    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded:
             return HubOrigin(recorded)
         from sharder.sources import hub
 
-        return HubOrigin(hub.resolve(self.source, self.is_preset))
+        return HubOrigin(hub.resolve(self.source, reading, self.is_preset))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
@@ -168,6 +178,7 @@ class HubOrigin:
                 config=(before.config, now.config),
                 source_split=(before.split, now.split),
                 data_files=(before.data_files, now.data_files),
+                exclude=(before.exclude, now.exclude),
             )
 
     def _names_the_commit_of(self, recorded: Source) -> bool:
@@ -187,7 +198,10 @@ class PythonOrigin:
     is_remote = False
     num_bytes = None
 
-    def pin(self, recorded: Source | None) -> Origin:
+    def excludes(self, file: SourceFile) -> bool:
+        return False
+
+    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         return self
 
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:

@@ -1,15 +1,22 @@
-"""Documents that a Python program hands over: a datasets.Dataset, an IterableDataset or any iterable."""
+"""Documents that a Python program hands over: a datasets.Dataset, a pandas DataFrame or any iterable."""
 
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sharder.errors import UsageError
 from sharder.folder.recipe import Cursor, OnError, Reading, Source
 from sharder.sources.chunks import Chunk, in_chunks
-from sharder.sources.readers.jsonl import choose_keys, record_row
+from sharder.sources.readers.records import choose_keys
+
+if TYPE_CHECKING:
+    import pandas
+
+_SAMPLE_RECORDS = 16
+_FRAME_ROWS_AT_ONCE = 1000
 
 
 class RecordFeed:
@@ -44,17 +51,33 @@ class RecordFeed:
         return iter(chunks)
 
     def _read(self, first_row: int) -> Iterator[Chunk]:
-        records: Any = self._records
-        if first_row:
-            records = records.select(range(first_row, len(records)))
-        if hasattr(records, "with_format"):
-            records = records.with_format(None)
-        name, items = f"The {self.source.root}", iter(records)
-        sample = list(islice(items, 16))
+        name = f"The {self.source.root}"
+        records = _iterate(self._records, first_row)
+        sample = list(islice(records, _SAMPLE_RECORDS))
         if sample and isinstance(sample[0], os.PathLike):
             raise UsageError(
                 "An iterator is read as documents. To read the files that it names, pass sorted(...) of it."
             )
         keys = choose_keys(name, self.reading, sample)
-        rows = (record_row(number, record, *keys) for number, record in enumerate(chain(sample, items), first_row))
-        yield from in_chunks(rows, name, lambda row: row)
+        rows = (keys.row(number, record) for number, record in enumerate(chain(sample, records), first_row))
+        for chunk in in_chunks(rows, name, lambda row: row):
+            yield replace(chunk, column=keys.column)
+
+
+def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
+    pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
+    if pandas and isinstance(records, pandas.DataFrame):
+        return _rows_of_frame(records)
+    if first_row:
+        assert isinstance(records, Sized) and hasattr(records, "select")
+        records = records.select(range(first_row, len(records)))
+    if hasattr(records, "with_format"):  # a Dataset may be set to give tensors
+        records = records.with_format(None)
+    return iter(records)
+
+
+def _rows_of_frame(frame: "pandas.DataFrame") -> Iterator[object]:
+    """A DataFrame's own iterator gives the names of its columns. A missing value becomes None."""
+    for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
+        part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].rename(columns=str)
+        yield from part.astype(object).where(part.notna(), None).to_dict("records")

@@ -2,9 +2,10 @@
 
 import codecs
 from collections.abc import Mapping
+from typing import get_args
 
 from sharder.errors import UsageError
-from sharder.folder.recipe import OnError, Reading, Selection
+from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, as_strings, choice
 from sharder.sources.where import parse_conditions
 
@@ -18,7 +19,8 @@ def parse_selection(options: SourceOptions) -> Selection:
         if split not in files:
             raise UsageError(f"data_files has no split {split!r}. Choose one of {list(files)} with source_split.")
         files = files[split]
-    return Selection(options["revision"], options["config"], options["source_split"], as_strings(files))
+    exclude = as_strings(options["exclude"])
+    return Selection(options["revision"], options["config"], options["source_split"], as_strings(files), exclude)
 
 
 def parse_reading(options: SourceOptions) -> Reading:
@@ -34,6 +36,9 @@ def parse_reading(options: SourceOptions) -> Reading:
         separator=options["separator"],
         encoding=_canonical_encoding(options["encoding"]) if options["encoding"] else None,
         on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
+        file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
+        quotes=options["quotes"] is None or bool(options["quotes"]),
+        strict=True,
     )
 
 

@@ -10,6 +10,8 @@ RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, 
 
 
 class File(Protocol):
+    """A source file of known size, any part of which can be read."""
+
     @property
     def name(self) -> str: ...
 
@@ -33,10 +35,13 @@ class Reader(io.RawIOBase):
     """A File as a file object. Read in sequence, a remote one is fetched further and further ahead, up to `end`."""
 
     def __init__(self, file: File, end: int | None = None, ahead: bool = True) -> None:
-        self._file, self._position, self._ahead = file, 0, ahead and file.depth()
+        self._file = file
         self._end = file.size if end is None else end
-        self._blocks: Iterator[memoryview] = iter(())
-        self._block, self._block_end = memoryview(b""), -1
+        self._fetches_ahead = ahead and file.depth() > 0
+        self._position = 0
+        self._block = memoryview(b"")  # the fetched bytes that are being read
+        self._block_start = 0
+        self._following: Iterator[memoryview] | None = None  # the blocks after it
 
     def readable(self) -> bool:
         return True
@@ -44,27 +49,30 @@ class Reader(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         end = self._end if size < 0 else min(self._end, self._position + size)
         parts = []
         while self._position < end:
-            part = self._fetched(end) if self._ahead else self._file.read(self._position, end)
+            part = self._from_block(end) if self._fetches_ahead else self._file.read(self._position, end)
             self._position += len(part)
             parts.append(part)
         return b"".join(parts)
 
-    def _fetched(self, end: int) -> memoryview:
-        if not self._block_end - len(self._block) <= self._position <= self._block_end:
-            self._blocks, self._block_end = _fetch_ahead(self._file, self._position, self._end), self._position
-        if self._position == self._block_end:
-            self._block = next(self._blocks)
-            self._block_end += len(self._block)
-        start = self._block_end - len(self._block)
-        return self._block[self._position - start : end - start]
+    def _from_block(self, end: int) -> memoryview:
+        """The bytes from the position to `end`, or to the end of their block."""
+        block_end = self._block_start + len(self._block)
+        if self._following is None or not self._block_start <= self._position <= block_end:
+            self._following = _fetch_ahead(self._file, self._position, self._end)
+            block_end = self._position
+        if self._position == block_end:
+            self._block = next(self._following)
+            self._block_start = self._position
+        return self._block[self._position - self._block_start : end - self._block_start]
 
 
 def _fetch_ahead(file: File, start: int, end: int) -> Iterator[memoryview]:

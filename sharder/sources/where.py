@@ -2,15 +2,14 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
 
 from sharder.errors import UsageError
 
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., object]] = {
     "==": operator.eq,
     "!=": operator.ne,
     ">=": operator.ge,
@@ -32,27 +31,31 @@ def _number(text: str) -> float | None:
 
 @dataclass(frozen=True)
 class Condition:
+    """A test that a row must pass. Its text is the form in which a recipe records it."""
+
     column: str
     operator: str
     constant: str | float | bool
 
     def __str__(self) -> str:
-        text = isinstance(self.constant, str)
-        quote = "" if not text else '"' if "'" in str(self.constant) else "'"
+        quote = ""
+        if isinstance(self.constant, str):
+            quote = '"' if "'" in self.constant else "'"
         return f"{self.column}{self.operator}{quote}{self.constant}{quote}"
 
     def holds(self, value: object) -> bool:
         """A null or empty value passes no test. Raises ValueError for a value of another kind than the constant."""
         if value is None or (value == "" and not isinstance(self.constant, str)):
             return False
-        comparable: Any = value
+        comparable: object = value
         if isinstance(value, date):
             comparable = value.isoformat()
         elif isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
             comparable = {"true": True, "false": False}.get(value.strip().lower())
         elif isinstance(value, str) and not isinstance(self.constant, str):
             comparable = _number(value.strip())
-        if not (isinstance(comparable, str) if isinstance(self.constant, str) else hasattr(comparable, "__float__")):
+        is_text = isinstance(self.constant, str)
+        if not (isinstance(comparable, str) if is_text else hasattr(comparable, "__float__")):
             raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
         return bool(_OPERATORS[self.operator](comparable, self.constant))
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from sharder.errors import SharderError
-from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer
+from sharder.tokenizing.tokenizer import GPT2_PATTERN, SCHEMES, Tokenizer
 
 _BLANK = r"\t\x0b\x0c \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # white space but for line ends
 
@@ -49,7 +49,9 @@ class Tiktoken:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         done = 0
-        for run in self._long_runs.finditer(text) if len(text) >= self._long_run else ():
+        for run in (
+            self._long_runs.finditer(text) if len(text) >= self._long_run and self._tokenizer.pattern in SCHEMES else ()
+        ):
             ids += self._encoding.encode_ordinary(text[done : run.start()])
             done = run.end() - (run.end() < len(text))  # the run's last character goes with the next word
             ids += self._one_piece.encode_ordinary(text[run.start() : done])

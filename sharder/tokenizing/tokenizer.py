@@ -3,11 +3,12 @@
 import binascii
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sharder.errors import DamagedError
+from sharder.errors import DamagedError, UsageError
 from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
 
@@ -27,11 +28,17 @@ SCHEMES = {GPT2_PATTERN: "gpt2", CL100K_PATTERN: "gpt4", O200K_PATTERN: "o200k"}
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """All that is needed to make the token stream of any text."""
+
     name: str
     data: bytes = field(repr=False)  # a tokenizer.json, or with a pattern tiktoken's list of ranks
     pattern: str | None
     vocab_size: int  # the highest id plus one
     delimiter: int
+    # These change no id, and are known only when it is loaded from where it came.
+    eos: int | None = field(default=None, compare=False)
+    delimiter_text: str | None = field(default=None, compare=False)
+    markers: tuple[str, ...] = field(default=(), compare=False)  # the texts of BOS and EOS
 
     @property
     def dtype(self) -> Dtype:
@@ -51,6 +58,14 @@ class Tokenizer:
         if settings["model"].get("dropout"):
             settings["model"]["dropout"] = None
         return settings
+
+
+def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, flag: str) -> int:
+    """Of a token that a flag gives by its text or id."""
+    found = int(token) if token.isdecimal() else ids.get(token)
+    if found is None or found >= vocab_size:
+        raise UsageError(f"{token!r} is no token of {name}. Give {flag} one token, or an id below {vocab_size:,}.")
+    return found
 
 
 def dump_ranks(ranks: dict[bytes, int]) -> bytes:

@@ -3,9 +3,10 @@
 import logging
 import re
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import files, index, layout, manifests, tokenizer_copy
 from sharder.folder.lock import locked
-from sharder.folder.manifest import Manifest, Shard
+from sharder.folder.manifest import Dtype, Manifest, Shard
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.tools.formats import foreign
@@ -23,13 +24,14 @@ log = logging.getLogger(__name__)
 
 _GPT2 = (50256, 50257)  # the delimiter, and the size of the vocabulary
 _LLAMA3 = (128000, 128256)
+_LLAMA3_EOS = 128001
 
 
 @dataclass(frozen=True)
 class Known:
     """What the user says of the files."""
 
-    dtype: Any = None
+    dtype: Dtype | None = None
     files: Path | None = None
     tokenizer: str | None = None
     delimiter: str | None = None
@@ -46,11 +48,12 @@ def adopt(folder: Path, known: Known) -> Manifest:
     format, dtype = foreign.detect(folder, names)
     if dtype and known.dtype not in (None, dtype):
         raise UsageError(f"The headers in {folder} say {dtype}, not {known.dtype}. Leave out --dtype.")
-    if not (dtype or known.dtype):
+    dtype = dtype or known.dtype
+    if dtype is None:
         raise UsageError(
             f"{folder / names[0]} has no header. Add --dtype: uint16 for nanoGPT and OLMo 1, uint32 for OLMo 2."
         )
-    manifest = Manifest("complete", dtype or known.dtype, 0, [], format, delimiter_first=format != "raw")
+    manifest = Manifest("complete", dtype, 0, [], format, delimiter_first=format != "raw")
     tokenizer = _identify(folder / names[0], manifest, known)
     with files.explaining_disk_errors(folder), locked(folder):
         drafts = _scan_all(folder, names, manifest)
@@ -90,7 +93,7 @@ def _identify(first: Path, manifest: Manifest, known: Known) -> Tokenizer | None
         with first.open("rb") as file:
             file.seek(layout.shard_bytes(manifest, 0))
             data = file.read(1 << 22)
-        ids: NDArray[Any] = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+        ids: NDArray[np.unsignedinteger] = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         if len(ids) and _GPT2[0] in (ids[0], ids.max()):
             manifest.delimiter, manifest.vocab_size = _GPT2
             try:
@@ -101,8 +104,10 @@ def _identify(first: Path, manifest: Manifest, known: Known) -> Tokenizer | None
                 )
         elif (manifest.format, manifest.dtype) == ("llmc", "uint32") and _LLAMA3[0] in ids:
             manifest.delimiter, manifest.vocab_size = _LLAMA3
+            manifest.eos = _LLAMA3_EOS
     manifest.vocab_size = known.vocab_size or manifest.vocab_size
-    manifest.tokenizer = tokenizer.record() if tokenizer else None
+    if tokenizer:
+        manifest.tokenizer, manifest.eos = tokenizer.record(), tokenizer.eos
     return tokenizer
 
 
@@ -136,11 +141,11 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
     return drafts
 
 
-def _scan(path: Path, manifest: Manifest, draft: Path, bar: Any) -> tuple[foreign.Scan, int]:
+def _scan(path: Path, manifest: Manifest, draft: Path, bar: "progress.Bar") -> tuple[foreign.Scan, int]:
     """Also writes the file's index, and gives the number of its documents."""
     count, ended = 0, True
 
-    def note(start: int, ids: NDArray[Any]) -> None:
+    def note(file: BinaryIO, start: int, ids: NDArray[np.unsignedinteger]) -> None:
         nonlocal count, ended
         bar.update(ids.nbytes)
         if manifest.delimiter is not None:
@@ -149,11 +154,12 @@ def _scan(path: Path, manifest: Manifest, draft: Path, bar: Any) -> tuple[foreig
                 begins, ended = np.append(ended, begins[:-1]), bool(begins[-1])
             entries = np.zeros(np.count_nonzero(begins), index.DTYPE)
             entries["offset"] = np.flatnonzero(begins) + start
-            count += file.write(entries.tobytes()) // index.DTYPE.itemsize
+            file.write(entries.tobytes())
+            count += len(entries)
 
     with draft.open("wb") as file:
         file.write(index.header(0))
-        found = foreign.scan(path, manifest, note)
+        found = foreign.scan(path, manifest, partial(note, file))
         file.seek(0)
         file.write(index.header(count))
         files.sync(file)

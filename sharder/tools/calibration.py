@@ -4,17 +4,17 @@ import os
 import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Cursor
-from sharder.options import SourceOptions, check_options, whole_number
+from sharder.options import PathName, SourceOptions, TokenizerObject, check_options, whole_number
 from sharder.sources.chunks import documents
 from sharder.sources.locate import open_for_text
-from sharder.tokenizing import loading
+from sharder.tokenizing import from_tiktoken, loading
 from sharder.tokenizing.reference import Tiktoken, Tokenizers
 
 _DRAWS_BEFORE_DOUBT = 1000
@@ -22,7 +22,7 @@ _DRAWS_BEFORE_DOUBT = 1000
 
 def calibration(
     source: str | os.PathLike[str] | Iterable[object],
-    tokenizer: Any = "gpt2",
+    tokenizer: PathName | TokenizerObject = "gpt2",
     samples: int = 128,
     seq_len: int = 2048,
     seed: int = 0,
@@ -79,7 +79,7 @@ def _texts(source: object, options: SourceOptions) -> list[bytes]:
     return [b"".join(each) for each in parts]
 
 
-def _encoder(tokenizer: Any) -> Callable[[str], Sequence[int]]:
+def _encoder(tokenizer: object) -> Callable[[str], Sequence[int]]:
     """With the special tokens that the tokenizer usually adds and recognises."""
     if callable(tokenizer):
         return lambda text: tokenizer(text)["input_ids"]
@@ -88,7 +88,7 @@ def _encoder(tokenizer: Any) -> Callable[[str], Sequence[int]]:
             f"tokenizer must be a name, a path or a transformers tokenizer; got {type(tokenizer).__name__}."
         )
     name = os.fspath(tokenizer)
-    if name not in loading.TIKTOKEN_NAMES:
+    if name not in from_tiktoken.NAMES:
         return Tokenizers(loading.load(name, delimiter="0")).encode_as_usual  # the delimiter is not used
     loaded = loading.load(name)
     encode = Tiktoken(loaded).encode

@@ -11,8 +11,11 @@ from typing import BinaryIO
 from sharder.errors import SharderError, UsageError
 from sharder.folder import files, layout, llmc, manifests
 from sharder.folder.lock import locked
+from sharder.folder.manifest import Manifest
+from sharder.tokenizing import from_tiktoken
+from sharder.tokenizing.tokenizer import load_folder_tokenizer, token_id
 from sharder.tools.formats import megatron, nanogpt, olmo
-from sharder.tools.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import Create, Part, Tokens
 from sharder.units import quoted
 
 
@@ -22,15 +25,15 @@ def _export_llmc(tokens: Tokens, create: Create, out: Path) -> str:
     size = manifest.shard_size if manifest.format != "raw" and manifest.shard_size <= llmc.MAX_TOKENS else 10**8
     written: dict[str, int] = {}
     for split, whole in tokens.splits().items():
-        before, span, _ = tokens.moved(whole, first=True)
-        for start in range(span.start - before, span.stop, size):  # a delimiter put in front counts as a token
+        moved = tokens.moved(whole, first=True)
+        span = moved.span
+        for start in range(span.start - moved.prepend, span.stop, size):  # a delimiter put in front counts as a token
             name = layout.shard_name(prefix, split, len(written), "llmc")
             written[name] = min(size, span.stop - start)
             with create(name) as file:
                 file.write(llmc.header(dtype, written[name]))
-                tokens.write(
-                    file, (start < span.start, range(max(start, span.start), start + written[name]), False), dtype
-                )
+                part = Part(range(max(start, span.start), start + written[name]), prepend=start < span.start)
+                tokens.write(file, part, dtype)
     tokens.notes += llmc.warnings(written, dtype)
     train, val = (quoted(out / f"{prefix}_{split}_*.bin") for split in ("train", "val"))
     return f"-i {train} -j {val}" if dtype == "uint16" else f"--input_bin {train} --input_val_bin {val}"
@@ -46,9 +49,37 @@ class Exported:
     notes: list[str]
 
 
-def export(folder: Path, format: str, out: Path) -> Exported:
+def _eos_of(folder: Path, manifest: Manifest, given: str | None) -> int | None:
+    """The id that ends a document in the formats that put it last, or None if that is not known."""
+    record = manifest.tokenizer
+    if given is not None:
+        ids = {}
+        if record and not record.pattern:
+            ids = {
+                token["content"]: token["id"]
+                for token in load_folder_tokenizer(folder, manifest).settings()["added_tokens"]
+            }
+        return token_id(f"the tokenizer of {folder}", given, ids, manifest.vocab_size or 1 << 16, "--eos")
+    if not manifest.delimiter_first:  # adopted files, whose documents end with it already
+        return manifest.delimiter
+    has_only_one = record and record.name in from_tiktoken.NAMES and not (manifest.recipe and manifest.recipe.delimiter)
+    if manifest.eos is None and has_only_one:
+        return manifest.delimiter
+    return manifest.eos
+
+
+def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Exported:
     """No file gets its name until all are written."""
-    tokens = Tokens(folder, manifests.load(folder))
+    manifest = manifests.load(folder)
+    if eos is not None and (format == "llmc" or manifest.delimiter is None):
+        raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
+    eos_id = _eos_of(folder, manifest, eos)
+    tokens = Tokens(folder, manifest, eos_id)
+    if eos_id is None and format != "llmc" and manifest.delimiter is not None:
+        tokens.notes.append(
+            f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
+            f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."
+        )
     if not tokens.stream.shards:
         raise SharderError(f"{folder} has no shards yet. Finish its build first.")
     if manifests.exists(out):
@@ -56,6 +87,7 @@ def export(folder: Path, format: str, out: Path) -> Exported:
     for at, shard in enumerate(tokens.stream.shards):
         if shard.evicted:
             raise tokens.stream.absence(at, folder / shard.file)
+    tokens.check_indexes()
     if tokens.manifest.max_disk and not tokens.manifest.is_finished:
         tokens.notes.append(
             f"{folder} is kept within --max-disk, so these are only the {len(tokens.stream.shards)} shards that have "

@@ -1,42 +1,93 @@
 """Arrow batches as rows, and Arrow files in both the stream and the file layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, repeat
-from typing import Any
+from itertools import chain, count, repeat
 
 import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, Row, as_text, in_chunks
+from sharder.sources.chunks import Bad, Chunk, Row, as_text, in_chunks
 from sharder.sources.readers import columns
+from sharder.sources.readers.columns import Column, Holds, TextColumn
 from sharder.sources.storage import File, Reader
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
-def _holds_strings(kind: Any) -> bool:
-    return (kind.value_type if pa.types.is_dictionary(kind) else kind) in _AS_BYTES
+@dataclass(frozen=True)
+class Needed:
+    """The columns of a file that are read."""
+
+    text: TextColumn
+    tested: tuple[Column, ...]
+
+    @property
+    def all(self) -> tuple[Column, ...]:
+        return (self.text.column, *self.tested)
 
 
-def needed_columns(name: str, schema: Any, reading: Reading) -> tuple[str, ...]:
-    """The text column, then those that --where tests."""
-    strings = [field.name for field in schema if _holds_strings(field.type)]
-    text = columns.text_column(name, reading, schema.names, strings)
-    kind = schema.field(text).type
-    if not (text in strings or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
-        raise SharderError(f"{name}: the column {text!r} holds {kind}, not text. Choose another with --column.")
-    return (text, *columns.tested_columns(name, reading, schema.names))
+def needed_columns(name: str, schema: pa.Schema, reading: Reading, num_bytes_in: Callable[[str], int]) -> Needed:
+    """`num_bytes_in` gives the size of a top-level column in the file's first rows."""
+    types = dict(_nested_types(schema, ()))
+    found = [Column(path, _holds(kind), num_bytes_in(path[0])) for path, kind in _nested_types(schema, ())]
+    text = columns.text_column(name, reading, found)
+    columns.check_holds_text(name, text.column, found)
+    kind = types[text.column.path]
+    if not (text.column.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
+        raise SharderError(f"{name}: the column {text.name!r} holds {kind}, not text. Choose another with --column.")
+    tested = columns.tested_columns(name, reading, found)
+    for column in tested:
+        if column.holds in ("lists", "columns"):
+            raise SharderError(
+                f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
+                f"Name a single value, as in {column.name}.KEY."
+            )
+    return Needed(text, tested)
 
 
-def _texts(array: Any) -> list[Any]:
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    for field in fields:
+        path = (*outer, field.name)
+        yield path, field.type
+        if pa.types.is_struct(field.type):
+            yield from _nested_types(field.type, path)
+
+
+def _holds(kind: pa.DataType) -> Holds:
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    if pa.types.is_struct(kind):
+        return "columns"
+    if pa.types.is_nested(kind):
+        return "lists"
+    return "strings" if kind in _AS_BYTES else "other"
+
+
+def array_of(batch: pa.RecordBatch, column: Column) -> pa.Array:
+    array = batch[column.path[0]]
+    for name in column.path[1:]:
+        array = array.flatten()[array.type.get_field_index(name)]  # which is null wherever the outer one is
+    return array
+
+
+def batch_rows(arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
+    """The rows of a text array and the arrays that --where tests."""
+    text, *tested = arrays
+    values = zip(*map(_values, tested), strict=True) if tested else repeat(())
+    return zip(count(first_row), _texts(text), values, strict=False)
+
+
+def _texts(array: pa.Array) -> list[bytes | Bad | None]:
+    if pa.types.is_dictionary(array.type):  # equal rows share one object, so that memory stays flat
+        used = array.indices.unique().drop_null()
+        by_index = dict(zip(used.to_pylist(), _texts(array.dictionary.take(used)), strict=True))
+        return [by_index.get(index) for index in array.indices.to_pylist()]
     if array.type not in _AS_BYTES:
         return [as_text(value) for value in array.to_pylist()]
-    values: list[Any] = array.view(_AS_BYTES[array.type]).to_pylist()
+    values: list[bytes | Bad | None] = array.view(_AS_BYTES[array.type]).to_pylist()
     try:
         array.validate(full=True)
     except pa.ArrowInvalid:
@@ -44,16 +95,10 @@ def _texts(array: Any) -> list[Any]:
     return values
 
 
-def batch_rows(arrays: Sequence[Any], first_row: int) -> Iterator[Row]:
-    """The rows of a text array and the arrays that --where tests."""
-    tested = zip(*(_values(array) for array in arrays[1:]), strict=True) if len(arrays) > 1 else repeat(())
-    return zip(count(first_row), _texts(arrays[0]), tested, strict=False)
-
-
-def _values(array: Any) -> Any:
+def _values(array: pa.Array) -> list[object]:
     if pa.types.is_float32(array.type):  # as it prints: widened to a double, 0.7 would be less than 0.7
         array = array.cast(pa.string()).cast(pa.float64())
-    return array.to_pylist()
+    return list(array.to_pylist())
 
 
 def interpolate(row: int, rows: range, stored: range) -> int:
@@ -65,45 +110,62 @@ def unreadable(name: str, what: str, error: object) -> SharderError:
     return SharderError(f"{name} is cut short, damaged or not {what} ({error}). Download or export it again.")
 
 
-def nth_record(batches: Iterator[Any], row: int) -> dict[str, Any]:
+def nth_record(batches: Iterator[pa.RecordBatch], row: int) -> dict[str, object]:
     while row >= (batch := next(batches)).num_rows:
         row -= batch.num_rows
     return dict(batch.slice(row, 1).to_pylist()[0])
 
 
-@dataclass(frozen=True)
 class ArrowFile:
-    file: File
-    reading: Reading
+    """An Arrow or Feather file, for one pass. It has no index of rows, so that pass begins at its start."""
 
-    def _batches(self, reader: Reader) -> tuple[Any, Iterator[Any]]:
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        if self.file.read(0, min(6, self.file.size)) == b"ARROW1":
-            whole = pa.ipc.open_file(reader, options=options)
+    def __init__(self, file: File, reading: Reading) -> None:
+        self._file = file
+        self._reader = Reader(file)
+        self._batch_rows = self._batch_bytes = range(0)  # of the batch that is being read
+        try:
+            schema, batches = self._open()
+            first = next(batches, None)
+        except (pa.ArrowException, OSError) as error:
+            raise unreadable(file.name, "an Arrow file", error) from error
+        sizes = {}
+        self._batches = batches
+        if first is not None:
+            sizes = {name: array.nbytes for name, array in zip(schema.names, first.columns, strict=True)}
+            self._batches = chain([first], batches)
+        self._needed = needed_columns(file.name, schema, reading, lambda name: sizes.get(name, 0))
+        self.column = self._needed.text
+
+    def _open(self) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        file, options = self._file, pa.ipc.IpcReadOptions(use_threads=False)
+        magic = file.read(0, min(6, file.size))
+        if magic.startswith(b"FEA1"):
+            raise pa.ArrowInvalid("it is in the first version of Feather")
+        if magic == b"ARROW1":
+            whole = pa.ipc.open_file(self._reader, options=options)
             return whole.schema, map(whole.get_batch, range(whole.num_record_batches))
-        stream = pa.ipc.open_stream(reader, options=options)
-        if self.file.read(self.file.size - 4, self.file.size) != bytes(4):
+        stream = pa.ipc.open_stream(self._reader, options=options)
+        if file.read(file.size - 4, file.size) != bytes(4):
             raise pa.ArrowInvalid("it has no end marker")  # Arrow takes a cut between two batches for the end
         return stream.schema, iter(stream)
 
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
-        reader = Reader(self.file)
-        batch_range = byte_range = range(0)
-
-        def rows() -> Iterator[Row]:
-            nonlocal batch_range, byte_range
-            schema, batches = self._batches(reader)
-            names = needed_columns(self.file.name, schema, self.reading)
-            for batch in batches:
-                first = batch_range.stop
-                batch_range, byte_range = range(first, first + batch.num_rows), range(byte_range.stop, reader.tell())
-                for at in range(max(0, start.row - first), batch.num_rows, BATCH_ROWS):
-                    yield from batch_rows([batch[name].slice(at, BATCH_ROWS) for name in names], first + at)
+        def stored_offset(row: int) -> int:
+            return interpolate(row, self._batch_rows, self._batch_bytes)
 
         try:
-            yield from in_chunks(rows(), self.file.name, lambda row: interpolate(row, batch_range, byte_range))
+            yield from in_chunks(self._rows(start.row), self._file.name, stored_offset)
         except (pa.ArrowException, OSError) as error:
-            raise unreadable(self.file.name, "an Arrow file", error) from error
+            raise unreadable(self._file.name, "an Arrow file", error) from error
 
-    def record(self, at: Cursor) -> dict[str, Any]:
-        return nth_record(self._batches(Reader(self.file))[1], at.row)
+    def _rows(self, first_row: int) -> Iterator[Row]:
+        for batch in self._batches:
+            first = self._batch_rows.stop
+            self._batch_rows = range(first, first + batch.num_rows)
+            self._batch_bytes = range(self._batch_bytes.stop, self._reader.tell())
+            for at in range(max(0, first_row - first), batch.num_rows, BATCH_ROWS):
+                part = batch.slice(at, BATCH_ROWS)
+                yield from batch_rows([array_of(part, column) for column in self._needed.all], first + at)
+
+    def record(self, at: Cursor) -> dict[str, object]:
+        return nth_record(self._batches, at.row)

@@ -1,51 +1,181 @@
 """Which of a file's columns holds the text, and which ones --where tests."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 
-LIKELY_NAMES = ("content", "contents", "body", "document", "raw_content", "article", "story", "code", "sentence")
+_LIKELY_NAMES = ("content", "contents", "body", "document", "raw_content", "article", "story", "code", "sentence")
+# A column whose name ends in one of these words says something about a text, and is not the text.
+_LABELS = {
+    *(
+        "id",
+        "ids",
+        "idx",
+        "index",
+        "key",
+        "uid",
+        "uuid",
+        "guid",
+        "docid",
+        "doi",
+        "hash",
+        "digest",
+        "md5",
+        "sha",
+        "sha1",
+    ),
+    *("sha256", "url", "uri", "link", "domain", "host", "path", "file", "filename", "filepath", "name", "repo"),
+    *("source", "dataset", "subset", "split", "dump", "type", "kind", "format", "version", "status", "label", "class"),
+    *("category", "tag", "tags", "lang", "language", "license", "licence", "author", "user", "role", "model", "meta"),
+    *("metadata", "date", "time", "datetime", "timestamp", "created", "updated", "added", "at"),
+}
+
+Holds = Literal["strings", "lists", "columns", "other"]
 
 
-def named(wanted: Iterable[str], names: Sequence[str]) -> list[str]:
-    """The columns that go by the first wanted name that any does. Case matters only between rivals."""
-    for name in wanted:
-        if found := [each for each in names if each == name] or [
-            each for each in names if each.strip().casefold() == name.strip().casefold()
-        ]:
-            return found
-    return []
+@dataclass(frozen=True)
+class Column:
+    path: tuple[str, ...]  # its name, after those of the columns that it is nested in
+    holds: Holds = "other"
+    num_bytes: int = 0  # in the file's first rows, with all that is nested in it
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """The one that a file's text is taken from."""
+
+    column: Column
+    is_unusual: bool = False  # taken for being the only one of strings, and not for its name
+    doubt: str | None = None  # a warning to give
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+
+def named(wanted: str, names: Sequence[str]) -> list[str]:
+    """Those that go by that name. Case matters only between rivals."""
+    if wanted in names:
+        return [name for name in names if name == wanted]
+    return [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
 def candidates(reading: Reading, names: Sequence[str]) -> list[str]:
+    """The names that say that they hold the text."""
+    for wanted in reading.column or ["text"]:
+        if found := named(wanted, names):
+            return found
     if reading.column:
-        return named(reading.column, names)
-    return named(["text"], names) or [name for name in names if name.strip().casefold() in LIKELY_NAMES]
+        return []
+    return [name for name in names if name.strip().casefold() in _LIKELY_NAMES]
 
 
-def text_column(file: str, reading: Reading, names: Sequence[str], strings: Sequence[str] = ()) -> str:
-    """`strings` are the columns known to hold strings: a single one is taken whatever its name."""
-    found = candidates(reading, names) or (list(strings) if len(strings) == 1 and not reading.column else [])
-    if len(found) == 1:
-        return found[0]
-    if found:
+def text_column(file: str, reading: Reading, columns: Sequence[Column], any_case: bool = False) -> TextColumn:
+    """With `any_case`, names that differ only in case are one column, as the keys of JSON records are."""
+    names = [column.name for column in columns]
+    found = candidates(reading, names)
+    if any_case and len({name.casefold() for name in found}) == 1:
+        found = found[:1]
+    if len(found) > 1:
         raise SharderError(f"{file} has several likely text columns: {some(found)}. Choose one with --column.")
-    wanted = " or ".join(map(repr, reading.column or ["text"]))
-    raise SharderError(
-        f"{file} has no column {wanted}. Its columns are: {some((f'{name:.40}' for name in names), 30)}. "
-        "Name the one that holds the text with --column."
+    if found:
+        return TextColumn(_by_name(found[0], columns), doubt=_doubt_about_rivals(file, reading, found[0], names))
+    strings = [column for column in columns if column.holds == "strings" and len(column.path) == 1]
+    if len(strings) != 1 or reading.column:
+        raise _no_text_column(file, reading, columns, "")
+    objection = _objection_to(strings[0], columns)
+    if objection is None:
+        return TextColumn(strings[0], is_unusual=True)
+    if reading.strict:
+        raise _no_text_column(file, reading, columns, f", and {objection}")
+    doubt = f"In {file}, {objection}. This folder was begun on that column and goes on with it; check its text."
+    return TextColumn(strings[0], doubt=doubt)
+
+
+def _by_name(name: str, columns: Sequence[Column]) -> Column:
+    return min((column for column in columns if column.name == name), key=lambda column: len(column.path))
+
+
+def _doubt_about_rivals(file: str, reading: Reading, chosen: str, names: Sequence[str]) -> str | None:
+    others = [name for wanted in reading.column for name in named(wanted, names) if name.lower() != chosen.lower()]
+    if not others:
+        return None
+    return (
+        f"{file} has several of the --column names. Only {chosen!r} is read, and not {some(map(repr, others))}: "
+        "the names are alternatives, and are not joined."
     )
 
 
-def tested_columns(file: str, reading: Reading, names: Sequence[str]) -> tuple[str, ...]:
-    found = []
+def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:
+    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+", only_strings.name)
+    if words and words[-1].lower() in _LABELS:
+        return f"the only column of strings, {only_strings.name!r}, is named like a label"
+    for column in columns:
+        if column.holds in ("lists", "columns") and column.num_bytes > only_strings.num_bytes:
+            return f"{column.name!r} holds more than the only column of strings, {only_strings.name!r}"
+    return None
+
+
+def _no_text_column(file: str, reading: Reading, columns: Sequence[Column], reason: str) -> SharderError:
+    wanted = " or ".join(map(repr, reading.column or ["text"]))
+    message = (
+        f"{file} has no column {wanted}{reason}. Its columns are: {_listed(columns)}. "
+        "Name the one that holds the text with --column, or leave a stray file out with --exclude."
+    )
+    if any(column.holds == "lists" for column in columns):
+        message += f" {ONLY_PLAIN_TEXT}"
+    return SharderError(message)
+
+
+ONLY_PLAIN_TEXT = (
+    "Sharder builds from plain text, and not from lists such as chat turns, token ids or further records: "
+    "write each document as one string, in a record of its own."
+)
+
+
+def _listed(columns: Iterable[Column]) -> str:
+    """At most a few from within each nested column, which may have a key for every word."""
+    names = []
+    seen: Counter[str] = Counter()
+    for column in columns:
+        if column.holds != "columns":
+            seen[column.path[0]] += 1
+            if seen[column.path[0]] <= 12:
+                names.append(f"{column.name:.60} (a list)" if column.holds == "lists" else f"{column.name:.60}")
+    return some(names, 40)
+
+
+def check_holds_text(file: str, column: Column, columns: Sequence[Column]) -> None:
+    """Refuse a list or a nested column as the text."""
+    if column.holds == "lists":
+        raise SharderError(f"{file}: the column {column.name!r} holds lists. {ONLY_PLAIN_TEXT}")
+    if column.holds == "columns":
+        inner = [each for each in columns if each.path[: len(column.path)] == column.path]
+        raise SharderError(
+            f"{file}: the column {column.name!r} is nested, and is not text. "
+            f"Name a part of it with --column: {_listed(inner)}."
+        )
+
+
+def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tuple[Column, ...]:
+    """One for each condition of --where."""
+    tested = []
     for condition in parse_conditions(reading.where):
-        if not (matches := named([condition.column], names)):
+        found = named(condition.column, [column.name for column in columns])
+        if not found:
             raise SharderError(
-                f"{file} has no column {condition.column!r}. Its columns are: {some(names, 30)}. Correct --where."
+                f"{file} has no column {condition.column!r}. Its columns are: {_listed(columns)}. Correct --where."
             )
-        found.append(matches[0])
-    return tuple(found)
+        tested.append(_by_name(found[0], columns))
+    return tuple(tested)

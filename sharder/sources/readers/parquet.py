@@ -1,12 +1,12 @@
 """Parquet. The footer says where each row group lies, so workers decode groups from just those bytes."""
 
 import io
+import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,55 +22,72 @@ from sharder.sources.chunks import (
     bad_record,
     in_chunks,
 )
-from sharder.sources.readers.arrow import BATCH_ROWS, batch_rows, interpolate, needed_columns, nth_record, unreadable
+from sharder.sources.readers.arrow import (
+    BATCH_ROWS,
+    array_of,
+    batch_rows,
+    interpolate,
+    needed_columns,
+    nth_record,
+    unreadable,
+)
+from sharder.sources.readers.columns import Column
 from sharder.sources.storage import File, Reader
 
-# A larger row group is streamed and shared out instead of going to one worker whole. Rows count too, because a
-# dictionary can make a great many of them look small.
+# A larger row group is streamed and shared out instead of going to one worker whole.
 _MAX_GROUP_BYTES = 24_000_000
 _MAX_GROUP_ROWS = 20_000
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
+_PAGE_HEADER_BYTES = 30
 
 
 @lru_cache(maxsize=1)
-def _metadata(footer: bytes) -> Any:
+def _metadata(footer: bytes) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
+
+
+def _open(
+    source: io.RawIOBase, footer: bytes, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
+) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=_metadata(footer),
+        read_dictionary=list(as_dictionary),
+        pre_buffer=False,
+        buffer_size=buffer_size,
+        page_checksum_verification=True,
+    )
 
 
 class _Excerpt(io.RawIOBase):
     """A file of which only some bytes are at hand."""
 
     def __init__(self, data: bytes, start: int) -> None:
-        self._data, self._start, self._position = memoryview(data), start, 0
+        self._data = memoryview(data)
+        self._start = start
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._start + len(self._data))[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._start + len(self._data)}
+        self._position = origins[whence] + offset
         return self._position
 
-    def read_buffer(self, size: int) -> Any:
+    def read_buffer(self, size: int) -> pa.Buffer:
         at = self._position - self._start
         self._position += size
         return pa.py_buffer(self._data[at : at + size])
 
 
 @dataclass(frozen=True)
-class _Span:
-    """Where a column of a row group lies in the file."""
-
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class _Groups:
-    """Decodes a run of row groups from the bytes that begin at `start`."""
+class _GroupDecoder:
+    """Decodes a run of row groups from the file's bytes that begin at `start`."""
 
     name: str
-    columns: tuple[str, ...]
+    columns: tuple[Column, ...]
     groups: range
     start: int
 
@@ -78,11 +95,12 @@ class _Groups:
         return f"{self.name}, row {row}"
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        row, columns = chunk.rows.start, list(dict.fromkeys(self.columns))
+        row = chunk.rows.start
+        names = list(dict.fromkeys(column.name for column in self.columns))
         try:
             file = _open(_Excerpt(data, self.start), chunk.footer)
-            for batch in file.iter_batches(BATCH_ROWS, self.groups, columns, use_threads=False):
-                yield from batch_rows([batch[name] for name in self.columns], row)
+            for batch in file.iter_batches(BATCH_ROWS, self.groups, names, use_threads=False):
+                yield from batch_rows([array_of(batch, column) for column in self.columns], row)
                 row += batch.num_rows
             if row != chunk.rows.stop:
                 raise pa.ArrowInvalid("rows are missing")
@@ -90,95 +108,163 @@ class _Groups:
             raise unreadable(self.place(row), "Parquet", error) from error
 
 
-def _open(source: io.RawIOBase, footer: bytes, buffer_size: int = 0) -> Any:
-    return pq.ParquetFile(
-        source, metadata=_metadata(footer), pre_buffer=False, buffer_size=buffer_size, page_checksum_verification=True
+@dataclass(frozen=True)
+class _Group:
+    """What the footer says of a row group, as far as the needed columns go."""
+
+    number: int
+    rows: range
+    spans: tuple[range, ...]  # the stored bytes of each column, the text first
+    stored: range  # of them all
+    encoded_bytes: int  # of the text, unpacked
+    is_repetitive: bool
+
+    @property
+    def most_text_bytes(self) -> int:
+        """Where rows repeat, each may be the whole dictionary."""
+        return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
+
+
+def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> _Group:
+    spans = []
+    for part in parts:
+        start = min(part.dictionary_page_offset or part.data_page_offset, part.data_page_offset)
+        spans.append(range(start, min(file_size, start + part.total_compressed_size + _OVERREAD_BYTES)))
+    stored = range(min(span.start for span in spans), max(span.stop for span in spans))
+    text = parts[0]
+    return _Group(
+        number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start)
     )
 
 
-def _span(column: Any) -> _Span:
-    start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
-    return _Span(start, start + column.total_compressed_size + _OVERREAD_BYTES)
+def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
+    """A footer gives a dictionary's size, and not what its rows come to. But n distinct rows need log2(n) bits each
+    to point into it, so with two bits fewer, each entry stands for four rows or more."""
+    dictionary_bytes = text.data_page_offset - start
+    if not dictionary_bytes or not text.num_values:
+        return False
+    bits_per_row = 8 * (text.total_compressed_size - dictionary_bytes - _PAGE_HEADER_BYTES) / text.num_values
+    return bool(bits_per_row < math.log2(text.num_values) - 2)
+
+
+def _fit(groups: Sequence[_Group], num_bytes: int) -> bool:
+    """Whether these consecutive groups make a chunk of at most that much text."""
+    stored_bytes = max(groups[0].stored.stop, groups[-1].stored.stop) - min(
+        groups[0].stored.start, groups[-1].stored.start
+    )
+    return (
+        sum(group.most_text_bytes for group in groups) <= num_bytes
+        and groups[-1].rows.stop - groups[0].rows.start <= _MAX_GROUP_ROWS
+        and stored_bytes <= _MAX_GROUP_BYTES
+    )
+
+
+def _read_footer(file: File) -> bytes:
+    tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or length > file.size:
+        raise unreadable(file.name, "Parquet", "it has no footer")
+    if length <= len(tail):
+        return tail[-length:]
+    return file.read(file.size - length, file.size - len(tail)) + tail
+
+
+def _column_sizes(metadata: pq.FileMetaData, leaves: list[str], names: list[str]) -> Counter[str]:
+    """By top-level column, in the first row group."""
+    sizes: Counter[str] = Counter()
+    if metadata.num_row_groups:
+        group = metadata.row_group(0)
+        for number, leaf in enumerate(leaves):
+            owner = leaf if leaf in names else leaf.partition(".")[0]
+            sizes[owner] += group.column(number).total_uncompressed_size
+    return sizes
 
 
 class ParquetFile:
+    """A Parquet file whose footer has been read."""
+
     def __init__(self, file: File, reading: Reading) -> None:
-        self._file, self._reading = file, reading
-        tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
-        length = int.from_bytes(tail[-8:-4], "little") + 8
-        if not tail.endswith(b"PAR1") or length > file.size:
-            raise unreadable(file.name, "Parquet", "it has no footer")
-        self._footer = (file.read(file.size - length, file.size - len(tail)) if length > len(tail) else b"") + tail[
-            -length:
-        ]
+        self._file = file
+        self._reading = reading
+        self._footer = _read_footer(file)
         try:
             metadata = _metadata(self._footer)
-            self._columns = needed_columns(file.name, metadata.schema.to_arrow_schema(), reading)
+            schema = metadata.schema.to_arrow_schema()
+            leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise unreadable(file.name, "Parquet", error) from error
-        leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-        if nested := [name for name in self._columns if name not in leaves]:
-            raise unreadable(file.name, "flat", f"--where cannot test the nested column {nested[0]!r}")
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        self._first_rows = tuple(accumulate((group.num_rows for group in groups), initial=0))
-        parts = [[group.column(leaves.index(name)) for name in self._columns] for group in groups]
-        self._spans = [[_span(column) for column in part] for part in parts]
-        self._text_bytes = [part[0].total_uncompressed_size for part in parts]
+        needed = needed_columns(file.name, schema, reading, _column_sizes(metadata, leaves, schema.names).__getitem__)
+        self.column = needed.text
+        self._columns = needed.all
+        self._groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
+
+    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[_Group]:
+        groups = []
+        rows = range(0)
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            rows = range(rows.stop, rows.stop + group.num_rows)
+            groups.append(_describe_group(number, rows, [group.column(leaf) for leaf in leaves], self._file.size))
+        return groups
+
+    def _group_holding(self, row: int) -> int:
+        return bisect_right(self._groups, row, key=lambda group: group.rows.stop)
 
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
-        starts = tuple(min(span.start for span in spans) for spans in self._spans)
-        group = bisect_right(self._first_rows, start.row) - 1
-        while group < len(starts):
-            end = group + 1
-            if self._fits(group, end, _MAX_GROUP_BYTES):
-                while end < len(starts) and self._fits(group, end + 1, CHUNK_BYTES):
-                    end += 1
-                end_byte = min(self._file.size, max(span.end for spans in self._spans[group:end] for span in spans))
-                if rows := range(self._first_rows[group], self._first_rows[end]):
-                    decoder = _Groups(self._file.name, self._columns, range(group, end), starts[group])
-                    unread = Unread(decoder, self._file, starts[group], end_byte)
-                    yield Chunk(unread, rows, end_byte, footer=self._footer)
+        return self._chunks_of(self._groups[self._group_holding(start.row) :], start.row)
+
+    def _chunks_of(self, groups: list[_Group], first_row: int) -> Iterator[Chunk]:
+        """Small groups are gathered into a chunk, and a huge one is cut into many."""
+        gathered: list[_Group] = []
+        for group in groups:
+            if gathered and not _fit([*gathered, group], CHUNK_BYTES):
+                yield from self._unread(gathered)
+                gathered = []
+            if _fit([group], _MAX_GROUP_BYTES):
+                gathered.append(group)
             else:
-                yield from self._streamed(group, start.row)
-            group = end
+                yield from self._streamed(group, first_row)
+        if gathered:
+            yield from self._unread(gathered)
 
-    def record(self, at: Cursor) -> dict[str, Any]:
-        group = bisect_right(self._first_rows, at.row) - 1
-        reader = Reader(self._file, ahead=False)
-        batches = _open(reader, self._footer, 1 << 22).iter_batches(BATCH_ROWS, [group], use_threads=False)
-        return nth_record(batches, at.row - self._first_rows[group])
+    def _unread(self, groups: list[_Group]) -> Iterator[Chunk]:
+        """One chunk, unless the groups have no rows."""
+        if rows := range(groups[0].rows.start, groups[-1].rows.stop):
+            start = min(group.stored.start for group in groups if group.rows)
+            end = max(group.stored.stop for group in groups)
+            numbers = range(groups[0].number, groups[-1].number + 1)
+            decoder = _GroupDecoder(self._file.name, self._columns, numbers, start)
+            yield Chunk(Unread(decoder, self._file, start, end), rows, end, footer=self._footer)
 
-    def _fits(self, group: int, end: int, num_bytes: int) -> bool:
-        spans = self._spans[group] + self._spans[end - 1]
-        return (
-            sum(self._text_bytes[group:end]) <= num_bytes
-            and self._first_rows[end] - self._first_rows[group] <= _MAX_GROUP_ROWS
-            and max(span.end for span in spans) - min(span.start for span in spans) <= _MAX_GROUP_BYTES
-        )
-
-    def _streamed(self, group: int, first_row: int) -> Iterator[Chunk]:
-        rows = range(*self._first_rows[group : group + 2])
-        place, text = f"{self._file.name}, row {rows.start}", self._spans[group][0]
-        row_bytes = self._text_bytes[group] // max(1, len(rows))
+    def _streamed(self, group: _Group, first_row: int) -> Iterator[Chunk]:
+        rows = group.rows
+        place = f"{self._file.name}, row {rows.start}"
+        row_bytes = group.encoded_bytes // max(1, len(rows))
         if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":  # known without unpacking it
-            raise bad_record(place + (f" to {rows[-1]}" if len(rows) > 1 else ""), TOO_LONG)
+            raise bad_record(f"{place} to {rows[-1]}" if len(rows) > 1 else place, TOO_LONG)
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
+        as_dictionary = [self.column.name] if group.is_repetitive else []
 
-        def arrays(name: str, span: _Span) -> Iterator[Any]:
+        def arrays(column: Column, span: range) -> Iterator[pa.Array]:
             # A reader for each column, so that each moves forward only.
-            file = _open(Reader(self._file, end=min(span.end, self._file.size)), self._footer, buffer_size=1 << 20)
-            return (batch[0] for batch in file.iter_batches(batch_size, [group], [name], use_threads=False))
+            file = _open(Reader(self._file, end=span.stop), self._footer, 1 << 20, as_dictionary)
+            for batch in file.iter_batches(batch_size, [group.number], [column.name], use_threads=False):
+                yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
             row = rows.start
-            for batch in zip(*map(arrays, self._columns, self._spans[group]), strict=True):
+            for batch in zip(*map(arrays, self._columns, group.spans), strict=True):
                 if row + len(batch[0]) > first_row:
                     yield from batch_rows(batch, row)
                 row += len(batch[0])
 
         try:
-            yield from in_chunks(
-                decoded(), self._file.name, lambda row: interpolate(row, rows, range(text.start, text.end))
-            )
+            yield from in_chunks(decoded(), self._file.name, lambda row: interpolate(row, rows, group.spans[0]))
         except (pa.ArrowException, OSError) as error:
             raise unreadable(place, "Parquet", error) from error
+
+    def record(self, at: Cursor) -> dict[str, object]:
+        group = self._groups[self._group_holding(at.row)]
+        as_dictionary = [self.column.name] if group.is_repetitive else []
+        file = _open(Reader(self._file, ahead=False), self._footer, 1 << 22, as_dictionary)
+        return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

@@ -2,12 +2,12 @@
 
 import codecs
 import io
-import lzma
+import json
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
-import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
@@ -23,34 +23,53 @@ from sharder.sources.chunks import (
     Undecoded,
     bad_record,
 )
+from sharder.sources.readers.unpacking import Unpacked
 from sharder.sources.storage import File, Reader
 
 _HEAD_BYTES = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what json.detect_encoding calls those with a byte-order mark
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a stream that begins where a record does."""
+
+    data: bytes
+    offset: int
+    is_last: bool  # whether the file ends with it
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What the whole records at the start of a window take up."""
+
+    num_bytes: int
+    num_rows: int
 
 
 class TextDecoder(Decoder, Protocol):
     """A decoder for a text format, which also knows where the format's records end."""
 
-    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
-        """The bytes and rows that the whole records at the start of `data` take up; if `final`, the file ends there."""
+    def cut(self, window: Window) -> Cut: ...
 
 
 class FlawError(Exception):
-    """Raised by `cut`, with an offset into its data and a reason, when the file cannot be read any further."""
+    """Raised by `cut` when the file cannot be read any further."""
+
+    def __init__(self, offset: int, reason: str) -> None:
+        super().__init__(offset, reason)
+        self.offset = offset  # within the window
+        self.reason = reason
 
 
 def unix_lines(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    if b"\r" not in data:
+        return data
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def count_lines(data: bytes, end: int) -> int:
+    """The line ends before that offset."""
     if data.find(b"\r", 0, end) >= 0:
         return data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
     return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == 10))  # several times as fast as bytes.count
@@ -64,76 +83,76 @@ class Lines:
     def place(self, row: int) -> str:
         return f"{self.name}, line {row + 1}"
 
-    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
-        if final:
-            return len(data), count_lines(data, len(data)) + (data[-1:] not in b"\r\n")
+    def cut(self, window: Window) -> Cut:
+        data = window.data
+        if window.is_last:
+            num_rows = count_lines(data, len(data))
+            return Cut(len(data), num_rows if data.endswith((b"\r", b"\n")) else num_rows + 1)
         end = data.rfind(b"\n") + 1
         end = max(end, data.rfind(b"\r", end, -1) + 1)  # a last \r may be half of \r\n
-        return end, count_lines(data, end)
+        return Cut(end, count_lines(data, end))
 
 
-class Stream:
-    """Offsets count bytes of UTF-8 after any byte-order mark."""
+def _encoding_of(name: str, head: bytes, given: str | None) -> str:
+    """A byte-order mark, or else --encoding, or else UTF-8."""
+    detected = json.detect_encoding(head)
+    if detected in _MARKED_ENCODINGS:
+        return detected
+    if given is None and detected != "utf-8":
+        raise SharderError(
+            f"{name} is binary, or is {detected.upper()} without a byte-order mark. "
+            f"Add --encoding {detected}, or leave the file out with --exclude."
+        )
+    return given or detected
+
+
+class TextStream:
+    """One pass over a text file. Offsets count bytes of UTF-8, after any byte-order mark."""
 
     def __init__(self, file: File, reading: Reading) -> None:
-        self._file, self._reading, self._stored = file, reading, Reader(file)
-        self._compression = kinds.compression(file.name)
-        self._unpacked: Any = self._stored
-        if self._compression and not file.size:
-            raise self._damaged("it is empty")
-        if self._compression == "xz":
-            self._unpacked = lzma.LZMAFile(self._stored)  # type: ignore[arg-type]  # noqa: SIM115
-        elif self._compression:
-            self._unpacked = pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), self._compression)
-        head = self._unpack(_HEAD_BYTES)
-        mark, encoding = next((each for each in _MARKS if head.startswith(each[0])), (b"", reading.encoding or "utf-8"))
-        self._encoding = encoding
-        self._transcoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)()
-        if not self._transcoder and not reading.encoding and head[:200].count(0) > len(head[:200]) // 4:
-            raise SharderError(
-                f"{file.name} is binary, or is UTF-16 without a byte-order mark. For that, add --encoding utf-16-le."
-            )
-        self._offset = self._lines_seen = 0
-        self._buffer = self._transcode(head[len(mark) :], final=not head)
-        self._ended = not head
+        self._file = file
+        self._reading = reading
+        self._stored = Reader(file)
+        self._unpacked = Unpacked(file, self._stored, reading.strict)
+        self._offset = 0  # of the buffer's first byte
+        self._buffer = b""
+        self._has_ended = False
+        head = self._unpacked.read(_HEAD_BYTES)
+        encoding = _encoding_of(file.name, head, reading.encoding)
+        self._decoded: io.TextIOWrapper | None = None
+        if encoding in ("utf-8", "utf-8-sig"):  # which the workers check, a record at a time
+            self._buffer = head.removeprefix(codecs.BOM_UTF8)
+        else:
+            self._unpacked.push_back(head)
+            self._decoded = io.TextIOWrapper(self._unpacked, encoding, newline="")
+        self._is_stored_as_read = self._decoded is None and not kinds.compression(file.name)
 
-    def _damaged(self, reason: object) -> SharderError:
-        return SharderError(
-            f"{self._file.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
-        )
-
-    def _unpack(self, num_bytes: int) -> bytes:
+    def _read(self, amount: int) -> bytes:
+        if self._decoded is None:
+            return self._unpacked.read(amount)
+        encoding = self._decoded.encoding
         try:
-            return bytes(self._unpacked.read(num_bytes))
-        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
-            raise self._damaged(error) from error
-
-    def _transcode(self, data: bytes, final: bool) -> bytes:
-        if not self._transcoder:
-            return data
-        try:
-            text = self._transcoder.decode(data, final)
+            return self._decoded.read(amount).encode("utf-8", "surrogatepass")
         except UnicodeError as error:
-            before = data[: getattr(error, "start", 0)].decode(self._encoding.removesuffix("-sig"), "replace")
-            line = self._lines_seen + before.count("\n") + 1
+            place = ""
+            if isinstance(error, UnicodeDecodeError):
+                place = f" after {error.object[: error.start].decode(error.encoding, 'replace')[-40:]!r}"
             raise SharderError(
-                f"{self._file.name}, line {line}: the text is cut short or not {self._encoding}. Check --encoding."
+                f"{self._file.name}: the text is cut short or not {encoding}{place}. Check --encoding."
             ) from error
-        self._lines_seen += text.count("\n")
-        return text.encode("utf-8", "surrogatepass")
 
     def peek(self, num_bytes: int) -> bytes:
         """The next bytes; fewer only at the end of the file."""
-        while len(self._buffer) < num_bytes and not self._ended:
-            data = self._unpack(max(num_bytes - len(self._buffer), 64))
-            self._ended = not data
-            self._buffer += self._transcode(data, self._ended)
+        while len(self._buffer) < num_bytes and not self._has_ended:
+            data = self._read(num_bytes - len(self._buffer))
+            self._has_ended = not data
+            self._buffer += data
         return self._buffer[:num_bytes]
 
-    def head(self, enough: Callable[[bytes], object]) -> bytes:
-        """As much of the start as it takes to satisfy `enough`, within the limit on a record."""
+    def head(self, is_enough: Callable[[bytes], object]) -> bytes:
+        """As much of the start as it takes, within the limit on a record."""
         length = _HEAD_BYTES
-        while len(data := self.peek(length)) == length and length <= MAX_RECORD_BYTES and not enough(data):
+        while len(data := self.peek(length)) == length and length <= MAX_RECORD_BYTES and not is_enough(data):
             length = min(8 * length, MAX_RECORD_BYTES + 1)
         return data
 
@@ -142,52 +161,64 @@ class Stream:
 
     def _advance(self, num_bytes: int) -> None:
         self._offset += num_bytes
-        if num_bytes > len(self._buffer) and not (self._compression or self._transcoder):
+        if num_bytes > len(self._buffer) and self._is_stored_as_read:
             self._stored.seek(num_bytes - len(self._buffer), io.SEEK_CUR)
         else:
-            while num_bytes > len(self._buffer) and not self._ended:
+            while num_bytes > len(self._buffer) and not self._has_ended:
                 num_bytes -= len(self._buffer)
                 self._buffer = b""
                 self.peek(CHUNK_BYTES)
         self._buffer = self._buffer[num_bytes:]
 
+    def _stored_offset(self) -> int:
+        if self._is_stored_as_read:
+            return self._stored.tell() - len(self._buffer)
+        return self._stored.tell()
+
     def _skip_line(self) -> None:
         while data := self.peek(CHUNK_BYTES):
             line = data.splitlines(keepends=True)[0]
             if len(line) < len(data) or len(data) < CHUNK_BYTES:
-                return self._advance(len(line))
-            self._advance(len(line) - 1)
+                self._advance(len(line))
+                return
+            self._advance(len(line) - 1)  # its last byte may be half of \r\n
 
     def _line_at(self, offset: int) -> int:
         """Only an error needs this, so the file is read again."""
-        again, line = Stream(self._file, self._reading), 1
+        again = TextStream(self._file, self._reading)
+        line = 1
         while data := again.peek(min(CHUNK_BYTES, offset - again._offset)):
             line += data.count(b"\n")
             again._advance(len(data))
         return line
 
-    def chunks(self, decoder: TextDecoder, start: Cursor, skip_long_lines: bool | None = None) -> Iterator[Chunk]:
-        """`skip_long_lines` is None for formats in which nothing can be found again after an oversized record."""
+    def _cut(self, decoder: TextDecoder, window: Window) -> Cut:
+        try:
+            return decoder.cut(window)
+        except FlawError as flaw:
+            place = f"{self._file.name}, line {self._line_at(window.offset + flaw.offset)}"
+            raise bad_record(place, Bad(flaw.reason), skippable=False) from None
+
+    def chunks(self, decoder: TextDecoder, start: Cursor, skips_long_lines: bool | None = None) -> Iterator[Chunk]:
+        """`skips_long_lines` is None for formats in which nothing can be found again after an oversized record."""
         self._advance(start.byte_offset)
-        row, length = start.byte_row, CHUNK_BYTES
+        row = start.byte_row
+        length = CHUNK_BYTES
         while data := self.peek(length):
             offset = self._offset
-            try:
-                end, num_rows = decoder.cut(data, len(data) < length)
-            except FlawError as flaw:
-                place = f"{self._file.name}, line {self._line_at(offset + flaw.args[0])}"
-                raise bad_record(place, Bad(flaw.args[1]), skippable=False) from None
-            if end:
-                data = data[:end]
-                self._advance(end)
-                unread = 0 if self._compression or self._transcoder else len(self._buffer)
-                yield Chunk(Undecoded(decoder, data), range(row, row + num_rows), self._stored.tell() - unread, offset)
-                row, length = row + num_rows, CHUNK_BYTES
-            elif length <= MAX_RECORD_BYTES:
+            cut = self._cut(decoder, Window(data, offset, is_last=len(data) < length))
+            if cut.num_bytes:
+                self._advance(cut.num_bytes)
+                rows = range(row, row + cut.num_rows)
+                yield Chunk(Undecoded(decoder, data[: cut.num_bytes]), rows, self._stored_offset(), offset)
+            elif length <= MAX_RECORD_BYTES:  # no record ends in the window
                 length = min(4 * length, MAX_RECORD_BYTES + 3)
-            elif skip_long_lines:
+                continue
+            elif skips_long_lines:
                 self._skip_line()
-                yield Chunk(Decoded(self._file.name, [(row, TOO_LONG, ())]), range(row, row + 1), self._stored.tell())
-                row, length = row + 1, CHUNK_BYTES
+                rows = range(row, row + 1)
+                yield Chunk(Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset())
             else:
-                raise bad_record(decoder.place(row), TOO_LONG, skippable=skip_long_lines is not None)
+                raise bad_record(decoder.place(row), TOO_LONG, skippable=skips_long_lines is not None)
+            row = rows.stop
+            length = CHUNK_BYTES

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, Undecoded, as_text
-from sharder.sources.readers.stream import FlawError, Lines, Stream, unix_lines
+from sharder.sources.readers.stream import Cut, FlawError, Lines, TextStream, Window, unix_lines
 from sharder.sources.storage import File
 
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
@@ -19,9 +18,14 @@ Cutter = Callable[[bytes], int]
 
 def between_words(data: bytes) -> int:
     """A Cutter for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
-    late = data.rfind(b" ", len(data) // 2), data.rfind(b"\n", len(data) // 2) + 1
-    starts = (at for at in range(len(data) - 1, 0, -1) if data[at] & 0xC0 != 0x80 and data[at - 1] != 13)
-    return max(late) if max(late) > 0 else next(starts, 0)
+    middle = len(data) // 2
+    if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
+        return late
+    for at in range(len(data) - 1, 0, -1):
+        is_within_a_character = data[at] & 0xC0 == 0x80
+        if not is_within_a_character and data[at - 1 : at + 1] != b"\r\n":
+            return at
+    return 0
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -48,6 +52,8 @@ def _checked(text: bytes) -> bytes | Bad | None:
 
 @dataclass(frozen=True)
 class _EachLine(Lines):
+    """A blank line is no document."""
+
     name: str
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
@@ -67,14 +73,15 @@ class _Separated:
     def place(self, row: int) -> str:
         return f"{self.name}, document {row + 1}"
 
-    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
+    def cut(self, window: Window) -> Cut:
+        data = window.data
         line_end = rb"(?:\r\n|\r(?!\n)|\n)" if b"\r" in data else b"\n"
         pattern = line_end.join(map(re.escape, self.separator.split(b"\n")))
         ends = [match.end() for match in re.finditer(pattern, data)]
-        if final:
-            return len(data), len(ends) + 1
+        if window.is_last:
+            return Cut(len(data), len(ends) + 1)
         ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
-        return (ends[-1] if ends else 0), len(ends)
+        return Cut(ends[-1] if ends else 0, len(ends))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         valid = _is_utf8(data)
@@ -87,6 +94,8 @@ class _Separated:
 
 @dataclass(frozen=True)
 class _Whole:
+    """The file is one document, of which a chunk may hold only a part."""
+
     name: str
 
     def place(self, row: int) -> str:
@@ -107,11 +116,12 @@ class _Parts(_Whole):
     def place(self, row: int) -> str:
         return f"{self.name} (with no place where this tokenizer allows a cut; try --lines or --separator)"
 
-    def cut(self, data: bytes, final: bool) -> tuple[int, int]:
-        end = len(data) if final else self.cutter(data)
+    def cut(self, window: Window) -> Cut:
+        data = window.data
+        end = len(data) if window.is_last else self.cutter(data)
         if not self.skippable and not _is_utf8(data[:end]) and (at := _first_invalid(data[:end])) is not None:
             raise FlawError(at, NOT_UTF8.reason)
-        return end, 0
+        return Cut(end, 0)
 
 
 def _as_part_of(whole: _Whole, chunk: Chunk) -> Chunk:
@@ -120,10 +130,17 @@ def _as_part_of(whole: _Whole, chunk: Chunk) -> Chunk:
 
 
 class TextFile:
+    """A plain text file, cut into documents as the flags say."""
+
+    column = None
+
     def __init__(self, file: File, reading: Reading, cutter: Cutter) -> None:
         if reading.where:
             raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
-        self._name, self._reading, self._cutter, self._stream = file.name, reading, cutter, Stream(file, reading)
+        self._name = file.name
+        self._reading = reading
+        self._cutter = cutter
+        self._stream = TextStream(file, reading)
 
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
         skip = self._reading.on_error == "skip"
@@ -132,8 +149,8 @@ class TextFile:
         if self._reading.separator:
             return self._stream.chunks(_Separated(self._name, unix_lines(self._reading.separator.encode())), start)
         # A document in several parts cannot be left out once its first part is in a shard.
-        parts, whole = _Parts(self._name, self._cutter, skip and self._stream.fits_one_chunk()), _Whole(self._name)
-        return (_as_part_of(whole, chunk) for chunk in self._stream.chunks(parts, start))
+        parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
+        return (_as_part_of(_Whole(self._name), chunk) for chunk in self._stream.chunks(parts, start))
 
-    def record(self, at: Cursor) -> dict[str, Any]:
+    def record(self, at: Cursor) -> dict[str, object]:
         return {}  # the text is all that there is

@@ -2,33 +2,63 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.errors import SharderError
-from sharder.folder import files, layout
+from sharder.errors import DamagedError, SharderError
+from sharder.folder import files, index, layout
 from sharder.folder.manifest import Manifest
 from sharder.reading.documents import Documents
 from sharder.reading.stream import Stream
 
 # Opens a new output file by name. It gets that name only when the whole export has been written.
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
-# The tokens of a range of the stream, with or without a delimiter put before and after them.
-Part = tuple[bool, range, bool]
 
 _BLOCK_TOKENS = 1 << 21
 
 
+@dataclass(frozen=True)
+class Part:
+    """What goes into one output file: a span of the stream, perhaps with a delimiter put before or after it."""
+
+    span: range
+    prepend: bool = False
+    append: bool = False
+    ends_with_eos: bool = False  # whether its delimiters end documents, and so are written as EOS
+
+
 class Tokens:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.manifest, self.stream = manifest, Stream(folder, manifest, None)
+    """A folder's stream as an exporter sees it. Each shard is checked against its hash before it is copied."""
+
+    def __init__(self, folder: Path, manifest: Manifest, eos: int | None) -> None:
+        """`eos` is the id that ends a document in the export. With None, the folder's delimiter does."""
+        self.manifest = manifest
+        self.stream = Stream(folder, manifest, None)
         self.stream.check()
         self.documents = Documents(self.stream)
         self.notes: list[str] = []
         self.vocab_size = manifest.vocab_size or 1 << 8 * self.stream.dtype.itemsize
+        self.eos = manifest.delimiter if eos is None else eos
+        self._checked: set[str] = set()
+
+    def check_indexes(self) -> None:
+        for at, shard in enumerate(self.stream.shards):
+            if shard.index_sha256:
+                self._check_hash(at, index.name(self.stream.numbers[at]), shard.index_sha256)
+
+    def _check_hash(self, at: int, name: str, sha256: str) -> None:
+        folder = self.stream.folder
+        if name in self._checked:
+            return
+        if not (folder / name).exists():
+            raise self.stream.absence(at, folder / name)
+        if not files.has_hash(folder / name, sha256):
+            raise DamagedError(f"{folder / name} does not have its recorded hash. {self.manifest.remedy(folder)}")
+        self._checked.add(name)
 
     def _is_delimiter(self, token: int) -> bool:
         return 0 <= token < self.stream.num_tokens and self.stream.read(token, token + 1)[0] == self.manifest.delimiter
@@ -57,48 +87,69 @@ class Tokens:
         """The first start of a document at or after a token, or the stream's end."""
         return self.documents.span(self.documents.at(token - 1)).stop if token else 0
 
-    def entries(self, span: range) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+    def entries(self, span: range) -> Iterator[tuple[NDArray[np.int64], NDArray[np.void]]]:
         """For a run of whole documents, in blocks: where each ends once its delimiter is last, and its index entry."""
         first = self.documents.at(span.start)
         last = self.documents.at(span.stop - 1)
-        _, kept, appended = self.moved(span, first=False)
-        shift = self.manifest.delimiter_first - kept.start  # a document then ends just after the next one's delimiter
+        part = self.moved(span, first=False)
+        shift = (
+            self.manifest.delimiter_first - part.span.start
+        )  # a document then ends just after the next one's delimiter
         for start in range(first, last + 1, 1 << 18):
             stop = min(last + 1, start + (1 << 18))
             found = self.documents.entries(range(start, min(stop + 1, last + 1)))
             ends = found["offset"][1:].astype(np.int64) + shift
-            yield (np.append(ends, len(kept) + appended) if stop > last else ends), found[: stop - start]
+            yield (np.append(ends, len(part.span) + part.append) if stop > last else ends), found[: stop - start]
 
     def moved(self, span: range, first: bool) -> Part:
         """A span with the delimiter before each document, or after."""
         if self.manifest.delimiter is None or first == self.manifest.delimiter_first:
-            return False, span, False
+            return Part(span, ends_with_eos=not first)
         if first:
-            return True, span[: len(span) - int(self._is_delimiter(span[-1]))], False
+            return Part(span[:-1] if self._is_delimiter(span[-1]) else span, prepend=True)
         ends_document = span.stop == self.stream.num_tokens or self._is_delimiter(span.stop)
-        return False, span[int(self._is_delimiter(span[0])) :], bool(ends_document)
+        return Part(span[1:] if self._is_delimiter(span[0]) else span, append=bool(ends_document), ends_with_eos=True)
 
     def write(self, output: BinaryIO, part: Part, dtype: str) -> None:
-        """Files are read and not mapped, so that memory stays flat."""
-        before, span, after = part
-        stream, target = self.stream, np.dtype(dtype).newbyteorder("<")
-        delimiter = np.array([self.manifest.delimiter or 0], target).tobytes()
-        output.write(delimiter * before)
+        target = np.dtype(dtype).newbyteorder("<")
+        delimiter = self.eos if part.ends_with_eos else self.manifest.delimiter
+        if part.prepend:
+            output.write(np.array([delimiter], target).data)
+        for start, ids in self._blocks(part.span):
+            if delimiter is not None and delimiter != self.manifest.delimiter:
+                ids[self._delimiters_in(range(start, start + len(ids))) - start] = delimiter
+            files.start_writeback(output, output.write(ids.astype(target, copy=False).data))
+        if part.append:
+            output.write(np.array([delimiter], target).data)
+
+    def _blocks(self, span: range) -> Iterator[tuple[int, NDArray[np.unsignedinteger]]]:
+        """Each with its place in the stream. Files are read and not mapped, so that memory stays flat."""
+        if not span:
+            return
+        stream = self.stream
         block = np.empty(_BLOCK_TOKENS, stream.dtype)
-        for at in range(stream.shard_at(span.start), stream.shard_at(span.stop - 1) + 1) if span else ():
-            path = stream.folder / stream.shards[at].file
-            if not path.exists():
-                raise stream.absence(at, path)
+        for at in range(stream.shard_at(span.start), stream.shard_at(span.stop - 1) + 1):
+            shard = stream.shards[at]
+            self._check_hash(at, shard.file, shard.sha256)
             start, stop = max(span.start, stream.starts[at]), min(span.stop, stream.starts[at + 1])
-            with path.open("rb") as file:
-                offset = layout.first_token_offset(file, self.manifest, stream.shards[at])
+            with (stream.folder / shard.file).open("rb") as file:
+                offset = layout.first_token_offset(file, self.manifest, shard)
                 file.seek(offset + (start - stream.starts[at]) * stream.dtype.itemsize)
                 for position in range(start, stop, _BLOCK_TOKENS):
                     ids = block[: stop - position]
                     if file.readinto(ids.data) != ids.nbytes:
-                        raise SharderError(f"{path} shrank while it was being read. Check it with `sharder verify`.")
-                    files.start_writeback(output, output.write(ids.astype(target, copy=False).data))
-        output.write(delimiter * after)
+                        raise SharderError(f"{file.name} shrank while it was being read. Run `sharder verify`.")
+                    yield position, ids
+
+    def _delimiters_in(self, span: range) -> NDArray[np.int64]:
+        """By the index, since a delimiter such as a line end also stands within documents."""
+        documents = self.documents
+        documents.check_indexed()
+        numbers = range(max(0, documents.at(span.start)), documents.at(span.stop - 1) + 1)
+        places = documents.entries(numbers)["offset"].astype(np.int64)
+        if not self.manifest.delimiter_first:
+            places = np.append(places, documents.span(numbers.stop - 1).stop) - 1
+        return places[(places >= span.start) & (places < span.stop)]
 
     def narrowest_dtype(self) -> str:
         if self.vocab_size > 1 << 32:

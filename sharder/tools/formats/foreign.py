@@ -1,13 +1,14 @@
 """Token files made elsewhere: which they are, and whether they are whole."""
 
 import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
-from sharder.folder.manifest import Format, Manifest, Split
+from sharder.folder.manifest import Dtype, Format, Manifest, Split
 from sharder.folder.manifests import is_inside
 
 _BLOCK_TOKENS = 1 << 22
@@ -44,7 +45,7 @@ def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
     """A line may be a URL from a trainer's config: the file that shares the most of its ending is meant."""
     try:
         data = listing.read_bytes()
-        lines = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+        lines = data.decode(json.detect_encoding(data)).splitlines()
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file, one name a line."
@@ -73,13 +74,13 @@ def split_of(name: str) -> Split:
     return "val" if re.search(r"(?<![a-z])(val|valid|validation)(?![a-z])", name.lower()) else "train"
 
 
-def detect(folder: Path, names: list[str]) -> tuple[Format, Any]:
+def detect(folder: Path, names: list[str]) -> tuple[Format, Dtype | None]:
     """The format and dtype that most headers give. Headerless files say nothing of their dtype."""
-    found: Counter[tuple[Any, str]] = Counter()
+    found: Counter[tuple[Format, Dtype]] = Counter()
     for name in names:
         for format, read_header in layout.HEADER_READERS.items():
             with (folder / name).open("rb") as file, suppress(ValueError):
-                found[format, read_header(file)[0]] += 1
+                found[cast(Format, format), cast(Dtype, read_header(file)[0])] += 1
     return found.most_common(1)[0][0] if found else ("raw", None)
 
 
@@ -90,7 +91,7 @@ class Scan:
     last: int
 
 
-def scan(path: Path, manifest: Manifest, on_block: Callable[[int, NDArray[Any]], None]) -> Scan:
+def scan(path: Path, manifest: Manifest, on_block: Callable[[int, NDArray[np.unsignedinteger]], None]) -> Scan:
     """Read a file once. The ValueError for a damaged one completes a sentence that starts with its name."""
     dtype, size = layout.token_dtype(manifest), path.stat().st_size
     with path.open("rb") as file:
@@ -114,10 +115,10 @@ def scan(path: Path, manifest: Manifest, on_block: Callable[[int, NDArray[Any]],
             raise ValueError(f"has an odd length for {manifest.dtype}: {size:,} bytes" if extra else "has no tokens")
         file.seek(0)
         digest = hashlib.sha256(file.read(header_bytes))
-        tail: NDArray[Any] = np.empty(0, dtype)
+        tail: NDArray[np.unsignedinteger] = np.empty(0, dtype)
         hole = None
         for start in range(0, num_tokens, _BLOCK_TOKENS):
-            ids: NDArray[Any] = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
+            ids: NDArray[np.unsignedinteger] = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
             digest.update(ids.data)
             if manifest.vocab_size and ids.max() >= manifest.vocab_size:
                 at = int(np.argmax(ids >= manifest.vocab_size))

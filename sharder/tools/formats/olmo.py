@@ -6,9 +6,10 @@ import io
 import json
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +32,9 @@ def export(tokens: Tokens, create: Create, out: Path) -> str:
                 tokens.write(file, tokens.moved(span, first=False), dtype)
             with create(f"{name}.csv.gz") as file:
                 _write_sidecar(file, tokens, span)
-            paths += [f"\n    - {json.dumps(str(out / name) + '.npy', ensure_ascii=False)}"] * (split == "train")
-    return (
-        f"model:\n  eos_token_id: {tokens.manifest.delimiter}\ndata:\n  memmap_dtype: {dtype}\n  paths:{''.join(paths)}"
-    )
+            if split == "train":
+                paths.append(f"\n    - {json.dumps(str(out / name) + '.npy', ensure_ascii=False)}")
+    return f"model:\n  eos_token_id: {tokens.eos}\ndata:\n  memmap_dtype: {dtype}\n  paths:{''.join(paths)}"
 
 
 def _write_sidecar(file: BinaryIO, tokens: Tokens, span: range) -> None:
@@ -59,17 +59,19 @@ def _write_sidecar(file: BinaryIO, tokens: Tokens, span: range) -> None:
             start = ends[-1]
 
 
-def _cell(text: str) -> str:
+def _cell(path: str) -> str:
+    if path.startswith(("=", "+", "-", "@", "\t", "\r")):  # a spreadsheet would take it for a formula
+        path = f"./{path}"
     output = io.StringIO()
-    csv.writer(output, lineterminator="").writerow([text])
-    return output.getvalue()
+    csv.writer(output).writerow([path])  # which quotes a line break only if it ends its rows with one
+    return output.getvalue().removesuffix("\r\n")
 
 
-def _load_order(path: Path) -> NDArray[Any]:
+def _load_order(path: Path) -> NDArray[np.integer]:
     try:
         with path.open("rb") as file:
             has_header = file.read(len(npy.MAGIC)) == npy.MAGIC
-        order: NDArray[Any] = np.load(path, mmap_mode="r") if has_header else np.memmap(path, "<u4", "r")
+        order: NDArray[np.integer] = np.load(path, mmap_mode="r") if has_header else np.memmap(path, "<u4", "r")
         if order.ndim != 1 or order.dtype.kind not in "iu" or not len(order):
             raise ValueError("it is no list of integers")
     except (OSError, ValueError) as error:
@@ -100,7 +102,9 @@ def instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: 
     return spans
 
 
-def _disagreement(stream: Stream, order_path: Path, seq_len: int, expected: int, found: int, fits: Any) -> list[str]:
+def _disagreement(
+    stream: Stream, order_path: Path, seq_len: int, expected: int, found: int, fits: Callable[[int], bool]
+) -> list[str]:
     width, gap = stream.dtype.itemsize, abs(expected - found)
     how = "missing" if found < expected else "too many"
     amount = f"{units.plural(gap, 'instance')} (about {gap * seq_len * width:,} bytes)"

@@ -39,6 +39,7 @@ def _passages(text: bytes) -> Iterator[bytes]:
     start = 0
     while len(text) - start > _PASSAGE_BYTES:
         length = between_words(text[start : start + _PASSAGE_BYTES])
+        assert length  # valid UTF-8 of that length has a place to cut
         yield text[start : start + length]
         start += length
     yield text[start:]

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import psutil
 import regex
@@ -117,7 +117,7 @@ class _Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def show(self, bar: Any, doing: str, seconds_left: float) -> None:
+    def show(self, bar: "progress.Bar", doing: str, seconds_left: float) -> None:
         whole = f"about {units.duration(self.elapsed() + seconds_left + _ENDING_SECONDS)} in all"
         bar.set_postfix_str(whole, refresh=False)
         if self.elapsed() >= self._next_line and not progress.has_bars():

@@ -1,0 +1,75 @@
+"""Local folders that say which of their files are the data: those of `save_to_disk`, and those with a card."""
+
+import json
+import re
+from pathlib import Path
+
+from sharder.errors import SharderError
+from sharder.folder.recipe import Selection
+from sharder.units import some
+
+_CARD_WITH_CONFIGS = re.compile(rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:")
+
+
+def declares_files(folder: Path) -> bool:
+    return _is_saved(folder) or _saved_splits(folder) is not None or _has_card(folder)
+
+
+def declared_files(folder: Path, selection: Selection) -> list[Path]:
+    """The files that `datasets` would read for that config and split, in its order."""
+    splits = _saved_splits(folder)
+    if splits is None and not _is_saved(folder):
+        from sharder.sources import configs  # `datasets` takes seconds to import
+
+        return configs.files_of_card(folder, selection)
+    if selection.config:
+        raise SharderError(f"{folder} was written by save_to_disk, and so has no configs. Leave out --config.")
+    if splits is not None:
+        return _saved_files(folder / choose_split(str(folder), splits, selection))
+    if selection.split not in (None, _read_json(folder / "state.json").get("_split")):
+        raise SharderError(f"{folder} holds one saved data set, without splits. Leave out --source-split.")
+    return _saved_files(folder)
+
+
+def choose_split(name: str, splits: list[str], selection: Selection) -> str:
+    """The one asked for, or the only one, or else train."""
+    split = selection.split or (splits[0] if len(splits) == 1 else "train")
+    if split not in splits:
+        raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
+    return split
+
+
+def _has_card(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and bool(_CARD_WITH_CONFIGS.match(card.read_bytes()))
+
+
+def _is_saved(folder: Path) -> bool:
+    state = folder / "state.json"
+    return state.is_file() and b'"_data_files"' in state.read_bytes()
+
+
+def _saved_splits(folder: Path) -> list[str] | None:
+    path = folder / "dataset_dict.json"
+    if not path.is_file():
+        return None
+    return [str(split) for split in _read_list(path, "splits")]
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    entries = _read_list(folder / "state.json", "_data_files")
+    return [folder / str(entry.get("filename") if isinstance(entry, dict) else entry) for entry in entries]
+
+
+def _read_list(path: Path, key: str) -> list[object]:
+    found = _read_json(path).get(key)
+    if not isinstance(found, list):
+        raise SharderError(f"{path} does not list {key}. Save the data set again, or name its .arrow files.")
+    return found
+
+
+def _read_json(path: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SharderError(f"{path} is damaged ({error}). Save the data set again, or name its .arrow files.") from None

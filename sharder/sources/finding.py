@@ -1,0 +1,239 @@
+"""Which local files a source's paths, folders and globs stand for. They come in the same order on every system."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sharder.errors import SharderError, UsageError
+from sharder.folder.recipe import Reading, Selection, Source
+from sharder.sources import declared, kinds, local, patterns
+from sharder.units import plural, some
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+_WRITTEN_BY_SHARDER = re.compile(r"manifest\.json|(tokenizer/)?tokenizer(_config)?\.json|(train|val)/part-.*\.csv\.gz")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MOST_POINTER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Source
+    excluded: frozenset[str]  # by --exclude, named as the source's files are
+
+
+def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> Found:
+    """The files in the order of the names, and sorted within each. Whatever is left out is warned of."""
+    search = _Search(selection, reading, out.resolve() if out else None)
+    try:
+        for name in names:
+            search.add(name)
+        search.check(names)
+        search.warn()
+        return search.result()
+    except OSError as error:
+        raise local.unreadable(error.filename, error) from error
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    path: Path
+    order: tuple[list[str], int]  # the path's parts, or a declaring folder's parts and the place in its list
+    is_named: bool = False  # by an argument or a glob, as opposed to lying in a folder
+    is_declared: bool = False
+
+
+def _parts(path: Path) -> list[str]:
+    return [unicodedata.normalize("NFC", part) for part in path.parts]  # macOS may store names decomposed
+
+
+@dataclass
+class _Search:
+    """Sorts the files that it meets into those to read and those that are left out, by the reason."""
+
+    selection: Selection
+    reading: Reading
+    out: Path | None
+    chosen: dict[Path, None] = field(default_factory=dict)  # a set that keeps its order
+    excluded: set[Path] = field(default_factory=set)
+    unread: list[Path] = field(default_factory=list)
+    beside_output: list[Path] = field(default_factory=list)
+    held_out: list[Path] = field(default_factory=list)
+    declaring: list[Path] = field(default_factory=list)
+    _outputs: dict[Path, tuple[bool, bool]] = field(default_factory=dict)  # whether a folder is any output, and `out`
+
+    def add(self, name: str) -> None:
+        """Take in one argument."""
+        found = patterns.matches(name)
+        if not found:
+            raise SharderError(f"No file or folder matches {name}. Check the path; a Hub id is owner/name.")
+        base, glob_parts = patterns.split(name)
+        if not glob_parts and base.resolve() == self.out:
+            raise SharderError(f"{name} is also the output folder. Choose another one with --out.")
+        if glob_parts[-1:] == ("**",):  # which matches every folder below, also those within a declaring one
+            folders = set(found)
+            found = [path for path in found if path.parent not in folders or path.parent == path]
+        candidates: list[_Candidate] = []
+        for path in found:
+            if path.is_dir():
+                candidates += self._files_in(path, frozenset())
+            else:
+                candidates.append(_Candidate(path, (_parts(path), 0), is_named=True))
+        is_one_file = not glob_parts and not base.is_dir()
+        asks_for_held_out = is_one_file or bool(_HELD_OUT.search("/".join(glob_parts)))
+        for candidate in sorted(candidates, key=lambda each: each.order):
+            if is_one_file:
+                self._sort(candidate, base.parent, asks_for_held_out)
+            elif output := self._output_holding(candidate, base, "**" in glob_parts):
+                self._note_beside_output(candidate.path, output)
+            else:
+                self._sort(candidate, base, asks_for_held_out)
+
+    def _files_in(self, folder: Path, above: frozenset[Path]) -> Iterable[_Candidate]:
+        if folder.resolve() in above:  # a link that leads in a circle
+            return
+        if declared.declares_files(folder):
+            self.declaring.append(folder)
+            if self.reading.strict:
+                for number, path in enumerate(declared.declared_files(folder, self.selection)):
+                    yield _Candidate(path, (_parts(folder), number), is_named=True, is_declared=True)
+                return
+        for path in patterns.entries(folder):
+            if path.is_dir():
+                yield from self._files_in(path, above | {folder.resolve()})
+            else:
+                yield _Candidate(path, (_parts(path), 0))
+
+    def _output_holding(self, candidate: _Candidate, base: Path, is_searching: bool) -> Path | None:
+        """The folder of sharder's own output that keeps a file from being read, if there is one.
+
+        A search passes over such a folder. In one that the argument names, only what sharder wrote is left out.
+        """
+        path = candidate.path
+        folders = [folder for folder in path.parents if folder.is_relative_to(base)]
+        for folder in folders:
+            if folder not in self._outputs:
+                self._outputs[folder] = (patterns.is_output(folder), folder.resolve() == self.out)
+            is_output, is_this_output = self._outputs[folder]
+            is_asked_for = folder == base or (candidate.is_named and not is_searching)
+            if is_this_output or (is_output and not is_asked_for):
+                return folder
+            if is_output and self.reading.strict and _is_written_by_sharder(path, folder):
+                return folder
+        return None
+
+    def _note_beside_output(self, path: Path, output: Path) -> None:
+        if kinds.file_type(path.name) and not _is_written_by_sharder(path, output):
+            self.beside_output.append(path)
+
+    def _sort(self, candidate: _Candidate, base: Path, asks_for_held_out: bool) -> None:
+        path = candidate.path
+        within = base if path.is_relative_to(base) else path.parent
+        if not self._is_data(candidate):
+            if not patterns.is_excluded(path, within, self.selection.exclude):
+                self.unread.append(path)
+        elif patterns.is_excluded(path, within, self.selection.exclude):
+            self.excluded.add(_resolved(path))
+        else:
+            self.chosen[_resolved(path)] = None
+            if not (asks_for_held_out or candidate.is_declared) and _HELD_OUT.search(str(path.relative_to(within))):
+                self.held_out.append(path.relative_to(within))
+
+    def _is_data(self, candidate: _Candidate) -> bool:
+        name = candidate.path.name
+        if not self.reading.strict and name.lower().endswith(".feather"):
+            return False
+        if kinds.is_about_the_data(name) and not candidate.is_named:
+            return False
+        return kinds.file_type(name, self.reading.file_type) is not None
+
+    def check(self, names: Sequence[str]) -> None:
+        if (self.selection.config or self.selection.split) and not self.declaring:
+            raise UsageError(
+                "--config and --source-split are for a Hub data set (owner/name), or a folder that declares its "
+                f"contents as `datasets` does, and {some(names)} does not. Name the files instead."
+            )
+        if not self.chosen:
+            raise SharderError(f"Nothing to read in {some(names)}. {self._why_nothing()}")
+        if self.reading.strict and (pointers := [path for path in self.chosen if _is_lfs_pointer(path)]):
+            raise SharderError(
+                f"Git LFS has left pointers in place of the data: {some(pointers, 3)}. "
+                "Run `git lfs pull` there, or leave them out with --exclude."
+            )
+
+    def _why_nothing(self) -> str:
+        if self.excluded:
+            return f"--exclude leaves out all {plural(len(self.excluded), 'file')}."
+        if self.beside_output:
+            return self._about_files_beside_output()
+        names = [path.name for path in self.unread]
+        if not names:
+            return "It holds no files that are not hidden."
+        return f"Passed over: {some(names)}. {kinds.advice_for_unread(names)}"
+
+    def _about_files_beside_output(self) -> str:
+        return (
+            f"Passed over {plural(len(self.beside_output), 'file')} in a folder of sharder's own output: "
+            f"{some(self.beside_output)}. To read them, name them or move them out."
+        )
+
+    def warn(self) -> None:
+        if names := [path.name for path in dict.fromkeys(self.unread) if _resolved(path) not in self.chosen]:
+            others = [name for name in names if not kinds.is_about_the_data(name)]
+            advice = f" {kinds.advice_for_unread(others)}" if others else ""
+            count = plural(len(names), "file")
+            log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
+        self.beside_output = [path for path in dict.fromkeys(self.beside_output) if _resolved(path) not in self.chosen]
+        if self.beside_output:
+            log.warning("%s", self._about_files_beside_output())
+        if self.held_out:
+            log.warning(
+                "These are named as test or validation data, and are read like the rest: %s. "
+                "To keep them out of training, add --exclude.",
+                some(path.as_posix() for path in self.held_out),
+            )
+        if self.selection.exclude and not self.excluded:
+            log.warning("--exclude %s leaves out no file that would be read.", some(self.selection.exclude))
+        if self.declaring and not self.reading.strict:
+            log.warning(
+                "This folder was begun with every file in %s, and so goes on with them all, also with copies and test "
+                "splits. A new folder would get only what `datasets` reads.",
+                self.declaring[0],
+            )
+
+    def result(self) -> Found:
+        """The excluded files count towards the root and the kind of hash, so that --exclude can be added later."""
+        every = [*self.chosen, *(path for path in self.excluded if path.is_file())]
+        try:
+            root = Path(os.path.commonpath([path.parent for path in every]))
+        except ValueError:  # several Windows drives
+            root = Path()
+
+        def name_of(path: Path) -> str:
+            return (path.relative_to(root) if root.parts else path).as_posix()
+
+        whole = sum(path.stat().st_size for path in every) <= local.HASH_WHOLE_BYTES
+        files = tuple(local.fingerprint(path, name_of(path), whole) for path in self.chosen)
+        source = Source("local", root.as_posix(), selection=self.selection, files=files)
+        return Found(source, frozenset(name_of(path) for path in every if path not in self.chosen))
+
+
+def _resolved(path: Path) -> Path:
+    """A link to a file keeps its own name, which tells its type."""
+    return path.parent.resolve() / path.name
+
+
+def _is_written_by_sharder(path: Path, output: Path) -> bool:
+    if not path.is_relative_to(output):
+        return False
+    name = path.relative_to(output).as_posix()
+    return bool(_WRITTEN_BY_SHARDER.fullmatch(name)) or name.endswith((".npy", ".bin", ".tiktoken"))
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < _MOST_POINTER_BYTES and path.read_bytes().startswith(_LFS_POINTER)

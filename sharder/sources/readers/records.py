@@ -1,0 +1,90 @@
+"""Records that are dicts or bare strings, as JSON files and Python iterables give them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from sharder.folder.recipe import Reading
+from sharder.sources.chunks import Bad, Row, as_text
+from sharder.sources.readers import columns
+from sharder.sources.readers.columns import Column, Holds, TextColumn
+from sharder.sources.where import parse_conditions
+
+_ABSENT = object()
+_MOST_DEPTH = 10
+_PRECEDENCE: tuple[Holds, ...] = ("other", "columns", "lists", "strings")  # where records disagree, the last counts
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Where in a record the text is, and the values that --where tests."""
+
+    text: tuple[str, ...]  # the names that it may go by; the first that a record has counts
+    tested: tuple[str, ...]
+    column: TextColumn | None = None  # None if the first records are bare strings
+
+    def row(self, number: int, record: object) -> Row:
+        if isinstance(record, Bad):
+            return number, record, ()
+        if not isinstance(record, dict):
+            return number, as_text(record), [None] * len(self.tested)
+        values = [_look_up(record, name, otherwise=None) for name in self.tested]
+        for name in self.text:
+            if (text := _look_up(record, name, otherwise=_ABSENT)) is not _ABSENT:
+                return number, as_text(text), values
+        return number, Bad(f"the record has no {self.text[0]!r}"), values
+
+
+def _look_up(record: dict[object, object], name: str, otherwise: object) -> object:
+    """By a key, or by a path of keys with dots between them."""
+    if name in record:
+        return record[name]
+    keys = [key for key in record if isinstance(key, str)]
+    if found := columns.named(name, keys):
+        return record[found[0]]
+    for key in keys:
+        if name[: len(key) + 1].casefold() == f"{key}.".casefold():
+            inner = record[key]
+            if inner is None:
+                return None
+            if isinstance(inner, dict):
+                return _look_up(inner, name[len(key) + 1 :], otherwise)
+    return otherwise
+
+
+def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
+    """Judging by the first records."""
+    objects = [record for record in sample if isinstance(record, dict)]
+    if not objects and not (sample and reading.where):
+        return Keys(reading.column or ("text",), tuple(each.column for each in parse_conditions(reading.where)))
+    found = _columns_of(objects)
+    text = columns.text_column(name, reading, found, any_case=True)
+    if reading.on_error == "fail":  # otherwise later records may still hold text there
+        columns.check_holds_text(name, text.column, found)
+    tested = columns.tested_columns(name, reading, found)
+    return Keys((text.name, *reading.column), tuple(column.name for column in tested), text)
+
+
+def _columns_of(records: Iterable[dict[object, object]]) -> list[Column]:
+    merged: dict[tuple[str, ...], Column] = {}
+    for record in records:
+        for column in _columns_in(record, ()):
+            if known := merged.get(column.path):
+                holds = max(known.holds, column.holds, key=_PRECEDENCE.index)
+                column = Column(column.path, holds, known.num_bytes + column.num_bytes)
+            merged[column.path] = column
+    return list(merged.values())
+
+
+def _columns_in(record: dict[object, object], outer: tuple[str, ...]) -> Iterator[Column]:
+    for key, value in record.items():
+        path = (*outer, str(key))
+        if isinstance(value, str):
+            yield Column(path, "strings", len(value))
+        elif isinstance(value, list | tuple):
+            yield Column(path, "lists", len(str(value)))
+        elif isinstance(value, dict) and len(path) < _MOST_DEPTH:
+            inner = list(_columns_in(value, path))
+            yield Column(path, "columns", sum(each.num_bytes for each in inner if each.holds != "columns"))
+            yield from inner
+        else:
+            yield Column(path)

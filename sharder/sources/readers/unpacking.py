@@ -1,0 +1,114 @@
+"""Compressed files as their unpacked bytes. One that is cut or damaged anywhere is an error, never an early end."""
+
+import io
+import lzma
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import pyarrow as pa
+
+from sharder.errors import SharderError
+from sharder.sources import kinds
+from sharder.sources.storage import File, Reader
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PACKED_BLOCK_BYTES = 1 << 18
+_LONGEST_WINDOW = 31  # as a power of two: zstd --long=31. Arrow's zstd stops at 27
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Unpacked(io.BufferedIOBase):
+    """A file's content, read in sequence."""
+
+    def __init__(self, file: File, stored: Reader, strict: bool) -> None:
+        self.name = file.name
+        self._compression = kinds.compression(file.name)
+        if self._compression and not file.size:
+            raise self._damaged("it is empty")
+        self._content = _open(stored, self._compression, strict)
+        self._pushed_back = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        assert size is not None and size >= 0
+        if self._pushed_back:
+            data, self._pushed_back = self._pushed_back[:size], self._pushed_back[size:]
+            return data
+        try:
+            return bytes(self._content.read(size))
+        except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
+            raise self._damaged(error) from error
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(size)
+
+    def push_back(self, data: bytes) -> None:
+        """Have these bytes read again."""
+        self._pushed_back = data
+
+    def _damaged(self, reason: object) -> SharderError:
+        return SharderError(
+            f"{self.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
+        )
+
+
+def _open(stored: Reader, compression: str | None, strict: bool) -> _Readable:
+    if compression is None:
+        return stored
+    if compression == "xz" and not strict:
+        return lzma.LZMAFile(stored)  # type: ignore[arg-type]  # it ends in silence at padding or a damaged stream
+    if compression == "xz":
+        return _Streams(stored, lzma.LZMADecompressor, padding=b"\0")
+    if compression == "zstd":
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LONGEST_WINDOW}
+        return _Streams(stored, partial(zstd.ZstdDecompressor, options=options), padding=b"")
+    unpacked: _Readable = pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression)
+    return unpacked
+
+
+class _Streams:
+    """Compressed streams that follow one another in a file, as after `cat` or a parallel packer."""
+
+    def __init__(
+        self, stored: Reader, begin: Callable[[], lzma.LZMADecompressor | zstd.ZstdDecompressor], padding: bytes
+    ) -> None:
+        self._stored = stored
+        self._begin = begin
+        self._padding = padding  # the byte that may stand between streams
+        self._stream = begin()
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size and (packed := self._next_input()) is not None:
+            parts.append(self._stream.decompress(packed, size))
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+    def _next_input(self) -> bytes | None:
+        """None after the last stream."""
+        if self._stream.eof:
+            return self._begin_next_stream()
+        if not self._stream.needs_input:
+            return b""
+        if packed := self._stored.read(_PACKED_BLOCK_BYTES):
+            return packed
+        raise EOFError("it ends within a stream")
+
+    def _begin_next_stream(self) -> bytes | None:
+        packed = self._stream.unused_data
+        while not (packed := packed.lstrip(self._padding)):
+            if not (packed := self._stored.read(_PACKED_BLOCK_BYTES)):
+                return None
+        self._stream = self._begin()
+        return packed

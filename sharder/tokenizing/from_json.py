@@ -1,0 +1,111 @@
+"""Tokenizers that are a tokenizer.json, with the BOS and EOS that the files beside it name."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharder.errors import SharderError, UsageError
+from sharder.tokenizing.tokenizer import Tokenizer, token_id
+from sharder.units import some
+
+# The files that can name BOS and EOS, in the order in which they count, with how their keys end.
+_CONFIG_FILES = {"tokenizer_config.json": "_token", "special_tokens_map.json": "_token", "config.json": "_token_id"}
+_SENTENCEPIECE = (
+    "a SentencePiece model",
+    "Convert it with transformers: LlamaTokenizer.from_pretrained(its folder).save_pretrained(DIR), or with the "
+    "class of its model, and give --tokenizer DIR.",
+)
+_RANKS = (
+    "a list of tiktoken ranks, which lacks the split pattern and the special tokens",
+    "In Python, make a tiktoken.Encoding of it with tiktoken.load.load_tiktoken_bpe, and pass that as "
+    "sharder.build(..., tokenizer=encoding).",
+)
+_PICKLE = (
+    "a pickle, which sharder never loads, because that can run any code",
+    "If you trust it, load it yourself in Python, and pass the object as sharder.build(..., tokenizer=it).",
+)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A tokenizer's BOS and EOS, each as its text or its id."""
+
+    bos: str | None = None
+    eos: str | None = None
+
+
+def as_utf8(data: bytes) -> bytes:
+    return data.decode(json.detect_encoding(data)).encode()
+
+
+def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | None, prefer_eos: bool) -> Tokenizer:
+    try:
+        data = as_utf8(data)
+        settings = json.loads(data)
+        vocab, added = settings["model"]["vocab"], settings.get("added_tokens") or []
+        ids = dict(vocab) if isinstance(vocab, dict) else {piece[0]: number for number, piece in enumerate(vocab)}
+        ids |= {token["content"]: token["id"] for token in added}
+        vocab_size = max(ids.values()) + 1
+    except (ValueError, LookupError, TypeError) as error:
+        raise not_a_tokenizer_json(name, data, f"{type(error).__name__}: {error}") from error
+    named = roles()
+    if delimiter is None:
+        delimiter = (named.eos or named.bos) if prefer_eos else (named.bos or named.eos)
+    if delimiter is None:
+        special = some((token["content"] for token in added if token.get("special")), 6)
+        raise UsageError(
+            f"The tokenizer {name} names no BOS or EOS token. Choose the token to put before each document with "
+            f"--delimiter, by text or id. Its special tokens are: {special or 'none'}."
+        )
+
+    def id_of(role: str | None) -> int | None:
+        number = int(role) if role and role.isdecimal() else ids.get(role)
+        return number if number is not None and number < vocab_size else None
+
+    texts = {number: text for text, number in ids.items()}
+    chosen = token_id(name, delimiter, ids, vocab_size, "--delimiter")
+    markers = tuple(texts[number] for number in (id_of(named.bos), id_of(named.eos)) if number in texts)
+    return Tokenizer(name, data, None, vocab_size, chosen, id_of(named.eos), texts.get(chosen), markers)
+
+
+def not_a_tokenizer_json(name: str, data: bytes, reason: str) -> SharderError:
+    """Says what the file is instead, if it is a kind that people have."""
+    if re.match(rb"\x80[\x02-\x05]", data):
+        what, advice = _PICKLE
+    elif re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", data):
+        what, advice = _RANKS
+    elif re.match(rb"\n.{1,2}\n", data, re.DOTALL):  # a protocol buffer that begins with a list of pieces
+        what, advice = _SENTENCEPIECE
+    else:
+        return SharderError(f"{name} is not a tokenizer.json ({reason}). Write one with transformers' save_pretrained.")
+    return SharderError(f"{name} is {what}. {advice}")
+
+
+def roles_beside(find: Callable[[str], Path | None]) -> Roles:
+    """From the first of the config files that names either token. `find` gives None for one that does not exist."""
+    for name, ending in _CONFIG_FILES.items():
+        if path := find(name):
+            config = _read_config(path)
+            roles = Roles(_token_in(config.get(f"bos{ending}")), _token_in(config.get(f"eos{ending}")))
+            if roles != Roles():
+                return roles
+    return Roles()
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SharderError(
+            f"Cannot read {path}, which may name the BOS token ({error}). Correct it, or give --delimiter."
+        ) from error
+
+
+def _token_in(value: object) -> str | None:
+    if isinstance(value, dict):
+        value = value.get("content")
+    if isinstance(value, list):
+        value = value[0] if value else None
+    return None if value in (None, "") else str(value)

@@ -1,0 +1,180 @@
+"""Which files a source stands for, and folders that were begun under the looser rules of the first release."""
+
+import json
+import lzma
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import sharder
+from sharder import SharderError
+from sharder.building import request
+from sharder.folder.recipe import Reading, Selection
+from sharder.sources import finding
+from sharder.sources.settings import parse_reading
+from sharder.tools.verify import verify
+from tests.helpers import C4_FILES, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
+
+
+def plant(root, *names, text="x"):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def found(name, file_type=None, out=None, **selection):
+    source = finding.find([str(name)], Selection(**selection), Reading(file_type=file_type, strict=True), out).source
+    return [file.path for file in source.files]
+
+
+@pytest.mark.parametrize(
+    ("exclude", "kept"),
+    [
+        ("attributes/**", ["a.txt", "docs/b.csv", "docs/old/c.txt"]),
+        ("./attributes/", ["a.txt", "docs/b.csv", "docs/old/c.txt"]),
+        ("*.txt", ["docs/b.csv"]),
+        ("old", ["a.txt", "attributes/q/a.txt", "docs/b.csv"]),
+        ("old/docs/*", ["a.txt", "attributes/q/a.txt"]),  # as typed
+    ],
+)
+def test_exclude(tmp_path, monkeypatch, exclude, kept):
+    monkeypatch.chdir(tmp_path)
+    plant(tmp_path / "old", "a.txt", "attributes/q/a.txt", "docs/b.csv", "docs/old/c.txt")
+    assert found(tmp_path / "old" if exclude == "old" else "old", exclude=(exclude,)) == kept
+
+
+def test_an_exclude_that_matches_nothing_or_all_says_so(tmp_path, caplog):
+    assert found(plant(tmp_path, "a.txt"), exclude=("b.txt",)) == ["a.txt"] and "leaves out no file" in caplog.text
+    with pytest.raises(SharderError, match="--exclude leaves out all 1 file"):
+        found(tmp_path, exclude=("*",))
+
+
+def test_a_folder_of_code_needs_as(tmp_path):
+    plant(tmp_path, "src/a.py", "src/b.c", ".git/config", "old.tar.gz")
+    with pytest.raises(SharderError, match="Nothing to read.*unpack.*--as text"):
+        found(tmp_path)
+    assert found(tmp_path, "text") == ["a.py", "b.c"]
+    assert found(tmp_path / "**/*.py", "text") == ["a.py"]
+
+
+@posix_only
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    plant(tmp_path, "in/a.txt", "elsewhere/b.txt")
+    for name, target in (("up", "in"), ("again", "in"), ("more", "elsewhere")):
+        (tmp_path / "in" / name).symlink_to(tmp_path / target)
+    for name in ("in", "in/**", "in/**/*.txt"):
+        assert found(tmp_path / name) == ["in/a.txt", "elsewhere/b.txt"]
+
+
+def test_held_out_files_and_those_beside_shards_are_named(tmp_path, caplog):
+    plant(tmp_path, "train.txt", "latest.txt", "dev/a.txt", "wiki.test.txt")
+    plant(tmp_path / "built", ".sharder/lock", "manifest.json", "tokenizer/tokenizer.json", "notes.txt")
+    assert len(found(tmp_path)) == 4
+    assert "like the rest: dev/a.txt, wiki.test.txt. " in caplog.text
+    assert f"1 file in a folder of sharder's own output: {tmp_path / 'built/notes.txt'}." in caplog.text
+    caplog.clear()
+    assert found(tmp_path / "built") == ["notes.txt"] and found(tmp_path / "*.test.txt") and not caplog.text
+
+
+def test_a_git_lfs_pointer_is_no_data(tmp_path):
+    plant(tmp_path, "a.parquet", text="version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    with pytest.raises(SharderError, match="a.parquet. Run `git lfs pull`"):
+        found(tmp_path)
+
+
+def test_a_hub_id_must_stand_alone(tmp_path, out):
+    from sharder.sources.locate import Names
+
+    with pytest.raises(sharder.UsageError, match="allenai/c4 .* must stand alone"):
+        sharder.build(Names([str(tmp_path), "allenai/c4"]), out=out)
+
+
+def test_a_saved_data_set_is_read_as_datasets_reads_it(tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"text": ["a", "b"]})
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path / "saved", num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"n": 1})
+    assert len(list(tmp_path.rglob("cache-*.arrow"))) == 2
+    train = ["data-00000-of-00002.arrow", "data-00001-of-00002.arrow"]
+    for name in ("saved", "saved/train", ".", "**"):
+        assert found(tmp_path / name) == train
+    assert found(tmp_path / "saved", split="test") == ["data-00000-of-00001.arrow"]
+    with pytest.raises(SharderError, match="no split 'dev'.*train, test"):
+        found(tmp_path / "saved", split="dev")
+    with pytest.raises(sharder.UsageError, match="declares its contents"):
+        found(plant(tmp_path / "plain", "a.txt"), split="test")
+
+
+CARD = """---
+configs:
+- config_name: one
+  data_files:
+  - {split: train, path: [z.jsonl, "one/train*"]}
+  - {split: test, path: one/test.jsonl}
+- config_name: wrapped
+  data_files: z.jsonl
+  field: rows
+---
+"""
+
+
+def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    root = plant(tmp_path / "set", "z.jsonl", "one/train.jsonl", "one/test.jsonl", "copy/train.jsonl")
+    plant(root, "README.md", text=CARD)
+    assert found(root, config="one") == ["z.jsonl", "one/train.jsonl"]
+    assert found(root, config="one", split="test") == ["test.jsonl"]
+    with pytest.raises(SharderError, match="several configs.*one, wrapped"):
+        found(root)
+    with pytest.raises(SharderError, match="sets field='rows'.*does not apply"):
+        found(root, config="wrapped")
+
+
+def test_a_stray_file_that_stopped_a_build_can_be_excluded(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)
+    texts, options = make_texts(20), {"out": out, "shard_size": 1000, "val_tokens": 0}
+    write_jsonl(tmp_path / "in/a/a.jsonl", texts)
+    plant(tmp_path / "in", "b/meta.jsonl", text='{"id": "x"}')
+    with pytest.raises(SharderError, match="meta.jsonl.*--exclude"):
+        sharder.build(tmp_path / "in", **options)
+    assert len(manifest_of(out)["shards"]) > 2
+    with pytest.raises(SharderError, match="no longer has"):
+        sharder.build(tmp_path / "in", exclude="a.jsonl", **options)
+    for _ in range(2):
+        assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", exclude="b", **options)), stream_of(texts))
+    assert manifest_of(out)["version"] == 1
+
+
+def test_exclude_on_the_hub(c4, out):
+    sharder.build("allenai/c4", config="en", exclude="*.00000-*", out=out)
+    assert [file["path"] for file in manifest_of(out)["recipe"]["source"]["files"]] == [C4_FILES[1]]
+    with pytest.raises(SharderError, match="--exclude was"):
+        sharder.build("allenai/c4", config="en", out=out)
+
+
+def test_a_folder_that_was_begun_under_old_guesses_goes_on_under_them(tmp_path, out, monkeypatch, caplog):
+    root = plant(tmp_path / "in", "a.jsonl", text='{"id": "one two three", "turns": [1]}')
+    plant(root, "b.csv", text="n,type\n1,article\n2,four five\n")
+    plant(root, "c.json", text='["six" "seven",]')
+    (root / "d.txt.xz").write_bytes(lzma.compress(b"eight") + bytes(4) + lzma.compress(b" lost"))
+    plant(root, "e.txt", "f.feather", text="nine ten")
+    plant(root, "state.json", text='{"_data_files": [{"filename": "e.txt"}]}')
+    options = {"out": out, "shard_size": 3, "val_tokens": 0}
+    with monkeypatch.context() as patch:
+        patch.setattr(request, "parse_reading", lambda given: replace(parse_reading(given), strict=False))
+        sharder.build(root, max_shards=1, **options)
+    manifest = manifest_of(out)
+    del manifest["recipe"]["reading"]["strict"]
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    caplog.clear()
+    sharder.build(root, **options)
+    assert "named like a label" in caplog.text and "begun with every file" in caplog.text
+    for path in out.glob("*.npy"):
+        path.unlink()
+    assert not verify(out, repair=True).problems
+    assert np.array_equal(
+        tokens_in(out), stream_of(["one two three", "four five", "six", "seven", "eight", "nine ten"])
+    )

@@ -65,6 +65,7 @@ def main() -> None:
         state = {name: part.state_dict() for name, part in parts.items()}
         torch.save(state | {"step": max(saved["step"], given.steps)}, given.checkpoint)
     if world_size > 1:
+        del model  # if it outlived the process group, freeing it could deadlock with Gloo's threads
         dist.destroy_process_group()
 
 

@@ -22,7 +22,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_an_editor_sees_a_keyword_for_every_flag(command):
     (declared,) = get_args(get_type_hints(getattr(sharder, command.replace("-", "_")))["options"])
     flags = set(re.findall(r"^  --([\w-]+)", cli(command, "--help").stdout, re.MULTILINE)) - {"size", "json", "debug"}
-    assert len(flags) > 10 and {name.replace("_", "-") for name in get_type_hints(declared)} == flags
+    spelled = {"file_type": "as", "quotes": "no-quotes"}
+    assert len(flags) > 10 and {spelled.get(name, name.replace("_", "-")) for name in get_type_hints(declared)} == flags
 
 
 @pytest.mark.parametrize(

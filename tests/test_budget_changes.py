@@ -177,7 +177,7 @@ def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_touched_source_does_not_end_training(source, out, tmp_path, monkeypatch, is_large):
     if is_large:  # and so known by its ends and its time
-        monkeypatch.setattr("sharder.sources.local._HASH_WHOLE_BYTES", 0)
+        monkeypatch.setattr("sharder.sources.local.HASH_WHOLE_BYTES", 0)
     copy = shutil.copy(source.path, tmp_path)
     sharder.build(copy, out=out, max_disk=source.smallest_budget, **source.options)
     loader, expected = open_loader(out), open_loader(source.full)

@@ -24,7 +24,7 @@ def request(**options):
 def folder(status, num_shards, missing=(), evicted=(), on_error="fail", **recorded):
     """The manifest and the files of a folder with one validation shard."""
     source = replace(request().origin.source, revision="abc123", files=(SourceFile("a.parquet", 10**6),))
-    recipe = Recipe(source, Reading(on_error=on_error), "fineweb", 1000)
+    recipe = Recipe(source, Reading(on_error=on_error, strict=True), "fineweb", 1000)
     tokenizer = TokenizerRecord("gpt2", "hash", "pattern")
     manifest = Manifest(status, "uint16", 1000, [], tokenizer=tokenizer, recipe=recipe, **recorded)
     present = {"manifest.json": 1, tokenizer.file: 800_000}

@@ -10,6 +10,7 @@ import sharder
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, tokens_in
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/v*"))
+OPTIONS = {"v1": {}, "v2": {"file_type": "jsonl", "delimiter": 299}}  # that each was built with
 
 
 def test_the_public_names():
@@ -40,6 +41,8 @@ def test_a_released_folder_can_be_repaired_and_extended(released, hub, out):
     hub.heads["example/sample"] = None
     (out / "data_train_000002.npy").unlink()
     tokenizer = out / "tokenizer/tokenizer.json"
-    sharder.build("example/sample", data_files=SAMPLE.name, out=out, shard_size=300, tokenizer=tokenizer)
+    sharder.build(
+        "example/sample", data_files=SAMPLE.name, out=out, shard_size=300, tokenizer=tokenizer, **OPTIONS[released.name]
+    )
     encode = library_encoder(tokenizer)
     assert tokens_in(out).tolist() == [each for text in SAMPLE_TEXTS for each in (299, *encode(text))]

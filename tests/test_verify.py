@@ -88,7 +88,7 @@ def test_the_same_command_makes_a_missing_shard_again(corpus, out):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ('"version": 1', '"version": 2', "Upgrade sharder"),
+        ('"version": 1', '"version": 99', "Upgrade sharder"),
         ('"shards": [', '"shards": ', "is damaged"),
         ('"tokens": 50000', '"tokens": "many"', r"shards\[0\].tokens"),
         ('"fineweb_val_000000.npy"', '"../outside.npy"', "outside the folder"),

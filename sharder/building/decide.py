@@ -178,5 +178,5 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
         yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"
-    if before.strict != now.strict:  # only a folder without shards, which gives way
+    if before.strict != now.strict and not manifest.shards:  # so that it gives way
         yield "it was begun under other rules"

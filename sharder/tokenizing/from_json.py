@@ -98,9 +98,7 @@ def _read_config(path: Path) -> dict[str, object]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise SharderError(
-            f"Cannot read {path}, which may name the BOS token ({error}). Correct it, or give --delimiter."
-        ) from error
+        raise SharderError(f"Cannot read {path} ({error}).") from error
 
 
 def _token_in(value: object) -> str | None:

@@ -33,9 +33,9 @@ def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> T
     def roles() -> Roles:
         try:
             return from_json.roles_beside(find)
-        except SharderError:
+        except SharderError as error:
             if delimiter is None:
-                raise
+                raise SharderError(f"{error} That file may name the BOS token; --delimiter does without it.") from error
             return Roles()  # the shards do not depend on them, and `export` asks for an EOS that is not recorded
 
     return from_json.parse(name, file.read_bytes(), roles, delimiter, prefer_eos)
@@ -96,6 +96,6 @@ def _hub_file(repo: str) -> Path:
     if file := hub_files.fetch(repo, "tokenizer.json"):
         return file
     raise SharderError(
-        f"The model {repo} has no tokenizer.json. Write one with transformers: "
+        f"The Hub has no tokenizer.json for {repo}. Check the name, or write one with transformers: "
         f'AutoTokenizer.from_pretrained("{repo}").save_pretrained(DIR), and give --tokenizer DIR.'
     )

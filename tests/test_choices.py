@@ -40,7 +40,9 @@ def table(request, tmp_path):
     return lambda records: save(tmp_path / request.param, records)
 
 
-@pytest.mark.parametrize("name", ["id", "url", "source", "type", "version", "doc_id", "fileName", "created_at"])
+@pytest.mark.parametrize(
+    "name", ["id", "url", "source", "type", "version", "doc_id", "fileName", "urls", "id_str", "created_at"]
+)
 def test_a_label_is_not_taken_for_the_text(table, name):
     path = table([{name: "abc", "n": 1}])
     with pytest.raises(SharderError, match=f"'{name}', is named like a label.*--column.*--exclude"):
@@ -89,6 +91,11 @@ def test_column_and_where_take_paths(table):
         "who,type,words\nann,text,A walk\nbo,video,A swim\n",
         "who,type,words\r\r\nann,video,A walk\r\r\nbo,text,A swim\r\r\ncy,video,A train\r\r\n",
         "who,type,words\nann,video,A walk\nbo,story,A swim",
+        "kind,words,\narticle,A walk,x\nnews,A swim,y\n",
+        "kind,words\nr1,article,A walk\nr2,news,A swim\n",
+        "kind,words\nnews,A walk\n\ntext,A swim\nnews,A train\n",
+        "kind,words,year\ntext,walk,missing\nnews,swim,2001\n",
+        "First name,words\nann,text\nbo,video\n",
         ",words\n0,article\n1,talk\n",
         "words\nwalk\nstory\nswim\n",
         'id,words\n1,"one\ntext\nthree"\n2,four\n',
@@ -102,11 +109,20 @@ def test_a_data_row_is_never_the_header(tmp_path, data):
 
 @pytest.mark.parametrize(
     "above",
-    ["My export\nid,text", "My export,\n,\nid,text", "Made by,Ann\n\nid,text", "Made by,Ann\nid,text"],
+    [
+        "My export\nid,text",
+        "My export,\n,\nid,text",
+        "Made by,Ann\n\nid,text",
+        "Made by,Ann\nid,text",
+        "My export,2024\nid,text",
+        "Results\n2023,text",
+        "# a, b, c\nid,text",
+    ],
 )
 def test_title_rows_stand_above_the_header(tmp_path, above):
     assert read(tmp_path / "a.csv", f"{above}\n1,a\n2,b\n") == ["a", "b"]
     assert read(tmp_path / "b.csv", "My export\ntext\na\nb\n") == ["a", "b"]
+    assert read(tmp_path / "c.csv", "Report\ntext\na b\n") == ["a b"]
 
 
 def test_quotes_can_be_text(tmp_path):
@@ -197,6 +213,8 @@ def warnings_about(path, caplog, **options):
         ("a.csv", "q,b\n1,2\n", {"column": ["q", "a"]}, None),
         ("a.jsonl", '"a"', {"lines": True}, "--lines does nothing"),
         ("a.jsonl", '"a"', {"quotes": False}, "--no-quotes does nothing"),
+        ("a.jsonl", '{"title": "https://example.org"}', {}, "'title' holds addresses"),
+        ("a.csv", "Made in,2024\nid,text\n1,a\n", {}, "line 2 is taken for the header"),
         ("a.txt", "a", {"column": "text"}, "--column does nothing"),
         ("a.txt", "Да, it is".encode("utf-16-le").decode(), {}, "NUL characters"),
     ],
@@ -236,6 +254,20 @@ def test_a_data_frame_gives_its_rows(out):
     frame = pandas.DataFrame({0: range(17), "text": [*SAMPLE_TEXTS, None]}, index=range(17, 0, -1))
     assert np.array_equal(tokens_in(sharder.build(frame, out=out, where="0>0")), stream_of(SAMPLE_TEXTS[1:]))
     assert manifest_of(out)["skipped"] == {"filtered": 1, "null": 1}
+    chat = pandas.DataFrame({"conv": ["c1"], "turns": [np.array([{"content": PROSE[0]}])]})
+    with pytest.raises(SharderError, match="'turns' holds more"):
+        sharder.build(chat, out=out.with_name("chat"))
+
+
+def test_a_nested_column_that_is_null_at_first_can_be_tested(tmp_path):
+    data = '{"text": "a", "meta": null}\n' * 5000 + '{"text": "b", "meta": {"lang": "en"}}'
+    assert read(tmp_path / "a.jsonl", data, where="meta.lang==en")[-2:] == [["filtered"], "b"]
+
+
+def test_another_encoding_fails_by_line_and_one_nul_is_text(tmp_path):
+    with pytest.raises(SharderError, match="line 2: .* not shift_jis"):
+        read(tmp_path / "a.txt", b"one\n\x81\n", encoding="shift_jis")
+    assert read(tmp_path / "a.txt", "a\0b and more") == ["a\0b and more"]
 
 
 def test_as_names_the_type_of_any_file(tmp_path):

@@ -56,6 +56,8 @@ def test_a_folder_of_code_needs_as(tmp_path):
     with pytest.raises(SharderError, match="Nothing to read.*unpack.*--as text"):
         found(tmp_path)
     assert found(tmp_path, "text") == ["a.py", "b.c"]
+    plant(tmp_path, "src/README.md")
+    assert found(tmp_path / "**/*", "text") == ["a.py", "b.c"]
     assert found(tmp_path / "**/*.py", "text") == ["a.py"]
 
 
@@ -171,7 +173,7 @@ def test_a_folder_that_was_begun_under_old_guesses_goes_on_under_them(tmp_path, 
     (out / "manifest.json").write_text(json.dumps(manifest))
     caplog.clear()
     sharder.build(root, **options)
-    assert "named like a label" in caplog.text and "begun with every file" in caplog.text
+    assert "named like a label" in caplog.text and "begun with every file" in caplog.text and ".xz" in caplog.text
     for path in out.glob("*.npy"):
         path.unlink()
     assert not verify(out, repair=True).problems

@@ -265,7 +265,9 @@ def test_an_eos_that_is_not_recorded_is_asked_for(roberta, tmp_path):
 
 def test_a_delimiter_within_a_document_stays(tmp_path, out):
     texts = ["a\nb", "", "c\nd\n"]
-    export(sharder.build(iter(texts), out=tmp_path / "a", delimiter="\n", shard_size=4), "nanogpt", out)
+    export(
+        sharder.build(iter(texts), out=tmp_path / "a", delimiter="\n", shard_size=4), "nanogpt", out, "<|endoftext|>"
+    )
     assert exported_ids(out) == [each for ids in after(texts) for each in ids]
 
 

@@ -12,7 +12,7 @@ from sharder import units
 from sharder.building import cluster, drafters, preview
 from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, Work, decide, drop_unread_files, shards_to_make
+from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
@@ -63,7 +63,7 @@ def _look(request: Request) -> tuple[Manifest | None, Work | None]:
     present = _list_files(request.folder)
     manifest = manifests.load(request.folder) if manifests.exists(request.folder) else None
     if manifest:
-        drop_unread_files(request, manifest)
+        manifest = without_excluded_files(request, manifest)
     work = decide(request, manifest, present)
     if work and work.afresh:
         return None, work

@@ -40,6 +40,8 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
         if manifest.shards or manifest.recipe is None:
             raise refusal
         manifest = None  # a build that has made no shard gives way to any other
+    if manifest and not manifest.shards and not manifest.own_recipe.reading.strict:
+        manifest = None  # nothing ties it to the looser rules under which it was begun
     if manifest is None:
         _refuse_foreign_shards(request.folder, None, present)
         return Work(afresh=True)
@@ -51,17 +53,18 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
     return work
 
 
-def drop_unread_files(request: Request, manifest: Manifest) -> None:
+def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     """Let a new --exclude take files out of the recipe that the build has not come to, such as one that stopped it."""
     if manifest.recipe is None or not manifest.shards or manifest.is_complete:
-        return
+        return manifest
     source = manifest.recipe.source
     exclude = request.origin.source.selection.exclude
     num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
     files = tuple(file for file in source.files if not request.origin.excludes(file))
     if files[:num_reached] == source.files[:num_reached] and set(exclude) > set(source.selection.exclude):
         source = replace(source, files=files, selection=replace(source.selection, exclude=exclude))
-        manifest.recipe = replace(manifest.recipe, source=source)
+        return replace(manifest, recipe=replace(manifest.recipe, source=source))
+    return manifest
 
 
 def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
@@ -178,5 +181,3 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
         yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"
-    if before.strict != now.strict and not manifest.shards:  # so that it gives way
-        yield "it was begun under other rules"

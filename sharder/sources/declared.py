@@ -1,14 +1,20 @@
 """Local folders that say which of their files are the data: those of `save_to_disk`, and those with a card."""
 
 import json
+import logging
 import re
 from pathlib import Path
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Selection
+from sharder.folder.recipe import Reading, Selection
+from sharder.sources import kinds
 from sharder.units import some
 
-_CARD_WITH_CONFIGS = re.compile(rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:")
+log = logging.getLogger(__name__)
+
+_CARD_WITH_CONFIGS = re.compile(
+    rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
+)
 
 
 def declares_files(folder: Path) -> bool:
@@ -39,6 +45,17 @@ def choose_split(name: str, splits: list[str], selection: Selection) -> str:
     return split
 
 
+def warn_of_whole_text_files(names: list[str], reading: Reading) -> None:
+    """For a data set that was made for `datasets`, which reads a .txt file a line to a row."""
+    texts = [name for name in names if kinds.file_type(name) == "text"]
+    if texts and not (reading.lines or reading.separator or reading.file_type):
+        log.warning(
+            "Each text file is read as one document: %s. `datasets` would read a document a line; for that, add "
+            "--lines. For whole files without this warning, add --as text.",
+            some(texts, 3),
+        )
+
+
 def _has_card(folder: Path) -> bool:
     card = folder / "README.md"
     return card.is_file() and bool(_CARD_WITH_CONFIGS.match(card.read_bytes()))
@@ -64,7 +81,7 @@ def _saved_files(folder: Path) -> list[Path]:
 def _read_list(path: Path, key: str) -> list[object]:
     found = _read_json(path).get(key)
     if not isinstance(found, list):
-        raise SharderError(f"{path} does not list {key}. Save the data set again, or name its .arrow files.")
+        raise SharderError(f"{path} does not list {key}. Save the data set again, or name its data-*.arrow files.")
     return found
 
 
@@ -72,4 +89,6 @@ def _read_json(path: Path) -> dict[str, object]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise SharderError(f"{path} is damaged ({error}). Save the data set again, or name its .arrow files.") from None
+        raise SharderError(
+            f"{path} is damaged ({error}). Save the data set again, or name its data-*.arrow files."
+        ) from None

@@ -12,6 +12,7 @@ from sharder.sources.readers.columns import TextColumn
 log = logging.getLogger(__name__)
 
 _COMMON_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<eos>")
+_ADDRESS = re.compile(rb"https?://\S+")
 
 
 class Doubts:
@@ -46,6 +47,13 @@ class Doubts:
             if is_given and not applies:
                 self._warn(flag, f"{flag} does nothing here: it is for {purpose}, and this source has none.")
 
+        if not reading.strict and any(kinds.compression(file.path) == "xz" for file in self._source.files):
+            self._warn(
+                "xz",
+                "This folder was begun under a rule that ends an .xz file at padding or at a damaged stream, and goes "
+                "on under it. If `xz --list` shows several streams in a file, build into a new folder.",
+            )
+
     def check_column(self, file: int, column: TextColumn | None) -> None:
         if column is None:
             return
@@ -75,6 +83,8 @@ class Doubts:
                 f"{name} has NUL characters, as a binary file has, or UTF-16 without a byte-order mark. "
                 "Leave it out with --exclude, or add --encoding utf-16-le.",
             )
+        if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(text)) for text in texts) > len(texts):
+            self._warn("addresses", f"In {name}, the column {chunk.column.name!r} holds addresses. Check --column.")
         self._check_quotes(chunk)
 
     def _check_quotes(self, chunk: Chunk) -> None:

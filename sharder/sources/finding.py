@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
@@ -65,7 +66,13 @@ class _Search:
     beside_output: list[Path] = field(default_factory=list)
     held_out: list[Path] = field(default_factory=list)
     declaring: list[Path] = field(default_factory=list)
-    _outputs: dict[Path, tuple[bool, bool]] = field(default_factory=dict)  # whether a folder is any output, and `out`
+    declared_names: list[str] = field(default_factory=list)
+    used_excludes: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        # These are asked of each file's folders.
+        self._is_output = cache(patterns.is_output)
+        self._resolve = cache(Path.resolve)
 
     def add(self, name: str) -> None:
         """Take in one argument."""
@@ -75,24 +82,28 @@ class _Search:
         base, glob_parts = patterns.split(name)
         if not glob_parts and base.resolve() == self.out:
             raise SharderError(f"{name} is also the output folder. Choose another one with --out.")
-        if glob_parts[-1:] == ("**",):  # which matches every folder below, also those within a declaring one
-            folders = set(found)
-            found = [path for path in found if path.parent not in folders or path.parent == path]
-        candidates: list[_Candidate] = []
-        for path in found:
-            if path.is_dir():
-                candidates += self._files_in(path, frozenset())
-            else:
-                candidates.append(_Candidate(path, (_parts(path), 0), is_named=True))
         is_one_file = not glob_parts and not base.is_dir()
         asks_for_held_out = is_one_file or bool(_HELD_OUT.search("/".join(glob_parts)))
-        for candidate in sorted(candidates, key=lambda each: each.order):
+        for candidate in self._candidates(found):
             if is_one_file:
-                self._sort(candidate, base.parent, asks_for_held_out)
+                self._classify(candidate, base.parent, asks_for_held_out)
             elif output := self._output_holding(candidate, base, "**" in glob_parts):
                 self._note_beside_output(candidate.path, output)
             else:
-                self._sort(candidate, base, asks_for_held_out)
+                self._classify(candidate, base, asks_for_held_out)
+
+    def _candidates(self, found: list[Path]) -> list[_Candidate]:
+        """In order. Of `a/**/*`, the match a/b/c.txt is left to its folder a/b, which is a match too."""
+        folders = {path for path in found if path.is_dir()}
+        candidates: list[_Candidate] = []
+        for path in found:
+            if path.parent in folders and path.parent != path:
+                continue
+            if path in folders:
+                candidates += self._files_in(path, frozenset())
+            else:
+                candidates.append(_Candidate(path, (_parts(path), 0), is_named=True))
+        return sorted(candidates, key=lambda each: each.order)
 
     def _files_in(self, folder: Path, above: frozenset[Path]) -> Iterable[_Candidate]:
         if folder.resolve() in above:  # a link that leads in a circle
@@ -112,16 +123,15 @@ class _Search:
     def _output_holding(self, candidate: _Candidate, base: Path, is_searching: bool) -> Path | None:
         """The folder of sharder's own output that keeps a file from being read, if there is one.
 
-        A search passes over such a folder. In one that the argument names, only what sharder wrote is left out.
+        `data/` and `data/**/*.txt` pass over all of data/shards/. But `data/shards/` and `data/*/a.txt` ask for that
+        folder, and then only what sharder wrote is left out.
         """
         path = candidate.path
         folders = [folder for folder in path.parents if folder.is_relative_to(base)]
         for folder in folders:
-            if folder not in self._outputs:
-                self._outputs[folder] = (patterns.is_output(folder), folder.resolve() == self.out)
-            is_output, is_this_output = self._outputs[folder]
+            is_output = self._is_output(folder)
             is_asked_for = folder == base or (candidate.is_named and not is_searching)
-            if is_this_output or (is_output and not is_asked_for):
+            if self._resolve(folder) == self.out or (is_output and not is_asked_for):
                 return folder
             if is_output and self.reading.strict and _is_written_by_sharder(path, folder):
                 return folder
@@ -131,16 +141,20 @@ class _Search:
         if kinds.file_type(path.name) and not _is_written_by_sharder(path, output):
             self.beside_output.append(path)
 
-    def _sort(self, candidate: _Candidate, base: Path, asks_for_held_out: bool) -> None:
+    def _classify(self, candidate: _Candidate, base: Path, asks_for_held_out: bool) -> None:
         path = candidate.path
         within = base if path.is_relative_to(base) else path.parent
+        excluding = {each for each in self.selection.exclude if patterns.is_excluded(path, within, [each])}
+        self.used_excludes |= excluding
         if not self._is_data(candidate):
-            if not patterns.is_excluded(path, within, self.selection.exclude):
+            if not excluding:
                 self.unread.append(path)
-        elif patterns.is_excluded(path, within, self.selection.exclude):
+        elif excluding:
             self.excluded.add(_resolved(path))
         else:
             self.chosen[_resolved(path)] = None
+            if candidate.is_declared:
+                self.declared_names.append(path.name)
             if not (asks_for_held_out or candidate.is_declared) and _HELD_OUT.search(str(path.relative_to(within))):
                 self.held_out.append(path.relative_to(within))
 
@@ -197,8 +211,11 @@ class _Search:
                 "To keep them out of training, add --exclude.",
                 some(path.as_posix() for path in self.held_out),
             )
-        if self.selection.exclude and not self.excluded:
-            log.warning("--exclude %s leaves out no file that would be read.", some(self.selection.exclude))
+        if unused := [each for each in self.selection.exclude if each not in self.used_excludes]:
+            log.warning("--exclude %s leaves out no file.", some(unused))
+        if caches := [path.name for path in self.chosen if path.match("cache-*.arrow")]:
+            log.warning("These look like `datasets`' cached copies: %s. Give their folder instead.", some(caches, 3))
+        declared.warn_of_whole_text_files(self.declared_names, self.reading)
         if self.declaring and not self.reading.strict:
             log.warning(
                 "This folder was begun with every file in %s, and so goes on with them all, also with copies and test "

@@ -68,6 +68,8 @@ def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and isinstance(records, pandas.DataFrame):
         return _rows_of_frame(records)
+    if pandas and isinstance(records, pandas.Series):
+        return iter(list(records.astype(object).where(records.notna(), None)))
     if first_row:
         assert isinstance(records, Sized) and hasattr(records, "select")
         records = records.select(range(first_row, len(records)))
@@ -78,6 +80,8 @@ def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
 
 def _rows_of_frame(frame: "pandas.DataFrame") -> Iterator[object]:
     """A DataFrame's own iterator gives the names of its columns. A missing value becomes None."""
+    if frame.columns.has_duplicates:
+        raise UsageError("The DataFrame has several columns of one name. Rename them, or pass just the text's.")
     for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
         part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].rename(columns=str)
         yield from part.astype(object).where(part.notna(), None).to_dict("records")

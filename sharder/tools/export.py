@@ -27,7 +27,8 @@ def _export_llmc(tokens: Tokens, create: Create, out: Path) -> str:
     for split, whole in tokens.splits().items():
         moved = tokens.moved(whole, first=True)
         span = moved.span
-        for start in range(span.start - moved.prepend, span.stop, size):  # a delimiter put in front counts as a token
+        first = span.start - 1 if moved.prepend else span.start  # a delimiter put in front counts as a token
+        for start in range(first, span.stop, size):
             name = layout.shard_name(prefix, split, len(written), "llmc")
             written[name] = min(size, span.stop - start)
             with create(name) as file:
@@ -49,23 +50,28 @@ class Exported:
     notes: list[str]
 
 
-def _eos_of(folder: Path, manifest: Manifest, given: str | None) -> int | None:
+def _recorded_eos(manifest: Manifest) -> int | None:
     """The id that ends a document in the formats that put it last, or None if that is not known."""
-    record = manifest.tokenizer
-    if given is not None:
-        ids = {}
-        if record and not record.pattern:
-            ids = {
-                token["content"]: token["id"]
-                for token in load_folder_tokenizer(folder, manifest).settings()["added_tokens"]
-            }
-        return token_id(f"the tokenizer of {folder}", given, ids, manifest.vocab_size or 1 << 16, "--eos")
     if not manifest.delimiter_first:  # adopted files, whose documents end with it already
         return manifest.delimiter
-    has_only_one = record and record.name in from_tiktoken.NAMES and not (manifest.recipe and manifest.recipe.delimiter)
-    if manifest.eos is None and has_only_one:
+    is_tiktokens_own = manifest.tokenizer and manifest.tokenizer.name in from_tiktoken.NAMES
+    has_default_delimiter = not (manifest.recipe and manifest.recipe.delimiter)
+    if manifest.eos is None and is_tiktokens_own and has_default_delimiter:  # <|endoftext|>, which is both
         return manifest.delimiter
     return manifest.eos
+
+
+def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
+    record = manifest.tokenizer
+    ids = {}
+    if record and record.name in from_tiktoken.NAMES:
+        ids = {from_tiktoken.END_OF_TEXT: from_tiktoken.by_name(record.name, None).delimiter}
+    elif record and record.pattern is None:
+        added = load_folder_tokenizer(folder, manifest).settings()["added_tokens"]
+        ids = {each["content"]: each["id"] for each in added}
+    elif not token.isdecimal():
+        raise UsageError(f"{folder} does not keep the texts of its special tokens. Give --eos as an id.")
+    return token_id(f"the tokenizer of {folder}", token, ids, manifest.vocab_size or 1 << 16, "--eos")
 
 
 def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Exported:
@@ -73,7 +79,7 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
     manifest = manifests.load(folder)
     if eos is not None and (format == "llmc" or manifest.delimiter is None):
         raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
-    eos_id = _eos_of(folder, manifest, eos)
+    eos_id = _recorded_eos(manifest) if eos is None else _given_eos(folder, manifest, eos)
     tokens = Tokens(folder, manifest, eos_id)
     if eos_id is None and format != "llmc" and manifest.delimiter is not None:
         tokens.notes.append(

@@ -13,31 +13,19 @@ from sharder.units import some
 
 _LIKELY_NAMES = ("content", "contents", "body", "document", "raw_content", "article", "story", "code", "sentence")
 # A column whose name ends in one of these words says something about a text, and is not the text.
-_LABELS = {
-    *(
-        "id",
-        "ids",
-        "idx",
-        "index",
-        "key",
-        "uid",
-        "uuid",
-        "guid",
-        "docid",
-        "doi",
-        "hash",
-        "digest",
-        "md5",
-        "sha",
-        "sha1",
-    ),
-    *("sha256", "url", "uri", "link", "domain", "host", "path", "file", "filename", "filepath", "name", "repo"),
-    *("source", "dataset", "subset", "split", "dump", "type", "kind", "format", "version", "status", "label", "class"),
-    *("category", "tag", "tags", "lang", "language", "license", "licence", "author", "user", "role", "model", "meta"),
-    *("metadata", "date", "time", "datetime", "timestamp", "created", "updated", "added", "at"),
-}
+_LABEL = re.compile(
+    "(id|idx|index|key|uid|uuid|guid|docid|doi|hash|digest|md5|sha|sha1|sha256|url|uri|link|domain|host|path|file|"
+    "filename|filepath|name|repo|source|dataset|subset|split|dump|type|kind|format|version|status|label|class|"
+    "category|tag|lang|language|license|licence|author|user|role|model|meta|metadata|date|time|datetime|timestamp|"
+    "created|updated|added|at)s?"
+)
+_CHATS_AND_TOKENS = ("messages", "conversation", "conversations", "input_ids")
+_ONLY_PLAIN_TEXT = (
+    "Sharder builds from plain text, and not from lists such as chat turns, token ids or further records: "
+    "write each document as one string, in a record of its own."
+)
 
-Holds = Literal["strings", "lists", "columns", "other"]
+Holds = Literal["strings", "lists", "columns", "other", "nulls"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +71,8 @@ def candidates(reading: Reading, names: Sequence[str]) -> list[str]:
 
 def text_column(file: str, reading: Reading, columns: Sequence[Column], any_case: bool = False) -> TextColumn:
     """With `any_case`, names that differ only in case are one column, as the keys of JSON records are."""
-    names = [column.name for column in columns]
+    outermost = [column.name for column in columns if len(column.path) == 1]
+    names = outermost + [column.name for column in columns if column.name not in outermost]
     found = candidates(reading, names)
     if any_case and len({name.casefold() for name in found}) == 1:
         found = found[:1]
@@ -118,11 +107,12 @@ def _doubt_about_rivals(file: str, reading: Reading, chosen: str, names: Sequenc
 
 
 def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:
-    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+", only_strings.name)
-    if words and words[-1].lower() in _LABELS:
+    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z0-9]+", only_strings.name.removesuffix("_str"))
+    if words and _LABEL.fullmatch(words[-1].lower()):
         return f"the only column of strings, {only_strings.name!r}, is named like a label"
     for column in columns:
-        if column.holds in ("lists", "columns") and column.num_bytes > only_strings.num_bytes:
+        holds_more = column.num_bytes > only_strings.num_bytes or column.name in _CHATS_AND_TOKENS
+        if column.holds in ("lists", "columns") and holds_more:
             return f"{column.name!r} holds more than the only column of strings, {only_strings.name!r}"
     return None
 
@@ -134,14 +124,8 @@ def _no_text_column(file: str, reading: Reading, columns: Sequence[Column], reas
         "Name the one that holds the text with --column, or leave a stray file out with --exclude."
     )
     if any(column.holds == "lists" for column in columns):
-        message += f" {ONLY_PLAIN_TEXT}"
+        message += f" {_ONLY_PLAIN_TEXT}"
     return SharderError(message)
-
-
-ONLY_PLAIN_TEXT = (
-    "Sharder builds from plain text, and not from lists such as chat turns, token ids or further records: "
-    "write each document as one string, in a record of its own."
-)
 
 
 def _listed(columns: Iterable[Column]) -> str:
@@ -159,7 +143,7 @@ def _listed(columns: Iterable[Column]) -> str:
 def check_holds_text(file: str, column: Column, columns: Sequence[Column]) -> None:
     """Refuse a list or a nested column as the text."""
     if column.holds == "lists":
-        raise SharderError(f"{file}: the column {column.name!r} holds lists. {ONLY_PLAIN_TEXT}")
+        raise SharderError(f"{file}: the column {column.name!r} holds lists. {_ONLY_PLAIN_TEXT}")
     if column.holds == "columns":
         inner = [each for each in columns if each.path[: len(column.path)] == column.path]
         raise SharderError(
@@ -173,6 +157,11 @@ def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tu
     tested = []
     for condition in parse_conditions(reading.where):
         found = named(condition.column, [column.name for column in columns])
+        if not found and any(
+            each.holds == "nulls" and condition.column.startswith(f"{each.name}.") for each in columns
+        ):
+            tested.append(Column((condition.column,)))  # later records may have it
+            continue
         if not found:
             raise SharderError(
                 f"{file} has no column {condition.column!r}. Its columns are: {_listed(columns)}. Correct --where."

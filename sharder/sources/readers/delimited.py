@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from sharder.errors import SharderError
@@ -91,6 +91,9 @@ class DelimitedFile:
         except SharderError as error:
             advice = f"Line {header.line + 1} was taken for the header; if it is a title, delete it."
             raise SharderError(f"{error} {advice}") from None
+        if header.is_below_a_full_row:
+            doubt = f"In {file.name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
+            self.column = replace(self.column, doubt=doubt)
         tested = [found.index(column) for column in columns.tested_columns(file.name, reading, found)]
         self._table = Table(file.name, header, found.index(self.column.column), tuple(tested))
 

@@ -15,11 +15,12 @@ from sharder.sources.readers.stream import unix_lines
 HEAD_ROWS = 40  # the header is among the first half of these, and is held against the rest
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel's first line
 _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
+_TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
 
 
 @dataclass(frozen=True)
-class Record:
-    """One row of a table."""
+class TableRow:
+    """One of a table's first rows."""
 
     lines: range  # counted from 0 in the data
     cells: list[str]
@@ -28,6 +29,11 @@ class Record:
     def width(self) -> int:
         """Without the empty cells at its end."""
         return max((number for number, cell in enumerate(self.cells, 1) if cell.strip()), default=1)
+
+    @property
+    def has_only_names(self) -> bool:
+        """Whether each cell is empty, or a word such as `doc_id`."""
+        return all(not cell.strip() or cell.strip().isidentifier() for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -60,21 +66,13 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Header:
+    """A row that is, or may be, a table's header."""
+
     dialect: Dialect
     line: int
     names: list[str]
-
-
-@dataclass(frozen=True, order=True, kw_only=True)
-class _Faults:
-    """What speaks against a row as the header. The fields are in order of weight, and the least is best."""
-
-    names_no_text: bool
-    is_unlike_those_below: bool
-    is_one_cell_or_names_text: bool  # among rows that name no text, one of several cells makes the better message
-    line: int
-    narrowness: int
-    separator_rank: int
+    fits_those_below: bool
+    is_below_a_full_row: bool  # so that it could also be the first row of data
 
 
 def find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
@@ -82,69 +80,71 @@ def find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
     separators = "\t,;|" if is_tsv else ",;\t|"
     if declared := _DECLARED_SEPARATOR.match(head):
         separators = declared[1].decode()
-    options: list[tuple[_Faults, Header]] = []
-    for separator_rank, separator in enumerate(separators):
-        dialect = Dialect(separator, reading.quotes)
-        rows = _first_rows(head, dialect)
-        for at, row in enumerate(rows[: HEAD_ROWS // 2]):
-            above, below = rows[:at], rows[at + 1 :]
-            if reading.strict and above and not _are_titles(above, row, below, reading):
-                continue
-            names_text = bool(columns.candidates(reading, row.cells))
-            faults = _Faults(
-                names_no_text=not names_text,
-                is_unlike_those_below=not _heads(row, below) if below else bool(above),
-                is_one_cell_or_names_text=names_text or row.width == 1,
-                line=row.lines.start,
-                narrowness=-row.width,
-                separator_rank=separator_rank,
-            )
-            options.append((faults, Header(dialect, row.lines.start, row.cells[: row.width])))
-    if not options:
-        return None
-    return min(options, key=lambda option: option[0])[1]
+    options = [
+        each
+        for separator in separators
+        for each in _possible_headers(head, Dialect(separator, reading.quotes), reading)
+    ]
+    naming = [each for each in options if columns.candidates(reading, each.names)]
+    # Where none names the text, this ends in an error, which should list the table's columns and not its title.
+    options = naming or [each for each in options if len(each.names) > 1] or options
+    options = [each for each in options if each.fits_those_below] or options
+    return min(options, key=lambda each: (each.line, -len(each.names)), default=None)
 
 
-def _first_rows(head: bytes, dialect: Dialect) -> list[Record]:
+def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterator[Header]:
     records = islice(dialect.records(head), HEAD_ROWS)
-    rows = [Record(lines, cells) for lines, cells in records if not isinstance(cells, Bad)]
-    return [row for row in rows if row.lines.start > 0 or not row.cells[0].lower().startswith("sep=")]
+    rows = [TableRow(lines, cells) for lines, cells in records if not isinstance(cells, Bad)]
+    rows = [row for row in rows if row.lines.start > 0 or not row.cells[0].lower().startswith("sep=")]
+    for at, row in enumerate(rows[: HEAD_ROWS // 2]):
+        above, below = rows[:at], rows[at + 1 :]
+        fits = _heads(row, below) if below else not above
+        if reading.strict and above and not _may_follow_titles(row, above, below, reading):
+            continue
+        is_below_a_full_row = any(each.width >= row.width for each in above)
+        yield Header(dialect, row.lines.start, row.cells[: row.width], fits, is_below_a_full_row)
 
 
-def _heads(row: Record, below: list[Record]) -> bool:
+def _heads(row: TableRow, below: list[TableRow]) -> bool:
     """Whether at least half of the rows below fit under it."""
     fitting = [each for each in below if len(each.cells) >= row.width and not any(each.cells[row.width :])]
     return 2 * len(fitting) >= len(below)
 
 
-def _are_titles(above: list[Record], row: Record, below: list[Record], reading: Reading) -> bool:
-    """Whether the rows above this one are no part of the table. If they may be, this one may be data."""
-    if _NUMERIC.fullmatch(row.cells[0]) or not _heads(row, below):
+def _may_follow_titles(row: TableRow, above: list[TableRow], below: list[TableRow], reading: Reading) -> bool:
+    """Whether all rows above this one are titles. If one of them could be the header, this one could be data."""
+    if not _heads(row, below) or not (below or row.has_only_names):
         return False
-    if all(each.width < row.width for each in above):
-        return bool(below) or all(cell.strip().isidentifier() for cell in row.cells)
-    # A row above is as wide, and so could be the header itself. It takes some sign that it is not.
+    if all(_is_too_narrow_to_head(each, row) for each in above):
+        return True
+    # Otherwise this row must look like nothing but a header, and there must be some sign that the table begins here.
+    if not row.has_only_names or not any(columns.named(name, row.cells) for name in reading.column or ["text"]):
+        return False
+    return (
+        bool(reading.column)
+        or _follows_a_gap(row, above, below)
+        or _TITLE.search(" , ".join(above[0].cells)) is not None
+        or (len(above) == 1 and _stands_out(row, above[0], below))
+    )
+
+
+def _is_too_narrow_to_head(title: TableRow, row: TableRow) -> bool:
+    """A header can lack one name, as that of R's row labels."""
+    if title.has_only_names and title.width > 1:
+        return title.width < row.width - 1
+    return title.width < row.width
+
+
+def _follows_a_gap(row: TableRow, above: list[TableRow], below: list[TableRow]) -> bool:
+    """A blank line above it, in a file that does not have one after every row."""
+    return bool(below) and above[-1].lines.stop < row.lines.start and row.lines.stop == below[0].lines.start
+
+
+def _stands_out(row: TableRow, title: TableRow, below: list[TableRow]) -> bool:
+    """Whether it is one word over a column of prose, or has a name over a column of numbers."""
     if not below:
         return False
-    follows_a_gap = above[-1].lines.stop < row.lines.start and row.lines.stop == below[0].lines.start
-    if follows_a_gap and len(above) <= 5:
-        return True
     if row.width == 1:
-        is_named = bool(columns.named((reading.column or ("text",))[0], row.cells))
-        return is_named and len(above) <= 3 and all(_reads_as_a_title(each) for each in above)
-    return any(_names_numbers(at, above, row, below) for at in range(row.width))
-
-
-def _reads_as_a_title(row: Record) -> bool:
-    return " " in row.cells[0].strip() and not columns.candidates(Reading(), row.cells)
-
-
-def _names_numbers(at: int, above: list[Record], row: Record, below: list[Record]) -> bool:
-    """Whether that cell is a word over a column of numbers, which begins just below it."""
-
-    def is_numeric(each: Record) -> bool:
-        return at < len(each.cells) and bool(_NUMERIC.fullmatch(each.cells[at]))
-
-    is_word = row.cells[at].strip().replace(" ", "_").isidentifier()
-    is_missing = row.cells[at].strip().lower() in ("na", "nan", "none", "null", "unknown")
-    return is_word and not is_missing and all(map(is_numeric, below)) and not any(map(is_numeric, above[1:]))
+        return all(" " in each.cells[0] for each in below) or " " in title.cells[0]
+    columns_below = zip(*(each.cells for each in below), strict=False)
+    return not title.has_only_names and any(all(map(_NUMERIC.fullmatch, cells)) for cells in columns_below)

@@ -140,17 +140,15 @@ class JsonFile:
         keys = choose_keys(file.name, reading, sample)
         self.column = keys.column
         self._decoder = _JsonLines(file.name, keys)
-        self._skips_long_lines: bool | None = reading.on_error == "skip"
         if has_values:
             self._decoder = _JsonValues(file.name, keys, is_array, checks_commas=is_array and reading.strict)
-            self._skips_long_lines = None
 
     def _first_lines(self) -> list[object]:
         head = self._stream.head(lambda data: len(data.lstrip().splitlines()) > 1)
         return [record for record in map(_parse, head.splitlines()) if not isinstance(record, Bad)]
 
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
-        return self._stream.chunks(self._decoder, start, self._skips_long_lines)
+        return self._stream.chunks(self._decoder, start, by_line=not isinstance(self._decoder, _JsonValues))
 
     def record(self, at: Cursor) -> dict[str, object]:
         data, rows = bytes_holding(self.chunks(at), at.row)

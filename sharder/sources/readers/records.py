@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Bad, Row, as_text
 from sharder.sources.readers import columns
@@ -11,7 +13,13 @@ from sharder.sources.where import parse_conditions
 
 _ABSENT = object()
 _MOST_DEPTH = 10
-_PRECEDENCE: tuple[Holds, ...] = ("other", "columns", "lists", "strings")  # where records disagree, the last counts
+_PRECEDENCE: tuple[Holds, ...] = (
+    "nulls",
+    "other",
+    "columns",
+    "lists",
+    "strings",
+)  # where records disagree, the last counts
 
 
 @dataclass(frozen=True)
@@ -80,11 +88,11 @@ def _columns_in(record: dict[object, object], outer: tuple[str, ...]) -> Iterato
         path = (*outer, str(key))
         if isinstance(value, str):
             yield Column(path, "strings", len(value))
-        elif isinstance(value, list | tuple):
-            yield Column(path, "lists", len(str(value)))
+        elif isinstance(value, list | tuple | np.ndarray):
+            yield Column(path, "lists", sum(len(str(item)) + 1 for item in value) if np.iterable(value) else 0)
         elif isinstance(value, dict) and len(path) < _MOST_DEPTH:
             inner = list(_columns_in(value, path))
             yield Column(path, "columns", sum(each.num_bytes for each in inner if each.holds != "columns"))
             yield from inner
         else:
-            yield Column(path)
+            yield Column(path, "nulls" if value is None else "other")

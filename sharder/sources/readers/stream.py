@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -98,12 +99,12 @@ def _encoding_of(name: str, head: bytes, given: str | None) -> str:
     detected = json.detect_encoding(head)
     if detected in _MARKED_ENCODINGS:
         return detected
-    if given is None and detected != "utf-8":
+    if given is None and detected != "utf-8" and json.detect_encoding(head[4:] or head) != "utf-8":  # not one stray NUL
         raise SharderError(
             f"{name} is binary, or is {detected.upper()} without a byte-order mark. "
             f"Add --encoding {detected}, or leave the file out with --exclude."
         )
-    return given or detected
+    return given or "utf-8"
 
 
 class TextStream:
@@ -134,12 +135,17 @@ class TextStream:
         try:
             return self._decoded.read(amount).encode("utf-8", "surrogatepass")
         except UnicodeError as error:
-            place = ""
-            if isinstance(error, UnicodeDecodeError):
-                place = f" after {error.object[: error.start].decode(error.encoding, 'replace')[-40:]!r}"
-            raise SharderError(
-                f"{self._file.name}: the text is cut short or not {encoding}{place}. Check --encoding."
-            ) from error
+            place = f"{self._file.name}, line {self._undecodable_line(encoding)}"
+            raise SharderError(f"{place}: the text is cut short or not {encoding}. Check --encoding.") from error
+
+    def _undecodable_line(self, encoding: str) -> int:
+        """Only an error needs this, so the file is read again."""
+        again = Unpacked(self._file, Reader(self._file), self._reading.strict)
+        with suppress(UnicodeError):  # UTF-16 without its mark fails at once
+            for number, line in enumerate(io.TextIOWrapper(again, encoding, "replace"), 1):
+                if "\ufffd" in line:
+                    return number
+        return 1
 
     def peek(self, num_bytes: int) -> bytes:
         """The next bytes; fewer only at the end of the file."""
@@ -199,8 +205,8 @@ class TextStream:
             place = f"{self._file.name}, line {self._line_at(window.offset + flaw.offset)}"
             raise bad_record(place, Bad(flaw.reason), skippable=False) from None
 
-    def chunks(self, decoder: TextDecoder, start: Cursor, skips_long_lines: bool | None = None) -> Iterator[Chunk]:
-        """`skips_long_lines` is None for formats in which nothing can be found again after an oversized record."""
+    def chunks(self, decoder: TextDecoder, start: Cursor, by_line: bool = False) -> Iterator[Chunk]:
+        """With `by_line`, each line is a record, so that reading can go on after an oversized one."""
         self._advance(start.byte_offset)
         row = start.byte_row
         length = CHUNK_BYTES
@@ -214,11 +220,11 @@ class TextStream:
             elif length <= MAX_RECORD_BYTES:  # no record ends in the window
                 length = min(4 * length, MAX_RECORD_BYTES + 3)
                 continue
-            elif skips_long_lines:
+            elif by_line and self._reading.on_error == "skip":
                 self._skip_line()
                 rows = range(row, row + 1)
                 yield Chunk(Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset())
             else:
-                raise bad_record(decoder.place(row), TOO_LONG, skippable=skips_long_lines is not None)
+                raise bad_record(decoder.place(row), TOO_LONG, skippable=by_line)
             row = rows.stop
             length = CHUNK_BYTES

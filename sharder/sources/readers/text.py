@@ -145,7 +145,7 @@ class TextFile:
     def chunks(self, start: Cursor) -> Iterator[Chunk]:
         skip = self._reading.on_error == "skip"
         if self._reading.lines:
-            return self._stream.chunks(_EachLine(self._name), start, skip)
+            return self._stream.chunks(_EachLine(self._name), start, by_line=True)
         if self._reading.separator:
             return self._stream.chunks(_Separated(self._name, unix_lines(self._reading.separator.encode())), start)
         # A document in several parts cannot be left out once its first part is in a shard.

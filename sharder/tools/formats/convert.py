@@ -92,14 +92,14 @@ class Tokens:
         first = self.documents.at(span.start)
         last = self.documents.at(span.stop - 1)
         part = self.moved(span, first=False)
-        shift = (
-            self.manifest.delimiter_first - part.span.start
-        )  # a document then ends just after the next one's delimiter
+        num_tokens = len(part.span) + 1 if part.append else len(part.span)
+        # With the delimiter first, a document comes to end just after the next one's.
+        shift = (1 if self.manifest.delimiter_first else 0) - part.span.start
         for start in range(first, last + 1, 1 << 18):
             stop = min(last + 1, start + (1 << 18))
             found = self.documents.entries(range(start, min(stop + 1, last + 1)))
             ends = found["offset"][1:].astype(np.int64) + shift
-            yield (np.append(ends, len(part.span) + part.append) if stop > last else ends), found[: stop - start]
+            yield (np.append(ends, num_tokens) if stop > last else ends), found[: stop - start]
 
     def moved(self, span: range, first: bool) -> Part:
         """A span with the delimiter before each document, or after."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.sources import http
+from sharder.sources.hub import downloads as http
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,

@@ -12,8 +12,8 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building.cluster import on_loopback
-from sharder.sources.http import Client
-from sharder.sources.hub import pin
+from sharder.sources.hub.downloads import Client
+from sharder.sources.hub.resolving import pin
 from tests.helpers import (
     FINEWEB,
     SAMPLE,

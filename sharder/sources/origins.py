@@ -148,15 +148,15 @@ class HubOrigin:
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded:
             return HubOrigin(recorded)
-        from sharder.sources import hub
+        from sharder.sources.hub import resolving as hub
 
         return HubOrigin(hub.resolve(self.source, reading, self.is_preset))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
-        from sharder.sources import hub
         from sharder.sources.file_feed import FileFeed
-        from sharder.sources.http import Client
+        from sharder.sources.hub import resolving as hub
+        from sharder.sources.hub.downloads import Client
 
         with closing(Client.from_environment(fetching.depth, fetching.patient, fetching.pause_file)) as client:
             yield FileFeed(self.source, reading, cutter, partial(hub.open_file, client))

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.sources import kinds, patterns
-from sharder.sources.http import Client
+from sharder.sources.hub.downloads import Client
 from sharder.units import some
 
 log = logging.getLogger(__name__)

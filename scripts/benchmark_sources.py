@@ -1,4 +1,4 @@
-"""Time builds of the same text in other formats and with another tokenizer. See docs/benchmarks.md."""
+"""Time builds of the same text in other formats and with other tokenizers. See docs/benchmarks.md."""
 
 import argparse
 import gzip
@@ -14,6 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama", help="a tokenizer.json of Llama 2, which is not on the Hub without a licence")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         jsonl, packed, plain, out = (Path(work, name) for name in ("a.jsonl", "a.jsonl.gz", "a.txt", "out"))
@@ -28,14 +29,20 @@ def main() -> None:
             shutil.rmtree(out, ignore_errors=True)
             return measure([*SHARDER, "build", *arguments, "--out", out, "--workers", 2, "--quiet"])
 
-        cases = [[given.folder], [jsonl], [given.folder, "--tokenizer", "EleutherAI/pythia-70m"]]
-        rounds = [[build(*case) for case in cases] for _ in range(given.rounds)]
-        parquet, lined, pythia = map(typical, zip(*rounds, strict=True))
-        show("Parquet", parquet)
-        show("JSONL", lined)
-        judge("time over Parquet's", lined.seconds / parquet.seconds, at_most=1.5)
-        show("Parquet with Pythia's tokenizer", pythia)
-        judge("time over GPT-2's", pythia.seconds / parquet.seconds, at_most=2)
+        cases = {  # the arguments, and the target for the time over the first case's
+            "Parquet": ([given.folder], None),
+            "JSONL": ([jsonl], 1.5),
+            "Parquet, Pythia": ([given.folder, "--tokenizer", "EleutherAI/pythia-70m"], 2),
+            "Parquet, SmolLM2": ([given.folder, "--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"], 2),
+        }
+        if given.llama:
+            cases["Parquet, Llama 2"] = ([given.folder, "--tokenizer", given.llama, "--delimiter", "<s>"], 6)
+        rounds = [[build(*arguments) for arguments, _ in cases.values()] for _ in range(given.rounds)]
+        runs = [typical(each) for each in zip(*rounds, strict=True)]
+        for (name, (_, target)), run in zip(cases.items(), runs, strict=True):
+            show(name, run)
+            if target:
+                judge("time over Parquet's with GPT-2", run.seconds / runs[0].seconds, at_most=target)
         for path in (packed, plain):
             show(f"one {''.join(path.suffixes)} file", run := build(path))
             judge("memory in GB", run.peak_bytes / 1e9, at_most=1)

@@ -24,6 +24,7 @@ from sharder import units
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
 SAMPLE_TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_text("utf-8").splitlines()]
+TINY_TOKENIZER = ROOT / "tests/fixtures/v1/folder/tokenizer/tokenizer.json"  # its 299 is <|endoftext|>
 SHARDER = [sys.executable, "-m", "sharder"]
 FINEWEB = "HuggingFaceFW/fineweb"
 EOT = 50256
@@ -133,6 +134,24 @@ def finish(process, status=0):
 
 def cli(*arguments, status=0, **options):
     return finish(start(*arguments, **options), status)
+
+
+def on_a_terminal(*arguments):
+    """All that the command shows there."""
+    import pty
+    import termios
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (30, 120))
+    process = start(*arguments, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):  # Linux's way to say that the terminal has closed
+        while more := os.read(screen, 1 << 16):
+            shown += more
+    os.close(screen)
+    assert process.wait() == 0
+    return shown.decode()
 
 
 def patched(code):

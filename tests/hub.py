@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub on loopback: paged listings, redirects to a signed address, byte ranges.
 
-It serves local folders as repositories, records every request, and can be slow or faulty on demand.
+It serves local folders as repositories, records every request, and can be slow or faulty on demand. As the real one is
+reported to, it binds a signed address to the Range that it was asked for with, and serves a card itself.
 """
 
 import hashlib
@@ -25,8 +26,10 @@ class Seen:
     headers: dict
     time: float
     client_port: int
+    target: str  # the path and query as they were sent
     start: int = 0
     sent: int = 0
+    status: int = 0
 
 
 class _Server(ThreadingHTTPServer):
@@ -37,18 +40,24 @@ class _Server(ThreadingHTTPServer):
 
 
 class Hub:
-    def __init__(self, latency=0.0, bytes_per_second=None, page_size=1000):
+    def __init__(self, latency=0.0, bytes_per_second=None, page_size=1000, tls=None):
         self.latency, self.bytes_per_second, self.page_size = latency, bytes_per_second, page_size
         self.fault = lambda seen: None  # gives one of FAULTS for a request, or None
         self.stall_seconds = 2.0
         self.token = None  # the only valid one
         self.gated = set()
+        self.refusal = lambda seen: None  # gives the status and headers to answer a request with, or None
+        self.links_to = None  # the host that a listing's next page names, as a mirror's does
         self.signature = 0  # raising it makes every signed address expire
         self.seen = []
         self.heads, self.commits = {}, {}
+        self.listings = {}  # so that a long one is not made again for each page
         self._servers = [_Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self})) for _ in range(2)]
-        self.url, self.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        scheme = "https" if tls else "http"
+        self.url, self.cdn_url = (f"{scheme}://127.0.0.1:{server.server_port}" for server in self._servers)
         for server in self._servers:
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
 
     def __enter__(self):
@@ -83,16 +92,24 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def send_response(self, status, *_):
+        self.seen.status = status
+        super().send_response(status)
+
     def do_GET(self):
         url = urlsplit(self.path)
         self.parts, self.query = [unquote(part) for part in url.path.split("/")[1:]], parse_qs(url.query)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         kind = self.parts[0] if self.parts[0] in ("api", "cdn") else "resolve"
-        self.seen = Seen(kind, unquote(url.path), dict(self.headers), time.monotonic(), self.client_address[1])
+        self.seen = Seen(
+            kind, unquote(url.path), dict(self.headers), time.monotonic(), self.client_address[1], self.path
+        )
         self.hub.seen.append(self.seen)
         time.sleep(self.hub.latency)
         self.failing = self.hub.fault(self.seen)
-        if self.failing == "429":
+        if refusal := self.hub.refusal(self.seen):
+            self.answer(refusal[0], headers=refusal[1])
+        elif self.failing == "429":
             self.answer(429, headers={"RateLimit": '"resolvers";r=0;t=1'})
         elif self.failing == "500" or (self.failing == "403" and kind == "cdn"):
             self.answer(int(self.failing))
@@ -139,36 +156,46 @@ class _Handler(BaseHTTPRequestHandler):
             wanted = parse_qs(self.body.decode()).get("paths", [])
             return self.answer(200, [entry for entry in _entries(files, "", True) if entry["path"] in wanted])
         if action == "tree":
-            return self.tree(files, path)
+            return self.tree(commit, path)
         if repo in hub.gated and not token:
             return self.refuse(401, "GatedRepo")
         if path not in files:
             return self.answer(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if path == "README.md":
+            return self.send_file(files[path], {"X-Repo-Commit": commit})
+        signed = urlencode({"signature": f"s3cr3t{hub.signature}", "range": self.headers.get("Range", "")})
         headers = {
-            "Location": f"{hub.cdn_url}/cdn/{commit}/{quote(path)}?signature=s3cr3t{hub.signature}",
+            "Location": f"{hub.cdn_url}/cdn/{commit}/{quote(path)}?{signed}",
             "X-Repo-Commit": commit,
             "X-Linked-Etag": _etag(files[path]),
             "X-Linked-Size": files[path].stat().st_size,
         }
         return self.answer(302, headers=headers)
 
-    def tree(self, files, folder):
-        entries = _entries(files, folder, self.query.get("recursive", ["false"])[0].lower() in ("true", "1"))
+    def tree(self, commit, folder):
+        recursive = self.query.get("recursive", ["false"])[0].lower() in ("true", "1")
+        if (commit, folder, recursive) not in self.hub.listings:
+            self.hub.listings[commit, folder, recursive] = _entries(self.hub.commits[commit], folder, recursive)
+        entries = self.hub.listings[commit, folder, recursive]
         if not entries:
             return self.refuse(404, "EntryNotFound")
         start = int(self.query.get("cursor", [0])[0])
         end, headers = start + self.hub.page_size, {}
         if end < len(entries):
             query = urlencode(self.query | {"cursor": [end]}, doseq=True)
-            headers["Link"] = f'<{self.hub.url}{urlsplit(self.path).path}?{query}>; rel="next"'
+            headers["Link"] = f'<{self.hub.links_to or self.hub.url}{urlsplit(self.path).path}?{query}>; rel="next"'
         return self.answer(200, entries[start:end], headers)
 
     def cdn(self, commit, name):
         if self.query.get("signature") != [f"s3cr3t{self.hub.signature}"]:
             return self.answer(403)
-        path = self.hub.commits[commit][name]
+        if "range" in self.query and self.query["range"] != [self.headers.get("Range")]:
+            return self.answer(403)
+        return self.send_file(self.hub.commits[commit][name], {})
+
+    def send_file(self, path, headers):
         size = path.stat().st_size
-        status, start, end, headers = 200, 0, size, {"ETag": _etag(path), "Accept-Ranges": "bytes"}
+        status, start, end, headers = 200, 0, size, headers | {"ETag": _etag(path), "Accept-Ranges": "bytes"}
         if "Range" in self.headers and self.failing != "ignore-range":
             first, last = self.headers["Range"].removeprefix("bytes=").split("-")
             start, end = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
@@ -191,8 +218,9 @@ class _Handler(BaseHTTPRequestHandler):
     def send_bytes(self, path, start, end):
         began = time.monotonic()
         with path.open("rb") as file, suppress(OSError):
-            for at in range(start, end, 1 << 20):
-                length = min(1 << 20, end - at)
+            step = min(1 << 20, int(self.hub.bytes_per_second or 1 << 30) // 10)
+            for at in range(start, end, step):
+                length = min(step, end - at)
                 if self.hub.bytes_per_second:
                     time.sleep(max(0, began + (at + length - start) / self.hub.bytes_per_second - time.monotonic()))
                 self.seen.sent += self.connection.sendfile(file, at, length)

@@ -1,7 +1,6 @@
 """The command line as people meet it."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import pytest
 
 from sharder import UsageError
 from sharder.units import parse_count, parse_size
-from tests.helpers import SAMPLE, cli, manifest_of, posix_only, start
+from tests.helpers import SAMPLE, cli, manifest_of, on_a_terminal, posix_only
 
 HEAVY = {"numpy", "pyarrow", "datasets", "huggingface_hub", "gigatoken", "tiktoken", "tokenizers", "torch", "requests"}
 
@@ -68,20 +67,6 @@ def test_info_for_people_and_programs(corpus):
 
 @posix_only
 def test_every_bar_ends_at_100_percent_on_a_terminal(corpus, out):
-    import pty
-    import termios
-
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (30, 120))
-    process = start("build", corpus.repo, "--out", out, "--shard-size", "150k", stdout=terminal, stderr=terminal)
-    os.close(terminal)
-    shown = b""
-    try:
-        while more := os.read(screen, 1 << 16):
-            shown += more
-    except OSError:  # Linux's way to say that the terminal has closed
-        pass
-    os.close(screen)
-    assert process.wait() == 0
-    last = dict(re.findall(r"(\w+\.npy|overall) *: +(\d+)%", shown.decode()))
+    shown = on_a_terminal("build", corpus.repo, "--out", out, "--shard-size", "150k")
+    last = dict(re.findall(r"(\w+\.npy|overall) *: +(\d+)%", shown))
     assert last == dict.fromkeys(["overall", *(shard["file"] for shard in manifest_of(out)["shards"])], "100")

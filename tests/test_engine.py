@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 import tiktoken
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from sharder import SharderError
 from sharder.tokenizing import engine as engines
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.engine import Engine
+from sharder.tokenizing.fast import MARKER
 from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import Tiktoken, load_reference
 from sharder.tokenizing.tokenizer import (
@@ -24,7 +26,7 @@ from sharder.tokenizing.tokenizer import (
     byte_alphabet,
     dump_ranks,
 )
-from tests.helpers import gpt2, ids_by
+from tests.helpers import gpt2, ids_by, library_encoder
 
 # Any byte merges with these neighbours unless the pattern splits them, so the ids show every split. A real
 # vocabulary hides most.
@@ -93,6 +95,63 @@ def test_every_split_under_tokenizers(pattern):
     assert_agrees_everywhere(tokenizer, load_reference(tokenizer).encode, "a#A#1 #a\u0345#\u0334", IN_USE)
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_every_code_point_under_the_tokenizers_of_smollm2():
+    """Its own vocabulary, because that lacks some bytes. White space before a numeral shows where text is split."""
+    tokenizer = load(SMOLLM2)
+    encode = library_encoder(hf_hub_download(SMOLLM2, "tokenizer.json"))
+    assert_agrees_everywhere(tokenizer, encode, "a  #1#'s", [*IN_USE, *range(0x34000, 0x110000, 997)])
+    rng = random.Random(0)
+    text = "".join(rng.choices(["½", "\x04", "\n", " ", "  ", "7", "42", "'s", *["word "] * 300], k=20_000))
+    assert ids_by(Engine(tokenizer), [text]) == [encode(text)]
+
+
+def like_llama2(path, prepend_scheme=None, pieces=(), **added):
+    """Characters that merge within words, after a prefix, with bytes for the rest. The scheme selects today's form."""
+    merges = [("▁", "a"), ("a", "a"), ("▁", "▁"), ("▁a", "é"), ("<", "s"), ("▁▁", "▁▁"), ("1", "字"), *pieces]
+    special = ["<unk>", "<s>", "</s>"]
+    vocab = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁aé1字<s>'", *map("".join, merges)]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokens = [{"id": number, "content": text, "special": True} | flags for number, text in enumerate(special)]
+    if added:
+        tokens.append({"id": len(vocab), "content": "[X]", "special": False} | flags | added)
+    model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>", "merges": merges}
+    settings = {"version": "1.0", "added_tokens": tokens, "normalizer": None, "pre_tokenizer": None}
+    settings["model"] = model | {"vocab": {piece: number for number, piece in enumerate(vocab)}}
+    if prepend_scheme:
+        step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": False}
+        settings["pre_tokenizer"] = step
+    else:
+        steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    path.write_text(json.dumps(settings))
+    return Engine(load(str(path), "<s>")), library_encoder(path)
+
+
+def test_every_code_point_under_tokenizers_like_llama2(tmp_path):
+    """No character is risky here, so many can share a document."""
+    engine, encode = like_llama2(tmp_path / "tokenizer.json")
+    characters = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
+    texts = [(" a" if at < 0x10000 else "").join(characters[at : at + 64]) for at in range(0, len(characters), 64)]
+    assert not engine.report.objection and ids_by(engine, texts) == list(map(encode, texts))
+
+
+@pytest.mark.parametrize("prepend_scheme", [None, "first", "always", "never"])
+@pytest.mark.parametrize("added", [{}, {"normalized": False}, {"normalized": True}])
+def test_spaces_and_added_tokens_under_tokenizers_like_llama2(tmp_path, prepend_scheme, added):
+    engine, encode = like_llama2(tmp_path / "tokenizer.json", prepend_scheme, **added)
+    rng, parts = random.Random(0), [*"  ▁aaé1字\n🙂", "    ", "<s>", "</s>", "<0x41>", "[X]"]
+    texts = ["".join(rng.choices(parts, k=rng.randint(0, 8))) for _ in range(2000)]
+    assert not engine.report.objection and ids_by(engine, texts) == list(map(encode, texts))
+
+
+def test_tokenizers_that_merge_across_words_run_on_the_reference(tmp_path):
+    engine, encode = like_llama2(tmp_path / "tokenizer.json", pieces=[("a", "▁a")])
+    assert "across words" in engine.report.objection and ids_by(engine, ["1a a"]) == [encode("1a a")]
+
+
 @pytest.fixture(scope="module", params=SCHEMES, ids=SCHEMES.get)
 def parts(request):
     tokenizer = revealing(request.param)
@@ -111,7 +170,7 @@ def test_the_engine_cuts_and_long_runs_keep_tiktokens_ids(parts, texts):
 @pytest.mark.parametrize("pattern", [None, O200K_PATTERN], ids=["byte-level with NFC", "o200k"])
 def test_neighbours_in_a_batch_leave_each_other_alone_under_tokenizers(pattern):
     """They are joined with a marker, which nothing may merge or compose with, and which a text may itself hold."""
-    tokenizer, edges = revealing_json(pattern), ["", " ", "\n", "a", "1", "'", "s", "\u0301", "\u1161", engines._MARKER]
+    tokenizer, edges = revealing_json(pattern), ["", " ", "\n", "a", "1", "'", "s", "\u0301", "\u1161", MARKER]
     texts = [text for last in edges for first in edges for text in (f"e{last}", last, first, f"{first}e")]
     engine = Engine(tokenizer)
     assert not engine.report.objection and ids_by(engine, texts) == list(map(load_reference(tokenizer).encode, texts))
@@ -123,14 +182,14 @@ def test_a_delimiter_that_is_an_ordinary_token_is_no_documents_start():
 
 
 def test_long_runs_do_not_make_the_reference_panic(parts):
-    encode = Tiktoken(parts[1]._tokenizer).encode
+    encode = Tiktoken(parts[1]._fast._tokenizer).encode
     for text in ("x" + " " * 1_500_000 + "y", "x\n" + " " * 1_500_000):
         assert encode(text) == ids_by(parts[1], [text])[0]
 
 
 def test_a_spot_check_catches_a_wrong_engine():
     engine = Engine(revealing(GPT2_PATTERN))
-    engine._fast = Engine(revealing(O200K_PATTERN))._fast
+    engine._fast._gigatoken = Engine(revealing(O200K_PATTERN))._fast._gigatoken
     with pytest.raises(SharderError, match="disagree"):
         engine.encode([b"aA 1111 !a"])
 
@@ -138,10 +197,10 @@ def test_a_spot_check_catches_a_wrong_engine():
 def test_the_word_cache_is_dropped_when_it_grows(monkeypatch):
     monkeypatch.setattr(engines, "_CACHE_BYTES", 4_000_000)
     engine, rng = Engine(load("gpt2")), random.Random(0)
-    first = engine._fast
+    first = engine._fast._gigatoken
     for _ in range(40):
         text = "".join(rng.choices(string.ascii_lowercase + "   ", k=900_000))
         ids = ids_by(engine, [text])[0]
-        if engine._fast is not first:
+        if engine._fast._gigatoken is not first:
             break
-    assert engine._fast is not first and ids == gpt2().encode_ordinary(text)
+    assert engine._fast._gigatoken is not first and ids == gpt2().encode_ordinary(text)

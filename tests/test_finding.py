@@ -14,7 +14,7 @@ from sharder.folder.recipe import Reading, Selection
 from sharder.sources import finding
 from sharder.sources.settings import parse_reading
 from sharder.tools.verify import verify
-from tests.helpers import C4_FILES, cli, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
+from tests.helpers import C4_FILES, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
 
 
 def plant(root, *names, text="x"):
@@ -123,8 +123,7 @@ configs:
 """
 
 
-def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path):
     root = plant(tmp_path / "set", "z.jsonl", "one/train.jsonl", "one/test.jsonl", "copy/train.jsonl")
     plant(root, "README.md", text=CARD)
     assert found(root, config="one") == ["z.jsonl", "one/train.jsonl"]
@@ -151,7 +150,7 @@ def test_a_stray_file_that_stopped_a_build_can_be_excluded(tmp_path, out, monkey
 
 
 def test_exclude_on_the_hub(c4, out):
-    cli("build", "allenai/c4", "--config", "en", "--exclude", "*.00000-*", "--out", out)
+    sharder.build("allenai/c4", config="en", exclude="*.00000-*", out=out)
     assert [file["path"] for file in manifest_of(out)["recipe"]["source"]["files"]] == [C4_FILES[1]]
     with pytest.raises(SharderError, match="--exclude was"):
         sharder.build("allenai/c4", config="en", out=out)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.sources.hub import downloads as http
+from sharder.sources.hub import patience
+from sharder.sources.hub.connection import Settings
+from sharder.sources.hub.downloads import Downloads, HubFile
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,
@@ -76,15 +78,14 @@ def test_an_early_stop_stops_fetching(hub, out, tmp_path):
 
 
 @pytest.fixture
-def download(hub, corpus, monkeypatch):
+def download(hub, corpus):
     """Read a range of a source file through a new client; also gives the right answer."""
-    monkeypatch.setattr(http, "TIMEOUT_SECONDS", (5, 0.3))
     data = (corpus.repo / "sample/10BT/000_00000.parquet").read_bytes()
-    client = http.Client(hub.url, None)
+    client = Downloads(Settings(hub.url, read_seconds=0.3))
     url = f"{hub.url}/datasets/{FINEWEB}/resolve/main/sample/10BT/000_00000.parquet"
 
     def download(start=1000, end=200_000):
-        assert client.read(url, "the file", start, end, len(data))[:] == data[start:end]
+        assert HubFile(client, url, "the file", len(data)).read(start, end) == data[start:end]
 
     download.client = client
     return download
@@ -125,8 +126,10 @@ def test_a_server_that_never_honours_ranges_is_read_in_sequence(hub, download, c
 def test_ten_minutes_of_outage_are_ridden_out_visibly(hub, download, monkeypatch, caplog, minutes):
     download()
     clock = [0.0]  # the client's waits pass at once, on a clock of its own
-    monkeypatch.setattr(http, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
-    monkeypatch.setattr(download.client, "_wait", lambda seconds: clock.__setitem__(0, clock[0] + max(0, seconds)))
+    monkeypatch.setattr(patience, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
+    monkeypatch.setattr(
+        download.client.connection.patience, "wait", lambda seconds: clock.__setitem__(0, clock[0] + max(0, seconds))
+    )
     hub.fault = lambda seen: "reset" if clock[0] < minutes * 60 else None
     if minutes < 15:
         download()

@@ -12,8 +12,9 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building.cluster import on_loopback
-from sharder.sources.hub.downloads import Client
-from sharder.sources.hub.resolving import pin
+from sharder.sources.hub.connection import Settings
+from sharder.sources.hub.downloads import Downloads
+from sharder.sources.hub.repository import HubRepository
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -127,11 +128,11 @@ def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
 
 
 def test_machines_on_one_quota_back_off_together(hub, tmp_path):
-    clients = [Client(hub.url, None, pause_file=tmp_path / "pause") for _ in range(2)]
+    clients = [Downloads(Settings(hub.url), pause_file=tmp_path / "pause") for _ in range(2)]
     hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
-    first = threads.start(pin, clients[0], FINEWEB, None)
+    first = threads.start(HubRepository.pin, clients[0], FINEWEB, None)
     wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())
-    assert pin(clients[1], FINEWEB, None) == first.result()
+    assert HubRepository.pin(clients[1], FINEWEB, None).commit == first.result().commit
     assert min(seen.time for seen in hub.seen[1:]) - hub.seen[0].time >= 0.99
 
 

@@ -105,16 +105,17 @@ def test_c4_fetches_just_the_files_asked_for(hub, c4, out, flags, files):
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("options", "named"),
     [
-        (["--config", "english"], "no config 'english'. Choose one with --config: en, realnewslike"),
-        (["--config", "en", "--source-split", "test"], "--source-split: train, validation"),
-        (["--data-files", C4_FILES[0], "--column", "body"], "Its columns are: text"),
-        (["--data-files", "en/nothing*"], "No file of allenai/c4 matches"),
+        ({"config": "english"}, "no config 'english'. Choose one with --config: en, realnewslike"),
+        ({"config": "en", "source_split": "test"}, "--source-split: train, validation"),
+        ({"data_files": C4_FILES[0], "column": "body"}, "Its columns are: text"),
+        ({"data_files": "en/nothing*"}, "No file of allenai/c4 matches"),
     ],
 )
-def test_a_wrong_name_lists_the_real_ones(c4, out, flags, named):
-    assert named in cli("build", "allenai/c4", *flags, "--out", out, status=1).stderr
+def test_a_wrong_name_lists_the_real_ones(c4, out, options, named):
+    with pytest.raises(sharder.SharderError, match=named):
+        sharder.build("allenai/c4", out=out, **options)
 
 
 def test_any_iterable_builds_and_says_that_it_cannot_resume(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def tokenizer_file(repo):
     [
         (PYTHIA, 0, "gigatoken", "uint16"),
         ("FacebookAI/roberta-base", 0, "gigatoken", "uint16"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, "tokenizers", "uint16"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, "gigatoken", "uint16"),
         (T5, 1, "tokenizers", "uint16"),
         (XLM, 0, "tokenizers", "uint32"),
     ],

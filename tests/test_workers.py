@@ -82,6 +82,14 @@ def test_a_lost_workers_task_is_done_again(tmp_path, monkeypatch, how, times):
     assert not list(tmp_path.iterdir())
 
 
+def test_workers_that_die_at_start_up_end_the_build(tmp_path, out):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'sharder.workers.worker' in sys.orig_argv: os._exit(3)"
+    )
+    done = cli("build", SAMPLE, "--out", out, env=importing_from(tmp_path), status=1)
+    assert "A worker failed 3 times" in done.stderr and "status 3" in done.stderr
+
+
 def test_the_third_loss_names_the_task(tmp_path):
     with pytest.raises(sharder.SharderError, match="3 times on item 2 .*status 3"):
         misbehaving("die", 3, tmp_path)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from sharder import units
+from sharder import progress, units
 from sharder.building.budget import Room
 from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
@@ -73,7 +73,7 @@ class Builder:
         is_remaking = shards.first < len(self._manifest.shards)
         # Any bad record among a recorded shard's rows was skipped when it was made, whatever this run was asked.
         feed = self._drafter.feed.with_on_error("skip" if is_remaking else self._on_error)
-        meter = Meter(self._manifest, shards)
+        meter = Meter(self._manifest, shards, feed)
         job = Job(
             folder=self._folder,
             manifest=self._manifest,
@@ -85,7 +85,7 @@ class Builder:
             record=partial(self._record, meter, over_damage),
         )
         try:
-            with job.committing():
+            with progress.ticking(meter.tick), job.committing():
                 self._drafter.make_shards(job)
         except DisagreementError as error:
             if error.engine in self._manifest.engines:

@@ -1,7 +1,10 @@
 """A build's progress: a bar for the shard and one overall, or without a terminal a line for each shard."""
 
 import logging
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sharder import progress, units
 from sharder.building.decide import ShardRun
@@ -10,16 +13,55 @@ from sharder.building.tokens import Summary
 from sharder.folder import layout
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Manifest, Shard
+from sharder.sources.feed import Feed
 
 log = logging.getLogger(__name__)
 
 _TOKENS_BEFORE_REESTIMATING = 1_000_000
+_SILENCE_SECONDS = 20  # without a terminal, a download is reported after that long without a line
+
+
+class _Download:
+    """How much a feed has downloaded since this was made."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._bytes_before = feed.bytes_downloaded()
+        self._started = self.last_line_at = time.monotonic()
+
+    def __str__(self) -> str:
+        num_bytes = self._feed.bytes_downloaded() - self._bytes_before
+        if not num_bytes:
+            return ""
+        return f"{units.size(num_bytes)} downloaded at {units.size(num_bytes / (time.monotonic() - self._started))}/s"
+
+    def log_after_a_silence(self) -> None:
+        if time.monotonic() - self.last_line_at >= _SILENCE_SECONDS and (text := str(self)):
+            self.last_line_at = time.monotonic()
+            log.info("%s.", text)
+
+
+@contextmanager
+def showing_download(feed: Feed) -> Iterator[None]:
+    """For the wait before there is a plan."""
+    download = _Download(feed)
+    with progress.bar("reading the start", None, "", bar_format="{desc} [{elapsed}{postfix}]", leave=False) as bar:
+
+        def tick() -> None:
+            if progress.has_bars():
+                bar.set_postfix_str(str(download))
+            else:
+                download.log_after_a_silence()
+
+        with progress.ticking(tick):
+            yield
 
 
 class Meter:
     """The progress of one run of shards. Its positions count tokens from the start of the whole stream."""
 
-    def __init__(self, manifest: Manifest, shards: ShardRun) -> None:
+    def __init__(self, manifest: Manifest, shards: ShardRun, feed: Feed) -> None:
+        self._download = _Download(feed)
         self._manifest = manifest
         self._source = SourceMap(manifest.own_recipe.source)
         self._start = self._tokenized = layout.tokens_before(manifest, shards.first)
@@ -28,6 +70,13 @@ class Meter:
         self._started = time.monotonic()
         self._next_number = shards.first
         self._bars = _Bars(name_width=len(layout.slot(manifest, 10**5).file)) if progress.has_bars() else None
+
+    def tick(self) -> None:
+        """Called from another thread, also while no tokens come."""
+        if self._bars:
+            self._bars.tick(str(self._download))
+        else:
+            self._download.log_after_a_silence()
 
     def note_chunk(self, summary: Summary) -> None:
         self._tokenized += summary.num_tokens
@@ -62,6 +111,7 @@ class Meter:
         if end is not None:
             line += f", {done / (end - self._start):.0%} done, {units.duration((end - position) / rate)} left"
         log.info("%s", line)
+        self._download.last_line_at = time.monotonic()
 
     def _expected_end(self, at_least: int) -> int | None:
         """Of this run: at its last shard or at the source's end, whichever comes first."""
@@ -83,7 +133,14 @@ class _Bars:
     def __init__(self, name_width: int) -> None:
         self._overall = progress.bar("overall".ljust(name_width), None, " tokens", position=1, smoothing=0.02)
         self._shard: progress.Bar | None = None
+        self._drawing = threading.Lock()  # for the ticks, which come from another thread
         self._begun_at: dict[str, float] = {}
+
+    def tick(self, download: str) -> None:
+        with self._drawing:
+            self._overall.set_postfix_str(download)
+            if (shard := self._shard) is not None:
+                shard.refresh()
 
     def note_begun(self, name: str) -> None:
         """A shard can be begun before it gets its bar, whose rate must count from then."""
@@ -103,9 +160,10 @@ class _Bars:
 
     def finish_shard(self, name: str, num_tokens: int) -> None:
         bar = self.show_shard(name, num_tokens, num_tokens)
-        self._overall.clear()
-        progress.finish(bar, num_tokens)
-        self._shard = None
+        with self._drawing:
+            self._overall.clear()
+            progress.finish(bar, num_tokens)
+            self._shard = None
         self._begun_at.pop(name, None)
 
     def finish_overall(self, num_tokens: int) -> None:

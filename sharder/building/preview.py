@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sharder import units
 from sharder.building.job import Drafter
+from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
 from sharder.folder.manifest import Chosen
 from sharder.sources.chunks import Chunk, documents
@@ -32,6 +33,11 @@ class Estimate:
 
 
 def take_sample(feed: Feed, most_chunks: int | None = None) -> Sample:
+    with showing_download(feed):
+        return _take_sample(feed, most_chunks)
+
+
+def _take_sample(feed: Feed, most_chunks: int | None) -> Sample:
     source = SourceMap(feed.source)
     chunks, files = [], set()
     share: float | None = 1

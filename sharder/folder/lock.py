@@ -7,6 +7,7 @@ lock, the *turn*. The builder ends when it sees that, and the loaders start anot
 import os
 import shutil
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -59,14 +60,20 @@ def locked(folder: Path) -> Iterator[Hold]:
     """Be the folder's one writer, or raise BusyError. Drafts are cleared before and after."""
     is_new = not folder.exists()
     (folder / files.PRIVATE).mkdir(parents=True, exist_ok=True)
-    with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
-        hold = Hold(folder)
-        try:
-            with _signed(folder, hold):
-                yield hold
-        finally:
-            if hold.is_on_same_folder() and not manifests.exists(folder):
-                _leave_no_trace(folder, is_new)
+    leaves_no_trace = False  # as after an export, or a build that came to nothing
+    try:
+        with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
+            hold = Hold(folder)
+            try:
+                with _signed(folder, hold):
+                    yield hold
+            finally:
+                leaves_no_trace = hold.is_on_same_folder() and not manifests.exists(folder)
+                if leaves_no_trace:
+                    shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
+    finally:
+        if leaves_no_trace:
+            _remove_what_was_locked(folder, is_new)
 
 
 @contextmanager
@@ -116,11 +123,15 @@ def _signed(folder: Path, hold: Hold) -> Iterator[None]:
                 (folder / _HOLDER).unlink()
 
 
-def _leave_no_trace(folder: Path, is_new: bool) -> None:
-    """After an export, or a build that came to nothing."""
-    shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
+def _remove_what_was_locked(folder: Path, is_new: bool) -> None:
+    """Each step fails, as it should, if the folder has other files or another writer has come."""
+    with suppress(OSError):
+        if sys.platform == "win32":  # which deletes no file that is open, and so neither ours before nor another's now
+            (folder / _TURN).unlink(missing_ok=True)
+            (folder / _LOCK).unlink(missing_ok=True)
+            (folder / files.PRIVATE).rmdir()
     if is_new:
-        with suppress(OSError):  # it is not empty
+        with suppress(OSError):
             folder.rmdir()
 
 

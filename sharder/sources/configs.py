@@ -1,100 +1,139 @@
-"""Which files a data set's config, split or --data-files stand for. `datasets` decides, and reads no data."""
+"""Which files a data set's config, split or --data-files stand for, by the rules of `datasets`."""
 
+import glob
+import logging
+import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
-from pathlib import Path
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-import datasets
-from datasets.data_files import resolve_pattern
+import yaml
+from datasets.data_files import sanitize_patterns
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Selection
+from sharder.folder.recipe import Reading, Selection
+from sharder.sources import kinds, listing
 from sharder.sources.declared import choose_split
+from sharder.sources.listing import Repository
 from sharder.units import some
 
-# A card's config may set these without changing which text is read. A table's separator is recognised from the file.
-_HARMLESS_PARAMETERS = {
-    *("name", "version", "description", "data_dir", "data_files", "features"),
-    *("batch_size", "chunksize", "block_size", "use_threads", "sep", "delimiter"),
-}
+log = logging.getLogger(__name__)
+
+Config = Mapping[str, object]
+
+# What a config may set without changing which text is read: any value, or one of these.
+_HARMLESS_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version", "features"}
+_HARMLESS_KEYS |= {"batch_size", "chunksize", "block_size", "use_threads"}
+_SEPARATORS = (",", ";", "\t", "|")  # which are recognised from the file
+_HARMLESS_VALUES = {"sep": _SEPARATORS, "delimiter": _SEPARATORS, "encoding": ("utf-8",), "sample_by": ("document",)}
+_FRONT_MATTER = re.compile(r"\s*---[\r\n]+(.*?)[\r\n]+---[ \t]*(?:[\r\n]|$)", re.DOTALL)
+_TYPES_BY_PREFERENCE = ("parquet", "arrow", "jsonl", "csv", "text")
 
 
-def files_of_card(folder: Path, selection: Selection) -> list[Path]:
-    """Of a local folder, in the order in which `datasets` would read them, each once."""
-    with _explaining_failures(str(folder), "Correct its README.md, or name the files."):
-        names = _of_split(str(folder.resolve()), None, selection, "name its files instead of the folder")
-    if remote := [name for name in names if "://" in name]:
-        raise SharderError(f"The card of {folder} points at {remote[0]}. Download the files, and name them.")
-    inside = folder.resolve()
-    paths = [Path(name) for name in dict.fromkeys(names)]
-    return [folder / path.relative_to(inside) if path.is_relative_to(inside) else path for path in paths]
-
-
-def selected_paths(endpoint: str, repo: str, commit: str, selection: Selection) -> list[str]:
-    """Of a Hub data set, likewise."""
-    advice = "Name the files with --data-files, or log in with `hf auth login` if it is gated."
-    with _explaining_failures(repo, advice), _using(endpoint):
-        if selection.data_files:
-            urls = [url for pattern in selection.data_files for url in _matching(repo, commit, pattern)]
-        else:
-            urls = _of_split(repo, commit, selection, "name its files with --data-files")
-    found = [re.fullmatch(rf"hf://datasets/[^@]+@{commit}/(.+)", url) for url in urls]
-    if not all(found):
-        raise SharderError(f"{repo} points at files outside its repository. Download them, and build from the copies.")
-    return list(dict.fromkeys(match[1] for match in found if match))
-
-
-@contextmanager
-def _explaining_failures(name: str, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except SharderError:
-        raise
-    except Exception as error:  # it raises many kinds, of no common base
-        raise SharderError(f"`datasets` cannot list {name} ({type(error).__name__}: {error}). {advice}") from error
-
-
-@contextmanager
-def _using(endpoint: str) -> Iterator[None]:
-    """Left to itself, `datasets` reads HF_ENDPOINT only at import, and calls two more hosts."""
-    settings = {"HF_ENDPOINT": endpoint, "USE_PARQUET_EXPORT": False, "HF_UPDATE_DOWNLOAD_COUNTS": False}
-    before = {name: getattr(datasets.config, name, None) for name in settings}
-    vars(datasets.config).update(settings)
-    try:
-        yield
-    finally:
-        vars(datasets.config).update(before)
-
-
-def _matching(repo: str, commit: str, pattern: str) -> list[str]:
-    try:
-        if "://" not in pattern and not pattern.startswith("/"):
-            return list(resolve_pattern(pattern, f"hf://datasets/{repo}@{commit}"))
-    except FileNotFoundError:
-        pass
-    raise SharderError(f"No file of {repo} matches {pattern}. Give --data-files a path within the repository.")
-
-
-def _of_split(name: str, commit: str | None, selection: Selection, way_around: str) -> list[str]:
-    try:
-        config = datasets.load_dataset_builder(name, selection.config, revision=commit).config
-    except ValueError:
-        configs = datasets.get_dataset_config_names(name, revision=commit)
-        if selection.config in configs or (selection.config is None and len(configs) < 2):
-            raise
-        problem = f"has no config {selection.config!r}" if selection.config else "has several configs"
-        raise SharderError(f"{name} {problem}. Choose one with --config: {some(configs, 200)}.") from None
-    if parameters := _parameters_that_matter(config):
+def selected_files(repository: Repository, selection: Selection, reading: Reading, way_around: str) -> list[str]:
+    """In the order in which `datasets` would read them, each once. `way_around` says how to do without the card."""
+    if selection.data_files:
+        return _matching_all(repository, "", selection.data_files, each_must_match=True)
+    config = _choose_config(repository, selection.config, way_around)
+    if unapplied := [f"{key}={value!r:.80}" for key, value in config.items() if not _is_harmless(key, value)]:
         raise SharderError(
-            f"The card of {name} sets {some(parameters)} for the config {config.name!r}, which sharder does not apply. "
-            f"To read it all the same, {way_around}, and say what is meant with --where, --column or --lines."
+            f"The card of {repository.name} sets {some(unapplied)} for the config {config['config_name']!r}, which "
+            f"sharder does not apply. To read it all the same, {way_around}, and say what is meant with --where, "
+            "--column or --lines."
         )
-    return list(config.data_files[choose_split(name, list(config.data_files), selection)])
+    folder = _inside(repository, str(config.get("data_dir") or "."))
+    splits = _patterns_by_split(repository, folder, config)
+    if not splits:
+        return []
+    split = choose_split(repository.name, list(splits), selection)
+    paths = _matching_all(repository, folder, splits[split], each_must_match=False)
+    return paths if reading.file_type else _of_the_main_type(paths)
 
 
-def _parameters_that_matter(config: "datasets.BuilderConfig") -> list[str]:
-    usual = type(config)()
-    names = [field.name for field in fields(config) if field.name not in _HARMLESS_PARAMETERS]
-    return [f"{name}={getattr(config, name)!r:.80}" for name in names if getattr(config, name) != getattr(usual, name)]
+def _is_harmless(key: str, value: object) -> bool:
+    return value is None or key in _HARMLESS_KEYS or value in _HARMLESS_VALUES.get(key, ())
+
+
+def _choose_config(repository: Repository, wanted: str | None, way_around: str) -> Config:
+    top_files = repository.files_in("", recursive=False)
+    card = _read_card(repository, top_files)
+    configs = {str(each["config_name"]): each for each in _dicts_in(card.get("configs")) if "config_name" in each}
+    if not configs:
+        if (script := f"{posixpath.basename(repository.name)}.py") in top_files:
+            raise SharderError(
+                f"{repository.name} is loaded by {script}, which sharder does not run. Instead, {way_around}."
+            )
+        configs = {"default": {"config_name": "default"}}
+    described = [str(each.get("config_name", "default")) for each in _dicts_in(card.get("dataset_info"))]
+    defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
+    if len(configs) == 1:
+        defaults = list(configs)
+    if wanted is None and len(defaults or described) == 1:
+        wanted = (defaults or described)[0]
+    if wanted not in configs:
+        problem = f"has no config {wanted!r}" if wanted else "has several configs"
+        raise SharderError(f"{repository.name} {problem}. Choose one with --config: {some(configs, 200)}.")
+    return configs[wanted]
+
+
+def _dicts_in(value: object) -> list[Config]:
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, dict)]
+
+
+def _read_card(repository: Repository, top_files: list[str]) -> dict[str, object]:
+    card: dict[str, object] = {}
+    try:
+        if "README.md" in top_files:
+            text = repository.read("README.md").decode("utf-8-sig", "replace")
+            if front_matter := _FRONT_MATTER.match(text):
+                card |= yaml.safe_load(front_matter[1]) or {}
+        if ".huggingface.yaml" in top_files:
+            card |= yaml.safe_load(repository.read(".huggingface.yaml")) or {}
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise SharderError(f"The card of {repository.name} is not valid ({error}). Name the files instead.") from error
+    return card
+
+
+def _patterns_by_split(repository: Repository, folder: str, config: Config) -> dict[str, list[str]]:
+    try:
+        if config.get("data_files") is None:
+            return listing.usual_patterns(repository, folder)
+        return dict(sanitize_patterns(config["data_files"]))
+    except (ValueError, TypeError) as error:
+        raise SharderError(f"`datasets` cannot list {repository.name} ({error}). Name the files instead.") from error
+
+
+def _matching_all(repository: Repository, folder: str, patterns: Sequence[str], each_must_match: bool) -> list[str]:
+    """Of the globs that `datasets` tries for a split, most match nothing. A plain name must always exist."""
+    paths: list[str] = []
+    for pattern in patterns:
+        found = listing.matching(repository, folder, _inside(repository, pattern))
+        if not found and (each_must_match or not glob.has_magic(pattern)):
+            raise SharderError(f"No file of {repository.name} matches {pattern}. Check that path within it.")
+        paths += found
+    return list(dict.fromkeys(paths))
+
+
+def _inside(repository: Repository, path: str) -> str:
+    normal = posixpath.normpath(path)
+    if "://" in path or "::" in path or normal.startswith(("/", "../")):
+        raise SharderError(f"{path} lies outside {repository.name}. Download those files, and build from the copies.")
+    return "" if normal == "." else normal
+
+
+def _of_the_main_type(paths: list[str]) -> list[str]:
+    """`datasets` reads one type of file, the commonest, and no Markdown. Unknown types are left to be warned of."""
+
+    def type_of(path: str) -> str | None:
+        found = kinds.file_type(path)
+        return "csv" if found == "tsv" else found
+
+    counts = Counter(type_of(path) for path in paths if not path.lower().endswith(".md"))
+    main = max(_TYPES_BY_PREFERENCE, key=counts.__getitem__)
+    if not counts[main]:
+        return paths
+    others = {path for path in paths if type_of(path) not in (main, None) or path.lower().endswith(".md")}
+    if others:
+        log.warning("The data set's files are %s, so these are passed over: %s.", main, some(sorted(others)))
+    return [path for path in paths if path not in others]

@@ -3,11 +3,12 @@
 import json
 import logging
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Selection
-from sharder.sources import kinds
+from sharder.sources import kinds, patterns
 from sharder.units import some
 
 log = logging.getLogger(__name__)
@@ -17,17 +18,40 @@ _CARD_WITH_CONFIGS = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class _Folder:
+    """A listing.Repository on this disk."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        top = self.path / folder
+        if not top.is_dir():
+            return []
+        folders = patterns.folders_from(top) if recursive else [top]
+        paths = [path for each in folders for path in each.iterdir() if not path.is_dir()]
+        return [path.relative_to(self.path).as_posix() for path in paths]
+
+    def read(self, path: str) -> bytes:
+        return (self.path / path).read_bytes()
+
+
 def declares_files(folder: Path) -> bool:
     return _is_saved(folder) or _saved_splits(folder) is not None or _has_card(folder)
 
 
-def declared_files(folder: Path, selection: Selection) -> list[Path]:
+def declared_files(folder: Path, selection: Selection, reading: Reading) -> list[Path]:
     """The files that `datasets` would read for that config and split, in its order."""
     splits = _saved_splits(folder)
     if splits is None and not _is_saved(folder):
         from sharder.sources import configs  # `datasets` takes seconds to import
 
-        return configs.files_of_card(folder, selection)
+        paths = configs.selected_files(_Folder(folder), selection, reading, "name its files instead of the folder")
+        return [folder / path for path in paths]
     if selection.config:
         raise SharderError(f"{folder} was written by save_to_disk, and so has no configs. Leave out --config.")
     if splits is not None:

@@ -20,6 +20,9 @@ class Feed(Protocol):
     def any_thread(self) -> bool:
         """Whether another thread than the caller's may run `chunks`."""
 
+    def bytes_downloaded(self) -> int:
+        """By this process, so far."""
+
     def with_on_error(self, on_error: OnError) -> "Feed":
         """The same feed, for a run that treats bad records in that way."""
 

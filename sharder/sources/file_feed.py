@@ -41,7 +41,11 @@ class FileFeed:
     reading: Reading
     cutter: Cutter
     open_file: Callable[[Source, SourceFile], File]
+    count_downloaded: Callable[[], int] | None = None
     any_thread = True
+
+    def bytes_downloaded(self) -> int:
+        return self.count_downloaded() if self.count_downloaded else 0
 
     def with_on_error(self, on_error: OnError) -> "FileFeed":
         return replace(self, reading=replace(self.reading, on_error=on_error))

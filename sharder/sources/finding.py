@@ -111,7 +111,7 @@ class _Search:
         if declared.declares_files(folder):
             self.declaring.append(folder)
             if self.reading.strict:
-                for number, path in enumerate(declared.declared_files(folder, self.selection)):
+                for number, path in enumerate(declared.declared_files(folder, self.selection, self.reading)):
                     yield _Candidate(path, (_parts(folder), number), is_named=True, is_declared=True)
                 return
         for path in patterns.entries(folder):

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Protocol
 
@@ -148,18 +147,19 @@ class HubOrigin:
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded:
             return HubOrigin(recorded)
-        from sharder.sources.hub import resolving as hub
+        from sharder.sources.hub.resolving import resolve
 
-        return HubOrigin(hub.resolve(self.source, reading, self.is_preset))
+        return HubOrigin(resolve(self.source, reading, self.is_preset))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
         from sharder.sources.file_feed import FileFeed
-        from sharder.sources.hub import resolving as hub
-        from sharder.sources.hub.downloads import Client
+        from sharder.sources.hub.connection import Settings
+        from sharder.sources.hub.downloads import Downloads
 
-        with closing(Client.from_environment(fetching.depth, fetching.patient, fetching.pause_file)) as client:
-            yield FileFeed(self.source, reading, cutter, partial(hub.open_file, client))
+        downloads = Downloads(Settings.from_environment(), fetching.depth, fetching.patient, fetching.pause_file)
+        with closing(downloads):
+            yield FileFeed(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return self

@@ -41,16 +41,16 @@ def _matches_in(base: Path, parts: Sequence[str]) -> list[Path]:
     # The library's own ** either ignores links to folders or follows them round a circle for ever.
     at = parts.index("**")
     tops = [top for top in _matches_in(base, parts[:at]) if top.is_dir()]
-    return [path for top in tops for folder in _folders(top) for path in _matches_in(folder, parts[at + 1 :])]
+    return [path for top in tops for folder in folders_from(top) for path in _matches_in(folder, parts[at + 1 :])]
 
 
-def _folders(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def folders_from(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The folder and all below it."""
     if folder.resolve() not in above:
         yield folder
         for path in entries(folder):
             if path.is_dir():
-                yield from _folders(path, above | {folder.resolve()})
+                yield from folders_from(path, above | {folder.resolve()})
 
 
 def is_excluded(path: PurePath, base: PurePath, patterns: Iterable[str]) -> bool:

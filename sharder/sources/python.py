@@ -31,6 +31,9 @@ class RecordFeed:
         self._previewed: list[Chunk] = []
         self._rest = self._read(0)
 
+    def bytes_downloaded(self) -> int:
+        return 0
+
     def with_on_error(self, on_error: OnError) -> "RecordFeed":
         """There is only one pass, so this is the same object."""
         self.reading = replace(self.reading, on_error=on_error)

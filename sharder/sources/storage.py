@@ -1,7 +1,7 @@
 """Source bytes behind one seam, whether they lie on this disk or on the Hub."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Protocol
 
 from sharder import threads
@@ -9,7 +9,7 @@ from sharder import threads
 RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, so each must carry a lot
 
 
-class File(Protocol):
+class File(Hashable, Protocol):
     """A source file of known size, any part of which can be read."""
 
     @property

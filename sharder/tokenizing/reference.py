@@ -4,19 +4,32 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sharder.errors import SharderError
+from sharder.tokenizing.settings import Settings, special_tokens
 from sharder.tokenizing.tokenizer import GPT2_PATTERN, SCHEMES, Tokenizer
+
+if TYPE_CHECKING:
+    import tiktoken
+    import tokenizers
 
 _BLANK = r"\t\x0b\x0c \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # white space but for line ends
 
 
 class Reference(Protocol):
+    """One tokenizer in the library that defines its ids."""
+
     library: str
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone. What looks like a special token stays text."""
+
+    def encode_to_array(self, text: str) -> NDArray[np.integer]:
+        """The same, as fast as the library allows."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -25,38 +38,48 @@ def load_reference(tokenizer: Tokenizer) -> Reference:
     return Tiktoken(tokenizer) if tokenizer.pattern else Tokenizers(tokenizer)
 
 
+def _long_runs(pattern: str, length: int) -> re.Pattern[str]:
+    r"""Finds the runs of white space that the pattern's `\s+(?!\S)` would match, from that length up."""
+    # Later patterns than GPT-2's match up to a run's last line end in another way.
+    blank = _BLANK + r"\r\n" if pattern == GPT2_PATTERN else _BLANK
+    not_at_the_end = r"(?!\Z)" if "$" in pattern else ""
+    return re.compile(rf"(?<![{blank}])[{blank}]{{{length},}}+(?![{_BLANK}\r\n]){not_at_the_end}")
+
+
 class Tiktoken:
+    """A long run of white space overflows tiktoken's stack, so it is taken out and encoded as the one piece it is."""
+
     library = "tiktoken"
 
     def __init__(self, tokenizer: Tokenizer, long_run: int = 100_000) -> None:
+        assert tokenizer.pattern
         self._tokenizer = tokenizer
-        self._encoding = self._with_pattern(tokenizer.pattern or "")
-        # The pattern's `\s+(?!\S)` overflows tiktoken's stack on a long run, so such a run is taken out and encoded
-        # as the one piece that it is. Later patterns match up to a run's last line end in another way.
-        blank = _BLANK + r"\r\n" * (tokenizer.pattern == GPT2_PATTERN)
-        follower = rf"(?![{_BLANK}\r\n])" + r"(?!\Z)" * ("$" in (tokenizer.pattern or ""))
-        self._long_run, self._long_runs = long_run, re.compile(rf"(?<![{blank}])[{blank}]{{{long_run},}}+{follower}")
+        self._encoding = self._with_pattern(tokenizer.pattern)
+        self._long_run = long_run
+        self._long_runs = _long_runs(tokenizer.pattern, long_run) if tokenizer.pattern in SCHEMES else None
 
-    def _with_pattern(self, pattern: str) -> Any:
+    def _with_pattern(self, pattern: str) -> "tiktoken.Encoding":
         import tiktoken
 
         return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=self._tokenizer.ranks(), special_tokens={})
 
     @cached_property
-    def _one_piece(self) -> Any:
+    def _as_one_piece(self) -> "tiktoken.Encoding":
         return self._with_pattern(r"[\s\S]+")
 
     def encode(self, text: str) -> list[int]:
+        if self._long_runs is None or len(text) < self._long_run:
+            return self._encoding.encode_ordinary(text)
         ids: list[int] = []
         done = 0
-        for run in (
-            self._long_runs.finditer(text) if len(text) >= self._long_run and self._tokenizer.pattern in SCHEMES else ()
-        ):
+        for run in self._long_runs.finditer(text):
             ids += self._encoding.encode_ordinary(text[done : run.start()])
-            done = run.end() - (run.end() < len(text))  # the run's last character goes with the next word
-            ids += self._one_piece.encode_ordinary(text[run.start() : done])
-        ids += self._encoding.encode_ordinary(text[done:])
-        return ids
+            done = run.end() if run.end() == len(text) else run.end() - 1  # its last space goes with the next word
+            ids += self._as_one_piece.encode_ordinary(text[run.start() : done])
+        return ids + self._encoding.encode_ordinary(text[done:])
+
+    def encode_to_array(self, text: str) -> NDArray[np.integer]:
+        return np.array(self.encode(text), np.uint32)
 
     @cached_property
     def _pieces(self) -> dict[int, bytes]:
@@ -74,7 +97,7 @@ class Tokenizers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def _load(self, settings: dict[str, Any]) -> Any:
+    def _load(self, settings: Settings) -> "tokenizers.Tokenizer":
         import tokenizers
 
         try:
@@ -87,26 +110,32 @@ class Tokenizers:
             ) from error
 
     @cached_property
-    def _as_saved(self) -> Any:
+    def _as_saved(self) -> "tokenizers.Tokenizer":
         return self._load(self._tokenizer.settings())
 
     @cached_property
-    def _text_only(self) -> tuple[Any, dict[str, bool]]:
+    def _for_plain_text(self) -> "tokenizers.Tokenizer":
         settings = self._tokenizer.settings()
-        if isinstance(pieces := settings["model"]["vocab"], list):
-            # A Unigram model would still find "</s>" among its own pieces, so those get names that no text has.
-            special = [token for token in settings["added_tokens"] if token.get("special")]
-            for token in (token for token in special if token["id"] < len(pieces)):
-                token["content"] = pieces[token["id"]][0] = f"\U0010ffff\0{token['id']}\0\U0010ffff"
+        _hide_special_pieces(settings)
         loaded = self._load(settings)
         if hasattr(loaded, "encode_special_tokens"):
             loaded.encode_special_tokens = True
-            return loaded, {}
-        return loaded, {"encode_special_tokens": True}
+        return loaded
+
+    def _encoding_of(self, text: str) -> "tokenizers.Encoding":
+        loaded = self._for_plain_text
+        if hasattr(loaded, "encode_special_tokens"):
+            return loaded.encode(text, add_special_tokens=False)
+        return loaded.encode(text, add_special_tokens=False, encode_special_tokens=True)
 
     def encode(self, text: str) -> list[int]:
-        loaded, options = self._text_only
-        return list(loaded.encode(text, add_special_tokens=False, **options).ids)
+        return list(self._encoding_of(text).ids)
+
+    def encode_to_array(self, text: str) -> NDArray[np.integer]:
+        encoding = self._encoding_of(text)
+        if hasattr(encoding, "ids_dlpack"):  # in 1.x, making the list takes longer than tokenizing
+            return np.asarray(np.from_dlpack(encoding.ids_dlpack), np.int64)
+        return np.array(encoding.ids, np.uint32)
 
     def encode_as_usual(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer adds, as transformers would encode it."""
@@ -114,3 +143,12 @@ class Tokenizers:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._as_saved.decode(list(ids), skip_special_tokens=False))
+
+
+def _hide_special_pieces(settings: Settings) -> None:
+    """A Unigram model would still find "</s>" among its own pieces, so those get names that no text has."""
+    pieces = settings["model"]["vocab"]
+    if isinstance(pieces, list):
+        for token in special_tokens(settings):
+            if token["id"] < len(pieces):
+                token["content"] = pieces[token["id"]][0] = f"\U0010ffff\0{token['id']}\0\U0010ffff"

@@ -2,15 +2,14 @@
 
 import binascii
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from sharder.errors import DamagedError, UsageError
 from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
+from sharder.tokenizing.settings import Settings, parse
 
 # tiktoken's split patterns, and gigatoken's name for each.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -51,13 +50,9 @@ class Tokenizer:
         words = self.data.split()
         return dict(zip(map(binascii.a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
 
-    def settings(self) -> dict[str, Any]:
-        """The tokenizer.json, without what would cut, pad or randomise a document."""
-        settings: dict[str, Any] = json.loads(self.data) | {"truncation": None, "padding": None}
-        settings["added_tokens"] = settings.get("added_tokens") or []
-        if settings["model"].get("dropout"):
-            settings["model"]["dropout"] = None
-        return settings
+    def settings(self) -> Settings:
+        """A fresh copy of the tokenizer.json, which the caller may change."""
+        return parse(self.data)
 
 
 def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, flag: str) -> int:

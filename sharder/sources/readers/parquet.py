@@ -159,6 +159,7 @@ def _fit(groups: Sequence[_Group], num_bytes: int) -> bool:
     )
 
 
+@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
 def _read_footer(file: File) -> bytes:
     tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
     length = int.from_bytes(tail[-8:-4], "little") + 8

@@ -1,0 +1,184 @@
+"""Single requests to the Hub and to the hosts that it sends us to, over connections that stay open."""
+
+import os
+import re
+import ssl
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from sharder import __version__
+from sharder.errors import SharderError
+from sharder.sources.hub import refusals
+from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
+
+NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
+_CONNECT_SECONDS = 5
+_DEFAULT_READ_SECONDS = 20
+_FIRST_READ_SECONDS = 35  # at most, so that a host that never answers is named within a minute
+_MOST_REDIRECTS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What huggingface_hub's environment variables say. It reads them only once, at import."""
+
+    endpoint: str
+    token: str | None = field(default=None, repr=False)
+    read_seconds: float = _DEFAULT_READ_SECONDS  # between bytes
+    is_offline: bool = False
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        from huggingface_hub import get_token
+
+        return cls(
+            endpoint=(os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"),
+            token=None if _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") else get_token(),
+            read_seconds=int(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or _DEFAULT_READ_SECONDS),
+            is_offline=_is_set("HF_HUB_OFFLINE"),
+        )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def host_of(url: str) -> str:
+    """With its port, and without any password."""
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+class _SystemTrust(HTTPAdapter):
+    """Trusts SSL_CERT_FILE, SSL_CERT_DIR and the system's store. requests adds certifi or REQUESTS_CA_BUNDLE."""
+
+    def __init__(self) -> None:
+        self._context = _trusting_context()
+        super().__init__(pool_maxsize=64)
+
+    def build_connection_pool_key_attributes(self, request, verify, cert=None):  # type: ignore[no-untyped-def]
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, pool | {"ssl_context": self._context}
+
+
+def _trusting_context() -> ssl.SSLContext:
+    if sys.platform == "darwin" and not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        import truststore  # Python itself does not read the keychain
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return ssl.create_default_context()
+
+
+class Connection:
+    """Any thread may use it. It follows redirects itself, so that the token goes to the endpoint alone."""
+
+    def __init__(self, settings: Settings, waits_for_any_host: bool = False, pause_file: Path | None = None) -> None:
+        self.settings = settings
+        self.patience = Patience(host_of(settings.endpoint), waits_for_any_host, pause_file)
+        self._session = requests.Session()
+        self._session.headers["User-Agent"] = f"sharder/{__version__}"
+        self._session.mount("http://", HTTPAdapter(pool_maxsize=64))
+        self._session.mount("https://", _SystemTrust())
+
+    def close(self) -> None:
+        self.patience.cancel()
+        self._session.close()
+
+    def get(self, url: str, subject: str, headers: dict[str, str] | None = None) -> requests.Response:
+        """A successful response, whose body is still to be read. `subject` names what is asked for, in messages."""
+        response, _ = self._follow("GET", url, subject, headers or {}, lambda _: True)
+        return response
+
+    def locate(self, url: str, subject: str) -> str:
+        """The address that a file's bytes come from. Asked for with a Range, it would be signed for that range only."""
+
+        def is_on_a_hub(target: str) -> bool:
+            return self._is_endpoint(target) or "/resolve/" in urlsplit(target).path
+
+        _, address = self._follow("HEAD", url, subject, {}, is_on_a_hub)
+        return address
+
+    def _follow(
+        self, method: str, url: str, subject: str, headers: dict[str, str], goes_on_to: Callable[[str], bool]
+    ) -> tuple[requests.Response, str]:
+        """The last response, and the address that it came from or points to."""
+        for _ in range(_MOST_REDIRECTS):
+            response = self._send(method, url, headers)
+            if response.status_code >= 400 or (response.status_code >= 300 and not response.is_redirect):
+                with response:
+                    raise self._refusal(response, url, subject)
+            self.patience.note_answer(host_of(url))
+            if method == "HEAD" or response.is_redirect:
+                response.raw.drain_conn()  # which leaves the connection open for the next request
+            if not response.is_redirect:
+                return response, url
+            url = urljoin(url, response.headers["Location"])
+            if not goes_on_to(url):
+                return response, url
+        raise TransientError(host_of(url), "too many redirects")
+
+    def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
+        if self.settings.is_offline:
+            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.endpoint}. Unset it.")
+        host = host_of(url)
+        is_known = self.patience.waits_long_for(host)
+        read_seconds = self.settings.read_seconds if is_known else min(self.settings.read_seconds, _FIRST_READ_SECONDS)
+        try:
+            return self._session.request(
+                method,
+                url,
+                headers=headers,
+                auth=self._add_token,
+                stream=True,
+                allow_redirects=False,
+                timeout=(_CONNECT_SECONDS, read_seconds),
+            )
+        except NETWORK_ERRORS as error:  # their messages hold the address
+            if "CERTIFICATE_VERIFY_FAILED" in str(error) and not is_known:
+                raise SharderError(
+                    f"The certificate of {host} is not trusted here. If a proxy signs it, put that proxy's authority "
+                    "in the system's store, or in a file that SSL_CERT_FILE names."
+                ) from None
+            raise TransientError(host, type(error).__name__) from None
+
+    def _is_endpoint(self, url: str) -> bool:
+        return urlsplit(url.lower())[:2] == urlsplit(self.settings.endpoint.lower())[:2]
+
+    def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self.settings.token and self._is_endpoint(request.url or ""):
+            request.headers["Authorization"] = f"Bearer {self.settings.token}"
+        return request
+
+    def _refusal(self, response: requests.Response, url: str, subject: str) -> Exception:
+        status, host = response.status_code, host_of(url)
+        if status == 429:
+            self.patience.note_answer(host)
+            advice = "" if self.settings.token else f" {refusals.LOG_IN}, for a higher one."
+            self.patience.pause(_seconds_to_wait(response), advice)
+            return TransientError(host, "too many requests")
+        if status >= 500 or status == 408:
+            self.patience.note_answer(host)
+            said = response.headers.get("X-Error-Message")
+            return TransientError(host, f"status {status}: {said:.200}" if said else f"status {status}")
+        refusal = refusals.Refusal(
+            status=status,
+            code=response.headers.get("X-Error-Code"),
+            message=response.headers.get("X-Error-Message"),
+            other_host=None if self._is_endpoint(url) else host,
+        )
+        if refusal.may_be_an_expired_address:
+            return ExpiredError(host, f"status {status}")
+        return refusals.explain(refusal, subject, self.settings.endpoint, has_token=bool(self.settings.token))
+
+
+def _seconds_to_wait(response: requests.Response) -> int:
+    told = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    told = told or re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+    return min(int(told[1]), 3600) if told else 10

@@ -1,0 +1,126 @@
+"""When to ask again, and when to give up. huggingface_hub's own retries end after about 23 s."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from sharder.errors import SharderError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 15 * 60  # with a host that has answered before
+FIRST_CONTACT_SECONDS = 12  # with one that never has
+_FIRST_ATTEMPTS_AT_ENDPOINT = 4  # having no network at all should show at once
+_NOTICE_EVERY_SECONDS = 30
+
+
+class TransientError(Exception):
+    """Asking again may go better. It never holds an address, which may be signed."""
+
+    def __init__(self, host: str, reason: str) -> None:
+        super().__init__(host, reason)
+        self.host = host
+        self.reason = reason
+
+
+class ExpiredError(TransientError):
+    """A file server has refused an address, which may only need to be signed again."""
+
+
+class Patience:
+    """The waiting that all threads of one client share: between attempts, and for a rate limit."""
+
+    def __init__(self, endpoint_host: str, waits_for_any_host: bool, pause_file: Path | None) -> None:
+        """Through `pause_file`, machines that share a quota back off together."""
+        self._endpoint_host = endpoint_host
+        self._waits_for_any_host = waits_for_any_host
+        self._pause_file = pause_file
+        self._answered: set[str] = set()
+        self._cancelled = threading.Event()
+        self._paused_until = 0.0
+        self._next_notice = 0.0
+
+    def note_answer(self, host: str) -> None:
+        self._answered.add(host)
+
+    def waits_long_for(self, host: str) -> bool:
+        return self._waits_for_any_host or host in self._answered
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def wait(self, seconds: float) -> None:
+        if self._cancelled.wait(max(0, seconds)):
+            raise SharderError("The download was cancelled.")
+
+    def pause(self, seconds: int, advice: str) -> None:
+        """Hold back every request for that long."""
+        if time.time() >= self._paused_until:
+            log.warning("The Hub's request limit is reached; waiting %d s as it asks.%s", seconds, advice)
+        self._paused_until = max(self._paused_until, time.time() + seconds)
+        self._next_notice = time.monotonic() + seconds
+        if self._pause_file:
+            with suppress(OSError):
+                self._pause_file.write_text(str(self._end_of_pause()))
+
+    def _wait_out_pause(self) -> None:
+        self.wait(self._end_of_pause() - time.time())
+
+    def _end_of_pause(self) -> float:
+        with suppress(OSError, ValueError):
+            if self._pause_file:
+                return max(self._paused_until, float(self._pause_file.read_text()))
+        return self._paused_until
+
+    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+        """Call it until it raises no TransientError. The clock starts anew whenever `progress` has risen."""
+        failures, since = 0, time.monotonic()
+        host = None
+        while True:
+            self._wait_out_pause()
+            before, began = progress(), time.monotonic()
+            try:
+                return attempt()
+            except TransientError as caught:
+                error = caught
+            if progress() > before:
+                failures, since = 0, time.monotonic()
+            elif error.host != host and not self.waits_long_for(error.host):  # it gets its own time
+                failures, since = 0, began
+            host = error.host
+            failures += 1
+            self._judge(error, failures, time.monotonic() - since)
+            self.wait(min(0.1 * 2 ** min(failures, 7), 10 if self.waits_long_for(host) else 2))
+
+    def _judge(self, error: TransientError, failures: int, seconds: float) -> None:
+        """Give up, or now and then say what is being waited for."""
+        if not self.waits_long_for(error.host):
+            is_endpoint = error.host == self._endpoint_host
+            if seconds > FIRST_CONTACT_SECONDS or (is_endpoint and failures >= _FIRST_ATTEMPTS_AT_ENDPOINT):
+                raise _unreachable(error, is_endpoint)
+        elif seconds > PATIENCE_SECONDS:
+            raise SharderError(
+                f"Gave up on {error.host} after {seconds / 60:.0f} minutes ({error.reason}). "
+                "The finished shards are kept: run the same command again to continue."
+            )
+        elif (failures > 2 or seconds > 5) and time.monotonic() >= self._next_notice:
+            self._next_notice = time.monotonic() + _NOTICE_EVERY_SECONDS
+            minutes = (PATIENCE_SECONDS - seconds) / 60
+            log.warning(
+                "Waiting for the Hub at %s (%s); will keep trying for %.0f more minutes.",
+                error.host,
+                error.reason,
+                minutes,
+            )
+
+
+def _unreachable(error: TransientError, is_endpoint: bool) -> SharderError:
+    advice = "Check the network, any proxy and HF_ENDPOINT"
+    if not is_endpoint:
+        advice = "The Hub serves its files from that host, so a firewall or proxy must let it through too. Allow it"
+    return SharderError(f"Cannot reach {error.host} ({error.reason}). {advice}, then run the same command again.")

@@ -1,0 +1,83 @@
+"""A Hub data set at one commit: its listings and its small files."""
+
+from collections.abc import Iterator
+from typing import Self
+from urllib.parse import quote, urlsplit
+
+from sharder.errors import SharderError
+from sharder.folder.recipe import Source, SourceFile
+from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, host_of
+from sharder.sources.hub.downloads import Downloads
+from sharder.sources.hub.patience import TransientError
+from sharder.sources.hub.refusals import MissingError
+
+
+class HubRepository:
+    """A listing.Repository. Each folder is listed at most once."""
+
+    def __init__(self, downloads: Downloads, name: str, commit: str) -> None:
+        self.name = name
+        self.commit = commit
+        self.sizes: dict[str, int] = {}  # of the files listed so far
+        self._downloads = downloads
+        self._listed: dict[tuple[str, bool], list[str]] = {}
+
+    @classmethod
+    def pin(cls, downloads: Downloads, name: str, revision: str | None) -> Self:
+        """At the commit that a branch or tag points at now."""
+        endpoint = downloads.connection.settings.endpoint
+        url = f"{endpoint}/api/datasets/{name}/revision/{quote(revision or 'main', safe='')}?expand=sha"
+        answer = next(_pages(downloads.connection, url, f"The data set {name}"))
+        if not isinstance(answer, dict) or not isinstance(answer.get("sha"), str):
+            raise SharderError(f"{endpoint} gave no commit for {name}. Check that HF_ENDPOINT is a Hub mirror.")
+        return cls(downloads, name, answer["sha"])
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        for (above, is_whole), paths in self._listed.items():
+            if is_whole and (not above or f"{folder}/".startswith(f"{above}/")):
+                prefix = f"{folder}/" if folder else ""
+                inside = [path for path in paths if path.startswith(prefix)]
+                return inside if recursive else [path for path in inside if "/" not in path[len(prefix) :]]
+        if (folder, recursive) not in self._listed:
+            self._listed[folder, recursive] = self._list(folder, recursive)
+        return self._listed[folder, recursive]
+
+    def _list(self, folder: str, recursive: bool) -> list[str]:
+        connection = self._downloads.connection
+        url = f"{connection.settings.endpoint}/api/datasets/{self.name}/tree/{self.commit}/{quote(folder, safe='')}"
+        sizes: dict[str, int] = {}
+        try:
+            for page in _pages(connection, f"{url.rstrip('/')}?recursive={str(recursive).lower()}", self.name):
+                if not isinstance(page, list):
+                    raise SharderError(f"{host_of(url)} gave no listing of {self.name}. Check HF_ENDPOINT.")
+                sizes |= {entry["path"]: entry["size"] for entry in page if entry["type"] == "file"}
+        except MissingError:
+            if sizes or not folder:  # only a folder's first page can say that there is no such folder
+                raise
+        self.sizes |= sizes
+        return list(sizes)
+
+    def read(self, path: str) -> bytes:
+        """Of a file that has been listed."""
+        source = Source("hub", self.name, self.commit)
+        file = self._downloads.open_file(source, SourceFile(path, self.sizes[path]))
+        return file.read(0, file.size)
+
+
+def _pages(connection: Connection, first_url: str, subject: str) -> Iterator[object]:
+    """The JSON of each page. A mirror's link to the next may name another host, so only its query is taken."""
+
+    def fetch() -> tuple[object, str | None]:
+        with connection.get(url, subject) as response:
+            try:
+                return response.json(), response.links.get("next", {}).get("url")
+            except (ValueError, *NETWORK_ERRORS):
+                raise TransientError(host_of(url), "the answer was cut short, or was not JSON") from None
+
+    url = first_url
+    while True:
+        content, link = connection.patience.retrying(fetch)
+        yield content
+        if link is None:
+            return
+        url = urlsplit(first_url)._replace(query=urlsplit(link).query).geturl()

@@ -1,0 +1,77 @@
+"""The parts of a tokenizer.json that sharder looks at."""
+
+import json
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict, cast
+
+Step = Mapping[str, object]  # of a normalizer or a pre-tokenizer
+
+
+class AddedToken(TypedDict):
+    id: int
+    content: str
+    special: NotRequired[bool]
+    normalized: NotRequired[bool]
+    single_word: NotRequired[bool]
+    lstrip: NotRequired[bool]
+    rstrip: NotRequired[bool]
+
+
+class Model(TypedDict):
+    vocab: dict[str, int] | list[list[str | float]]  # a Unigram model lists its pieces, each with a score
+    merges: NotRequired[list[object]]
+    dropout: NotRequired[float | None]
+    byte_fallback: NotRequired[bool]
+    ignore_merges: NotRequired[bool]
+    continuing_subword_prefix: NotRequired[str | None]
+    end_of_word_suffix: NotRequired[str | None]
+
+
+class Settings(TypedDict):
+    model: Model
+    added_tokens: list[AddedToken]
+    normalizer: NotRequired[Step | None]
+    pre_tokenizer: NotRequired[Step | None]
+    piece_normalizer: NotRequired[Step | None]
+
+
+def parse(data: bytes) -> Settings:
+    """Without what would cut, pad or randomise a document."""
+    settings = json.loads(data) | {"truncation": None, "padding": None}
+    settings["added_tokens"] = settings.get("added_tokens") or []
+    if settings["model"].get("dropout"):
+        settings["model"]["dropout"] = None
+    return cast(Settings, settings)
+
+
+def normalizers(settings: Settings) -> list[Step]:
+    return _flattened(settings.get("normalizer"), "normalizers")
+
+
+def pre_tokenizers(settings: Settings) -> list[Step]:
+    return _flattened(settings.get("pre_tokenizer"), "pretokenizers")
+
+
+def _flattened(step: Step | None, key: str) -> list[Step]:
+    if not step:
+        return []
+    if step["type"] == "Sequence":
+        return [each for inner in cast(list[Step], step[key]) for each in _flattened(inner, key)]
+    return [step]
+
+
+def special_tokens(settings: Settings) -> list[AddedToken]:
+    """These are never found in a document's text."""
+    return [token for token in settings["added_tokens"] if token.get("special")]
+
+
+def ordinary_tokens(settings: Settings) -> list[AddedToken]:
+    """These are found in the text before it is split in any other way."""
+    return [token for token in settings["added_tokens"] if not token.get("special")]
+
+
+def plain_token(number: int, content: str) -> AddedToken:
+    """An ordinary token that is matched wherever it stands."""
+    return AddedToken(
+        id=number, content=content, special=False, normalized=False, single_word=False, lstrip=False, rstrip=False
+    )

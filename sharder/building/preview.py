@@ -63,8 +63,16 @@ def inspect(sample: Sample, drafter: Drafter, doubts: Doubts) -> Chosen:
         doubts.check_sample(chunk, texts, drafter.tokenizer.markers)
         if opening is None and (first := next((text for text in texts if text.strip()), None)):
             opening = units.opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
+    _release_arrows_memory()
     names = dict.fromkeys(chunk.column.name for chunk in sample.chunks if chunk.column)
     return Chosen(units.some(names, 3) or None, drafter.tokenizer.delimiter_text, opening)
+
+
+def _release_arrows_memory() -> None:
+    """This process will decode no more, and would keep what the sample took for the whole build."""
+    import pyarrow
+
+    pyarrow.default_memory_pool().release_unused()
 
 
 def estimate(sample: Sample, drafter: Drafter) -> Estimate:

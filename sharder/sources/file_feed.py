@@ -121,7 +121,11 @@ def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
 
 
 def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """Group neighbouring chunks whose bytes one request can bring. Any other chunk is a group by itself."""
+    """Group neighbouring chunks whose bytes one request can bring. Any other chunk is a group by itself.
+
+    The first ranges are shorter, so that the workers need not wait for a whole one to begin.
+    """
+    range_bytes = RANGE_BYTES // 8
     group: list[Chunk] = []
     start = end = 0
     try:
@@ -138,9 +142,10 @@ def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
                 start = unread.start
             group.append(chunk)
             end = unread.end
-            if end - start >= RANGE_BYTES:
+            if end - start >= range_bytes:
                 yield group
                 group = []
+                range_bytes = min(RANGE_BYTES, range_bytes * 3 // 2)
     except Exception:  # a later file is unreadable; these chunks may be all that the build needs
         if group:
             yield group

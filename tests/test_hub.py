@@ -11,7 +11,7 @@ import pytest
 
 import sharder
 from sharder.sources.hub import patience
-from sharder.sources.hub.connection import Settings
+from sharder.sources.hub.connection import HubEnvironment
 from sharder.sources.hub.downloads import Downloads, HubFile
 from tests.helpers import (
     FINEWEB,
@@ -81,7 +81,7 @@ def test_an_early_stop_stops_fetching(hub, out, tmp_path):
 def download(hub, corpus):
     """Read a range of a source file through a new client; also gives the right answer."""
     data = (corpus.repo / "sample/10BT/000_00000.parquet").read_bytes()
-    client = Downloads(Settings(hub.url, read_seconds=0.3))
+    client = Downloads(HubEnvironment(hub.url, read_seconds=0.3))
     url = f"{hub.url}/datasets/{FINEWEB}/resolve/main/sample/10BT/000_00000.parquet"
 
     def download(start=1000, end=200_000):

@@ -12,7 +12,7 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building.cluster import on_loopback
-from sharder.sources.hub.connection import Settings
+from sharder.sources.hub.connection import HubEnvironment
 from sharder.sources.hub.downloads import Downloads
 from sharder.sources.hub.repository import HubRepository
 from tests.helpers import (
@@ -128,7 +128,7 @@ def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
 
 
 def test_machines_on_one_quota_back_off_together(hub, tmp_path):
-    clients = [Downloads(Settings(hub.url), pause_file=tmp_path / "pause") for _ in range(2)]
+    clients = [Downloads(HubEnvironment(hub.url), pause_file=tmp_path / "pause") for _ in range(2)]
     hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
     first = threads.start(HubRepository.pin, clients[0], FINEWEB, None)
     wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())

@@ -110,7 +110,7 @@ def test_the_hub_clients_variables(hub, monkeypatch):
     assert not hub.seen
 
 
-@pytest.mark.parametrize("block", ["refused", "silent", "403"])
+@pytest.mark.parametrize("block", ["refused", "silent", "403", "a block page"])
 def test_a_file_host_that_never_answers_is_named(hub, out, monkeypatch, block):
     monkeypatch.setattr(patience, "FIRST_CONTACT_SECONDS", 0.3)
     monkeypatch.setattr(connection, "_FIRST_READ_SECONDS", 0.5)
@@ -118,8 +118,8 @@ def test_a_file_host_that_never_answers_is_named(hub, out, monkeypatch, block):
         port.bind(("127.0.0.1", 0))
         if block == "silent":
             port.listen()
-        if block == "403":
-            hub.fault = lambda seen: "403"
+        if block in ("403", "a block page"):
+            hub.refusal = lambda seen: (403 if block == "403" else 200, {}) if seen.kind == "cdn" else None
         else:
             hub.cdn_url = f"http://127.0.0.1:{port.getsockname()[1]}"
         with pytest.raises(SharderError, match=f"Cannot reach {hub.cdn_url[7:]} .*firewall") as caught:
@@ -150,12 +150,37 @@ def repository(hub, root, names, card=None):
     hub.publish("example/set", root)
 
 
-@pytest.mark.parametrize("setting", ["filters: [[score, '>', 3]]", "field: rows", "columns: [a]", "sep: ':'"])
+@pytest.mark.parametrize(
+    "setting", ["filters: [[score, '>', 3]]", "field: rows", "columns: [a]", "sep: ':'", "sample_by: line"]
+)
 def test_a_cards_parameters_are_never_ignored(hub, tmp_path, setting):
     repository(hub, tmp_path, ["a.jsonl"], f"configs:\n- config_name: default\n  data_files: a.jsonl\n  {setting}")
     with pytest.raises(SharderError, match=f"sets {setting.partition(':')[0]}=.*--data-files"):
         files_of("example/set")
     assert files_of("example/set", data_files=("a.jsonl",)) == ["a.jsonl"]
+
+
+def test_a_card_or_a_pattern_that_is_not_valid_is_refused(hub, tmp_path):
+    repository(hub, tmp_path, ["a.jsonl", "b.jsonl"], "configs:\n- data_files: a.jsonl")
+    with pytest.raises(SharderError, match="config without a name"):
+        files_of("example/set")
+    with pytest.raises(SharderError, match="no valid pattern"):
+        files_of("example/set", data_files=("**.jsonl",))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("HF_ENDPOINT", "127.0.0.1:1"), ("HF_HUB_DOWNLOAD_TIMEOUT", "0"), ("HF_TOKEN", "hf_…")]
+)
+def test_a_wrong_variable_is_named(hub, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(sharder.UsageError, match=variable):
+        files_of(FINEWEB)
+
+
+def test_a_password_in_the_endpoint_is_not_shown(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("//", "//me:s3cr3t@"))
+    with pytest.raises(SharderError, match=f"not found at {hub.url},"):
+        files_of("example/nothing")
 
 
 def test_a_text_file_gets_a_warning_and_a_script_is_refused(hub, tmp_path, caplog):
@@ -176,6 +201,8 @@ TWO_CONFIGS = "configs:\n- {config_name: a, data_dir: a}\n- {config_name: b, dat
         (["b/train_2.jsonl", "training/a.jsonl", "a/val.jsonl", "stats.csv", "notes.jsonl"], None, None, "train"),
         (["a/val.jsonl", "dev/b.jsonl", "train.jsonl"], "license: mit", None, "validation"),
         (["z.jsonl", "a/b.json", "a/.c.jsonl", "__x__/a.jsonl", "c.csv", "dataset_info.json"], None, None, "train"),
+        (["book.txt", "metadata.csv"], None, None, "train"),
+        (["a.tsv", "b.csv", "c.jsonl"], None, None, "train"),
         (["a/train.jsonl", "a/test.jsonl", "b/c/d.jsonl"], TWO_CONFIGS, "a", "test"),
         (["a/train.jsonl", "b/c/d.jsonl", "b/c/A.jsonl", "b/e.jsonl"], TWO_CONFIGS, None, "train"),
     ],
@@ -201,8 +228,8 @@ def test_only_not_found_means_that_a_tokenizer_has_no_config(hub, tmp_path, out)
     hub.publish("example/model", files)
     building = ["build", write_jsonl(tmp_path / "a.jsonl", ["a"]), "--tokenizer", "example/model", "--out", out]
     env = {"HF_HOME": str(tmp_path / "home")}
-    hub.refusal = lambda seen: (400, {}) if "tokenizer_config" in seen.path else None
-    assert "Cannot get tokenizer_config.json" in cli(*building, env=env, status=1).stderr
+    hub.refusal = lambda seen: (402, {"X-Error-Message": "Used up."}) if "tokenizer_config" in seen.path else None
+    assert re.search("Cannot get tokenizer_config.json.*Used up", cli(*building, env=env, status=1).stderr)
     hub.refusal = lambda seen: (404, {}) if "tokenizer_config" in seen.path else None
     cli(*building, env=env)
     assert tokens_in(out)[0] == 7

@@ -126,7 +126,8 @@ def _signed(folder: Path, hold: Hold) -> Iterator[None]:
 def _remove_what_was_locked(folder: Path, is_new: bool) -> None:
     """Each step fails, as it should, if the folder has other files or another writer has come."""
     with suppress(OSError):
-        if sys.platform == "win32":  # which deletes no file that is open, and so neither ours before nor another's now
+        # Windows deletes no open file. So our lock files are still there, and if another writer has them, they stay.
+        if sys.platform == "win32":
             (folder / _TURN).unlink(missing_ok=True)
             (folder / _LOCK).unlink(missing_ok=True)
             (folder / files.PRIVATE).rmdir()

@@ -11,7 +11,7 @@ import yaml
 from datasets.data_files import sanitize_patterns
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Reading, Selection
+from sharder.folder.recipe import FileType, Reading, Selection
 from sharder.sources import kinds, listing
 from sharder.sources.declared import choose_split
 from sharder.sources.listing import Repository
@@ -22,20 +22,23 @@ log = logging.getLogger(__name__)
 Config = Mapping[str, object]
 
 # What a config may set without changing which text is read: any value, or one of these.
-_HARMLESS_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version", "features"}
-_HARMLESS_KEYS |= {"batch_size", "chunksize", "block_size", "use_threads"}
+_CHOOSING_KEYS = ("config_name", "data_files", "data_dir", "default")
+_HARMLESS_KEYS = ("description", "version", "features", "batch_size", "chunksize", "block_size", "use_threads")
 _SEPARATORS = (",", ";", "\t", "|")  # which are recognised from the file
-_HARMLESS_VALUES = {"sep": _SEPARATORS, "delimiter": _SEPARATORS, "encoding": ("utf-8",), "sample_by": ("document",)}
+_HARMLESS_VALUES = {"sep": _SEPARATORS, "delimiter": _SEPARATORS, "encoding": ("utf-8", "utf8")}
 _FRONT_MATTER = re.compile(r"\s*---[\r\n]+(.*?)[\r\n]+---[ \t]*(?:[\r\n]|$)", re.DOTALL)
-_TYPES_BY_PREFERENCE = ("parquet", "arrow", "jsonl", "csv", "text")
+_TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # which describes the other files
 
 
 def selected_files(repository: Repository, selection: Selection, reading: Reading, way_around: str) -> list[str]:
     """In the order in which `datasets` would read them, each once. `way_around` says how to do without the card."""
     if selection.data_files:
-        return _matching_all(repository, "", selection.data_files, each_must_match=True)
+        paths = _matching_all(repository, "", selection.data_files, each_must_match=True)
+        _warn_of_whole_text_files(paths, reading)
+        return paths
     config = _choose_config(repository, selection.config, way_around)
-    if unapplied := [f"{key}={value!r:.80}" for key, value in config.items() if not _is_harmless(key, value)]:
+    if unapplied := [f"{key}={value!r:.80}" for key, value in config.items() if not _is_honoured(key, value, reading)]:
         raise SharderError(
             f"The card of {repository.name} sets {some(unapplied)} for the config {config['config_name']!r}, which "
             f"sharder does not apply. To read it all the same, {way_around}, and say what is meant with --where, "
@@ -47,33 +50,56 @@ def selected_files(repository: Repository, selection: Selection, reading: Readin
         return []
     split = choose_split(repository.name, list(splits), selection)
     paths = _matching_all(repository, folder, splits[split], each_must_match=False)
-    return paths if reading.file_type else _of_the_main_type(paths)
+    if not reading.file_type:
+        paths = _of_the_main_type(paths)
+    if config.get("sample_by") != "document":
+        _warn_of_whole_text_files(paths, reading)
+    return paths
 
 
-def _is_harmless(key: str, value: object) -> bool:
-    return value is None or key in _HARMLESS_KEYS or value in _HARMLESS_VALUES.get(key, ())
+def _warn_of_whole_text_files(paths: list[str], reading: Reading) -> None:
+    texts = [path for path in paths if kinds.file_type(path) == "text"]
+    if texts and not (reading.lines or reading.separator or reading.file_type):
+        log.warning(
+            "Each text file is read as one document: %s. `datasets` would read a document a line; for that, add "
+            "--lines. For whole files without this warning, add --as text.",
+            some(texts, 3),
+        )
+
+
+def _is_honoured(key: str, value: object, reading: Reading) -> bool:
+    if value is None or key in _CHOOSING_KEYS or key in _HARMLESS_KEYS:
+        return True
+    if key == "sample_by":
+        return value == "document" or (value == "line" and reading.lines)
+    return str(value).lower() in _HARMLESS_VALUES.get(key, ())
 
 
 def _choose_config(repository: Repository, wanted: str | None, way_around: str) -> Config:
     top_files = repository.files_in("", recursive=False)
     card = _read_card(repository, top_files)
-    configs = {str(each["config_name"]): each for each in _dicts_in(card.get("configs")) if "config_name" in each}
-    if not configs:
-        if (script := f"{posixpath.basename(repository.name)}.py") in top_files:
-            raise SharderError(
-                f"{repository.name} is loaded by {script}, which sharder does not run. Instead, {way_around}."
-            )
-        configs = {"default": {"config_name": "default"}}
-    described = [str(each.get("config_name", "default")) for each in _dicts_in(card.get("dataset_info"))]
-    defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
-    if len(configs) == 1:
-        defaults = list(configs)
-    if wanted is None and len(defaults or described) == 1:
-        wanted = (defaults or described)[0]
-    if wanted not in configs:
+    listed = _dicts_in(card.get("configs"))
+    if not all("config_name" in each for each in listed):
+        raise SharderError(
+            f"The card of {repository.name} has a config without a name. To do without it, {way_around}."
+        )
+    if not listed and (script := f"{posixpath.basename(repository.name)}.py") in top_files:
+        raise SharderError(
+            f"{repository.name} is loaded by {script}, which sharder does not run. Instead, {way_around}."
+        )
+    configs = {str(each["config_name"]): each for each in listed or [{"config_name": "default"}]}
+    name = wanted or _default_config(configs, card)
+    if name not in configs:
         problem = f"has no config {wanted!r}" if wanted else "has several configs"
         raise SharderError(f"{repository.name} {problem}. Choose one with --config: {some(configs, 200)}.")
-    return configs[wanted]
+    return configs[name]
+
+
+def _default_config(configs: Mapping[str, Config], card: Config) -> str | None:
+    """The only one, or the only one that is marked as the default, or the only one that the card describes."""
+    marked = [name for name, config in configs.items() if name == "default" or config.get("default")]
+    described = [str(each.get("config_name", "default")) for each in _dicts_in(card.get("dataset_info"))]
+    return next((names[0] for names in (list(configs), marked, described) if len(names) == 1), None)
 
 
 def _dicts_in(value: object) -> list[Config]:
@@ -125,15 +151,16 @@ def _inside(repository: Repository, path: str) -> str:
 def _of_the_main_type(paths: list[str]) -> list[str]:
     """`datasets` reads one type of file, the commonest, and no Markdown. Unknown types are left to be warned of."""
 
-    def type_of(path: str) -> str | None:
+    def is_read_with(path: str, main: str) -> bool:
         found = kinds.file_type(path)
-        return "csv" if found == "tsv" else found
+        return found in (main, None) or {found, main} == {"csv", "tsv"}
 
-    counts = Counter(type_of(path) for path in paths if not path.lower().endswith(".md"))
+    counted = [path for path in paths if not path.lower().endswith(".md") and not _METADATA.fullmatch(path)]
+    counts = Counter(kinds.file_type(path) for path in counted)
     main = max(_TYPES_BY_PREFERENCE, key=counts.__getitem__)
     if not counts[main]:
         return paths
-    others = {path for path in paths if type_of(path) not in (main, None) or path.lower().endswith(".md")}
+    others = {path for path in paths if not is_read_with(path, main) or path.lower().endswith(".md")}
     if others:
         log.warning("The data set's files are %s, so these are passed over: %s.", main, some(sorted(others)))
     return [path for path in paths if path not in others]

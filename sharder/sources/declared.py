@@ -1,17 +1,14 @@
 """Local folders that say which of their files are the data: those of `save_to_disk`, and those with a card."""
 
 import json
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Selection
-from sharder.sources import kinds, patterns
+from sharder.sources import patterns
 from sharder.units import some
-
-log = logging.getLogger(__name__)
 
 _CARD_WITH_CONFIGS = re.compile(
     rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
@@ -67,17 +64,6 @@ def choose_split(name: str, splits: list[str], selection: Selection) -> str:
     if split not in splits:
         raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
     return split
-
-
-def warn_of_whole_text_files(names: list[str], reading: Reading) -> None:
-    """For a data set that was made for `datasets`, which reads a .txt file a line to a row."""
-    texts = [name for name in names if kinds.file_type(name) == "text"]
-    if texts and not (reading.lines or reading.separator or reading.file_type):
-        log.warning(
-            "Each text file is read as one document: %s. `datasets` would read a document a line; for that, add "
-            "--lines. For whole files without this warning, add --as text.",
-            some(texts, 3),
-        )
 
 
 def _has_card(folder: Path) -> bool:

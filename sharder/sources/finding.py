@@ -66,7 +66,6 @@ class _Search:
     beside_output: list[Path] = field(default_factory=list)
     held_out: list[Path] = field(default_factory=list)
     declaring: list[Path] = field(default_factory=list)
-    declared_names: list[str] = field(default_factory=list)
     used_excludes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -153,8 +152,6 @@ class _Search:
             self.excluded.add(_resolved(path))
         else:
             self.chosen[_resolved(path)] = None
-            if candidate.is_declared:
-                self.declared_names.append(path.name)
             if not (asks_for_held_out or candidate.is_declared) and _HELD_OUT.search(str(path.relative_to(within))):
                 self.held_out.append(path.relative_to(within))
 
@@ -215,7 +212,6 @@ class _Search:
             log.warning("--exclude %s leaves out no file.", some(unused))
         if caches := [path.name for path in self.chosen if path.match("cache-*.arrow")]:
             log.warning("These look like `datasets`' cached copies: %s. Give their folder instead.", some(caches, 3))
-        declared.warn_of_whole_text_files(self.declared_names, self.reading)
         if self.declaring and not self.reading.strict:
             log.warning(
                 "This folder was begun with every file in %s, and so goes on with them all, also with copies and test "

@@ -11,6 +11,8 @@ import fsspec
 from datasets import DownloadConfig
 from datasets.data_files import get_data_patterns, resolve_pattern
 
+from sharder.errors import SharderError
+
 _PROTOCOL = "sharderlisting"
 _ROOT = "root"
 
@@ -33,6 +35,8 @@ def matching(repository: Repository, folder: str, pattern: str) -> list[str]:
         urls = resolve_pattern(pattern, _url_of(folder), download_config=_config_for(repository))
     except FileNotFoundError:
         return []
+    except ValueError as error:
+        raise SharderError(f"{pattern} is no valid pattern for {repository.name} ({error}). Correct it.") from error
     return [_path_of(url) for url in urls]
 
 

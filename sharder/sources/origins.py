@@ -154,10 +154,10 @@ class HubOrigin:
     @contextmanager
     def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
         from sharder.sources.file_feed import FileFeed
-        from sharder.sources.hub.connection import Settings
+        from sharder.sources.hub.connection import HubEnvironment
         from sharder.sources.hub.downloads import Downloads
 
-        downloads = Downloads(Settings.from_environment(), fetching.depth, fetching.patient, fetching.pause_file)
+        downloads = Downloads(HubEnvironment.read(), fetching.depth, fetching.patient, fetching.pause_file)
         with closing(downloads):
             yield FileFeed(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 

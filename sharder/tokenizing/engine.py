@@ -94,14 +94,14 @@ class Engine:
         if not texts:
             return Encoded(np.empty(0, self._dtype), np.empty(0, np.int64))
         if self._fast is None:
-            return concatenate([self._encode_apart(text) for text in texts])
+            return concatenate([self._encode_one_document(text) for text in texts])
         apart = self._long_or_risky(texts, self._fast.risks)
         if not apart:
             return self._fast.encode_documents(texts)
         parts: list[Encoded] = []
         for is_apart, numbers in groupby(range(len(texts)), apart.__contains__):
             if is_apart:
-                parts += [self._encode_apart(texts[number]) for number in numbers]
+                parts += [self._encode_one_document(texts[number]) for number in numbers]
             else:
                 parts.append(self._fast.encode_documents([texts[number] for number in numbers]))
         return concatenate(parts)
@@ -113,28 +113,33 @@ class Engine:
         long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
         return long | risks.among([b"" if number in long else text for number, text in enumerate(texts)])
 
-    def _encode_apart(self, text: bytes) -> Encoded:
+    def _encode_one_document(self, text: bytes) -> Encoded:
         """A long text, or one that needs the reference."""
         if len(text) > _LONG_BYTES:
-            parts = [self._encode_part(part) for part in self._cutter.parts(text, _LONG_BYTES // 2)]
+            parts = [self._encode_part_of_long_text(part) for part in self._cutter.parts(text, _LONG_BYTES // 2)]
         else:
-            parts = [self._encode_with_care(text)]
+            parts = [self._encode_risky(text)]
         return Encoded(np.concatenate([self._delimiter, *parts]), np.zeros(1, np.int64))
 
-    def _encode_part(self, text: bytes) -> Ids:
+    def _encode_part_of_long_text(self, text: bytes) -> Ids:
         if self._fast and not self._fast.risks.among([text]):
             return self._fast.encode(text)
-        return self._encode_with_care(text)
+        return self._encode_risky(text)
 
-    def _encode_with_care(self, text: bytes) -> Ids:
+    def _encode_risky(self, text: bytes) -> Ids:
         """A text that gigatoken cannot be given as it is."""
         if not self._fast or self._fast.family is not Family.SINGLE_DIGITS or len(text) <= _RISKY_PART_BYTES:
             return self._encode_by_reference(text)
         # Here a ½ is risky, and 2% of English has one somewhere. So only its surroundings go to the reference.
         parts = list(self._cutter.parts(text, _RISKY_PART_BYTES))
         risky = self._fast.risks.among(parts)
-        encoders = [self._encode_by_reference if at in risky else self._fast.encode for at in range(len(parts))]
-        return np.concatenate([encode(part) for encode, part in zip(encoders, parts, strict=True)])
+        ids = []
+        for number, part in enumerate(parts):
+            if number in risky:
+                ids.append(self._encode_by_reference(part))
+            else:
+                ids.append(self._fast.encode(part))
+        return np.concatenate(ids)
 
     def _encode_by_reference(self, text: bytes) -> Ids:
         return self._reference.encode_to_array(text.decode()).astype(self._dtype)

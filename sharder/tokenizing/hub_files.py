@@ -1,5 +1,6 @@
 """A tokenizer's files from the Hub, through huggingface_hub and its cache."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from sharder.errors import SharderError
@@ -19,18 +20,24 @@ def fetch(repo: str, name: str) -> Path | None:
             return Path(hf_hub_download(repo, name))
         return Path(cached) if isinstance(cached, str) else None
     except Exception as error:  # the Hub client's errors share no base class
-        if _says_no_such_file(error):
+        status, headers = _answer_behind(error)
+        # A mirror may answer a bare 404, without the Hub's code for what is missing.
+        if status == 404 and headers.get("X-Error-Code") in (None, "EntryNotFound"):
             return None
+        reason = f"status {status}" if status else type(error).__name__
+        if message := headers.get("X-Error-Message"):
+            reason += f': "{message:.400}"'
         raise FetchError(
-            f"Cannot get {name} of the tokenizer {repo} from the Hub ({type(error).__name__}). Check the name and the "
-            "network; a gated model needs `hf auth login`. --tokenizer also takes a local tokenizer.json, or a "
-            "tiktoken encoding such as gpt2."
+            f"Cannot get {name} of the tokenizer {repo} from the Hub ({reason}). Check the name and the network; a "
+            "gated model needs `hf auth login`. --tokenizer also takes a local tokenizer.json, or a tiktoken encoding "
+            "such as gpt2."
         ) from error
 
 
-def _says_no_such_file(error: BaseException) -> bool:
-    """A mirror may answer a bare 404, without the Hub's code for what is missing."""
-    response = getattr(error, "response", None)
-    if response is None:
-        return error.__cause__ is not None and _says_no_such_file(error.__cause__)
-    return response.status_code == 404 and response.headers.get("X-Error-Code") in (None, "EntryNotFound")
+def _answer_behind(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
+    """The status and headers of the response that caused the error, if one did."""
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return response.status_code, response.headers
+        error = error.__cause__
+    return None, {}

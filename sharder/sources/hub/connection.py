@@ -15,9 +15,10 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from sharder import __version__
-from sharder.errors import SharderError
+from sharder.errors import SharderError, UsageError
 from sharder.sources.hub import refusals
 from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
+from sharder.units import parse_count
 
 NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CONNECT_SECONDS = 5
@@ -27,24 +28,39 @@ _MOST_REDIRECTS = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class HubEnvironment:
     """What huggingface_hub's environment variables say. It reads them only once, at import."""
 
     endpoint: str
     token: str | None = field(default=None, repr=False)
     read_seconds: float = _DEFAULT_READ_SECONDS  # between bytes
     is_offline: bool = False
+    withholds_token: bool = False
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def read(cls) -> Self:
         from huggingface_hub import get_token
 
+        endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        if not re.match(r"https?://[^/]", endpoint, re.IGNORECASE):
+            raise UsageError("HF_ENDPOINT must be an address that begins with https:// or http://.")
+        timeout = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or str(_DEFAULT_READ_SECONDS)
+        token = get_token()
+        if token and not (token.isascii() and token.isprintable()):
+            raise UsageError("The Hub token has a character that no token has. Copy it into HF_TOKEN again.")
+        withholds_token = _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN")
         return cls(
-            endpoint=(os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"),
-            token=None if _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") else get_token(),
-            read_seconds=int(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or _DEFAULT_READ_SECONDS),
+            endpoint=endpoint,
+            token=None if withholds_token else token,
+            read_seconds=parse_count(timeout, "HF_HUB_DOWNLOAD_TIMEOUT", least=1),
             is_offline=_is_set("HF_HUB_OFFLINE"),
+            withholds_token=withholds_token,
         )
+
+    @property
+    def shown_endpoint(self) -> str:
+        """For messages: without any password."""
+        return urlsplit(self.endpoint)._replace(netloc=host_of(self.endpoint)).geturl()
 
 
 def _is_set(variable: str) -> bool:
@@ -52,7 +68,7 @@ def _is_set(variable: str) -> bool:
 
 
 def host_of(url: str) -> str:
-    """With its port, and without any password."""
+    """The host of an address, with its port and without any password."""
     return urlsplit(url).netloc.rpartition("@")[2].lower()
 
 
@@ -77,11 +93,11 @@ def _trusting_context() -> ssl.SSLContext:
 
 
 class Connection:
-    """Any thread may use it. It follows redirects itself, so that the token goes to the endpoint alone."""
+    """One client's requests, from any thread. It follows redirects itself, so the token goes to the endpoint alone."""
 
-    def __init__(self, settings: Settings, waits_for_any_host: bool = False, pause_file: Path | None = None) -> None:
+    def __init__(self, settings: HubEnvironment, is_patient: bool = False, pause_file: Path | None = None) -> None:
         self.settings = settings
-        self.patience = Patience(host_of(settings.endpoint), waits_for_any_host, pause_file)
+        self.patience = Patience(host_of(settings.endpoint), is_patient, pause_file)
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"sharder/{__version__}"
         self._session.mount("http://", HTTPAdapter(pool_maxsize=64))
@@ -92,17 +108,16 @@ class Connection:
         self._session.close()
 
     def get(self, url: str, subject: str, headers: dict[str, str] | None = None) -> requests.Response:
-        """A successful response, whose body is still to be read. `subject` names what is asked for, in messages."""
+        """A successful response, whose body is still to be read. `subject` names what is asked for, in messages.
+
+        It may be a proxy's block page, so the caller tells `patience` of the answer once it has seen what it is.
+        """
         response, _ = self._follow("GET", url, subject, headers or {}, lambda _: True)
         return response
 
     def locate(self, url: str, subject: str) -> str:
         """The address that a file's bytes come from. Asked for with a Range, it would be signed for that range only."""
-
-        def is_on_a_hub(target: str) -> bool:
-            return self._is_endpoint(target) or "/resolve/" in urlsplit(target).path
-
-        _, address = self._follow("HEAD", url, subject, {}, is_on_a_hub)
+        _, address = self._follow("HEAD", url, subject, {}, self._is_on_a_hub)
         return address
 
     def _follow(
@@ -114,8 +129,8 @@ class Connection:
             if response.status_code >= 400 or (response.status_code >= 300 and not response.is_redirect):
                 with response:
                     raise self._refusal(response, url, subject)
-            self.patience.note_answer(host_of(url))
             if method == "HEAD" or response.is_redirect:
+                self.patience.note_answer(host_of(url))
                 response.raw.drain_conn()  # which leaves the connection open for the next request
             if not response.is_redirect:
                 return response, url
@@ -126,7 +141,7 @@ class Connection:
 
     def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
         if self.settings.is_offline:
-            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.endpoint}. Unset it.")
+            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.shown_endpoint}. Unset it.")
         host = host_of(url)
         is_known = self.patience.waits_long_for(host)
         read_seconds = self.settings.read_seconds if is_known else min(self.settings.read_seconds, _FIRST_READ_SECONDS)
@@ -151,6 +166,10 @@ class Connection:
     def _is_endpoint(self, url: str) -> bool:
         return urlsplit(url.lower())[:2] == urlsplit(self.settings.endpoint.lower())[:2]
 
+    def _is_on_a_hub(self, url: str) -> bool:
+        """As opposed to a file server. A mirror may redirect to the Hub itself."""
+        return self._is_endpoint(url) or bool(re.search("/resolve/|^/api/", urlsplit(url).path))
+
     def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self.settings.token and self._is_endpoint(request.url or ""):
             request.headers["Authorization"] = f"Bearer {self.settings.token}"
@@ -167,15 +186,18 @@ class Connection:
             self.patience.note_answer(host)
             said = response.headers.get("X-Error-Message")
             return TransientError(host, f"status {status}: {said:.200}" if said else f"status {status}")
+        if status != 402 and not self._is_on_a_hub(url):  # a file server refuses an address that has expired
+            return ExpiredError(host, f"status {status}")
         refusal = refusals.Refusal(
             status=status,
             code=response.headers.get("X-Error-Code"),
             message=response.headers.get("X-Error-Message"),
-            other_host=None if self._is_endpoint(url) else host,
+            other_hub=None if self._is_endpoint(url) else host,
         )
-        if refusal.may_be_an_expired_address:
-            return ExpiredError(host, f"status {status}")
-        return refusals.explain(refusal, subject, self.settings.endpoint, has_token=bool(self.settings.token))
+        error = refusals.explain(refusal, subject, self.settings.shown_endpoint, has_token=bool(self.settings.token))
+        if self.settings.withholds_token and status in (401, 403):
+            return SharderError(f"{error} No token was sent, because HF_HUB_DISABLE_IMPLICIT_TOKEN is set.")
+        return error
 
 
 def _seconds_to_wait(response: requests.Response) -> int:

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import requests
 
 from sharder.folder.recipe import Source, SourceFile
-from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, Settings, host_of
+from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.sources.hub.patience import ExpiredError, TransientError
 
 log = logging.getLogger(__name__)
@@ -76,10 +76,10 @@ class _Addresses:
 
 
 class Downloads:
-    """Any thread may use it. Sent to another process, it opens connections of its own there."""
+    """Reads ranges of Hub files, from any thread. Sent to another process, it opens connections of its own."""
 
     def __init__(
-        self, settings: Settings, depth: int = 4, is_patient: bool = False, pause_file: Path | None = None
+        self, settings: HubEnvironment, depth: int = 4, is_patient: bool = False, pause_file: Path | None = None
     ) -> None:
         """`depth` is how many ranges are worth fetching at once. For the other two, see Patience."""
         self.connection = Connection(settings, is_patient, pause_file)
@@ -91,7 +91,7 @@ class Downloads:
         self._in_sequence = threading.Lock()
         self._left_open: _Body | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Settings, int, bool, Path | None]]:
+    def __reduce__(self) -> tuple[type, tuple[HubEnvironment, int, bool, Path | None]]:
         """A copy is patient: it is made once the network is known to work."""
         return Downloads, (self.connection.settings, self._depth, True, self._pause_file)
 
@@ -128,7 +128,7 @@ class Downloads:
         return data
 
     def _next_block(self, body: _Body, end: int) -> bytes:
-        self.connection.patience.wait(0)  # which raises once the download is cancelled
+        self.connection.patience.raise_if_cancelled()
         block_bytes = min(_FIRST_BLOCK_BYTES + self._num_received // 64, _BLOCK_BYTES)
         try:
             block: bytes = body.response.raw.read(min(end - body.position, block_bytes))
@@ -142,7 +142,7 @@ class Downloads:
 
     @contextmanager
     def _body(self, file: HubFile, wanted: range) -> Iterator[_Body]:
-        """One that is at or before the start of those bytes."""
+        """An open response from which reading on leads to those bytes."""
         if not self._sends_whole_files:
             body = self._open(file, wanted)
             with body.response:
@@ -170,8 +170,10 @@ class Downloads:
         if response.status_code == 206:
             if response.headers.get("Content-Range") == f"bytes {wanted.start}-{wanted[-1]}/{file.size}":
                 self._ranges_ignored = 0
+                self.connection.patience.note_answer(host_of(response.url))
                 return _Body(file, response, wanted.start)
         elif response.status_code == 200 and response.headers.get("Content-Length") in (None, str(file.size)):
+            self.connection.patience.note_answer(host_of(response.url))
             if len(wanted) < file.size:
                 self._note_ignored_range(host_of(address))
             return _Body(file, response, 0)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ PATIENCE_SECONDS = 15 * 60  # with a host that has answered before
 FIRST_CONTACT_SECONDS = 12  # with one that never has
 _FIRST_ATTEMPTS_AT_ENDPOINT = 4  # having no network at all should show at once
 _NOTICE_EVERY_SECONDS = 30
+_LONGEST_BACK_OFF_SECONDS = 10
+_FIRST_BACK_OFF_SECONDS = 2  # the longest, with a host that has never answered
 
 
 class TransientError(Exception):
@@ -32,13 +35,25 @@ class ExpiredError(TransientError):
     """A file server has refused an address, which may only need to be signed again."""
 
 
+@dataclass
+class _Streak:
+    """Attempts that have failed in a row, without bringing a byte."""
+
+    host: str
+    since: float
+    failures: int = 0
+
+
 class Patience:
     """The waiting that all threads of one client share: between attempts, and for a rate limit."""
 
-    def __init__(self, endpoint_host: str, waits_for_any_host: bool, pause_file: Path | None) -> None:
-        """Through `pause_file`, machines that share a quota back off together."""
+    def __init__(self, endpoint_host: str, is_patient: bool, pause_file: Path | None) -> None:
+        """With `is_patient`, it waits long even for a host that has never answered.
+
+        Through `pause_file`, machines that share a quota back off together.
+        """
         self._endpoint_host = endpoint_host
-        self._waits_for_any_host = waits_for_any_host
+        self._is_patient = is_patient
         self._pause_file = pause_file
         self._answered: set[str] = set()
         self._cancelled = threading.Event()
@@ -49,10 +64,13 @@ class Patience:
         self._answered.add(host)
 
     def waits_long_for(self, host: str) -> bool:
-        return self._waits_for_any_host or host in self._answered
+        return self._is_patient or host in self._answered
 
     def cancel(self) -> None:
         self._cancelled.set()
+
+    def raise_if_cancelled(self) -> None:
+        self.wait(0)
 
     def wait(self, seconds: float) -> None:
         if self._cancelled.wait(max(0, seconds)):
@@ -78,24 +96,23 @@ class Patience:
         return self._paused_until
 
     def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Call it until it raises no TransientError. The clock starts anew whenever `progress` has risen."""
-        failures, since = 0, time.monotonic()
-        host = None
+        """Call it until it raises no TransientError."""
+        streak: _Streak | None = None
         while True:
             self._wait_out_pause()
-            before, began = progress(), time.monotonic()
+            progress_before, began = progress(), time.monotonic()
             try:
                 return attempt()
             except TransientError as caught:
                 error = caught
-            if progress() > before:
-                failures, since = 0, time.monotonic()
-            elif error.host != host and not self.waits_long_for(error.host):  # it gets its own time
-                failures, since = 0, began
-            host = error.host
-            failures += 1
-            self._judge(error, failures, time.monotonic() - since)
-            self.wait(min(0.1 * 2 ** min(failures, 7), 10 if self.waits_long_for(host) else 2))
+            if progress() > progress_before:
+                streak = _Streak(error.host, since=time.monotonic())
+            elif streak is None or (error.host != streak.host and not self.waits_long_for(error.host)):
+                streak = _Streak(error.host, since=began)  # a new host is not blamed for the wait for another
+            streak.failures += 1
+            self._judge(error, streak.failures, time.monotonic() - streak.since)
+            longest = _LONGEST_BACK_OFF_SECONDS if self.waits_long_for(error.host) else _FIRST_BACK_OFF_SECONDS
+            self.wait(min(0.1 * 2 ** min(streak.failures, 10), longest))
 
     def _judge(self, error: TransientError, failures: int, seconds: float) -> None:
         """Give up, or now and then say what is being waited for."""

@@ -16,12 +16,7 @@ class Refusal:
     status: int
     code: str | None  # X-Error-Code
     message: str | None  # X-Error-Message
-    other_host: str | None  # if a redirect led away from the endpoint, and so the token was not sent
-
-    @property
-    def may_be_an_expired_address(self) -> bool:
-        """A file server says no more than its status, where the Hub itself gives a reason."""
-        return bool(self.other_host) and self.status not in (401, 402) and not (self.code or self.message)
+    other_hub: str | None  # the host, if a mirror has redirected to another Hub, and so the token was not sent
 
 
 def explain(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> SharderError:
@@ -34,10 +29,10 @@ def explain(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> S
 def _cause_and_advice(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> str:
     status, code = refusal.status, refusal.code
     is_about_access = status == 401 or code in ("GatedRepo", "RepoNotFound")
-    if refusal.other_host and has_token and is_about_access:
+    if refusal.other_hub and has_token and is_about_access:
         return (
-            f"{endpoint} redirected to {refusal.other_host}, which refused {subject}. Your token goes to HF_ENDPOINT "
-            f"alone, so the redirect dropped it. If you trust {refusal.other_host}, make that the HF_ENDPOINT."
+            f"{endpoint} redirected to {refusal.other_hub}, which refused {subject}. Your token goes to HF_ENDPOINT "
+            f"alone, so the redirect dropped it. If you trust {refusal.other_hub}, make that the HF_ENDPOINT."
         )
     if code == "GatedRepo":
         return f"{subject} is gated. Accept its terms on its page at {endpoint}. {LOG_IN}."

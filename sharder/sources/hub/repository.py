@@ -29,12 +29,15 @@ class HubRepository:
         url = f"{endpoint}/api/datasets/{name}/revision/{quote(revision or 'main', safe='')}?expand=sha"
         answer = next(_pages(downloads.connection, url, f"The data set {name}"))
         if not isinstance(answer, dict) or not isinstance(answer.get("sha"), str):
-            raise SharderError(f"{endpoint} gave no commit for {name}. Check that HF_ENDPOINT is a Hub mirror.")
+            raise SharderError(
+                f"{host_of(endpoint)} gave no commit for {name}. Check that HF_ENDPOINT is a Hub mirror."
+            )
         return cls(downloads, name, answer["sha"])
 
     def files_in(self, folder: str, recursive: bool) -> list[str]:
-        for (above, is_whole), paths in self._listed.items():
-            if is_whole and (not above or f"{folder}/".startswith(f"{above}/")):
+        # A recursive listing of a folder at or above this one has the answer already.
+        for (listed_folder, was_recursive), paths in self._listed.items():
+            if was_recursive and (not listed_folder or f"{folder}/".startswith(f"{listed_folder}/")):
                 prefix = f"{folder}/" if folder else ""
                 inside = [path for path in paths if path.startswith(prefix)]
                 return inside if recursive else [path for path in inside if "/" not in path[len(prefix) :]]
@@ -58,7 +61,7 @@ class HubRepository:
         return list(sizes)
 
     def read(self, path: str) -> bytes:
-        """Of a file that has been listed."""
+        """The bytes of a file, which must have been listed."""
         source = Source("hub", self.name, self.commit)
         file = self._downloads.open_file(source, SourceFile(path, self.sizes[path]))
         return file.read(0, file.size)
@@ -70,9 +73,11 @@ def _pages(connection: Connection, first_url: str, subject: str) -> Iterator[obj
     def fetch() -> tuple[object, str | None]:
         with connection.get(url, subject) as response:
             try:
-                return response.json(), response.links.get("next", {}).get("url")
+                content = response.json()
             except (ValueError, *NETWORK_ERRORS):
                 raise TransientError(host_of(url), "the answer was cut short, or was not JSON") from None
+            connection.patience.note_answer(host_of(response.url))
+            return content, response.links.get("next", {}).get("url")
 
     url = first_url
     while True:

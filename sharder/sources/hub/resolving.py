@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
-from sharder.sources import declared, kinds, patterns
-from sharder.sources.hub.connection import Settings
+from sharder.sources import kinds, patterns
+from sharder.sources.hub.connection import HubEnvironment
 from sharder.sources.hub.downloads import Downloads
 from sharder.sources.hub.repository import HubRepository
 from sharder.units import some
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source:
     """The source with its revision pinned and its files listed."""
     selection = wanted.selection
-    with closing(Downloads(Settings.from_environment())) as downloads:
+    with closing(Downloads(HubEnvironment.read())) as downloads:
         repository = HubRepository.pin(downloads, wanted.root, selection.revision)
         if is_preset:  # its folder is known, which saves importing `datasets`
             listed = repository.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
@@ -37,7 +37,6 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source
         log.warning(
             "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
         )
-    declared.warn_of_whole_text_files([file.path for file in files], reading)
     return Source("hub", wanted.root, repository.commit, selection, files)
 
 

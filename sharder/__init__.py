@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
-    from sharder.building.api import build, fineweb, fineweb_edu
+    from sharder.building.api import build, fineweb, fineweb_edu, resume
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
     from sharder.tools.calibration import calibration
@@ -23,6 +23,7 @@ __all__ = [
     "calibration",
     "fineweb",
     "fineweb_edu",
+    "resume",
 ]
 
 # Imported on first use, so that a trainer never pays for the building half.
@@ -34,6 +35,7 @@ _MODULES = {
     "calibration": "tools.calibration",
     "fineweb": "building.api",
     "fineweb_edu": "building.api",
+    "resume": "building.api",
 }
 
 

@@ -96,13 +96,25 @@ class SourceOptions(RowOptions, total=False):
     on_error: Annotated[str, Flag("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
 
-class ShardOptions(RowOptions, total=False):
-    """What is written, and how."""
+class ResumeOptions(TypedDict, total=False):
+    """How far one run goes, and how. None of it changes the data."""
 
-    out: Annotated[PathName | None, Flag("DIR", "Output folder.")]
     max_shards: Annotated[
         Number | None, Flag("N", "Stop after this many shards, counting validation. Raise it later to continue.")
     ]
+    max_tokens: Annotated[Number | None, Flag("TOKENS", "Stop once training has at least this many, in whole shards.")]
+    workers: Annotated[Number | None, Flag("N", "Worker processes. Default: as many as the CPUs and the memory allow.")]
+    ray: Annotated[str | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
+    dry_run: Annotated[bool, Flag(None, "Say what would be downloaded and written, then stop.", False)]
+    quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
+
+
+class ShardOptions(ResumeOptions, RowOptions, total=False):
+    """What is written, and how."""
+
+    out: Annotated[PathName | None, Flag("DIR", "Output folder.")]
+    shuffle: Annotated[bool, Flag(None, "Mix the documents, so that any start is a fair sample of the source.", False)]
+    seed: Annotated[Number | None, Flag("N", "Seed of --shuffle. Default: 0.")]
     shard_size: Annotated[Number, Flag("TOKENS", "Tokens in a shard.", "100M")]
     val_tokens: Annotated[
         Number | None, Flag("TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
@@ -116,10 +128,6 @@ class ShardOptions(RowOptions, total=False):
     max_disk: Annotated[
         Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
     ]
-    workers: Annotated[Number | None, Flag("N", "Worker processes. Default: as many as the CPUs and the memory allow.")]
-    ray: Annotated[str | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
-    dry_run: Annotated[bool, Flag(None, "Say what would be downloaded and written, then stop.", False)]
-    quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
 
 
 class BuildOptions(ShardOptions, SourceOptions, total=False):

@@ -127,6 +127,16 @@ def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
     assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", shard_size=5000))
 
 
+def test_a_shuffled_build_has_the_pools_bytes(cluster, tmp_path, out):
+    for number in range(150):  # which make three rounds, with the end of validation in the second
+        write_jsonl(tmp_path / f"in/{number}.jsonl", make_texts(2, seed=number))
+    options = {"shuffle": True, "shard_size": 15_000, "val_tokens": 45_000}
+    flags = ["--shuffle", "--shard-size", 15_000, "--val-tokens", 45_000, "--max-shards", 4]
+    cli("build", tmp_path / "in", "--out", out, *flags, "--ray", cluster.address)
+    cli("resume", out, "--max-tokens", "1M", "--ray", cluster.address)
+    assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", **options))
+
+
 def test_machines_on_one_quota_back_off_together(hub, tmp_path):
     clients = [Downloads(HubEnvironment(hub.url), pause_file=tmp_path / "pause") for _ in range(2)]
     hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None

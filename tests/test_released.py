@@ -4,17 +4,22 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sharder
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, tokens_in
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/v*"))
-OPTIONS = {"v1": {}, "v2": {"file_type": "jsonl", "delimiter": 299}}  # that each was built with
+OPTIONS = {  # that each was built with
+    "v1": {},
+    "v2": {"file_type": "jsonl", "delimiter": 299},
+    "v2-shuffled": {"shuffle": True, "seed": 7, "delimiter": 299},
+}
 
 
 def test_the_public_names():
-    names = "DamagedError Loader SharderError Shards UsageError Windows build calibration fineweb fineweb_edu"
+    names = "DamagedError Loader SharderError Shards UsageError Windows build calibration fineweb fineweb_edu resume"
     assert sharder.__all__ == names.split() and all(callable(getattr(sharder, name)) for name in sharder.__all__)
 
 
@@ -25,7 +30,8 @@ def released(request):
 
 def test_a_released_folder_opens_whole(released):
     cli("verify", released / "folder")
-    assert SAMPLE_TEXTS[1] in cli("show", released / "folder", "--document", 0).stdout
+    shown = json.loads(cli("show", released / "folder", "--document", 0, "--json").stdout)["documents"][0]
+    assert shown["text"] == SAMPLE_TEXTS[shown["source_row"]]
 
 
 def test_a_released_state_goes_on_with_the_same_batch(released):
@@ -45,4 +51,6 @@ def test_a_released_folder_can_be_repaired_and_extended(released, hub, out):
         "example/sample", data_files=SAMPLE.name, out=out, shard_size=300, tokenizer=tokenizer, **OPTIONS[released.name]
     )
     encode = library_encoder(tokenizer)
-    assert tokens_in(out).tolist() == [each for text in SAMPLE_TEXTS for each in (299, *encode(text))]
+    rows = [row for path in sorted(out.glob("index/*")) for row in np.load(path)["row"]]
+    assert sorted(rows) == list(range(16)) and (rows == sorted(rows)) != ("shuffle" in OPTIONS[released.name])
+    assert tokens_in(out).tolist() == [each for row in rows for each in (299, *encode(SAMPLE_TEXTS[row]))]

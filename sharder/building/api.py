@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Unpack
 
-from sharder import progress
+from sharder import progress, units
 from sharder.building.build import build_folder
-from sharder.building.request import Request, build_request, preset_request
-from sharder.options import BuildOptions, ShardOptions
+from sharder.building.request import Request, build_request, preset_request, resume_request
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions
 from sharder.sources import presets
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
     """Build FineWeb's shards, or whichever are still missing, and return their folder.
 
-    `size` is 10B, 100B, 350B or full. The keywords are the command's flags: `out`, `max_shards`, `shard_size`,
+    `size` is 10B, 100B, 350B or full. The keywords are the command's flags: `out`, `max_tokens`, `shuffle`,
     `val_tokens`, `tokenizer`, `where`, `workers` and so on. `quiet=False` shows progress.
     """
     return _run(preset_request(presets.FINEWEB, size, options))
@@ -37,6 +37,14 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
     A build from an iterable cannot be resumed or repaired; one from a Dataset can, by this call alone.
     """
     return _run(build_request(source, options))
+
+
+def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Path:
+    """Continue or extend a folder from its manifest alone, and return it. Shards that are missing are made again.
+
+    With neither `max_shards` nor `max_tokens`, it finishes what the last run was asked for.
+    """
+    return _run(resume_request(units.parse_path(path, "path"), options))
 
 
 def _run(request: Request) -> Path:

@@ -23,7 +23,7 @@ from sharder.folder.files import Stamp
 from sharder.folder.in_use import is_in_use
 from sharder.folder.layout import Slot
 from sharder.folder.leases import Needs, live_needs
-from sharder.folder.manifest import Manifest, Shard
+from sharder.folder.manifest import Manifest
 from sharder.folder.manifests import Recorder
 from sharder.sources.origins import Origin
 
@@ -38,7 +38,11 @@ class NoRoomError(SharderError):
     """Nothing more can be evicted."""
 
 
-def source_files_of(shard: Shard) -> range:
+def source_files_of(manifest: Manifest, number: int) -> range:
+    """Those that are read to make that shard."""
+    if manifest.is_shuffled:
+        return range(len(manifest.own_recipe.source.files))
+    shard = manifest.shards[number]
     assert shard.cursor and shard.end
     return range(shard.cursor.file, shard.end.file + 1)
 
@@ -171,8 +175,8 @@ class Room:
         return False
 
     def _evict(self, numbers: list[int]) -> None:
-        shards = self._manifest.shards
-        self._origin.confirm({file for number in numbers for file in source_files_of(shards[number])}, trust_ends=True)
+        needed = {file for number in numbers for file in source_files_of(self._manifest, number)}
+        self._origin.confirm(needed, trust_ends=True)
         self._mark(numbers, evicted=True)
         if kept := [number for number in numbers if not self._delete_unless_held(number)]:
             self._mark(kept, evicted=False)

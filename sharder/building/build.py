@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from sharder import units
-from sharder.building import cluster, drafters, preview
+from sharder.building import cluster, drafters, folder_tokenizer, preview
 from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
+from sharder.building.decide import Present, ShardRun, Work, decide, shards_to_make, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
@@ -91,18 +91,24 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
     if manifest and hold:
         refuse_budget_under_readers(folder, manifest, request.max_disk)
     origin = request.origin.pin(manifest.own_recipe.source if manifest else None, request.reading)
+    if request.is_from_manifest:  # a shard that is only made again has its hash for a final check
+        origin = origin.confirm(range(len(origin.source.files)), trust_ends=bool(request.max_disk) or not work.add)
     doubts = Doubts(origin.source, request.reading)
     doubts.check_flags()
-    with _start_drafter(request, origin, manifest) as drafter:
+    keeps_tokenizer = manifest is not None and (bool(manifest.shards) or request.is_from_manifest)
+    load_tokenizer = request.load_tokenizer
+    if manifest and keeps_tokenizer:
+        load_tokenizer = partial(_own_tokenizer, request, manifest, hold)
+    with _start_drafter(request, origin, load_tokenizer) as drafter:
         manifest = manifest or _new_manifest(request, drafter, doubts)
-        if not manifest.shards:
+        if not keeps_tokenizer:
             tokenizer = drafter.tokenizer
             _set_tokenizer(folder, manifest, tokenizer)
             soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
             work = shards_to_make(request, manifest, soon_present)
         manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
         manifest.max_disk = request.max_disk
-        manifest.note_run(request.run)
+        manifest.note_run(request.run_on(manifest))
         plan = make_plan(folder, manifest, origin, work.remake)
         if not request.dry_run:
             log.info("%s", plan)
@@ -113,14 +119,23 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
         builder = Builder(hold, manifest, origin, drafter, request.run.on_error, doubts)
         with builder.running():
             builder.carry_out(work)
+            if request.run_on(manifest).max_shards != manifest.max_shards and request.max_tokens:
+                _catch_up(request, manifest, builder)
     _warn_of_surprises(folder, manifest)
     return Outcome(manifest, plan, tuple(builder.made))
+
+
+def _catch_up(request: Request, manifest: Manifest, builder: Builder) -> None:
+    """A shuffled folder's validation can end up with another number of shards, which --max-tokens must allow for."""
+    manifest.note_run(request.run_on(manifest))
+    if not manifest.is_finished and not manifest.max_disk:
+        builder.make(ShardRun(len(manifest.shards), manifest.max_shards))
 
 
 def _warn_before_work(request: Request, manifest: Manifest) -> None:
     if request.max_disk:
         warn_of_touched_files(request.origin, manifest)
-    max_shards = request.run.max_shards
+    max_shards = request.run_on(manifest).max_shards
     if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
         log.warning(
             "%s has recorded %d shards already, so its loaders read those, and not only %d.",
@@ -130,10 +145,23 @@ def _warn_before_work(request: Request, manifest: Manifest) -> None:
         )
 
 
-def _start_drafter(request: Request, origin: Origin, manifest: Manifest | None) -> AbstractContextManager[Drafter]:
-    load_tokenizer: Callable[[], Tokenizer] = request.load_tokenizer
-    if manifest and manifest.shards:
-        load_tokenizer = partial(load_folder_tokenizer, request.folder, manifest)
+def _own_tokenizer(request: Request, manifest: Manifest, hold: Hold | None) -> Tokenizer:
+    """The folder's copy. If that is gone, as when only the manifest has been brought along, it is put back."""
+    folder, record = request.folder, manifest.tokenizer
+    assert record
+    if (folder / record.file).exists():
+        return load_folder_tokenizer(folder, manifest)
+    tokenizer = folder_tokenizer.load_again(
+        folder, manifest, None if request.is_from_manifest else request.load_tokenizer
+    )
+    if hold:
+        tokenizer_copy.restore(folder, record, tokenizer.data)
+    return tokenizer
+
+
+def _start_drafter(
+    request: Request, origin: Origin, load_tokenizer: Callable[[], Tokenizer]
+) -> AbstractContextManager[Drafter]:
     workers = request.run.workers
     if request.ray and not request.dry_run:
         return drafters.on_ray(origin, request.reading, load_tokenizer(), workers, request.ray, request.folder)

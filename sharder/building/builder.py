@@ -83,6 +83,7 @@ class Builder:
             on_chunk=partial(self._note_chunk, meter),
             before_write=partial(self._before_write, meter),
             record=partial(self._record, meter, over_damage),
+            end_validation=self._end_validation,
         )
         try:
             with progress.ticking(meter.tick), job.committing():
@@ -97,6 +98,10 @@ class Builder:
                 files.clear_drafts(self._folder)
         if job.ran_out_of_tokens:
             self._note_end_of_source(job.next_number)
+
+    def _end_validation(self, num_tokens: int) -> None:
+        self._manifest.val_end = num_tokens
+        self._recorder.save()  # a journal would not hold it
 
     def _record(self, meter: Meter, over_damage: bool, draft: Draft) -> None:
         """The files get their names before the manifest lists them, so a listed shard is always whole."""

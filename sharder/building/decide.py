@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from sharder import units
 from sharder.building.request import Request
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import budget, index, layout
 from sharder.folder.manifest import Manifest
+from sharder.tokenizing import from_tiktoken
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
 Present = Mapping[str, int]
@@ -55,7 +56,7 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
 
 def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     """Let a new --exclude take files out of the recipe that the build has not come to, such as one that stopped it."""
-    if manifest.recipe is None or not manifest.shards or manifest.is_complete:
+    if manifest.recipe is None or not manifest.shards or manifest.is_complete or manifest.is_shuffled:
         return manifest
     source = manifest.recipe.source
     exclude = request.origin.source.selection.exclude
@@ -70,7 +71,7 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
 def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
     """The part of `decide` that needs a manifest with the request's recipe."""
     _refuse_small_budget(request, manifest, present)
-    max_shards = request.run.max_shards
+    max_shards = request.run_on(manifest).max_shards
     keep_up_to = add_up_to = max_shards
     if request.max_disk:
         num_val = layout.num_val_shards(manifest)
@@ -109,7 +110,7 @@ def _must_record(request: Request, manifest: Manifest) -> bool:
     if request.max_disk != manifest.max_disk:
         return True
     if request.max_disk:  # for its loaders and their builder
-        return manifest.options_after(request.run) != manifest.standing_options
+        return manifest.options_after(request.run_on(manifest)) != manifest.standing_options
     return manifest.status == "building"  # that run was killed, or must be waited for
 
 
@@ -133,7 +134,7 @@ def _refuse_small_budget(request: Request, manifest: Manifest, present: Present)
     if request.max_disk is None:
         return
     assert manifest.tokenizer
-    max_shards = manifest.options_after(request.run).max_shards
+    max_shards = manifest.options_after(request.run_on(manifest)).max_shards
     least = budget.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
     if request.max_disk < least:
         raise UsageError(
@@ -147,11 +148,22 @@ def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderErr
     if manifest.recipe is None:
         return SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
     if differences := list(_recipe_differences(request, manifest)):
+        way_on = "To continue it, repeat the earlier call"
+        if manifest.recipe.source.can_be_read_again:
+            way_on = f"To continue it as it was begun, run: sharder resume {units.quoted(folder)}"
         return SharderError(
             f"{folder} was built from another recipe: {'; '.join(differences)}. "
-            "Repeat the earlier command to continue it, or choose another folder with --out."
+            f"For the new one, choose another folder with --out. {way_on}"
         )
     return None
+
+
+def _led_to(typed: str, recorded: str) -> bool:
+    """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
+    path = PureWindowsPath(recorded)  # which takes either kind of slash
+    parts = [part for part in PureWindowsPath(typed).parts if part not in ("..", "~")]
+    is_local = bool(path.root)
+    return is_local and typed not in from_tiktoken.NAMES and bool(parts) and list(path.parts[-len(parts) :]) == parts
 
 
 def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
@@ -164,6 +176,8 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
         lines=(before.lines, now.lines),
         separator=(before.separator, now.separator),
         encoding=(before.encoding, now.encoding),
+        shuffle=(before.shuffle, now.shuffle),
+        seed=(before.seed, now.seed),
         no_quotes=(not before.quotes, not now.quotes),
         **{"as": (before.file_type, now.file_type)},
         prefix=(recipe.prefix, request.prefix),
@@ -176,7 +190,8 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     assert manifest.tokenizer
     given = request.tokenizer_object
     if request.tokenizer_sha256 is None:
-        yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
+        if not _led_to(request.tokenizer, manifest.tokenizer.name):
+            yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
     elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):

@@ -55,6 +55,7 @@ class Job:
     on_chunk: Callable[[Summary], None]
     before_write: Callable[[Slot, int, int], None]  # with the tokens and documents that the shard will then hold
     record: Callable[[Draft], None]
+    end_validation: Callable[[int], None]  # of a shuffled folder, after that many tokens
     _unfinished: deque[UnfinishedDraft] = field(default_factory=deque)
     _num_recorded: int = 0
     _last_offered: int | None = None
@@ -83,6 +84,10 @@ class Job:
             self._last_offered = number
             yield layout.slot(self.manifest, number)
             number += 1
+
+    def as_now(self, slot: Slot) -> Slot:
+        """The end of a shuffled folder's validation, once found, changes the slots around it."""
+        return layout.slot(self.manifest, slot.number)
 
     @property
     def ran_out_of_tokens(self) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sharder import threads
-from sharder.building import budget, drafters
+from sharder.building import budget, drafters, folder_tokenizer
 from sharder.building.builder import Builder
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
 from sharder.errors import SharderError
@@ -16,7 +16,6 @@ from sharder.folder import files, manifests, tokenizer_copy
 from sharder.folder.lock import Hold, ReplacedError, locked
 from sharder.folder.manifest import Manifest, RunOptions
 from sharder.sources.origins import Origin, origin_of
-from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
 
@@ -29,7 +28,7 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
             _restore_tokenizer(folder, manifest)
             return
         _refuse_if_unrepairable(folder, manifest)
-        needed = {file for number in numbers for file in budget.source_files_of(manifest.shards[number])}
+        needed = {file for number in numbers for file in budget.source_files_of(manifest, number)}
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)
@@ -111,9 +110,5 @@ def _refuse_if_unrepairable(folder: Path, manifest: Manifest) -> None:
 def _restore_tokenizer(folder: Path, manifest: Manifest) -> None:
     record = manifest.tokenizer
     assert record
-    if files.has_hash(folder / record.file, record.sha256):
-        return
-    tokenizer = loading.load(record.name, str(manifest.delimiter))
-    if tokenizer.record() != record:
-        raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. Restore it.")
-    tokenizer_copy.restore(folder, record, tokenizer.data)
+    if not files.has_hash(folder / record.file, record.sha256):
+        tokenizer_copy.restore(folder, record, folder_tokenizer.load_again(folder, manifest).data)

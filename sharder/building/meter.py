@@ -80,6 +80,8 @@ class Meter:
 
     def note_chunk(self, summary: Summary) -> None:
         self._tokenized += summary.num_tokens
+        if summary.round:  # a place in a file says nothing of how far a shuffled source has been read
+            return
         share = self._source.share(summary.file, summary.stored_offset)
         if share and self._tokenized > _TOKENS_BEFORE_REESTIMATING and not self._manifest.is_complete:
             self._source_end = int(self._tokenized / share)

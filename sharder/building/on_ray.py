@@ -20,6 +20,7 @@ import ray
 
 from sharder import threads, units
 from sharder.building.job import Job
+from sharder.building.shuffling import MixedRound, ValidationEnd
 from sharder.building.token_stream import TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, DraftPaths, write_draft
@@ -50,6 +51,7 @@ class RayDrafter:
         self._most_tasks = most_tasks
         num_cpus = 0.5 if downloads else 1  # half the time goes to fetching
         self._tokenize = ray.remote(num_returns=2, num_cpus=num_cpus)(_tokenize_range)
+        self._mix = ray.remote(num_returns=2, num_cpus=0)(_mix_round)  # the driver waits for it, so it must not queue
         self._write = ray.remote(num_cpus=num_cpus)(_write_shard)
         self._planner: ray.actor.ActorHandle | None = None
 
@@ -74,12 +76,15 @@ class RayDrafter:
     def _try_to_make_shards(self, job: Job) -> None:
         limits = _Limits.of_cluster(job, self._most_tasks)
         ranges = self._tokenized_ranges(job, job.start, limits.ranges)
+        if job.manifest.is_shuffled:
+            ranges = self._mixed_rounds(job, ranges)
         held: deque[_Range] = deque()
         skip = job.start.token  # the next shard begins that many tokens into the ranges held
         for slot in job.slots():
             available = sum(each.num_tokens for each in held) - skip
             # One token beyond the shard tells the writer that the stream goes on.
             while available <= slot.capacity and (following := next(ranges, None)):
+                slot = job.as_now(slot)
                 held.append(following)
                 available += following.num_tokens
                 job.before_write(slot, max(0, min(slot.capacity, available)), 0)
@@ -105,9 +110,23 @@ class RayDrafter:
                 return
             for summary in outcome.summaries:
                 job.on_chunk(summary)
-            yield _Range(tokens, sum(summary.num_tokens for summary in outcome.summaries))
+            ends_round = any(summary.round and summary.round.is_last for summary in outcome.summaries)
+            yield _Range(tokens, sum(summary.num_tokens for summary in outcome.summaries), ends_round)
             if outcome.error:
                 raise outcome.error
+
+    def _mixed_rounds(self, job: Job, ranges: Iterator["_Range"]) -> Iterator["_Range"]:
+        """shuffling.shuffled, with a task for each round."""
+        start, validation = job.start, ValidationEnd(job)
+        gathered = []
+        for each in ranges:
+            gathered.append(each.tokens)
+            if each.ends_round:
+                told, tokens = self._mix.remote(job.feed.reading.seed, start, validation.offset, *gathered)
+                gathered = []
+                mixed = _get(told, _Mixed)
+                validation.pass_round(mixed.num_tokens, mixed.document_at_offset)
+                yield _Range(tokens, mixed.num_tokens, ends_round=True)
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading.on_error), chunks)
@@ -156,6 +175,7 @@ class _Limits:
 class _Range:
     tokens: "ray.ObjectRef"  # to a list[Tokens]
     num_tokens: int
+    ends_round: bool
 
 
 @dataclass(frozen=True)
@@ -244,6 +264,19 @@ def _tokenize_range(context: _Context, chunks: list[Chunk] | None) -> tuple[_Out
     return _Outcome([tokens.summary for tokens in done], failure, is_past_the_end=chunks is None), done
 
 
+@dataclass(frozen=True)
+class _Mixed:
+    """What the driver learns of a round."""
+
+    num_tokens: int
+    document_at_offset: range | None
+
+
+def _mix_round(seed: int, start: Cursor, offset: int | None, *ranges: list[Tokens]) -> tuple[_Mixed, list[Tokens]]:
+    mixed = MixedRound(list(chain.from_iterable(ranges)), seed, start)
+    return _Mixed(mixed.num_tokens, mixed.document_around(offset)), list(mixed.blocks())
+
+
 def _write_shard(folder: Path, slot: Slot, skip: int, *ranges: list[Tokens]) -> Draft:
     tokens = TokenStream(chain.from_iterable(ranges), skip)
-    return write_draft(slot, DraftPaths.new(folder), tokens.take(slot.capacity))
+    return write_draft(slot, DraftPaths.new(folder), tokens.take(lambda: slot.capacity))

@@ -8,6 +8,7 @@ from functools import partial
 
 from sharder import threads
 from sharder.building.job import Job
+from sharder.building.shuffling import shuffled
 from sharder.building.token_stream import Piece, TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens, tokenize_with_footer
 from sharder.building.writer import Draft, DraftPaths, write_draft
@@ -29,11 +30,12 @@ class LocalDrafter:
     def make_shards(self, job: Job) -> None:
         chunks = job.feed.chunks(job.start, job.stop)  # plan
         with closing(self._tokenize(job, chunks)) as tokenized:  # tokenize, in order
-            tokens = TokenStream(tokenized, skip=job.start.token)
+            ordered = shuffled(tokenized, job) if job.manifest.is_shuffled else tokenized
+            tokens = TokenStream(ordered, skip=job.start.token)
             for slot in job.slots():
                 if not tokens.has_more():
                     break
-                draft = self._fill(job, slot, tokens)  # fill a shard
+                draft = self._fill(job, job.as_now(slot), tokens)  # fill a shard
                 job.commit(draft, self._most_unfinished)  # record it, as soon as it is on disk
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
@@ -56,7 +58,7 @@ class LocalDrafter:
         """
 
         def pieces() -> Iterator[Piece]:
-            for piece in tokens.take(slot.capacity):
+            for piece in tokens.take(lambda: job.as_now(slot).capacity):
                 job.before_write(slot, piece.tokens_so_far, piece.documents_so_far)
                 yield piece
 

@@ -40,6 +40,7 @@ class Plan:
     source_bytes: int
     download_bytes: int
     tokens: int | None
+    val_tokens: int  # of those
     shards: int | None
     write_bytes: int | None
     free_bytes: int
@@ -59,7 +60,8 @@ class Plan:
             source += f": {units.plural(self.source_files, 'file')}, {units.size(self.source_bytes)}"
         work = "write shards"
         if self.tokens is not None and self.shards is not None and self.write_bytes is not None:
-            amount = f"{units.count(self.tokens)} tokens, {units.plural(self.shards, 'shard')}"
+            for_validation = f", {units.count(self.val_tokens)} of them for validation" if self.val_tokens else ""
+            amount = f"{units.plural(self.shards, 'shard')}, {units.count(self.tokens)} tokens{for_validation}"
             work = f"write about {units.size(self.write_bytes)} ({amount})"
         if self.download_bytes:
             work = f"download about {units.size(self.download_bytes)}, storing none of it, and {work}"
@@ -95,9 +97,11 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
 
     num_tokens = num_shards = write_bytes = None
     download_bytes = 0
+    val_tokens = sum(shard.tokens for shard in remade if shard.split == "val")
     if (final_tokens := _final_tokens(manifest)) is not None:
         final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1
         num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
+        val_tokens += max(0, min(final_tokens, manifest.val_tokens) - manifest.total_tokens)
         num_shards = len(remade) + max(0, final_shards - len(manifest.shards))
         write_bytes = round(num_tokens * bytes_per_token)
         if origin.is_remote and (total := expected_total(manifest)):
@@ -112,6 +116,7 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
         source_bytes=origin.num_bytes or 0,
         download_bytes=download_bytes,
         tokens=num_tokens,
+        val_tokens=val_tokens,
         shards=num_shards,
         write_bytes=write_bytes,
         free_bytes=free_bytes,

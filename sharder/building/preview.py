@@ -65,7 +65,19 @@ def inspect(sample: Sample, drafter: Drafter, doubts: Doubts) -> Chosen:
             opening = units.opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
     _release_arrows_memory()
     names = dict.fromkeys(chunk.column.name for chunk in sample.chunks if chunk.column)
-    return Chosen(units.some(names, 3) or None, drafter.tokenizer.delimiter_text, opening)
+    return Chosen(
+        units.some(names, 3) or None, drafter.tokenizer.delimiter_text, opening, _describe_order(drafter.feed)
+    )
+
+
+def _describe_order(feed: Feed) -> str | None:
+    if not feed.reading.shuffle:
+        return None
+    from sharder.sources.file_feed import FileFeed  # these load Arrow, which a build does after starting its workers
+    from sharder.sources.shuffle.rounds import describe_mixing
+
+    assert isinstance(feed, FileFeed)
+    return describe_mixing(feed)
 
 
 def _release_arrows_memory() -> None:

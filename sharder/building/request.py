@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharder import units
-from sharder.errors import UsageError
-from sharder.folder import llmc, manifests
-from sharder.folder.manifest import Format, RunOptions
-from sharder.folder.recipe import Reading, Selection, Source
-from sharder.options import BuildOptions, ShardOptions, check_options, choice
+from sharder.errors import SharderError, UsageError
+from sharder.folder import layout, llmc, manifests
+from sharder.folder.manifest import Format, Manifest, RunOptions
+from sharder.folder.recipe import OnError, Reading, Recipe, Selection, Source
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
 from sharder.sources import presets
-from sharder.sources.locate import locate
-from sharder.sources.origins import HubOrigin, Origin
+from sharder.sources.locate import is_gone, locate
+from sharder.sources.origins import HubOrigin, Origin, origin_of
 from sharder.sources.presets import Preset
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
@@ -42,11 +42,20 @@ class Request:
     delimiter: str | None
 
     # This run.
-    run: RunOptions
+    run: RunOptions  # without what max_tokens comes to: see `run_on`
+    max_tokens: int | None
     max_disk: int | None
     ray: str | None
     dry_run: bool
     quiet: bool
+    is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
+
+    def run_on(self, manifest: Manifest) -> RunOptions:
+        """With --max-tokens as a number of shards, which depends on how many validation takes."""
+        if self.max_tokens is None:
+            return self.run
+        num_train_shards = -(-self.max_tokens // manifest.shard_size)
+        return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
     def load_tokenizer(self) -> Tokenizer:
         return self.tokenizer_object or loading.load(self.tokenizer, self.delimiter)
@@ -62,23 +71,72 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
     if options["val_tokens"] is None:
         options["val_tokens"] = options["shard_size"]
     folder = units.parse_path(options["out"] or preset.folder + size.replace("full", "_full"), "--out")
-    return _request(folder, origin, _reading_for(folder, options), options, preset)
+    return _request(folder, origin, _reading_for(_begun_in(folder), options), options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = units.parse_path(options["out"] or "shards", "--out")
-    reading = _reading_for(folder, options)
-    return _request(folder, locate(source, parse_selection(options), reading, folder), reading, options, None)
+    selection, begun = parse_selection(options), _begun_in(folder)
+    reading = _reading_for(begun, options)
+    if begun and is_gone(source, selection, begun.source):  # which is no matter if the folder has all that is asked
+        return replace(_request(folder, origin_of(begun.source), reading, options, None), is_from_manifest=True)
+    return _request(folder, locate(source, selection, reading, folder), reading, options, None)
 
 
-def _reading_for(folder: Path, options: BuildOptions) -> Reading:
-    """A folder that has shards keeps the rules under which it was begun."""
-    reading = parse_reading(options)
+def resume_request(folder: Path, given: ResumeOptions) -> Request:
+    """The recipe is the folder's own. Without a limit, so is that: the one that its last run had."""
+    options = check_options(ResumeOptions, given)
+    manifest = manifests.load(folder)
+    recipe, tokenizer = manifest.recipe, manifest.tokenizer
+    if recipe is None or tokenizer is None:
+        raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
+    if not recipe.source.can_be_read_again:
+        raise SharderError(
+            f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
+        )
+    run = _parse_run(options, recipe.reading.on_error)
+    max_tokens = units.parse_optional_count(options["max_tokens"], "--max-tokens", 1)
+    if run.max_shards is None and max_tokens is None:
+        run = replace(run, max_shards=manifest.max_shards)
+    request = Request(
+        folder=folder,
+        preset=None,
+        origin=origin_of(recipe.source),
+        reading=recipe.reading,
+        prefix=recipe.prefix,
+        format=manifest.format,
+        shard_size=manifest.shard_size,
+        val_tokens=recipe.val_tokens,
+        tokenizer=tokenizer.name,
+        tokenizer_sha256=tokenizer.sha256,
+        tokenizer_object=None,
+        delimiter=recipe.delimiter,
+        run=run,
+        max_tokens=max_tokens,
+        max_disk=manifest.max_disk,
+        ray=options["ray"] or None,
+        dry_run=bool(options["dry_run"]),
+        quiet=bool(options["quiet"]),
+        is_from_manifest=True,
+    )
+    _check(request)
+    return request
+
+
+def _begun_in(folder: Path) -> Recipe | None:
+    """The recipe of the shards that are there, if there are any."""
     manifest = manifests.load(folder) if manifests.exists(folder) else None
-    if manifest and manifest.recipe and manifest.shards:
-        return replace(reading, strict=manifest.recipe.reading.strict)
-    return reading
+    return manifest.recipe if manifest and manifest.shards else None
+
+
+def _reading_for(begun: Recipe | None, options: BuildOptions) -> Reading:
+    """A folder that has shards keeps the rules under which it was begun."""
+    seed = units.parse_optional_count(options["seed"], "--seed") or 0
+    if seed and not options["shuffle"]:
+        raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
+    reading = replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed)
+    return replace(reading, strict=begun.reading.strict) if begun else reading
 
 
 def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptions, preset: Preset | None) -> Request:
@@ -103,11 +161,8 @@ def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptio
         tokenizer_sha256=tokenizer_sha256,
         tokenizer_object=tokenizer_object,
         delimiter=delimiter,
-        run=RunOptions(
-            max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
-            on_error=reading.on_error,
-            workers=units.parse_optional_count(options["workers"], "--workers", 1),
-        ),
+        run=_parse_run(options, reading.on_error),
+        max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
         max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
         ray=options["ray"] or None,
         dry_run=bool(options["dry_run"]),
@@ -117,7 +172,19 @@ def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptio
     return request
 
 
+def _parse_run(options: ResumeOptions, on_error: OnError) -> RunOptions:
+    if options["max_shards"] is not None and options["max_tokens"] is not None:
+        raise UsageError("Give --max-shards or --max-tokens, not both.")
+    return RunOptions(
+        max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
+        on_error=on_error,
+        workers=units.parse_optional_count(options["workers"], "--workers", 1),
+    )
+
+
 def _check(request: Request) -> None:
+    if request.reading.shuffle and not request.origin.source.can_be_read_again:
+        raise UsageError("shuffle needs files, which can be read in any order. Save the documents as Parquet first.")
     if request.ray and request.max_disk:
         raise UsageError(
             "Give --ray or --max-disk, not both: a folder under a budget is filled by the trainer's own machine."

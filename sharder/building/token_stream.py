@@ -1,6 +1,6 @@
 """Cutting the tokens of many chunks into the pieces of one shard after another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +41,7 @@ class TokenStream:
         self._chunk: Tokens | None = None
         self._offset = 0  # of the next token in that chunk
         self._left_out = LeftOut()  # at the ends of the chunks since the last token taken
-        for _ in self.take(skip):
+        for _ in self.take(lambda: skip):
             pass
 
     def has_more(self) -> bool:
@@ -54,13 +54,16 @@ class TokenStream:
                 return False
         return True
 
-    def take(self, capacity: int) -> Iterator[Piece]:
-        """The pieces of a shard of that many tokens, or of fewer if the stream ends."""
+    def take(self, capacity: Callable[[], int]) -> Iterator[Piece]:
+        """The pieces of a shard of that many tokens, or of fewer if the stream ends.
+
+        The capacity is asked again for each piece, since a shuffled folder's validation may turn out to end sooner.
+        """
         num_tokens = num_documents = 0
-        while num_tokens < capacity and self.has_more():
+        while num_tokens < capacity() and self.has_more():
             assert self._chunk
             chunk = self._chunk
-            taken = range(self._offset, len(chunk.ids))[: min(capacity - num_tokens, _MOST_PIECE_TOKENS)]
+            taken = range(self._offset, len(chunk.ids))[: min(capacity() - num_tokens, _MOST_PIECE_TOKENS)]
             self._offset = taken.stop
             left_out = self._pop_left_out() + chunk.left_out_before(taken)
             ends_stream = not self.has_more()
@@ -90,6 +93,6 @@ def _index_entries(chunk: Tokens, taken: range, first_offset: int) -> NDArray[np
     first, stop = np.searchsorted(chunk.starts, [taken.start, taken.stop])
     entries = np.empty(stop - first, index.DTYPE)
     entries["offset"] = chunk.starts[first:stop] - taken.start + first_offset
-    entries["file"] = chunk.beginning.file
+    entries["file"] = chunk.files[first:stop]
     entries["row"] = chunk.rows[first:stop]
     return entries

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, batches
+from sharder.sources.chunks import Chunk, InRound, batches
 from sharder.sources.readers.columns import TextColumn
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ class Summary:
     stored_offset: int
     engine: EngineReport
     column: TextColumn | None
+    round: InRound | None
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,12 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A chunk's stretch of the token stream."""
+    """A stretch of the token stream: a chunk's, or under --shuffle a part of a round's."""
 
     ids: Ids
     starts: NDArray[np.int64]  # the offset of each delimiter
-    rows: NDArray[np.int64]  # the source row of each
+    files: NDArray[np.int64]  # the source file of each
+    rows: NDArray[np.int64]  # and its row there
     skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
     first_bad: list[str]  # the places of the first of those that are "bad"
     beginning: Cursor  # of the chunk
@@ -53,10 +55,11 @@ class Tokens:
 
     def cursor_after(self, num_tokens: int) -> Cursor:
         """The place just after its first tokens."""
-        row, start = self.beginning.row, 0
-        if num_begun := int(np.searchsorted(self.starts, num_tokens)):
-            row, start = int(self.rows[num_begun - 1]), int(self.starts[num_begun - 1])
-        return Cursor(self.beginning.file, row, num_tokens - start, self.beginning.byte_offset, self.beginning.byte_row)
+        last = int(np.searchsorted(self.starts, num_tokens)) - 1  # of the documents that have begun
+        if last < 0:
+            return replace(self.beginning, token=num_tokens)
+        token = num_tokens - int(self.starts[last])
+        return replace(self.beginning, file=int(self.files[last]), row=int(self.rows[last]), token=token)
 
     def left_out_before(self, offsets: range) -> LeftOut:
         """The rows that were left out just before one of those tokens."""
@@ -107,11 +110,14 @@ class Tokenize:
         return Tokens(
             encoded.ids,
             encoded.starts,
+            np.full(len(rows), chunk.file, np.int64),
             np.array(rows, np.int64),
             {reason: bounds[num_before] for reason, num_before in skipped.items()},
             first_bad,
             Cursor(chunk.file, chunk.rows.start, 0, chunk.byte_offset, byte_row),
-            Summary(len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report, chunk.column),
+            Summary(
+                len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report, chunk.column, chunk.round
+            ),
         )
 
 

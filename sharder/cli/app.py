@@ -36,6 +36,7 @@ for each in (
     building.fineweb,
     building.fineweb_edu,
     building.build,
+    building.resume,
     folders.info,
     folders.verify,
     show.show,

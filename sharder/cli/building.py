@@ -9,7 +9,7 @@ import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import BuildOptions, ShardOptions
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions
 from sharder.sources import presets
 
 if TYPE_CHECKING:
@@ -42,6 +42,13 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     from sharder.sources.locate import Names
 
     return _run(build_request(Names(sources), options))
+
+
+def resume(folder: Folder, options: ResumeOptions) -> Result:
+    """Continue or extend a folder from its manifest alone. Without a limit, finish what its last run was asked for."""
+    from sharder.building.request import resume_request
+
+    return _run(resume_request(folder, options))
 
 
 def builder(folder: Folder) -> Result:

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from sharder import progress
+from sharder.folder.records import as_dict
 from sharder.options import Flag, check_options, declarations
 from sharder.units import parse_path, printable
 
@@ -43,7 +44,7 @@ def _as_keyword_value(name: str, flag: Flag, typed: object) -> object:
 
 
 def _plain(value: object) -> object:
-    return vars(value) if is_dataclass(value) else str(value)  # a source row may hold dates and bytes
+    return as_dict(value) if is_dataclass(value) else str(value)  # a source row may hold dates and bytes
 
 
 def command(function: Callable[..., Result]) -> Callable[..., None]:

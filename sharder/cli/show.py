@@ -101,8 +101,11 @@ def _saw(shown: "Shown", text: str) -> bool:
 
 
 def _place(shown: "Shown") -> str:
-    origin = f"  {shown.source_file} row {shown.source_row}" if shown.source_file else ""
-    return f"{shown.shard}{origin}"
+    if not shown.source_file:
+        return shown.shard
+    if shown.source_byte is not None:
+        return f"{shown.shard}  {shown.source_file} byte {shown.source_byte}"
+    return f"{shown.shard}  {shown.source_file} row {shown.source_row}"
 
 
 def _line(shown: "Shown", grep: str | None) -> str:

@@ -46,10 +46,10 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
     if comparison := published.compare(manifest):
         lines.append(str(comparison))
-    return [*lines, *_what_next(manifest)]
+    return [*lines, *_what_next(folder, manifest)]
 
 
-def _what_next(manifest: Manifest) -> list[str]:
+def _what_next(folder: Path, manifest: Manifest) -> list[str]:
     shards = manifest.shards
     if manifest.is_distrusted:
         return [f"Do not train on it: {manifest.error}"]
@@ -61,8 +61,17 @@ def _what_next(manifest: Manifest) -> list[str]:
         ]
     if not manifest.is_complete:
         why = f"The last run ended early: {manifest.error} " if manifest.error else ""
-        more = "with a larger --max-shards, or without it" if manifest.is_finished else "again"
-        return [f"{why}To continue, run the same command {more}."]
+        if not (manifest.recipe and manifest.recipe.source.can_be_read_again):
+            return [f"{why}To continue, repeat the call, with a larger limit if it had one."]
+        resume = f"sharder resume {units.quoted(folder)}"
+        if not manifest.is_finished:
+            return [f"{why}To continue, run the same command again, or: {resume}"]
+        lines = [f"For more, raise --max-shards or --max-tokens, in the same command or in: {resume}"]
+        if not manifest.is_shuffled:
+            lines.insert(
+                0, "This is the start of the source, and no sample of it. For a fair one, build with --shuffle."
+            )
+        return lines
     if manifest.recipe and shards and shards[-1].tokens < layout.slot(manifest, len(shards) - 1).capacity:
         return [
             f"The last shard, {shards[-1].file}, has {units.plural(shards[-1].tokens, 'token')} because the source "

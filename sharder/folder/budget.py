@@ -11,6 +11,7 @@ SLACK_BYTES = 100_000  # folders, leases, the log, the news, and the manifest's 
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
 _RECORD_BYTES = 560  # a shard's line in the manifest
+_ROUNDS_BYTES = 1700  # more, in a shuffled folder: its two cursors can name 32 streams each
 _DOCUMENTS_MARGIN = 1.25  # for a shard that has more documents than the average
 
 
@@ -46,4 +47,5 @@ def _final_manifest_bytes(manifest: Manifest, max_shards: int | None) -> int:
     num_shards = 2 + (manifest.estimated_tokens or 0) // manifest.shard_size  # the last of each split may be short
     if max_shards is not None:
         num_shards = min(num_shards, max_shards)
-    return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + _RECORD_BYTES * num_shards
+    record_bytes = _RECORD_BYTES + _ROUNDS_BYTES if manifest.is_shuffled else _RECORD_BYTES
+    return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + record_bytes * num_shards

@@ -6,6 +6,7 @@ from sharder.folder import npy
 
 DTYPE = np.dtype([("offset", "<u8"), ("file", "<u4"), ("row", "<u8")])
 HEADER_BYTES = 192
+BYTE_ROW = 1 << 62  # a row from here up is the byte offset of a line plus this, as --shuffle gives for a sliced file
 
 
 def name(number: int) -> str:

@@ -53,7 +53,7 @@ def number_of(manifest: Manifest, name: str) -> int | None:
 
 
 def num_val_shards(manifest: Manifest) -> int:
-    return -(-manifest.own_recipe.val_tokens // manifest.shard_size)
+    return -(-manifest.val_tokens // manifest.shard_size)
 
 
 def tokens_before(manifest: Manifest, number: int) -> int:
@@ -61,12 +61,12 @@ def tokens_before(manifest: Manifest, number: int) -> int:
     num_val = num_val_shards(manifest)
     if number < num_val:
         return number * manifest.shard_size
-    return manifest.own_recipe.val_tokens + (number - num_val) * manifest.shard_size
+    return manifest.val_tokens + (number - num_val) * manifest.shard_size
 
 
 def shards_filled_by(manifest: Manifest, num_tokens: int) -> int:
     """How many shards the stream's first tokens fill to the brim."""
-    val_tokens = manifest.own_recipe.val_tokens
+    val_tokens = manifest.val_tokens
     if num_tokens < val_tokens:
         return num_tokens // manifest.shard_size
     return num_val_shards(manifest) + (num_tokens - val_tokens) // manifest.shard_size

@@ -42,10 +42,14 @@ class Chosen:
     column: str | None = None
     delimiter: str | None = None  # as text
     first_document: str | None = None  # the opening words of the first that has any
+    order: str | None = None  # what --shuffle comes to for this source
 
     def described(self) -> dict[str, str]:
         facts = {"column": self.column, "delimiter": self.delimiter, "first text": self.first_document}
-        return {name: repr(value) for name, value in facts.items() if value is not None}
+        described = {name: repr(value) for name, value in facts.items() if value is not None}
+        if self.order:
+            described["order"] = f"{self.order}."
+        return described
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Manifest:
     recipe: Recipe | None = None  # None for shards made elsewhere
     chosen: Chosen | None = None
     first_bad_records: list[str] = field(default_factory=list)  # the places of a few that were skipped
+    val_end: int | None = None  # in a shuffled folder, once known: the tokens in validation, which ends with a document
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
     max_shards: int | None = None  # see standing_options
@@ -88,6 +93,15 @@ class Manifest:
         """The recipe, for code that only meets folders that sharder built."""
         assert self.recipe
         return self.recipe
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.recipe is not None and self.recipe.reading.shuffle
+
+    @property
+    def val_tokens(self) -> int:
+        """The room that validation has in the stream of a folder that sharder built."""
+        return self.own_recipe.val_tokens if self.val_end is None else self.val_end
 
     @property
     def total_tokens(self) -> int:

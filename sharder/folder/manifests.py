@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, journal, news, records
 from sharder.folder.manifest import Manifest, Shard
-from sharder.folder.recipe import Recipe
+from sharder.folder.recipe import Recipe, Round
 from sharder.units import quoted
 
 NEWEST_VERSION = 2
@@ -88,12 +88,18 @@ def _check_recipe(manifest: Manifest, recipe: Recipe) -> None:
         for cursor in (shard.cursor, shard.end):
             if cursor is None or cursor.file >= len(recipe.source.files):
                 raise ValueError(f"{shard.file} has no cursor into the source")
+        if recipe.reading.shuffle and not (shard.end and _is_a_round_of(recipe, shard.end.round)):
+            raise ValueError(f"{shard.file} does not end in a round of the shuffled source")
     if not is_inside(recipe.prefix) or "/" in recipe.prefix:
         raise ValueError(f"the prefix {recipe.prefix!r} reaches outside the folder")
     if not (manifest.shard_size and manifest.tokenizer and manifest.vocab_size and recipe.source.files):
         raise ValueError("the recipe is incomplete")
     if manifest.delimiter is None or manifest.format == "raw":
         raise ValueError("the recipe has no delimiter, or a format that sharder does not build")
+
+
+def _is_a_round_of(recipe: Recipe, found: Round | None) -> bool:
+    return found is not None and all(place.file < len(recipe.source.files) for place in found.places())
 
 
 def is_inside(name: str) -> bool:

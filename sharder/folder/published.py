@@ -37,7 +37,7 @@ def _has_their_recipe(manifest: Manifest) -> bool:
         (len(recipe.source.files), recipe.source.size) == _SOURCE
         and (tokenizer.sha256, manifest.delimiter, manifest.format) == (_GPT2_SHA256, _GPT2_DELIMITER, "npy")
         and manifest.shard_size == recipe.val_tokens == _SHARD_SIZE
-        and not recipe.reading.where
+        and not (recipe.reading.where or recipe.reading.shuffle)
         and recipe.reading.column in ((), ("text",))
     )
 

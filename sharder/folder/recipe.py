@@ -1,8 +1,9 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple, Self
 
 OnError = Literal["fail", "skip"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
@@ -37,6 +38,7 @@ class Source:
     revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
     selection: Selection = Selection()
     files: tuple[SourceFile, ...] = ()
+    names: tuple[str, ...] = ()  # of a local source, as typed, so that a rerun is recognised when the files are gone
 
     @property
     def size(self) -> int:
@@ -50,7 +52,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Reading:
-    """How source files become documents. The fields are named after their keywords."""
+    """How source files become documents, and in which order. The fields are named after their keywords."""
 
     column: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
@@ -60,6 +62,8 @@ class Reading:
     on_error: OnError = "fail"  # it changes no shard; in a manifest, "skip" once any run has asked for that
     file_type: FileType | None = None
     quotes: bool = True
+    shuffle: bool = False
+    seed: int = 0
     # False in a folder whose manifest lacks the key. Such a folder was begun under looser rules, and goes on under
     # them, since its shards could not be extended or made again otherwise. docs/format.md lists them.
     strict: bool = False
@@ -69,7 +73,7 @@ class Reading:
         """Whether a sharder that knows only version 1 would read the source in another way."""
         names = [*self.column, *(re.split("[<>=!]", condition)[0] for condition in self.where)]
         has_paths = self.strict and any("." in name for name in names)
-        return self.file_type is not None or not self.quotes or has_paths
+        return self.file_type is not None or not self.quotes or has_paths or self.shuffle
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,37 @@ class TokenizerRecord:
         return _RANKS_FILE if self.pattern else _JSON_FILE
 
 
+class StreamPlace(NamedTuple):
+    """How far a shuffled source has been read in a file, or a row group, that can only be read from its start."""
+
+    file: int
+    row: int = 0
+    byte_offset: int = 0  # in a text file, where that row begins
+
+
+@dataclass(frozen=True)
+class Round:
+    """A round of a shuffled source, named by how much had been read before it."""
+
+    slices_taken: int = 0
+    streams: tuple[int, ...] = ()  # the StreamPlace of each that was open, one after another, for a short manifest
+
+    @classmethod
+    def of(cls, slices_taken: int, places: Iterable[StreamPlace]) -> Self:
+        return cls(slices_taken, tuple(number for place in places for number in place))
+
+    def places(self) -> list[StreamPlace]:
+        width = len(StreamPlace._fields)
+        return [StreamPlace(*self.streams[at : at + width]) for at in range(0, len(self.streams), width)]
+
+
 @dataclass(frozen=True)
 class Cursor:
     """The place `token` tokens into the document at `row` of source file number `file`.
 
     In a text file, reading can start at `byte_offset`, where row `byte_row` begins. A document that is read in
-    parts has `byte_offset` inside it, and then `token` counts from there.
+    parts has `byte_offset` inside it, and then `token` counts from there. In a shuffled source, reading
+    starts at the `round` that has the document.
     """
 
     file: int = 0
@@ -105,3 +134,6 @@ class Cursor:
     token: int = 0
     byte_offset: int = 0
     byte_row: int = 0
+    round: Round | None = None
+
+    OMITTED_IF_NONE: ClassVar[tuple[str, ...]] = ("round",)

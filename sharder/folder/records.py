@@ -10,7 +10,13 @@ T = TypeVar("T")
 
 
 def dumps(record: object) -> str:
-    return json.dumps(record, default=vars)
+    return json.dumps(record, default=as_dict)
+
+
+def as_dict(record: object) -> dict[str, object]:
+    """A dataclass's fields, without those that it lists in OMITTED_IF_NONE and that are None."""
+    omitted = getattr(record, "OMITTED_IF_NONE", ())
+    return {name: value for name, value in vars(record).items() if value is not None or name not in omitted}
 
 
 def load(kind: type[T], value: object) -> T:

@@ -8,14 +8,9 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder.folder.splitmix import mix
+
 _ROUNDS = 8
-
-
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser. With a weaker one, the output's parity follows an input bit."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
@@ -33,7 +28,7 @@ def permute(indices: range, length: int, key: str) -> list[int]:
         for round_key in round_keys:
             high_bits = num_bits - low_bits
             low = _lowest(current, low_bits)
-            high = _lowest((current >> np.uint64(low_bits)) ^ _mix(low ^ round_key), high_bits)
+            high = _lowest((current >> np.uint64(low_bits)) ^ mix(low ^ round_key), high_bits)
             current, low_bits = (low << np.uint64(high_bits)) | high, high_bits
         values[walking] = current
         walking = walking[current >= length]

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Reading
+from sharder.folder.recipe import Reading, Round
 from sharder.sources.readers.columns import TextColumn
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
@@ -72,6 +72,14 @@ class Decoded:
 
 
 @dataclass(frozen=True)
+class InRound:
+    """Where a chunk of a shuffled source stands."""
+
+    round: Round
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class Chunk:
     """A run of rows in one source file."""
 
@@ -84,6 +92,7 @@ class Chunk:
     file: int = 0
     column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards
+    round: InRound | None = None
 
     def decode(self) -> Iterator[Row]:
         match self.content:
@@ -118,7 +127,9 @@ class Chunk:
         return f"{first} to {self.place_of(self.rows[-1]).rpartition(' ')[2]}"
 
 
-def in_chunks(rows: Iterator[Row], name: str, stored_offset: Callable[[int], int]) -> Iterator[Chunk]:
+def in_chunks(
+    rows: Iterator[Row], name: str, stored_offset: Callable[[int], int], chunk_bytes: int | None = None
+) -> Iterator[Chunk]:
     """Gather rows that can only be decoded in sequence."""
 
     def chunk() -> Chunk:
@@ -132,7 +143,7 @@ def in_chunks(rows: Iterator[Row], name: str, stored_offset: Callable[[int], int
             text = TOO_LONG
         batch.append((number, text, values))
         num_bytes += 64 + (len(text) if isinstance(text, bytes) else 0)
-        if num_bytes >= CHUNK_BYTES:
+        if num_bytes >= (chunk_bytes or CHUNK_BYTES):
             yield chunk()
             batch, num_bytes = [], 0
     if batch:

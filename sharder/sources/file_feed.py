@@ -7,7 +7,7 @@ from typing import Protocol
 
 from sharder import threads
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, OnError, Reading, Source, SourceFile
+from sharder.folder.recipe import Cursor, OnError, Reading, Round, Source, SourceFile
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.readers.arrow import ArrowFile
@@ -16,6 +16,7 @@ from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet import ParquetFile
 from sharder.sources.readers.text import Cutter, TextFile
+from sharder.sources.shuffle import rounds
 from sharder.sources.storage import RANGE_BYTES, File
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
@@ -27,7 +28,7 @@ class Opened(Protocol):
     @property
     def column(self) -> TextColumn | None: ...
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]: ...
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]: ...
 
     def record(self, at: Cursor) -> dict[str, object]:
         """One row with all its columns."""
@@ -51,13 +52,13 @@ class FileFeed:
         return replace(self, reading=replace(self.reading, on_error=on_error))
 
     def preview(self) -> Iterator[Chunk]:
-        return self.chunks(Cursor())
+        return self._in_order(Cursor(), None)
 
     def file(self, number: int) -> File:
         return self.open_file(self.source, self.source.files[number])
 
-    def open(self, number: int) -> Opened:
-        file = self.file(number)
+    def open(self, number: int, range_bytes: int = RANGE_BYTES) -> Opened:
+        file = self.file(number).with_range_bytes(range_bytes)
         match file_type := kinds.file_type(file.name, self.reading.file_type):
             case "parquet":
                 return ParquetFile(file, self.reading)
@@ -72,6 +73,11 @@ class FileFeed:
         raise SharderError(f"Sharder cannot read {file.name}. {kinds.advice_for_unread([file.name])}")
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        if self.reading.shuffle:
+            return rounds.shuffled_chunks(self, start.round or Round(), stop.round if stop else None)
+        return self._in_order(start, stop)
+
+    def _in_order(self, start: Cursor, stop: Cursor | None) -> Iterator[Chunk]:
         numbers = range(start.file, stop.file + 1 if stop else len(self.source.files))
         for number, opened in zip(numbers, self._open_ahead(numbers), strict=True):
             at = start if number == start.file else Cursor()
@@ -101,11 +107,19 @@ class FileFeed:
         def begin(group: list[Chunk]) -> Future[list[Chunk]]:
             nonlocal num_ahead
             # A chunk that has its bytes already gains nothing by waiting behind others.
-            num_ahead = depth() - 1 if isinstance(group[0].content, Unread) else 0
+            num_ahead = self._ranges_at_once(group) - 1 if isinstance(group[0].content, Unread) else 0
             return threads.start(_fetch_range, self.file(group[0].file), group)
 
         for fetching in threads.buffered(map(begin, in_ranges(chunks)), lambda: num_ahead):
             yield from threads.result(fetching)
+
+    def _ranges_at_once(self, group: list[Chunk]) -> int:
+        """A shuffled source comes in small ranges, so it takes more of them to keep a link busy."""
+        depth = self.file(group[0].file).depth()
+        if not self.reading.shuffle or depth == 1:
+            return depth
+        num_bytes = sum(each.end - each.start for chunk in group if isinstance(each := chunk.content, Unread))
+        return depth * max(1, min(4, RANGE_BYTES // 2 // num_bytes))
 
 
 def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
@@ -120,6 +134,10 @@ def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
     ]
 
 
+def _ends_a_round(chunk: Chunk) -> bool:
+    return chunk.round is not None and chunk.round.is_last
+
+
 def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     """Group neighbouring chunks whose bytes one request can bring. Any other chunk is a group by itself.
 
@@ -132,7 +150,7 @@ def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         for chunk in chunks:
             unread = chunk.content if isinstance(chunk.content, Unread) else None
             is_near = unread and unread.start >= start and abs(unread.start - end) <= _MAX_GAP_BYTES
-            if group and not (is_near and chunk.file == group[0].file):
+            if group and not (is_near and chunk.file == group[0].file and not _ends_a_round(group[-1])):
                 yield group
                 group = []
             if unread is None:

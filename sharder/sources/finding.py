@@ -36,7 +36,7 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
             search.add(name)
         search.check(names)
         search.warn()
-        return search.result()
+        return search.result(names)
     except OSError as error:
         raise local.unreadable(error.filename, error) from error
 
@@ -219,7 +219,7 @@ class _Search:
                 self.declaring[0],
             )
 
-    def result(self) -> Found:
+    def result(self, names: Sequence[str]) -> Found:
         """The excluded files count towards the root and the kind of hash, so that --exclude can be added later."""
         every = [*self.chosen, *(path for path in self.excluded if path.is_file())]
         try:
@@ -232,7 +232,7 @@ class _Search:
 
         whole = sum(path.stat().st_size for path in every) <= local.HASH_WHOLE_BYTES
         files = tuple(local.fingerprint(path, name_of(path), whole) for path in self.chosen)
-        source = Source("local", root.as_posix(), selection=self.selection, files=files)
+        source = Source("local", root.as_posix(), selection=self.selection, files=files, names=tuple(names))
         return Found(source, frozenset(name_of(path) for path in every if path not in self.chosen))
 
 

@@ -21,6 +21,10 @@ class LocalFile:
     name: str
     size: int
     mtime_ns: int
+    range_bytes = 0  # it is never fetched ahead
+
+    def with_range_bytes(self, num_bytes: int) -> "LocalFile":
+        return self
 
     @property
     def url(self) -> str:

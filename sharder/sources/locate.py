@@ -56,6 +56,21 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
     return LocalOrigin(found.source, found.excluded)
 
 
+def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
+    """Whether the argument is the one that a recorded local source was found by, and nothing is there any more."""
+    names = [os.fspath(source)] if isinstance(source, str | os.PathLike) else source
+    if recorded.kind != "local" or not isinstance(names, list | tuple) or selection != recorded.selection:
+        return False
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        return False
+    typed = tuple(map(os.fspath, names))
+    is_the_same = tuple(map(Path, typed)) == tuple(map(Path, recorded.names))
+    if not recorded.names and typed:  # they were not recorded, but one path can be told by where it led
+        only_file = Path(recorded.root, recorded.files[0].path) if len(recorded.files) == 1 else None
+        is_the_same = len(typed) == 1 and Path(typed[0]).absolute() in (Path(recorded.root), only_file)
+    return is_the_same and not any(map(patterns.matches, typed))
+
+
 @contextmanager
 def open_for_text(source: object, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
     """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""

@@ -23,7 +23,7 @@ def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dic
             return replace(feed, source=origin.confirm([file], trust_ends=True).source)
 
         def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, object], str]:
-            start = replace(near if near.file == file and row else Cursor(file), row=row)
+            start = replace(near if near.file == file and row and not recipe.reading.shuffle else Cursor(file), row=row)
             return confirmed_feed(file).open(file).record(start), feed.file(file).url
 
         yield fetch

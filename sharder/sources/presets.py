@@ -1,5 +1,6 @@
 """The FineWeb data sets, under the names that build-nanogpt and llm.c give their shards."""
 
+import re
 from dataclasses import dataclass
 
 from sharder.errors import UsageError
@@ -36,4 +37,8 @@ def parse_preset_size(size: str) -> str:
     for name in SIZES:
         if str(size).lower().removeprefix("sample-").removesuffix("t") == name.lower():
             return name
-    raise UsageError(f"--size must be one of {', '.join(SIZES)}; got {size!r}. For less data, add --max-shards.")
+    amount = size if re.fullmatch(r"[\d.]+[kmbt]", str(size), re.IGNORECASE) else "1B"
+    raise UsageError(
+        f"--size must be one of {', '.join(SIZES)}; got {size!r}. It names a published sample. For another amount, "
+        f"add --max-tokens {amount} to a size that has as much."
+    )

@@ -21,6 +21,12 @@ class File(Hashable, Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def range_bytes(self) -> int:
+        """How much to fetch with each request, when it is read in sequence."""
+
+    def with_range_bytes(self, num_bytes: int) -> "File": ...
+
     def depth(self) -> int:
         """How many ranges are worth fetching at once: 0 for a local file."""
 
@@ -77,9 +83,10 @@ class Reader(io.RawIOBase):
 
 def _fetch_ahead(file: File, start: int, end: int) -> Iterator[memoryview]:
     # A reader that only wants a header or a sample stops within the first two ranges.
-    for length in (1_000_000, 8_000_000):
+    step = file.range_bytes
+    for length in (1_000_000, 8_000_000) if step >= 8_000_000 else (min(step, 1_000_000),):
         if start < end:
             yield file.view(start, min(start + length, end))
             start += length
-    ranges = (threads.start(file.view, at, min(at + RANGE_BYTES, end)) for at in range(start, end, RANGE_BYTES))
+    ranges = (threads.start(file.view, at, min(at + step, end)) for at in range(start, end, step))
     yield from map(threads.result, threads.buffered(ranges, lambda: file.depth() - 1))

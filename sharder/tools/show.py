@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder.index import BYTE_ROW
 from sharder.reading.documents import Documents
 from sharder.reading.groups import Boundaries
 from sharder.reading.order import Order, Settings
@@ -36,6 +37,7 @@ class Shown:
     seen: list[Part] = field(default_factory=list)
     source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
+    source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
 
 
 def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
@@ -94,9 +96,10 @@ class Viewer:
             span.start,
             len(span),
             recipe.source.files[file].path if recipe else None,
-            row if recipe else None,
+            row if recipe and row < BYTE_ROW else None,
             " … ".join(part["text"] for part in seen) if too_long else self._text(span),
             seen,
+            source_byte=row - BYTE_ROW if row >= BYTE_ROW else None,
         )
 
     def within(self, spans: Iterable[range]) -> list[Shown]:

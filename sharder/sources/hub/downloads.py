@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,6 +18,7 @@ import requests
 from sharder.folder.recipe import Source, SourceFile
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.sources.hub.patience import ExpiredError, TransientError
+from sharder.sources.storage import RANGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ class HubFile:
     url: str
     name: str
     size: int
+    range_bytes: int = field(default=RANGE_BYTES, compare=False)
+
+    def with_range_bytes(self, num_bytes: int) -> "HubFile":
+        return replace(self, range_bytes=num_bytes)
 
     def depth(self) -> int:
         return self.downloads.depth()

@@ -149,12 +149,12 @@ class ArrowFile:
             raise pa.ArrowInvalid("it has no end marker")  # Arrow takes a cut between two batches for the end
         return stream.schema, iter(stream)
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]:
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         def stored_offset(row: int) -> int:
             return interpolate(row, self._batch_rows, self._batch_bytes)
 
         try:
-            yield from in_chunks(self._rows(start.row), self._file.name, stored_offset)
+            yield from in_chunks(self._rows(start.row), self._file.name, stored_offset, chunk_bytes)
         except (pa.ArrowException, OSError) as error:
             raise unreadable(self._file.name, "an Arrow file", error) from error
 

@@ -97,9 +97,9 @@ class DelimitedFile:
         tested = [found.index(column) for column in columns.tested_columns(file.name, reading, found)]
         self._table = Table(file.name, header, found.index(self.column.column), tuple(tested))
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]:
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         if self._table:
-            yield from self._stream.chunks(self._table, start)
+            yield from self._stream.chunks(self._table, start, chunk_bytes)
 
     def record(self, at: Cursor) -> dict[str, object]:
         data, rows = bytes_holding(self.chunks(at), at.row)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sharder.errors import SharderError
+from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, bytes_holding
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, bytes_holding
+from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.records import Keys, choose_keys
 from sharder.sources.readers.stream import Cut, FlawError, Lines, TextStream, Window, unix_lines
 from sharder.sources.storage import File
@@ -130,6 +132,7 @@ class JsonFile:
     """A file of JSON lines or of JSON values, as its first bytes show."""
 
     def __init__(self, file: File, reading: Reading) -> None:
+        self._file = file
         self._stream = TextStream(file, reading)
         start = self._stream.peek(4096)
         is_array = bool(_ARRAY.match(start))
@@ -143,15 +146,26 @@ class JsonFile:
         if has_values:
             self._decoder = _JsonValues(file.name, keys, is_array, checks_commas=is_array and reading.strict)
 
+    @property
+    def line_decoder(self) -> Decoder | None:
+        """None unless any stretch of the stored bytes can be read as lines."""
+        has_lines = not isinstance(self._decoder, _JsonValues)
+        return self._decoder if has_lines and self._stream.is_stored_as_read else None
+
     def _first_lines(self) -> list[object]:
         head = self._stream.head(lambda data: len(data.lstrip().splitlines()) > 1)
         return [record for record in map(_parse, head.splitlines()) if not isinstance(record, Bad)]
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]:
-        return self._stream.chunks(self._decoder, start, by_line=not isinstance(self._decoder, _JsonValues))
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        return self._stream.chunks(
+            self._decoder, start, chunk_bytes, by_line=not isinstance(self._decoder, _JsonValues)
+        )
 
     def record(self, at: Cursor) -> dict[str, object]:
-        data, rows = bytes_holding(self.chunks(at), at.row)
+        chunks = self.chunks(at)
+        if at.row >= BYTE_ROW:
+            chunks = slice_of_lines(self._file, self._decoder, range(at.row - BYTE_ROW, at.row - BYTE_ROW + 1))
+        data, rows = bytes_holding(chunks, at.row)
         record = _parse(dict(self._decoder.sources(data, rows))[at.row])
         return record if isinstance(record, dict) else {"text": record}
 

@@ -2,11 +2,13 @@
 
 import io
 import math
+import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -40,11 +42,26 @@ _MAX_GROUP_ROWS = 20_000
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
+_PARSED_FOOTER_BYTES = 6_000_000
 
 
-@lru_cache(maxsize=1)
-def _metadata(footer: bytes) -> pq.FileMetaData:
-    return pq.read_metadata(pa.BufferReader(footer))
+class _ParsedFooters:
+    """The latest few. Under --shuffle, the next chunk is mostly of another file, and parsing takes 10 ms a MB."""
+
+    def __init__(self) -> None:
+        self._parsed: dict[bytes, pq.FileMetaData] = {}  # from the least recently used
+        self._lock = threading.Lock()
+
+    def __call__(self, footer: bytes) -> pq.FileMetaData:
+        with self._lock:
+            metadata = self._parsed.pop(footer, None) or pq.read_metadata(pa.BufferReader(footer))
+            while self._parsed and len(footer) + sum(map(len, self._parsed)) > _PARSED_FOOTER_BYTES:
+                del self._parsed[next(iter(self._parsed))]
+            self._parsed[footer] = metadata
+            return metadata
+
+
+_metadata = _ParsedFooters()
 
 
 def _open(
@@ -109,7 +126,7 @@ class _GroupDecoder:
 
 
 @dataclass(frozen=True)
-class _Group:
+class Group:
     """What the footer says of a row group, as far as the needed columns go."""
 
     number: int
@@ -125,16 +142,14 @@ class _Group:
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
 
 
-def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> _Group:
+def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> Group:
     spans = []
     for part in parts:
         start = min(part.dictionary_page_offset or part.data_page_offset, part.data_page_offset)
         spans.append(range(start, min(file_size, start + part.total_compressed_size + _OVERREAD_BYTES)))
     stored = range(min(span.start for span in spans), max(span.stop for span in spans))
     text = parts[0]
-    return _Group(
-        number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start)
-    )
+    return Group(number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start))
 
 
 def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
@@ -147,7 +162,7 @@ def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
     return bool(bits_per_row < math.log2(text.num_values) - 2)
 
 
-def _fit(groups: Sequence[_Group], num_bytes: int) -> bool:
+def _fit(groups: Sequence[Group], num_bytes: int) -> bool:
     """Whether these consecutive groups make a chunk of at most that much text."""
     stored_bytes = max(groups[0].stored.stop, groups[-1].stored.stop) - min(
         groups[0].stored.start, groups[-1].stored.start
@@ -199,7 +214,7 @@ class ParquetFile:
         self._columns = needed.all
         self._groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
-    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[_Group]:
+    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[Group]:
         groups = []
         rows = range(0)
         for number in range(metadata.num_row_groups):
@@ -208,27 +223,35 @@ class ParquetFile:
             groups.append(_describe_group(number, rows, [group.column(leaf) for leaf in leaves], self._file.size))
         return groups
 
-    def _group_holding(self, row: int) -> int:
+    def _groups_before(self, row: int) -> int:
         return bisect_right(self._groups, row, key=lambda group: group.rows.stop)
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]:
-        return self._chunks_of(self._groups[self._group_holding(start.row) :], start.row)
+    def group_holding(self, row: int) -> Group:
+        return self._groups[self._groups_before(row)]
 
-    def _chunks_of(self, groups: list[_Group], first_row: int) -> Iterator[Chunk]:
+    def groups_beginning_in(self, stored: range) -> list[Group]:
+        """By the first byte of their text."""
+        return [group for group in self._groups if group.spans[0].start in stored]
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        """The footer decides their sizes, whatever `chunk_bytes` is."""
+        return self.chunks_of(self._groups[self._groups_before(start.row) :], start.row)
+
+    def chunks_of(self, groups: list[Group], first_row: int = 0) -> Iterator[Chunk]:
         """Small groups are gathered into a chunk, and a huge one is cut into many."""
-        gathered: list[_Group] = []
+        gathered: list[Group] = []
         for group in groups:
-            if gathered and not _fit([*gathered, group], CHUNK_BYTES):
+            if gathered and not (group.number == gathered[-1].number + 1 and _fit([*gathered, group], CHUNK_BYTES)):
                 yield from self._unread(gathered)
                 gathered = []
             if _fit([group], _MAX_GROUP_BYTES):
                 gathered.append(group)
             else:
-                yield from self._streamed(group, first_row)
+                yield from self.streamed(group, first_row)
         if gathered:
             yield from self._unread(gathered)
 
-    def _unread(self, groups: list[_Group]) -> Iterator[Chunk]:
+    def _unread(self, groups: list[Group]) -> Iterator[Chunk]:
         """One chunk, unless the groups have no rows."""
         if rows := range(groups[0].rows.start, groups[-1].rows.stop):
             start = min(group.stored.start for group in groups if group.rows)
@@ -237,7 +260,7 @@ class ParquetFile:
             decoder = _GroupDecoder(self._file.name, self._columns, numbers, start)
             yield Chunk(Unread(decoder, self._file, start, end), rows, end, footer=self._footer)
 
-    def _streamed(self, group: _Group, first_row: int) -> Iterator[Chunk]:
+    def streamed(self, group: Group, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         rows = group.rows
         place = f"{self._file.name}, row {rows.start}"
         row_bytes = group.encoded_bytes // max(1, len(rows))
@@ -256,16 +279,18 @@ class ParquetFile:
             row = rows.start
             for batch in zip(*map(arrays, self._columns, group.spans), strict=True):
                 if row + len(batch[0]) > first_row:
-                    yield from batch_rows(batch, row)
+                    yield from islice(batch_rows(batch, row), max(0, first_row - row), None)
                 row += len(batch[0])
 
         try:
-            yield from in_chunks(decoded(), self._file.name, lambda row: interpolate(row, rows, group.spans[0]))
+            yield from in_chunks(
+                decoded(), self._file.name, lambda row: interpolate(row, rows, group.spans[0]), chunk_bytes
+            )
         except (pa.ArrowException, OSError) as error:
             raise unreadable(place, "Parquet", error) from error
 
     def record(self, at: Cursor) -> dict[str, object]:
-        group = self._groups[self._group_holding(at.row)]
+        group = self.group_holding(at.row)
         as_dictionary = [self.column.name] if group.is_repetitive else []
         file = _open(Reader(self._file, ahead=False), self._footer, 1 << 22, as_dictionary)
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

@@ -126,7 +126,7 @@ class TextStream:
         else:
             self._unpacked.push_back(head)
             self._decoded = io.TextIOWrapper(self._unpacked, encoding, newline="")
-        self._is_stored_as_read = self._decoded is None and not kinds.compression(file.name)
+        self.is_stored_as_read = self._decoded is None and not kinds.compression(file.name)
 
     def _read(self, amount: int) -> bytes:
         if self._decoded is None:
@@ -167,7 +167,7 @@ class TextStream:
 
     def _advance(self, num_bytes: int) -> None:
         self._offset += num_bytes
-        if num_bytes > len(self._buffer) and self._is_stored_as_read:
+        if num_bytes > len(self._buffer) and self.is_stored_as_read:
             self._stored.seek(num_bytes - len(self._buffer), io.SEEK_CUR)
         else:
             while num_bytes > len(self._buffer) and not self._has_ended:
@@ -177,7 +177,7 @@ class TextStream:
         self._buffer = self._buffer[num_bytes:]
 
     def _stored_offset(self) -> int:
-        if self._is_stored_as_read:
+        if self.is_stored_as_read:
             return self._stored.tell() - len(self._buffer)
         return self._stored.tell()
 
@@ -205,11 +205,13 @@ class TextStream:
             place = f"{self._file.name}, line {self._line_at(window.offset + flaw.offset)}"
             raise bad_record(place, Bad(flaw.reason), skippable=False) from None
 
-    def chunks(self, decoder: TextDecoder, start: Cursor, by_line: bool = False) -> Iterator[Chunk]:
+    def chunks(
+        self, decoder: TextDecoder, start: Cursor, chunk_bytes: int | None = None, by_line: bool = False
+    ) -> Iterator[Chunk]:
         """With `by_line`, each line is a record, so that reading can go on after an oversized one."""
         self._advance(start.byte_offset)
         row = start.byte_row
-        length = CHUNK_BYTES
+        length = chunk_bytes = chunk_bytes or CHUNK_BYTES
         while data := self.peek(length):
             offset = self._offset
             cut = self._cut(decoder, Window(data, offset, is_last=len(data) < length))
@@ -223,8 +225,10 @@ class TextStream:
             elif by_line and self._reading.on_error == "skip":
                 self._skip_line()
                 rows = range(row, row + 1)
-                yield Chunk(Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset())
+                yield Chunk(
+                    Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset(), offset
+                )
             else:
                 raise bad_record(decoder.place(row), TOO_LONG, skippable=by_line)
             row = rows.stop
-            length = CHUNK_BYTES
+            length = chunk_bytes

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, Undecoded, as_text
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
 from sharder.sources.readers.stream import Cut, FlawError, Lines, TextStream, Window, unix_lines
 from sharder.sources.storage import File
 
@@ -142,12 +142,19 @@ class TextFile:
         self._cutter = cutter
         self._stream = TextStream(file, reading)
 
-    def chunks(self, start: Cursor) -> Iterator[Chunk]:
+    @property
+    def line_decoder(self) -> Decoder | None:
+        """None unless any stretch of the stored bytes can be read as lines."""
+        return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         skip = self._reading.on_error == "skip"
         if self._reading.lines:
-            return self._stream.chunks(_EachLine(self._name), start, by_line=True)
+            return self._stream.chunks(_EachLine(self._name), start, chunk_bytes, by_line=True)
         if self._reading.separator:
-            return self._stream.chunks(_Separated(self._name, unix_lines(self._reading.separator.encode())), start)
+            return self._stream.chunks(
+                _Separated(self._name, unix_lines(self._reading.separator.encode())), start, chunk_bytes
+            )
         # A document in several parts cannot be left out once its first part is in a shard.
         parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
         return (_as_part_of(_Whole(self._name), chunk) for chunk in self._stream.chunks(parts, start))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from sharder import units
 from sharder.errors import DamagedError, RangeError, SharderError
-from sharder.folder import npy
+from sharder.folder import index, npy
 from sharder.reading.stream import Stream
 from sharder.tools.formats.convert import Create, Tokens
 
@@ -38,7 +38,7 @@ def export(tokens: Tokens, create: Create, out: Path) -> str:
 
 
 def _write_sidecar(file: BinaryIO, tokens: Tokens, span: range) -> None:
-    """A row for each document: start, end, id, source file, and its row there counted from 1."""
+    """A row for each document: start, end, id, source file, and its row there counted from 1, or else its byte."""
     recipe, start = tokens.manifest.recipe, 0
     with gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
         for ends, entries in tokens.entries(span):
@@ -50,7 +50,7 @@ def _write_sidecar(file: BinaryIO, tokens: Tokens, span: range) -> None:
                 np.append(start, ends[:-1]).tolist(),
                 ends.tolist(),
                 entries["file"].tolist(),
-                entries["row"].tolist(),
+                (entries["row"] % index.BYTE_ROW).tolist(),
                 strict=True,
             )
             packed.write(

@@ -1,0 +1,141 @@
+"""--shuffle, as far as it concerns tokens: permuting the documents of each round, and ending validation at one's end.
+
+sources/shuffle/ says which documents a round has. Their order is a released format (docs/format.md).
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder.building.job import Job
+from sharder.building.tokens import LeftOut, Tokens
+from sharder.errors import SharderError
+from sharder.folder import layout
+from sharder.folder.recipe import Cursor
+from sharder.folder.splitmix import mix
+
+_BLOCK_TOKENS = 2_000_000
+
+
+def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    """A round's documents are sorted by these. Each depends on where its document is, and on no other document."""
+    row_key, file_key = np.frombuffer(hashlib.sha256(f"{seed} documents".encode()).digest(), "<u8", 2)
+    return mix(mix(rows.astype(np.uint64) ^ row_key) ^ mix(files.astype(np.uint64) ^ file_key))
+
+
+def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
+    """The same documents, a round at a time in their shuffled order, from the one that holds the job's start."""
+    start, validation = job.start, ValidationEnd(job)
+    parts: list[Tokens] = []
+    for tokens in tokenized:
+        parts.append(replace(tokens, ids=tokens.ids.copy()))  # the original is on loan from a worker
+        assert tokens.summary.round
+        if tokens.summary.round.is_last:
+            mixed = MixedRound(parts, job.feed.reading.seed, start)
+            parts = []
+            validation.pass_round(mixed.num_tokens, mixed.document_around(validation.offset))
+            yield from mixed.blocks()
+            del mixed  # before the next is gathered
+
+
+class MixedRound:
+    """The documents of one round, in their order. If `start` lies in it, they begin with the one that holds that."""
+
+    def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
+        assert parts[0].summary.round
+        self._round = parts[0].summary.round.round
+        self._left_out = reduce(add, (part.left_out_before(range(len(part.ids) + 1)) for part in parts))
+        self._parts = parts = _with_whole_documents(parts)
+        files = np.concatenate([part.files for part in parts])
+        rows = np.concatenate([part.rows for part in parts])
+        order = np.argsort(document_keys(files, rows, seed), kind="stable")
+        if start.round == self._round:
+            order = _from_document(order, (files == start.file) & (rows == start.row))
+            self._left_out = LeftOut()  # they were counted with the round's first token
+        self._files, self._rows = files[order], rows[order]
+        self._owners = np.repeat(np.arange(len(parts)), [len(part.starts) for part in parts])[order]
+        self._starts = np.concatenate([part.starts for part in parts])[order]  # within the owner's ids
+        lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)) for part in parts])[order]
+        self._bounds = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
+        self.num_tokens = int(self._bounds[-1])
+
+    def document_around(self, offset: int | None) -> range | None:
+        """The tokens of the document that holds the token at that offset, if the round reaches so far."""
+        if offset is None or offset >= self.num_tokens:
+            return None
+        number = int(np.searchsorted(self._bounds, offset, side="right")) - 1
+        return range(int(self._bounds[number]), int(self._bounds[number + 1]))
+
+    def blocks(self) -> Iterator[Tokens]:
+        """At least one. The rows that the round has left out are counted with the first."""
+        first, left_out = 0, self._left_out
+        while True:
+            stop = min(len(self._rows), int(np.searchsorted(self._bounds, self._bounds[first] + _BLOCK_TOKENS)))
+            yield self._block(slice(first, stop), left_out)
+            if stop == len(self._rows):
+                return
+            first, left_out = stop, LeftOut()
+
+    def _block(self, documents: slice, left_out: LeftOut) -> Tokens:
+        bounds = self._bounds[documents.start : documents.stop + 1]
+        starts = self._starts[documents]
+        arrays = [part.ids for part in self._parts]
+        spans = zip(self._owners[documents].tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
+        return Tokens(
+            ids=np.concatenate([arrays[0][:0], *(arrays[owner][start:stop] for owner, start, stop in spans)]),
+            starts=bounds[:-1] - bounds[0],
+            files=self._files[documents],
+            rows=self._rows[documents],
+            skipped={reason: np.zeros(count, np.int64) for reason, count in left_out.counts.items()},
+            first_bad=list(left_out.first_bad),
+            beginning=Cursor(round=self._round),
+            summary=self._parts[0].summary,
+        )
+
+
+def _with_whole_documents(parts: list[Tokens]) -> list[Tokens]:
+    """A long text file comes in several chunks, of which only the first begins a document."""
+    joined: list[Tokens] = []
+    for part in parts:
+        if len(part.ids) and not len(part.starts):
+            joined[-1] = replace(joined[-1], ids=np.concatenate([joined[-1].ids, part.ids]))
+        else:
+            joined.append(part)
+    return joined
+
+
+def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDArray[np.intp]:
+    places = np.flatnonzero(is_wanted[order])
+    if not len(places):
+        raise SharderError("The document at which the last shard ends is no longer in the source. Restore the source.")
+    return order[places[0] :]
+
+
+class ValidationEnd:
+    """Follows a shuffled stream to the document in which --val-tokens falls, before any of that is written.
+
+    Validation then ends before that document, or after it if it is the very first.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._position = layout.tokens_before(job.manifest, job.next_number) - job.start.token  # of the next round
+
+    @property
+    def offset(self) -> int | None:
+        """Of the first token beyond --val-tokens, from the start of the next round. None once the end is known."""
+        manifest = self._job.manifest
+        if manifest.val_end is not None or not manifest.own_recipe.val_tokens:
+            return None
+        return manifest.own_recipe.val_tokens - self._position
+
+    def pass_round(self, num_tokens: int, document: range | None) -> None:
+        """`document` is the one around `offset`, if that round has it."""
+        if document is not None:
+            self._job.end_validation((self._position + document.start) or document.stop)
+        self._position += num_tokens

@@ -142,6 +142,15 @@ def test_a_start_is_spread_over_ten_topics_and_over_few_files(sizes, most_files,
     assert len({each.file for each in slices}) <= most_files
 
 
+def test_row_groups_are_dealt_out_in_the_files_own_golden_order(tmp_path):
+    path = write_parquet(
+        tmp_path / "a.parquet", [f"{number:05d}" * 1000 for number in range(20)], 1, compression="none"
+    )
+    with mock.patch.object(spread, "SLICE_BYTES", 3000):
+        rows = [chunk.rows.start for chunk in feed_over(path, seed=4).chunks(Cursor())]
+    assert rows == spread.golden_order(20, "4 groups 0").tolist()
+
+
 def save(folder, kind, texts):
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     name = f"{len(list(folder.iterdir())):02d}.{kind.split()[0]}"

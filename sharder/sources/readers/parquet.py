@@ -212,7 +212,7 @@ class ParquetFile:
         needed = needed_columns(file.name, schema, reading, _column_sizes(metadata, leaves, schema.names).__getitem__)
         self.column = needed.text
         self._columns = needed.all
-        self._groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
+        self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
     def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[Group]:
         groups = []
@@ -224,18 +224,14 @@ class ParquetFile:
         return groups
 
     def _groups_before(self, row: int) -> int:
-        return bisect_right(self._groups, row, key=lambda group: group.rows.stop)
+        return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
 
     def group_holding(self, row: int) -> Group:
-        return self._groups[self._groups_before(row)]
-
-    def groups_beginning_in(self, stored: range) -> list[Group]:
-        """By the first byte of their text."""
-        return [group for group in self._groups if group.spans[0].start in stored]
+        return self.groups[self._groups_before(row)]
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """The footer decides their sizes, whatever `chunk_bytes` is."""
-        return self.chunks_of(self._groups[self._groups_before(start.row) :], start.row)
+        return self.chunks_of(self.groups[self._groups_before(start.row) :], start.row)
 
     def chunks_of(self, groups: list[Group], first_row: int = 0) -> Iterator[Chunk]:
         """Small groups are gathered into a chunk, and a huge one is cut into many."""

@@ -119,7 +119,7 @@ class Pieces:
     def _in_slice(self, opened: "Opened", taken: Slice) -> list[Whole | Stream]:
         file = taken.file
         if isinstance(opened, ParquetFile):
-            groups = [group for group in opened.groups_beginning_in(taken.stored) if group.rows]
+            groups = self._groups_for(taken, opened)
             usual = [group for group in groups if group.encoded_bytes <= MOST_GROUP_BYTES]
             pieces: list[Whole | Stream] = []
             if usual:
@@ -135,6 +135,21 @@ class Pieces:
             return [Whole(len(taken.stored), lambda: list(_marked(read(), opened, file)))]
         # An array, or not UTF-8. Its first slice stands for all of it.
         return [self.stream(StreamPlace(file))] if taken.stored.start == 0 else []
+
+    def _groups_for(self, taken: Slice, opened: ParquetFile) -> list[Group]:
+        """A file's row groups are dealt out to its slices in a golden order of their own, small ones in bundles.
+
+        Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
+        """
+        by_slice: dict[int, list[Group]] = {}
+        for group in opened.groups:
+            if group.rows:
+                by_slice.setdefault(group.spans[0].start // spread.SLICE_BYTES, []).append(group)
+        bundles = list(by_slice.values())
+        num_slices = -(-self._files[taken.file].size // spread.SLICE_BYTES)
+        first, stop = (-(-turn * len(bundles) // num_slices) for turn in (taken.turn, taken.turn + 1))
+        order = spread.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
+        return [group for at in order[first:stop].tolist() for group in bundles[at]]
 
     def stream(self, place: StreamPlace) -> Stream:
         if self._types[place.file] == "parquet":

@@ -1,6 +1,7 @@
 """The order of a source's slices. It needs only the files' sizes, so nothing is fetched to find it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,11 @@ _GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
 
 @dataclass(frozen=True)
 class Slice:
-    """Some stored bytes of a file. A row group or a line belongs to the slice in which it begins."""
+    """Some stored bytes of a file. A line belongs to the slice in which it begins."""
 
     file: int
     stored: range
+    turn: int = 0  # how many slices of its file come before it
 
 
 def golden_order(count: int, key: str) -> NDArray[np.intp]:
@@ -41,6 +43,12 @@ class Spread:
         self._seed = seed
 
     def __iter__(self) -> Iterator[Slice]:
+        turns: Counter[int] = Counter()
+        for each in self._slices():
+            yield Slice(each.file, each.stored, turns[each.file])
+            turns[each.file] += 1
+
+    def _slices(self) -> Iterator[Slice]:
         """Large files are sliced together from start to end. Beside them, the many others take turns."""
         total = sum(self._sizes)
         large = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE >= total]

@@ -55,15 +55,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shuffle", action="store_true", help="build with --shuffle, from 150 files in three rounds")
     given = parser.parse_args()
     rng, fault_rng, tally, interrupts = random.Random(given.seed), random.Random(given.seed), Counter(), []
     with tempfile.TemporaryDirectory() as work, Hub() as hub:
         repo, whole, out = (Path(work, name) for name in ("repo", "whole", "out"))
-        for number in range(8):
-            helpers.write_parquet(repo / f"sample/10BT/{number}.parquet", helpers.make_texts(4000, number), 250)
+        num_files, num_texts = (150, 200) if given.shuffle else (8, 4000)
+        for number in range(num_files):
+            helpers.write_parquet(repo / f"sample/10BT/{number}.parquet", helpers.make_texts(num_texts, number), 250)
         hub.publish(helpers.FINEWEB, repo)
         os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="")
         command = ["fineweb", "--shard-size", "100k", "--workers", 2, "--quiet", "--out"]
+        if given.shuffle:
+            command.insert(1, "--shuffle")
         helpers.cli(*command, whole)
         hub.stall_seconds = 0.3
         hub.fault = lambda seen: fault_rng.choice(FAULTS) if fault_rng.random() < 0.15 else None

@@ -96,7 +96,7 @@ class SourceOptions(RowOptions, total=False):
     on_error: Annotated[str, Flag("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
 
-class ResumeOptions(TypedDict, total=False):
+class PerRunOptions(TypedDict, total=False):
     """How far one run goes, and how. None of it changes the data."""
 
     max_shards: Annotated[
@@ -109,7 +109,13 @@ class ResumeOptions(TypedDict, total=False):
     quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
 
 
-class ShardOptions(ResumeOptions, RowOptions, total=False):
+class ResumeOptions(PerRunOptions, total=False):
+    """The keywords of `sharder.resume`."""
+
+    on_error: Annotated[str, Flag("fail|skip", "Stop at a bad record, or count it and go on. Skip stays on.", "fail")]
+
+
+class ShardOptions(PerRunOptions, RowOptions, total=False):
     """What is written, and how."""
 
     out: Annotated[PathName | None, Flag("DIR", "Output folder.")]

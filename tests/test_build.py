@@ -129,7 +129,7 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
 
     def write(source):
         return write_draft(
-            Slot(0, "", "train", capacity, "npy", "uint16"), DraftPaths.new(folder), source.take(capacity)
+            Slot(0, "", "train", capacity, "npy", "uint16"), DraftPaths.new(folder), source.take(lambda: capacity)
         )
 
     whole, drafts = stream(rows_per_chunk[0], 0, 0), []
@@ -146,7 +146,7 @@ def test_stopping_and_extending_gives_the_same_folder(corpus, out):
     build = ["build", corpus.repo, "--out", out, "--prefix", "fineweb", "--shard-size", "50k", "--val-tokens", "5e4"]
     first = cli(*build, "--max-shards", 2)
     assert [shard["split"] for shard in manifest_of(out)["shards"]] == ["val", "train"]
-    assert "Stopped: 2 shards" in first.stdout and "larger --max-shards" in first.stdout
+    assert "Stopped: 2 shards" in first.stdout and "raise --max-shards" in first.stdout
     assert first.stderr.count(".npy: 50,000 tokens") == 2 and "\r" not in first.stderr
     before = (out / "manifest.json").read_bytes()
     assert "Nothing to do" in cli(*build, "--max-shards", 2).stdout

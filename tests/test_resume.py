@@ -21,6 +21,16 @@ def test_max_tokens_is_in_whole_shards_and_no_part_of_the_recipe(hub, corpus, fi
     assert_same_folder(out, corpus.built)
 
 
+def test_resume_can_skip_the_record_that_stopped_a_build_and_a_shortfall_is_said(tmp_path, out, caplog, monkeypatch):
+    monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)
+    shutil.copy(SAMPLE, tmp_path)
+    (tmp_path / "z.jsonl").write_text('"a"\n{oops\n')
+    with pytest.raises(SharderError, match="--on-error skip"):
+        sharder.build(tmp_path / "*.jsonl", out=out, shard_size=500)
+    assert manifest_of(sharder.resume(out, on_error="skip", max_tokens="1B"))["skipped"] == {"bad": 1}
+    assert "less than --max-tokens" in caplog.text
+
+
 def test_wrong_limits_say_what_to_do(out):
     with pytest.raises(sharder.UsageError, match="--max-tokens 1B"):
         sharder.fineweb("1B", out=out)
@@ -39,9 +49,13 @@ def test_resume_finishes_what_a_failed_run_was_asked_for(hub, corpus, out):
     assert num_shards(sharder.resume(out)) == 5
 
 
-def test_a_manifest_alone_is_rebuilt_and_held_to_its_hashes(corpus, out):
+def test_a_manifest_alone_is_rebuilt_and_held_to_its_hashes(corpus, out, caplog):
     out.mkdir()
     shutil.copy(corpus.built / "manifest.json", out)
+    sharder.resume(out, max_shards=2)
+    assert "are not here" in caplog.text
+    assert_same_folder(sharder.resume(out), corpus.built)
+    shutil.rmtree(out / "tokenizer")
     assert_same_folder(sharder.resume(out), corpus.built)
     shard = manifest_of(out)["shards"][2]
     (out / shard["file"]).unlink()

@@ -107,8 +107,8 @@ def test_known_orders_of_documents(tmp_path):
     (tmp_path / "stream.json").write_bytes(json.dumps(["e" * 900] * 2500).encode())
     assert digest_of_order(feed_over(tmp_path, seed=3)) == (11_700, "78e8a2ea2d0256ac")
     with small_rounds():
-        assert digest_of_order(feed_over(tmp_path, seed=3)) == (11_700, "d87fb1106d225c3c")
-    sizes = (rounds.ROUND_BYTES, pieces.PORTION_BYTES, pieces.MOST_GROUP_BYTES, pieces.MOST_STREAMS)
+        assert digest_of_order(feed_over(tmp_path, seed=3)) == (11_700, "b3e9ee4826f58448")
+    sizes = (rounds.ROUND_BYTES, pieces.PORTION_BYTES, pieces.MOST_BUNDLE_BYTES, pieces.MOST_STREAMS)
     assert sizes == (128_000_000, 1_000_000, 32_000_000, 32)
 
 
@@ -194,7 +194,7 @@ def test_each_document_once_whatever_the_chunks_and_from_any_cursor(tmp_path_fac
         patches.enter_context(
             mock.patch.multiple(spread, SLICE_BYTES=slice_bytes, FILES_AT_ONCE=4, SLICES_IN_A_VISIT=5)
         )
-        patches.enter_context(mock.patch.multiple(pieces, PORTION_BYTES=150, MOST_GROUP_BYTES=1000, MOST_STREAMS=3))
+        patches.enter_context(mock.patch.multiple(pieces, PORTION_BYTES=150, MOST_BUNDLE_BYTES=1000, MOST_STREAMS=3))
         patches.enter_context(mock.patch.multiple(rounds, ROUND_BYTES=1500, MOST_PIECES=6))
         patches.enter_context(mock.patch.object(line_slices, "_OVERHANG_BYTES", 3))
         whole = in_order(feed)
@@ -204,6 +204,38 @@ def test_each_document_once_whatever_the_chunks_and_from_any_cursor(tmp_path_fac
         patches.enter_context(mock.patch.object(parquet, "_MAX_GROUP_ROWS", 2))
         for at in rng.sample(range(len(whole)), min(3, len(whole))):
             assert in_order(feed, whole[at][0]) == whole[at:]
+
+
+def first_round(feed):
+    for chunk in feed.chunks(Cursor()):
+        yield chunk
+        if chunk.round.is_last:
+            return
+
+
+def test_more_streams_than_fit_a_round_begin_with_a_spread(tmp_path):
+    for number in range(60):
+        (tmp_path / f"{number:02d}.jsonl.gz").write_bytes(gzip.compress(b'"a"'))
+    counts = Counter(chunk.file // 15 for chunk in first_round(feed_over(tmp_path)))
+    assert counts.total() == 32 and min(counts[quarter] for quarter in range(4)) >= 7
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["b.json", "b.jsonl.gz"])
+def test_a_stream_beside_a_sliced_file_has_its_share_from_the_start(tmp_path, name, seed):
+    texts = make_texts(1500, words=20)
+    lines = write_jsonl(tmp_path / "a.jsonl", texts).read_bytes()
+    (tmp_path / name).write_bytes(gzip.compress(lines) if name.endswith("gz") else json.dumps(texts).encode())
+    with small_rounds():
+        feed = feed_over(tmp_path, seed=seed)
+        files = [chunk.file for chunk in first_round(feed) for _ in chunk.decode()]
+        assert 0.35 < np.mean(files) < 0.65 and "mixing is weak" in rounds.describe_mixing(feed)
+
+
+def test_a_round_is_bounded_where_a_dictionary_repeats_rows(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [f"{number // 100}" * 5000 for number in range(1000)], 100)
+    with small_rounds(), mock.patch.object(pieces, "MOST_BUNDLE_BYTES", 30_000):
+        assert sum(len(chunk.rows) for chunk in first_round(feed_over(tmp_path))) <= 30
 
 
 def test_a_line_that_is_too_long_or_bad_is_named_by_its_byte(tmp_path, monkeypatch):
@@ -245,7 +277,7 @@ def built_topics(tmp_path_factory):
     write_parquet(root / "in/a.parquet", texts[:200], 10, compression="none")
     write_parquet(root / "in/b.parquet", [*texts[200:400], None], 10, compression="none")
     write_jsonl(root / "in/c.jsonl", texts[400:600])
-    (root / "in/d.jsonl.gz").write_bytes(gzip.compress(write_jsonl(root / "d.jsonl", texts[600:]).read_bytes(), 0))
+    (root / "in/d.jsonl.gz").write_bytes(gzip.compress(write_jsonl(root / "d.jsonl", texts[600:]).read_bytes()))
     options = {"shuffle": True, "seed": 1, "shard_size": 5000, "val_tokens": 7000, "workers": 2}
     with small_rounds():
         built = sharder.build(root / "in", out=root / "built", **options)
@@ -259,7 +291,8 @@ def test_a_full_build_has_each_document_once_and_mixed(topics):
     numbers = [int(text.split()[1]) for text in found]
     assert sum(b == a + 1 for a, b in pairwise(numbers)) < 24
     val = documents_in(topics.built, "val")
-    assert min(Counter(text[0] for text in val)[topic] for topic in "0123") > len(val) / 8
+    counts = Counter(text[0] for text in val)
+    assert min(counts[topic] for topic in "012") > len(val) / 6 and counts["3"] > len(val) / 20  # which is compressed
 
 
 def test_validation_ends_with_a_document(topics):
@@ -331,9 +364,9 @@ def test_the_hub_gives_the_same_bytes_and_a_manifest_alone_is_enough(topics, hub
     assert_same_folder(sharder.resume(tmp_path / "rented"), topics.built)
 
 
-def test_the_plan_says_where_mixing_is_weak_and_an_iterable_is_refused(topics, out):
+def test_the_plan_tells_where_mixing_is_weak_and_an_iterable_is_refused(topics, out):
     assert "mixing is weak" in cli("build", topics.source / "d.jsonl.gz", "--shuffle", "--dry-run", "--out", out).stdout
-    assert "any start is a sample" in manifest_of(topics.built)["chosen"]["order"]
+    assert "any start is a sample" in rounds.describe_mixing(feed_over(topics.source / "*.parquet"))
     with pytest.raises(sharder.UsageError, match="shuffle needs files"):
         sharder.build(iter(["a"]), out=out, shuffle=True)
     with pytest.raises(sharder.UsageError, match="seed of --shuffle"):

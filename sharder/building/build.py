@@ -12,7 +12,7 @@ from sharder import units
 from sharder.building import cluster, drafters, folder_tokenizer, preview
 from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, ShardRun, Work, decide, shards_to_make, without_excluded_files
+from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
@@ -87,12 +87,13 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
         _warn_before_work(request, manifest)
     if work is None:
         assert manifest
+        _warn_of_a_shortfall(request, manifest)
         return Outcome(manifest)
     if manifest and hold:
         refuse_budget_under_readers(folder, manifest, request.max_disk)
     origin = request.origin.pin(manifest.own_recipe.source if manifest else None, request.reading)
-    if request.is_from_manifest:  # a shard that is only made again has its hash for a final check
-        origin = origin.confirm(range(len(origin.source.files)), trust_ends=bool(request.max_disk) or not work.add)
+    if request.is_from_manifest:
+        origin = _confirm_source(request, origin, work)
     doubts = Doubts(origin.source, request.reading)
     doubts.check_flags()
     keeps_tokenizer = manifest is not None and (bool(manifest.shards) or request.is_from_manifest)
@@ -118,18 +119,27 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
             return Outcome(manifest, plan)
         builder = Builder(hold, manifest, origin, drafter, request.run.on_error, doubts)
         with builder.running():
-            builder.carry_out(work)
-            if request.run_on(manifest).max_shards != manifest.max_shards and request.max_tokens:
-                _catch_up(request, manifest, builder)
+            _do_work(request, manifest, builder, work)
     _warn_of_surprises(folder, manifest)
+    _warn_of_a_shortfall(request, manifest)
     return Outcome(manifest, plan, tuple(builder.made))
 
 
-def _catch_up(request: Request, manifest: Manifest, builder: Builder) -> None:
-    """A shuffled folder's validation can end up with another number of shards, which --max-tokens must allow for."""
-    manifest.note_run(request.run_on(manifest))
-    if not manifest.is_finished and not manifest.max_disk:
-        builder.make(ShardRun(len(manifest.shards), manifest.max_shards))
+def _confirm_source(request: Request, origin: Origin, work: Work) -> Origin:
+    """A large file may have a new time if shards are only made again, since their hashes are the final check."""
+    if not (work.remake or work.add):
+        return origin
+    allows_new_times = work.add is None or bool(request.max_disk)
+    return origin.confirm(range(len(origin.source.files)), trust_ends=allows_new_times)
+
+
+def _do_work(request: Request, manifest: Manifest, builder: Builder, work: Work) -> None:
+    """A shuffled folder's validation can turn out to take other shards than foreseen. Then the limits move too."""
+    num_val_shards = layout.num_val_shards(manifest)
+    builder.carry_out(work)
+    if layout.num_val_shards(manifest) != num_val_shards:
+        manifest.note_run(request.run_on(manifest))
+        builder.carry_out(shards_to_make(request, manifest, _list_files(request.folder)))
 
 
 def _warn_before_work(request: Request, manifest: Manifest) -> None:
@@ -205,6 +215,21 @@ def _set_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> No
     manifest.delimiter = tokenizer.delimiter
     manifest.eos = tokenizer.eos
     tokenizer_copy.check_place(folder, record)
+
+
+def _warn_of_a_shortfall(request: Request, manifest: Manifest) -> None:
+    train_tokens = sum(manifest.shards[number].tokens for number in manifest.numbers("train"))
+    if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
+        log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
+    names = set(layout.entry_names(request.folder))
+    if not manifest.max_disk and (num_absent := sum(shard.file not in names for shard in manifest.shards)):
+        log.warning(
+            "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
+            "sharder resume %s",
+            len(manifest.shards),
+            num_absent,
+            units.quoted(request.folder),
+        )
 
 
 def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:

@@ -48,7 +48,9 @@ def decide(request: Request, manifest: Manifest | None, present: Present) -> Wor
         return Work(afresh=True)
     refuse_if_distrusted(request.folder, manifest)
     work = shards_to_make(request, manifest, present)
-    if not work.remake and not work.add and not _must_record(request, manifest):
+    assert manifest.tokenizer
+    needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
+    if not (work.remake or work.add or needs_tokenizer or _must_record(request, manifest)):
         return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
@@ -158,7 +160,7 @@ def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderErr
     return None
 
 
-def _led_to(typed: str, recorded: str) -> bool:
+def _was_found_by(typed: str, recorded: str) -> bool:
     """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
     path = PureWindowsPath(recorded)  # which takes either kind of slash
     parts = [part for part in PureWindowsPath(typed).parts if part not in ("..", "~")]
@@ -190,7 +192,7 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     assert manifest.tokenizer
     given = request.tokenizer_object
     if request.tokenizer_sha256 is None:
-        if not _led_to(request.tokenizer, manifest.tokenizer.name):
+        if not _was_found_by(request.tokenizer, manifest.tokenizer.name):
             yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
     elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"

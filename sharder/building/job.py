@@ -85,7 +85,7 @@ class Job:
             yield layout.slot(self.manifest, number)
             number += 1
 
-    def as_now(self, slot: Slot) -> Slot:
+    def updated_slot(self, slot: Slot) -> Slot:
         """The end of a shuffled folder's validation, once found, changes the slots around it."""
         return layout.slot(self.manifest, slot.number)
 

@@ -4,13 +4,14 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc, manifests
 from sharder.folder.manifest import Format, Manifest, RunOptions
 from sharder.folder.recipe import OnError, Reading, Recipe, Selection, Source
-from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
+from sharder.options import BuildOptions, PerRunOptions, ResumeOptions, ShardOptions, check_options, choice
 from sharder.sources import presets
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, origin_of
@@ -95,7 +96,8 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         raise SharderError(
             f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
         )
-    run = _parse_run(options, recipe.reading.on_error)
+    asks_to_skip = choice(options["on_error"], "--on-error", get_args(OnError)) == "skip"
+    run = _parse_run(options, "skip" if asks_to_skip else recipe.reading.on_error)
     max_tokens = units.parse_optional_count(options["max_tokens"], "--max-tokens", 1)
     if run.max_shards is None and max_tokens is None:
         run = replace(run, max_shards=manifest.max_shards)
@@ -103,7 +105,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         folder=folder,
         preset=None,
         origin=origin_of(recipe.source),
-        reading=recipe.reading,
+        reading=replace(recipe.reading, on_error=run.on_error),
         prefix=recipe.prefix,
         format=manifest.format,
         shard_size=manifest.shard_size,
@@ -172,7 +174,7 @@ def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptio
     return request
 
 
-def _parse_run(options: ResumeOptions, on_error: OnError) -> RunOptions:
+def _parse_run(options: PerRunOptions, on_error: OnError) -> RunOptions:
     if options["max_shards"] is not None and options["max_tokens"] is not None:
         raise UsageError("Give --max-shards or --max-tokens, not both.")
     return RunOptions(

@@ -119,7 +119,8 @@ def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDA
 class ValidationEnd:
     """Follows a shuffled stream to the document in which --val-tokens falls, before any of that is written.
 
-    Validation then ends before that document, or after it if it is the very first.
+    Validation then ends before that document, or after it if it is the very first. The manifest's `val_end`
+    changes the capacity of the slots around it, so drafters ask `Job.updated_slot` for theirs as they go.
     """
 
     def __init__(self, job: Job) -> None:
@@ -137,5 +138,6 @@ class ValidationEnd:
     def pass_round(self, num_tokens: int, document: range | None) -> None:
         """`document` is the one around `offset`, if that round has it."""
         if document is not None:
-            self._job.end_validation((self._position + document.start) or document.stop)
+            is_the_very_first = self._position + document.start == 0
+            self._job.end_validation(document.stop if is_the_very_first else self._position + document.start)
         self._position += num_tokens

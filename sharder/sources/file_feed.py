@@ -20,6 +20,7 @@ from sharder.sources.shuffle import rounds
 from sharder.sources.storage import RANGE_BYTES, File
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
+_MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 
 
 class Opened(Protocol):
@@ -119,7 +120,8 @@ class FileFeed:
         if not self.reading.shuffle or depth == 1:
             return depth
         num_bytes = sum(each.end - each.start for chunk in group if isinstance(each := chunk.content, Unread))
-        return depth * max(1, min(4, RANGE_BYTES // 2 // num_bytes))
+        fitting_half_a_range = RANGE_BYTES // 2 // num_bytes
+        return depth * min(max(fitting_half_a_range, 1), _MOST_SMALL_RANGES)
 
 
 def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:

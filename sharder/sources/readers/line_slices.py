@@ -56,19 +56,25 @@ def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chun
     first = _after_line_end(data, 0) if stored.start else 0
     if first is None or first >= limit:
         return
-    while (end := _after_line_end(data, limit - 1)) in (None, len(data)):  # a last \r may be half of \r\n
-        if base + len(data) == file.size:
-            end = len(data)
-            break
-        if len(data) > limit + MAX_RECORD_BYTES:
-            end = None
-            break
-        data += file.read(base + len(data), min(file.size, base + 2 * len(data)))
+    data, end = _read_to_line_end(file, base, data, limit)
     is_too_long = end is None
-    if end is None:
+    if end is None:  # the data then stops before that line
         end = max(first, data.rfind(b"\n", 0, limit) + 1, data.rfind(b"\r", 0, limit) + 1)
     content = Undecoded(_ByOffset(file.name, by_line, is_too_long), data[first:end])
     yield Chunk(content, range(BYTE_ROW + base + first, BYTE_ROW + stored.stop), stored.stop)
+
+
+def _read_to_line_end(file: File, base: int, data: bytes, limit: int) -> tuple[bytes, int | None]:
+    """More of the file, until the line that holds the byte before `limit` has ended. None if that line is too long."""
+    while True:
+        end = _after_line_end(data, limit - 1)
+        if end is not None and end < len(data):  # a last \r may be half of \r\n
+            return data, end
+        if base + len(data) == file.size:
+            return data, len(data)
+        if len(data) > limit + MAX_RECORD_BYTES:
+            return data, None
+        data += file.read(base + len(data), min(file.size, base + 2 * len(data)))
 
 
 def _after_line_end(data: bytes, start: int) -> int | None:

@@ -138,7 +138,7 @@ class Group:
 
     @property
     def most_text_bytes(self) -> int:
-        """Where rows repeat, each may be the whole dictionary."""
+        """Where rows repeat, each may be the whole dictionary. The shuffled order, a released format, depends on it."""
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
 
 
@@ -226,9 +226,6 @@ class ParquetFile:
     def _groups_before(self, row: int) -> int:
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
 
-    def group_holding(self, row: int) -> Group:
-        return self.groups[self._groups_before(row)]
-
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """The footer decides their sizes, whatever `chunk_bytes` is."""
         return self.chunks_of(self.groups[self._groups_before(start.row) :], start.row)
@@ -237,7 +234,7 @@ class ParquetFile:
         """Small groups are gathered into a chunk, and a huge one is cut into many."""
         gathered: list[Group] = []
         for group in groups:
-            if gathered and not (group.number == gathered[-1].number + 1 and _fit([*gathered, group], CHUNK_BYTES)):
+            if gathered and not _fit([*gathered, group], CHUNK_BYTES):
                 yield from self._unread(gathered)
                 gathered = []
             if _fit([group], _MAX_GROUP_BYTES):
@@ -286,7 +283,7 @@ class ParquetFile:
             raise unreadable(place, "Parquet", error) from error
 
     def record(self, at: Cursor) -> dict[str, object]:
-        group = self.group_holding(at.row)
+        group = self.groups[self._groups_before(at.row)]
         as_dictionary = [self.column.name] if group.is_repetitive else []
         file = _open(Reader(self._file, ahead=False), self._footer, 1 << 22, as_dictionary)
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

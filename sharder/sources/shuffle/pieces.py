@@ -25,26 +25,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PORTION_BYTES = 1_000_000  # a stream is taken in chunks of this size
-MOST_GROUP_BYTES = 32_000_000  # a row group with more text is a stream
+MOST_BUNDLE_BYTES = 32_000_000  # row groups with more text are a stream
 MOST_STREAMS = 32  # each has a decompressor's window and its own read-ahead
-_USUAL_PACKING = 4  # what a compressed file that is one document is taken to unpack to
+# How much text a stored byte is taken to hold, where only a listing is at hand.
+_USUAL_PACKING = 3
+_USUAL_PARQUET_PACKING = 2
 
 
 @dataclass(frozen=True)
 class Whole:
     """Documents that all go into one round."""
 
-    num_bytes: int  # of their text, about
+    text_bytes: int  # about
     read: Callable[[], list[Chunk]]
 
 
 class Stream:
-    """A file or a row group that can only be read from its start. It gives a part to each round until it ends."""
+    """A file, or huge row groups, that can only be read from the start. It gives a part to each round until it ends."""
 
-    def __init__(self, place: StreamPlace, num_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
+    def __init__(self, place: StreamPlace, text_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
         """`begin` gives the chunk at that place, and those after it."""
         self.place = place
-        self.num_bytes = num_bytes  # stored, in all
+        self.text_bytes = text_bytes  # about, in all
         self.has_ended = False
         self._begin = begin
         self._next: Chunk | None = None
@@ -73,7 +75,7 @@ class Pieces:
         self._opened: OrderedDict[int, Callable[[], Opened]] = OrderedDict()
         self.is_remote = feed.file(0).depth() > 0
 
-    def soon(self, work: Callable[[], T]) -> Callable[[], T]:
+    def begin_if_remote(self, work: Callable[[], T]) -> Callable[[], T]:
         """A function that gives the work's result. If the work is a download, it begins now."""
         if self.is_remote:
             return partial(threads.result, threads.start(work))
@@ -93,84 +95,88 @@ class Pieces:
     def is_compressed(self, file: int) -> bool:
         return kinds.compression(self._files[file].path) is not None
 
-    def prepare(self, taken: Slice) -> Callable[[], list[Whole | Stream]]:
+    def likely_text_bytes(self, file: int) -> int:
+        size = self._files[file].size
+        if self._types[file] == "parquet":
+            return size * _USUAL_PARQUET_PACKING
+        return size * _USUAL_PACKING if self.is_compressed(file) else size
+
+    def prepare(self, taken: Slice) -> Callable[[], Whole | Stream | None]:
         """Call this some time before the result is needed, so that a footer can be on its way."""
         if not self.can_be_sliced(taken.file):
-            return lambda: [self._unsliced(taken.file)]
-        opening = self._opening(taken.file)
-        return lambda: self._in_slice(opening(), taken)
+            return partial(self._piece_of_file, taken.file)
+        get_opened = self._begin_opening(taken.file)
+        return lambda: self._piece_of_slice(get_opened(), taken)
 
-    def _opening(self, file: int) -> Callable[[], "Opened"]:
+    def _begin_opening(self, file: int) -> Callable[[], "Opened"]:
         if file not in self._opened:
-            self._opened[file] = self.soon(partial(self._feed.open, file, RANGE_BYTES // MOST_STREAMS))
+            self._opened[file] = self.begin_if_remote(partial(self._feed.open, file, RANGE_BYTES // MOST_STREAMS))
         self._opened.move_to_end(file)
         if len(self._opened) > 2 * spread.FILES_AT_ONCE:
             self._opened.popitem(last=False)
         return self._opened[file]
 
-    def _unsliced(self, file: int) -> Whole | Stream:
-        size = self._files[file].size
+    def _piece_of_file(self, file: int) -> Whole | Stream:
         if self.is_one_document(file):
-            return Whole(size * _USUAL_PACKING if self.is_compressed(file) else size, partial(self._document, file))
-        if size <= spread.SLICE_BYTES and not self.is_compressed(file):
-            return Whole(size, lambda: list(self._chunks_of_file(StreamPlace(file))))
-        return self.stream(StreamPlace(file))
+            return Whole(self.likely_text_bytes(file), partial(self._read_document, file))
+        if self._files[file].size <= spread.SLICE_BYTES and not self.is_compressed(file):
+            return Whole(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
+        return self.open_stream(StreamPlace(file))
 
-    def _in_slice(self, opened: "Opened", taken: Slice) -> list[Whole | Stream]:
+    def _piece_of_slice(self, opened: "Opened", taken: Slice) -> Whole | Stream | None:
         file = taken.file
         if isinstance(opened, ParquetFile):
-            groups = self._groups_for(taken, opened)
-            usual = [group for group in groups if group.encoded_bytes <= MOST_GROUP_BYTES]
-            pieces: list[Whole | Stream] = []
-            if usual:
-                num_bytes = sum(group.encoded_bytes for group in usual)
-                pieces.append(Whole(num_bytes, lambda: list(_marked(opened.chunks_of(usual), opened, file))))
-            huge = [group for group in groups if group.encoded_bytes > MOST_GROUP_BYTES]
-            return pieces + [
-                self._stream_of_group(opened, group, StreamPlace(file, group.rows.start)) for group in huge
-            ]
+            bundle = self._bundle_for(taken, opened)
+            if bundle is None:
+                return None
+            text_bytes = sum(group.most_text_bytes for group in bundle)
+            if text_bytes > MOST_BUNDLE_BYTES:
+                return self._stream_of_bundle(opened, bundle, StreamPlace(file, bundle[0].rows.start))
+            return Whole(text_bytes, lambda: list(_from_file(opened.chunks_of(bundle), opened, file)))
         assert isinstance(opened, JsonFile | TextFile)
         if decoder := opened.line_decoder:
             read = partial(slice_of_lines, self._feed.file(file), decoder, taken.stored)
-            return [Whole(len(taken.stored), lambda: list(_marked(read(), opened, file)))]
-        # An array, or not UTF-8. Its first slice stands for all of it.
-        return [self.stream(StreamPlace(file))] if taken.stored.start == 0 else []
+            return Whole(len(taken.stored), lambda: list(_from_file(read(), opened, file)))
+        # An array, or not UTF-8. The first of its slices to be taken stands for all of it.
+        return self.open_stream(StreamPlace(file)) if taken.turn == 0 else None
 
-    def _groups_for(self, taken: Slice, opened: ParquetFile) -> list[Group]:
-        """A file's row groups are dealt out to its slices in a golden order of their own, small ones in bundles.
+    def _bundle_for(self, taken: Slice, opened: ParquetFile) -> list[Group] | None:
+        """A file's bundles are dealt out evenly to its slices, which are no fewer, in a golden order of their own.
 
         Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
         """
-        by_slice: dict[int, list[Group]] = {}
-        for group in opened.groups:
-            if group.rows:
-                by_slice.setdefault(group.spans[0].start // spread.SLICE_BYTES, []).append(group)
-        bundles = list(by_slice.values())
-        num_slices = -(-self._files[taken.file].size // spread.SLICE_BYTES)
-        first, stop = (-(-turn * len(bundles) // num_slices) for turn in (taken.turn, taken.turn + 1))
+        bundles = _bundles_of(opened)
+        num_slices = _divide_up(self._files[taken.file].size, spread.SLICE_BYTES)
+        dealt_before = _divide_up(taken.turn * len(bundles), num_slices)
+        if _divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
+            return None
         order = spread.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
-        return [group for at in order[first:stop].tolist() for group in bundles[at]]
+        return bundles[int(order[dealt_before])]
 
-    def stream(self, place: StreamPlace) -> Stream:
+    def open_stream(self, place: StreamPlace) -> Stream:
         if self._types[place.file] == "parquet":
-            opened = self._opening(place.file)()
+            opened = self._begin_opening(place.file)()
             assert isinstance(opened, ParquetFile)
-            return self._stream_of_group(opened, opened.group_holding(place.row), place)
-        return Stream(place, self._files[place.file].size, self.soon(lambda: _begun(self._chunks_of_file(place))))
+            bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
+            return self._stream_of_bundle(opened, bundle, place)
+        begin = self.begin_if_remote(lambda: _first_and_rest(self._chunks_of_file(place)))
+        return Stream(place, self.likely_text_bytes(place.file), begin)
 
-    def _stream_of_group(self, opened: ParquetFile, group: Group, place: StreamPlace) -> Stream:
-        chunks = _marked(opened.streamed(group, place.row, PORTION_BYTES), opened, place.file)
-        return Stream(place, len(group.spans[0]), self.soon(partial(_begun, chunks)))
+    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[Group], place: StreamPlace) -> Stream:
+        left = [group for group in bundle if group.rows.stop > place.row]
+        chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
+        begin = self.begin_if_remote(partial(_first_and_rest, _from_file(chunks, opened, place.file)))
+        return Stream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
         opened = self._feed.open(place.file, RANGE_BYTES // min(len(self._files), MOST_STREAMS))
         start = Cursor(place.file, place.row, byte_offset=place.byte_offset, byte_row=place.row)
-        return _marked(opened.chunks(start, PORTION_BYTES), opened, place.file)
+        return _from_file(opened.chunks(start, PORTION_BYTES), opened, place.file)
 
-    def _document(self, file: int) -> list[Chunk]:
+    def _read_document(self, file: int) -> list[Chunk]:
         chunks = []
         opened = self._feed.open(file)
-        for chunk in _marked(opened.chunks(Cursor(file)), opened, file):
+        for chunk in _from_file(opened.chunks(Cursor(file)), opened, file):
             chunks.append(chunk)
             if chunk.byte_offset + chunk.num_bytes() > MAX_RECORD_BYTES:
                 raise SharderError(
@@ -180,9 +186,27 @@ class Pieces:
         return chunks
 
 
-def _marked(chunks: Iterator[Chunk], opened: "Opened", file: int) -> Iterator[Chunk]:
+def _bundles_of(opened: ParquetFile) -> list[list[Group]]:
+    """A bundle is the row groups whose text begins within one slice, so that small ones share a request."""
+    bundles: list[list[Group]] = []
+    last_slice = -1
+    for group in opened.groups:
+        if not group.rows:
+            continue
+        if (its_slice := group.spans[0].start // spread.SLICE_BYTES) > last_slice:
+            bundles.append([])
+            last_slice = its_slice
+        bundles[-1].append(group)
+    return bundles
+
+
+def _divide_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def _from_file(chunks: Iterator[Chunk], opened: "Opened", file: int) -> Iterator[Chunk]:
     return (replace(chunk, file=file, column=opened.column) for chunk in chunks)
 
 
-def _begun(chunks: Iterator[Chunk]) -> tuple[Chunk | None, Iterator[Chunk]]:
+def _first_and_rest(chunks: Iterator[Chunk]) -> tuple[Chunk | None, Iterator[Chunk]]:
     return next(chunks, None), chunks

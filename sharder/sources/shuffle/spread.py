@@ -53,9 +53,10 @@ class Spread:
         total = sum(self._sizes)
         large = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE >= total]
         small = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE < total]
-        for file in large:
-            if not self._can_be_sliced[file]:  # it is read a little in every round, so it must begin in the first
-                yield Slice(file, range(self._sizes[file]))
+        unsliced = [file for file in large if not self._can_be_sliced[file]]
+        for at in golden_order(len(unsliced), f"{self._seed} streams").tolist():
+            # Such a file is read a little in every round, so it must begin as early as it can.
+            yield Slice(unsliced[at], range(self._sizes[unsliced[at]]))
         sliced = [file for file in large if self._can_be_sliced[file]]
         yield from _in_proportion(
             _Share(self._slices_of(sliced, "large", 0, 1), sum(self._sizes[file] for file in sliced)),

@@ -146,6 +146,20 @@ def test_a_slot_of_shared_memory_is_lent_again_only_when_nothing_refers_to_it():
     assert child.lend(memoryview(b"xyz")).slot == first.slot
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_both_sides_can_lend_at_the_same_time():
+    """Their descriptors share one file offset, as those of a parent and its child do."""
+    descriptor = shared_memory.create()
+    parent, child = SharedMemory(os.dup(descriptor), is_parent=True), SharedMemory(descriptor, is_parent=False)
+
+    def count_wrong_loans(lender, borrower, first_byte):
+        messages = (bytes([first_byte + number % 100]) * 1000 for number in range(20_000))
+        return sum(borrower.borrow(lender.lend(memoryview(data))) != data for data in messages)
+
+    sides = [threads.start(count_wrong_loans, parent, child, 0), threads.start(count_wrong_loans, child, parent, 100)]
+    assert [side.result() for side in sides] == [0, 0]
+
+
 def test_a_failure_in_one_of_the_pools_threads_reaches_the_caller(monkeypatch):
     with closing(Pool(1)) as workers, pytest.raises(TypeError, match="cannot pickle"):
         list(workers.map(describe, [Task("", threading.Lock())]))

@@ -56,8 +56,8 @@ class SharedMemory:
         slot = self._memory.find(_FREE, self._first_slot, self._first_slot + _SLOTS_PER_SIDE)
         if slot < 0 or len(data) > _SLOT_BYTES:
             return None
-        self._file.seek(_offset_of(slot))
-        if self._file.write(data) != len(data):  # unlike a copy into the mapping, this frees the GIL
+        # Unlike a copy into the mapping, this frees the GIL. It must not seek, as both processes share one offset.
+        if os.pwrite(self._file.fileno(), data, _offset_of(slot)) != len(data):
             return None
         self._set_flag(slot, _LENT)
         return Loan(slot, len(data))

@@ -39,11 +39,22 @@ Globs = PathName | Iterable[PathName]
 
 
 @runtime_checkable
-class TokenizerObject(Protocol):
-    """A tiktoken.Encoding, a tokenizers.Tokenizer, or a tokenizer from transformers."""
+class _Decodes(Protocol):
+    """A tiktoken.Encoding, or a tokenizer from transformers."""
 
     @property
     def decode(self) -> Callable[..., object]: ...
+
+
+@runtime_checkable
+class _SavesAsJson(Protocol):
+    """A tokenizers.Tokenizer, which in 1.x does not decode."""
+
+    @property
+    def to_str(self) -> Callable[..., str]: ...
+
+
+TokenizerObject = _Decodes | _SavesAsJson
 
 
 @dataclass(frozen=True)
@@ -201,7 +212,7 @@ def _described(hint: object) -> str:
         int: "a number",
         str: "a string",
         os.PathLike: "a path",
-        TokenizerObject: "a tokenizer",
+        _Decodes: "a tokenizer",
         Iterable: "a list of those",
         Mapping: "a dict of those by split",
     }

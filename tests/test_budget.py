@@ -82,7 +82,7 @@ def staying_within(folder, limit):
 def test_two_ranks_get_a_full_folders_batches_through_kills(hub, large, out):
     files, full = large
     hub.publish(FINEWEB, files)
-    steps = 3 * manifest_of(full)["total_tokens"] // (2 * 2 * 16 * 1024)
+    steps = 9 * manifest_of(full)["total_tokens"] // (8 * 2 * 16 * 1024)  # an epoch and an eighth
     expected = [Loader(full, 16, 1024, rank=rank, world_size=2, shuffle_group=2) for rank in (0, 1)]
 
     def tell(ranks, line):

@@ -84,7 +84,10 @@ class Reader(io.RawIOBase):
 def _fetch_ahead(file: File, start: int, end: int) -> Iterator[memoryview]:
     # A reader that only wants a header or a sample stops within the first two ranges.
     step = file.range_bytes
-    for length in (1_000_000, 8_000_000) if step >= 8_000_000 else (min(step, 1_000_000),):
+    first_lengths = [1_000_000, 8_000_000]
+    if step < first_lengths[-1]:  # one of many files that are read side by side
+        first_lengths = [min(step, first_lengths[0])]
+    for length in first_lengths:
         if start < end:
             yield file.view(start, min(start + length, end))
             start += length

@@ -202,7 +202,7 @@ TWO_CONFIGS = "configs:\n- {config_name: a, data_dir: a}\n- {config_name: b, dat
         (["a/val.jsonl", "dev/b.jsonl", "train.jsonl"], "license: mit", None, "validation"),
         (["z.jsonl", "a/b.json", "a/.c.jsonl", "__x__/a.jsonl", "c.csv", "dataset_info.json"], None, None, "train"),
         (["book.txt", "metadata.csv"], None, None, "train"),
-        (["a.tsv", "b.csv", "c.jsonl"], None, None, "train"),
+        (["a.tsv", "b.tsv", "c.csv", "d.csv", "e.jsonl", "f.jsonl", "g.jsonl"], None, None, "train"),
         (["a/train.jsonl", "a/test.jsonl", "b/c/d.jsonl"], TWO_CONFIGS, "a", "test"),
         (["a/train.jsonl", "b/c/d.jsonl", "b/c/A.jsonl", "b/e.jsonl"], TWO_CONFIGS, None, "train"),
     ],

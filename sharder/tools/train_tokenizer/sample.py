@@ -92,6 +92,8 @@ class _Novelty:
 
 
 class Sample:
+    """Batches of passages to train on, within both caps. Its attributes tell how far the one pass has come."""
+
     def __init__(self, feed: Feed, max_bytes: int, pattern: str, seed: int) -> None:
         self._rng, self._reading, self._max_bytes = random.Random(seed), feed.reading, max_bytes
         self._feed, self._novelty = feed, _Novelty(pattern)
@@ -111,7 +113,8 @@ class Sample:
         for chunk in self._feed.chunks(Cursor()):
             credit += keep
             if credit >= 1 or not isinstance(chunk.content, Unread):
-                credit -= credit >= 1
+                if credit >= 1:
+                    credit -= 1
                 yield chunk
             else:
                 self.thinned = True
@@ -133,7 +136,8 @@ class Sample:
             self.expected_bytes = self.num_bytes + planned
             self.expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self.distinct_bytes + planned * self._novelty.rate)
             keep, hold = allowed / coming, min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * self.share / seen_bytes)
-            self.too_varied |= allowed < min(room, coming)
+            if allowed < min(room, coming):
+                self.too_varied = True
             batch, left = list[bytes](), min(room, distinct_room / self._novelty.rate)
             for passage in passages:
                 owed += hold * len(passage)

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from sharder.folder.leases import RENEW_EVERY_SECONDS, Lease, Needs, live_needs
 from sharder.folder.manifest import Manifest
 from sharder.reading.growing import BuildSupply, no_builder_comes
 from sharder.reading.stream import EvictedError, Stream
+from sharder.reading.supply import T
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,9 @@ class BudgetSupply:
     def has_ended(self) -> bool:
         return self._build.has_ended
 
+    def has_records(self, shards: range) -> bool:
+        return self._build.has_records(shards)
+
     def wait_for_records(self, shards: range) -> None:
         with self._in_use():
             if not self._build.has_records(shards):
@@ -75,21 +79,21 @@ class BudgetSupply:
                 self._wait_for_files(shards)
                 self._announce(ahead_from=shards.start)
 
-    def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
+    def while_holding(self, shards: range, read: Callable[[], T]) -> T:
         with self._in_use():
             # Shards that are held can be gone: for an instant, while a builder that chose them earlier learns of the
             # lease, or because the lease has lapsed while the machine slept. Real damage shows at every try.
             for _ in range(_NUM_RETRIES):
                 try:
-                    return self._hold_and_read(shards, starts, length)
+                    return self._hold_and_read(shards, read)
                 except (EvictedError, DamagedError):
                     self._let_go()
-            return self._hold_and_read(shards, starts, length)
+            return self._hold_and_read(shards, read)
 
-    def _hold_and_read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
+    def _hold_and_read(self, shards: range, read: Callable[[], T]) -> T:
         if shards != self._held:
             self._hold(shards)
-        return self._build.read(shards, starts, length)
+        return self._build.while_holding(shards, read)
 
     def expect(self, shards: range) -> None:
         with self._in_use():

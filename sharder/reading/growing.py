@@ -11,6 +11,7 @@ from sharder.folder import layout, lock, manifests
 from sharder.folder.manifest import Manifest
 from sharder.folder.news import NewsReader
 from sharder.reading.stream import Stream
+from sharder.reading.supply import T
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,13 @@ class BuildSupply:
         if not self.has_records(shards):
             self.wait_for_files(shards)
 
-    def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
+    def while_holding(self, shards: range, read: Callable[[], T]) -> T:
         if shards != self._admitted:
             self.wait_for_files(shards)
             self.admit(shards)
         for at in shards:
             self.stream.check_unchanged(at)
-        return self.stream.read_each(starts, length)
+        return read()
 
     def expect(self, shards: range) -> None:
         pass

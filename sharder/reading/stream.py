@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -273,17 +273,21 @@ class Stream:
         self.check_unchanged(self.shard_at(start))
         return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
 
-    def read_each(self, starts: list[int], length: int) -> list[bytes]:
-        """`length` tokens from each start. This is the loader's inner loop, which is why it repeats `_read_bytes`."""
+    def read_each(self, pieces: Sequence[Sequence[int]]) -> list[bytes]:
+        """Each piece's inputs and the one token after them. A piece is a first token and a number of inputs.
+
+        This is the loader's inner loop, which is why it repeats `_read_bytes`.
+        """
+        self.check_unchanged(self.shard_at(pieces[0][0]))  # one a batch, since each takes a system call
         shard_starts, maps, token_bytes = self.starts, self._maps, self.dtype.itemsize
-        num_bytes = length * token_bytes
-        pieces = []
-        for start in starts:
+        found = []
+        for start, num_inputs in pieces:
             at = bisect_right(shard_starts, start) - 1
             memory, offset = maps.get(at) or self._map(at)
             offset += (start - shard_starts[at]) * token_bytes
-            piece = memory[offset : offset + num_bytes]
-            if len(piece) < num_bytes:  # it goes on in the next shard
-                piece = self._read_bytes(start, start + length)
-            pieces.append(piece)
-        return pieces
+            num_bytes = (num_inputs + 1) * token_bytes
+            tokens = memory[offset : offset + num_bytes]
+            if len(tokens) < num_bytes:  # it goes on in the next shard
+                tokens = self._read_bytes(start, start + num_inputs + 1)
+            found.append(tokens)
+        return found

@@ -4,10 +4,13 @@ A loader settles its *limit* when it opens or restores a state: how many shards 
 for all that the source fills. Whatever is built afterwards, its batches are those of a finished folder of that length.
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from sharder.folder import layout
 from sharder.reading.stream import Stream
+
+T = TypeVar("T")
 
 
 class Supply(Protocol):
@@ -21,11 +24,14 @@ class Supply(Protocol):
     def has_ended(self) -> bool:
         """Whether those are all."""
 
+    def has_records(self, shards: range) -> bool:
+        """Whether the stream has those shards, or has ended before them. This never waits."""
+
     def wait_for_records(self, shards: range) -> None:
         """Return once the stream has those shards, or has ended before them."""
 
-    def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
-        """`length` tokens from each start. They all lie in those shards, which the stream has."""
+    def while_holding(self, shards: range, read: Callable[[], T]) -> T:
+        """Call `read` while those shards, which the stream has, are on disk. It may be called more than once."""
 
     def expect(self, shards: range) -> None:
         """Those are read next, and the ones after them later. This never waits."""
@@ -39,12 +45,14 @@ class FinishedSupply:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
 
+    def has_records(self, shards: range) -> bool:
+        return True
+
     def wait_for_records(self, shards: range) -> None:
         pass
 
-    def read(self, shards: range, starts: list[int], length: int) -> list[bytes]:
-        self.stream.check_unchanged(self.stream.shard_at(starts[0]))  # one a batch, since each takes a system call
-        return self.stream.read_each(starts, length)
+    def while_holding(self, shards: range, read: Callable[[], T]) -> T:
+        return read()
 
     def expect(self, shards: range) -> None:
         pass

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
@@ -81,7 +82,8 @@ class Track:
                 self._wait_for_records(self._order.stretch_at(remaining.start).shards)
                 self._stretch = self._order.stretch_at(remaining.start)  # again, as the data may have ended sooner
             windows = self._order.windows(remaining[: self._stretch.positions.stop - remaining.start])
-            pieces += self._supply.read(self._stretch.shards, [window * seq_len for window in windows], seq_len + 1)
+            read = partial(self.stream.read_each, [(window * seq_len, seq_len) for window in windows])
+            pieces += self._supply.while_holding(self._stretch.shards, read)
         return pieces
 
     def expect(self, position: int) -> None:

@@ -1,18 +1,22 @@
 """Time the Loader on a folder of .npy shards beside a bare numpy loop. See docs/benchmarks.md."""
 
 import argparse
+import logging
+import os
+import shutil
 import tempfile
 import time
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
 from measuring import judge
 
 import sharder
-from sharder.folder import manifests, npy
-from sharder.folder.manifest import Manifest, Shard
+from sharder.folder import index, manifests, npy
+from sharder.folder.manifest import Manifest
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
 
@@ -29,21 +33,26 @@ def private_bytes() -> int:
     return memory.rss - memory.shared if hasattr(memory, "shared") else psutil.Process().memory_full_info().uss
 
 
-def sparse_folder(folder: Path, num_shards: int, size: int) -> Path:
-    shards = [Shard(f"zeros_train_{number:06d}.npy", "train", size, str(number)) for number in range(num_shards)]
-    for shard in shards:
+def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
+    """Sparse shards of zeros, each with the documents of the source's first training shard."""
+    manifest = manifests.load(source)
+    number = manifest.numbers("train")[0]
+    model = manifest.shards[number]
+    (folder / "index").mkdir()
+    shutil.copyfile(source / index.name(number), folder / index.name(0))
+    shards = [replace(model, file=f"zeros_train_{at:06d}.npy", sha256=str(at)) for at in range(num_shards)]
+    for at, shard in enumerate(shards):
         with (folder / shard.file).open("wb") as file:
-            file.truncate(file.write(npy.header("uint16", size)) + 2 * size)
-    manifests.save(folder, Manifest("complete", "uint16", size, shards))
+            file.truncate(file.write(npy.header("uint16", shard.tokens)) + 2 * shard.tokens)
+        if at:
+            os.link(folder / index.name(0), folder / index.name(at))
+    manifests.save(folder, Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter))
     return folder
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+def time_batches(folder: Path) -> None:
     shards = [shard for shard in manifests.load(folder).shards if shard.split == "train"]
-    for shard in shards:  # both sides read from the page cache
+    for shard in shards:  # all read from the page cache
         np.load(folder / shard.file, mmap_mode="r")[::1024].sum()
     tokens, rng = np.asarray(np.load(folder / shards[0].file, mmap_mode="r")), np.random.default_rng(0)
 
@@ -52,21 +61,78 @@ def main() -> None:
         for row, start in enumerate(rng.integers(len(tokens) - LENGTH - 1, size=ROWS).tolist()):
             batch[row] = tokens[start : start + LENGTH + 1]
 
-    loader = sharder.Loader(folder, ROWS, LENGTH)
-    ours, theirs = map(median, zip(*((seconds(loader.__next__), seconds(bare)) for _ in range(7)), strict=True))
-    print(f"a batch of {ROWS} x {LENGTH}: Loader {ours * 1e6:.0f} us, bare loop {theirs * 1e6:.0f} us")
-    judge("time over the bare loop's", ours / theirs, at_most=2)
+    steps = (
+        bare,
+        sharder.Loader(folder, ROWS, LENGTH).__next__,
+        sharder.Loader(folder, ROWS, LENGTH, pack=True).__next__,
+    )
+    # The mean, because packing does not come evenly.
+    theirs, plain, packed = np.mean([[seconds(step) for step in steps] for _ in range(7)], axis=0)
+    print(f"a batch of {ROWS} x {LENGTH}: bare loop {theirs * 1e6:.0f} us, Loader {plain * 1e6:.0f} us, ", end="")
+    print(f"packed {packed * 1e6:.0f} us")
+    judge("time over the bare loop's", plain / theirs, at_most=2)
+    judge("packed time over the plain", packed / plain, at_most=6)
+    print(f"  the slowest of {3 * BATCHES} packed batches: {slowest(steps[2], 3 * BATCHES) * 1e3:.0f} ms")
 
-    with tempfile.TemporaryDirectory() as work:
-        sparse_folder(Path(work), 1000, 10**8)
+
+def slowest(step, count: int) -> float:
+    times = [time.perf_counter()]
+    for _ in range(count):
+        step()
+        times.append(time.perf_counter())
+    return np.diff(times).max()
+
+
+def measure_packing(folder: Path, seq_len: int) -> None:
+    """On the documents of the first training shard."""
+    manifest = manifests.load(folder)
+    number = manifest.numbers("train")[0]
+    lengths = np.diff(np.load(folder / index.name(number))["offset"].astype(np.int64))
+    num_batches = (manifest.shards[number].tokens - 1) // seq_len // ROWS
+    results = []
+    for pack in (False, True):
+        loader = sharder.Loader(folder, ROWS, seq_len, shuffle_group=1, pack=pack)
+        num_whole = num_aligned = 0
+        for x, y in islice(loader, num_batches):
+            edges = loader.cu_seqlens(x)
+            has_start = x.ravel()[edges[:-1]] == manifest.delimiter
+            has_end = y.ravel()[edges[1:] - 1] == manifest.delimiter
+            num_whole += np.sum(has_start & has_end)
+            num_aligned += np.sum(x[:, 0] == manifest.delimiter)
+        results.append((1 - num_whole / np.sum(lengths <= seq_len), num_aligned / (num_batches * ROWS)))
+    possible = 1 - np.sum((lengths - 1) // seq_len) * seq_len / lengths.sum()
+    (plain_cut, _), (cut, aligned) = results
+    print(f"rows of {seq_len}: of the documents that fit, {plain_cut:.1%} are cut in windows and {cut:.2%} packed")
+    print(f"  {aligned:.1%} of packed rows begin at a delimiter, and at most {possible:.1%} could")
+
+
+def time_restores(folder: Path, pack: bool) -> None:
+    times = []
+    for position in (0, 12_345_678, 10**12):
         started = time.perf_counter()
-        loader = sharder.Loader(work, ROWS, LENGTH)
-        loader.load_state_dict(loader.state_dict() | {"position": 10**12})
+        loader = sharder.Loader(folder, ROWS, LENGTH, pack=pack)
+        loader.load_state_dict(loader.state_dict() | {"position": position})
         next(loader)
-        print("1,000 shards of 100M tokens (sparse files)")
-        judge("seconds to open, seek and read a batch", time.perf_counter() - started, at_most=1)
-        seconds(loader.__next__)
-        judge("private memory in MB", private_bytes() / 1e6, at_most=100)
+        times.append(time.perf_counter() - started)
+    print(f"1,000 shards (sparse files), pack={pack}")
+    judge("seconds to open, seek and read a batch", max(times), at_most=2 if pack else 1)
+    seconds(loader.__next__)
+    seconds(loader.__next__)
+    judge("private memory in MB", private_bytes() / 1e6, at_most=300 if pack else 100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    logging.getLogger("sharder").setLevel(logging.ERROR)  # the data repeats
+    with tempfile.TemporaryDirectory() as work:
+        repeated_folder(Path(work), folder, 1000)
+        for pack in (False, True):
+            time_restores(Path(work), pack)
+    time_batches(folder)
+    for seq_len in (512, 1024, 2048, 8192):
+        measure_packing(folder, seq_len)
 
 
 if __name__ == "__main__":

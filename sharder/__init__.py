@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
     from sharder.tools.calibration import calibration
+    from sharder.tools.load_tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "calibration",
     "fineweb",
     "fineweb_edu",
+    "load_tokenizer",
     "resume",
 ]
 
@@ -35,6 +37,7 @@ _MODULES = {
     "calibration": "tools.calibration",
     "fineweb": "building.api",
     "fineweb_edu": "building.api",
+    "load_tokenizer": "tools.load_tokenizer",
     "resume": "building.api",
 }
 

@@ -1,15 +1,18 @@
 """show."""
 
+from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.errors import UsageError
-from sharder.options import Flag
+from sharder.options import Flag, Strings, as_strings
 
 if TYPE_CHECKING:
-    from sharder.reading.stream import Stream
-    from sharder.tools.show import Shown
+    from sharder.reading.mixture import Mixture
+    from sharder.tools.show import Shown, Viewer
+    from sharder.tools.steps import Step
 
 _OPENING_CHARACTERS = 70
 
@@ -19,11 +22,15 @@ class ShowOptions(TypedDict):
     token: Annotated[str | None, Flag("N", "Print the document that holds this token.")]
     step: Annotated[str | None, Flag("N", "List the documents of this optimizer step, counted from 0.")]
     tokens_per_step: Annotated[str | None, Flag("K", "Tokens in a step, over all ranks and accumulation.")]
+    state: Annotated[str | None, Flag("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
     seq_len: Annotated[str | None, Flag("T", "The loader's seq_len.")]
-    seed: Annotated[str, Flag("N", "The loader's seed.", "0")]
+    seed: Annotated[str | None, Flag("N", "The loader's seed. Default: 0.")]
     shuffle_group: Annotated[str | None, Flag("K", "The loader's shuffle_group.")]
     shuffle: Annotated[bool, Flag(None, "The loader had shuffle=True (the default for train).", False)]
     no_shuffle: Annotated[bool, Flag(None, "The loader had shuffle=False (the default for val).", False)]
+    pack: Annotated[bool, Flag(None, "The loader had pack=True.", False)]
+    mix: Annotated[Strings | None, Flag("DIR", "The next folder of the loader's mix. Repeatable.", repeatable=True)]
+    weights: Annotated[str | None, Flag("W,W", "The weights of DIR and of each --mix, such as 0.7,0.3.")]
     order: Annotated[str | None, Flag("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
     split: Annotated[str, Flag("train|val", "The split.", "train")]
     grep: Annotated[str | None, Flag("TEXT", "Keep only the documents that contain this text.")]
@@ -32,72 +39,130 @@ class ShowOptions(TypedDict):
 
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print a document, or list those that a training step saw."""
-    from sharder.reading.stream import open_stream
-    from sharder.tools.show import Viewer
+    from sharder.reading.stream import parse_split
 
     if [options["document"], options["token"], options["step"]].count(None) != 2:
         raise UsageError("Give one of --document, --token and --step.")
-    step = units.parse_optional_count(options["step"], "--step")
-    if step is not None and not (options["tokens_per_step"] and options["seq_len"]):
-        raise UsageError("--step needs --tokens-per-step and --seq-len, as the trainer had them.")
-    stream = open_stream(folder, options["split"])
-    content: dict[str, object] = {"split": stream.split}
-    if step is not None:
-        epochs, spans = _spans_of_step(stream, step, options)
-        viewer = Viewer(stream)
-        documents = viewer.within(spans)
-        content |= {"step": step, "epoch": epochs[0], "windows": [span.start for span in spans]}
-        when = options["order"] or _describe_epochs(epochs)
-        title = f"Step {step:,} ({when}): {units.plural(len(spans), 'window')} from "
+    split = parse_split(options["split"])
+    if options["step"] is not None:
+        return _show_step(folder, split, options)
+    return _show_documents(folder, split, options)
+
+
+def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
+    from sharder.reading.stream import open_stream
+    from sharder.tools.show import Viewer
+
+    viewer = Viewer(open_stream(folder, split))
+    if options["token"] is not None:
+        found = [viewer.holding(units.parse_count(options["token"], "--token"))]
     else:
-        viewer, title = Viewer(stream), ""
-        if options["token"] is None:
-            document = units.parse_count(options["document"], "--document")
-            number = stream.check_index(document, len(viewer.documents), "document")
-        else:
-            token = units.parse_count(options["token"], "--token")
-            number = viewer.documents.at(stream.check_index(token, stream.num_tokens, "token"))
-        documents = [viewer.document(number)]
-    title += units.plural(len(documents), "document")
+        found = [viewer.numbered(units.parse_count(options["document"], "--document"))]
+    documents = _kept(found, [viewer], options)
+    text = "\n\n".join(map(_in_full, documents)) or f"{_counted(found, documents, options)}."
+    return text, {"split": split, "documents": documents}
+
+
+def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
+    number = units.parse_count(options["step"], "--step")
+    step = _step(folder, split, number, options)
+    found = step.documents()
+    documents = _kept(found, list(step.viewers.values()), options)
+    content: dict[str, object] = {
+        "split": split,
+        "step": number,
+        "epoch": min(epochs.start for epochs in step.epochs.values()),
+        "windows": [row.pieces[0].start for row in step.rows],
+        "rows": [
+            {"folder": row.folder, "pieces": [[piece.start, len(piece)] for piece in row.pieces]} for row in step.rows
+        ],
+    }
+    rows = units.plural(len(step.rows), "packed row" if step.is_packed else "window")
+    title = f"Step {number:,} ({options['order'] or _describe_epochs(step)}): {rows} from "
+    title += _counted(found, documents, options)
     if (grep := options["grep"]) is not None:
-        documents = [each for each in documents if grep in each.text]
-        title += f", {len(documents):,} with {grep!r}"
-        if step is not None:
-            content["matches_in_step"] = sum(_saw(each, grep) for each in documents)
-            title += f" ({content['matches_in_step']:,} where the step saw it)"
-    if options["source"]:
-        viewer.add_sources(documents)
-    if step is None and documents:
-        lines = _in_full(documents[0])
-    else:
-        lines = [f"{title}.", *(_line(each, grep) for each in documents)]
+        content["matches_in_step"] = sum(each.was_seen_with(grep) for each in documents)
+        title += f" ({content['matches_in_step']:,} where the step saw it)"
+    lines = [f"{title}."]
+    for own_folder, own in groupby(documents, lambda each: each.folder):
+        if options["mix"]:
+            lines.append(f"From {own_folder}:")
+        lines += [_line(each, grep) for each in own]
     return "\n".join(lines), content | {"documents": documents}
 
 
-def _spans_of_step(stream: "Stream", step: int, options: ShowOptions) -> tuple[list[int], list[range]]:
-    """The epochs that the step falls in, and the tokens of its windows."""
-    from sharder.reading.order import Settings
-    from sharder.tools.formats.olmo import instance_spans
-    from sharder.tools.show import loader_spans, step_positions
+def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step":
+    from sharder.tools import steps
 
+    if not options["tokens_per_step"] or not (options["seq_len"] or options["state"]):
+        raise UsageError("--step needs --tokens-per-step, and --seq-len or --state, as the trainer had them.")
+    tokens_per_step = units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1)
+    if not options["order"]:
+        return steps.loader_step(_mixture(folder, split, options), number, tokens_per_step)
+    _refuse_beside("--order", ("state", "pack", "mix", "weights"), options)
+    order = units.parse_path(options["order"], "--order")
     seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)
-    positions = step_positions(step, units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1), seq_len)
-    if options["order"]:
-        return [0], instance_spans(stream, units.parse_path(options["order"], "--order"), positions, seq_len)
-    seed = units.parse_count(options["seed"], "--seed")
-    shuffle = False if options["no_shuffle"] else options["shuffle"] or None
-    group = units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1)
-    return loader_spans(stream, Settings.checked(stream.split, seq_len, seed, shuffle, group), positions)
+    return steps.olmo_step(folder, split, order, number, tokens_per_step, seq_len)
 
 
-def _describe_epochs(epochs: list[int]) -> str:
-    if len(epochs) > 2:
-        return f"epoch {epochs[0]} to {epochs[-1]}"
-    return f"epoch {' and '.join(map(str, epochs))}"
+def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
+    from sharder.reading.order import Settings
+    from sharder.tools import steps
+
+    folders = [folder, *(units.parse_path(each, "--mix") for each in as_strings(options["mix"]))]
+    if options["state"]:
+        settings_flags = ("seq_len", "seed", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
+        _refuse_beside("--state", settings_flags, options)
+        return steps.mixture_from_state(folders, split, units.parse_path(options["state"], "--state"))
+    settings = Settings.checked(
+        split,
+        units.parse_count(options["seq_len"], "--seq-len", 1),
+        units.parse_count(options["seed"] or 0, "--seed"),
+        False if options["no_shuffle"] else options["shuffle"] or None,
+        units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1),
+        options["pack"],
+    )
+    return steps.mixture_from_flags(folders, _parse_weights(options["weights"]), split, settings)
 
 
-def _saw(shown: "Shown", text: str) -> bool:
-    return any(text in part["text"] for part in shown.seen)
+def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
+    for name in names:
+        if options.get(name):
+            raise UsageError(f"{flag} says which rows the step had, so leave out --{name.replace('_', '-')}.")
+
+
+def _parse_weights(text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(each) for each in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--weights must be numbers between commas, such as 0.7,0.3; got {text!r}.") from None
+
+
+def _kept(documents: list["Shown"], viewers: list["Viewer"], options: ShowOptions) -> list["Shown"]:
+    """After --grep, and with what --source adds."""
+    if (grep := options["grep"]) is not None:
+        documents = [each for each in documents if grep in each.text]
+    if options["source"]:
+        for viewer in viewers:
+            viewer.add_sources([each for each in documents if each.folder == str(viewer.stream.folder)])
+    return documents
+
+
+def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:
+    counted = units.plural(len(found), "document")
+    if options["grep"] is None:
+        return counted
+    return f"{counted}, {len(kept):,} with {options['grep']!r}"
+
+
+def _describe_epochs(step: "Step") -> str:
+    parts = []
+    for folder, epochs in step.epochs.items():
+        part = f"epoch {epochs[0]} to {epochs[-1]}" if len(epochs) > 2 else f"epoch {' and '.join(map(str, epochs))}"
+        parts.append(f"{part} of {folder}" if len(step.epochs) > 1 else part)
+    return ", ".join(parts)
 
 
 def _place(shown: "Shown") -> str:
@@ -115,15 +180,15 @@ def _line(shown: "Shown", grep: str | None) -> str:
         urls = [value for key, value in shown.source.items() if key.lower() == "url"]
         if url := urls[0] if urls else shown.source_url:
             line += f"  {url}"
-    if grep and not _saw(shown, grep):
+    if grep and not shown.was_seen_with(grep):
         line += "  (the match is outside this step's windows)"
     return line
 
 
-def _in_full(shown: "Shown") -> list[str]:
+def _in_full(shown: "Shown") -> str:
     name = "The end of a document from the split before" if shown.document is None else f"Document {shown.document}"
     lines = [f"{name}: {units.plural(shown.tokens, 'token')} from token {shown.start:,}, in {_place(shown)}"]
     if shown.source is not None:
         lines.append(f"from: {shown.source_url}")
         lines += [f"{key}: {value}" for key, value in shown.source.items() if value != shown.text]
-    return [*lines, "", shown.text]
+    return "\n".join([*lines, "", shown.text])

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,48 @@ from sharder.errors import DamagedError, SharderError
 from sharder.folder import index
 from sharder.reading.stream import Stream
 from sharder.units import quoted
+
+
+def check_indexed(stream: Stream) -> None:
+    if stream.manifest.delimiter is None or not all(shard.index_sha256 for shard in stream.shards):
+        raise SharderError(
+            f"{stream.folder} has no index of documents, because its delimiter is unknown. "
+            f"Run: sharder adopt {quoted(stream.folder)} --delimiter ID"
+        )
+
+
+def _index_path(stream: Stream, at: int) -> Path:
+    return stream.folder / index.name(stream.numbers[at])
+
+
+def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
+    path, count = _index_path(stream, at), stream.shards[at].documents
+    if not count:
+        return np.empty(0, index.DTYPE)
+    try:
+        if (found := path.stat().st_size) == index.size(count):
+            return np.memmap(path, index.DTYPE, "r", index.HEADER_BYTES, count)
+    except FileNotFoundError:
+        raise stream.absence(at, path) from None
+    remedy = stream.manifest.remedy(stream.folder)
+    raise DamagedError(f"{path} is damaged: expected {index.size(count):,} bytes, found {found:,}. {remedy}")
+
+
+def starts_in_shard(stream: Stream, at: int) -> NDArray[np.int64]:
+    """The first token of each document that begins in that shard."""
+    offsets = np.array(_index_of(stream, at)["offset"], np.int64)
+    if np.any(np.diff(offsets, prepend=-1, append=stream.shards[at].tokens) <= 0):
+        remedy = stream.manifest.remedy(stream.folder)
+        raise DamagedError(f"{_index_path(stream, at)} is damaged: its documents are out of order. {remedy}")
+    return offsets + stream.starts[at]
+
+
+def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
+    """Where the documents' delimiters are among those tokens. The stream must have one token more."""
+    lag = 0 if stream.manifest.delimiter_first else 1  # a delimiter that comes last is just before the next document
+    shards = range(stream.shard_at(tokens.start + lag), stream.shard_at(tokens.stop - 1 + lag) + 1)
+    found = np.concatenate([starts_in_shard(stream, at) for at in shards]) - lag
+    return found[np.searchsorted(found, tokens.start) : np.searchsorted(found, tokens.stop)]
 
 
 class _Entry(NamedTuple):
@@ -30,26 +73,6 @@ class Documents:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def check_indexed(self) -> None:
-        if not all(shard.index_sha256 for shard in self._stream.shards):
-            raise SharderError(
-                f"{self._stream.folder} has no index of documents, because its delimiter is unknown. "
-                f"Run: sharder adopt {quoted(self._stream.folder)} --delimiter ID"
-            )
-
-    def _index_of(self, at: int) -> NDArray[np.void]:
-        stream, count = self._stream, self._stream.shards[at].documents
-        path = stream.folder / index.name(stream.numbers[at])
-        if not count:
-            return np.empty(0, index.DTYPE)
-        try:
-            if (found := path.stat().st_size) == index.size(count):
-                return np.memmap(path, index.DTYPE, "r", index.HEADER_BYTES, count)
-        except FileNotFoundError:
-            raise stream.absence(at, path) from None
-        remedy = stream.manifest.remedy(stream.folder)
-        raise DamagedError(f"{path} is damaged: expected {index.size(count):,} bytes, found {found:,}. {remedy}")
-
     def _shard_of(self, number: int) -> int:
         return bisect_right(self._firsts, number) - 1
 
@@ -58,7 +81,7 @@ class Documents:
             cursor = self._stream.shards[0].cursor
             return _Entry(0, cursor.file, cursor.row) if cursor else _Entry(0, 0, 0)
         at = self._shard_of(number)
-        offset, file, row = self._index_of(at)[number - self._firsts[at]].item()
+        offset, file, row = _index_of(self._stream, at)[number - self._firsts[at]].item()
         return _Entry(self._stream.starts[at] + offset, file, row)
 
     def entries(self, numbers: range) -> NDArray[np.void]:
@@ -68,7 +91,7 @@ class Documents:
             parts.append(np.zeros(1, index.DTYPE))
         for at in range(max(0, self._shard_of(numbers.start)), self._shard_of(numbers.stop - 1) + 1):
             first = self._firsts[at]
-            part = np.array(self._index_of(at)[max(0, numbers.start - first) : numbers.stop - first])
+            part = np.array(_index_of(self._stream, at)[max(0, numbers.start - first) : numbers.stop - first])
             part["offset"] += self._stream.starts[at]
             parts.append(part)
         return np.concatenate(parts) if parts else np.empty(0, index.DTYPE)
@@ -87,4 +110,6 @@ class Documents:
     def at(self, token: int) -> int:
         """The number of the document that holds that token."""
         at = self._stream.shard_at(token)
-        return self._firsts[at] + bisect_right(self._index_of(at)["offset"], token - self._stream.starts[at]) - 1
+        return (
+            self._firsts[at] + bisect_right(_index_of(self._stream, at)["offset"], token - self._stream.starts[at]) - 1
+        )

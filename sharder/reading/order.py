@@ -1,5 +1,7 @@
 """Which window is served at each position: groups.py finds the group, and this shuffles within it.
 
+In a packed run, hands.py shuffles, and a window's number stands for a packed row.
+
 Nothing here reads a file, and all of it is a released format (docs/format.md).
 """
 
@@ -12,9 +14,10 @@ import numpy as np
 from sharder.errors import UsageError
 from sharder.options import whole_number
 from sharder.reading.groups import Boundaries, Group, Growth, ShardGroups, WholeSplit
+from sharder.reading.hands import Hand, hand_at
 from sharder.reading.permutation import permute
 
-_BLOCK_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
+_PAGE_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,29 @@ class Settings:
     seed: int
     shuffle: bool
     shuffle_group: int | None
+    pack: bool = False
 
     @classmethod
-    def checked(cls, split: str, seq_len: int, seed: int, shuffle: bool | None, shuffle_group: int | None) -> Self:
-        if shuffle is None:
-            shuffle = split == "train"
-        elif not isinstance(shuffle, int | np.bool_ | np.integer):  # the text "False" would count as true
-            raise UsageError(f"shuffle must be True or False; got {shuffle!r}.")
+    def checked(
+        cls, split: str, seq_len: int, seed: int, shuffle: bool | None, shuffle_group: int | None, pack: bool
+    ) -> Self:
+        shuffle = split == "train" if shuffle is None else _truth_value(shuffle, "shuffle")
         group = None
         if shuffle and shuffle_group is not None:
             group = whole_number(shuffle_group, "shuffle_group", 1)
-        return cls(whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0), bool(shuffle), group)
+        seq_len, seed = whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0)
+        return cls(seq_len, seed, shuffle, group, _truth_value(pack, "pack"))
 
     @property
     def group_size(self) -> int | None:
         """How many shards are read at a time, or None for the whole split."""
         return self.shuffle_group if self.shuffle else 1
+
+
+def _truth_value(value: object, name: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer):  # the text "False" would count as true
+        raise UsageError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class Stretch:
     epoch: int
     positions: range
     shards: range
+    blocks: tuple[range, ...] = ()  # in a packed run, where a stretch is one hand
 
 
 class Order:
@@ -69,37 +80,59 @@ class Order:
             self.groups = WholeSplit(boundaries, num_shards)
         else:
             self.groups = ShardGroups(boundaries, settings.group_size, num_shards, growths)
-        self._block_positions = range(0)
-        self._block_windows: list[int] = []
+        self._page_positions = range(0)
+        self._page_windows: list[int] = []
 
     def stretch_at(self, position: int) -> Stretch:
-        """A group is one stretch, or two if its first window reaches back into the group before."""
+        """A group, or in a packed run a hand. A first window that reaches back into the group before is one alone."""
         group = self.groups.group_at(position)
         num_straddling = _num_straddling(group)
-        if position in group.positions[:num_straddling]:
-            return Stretch(group.epoch, group.positions[:1], self._boundaries.shards_under(group.windows[0]))
-        return Stretch(group.epoch, group.positions[num_straddling:], group.shards)
+        shards = group.shards
+        positions = group.positions[num_straddling:]
+        if position not in positions:
+            shards = self._boundaries.shards_under(group.windows[0])
+            positions = group.positions[:1]
+        if self._settings.pack:
+            hand = self._hand_at(group, position)
+            return Stretch(group.epoch, hand.positions, shards, hand.blocks)
+        return Stretch(group.epoch, positions, shards)
 
     def windows(self, positions: range) -> list[int]:
         found: list[int] = []
         position = positions.start
         while position < positions.stop:
-            if position not in self._block_positions:
-                self._work_out_block_at(position)
-            block_start = self._block_positions.start
-            found += self._block_windows[position - block_start : positions.stop - block_start]
-            position = self._block_positions.stop
+            if position not in self._page_positions:
+                self._work_out_page_at(position)
+            page_start = self._page_positions.start
+            found += self._page_windows[position - page_start : positions.stop - page_start]
+            position = self._page_positions.stop
         return found
 
-    def _work_out_block_at(self, position: int) -> None:
+    def _work_out_page_at(self, position: int) -> None:
         group = self.groups.group_at(position)
-        start = (position - group.positions.start) // _BLOCK_POSITIONS * _BLOCK_POSITIONS
-        turns = range(start, min(start + _BLOCK_POSITIONS, len(group.windows)))
-        if self._settings.shuffle:
-            self._block_windows = _shuffled(group, turns, self._settings.seed)
+        hand = self._hand_at(group, position) if self._settings.pack else None
+        positions = hand.positions if hand else group.positions
+        start = (position - positions.start) // _PAGE_POSITIONS * _PAGE_POSITIONS
+        turns = range(start, min(start + _PAGE_POSITIONS, len(positions)))
+        if hand:
+            self._page_windows = hand.rows(turns)
+        elif key := self._key(group):
+            self._page_windows = _shuffled(group, turns, key)
         else:
-            self._block_windows = list(group.windows[turns.start : turns.stop])
-        self._block_positions = group.positions[turns.start : turns.stop]
+            self._page_windows = list(group.windows[turns.start : turns.stop])
+        self._page_positions = positions[turns.start : turns.stop]
+
+    def _hand_at(self, group: Group, position: int) -> Hand:
+        num_kept = _num_straddling(group)
+        if position in group.positions[:num_kept]:
+            return Hand(group.positions[:1], (group.windows[:1],), key=None)
+        seq_len = self._settings.seq_len
+        return hand_at(position, group.positions[num_kept:], group.windows[num_kept:], seq_len, self._key(group))
+
+    def _key(self, group: Group) -> str | None:
+        if not self._settings.shuffle:
+            return None
+        return f"{self._settings.seed} {group.epoch} {group.shards.start}"
 
 
 def _num_straddling(group: Group) -> int:
@@ -107,11 +140,11 @@ def _num_straddling(group: Group) -> int:
     return 1 if group.shards.start > 0 else 0
 
 
-def _shuffled(group: Group, turns: range, seed: int) -> list[int]:
+def _shuffled(group: Group, turns: range, key: str) -> list[int]:
     """The windows that a group serves at those of its turns, which count from 0."""
     num_kept = _num_straddling(group)
     kept, others = group.windows[:num_kept], group.windows[num_kept:]
     turns_of_others = range(max(0, turns.start - num_kept), turns.stop - num_kept)
-    places = permute(turns_of_others, len(others), key=f"{seed} {group.epoch} {group.shards.start}")
+    places = permute(turns_of_others, len(others), key)
     first = others.start
     return [*kept[turns.start :], *[first + place for place in places]]

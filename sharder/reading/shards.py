@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.options import whole_number
-from sharder.reading.documents import Documents
+from sharder.options import choice, whole_number
+from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream, TokenArray, open_stream
 
 log = logging.getLogger(__name__)
+
+Row = NDArray[np.int64]
 
 
 class Shards:
@@ -45,7 +47,7 @@ class Shards:
     @property
     def num_documents(self) -> int:
         """How many begin in this split."""
-        self._documents.check_indexed()
+        check_indexed(self._stream)
         return len(self._documents)
 
     def __len__(self) -> int:
@@ -90,17 +92,26 @@ class Shards:
 
 
 class Windows:
-    """A split as a map-style data set: `windows[i]` is int64 `(x, y)`, starting at token `i * seq_len`."""
+    """A split as a map-style data set: `windows[i]` is int64 `(x, y)`, starting at token `i * seq_len`.
 
-    def __init__(self, path: str | os.PathLike[str], seq_len: int, split: str = "train") -> None:
-        self._seq_len = whole_number(seq_len, "seq_len", 1)  # released pickles hold these two names
+    With `format="hf"` it is `{"input_ids": x, "labels": x}`, because the models of transformers shift the labels.
+    """
+
+    _format = "xy"  # for released pickles, which hold only `_seq_len` and `_shards`
+
+    def __init__(self, path: str | os.PathLike[str], seq_len: int, split: str = "train", *, format: str = "xy") -> None:
+        self._seq_len = whole_number(seq_len, "seq_len", 1)
+        self._format = choice(format, "format", ("xy", "hf"))
         self._shards = Shards(path, split)
         self._shards._stream.check_long_enough(self._seq_len)
 
     def __len__(self) -> int:
         return (len(self._shards) - 1) // self._seq_len
 
-    def __getitem__(self, index: SupportsIndex) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def __getitem__(self, index: SupportsIndex) -> tuple[Row, Row] | dict[str, Row]:
         start = self._shards._stream.check_index(operator.index(index), len(self), "window") * self._seq_len
         tokens = self._shards[start : start + self._seq_len + 1]
-        return tokens[:-1].astype(np.int64), tokens[1:].astype(np.int64)
+        x = tokens[:-1].astype(np.int64)
+        if self._format == "hf":
+            return {"input_ids": x, "labels": x.copy()}
+        return x, tokens[1:].astype(np.int64)

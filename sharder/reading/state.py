@@ -1,23 +1,28 @@
-"""What `Loader.state_dict()` holds. It is a released format (docs/format.md)."""
+"""What `Loader.state_dict()` holds. It is a released format (docs/format.md).
 
-import json
+torch.distributed.checkpoint loads just the keys that a fresh loader's state has, and fails if one was not saved. It
+makes keys of the dicts in a list, and takes a tuple as one value. So whatever a run gains on its way must go into a key
+of version 1, as a tuple.
+"""
+
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder import records
 from sharder.reading.groups import Growth
+from sharder.reading.mixing import Phase, Schedule
 from sharder.reading.order import Settings
 
-VERSION = 1
+VERSION = 2
+_PACKED = "packed "  # before a digest. A loader without the key `pack` would not be given it, and so could not refuse
 
 
 @dataclass(frozen=True)
 class TrackState:
     """One folder's part."""
 
-    weight: int
     first: str  # a digest of the first shard
     shards: int  # how many the order has relied on so far
     digest: str  # of those
@@ -26,6 +31,24 @@ class TrackState:
 
 @dataclass(frozen=True)
 class State:
+    position: int
+    settings: Settings
+    schedule: Schedule
+    data: tuple[TrackState, ...]
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One folder's weight from a position on."""
+
+    position: int
+    weight: int
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """The keys of the dict, but for the folders' weights."""
+
     version: int
     position: int
     settings: Settings
@@ -33,30 +56,71 @@ class State:
 
 
 def to_dict(state: State) -> dict[str, object]:
-    content = json.loads(records.dumps(state))
-    for track in content["data"]:
-        # torch.distributed.checkpoint loads only the keys that a fresh state has. It makes keys of the dicts in a
-        # list, and takes a tuple as one value.
-        if track["growths"]:
-            track["growths"] = tuple(track["growths"])
-    return dict(content)
+    phases = state.schedule.phases
+    settings = asdict(state.settings)
+    if not state.settings.pack:
+        del settings["pack"]
+    is_version_1 = not state.settings.pack and len(phases) == 1 and all(phases[0].weights)
+    return {
+        "version": 1 if is_version_1 else 2,
+        "position": state.position,
+        "settings": settings,
+        "data": [_track_to_dict(state, number) for number in range(len(state.data))],
+    }
+
+
+def _track_to_dict(state: State, number: int) -> dict[str, object]:
+    track = state.data[number]
+    shares = tuple(asdict(_Share(phase.position, phase.weights[number])) for phase in state.schedule.phases)
+    return {
+        "weight": shares if len(shares) > 1 else shares[0]["weight"],
+        "first": track.first,
+        "shards": track.shards,
+        "digest": _PACKED + track.digest if state.settings.pack else track.digest,
+        "growths": tuple(map(asdict, track.growths)) or [],
+    }
 
 
 def from_dict(content: object) -> State:
-    if isinstance(content, Mapping):
-        content = dict(content)
-        version = content.get("version")
-        if isinstance(version, int) and version > VERSION:
-            raise SharderError(f"The state has version {version}, and this sharder reads up to {VERSION}. Upgrade it.")
+    if not isinstance(content, Mapping):
+        raise UsageError(f"This is no loader state: it is {content!r:.40}. Pass what state_dict() returned.")
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise SharderError(f"The state has version {version}, and this sharder reads up to {VERSION}. Upgrade it.")
     try:
-        state = records.load(State, content)
-        if state.version < 1:
+        saved = records.load(_Saved, dict(content))
+        if saved.version < 1:
             raise ValueError("it has no valid version")
-        for track in state.data:
+        for track in saved.data:
             _check_counts(track)
+        schedule = _schedule_of([_shares_in(track.get("weight")) for track in content["data"]])
     except ValueError as error:
         raise UsageError(f"This is no loader state: {error}. Pass what state_dict() returned.") from None
-    return state
+    is_packed = saved.settings.pack or saved.data[0].digest.startswith(_PACKED)
+    data = tuple(replace(track, digest=track.digest.removeprefix(_PACKED)) for track in saved.data)
+    return State(saved.position, replace(saved.settings, pack=is_packed), schedule, data)
+
+
+def _shares_in(weight: object) -> list[_Share]:
+    if isinstance(weight, list | tuple):
+        return [records.load(_Share, each) for each in weight]
+    return [records.load(_Share, {"position": 0, "weight": weight})]
+
+
+def _schedule_of(shares_by_folder: list[list[_Share]]) -> Schedule:
+    if not shares_by_folder or not shares_by_folder[0]:
+        raise ValueError("it has no folder with a weight")
+    positions = [share.position for share in shares_by_folder[0]]
+    are_alike = all([share.position for share in shares] == positions for shares in shares_by_folder)
+    if not are_alike or positions != sorted({0, *positions}):
+        raise ValueError("its changes of weight do not fit together")
+    phases = [
+        Phase(position, tuple(shares[number].weight for shares in shares_by_folder))
+        for number, position in enumerate(positions)
+    ]
+    if not all(any(phase.weights) for phase in phases):
+        raise ValueError("all its weights are 0")
+    return Schedule(phases)
 
 
 def _check_counts(track: TrackState) -> None:

@@ -94,6 +94,16 @@ class Stream:
         """Whether the build was asked for more training shards than it has made."""
         return self.split == "train" and self.manifest.recipe is not None and not self.manifest.is_finished
 
+    def likely_tokens(self, limit: int | None) -> int:
+        """For a split that is still being made, and that is to have at most `limit` shards."""
+        manifest = self.manifest
+        likely = manifest.val_tokens
+        if self.split == "train":
+            likely = (manifest.estimated_tokens or 0) - manifest.val_tokens
+        if limit is not None:
+            likely = min(likely, limit * manifest.shard_size)
+        return max(likely, self.num_tokens)
+
     def path(self, at: int) -> Path:
         return Path(self._paths[at])
 

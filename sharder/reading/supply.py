@@ -7,6 +7,7 @@ for all that the source fills. Whatever is built afterwards, its batches are tho
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from sharder.errors import SharderError, UsageError
 from sharder.folder import layout
 from sharder.reading.stream import Stream
 
@@ -56,6 +57,26 @@ class FinishedSupply:
 
     def expect(self, shards: range) -> None:
         pass
+
+
+class RecordedSupply(FinishedSupply):
+    """The shards that are recorded by now, to describe a run. It never waits, takes no lease and starts no builder."""
+
+    def __init__(self, stream: Stream, limit: int | None, group_size: int | None) -> None:
+        stream.keep_to(limit)
+        super().__init__(stream)
+        self.has_ended = len(stream.shards) == limit or stream.manifest.is_complete
+        if group_size is None and not self.has_ended:
+            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
+
+    def has_records(self, shards: range) -> bool:
+        return self.has_ended or shards.stop <= len(self.stream.shards)
+
+    def wait_for_records(self, shards: range) -> None:
+        if not self.has_records(shards):
+            raise SharderError(
+                f"No loader has come as far as that step in {self.stream.folder}, so its shards are not made."
+            )
 
 
 def choose_limit(stream: Stream, group_size: int | None) -> int | None:

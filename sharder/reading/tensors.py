@@ -73,9 +73,23 @@ def positions(starts: Array) -> Array:
     return columns - (columns * starts).cummax(-1).values
 
 
-def cu_seqlens(starts: Array) -> Array:
+def cu_seqlens(starts: Array, size: int | None) -> Array:
+    """With a size, it is filled up with its last entry, which adds documents of no length."""
     if isinstance(starts, np.ndarray):
-        return np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+        found = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+        return np.pad(found, (0, _num_to_add(len(found), size)), mode="edge")
     import torch
 
-    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
+    tensor = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
+    return torch.nn.functional.pad(tensor, (0, _num_to_add(len(tensor), size)), value=starts.numel())
+
+
+def _num_to_add(length: int, size: int | None) -> int:
+    if size is None:
+        return 0
+    if length > size:
+        raise UsageError(
+            f"This batch has {length - 1:,} documents, so cu_seqlens needs a size of at least {length:,}; got "
+            f"size={size}. Pass a larger one, with room for batches that have more."
+        )
+    return size - length

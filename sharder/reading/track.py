@@ -2,21 +2,30 @@
 
 import json
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
+
+import numpy as np
 
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
+from sharder.reading.documents import check_indexed
 from sharder.reading.groups import Boundaries, Growth
 from sharder.reading.order import Order, Settings, Stretch
+from sharder.reading.packer import Packer
 from sharder.reading.state import TrackState
-from sharder.reading.stream import Stream, open_file_limit, open_stream
-from sharder.reading.supply import Supply, choose_limit, open_supply
+from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_stream
+from sharder.reading.supply import RecordedSupply, Supply, choose_limit, open_supply
 
 log = logging.getLogger(__name__)
 
 _NO_STRETCH = Stretch(0, range(0), range(0))
+_PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed
+
+Row = Sequence[Sequence[int]]  # its pieces, each a first token and a number of inputs. A window is one piece
 
 
 @dataclass(frozen=True)
@@ -27,12 +36,20 @@ class TrackSpec:
     split: str
     settings: Settings
     num_tracks: int  # in the loader, which share its open files
+    is_passive: bool = False  # whether it only looks at what is recorded, and has nothing made
 
     def open_stream(self) -> Stream:
         stream = open_stream(self.folder, self.split)
         stream.max_maps = max(2, open_file_limit() // self.num_tracks)
         stream.random_access = self.settings.group_size is None
+        if self.settings.pack:
+            check_indexed(stream)
         return stream
+
+    def open_supply(self, stream: Stream, limit: int | None) -> Supply:
+        if self.is_passive:
+            return RecordedSupply(stream, limit, self.settings.group_size)
+        return open_supply(stream, limit, self.settings.group_size)
 
     def order(self, stream: Stream, num_shards: int | None, growths: tuple[Growth, ...]) -> Order:
         boundaries = Boundaries(stream.starts, stream.manifest.shard_size, self.settings.seq_len)
@@ -40,16 +57,17 @@ class TrackSpec:
 
 
 class Track:
-    """Reads the windows at any positions of one split: its order says which, and its supply has the shards.
+    """Reads the rows at any positions of one split: its order says which, and its supply has the shards.
 
-    Positions count this folder's windows alone, also in a mix. The loader keeps the position, and a track never moves.
+    Positions count this folder's rows alone, also in a mix. The loader keeps the position, and a track never moves.
     """
 
     def __init__(self, spec: TrackSpec, stream: Stream, limit: int | None, growths: tuple[Growth, ...] = ()) -> None:
         self._spec = spec
         self._limit = limit
         self._growths = growths
-        self._supply: Supply = open_supply(stream, limit, spec.settings.group_size)
+        self._supply = spec.open_supply(stream, limit)
+        self._packer = Packer(self._supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
         self._make_order()
 
@@ -64,6 +82,7 @@ class Track:
         num_shards = len(self.stream.shards) if self._order_has_end else None
         self._order = self._spec.order(self.stream, num_shards, self._growths)
         self._stretch = _NO_STRETCH  # the one that was read last
+        self._upcoming: Stretch | None = None  # in a packed run, the next hand, once it is certain
 
     def _wait_for_records(self, shards: range) -> None:
         """Afterwards the order is final as far as those shards, or as a whole."""
@@ -74,22 +93,70 @@ class Track:
     def _wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
-    def read(self, positions: range) -> list[bytes]:
+    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[Row]]]:
+        """Where the rows at those positions are, a stretch at a time."""
         seq_len = self._spec.settings.seq_len
+        while positions:
+            if positions.start not in self._stretch.positions:
+                self._wait_for_records(self._order.stretch_at(positions.start).shards)
+                self._stretch = self._order.stretch_at(positions.start)  # again, as the data may have ended sooner
+                self._upcoming = None
+            windows = self._order.windows(positions[: self._stretch.positions.stop - positions.start])
+            if self._packer:
+                yield self._stretch, self._packer.rows(self._stretch, windows)
+            else:
+                yield self._stretch, [((window * seq_len, seq_len),) for window in windows]
+            positions = positions[len(windows) :]
+
+    def read(self, positions: range) -> tuple[TokenArray, TokenArray]:
+        """The inputs and the targets of the rows at those positions."""
         pieces: list[bytes] = []
-        while remaining := positions[len(pieces) :]:
-            if remaining.start not in self._stretch.positions:
-                self._wait_for_records(self._order.stretch_at(remaining.start).shards)
-                self._stretch = self._order.stretch_at(remaining.start)  # again, as the data may have ended sooner
-            windows = self._order.windows(remaining[: self._stretch.positions.stop - remaining.start])
-            read = partial(self.stream.read_each, [(window * seq_len, seq_len) for window in windows])
-            pieces += self._supply.while_holding(self._stretch.shards, read)
-        return pieces
+        for stretch, rows in self.rows(positions):
+            read = partial(self.stream.read_each, list(chain.from_iterable(rows)))
+            pieces += self._supply.while_holding(stretch.shards, read)
+        dtype = self.stream.dtype
+        if len(pieces) == len(positions):
+            windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
+            return windows[:, :-1], windows[:, 1:]
+        x = np.frombuffer(b"".join([piece[: -dtype.itemsize] for piece in pieces]), dtype)
+        y = np.frombuffer(b"".join([piece[dtype.itemsize :] for piece in pieces]), dtype)
+        return x.reshape(len(positions), -1), y.reshape(len(positions), -1)
+
+    def num_tokens_up_to(self, most: int) -> int:
+        """That many, unless the split ends sooner."""
+        while self.stream.num_tokens < most and not self._supply.has_ended:
+            self._wait_for_length(len(self.stream.shards) + 1)
+        return min(most, self.stream.num_tokens)
+
+    def read_tokens(self, tokens: range) -> TokenArray:
+        """A shard at a time, so that the smallest budget is enough."""
+        stream = self.stream
+        parts = []
+        for at in range(stream.shard_at(tokens.start), stream.shard_at(tokens[-1]) + 1):
+            read = partial(stream.read, max(tokens.start, stream.starts[at]), min(tokens.stop, stream.starts[at + 1]))
+            parts.append(self._supply.while_holding(range(at, at + 1), read))
+        return np.concatenate(parts)
 
     def expect(self, position: int) -> None:
         """This rank reads there next."""
-        stretch = self._stretch if position in self._stretch.positions else self._order.stretch_at(position)
-        self._supply.expect(stretch.shards)
+        if position not in self._stretch.positions:
+            self._supply.expect(self._order.stretch_at(position).shards)
+            return
+        self._supply.expect(self._stretch.shards)
+        if self._packer:
+            share_served = (position - self._stretch.positions.start) / len(self._stretch.positions)
+            if upcoming := self._next_hand():
+                self._packer.prepare(upcoming, share_served / _PREPARED_BY)
+
+    def _next_hand(self) -> Stretch | None:
+        """None until its shards are recorded."""
+        if self._upcoming is None:
+            position = self._stretch.positions.stop + 1  # past the single row that begins a group
+            shards = self._order.stretch_at(position).shards
+            if self._supply.has_records(shards):
+                self._wait_for_records(shards)  # it returns at once, with the order made final
+                self._upcoming = self._order.stretch_at(position)
+        return self._upcoming
 
     def warn_once_of_repeats(self) -> None:
         if self._stretch.epoch and not self._has_noted_repeats:
@@ -106,15 +173,25 @@ class Track:
         self._wait_for_length(self._order.stretch_at(position).shards.stop)
         return self._order.stretch_at(position).epoch
 
+    def passes_at(self, position: int) -> float:
+        """The epochs before that position, as a fraction. While the split's end is not known, by its likely length."""
+        if position == 0:
+            return 0.0
+        self.epoch_at(position - 1)  # which makes the order final that far
+        group = self._order.groups.group_at(position - 1)
+        num_served = group.windows.start + position - group.positions.start
+        num_tokens = self.stream.num_tokens if self._order_has_end else self.stream.likely_tokens(self._limit)
+        return group.epoch + num_served / ((num_tokens - 1) // self._spec.settings.seq_len)
+
     def forget_growths(self) -> None:
         if self._growths:
             self._growths = ()
             self._make_order()
 
-    def state_at(self, position: int, weight: int) -> TrackState:
+    def state_at(self, position: int) -> TrackState:
         self._wait_for_length(self._order.groups.num_shards_relied_on(position))
         num_shards = self._order.groups.num_shards_relied_on(position)  # again, as the data may have ended sooner
-        return TrackState(weight, self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+        return TrackState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
 
     def restored(self, state: TrackState, position: int) -> "Track":
         """A track that goes on from a state, in the folder as it is now."""
@@ -180,7 +257,7 @@ class Track:
             )
         track = Track(self._spec, stream, limit)
         if self._spec.settings.group_size is not None:
-            track._take_up(self.state_at(position, weight=1), position)
+            track._take_up(self.state_at(position), position)
         return track
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -191,7 +268,7 @@ class Track:
 def open_track(spec: TrackSpec) -> Track:
     stream = spec.open_stream()
     limit = choose_limit(stream, spec.settings.group_size)
-    if limit == len(stream.shards) and stream.is_unfinished:
+    if limit == len(stream.shards) and stream.is_unfinished and not spec.is_passive:
         log.warning(
             "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "
             "shuffle_group, a loader follows a running build.",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
+from sharder.tokenizing.settings import piece_ids
 from sharder.tokenizing.tokenizer import Tokenizer, token_id
 from sharder.units import some
 
@@ -44,8 +45,8 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
     try:
         data = as_utf8(data)
         settings = json.loads(data)
-        vocab, added = settings["model"]["vocab"], settings.get("added_tokens") or []
-        ids = dict(vocab) if isinstance(vocab, dict) else {piece[0]: number for number, piece in enumerate(vocab)}
+        ids = piece_ids(settings)
+        added = settings.get("added_tokens") or []
         ids |= {token["content"]: token["id"] for token in added}
         vocab_size = max(ids.values()) + 1
     except (ValueError, LookupError, TypeError) as error:
@@ -61,7 +62,9 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
         )
 
     def id_of(role: str | None) -> int | None:
-        number = int(role) if role and role.isdecimal() else ids.get(role)
+        if role is None:
+            return None
+        number = int(role) if role.isdecimal() else ids.get(role)
         return number if number is not None and number < vocab_size else None
 
     texts = {number: text for text, number in ids.items()}

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing import hub_files
-from sharder.tokenizing.tokenizer import GPT2_PATTERN, Tokenizer, byte_alphabet, dump_ranks, token_id
+from sharder.tokenizing.tokenizer import END_OF_TEXT, GPT2_PATTERN, Tokenizer, byte_alphabet, dump_ranks, token_id
 from sharder.units import some
 
 if TYPE_CHECKING:
     import tiktoken
 
 NAMES = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base", "o200k_harmony")
-END_OF_TEXT = "<|endoftext|>"
 _BOS_NAMES = ("<|bos|>", "<|begin_of_text|>")  # nanochat's, and Llama 3's
 _EOS_NAMES = (END_OF_TEXT, "<|eos|>", "<|end_of_text|>")
 

@@ -83,7 +83,10 @@ class Tiktoken:
 
     @cached_property
     def _pieces(self) -> dict[int, bytes]:
-        return {rank: piece for piece, rank in self._tokenizer.ranks().items()}
+        pieces = {rank: piece for piece, rank in self._tokenizer.ranks().items()}
+        if self._tokenizer.delimiter_text:
+            pieces.setdefault(self._tokenizer.delimiter, self._tokenizer.delimiter_text.encode())
+        return pieces
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self._pieces.get(each) or b"<|%d|>" % each for each in ids).decode(errors="replace")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NotRequired, TypedDict, cast
 
-Step = Mapping[str, object]  # of a normalizer or a pre-tokenizer
+Step = Mapping[str, object]  # of a normalizer, a pre-tokenizer or a decoder
 
 
 class AddedToken(TypedDict):
@@ -32,6 +32,7 @@ class Settings(TypedDict):
     added_tokens: list[AddedToken]
     normalizer: NotRequired[Step | None]
     pre_tokenizer: NotRequired[Step | None]
+    decoder: NotRequired[Step | None]
     piece_normalizer: NotRequired[Step | None]
 
 
@@ -44,12 +45,24 @@ def parse(data: bytes) -> Settings:
     return cast(Settings, settings)
 
 
+def piece_ids(settings: Settings) -> dict[str, int]:
+    """The model's own pieces, without the added tokens."""
+    vocab = settings["model"]["vocab"]
+    if isinstance(vocab, dict):
+        return dict(vocab)
+    return {str(entry[0]): number for number, entry in enumerate(vocab)}
+
+
 def normalizers(settings: Settings) -> list[Step]:
     return _flattened(settings.get("normalizer"), "normalizers")
 
 
 def pre_tokenizers(settings: Settings) -> list[Step]:
     return _flattened(settings.get("pre_tokenizer"), "pretokenizers")
+
+
+def decoders(settings: Settings) -> list[Step]:
+    return _flattened(settings.get("decoder"), "decoders")
 
 
 def _flattened(step: Step | None, key: str) -> list[Step]:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sharder.errors import DamagedError, UsageError
+from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
 from sharder.tokenizing.settings import Settings, parse
+from sharder.units import quoted
 
 # tiktoken's split patterns, and gigatoken's name for each.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -23,6 +24,7 @@ O200K_PATTERN = (
     r"""\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"""
 )
 SCHEMES = {GPT2_PATTERN: "gpt2", CL100K_PATTERN: "gpt4", O200K_PATTERN: "o200k"}
+END_OF_TEXT = "<|endoftext|>"
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,26 @@ def byte_alphabet() -> dict[int, str]:
 def load_folder_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
     """The copy that a folder keeps of its tokenizer."""
     record = manifest.tokenizer
-    assert record
+    if record is None:
+        raise SharderError(
+            f"The tokenizer of {folder} is unknown. Run: sharder adopt {quoted(folder)} --tokenizer NAME"
+        )
     path = folder / record.file
     data = path.read_bytes() if path.is_file() else b""
-    tokenizer = Tokenizer(record.name, data, record.pattern, manifest.vocab_size or 0, manifest.delimiter or 0)
+    vocab_size, delimiter = manifest.vocab_size or 0, manifest.delimiter or 0
+    tokenizer = Tokenizer(
+        record.name, data, record.pattern, vocab_size, delimiter, delimiter_text=_delimiter_text(manifest)
+    )
     if tokenizer.record() != record:
         raise DamagedError(f"{path} is missing or altered. {manifest.remedy(folder)}")
     return tokenizer
+
+
+def _delimiter_text(manifest: Manifest) -> str | None:
+    """It matters for a list of ranks, which holds no special tokens."""
+    if manifest.chosen and manifest.chosen.delimiter:
+        return manifest.chosen.delimiter
+    given = manifest.recipe.delimiter if manifest.recipe else None
+    if given is None:
+        return END_OF_TEXT
+    return None if given.isdecimal() else given

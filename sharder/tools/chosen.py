@@ -7,7 +7,6 @@ from sharder import units
 from sharder.errors import SharderError
 from sharder.folder.manifest import Chosen, Manifest
 from sharder.reading.stream import Stream
-from sharder.tokenizing.from_tiktoken import END_OF_TEXT
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
@@ -24,8 +23,6 @@ def chosen_for(folder: Path, manifest: Manifest) -> Chosen:
         with suppress(SharderError):  # `info` also describes a folder that has lost files
             decode = load_reference(load_folder_tokenizer(folder, manifest)).decode
             delimiter = decode([manifest.delimiter])
-            if delimiter == f"<|{manifest.delimiter}|>":  # a list of ranks holds no special tokens
-                delimiter = (manifest.recipe and manifest.recipe.delimiter) or END_OF_TEXT
             if manifest.shards:
                 opening = units.opening_words(decode(_first_ids(folder, manifest)))
     return Chosen(column or None, delimiter, opening)

@@ -13,7 +13,7 @@ from sharder.folder import files, layout, llmc, manifests
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest
 from sharder.tokenizing import from_tiktoken
-from sharder.tokenizing.tokenizer import load_folder_tokenizer, token_id
+from sharder.tokenizing.tokenizer import END_OF_TEXT, load_folder_tokenizer, token_id
 from sharder.tools.formats import megatron, nanogpt, olmo
 from sharder.tools.formats.convert import Create, Part, Tokens
 from sharder.units import quoted
@@ -65,7 +65,7 @@ def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
     record = manifest.tokenizer
     ids = {}
     if record and record.name in from_tiktoken.NAMES:
-        ids = {from_tiktoken.END_OF_TEXT: from_tiktoken.by_name(record.name, None).delimiter}
+        ids = {END_OF_TEXT: from_tiktoken.by_name(record.name, None).delimiter}
     elif record and record.pattern is None:
         added = load_folder_tokenizer(folder, manifest).settings()["added_tokens"]
         ids = {each["content"]: each["id"] for each in added}

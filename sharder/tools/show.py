@@ -4,15 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
-from sharder.reading.documents import Documents
-from sharder.reading.groups import Boundaries
-from sharder.reading.order import Order, Settings
+from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
-from sharder.units import quoted
 
 _LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
 
@@ -27,6 +24,8 @@ class Part(TypedDict):
 
 @dataclass
 class Shown:
+    """One document. Its fields are keys of `show --json`."""
+
     document: int | None  # None for the end of a document that began in the split before
     shard: str
     start: int  # in the split's tokens
@@ -38,44 +37,19 @@ class Shown:
     source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
     source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
+    folder: str = ""
 
-
-def step_positions(step: int, tokens_per_step: int, seq_len: int) -> range:
-    if tokens_per_step % seq_len:
-        raise UsageError(f"--tokens-per-step must be a multiple of {seq_len:,}; got {tokens_per_step:,}.")
-    return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)
-
-
-def loader_spans(stream: Stream, settings: Settings, positions: range) -> tuple[list[int], list[range]]:
-    """The epochs that the positions fall in, and the tokens of their windows."""
-    seq_len = settings.seq_len
-    boundaries = Boundaries(stream.starts, stream.manifest.shard_size, seq_len)
-    if stream.is_under_budget and stream.is_unfinished:  # its loaders go on into shards that are not made yet
-        if settings.group_size is None:
-            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
-        order = Order(settings, boundaries, num_shards=None)
-        if order.stretch_at(positions[-1]).shards.stop > len(stream.shards):
-            raise SharderError(
-                f"No loader has come as far as that step in {stream.folder}, so its shards are not made."
-            )
-    else:
-        stream.check_long_enough(seq_len)
-        order = Order(settings, boundaries, len(stream.shards))
-    epochs = range(order.stretch_at(positions[0]).epoch, order.stretch_at(positions[-1]).epoch + 1)
-    return list(epochs), [range(window * seq_len, (window + 1) * seq_len + 1) for window in order.windows(positions)]
+    def was_seen_with(self, text: str) -> bool:
+        return any(text in part["text"] for part in self.seen)
 
 
 class Viewer:
     """The documents of one split as text, with where each came from."""
 
     def __init__(self, stream: Stream) -> None:
-        self.stream, self.documents = stream, Documents(stream)
-        self.documents.check_indexed()
-        if stream.manifest.tokenizer is None:
-            raise SharderError(
-                f"The tokenizer of {stream.folder} is unknown. "
-                f"Run: sharder adopt {quoted(stream.folder)} --tokenizer NAME"
-            )
+        check_indexed(stream)
+        self.stream = stream
+        self.documents = Documents(stream)
         self._decode = load_reference(load_folder_tokenizer(stream.folder, stream.manifest)).decode
 
     def _text(self, tokens: range) -> str:
@@ -100,16 +74,30 @@ class Viewer:
             " … ".join(part["text"] for part in seen) if too_long else self._text(span),
             seen,
             source_byte=row - BYTE_ROW if row >= BYTE_ROW else None,
+            folder=str(self.stream.folder),
         )
 
-    def within(self, spans: Iterable[range]) -> list[Shown]:
+    def numbered(self, number: int) -> Shown:
+        return self.document(self.stream.check_index(number, len(self.documents), "document"))
+
+    def holding(self, token: int) -> Shown:
+        return self.document(self.documents.at(self.stream.check_index(token, self.stream.num_tokens, "token")))
+
+    def within(self, spans: Iterable[range], are_packed: bool) -> list[Shown]:
         """Each document that the spans touch, in the order in which they first do."""
         parts: dict[int, list[range]] = {}
         for span in spans:
-            for number in range(self.documents.at(span.start), self.documents.at(span.stop - 1) + 1):
+            for number in self._numbers_in(span, are_packed):
                 whole = self.documents.span(number)
                 parts.setdefault(number, []).append(range(max(span.start, whole.start), min(span.stop, whole.stop)))
         return [self.document(number, seen) for number, seen in parts.items()]
+
+    def _numbers_in(self, span: range, is_packed: bool) -> range:
+        if not is_packed:
+            return range(self.documents.at(span.start), self.documents.at(span.stop - 1) + 1)
+        # A packed piece is of one document, though the delimiter at one of its ends may be its neighbour's.
+        number = self.documents.at(span[0 if self.stream.manifest.delimiter_first else 1])
+        return range(number, number + 1)
 
     def add_sources(self, documents: list[Shown]) -> None:
         from sharder.sources.original import originals

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index, layout
 from sharder.folder.manifest import Manifest
-from sharder.reading.documents import Documents
+from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream
 
 # Opens a new output file by name. It gets that name only when the whole export has been written.
@@ -70,7 +70,7 @@ class Tokens:
 
     def document_splits(self) -> dict[str, range]:
         """Splits of whole documents. One that runs from val into train belongs to val."""
-        self.documents.check_indexed()
+        check_indexed(self.stream)
         end, splits = self.stream.num_tokens, self.splits()
         if not self.manifest.is_complete:
             end = self.documents.span(len(self.documents) - 1).start
@@ -144,7 +144,7 @@ class Tokens:
     def _delimiters_in(self, span: range) -> NDArray[np.int64]:
         """By the index, since a delimiter such as a line end also stands within documents."""
         documents = self.documents
-        documents.check_indexed()
+        check_indexed(self.stream)
         numbers = range(max(0, documents.at(span.start)), documents.at(span.stop - 1) + 1)
         places = documents.entries(numbers)["offset"].astype(np.int64)
         if not self.manifest.delimiter_first:

@@ -1,0 +1,146 @@
+"""A loader's folders as one sequence of rows: the schedule says whose turn it is, and that folder's track serves it."""
+
+import os
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from sharder.errors import SharderError, UsageError
+from sharder.reading import mixing
+from sharder.reading.mixing import Phase, Schedule
+from sharder.reading.order import Settings
+from sharder.reading.state import State
+from sharder.reading.stream import Stream, TokenArray
+from sharder.reading.track import Track, TrackSpec, open_track
+from sharder.units import parse_path, some
+
+FolderName = str | Path  # as the caller wrote it
+Weights = Mapping[str, float] | Mapping[Path, float]
+
+
+class Mixture:
+    """One folder, or several with their weights. Like a track, it has no position of its own."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] | Weights, split: str, settings: Settings, is_passive: bool = False
+    ) -> None:
+        self.settings = settings
+        if isinstance(path, Mapping):
+            self.names: list[FolderName] = list(path)
+            weights = mixing.whole_weights(list(path.values()))
+        else:
+            self.names = [path if isinstance(path, str | Path) else parse_path(path, "the folder")]
+            weights = (1,)
+        self.schedule = Schedule([Phase(0, weights)])
+        self.tracks = [
+            open_track(TrackSpec(_absolute(name), split, settings, len(self.names), is_passive)) for name in self.names
+        ]
+        for one, other in pairwise(self.tracks):
+            _check_same_tokenizer(one.stream, other.stream)
+
+    def tracks_at(self, position: int) -> list[tuple[Track, int]]:
+        """Each track, with its own position."""
+        return list(zip(self.tracks, self.schedule.counts(position), strict=True))
+
+    def tracks_in_use_at(self, position: int) -> list[tuple[Track, int]]:
+        """Those of `tracks_at` whose weight is not 0."""
+        weights = self.schedule.weights_at(position)
+        return [pair for pair, weight in zip(self.tracks_at(position), weights, strict=True) if weight]
+
+    def own_positions(self, positions: range) -> list[range]:
+        """What the positions come to for each track."""
+        return list(map(range, self.schedule.counts(positions.start), self.schedule.counts(positions.stop)))
+
+    def read(self, positions: range) -> tuple[TokenArray, TokenArray]:
+        """The inputs and the targets of those rows."""
+        if len(self.tracks) == 1:
+            return self.tracks[0].read(positions)
+        turns = np.array(self.schedule.turns(positions))
+        x, y = np.empty((2, len(positions), self.settings.seq_len), self.tracks[0].stream.dtype)
+        for number, own in enumerate(self.own_positions(positions)):
+            if own:
+                x[turns == number], y[turns == number] = self.tracks[number].read(own)
+        return x, y
+
+    def set_weights(self, position: int, weights: Weights) -> None:
+        if not isinstance(weights, Mapping):
+            raise UsageError(f"set_weights needs a dict of folders and weights; got {weights!r:.60}.")
+        by_number = {self._number_of(name): weight for name, weight in weights.items()}
+        if len(weights) != len(self.names) or len(by_number) != len(self.names):
+            raise UsageError(
+                f"set_weights needs one weight for each of {some(self.names)}; got them for "
+                f"{some(weights) or 'none'}. Give 0 to pause a folder."
+            )
+        whole = mixing.whole_weights([by_number[number] for number in range(len(self.names))])
+        self.schedule = self.schedule.changed(position, whole)
+
+    def _number_of(self, name: FolderName) -> int:
+        if name in self.names:
+            return self.names.index(name)
+        folders = [track.stream.folder.resolve() for track in self.tracks]
+        if (folder := _absolute(name).resolve()) in folders:
+            return folders.index(folder)
+        raise UsageError(
+            f"{name} is not in this loader's mix, which has {some(self.names)}. To bring a folder in later, open the "
+            "loader with a weight of 0 for it."
+        )
+
+    def reset(self) -> None:
+        self.schedule = Schedule(self.schedule.phases[:1])
+        for track in self.tracks:
+            track.forget_growths()
+
+    def state_at(self, position: int) -> State:
+        data = tuple(track.state_at(own) for track, own in self.tracks_at(position))
+        return State(position, self.settings, self.schedule, data)
+
+    def restore(self, saved: State) -> None:
+        self._check_same_run(saved)
+        parts = zip(self.tracks, saved.data, saved.schedule.counts(saved.position), strict=True)
+        self.tracks = [track.restored(track_state, own) for track, track_state, own in parts]
+        self.schedule = saved.schedule
+
+    def _check_same_run(self, saved: State) -> None:
+        for name, value in vars(saved.settings).items():
+            if value != (now := getattr(self.settings, name)):
+                raise SharderError(
+                    f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same."
+                )
+        # A script that resumes may open the loader with its first weights, or with those that it has come to.
+        opening = self.schedule.phases[0].weights
+        if all(phase.weights != opening for phase in saved.schedule.phases):
+            raise SharderError(
+                f"The state was saved with folders mixed {_ratio(saved.schedule.phases[-1].weights)}, and this loader "
+                f"has {_ratio(opening)}. Use the same mix, and call set_weights after load_state_dict to change it."
+            )
+
+
+def _absolute(name: FolderName) -> Path:
+    return parse_path(name, "the folder").absolute()
+
+
+def _ratio(weights: tuple[int, ...]) -> str:
+    return ":".join(map(str, weights))
+
+
+def _check_same_tokenizer(one: Stream, other: Stream) -> None:
+    if _tokenizer_facts(one) != _tokenizer_facts(other):
+        raise SharderError(
+            f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. "
+            "Build both with one --tokenizer."
+        )
+
+
+def _tokenizer_facts(stream: Stream) -> tuple[object, ...]:
+    manifest = stream.manifest
+    sha256 = manifest.tokenizer.sha256 if manifest.tokenizer else None
+    return sha256, manifest.dtype, manifest.delimiter, manifest.delimiter_first
+
+
+def _describe_tokenizer(stream: Stream) -> str:
+    manifest = stream.manifest
+    name = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
+    side = "before" if manifest.delimiter_first else "after"
+    return f"{stream.folder} has {name} ({manifest.dtype}, delimiter {manifest.delimiter} {side} each document)"

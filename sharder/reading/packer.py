@@ -1,0 +1,72 @@
+"""Packs the blocks that a track needs, and keeps them while their hand is served."""
+
+from bisect import bisect_right
+from contextlib import suppress
+from functools import partial
+
+from sharder.errors import SharderError
+from sharder.reading.documents import delimiters_in
+from sharder.reading.hands import BLOCKS_IN_HAND
+from sharder.reading.order import Settings, Stretch
+from sharder.reading.packing import PackedBlock, pack
+from sharder.reading.supply import Supply
+
+_MOST_KEPT = 2 * BLOCKS_IN_HAND + 2  # two hands, and the single row that can come before each
+_MOST_PREPARED_AT_ONCE = 2
+
+
+class Packer:
+    """The pieces of any packed row.
+
+    The next hand is packed a little with each batch, so that no batch waits for all of it. A thread would gain nothing,
+    since packing holds the GIL.
+    """
+
+    def __init__(self, supply: Supply, settings: Settings) -> None:
+        self._supply = supply
+        self._settings = settings
+        self._packed: dict[tuple[int, range], PackedBlock] = {}  # by epoch and block, the oldest first
+        self._stretch: Stretch | None = None
+        self._block_starts: list[int] = []  # of that stretch, sorted
+        self._blocks: list[PackedBlock] = []  # likewise
+
+    def rows(self, stretch: Stretch, numbers: list[int]) -> list[list[list[int]]]:
+        """The pieces of each of those rows, which are in that stretch."""
+        if stretch != self._stretch:
+            self._supply.while_holding(stretch.shards, partial(self._open, stretch))
+        rows = []
+        for number in numbers:
+            at = bisect_right(self._block_starts, number) - 1
+            rows.append(self._blocks[at].row(number - self._block_starts[at]))
+        return rows
+
+    def _open(self, stretch: Stretch) -> None:
+        blocks = sorted(stretch.blocks, key=lambda block: block.start)
+        self._blocks = [self._pack(stretch.epoch, block) for block in blocks]
+        self._block_starts = [block.start for block in blocks]
+        self._stretch = stretch
+
+    def prepare(self, upcoming: Stretch, share: float) -> None:
+        """Go some way towards having that share of its blocks packed. This never waits, and holds no shard."""
+        due = upcoming.blocks[: round(share * len(upcoming.blocks))]
+        missing = [block for block in due if (upcoming.epoch, block) not in self._packed]
+        for block in missing[:_MOST_PREPARED_AT_ONCE]:
+            if self._is_on_disk(block):
+                with suppress(SharderError, OSError):  # evicted meanwhile, or damage that is reported when it matters
+                    self._pack(upcoming.epoch, block)
+
+    def _is_on_disk(self, block: range) -> bool:
+        stream, seq_len = self._supply.stream, self._settings.seq_len
+        shards = range(stream.shard_at(block.start * seq_len), stream.shard_at(block.stop * seq_len) + 1)
+        return all(stream.path(at).exists() for at in shards)
+
+    def _pack(self, epoch: int, block: range) -> PackedBlock:
+        if (epoch, block) not in self._packed:
+            seq_len = self._settings.seq_len
+            inputs = range(block.start * seq_len, block.stop * seq_len)
+            delimiters = delimiters_in(self._supply.stream, inputs)
+            key = f"{self._settings.seed} {epoch} block {block.start}"
+            self._packed[epoch, block] = pack(inputs, delimiters, seq_len, key)
+            if len(self._packed) > _MOST_KEPT:
+                del self._packed[next(iter(self._packed))]
+        return self._packed[epoch, block]

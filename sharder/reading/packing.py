@@ -1,0 +1,188 @@
+"""Lay a block's documents into full rows, so that few are cut. Nothing here reads a file.
+
+A document is some full rows and a *part* of 1 to `seq_len` tokens: one that fits in a row is just its part. Rows are
+filled one by one with whole parts, to the brim where the sizes allow. The few parts that are left over are then cut up
+to close the gaps. So there is no padding, no token is lost, and a block has as many rows as it has windows.
+
+A piece that does not begin at a delimiter is always first in its row, so the documents can be told apart from x alone.
+
+This is a released format (docs/format.md).
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder.reading.permutation import permute
+
+Piece = tuple[int, int]  # its first token in the stream, and how many inputs it has
+
+
+@dataclass(frozen=True)
+class PackedBlock:
+    """The rows of one block."""
+
+    pieces: NDArray[np.int64]  # a line for each Piece, row after row
+    first_pieces: NDArray[np.int64]  # of each row, and then their total
+
+    def row(self, number: int) -> list[list[int]]:
+        pieces: list[list[int]] = self.pieces[self.first_pieces[number] : self.first_pieces[number + 1]].tolist()
+        return pieces
+
+
+def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -> PackedBlock:
+    """`inputs` are the tokens of a whole number of rows, and `delimiters` says where documents begin among them."""
+    edges = np.concatenate([delimiters, [inputs.stop]])
+    starts, lengths = _shuffled_documents(edges, seq_len, key)
+    sizes = (lengths - 1) % seq_len + 1
+    # What comes before the first delimiter is the end of an earlier document. It counts as left over.
+    opening_full_rows, opening_size = divmod(int(edges[0]) - inputs.start, seq_len)
+
+    pool = _Pool(sizes.tolist(), seq_len)
+    chosen = [pool.take_row() for _ in range((int(sizes.sum()) + opening_size) // seq_len)]
+
+    layout = _Layout(starts.tolist(), lengths.tolist(), sizes.tolist(), seq_len)
+    rows = layout.rows(chosen, opening=(inputs.start, opening_size), left_over=pool.remaining())
+    opening_starts = inputs.start + opening_size + seq_len * np.arange(opening_full_rows)
+    return _in_stream_order(rows, np.concatenate([opening_starts, layout.starts_of_full_rows()]), seq_len)
+
+
+def _shuffled_documents(
+    edges: NDArray[np.int64], seq_len: int, key: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Their starts and lengths. Those that fit in a row come first, so that long ones are more often left to be cut."""
+    lengths = np.diff(edges)
+    order = np.array(permute(range(len(lengths)), len(lengths), key), np.int64)
+    order = order[np.argsort(lengths[order] > seq_len, kind="stable")]
+    return edges[order], lengths[order]
+
+
+class _Pool:
+    """The parts that have no row yet, by the numbers of their documents. Of equal ones it gives the lowest number."""
+
+    def __init__(self, sizes: list[int], seq_len: int) -> None:
+        self._sizes = sizes
+        self._seq_len = seq_len
+        self._is_taken = [False] * len(sizes)
+        self._lowest = 0  # all below it are taken
+        self._by_size: dict[int, list[int]] = {}
+        for number in reversed(range(len(sizes))):
+            self._by_size.setdefault(sizes[number], []).append(number)
+        # Sets of sizes as bits, so that one AND finds every pair of sizes with a given sum.
+        self._present = sum(1 << size for size in self._by_size)
+        self._mirrored = sum(1 << (seq_len - size) for size in self._by_size)
+
+    def take_row(self) -> list[int]:
+        numbers = []
+        room = self._seq_len
+        while room and (size := self._best_size_for(room)):
+            numbers.append(self._take(size))
+            room -= size
+        return sorted(numbers)
+
+    def remaining(self) -> list[int]:
+        return sorted(chain.from_iterable(self._by_size.values()))
+
+    def _best_size_for(self, room: int) -> int | None:
+        half_a_row = self._seq_len // 2
+        fitting = self._present & ((2 << room) - 1)
+        if not fitting:
+            return None
+        if self._present.bit_length() <= half_a_row < room:  # all are small, so there is room for chance
+            while self._is_taken[self._lowest]:
+                self._lowest += 1
+            return self._sizes[self._lowest]
+        largest = fitting.bit_length() - 1
+        if room in (largest, self._seq_len):
+            return largest
+        return self._larger_of_a_pair(room) or largest
+
+    def _larger_of_a_pair(self, room: int) -> int | None:
+        """The largest size that another part would bring to just that room."""
+        pairs = self._present & (self._mirrored >> (self._seq_len - room))
+        if not pairs:
+            return None
+        size = pairs.bit_length() - 1
+        if 2 * size == room and len(self._by_size[size]) == 1:  # it cannot pair with itself
+            return None
+        return size
+
+    def _take(self, size: int) -> int:
+        number = self._by_size[size].pop()
+        self._is_taken[number] = True
+        if not self._by_size[size]:
+            self._present ^= 1 << size
+            self._mirrored ^= 1 << (self._seq_len - size)
+        return number
+
+
+class _Layout:
+    """Turns the parts that were chosen for each row into pieces of the stream.
+
+    A long document's part is its last tokens where that piece can come first in the row, and else its first tokens.
+    """
+
+    def __init__(self, starts: list[int], lengths: list[int], sizes: list[int], seq_len: int) -> None:
+        self._starts = starts
+        self._lengths = lengths
+        self._sizes = sizes
+        self._seq_len = seq_len
+        self._part_is_last = np.zeros(len(starts), bool)
+
+    def rows(self, chosen: list[list[int]], opening: Piece, left_over: list[int]) -> list[list[Piece]]:
+        heads = list(zip(self._starts, self._sizes, strict=True))
+        spare = deque(piece for piece in (opening, *(heads[number] for number in left_over)) if piece[1])
+        rows = []
+        for numbers in chosen:
+            row = [heads[number] for number in numbers]
+            gap = self._seq_len - sum(size for _, size in row)
+            if gap:
+                row = _cut_off(spare, gap) + row
+            elif self._lengths[numbers[-1]] > self._seq_len:
+                row = [self._last_tokens_of(numbers[-1]), *row[:-1]]
+            rows.append(row)
+        return rows
+
+    def _last_tokens_of(self, number: int) -> Piece:
+        self._part_is_last[number] = True
+        return self._starts[number] + self._lengths[number] - self._sizes[number], self._sizes[number]
+
+    def starts_of_full_rows(self) -> NDArray[np.int64]:
+        """What the long documents have beside their parts. Call it after `rows`."""
+        starts, lengths, sizes = (np.array(each, np.int64) for each in (self._starts, self._lengths, self._sizes))
+        firsts = np.where(self._part_is_last, starts, starts + sizes)
+        return _runs(firsts, (lengths - sizes) // self._seq_len, step=self._seq_len)
+
+
+def _cut_off(spare: deque[Piece], num_tokens: int) -> list[Piece]:
+    """Take that many tokens from the front."""
+    pieces = []
+    while num_tokens:
+        start, size = spare.popleft()
+        if size > num_tokens:
+            spare.appendleft((start + num_tokens, size - num_tokens))
+            size = num_tokens
+        pieces.append((start, size))
+        num_tokens -= size
+    return pieces
+
+
+def _in_stream_order(rows: list[list[Piece]], starts_of_full_rows: NDArray[np.int64], seq_len: int) -> PackedBlock:
+    """All the rows, sorted by their first token. As they were made, they are sorted by the size of their parts."""
+    flat = np.fromiter(chain.from_iterable(chain.from_iterable(rows)), np.int64).reshape(-1, 2)
+    full_rows = np.stack([starts_of_full_rows, np.full_like(starts_of_full_rows, seq_len)], axis=1)
+    pieces = np.concatenate([flat, full_rows])
+    counts = np.array([*map(len, rows), *[1] * len(full_rows)], np.int64)
+    firsts = np.cumsum(counts) - counts
+    order = np.argsort(pieces[firsts, 0])
+    return PackedBlock(pieces[_runs(firsts[order], counts[order])], np.concatenate([[0], np.cumsum(counts[order])]))
+
+
+def _runs(firsts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1) -> NDArray[np.int64]:
+    """`counts[i]` numbers from each `firsts[i]`: [10, 20] and [3, 1] give [10, 11, 12, 20]."""
+    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    runs: NDArray[np.int64] = np.repeat(firsts, counts) + step * places
+    return runs

@@ -1,0 +1,111 @@
+"""What one optimizer step of a run saw, worked out from the loader's settings or from a state that it saved."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharder.errors import SharderError, UsageError
+from sharder.reading import state as states
+from sharder.reading.mixture import Mixture
+from sharder.reading.order import Settings
+from sharder.reading.stream import open_stream
+from sharder.tools.formats.olmo import instance_spans
+from sharder.tools.show import Shown, Viewer
+from sharder.units import plural
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a batch."""
+
+    folder: Path
+    pieces: list[range]  # the tokens of each, with its last target
+
+
+@dataclass(frozen=True)
+class Step:
+    """The rows of all ranks together, in order, and the documents in them."""
+
+    rows: list[Row]
+    epochs: dict[Path, range]  # of each folder that has a row in it
+    viewers: dict[Path, Viewer]  # likewise
+    is_packed: bool = False
+
+    def documents(self) -> list[Shown]:
+        """Folder by folder, in the order in which the rows first touch them."""
+        found = []
+        for folder, viewer in self.viewers.items():
+            spans = [piece for row in self.rows if row.folder == folder for piece in row.pieces]
+            found += viewer.within(spans, self.is_packed)
+        return found
+
+
+def mixture_from_flags(folders: list[Path], weights: list[float] | None, split: str, settings: Settings) -> Mixture:
+    if weights is None and len(folders) == 1:
+        weights = [1]
+    if weights is None or len(weights) != len(folders):
+        raise UsageError(
+            f"--weights needs a number for each of the {plural(len(folders), 'folder')}, as in --weights 0.7,0.3."
+        )
+    return _open_mixture(folders, weights, split, settings)
+
+
+def mixture_from_state(folders: list[Path], split: str, path: Path) -> Mixture:
+    """Unlike flags, a state knows how the weights have changed, and how long the folders were."""
+    saved = _load_state(path)
+    if len(saved.data) != len(folders):
+        raise UsageError(
+            f"{path} is the state of a run on {plural(len(saved.data), 'folder')}. Give the first as DIR and each "
+            "further one with --mix, in the loader's order."
+        )
+    mixture = _open_mixture(folders, list(saved.schedule.phases[0].weights), split, saved.settings)
+    mixture.restore(saved)
+    return mixture
+
+
+def _open_mixture(folders: list[Path], weights: list[float], split: str, settings: Settings) -> Mixture:
+    if len(set(folders)) < len(folders):
+        raise UsageError("A folder is given twice. Name the first as DIR, and only the others with --mix.")
+    return Mixture(dict(zip(folders, weights, strict=True)), split, settings, is_passive=True)
+
+
+def _load_state(path: Path) -> states.State:
+    try:
+        return states.from_dict(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
+    except ValueError as error:
+        raise UsageError(
+            f"{path} is not JSON. Take the loader's state out of the checkpoint, and write it with json.dump."
+        ) from error
+
+
+def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
+    positions = _positions_of(step, tokens_per_step, mixture.settings.seq_len)
+    rows_by_track: list[list[Row]] = []
+    epochs, viewers = {}, {}
+    for name, track, own in zip(mixture.names, mixture.tracks, mixture.own_positions(positions), strict=True):
+        folder = Path(name)
+        rows = [row for _, rows in track.rows(own) for row in rows]
+        rows_by_track.append([Row(folder, [range(start, start + size + 1) for start, size in row]) for row in rows])
+        if own:
+            epochs[folder] = range(track.epoch_at(own[0]), track.epoch_at(own[-1]) + 1)
+            viewers[folder] = Viewer(track.stream)
+    queues = [iter(rows) for rows in rows_by_track]
+    in_turn = [next(queues[turn]) for turn in mixture.schedule.turns(positions)]
+    return Step(in_turn, epochs, viewers, mixture.settings.pack)
+
+
+def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_step: int, seq_len: int) -> Step:
+    positions = _positions_of(step, tokens_per_step, seq_len)
+    stream = open_stream(folder, split)
+    rows = [Row(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
+    return Step(rows, {folder: range(1)}, {folder: Viewer(stream)})
+
+
+def _positions_of(step: int, tokens_per_step: int, seq_len: int) -> range:
+    if tokens_per_step % seq_len:
+        raise UsageError(f"--tokens-per-step must be a multiple of {seq_len:,}; got {tokens_per_step:,}.")
+    return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)

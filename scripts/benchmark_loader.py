@@ -88,10 +88,10 @@ def measure_packing(folder: Path, seq_len: int) -> None:
     manifest = manifests.load(folder)
     number = manifest.numbers("train")[0]
     lengths = np.diff(np.load(folder / index.name(number))["offset"].astype(np.int64))
-    num_batches = (manifest.shards[number].tokens - 1) // seq_len // ROWS
+    num_batches = (manifest.shards[number].tokens - 1) // seq_len // 4
     results = []
     for pack in (False, True):
-        loader = sharder.Loader(folder, ROWS, seq_len, shuffle_group=1, pack=pack)
+        loader = sharder.Loader(folder, 4, seq_len, shuffle_group=1, pack=pack)
         num_whole = num_aligned = 0
         for x, y in islice(loader, num_batches):
             edges = loader.cu_seqlens(x)
@@ -99,7 +99,7 @@ def measure_packing(folder: Path, seq_len: int) -> None:
             has_end = y.ravel()[edges[1:] - 1] == manifest.delimiter
             num_whole += np.sum(has_start & has_end)
             num_aligned += np.sum(x[:, 0] == manifest.delimiter)
-        results.append((1 - num_whole / np.sum(lengths <= seq_len), num_aligned / (num_batches * ROWS)))
+        results.append((1 - num_whole / np.sum(lengths <= seq_len), num_aligned / (num_batches * 4)))
     possible = 1 - np.sum((lengths - 1) // seq_len) * seq_len / lengths.sum()
     (plain_cut, _), (cut, aligned) = results
     print(f"rows of {seq_len}: of the documents that fit, {plain_cut:.1%} are cut in windows and {cut:.2%} packed")

@@ -1,6 +1,7 @@
 """Corpora, the reference tokenizer and ways to run the command."""
 
 import hashlib
+import io
 import json
 import os
 import random
@@ -8,7 +9,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import pytest
 
 import sharder
 from sharder import units
+from sharder.folder import index
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
@@ -136,6 +138,16 @@ def cli(*arguments, status=0, **options):
     return finish(start(*arguments, **options), status)
 
 
+def cli_here(*arguments, status=0):
+    """Like `cli`, in this process. That saves half a second, for a command whose start and signals do not matter."""
+    from sharder.cli import run
+
+    with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
+        found = run(list(map(str, arguments)))
+    assert status in (None, found), f"status {found}\n{stdout.getvalue()}\n{stderr.getvalue()}"
+    return subprocess.CompletedProcess(arguments, found, stdout.getvalue(), stderr.getvalue())
+
+
 def on_a_terminal(*arguments):
     """All that the command shows there."""
     import pty
@@ -215,6 +227,44 @@ def counting_folder(folder, sizes, first=0, delimiter=None):
     manifest |= {"shard_size": max(sizes), "shards": shards, "delimiter": delimiter}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
+
+
+def documents_folder(folder, lengths, shard_size, first=1, delimiter_first=True):
+    """Documents of those lengths with the delimiter 0, whose other tokens count upwards. Returns the stream."""
+    starts = np.cumsum([0, *lengths])
+    stream = np.arange(first, first + starts[-1], dtype=np.uint32)
+    stream[starts[:-1] if delimiter_first else starts[1:] - 1] = 0
+    counting_folder(folder, np.diff([*range(0, len(stream), shard_size), len(stream)]).tolist(), delimiter=0)
+    manifest = manifest_of(folder) | {"delimiter_first": delimiter_first}
+    (folder / "index").mkdir(exist_ok=True)
+    for number, shard in enumerate(manifest["shards"]):
+        start = number * shard_size
+        np.save(folder / shard["file"], stream[start : start + shard_size])
+        entries = np.zeros(np.sum(starts[:-1] // shard_size == number), index.DTYPE)
+        entries["offset"] = starts[:-1][starts[:-1] // shard_size == number] - start
+        (folder / index.name(number)).write_bytes(index.header(len(entries)) + entries.tobytes())
+        shard["sha256"] = hashlib.sha256((folder / shard["file"]).read_bytes()).hexdigest()
+        shard["index_sha256"] = hashlib.sha256((folder / index.name(number)).read_bytes()).hexdigest()
+        shard["documents"] = len(entries)
+    manifest["total_documents"] = len(lengths)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return stream.astype(np.int64)
+
+
+def loaders_of_ranks(folder, world_size, batch_size, seq_len, state=None, **options):
+    loaders = [
+        sharder.Loader(folder, batch_size, seq_len, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for loader in loaders if state else ():
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+def rows_served(loaders, steps):
+    """Each row's inputs and targets, in global order."""
+    batches = [np.stack(next(loader), axis=1) for _ in range(steps) for loader in loaders]
+    return [row for batch in batches for row in batch.tolist()]
 
 
 def library_encoder(path):

@@ -250,3 +250,14 @@ def test_many_shards_go_under_a_budget_with_a_few_saves(source, out, monkeypatch
     sharder.build(source.path, val_tokens=0, max_disk="1.4MB", **options)
     assert sum(shard.get("evicted", False) for shard in manifest_of(out)["shards"]) > 50
     assert 0 < len(saves) < 10
+
+
+def test_packing_and_one_pass_under_the_smallest_budget(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    ours, full = (Loader(folder, 8, 512, shuffle_group=1, pack=True) for folder in (out, source.full))
+    same_batches(ours, full, 12)
+    assert ours.state_dict() == full.state_dict()
+    assert ours.epochs[out] == pytest.approx(full.epochs[source.full], rel=0.3)
+    for batch, expected in zip(ours.once("70k"), full.once("70k"), strict=True):
+        assert np.array_equal(batch, expected)
+    same_batches(ours, full, 2)

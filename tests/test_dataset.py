@@ -66,19 +66,29 @@ def test_a_loader_in_one_of_several_workers_names_as_dataset(folder, tmp_path, n
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_keeps_the_growths(tmp_path):
+def test_a_distributed_checkpoint_keeps_the_growths_and_the_changes_of_weight(tmp_path):
     from torch.distributed import checkpoint
 
     state = None
     for num_shards in (3, 5):
         folder = counting_folder(tmp_path / "growing", [40] * num_shards)
-        loader = Loader(folder, 5, 4, shuffle_group=2)
+        mix = {folder: 1, counting_folder(tmp_path / "later", [40], first=500): 0}
+        loader = Loader(mix, 5, 4, shuffle_group=2)
         if state:
             loader.load_state_dict(state)
         list(islice(loader, 1 if state else 5))
         state = loader.state_dict()
     assert state["data"][0]["growths"]
+    loader.set_weights(dict.fromkeys(mix, 1))
     checkpoint.save({"loader": loader}, checkpoint_id=tmp_path / "checkpoint")
-    resumed = Loader(folder, 5, 4, shuffle_group=2)
+    resumed = Loader(mix, 5, 4, shuffle_group=2)
     checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
     same_batches(resumed, loader, 20)
+
+
+def test_set_weights_says_that_it_does_not_reach_a_pass(tmp_path, caplog):
+    mix = {counting_folder(tmp_path / name, [50]): 1 for name in "ab"}
+    loader = Loader(mix, 2, 4)
+    loader.as_dataset()
+    loader.set_weights(mix | {tmp_path / "a": 2})
+    assert "does not reach" in caplog.text

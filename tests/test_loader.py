@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sys
 
@@ -14,6 +15,7 @@ import sharder
 from sharder import Loader
 from sharder.reading.permutation import permute
 from tests.helpers import EOT, ROOT, cli, counting_folder
+from tests.helpers import loaders_of_ranks as ranks
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 2}, {"shuffle_group": 3}])
 SIZES = st.builds(
@@ -32,15 +34,6 @@ def starts(loaders, steps):
             assert np.array_equal(x, x[:, :1] + np.arange(x.shape[1])) and np.array_equal(y, x + 1)
             found += x[:, 0].tolist()
     return found
-
-
-def ranks(folder, world_size, batch_size, seq_len, state=None, **options):
-    loaders = [
-        Loader(folder, batch_size, seq_len, rank=rank, world_size=world_size, **options) for rank in range(world_size)
-    ]
-    for loader in loaders if state else ():
-        loader.load_state_dict(json.loads(json.dumps(state)))
-    return loaders
 
 
 @given(sizes=SIZES, seq_len=st.integers(1, 12), mode=MODES, seed=st.integers(0, 2**40))
@@ -245,16 +238,27 @@ def test_document_boundaries(corpus, device):
     x = library.asarray([[5, 6, EOT, 7], [EOT, EOT, 8, 9]])
     assert loader.positions(x).tolist() == [[0, 1, 0, 1], [0, 0, 1, 2]]
     assert loader.cu_seqlens(x).tolist() == [0, 2, 4, 5, 8] and loader.cu_seqlens(x).dtype == library.int32
+    assert loader.cu_seqlens(x, size=5).tolist() == [0, 2, 4, 5, 8]
+    padded = loader.cu_seqlens(x, size=7)
+    assert padded.tolist() == [0, 2, 4, 5, 8, 8, 8] and padded.dtype == library.int32
+    with pytest.raises(sharder.UsageError, match="4 documents.* at least 5"):
+        loader.cu_seqlens(x, size=4)
 
 
 def test_the_example_learns_on_two_ranks_and_resumes_on_one(corpus, tmp_path):
     pytest.importorskip("torch")
-    example = [ROOT / "scripts/train_example.py", corpus.built, "--checkpoint", tmp_path / "state.pt", "--steps"]
+    better = shutil.copytree(corpus.built, tmp_path / "better")
+    example = [ROOT / "scripts/train_example.py", corpus.built, "--checkpoint", tmp_path / "state.pt"]
+    example += ["--better", better, "--better-from", 3, "--val-tokens", 600, "--steps"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    lines = cli(*example, 12, command=torchrun, env=env).stdout + cli(*example, 16, command=[sys.executable]).stdout
-    steps = [line.split() for line in lines.splitlines()]
-    assert float(steps[-1][3]) < float(steps[0][3]) - 1
-    loader = Loader(corpus.built, 8, 32)
-    assert [(int(step[1]), int(step[5])) for step in steps] == [(at, next(loader)[0].sum()) for at in range(16)]
+    printed = cli(*example, 5, command=torchrun, env=env).stdout + cli(*example, 7, command=[sys.executable]).stdout
+    before, after = map(float, re.findall(r"validation (\S+) bits per byte", printed))
+    assert after < before < 4 and "sample 'The" in printed
+    loader, expected = Loader({corpus.built: 1, better: 0}, 8, 64, pack=True), []
+    for step in range(7):
+        if step == 3:
+            loader.set_weights({corpus.built: 3, better: 7})
+        expected.append((str(step), str(next(loader)[0].sum())))
+    assert re.findall(r"step (\d+) loss \S+ checksum (\d+)", printed) == expected

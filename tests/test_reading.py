@@ -90,10 +90,16 @@ def test_windows_work_in_a_dataloader_with_spawned_workers(corpus):
     assert torch.cat([y for _, y in batches]).flatten().tolist() == corpus.stream[1:49_001].tolist()
 
 
+def test_windows_for_transformers_leave_the_shift_to_the_model(corpus):
+    windows = pickle.loads(pickle.dumps(sharder.Windows(corpus.built, 100, "val", format="hf")))
+    row = corpus.stream[300:400].tolist()
+    assert {name: ids.tolist() for name, ids in windows[3].items()} == {"input_ids": row, "labels": row}
+
+
 def test_reading_imports_numpy_alone(corpus):
     code = (
         "import sys, numpy; before = set(sys.modules); import sharder\n"
-        "next(sharder.Loader(sys.argv[1], 2, 8, shuffle_group=2)); sharder.Shards(sys.argv[1]).document(0)\n"
+        "next(sharder.Loader(sys.argv[1], 2, 8, shuffle_group=2, pack=True)); sharder.Shards(sys.argv[1]).document(0)\n"
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'numpy'})"
     )
     assert cli(corpus.built, command=[sys.executable, "-c", code]).stdout.split() == ["sharder"]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import sharder
-from tests.helpers import EOT, cli, gpt2, write_jsonl
+from tests.helpers import EOT, cli, cli_here, gpt2, make_texts, tokens_in, write_jsonl
 
 
 def show(*arguments):
-    return json.loads(cli("show", *arguments, "--json").stdout)
+    return json.loads(cli_here("show", *arguments, "--json").stdout)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_grep_keeps_the_documents_with_the_text(corpus):
     kept = [text for text in texts if "Greenland" in text]
     assert 0 < len(kept) < len(texts)
     assert [each["text"] for each in show(*step, "--grep", "Greenland")["documents"]] == kept
-    assert len(cli("show", *step, "--grep", "Greenland").stdout.splitlines()) == 1 + len(kept)
+    assert len(cli_here("show", *step, "--grep", "Greenland").stdout.splitlines()) == 1 + len(kept)
 
 
 def test_a_document_by_token_with_its_row_from_the_hub(hub, corpus, fineweb, out):
@@ -54,14 +54,61 @@ def test_a_document_by_token_with_its_row_from_the_hub(hub, corpus, fineweb, out
     }
     assert shown["source_url"].endswith(f"sample/10BT/00{row // 400}_00000.parquet")
     assert shown["tokens"] == 1 + len(gpt2().encode_ordinary(corpus.texts[row]))
-    assert corpus.texts[row] in cli("show", out, "--document", shown["document"]).stdout
-    assert "has documents 0 to" in cli("show", out, "--document", 5000, status=1).stderr
+    assert corpus.texts[row] in cli_here("show", out, "--document", shown["document"]).stdout
+    assert "has documents 0 to" in cli_here("show", out, "--document", 5000, status=1).stderr
 
 
 def test_control_characters_never_reach_the_terminal(tmp_path, out):
     text = "red \x1b[31m bell \x07 back \r\x9b2J \u202eflipped"
     sharder.build(write_jsonl(tmp_path / "a.jsonl", [text]), out=out, val_tokens=0)
     for arguments in (["--document", 0, "--source"], ["--step", 0, "--tokens-per-step", 4, "--seq-len", 4]):
-        printed = cli("show", out, *arguments).stdout
+        printed = cli_here("show", out, *arguments).stdout
         assert r"\x1b[31m" in printed and printed.replace("\n", "").isprintable()
     assert show(out, "--document", 0)["documents"][0]["text"] == text
+
+
+def rows_shown(shown, streams):
+    """The targets of each row, by the pieces that `show` names."""
+    return [
+        [token for start, size in row["pieces"] for token in streams[row["folder"]][start + 1 : start + size].tolist()]
+        for row in shown["rows"]
+    ]
+
+
+def test_a_packed_step_of_a_mix_from_flags_and_from_a_state(corpus, tmp_path):
+    other = sharder.build(write_jsonl(tmp_path / "a.jsonl", make_texts(50, 9)), out=tmp_path / "other", val_tokens=0)
+    streams = {str(folder): tokens_in(folder, "train") for folder in (corpus.built, other)}
+    loader = sharder.Loader({corpus.built: 0.7, other: 0.3}, 10, 512, seed=4, pack=True)
+    served = [next(loader)[1].tolist() for _ in range(2)]
+    loader.set_weights({corpus.built: 1, other: 4})
+    served += [next(loader)[1].tolist() for _ in range(2)]
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    served.append(next(loader)[1].tolist())
+
+    run = [corpus.built, "--mix", other, "--tokens-per-step", 5120]
+    shown = show(*run, "--step", 1, "--weights", "0.7,0.3", "--seq-len", 512, "--seed", 4, "--pack")
+    assert rows_shown(shown, streams) == served[1]
+    pieces = [(row["folder"], start) for row in shown["rows"] for start, _ in row["pieces"]]
+    seen = [(each["folder"], part["start"]) for each in shown["documents"] for part in each["seen"]]
+    assert sorted(seen) == sorted(pieces)  # and no document of which it saw only the delimiter
+    for step, targets in enumerate(served):
+        assert rows_shown(show(*run, "--step", step, "--state", tmp_path / "state.json"), streams) == targets
+
+    for flags, named in [
+        ([*run, "--seq-len", 512], "--weights needs"),
+        ([*run, "--state", tmp_path / "state.json", "--seed", 0], "leave out --seed"),
+        ([corpus.built, "--tokens-per-step", 512, "--state", tmp_path / "state.json"], "run on 2 folders"),
+        ([*run, "--state", other / "index/000000.npy"], "not JSON"),
+    ]:
+        assert named in cli_here("show", *flags, "--step", 0, status=2).stderr
+
+
+def test_a_state_shows_a_step_as_it_was_before_the_folder_grew(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", make_texts(60))
+    sharder.build(source, out=out, val_tokens=0, shard_size=2000, max_shards=3)
+    loader = sharder.Loader(out, 4, 50)
+    targets = next(loader)[1].tolist()
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()), "utf-16")
+    sharder.resume(out, max_shards=5)
+    shown = show(out, "--step", 0, "--tokens-per-step", 200, "--state", tmp_path / "state.json")
+    assert rows_shown(shown, {str(out): tokens_in(out)}) == targets

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 from sharder.errors import SharderError, UsageError
@@ -46,13 +47,23 @@ class _Signals:
             os._exit(self.status)
 
 
-def _run_command(signals: _Signals) -> None:
+def run(arguments: list[str], is_interrupted: Callable[[], bool] = lambda: False) -> int:
+    """Run one command, print its error if it has one, and return its exit status."""
     try:
         from sharder.cli.app import app
 
-        app(prog_name="sharder", windows_expand_args=False)  # it would expand globs there, in an order of its own
-    finally:
-        signals.command_has_ended = True
+        # On Windows it would expand globs, in an order of its own.
+        app(arguments, prog_name="sharder", windows_expand_args=False)
+    except SystemExit as end:
+        return int(end.code or 0)
+    except Exception as error:
+        if is_interrupted() or "--debug" in arguments:
+            raise
+        expected = isinstance(error, SharderError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
+        print(f"error: {printable(message)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
 
 
 def main() -> None:
@@ -64,13 +75,9 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signals = _Signals()
     try:
-        _run_command(signals)
-    except BaseException as error:
+        status = run(sys.argv[1:], lambda: bool(signals.status))
+    finally:
+        signals.command_has_ended = True
         if signals.status:  # whatever libraries have made of the interrupt on its way up
             signals.leave()
-        if "--debug" in sys.argv or not isinstance(error, Exception):
-            raise
-        expected = isinstance(error, SharderError)
-        message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
-        print(f"error: {printable(message)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    sys.exit(status)

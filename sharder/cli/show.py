@@ -161,7 +161,7 @@ def _describe_epochs(step: "Step") -> str:
     parts = []
     for folder, epochs in step.epochs.items():
         part = f"epoch {epochs[0]} to {epochs[-1]}" if len(epochs) > 2 else f"epoch {' and '.join(map(str, epochs))}"
-        parts.append(f"{part} of {folder}" if len(step.epochs) > 1 else part)
+        parts.append(f"{part} of {folder.name}" if len(step.epochs) > 1 else part)
     return ", ".join(parts)
 
 

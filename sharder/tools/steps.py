@@ -86,8 +86,8 @@ def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
     positions = _positions_of(step, tokens_per_step, mixture.settings.seq_len)
     rows_by_track: list[list[Row]] = []
     epochs, viewers = {}, {}
-    for name, track, own in zip(mixture.names, mixture.tracks, mixture.own_positions(positions), strict=True):
-        folder = Path(name)
+    for track, own in zip(mixture.tracks, mixture.own_positions(positions), strict=True):
+        folder = track.stream.folder
         rows = [row for _, rows in track.rows(own) for row in rows]
         rows_by_track.append([Row(folder, [range(start, start + size + 1) for start, size in row]) for row in rows])
         if own:
@@ -101,6 +101,7 @@ def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
 def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_step: int, seq_len: int) -> Step:
     positions = _positions_of(step, tokens_per_step, seq_len)
     stream = open_stream(folder, split)
+    folder = stream.folder
     rows = [Row(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
     return Step(rows, {folder: range(1)}, {folder: Viewer(stream)})
 

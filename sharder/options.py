@@ -141,7 +141,7 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         Flag("NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.", "gpt2"),
     ]
     delimiter: Annotated[str | int | None, Flag("TOKEN", "Token or id before each document. Default: BOS, else EOS.")]
-    format: Annotated[str, Flag("npy|llmc", "npy for build-nanogpt; llmc for llm.c and modded-nanogpt.", "npy")]
+    format: Annotated[str, Flag("npy|llmc", "For build-nanogpt, or for llm.c and modded-nanogpt.", "npy")]
     max_disk: Annotated[
         Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
     ]

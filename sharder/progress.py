@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
-from sharder.units import printable
+from sharder.terminal import fitted
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -30,9 +30,8 @@ def _tqdm() -> "type[Bar]":
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        line = printable(record.getMessage())
-        if record.levelno >= logging.WARNING:
-            line = f"warning: {line}"
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        line = fitted(prefix + record.getMessage(), sys.stderr)
         if has_bars():
             _tqdm().write(line, sys.stderr)
         else:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import textwrap
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -19,6 +20,7 @@ _NUMBER = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?(?:\.\d+)?(?:e\+?\d{1,2}
 # A scheme of one letter is a Windows drive. One slash will do, because that is all that pathlib leaves of two.
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.:-]+:[/\\]", re.IGNORECASE)
 _OPENING_CHARACTERS = 80
+_EXCERPT_CHARACTERS = 400
 
 
 def _parse(value: object, units: dict[str, int]) -> Decimal | None:
@@ -132,6 +134,11 @@ def opening_words(text: str) -> str:
         return text
     start = text[:_OPENING_CHARACTERS]
     return (start.rpartition(" ")[0] if " " in start[-20:] else start) + " ..."
+
+
+def excerpt(message: str) -> str:
+    """Of what a server has said, which can be a whole page. It is cut between words."""
+    return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
 
 
 def printable(text: str) -> str:

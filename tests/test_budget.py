@@ -145,7 +145,7 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     assert len(evicted) >= len(states) - 4 and "lost" not in states.values()
     assert "evicted" in cli("verify", window).stdout
     token = (int(evicted[0][-10:-4]) - 1) * corpus.shard_size + 25_000
-    assert "not lost: it was evicted" in cli("show", window, "--token", token, status=1).stderr
+    assert "was evicted to stay within" in cli("show", window, "--token", token, status=1).stderr
     lost = next(name for name, state in states.items() if state == "present" and "train" in name)
     (window / lost).unlink()
     assert f"missing: {lost}" in cli("verify", window, status=1).stdout

@@ -88,7 +88,7 @@ def test_without_rustbpe_it_prints_the_install_command(out):
 def sampled(path, max_bytes, seed=0, **options):
     with open_for_text(str(path), check_options(SourceOptions, options), None) as feed:
         sample = samples.Sample(feed, max_bytes, O200K_PATTERN, seed)
-        return sample, [text for batch in sample for text in batch]
+        return sample, [text for batch in sample for text in batch.passages]
 
 
 @pytest.mark.parametrize("layout", ["one text file", "many Parquet files"])
@@ -101,7 +101,7 @@ def test_the_sample_is_seeded_and_spread_over_the_source(tmp_path, monkeypatch, 
         write_parquet(tmp_path / f"{at:05d}.parquet", lines[at : at + 500])
     sample, texts = sampled(tmp_path, 50_000, lines=True)
     quarters = np.bincount([int(text[:5]) // 10_000 for text in texts]) / len(texts)
-    assert sample.thinned and 45_000 < sample.num_bytes <= 50_000 and min(quarters) > 0.2
+    assert sample.is_thinned and 45_000 < sample.num_bytes <= 50_000 and min(quarters) > 0.2
     assert texts == sampled(tmp_path, 50_000, lines=True)[1] != sampled(tmp_path, 50_000, seed=1, lines=True)[1]
     assert sample.held_out and not set(texts) & set(sample.held_out)
 
@@ -111,5 +111,5 @@ def test_text_without_spaces_is_cut_up_and_capped(tmp_path, monkeypatch):
     characters = [chr(point) for point in range(0x4E00, 0x5E00)]
     (tmp_path / "a.txt").write_text("".join(random.Random(0).choices(characters, k=10**6)) + " " * 10**5, "utf-8")
     sample, texts = sampled(tmp_path / "a.txt", 10**9)
-    assert sample.too_varied and 100_000 < sample.num_bytes < 400_000
+    assert sample.is_too_varied and 100_000 < sample.num_bytes < 400_000
     assert max(len(text.decode().encode()) for text in texts) <= 1024

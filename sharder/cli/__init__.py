@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from sharder.errors import SharderError, UsageError
-from sharder.units import printable
+from sharder.terminal import fitted
 
 _INTERRUPTED = "Interrupted. What was finished is kept; run the same command again to continue."
 _GRACE_SECONDS = 1.5
@@ -61,7 +61,7 @@ def run(arguments: list[str], is_interrupted: Callable[[], bool] = lambda: False
             raise
         expected = isinstance(error, SharderError)
         message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
-        print(f"error: {printable(message)}", file=sys.stderr)
+        print(fitted(f"error: {message}", sys.stderr), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 

@@ -1,15 +1,27 @@
 """The list of commands."""
 
+import inspect
 from typing import Annotated
 
 import typer
 
 from sharder import __version__
-from sharder.cli import building, converting, folders, show, training
+from sharder.cli import building, converting, folders, grep, show, stats, training
 from sharder.cli.common import command
+from sharder.cli.help import Command
+
+_HELP = """Stream FineWeb or any corpus into token shards for pretraining.
+
+\b
+Examples:
+  sharder fineweb --size 10B --max-shards 10
+  sharder build notes/ --out shards
+  sharder stats shards
+  sharder build --help
+"""
 
 app = typer.Typer(
-    help="Stream FineWeb or any corpus into token shards for pretraining.",
+    help=_HELP,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -38,11 +50,14 @@ for each in (
     building.build,
     building.resume,
     folders.info,
-    folders.verify,
+    stats.stats,
+    grep.grep,
     show.show,
+    folders.verify,
     converting.export,
     converting.adopt,
     training.train_tokenizer,
 ):
-    app.command()(command(each))
-app.command(hidden=True)(command(building.builder))
+    first_line = (inspect.getdoc(each) or "").partition("\n")[0]
+    app.command(cls=Command, short_help=first_line)(command(each))
+app.command(cls=Command, hidden=True)(command(building.builder))

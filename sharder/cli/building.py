@@ -1,8 +1,6 @@
-"""fineweb, fineweb-edu and build."""
+"""fineweb, fineweb-edu, build and resume, and the hidden command that loaders start."""
 
-import logging
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,21 +21,42 @@ Sources = Annotated[
 
 
 def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
-    """Build shards of FineWeb, in fineweb10B/ by default."""
+    """Build shards of FineWeb, in fineweb10B/ by default.
+
+    It streams only what it needs. Run it again to go on after an interruption, or with a higher limit for more.
+
+        sharder fineweb --size 10B --max-shards 10
+        sharder fineweb --size 100B --shuffle --max-tokens 2.5B
+        sharder fineweb --size 100B --max-disk 2GB
+    """
     from sharder.building.request import preset_request
 
     return _run(preset_request(presets.FINEWEB, size, options))
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
-    """Build shards of FineWeb-Edu, which build-nanogpt trains on. By default they go to edu_fineweb10B/."""
+    """Build shards of FineWeb-Edu, as build-nanogpt reads them.
+
+    They go to edu_fineweb10B/ by default. Run it again to go on after an interruption, or with a higher limit for more.
+
+        sharder fineweb-edu --size 10B
+        sharder fineweb-edu --where "int_score>=4" --max-tokens 1B --out edu4
+    """
     from sharder.building.request import preset_request
 
     return _run(preset_request(presets.FINEWEB_EDU, size, options))
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
-    """Build shards of any corpus, in shards/ by default."""
+    """Build shards of any corpus, in shards/ by default.
+
+    It first shows which text it has chosen. Run it again to go on after an interruption, or with a higher limit for
+    more.
+
+        sharder build notes/ --out shards
+        sharder build corpus.txt --lines --tokenizer EleutherAI/pythia-70m
+        sharder build allenai/c4 --config en --max-shards 10 --dry-run
+    """
     from sharder.building.request import build_request
     from sharder.sources.locate import Names
 
@@ -45,7 +64,13 @@ def build(sources: Sources, options: BuildOptions) -> Result:
 
 
 def resume(folder: Folder, options: ResumeOptions) -> Result:
-    """Continue or extend a folder from its manifest alone. Without a limit, finish what its last run was asked for."""
+    """Continue or extend a folder from its manifest alone.
+
+    Without a limit, it finishes what the folder's last run was asked for.
+
+        sharder resume fineweb10B
+        sharder resume fineweb10B --max-tokens 5B
+    """
     from sharder.building.request import resume_request
 
     return _run(resume_request(folder, options))
@@ -53,33 +78,28 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
-    import psutil
+    from sharder.building.background import run_builder
 
-    from sharder.folder import manifests
-    from sharder.folder.lock import BusyError, locked_in_background
-
-    with suppress(psutil.Error):
-        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10))
-    logging.getLogger("sharder").setLevel(logging.WARNING)
-    if manifests.exists(folder):
-        with suppress(BusyError), locked_in_background(folder) as hold:  # another rank's builder may be there first
-            from sharder.building.maintenance import build_for_loaders
-
-            build_for_loaders(hold)
-    return "", {}
+    run_builder(folder)
+    return Result("", {})
 
 
 def _run(request: "Request") -> Result:
     from sharder.building.build import build_folder
-    from sharder.cli.summary import summary, totals
+    from sharder.cli.summary import short_last_shard, summary, totals
 
     started = time.monotonic()
     outcome = build_folder(request, wait=False)
     if request.dry_run and outcome.plan:
-        return str(outcome.plan), vars(outcome.plan)
+        return Result(str(outcome.plan), vars(outcome.plan))
     seconds = time.monotonic() - started
-    num_tokens = sum(outcome.manifest.shards[number].tokens for number in outcome.made)
-    work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}"
-    work = f"{work}, {units.count(num_tokens / seconds)} tokens/s." if outcome.made else "Nothing to do."
-    content = totals(request.folder, outcome.manifest) | {"written": len(outcome.made), "seconds": seconds}
-    return "\n".join([work, *summary(request.folder, outcome.manifest)]), content
+    manifest = outcome.manifest
+    work = "Nothing to do."
+    if outcome.made:
+        rate = units.count(sum(manifest.shards[number].tokens for number in outcome.made) / seconds)
+        work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}, {rate} tokens/s."
+    lines = [work, *summary(request.folder, manifest)]
+    if len(manifest.shards) - 1 in outcome.made:
+        lines += short_last_shard(manifest)
+    content = totals(request.folder, manifest) | {"written": len(outcome.made), "seconds": seconds}
+    return Result("\n".join(lines), content)

@@ -3,23 +3,43 @@
 import inspect
 import json
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from sharder import progress
 from sharder.folder.records import as_dict
 from sharder.options import Flag, check_options, declarations
-from sharder.units import parse_path, printable
+from sharder.terminal import fitted
+from sharder.units import parse_path, plural, printable
+
+if TYPE_CHECKING:
+    from sharder.tools.scanning import Skipped
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False, parser=str)]
 
-# What a command returns: the result for people and for --json, and then the exit status if it is not 0.
-Result = tuple[str, Mapping[str, object]] | tuple[str, Mapping[str, object], int]
+
+class Result(NamedTuple):
+    """What a command returns."""
+
+    text: str  # for people
+    content: Mapping[str, object]  # for --json
+    status: int = 0
+    to_copy: str = ""  # printed after the text, and never broken to fit the terminal
+
+
+def describe_skipped(skipped: "Skipped") -> list[str]:
+    if not skipped.shards:
+        return []
+    return [
+        f"Skipped {plural(skipped.shards, 'shard')} with {plural(skipped.tokens, 'token')}, evicted to stay within "
+        "--max-disk. A document that reaches into one counts as far as it is on disk."
+    ]
 
 
 def _keyword(name: str, kind: object, default: object, option: object) -> inspect.Parameter:
@@ -47,6 +67,15 @@ def _plain(value: object) -> object:
     return as_dict(value) if is_dataclass(value) else str(value)  # a source row may hold dates and bytes
 
 
+def _print(result: Result, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.content, indent=1, default=_plain))
+        return
+    print(fitted(result.text, sys.stdout))
+    if result.to_copy:
+        print(printable(result.to_copy))
+
+
 def command(function: Callable[..., Result]) -> Callable[..., None]:
     """A parameter called `options` becomes one flag for each option of its class, and `folder` a checked path."""
     parameters = dict(inspect.signature(function).parameters)
@@ -62,14 +91,14 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
             given = {name: _as_keyword_value(name, each.flag, arguments.pop(name)) for name, each in declared.items()}
             arguments["options"] = check_options(kind, given)
         with progress.showing(level):
-            text, content, *status = function(**arguments)
-        print(json.dumps(content, indent=1, default=_plain) if as_json else printable(text))
-        if any(status):
-            raise typer.Exit(*status)
+            result = function(**arguments)
+        _print(result, as_json)
+        if result.status:
+            raise typer.Exit(result.status)
 
     flags = [
         *parameters.values(),
-        *(_parameter(name, declared[name].flag) for name in sorted(declared, key=lambda name: name != "out")),
+        *(_parameter(name, declaration.flag) for name, declaration in declared.items()),
         _keyword("as_json", bool, False, typer.Option("--json", help="Print the result as JSON.")),
         _keyword("debug", bool, False, typer.Option("--debug", help="Show the traceback of a failure.")),
     ]

@@ -1,6 +1,5 @@
 """export and adopt."""
 
-import logging
 from typing import Annotated, TypedDict, get_args
 
 import typer
@@ -9,30 +8,30 @@ from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.options import Flag, choice
 
-log = logging.getLogger(__name__)
-
 _TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Megatron", "olmo": "OLMo's config"}
 
 
 def export(
     folder: Folder,
-    format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format.")],
-    out: Annotated[str, typer.Option(metavar="DIR", help="Output folder.")],
+    format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format. Required.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Output folder. Required.")],
     eos: Annotated[
         str | None,
         typer.Option(metavar="TOKEN", help="Text or id that ends each document. Default: the tokenizer's EOS."),
     ] = None,
 ) -> Result:
-    """Convert a folder for another trainer. Nothing is tokenized again."""
+    """Convert a folder for another trainer.
+
+    Nothing is tokenized again.
+
+        sharder export fineweb10B --format nanogpt --out data/fineweb
+    """
     from sharder.tools.export import export
 
     format = choice(format, "--format", list(_TRAINERS))
     done = export(folder, format, units.parse_path(out, "--out"), eos)
-    for note in done.notes:
-        log.warning("%s", note)
-    return f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:\n{done.setting}", vars(
-        done
-    )
+    text = f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:"
+    return Result(text, vars(done), to_copy=done.setting)
 
 
 class AdoptOptions(TypedDict):
@@ -48,7 +47,13 @@ class AdoptOptions(TypedDict):
 
 
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
-    """Take in shards that were made elsewhere. They are checked and get a manifest."""
+    """Take in shards that were made elsewhere.
+
+    They are checked and get a manifest, so that the loader and the other commands work on them. None is changed.
+
+        sharder adopt edu_fineweb10B
+        sharder adopt data/openwebtext --dtype uint16
+    """
     from sharder.cli.summary import summary, totals
     from sharder.folder.manifest import Dtype
     from sharder.tools.adopt import Known, adopt
@@ -61,4 +66,4 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
         units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
     )
     manifest = adopt(folder, known)
-    return "\n".join(summary(folder, manifest)), totals(folder, manifest)
+    return Result("\n".join(summary(folder, manifest)), totals(folder, manifest))

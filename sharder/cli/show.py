@@ -1,10 +1,11 @@
 """show."""
 
+import sys
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
-from sharder import units
+from sharder import terminal, units
 from sharder.cli.common import Folder, Result
 from sharder.errors import UsageError
 from sharder.options import Flag, Strings, as_strings
@@ -14,12 +15,14 @@ if TYPE_CHECKING:
     from sharder.tools.show import Shown, Viewer
     from sharder.tools.steps import Step
 
-_OPENING_CHARACTERS = 70
+_OPENING_COLUMNS = 70
+_NUMBER_COLUMNS = 9
 
 
 class ShowOptions(TypedDict):
     document: Annotated[str | None, Flag("N", "Print this document in full.")]
     token: Annotated[str | None, Flag("N", "Print the document that holds this token.")]
+    random: Annotated[str | None, Flag("N", "Print this many documents, chosen at random. --seed fixes them.")]
     step: Annotated[str | None, Flag("N", "List the documents of this optimizer step, counted from 0.")]
     tokens_per_step: Annotated[str | None, Flag("K", "Tokens in a step, over all ranks and accumulation.")]
     state: Annotated[str | None, Flag("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
@@ -38,11 +41,16 @@ class ShowOptions(TypedDict):
 
 
 def show(folder: Folder, options: ShowOptions) -> Result:
-    """Print a document, or list those that a training step saw."""
+    """Print documents, or list those that a training step saw.
+
+    sharder show fineweb10B --random 3
+    sharder show fineweb10B --document 81234 --source
+    sharder show fineweb10B --step 4000 --tokens-per-step 524288 --seq-len 1024
+    """
     from sharder.reading.stream import parse_split
 
-    if [options["document"], options["token"], options["step"]].count(None) != 2:
-        raise UsageError("Give one of --document, --token and --step.")
+    if [options["document"], options["token"], options["random"], options["step"]].count(None) != 3:
+        raise UsageError("Give one of --document, --token, --random and --step.")
     split = parse_split(options["split"])
     if options["step"] is not None:
         return _show_step(folder, split, options)
@@ -54,13 +62,16 @@ def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
     from sharder.tools.show import Viewer
 
     viewer = Viewer(open_stream(folder, split))
-    if options["token"] is not None:
+    if options["random"] is not None:
+        count = units.parse_count(options["random"], "--random", 1)
+        found = viewer.at_random(count, units.parse_optional_count(options["seed"], "--seed"))
+    elif options["token"] is not None:
         found = [viewer.holding(units.parse_count(options["token"], "--token"))]
     else:
         found = [viewer.numbered(units.parse_count(options["document"], "--document"))]
     documents = _kept(found, [viewer], options)
     text = "\n\n".join(map(_in_full, documents)) or f"{_counted(found, documents, options)}."
-    return text, {"split": split, "documents": documents}
+    return Result(text, {"split": split, "documents": documents})
 
 
 def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
@@ -87,8 +98,8 @@ def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
     for own_folder, own in groupby(documents, lambda each: each.folder):
         if options["mix"]:
             lines.append(f"From {own_folder}:")
-        lines += [_line(each, grep) for each in own]
-    return "\n".join(lines), content | {"documents": documents}
+        lines += [_entry(each, grep) for each in own]
+    return Result("\n".join(lines), content | {"documents": documents})
 
 
 def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step":
@@ -173,21 +184,35 @@ def _place(shown: "Shown") -> str:
     return f"{shown.shard}  {shown.source_file} row {shown.source_row}"
 
 
-def _line(shown: "Shown", grep: str | None) -> str:
-    opening = " ".join(shown.text[: 10 * _OPENING_CHARACTERS].split())[:_OPENING_CHARACTERS]
-    line = f"{'-' if shown.document is None else shown.document:>9}  {_place(shown)}  {opening}"
-    if shown.source:
-        urls = [value for key, value in shown.source.items() if key.lower() == "url"]
-        if url := urls[0] if urls else shown.source_url:
-            line += f"  {url}"
+def _entry(shown: "Shown", grep: str | None) -> str:
+    """On a terminal, the opening words with the rest below them. In a file or a pipe, one line for each document."""
+    number = f"{'-' if shown.document is None else shown.document:>{_NUMBER_COLUMNS}}"
+    text = terminal.one_line(shown.text[: 10 * _OPENING_COLUMNS]).strip()
+    notes = []
+    if url := _url(shown):
+        notes.append(url)
     if grep and not shown.was_seen_with(grep):
-        line += "  (the match is outside this step's windows)"
-    return line
+        notes.append("(the match is outside this step's windows)")
+    if (width := terminal.width_of(sys.stdout)) is None:
+        return "  ".join([number, _place(shown), terminal.start_of(text, _OPENING_COLUMNS), *notes])
+    indent = " " * (_NUMBER_COLUMNS + 2)
+    opening = terminal.start_of(text, width - len(indent))
+    return f"\n{indent}".join([f"{number}  {opening}", _place(shown), *notes])
+
+
+def _url(shown: "Shown") -> str | None:
+    """The row's own, if it has one, and else that of its file."""
+    if not shown.source:
+        return None
+    for key, value in shown.source.items():
+        if key.lower() == "url":
+            return str(value) if value else None
+    return shown.source_url
 
 
 def _in_full(shown: "Shown") -> str:
     name = "The end of a document from the split before" if shown.document is None else f"Document {shown.document}"
-    lines = [f"{name}: {units.plural(shown.tokens, 'token')} from token {shown.start:,}, in {_place(shown)}"]
+    lines = [f"{name}: {units.plural(shown.tokens, 'token')} from token {shown.start:,}", f"in: {_place(shown)}"]
     if shown.source is not None:
         lines.append(f"from: {shown.source_url}")
         lines += [f"{key}: {value}" for key, value in shown.source.items() if value != shown.text]

@@ -34,11 +34,12 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
     if manifest.delimiter is not None:
         amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
-        f"{manifest.status.capitalize()}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount} "
-        f"({_split_tokens(manifest, 'train'):,} train, {_split_tokens(manifest, 'val'):,} val)."
+        f"{_state(manifest)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
+        f"Training has {units.plural(_split_tokens(manifest, 'train'), 'token')}, and validation "
+        f"{_split_tokens(manifest, 'val'):,}.",
     ]
     if manifest.empty_documents:
-        lines.append(f"{units.plural(manifest.empty_documents, 'empty document')} among them, each a delimiter alone.")
+        lines.append(f"It has {units.plural(manifest.empty_documents, 'empty document')}, each a delimiter alone.")
     if manifest.skipped:
         counts = [f"{units.plural(n, 'row')} {_REASONS.get(reason, reason)}" for reason, n in manifest.skipped.items()]
         lines.append(f"Left out: {', '.join(counts)}.")
@@ -49,32 +50,44 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
     return [*lines, *_what_next(folder, manifest)]
 
 
+def _state(manifest: Manifest) -> str:
+    """The manifest's own word for a run that has reached its limit is "stopped", which would read as a failure."""
+    if manifest.is_distrusted:
+        return "Not to be trusted"
+    if manifest.is_complete:
+        return "Complete"
+    if manifest.is_finished:
+        return "Done"
+    if manifest.max_disk and len(manifest.shards) > layout.num_val_shards(manifest) and not manifest.error:
+        return "Ready"
+    return "Unfinished"
+
+
 def _what_next(folder: Path, manifest: Manifest) -> list[str]:
-    shards = manifest.shards
     if manifest.is_distrusted:
         return [f"Do not train on it: {manifest.error}"]
     if manifest.max_disk:
-        num_evicted = sum(shard.evicted for shard in shards)
         return [
-            f"It is kept within {units.size(manifest.max_disk)} ({num_evicted:,} evicted): a sharder.Loader with "
-            "shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
+            f"It is kept within {units.size(manifest.max_disk)} ({manifest.num_evicted:,} evicted): a sharder.Loader "
+            "with shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
         ]
-    if not manifest.is_complete:
-        why = f"The last run ended early: {manifest.error} " if manifest.error else ""
-        if not (manifest.recipe and manifest.recipe.source.can_be_read_again):
-            return [f"{why}To continue, repeat the call, with a larger limit if it had one."]
-        resume = f"sharder resume {units.quoted(folder)}"
-        if not manifest.is_finished:
-            return [f"{why}To continue, run the same command again, or: {resume}"]
-        lines = [f"For more, raise --max-shards or --max-tokens, in the same command or in: {resume}"]
-        if not manifest.is_shuffled:
-            lines.insert(
-                0, "This is the start of the source, and no sample of it. For a fair one, build with --shuffle."
-            )
-        return lines
-    if manifest.recipe and shards and shards[-1].tokens < layout.slot(manifest, len(shards) - 1).capacity:
-        return [
-            f"The last shard, {shards[-1].file}, has {units.plural(shards[-1].tokens, 'token')} because the source "
-            "ends there. It is whole: keep it."
-        ]
-    return []
+    if manifest.is_complete:
+        return []
+    lines = [f"The last run ended early: {manifest.error}"] if manifest.error and not manifest.is_finished else []
+    if not (manifest.recipe and manifest.recipe.source.can_be_read_again):
+        return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
+    resume = f"sharder resume {units.quoted(folder)}"
+    if not manifest.is_finished:
+        return [*lines, f"To continue, run the same command again, or: {resume}"]
+    if not manifest.is_shuffled:
+        lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
+    return [*lines, f"For more, raise --max-shards or --max-tokens, or: {resume} --max-shards N"]
+
+
+def short_last_shard(manifest: Manifest) -> list[str]:
+    """People take a last shard that is smaller than the others for a damaged one."""
+    if not (manifest.recipe and manifest.is_complete and len(manifest.numbers("train")) > 1):
+        return []
+    if manifest.shards[-1].tokens == manifest.shard_size:
+        return []
+    return ["The last shard is shorter than the others because the source ends there."]

@@ -26,23 +26,29 @@ class TrainingOptions(SourceOptions):
 
 
 def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
-    """Train a byte-level BPE tokenizer for `build --tokenizer`."""
+    """Train a byte-level BPE tokenizer for build --tokenizer.
+
+    It reads any source that build does, and samples a large one evenly.
+
+        sharder train-tokenizer corpus.txt --lines --vocab-size 32000 --out tok
+        sharder build corpus.txt --lines --tokenizer tok
+    """
     from sharder.sources.locate import Names
-    from sharder.tools.train_tokenizer.train import PATTERNS, train
+    from sharder.tools.train_tokenizer.train import PATTERNS, Wanted, train
 
     if options["out"] is None or options["vocab_size"] is None:
         raise UsageError("Give both --vocab-size and --out, as in --vocab-size 32000 --out tok/.")
-    done = train(
-        Names(sources),
-        options,
-        units.parse_path(options["out"], "--out"),
-        units.parse_count(options["vocab_size"], "--vocab-size"),
-        as_strings(options["special"]),
-        choice(options["pattern"], "--pattern", list(PATTERNS)),
-        units.parse_size(options["max_bytes"], "--max-bytes"),
-        units.parse_count(options["seed"], "--seed"),
+    wanted = Wanted(
+        vocab_size=units.parse_count(options["vocab_size"], "--vocab-size"),
+        special=as_strings(options["special"]),
+        pattern=PATTERNS[choice(options["pattern"], "--pattern", list(PATTERNS))],
+        max_bytes=units.parse_size(options["max_bytes"], "--max-bytes"),
+        seed=units.parse_count(options["seed"], "--seed"),
     )
-    text = f"{'a sample of ' * done.sampled}{units.size(done.text_bytes)} of text"
+    done = train(Names(sources), options, units.parse_path(options["out"], "--out"), wanted)
+    text = f"{units.size(done.text_bytes)} of text"
+    if done.sampled:
+        text = f"a sample of {text}"
     lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {units.quoted(done.folder)}"]
     if done.bytes_per_token:
         gpt2 = f" (GPT-2: {done.gpt2_bytes_per_token:.2f})" if done.gpt2_bytes_per_token else ""
@@ -51,4 +57,4 @@ def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
         )
     else:
         lines.append("There was too little text to hold any out and measure.")
-    return "\n".join(lines), vars(done)
+    return Result("\n".join(lines), vars(done))

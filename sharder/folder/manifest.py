@@ -116,6 +116,10 @@ class Manifest:
         return sum(shard.empty for shard in self.shards)
 
     @property
+    def num_evicted(self) -> int:
+        return sum(shard.evicted for shard in self.shards)
+
+    @property
     def version(self) -> int:
         """The lowest that can describe the folder, so that an older sharder refuses only what it would get wrong."""
         return 2 if self.recipe and self.recipe.reading.needs_version_2 else 1

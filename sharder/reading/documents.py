@@ -1,7 +1,7 @@
 """Where a split's documents begin and end, and where they came from, by the folder's index."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +14,12 @@ from sharder.reading.stream import Stream
 from sharder.units import quoted
 
 
+def is_indexed(stream: Stream) -> bool:
+    return stream.manifest.delimiter is not None and all(shard.index_sha256 for shard in stream.shards)
+
+
 def check_indexed(stream: Stream) -> None:
-    if stream.manifest.delimiter is None or not all(shard.index_sha256 for shard in stream.shards):
+    if not is_indexed(stream):
         raise SharderError(
             f"{stream.folder} has no index of documents, because its delimiter is unknown. "
             f"Run: sharder adopt {quoted(stream.folder)} --delimiter ID"
@@ -46,6 +50,11 @@ def starts_in_shard(stream: Stream, at: int) -> NDArray[np.int64]:
         remedy = stream.manifest.remedy(stream.folder)
         raise DamagedError(f"{_index_path(stream, at)} is damaged: its documents are out of order. {remedy}")
     return offsets + stream.starts[at]
+
+
+def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
+    """The source file of each document that begins in that shard."""
+    return np.array(_index_of(stream, at)["file"])
 
 
 def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
@@ -95,6 +104,17 @@ class Documents:
             part["offset"] += self._stream.starts[at]
             parts.append(part)
         return np.concatenate(parts) if parts else np.empty(0, index.DTYPE)
+
+    def on_disk(self) -> list[range]:
+        """The numbers of those that lie in shards that are not evicted, and whose end is known."""
+        shards = self._stream.shards
+        found = []
+        for is_evicted, run in groupby(range(len(shards)), lambda at: shards[at].evicted):
+            if not is_evicted:
+                places = list(run)
+                numbers = range(self._firsts[places[0]], self._firsts[places[-1] + 1])
+                found.append(numbers if places[-1] == len(shards) - 1 else numbers[:-1])
+        return found
 
     def span(self, number: int) -> range:
         """Its tokens in the stream."""

@@ -8,8 +8,8 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -218,11 +218,11 @@ class Stream:
             self._trusted[at] = self._hashed.get(at)
 
     @contextmanager
-    def _open_checked(self, at: int) -> Iterator[tuple[BinaryIO, int]]:
+    def _open_checked(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
         """The file, and the offset of its first token."""
         path = self.path(at)
         try:
-            with path.open("rb", buffering=0) as file:
+            with path.open("rb") as file:
                 offset = layout.first_token_offset(file, self.manifest, self.shards[at])
                 stamp = files.stamp(file.fileno())
                 assert stamp
@@ -245,8 +245,8 @@ class Stream:
         self.reload_manifest()
         if self.manifest.shards[self.numbers[at]].evicted:
             return EvictedError(
-                f"{self.path(at)} is not lost: it was evicted to stay within --max-disk. A Loader that is opened "
-                "under that budget makes it again. To have every shard, run the build command without --max-disk."
+                f"{self.path(at)} was evicted to stay within --max-disk, and a Loader makes it again when it needs "
+                "it. To have every shard, run the build command without --max-disk."
             )
         expected = ""
         if path == self.path(at):
@@ -282,6 +282,20 @@ class Stream:
     def read(self, start: int, stop: int) -> TokenArray:
         self.check_unchanged(self.shard_at(start))
         return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
+
+    def read_unmapped(self, tokens: range) -> TokenArray:
+        """For a pass over everything, where the pages of a map would count as the process's memory."""
+        ids = np.empty(len(tokens), self.dtype)
+        start = tokens.start
+        while start < tokens.stop:
+            at = self.shard_at(start)
+            part = ids[start - tokens.start : self.starts[at + 1] - tokens.start]
+            with self._open_checked(at) as (file, offset):
+                file.seek(offset + (start - self.starts[at]) * self.dtype.itemsize)
+                if file.readinto(part.data) != part.nbytes:
+                    raise ValueError("shrank while it was being read")
+            start += len(part)
+        return ids
 
     def read_each(self, pieces: Sequence[Sequence[int]]) -> list[bytes]:
         """Each piece's inputs and the one token after them. A piece is a first token and a number of inputs.

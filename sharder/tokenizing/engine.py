@@ -170,10 +170,11 @@ class _Guarded:
         try:
             self._gigatoken = Gigatoken(tokenizer, self.family)
         except Exception as error:
-            reason = f"gigatoken cannot load: {str(error).partition(chr(10))[0]:.100}"
             if isinstance(error, ImportError) or tokenizer.name == "gpt2":
-                raise _BrokenError(reason) from error
-            raise ObjectionError(reason) from error
+                first_line = str(error).partition("\n")[0]
+                raise _BrokenError(f"gigatoken cannot load: {first_line}") from error
+            # Its own words would quote the tokenizer's regular expression, and give the user nothing to do.
+            raise ObjectionError("gigatoken does not support this tokenizer") from error
         # The second text would merge with the probe's last spaces, were they not kept apart.
         if not self._agrees_on([self.risks.without_risky(agreement.probe_text(tokenizer)), " a", ""]):
             raise ObjectionError("gigatoken gave other ids on a probe")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sharder.errors import SharderError
+from sharder.units import excerpt
 
 
 class FetchError(SharderError):
@@ -26,7 +27,7 @@ def fetch(repo: str, name: str) -> Path | None:
             return None
         reason = f"status {status}" if status else type(error).__name__
         if message := headers.get("X-Error-Message"):
-            reason += f': "{message:.400}"'
+            reason += f': "{excerpt(message)}"'
         raise FetchError(
             f"Cannot get {name} of the tokenizer {repo} from the Hub ({reason}). Check the name and the network; a "
             "gated model needs `hf auth login`. --tokenizer also takes a local tokenizer.json, or a tiktoken encoding "

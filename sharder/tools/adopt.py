@@ -3,27 +3,30 @@
 import logging
 import re
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import files, index, layout, manifests, tokenizer_copy
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
+from sharder.reading.stream import TokenArray
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.tools.formats import foreign
 
 log = logging.getLogger(__name__)
 
-_GPT2 = (50256, 50257)  # the delimiter, and the size of the vocabulary
-_LLAMA3 = (128000, 128256)
+_NUMBERED = re.compile(r"(?P<prefix>.*_)(?:train|val)_(?P<number>\d{6})\.\w+")
+_BYTES_TO_RECOGNISE = 1 << 22
+_GPT2_DELIMITER = 50256
+_GPT2_VOCAB_SIZE = 50257
+_LLAMA3_VOCAB_SIZE = 128256
+_LLAMA3_BOS = 128000
 _LLAMA3_EOS = 128001
 
 
@@ -45,33 +48,47 @@ def adopt(folder: Path, known: Known) -> Manifest:
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
     names = foreign.find(folder, known.files)
+    manifest = _empty_manifest(folder, names, known.dtype)
+    tokenizer = _identify(folder / names[0], manifest, known)
+    with files.explaining_disk_errors(folder), locked(folder):
+        drafts = _scan_all(folder, names, manifest)
+        _record(folder, manifest, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
+    _warn_of_doubts(manifest, before)
+    return manifest
+
+
+def _empty_manifest(folder: Path, names: list[str], given_dtype: Dtype | None) -> Manifest:
     format, dtype = foreign.detect(folder, names)
-    if dtype and known.dtype not in (None, dtype):
-        raise UsageError(f"The headers in {folder} say {dtype}, not {known.dtype}. Leave out --dtype.")
-    dtype = dtype or known.dtype
+    if dtype and given_dtype not in (None, dtype):
+        raise UsageError(f"The headers in {folder} say {dtype}, not {given_dtype}. Leave out --dtype.")
+    dtype = dtype or given_dtype
     if dtype is None:
         raise UsageError(
             f"{folder / names[0]} has no header. Add --dtype: uint16 for nanoGPT and OLMo 1, uint32 for OLMo 2."
         )
-    manifest = Manifest("complete", dtype, 0, [], format, delimiter_first=format != "raw")
-    tokenizer = _identify(folder / names[0], manifest, known)
-    with files.explaining_disk_errors(folder), locked(folder):
-        drafts = _scan_all(folder, names, manifest)
-        earlier = _indexes_of(before) if before else {}
-        for name in drafts.keys() - earlier.keys():
-            files.check_replaceable(folder / name, files.sha256(drafts[name]))
-        if tokenizer:
-            tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
-        else:
-            tokenizer_copy.discard(folder)
-        for name, draft in drafts.items():
-            files.publish(draft, folder / name)
-        manifests.save(folder, manifest)
-        for name, sha256 in earlier.items():
-            if name not in drafts and files.has_hash(folder / name, sha256):
-                (folder / name).unlink()
-    _warn_of_doubts(manifest, before)
-    return manifest
+    return Manifest("complete", dtype, shard_size=0, shards=[], format=format, delimiter_first=format != "raw")
+
+
+def _record(
+    folder: Path,
+    manifest: Manifest,
+    tokenizer: Tokenizer | None,
+    drafts: dict[str, Path],
+    earlier_indexes: dict[str, str],
+) -> None:
+    """Put the indexes, the tokenizer and the manifest in place of those of an earlier adoption."""
+    for name in drafts.keys() - earlier_indexes.keys():
+        files.check_replaceable(folder / name, files.sha256(drafts[name]))
+    if tokenizer:
+        tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
+    else:
+        tokenizer_copy.discard(folder)
+    for name, draft in drafts.items():
+        files.publish(draft, folder / name)
+    manifests.save(folder, manifest)
+    for name, sha256 in earlier_indexes.items():
+        if name not in drafts and files.has_hash(folder / name, sha256):
+            (folder / name).unlink()
 
 
 def _indexes_of(manifest: Manifest) -> dict[str, str]:
@@ -89,47 +106,58 @@ def _identify(first: Path, manifest: Manifest, known: Known) -> Tokenizer | None
     elif known.delimiter is not None:
         manifest.delimiter = units.parse_count(known.delimiter, "Without --tokenizer, --delimiter")
     else:
-        dtype = layout.token_dtype(manifest)
-        with first.open("rb") as file:
-            file.seek(layout.shard_bytes(manifest, 0))
-            data = file.read(1 << 22)
-        ids: NDArray[np.unsignedinteger] = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-        if len(ids) and _GPT2[0] in (ids[0], ids.max()):
-            manifest.delimiter, manifest.vocab_size = _GPT2
-            try:
-                tokenizer = loading.load("gpt2")
-            except SharderError:
-                log.warning(
-                    "These are GPT-2's ids, but its vocabulary could not be downloaded, so `show` will not work."
-                )
-        elif (manifest.format, manifest.dtype) == ("llmc", "uint32") and _LLAMA3[0] in ids:
-            manifest.delimiter, manifest.vocab_size = _LLAMA3
-            manifest.eos = _LLAMA3_EOS
+        tokenizer = _recognise(_first_ids(first, manifest), manifest)
     manifest.vocab_size = known.vocab_size or manifest.vocab_size
     if tokenizer:
         manifest.tokenizer, manifest.eos = tokenizer.record(), tokenizer.eos
     return tokenizer
 
 
+def _first_ids(path: Path, manifest: Manifest) -> TokenArray:
+    dtype = layout.token_dtype(manifest)
+    with path.open("rb") as file:
+        file.seek(layout.shard_bytes(manifest, 0))
+        data = file.read(_BYTES_TO_RECOGNISE)
+    return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+
+
+def _recognise(ids: TokenArray, manifest: Manifest) -> Tokenizer | None:
+    """Set the delimiter and the vocabulary if the ids are GPT-2's, or Llama 3's as llm.c writes them."""
+    if len(ids) and _GPT2_DELIMITER in (ids[0], ids.max()):
+        manifest.delimiter = _GPT2_DELIMITER
+        manifest.vocab_size = _GPT2_VOCAB_SIZE
+        try:
+            return loading.load("gpt2")
+        except SharderError:
+            log.warning("These are GPT-2's ids, but its vocabulary could not be downloaded, so `show` will not work.")
+    elif (manifest.format, manifest.dtype) == ("llmc", "uint32") and _LLAMA3_BOS in ids:
+        manifest.delimiter = _LLAMA3_BOS
+        manifest.vocab_size = _LLAMA3_VOCAB_SIZE
+        manifest.eos = _LLAMA3_EOS
+    return None
+
+
 def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, Path]:
     """Fill in the manifest's shards, and return the drafts of their indexes."""
-    drafts, damage, unfinished = {}, [], []
+    drafts = {}
+    damage = []
+    unfinished = []
     with progress.bar("reading", sum((folder / name).stat().st_size for name in names), "B", leave=False) as bar:
         for number, name in enumerate(names):
             draft = files.draft_path(folder)
             try:
-                found, count = _scan(folder / name, manifest, draft, bar)
+                found, num_documents = _scan(folder / name, manifest, draft, bar)
             except ValueError as error:
                 damage.append(f"\n  {name} {error}")
                 continue
             index_sha256 = None
             if manifest.delimiter is not None:
-                drafts[index.name(number)], index_sha256 = draft, files.sha256(draft)
-                if not manifest.delimiter_first and found.last != manifest.delimiter:
+                drafts[index.name(number)] = draft
+                index_sha256 = files.sha256(draft)
+                if not manifest.delimiter_first and found.last_id != manifest.delimiter:
                     unfinished.append(name)
-            manifest.shards.append(
-                Shard(name, foreign.split_of(name), found.num_tokens, found.sha256, count, index_sha256)
-            )
+            split = foreign.split_of(name)
+            manifest.shards.append(Shard(name, split, found.num_tokens, found.sha256, num_documents, index_sha256))
     if damage:
         raise DamagedError(
             f"Nothing was adopted, because of damage in {folder}:{''.join(damage)}\n"
@@ -143,32 +171,63 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
 
 def _scan(path: Path, manifest: Manifest, draft: Path, bar: "progress.Bar") -> tuple[foreign.Scan, int]:
     """Also writes the file's index, and gives the number of its documents."""
-    count, ended = 0, True
-
-    def note(file: BinaryIO, start: int, ids: NDArray[np.unsignedinteger]) -> None:
-        nonlocal count, ended
-        bar.update(ids.nbytes)
-        if manifest.delimiter is not None:
-            begins = ids == manifest.delimiter
-            if not manifest.delimiter_first:
-                begins, ended = np.append(ended, begins[:-1]), bool(begins[-1])
-            entries = np.zeros(np.count_nonzero(begins), index.DTYPE)
-            entries["offset"] = np.flatnonzero(begins) + start
-            file.write(entries.tobytes())
-            count += len(entries)
-
     with draft.open("wb") as file:
+        writer = _IndexWriter(file, manifest)
+
+        def note(start: int, ids: TokenArray) -> None:
+            writer.add(start, ids)
+            bar.update(ids.nbytes)
+
+        found = foreign.scan(path, manifest, note)
+        writer.finish()
+    return found, writer.num_documents
+
+
+class _IndexWriter:
+    """Writes the index of one file, whose ids come in blocks."""
+
+    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+        self.num_documents = 0
+        self._file = file
+        self._manifest = manifest
+        self._is_after_delimiter = True  # a file begins with a document
         file.write(index.header(0))
-        found = foreign.scan(path, manifest, partial(note, file))
-        file.seek(0)
-        file.write(index.header(count))
-        files.sync(file)
-    return found, count
+
+    def add(self, start: int, ids: TokenArray) -> None:
+        if self._manifest.delimiter is None:
+            return
+        is_delimiter = ids == self._manifest.delimiter
+        begins_document = is_delimiter
+        if not self._manifest.delimiter_first:
+            begins_document = np.append(self._is_after_delimiter, is_delimiter[:-1])
+            self._is_after_delimiter = bool(is_delimiter[-1])
+        entries = np.zeros(np.count_nonzero(begins_document), index.DTYPE)
+        entries["offset"] = np.flatnonzero(begins_document) + start
+        self._file.write(entries.tobytes())
+        self.num_documents += len(entries)
+
+    def finish(self) -> None:
+        self._file.seek(0)
+        self._file.write(index.header(self.num_documents))
+        files.sync(self._file)
+
+
+def _after_gaps(names: list[str]) -> list[str]:
+    """Those whose number is more than one above that of the name before."""
+    found = []
+    for before, after in pairwise(map(_NUMBERED.fullmatch, names)):
+        if (
+            before
+            and after
+            and before["prefix"] == after["prefix"]
+            and int(after["number"]) > int(before["number"]) + 1
+        ):
+            found.append(after.string)
+    return found
 
 
 def _warn_of_doubts(manifest: Manifest, before: Manifest | None) -> None:
-    numbered = [re.fullmatch(r"(.*_)(?:train|val)_(\d{6})\.\w+", shard.file) for shard in manifest.shards]
-    if gaps := [b[0] for a, b in pairwise(numbered) if a and b and a[1] == b[1] and int(b[2]) > int(a[2]) + 1]:
+    if gaps := _after_gaps([shard.file for shard in manifest.shards]):
         log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
     recorded = {shard.file: shard.sha256 for shard in before.shards} if before else {}
     if changed := [shard.file for shard in manifest.shards if recorded.get(shard.file, shard.sha256) != shard.sha256]:

@@ -16,6 +16,7 @@ from sharder.sources.chunks import documents
 from sharder.sources.locate import open_for_text
 from sharder.tokenizing import from_tiktoken, loading
 from sharder.tokenizing.reference import Tiktoken, Tokenizers
+from sharder.tokenizing.tokenizer import END_OF_TEXT
 
 _DRAWS_BEFORE_DOUBT = 1000
 
@@ -45,7 +46,9 @@ def calibration(
     def length(number: int) -> int:
         return len(ids(number))
 
-    rng, windows, misses = random.Random(seed), list[Sequence[int]](), 0
+    rng = random.Random(seed)
+    windows: list[Sequence[int]] = []
+    misses = 0
     while len(windows) < samples:
         if not texts or (misses == _DRAWS_BEFORE_DOUBT and not windows):
             _check_one_is_long_enough(texts, length, seq_len)
@@ -74,7 +77,8 @@ def _texts(source: object, options: SourceOptions) -> list[bytes]:
         for chunk in feed.fetch(feed.chunks(Cursor())):
             for _, text in documents(chunk, feed.reading):
                 if isinstance(text, bytes):
-                    parts += [] if chunk.continued else [[]]
+                    if not chunk.continued:
+                        parts.append([])
                     parts[-1].append(text)
     return [b"".join(each) for each in parts]
 
@@ -92,4 +96,12 @@ def _encoder(tokenizer: object) -> Callable[[str], Sequence[int]]:
         return Tokenizers(loading.load(name, delimiter="0")).encode_as_usual  # the delimiter is not used
     loaded = loading.load(name)
     encode = Tiktoken(loaded).encode
-    return lambda text: [each for part in text.split("<|endoftext|>") for each in (loaded.delimiter, *encode(part))][1:]
+
+    def encode_with_special_token(text: str) -> list[int]:
+        first, *others = text.split(END_OF_TEXT)
+        ids = encode(first)
+        for part in others:
+            ids += [loaded.delimiter, *encode(part)]
+        return ids
+
+    return encode_with_special_token

@@ -1,5 +1,6 @@
 """Writing a folder's tokens in another trainer's layout, without tokenizing again."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,42 +10,24 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sharder.errors import SharderError, UsageError
-from sharder.folder import files, layout, llmc, manifests
+from sharder.folder import files, manifests
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest
 from sharder.tokenizing import from_tiktoken
 from sharder.tokenizing.tokenizer import END_OF_TEXT, load_folder_tokenizer, token_id
-from sharder.tools.formats import megatron, nanogpt, olmo
-from sharder.tools.formats.convert import Create, Part, Tokens
-from sharder.units import quoted
+from sharder.tools.formats import llmc, megatron, nanogpt, olmo
+from sharder.tools.formats.convert import Tokens
+
+log = logging.getLogger(__name__)
 
 
-def _export_llmc(tokens: Tokens, create: Create, out: Path) -> str:
-    manifest, dtype = tokens.manifest, tokens.narrowest_dtype()
-    prefix = manifest.recipe.prefix.replace("edufineweb", "edu_fineweb") if manifest.recipe else "data"
-    size = manifest.shard_size if manifest.format != "raw" and manifest.shard_size <= llmc.MAX_TOKENS else 10**8
-    written: dict[str, int] = {}
-    for split, whole in tokens.splits().items():
-        moved = tokens.moved(whole, first=True)
-        span = moved.span
-        first = span.start - 1 if moved.prepend else span.start  # a delimiter put in front counts as a token
-        for start in range(first, span.stop, size):
-            name = layout.shard_name(prefix, split, len(written), "llmc")
-            written[name] = min(size, span.stop - start)
-            with create(name) as file:
-                file.write(llmc.header(dtype, written[name]))
-                part = Part(range(max(start, span.start), start + written[name]), prepend=start < span.start)
-                tokens.write(file, part, dtype)
-    tokens.notes += llmc.warnings(written, dtype)
-    train, val = (quoted(out / f"{prefix}_{split}_*.bin") for split in ("train", "val"))
-    return f"-i {train} -j {val}" if dtype == "uint16" else f"--input_bin {train} --input_val_bin {val}"
-
-
-EXPORTERS = {"llmc": _export_llmc, "nanogpt": nanogpt.export, "megatron": megatron.export, "olmo": olmo.export}
+EXPORTERS = {"llmc": llmc.export, "nanogpt": nanogpt.export, "megatron": megatron.export, "olmo": olmo.export}
 
 
 @dataclass(frozen=True)
 class Exported:
+    """The fields are keys of `export --json`."""
+
     files: list[str]
     setting: str  # what points the trainer at them
     notes: list[str]
@@ -76,29 +59,10 @@ def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
 
 def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Exported:
     """No file gets its name until all are written."""
-    manifest = manifests.load(folder)
-    if eos is not None and (format == "llmc" or manifest.delimiter is None):
-        raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
-    eos_id = _recorded_eos(manifest) if eos is None else _given_eos(folder, manifest, eos)
-    tokens = Tokens(folder, manifest, eos_id)
-    if eos_id is None and format != "llmc" and manifest.delimiter is not None:
-        tokens.notes.append(
-            f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
-            f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."
-        )
-    if not tokens.stream.shards:
-        raise SharderError(f"{folder} has no shards yet. Finish its build first.")
+    tokens = _open_tokens(folder, format, eos)
     if manifests.exists(out):
         raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
-    for at, shard in enumerate(tokens.stream.shards):
-        if shard.evicted:
-            raise tokens.stream.absence(at, folder / shard.file)
-    tokens.check_indexes()
-    if tokens.manifest.max_disk and not tokens.manifest.is_finished:
-        tokens.notes.append(
-            f"{folder} is kept within --max-disk, so these are only the {len(tokens.stream.shards)} shards that have "
-            "been made so far. For all of them, first run the build command without --max-disk."
-        )
+    _check_all_there(tokens)
     drafts: dict[str, Path] = {}
 
     @contextmanager
@@ -118,4 +82,36 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
                 files.check_replaceable(out / name, files.sha256(draft))
         for name, draft in drafts.items():
             files.publish(draft, out / name)
+    for note in tokens.notes:
+        log.warning("%s", note)
     return Exported(list(drafts), setting, tokens.notes)
+
+
+def _open_tokens(folder: Path, format: str, eos: str | None) -> Tokens:
+    manifest = manifests.load(folder)
+    writes_eos = format != "llmc" and manifest.delimiter is not None
+    if eos is not None and not writes_eos:
+        raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
+    eos_id = _recorded_eos(manifest) if eos is None else _given_eos(folder, manifest, eos)
+    tokens = Tokens(folder, manifest, eos_id)
+    if eos_id is None and writes_eos:
+        tokens.notes.append(
+            f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
+            f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."
+        )
+    return tokens
+
+
+def _check_all_there(tokens: Tokens) -> None:
+    stream = tokens.stream
+    if not stream.shards:
+        raise SharderError(f"{stream.folder} has no shards yet. Finish its build first.")
+    for at, shard in enumerate(stream.shards):
+        if shard.evicted:
+            raise stream.absence(at, stream.path(at))
+    tokens.check_indexes()
+    if tokens.manifest.max_disk and not tokens.manifest.is_finished:
+        tokens.notes.append(
+            f"{stream.folder} is kept within --max-disk, so these are only the {len(stream.shards)} shards that have "
+            "been made so far. For all of them, first run the build command without --max-disk."
+        )

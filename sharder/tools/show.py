@@ -1,7 +1,10 @@
 """The documents behind a step, a token or a number, with their text and where they came from."""
 
+import random
+from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypedDict
 
 from sharder.errors import SharderError
@@ -27,17 +30,17 @@ class Shown:
     """One document. Its fields are keys of `show --json`."""
 
     document: int | None  # None for the end of a document that began in the split before
+    folder: str
     shard: str
     start: int  # in the split's tokens
     tokens: int
-    source_file: str | None
-    source_row: int | None
     text: str
-    seen: list[Part] = field(default_factory=list)
+    seen: list[Part]
+    source_file: str | None = None
+    source_row: int | None = None
+    source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
     source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
-    source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
-    folder: str = ""
 
     def was_seen_with(self, text: str) -> bool:
         return any(text in part["text"] for part in self.seen)
@@ -54,34 +57,55 @@ class Viewer:
 
     def _text(self, tokens: range) -> str:
         """A stretch of one document, without its delimiter."""
-        ids, manifest = self.stream.read(tokens.start, tokens.stop).tolist(), self.stream.manifest
-        if ids and ids[end := 0 if manifest.delimiter_first else -1] == manifest.delimiter:
+        manifest = self.stream.manifest
+        ids = self.stream.read(tokens.start, tokens.stop).tolist()
+        end = 0 if manifest.delimiter_first else -1
+        if ids and ids[end] == manifest.delimiter:
             del ids[end]
         return self._decode(ids)
 
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
-        span, recipe = self.documents.span(number), self.stream.manifest.recipe
-        file, row = self.documents.origin(number)
+        span = self.documents.span(number)
         seen = [Part(start=part.start, tokens=len(part), text=self._text(part)) for part in parts]
-        too_long = seen and len(span) > _LONGEST_TOKENS
-        return Shown(
-            number if number >= 0 else None,
-            self.stream.shards[self.stream.shard_at(span.start)].file,
-            span.start,
-            len(span),
-            recipe.source.files[file].path if recipe else None,
-            row if recipe and row < BYTE_ROW else None,
-            " … ".join(part["text"] for part in seen) if too_long else self._text(span),
-            seen,
-            source_byte=row - BYTE_ROW if row >= BYTE_ROW else None,
+        if seen and len(span) > _LONGEST_TOKENS:
+            text = " … ".join(part["text"] for part in seen)
+        else:
+            text = self._text(span)
+        shown = Shown(
+            document=number if number >= 0 else None,
             folder=str(self.stream.folder),
+            shard=self.stream.shards[self.stream.shard_at(span.start)].file,
+            start=span.start,
+            tokens=len(span),
+            text=text,
+            seen=seen,
         )
+        if recipe := self.stream.manifest.recipe:
+            file, row = self.documents.origin(number)
+            shown.source_file = recipe.source.files[file].path
+            if row < BYTE_ROW:
+                shown.source_row = row
+            else:
+                shown.source_byte = row - BYTE_ROW
+        return shown
 
     def numbered(self, number: int) -> Shown:
         return self.document(self.stream.check_index(number, len(self.documents), "document"))
 
     def holding(self, token: int) -> Shown:
         return self.document(self.documents.at(self.stream.check_index(token, self.stream.num_tokens, "token")))
+
+    def at_random(self, count: int, seed: int | None) -> list[Shown]:
+        """That many, or all that there are. Each is equally likely, among those whose shards are not evicted."""
+        on_disk = self.documents.on_disk()
+        totals = list(accumulate(map(len, on_disk), initial=0))
+        if not totals[-1]:
+            raise SharderError(f"The {self.stream.split} split of {self.stream.folder} has no document on disk.")
+        found = []
+        for place in random.Random(seed).sample(range(totals[-1]), min(count, totals[-1])):
+            at = bisect_right(totals, place) - 1
+            found.append(self.document(on_disk[at][place - totals[at]]))
+        return found
 
     def within(self, spans: Iterable[range], are_packed: bool) -> list[Shown]:
         """Each document that the spans touch, in the order in which they first do."""

@@ -9,7 +9,7 @@ from sharder.reading import state as states
 from sharder.reading.mixture import Mixture
 from sharder.reading.order import Settings
 from sharder.reading.stream import open_stream
-from sharder.tools.formats.olmo import instance_spans
+from sharder.tools.formats.olmo_order import instance_spans
 from sharder.tools.show import Shown, Viewer
 from sharder.units import plural
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads
-from sharder.folder import files, index, layout, manifests
+from sharder.folder import files, index, layout, manifests, published
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One file that is not as it should be. The fields are keys of `verify --json`."""
+
     file: str
     kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted"]
     detail: str
@@ -22,6 +24,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class _Expected:
+    """One file as the manifest describes it."""
+
     file: str
     sha256: str
     size: int | None
@@ -39,7 +43,8 @@ def _expected(manifest: Manifest) -> Iterator[_Expected]:
 
 
 def _check(folder: Path, expected: _Expected) -> Problem | None:
-    path, name, number = folder / expected.file, expected.file, expected.shard
+    name, number = expected.file, expected.shard
+    path = folder / name
     try:
         found = path.stat().st_size
         if path.is_file() and files.sha256(path) == expected.sha256:
@@ -48,17 +53,23 @@ def _check(folder: Path, expected: _Expected) -> Problem | None:
         return Problem(name, "missing", "the manifest lists it", number)
     except OSError as error:
         return Problem(name, "unreadable", str(error.strerror), number)
-    if expected.size in (None, found):
+    if expected.size is None or found == expected.size:
         return Problem(name, "altered", "its SHA-256 is not the recorded one", number)
     sizes = f"expected {expected.size:,} bytes, found {found:,}"
-    return Problem(name, "short" if found < (expected.size or 0) else "altered", sizes, number)
+    return Problem(name, "short" if found < expected.size else "altered", sizes, number)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `verify` has found and done."""
+
     manifest: Manifest
     problems: list[Problem]  # that are left
     repaired: list[Problem]
+
+    @property
+    def published(self) -> published.Comparison | None:
+        return published.compare(self.manifest, frozenset(problem.file for problem in self.problems))
 
 
 def verify(folder: Path, repair: bool) -> Verdict:

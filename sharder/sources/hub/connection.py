@@ -18,7 +18,7 @@ from sharder import __version__
 from sharder.errors import SharderError, UsageError
 from sharder.sources.hub import refusals
 from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
-from sharder.units import parse_count
+from sharder.units import excerpt, parse_count
 
 NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CONNECT_SECONDS = 5
@@ -185,7 +185,7 @@ class Connection:
         if status >= 500 or status == 408:
             self.patience.note_answer(host)
             said = response.headers.get("X-Error-Message")
-            return TransientError(host, f"status {status}: {said:.200}" if said else f"status {status}")
+            return TransientError(host, f"status {status}: {excerpt(said)}" if said else f"status {status}")
         if status != 402 and not self._is_on_a_hub(url):  # a file server refuses an address that has expired
             return ExpiredError(host, f"status {status}")
         refusal = refusals.Refusal(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sharder.errors import SharderError
+from sharder.units import excerpt
 
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
 
@@ -20,7 +21,7 @@ class Refusal:
 
 
 def explain(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> SharderError:
-    said = f' The Hub says: "{refusal.message:.400}"' if refusal.message else ""
+    said = f' The Hub says: "{excerpt(refusal.message)}"' if refusal.message else ""
     if refusal.status == 404 and refusal.code in (None, "EntryNotFound"):
         return MissingError(f"{subject} was not found at {endpoint}. Check the name.{said}")
     return SharderError(_cause_and_advice(refusal, subject, endpoint, has_token) + said)

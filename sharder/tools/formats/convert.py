@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, index, layout
+from sharder.folder import files, index
 from sharder.folder.manifest import Manifest
 from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream
@@ -18,6 +18,7 @@ from sharder.reading.stream import Stream
 # Opens a new output file by name. It gets that name only when the whole export has been written.
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
+BLOCK_DOCUMENTS = 1 << 18
 _BLOCK_TOKENS = 1 << 21
 
 
@@ -29,6 +30,12 @@ class Part:
     prepend: bool = False
     append: bool = False
     ends_with_eos: bool = False  # whether its delimiters end documents, and so are written as EOS
+
+
+def _splits_at(middle: int, end: int) -> dict[str, range]:
+    """Without one that would be empty."""
+    both = {"val": range(middle), "train": range(middle, end)}
+    return {split: span for split, span in both.items() if span}
 
 
 class Tokens:
@@ -43,6 +50,7 @@ class Tokens:
         self.notes: list[str] = []
         self.vocab_size = manifest.vocab_size or 1 << 8 * self.stream.dtype.itemsize
         self.eos = manifest.delimiter if eos is None else eos
+        self._val_tokens = self.stream.starts[len(manifest.numbers("val"))]
         self._checked: set[str] = set()
 
     def check_indexes(self) -> None:
@@ -64,24 +72,22 @@ class Tokens:
         return 0 <= token < self.stream.num_tokens and self.stream.read(token, token + 1)[0] == self.manifest.delimiter
 
     def splits(self) -> dict[str, range]:
-        middle = self.stream.starts[len(self.manifest.numbers("val"))]
-        both = {"val": range(middle), "train": range(middle, self.stream.num_tokens)}
-        return {split: span for split, span in both.items() if span}
+        return _splits_at(self._val_tokens, self.stream.num_tokens)
 
     def document_splits(self) -> dict[str, range]:
         """Splits of whole documents. One that runs from val into train belongs to val."""
         check_indexed(self.stream)
-        end, splits = self.stream.num_tokens, self.splits()
+        end = self.stream.num_tokens
         if not self.manifest.is_complete:
             end = self.documents.span(len(self.documents) - 1).start
             self.notes.append("The build has not finished, so its last document, which may be cut, was left out.")
-        middle = min(end, self.document_start_from(splits["val"].stop) if "val" in splits else 0)
+        middle = min(end, self.document_start_from(self._val_tokens))
         if middle == end:
             raise SharderError(
                 f"No whole document begins in the train split of {self.stream.folder}, and this format needs that. "
                 "Build with --lines or --separator, or with --val-tokens 0."
             )
-        return {split: span for split, span in (("val", range(middle)), ("train", range(middle, end))) if span}
+        return _splits_at(middle, end)
 
     def document_start_from(self, token: int) -> int:
         """The first start of a document at or after a token, or the stream's end."""
@@ -91,24 +97,32 @@ class Tokens:
         """For a run of whole documents, in blocks: where each ends once its delimiter is last, and its index entry."""
         first = self.documents.at(span.start)
         last = self.documents.at(span.stop - 1)
-        part = self.moved(span, first=False)
+        part = self.with_delimiter_last(span)
         num_tokens = len(part.span) + 1 if part.append else len(part.span)
         # With the delimiter first, a document comes to end just after the next one's.
         shift = (1 if self.manifest.delimiter_first else 0) - part.span.start
-        for start in range(first, last + 1, 1 << 18):
-            stop = min(last + 1, start + (1 << 18))
-            found = self.documents.entries(range(start, min(stop + 1, last + 1)))
-            ends = found["offset"][1:].astype(np.int64) + shift
-            yield (np.append(ends, num_tokens) if stop > last else ends), found[: stop - start]
+        for start in range(first, last + 1, BLOCK_DOCUMENTS):
+            stop = min(last + 1, start + BLOCK_DOCUMENTS)
+            with_next = self.documents.entries(range(start, min(stop + 1, last + 1)))
+            ends = with_next["offset"][1:].astype(np.int64) + shift
+            if stop > last:  # which has no next
+                ends = np.append(ends, num_tokens)
+            yield ends, with_next[: stop - start]
 
-    def moved(self, span: range, first: bool) -> Part:
-        """A span with the delimiter before each document, or after."""
-        if self.manifest.delimiter is None or first == self.manifest.delimiter_first:
-            return Part(span, ends_with_eos=not first)
-        if first:
-            return Part(span[:-1] if self._is_delimiter(span[-1]) else span, prepend=True)
+    def with_delimiter_first(self, span: range) -> Part:
+        if self.manifest.delimiter is None or self.manifest.delimiter_first:
+            return Part(span)
+        if self._is_delimiter(span[-1]):
+            span = span[:-1]
+        return Part(span, prepend=True)
+
+    def with_delimiter_last(self, span: range) -> Part:
+        if self.manifest.delimiter is None or not self.manifest.delimiter_first:
+            return Part(span, ends_with_eos=True)
         ends_document = span.stop == self.stream.num_tokens or self._is_delimiter(span.stop)
-        return Part(span[1:] if self._is_delimiter(span[0]) else span, append=bool(ends_document), ends_with_eos=True)
+        if self._is_delimiter(span[0]):
+            span = span[1:]
+        return Part(span, append=bool(ends_document), ends_with_eos=True)
 
     def write(self, output: BinaryIO, part: Part, dtype: str) -> None:
         target = np.dtype(dtype).newbyteorder("<")
@@ -123,23 +137,13 @@ class Tokens:
             output.write(np.array([delimiter], target).data)
 
     def _blocks(self, span: range) -> Iterator[tuple[int, NDArray[np.unsignedinteger]]]:
-        """Each with its place in the stream. Files are read and not mapped, so that memory stays flat."""
-        if not span:
-            return
+        """Each with its place in the stream."""
         stream = self.stream
-        block = np.empty(_BLOCK_TOKENS, stream.dtype)
-        for at in range(stream.shard_at(span.start), stream.shard_at(span.stop - 1) + 1):
-            shard = stream.shards[at]
-            self._check_hash(at, shard.file, shard.sha256)
-            start, stop = max(span.start, stream.starts[at]), min(span.stop, stream.starts[at + 1])
-            with (stream.folder / shard.file).open("rb") as file:
-                offset = layout.first_token_offset(file, self.manifest, shard)
-                file.seek(offset + (start - stream.starts[at]) * stream.dtype.itemsize)
-                for position in range(start, stop, _BLOCK_TOKENS):
-                    ids = block[: stop - position]
-                    if file.readinto(ids.data) != ids.nbytes:
-                        raise SharderError(f"{file.name} shrank while it was being read. Run `sharder verify`.")
-                    yield position, ids
+        for start in span[::_BLOCK_TOKENS]:
+            block = range(start, min(start + _BLOCK_TOKENS, span.stop))
+            for at in range(stream.shard_at(block[0]), stream.shard_at(block[-1]) + 1):
+                self._check_hash(at, stream.shards[at].file, stream.shards[at].sha256)
+            yield start, stream.read_unmapped(block)
 
     def _delimiters_in(self, span: range) -> NDArray[np.int64]:
         """By the index, since a delimiter such as a line end also stands within documents."""

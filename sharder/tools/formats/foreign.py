@@ -8,30 +8,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
 from sharder.folder.manifest import Dtype, Format, Manifest, Split
 from sharder.folder.manifests import is_inside
+from sharder.reading.stream import TokenArray
 
 _BLOCK_TOKENS = 1 << 22
 _ZERO_TAIL_TOKENS = 128  # no tokenizer makes that many of id 0 in a row from real text
 _HOLE_TOKENS = 1 << 14
+_DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
 
 
 def find(folder: Path, listing: Path | None) -> list[str]:
     """The token files: in a list's order, or else sorted as trainers sort them."""
-    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in (".npy", ".bin")]
-    names = sorted(
-        path.as_posix()
-        for path in paths
-        if path.parts[0] != "index" and not re.search(r"(^|/)(\.|global_indices)", path.as_posix())
-    )
+    paths = (path.relative_to(folder) for path in folder.rglob("*"))
+    names = sorted(path.as_posix() for path in paths if _may_hold_tokens(path))
     if listing:
         names = list(_listed(listing, names, folder))
     if not names:
@@ -41,26 +38,21 @@ def find(folder: Path, listing: Path | None) -> list[str]:
     return sorted(names, key=lambda name: split_of(name) == "train")
 
 
+def _may_hold_tokens(path: Path) -> bool:
+    if path.suffix.lower() not in (".npy", ".bin") or path.parts[0] == "index":
+        return False
+    return not any(part.startswith((".", "global_indices")) for part in path.parts)
+
+
 def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
-    """A line may be a URL from a trainer's config: the file that shares the most of its ending is meant."""
-    try:
-        data = listing.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).splitlines()
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file, one name a line."
-        ) from None
+    """The names that a list's lines stand for, in its order."""
     by_ending: dict[str, list[str]] = {}
     for name in names:
-        for at in range(name.count("/") + 1):
-            by_ending.setdefault(name.split("/", at)[-1], []).append(name)
+        for ending in _endings(name):
+            by_ending.setdefault(ending, []).append(name)
     seen = set()
-    for number, line in enumerate(lines, 1):
-        entry = re.sub(r"^\s*-\s+|(^|\s)#.*", "", line).strip(" \t'\",").replace("\\", "/")
-        if not entry:
-            continue
-        endings = (entry.split("/", at)[-1] for at in range(entry.count("/") + 1))
-        found = next(([end] if end in by_ending[end] else by_ending[end] for end in endings if end in by_ending), [])
+    for number, entry in _entries(listing):
+        found = _names_for(entry, by_ending)
         if len(found) != 1 or found[0] in seen:
             problem = "is missing from" if not found else "is ambiguous or listed twice in"
             raise SharderError(
@@ -68,6 +60,37 @@ def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
             )
         seen.add(found[0])
         yield found[0]
+
+
+def _entries(listing: Path) -> Iterator[tuple[int, str]]:
+    """Each line's number and path, without what a YAML list has around it."""
+    try:
+        data = listing.read_bytes()
+        lines = data.decode(json.detect_encoding(data)).splitlines()
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file, one name a line."
+        ) from None
+    for number, line in enumerate(lines, 1):
+        if entry := _DASH_OR_COMMENT.sub("", line).strip(" \t'\","):
+            yield number, entry.replace("\\", "/")
+
+
+def _endings(path: str) -> list[str]:
+    """The longest first: a/b/c, b/c and c."""
+    parts = path.split("/")
+    return ["/".join(parts[at:]) for at in range(len(parts))]
+
+
+def _names_for(entry: str, by_ending: dict[str, list[str]]) -> list[str]:
+    """An entry may be a URL from a trainer's config, so the file that shares the most of its ending is meant."""
+    for ending in _endings(entry):
+        names = by_ending.get(ending, [])
+        if ending in names:  # a file's whole name
+            return [ending]
+        if names:
+            return names
+    return []
 
 
 def split_of(name: str) -> Split:
@@ -86,54 +109,81 @@ def detect(folder: Path, names: list[str]) -> tuple[Format, Dtype | None]:
 
 @dataclass(frozen=True)
 class Scan:
+    """What reading a whole file has shown."""
+
     num_tokens: int
     sha256: str
-    last: int
+    last_id: int
 
 
-def scan(path: Path, manifest: Manifest, on_block: Callable[[int, NDArray[np.unsignedinteger]], None]) -> Scan:
+def scan(path: Path, manifest: Manifest, on_block: Callable[[int, TokenArray], None]) -> Scan:
     """Read a file once. The ValueError for a damaged one completes a sentence that starts with its name."""
-    dtype, size = layout.token_dtype(manifest), path.stat().st_size
+    dtype = layout.token_dtype(manifest)
+    zeros = _ZeroWatch()
     with path.open("rb") as file:
-        if manifest.format == "raw":
-            if file.read(len(npy.MAGIC)) == npy.MAGIC:
-                raise ValueError("has an NPY header that is cut short or is not that of a row of unsigned integers")
-            file.seek(0)
-        else:
-            try:
-                found, promised = layout.HEADER_READERS[manifest.format](file)
-            except ValueError as error:
-                raise ValueError(f"is unlike the others: {error}") from None
-            if found != manifest.dtype:
-                raise ValueError(f"holds {found}, and the others {manifest.dtype}")
-            if size != (expected := file.tell() + promised * dtype.itemsize):
-                how = "shorter" if size < expected else "longer"
-                raise ValueError(f"is {how} than its header says: expected {expected:,} bytes, found {size:,}")
-        header_bytes = file.tell()
-        num_tokens, extra = divmod(size - header_bytes, dtype.itemsize)
-        if extra or not num_tokens:
-            raise ValueError(f"has an odd length for {manifest.dtype}: {size:,} bytes" if extra else "has no tokens")
+        header_bytes, num_tokens = _check_header_and_size(file, manifest, path.stat().st_size)
         file.seek(0)
         digest = hashlib.sha256(file.read(header_bytes))
-        tail: NDArray[np.unsignedinteger] = np.empty(0, dtype)
-        hole = None
         for start in range(0, num_tokens, _BLOCK_TOKENS):
-            ids: NDArray[np.unsignedinteger] = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
+            ids: TokenArray = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
             digest.update(ids.data)
-            if manifest.vocab_size and ids.max() >= manifest.vocab_size:
-                at = int(np.argmax(ids >= manifest.vocab_size))
-                raise ValueError(
-                    f"has the id {ids[at]} at token {start + at:,}, beyond the vocabulary of {manifest.vocab_size:,}"
-                )
-            filled = ids[: len(ids) - len(ids) % _HOLE_TOKENS].reshape(-1, _HOLE_TOKENS).max(axis=1, initial=0)
-            if hole is None and not filled.all():
-                hole = start + int(filled.argmin()) * _HOLE_TOKENS
-            tail = np.append(tail, ids[-_ZERO_TAIL_TOKENS:])[-_ZERO_TAIL_TOKENS:]
+            _check_ids(start, ids, manifest.vocab_size)
+            zeros.see(start, ids)
             on_block(start, ids)
-    if len(tail) == _ZERO_TAIL_TOKENS and not tail.any():
-        raise ValueError("has a zero-filled tail, as a file does whose writer was stopped")
-    if hole is not None:
-        raise ValueError(
-            f"has a zero-filled stretch of {units.plural(_HOLE_TOKENS, 'token')} or more at token {hole:,}"
-        )
-    return Scan(num_tokens, digest.hexdigest(), int(tail[-1]))
+    zeros.check()
+    return Scan(num_tokens, digest.hexdigest(), int(ids[-1]))
+
+
+def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tuple[int, int]:
+    """Returns the header's bytes and the number of tokens."""
+    token_bytes = layout.token_dtype(manifest).itemsize
+    header_bytes = 0
+    if manifest.format == "raw":
+        if file.read(len(npy.MAGIC)) == npy.MAGIC:
+            raise ValueError("has an NPY header that is cut short or is not that of a row of unsigned integers")
+    else:
+        try:
+            dtype, num_promised = layout.HEADER_READERS[manifest.format](file)
+        except ValueError as error:
+            raise ValueError(f"is unlike the others: {error}") from None
+        if dtype != manifest.dtype:
+            raise ValueError(f"holds {dtype}, and the others {manifest.dtype}")
+        header_bytes = file.tell()
+        expected = header_bytes + num_promised * token_bytes
+        if size != expected:
+            how = "shorter" if size < expected else "longer"
+            raise ValueError(f"is {how} than its header says: expected {expected:,} bytes, found {size:,}")
+    num_tokens, extra_bytes = divmod(size - header_bytes, token_bytes)
+    if extra_bytes:
+        raise ValueError(f"has an odd length for {manifest.dtype}: {size:,} bytes")
+    if not num_tokens:
+        raise ValueError("has no tokens")
+    return header_bytes, num_tokens
+
+
+def _check_ids(start: int, ids: TokenArray, vocab_size: int | None) -> None:
+    if vocab_size and ids.max() >= vocab_size:
+        at = int(np.argmax(ids >= vocab_size))
+        raise ValueError(f"has the id {ids[at]} at token {start + at:,}, beyond the vocabulary of {vocab_size:,}")
+
+
+class _ZeroWatch:
+    """Looks for the runs of zeros that a file has where it was never written."""
+
+    def __init__(self) -> None:
+        self._tail: TokenArray = np.empty(0, np.uint8)
+        self._first_hole: int | None = None
+
+    def see(self, start: int, ids: TokenArray) -> None:
+        stretches = ids[: len(ids) - len(ids) % _HOLE_TOKENS].reshape(-1, _HOLE_TOKENS)
+        empty = np.flatnonzero(stretches.max(axis=1, initial=0) == 0)
+        if self._first_hole is None and len(empty):
+            self._first_hole = start + int(empty[0]) * _HOLE_TOKENS
+        self._tail = np.append(self._tail, ids[-_ZERO_TAIL_TOKENS:])[-_ZERO_TAIL_TOKENS:]
+
+    def check(self) -> None:
+        if len(self._tail) == _ZERO_TAIL_TOKENS and not self._tail.any():
+            raise ValueError("has a zero-filled tail, as a file does whose writer was stopped")
+        if self._first_hole is not None:
+            length = units.plural(_HOLE_TOKENS, "token")
+            raise ValueError(f"has a zero-filled stretch of {length} or more at token {self._first_hole:,}")

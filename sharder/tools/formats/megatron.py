@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.tools.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import BLOCK_DOCUMENTS, Create, Tokens
 from sharder.units import quoted
 
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
+_UINT16_BELOW = 65_500  # Megatron's own rule
+_PATH_FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}
 
 
 def _bounds(tokens: Tokens, span: range) -> Iterator[NDArray[np.int64]]:
@@ -24,6 +26,7 @@ def _bounds(tokens: Tokens, span: range) -> Iterator[NDArray[np.int64]]:
 
 
 def _write_index(file: BinaryIO, tokens: Tokens, span: range, dtype: str) -> None:
+    """A header, and three arrays: each sequence's length, its byte offset, and each document's first sequence."""
     count = tokens.documents.at(span.stop - 1) - tokens.documents.at(span.start) + 1
     file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1))
     for bounds in _bounds(tokens, span):
@@ -32,19 +35,20 @@ def _write_index(file: BinaryIO, tokens: Tokens, span: range, dtype: str) -> Non
         file.write(lengths.astype("<i4").data)
     for bounds in _bounds(tokens, span):
         file.write((bounds[:-1] * np.dtype(dtype).itemsize).astype("<i8").data)
-    for start in range(0, count + 1, 1 << 18):
-        file.write(np.arange(start, min(count + 1, start + (1 << 18)), dtype="<i8").data)
+    for start in range(0, count + 1, BLOCK_DOCUMENTS):
+        file.write(np.arange(start, min(count + 1, start + BLOCK_DOCUMENTS), dtype="<i8").data)
 
 
 def export(tokens: Tokens, create: Create, out: Path) -> str:
     if tokens.vocab_size > 2**31:
         raise tokens.refusal("Megatron reads at most int32")
-    dtype, flags = "uint16" if tokens.vocab_size < 65500 else "int32", []
+    dtype = "uint16" if tokens.vocab_size < _UINT16_BELOW else "int32"
+    flags = []
     for split, span in tokens.document_splits().items():
         name = f"{split}_text_document"
         with create(f"{name}.bin") as file:
-            tokens.write(file, tokens.moved(span, first=False), dtype)
+            tokens.write(file, tokens.with_delimiter_last(span), dtype)
         with create(f"{name}.idx") as file:
             _write_index(file, tokens, span, dtype)
-        flags.append(f"--{split.replace('val', 'valid')}-data-path {quoted(out / name)}")
+        flags.append(f"{_PATH_FLAGS[split]} {quoted(out / name)}")
     return " ".join(reversed(flags))

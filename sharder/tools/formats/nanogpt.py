@@ -13,7 +13,7 @@ def export(tokens: Tokens, create: Create, out: Path) -> str:
         raise tokens.refusal("nanoGPT would silently misread anything but uint16")
     for split, span in tokens.splits().items():
         with create(f"{split}.bin") as file:
-            tokens.write(file, tokens.moved(span, first=False), "uint16")
+            tokens.write(file, tokens.with_delimiter_last(span), "uint16")
     if len(tokens.splits()) < 2:
         tokens.notes.append("nanoGPT needs both train.bin and val.bin, and this folder has only one split.")
     if (tokens.manifest.vocab_size or 0) > _DEFAULT_VOCAB_SIZE:

@@ -7,10 +7,10 @@ bytes, and the bytes of its distinct words, which is what the trainer's memory a
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
-import regex
 
 from sharder.building.plan import SourceMap
 from sharder.folder.recipe import Cursor, Source
@@ -18,12 +18,16 @@ from sharder.sources.chunks import CHUNK_BYTES, Chunk, Unread, documents
 from sharder.sources.feed import Feed
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers.text import between_words
+from sharder.tools.train_tokenizer.novelty import Novelty
 
 MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each
 _PASSAGE_BYTES = 16_000
 _RUN_BYTES = 256  # merging takes time in proportion to a word's length, for every merge
-_HELD_OUT_BYTES, _HELD_OUT_SHARE = 2_000_000, 0.05
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, those within a character
+_HELD_OUT_BYTES = 2_000_000
+_HELD_OUT_SHARE = 0.05
 _LEAST_FILES = 16
+_LEAST_CHUNKS = 32
 
 
 def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
@@ -32,7 +36,8 @@ def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
     count = max(_LEAST_FILES, math.ceil(total * 2 * max_bytes / max(1, source.size)))
     if count >= total:
         return source
-    return replace(source, files=tuple(source.files[int((at + rng.random()) * total / count)] for at in range(count)))
+    numbers = [int((stretch + rng.random()) * total / count) for stretch in range(count)]
+    return replace(source, files=tuple(source.files[number] for number in numbers))
 
 
 def _passages(text: bytes) -> Iterator[bytes]:
@@ -47,108 +52,109 @@ def _passages(text: bytes) -> Iterator[bytes]:
 
 def _without_long_runs(passage: bytes) -> list[bytes]:
     """Cut wherever a whole block has no white space, or nothing else."""
+    if len(passage) <= 4 * _RUN_BYTES:
+        return [passage]
     blocks = np.frombuffer(passage, np.uint8, len(passage) - len(passage) % _RUN_BYTES).reshape(-1, _RUN_BYTES)
-    spaces = np.count_nonzero(blocks <= 32, axis=1)
+    num_spaces = np.count_nonzero(blocks <= ord(" "), axis=1)
     cuts = [0]
-    for end in ((np.flatnonzero(spaces % _RUN_BYTES == 0) + 1) * _RUN_BYTES).tolist():
-        while end < len(passage) and passage[end] & 0xC0 == 0x80:
+    for block in np.flatnonzero((num_spaces == 0) | (num_spaces == _RUN_BYTES)).tolist():
+        end = (block + 1) * _RUN_BYTES
+        while end < len(passage) and passage[end] in _CONTINUATION_BYTES:
             end += 1
         cuts.append(end)
-    return [passage[start:end] for start, end in zip(cuts, [*cuts[1:], len(passage)], strict=True) if start < end]
+    return [passage[start:end] for start, end in pairwise([*cuts, len(passage)]) if start < end]
 
 
-class _Novelty:
-    """Estimates how many bytes of new words each byte of text brings, from a small probe of it."""
+@dataclass(frozen=True)
+class Batch:
+    """Passages to train on, and how far the pass has come with them."""
 
-    def __init__(self, pattern: str) -> None:
-        self._pattern, self._words = regex.compile(pattern), set[str]()
-        self._probed = self._unprobed = 0
-        self._in_probe = 1.0
-
-    def see(self, passages: list[bytes]) -> None:
-        """The probe is the first megabyte, and then a 256th of the rest."""
-        self._unprobed += sum(map(len, passages))
-        for passage in passages:
-            if self._probed > 1_000_000 and self._unprobed < 256 * len(passage):
-                return
-            self._probed += len(passage)
-            self._unprobed = max(0, self._unprobed - 256 * len(passage))
-            new = set(self._pattern.findall(passage.decode())) - self._words
-            if len(self._words) < 1_000_000:
-                self._words |= new
-            weight = len(passage) / (len(passage) + 3 * _PASSAGE_BYTES)
-            self._in_probe += weight * (len("".join(new).encode()) / len(passage) - self._in_probe)
-
-    @property
-    def rate(self) -> float:
-        # The trainer has seen hundreds of times more than the probe, so far fewer of a language's words are new to
-        # it, while all of random text still is. The exponent is fitted to those two ends.
-        return float(max(self._in_probe, 0.01) ** 1.8)
-
-    @property
-    def later_rate(self) -> float:
-        """What to expect of the text to come: a language runs out of new words, and random text does not."""
-        return float(self.rate**1.35)
+    passages: list[bytes]
+    share: float  # of the source, read so far
+    num_bytes: int  # of the sample so far
+    expected_bytes: float  # of the whole sample
+    expected_distinct_bytes: float
 
 
 class Sample:
-    """Batches of passages to train on, within both caps. Its attributes tell how far the one pass has come."""
+    """The batches of one pass over the source, within both caps. Its attributes are final once the pass is over."""
 
     def __init__(self, feed: Feed, max_bytes: int, pattern: str, seed: int) -> None:
-        self._rng, self._reading, self._max_bytes = random.Random(seed), feed.reading, max_bytes
-        self._feed, self._novelty = feed, _Novelty(pattern)
+        self._rng = random.Random(seed)
+        self._max_bytes = max_bytes
+        self._novelty = Novelty(pattern)
+        self._feed = feed
         if isinstance(feed, FileFeed):
             self._feed = replace(feed, source=_spread_files(feed.source, max_bytes, self._rng))
-        self.thinned = self._feed.source != feed.source
-        self.too_varied = False  # whether it was the cap on distinct words that thinned it
+        self._seen_bytes = 0
+        self._distinct_bytes = 0.0
+        self._bytes_to_hold_out = 0.0  # that are due, and wait for a passage that is no longer
+        self.num_bytes = 0
         self.held_out: list[bytes] = []
-        self.num_bytes, self.distinct_bytes = 0, 0.0
-        self.expected_bytes = self.expected_distinct_bytes = 0.0
-        self.share = 0.0  # of the source, read so far
+        self.is_thinned = self._feed.source != feed.source
+        self.is_too_varied = False  # whether it was the cap on distinct words that thinned it
+
+    def __iter__(self) -> Iterator[Batch]:
+        source = SourceMap(self._feed.source)
+        for chunk in self._feed.fetch(self._chunks()):
+            texts = (text for _, text in documents(chunk, self._feed.reading) if isinstance(text, bytes) and text)
+            if passages := [passage for text in texts for passage in _passages(text)]:
+                yield self._batch_of(passages, share=source.share(chunk.file, chunk.stored_offset) or 1)
 
     def _chunks(self) -> Iterator[Chunk]:
         """Row groups that are passed over are never fetched. A stream must be read all the same."""
-        keep = min(1, max(1.5 * self._max_bytes, 32 * CHUNK_BYTES) / max(1, self._feed.source.size))
-        credit = 1 - keep * self._rng.random()
+        wanted_bytes = max(1.5 * self._max_bytes, _LEAST_CHUNKS * CHUNK_BYTES)
+        share_kept = min(1, wanted_bytes / max(1, self._feed.source.size))
+        credit = 1 - share_kept * self._rng.random()
         for chunk in self._feed.chunks(Cursor()):
-            credit += keep
-            if credit >= 1 or not isinstance(chunk.content, Unread):
-                if credit >= 1:
-                    credit -= 1
+            credit += share_kept
+            if credit >= 1:
+                credit -= 1
                 yield chunk
+            elif isinstance(chunk.content, Unread):
+                self.is_thinned = True
             else:
-                self.thinned = True
+                yield chunk
 
-    def __iter__(self) -> Iterator[list[bytes]]:
-        source, seen_bytes, owed = SourceMap(self._feed.source), 0, 0.0
-        for chunk in self._feed.fetch(self._chunks()):
-            texts = (text for _, text in documents(chunk, self._reading) if isinstance(text, bytes) and text)
-            passages = [passage for text in texts for passage in _passages(text)]
-            if not (length := sum(map(len, passages))):
-                continue
-            self._novelty.see(passages)
-            seen_bytes += length
-            self.share = source.share(chunk.file, chunk.stored_offset) or 1
-            coming = length + seen_bytes / self.share - seen_bytes
-            room, distinct_room = self._max_bytes - self.num_bytes, MAX_DISTINCT_BYTES - self.distinct_bytes
-            allowed = min(room, distinct_room / self._novelty.later_rate)
-            planned = max(0, min(coming, allowed))
-            self.expected_bytes = self.num_bytes + planned
-            self.expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self.distinct_bytes + planned * self._novelty.rate)
-            keep, hold = allowed / coming, min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * self.share / seen_bytes)
-            if allowed < min(room, coming):
-                self.too_varied = True
-            batch, left = list[bytes](), min(room, distinct_room / self._novelty.rate)
-            for passage in passages:
-                owed += hold * len(passage)
-                if owed >= len(passage) and (self.num_bytes or batch):
-                    owed -= len(passage)
-                    self.held_out.append(passage)
-                elif len(passage) <= left and (keep >= 1 or self._rng.random() < keep):
-                    left -= len(passage)
-                    batch += _without_long_runs(passage) if len(passage) > 4 * _RUN_BYTES else [passage]
-                else:
-                    self.thinned = True
-            self.num_bytes += (length := sum(map(len, batch)))
-            self.distinct_bytes += length * self._novelty.rate
-            yield batch
+    def _batch_of(self, passages: list[bytes], share: float) -> Batch:
+        """Keep as much of the passages as would fill the caps just at the source's end."""
+        self._novelty.see(passages)
+        length = sum(map(len, passages))
+        self._seen_bytes += length
+        coming_bytes = length + self._seen_bytes / share - self._seen_bytes  # these passages, and all after them
+
+        room = self._max_bytes - self.num_bytes
+        distinct_room = MAX_DISTINCT_BYTES - self._distinct_bytes
+        allowed_bytes = min(room, distinct_room / self._novelty.later_rate)
+        if allowed_bytes < min(room, coming_bytes):
+            self.is_too_varied = True
+        planned_bytes = max(0, min(coming_bytes, allowed_bytes))
+        expected_bytes = self.num_bytes + planned_bytes
+        expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self._distinct_bytes + planned_bytes * self._novelty.rate)
+
+        kept = self._choose(
+            passages,
+            chance=allowed_bytes / coming_bytes,
+            most_bytes=min(room, distinct_room / self._novelty.rate),
+            held_out_share=min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * share / self._seen_bytes),
+        )
+        kept_bytes = sum(map(len, kept))
+        self.num_bytes += kept_bytes
+        self._distinct_bytes += kept_bytes * self._novelty.rate
+        return Batch(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
+
+    def _choose(self, passages: list[bytes], chance: float, most_bytes: float, held_out_share: float) -> list[bytes]:
+        """Each passage is held out, kept or dropped."""
+        kept: list[bytes] = []
+        for passage in passages:
+            self._bytes_to_hold_out += held_out_share * len(passage)
+            has_training_text = bool(self.num_bytes or kept)
+            if self._bytes_to_hold_out >= len(passage) and has_training_text:
+                self._bytes_to_hold_out -= len(passage)
+                self.held_out.append(passage)
+            elif len(passage) <= most_bytes and (chance >= 1 or self._rng.random() < chance):
+                most_bytes -= len(passage)
+                kept += _without_long_runs(passage)
+            else:
+                self.is_thinned = True
+        return kept

@@ -1,19 +1,50 @@
-"""What decides a folder's data, for `info`, where the manifest has not recorded it."""
+"""What `info` says of a folder beside its manifest: which shards are there, and what decides its data."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.folder.manifest import Chosen, Manifest
+from sharder.folder import manifests
+from sharder.folder.manifest import Chosen, Manifest, Shard
 from sharder.reading.stream import Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
+ShardState = Literal["present", "evicted", "lost"]
+
 _OPENING_TOKENS = 400
 
 
-def chosen_for(folder: Path, manifest: Manifest) -> Chosen:
+@dataclass(frozen=True)
+class Info:
+    manifest: Manifest
+    states: list[ShardState]  # of its shards
+    chosen: Chosen
+
+
+def info(folder: Path) -> Info:
+    manifest = manifests.load(folder)
+    return Info(manifest, _states(folder, manifest), _chosen_for(folder, manifest))
+
+
+def _states(folder: Path, manifest: Manifest) -> list[ShardState]:
+    states = [_state(folder, shard) for shard in manifest.shards]
+    if "lost" in states and manifest.max_disk:  # a builder may have evicted it since the manifest was read
+        shards_now = manifests.load(folder).shards
+        return [_state(folder, shards_now[at]) if state == "lost" else state for at, state in enumerate(states)]
+    return states
+
+
+def _state(folder: Path, shard: Shard) -> ShardState:
+    if shard.evicted:
+        return "evicted"
+    return "present" if (folder / shard.file).exists() else "lost"
+
+
+def _chosen_for(folder: Path, manifest: Manifest) -> Chosen:
     """As recorded, or else as far as the tokenizer and the first shard show it."""
     if manifest.chosen:
         return manifest.chosen

@@ -1,0 +1,104 @@
+"""stats."""
+
+from collections import Counter
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
+
+from sharder import terminal, units
+from sharder.cli.common import Folder, Result, describe_skipped
+
+if TYPE_CHECKING:
+    from sharder.tools.stats import Bin, SplitStats, Stats
+
+_BAR_COLUMNS = 36
+_MOST_SOURCES = 10
+_NAME_COLUMNS = 56
+
+
+def stats(folder: Folder) -> Result:
+    """Measure a folder: lengths, sources and duplicates.
+
+    It also counts the validation documents that are in training too. It reads every shard, and stores nothing.
+
+        sharder stats fineweb10B
+    """
+    from sharder.tools.stats import stats
+
+    found = stats(folder)
+    paragraphs = ["\n".join(_describe_split(name, split)) for name, split in found.splits.items()]
+    paragraphs.append("\n".join(_describe_copies(folder, found) + describe_skipped(found.skipped)))
+    return Result("\n\n".join(paragraphs), vars(found))
+
+
+def _describe_split(name: str, split: "SplitStats") -> list[str]:
+    title = f"{name}: {units.plural(split.tokens, 'token')}"
+    if split.documents is not None:
+        title += f" in {units.plural(split.documents, 'document')}"
+    if split.bytes_per_token:
+        title += f", {split.bytes_per_token:.2f} bytes per token"
+    lines = [title]
+    if split.documents:
+        percentiles = ", ".join(f"{percent}%: {length:,}" for percent, length in split.percentiles.items())
+        longest = [f"document {each.document} has {units.plural(each.tokens, 'token')}" for each in split.longest]
+        lines += ["", *_histogram(split.histogram), ""]
+        lines += _labelled("percentiles", [percentiles]) + _labelled("longest", longest)
+    return lines + _labelled("sources", _shares(split.files))
+
+
+def _labelled(label: str, lines: list[str]) -> list[str]:
+    return [f"  {'' if number else label:11}  {line}" for number, line in enumerate(lines)]
+
+
+def _histogram(bins: list["Bin"]) -> list[str]:
+    most = max(each.documents for each in bins)
+    lines = [f"  {'tokens, up to':>13} {'documents':>12}"]
+    for each in bins:
+        bar = "#" * -(-each.documents * _BAR_COLUMNS // most)  # rounded up, so that one document shows
+        lines.append(f"  {each.most:13,} {each.documents:12,}  {bar}".rstrip())
+    return lines
+
+
+def _shares(tokens_by_file: dict[str, int]) -> list[str]:
+    """Of each file if they are few, and else of each folder."""
+    shares = Counter(tokens_by_file)
+    while len(shares) > _MOST_SOURCES:
+        by_folder = _by_deepest_folder(shares)
+        if len(by_folder) == 1:  # which would say nothing
+            break
+        shares = by_folder
+    total = shares.total()
+    shown = shares.most_common(_MOST_SOURCES)
+    if num_others := len(shares) - len(shown):
+        shown.append((f"{num_others:,} more (--json lists every file)", total - sum(tokens for _, tokens in shown)))
+    return [f"{tokens / total:6.1%}  {terminal.end_of(name, _NAME_COLUMNS)}" for name, tokens in shown]
+
+
+def _by_deepest_folder(shares: Counter[str]) -> Counter[str]:
+    """With the deepest paths merged into their folders."""
+    depth = max(len(PurePath(name).parts) for name in shares)
+    merged: Counter[str] = Counter()
+    for name, tokens in shares.items():
+        path = PurePath(name)
+        merged[f"{path.parent.as_posix()}/" if len(path.parts) == depth else name] += tokens
+    return merged
+
+
+def _describe_copies(folder: Path, found: "Stats") -> list[str]:
+    if not found.splits:
+        return [f"{folder} has no shards yet."]
+    if found.duplicates is None or found.val_in_train is None:
+        adopt = f"sharder adopt {units.quoted(folder)} --delimiter ID"
+        return [f"Its documents are not known, because its delimiter is not. Run: {adopt}"]
+    num_documents = sum(split.documents or 0 for split in found.splits.values())
+    lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
+    if val := found.splits.get("val"):
+        lines.append(f"Validation documents also in training: {_share(found.val_in_train, val.documents or 0)}.")
+    if found.val_in_train:
+        show = f"sharder show {units.quoted(folder)} --split val --document {found.val_in_train_examples[0]}"
+        lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
+    return lines
+
+
+def _share(number: int, num_documents: int) -> str:
+    share = f"{number:,} of {units.plural(num_documents, 'document')}"
+    return f"{share} ({100 * number / num_documents:.3g}%)" if number else share

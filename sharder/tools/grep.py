@@ -1,0 +1,168 @@
+"""Finding a text in a folder's documents. They are decoded, so it is found however it was tokenized."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from sharder.errors import UsageError
+from sharder.folder.manifest import Split
+from sharder.reading.documents import check_indexed
+from sharder.reading.stream import Stream
+from sharder.tokenizing.tokenizer import load_folder_tokenizer
+from sharder.tools import scanning
+from sharder.tools.scanning import Batch, Skipped
+from sharder.tools.texts import decoder_for
+
+_CONTEXT_BYTES = 120
+_MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern
+_CASED_BELOW = 0x1F000  # no character from here up has another case
+
+
+@dataclass(frozen=True)
+class Match:
+    """One occurrence, with the text around it. The fields are keys of `grep --json`."""
+
+    split: Split
+    document: int | None  # for `show`. None if the document's start is not on disk
+    before: str
+    text: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """The fields are keys of `grep --json`. Occurrences do not overlap, as in `str.count`."""
+
+    matches: int
+    documents: int  # that have any
+    matches_by_split: dict[Split, int]  # a document counts in the split where it begins
+    first_matches: list[Match]
+    skipped: Skipped
+
+
+def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
+    if not 0 < len(text) <= _MOST_CHARACTERS:
+        raise UsageError(f"Give a text of 1 to {_MOST_CHARACTERS:,} characters to look for; got {len(text):,}.")
+    try:
+        pattern = _Pattern(text, ignore_case)
+    except UnicodeEncodeError:
+        raise UsageError(f"{text!r:.60} is not valid text. Check the encoding of your terminal or script.") from None
+    return scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+
+
+def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
+    searcher = _Searcher(stream, pattern, num_shown)
+    by_split = Counter({shard.split: 0 for shard in stream.shards})
+    num_documents = 0
+    first_matches: list[Match] = []
+    for batch, hits in scanning.scan(stream, searcher.search, "searching"):
+        by_split[batch.split] += hits.num_matches
+        num_documents += hits.num_documents
+        first_matches += hits.first_matches[: num_shown - len(first_matches)]
+    return Found(by_split.total(), num_documents, dict(by_split), first_matches, scanning.skipped_in(stream))
+
+
+class _Pattern:
+    """A regular expression over UTF-8 bytes that means the same to Arrow, which counts, and to Python, which shows.
+
+    The cases of each character are spelled out, because the two would fold them differently.
+    """
+
+    def __init__(self, text: str, ignore_case: bool) -> None:
+        cases = _cases_of(text) if ignore_case else {character: [character] for character in text}
+        self.source = "".join(_any_of(cases[character]) for character in text)
+        self._compiled = re.compile(self.source.encode())
+        self._most_bytes = 4 * len(text)
+
+    def occurrences(self, parts: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
+        """In one text that comes in parts: each match, between what is before and after it."""
+        text, start = b"", 0
+        for part in chain(parts, [None]):
+            text += part or b""
+            # A match that begins later might go on in the next part, or its context might.
+            settled = len(text) if part is None else len(text) - self._most_bytes - _CONTEXT_BYTES
+            for found in self._compiled.finditer(text, start):
+                if found.start() >= settled:
+                    break
+                start = found.end()
+                before = text[max(0, found.start() - _CONTEXT_BYTES) : found.start()]
+                yield before, found[0], text[start : start + _CONTEXT_BYTES]
+            start = max(start, settled)
+            num_done = max(0, start - _CONTEXT_BYTES)
+            text, start = text[num_done:], start - num_done
+
+
+def _cases_of(text: str) -> dict[str, list[str]]:
+    """For each of its characters, all those that fold to the same."""
+    by_fold: dict[str, list[str]] = {character.casefold(): [] for character in text}
+    for character in map(chr, range(_CASED_BELOW)):
+        if character.casefold() in by_fold:
+            by_fold[character.casefold()].append(character)
+    return {character: by_fold[character.casefold()] or [character] for character in text}
+
+
+def _any_of(characters: list[str]) -> str:
+    spelled = ["".join(f"\\x{byte:02x}" for byte in character.encode()) for character in characters]
+    return spelled[0] if len(spelled) == 1 else f"(?:{'|'.join(spelled)})"
+
+
+@dataclass(frozen=True)
+class _Hits:
+    """What a thread finds in a batch."""
+
+    num_matches: int
+    num_documents: int
+    first_matches: list[Match]
+
+
+class _Searcher:
+    """Searches batches, from any thread."""
+
+    def __init__(self, stream: Stream, pattern: _Pattern, num_shown: int) -> None:
+        check_indexed(stream)
+        self._stream = stream
+        self._decoder = decoder_for(load_folder_tokenizer(stream.folder, stream.manifest))
+        self._pattern = pattern
+        self._num_shown = num_shown
+
+    def search(self, batch: Batch) -> _Hits:
+        if batch.is_one_document:
+            return self._search_in_parts(batch)
+        manifest = self._stream.manifest
+        ids = scanning.read_ids(self._stream, batch.tokens)
+        edges = batch.edges - batch.edges[0]
+        ends = edges[:-1] if manifest.delimiter_first else edges[1:] - 1
+        delimiters = ends[ids[ends] == manifest.delimiter]  # a file that was made elsewhere may end without one
+        texts = self._decoder.documents(np.delete(ids, delimiters), edges - np.searchsorted(delimiters, edges))
+        counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
+        assert batch.first_number is not None
+        matches = (
+            _match(batch.split, batch.first_number + at, occurrence)
+            for at in np.flatnonzero(counts).tolist()
+            for occurrence in self._pattern.occurrences([texts[at].as_py()])
+        )
+        return _Hits(int(counts.sum()), int(np.count_nonzero(counts)), list(islice(matches, self._num_shown)))
+
+    def _search_in_parts(self, batch: Batch) -> _Hits:
+        parts = scanning.read_in_parts(self._stream, self._without_delimiter(batch.tokens))
+        occurrences = self._pattern.occurrences(self._decoder.parts(parts))
+        first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
+        num_matches = len(first) + sum(1 for _ in occurrences)
+        return _Hits(num_matches, min(1, num_matches), first)
+
+    def _without_delimiter(self, tokens: range) -> range:
+        manifest = self._stream.manifest
+        end, rest = (tokens[:1], tokens[1:]) if manifest.delimiter_first else (tokens[-1:], tokens[:-1])
+        return rest if self._stream.read_unmapped(end)[0] == manifest.delimiter else tokens
+
+
+def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Match:
+    before, text, after = (each.decode(errors="ignore") for each in occurrence)  # the context may cut a character
+    return Match(split, document, before, text, after)

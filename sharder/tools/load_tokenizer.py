@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from sharder.errors import UsageError
 from sharder.folder import manifests
-from sharder.tokenizing.pieces import token_bytes
 from sharder.tokenizing.reference import Reference, load_reference
+from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.units import parse_path
 

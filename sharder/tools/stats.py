@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from sharder.folder.manifest import Split
 from sharder.reading.documents import is_indexed
 from sharder.reading.stream import Stream, TokenArray
-from sharder.tokenizing.pieces import token_bytes
+from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.scanning import Batch, Skipped

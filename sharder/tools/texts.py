@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sharder.reading.stream import TokenArray
-from sharder.tokenizing.pieces import Decoding, decoding_of, token_texts
 from sharder.tokenizing.reference import load_reference
+from sharder.tokenizing.token_texts import Decoding, decoding_of, token_texts
 from sharder.tokenizing.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 16

@@ -110,10 +110,10 @@ def main() -> None:
         if rank == 0:
             print(line, flush=True)
 
-    # A folder that comes in later is in the mix from the start, with the weight 0.
+    # A folder that comes in later is opened with the weight 0.
     mix = {given.folder: 1, given.better: 0} if given.better else given.folder
     loader = sharder.Loader(mix, ROWS_PER_STEP // world_size, SEQ_LEN, pack=True, device="cpu")
-    val_loader = sharder.Loader(given.folder, ROWS_PER_STEP // world_size, SEQ_LEN, "val", device="cpu")
+    val_loader = sharder.Loader(given.folder, ROWS_PER_STEP // world_size, SEQ_LEN, "val", pack=True, device="cpu")
     tokenizer = sharder.load_tokenizer(given.folder)
 
     torch.manual_seed(0)

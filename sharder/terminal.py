@@ -4,7 +4,6 @@ import os
 import re
 import textwrap
 import unicodedata
-from contextlib import suppress
 from typing import TextIO
 
 from sharder.units import printable
@@ -19,14 +18,12 @@ _GLUE = "\0"  # stands for a space at which no line may break. No printable text
 
 
 def width_of(stream: TextIO) -> int | None:
-    """None if it is no terminal, unless COLUMNS asks for a width."""
-    columns = 0
-    if os.environ.get("COLUMNS", "").isdecimal():
-        columns = int(os.environ["COLUMNS"])
-    elif stream.isatty():
-        with suppress(OSError):
-            columns = os.get_terminal_size(stream.fileno()).columns
-    return max(columns, _NARROWEST) if columns else None
+    """None if it is no terminal, or one that does not say."""
+    try:
+        width = os.get_terminal_size(stream.fileno()).columns
+    except (OSError, ValueError):
+        return None
+    return max(width, _NARROWEST) if width else None
 
 
 def fitted(text: str, stream: TextIO) -> str:

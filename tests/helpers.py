@@ -148,13 +148,13 @@ def cli_here(*arguments, status=0):
     return subprocess.CompletedProcess(arguments, found, stdout.getvalue(), stderr.getvalue())
 
 
-def on_a_terminal(*arguments):
+def on_a_terminal(*arguments, columns=120, status=0):
     """All that the command shows there."""
     import pty
     import termios
 
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (30, 120))
+    termios.tcsetwinsize(terminal, (30, columns))
     process = start(*arguments, stdout=terminal, stderr=terminal)
     os.close(terminal)
     shown = b""
@@ -162,7 +162,7 @@ def on_a_terminal(*arguments):
         while more := os.read(screen, 1 << 16):
             shown += more
     os.close(screen)
-    assert process.wait() == 0
+    assert process.wait() == status
     return shown.decode()
 
 
@@ -277,6 +277,25 @@ def library_encoder(path):
     else:
         tokenizer.encode_special_tokens = True
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False, **options).ids)
+
+
+def llama_style(path):
+    """A BPE as Llama 2 has it: a mark for each space, one before the text, and bytes for what it lacks."""
+    from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, trainers
+
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=pieces, limit_alphabet=80, show_progress=False)
+    tokenizer.train_from_iterator([SAMPLE.read_text("utf-8")[:6000]], trainer)
+    tokenizer.add_tokens([AddedToken("▁▁▁▁", normalized=False)])
+    settings = json.loads(tokenizer.to_str())
+    added = [token for token in settings["added_tokens"] if not token["content"].startswith("<0x")]
+    path.write_text(json.dumps(settings | {"added_tokens": added}))
+    return path
 
 
 class Source:

@@ -2,14 +2,17 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+import typer.main
 
-from sharder import UsageError
+from sharder import UsageError, terminal
+from sharder.cli.app import app
 from sharder.units import parse_count, parse_size
-from tests.helpers import SAMPLE, cli, manifest_of, on_a_terminal, posix_only
+from tests.helpers import SAMPLE, cli, cli_here, manifest_of, on_a_terminal, posix_only
 
 HEAVY = {"numpy", "pyarrow", "datasets", "huggingface_hub", "gigatoken", "tiktoken", "tokenizers", "torch", "requests"}
 
@@ -70,3 +73,41 @@ def test_every_bar_ends_at_100_percent_on_a_terminal(corpus, out):
     shown = on_a_terminal("build", corpus.repo, "--out", out, "--shard-size", "150k")
     last = dict(re.findall(r"(\w+\.npy|overall) *: +(\d+)%", shown))
     assert last == dict.fromkeys(["overall", *(shard["file"] for shard in manifest_of(out)["shards"])], "100")
+
+
+@pytest.mark.parametrize(
+    "command", [command.callback.__name__.replace("_", "-") for command in app.registered_commands][:-1]
+)
+def test_help_has_examples_that_parse_and_no_python_types(command):
+    group = typer.main.get_command(app)
+    shown = cli_here(command, "--help").stdout
+    assert not re.search(r"[{}<]\w*(SOURCE|DIR|list|str|Path)", shown)
+    assert all(each.opts[0] in shown for each in group.commands[command].params if each.opts[0].startswith("--"))
+    examples = re.findall(r"^  sharder (.*)", shown, re.MULTILINE)
+    assert examples and all(len(example) <= 70 for example in examples)
+    for name, *arguments in map(shlex.split, examples):
+        assert group.commands[name].make_context(name, arguments).params
+    assert re.search(rf"  {command} +[A-Z][^\n]*\w\.\n", cli_here("--help").stdout)  # a whole sentence on one line
+
+
+def test_a_limit_reads_as_success_and_a_short_last_shard_is_explained_once(out):
+    build = ["build", SAMPLE, "--out", out, "--shard-size", 400, "--workers", 1]
+    assert "Done: 2 shards" in cli_here(*build, "--max-shards", 2).stdout
+    assert "because the source ends there" in cli_here(*build).stdout
+    assert "source ends" not in cli_here(*build).stdout
+
+
+@posix_only
+def test_lines_break_between_words_at_80_columns(corpus):
+    step = ["show", corpus.built, "--step", 3, "--tokens-per-step", 800, "--seq-len", 100]
+    for arguments in (["info", corpus.built], ["stats", corpus.built], ["grep", corpus.built, "the"], step):
+        lines = on_a_terminal(*arguments, columns=80).splitlines()
+        assert all(len(line) <= 80 for line in lines if str(corpus.built.parent) not in line)
+        if arguments[0] in ("info", "stats"):
+            shown = " ".join(line for line in lines if "%|" not in line)
+            assert shown.split() == cli_here(*arguments).stdout.split()
+
+
+def test_wide_characters_count_twice_in_a_line_that_is_cut():
+    assert terminal.start_of("中文" * 20, 12) == "中文中文..."
+    assert terminal.end_of("the year was 1,234,567 or so", 16) == "...or so"

@@ -40,8 +40,6 @@ def test_each_folder_keeps_its_place_through_changes_and_resumes(folders, legs):
         assert np.bincount(sources_of(rows), minlength=3).tolist() == [each * world_size * steps for each in weights]
         served += rows
         state = loaders[0].state_dict()
-        if not served:
-            opening = mix_of(folders, weights)
     (last,) = loaders_of_ranks(opening, 1, 1, 2, state, shuffle_group=1)
     assert served == [np.concatenate(last.batch(at)).tolist() for at in range(len(served))]
     for number, (folder, num_windows) in enumerate(zip(folders, [40, 10, 20], strict=True)):
@@ -69,6 +67,30 @@ def test_the_same_weights_again_change_nothing(folders):
     loader.reset()
     next(loader)
     assert loader.state_dict() == before
+
+
+def test_a_change_before_the_first_batch_resumes_and_resets(folders):
+    opening = mix_of(folders, [1, 0])
+    loader = Loader(opening, 4, 2)
+    loader.set_weights(mix_of(folders, [0, 1]))
+    assert sources_of(rows_served([loader], 1)) == [1] * 4
+    assert rows_served(loaders_of_ranks(opening, 1, 4, 2, loader.state_dict()), 2) == rows_served([loader], 2)
+    loader.reset()
+    assert sources_of(rows_served([loader], 1)) == [0] * 4
+
+
+def test_a_folder_can_join_when_a_run_resumes(folders):
+    alone = Loader(folders[0], 3, 2)
+    next(alone)
+    (joined,) = loaders_of_ranks(mix_of(folders, [1, 0]), 1, 6, 2, alone.state_dict())
+    joined.set_weights(mix_of(folders, [1, 1]))
+    rows = rows_served([joined], 1)
+    assert rows[1::2] == rows_served([alone], 1) and rows[::2] == rows_served([Loader(folders[1], 3, 2)], 1)
+
+    state = joined.state_dict()
+    del state["data"][1]  # as torch.distributed.checkpoint would load it for one folder
+    with pytest.raises(sharder.SharderError, match="saved with 2 folders"):
+        alone.load_state_dict(state)
 
 
 def test_weights_that_change_at_every_step_starve_no_folder(folders):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader
 from sharder.reading import hands, packer
-from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, rows_served
+from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, rows_served
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 3}])
 LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=60)
@@ -138,6 +138,7 @@ def test_the_released_packed_orders(tmp_path, web):
     ]
     assert next(Loader(tmp_path, 5, 6, pack=True, shuffle=False))[0].tolist() == rows
     assert digest(Loader(web[0], 16, 1024, pack=True), 0, 300, 900) == "973441fbb6aedcde"
+    assert digest(Loader(web[0], 16, 1024, pack=True, shuffle=False), 0, 183, 900) == "9c395f88d0ad93c6"
     assert digest(Loader(web[0], 16, 4, pack=True, seed=7), 0, 40_000, 200_000) == "29adc633b8738c17"
     assert digest(Loader(web[0], 16, 64, pack=True, seed=1, shuffle_group=1), 0, 2929, 2930) == "5c0d1b12df87e6f0"
 
@@ -152,6 +153,9 @@ def test_packed_and_plain_states_are_not_taken_for_each_other(tmp_path):
     del state["settings"]["pack"]  # as torch.distributed.checkpoint would load it for the plain one
     with pytest.raises(sharder.SharderError, match="pack=True"):
         plain.load_state_dict(json.loads(json.dumps(state)))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest_of(tmp_path) | {"delimiter": 2}))
+    with pytest.raises(sharder.SharderError, match="packed at the delimiter 0"):
+        Loader(tmp_path, 1, 8, pack=True).load_state_dict(state)
 
 
 def test_packing_needs_a_whole_index(tmp_path):

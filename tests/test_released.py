@@ -42,6 +42,14 @@ def test_a_released_state_goes_on_with_the_same_batch(released):
         assert next(loader)[0].tolist() == case["next"]
 
 
+def test_a_released_state_of_a_packed_and_changed_mix_goes_on_with_the_same_batch():
+    case = json.loads((FIXTURES[0].parent / "state-v2.json").read_text())
+    mix = {FIXTURES[0].parent / name / "folder": weight for name, weight in case["mix"].items()}
+    loader = sharder.Loader(mix, 4, **case["state"]["settings"])
+    loader.load_state_dict(case["state"])
+    assert np.array_equal(next(loader), case["next"])
+
+
 def test_a_released_folder_can_be_repaired_and_extended(released, hub, out):
     shutil.copytree(released / "folder", out)
     hub.commits[json.loads((out / "manifest.json").read_text())["recipe"]["source"]["revision"]] = {SAMPLE.name: SAMPLE}

@@ -1,23 +1,22 @@
 """Loader.once and load_tokenizer: what a validation loss in bits per byte needs."""
 
-import json
 import pickle
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import sharder
 from sharder import Loader
 from tests.helpers import (
     EOT,
-    SAMPLE,
     SAMPLE_TEXTS,
     TINY_TOKENIZER,
     counting_folder,
     gpt2,
+    llama_style,
     loaders_of_ranks,
     tokens_in,
     write_jsonl,
@@ -84,19 +83,6 @@ def test_an_unknown_tokenizer_or_vocabulary_is_named(tmp_path):
         Loader(tmp_path, 1, 2).vocab_size  # noqa: B018
 
 
-def llama_style(path):
-    """A BPE as Llama 2 has it: a mark for each space, one before the text, and bytes for what it lacks."""
-    tokenizer = Tokenizer(models.BPE(byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=pieces, limit_alphabet=80, show_progress=False)
-    tokenizer.train_from_iterator([SAMPLE.read_text("utf-8")[:6000]], trainer)
-    settings = json.loads(tokenizer.to_str())
-    path.write_text(json.dumps(settings | {"added_tokens": settings["added_tokens"][:1]}))
-    return path
-
-
 def counted_bytes(tmp_path, texts, **options):
     source = write_jsonl(tmp_path / "a.jsonl", texts)
     folder = sharder.build(source, out=tmp_path / "out", val_tokens=0, workers=1, **options)
@@ -114,6 +100,8 @@ def test_token_bytes_of_a_byte_level_tokenizer_add_up_to_the_source(tmp_path, ca
 def test_token_bytes_of_a_sentencepiece_tokenizer_have_one_more_for_each_document(tmp_path, caplog):
     counted = counted_bytes(tmp_path, TEXTS, tokenizer=llama_style(tmp_path / "llama.json"), delimiter="<s>")
     assert counted == len("".join(TEXTS).encode()) + sum(map(bool, TEXTS))
+    added = json.loads((tmp_path / "llama.json").read_text())["added_tokens"][-1]
+    assert (added["content"], sharder.load_tokenizer(tmp_path / "out").token_bytes[added["id"]]) == ("▁▁▁▁", 4)
     assert "not exact" not in caplog.text
 
 

@@ -179,7 +179,7 @@ class Loader:
         return stream.manifest.vocab_size
 
     def reset(self) -> None:
-        """Go back to the first batch, and to the weights that it had."""
+        """Go back to the first batch, and to the weights that the loader was opened with."""
         self._position = 0
         self._mixture.reset()
 
@@ -193,7 +193,8 @@ class Loader:
         saved = states.from_dict(state)
         self._mixture.restore(saved)
         self._position = saved.position
-        self._is_limit_shared = self._settings.group_size is None  # the state of a whole-split shuffle says which
+        # The state of a whole-split shuffle says which shards, for the folders that it knows.
+        self._is_limit_shared = self._settings.group_size is None and len(saved.data) == len(self._mixture.tracks)
         self._join_ranks()
         self._expect(self._position)
 

@@ -53,7 +53,7 @@ class Phase:
 
 
 class Schedule:
-    """A run's weights over time. The first phase begins at 0.
+    """A run's weights over time. The first phase has those that it was opened with, even if they were changed at 0.
 
     Each phase takes its turns as if its weights had held from the start. If it began its pattern afresh, weights that
     change at every step would always round in favour of the first folder.
@@ -91,10 +91,15 @@ class Schedule:
         """With those weights from that position on."""
         if weights == self.weights_at(position):
             return self
-        earlier = [phase for phase in self.phases if phase.position < position]
-        if earlier and earlier[-1].weights == weights:
+        earlier = [self.phases[0], *(phase for phase in self.phases[1:] if phase.position < position)]
+        if earlier[-1].weights == weights:
             return Schedule(earlier)
         return Schedule([*earlier, Phase(position, weights)])
+
+    def with_folders(self, num_folders: int) -> "Schedule":
+        """With further folders up to that number, which have had the weight 0."""
+        zeros = (0,) * (num_folders - len(self.phases[0].weights))
+        return Schedule([Phase(phase.position, phase.weights + zeros) for phase in self.phases])
 
 
 def _lead_after(leads: list[int], weights_before: tuple[int, ...], phase: Phase) -> list[int]:

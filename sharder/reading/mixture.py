@@ -94,26 +94,42 @@ class Mixture:
 
     def state_at(self, position: int) -> State:
         data = tuple(track.state_at(own) for track, own in self.tracks_at(position))
-        return State(position, self.settings, self.schedule, data)
+        return State(position, self.settings, self.schedule, data, self._packing_delimiter())
+
+    def _packing_delimiter(self) -> int | None:
+        return self.tracks[0].stream.manifest.delimiter if self.settings.pack else None
 
     def restore(self, saved: State) -> None:
-        self._check_same_run(saved)
-        parts = zip(self.tracks, saved.data, saved.schedule.counts(saved.position), strict=True)
-        self.tracks = [track.restored(track_state, own) for track, track_state, own in parts]
-        self.schedule = saved.schedule
+        """Folders after those of the state are new to the run, and begin at their start."""
+        self._check_same_settings(saved)
+        schedule = saved.schedule.with_folders(len(self.tracks))
+        self._check_same_mix(schedule)
+        parts = zip(self.tracks, saved.data, schedule.counts(saved.position), strict=False)
+        self.tracks[: len(saved.data)] = [track.restored(track_state, own) for track, track_state, own in parts]
+        for track in self.tracks[len(saved.data) :]:
+            track.forget_growths()
+        self.schedule = schedule
 
-    def _check_same_run(self, saved: State) -> None:
+    def _check_same_settings(self, saved: State) -> None:
         for name, value in vars(saved.settings).items():
             if value != (now := getattr(self.settings, name)):
                 raise SharderError(
                     f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same."
                 )
-        # A script that resumes may open the loader with its first weights, or with those that it has come to.
-        opening = self.schedule.phases[0].weights
-        if all(phase.weights != opening for phase in saved.schedule.phases):
+        if saved.packing_delimiter != self._packing_delimiter():
             raise SharderError(
-                f"The state was saved with folders mixed {_ratio(saved.schedule.phases[-1].weights)}, and this loader "
-                f"has {_ratio(opening)}. Use the same mix, and call set_weights after load_state_dict to change it."
+                f"The state was saved with documents packed at the delimiter {saved.packing_delimiter}, and this "
+                f"folder's is {self._packing_delimiter()}. Point the loader at the folder that it was saved from."
+            )
+
+    def _check_same_mix(self, saved: Schedule) -> None:
+        """A script that resumes may open the loader with its first weights, or with those that it has come to."""
+        opening = self.schedule.weights_at(0)
+        if all(phase.weights != opening for phase in saved.phases):
+            raise SharderError(
+                f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, and this loader has "
+                f"{_ratio(opening)}. Use the same mix, with any new folder last and at the weight 0. To change it, "
+                "call set_weights after load_state_dict."
             )
 
 

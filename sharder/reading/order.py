@@ -98,6 +98,7 @@ class Order:
         return Stretch(group.epoch, positions, shards)
 
     def windows(self, positions: range) -> list[int]:
+        """The number of each position's window, or in a packed run of its row."""
         found: list[int] = []
         position = positions.start
         while position < positions.stop:

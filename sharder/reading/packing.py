@@ -87,18 +87,27 @@ class _Pool:
         return sorted(chain.from_iterable(self._by_size.values()))
 
     def _best_size_for(self, room: int) -> int | None:
-        half_a_row = self._seq_len // 2
-        fitting = self._present & ((2 << room) - 1)
-        if not fitting:
+        """None if no part fits."""
+        largest_fitting = self._largest_up_to(room)
+        if largest_fitting is None:
             return None
-        if self._present.bit_length() <= half_a_row < room:  # all are small, so there is room for chance
-            while self._is_taken[self._lowest]:
-                self._lowest += 1
-            return self._sizes[self._lowest]
-        largest = fitting.bit_length() - 1
-        if room in (largest, self._seq_len):
-            return largest
-        return self._larger_of_a_pair(room) or largest
+        half_a_row = self._seq_len // 2
+        are_all_small = self._present >> half_a_row == 0
+        if are_all_small and room > half_a_row:  # any will do, so chance decides
+            return self._size_of_lowest()
+        is_row_empty = room == self._seq_len
+        if is_row_empty or largest_fitting == room:
+            return largest_fitting
+        return self._larger_of_a_pair(room) or largest_fitting
+
+    def _largest_up_to(self, most: int) -> int | None:
+        sizes = self._present & ((2 << most) - 1)
+        return sizes.bit_length() - 1 if sizes else None
+
+    def _size_of_lowest(self) -> int:
+        while self._is_taken[self._lowest]:
+            self._lowest += 1
+        return self._sizes[self._lowest]
 
     def _larger_of_a_pair(self, room: int) -> int | None:
         """The largest size that another part would bring to just that room."""

@@ -1,10 +1,14 @@
 """What `Loader.state_dict()` holds. It is a released format (docs/format.md).
 
-torch.distributed.checkpoint loads just the keys that a fresh loader's state has, and fails if one was not saved. It
-makes keys of the dicts in a list, and takes a tuple as one value. So whatever a run gains on its way must go into a key
-of version 1, as a tuple.
+Its shape follows from torch.distributed.checkpoint, which loads just the keys that a fresh loader's state has, and
+fails if one of them was not saved. It makes keys of the dicts in a list, and takes a tuple as one value. Therefore:
+
+- What a run gains on its way, growths and changes of weight, goes into a key of version 1, as a tuple.
+- A loader that lacks `pack` or a folder is never given those keys, and would take the state for its own. So in version
+  2 each digest, which it is given, also names the number of folders and the packing.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
@@ -16,7 +20,7 @@ from sharder.reading.mixing import Phase, Schedule
 from sharder.reading.order import Settings
 
 VERSION = 2
-_PACKED = "packed "  # before a digest. A loader without the key `pack` would not be given it, and so could not refuse
+_DIGEST = re.compile(r"(?P<digest>\S*)(?: folders=(?P<folders>\d+))?(?: packed=(?P<delimiter>\d+))?")
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,13 @@ class TrackState:
 
 @dataclass(frozen=True)
 class State:
+    """All that a loader needs to go on."""
+
     position: int
     settings: Settings
     schedule: Schedule
     data: tuple[TrackState, ...]
+    packing_delimiter: int | None  # adopting a folder again can change it, and with it the rows
 
 
 @dataclass(frozen=True)
@@ -56,28 +63,37 @@ class _Saved:
 
 
 def to_dict(state: State) -> dict[str, object]:
-    phases = state.schedule.phases
     settings = asdict(state.settings)
     if not state.settings.pack:
         del settings["pack"]
-    is_version_1 = not state.settings.pack and len(phases) == 1 and all(phases[0].weights)
     return {
-        "version": 1 if is_version_1 else 2,
+        "version": _version_of(state),
         "position": state.position,
         "settings": settings,
         "data": [_track_to_dict(state, number) for number in range(len(state.data))],
     }
 
 
+def _version_of(state: State) -> int:
+    """The lowest that can hold it."""
+    first, *later = state.schedule.phases
+    return 2 if state.settings.pack or later or 0 in first.weights else 1
+
+
 def _track_to_dict(state: State, number: int) -> dict[str, object]:
     track = state.data[number]
     shares = tuple(asdict(_Share(phase.position, phase.weights[number])) for phase in state.schedule.phases)
+    digest = track.digest
+    if _version_of(state) > 1:
+        digest += f" folders={len(state.data)}"
+    if state.settings.pack:
+        digest += f" packed={state.packing_delimiter}"
     return {
         "weight": shares if len(shares) > 1 else shares[0]["weight"],
         "first": track.first,
         "shards": track.shards,
-        "digest": _PACKED + track.digest if state.settings.pack else track.digest,
-        "growths": tuple(map(asdict, track.growths)) or [],
+        "digest": digest,
+        "growths": tuple(map(asdict, track.growths)) if track.growths else [],  # none are a list, as in JSON
     }
 
 
@@ -94,11 +110,20 @@ def from_dict(content: object) -> State:
         for track in saved.data:
             _check_counts(track)
         schedule = _schedule_of([_shares_in(track.get("weight")) for track in content["data"]])
+        marks = _DIGEST.fullmatch(saved.data[0].digest)
+        if marks is None:
+            raise ValueError("its digest is not one")
     except ValueError as error:
         raise UsageError(f"This is no loader state: {error}. Pass what state_dict() returned.") from None
-    is_packed = saved.settings.pack or saved.data[0].digest.startswith(_PACKED)
-    data = tuple(replace(track, digest=track.digest.removeprefix(_PACKED)) for track in saved.data)
-    return State(saved.position, replace(saved.settings, pack=is_packed), schedule, data)
+    if marks["folders"] and int(marks["folders"]) != len(saved.data):
+        raise SharderError(
+            f"The state was saved with {marks['folders']} folders, and only {len(saved.data)} of them have been "
+            "loaded. Open the loader with all of them."
+        )
+    delimiter = int(marks["delimiter"]) if marks["delimiter"] else None
+    settings = replace(saved.settings, pack=delimiter is not None)
+    data = tuple(replace(track, digest=track.digest.partition(" ")[0]) for track in saved.data)
+    return State(saved.position, settings, schedule, data, delimiter)
 
 
 def _shares_in(weight: object) -> list[_Share]:
@@ -112,7 +137,7 @@ def _schedule_of(shares_by_folder: list[list[_Share]]) -> Schedule:
         raise ValueError("it has no folder with a weight")
     positions = [share.position for share in shares_by_folder[0]]
     are_alike = all([share.position for share in shares] == positions for shares in shares_by_folder)
-    if not are_alike or positions != sorted({0, *positions}):
+    if not are_alike or positions[0] != 0 or positions != sorted(positions):
         raise ValueError("its changes of weight do not fit together")
     phases = [
         Phase(position, tuple(shares[number].weight for shares in shares_by_folder))

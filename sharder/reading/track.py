@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _NO_STRETCH = Stretch(0, range(0), range(0))
 _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed
 
-Row = Sequence[Sequence[int]]  # its pieces, each a first token and a number of inputs. A window is one piece
+Pieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Track:
     def _wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
-    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[Row]]]:
+    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[Pieces]]]:
         """Where the rows at those positions are, a stretch at a time."""
         seq_len = self._spec.settings.seq_len
         while positions:
@@ -115,7 +115,7 @@ class Track:
             read = partial(self.stream.read_each, list(chain.from_iterable(rows)))
             pieces += self._supply.while_holding(stretch.shards, read)
         dtype = self.stream.dtype
-        if len(pieces) == len(positions):
+        if len(pieces) == len(positions):  # every row is one piece, so x and y can share their tokens
             windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
             return windows[:, :-1], windows[:, 1:]
         x = np.frombuffer(b"".join([piece[: -dtype.itemsize] for piece in pieces]), dtype)

@@ -11,7 +11,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.tokenizing.settings import Settings, decoders, normalizers, piece_ids, pre_tokenizers, special_tokens
+from sharder.tokenizing.settings import Settings, Step, decoders, normalizers, piece_ids, pre_tokenizers, special_tokens
 from sharder.tokenizing.tokenizer import Tokenizer, byte_alphabet
 
 _SPACE_MARK = "▁"  # SentencePiece's sign for a space
@@ -51,8 +51,9 @@ def token_texts(tokenizer: Tokenizer) -> list[bytes]:
         settings = tokenizer.settings()
         text_of = _piece_reader(settings)
         texts = {number: text_of(piece) for piece, number in piece_ids(settings).items()}
-        # These are plain text, also in a byte-level vocabulary.
-        texts |= {token["id"]: token["content"].encode() for token in settings["added_tokens"]}
+        space_mark = _SPACE_MARK if _has_space_marks(settings) else " "
+        for token in settings["added_tokens"]:  # which are plain text, also in a byte-level vocabulary
+            texts[token["id"]] = token["content"].replace(space_mark, " ").encode()
     return [texts.get(number, b"") for number in range(tokenizer.vocab_size)]
 
 
@@ -64,14 +65,21 @@ def token_bytes(tokenizer: Tokenizer) -> NDArray[np.int64]:
     return lengths
 
 
+def _steps(settings: Settings) -> list[Step]:
+    return [*normalizers(settings), *pre_tokenizers(settings), *decoders(settings)]
+
+
+def _has_space_marks(settings: Settings) -> bool:
+    return any(step["type"] == "Metaspace" or step.get("content") == _SPACE_MARK for step in _steps(settings))
+
+
 def _piece_reader(settings: Settings) -> Callable[[str], bytes]:
-    steps = [*normalizers(settings), *pre_tokenizers(settings), *decoders(settings)]
-    if any(step["type"] == "ByteLevel" for step in steps):
+    if any(step["type"] == "ByteLevel" for step in _steps(settings)):
         byte_of = {character: bytes([byte]) for byte, character in byte_alphabet().items()}
         return lambda piece: b"".join([byte_of.get(each) or each.encode() for each in piece])
 
     model = settings["model"]
-    has_space_marks = any(step["type"] == "Metaspace" or step.get("content") == _SPACE_MARK for step in steps)
+    has_space_marks = _has_space_marks(settings)
     continuation = model.get("continuing_subword_prefix")
     word_end = model.get("end_of_word_suffix")
 

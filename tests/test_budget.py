@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_same_folder,
     builder_of,
     cli,
+    cli_here,
     finish,
     is_gone,
     make_texts,
@@ -140,15 +141,15 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     with staying_within(window, manifest_of(window)["max_disk"]):
         same_batches(*(Loader(folder, 64, 500, shuffle=False) for folder in (window, corpus.built)), 16)
     wait_for(lambda: not has_writer(window))
-    states = {each["file"]: each["state"] for each in json.loads(cli("info", window, "--json").stdout)["shards"]}
+    states = {each["file"]: each["state"] for each in json.loads(cli_here("info", window, "--json").stdout)["shards"]}
     evicted = [name for name, state in states.items() if state == "evicted"]
     assert len(evicted) >= len(states) - 4 and "lost" not in states.values()
-    assert "evicted" in cli("verify", window).stdout
+    assert "evicted" in cli_here("verify", window).stdout
     token = (int(evicted[0][-10:-4]) - 1) * corpus.shard_size + 25_000
-    assert "was evicted to stay within" in cli("show", window, "--token", token, status=1).stderr
+    assert "was evicted to stay within" in cli_here("show", window, "--token", token, status=1).stderr
     lost = next(name for name, state in states.items() if state == "present" and "train" in name)
     (window / lost).unlink()
-    assert f"missing: {lost}" in cli("verify", window, status=1).stdout
+    assert f"missing: {lost}" in cli_here("verify", window, status=1).stdout
     cli(*fineweb)
     assert_same_folder(window, corpus.built)
 

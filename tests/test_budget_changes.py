@@ -21,6 +21,7 @@ from tests.helpers import (
     assert_true_manifest,
     builder_of,
     cli,
+    cli_here,
     contents,
     is_gone,
     manifest_of,
@@ -170,7 +171,7 @@ def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
         with pytest.raises(sharder.SharderError, match="only a part of its training split.*sharder.Loader"):
             open_split(out)
         assert len(open_split(out, split="val")) == len(open_split(source.full, split="val"))
-    exported = cli("export", out, "--format", "llmc", "--out", tmp_path / "exported")
+    exported = cli_here("export", out, "--format", "llmc", "--out", tmp_path / "exported")
     assert "made so far" in " ".join((exported.stdout + exported.stderr).split())
 
 

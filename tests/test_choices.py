@@ -19,7 +19,7 @@ from sharder.sources.chunks import CHUNK_BYTES, documents
 from sharder.sources.doubts import Doubts
 from sharder.sources.readers.unpacking import zstd
 from sharder.tools.train_tokenizer.sample import _passages
-from tests.helpers import SAMPLE_TEXTS, cli, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
+from tests.helpers import SAMPLE_TEXTS, cli, cli_here, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
 from tests.test_readers import assert_reads, feed_of, read
 
 PROSE = ["The tide came in over the flats, and the boats stood up again. " * 3, "Nobody rang the bell."]
@@ -243,9 +243,9 @@ def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_pa
     assert chosen in done.stderr
     assert "2 empty documents" in done.stdout and f"be read: {path}, line 3; {path}, line 5." in done.stdout
     shown = ["column     'verse'", "first text 'The tide came in.'", "delimiter  50256 '<|endoftext|>'"]
-    assert set(shown) <= set(cli("info", out).stdout.splitlines())
+    assert set(shown) <= set(cli_here("info", out).stdout.splitlines())
     (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"chosen": None}))
-    assert {"first text 'The'", shown[2]} <= set(cli("info", out).stdout.splitlines())
+    assert {"first text 'The'", shown[2]} <= set(cli_here("info", out).stdout.splitlines())
 
 
 def test_a_data_frame_gives_its_rows(out):

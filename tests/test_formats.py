@@ -19,6 +19,7 @@ from tests.helpers import (
     SAMPLE,
     SAMPLE_TEXTS,
     cli,
+    cli_here,
     contents,
     counting_folder,
     gpt2,
@@ -39,7 +40,9 @@ def after(texts):
 
 def test_llmc_shards_are_the_same_built_or_exported(hub, corpus, fineweb, out, tmp_path):
     assert "llm.c will not start" in cli(*fineweb, "--format", "llmc").stderr
-    setting = cli("export", corpus.built, "--format", "llmc", "--out", tmp_path / "exported").stdout.splitlines()[-1]
+    setting = cli_here("export", corpus.built, "--format", "llmc", "--out", tmp_path / "exported").stdout.splitlines()[
+        -1
+    ]
     assert setting.startswith("-i ") and "fineweb_train_*.bin" in setting
     for shard in manifest_of(corpus.built)["shards"]:
         name, expected = shard["file"].replace(".npy", ".bin"), llmc_bytes(np.load(corpus.built / shard["file"]))
@@ -122,12 +125,15 @@ def test_adopted_shards_work_like_any_others(corpus, out, tmp_path, format):
     with pytest.raises(sharder.SharderError, match="sharder adopt"):
         sharder.Loader(out, 1, 8)
     if format in ("nanogpt", "olmo"):
-        assert "--dtype" in cli("adopt", out, status=2).stderr
-    cli("adopt", out, "--dtype", "uint16")
+        assert "--dtype" in cli_here("adopt", out, status=2).stderr
+    cli_here("adopt", out, "--dtype", "uint16")
     assert contents(out).items() >= before.items()
-    cli("verify", out)
+    cli_here("verify", out)
     last = sharder.Shards(out).num_documents - 1
-    assert json.loads(cli("show", out, "--document", last, "--json").stdout)["documents"][0]["text"] == corpus.texts[-1]
+    assert (
+        json.loads(cli_here("show", out, "--document", last, "--json").stdout)["documents"][0]["text"]
+        == corpus.texts[-1]
+    )
     loader = sharder.Loader(out, 1, 3)
     assert loader.positions(np.array([[1, EOT, 2]])).tolist() == [[0, 0, 1] if format in ("npy", "llmc") else [0, 1, 0]]
     if format != "nanogpt":  # whose files part in the middle of a document
@@ -153,7 +159,7 @@ def test_adopting_names_all_damage_and_writes_nothing(corpus, out):
         np.save(out / f"{name}.npy", ids)
     (out / "short.npy").write_bytes((out / "short.npy").read_bytes()[:-2])
     (out / "empty.npy").touch()
-    before, message = contents(out), cli("adopt", out, status=1).stderr
+    before, message = contents(out), cli_here("adopt", out, status=1).stderr
     for named in (
         "tail.npy has a zero-filled tail",
         "beyond.npy has the id 60000 at token 40,000",
@@ -176,7 +182,7 @@ def test_adopting_refuses_an_odd_length_and_a_built_folder(tmp_path, out):
 def test_adopting_compares_with_published_hashes(out):
     out.mkdir()
     np.save(out / "edufineweb_val_000000.npy", np.full(10**8, 7, "<u2"))
-    assert "0 of 1 shards are identical to the published ones" in cli("adopt", out).stdout
+    assert "0 of 1 shards are identical to the published ones" in cli_here("adopt", out).stdout
 
 
 @pytest.fixture
@@ -208,9 +214,9 @@ def test_whether_an_olmo_batch_held_a_word(olmo):
     cli(*adopting)
     step = next(at for at, text in enumerate(served) if "apple" in text) // 4
     for each, matches in ((step, 1), (step - 1 if step else 1, 0)):
-        shown = json.loads(cli(*showing, each, "--tokens-per-step", 256, "--seq-len", 64).stdout)
+        shown = json.loads(cli_here(*showing, each, "--tokens-per-step", 256, "--seq-len", 64).stdout)
         assert shown["matches_in_step"] == matches
-    wrong = cli(*showing, 0, "--tokens-per-step", 256, "--seq-len", 128, status=1).stderr
+    wrong = cli_here(*showing, 0, "--tokens-per-step", 256, "--seq-len", 128, status=1).stderr
     assert "would fit --dtype uint16 with --seq-len 64 or --dtype uint32 with --seq-len 32" in wrong
 
 
@@ -219,7 +225,7 @@ def test_a_cut_olmo_file_is_explained(olmo):
     path = folder / "v1/part-c.npy"
     path.write_bytes(path.read_bytes()[: -10 * 64 * 2])
     assert "may be cut, because they do not end on the delimiter: v1/part-c.npy" in cli(*adopting).stderr
-    done = cli(*showing, 0, "--tokens-per-step", 256, "--seq-len", 64, status=1)
+    done = cli_here(*showing, 0, "--tokens-per-step", 256, "--seq-len", 64, status=1)
     assert (
         f"orders {len(served)} instances" in done.stderr and "10 instances (about 1,280 bytes) missing" in done.stderr
     )
@@ -259,7 +265,7 @@ def test_an_eos_that_is_not_recorded_is_asked_for(roberta, tmp_path):
     folder = shutil.copytree(roberta[0], tmp_path / "older")
     (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"eos": None}))
     assert "--eos" in export(folder, "megatron", tmp_path / "a").notes[0]
-    assert not cli("export", folder, "--format", "megatron", "--out", tmp_path / "b", "--eos", "</s>").stderr
+    assert not cli_here("export", folder, "--format", "megatron", "--out", tmp_path / "b", "--eos", "</s>").stderr
     assert exported_ids(tmp_path / "b") == [each for ids in roberta[2] for each in (*ids, 2)]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sharder
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, library_encoder, tokens_in
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, library_encoder, tokens_in
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/v*"))
 OPTIONS = {  # that each was built with
@@ -30,8 +30,8 @@ def released(request):
 
 
 def test_a_released_folder_opens_whole(released):
-    cli("verify", released / "folder")
-    shown = json.loads(cli("show", released / "folder", "--document", 0, "--json").stdout)["documents"][0]
+    cli_here("verify", released / "folder")
+    shown = json.loads(cli_here("show", released / "folder", "--document", 0, "--json").stdout)["documents"][0]
     assert shown["text"] == SAMPLE_TEXTS[shown["source_row"]]
 
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     SAMPLE,
     assert_same_folder,
     cli,
+    cli_here,
     contents,
     importing_from,
     make_texts,
@@ -109,7 +110,7 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, 
     assert "distrusted: " in cli("verify", out, "--repair", status=1).stdout
     assert (contents(out), manifest_of(out)) == before
     (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
-    described = cli("info", out).stdout
+    described = cli_here("info", out).stdout
     assert "Do not train on it" in described and "To continue" not in described
     sharder.Loader(out, 1, 8)
     assert "may hold wrong token ids" in caplog.text

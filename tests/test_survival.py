@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_same_folder,
     assert_true_manifest,
     cli,
+    cli_here,
     contents,
     finish,
     is_gone,
@@ -135,7 +136,7 @@ def test_totals_past_two_to_the_32_are_exact(corpus, out):
     manifest.shards = [replace(shard, tokens=2**31 + 1) for shard in manifest.shards[:5]]
     manifests.save(out, manifest)
     assert manifest_of(out)["total_tokens"] == 10_737_418_245
-    assert "10,737,418,245 tokens" in cli("info", out).stdout
+    assert "10,737,418,245 tokens" in cli_here("info", out).stdout
 
 
 @posix_only

@@ -1,5 +1,6 @@
 """Loader.once and load_tokenizer: what a validation loss in bits per byte needs."""
 
+import json
 import pickle
 
 import numpy as np

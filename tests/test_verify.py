@@ -17,7 +17,7 @@ from sharder.cli.folders import info
 from sharder.folder import layout, manifests, published
 from sharder.folder.recipe import SourceFile
 from sharder.tools.verify import find_problems
-from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, contents, manifest_of, write_jsonl
+from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, cli_here, contents, manifest_of, write_jsonl
 
 
 def flip(path, at=-1):
@@ -28,14 +28,14 @@ def flip(path, at=-1):
 
 def test_each_kind_of_damage_is_named_and_repaired(hub, corpus, fineweb, out):
     cli(*fineweb)
-    assert "Whole" in cli("verify", out).stdout
+    assert "Whole" in cli_here("verify", out).stdout
     last = manifest_of(out)["shards"][-1]["file"]
     (out / "fineweb_val_000000.npy").unlink()
     (out / "fineweb_train_000002.npy").write_bytes(b"cut")
     for name in (last, "index/000003.npy", "tokenizer/ranks.tiktoken"):
         flip(out / name)
     (out / "eval.log").write_text("mine")
-    problems = json.loads(cli("verify", out, "--json", status=1).stdout)["problems"]
+    problems = json.loads(cli_here("verify", out, "--json", status=1).stdout)["problems"]
     assert {problem["file"]: problem["kind"] for problem in problems} == {
         "fineweb_val_000000.npy": "missing",
         "fineweb_train_000002.npy": "short",
@@ -80,7 +80,7 @@ def test_a_repair_from_a_changed_source_replaces_nothing(tmp_path, out):
 def test_the_same_command_makes_a_missing_shard_again(corpus, out):
     shutil.copytree(corpus.built, out)
     (out / "fineweb_train_000004.npy").unlink()
-    assert "1 shard lost" in cli("info", out).stdout
+    assert "1 shard lost" in cli_here("info", out).stdout
     sharder.build(corpus.repo, out=out, prefix="fineweb", shard_size=corpus.shard_size)
     assert_same_folder(out, corpus.built)
 
@@ -183,5 +183,5 @@ def test_published_hashes_are_compared_only_for_their_recipe(corpus, out):
     manifest.shards = [replace(manifest.shards[0], sha256=hashes[0]), manifest.shards[1]]
     assert published.compare(manifest) == published.Comparison(1, ["fineweb_train_000001.npy"])
     manifests.save(out, manifest)
-    assert "1 of 2 shards are identical to the published ones" in cli("info", out).stdout
-    assert "warning: 0 of 2 shards are identical" in cli("verify", out, status=1).stdout
+    assert "1 of 2 shards are identical to the published ones" in cli_here("info", out).stdout
+    assert "warning: 0 of 2 shards are identical" in cli_here("verify", out, status=1).stdout

@@ -43,9 +43,11 @@ class ShowOptions(TypedDict):
 def show(folder: Folder, options: ShowOptions) -> Result:
     """Print documents, or list those that a training step saw.
 
-    sharder show fineweb10B --random 3
-    sharder show fineweb10B --document 81234 --source
-    sharder show fineweb10B --step 4000 --tokens-per-step 524288 --seq-len 1024
+    Give one of --document, --token, --random and --step.
+
+        sharder show fineweb10B --random 3
+        sharder show fineweb10B --document 81234 --source
+        sharder show fineweb10B --step 4000 --tokens-per-step 524288 --seq-len 1024
     """
     from sharder.reading.stream import parse_split
 

@@ -163,7 +163,8 @@ class _Tally:
         self.documents_by_length.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
         tokens = np.bincount(batch.files, lengths)
         self.tokens_by_file.update({file: int(tokens[file]) for file in np.flatnonzero(tokens).tolist()})
-        longest_here = np.argsort(-lengths, kind="stable")[:_NUM_LONGEST].tolist()
+        least = self.longest[-1].tokens if len(self.longest) == _NUM_LONGEST else 0
+        longest_here = np.flatnonzero(lengths > least).tolist()
         candidates = [LongDocument(batch.first_number + at, int(lengths[at])) for at in longest_here]
         self.longest = heapq.nlargest(_NUM_LONGEST, self.longest + candidates, key=lambda each: each.tokens)
 

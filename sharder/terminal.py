@@ -9,7 +9,7 @@ from typing import TextIO
 from sharder.units import printable
 
 _NARROWEST = 40
-_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:bytes|[kMGT]B|s|min|h)\b)")
+_NUMBER_BEFORE_ITS_UNIT = re.compile(r"(?<![\w/.])(\d[\d,.]*(?<=\d)[KMBT]?) (?=[a-zA-Z])")
 _BEFORE_A_COMMAND = re.compile(r"(?<=:) (?=(?:sharder|pip) )")
 _LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # a line that goes on is indented past it
 _MORE = "..."
@@ -41,7 +41,7 @@ def _broken(line: str, width: int) -> list[str]:
     words, *commands = _BEFORE_A_COMMAND.split(line, maxsplit=1)
     label = _LABEL.match(line)
     indent = " " * (label.end() if label else 0)
-    glued = _BEFORE_A_UNIT.sub(_GLUE, words)
+    glued = _NUMBER_BEFORE_ITS_UNIT.sub(rf"\1{_GLUE}", words)
     lines = textwrap.wrap(glued, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
     return [each.replace(_GLUE, " ") for each in lines] + [f"{indent}  {command}" for command in commands]
 

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _TOKENS_BEFORE_REESTIMATING = 1_000_000
 _SILENCE_SECONDS = 20  # without a terminal, a download is reported after that long without a line
+# With both the rate of tokens and the download, a bar would not fit in 80 columns. The shard's bar has that rate.
+_WITHOUT_RATE = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 
 
 class _Download:
@@ -69,7 +71,7 @@ class Meter:
         self._source_end = expected_total(manifest)
         self._started = time.monotonic()
         self._next_number = shards.first
-        self._bars = _Bars(name_width=len(layout.slot(manifest, 10**5).file)) if progress.has_bars() else None
+        self._bars = _Bars() if progress.has_bars() else None
 
     def tick(self) -> None:
         """Called from another thread, also while no tokens come."""
@@ -132,14 +134,16 @@ class Meter:
 class _Bars:
     """The shard's bar, above the overall one. A bar that finishes stays on the screen."""
 
-    def __init__(self, name_width: int) -> None:
-        self._overall = progress.bar("overall".ljust(name_width), None, " tokens", position=1, smoothing=0.02)
+    def __init__(self) -> None:
+        self._overall = progress.bar("overall", None, " tokens", position=1, smoothing=0.02)
         self._shard: progress.Bar | None = None
         self._drawing = threading.Lock()  # for the ticks, which come from another thread
         self._begun_at: dict[str, float] = {}
 
     def tick(self, download: str) -> None:
         with self._drawing:
+            if download:
+                self._overall.bar_format = _WITHOUT_RATE
             self._overall.set_postfix_str(download)
             if (shard := self._shard) is not None:
                 shard.refresh()

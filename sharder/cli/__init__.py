@@ -12,7 +12,7 @@ from typing import NoReturn
 from sharder.errors import SharderError, UsageError
 from sharder.terminal import fitted
 
-_INTERRUPTED = "Interrupted. What was finished is kept; run the same command again to continue."
+_INTERRUPTED = "Interrupted. What was finished is kept; run the same command to continue."
 _GRACE_SECONDS = 1.5
 
 

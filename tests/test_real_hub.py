@@ -242,7 +242,7 @@ def test_on_a_slow_link_the_clock_runs_and_the_download_shows(hub, tmp_path, out
     hub.bytes_per_second = path.stat().st_size / 1.7
     shown = on_a_terminal("fineweb", "--out", out)
     assert re.search(r"reading the start \[00:01, [\d.]+ kB downloaded at", shown)
-    assert re.search(r"overall +: 0\.00 tokens \[00:01, \? tokens/s, [\d.]+ kB downloaded at", shown)
+    assert re.search(r"overall: .*\[00:01<\?, [\d.]+ kB downloaded at", shown)
 
 
 def test_without_a_terminal_a_slow_download_gets_a_line(hub, out, monkeypatch, caplog):

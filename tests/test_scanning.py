@@ -14,8 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import sharder
 from sharder.folder import manifests
-from sharder.tools import scanning
-from sharder.tools import stats as stats_module
+from sharder.tools import copies, scanning
 from sharder.tools.grep import grep
 from sharder.tools.stats import stats
 from tests.helpers import (
@@ -101,6 +100,7 @@ def test_grep_with_tokenizers_that_do_more_than_join(tmp_path, out, monkeypatch,
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
     texts = ["abc ab. abcc abc ab", "ab abc ab"]
     sharder.build(write_jsonl(tmp_path / "a.jsonl", texts), out=out, tokenizer=tokenizer, delimiter=0, val_tokens=0)
+    assert "stores this text as 'ab [SEP]'" in cli_here("grep", out, "ab x", status=1).stderr
     assert [grep(out, needle, False, 0).matches for needle in ("c ab", "ab.", " ab")] == [4, 1, 6]
 
 
@@ -120,7 +120,7 @@ def planted(tmp_path_factory):
 @pytest.mark.parametrize(("batch_tokens", "most_hashes"), [(1 << 20, 1000), (50, 20)])
 def test_stats_equal_a_count_of_the_texts(planted, monkeypatch, batch_tokens, most_hashes):
     monkeypatch.setattr(scanning, "BATCH_TOKENS", batch_tokens)
-    monkeypatch.setattr(stats_module, "_MOST_HASHES", most_hashes)
+    monkeypatch.setattr(copies, "_MOST_HASHES", most_hashes)
     folder, texts, lengths = planted
     found = as_json("stats", folder)
     assert found["duplicates"] == len(texts) - len(set(texts)) == 5
@@ -170,7 +170,7 @@ def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(pl
     check, gone = scanning.Stream.check, []
     monkeypatch.setattr(scanning.Stream, "check", lambda stream: (check(stream), gone or gone.append(evict(out, 3))))
     found = as_json("stats", out)
-    assert found["skipped"] == {"shards": 1, "tokens": 500}
+    assert found["skipped"] == {"shards": 1, "tokens": 500, "unmade": False}
     assert found["splits"]["train"]["documents"] == 56 - gone[0].documents
     assert "Skipped 1 shard with 500 tokens" in cli_here("grep", out, "e").stdout
     kept = np.concatenate([np.load(path) for path in out.glob("*.npy")])
@@ -179,11 +179,46 @@ def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(pl
     assert len(shown) == 56 - gone[0].documents - 1 and all(each["text"] in texts for each in shown)
 
 
+def test_shards_that_are_not_made_yet_are_named(planted, out):
+    sharder.build(planted[0].parent / "source", out=out, shard_size=500, val_tokens=500, max_disk="1MB")
+    assert as_json("grep", out, "no such text", status=1)["skipped"]["unmade"]
+    assert "not made yet" in cli_here("stats", out).stdout
+    assert all(each["text"] in planted[1] for each in as_json("show", out, "--random", 99)["documents"])
+
+
+def test_a_match_counts_in_training_if_it_lies_there_and_show_prints_it(planted):
+    folder, texts, _ = planted
+    found = as_json("grep", folder, texts[9])
+    assert found["matches_by_split"] == {"val": 0, "train": 2}
+    assert (found["first_matches"][0]["split"], found["first_matches"][0]["document"]) == ("val", 9)
+    assert texts[9] in cli_here("show", folder, "--split", "val", "--document", 9).stdout
+
+
+def test_a_delimiter_is_no_part_of_a_documents_text_or_bytes(tmp_path):
+    hello, word = gpt2().encode_ordinary("Hello world"), gpt2().encode_single_token(" international")
+    np.array([*hello, word, *hello], np.uint16).tofile(tmp_path / "val.bin")  # it ends without one
+    np.array([*hello, word, *hello, word, *hello, word], np.uint16).tofile(tmp_path / "train.bin")
+    cli_here("adopt", tmp_path, "--dtype", "uint16", "--tokenizer", "gpt2", "--delimiter", word)
+    found = stats(tmp_path)
+    assert (found.val_in_train, found.duplicates) == (2, 4)
+    assert [split.bytes_per_token for split in found.splits.values()] == [5.5, 5.5]
+
+
+def test_files_without_their_delimiter_give_no_false_all_clear(tmp_path):
+    for name, count in (("a_val.npy", 2), ("a_train.npy", 5)):
+        np.save(tmp_path / name, np.array(gpt2().encode_ordinary(" the sea") * count, np.uint16))
+    assert "No file holds the delimiter" in cli_here("adopt", tmp_path, "--tokenizer", "gpt2").stderr
+    assert "leave out 14 tokens" in cli_here("stats", tmp_path).stdout
+    assert grep(tmp_path, "sea", False, 0).matches_by_split == {"val": 2, "train": 5}
+
+
 def test_an_id_beyond_the_vocabulary_is_damage(planted, out):
     shutil.copytree(planted[0], out)
     np.load(out / "data_train_000003.npy", mmap_mode="r+")[7] = 60_000
     for command in (["stats", out], ["grep", out, "a"]):
         assert "000003.npy has the id 60000" in cli_here(*command, status=1).stderr
+    np.load(out / "index/000000.npy", mmap_mode="r+")["file"][0] = 2
+    assert "000000.npy is damaged" in cli_here("stats", out, status=1).stderr
 
 
 def test_random_documents_are_fair_and_a_seed_repeats_them(planted):

@@ -12,7 +12,8 @@ from typing import NoReturn
 from sharder.errors import SharderError, UsageError
 from sharder.terminal import fitted
 
-_INTERRUPTED = "Interrupted. What was finished is kept; run the same command to continue."
+_CONTINUING_COMMANDS = {"fineweb", "fineweb-edu", "build", "resume", "--repair"}
+_HOW_TO_CONTINUE = " What was finished is kept; run the same command to continue."
 _GRACE_SECONDS = 1.5
 
 
@@ -43,7 +44,8 @@ class _Signals:
 
     def leave(self) -> NoReturn:
         with self._reporting:
-            os.write(2, f"{_INTERRUPTED}\n".encode())
+            advice = _HOW_TO_CONTINUE if _CONTINUING_COMMANDS.intersection(sys.argv) else ""
+            os.write(2, f"Interrupted.{advice}\n".encode())
             os._exit(self.status)
 
 

@@ -34,12 +34,18 @@ class Result(NamedTuple):
 
 
 def describe_skipped(skipped: "Skipped") -> list[str]:
-    if not skipped.shards:
-        return []
-    return [
-        f"Skipped {plural(skipped.shards, 'shard')} with {plural(skipped.tokens, 'token')}, evicted to stay within "
-        "--max-disk. A document that reaches into one counts as far as it is on disk."
-    ]
+    lines = []
+    if skipped.shards:
+        lines.append(
+            f"Skipped {plural(skipped.shards, 'shard')} with {plural(skipped.tokens, 'token')}, evicted to stay within "
+            "--max-disk. A document that reaches into one counts as far as it is on disk."
+        )
+    if skipped.unmade:
+        lines.append(
+            "Skipped the shards that are not made yet, which may be most of the data. To have them all, run the build "
+            "command again, without --max-disk if it had that."
+        )
+    return lines
 
 
 def _keyword(name: str, kind: object, default: object, option: object) -> inspect.Parameter:

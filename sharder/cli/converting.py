@@ -22,14 +22,14 @@ def export(
 ) -> Result:
     """Convert a folder for another trainer.
 
-    Nothing is tokenized again.
+    It copies the tokens, without tokenizing again, and prints the setting that points the trainer at them.
 
         sharder export fineweb10B --format nanogpt --out data/fineweb
     """
-    from sharder.tools.export import export
+    from sharder.tools import export as tool
 
     format = choice(format, "--format", list(_TRAINERS))
-    done = export(folder, format, units.parse_path(out, "--out"), eos)
+    done = tool.export(folder, format, units.parse_path(out, "--out"), eos)
     text = f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:"
     return Result(text, vars(done), to_copy=done.setting)
 
@@ -56,14 +56,14 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
     """
     from sharder.cli.summary import summary, totals
     from sharder.folder.manifest import Dtype
-    from sharder.tools.adopt import Known, adopt
+    from sharder.tools import adopt as tool
 
-    known = Known(
+    known = tool.Known(
         choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
         units.parse_path(options["files"], "--files") if options["files"] else None,
         options["tokenizer"],
         options["delimiter"],
         units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
     )
-    manifest = adopt(folder, known)
+    manifest = tool.adopt(folder, known)
     return Result("\n".join(summary(folder, manifest)), totals(folder, manifest))

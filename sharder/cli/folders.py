@@ -25,9 +25,9 @@ def info(folder: Folder) -> Result:
         sharder info fineweb10B
     """
     from sharder.cli.summary import short_last_shard, summary, totals
-    from sharder.tools.info import info
+    from sharder.tools import info as tool
 
-    found = info(folder)
+    found = tool.info(folder)
     manifest = found.manifest
     lines = [*summary(folder, manifest), "", *_recipe_lines(found), "", *_shard_lines(found)]
     lines += short_last_shard(manifest)
@@ -84,9 +84,9 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
         sharder verify fineweb10B
         sharder verify fineweb10B --repair
     """
-    from sharder.tools.verify import verify
+    from sharder.tools import verify as tool
 
-    verdict = verify(folder, options["repair"])
+    verdict = tool.verify(folder, options["repair"])
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in verdict.repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in verdict.problems]
     content = {

@@ -32,9 +32,9 @@ def grep(folder: Folder, text: Text, options: GrepOptions) -> Result:
         sharder grep fineweb10B "Natalia sold clips to 48 of her friends"
         sharder grep fineweb10B greenland --ignore-case --first 50
     """
-    from sharder.tools.grep import grep
+    from sharder.tools import grep as tool
 
-    found = grep(folder, text, options["ignore_case"], units.parse_count(options["first"], "--first"))
+    found = tool.grep(folder, text, options["ignore_case"], units.parse_count(options["first"], "--first"))
     if not found.matches:
         return Result("\n".join([f"No match for {text!r}.", *describe_skipped(found.skipped)]), vars(found), status=1)
     by_split = ", ".join(f"{count:,} in {split}" for split, count in found.matches_by_split.items())

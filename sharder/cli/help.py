@@ -23,8 +23,8 @@ _GROUPS = {
     | _READING
     | _FINDING,
     "show": {
-        "What to show": "--document --token --random --step --split --grep --source",
-        "The run, for --step": "--tokens-per-step --state --seq-len --seed --pack --shuffle-group --shuffle "
+        "What to show": "--document --token --random --step --seed --split --grep --source",
+        "The run, for --step": "--tokens-per-step --state --seq-len --pack --shuffle-group --shuffle "
         "--no-shuffle --mix --weights --order",
     },
 }
@@ -60,7 +60,7 @@ class Command(TyperCommand):
         groups = _GROUPS.get(self.name or "", {})
         sections = {title: [rows.pop(flag) for flag in flags.split()] for title, flags in groups.items()}
         last_title = "Other options" if groups else "Options"
-        return sections | {last_title: [*rows.values(), ("-h, --help", "Show this help.")]}
+        return sections | {last_title: [*rows.values(), ("-h, --help", "Show this message and exit.")]}
 
 
 def _row(option: TyperOption) -> tuple[str, str]:

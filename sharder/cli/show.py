@@ -1,5 +1,6 @@
 """show."""
 
+import logging
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -12,9 +13,12 @@ from sharder.options import Flag, Strings, as_strings
 
 if TYPE_CHECKING:
     from sharder.reading.mixture import Mixture
-    from sharder.tools.show import Shown, Viewer
+    from sharder.tools.show import Shown
     from sharder.tools.steps import Step
 
+log = logging.getLogger(__name__)
+
+_RUN_OPTIONS = ("seq_len", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
 _OPENING_COLUMNS = 70
 _NUMBER_COLUMNS = 9
 
@@ -22,12 +26,12 @@ _NUMBER_COLUMNS = 9
 class ShowOptions(TypedDict):
     document: Annotated[str | None, Flag("N", "Print this document in full.")]
     token: Annotated[str | None, Flag("N", "Print the document that holds this token.")]
-    random: Annotated[str | None, Flag("N", "Print this many documents, chosen at random. --seed fixes them.")]
+    random: Annotated[str | None, Flag("N", "Print this many documents, chosen at random.")]
     step: Annotated[str | None, Flag("N", "List the documents of this optimizer step, counted from 0.")]
     tokens_per_step: Annotated[str | None, Flag("K", "Tokens in a step, over all ranks and accumulation.")]
     state: Annotated[str | None, Flag("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
     seq_len: Annotated[str | None, Flag("T", "The loader's seq_len.")]
-    seed: Annotated[str | None, Flag("N", "The loader's seed. Default: 0.")]
+    seed: Annotated[str | None, Flag("N", "For --step, the loader's seed, or else 0. For --random, it fixes the draw.")]
     shuffle_group: Annotated[str | None, Flag("K", "The loader's shuffle_group.")]
     shuffle: Annotated[bool, Flag(None, "The loader had shuffle=True (the default for train).", False)]
     no_shuffle: Annotated[bool, Flag(None, "The loader had shuffle=False (the default for val).", False)]
@@ -61,8 +65,14 @@ def show(folder: Folder, options: ShowOptions) -> Result:
 
 def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
     from sharder.reading.stream import open_stream
-    from sharder.tools.show import Viewer
+    from sharder.tools.show import Viewer, select
 
+    if options["random"] is not None and options["grep"] is not None:
+        raise UsageError("--random draws from all documents. To find those with a text, use `sharder grep`.")
+    if idle := [
+        _flag(name) for name in (*_RUN_OPTIONS, "tokens_per_step", "state", "mix", "order") if options.get(name)
+    ]:
+        log.warning("%s: without --step, that does nothing.", ", ".join(idle))
     viewer = Viewer(open_stream(folder, split))
     if options["random"] is not None:
         count = units.parse_count(options["random"], "--random", 1)
@@ -71,25 +81,19 @@ def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
         found = [viewer.holding(units.parse_count(options["token"], "--token"))]
     else:
         found = [viewer.numbered(units.parse_count(options["document"], "--document"))]
-    documents = _kept(found, [viewer], options)
+    documents = select(found, [viewer], options["grep"], options["source"])
     text = "\n\n".join(map(_in_full, documents)) or f"{_counted(found, documents, options)}."
     return Result(text, {"split": split, "documents": documents})
 
 
 def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
+    from sharder.tools.show import select
+
     number = units.parse_count(options["step"], "--step")
     step = _step(folder, split, number, options)
     found = step.documents()
-    documents = _kept(found, list(step.viewers.values()), options)
-    content: dict[str, object] = {
-        "split": split,
-        "step": number,
-        "epoch": min(epochs.start for epochs in step.epochs.values()),
-        "windows": [row.pieces[0].start for row in step.rows],
-        "rows": [
-            {"folder": row.folder, "pieces": [[piece.start, len(piece)] for piece in row.pieces]} for row in step.rows
-        ],
-    }
+    documents = select(found, step.viewers.values(), options["grep"], options["source"])
+    content: dict[str, object] = {"split": split, "step": number} | step.described()
     rows = units.plural(len(step.rows), "packed row" if step.is_packed else "window")
     title = f"Step {number:,} ({options['order'] or _describe_epochs(step)}): {rows} from "
     title += _counted(found, documents, options)
@@ -124,8 +128,7 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
 
     folders = [folder, *(units.parse_path(each, "--mix") for each in as_strings(options["mix"]))]
     if options["state"]:
-        settings_flags = ("seq_len", "seed", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
-        _refuse_beside("--state", settings_flags, options)
+        _refuse_beside("--state", (*_RUN_OPTIONS, "seed"), options)
         return steps.mixture_from_state(folders, split, units.parse_path(options["state"], "--state"))
     settings = Settings.checked(
         split,
@@ -141,7 +144,11 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
 def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
     for name in names:
         if options.get(name):
-            raise UsageError(f"{flag} says which rows the step had, so leave out --{name.replace('_', '-')}.")
+            raise UsageError(f"{flag} says which rows the step had, so leave out {_flag(name)}.")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _parse_weights(text: str | None) -> list[float] | None:
@@ -151,16 +158,6 @@ def _parse_weights(text: str | None) -> list[float] | None:
         return [float(each) for each in text.split(",")]
     except ValueError:
         raise UsageError(f"--weights must be numbers between commas, such as 0.7,0.3; got {text!r}.") from None
-
-
-def _kept(documents: list["Shown"], viewers: list["Viewer"], options: ShowOptions) -> list["Shown"]:
-    """After --grep, and with what --source adds."""
-    if (grep := options["grep"]) is not None:
-        documents = [each for each in documents if grep in each.text]
-    if options["source"]:
-        for viewer in viewers:
-            viewer.add_sources([each for each in documents if each.folder == str(viewer.stream.folder)])
-    return documents
 
 
 def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:
@@ -218,4 +215,7 @@ def _in_full(shown: "Shown") -> str:
     if shown.source is not None:
         lines.append(f"from: {shown.source_url}")
         lines += [f"{key}: {value}" for key, value in shown.source.items() if value != shown.text]
-    return "\n".join([*lines, "", shown.text])
+    lines += ["", shown.text]
+    if shown.rest_in_train:
+        lines += ["", "Validation ends here. The document goes on in training:", "", shown.rest_in_train]
+    return "\n".join(lines)

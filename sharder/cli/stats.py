@@ -1,7 +1,7 @@
 """stats."""
 
 from collections import Counter
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sharder import terminal, units
@@ -22,9 +22,9 @@ def stats(folder: Folder) -> Result:
 
         sharder stats fineweb10B
     """
-    from sharder.tools.stats import stats
+    from sharder.tools import stats as tool
 
-    found = stats(folder)
+    found = tool.stats(folder)
     paragraphs = ["\n".join(_describe_split(name, split)) for name, split in found.splits.items()]
     paragraphs.append("\n".join(_describe_copies(folder, found) + describe_skipped(found.skipped)))
     return Result("\n\n".join(paragraphs), vars(found))
@@ -42,7 +42,7 @@ def _describe_split(name: str, split: "SplitStats") -> list[str]:
         longest = [f"document {each.document} has {units.plural(each.tokens, 'token')}" for each in split.longest]
         lines += ["", *_histogram(split.histogram), ""]
         lines += _labelled("percentiles", [percentiles]) + _labelled("longest", longest)
-    return lines + _labelled("sources", _shares(split.files))
+    return lines + _labelled("sources", _shares(split.sources(_MOST_SOURCES)))
 
 
 def _labelled(label: str, lines: list[str]) -> list[str]:
@@ -58,29 +58,12 @@ def _histogram(bins: list["Bin"]) -> list[str]:
     return lines
 
 
-def _shares(tokens_by_file: dict[str, int]) -> list[str]:
-    """Of each file if they are few, and else of each folder."""
-    shares = Counter(tokens_by_file)
-    while len(shares) > _MOST_SOURCES:
-        by_folder = _by_deepest_folder(shares)
-        if len(by_folder) == 1:  # which would say nothing
-            break
-        shares = by_folder
+def _shares(shares: Counter[str]) -> list[str]:
     total = shares.total()
     shown = shares.most_common(_MOST_SOURCES)
     if num_others := len(shares) - len(shown):
         shown.append((f"{num_others:,} more (--json lists every file)", total - sum(tokens for _, tokens in shown)))
     return [f"{tokens / total:6.1%}  {terminal.end_of(name, _NAME_COLUMNS)}" for name, tokens in shown]
-
-
-def _by_deepest_folder(shares: Counter[str]) -> Counter[str]:
-    """With the deepest paths merged into their folders."""
-    depth = max(len(PurePath(name).parts) for name in shares)
-    merged: Counter[str] = Counter()
-    for name, tokens in shares.items():
-        path = PurePath(name)
-        merged[f"{path.parent.as_posix()}/" if len(path.parts) == depth else name] += tokens
-    return merged
 
 
 def _describe_copies(folder: Path, found: "Stats") -> list[str]:
@@ -96,6 +79,9 @@ def _describe_copies(folder: Path, found: "Stats") -> list[str]:
     if found.val_in_train:
         show = f"sharder show {units.quoted(folder)} --split val --document {found.val_in_train_examples[0]}"
         lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
+    if found.tokens_outside_documents:
+        outside = units.plural(found.tokens_outside_documents, "token")
+        lines.append(f"These figures leave out {outside} of documents whose delimiter is not on disk.")
     return lines
 
 

@@ -1,7 +1,7 @@
 """Where a split's documents begin and end, and where they came from, by the folder's index."""
 
 from bisect import bisect_right
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,22 +39,36 @@ def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
             return np.memmap(path, index.DTYPE, "r", index.HEADER_BYTES, count)
     except FileNotFoundError:
         raise stream.absence(at, path) from None
-    remedy = stream.manifest.remedy(stream.folder)
-    raise DamagedError(f"{path} is damaged: expected {index.size(count):,} bytes, found {found:,}. {remedy}")
+    raise _damaged_index(stream, at, f"expected {index.size(count):,} bytes, found {found:,}")
 
 
-def starts_in_shard(stream: Stream, at: int) -> NDArray[np.int64]:
-    """The first token of each document that begins in that shard."""
-    offsets = np.array(_index_of(stream, at)["offset"], np.int64)
+def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
+    return DamagedError(f"{_index_path(stream, at)} is damaged: {how}. {stream.manifest.remedy(stream.folder)}")
+
+
+def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArray[np.int64]:
+    """The first token of each document that begins in that shard, or of the first `count`."""
+    offsets = np.array(_index_of(stream, at)["offset"][:count], np.int64)
     if np.any(np.diff(offsets, prepend=-1, append=stream.shards[at].tokens) <= 0):
-        remedy = stream.manifest.remedy(stream.folder)
-        raise DamagedError(f"{_index_path(stream, at)} is damaged: its documents are out of order. {remedy}")
+        raise _damaged_index(stream, at, "its documents are out of order")
     return offsets + stream.starts[at]
 
 
 def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
     """The source file of each document that begins in that shard."""
-    return np.array(_index_of(stream, at)["file"])
+    files = np.array(_index_of(stream, at)["file"])
+    recipe = stream.manifest.recipe
+    if files.max(initial=0) >= (len(recipe.source.files) if recipe else 1):
+        raise _damaged_index(stream, at, "it names a file that the source does not have")
+    return files
+
+
+def without_delimiter(stream: Stream, tokens: range) -> range:
+    """Of a document or a part of one. A part may have none, and so may the end of a file that was made elsewhere."""
+    manifest = stream.manifest
+    end, rest = (tokens[:1], tokens[1:]) if manifest.delimiter_first else (tokens[-1:], tokens[:-1])
+    has_delimiter = end and stream.read_unmapped(end)[0] == manifest.delimiter
+    return rest if has_delimiter else tokens
 
 
 def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
@@ -107,13 +121,13 @@ class Documents:
 
     def on_disk(self) -> list[range]:
         """The numbers of those that lie in shards that are not evicted, and whose end is known."""
-        shards = self._stream.shards
+        stream = self._stream
+        ends_with_a_document = stream.manifest.is_complete or stream.split == "val"  # whose last goes on in training
         found = []
-        for is_evicted, run in groupby(range(len(shards)), lambda at: shards[at].evicted):
-            if not is_evicted:
-                places = list(run)
-                numbers = range(self._firsts[places[0]], self._firsts[places[-1] + 1])
-                found.append(numbers if places[-1] == len(shards) - 1 else numbers[:-1])
+        for run in stream.runs_on_disk():
+            numbers = range(self._firsts[run.start], self._firsts[run.stop])
+            is_last_whole = run.stop == len(stream.shards) and ends_with_a_document
+            found.append(numbers if is_last_whole else numbers[:-1])
         return found
 
     def span(self, number: int) -> range:

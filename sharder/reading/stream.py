@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,11 @@ class Stream:
         return self._digests[num_shards]
 
     # Which shards it has
+
+    def runs_on_disk(self) -> list[range]:
+        """The runs of consecutive shards that are not evicted."""
+        gaps = [-1, *(at for at, shard in enumerate(self.shards) if shard.evicted), len(self.shards)]
+        return [range(before + 1, after) for before, after in pairwise(gaps) if before + 1 < after]
 
     def keep_to(self, limit: int | None) -> None:
         if limit is not None:

@@ -232,6 +232,11 @@ def _warn_of_doubts(manifest: Manifest, before: Manifest | None) -> None:
     recorded = {shard.file: shard.sha256 for shard in before.shards} if before else {}
     if changed := [shard.file for shard in manifest.shards if recorded.get(shard.file, shard.sha256) != shard.sha256]:
         log.warning("These have changed since they were last adopted: %s.", units.some(changed))
+    if manifest.delimiter is not None and not manifest.total_documents:
+        log.warning(
+            "No file holds the delimiter %d, so no document is known. Give the right one with --delimiter.",
+            manifest.delimiter,
+        )
     if manifest.delimiter is None:
         log.warning(
             "The delimiter is unknown, so there is no index of documents. --tokenizer or --delimiter gives one."

@@ -1,11 +1,12 @@
 """Finding a text in a folder's documents. They are decoded, so it is found however it was tokenized."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,13 @@ from sharder.errors import UsageError
 from sharder.folder.manifest import Split
 from sharder.reading.documents import check_indexed
 from sharder.reading.stream import Stream
-from sharder.tokenizing.tokenizer import load_folder_tokenizer
+from sharder.tokenizing.reference import load_reference
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.scanning import Batch, Skipped
-from sharder.tools.texts import decoder_for
+from sharder.tools.texts import Decoder, decoder_for
+
+log = logging.getLogger(__name__)
 
 _CONTEXT_BYTES = 120
 _MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern
@@ -29,7 +33,7 @@ _CASED_BELOW = 0x1F000  # no character from here up has another case
 class Match:
     """One occurrence, with the text around it. The fields are keys of `grep --json`."""
 
-    split: Split
+    split: Split  # where its document begins
     document: int | None  # for `show`. None if the document's start is not on disk
     before: str
     text: str
@@ -42,7 +46,7 @@ class Found:
 
     matches: int
     documents: int  # that have any
-    matches_by_split: dict[Split, int]  # a document counts in the split where it begins
+    matches_by_split: dict[Split, int]  # by where each match ends
     first_matches: list[Match]
     skipped: Skipped
 
@@ -58,15 +62,29 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
 
 
 def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
-    searcher = _Searcher(stream, pattern, num_shown)
+    check_indexed(stream)
+    tokenizer = load_folder_tokenizer(stream.folder, stream.manifest)
+    searcher = _Searcher(stream, decoder_for(tokenizer), pattern, num_shown)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents = 0
     first_matches: list[Match] = []
-    for batch, hits in scanning.scan(stream, searcher.search, "searching"):
-        by_split[batch.split] += hits.num_matches
+    for _, hits in scanning.scan(stream, searcher.search, "searching"):
+        by_split.update(hits.by_split)
         num_documents += hits.num_documents
         first_matches += hits.first_matches[: num_shown - len(first_matches)]
+    if not num_documents:
+        _warn_if_not_kept(tokenizer, pattern.text)
     return Found(by_split.total(), num_documents, dict(by_split), first_matches, scanning.skipped_in(stream))
+
+
+def _warn_if_not_kept(tokenizer: Tokenizer, text: str) -> None:
+    """T5 has no token for "<", for example, so no document of its folder has one, whatever the source had."""
+    if tokenizer.pattern:  # tiktoken keeps all text
+        return
+    reference = load_reference(tokenizer)
+    kept = reference.decode(reference.encode(text))
+    if text.strip() not in kept:
+        log.warning("The tokenizer %s stores this text as %r. Look for that.", tokenizer.name, kept)
 
 
 class _Pattern:
@@ -76,6 +94,7 @@ class _Pattern:
     """
 
     def __init__(self, text: str, ignore_case: bool) -> None:
+        self.text = text
         cases = _cases_of(text) if ignore_case else {character: [character] for character in text}
         self.source = "".join(_any_of(cases[character]) for character in text)
         self._compiled = re.compile(self.source.encode())
@@ -84,19 +103,25 @@ class _Pattern:
     def occurrences(self, parts: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
         """In one text that comes in parts: each match, between what is before and after it."""
         text, start = b"", 0
-        for part in chain(parts, [None]):
-            text += part or b""
+        for part in parts:
+            text += part
             # A match that begins later might go on in the next part, or its context might.
-            settled = len(text) if part is None else len(text) - self._most_bytes - _CONTEXT_BYTES
+            settled = len(text) - self._most_bytes - _CONTEXT_BYTES
             for found in self._compiled.finditer(text, start):
                 if found.start() >= settled:
                     break
+                yield _in_context(found)
                 start = found.end()
-                before = text[max(0, found.start() - _CONTEXT_BYTES) : found.start()]
-                yield before, found[0], text[start : start + _CONTEXT_BYTES]
             start = max(start, settled)
-            num_done = max(0, start - _CONTEXT_BYTES)
-            text, start = text[num_done:], start - num_done
+            num_dropped = max(0, start - _CONTEXT_BYTES)
+            text = text[num_dropped:]
+            start -= num_dropped
+        yield from map(_in_context, self._compiled.finditer(text, start))
+
+
+def _in_context(found: re.Match[bytes]) -> tuple[bytes, bytes, bytes]:
+    start, end = found.span()
+    return found.string[max(0, start - _CONTEXT_BYTES) : start], found[0], found.string[end : end + _CONTEXT_BYTES]
 
 
 def _cases_of(text: str) -> dict[str, list[str]]:
@@ -117,7 +142,7 @@ def _any_of(characters: list[str]) -> str:
 class _Hits:
     """What a thread finds in a batch."""
 
-    num_matches: int
+    by_split: dict[Split, int]
     num_documents: int
     first_matches: list[Match]
 
@@ -125,22 +150,19 @@ class _Hits:
 class _Searcher:
     """Searches batches, from any thread."""
 
-    def __init__(self, stream: Stream, pattern: _Pattern, num_shown: int) -> None:
-        check_indexed(stream)
+    def __init__(self, stream: Stream, decoder: Decoder, pattern: _Pattern, num_shown: int) -> None:
         self._stream = stream
-        self._decoder = decoder_for(load_folder_tokenizer(stream.folder, stream.manifest))
+        self._decoder = decoder
         self._pattern = pattern
         self._num_shown = num_shown
+        self._val_end = stream.starts[len(stream.manifest.numbers("val"))]
 
     def search(self, batch: Batch) -> _Hits:
         if batch.is_one_document:
-            return self._search_in_parts(batch)
-        manifest = self._stream.manifest
-        ids = scanning.read_ids(self._stream, batch.tokens)
-        edges = batch.edges - batch.edges[0]
-        ends = edges[:-1] if manifest.delimiter_first else edges[1:] - 1
-        delimiters = ends[ids[ends] == manifest.delimiter]  # a file that was made elsewhere may end without one
-        texts = self._decoder.documents(np.delete(ids, delimiters), edges - np.searchsorted(delimiters, edges))
+            return self._search_one(batch)
+        read = scanning.read_texts(self._stream, batch)
+        edges = np.append(0, np.cumsum(read.stops - read.starts))
+        texts = self._decoder.documents(np.delete(read.ids, read.delimiters), edges)
         counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
         assert batch.first_number is not None
         matches = (
@@ -148,19 +170,21 @@ class _Searcher:
             for at in np.flatnonzero(counts).tolist()
             for occurrence in self._pattern.occurrences([texts[at].as_py()])
         )
-        return _Hits(int(counts.sum()), int(np.count_nonzero(counts)), list(islice(matches, self._num_shown)))
+        first = list(islice(matches, self._num_shown))
+        return _Hits({batch.split: int(counts.sum())}, int(np.count_nonzero(counts)), first)
 
-    def _search_in_parts(self, batch: Batch) -> _Hits:
-        parts = scanning.read_in_parts(self._stream, self._without_delimiter(batch.tokens))
-        occurrences = self._pattern.occurrences(self._decoder.parts(parts))
+    def _search_one(self, batch: Batch) -> _Hits:
+        occurrences = self._occurrences_in(batch.tokens)
         first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
         num_matches = len(first) + sum(1 for _ in occurrences)
-        return _Hits(num_matches, min(1, num_matches), first)
+        by_split = {batch.split: num_matches}
+        if batch.split == "val" and self._val_end in batch.tokens:  # it runs on into training
+            num_in_val = sum(1 for _ in self._occurrences_in(range(batch.tokens.start, self._val_end)))
+            by_split = {"val": num_in_val, "train": num_matches - num_in_val}
+        return _Hits(by_split, min(1, num_matches), first)
 
-    def _without_delimiter(self, tokens: range) -> range:
-        manifest = self._stream.manifest
-        end, rest = (tokens[:1], tokens[1:]) if manifest.delimiter_first else (tokens[-1:], tokens[:-1])
-        return rest if self._stream.read_unmapped(end)[0] == manifest.delimiter else tokens
+    def _occurrences_in(self, document: range) -> Iterator[tuple[bytes, bytes, bytes]]:
+        return self._pattern.occurrences(self._decoder.parts(scanning.read_text_in_parts(self._stream, document)))
 
 
 def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Match:

@@ -6,7 +6,7 @@ in threads, by libraries that release the GIL.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from sharder import progress, threads
 from sharder.errors import DamagedError
 from sharder.folder import manifests
 from sharder.folder.manifest import Split
-from sharder.reading.documents import files_in_shard, starts_in_shard
+from sharder.reading.documents import files_in_shard, starts_in_shard, without_delimiter
 from sharder.reading.stream import EvictedError, Stream, TokenArray
 from sharder.workers.resources import num_cpus
 
@@ -30,7 +30,10 @@ _NUM_RESTARTS = 3
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or a single longer one."""
+    """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or just one.
+
+    A longer one is alone, and so is a shard's last, which may run on into the other split.
+    """
 
     split: Split
     first_number: int | None  # in the split. None for the end of a document whose start is not there
@@ -48,10 +51,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The shards that a scan could not read, because they are evicted."""
+    """What a scan could not read. The fields are keys of --json."""
 
-    shards: int
-    tokens: int
+    shards: int  # that are evicted
+    tokens: int  # in those
+    unmade: bool  # whether the build was asked for shards that it has not made yet
 
 
 def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
@@ -72,7 +76,8 @@ def _open(folder: Path) -> Stream:
 
 def skipped_in(stream: Stream) -> Skipped:
     evicted = [shard for shard in stream.shards if shard.evicted]
-    return Skipped(len(evicted), sum(shard.tokens for shard in evicted))
+    is_unfinished = stream.manifest.recipe is not None and not stream.manifest.is_finished
+    return Skipped(len(evicted), sum(shard.tokens for shard in evicted), is_unfinished)
 
 
 def scan(stream: Stream, work: Callable[[Batch], T], title: str) -> Iterator[tuple[Batch, T]]:
@@ -85,51 +90,81 @@ def scan(stream: Stream, work: Callable[[Batch], T], title: str) -> Iterator[tup
             bar.update(len(batch.tokens))
 
 
-def read_ids(stream: Stream, tokens: range) -> TokenArray:
+@dataclass(frozen=True)
+class Texts:
+    """A batch's ids, and where each document's own tokens are among them, without its delimiter."""
+
+    ids: TokenArray
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+    delimiters: NDArray[np.int64]  # the places of all other ids
+
+
+def read_texts(stream: Stream, batch: Batch) -> Texts:
+    """For a batch of several documents. It does for all of them at once what `without_delimiter` does."""
+    ids = _read_checked(stream, batch.tokens)
+    edges = batch.edges - batch.edges[0]
+    starts, stops = edges[:-1], edges[1:]
+    if stream.manifest.delimiter_first:
+        return Texts(ids, starts + 1, stops, delimiters=starts)
+    has_delimiter = ids[stops - 1] == stream.manifest.delimiter
+    return Texts(ids, starts, stops - has_delimiter, delimiters=stops[has_delimiter] - 1)
+
+
+def read_text_in_parts(stream: Stream, document: range) -> Iterator[TokenArray]:
+    """One document's own tokens, which can be more than the memory holds."""
+    tokens = without_delimiter(stream, document)
+    for start in tokens[::BATCH_TOKENS]:
+        yield _read_checked(stream, range(start, min(start + BATCH_TOKENS, tokens.stop)))
+
+
+def _read_checked(stream: Stream, tokens: range) -> TokenArray:
     ids = stream.read_unmapped(tokens)
     vocab_size = stream.manifest.vocab_size
-    if vocab_size and len(ids) and ids.max() >= vocab_size:
+    if vocab_size and ids.max() >= vocab_size:
         path = stream.path(stream.shard_at(tokens[int(ids.argmax())]))
         remedy = stream.manifest.remedy(stream.folder)
         raise DamagedError(f"{path} has the id {ids.max()}, beyond the vocabulary of {vocab_size:,}. {remedy}")
     return ids
 
 
-def read_in_parts(stream: Stream, tokens: range) -> Iterator[TokenArray]:
-    """For one document, which can be larger than the memory."""
-    for start in tokens[::BATCH_TOKENS]:
-        yield read_ids(stream, range(start, min(start + BATCH_TOKENS, tokens.stop)))
-
-
 def _batches(stream: Stream) -> Iterator[Batch]:
-    first_numbers = []
+    first_numbers = _first_numbers(stream)
+    for run in stream.runs_on_disk():
+        start = stream.starts[run.start]
+        if (first_document := _first_document_in(stream, run)) > start:
+            yield Batch(stream.shards[run.start].split, None, np.array([start, first_document]), np.zeros(1, np.uint32))
+        for at in run:
+            if stream.shards[at].documents:
+                end = _first_document_in(stream, range(at + 1, run.stop))
+                yield from _batches_of_shard(stream, at, first_numbers[at], end)
+
+
+def _first_numbers(stream: Stream) -> list[int]:
+    """Of each shard's first document, within its split."""
+    numbers = []
     num_documents = {"val": 0, "train": 0}
     for shard in stream.shards:
-        first_numbers.append(num_documents[shard.split])
+        numbers.append(num_documents[shard.split])
         num_documents[shard.split] += shard.documents
-    for is_evicted, run in groupby(range(len(stream.shards)), lambda at: stream.shards[at].evicted):
-        if not is_evicted:
-            yield from _batches_of_run(stream, list(run), first_numbers)
+    return numbers
 
 
-def _batches_of_run(stream: Stream, run: list[int], first_numbers: list[int]) -> Iterator[Batch]:
-    """Of consecutive shards. A shard's last document ends where the next shard that has any begins its first."""
-    with_documents = [at for at in run if stream.shards[at].documents]
-    run_end = np.array([stream.starts[run[-1] + 1]])
-    all_starts = chain((starts_in_shard(stream, at) for at in with_documents), [run_end])
-    first_starts = next(all_starts)
-    if first_starts[0] > stream.starts[run[0]]:
-        edges = np.array([stream.starts[run[0]], first_starts[0]])
-        yield Batch(stream.shards[run[0]].split, None, edges, np.zeros(1, np.uint32))
-    pairs = pairwise(chain([first_starts], all_starts))
-    for at, (starts, next_starts) in zip(with_documents, pairs, strict=True):
-        edges, files = np.append(starts, next_starts[0]), files_in_shard(stream, at)
-        for first, stop in pairwise(_cuts(edges)):
-            yield Batch(stream.shards[at].split, first_numbers[at] + first, edges[first : stop + 1], files[first:stop])
+def _first_document_in(stream: Stream, shards: range) -> int:
+    """Its first token, or their end if no document begins in them."""
+    for at in shards:
+        if stream.shards[at].documents:
+            return int(starts_in_shard(stream, at, count=1)[0])
+    return stream.starts[shards.stop]
 
 
-def _cuts(edges: NDArray[np.int64]) -> list[int]:
-    """The documents at which batches begin, and then the number of documents."""
-    regular = np.searchsorted(edges, np.arange(edges[0], edges[-1], BATCH_TOKENS))
-    long = np.flatnonzero(np.diff(edges) > BATCH_TOKENS)
-    return sorted({*regular.tolist(), *long.tolist(), *(long + 1).tolist(), len(edges) - 1})
+def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[Batch]:
+    """`end` is that of the shard's last document."""
+    edges = np.append(starts_in_shard(stream, at), end)
+    files = files_in_shard(stream, at)
+    last = len(files) - 1
+    regular = np.searchsorted(edges, np.arange(edges[0], end, BATCH_TOKENS)).tolist()
+    alone = [*np.flatnonzero(np.diff(edges) > BATCH_TOKENS).tolist(), last]
+    cuts = sorted({*regular, *alone, *(number + 1 for number in alone)})
+    for first, stop in pairwise(cuts):
+        yield Batch(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])

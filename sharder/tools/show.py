@@ -3,14 +3,15 @@
 import random
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypedDict
 
 from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
-from sharder.reading.documents import Documents, check_indexed
-from sharder.reading.stream import Stream
+from sharder.reading.documents import Documents, check_indexed, without_delimiter
+from sharder.reading.stream import EvictedError, Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
@@ -41,6 +42,7 @@ class Shown:
     source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
     source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
+    rest_in_train: str | None = None  # of validation's last document
 
     def was_seen_with(self, text: str) -> bool:
         return any(text in part["text"] for part in self.seen)
@@ -57,12 +59,8 @@ class Viewer:
 
     def _text(self, tokens: range) -> str:
         """A stretch of one document, without its delimiter."""
-        manifest = self.stream.manifest
-        ids = self.stream.read(tokens.start, tokens.stop).tolist()
-        end = 0 if manifest.delimiter_first else -1
-        if ids and ids[end] == manifest.delimiter:
-            del ids[end]
-        return self._decode(ids)
+        own = without_delimiter(self.stream, tokens)
+        return self._decode(self.stream.read(own.start, own.stop).tolist())
 
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
         span = self.documents.span(number)
@@ -90,21 +88,40 @@ class Viewer:
         return shown
 
     def numbered(self, number: int) -> Shown:
-        return self.document(self.stream.check_index(number, len(self.documents), "document"))
+        return self._in_full(self.stream.check_index(number, len(self.documents), "document"))
 
     def holding(self, token: int) -> Shown:
-        return self.document(self.documents.at(self.stream.check_index(token, self.stream.num_tokens, "token")))
+        return self._in_full(self.documents.at(self.stream.check_index(token, self.stream.num_tokens, "token")))
+
+    def _in_full(self, number: int) -> Shown:
+        shown = self.document(number)
+        if self.stream.split == "val" and number == len(self.documents) - 1:
+            shown.rest_in_train = self._opening_of_train()
+        return shown
+
+    def _opening_of_train(self) -> str | None:
+        """What training has before its first document, if that is on disk."""
+        train = Stream(self.stream.folder, self.stream.manifest, "train")
+        if not train.shards:
+            return None
+        with suppress(EvictedError):
+            tokens = Documents(train).span(-1)
+            return self._decode(train.read(tokens.start, tokens.stop).tolist()) or None
+        return None
 
     def at_random(self, count: int, seed: int | None) -> list[Shown]:
         """That many, or all that there are. Each is equally likely, among those whose shards are not evicted."""
         on_disk = self.documents.on_disk()
         totals = list(accumulate(map(len, on_disk), initial=0))
         if not totals[-1]:
-            raise SharderError(f"The {self.stream.split} split of {self.stream.folder} has no document on disk.")
+            raise SharderError(
+                f"The {self.stream.split} split of {self.stream.folder} has no whole document on disk. To read a part "
+                "of one, use --token."
+            )
         found = []
         for place in random.Random(seed).sample(range(totals[-1]), min(count, totals[-1])):
             at = bisect_right(totals, place) - 1
-            found.append(self.document(on_disk[at][place - totals[at]]))
+            found.append(self._in_full(on_disk[at][place - totals[at]]))
         return found
 
     def within(self, spans: Iterable[range], are_packed: bool) -> list[Shown]:
@@ -135,3 +152,12 @@ class Viewer:
                 near = self.stream.shards[self.stream.shard_at(shown.start)].cursor
                 assert near
                 shown.source, shown.source_url = fetch(file, row, near)
+
+
+def select(documents: list[Shown], viewers: Iterable[Viewer], text: str | None, with_sources: bool) -> list[Shown]:
+    """Those that contain the text, if there is one. Each has come from one of the viewers."""
+    kept = [each for each in documents if text is None or text in each.text]
+    if with_sources:
+        for viewer in viewers:
+            viewer.add_sources([each for each in kept if each.folder == str(viewer.stream.folder)])
+    return kept

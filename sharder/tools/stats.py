@@ -1,15 +1,10 @@
-"""What a folder holds: the lengths of its documents, where they came from, and which of them are copies.
-
-Documents are compared by a 64-bit hash of their tokens. Among 100 million, the chance that any two are wrongly taken
-for equal is 1 in 3,700.
-"""
+"""What a folder holds: the lengths of its documents, where they came from, and how many of them are copies."""
 
 import heapq
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 import xxhash
@@ -21,13 +16,13 @@ from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
+from sharder.tools.copies import Copies
 from sharder.tools.scanning import Batch, Skipped
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
 _PERCENTILES = (1, 10, 50, 90, 99)
 _NUM_LONGEST = 5
 _NUM_EXAMPLES = 10
-_MOST_HASHES = 50_000_000  # 400 MB. With more documents, each pass keeps only its share of the hashes
 _CACHED_TOKENS = 1 << 16  # looked up at a time, so that numpy's copy of them stays in the CPU's cache
 
 
@@ -59,6 +54,16 @@ class SplitStats:
     longest: list[LongDocument]
     files: dict[str, int]  # the tokens from each source file, or in an adopted folder of each shard
 
+    def sources(self, most: int) -> Counter[str]:
+        """`files`, merged into their folders until there are no more than that, if they have folders."""
+        tokens = Counter(self.files)
+        while len(tokens) > most:
+            merged = _by_deepest_folder(tokens)
+            if len(merged) == 1:  # which would say nothing
+                break
+            tokens = merged
+        return tokens
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -68,6 +73,7 @@ class Stats:
     duplicates: int | None  # that equal an earlier document of either split
     val_in_train: int | None
     val_in_train_examples: list[int]  # their numbers in validation
+    tokens_outside_documents: int | None  # before the first delimiter, or after an evicted shard
     skipped: Skipped
 
 
@@ -76,67 +82,65 @@ def stats(folder: Path) -> Stats:
 
 
 def _stats_of(stream: Stream) -> Stats:
-    tallies = {split: _Tally() for split in _SPLITS}
-    copies = _Copies() if is_indexed(stream) else None
-    if copies:
-        _scan(stream, tallies, copies)
-    splits = {
-        split: _split_stats(stream, split, tallies[split], copies)
-        for split in _SPLITS
-        if stream.manifest.numbers(split)
-    }
-    if not copies:
-        return Stats(splits, None, None, [], scanning.skipped_in(stream))
-    duplicates = sum(copies.within.values()) + copies.num_shared_texts
-    examples = sorted(copies.val_in_train)[:_NUM_EXAMPLES]
-    return Stats(splits, duplicates, len(copies.val_in_train), examples, scanning.skipped_in(stream))
+    splits = [split for split in _SPLITS if stream.manifest.numbers(split)]
+    tallies = {split: _Tally() for split in splits}
+    skipped = scanning.skipped_in(stream)
+    if not is_indexed(stream):
+        of_splits = {split: _split_stats(stream, split, tallies[split], duplicates=None) for split in splits}
+        return Stats(of_splits, None, None, [], None, skipped)
+    copies = _scan(stream, tallies)
+    return Stats(
+        splits={split: _split_stats(stream, split, tallies[split], copies.within[split]) for split in splits},
+        duplicates=sum(copies.within.values()) + copies.num_shared_texts,
+        val_in_train=len(copies.val_in_train),
+        val_in_train_examples=sorted(copies.val_in_train)[:_NUM_EXAMPLES],
+        tokens_outside_documents=sum(tally.tokens_outside_documents for tally in tallies.values()),
+        skipped=skipped,
+    )
 
 
 @dataclass(frozen=True)
 class _Measured:
-    """What a thread finds in a batch."""
+    """What a thread finds in a batch. Delimiters count in none of it."""
 
     hashes: NDArray[np.uint64]
+    text_tokens: int
     text_bytes: int
 
 
-def _scan(stream: Stream, tallies: dict[Split, "_Tally"], copies: "_Copies") -> None:
+def _scan(stream: Stream, tallies: dict[Split, "_Tally"]) -> Copies:
+    """The first pass fills the tallies, and any others only look for copies."""
+    copies = Copies(sum(shard.documents for shard in stream.shards if not shard.evicted))
     lengths = None
     if stream.manifest.tokenizer:
         lengths = token_bytes(load_folder_tokenizer(stream.folder, stream.manifest)).astype(np.uint16)
-    num_documents = sum(shard.documents for shard in stream.shards if not shard.evicted)
-    num_passes = max(1, -(-num_documents // _MOST_HASHES))
-    for number in range(num_passes):
-        title = "reading" if num_passes == 1 else f"pass {number + 1} of {num_passes}"
-        hashes = {split: bytearray() for split in _SPLITS}
-        val_numbers = bytearray()
-        measure = partial(_measure, stream, lengths if number == 0 else None)
-        for batch, measured in scanning.scan(stream, measure, title):
-            if batch.first_number is None:
-                continue
+    for number in range(copies.num_passes):
+        title = "reading" if copies.num_passes == 1 else f"pass {number + 1} of {copies.num_passes}"
+        for batch, measured in scanning.scan(stream, partial(_measure, stream, lengths), title):
             if number == 0:
-                tallies[batch.split].add(batch, measured.text_bytes)
-            own = np.flatnonzero(measured.hashes % np.uint64(num_passes) == number)
-            hashes[batch.split] += measured.hashes[own].tobytes()
-            if batch.split == "val":
-                val_numbers += (own + batch.first_number).astype(np.int64).tobytes()
-        train, val = (np.frombuffer(hashes[split], np.uint64) for split in _SPLITS)
-        copies.add(train, val, np.frombuffer(val_numbers, np.int64))
-        del train, val
+                tallies[batch.split].add(batch, measured)
+            if batch.first_number is not None:
+                copies.add(batch.split, batch.first_number, measured.hashes)
+        copies.end_pass()
+        lengths = None  # which saves counting the bytes again
+    return copies
 
 
 def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: Batch) -> _Measured:
     if batch.is_one_document:
-        digest, text_bytes = xxhash.xxh3_64(), 0
-        for ids in scanning.read_in_parts(stream, batch.tokens):
+        digest = xxhash.xxh3_64()
+        num_tokens = num_bytes = 0
+        for ids in scanning.read_text_in_parts(stream, batch.tokens):
             digest.update(ids.data)
-            text_bytes += _text_bytes(ids, lengths)
-        return _Measured(np.array([digest.intdigest()], np.uint64), text_bytes)
-    ids = scanning.read_ids(stream, batch.tokens)
-    data = ids.data
-    edges = (batch.edges - batch.edges[0]).tolist()
-    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in pairwise(edges)]
-    return _Measured(np.array(hashes, np.uint64), _text_bytes(ids, lengths))
+            num_tokens += len(ids)
+            num_bytes += _text_bytes(ids, lengths)
+        return _Measured(np.array([digest.intdigest()], np.uint64), num_tokens, num_bytes)
+    texts = scanning.read_texts(stream, batch)
+    data = texts.ids.data
+    spans = zip(texts.starts.tolist(), texts.stops.tolist(), strict=True)
+    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in spans]
+    num_bytes = _text_bytes(texts.ids, lengths) - _text_bytes(texts.ids[texts.delimiters], lengths)
+    return _Measured(np.array(hashes, np.uint64), len(texts.ids) - len(texts.delimiters), num_bytes)
 
 
 def _text_bytes(ids: TokenArray, lengths: NDArray[np.uint16] | None) -> int:
@@ -153,12 +157,17 @@ class _Tally:
         self.documents_by_length: Counter[int] = Counter()
         self.tokens_by_file: Counter[int] = Counter()
         self.longest: list[LongDocument] = []
+        self.text_tokens = 0
         self.text_bytes = 0
+        self.tokens_outside_documents = 0
 
-    def add(self, batch: Batch, text_bytes: int) -> None:
-        assert batch.first_number is not None
+    def add(self, batch: Batch, measured: _Measured) -> None:
+        if batch.first_number is None:
+            self.tokens_outside_documents += len(batch.tokens)
+            return
+        self.text_tokens += measured.text_tokens
+        self.text_bytes += measured.text_bytes
         lengths = np.diff(batch.edges)
-        self.text_bytes += text_bytes
         values, counts = np.unique(lengths, return_counts=True)
         self.documents_by_length.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
         tokens = np.bincount(batch.files, lengths)
@@ -169,24 +178,7 @@ class _Tally:
         self.longest = heapq.nlargest(_NUM_LONGEST, self.longest + candidates, key=lambda each: each.tokens)
 
 
-class _Copies:
-    """Which documents are equal. It is given the hashes in shares, and equal hashes are always in the same share."""
-
-    def __init__(self) -> None:
-        self.within: dict[Split, int] = {"train": 0, "val": 0}
-        self.val_in_train: list[int] = []
-        self.num_shared_texts = 0  # distinct ones that both splits have
-
-    def add(self, train: NDArray[np.uint64], val: NDArray[np.uint64], val_numbers: NDArray[np.int64]) -> None:
-        train.sort()  # in place, as it is by far the largest thing in memory
-        self.within["train"] += int(np.count_nonzero(train[1:] == train[:-1]))
-        self.within["val"] += len(val) - len(np.unique(val))
-        is_in_train = np.searchsorted(train, val, "right") > np.searchsorted(train, val, "left")
-        self.val_in_train += val_numbers[is_in_train].tolist()
-        self.num_shared_texts += len(np.unique(val[is_in_train]))
-
-
-def _split_stats(stream: Stream, split: Split, tally: _Tally, copies: _Copies | None) -> SplitStats:
+def _split_stats(stream: Stream, split: Split, tally: _Tally, duplicates: int | None) -> SplitStats:
     shards = [shard for shard in stream.shards if shard.split == split and not shard.evicted]
     recipe = stream.manifest.recipe
     files: Counter[str] = Counter()
@@ -196,17 +188,26 @@ def _split_stats(stream: Stream, split: Split, tally: _Tally, copies: _Copies | 
     else:
         files.update({shard.file: shard.tokens for shard in shards})
     counts = tally.documents_by_length
-    text_tokens = sum((length - 1) * count for length, count in counts.items())
     return SplitStats(
         tokens=sum(shard.tokens for shard in shards),
-        documents=counts.total() if copies else None,
-        duplicates=copies.within[split] if copies else None,
-        bytes_per_token=tally.text_bytes / text_tokens if tally.text_bytes and text_tokens else None,
+        documents=counts.total() if is_indexed(stream) else None,
+        duplicates=duplicates,
+        bytes_per_token=tally.text_bytes / tally.text_tokens if tally.text_bytes else None,
         percentiles=_percentiles(counts),
         histogram=_histogram(counts),
         longest=tally.longest,
         files=dict(files),
     )
+
+
+def _by_deepest_folder(tokens_by_path: Counter[str]) -> Counter[str]:
+    """With the deepest paths merged into their folders."""
+    depth = max(len(PurePath(name).parts) for name in tokens_by_path)
+    merged: Counter[str] = Counter()
+    for name, tokens in tokens_by_path.items():
+        path = PurePath(name)
+        merged[f"{path.parent.as_posix()}/" if len(path.parts) == depth else name] += tokens
+    return merged
 
 
 def _percentiles(counts: Counter[int]) -> dict[int, int]:

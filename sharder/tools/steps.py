@@ -9,6 +9,7 @@ from sharder.reading import state as states
 from sharder.reading.mixture import Mixture
 from sharder.reading.order import Settings
 from sharder.reading.stream import open_stream
+from sharder.reading.track import Track
 from sharder.tools.formats.olmo_order import instance_spans
 from sharder.tools.show import Shown, Viewer
 from sharder.units import plural
@@ -30,6 +31,17 @@ class Step:
     epochs: dict[Path, range]  # of each folder that has a row in it
     viewers: dict[Path, Viewer]  # likewise
     is_packed: bool = False
+
+    def described(self) -> dict[str, object]:
+        """Keys of `show --step --json`."""
+        return {
+            "epoch": min(epochs.start for epochs in self.epochs.values()),
+            "windows": [row.pieces[0].start for row in self.rows],
+            "rows": [
+                {"folder": row.folder, "pieces": [[piece.start, len(piece)] for piece in row.pieces]}
+                for row in self.rows
+            ],
+        }
 
     def documents(self) -> list[Shown]:
         """Folder by folder, in the order in which the rows first touch them."""
@@ -84,18 +96,24 @@ def _load_state(path: Path) -> states.State:
 
 def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
     positions = _positions_of(step, tokens_per_step, mixture.settings.seq_len)
-    rows_by_track: list[list[Row]] = []
-    epochs, viewers = {}, {}
+    own_rows = []  # of each track
+    epochs = {}
+    viewers = {}
     for track, own in zip(mixture.tracks, mixture.own_positions(positions), strict=True):
-        folder = track.stream.folder
-        rows = [row for _, rows in track.rows(own) for row in rows]
-        rows_by_track.append([Row(folder, [range(start, start + size + 1) for start, size in row]) for row in rows])
+        own_rows.append(iter(_rows_of(track, own)))
         if own:
-            epochs[folder] = range(track.epoch_at(own[0]), track.epoch_at(own[-1]) + 1)
-            viewers[folder] = Viewer(track.stream)
-    queues = [iter(rows) for rows in rows_by_track]
-    in_turn = [next(queues[turn]) for turn in mixture.schedule.turns(positions)]
-    return Step(in_turn, epochs, viewers, mixture.settings.pack)
+            epochs[track.stream.folder] = range(track.epoch_at(own[0]), track.epoch_at(own[-1]) + 1)
+            viewers[track.stream.folder] = Viewer(track.stream)
+    rows = [next(own_rows[turn]) for turn in mixture.schedule.turns(positions)]
+    return Step(rows, epochs, viewers, mixture.settings.pack)
+
+
+def _rows_of(track: Track, positions: range) -> list[Row]:
+    found = []
+    for _, rows in track.rows(positions):
+        for pieces in rows:
+            found.append(Row(track.stream.folder, [range(start, start + size + 1) for start, size in pieces]))
+    return found
 
 
 def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_step: int, seq_len: int) -> Step:

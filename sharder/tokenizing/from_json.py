@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing.settings import piece_ids
-from sharder.tokenizing.tokenizer import Tokenizer, token_id
+from sharder.tokenizing.tokenizer import Tokenizer, find_token_id, token_id
 from sharder.units import some
 
 # The files that can name BOS and EOS, in the order in which they count, with how their keys end.
@@ -62,10 +62,7 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
         )
 
     def id_of(role: str | None) -> int | None:
-        if role is None:
-            return None
-        number = int(role) if role.isdecimal() else ids.get(role)
-        return number if number is not None and number < vocab_size else None
+        return None if role is None else find_token_id(role, ids, vocab_size)
 
     texts = {number: text for text, number in ids.items()}
     chosen = token_id(name, delimiter, ids, vocab_size, "--delimiter")

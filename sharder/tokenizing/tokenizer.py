@@ -57,10 +57,18 @@ class Tokenizer:
         return parse(self.data)
 
 
-def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, flag: str) -> int:
-    """Of a token that a flag gives by its text or id."""
+def find_token_id(token: str, ids: Mapping[str, int], vocab_size: int) -> int | None:
+    """The id of a token that is given by its text or id, or None if the vocabulary has no such token."""
     found = int(token) if token.isdecimal() else ids.get(token)
     if found is None or found >= vocab_size:
+        return None
+    return found
+
+
+def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, flag: str) -> int:
+    """The id of a token that a flag gives by its text or id. `name` is the tokenizer's, for the error."""
+    found = find_token_id(token, ids, vocab_size)
+    if found is None:
         raise UsageError(f"{token!r} is no token of {name}. Give {flag} one token, or an id below {vocab_size:,}.")
     return found
 

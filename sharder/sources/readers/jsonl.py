@@ -142,6 +142,7 @@ class JsonFile:
             _refuse_pandas_layout(file.name, reading)
         keys = choose_keys(file.name, reading, sample)
         self.column = keys.column
+        self._has_lines = not has_values
         self._decoder = _JsonLines(file.name, keys)
         if has_values:
             self._decoder = _JsonValues(file.name, keys, is_array, checks_commas=is_array and reading.strict)
@@ -149,17 +150,14 @@ class JsonFile:
     @property
     def line_decoder(self) -> Decoder | None:
         """None unless any stretch of the stored bytes can be read as lines."""
-        has_lines = not isinstance(self._decoder, _JsonValues)
-        return self._decoder if has_lines and self._stream.is_stored_as_read else None
+        return self._decoder if self._has_lines and self._stream.is_stored_as_read else None
 
     def _first_lines(self) -> list[object]:
         head = self._stream.head(lambda data: len(data.lstrip().splitlines()) > 1)
         return [record for record in map(_parse, head.splitlines()) if not isinstance(record, Bad)]
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        return self._stream.chunks(
-            self._decoder, start, chunk_bytes, by_line=not isinstance(self._decoder, _JsonValues)
-        )
+        return self._stream.chunks(self._decoder, start, chunk_bytes, by_line=self._has_lines)
 
     def record(self, at: Cursor) -> dict[str, object]:
         chunks = self.chunks(at)

@@ -16,7 +16,7 @@ from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.parquet import Group, ParquetFile
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle import spread
-from sharder.sources.shuffle.spread import Slice
+from sharder.sources.shuffle.spread import Slice, divide_up
 from sharder.sources.storage import RANGE_BYTES
 
 if TYPE_CHECKING:
@@ -146,9 +146,9 @@ class Pieces:
         Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
         """
         bundles = _bundles_of(opened)
-        num_slices = _divide_up(self._files[taken.file].size, spread.SLICE_BYTES)
-        dealt_before = _divide_up(taken.turn * len(bundles), num_slices)
-        if _divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
+        num_slices = divide_up(self._files[taken.file].size, spread.SLICE_BYTES)
+        dealt_before = divide_up(taken.turn * len(bundles), num_slices)
+        if divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
             return None
         order = spread.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
         return bundles[int(order[dealt_before])]
@@ -198,10 +198,6 @@ def _bundles_of(opened: ParquetFile) -> list[list[Group]]:
             last_slice = its_slice
         bundles[-1].append(group)
     return bundles
-
-
-def _divide_up(number: int, divisor: int) -> int:
-    return -(-number // divisor)
 
 
 def _from_file(chunks: Iterator[Chunk], opened: "Opened", file: int) -> Iterator[Chunk]:

@@ -23,6 +23,11 @@ class Slice:
     turn: int = 0  # how many slices of its file come before it
 
 
+def divide_up(number: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-number // divisor)
+
+
 def golden_order(count: int, key: str) -> NDArray[np.intp]:
     """The numbers below `count`, such that any run of them is spread evenly.
 
@@ -64,7 +69,7 @@ class Spread:
         )
 
     def _num_slices(self, file: int) -> int:
-        return -(-self._sizes[file] // SLICE_BYTES) if self._can_be_sliced[file] else 1
+        return divide_up(self._sizes[file], SLICE_BYTES) if self._can_be_sliced[file] else 1
 
     def _slices_of(self, files: list[int], name: str, part: int, num_parts: int) -> Iterator[Slice]:
         """One of several equal parts of the golden order of those files' slices."""
@@ -82,9 +87,9 @@ class Spread:
     def _in_batches(self, files: list[int]) -> Iterator[Slice]:
         """Each batch is a spread of the files. It is visited as often as its size needs, at even intervals."""
         picks = [files[at] for at in golden_order(len(files), f"{self._seed} files").tolist()]
-        count = -(-len(picks) // FILES_AT_ONCE)
+        count = divide_up(len(picks), FILES_AT_ONCE)
         batches = [sorted(picks[at * len(picks) // count : (at + 1) * len(picks) // count]) for at in range(count)]
-        num_visits = [-(-sum(map(self._num_slices, batch)) // SLICES_IN_A_VISIT) for batch in batches]
+        num_visits = [divide_up(sum(map(self._num_slices, batch)), SLICES_IN_A_VISIT) for batch in batches]
         visits = [
             ((visit * count + number) / (num_visits[number] * count), number, visit)
             for number in range(count)

@@ -99,7 +99,10 @@ def _default_config(configs: Mapping[str, Config], card: Config) -> str | None:
     """The only one, or the only one that is marked as the default, or the only one that the card describes."""
     marked = [name for name, config in configs.items() if name == "default" or config.get("default")]
     described = [str(each.get("config_name", "default")) for each in _dicts_in(card.get("dataset_info"))]
-    return next((names[0] for names in (list(configs), marked, described) if len(names) == 1), None)
+    for names in (list(configs), marked, described):
+        if len(names) == 1:
+            return names[0]
+    return None
 
 
 def _dicts_in(value: object) -> list[Config]:

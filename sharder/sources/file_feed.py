@@ -119,13 +119,18 @@ class FileFeed:
         depth = self.file(group[0].file).depth()
         if not self.reading.shuffle or depth == 1:
             return depth
-        num_bytes = sum(each.end - each.start for chunk in group if isinstance(each := chunk.content, Unread))
+        num_bytes = sum(each.end - each.start for each in _unread_in(group))
         fitting_half_a_range = RANGE_BYTES // 2 // num_bytes
         return depth * min(max(fitting_half_a_range, 1), _MOST_SMALL_RANGES)
 
 
+def _unread_in(group: list[Chunk]) -> list[Unread]:
+    return [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
+
+
 def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
-    unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
+    """The group's chunks with their bytes, which come in one request."""
+    unread = _unread_in(group)
     if not unread:
         return group
     start = unread[0].start
@@ -152,7 +157,7 @@ def in_ranges(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         for chunk in chunks:
             unread = chunk.content if isinstance(chunk.content, Unread) else None
             is_near = unread and unread.start >= start and abs(unread.start - end) <= _MAX_GAP_BYTES
-            if group and not (is_near and chunk.file == group[0].file and not _ends_a_round(group[-1])):
+            if group and (not is_near or chunk.file != group[0].file or _ends_a_round(group[-1])):
                 yield group
                 group = []
             if unread is None:

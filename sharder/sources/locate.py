@@ -37,8 +37,10 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
         if selection != Selection():
             raise UsageError("revision, config, source_split, data_files and exclude are for files, not documents.")
         return PythonOrigin(_describe_records(source), source)
-    typed = [] if isinstance(source, Path) else names
-    if repos := [repo for name in typed if (repo := _as_hub_id(name, selection))]:
+    repos: list[str] = []
+    if not isinstance(source, Path):  # a Path is never a Hub id
+        repos = [repo for name in names if (repo := _as_hub_id(name, selection))]
+    if repos:
         if len(names) > 1:
             raise UsageError(
                 f"{repos[0]} is no file here, and a Hub id must stand alone. Build each source into a folder of its "

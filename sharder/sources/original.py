@@ -23,7 +23,10 @@ def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dic
             return replace(feed, source=origin.confirm([file], trust_ends=True).source)
 
         def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, object], str]:
-            start = replace(near if near.file == file and row and not recipe.reading.shuffle else Cursor(file), row=row)
+            if near.file == file and row > 0 and not recipe.reading.shuffle:
+                start = replace(near, row=row)  # a text file is then read from the cursor's byte offset
+            else:
+                start = Cursor(file, row)
             return confirmed_feed(file).open(file).record(start), feed.file(file).url
 
         yield fetch

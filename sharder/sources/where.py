@@ -54,8 +54,11 @@ class Condition:
             comparable = {"true": True, "false": False}.get(value.strip().lower())
         elif isinstance(value, str) and not isinstance(self.constant, str):
             comparable = _number(value.strip())
-        is_text = isinstance(self.constant, str)
-        if not (isinstance(comparable, str) if is_text else hasattr(comparable, "__float__")):
+        if isinstance(self.constant, str):
+            is_same_kind = isinstance(comparable, str)
+        else:
+            is_same_kind = hasattr(comparable, "__float__")  # any number, also a Decimal or one of numpy's
+        if not is_same_kind:
             raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
         return bool(_OPERATORS[self.operator](comparable, self.constant))
 
@@ -72,9 +75,13 @@ def _parse(text: str) -> Condition:
             "Quote a value that has spaces, and repeat --where to require several."
         )
     column, sign, word = match.groups()
-    constant: str | float | bool = word[1:-1] if word[0] in "'\"" else word
+    return Condition(column, "==" if sign == "=" else sign, _parse_constant(word))
+
+
+def _parse_constant(word: str) -> str | float | bool:
+    if word[0] in "'\"":
+        return word[1:-1]
     if word.lower() in ("true", "false"):
-        constant = word.lower() == "true"
-    elif (number := _number(word)) is not None:
-        constant = number
-    return Condition(column, "==" if sign == "=" else sign, constant)
+        return word.lower() == "true"
+    number = _number(word)
+    return word if number is None else number

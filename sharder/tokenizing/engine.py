@@ -235,8 +235,10 @@ class _Guarded:
     def _drop_word_cache(self) -> None:
         """gigatoken remembers every word that it has seen, at up to ten times the size of the text."""
         del self._gigatoken
-        if sys.platform == "linux":  # glibc would keep what was just freed
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        if sys.platform == "linux":
+            libc = ctypes.CDLL(None)
+            if hasattr(libc, "malloc_trim"):  # glibc has it, and would otherwise keep what was just freed
+                libc.malloc_trim(0)
         self._gigatoken = Gigatoken(self._tokenizer, self.family)
         # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
         above = max(self._start_bytes + _CACHE_BYTES, self._private_bytes() + _CACHE_BYTES // 2)

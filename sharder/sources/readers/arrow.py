@@ -111,8 +111,11 @@ def unreadable(name: str, what: str, error: object) -> SharderError:
 
 
 def nth_record(batches: Iterator[pa.RecordBatch], row: int) -> dict[str, object]:
-    while row >= (batch := next(batches)).num_rows:
+    """One row with all its columns. `row` counts from the start of the first batch."""
+    batch = next(batches)
+    while row >= batch.num_rows:
         row -= batch.num_rows
+        batch = next(batches)
     return dict(batch.slice(row, 1).to_pylist()[0])
 
 

@@ -157,14 +157,12 @@ def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tu
     tested = []
     for condition in parse_conditions(reading.where):
         found = named(condition.column, [column.name for column in columns])
-        if not found and any(
-            each.holds == "nulls" and condition.column.startswith(f"{each.name}.") for each in columns
-        ):
-            tested.append(Column((condition.column,)))  # later records may have it
-            continue
-        if not found:
+        if found:
+            tested.append(_by_name(found[0], columns))
+        elif any(each.holds == "nulls" and condition.column.startswith(f"{each.name}.") for each in columns):
+            tested.append(Column((condition.column,)))  # it lies within a null, so later records may have it
+        else:
             raise SharderError(
                 f"{file} has no column {condition.column!r}. Its columns are: {_listed(columns)}. Correct --where."
             )
-        tested.append(_by_name(found[0], columns))
     return tuple(tested)

@@ -164,12 +164,11 @@ def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
 
 def _fit(groups: Sequence[Group], num_bytes: int) -> bool:
     """Whether these consecutive groups make a chunk of at most that much text."""
-    stored_bytes = max(groups[0].stored.stop, groups[-1].stored.stop) - min(
-        groups[0].stored.start, groups[-1].stored.start
-    )
+    first, last = groups[0], groups[-1]
+    stored_bytes = max(first.stored.stop, last.stored.stop) - min(first.stored.start, last.stored.start)
     return (
         sum(group.most_text_bytes for group in groups) <= num_bytes
-        and groups[-1].rows.stop - groups[0].rows.start <= _MAX_GROUP_ROWS
+        and last.rows.stop - first.rows.start <= _MAX_GROUP_ROWS
         and stored_bytes <= _MAX_GROUP_BYTES
     )
 

@@ -73,7 +73,8 @@ def count_lines(data: bytes, end: int) -> int:
     """The line ends before that offset."""
     if data.find(b"\r", 0, end) >= 0:
         return data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == 10))  # several times as fast as bytes.count
+    # This is several times as fast as bytes.count.
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")))
 
 
 class Lines:
@@ -158,9 +159,12 @@ class TextStream:
     def head(self, is_enough: Callable[[bytes], object]) -> bytes:
         """As much of the start as it takes, within the limit on a record."""
         length = _HEAD_BYTES
-        while len(data := self.peek(length)) == length and length <= MAX_RECORD_BYTES and not is_enough(data):
+        while True:
+            data = self.peek(length)
+            is_whole_file = len(data) < length
+            if is_whole_file or length > MAX_RECORD_BYTES or is_enough(data):
+                return data
             length = min(8 * length, MAX_RECORD_BYTES + 1)
-        return data
 
     def fits_one_chunk(self) -> bool:
         return len(self.peek(CHUNK_BYTES)) < CHUNK_BYTES

@@ -119,8 +119,10 @@ class _Parts(_Whole):
     def cut(self, window: Window) -> Cut:
         data = window.data
         end = len(data) if window.is_last else self.cutter(data)
-        if not self.skippable and not _is_utf8(data[:end]) and (at := _first_invalid(data[:end])) is not None:
-            raise FlawError(at, NOT_UTF8.reason)
+        if not self.skippable and not _is_utf8(data[:end]):
+            invalid_at = _first_invalid(data[:end])
+            if invalid_at is not None:  # or else it only has surrogates, which as_text mends
+                raise FlawError(invalid_at, NOT_UTF8.reason)
         return Cut(end, 0)
 
 

@@ -15,6 +15,7 @@ from sharder.sources.where import parse_conditions
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
 _ROWS_AT_ONCE = 128
+_ROW_OVERHEAD_BYTES = 64  # so that empty rows fill a chunk too. The shuffled order, a released format, depends on it
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ Row = tuple[int, bytes | Bad | None, Sequence[object]]
 class Decoder(Protocol):
     """Turns a chunk's bytes into rows. It is made where the file is planned and sent to the workers."""
 
-    def place(self, row: int) -> str: ...
+    def place(self, row: int) -> str:
+        """Where a row is, for a message, such as "a.jsonl, line 7"."""
 
     def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row]: ...
 
@@ -89,7 +91,7 @@ class Chunk:
     byte_offset: int = 0  # in a text file, where the chunk begins
     continued: bool = False  # whether it goes on with the document of the chunk before
     footer: bytes = b""  # of a Parquet file. It can be larger than a chunk, so a worker is sent it only once
-    file: int = 0
+    file: int = 0  # its number among the source's files
     column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards
     round: InRound | None = None
@@ -142,7 +144,7 @@ def in_chunks(
         if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
             text = TOO_LONG
         batch.append((number, text, values))
-        num_bytes += 64 + (len(text) if isinstance(text, bytes) else 0)
+        num_bytes += _ROW_OVERHEAD_BYTES + (len(text) if isinstance(text, bytes) else 0)
         if num_bytes >= (chunk_bytes or CHUNK_BYTES):
             yield chunk()
             batch, num_bytes = [], 0
@@ -203,7 +205,7 @@ class Batch:
 
 
 def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
-    """The same documents, in batches of up to about that much text.
+    """A chunk's documents, in batches of up to about `num_bytes` of text.
 
     Most rows hold plain text, and that is found out for many at once. The others go through the rules one by one.
     """

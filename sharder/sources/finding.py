@@ -24,6 +24,8 @@ _MOST_POINTER_BYTES = 1024
 
 @dataclass(frozen=True)
 class Found:
+    """The local files to read, and those that would be read but for --exclude."""
+
     source: Source
     excluded: frozenset[str]  # by --exclude, named as the source's files are
 
@@ -43,6 +45,8 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A file that an argument leads to, before it is known whether it is read."""
+
     path: Path
     order: tuple[list[str], int]  # the path's parts, or a declaring folder's parts and the place in its list
     is_named: bool = False  # by an argument or a glob, as opposed to lying in a folder

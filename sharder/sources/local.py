@@ -58,6 +58,7 @@ def open_file(source: Source, file: SourceFile) -> LocalFile:
 
 
 def fingerprint(path: Path, name: str, whole: bool) -> SourceFile:
+    """What a recipe records of a file. Without `whole`, only its first and last 64 KiB are hashed."""
     if not path.is_file():
         raise SharderError(
             f"The source file {path} is missing or is no regular file. Put it back, then run this again."

@@ -46,7 +46,7 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
                 f"{repos[0]} is no file here, and a Hub id must stand alone. Build each source into a folder of its "
                 "own; a Loader can mix them."
             )
-        return HubOrigin(Source("hub", repos[0], None, _modernised(repos[0], selection)))
+        return HubOrigin(Source("hub", repos[0], None, _without_legacy_config(repos[0], selection)))
     if selection.revision or selection.data_files:
         raise UsageError("--revision and --data-files are for one Hub data set (owner/name).")
     advice = "Download the files, or give a Hub data set's id as owner/name."
@@ -129,7 +129,7 @@ def _as_hub_id(name: str, selection: Selection) -> str | None:
     return repo if is_meant_for_the_hub or not Path(repo).parent.exists() else None
 
 
-def _modernised(repo: str, selection: Selection) -> Selection:
+def _without_legacy_config(repo: str, selection: Selection) -> Selection:
     """Old versions of `datasets` made up a config called owner--name, and much code still passes it for C4."""
     if selection.config != repo.replace("/", "--"):
         return selection

@@ -30,6 +30,8 @@ class Fetching:
 
 
 class Origin(Protocol):
+    """A source that is not yet open. locate.py makes one from an argument, and `origin_of` from a recipe's source."""
+
     @property
     def source(self) -> Source:
         """What a recipe records of it. Until it is pinned, that may lack the files."""

@@ -10,7 +10,7 @@ from sharder.folder.files import PRIVATE
 
 
 def entries(folder: Path) -> list[Path]:
-    """Those that are not hidden."""
+    """The files and folders in it that are not hidden."""
     return [path for path in folder.iterdir() if not path.name.startswith(".")]
 
 

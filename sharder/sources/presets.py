@@ -10,9 +10,11 @@ SIZES = {"10B": "sample/10BT", "100B": "sample/100BT", "350B": "sample/350BT", "
 
 @dataclass(frozen=True)
 class Preset:
+    """A Hub data set that has a command of its own."""
+
     repo: str
-    folder: str
-    prefixes: dict[str, str]  # by format
+    folder: str  # how the default output folder's name begins
+    prefixes: dict[str, str]  # of the shards' names, by format
     tokens_per_byte: float  # GPT-2 tokens over Parquet bytes, in the 10BT sample
     documents_per_byte: float
 

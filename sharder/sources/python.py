@@ -45,7 +45,7 @@ class RecordFeed:
             yield chunk
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        if self.source.revision:
+        if self.source.revision:  # a Dataset's fingerprint
             return self._read(start.row)
         previewed, self._previewed = self._previewed, []
         return chain(previewed, self._rest)

@@ -9,7 +9,8 @@ from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.settings import Step, pre_tokenizers
 from sharder.tokenizing.tokenizer import CL100K_PATTERN, O200K_PATTERN, SCHEMES, Tokenizer
 
-_INK = r"[^\s\udc80-\udcff]"  # a character that the window cut in two could be white space
+# Any character but white space. One that the window cut in two could be white space, so it does not count.
+_INK = r"[^\s\udc80-\udcff]"
 _BEFORE_SPACE = rf"(?<={_INK})(?= )"
 _AFTER_LINE = rf"(?:(?<={_INK}\n)|(?<={_INK}\r\n))(?={_INK})(?!/)"
 _BEFORE_STOP = r"(?<=[^\W\d_])(?=[,.，。、])"
@@ -31,7 +32,7 @@ def last_cut(places: re.Pattern[str], data: bytes) -> int:
 
 
 def _allowed_cuts(tokenizer: Tokenizer) -> tuple[str, ...]:
-    """As far as its settings tell."""
+    """The kinds of place that are safe for this tokenizer, as far as its settings tell."""
     if tokenizer.pattern:
         return ALL_CUTS if tokenizer.pattern in SCHEMES else ()
     steps = pre_tokenizers(tokenizer.settings())

@@ -81,10 +81,10 @@ class Engine:
         self._delimiter = np.array([tokenizer.delimiter], self._dtype)
         self._reference = load_reference(tokenizer)
         self._cutter = Cutter(tokenizer, self._reference)
-        self._fast: _Guarded | None = None
+        self._fast: _GuardedGigatoken | None = None
         reference = _with_version(self._reference.library)
         try:
-            self._fast = _Guarded(tokenizer, self._reference, self._dtype)
+            self._fast = _GuardedGigatoken(tokenizer, self._reference, self._dtype)
             self.report = EngineReport([_with_version("gigatoken"), reference], None, is_broken=False)
         except ObjectionError as objection:
             self.report = EngineReport([reference], str(objection), is_broken=isinstance(objection, _BrokenError))
@@ -153,7 +153,7 @@ class _BrokenError(ObjectionError):
     """gigatoken should have run, and cannot be loaded."""
 
 
-class _Guarded:
+class _GuardedGigatoken:
     """gigatoken, for text without risky characters. It is probed at the start, and checked every few megabytes."""
 
     def __init__(self, tokenizer: Tokenizer, reference: Reference, dtype: np.dtype[np.unsignedinteger]) -> None:
@@ -186,7 +186,7 @@ class _Guarded:
         encoded = self._encode_unchecked(texts)
         if len(encoded.starts) != len(texts):
             raise self._disagreement(texts[0].decode())
-        self._watch(texts)
+        self._check_when_due(texts)
         return encoded
 
     def encode(self, text: bytes) -> Ids:
@@ -196,7 +196,7 @@ class _Guarded:
             # One endless word takes many seconds, in which a worker must still notice that its parent is gone.
             encode = self._gigatoken.encode_without_the_gil
         ids = encode(text)
-        self._watch([text])
+        self._check_when_due([text])
         return ids.astype(self._dtype)
 
     def _encode_unchecked(self, texts: Sequence[bytes]) -> Encoded:
@@ -206,7 +206,7 @@ class _Guarded:
         ids[starts] = self._tokenizer.delimiter
         return Encoded(ids, starts)
 
-    def _watch(self, texts: Sequence[bytes]) -> None:
+    def _check_when_due(self, texts: Sequence[bytes]) -> None:
         """After gigatoken has encoded these: every few megabytes, check its ids and its memory."""
         self._bytes_encoded += sum(map(len, texts))
         if self._bytes_encoded < self._next_check:

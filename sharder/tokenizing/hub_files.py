@@ -19,7 +19,7 @@ def fetch(repo: str, name: str) -> Path | None:
         cached = try_to_load_from_cache(repo, name)
         if cached is None:
             return Path(hf_hub_download(repo, name))
-        return Path(cached) if isinstance(cached, str) else None
+        return Path(cached) if isinstance(cached, str) else None  # the cache also remembers that a file is missing
     except Exception as error:  # the Hub client's errors share no base class
         status, headers = _answer_behind(error)
         # A mirror may answer a bare 404, without the Hub's code for what is missing.

@@ -110,11 +110,11 @@ class Patience:
             elif streak is None or (error.host != streak.host and not self.waits_long_for(error.host)):
                 streak = _Streak(error.host, since=began)  # a new host is not blamed for the wait for another
             streak.failures += 1
-            self._judge(error, streak.failures, time.monotonic() - streak.since)
+            self._give_up_or_warn(error, streak.failures, time.monotonic() - streak.since)
             longest = _LONGEST_BACK_OFF_SECONDS if self.waits_long_for(error.host) else _FIRST_BACK_OFF_SECONDS
             self.wait(min(0.1 * 2 ** min(streak.failures, 10), longest))
 
-    def _judge(self, error: TransientError, failures: int, seconds: float) -> None:
+    def _give_up_or_warn(self, error: TransientError, failures: int, seconds: float) -> None:
         """Give up, or now and then say what is being waited for."""
         if not self.waits_long_for(error.host):
             is_endpoint = error.host == self._endpoint_host

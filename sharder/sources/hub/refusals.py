@@ -14,6 +14,8 @@ class MissingError(SharderError):
 
 @dataclass(frozen=True)
 class Refusal:
+    """What a refusing response says about its cause."""
+
     status: int
     code: str | None  # X-Error-Code
     message: str | None  # X-Error-Message

@@ -30,6 +30,8 @@ Holds = Literal["strings", "lists", "columns", "other", "nulls"]
 
 @dataclass(frozen=True)
 class Column:
+    """A column of a table, or a key of JSON or Python records."""
+
     path: tuple[str, ...]  # its name, after those of the columns that it is nested in
     holds: Holds = "other"
     num_bytes: int = 0  # in the file's first rows, with all that is nested in it
@@ -41,7 +43,7 @@ class Column:
 
 @dataclass(frozen=True)
 class TextColumn:
-    """The one that a file's text is taken from."""
+    """The column that a file's text is taken from."""
 
     column: Column
     is_unusual: bool = False  # taken for being the only one of strings, and not for its name
@@ -53,7 +55,7 @@ class TextColumn:
 
 
 def named(wanted: str, names: Sequence[str]) -> list[str]:
-    """Those that go by that name. Case matters only between rivals."""
+    """The names that are exactly the wanted one, or failing that, equal to it but for case and outer spaces."""
     if wanted in names:
         return [name for name in names if name == wanted]
     return [name for name in names if name.strip().casefold() == wanted.strip().casefold()]

@@ -38,6 +38,8 @@ class TableRow:
 
 @dataclass(frozen=True)
 class Dialect:
+    """What stands between a table's cells, and whether quotes enclose a cell or are just text."""
+
     separator: str
     quotes: bool
 
@@ -98,14 +100,14 @@ def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterat
     rows = [row for row in rows if row.lines.start > 0 or not row.cells[0].lower().startswith("sep=")]
     for at, row in enumerate(rows[: HEAD_ROWS // 2]):
         above, below = rows[:at], rows[at + 1 :]
-        fits = _heads(row, below) if below else not above
+        fits = _fits_rows_below(row, below) if below else not above
         if reading.strict and above and not _may_follow_titles(row, above, below, reading):
             continue
         is_below_a_full_row = any(each.width >= row.width for each in above)
         yield Header(dialect, row.lines.start, row.cells[: row.width], fits, is_below_a_full_row)
 
 
-def _heads(row: TableRow, below: list[TableRow]) -> bool:
+def _fits_rows_below(row: TableRow, below: list[TableRow]) -> bool:
     """Whether at least half of the rows below fit under it."""
     fitting = [each for each in below if len(each.cells) >= row.width and not any(each.cells[row.width :])]
     return 2 * len(fitting) >= len(below)
@@ -113,7 +115,7 @@ def _heads(row: TableRow, below: list[TableRow]) -> bool:
 
 def _may_follow_titles(row: TableRow, above: list[TableRow], below: list[TableRow], reading: Reading) -> bool:
     """Whether all rows above this one are titles. If one of them could be the header, this one could be data."""
-    if not _heads(row, below) or not (below or row.has_only_names):
+    if not _fits_rows_below(row, below) or not (below or row.has_only_names):
         return False
     if all(_is_too_narrow_to_head(each, row) for each in above):
         return True

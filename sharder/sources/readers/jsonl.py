@@ -40,6 +40,8 @@ def _parse(source: bytes) -> object:
 
 @dataclass(frozen=True)
 class _JsonLines(Lines):
+    """Decodes a record from each line that is not blank."""
+
     name: str
     keys: Keys
 
@@ -63,7 +65,7 @@ def _end_of_match(pattern: re.Pattern[str], text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _values(data: bytes) -> Iterator[tuple[int, int]]:
+def _value_spans(data: bytes) -> Iterator[tuple[int, int]]:
     """The start and end of each value. Raises JSONDecodeError where there is no further one, also at the end."""
     text = data.decode("latin-1")  # one character a byte, so the offsets are byte offsets
     end = _end_of_match(_OPENING, text, 0)
@@ -81,7 +83,7 @@ def _values(data: bytes) -> Iterator[tuple[int, int]]:
 def _first_values(data: bytes) -> list[object]:
     found = []
     with suppress(json.JSONDecodeError):
-        for start, end in islice(_values(data), 1000):
+        for start, end in islice(_value_spans(data), 1000):
             found.append(_parse(data[start:end]))
     return found
 
@@ -100,7 +102,7 @@ class _JsonValues(_JsonLines):
         data = window.data
         ends = [0]
         try:
-            for start, end in _values(data):
+            for start, end in _value_spans(data):
                 is_first = window.offset == 0 and len(ends) == 1
                 self._check_gap(data, ends[-1], start, b"[" if is_first else b",")
                 ends.append(end)
@@ -124,7 +126,7 @@ class _JsonValues(_JsonLines):
             raise FlawError(end, "the JSON is cut short or not valid (the array has a comma too many or too few)")
 
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
-        for number, (start, end) in zip(rows, _values(data), strict=False):
+        for number, (start, end) in zip(rows, _value_spans(data), strict=False):
             yield number, data[start:end]
 
 

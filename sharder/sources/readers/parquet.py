@@ -46,7 +46,10 @@ _PARSED_FOOTER_BYTES = 6_000_000
 
 
 class _ParsedFooters:
-    """The latest few. Under --shuffle, the next chunk is mostly of another file, and parsing takes 10 ms a MB."""
+    """Parses footers, and keeps the latest few.
+
+    Under --shuffle, the next chunk is mostly of another file, and parsing takes 10 ms a MB.
+    """
 
     def __init__(self) -> None:
         self._parsed: dict[bytes, pq.FileMetaData] = {}  # from the least recently used
@@ -61,7 +64,7 @@ class _ParsedFooters:
             return metadata
 
 
-_metadata = _ParsedFooters()
+_parse_footer = _ParsedFooters()
 
 
 def _open(
@@ -69,7 +72,7 @@ def _open(
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
-        metadata=_metadata(footer),
+        metadata=_parse_footer(footer),
         read_dictionary=list(as_dictionary),
         pre_buffer=False,
         buffer_size=buffer_size,
@@ -162,7 +165,7 @@ def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
     return bool(bits_per_row < math.log2(text.num_values) - 2)
 
 
-def _fit(groups: Sequence[Group], num_bytes: int) -> bool:
+def _fit_one_chunk(groups: Sequence[Group], num_bytes: int) -> bool:
     """Whether these consecutive groups make a chunk of at most that much text."""
     first, last = groups[0], groups[-1]
     stored_bytes = max(first.stored.stop, last.stored.stop) - min(first.stored.start, last.stored.start)
@@ -203,7 +206,7 @@ class ParquetFile:
         self._reading = reading
         self._footer = _read_footer(file)
         try:
-            metadata = _metadata(self._footer)
+            metadata = _parse_footer(self._footer)
             schema = metadata.schema.to_arrow_schema()
             leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -233,10 +236,10 @@ class ParquetFile:
         """Small groups are gathered into a chunk, and a huge one is cut into many."""
         gathered: list[Group] = []
         for group in groups:
-            if gathered and not _fit([*gathered, group], CHUNK_BYTES):
+            if gathered and not _fit_one_chunk([*gathered, group], CHUNK_BYTES):
                 yield from self._unread(gathered)
                 gathered = []
-            if _fit([group], _MAX_GROUP_BYTES):
+            if _fit_one_chunk([group], _MAX_GROUP_BYTES):
                 gathered.append(group)
             else:
                 yield from self.streamed(group, first_row)
@@ -253,6 +256,7 @@ class ParquetFile:
             yield Chunk(Unread(decoder, self._file, start, end), rows, end, footer=self._footer)
 
     def streamed(self, group: Group, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
         rows = group.rows
         place = f"{self._file.name}, row {rows.start}"
         row_bytes = group.encoded_bytes // max(1, len(rows))

@@ -13,13 +13,8 @@ from sharder.sources.where import parse_conditions
 
 _ABSENT = object()
 _MOST_DEPTH = 10
-_PRECEDENCE: tuple[Holds, ...] = (
-    "nulls",
-    "other",
-    "columns",
-    "lists",
-    "strings",
-)  # where records disagree, the last counts
+# Where records disagree on what a column holds, the one that comes last here counts.
+_PRECEDENCE: tuple[Holds, ...] = ("nulls", "other", "columns", "lists", "strings")
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ def _look_up(record: dict[object, object], name: str, otherwise: object) -> obje
 
 
 def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
-    """Judging by the first records."""
+    """Choose the text's key and those that --where tests, judging by a sample of the first records."""
     objects = [record for record in sample if isinstance(record, dict)]
     if not objects and not (sample and reading.where):
         return Keys(reading.column or ("text",), tuple(each.column for each in parse_conditions(reading.where)))

@@ -39,6 +39,7 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _first_invalid(data: bytes) -> int | None:
+    """The offset of the first byte that is not UTF-8. Unlike _is_utf8, this lets surrogates pass."""
     try:
         data.decode("utf-8", "surrogatepass")
     except UnicodeDecodeError as error:
@@ -46,13 +47,14 @@ def _first_invalid(data: bytes) -> int | None:
     return None
 
 
-def _checked(text: bytes) -> bytes | Bad | None:
+def _mended_or_bad(text: bytes) -> bytes | Bad | None:
+    """For text from a chunk that is not strictly UTF-8. Surrogates are mended, and any other flaw is Bad."""
     return as_text(text) if _first_invalid(text) is None else NOT_UTF8
 
 
 @dataclass(frozen=True)
 class _EachLine(Lines):
-    """A blank line is no document."""
+    """Decodes each line as a document, for --lines. A blank line is no document."""
 
     name: str
 
@@ -60,12 +62,12 @@ class _EachLine(Lines):
         valid = _is_utf8(data)
         for number, line in zip(chunk.rows, data.splitlines(), strict=True):
             if line.strip():
-                yield number, line if valid else _checked(line), ()
+                yield number, line if valid else _mended_or_bad(line), ()
 
 
 @dataclass(frozen=True)
 class _Separated:
-    """Rows count the stretches between separators. A blank one is no document."""
+    """Decodes each stretch between separators as a row, for --separator. A blank one is no document."""
 
     name: str
     separator: bytes
@@ -89,7 +91,7 @@ class _Separated:
         texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
         for number, text in zip(chunk.rows, texts, strict=False):
             if text.strip():
-                yield number, text if valid else _checked(text), ()
+                yield number, text if valid else _mended_or_bad(text), ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class _Whole:
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         text = unix_lines(data)
-        yield 0, text if _is_utf8(text) else _checked(text), ()
+        yield 0, text if _is_utf8(text) else _mended_or_bad(text), ()
 
 
 @dataclass(frozen=True)

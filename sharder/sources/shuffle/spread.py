@@ -101,6 +101,8 @@ class Spread:
 
 @dataclass
 class _Share:
+    """Some files' slices in their order, and how much of them has been taken."""
+
     slices: Iterator[Slice]
     num_bytes: int
     bytes_taken: int = 0

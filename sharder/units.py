@@ -67,6 +67,11 @@ def refuse_address(text: str, advice: str) -> None:
         raise UsageError(f"{text} is an address, and sharder needs a path on this machine there. {advice}")
 
 
+def divide_up(number: int, divisor: int) -> int:
+    """Division that rounds up. Unlike math.ceil, it is exact for integers of any size."""
+    return -(-number // divisor)
+
+
 def _scaled(number: float, units: tuple[str, ...]) -> str:
     power = 0
     while number >= 999.5 and power < len(units) - 1:
@@ -85,7 +90,7 @@ def size(num_bytes: float) -> str:
 def size_at_least(num_bytes: int) -> str:
     """Rounded up, and without a space, for use as a flag's value."""
     step = 10 ** max(0, len(str(num_bytes)) - 3)
-    return size(-(-num_bytes // step) * step).replace(" bytes", "").replace(" ", "")
+    return size(divide_up(num_bytes, step) * step).replace(" bytes", "").replace(" ", "")
 
 
 def plural(number: int, noun: str) -> str:

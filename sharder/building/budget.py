@@ -38,13 +38,16 @@ class NoRoomError(SharderError):
     """Nothing more can be evicted."""
 
 
-def source_files_of(manifest: Manifest, number: int) -> range:
-    """Those that are read to make that shard."""
-    if manifest.is_shuffled:
-        return range(len(manifest.own_recipe.source.files))
-    shard = manifest.shards[number]
-    assert shard.cursor and shard.end
-    return range(shard.cursor.file, shard.end.file + 1)
+def source_files_of(manifest: Manifest, shard_numbers: Iterable[int]) -> set[int]:
+    """The numbers of the source files that are read to make those shards."""
+    file_numbers: set[int] = set()
+    for number in shard_numbers:
+        if manifest.is_shuffled:  # any shard can draw on every file
+            return set(range(len(manifest.own_recipe.source.files)))
+        shard = manifest.shards[number]
+        assert shard.cursor and shard.end
+        file_numbers.update(range(shard.cursor.file, shard.end.file + 1))
+    return file_numbers
 
 
 def warn_of_touched_files(origin: Origin, manifest: Manifest) -> None:
@@ -66,7 +69,7 @@ def refuse_budget_under_readers(folder: Path, manifest: Manifest, max_disk: int 
         )
     loaders = live_needs(folder)
     num_held = len({number for needs in loaders for number in needs.held})
-    group_size = max([-(-num_held // 2), *(needs.group_size for needs in loaders)])
+    group_size = max([units.divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
     least = budget.smallest(manifest, budget.tokenizer_bytes(folder, manifest), manifest.max_shards, group_size)
     if loaders and max_disk < least:
         raise SharderError(
@@ -175,8 +178,7 @@ class Room:
         return False
 
     def _evict(self, numbers: list[int]) -> None:
-        needed = {file for number in numbers for file in source_files_of(self._manifest, number)}
-        self._origin.confirm(needed, trust_ends=True)
+        self._origin.confirm(source_files_of(self._manifest, numbers), trust_ends=True)
         self._mark(numbers, evicted=True)
         if kept := [number for number in numbers if not self._delete_unless_held(number)]:
             self._mark(kept, evicted=False)

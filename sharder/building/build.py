@@ -61,7 +61,7 @@ def build_folder(request: Request, wait: bool) -> Outcome:
 def _look(request: Request) -> tuple[Manifest | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
-    manifest = manifests.load(request.folder) if manifests.exists(request.folder) else None
+    manifest = manifests.load_if_present(request.folder)
     if manifest:
         manifest = without_excluded_files(request, manifest)
     work = decide(request, manifest, present)

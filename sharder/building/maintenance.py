@@ -28,7 +28,7 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
             _restore_tokenizer(folder, manifest)
             return
         _refuse_if_unrepairable(folder, manifest)
-        needed = {file for number in numbers for file in budget.source_files_of(manifest, number)}
+        needed = budget.source_files_of(manifest, numbers)
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)

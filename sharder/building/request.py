@@ -55,7 +55,7 @@ class Request:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
         if self.max_tokens is None:
             return self.run
-        num_train_shards = -(-self.max_tokens // manifest.shard_size)
+        num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
     def load_tokenizer(self) -> Tokenizer:
@@ -128,7 +128,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
 
 def _begun_in(folder: Path) -> Recipe | None:
     """The recipe of the shards that are there, if there are any."""
-    manifest = manifests.load(folder) if manifests.exists(folder) else None
+    manifest = manifests.load_if_present(folder)
     return manifest.recipe if manifest and manifest.shards else None
 
 

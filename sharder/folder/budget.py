@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sharder.folder import files, index, layout, records
 from sharder.folder.manifest import Manifest
+from sharder.units import divide_up
 
 LOG = f"{files.PRIVATE}/builder.log"
 MAX_LOG_BYTES = 4000
@@ -17,7 +18,7 @@ _DOCUMENTS_MARGIN = 1.25  # for a shard that has more documents than the average
 
 def on_disk(num_bytes: int) -> int:
     """A file takes whole blocks."""
-    return -(-num_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
+    return divide_up(num_bytes, _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = None) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sharder.folder import llmc, npy
 from sharder.folder.manifest import Dtype, Format, Manifest, Shard, Split
+from sharder.units import divide_up
 
 SUFFIXES = {"npy": npy.SUFFIX, "llmc": llmc.SUFFIX}
 HEADERS = {"npy": npy.header, "llmc": llmc.header}
@@ -53,7 +54,7 @@ def number_of(manifest: Manifest, name: str) -> int | None:
 
 
 def num_val_shards(manifest: Manifest) -> int:
-    return -(-manifest.val_tokens // manifest.shard_size)
+    return divide_up(manifest.val_tokens, manifest.shard_size)
 
 
 def tokens_before(manifest: Manifest, number: int) -> int:

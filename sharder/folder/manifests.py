@@ -56,6 +56,10 @@ def load(folder: Path) -> Manifest:
     return manifest
 
 
+def load_if_present(folder: Path) -> Manifest | None:
+    return load(folder) if exists(folder) else None
+
+
 def _parse(path: Path, data: bytes) -> Manifest:
     content = json.loads(data)
     version = content.get("version") if isinstance(content, dict) else None
@@ -136,7 +140,7 @@ class Recorder:
     whenever rewriting would take more than a twentieth of the run.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, before_write: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, before_write: Callable[[], None]) -> None:
         self._before_write = before_write
         self._folder = folder
         self._manifest = manifest

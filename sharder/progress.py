@@ -41,14 +41,14 @@ class _Handler(logging.Handler):
 @contextmanager
 def showing(level: int) -> Iterator[None]:
     """Print what is logged at `level` and above, clear of any bars."""
-    before = _log.level, _log.handlers, _log.propagate
+    old_level, old_handlers, old_propagate = _log.level, _log.handlers, _log.propagate
     _log.setLevel(level)
     _log.handlers, _log.propagate = [_Handler()], False
     try:
         yield
     finally:
-        _log.setLevel(before[0])
-        _log.handlers, _log.propagate = before[1:]
+        _log.setLevel(old_level)
+        _log.handlers, _log.propagate = old_handlers, old_propagate
 
 
 def has_bars() -> bool:

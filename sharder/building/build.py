@@ -49,7 +49,8 @@ def build_folder(request: Request, wait: bool) -> Outcome:
             return _carry_out(request, manifest, work, hold=None)
         try:
             with files.explaining_disk_errors(folder), locked(folder) as hold:
-                return _carry_out(request, *_look(request), hold)  # another process may have got there first
+                manifest, work = _look(request)  # again, since another process may have got there first
+                return _carry_out(request, manifest, work, hold)
         except BusyError:
             if not wait:
                 raise
@@ -183,7 +184,9 @@ def _new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifes
     if preset and request.tokenizer == "gpt2" and not request.reading.where:  # its size in tokens is known
         chosen = preview.inspect(preview.take_sample(drafter.feed, most_chunks=1), drafter, doubts)
         found = preview.Estimate(
-            0, round(source.size * preset.tokens_per_byte), round(source.size * preset.documents_per_byte)
+            sampled_tokens=0,
+            total_tokens=round(source.size * preset.tokens_per_byte),
+            total_documents=round(source.size * preset.documents_per_byte),
         )
     else:
         sample = preview.take_sample(drafter.feed)
@@ -222,7 +225,8 @@ def _warn_of_a_shortfall(request: Request, manifest: Manifest) -> None:
     if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
         log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
     names = set(layout.entry_names(request.folder))
-    if not manifest.max_disk and (num_absent := sum(shard.file not in names for shard in manifest.shards)):
+    num_absent = sum(shard.file not in names for shard in manifest.shards)
+    if num_absent and not manifest.max_disk:
         log.warning(
             "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
             "sharder resume %s",

@@ -79,7 +79,7 @@ def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Wo
         num_val = layout.num_val_shards(manifest)
         keep_up_to = _at_most(num_val, max_shards)
         add_up_to = _at_most(num_val + _FIRST_TRAIN_SHARDS, max_shards)
-    wanted = range(len(manifest.shards))[:keep_up_to]
+    wanted = range(_at_most(len(manifest.shards), keep_up_to))
     missing = [number for number in wanted if _is_missing(request.folder, manifest, number, present)]
     add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
     return Work(in_runs(missing), add)
@@ -92,8 +92,10 @@ def _at_most(number: int, limit: int | None) -> int:
 def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
     runs: list[ShardRun] = []
     for number in sorted(numbers):
-        first = runs.pop().first if runs and runs[-1].end == number else number
-        runs.append(ShardRun(first, number + 1))
+        if runs and runs[-1].end == number:
+            runs[-1] = replace(runs[-1], end=number + 1)
+        else:
+            runs.append(ShardRun(number, number + 1))
     return tuple(runs)
 
 
@@ -163,9 +165,13 @@ def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderErr
 def _was_found_by(typed: str, recorded: str) -> bool:
     """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
     path = PureWindowsPath(recorded)  # which takes either kind of slash
-    parts = [part for part in PureWindowsPath(typed).parts if part not in ("..", "~")]
     is_local = bool(path.root)
-    return is_local and typed not in from_tiktoken.NAMES and bool(parts) and list(path.parts[-len(parts) :]) == parts
+    if not is_local or typed in from_tiktoken.NAMES:
+        return False
+    ending = tuple(part for part in PureWindowsPath(typed).parts if part not in ("..", "~"))
+    if not ending:
+        return False
+    return path.parts[-len(ending) :] == ending
 
 
 def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:

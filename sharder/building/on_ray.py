@@ -98,7 +98,9 @@ class RayDrafter:
 
     def _tokenized_ranges(self, job: Job, start: Cursor, most_in_flight: int) -> Iterator["_Range"]:
         context = _Context(self._stored, job.feed.reading.on_error)
-        planner = self._planner = self._planner or ray.remote(num_cpus=0)(_Planner).remote()
+        if self._planner is None:
+            self._planner = ray.remote(num_cpus=0)(_Planner).remote()
+        planner = self._planner
         _get(planner.begin.remote(context, start, job.stop), type(None))
         submitted = (self._tokenize.remote(context, planner.next_range.remote()) for _ in count())
         for outcome_reference, tokens in threads.buffered(submitted, lambda: most_in_flight - 1):

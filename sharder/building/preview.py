@@ -66,7 +66,10 @@ def inspect(sample: Sample, drafter: Drafter, doubts: Doubts) -> Chosen:
     _release_arrows_memory()
     names = dict.fromkeys(chunk.column.name for chunk in sample.chunks if chunk.column)
     return Chosen(
-        units.some(names, 3) or None, drafter.tokenizer.delimiter_text, opening, _describe_order(drafter.feed)
+        column=units.some(names, 3) or None,
+        delimiter=drafter.tokenizer.delimiter_text,
+        first_document=opening,
+        order=_describe_order(drafter.feed),
     )
 
 

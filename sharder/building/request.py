@@ -71,7 +71,8 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
     options["prefix"] = preset.prefixes[choice(options["format"], "--format", _FORMATS)]
     if options["val_tokens"] is None:
         options["val_tokens"] = options["shard_size"]
-    folder = units.parse_path(options["out"] or preset.folder + size.replace("full", "_full"), "--out")
+    default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
+    folder = units.parse_path(options["out"] or default_folder, "--out")
     return _request(folder, origin, _reading_for(_begun_in(folder), options), options, preset)
 
 

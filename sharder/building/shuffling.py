@@ -6,8 +6,6 @@ sources/shuffle/ says which documents a round has. Their order is a released for
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +47,9 @@ class MixedRound:
     def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
         assert parts[0].summary.round
         self._round = parts[0].summary.round.round
-        self._left_out = reduce(add, (part.left_out_before(range(len(part.ids) + 1)) for part in parts))
+        self._left_out = LeftOut()
+        for part in parts:
+            self._left_out += part.left_out_before(range(len(part.ids) + 1))  # with those after its last token
         self._parts = parts = _with_whole_documents(parts)
         files = np.concatenate([part.files for part in parts])
         rows = np.concatenate([part.rows for part in parts])
@@ -86,8 +86,9 @@ class MixedRound:
         starts = self._starts[documents]
         arrays = [part.ids for part in self._parts]
         spans = zip(self._owners[documents].tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
+        no_ids = arrays[0][:0]  # so that a block without documents has an array too, of the right dtype
         return Tokens(
-            ids=np.concatenate([arrays[0][:0], *(arrays[owner][start:stop] for owner, start, stop in spans)]),
+            ids=np.concatenate([no_ids, *(arrays[owner][start:stop] for owner, start, stop in spans)]),
             starts=bounds[:-1] - bounds[0],
             files=self._files[documents],
             rows=self._rows[documents],

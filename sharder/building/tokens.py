@@ -108,15 +108,21 @@ class Tokenize:
         bounds = np.append(encoded.starts, len(encoded.ids))
         byte_row = chunk.rows.start if chunk.byte_offset else 0
         return Tokens(
-            encoded.ids,
-            encoded.starts,
-            np.full(len(rows), chunk.file, np.int64),
-            np.array(rows, np.int64),
-            {reason: bounds[num_before] for reason, num_before in skipped.items()},
-            first_bad,
-            Cursor(chunk.file, chunk.rows.start, 0, chunk.byte_offset, byte_row),
-            Summary(
-                len(encoded.ids), len(rows), chunk.file, chunk.stored_offset, engine.report, chunk.column, chunk.round
+            ids=encoded.ids,
+            starts=encoded.starts,
+            files=np.full(len(rows), chunk.file, np.int64),
+            rows=np.array(rows, np.int64),
+            skipped={reason: bounds[num_before] for reason, num_before in skipped.items()},
+            first_bad=first_bad,
+            beginning=Cursor(chunk.file, chunk.rows.start, token=0, byte_offset=chunk.byte_offset, byte_row=byte_row),
+            summary=Summary(
+                num_tokens=len(encoded.ids),
+                num_documents=len(rows),
+                file=chunk.file,
+                stored_offset=chunk.stored_offset,
+                engine=engine.report,
+                column=chunk.column,
+                round=chunk.round,
             ),
         )
 

@@ -112,7 +112,8 @@ class Pool:
 
     def close(self) -> None:
         self._closed.set()
-        for worker in [feeder.kill_worker() for feeder in self._feeders]:
+        killed = [feeder.kill_worker() for feeder in self._feeders]  # all of them, before any is waited for
+        for worker in killed:
             if worker:
                 worker.wait()
         for _ in self._feeders:

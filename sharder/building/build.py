@@ -44,12 +44,13 @@ def build_folder(request: Request, wait: bool) -> Outcome:
         cluster.check_installed()
     has_waited = False
     while True:
-        manifest, work = _look(request)  # before the lock, which would leave a trace, and which a builder may hold
+        # First without the lock, which would leave a trace, and which a builder may hold.
+        manifest, work = _look_and_decide(request)
         if work is None or request.dry_run:
             return _carry_out(request, manifest, work, hold=None)
         try:
             with files.explaining_disk_errors(folder), locked(folder) as hold:
-                manifest, work = _look(request)  # again, since another process may have got there first
+                manifest, work = _look_and_decide(request)  # again, since another process may have got there first
                 return _carry_out(request, manifest, work, hold)
         except BusyError:
             if not wait:
@@ -59,7 +60,7 @@ def build_folder(request: Request, wait: bool) -> Outcome:
             has_waited = True
 
 
-def _look(request: Request) -> tuple[Manifest | None, Work | None]:
+def _look_and_decide(request: Request) -> tuple[Manifest | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
     manifest = manifests.load_if_present(request.folder)
@@ -100,7 +101,7 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
     keeps_tokenizer = manifest is not None and (bool(manifest.shards) or request.is_from_manifest)
     load_tokenizer = request.load_tokenizer
     if manifest and keeps_tokenizer:
-        load_tokenizer = partial(_own_tokenizer, request, manifest, hold)
+        load_tokenizer = partial(_load_or_restore_tokenizer, request, manifest, hold)
     with _start_drafter(request, origin, load_tokenizer) as drafter:
         manifest = manifest or _new_manifest(request, drafter, doubts)
         if not keeps_tokenizer:
@@ -110,7 +111,7 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
             work = shards_to_make(request, manifest, soon_present)
         manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
         manifest.max_disk = request.max_disk
-        manifest.note_run(request.run_on(manifest))
+        manifest.note_run(request.run_options_for(manifest))
         plan = make_plan(folder, manifest, origin, work.remake)
         if not request.dry_run:
             log.info("%s", plan)
@@ -120,7 +121,7 @@ def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, h
             return Outcome(manifest, plan)
         builder = Builder(hold, manifest, origin, drafter, request.run.on_error, doubts)
         with builder.running():
-            _do_work(request, manifest, builder, work)
+            _make_shards(request, manifest, builder, work)
     _warn_of_surprises(folder, manifest)
     _warn_of_a_shortfall(request, manifest)
     return Outcome(manifest, plan, tuple(builder.made))
@@ -134,19 +135,19 @@ def _confirm_source(request: Request, origin: Origin, work: Work) -> Origin:
     return origin.confirm(range(len(origin.source.files)), trust_ends=allows_new_times)
 
 
-def _do_work(request: Request, manifest: Manifest, builder: Builder, work: Work) -> None:
+def _make_shards(request: Request, manifest: Manifest, builder: Builder, work: Work) -> None:
     """A shuffled folder's validation can turn out to take other shards than foreseen. Then the limits move too."""
     num_val_shards = layout.num_val_shards(manifest)
     builder.carry_out(work)
     if layout.num_val_shards(manifest) != num_val_shards:
-        manifest.note_run(request.run_on(manifest))
+        manifest.note_run(request.run_options_for(manifest))
         builder.carry_out(shards_to_make(request, manifest, _list_files(request.folder)))
 
 
 def _warn_before_work(request: Request, manifest: Manifest) -> None:
     if request.max_disk:
         warn_of_touched_files(request.origin, manifest)
-    max_shards = request.run_on(manifest).max_shards
+    max_shards = request.run_options_for(manifest).max_shards
     if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
         log.warning(
             "%s has recorded %d shards already, so its loaders read those, and not only %d.",
@@ -156,7 +157,7 @@ def _warn_before_work(request: Request, manifest: Manifest) -> None:
         )
 
 
-def _own_tokenizer(request: Request, manifest: Manifest, hold: Hold | None) -> Tokenizer:
+def _load_or_restore_tokenizer(request: Request, manifest: Manifest, hold: Hold | None) -> Tokenizer:
     """The folder's copy. If that is gone, as when only the manifest has been brought along, it is put back."""
     folder, record = request.folder, manifest.tokenizer
     assert record

@@ -108,7 +108,7 @@ def check_nodes(folder: Path, source_file: str | None) -> None:
         raise SharderError("The Ray cluster has no node with CPUs. Start one, then run this again.")
     secret, problems = uuid.uuid4().hex, []
     with files.synced_draft(folder, secret.encode()) as probe:
-        look = _looking_around(str(probe), secret, source_file)
+        look = _make_node_check(str(probe), secret, source_file)
         our_versions = look()[0] | {"sharder": __version__}
         task = ray.remote(num_cpus=0, max_retries=0)(look)
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
@@ -135,7 +135,7 @@ def _problems(view: _NodeView, our_versions: dict[str, str], folder: Path, sourc
         yield f"cannot see {source_file}. Mount it there under the same path."
 
 
-def _looking_around(probe: str, secret: str, source_file: str | None) -> Callable[[], _NodeView]:
+def _make_node_check(probe: str, secret: str, source_file: str | None) -> Callable[[], _NodeView]:
     """The function is nested so that Ray sends it whole, and it also runs where sharder is not installed."""
     libraries = _LIBRARIES
 

@@ -73,7 +73,7 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
 def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
     """The part of `decide` that needs a manifest with the request's recipe."""
     _refuse_small_budget(request, manifest, present)
-    max_shards = request.run_on(manifest).max_shards
+    max_shards = request.run_options_for(manifest).max_shards
     keep_up_to = add_up_to = max_shards
     if request.max_disk:
         num_val = layout.num_val_shards(manifest)
@@ -114,7 +114,7 @@ def _must_record(request: Request, manifest: Manifest) -> bool:
     if request.max_disk != manifest.max_disk:
         return True
     if request.max_disk:  # for its loaders and their builder
-        return manifest.options_after(request.run_on(manifest)) != manifest.standing_options
+        return manifest.options_after(request.run_options_for(manifest)) != manifest.standing_options
     return manifest.status == "building"  # that run was killed, or must be waited for
 
 
@@ -138,7 +138,7 @@ def _refuse_small_budget(request: Request, manifest: Manifest, present: Present)
     if request.max_disk is None:
         return
     assert manifest.tokenizer
-    max_shards = manifest.options_after(request.run_on(manifest)).max_shards
+    max_shards = manifest.options_after(request.run_options_for(manifest)).max_shards
     least = budget.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
     if request.max_disk < least:
         raise UsageError(

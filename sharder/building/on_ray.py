@@ -124,9 +124,9 @@ class RayDrafter:
         for each in ranges:
             gathered.append(each.tokens)
             if each.ends_round:
-                told, tokens = self._mix.remote(job.feed.reading.seed, start, validation.offset, *gathered)
+                mixed_reference, tokens = self._mix.remote(job.feed.reading.seed, start, validation.offset, *gathered)
                 gathered = []
-                mixed = _get(told, _Mixed)
+                mixed = _get(mixed_reference, _Mixed)
                 validation.pass_round(mixed.num_tokens, mixed.document_at_offset)
                 yield _Range(tokens, mixed.num_tokens, ends_round=True)
 

@@ -43,7 +43,7 @@ class Request:
     delimiter: str | None
 
     # This run.
-    run: RunOptions  # without what max_tokens comes to: see `run_on`
+    run: RunOptions  # without what max_tokens comes to: see `run_options_for`
     max_tokens: int | None
     max_disk: int | None
     ray: str | None
@@ -51,7 +51,7 @@ class Request:
     quiet: bool
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
 
-    def run_on(self, manifest: Manifest) -> RunOptions:
+    def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
         if self.max_tokens is None:
             return self.run
@@ -73,17 +73,17 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
         options["val_tokens"] = options["shard_size"]
     default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
     folder = units.parse_path(options["out"] or default_folder, "--out")
-    return _request(folder, origin, _reading_for(_begun_in(folder), options), options, preset)
+    return _make_request(folder, origin, _reading_for(_recorded_recipe(folder), options), options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = units.parse_path(options["out"] or "shards", "--out")
-    selection, begun = parse_selection(options), _begun_in(folder)
+    selection, begun = parse_selection(options), _recorded_recipe(folder)
     reading = _reading_for(begun, options)
     if begun and is_gone(source, selection, begun.source):  # which is no matter if the folder has all that is asked
-        return replace(_request(folder, origin_of(begun.source), reading, options, None), is_from_manifest=True)
-    return _request(folder, locate(source, selection, reading, folder), reading, options, None)
+        return replace(_make_request(folder, origin_of(begun.source), reading, options, None), is_from_manifest=True)
+    return _make_request(folder, locate(source, selection, reading, folder), reading, options, None)
 
 
 def resume_request(folder: Path, given: ResumeOptions) -> Request:
@@ -127,7 +127,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
     return request
 
 
-def _begun_in(folder: Path) -> Recipe | None:
+def _recorded_recipe(folder: Path) -> Recipe | None:
     """The recipe of the shards that are there, if there are any."""
     manifest = manifests.load_if_present(folder)
     return manifest.recipe if manifest and manifest.shards else None
@@ -142,7 +142,9 @@ def _reading_for(begun: Recipe | None, options: BuildOptions) -> Reading:
     return replace(reading, strict=begun.reading.strict) if begun else reading
 
 
-def _request(folder: Path, origin: Origin, reading: Reading, options: BuildOptions, preset: Preset | None) -> Request:
+def _make_request(
+    folder: Path, origin: Origin, reading: Reading, options: BuildOptions, preset: Preset | None
+) -> Request:
     delimiter = None if options["delimiter"] is None else str(options["delimiter"])
     tokenizer_object = None
     if isinstance(options["tokenizer"], str | os.PathLike):

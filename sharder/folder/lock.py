@@ -65,7 +65,7 @@ def locked(folder: Path) -> Iterator[Hold]:
         with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
             hold = Hold(folder)
             try:
-                with _signed(folder, hold):
+                with _announcing_holder(folder, hold):
                     yield hold
             finally:
                 leaves_no_trace = hold.is_on_same_folder() and not manifests.exists(folder)
@@ -73,7 +73,7 @@ def locked(folder: Path) -> Iterator[Hold]:
                     shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
     finally:
         if leaves_no_trace:
-            _remove_what_was_locked(folder, is_new)
+            _remove_traces(folder, is_new)
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def locked_in_background(folder: Path) -> Iterator[Hold]:
     """The same for a writer that ends as soon as `is_wanted`, in a folder that exists."""
     with _acquired(folder, _LOCK, _PROBE_SECONDS):
         hold = Hold(folder)
-        with _signed(folder, hold):
+        with _announcing_holder(folder, hold):
             yield hold
 
 
@@ -99,7 +99,7 @@ def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _signed(folder: Path, hold: Hold) -> Iterator[None]:
+def _announcing_holder(folder: Path, hold: Hold) -> Iterator[None]:
     """Say who holds the folder, and keep showing that it runs."""
     has_ended = threading.Event()
 
@@ -123,7 +123,7 @@ def _signed(folder: Path, hold: Hold) -> Iterator[None]:
                 (folder / _HOLDER).unlink()
 
 
-def _remove_what_was_locked(folder: Path, is_new: bool) -> None:
+def _remove_traces(folder: Path, is_new: bool) -> None:
     """Each step fails, as it should, if the folder has other files or another writer has come."""
     with suppress(OSError):
         # Windows deletes no open file. So our lock files are still there, and if another writer has them, they stay.

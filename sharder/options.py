@@ -155,6 +155,8 @@ class BuildOptions(ShardOptions, SourceOptions, total=False):
 
 @dataclass(frozen=True)
 class Declaration:
+    """One option: the type hint that its keyword accepts, and its flag."""
+
     hint: object
     flag: Flag
 

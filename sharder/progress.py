@@ -29,6 +29,8 @@ def _tqdm() -> "type[Bar]":
 
 
 class _Handler(logging.Handler):
+    """Prints log records on stderr, above the bars if there are any."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         line = fitted(prefix + record.getMessage(), sys.stderr)

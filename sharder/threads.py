@@ -53,7 +53,7 @@ def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None,
 
 def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Like `buffered`, in a thread of its own, so that a slow source never holds back items that are ready."""
-    waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)
+    waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)  # each item in a tuple, and None for the end
     closed = threading.Event()
 
     def feed() -> None:
@@ -90,7 +90,7 @@ def hand_over(items: Iterable[T], consume: Callable[[Iterator[T]], R], depth: in
 
     Returns once the last item is handed over. If either side fails before that, both stop and the error is raised.
     """
-    waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()  # each item in a tuple, and None for the end
     room = threading.Semaphore(depth)
     cancelled = threading.Event()
 

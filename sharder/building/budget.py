@@ -94,11 +94,12 @@ class Room:
         self._recorder = recorder
         self._spared: Sequence[int] = ()
         self._wanted: Sequence[int] = ()
-        self._altered: dict[int, Stamp | None] = {}
+        self._altered: dict[int, Stamp | None] = {}  # shards with a wrong hash, as they were when hashed
         self._used_bytes = 0  # as last measured
         self._new_shard_cost = budget.shard_cost(manifest, manifest.shard_size)
 
     def cost(self, number: int) -> int:
+        """The bytes that this shard and its index take on disk. For a new one, that is an estimate."""
         if number >= len(self._manifest.shards):
             return self._new_shard_cost
         shard = self._manifest.shards[number]

@@ -30,9 +30,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a call of `build_folder` came to."""
+
     manifest: Manifest
     plan: Plan | None = None  # None if there was nothing to do
-    made: tuple[int, ...] = ()
+    made: tuple[int, ...] = ()  # the numbers of the shards that this call wrote
 
 
 def build_folder(request: Request, wait: bool) -> Outcome:
@@ -83,7 +85,7 @@ def _list_files(folder: Path) -> Present:
 
 
 def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, hold: Hold | None) -> Outcome:
-    """A dry run has no hold."""
+    """Open the source, plan the work, and do it. A dry run has no hold, and ends after the plan."""
     folder = request.folder
     if manifest:
         _warn_before_work(request, manifest)

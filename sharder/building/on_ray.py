@@ -175,6 +175,8 @@ class _Limits:
 
 @dataclass(frozen=True)
 class _Range:
+    """Consecutive tokens in the object store: those of a range of chunks, or of a mixed round."""
+
     tokens: "ray.ObjectRef"  # to a list[Tokens]
     num_tokens: int
     ends_round: bool
@@ -182,6 +184,8 @@ class _Range:
 
 @dataclass(frozen=True)
 class _RemoteDraft:
+    """The UnfinishedDraft of a task that is writing a shard."""
+
     reference: "ray.ObjectRef"
 
     def done(self) -> bool:
@@ -234,7 +238,7 @@ def _get_once(stored: "ray.ObjectRef") -> tuple[FileFeed, Tokenizer]:
 
 
 class _Planner:
-    """Reading a compressed file, or a footer, is work for a node too."""
+    """The actor that cuts the source into ranges of chunks. Unpacking files and reading footers is a node's work."""
 
     def begin(self, context: _Context, start: Cursor, stop: Cursor | None) -> None:
         feed, _ = context.load()

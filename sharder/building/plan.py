@@ -99,7 +99,7 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
     download_bytes = 0
     val_tokens = sum(shard.tokens for shard in remade if shard.split == "val")
     if (final_tokens := _final_tokens(manifest)) is not None:
-        final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1
+        final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1  # with the last, full or not
         num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
         val_tokens += max(0, min(final_tokens, manifest.val_tokens) - manifest.total_tokens)
         num_shards = len(remade) + max(0, final_shards - len(manifest.shards))

@@ -27,6 +27,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Estimate:
+    """How large the whole source is expected to be."""
+
     sampled_tokens: int
     total_tokens: int | None  # None for an iterable of unknown length
     total_documents: int | None
@@ -40,7 +42,7 @@ def take_sample(feed: Feed, most_chunks: int | None = None) -> Sample:
 def _take_sample(feed: Feed, most_chunks: int | None) -> Sample:
     source = SourceMap(feed.source)
     chunks, files = [], set()
-    share: float | None = 1
+    share: float | None = 1  # unless the sample ends before the source does
     for chunk in feed.preview():
         chunks.append(chunk)
         files.add(chunk.file)

@@ -42,7 +42,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A stretch of the token stream: a chunk's, or under --shuffle a part of a round's."""
+    """Consecutive tokens of the stream: a chunk's, or under --shuffle a part of a round's."""
 
     ids: Ids
     starts: NDArray[np.int64]  # the offset of each delimiter

@@ -15,6 +15,8 @@ from sharder.folder.manifest import Shard
 
 @dataclass(frozen=True)
 class DraftPaths:
+    """Where a shard and its index lie until they get their names."""
+
     shard: Path
     index: Path
 

@@ -19,7 +19,7 @@ from sharder.errors import SharderError
 
 T = TypeVar("T")
 
-PRIVATE = ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this may not
+PRIVATE = ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither
 _DRAFTS = f"{PRIVATE}/drafts"
 _LARGE_WRITE_BYTES = 1 << 18
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -13,6 +13,8 @@ NAME = f"{files.PRIVATE}/journal"
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of the journal."""
+
     generation: int  # of the saved manifest that it adds to
     number: int
     shard: Shard

@@ -149,7 +149,7 @@ def sign_of_life(folder: Path) -> files.Stamp | None:
 
 
 def has_writer(folder: Path) -> bool:
-    # In this order: a builder would take a look at the turn for a command's wish.
+    # The turn comes last, since looking at it takes it for an instant, which a builder would mistake for a command.
     return _is_held(folder / _LOCK) or _is_held(folder / _TURN)
 
 

@@ -24,6 +24,8 @@ def exists(folder: Path) -> bool:
 
 
 class Stamps(NamedTuple):
+    """The stamps of the two files that `load` reads."""
+
     manifest: files.Stamp | None
     journal: files.Stamp | None
 
@@ -127,7 +129,7 @@ def save(folder: Path, manifest: Manifest) -> None:
     keys = "".join(f' "{key}": {records.dumps(value)},\n' for key, value in head.items())
     shards = ",".join(f"\n  {records.dumps(shard)}" for shard in manifest.shards)
     with files.synced_draft(folder, f'{{\n{keys} "shards": [{shards}\n ]\n}}\n'.encode()) as draft:
-        if manifest.max_disk and (draft_stamp := files.stamp(draft)):  # which it keeps under its name
+        if manifest.max_disk and (draft_stamp := files.stamp(draft)):  # renaming the draft keeps its stamp
             news.write(folder, manifest, draft_stamp)
         files.publish(draft, folder / NAME)
     journal.remove(folder)

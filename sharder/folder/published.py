@@ -14,6 +14,8 @@ _SHARD_SIZE = 100_000_000
 
 @dataclass(frozen=True)
 class Comparison:
+    """How many of a folder's shards have the published hash, and the names of those that do not."""
+
     identical: int
     different: list[str]
 

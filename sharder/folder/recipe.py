@@ -14,6 +14,8 @@ TOKENIZER_FILES = (_RANKS_FILE, _JSON_FILE)
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One file of a source, as it was when it was pinned."""
+
     path: str  # relative to the source's root, with forward slashes
     size: int
     digest: str = ""  # local files only; see sources/local.py
@@ -33,6 +35,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Source:
+    """Where the documents come from, pinned to a list of files. A cursor's `file` is a place in that list."""
+
     kind: Literal["hub", "local", "python"]
     root: str  # a repository id, an absolute folder, or the type of a Python object
     revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
@@ -78,6 +82,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Recipe:
+    """What a folder was built from. The manifest has the rest: the tokenizer, the format and the shard size."""
+
     source: Source
     reading: Reading
     prefix: str
@@ -87,6 +93,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class TokenizerRecord:
+    """Which tokenizer made a folder's shards, and where the folder keeps its copy."""
+
     name: str
     sha256: str  # of the file kept in the folder
     pattern: str | None = None  # a tiktoken encoding's split pattern; None for a tokenizer.json

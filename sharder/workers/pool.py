@@ -31,6 +31,8 @@ _TASKS_IN_A_WORKER = 2  # so that it never idles while a result travels
 
 @dataclass(frozen=True)
 class Task(Generic[Item]):
+    """One item of work for `Pool.map`."""
+
     name: str  # for messages
     item: Item
     shared: bytes = b""  # what many tasks in a row need. It is sent to a worker only when it changes

@@ -1,4 +1,4 @@
-"""--shuffle, as far as it concerns tokens: permuting each round's documents, and ending validation between two.
+"""--shuffle, as far as it concerns tokens: permuting the documents of a round, and ending validation with a document.
 
 sources/shuffle/ says which documents a round has. Their order is a released format (docs/format.md).
 """

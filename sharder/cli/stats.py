@@ -53,7 +53,7 @@ def _histogram(bins: list["Bin"]) -> list[str]:
     most = max(each.documents for each in bins)
     lines = [f"  {'tokens, up to':>13} {'documents':>12}"]
     for each in bins:
-        bar = "#" * -(-each.documents * _BAR_COLUMNS // most)  # rounded up, so that one document shows
+        bar = "#" * units.divide_up(each.documents * _BAR_COLUMNS, most)  # so that one document shows
         lines.append(f"  {each.most:13,} {each.documents:12,}  {bar}".rstrip())
     return lines
 

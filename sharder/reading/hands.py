@@ -13,6 +13,7 @@ Nothing here reads a file, and all of it is a released format (docs/format.md).
 from dataclasses import dataclass
 
 from sharder.reading.permutation import permute
+from sharder.units import divide_up
 
 BLOCKS_IN_HAND = 32
 _BLOCK_TOKENS = 1 << 22  # in smaller ones, fewer rows can be filled to the brim
@@ -41,7 +42,7 @@ def hand_at(position: int, positions: range, windows: range, seq_len: int, key: 
     """The hand of one position, among the positions at which those windows are served."""
     block_rows = min(max(_BLOCK_TOKENS // seq_len, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     num_blocks = max(1, len(windows) // block_rows)
-    num_hands = -(-num_blocks // BLOCKS_IN_HAND)
+    num_hands = divide_up(num_blocks, BLOCKS_IN_HAND)
     place = min((position - positions.start) // block_rows, num_blocks - 1)
     hand = ((place + 1) * num_hands - 1) // num_blocks
     places = range(hand * num_blocks // num_hands, (hand + 1) * num_blocks // num_hands)

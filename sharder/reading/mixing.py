@@ -12,6 +12,7 @@ from itertools import pairwise
 from numbers import Real
 
 from sharder.errors import UsageError
+from sharder.units import divide_up
 
 
 def whole_weights(weights: Sequence[object]) -> tuple[int, ...]:
@@ -37,7 +38,7 @@ def _counts(weights: Sequence[int], position: int) -> list[int]:
     served = []
     positions_left, weight_left = position, sum(weights)
     for weight in weights:
-        share = -(-positions_left * weight // weight_left) if weight else 0  # rounded up
+        share = divide_up(positions_left * weight, weight_left) if weight else 0
         served.append(share)
         positions_left -= share
         weight_left -= weight

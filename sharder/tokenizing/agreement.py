@@ -4,6 +4,7 @@ import re
 from enum import Enum, auto
 
 from sharder.tokenizing.settings import (
+    SPACE_MARK,
     Settings,
     Step,
     normalizers,
@@ -22,7 +23,6 @@ _PROBE = (
     "中文，没有空格。日本語のテキスト、です。\n한국어 \u1112\u1161\u11ab "
     "👩‍👩‍👧 🙂🙂 \ufeff\ufffd <s></s> <|endoftext|> [CLS] <pad>  end  "
 )
-_SPACE = "\u2581"  # as SentencePiece writes it
 # Control characters, and first bytes that no assigned character has. risky.py can keep text with these from gigatoken.
 _BYTES_THAT_MAY_LACK = {*range(0x20), 0xC0, 0xC1, 0xF1, 0xF2, *range(0xF5, 0x100)}
 
@@ -107,7 +107,7 @@ def _check_byte_fallback(settings: Settings) -> None:
     vocab = settings["model"]["vocab"]
     if settings["model"].get("ignore_merges") or not all(f"<0x{byte:02X}>" in vocab for byte in range(256)):
         raise ObjectionError("it does not merge and fall back on bytes as Llama 2 does")
-    if any(re.search(f"[^{_SPACE}]{_SPACE}", str(piece)) for piece in vocab):
+    if any(re.search(f"[^{SPACE_MARK}]{SPACE_MARK}", str(piece)) for piece in vocab):
         raise ObjectionError("it merges across words")
 
 

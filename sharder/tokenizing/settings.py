@@ -6,6 +6,8 @@ from typing import NotRequired, TypedDict, cast
 
 Step = Mapping[str, object]  # of a normalizer, a pre-tokenizer or a decoder
 
+SPACE_MARK = "\u2581"  # as SentencePiece writes a space
+
 
 class AddedToken(TypedDict):
     id: int

@@ -11,13 +11,21 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.tokenizing.settings import Settings, Step, decoders, normalizers, piece_ids, pre_tokenizers, special_tokens
+from sharder.tokenizing.settings import (
+    SPACE_MARK,
+    Settings,
+    Step,
+    decoders,
+    normalizers,
+    piece_ids,
+    pre_tokenizers,
+    special_tokens,
+)
 from sharder.tokenizing.tokenizer import Tokenizer, byte_alphabet
 
-_SPACE_MARK = "▁"  # SentencePiece's sign for a space
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _LLAMA_DECODERS = [
-    {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+    {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
     {"type": "ByteFallback"},
     {"type": "Fuse"},
     {"type": "Strip", "content": " ", "start": 1, "stop": 0},
@@ -51,7 +59,7 @@ def token_texts(tokenizer: Tokenizer) -> list[bytes]:
         settings = tokenizer.settings()
         text_of = _piece_reader(settings)
         texts = {number: text_of(piece) for piece, number in piece_ids(settings).items()}
-        space_mark = _SPACE_MARK if _has_space_marks(settings) else " "
+        space_mark = SPACE_MARK if _has_space_marks(settings) else " "
         for token in settings["added_tokens"]:  # which are plain text, also in a byte-level vocabulary
             texts[token["id"]] = token["content"].replace(space_mark, " ").encode()
     return [texts.get(number, b"") for number in range(tokenizer.vocab_size)]
@@ -70,7 +78,7 @@ def _steps(settings: Settings) -> list[Step]:
 
 
 def _has_space_marks(settings: Settings) -> bool:
-    return any(step["type"] == "Metaspace" or step.get("content") == _SPACE_MARK for step in _steps(settings))
+    return any(step["type"] == "Metaspace" or step.get("content") == SPACE_MARK for step in _steps(settings))
 
 
 def _piece_reader(settings: Settings) -> Callable[[str], bytes]:
@@ -87,7 +95,7 @@ def _piece_reader(settings: Settings) -> Callable[[str], bytes]:
         if model.get("byte_fallback") and (one_byte := _ONE_BYTE.fullmatch(piece)):
             return bytes.fromhex(one_byte[1])
         if has_space_marks:
-            piece = piece.replace(_SPACE_MARK, " ")
+            piece = piece.replace(SPACE_MARK, " ")
         if continuation:  # WordPiece drops the spaces, so each word gets one
             piece = piece.removeprefix(continuation) if piece.startswith(continuation) else f" {piece}"
         if word_end:

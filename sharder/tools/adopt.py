@@ -44,7 +44,7 @@ class Known:
 def adopt(folder: Path, known: Known) -> Manifest:
     if not folder.is_dir():
         raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
-    before = manifests.load(folder) if manifests.exists(folder) else None
+    before = manifests.load_if_present(folder)
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
     names = foreign.find(folder, known.files)

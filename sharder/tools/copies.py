@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.folder.manifest import Split
+from sharder.units import divide_up
 
 _MOST_HASHES = 50_000_000  # 400 MB
 
@@ -19,7 +20,7 @@ class Copies:
     """
 
     def __init__(self, num_documents: int) -> None:
-        self.num_passes = max(1, -(-num_documents // _MOST_HASHES))
+        self.num_passes = max(1, divide_up(num_documents, _MOST_HASHES))
         self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
         self.val_in_train: list[int] = []  # by their numbers
         self.num_shared_texts = 0  # distinct ones that both splits have

@@ -16,8 +16,9 @@ from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.parquet import Group, ParquetFile
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle import spread
-from sharder.sources.shuffle.spread import Slice, divide_up
+from sharder.sources.shuffle.spread import Slice
 from sharder.sources.storage import RANGE_BYTES
+from sharder.units import divide_up
 
 if TYPE_CHECKING:
     from sharder.sources.file_feed import FileFeed, Opened

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder.units import divide_up
+
 SLICE_BYTES = 2_000_000
 FILES_AT_ONCE = 64  # each costs a footer and a unit of the Hub's quota
 SLICES_IN_A_VISIT = 512  # to one batch of files
@@ -21,11 +23,6 @@ class Slice:
     file: int
     stored: range
     turn: int = 0  # how many slices of its file come before it
-
-
-def divide_up(number: int, divisor: int) -> int:
-    """The quotient, rounded up."""
-    return -(-number // divisor)
 
 
 def golden_order(count: int, key: str) -> NDArray[np.intp]:

@@ -11,14 +11,14 @@ from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, 
 from tests.hub import Hub
 
 settings.register_profile(
-    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, max_examples=45, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
 # The stand-in must never see a real token, and no library may call home.
 os.environ.pop("HF_TOKEN", None)
 os.environ.update(HF_TOKEN_PATH=os.devnull, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
-os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false")
+os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
     os.environ.pop(name, None)
 

@@ -302,8 +302,9 @@ class Source:
     """A local file that fills about 13 shards of 20,000 tokens, with its full folder and its smallest budget."""
 
     def __init__(self, root):
-        self.path = write_jsonl(root / "source.jsonl", make_texts(800))
+        self.path = write_jsonl(root / "source.jsonl", make_texts(347))
         self.options = {"shard_size": 20_000, "val_tokens": 20_000, "workers": 1}
+        self.options |= {"tokenizer": TINY_TOKENIZER, "delimiter": 299}  # each builder then starts in half the time
         self.full = self.build(root / "full")
         with pytest.raises(sharder.UsageError, match="smallest that works") as caught:
             self.build(root / "refused", max_disk="1kB")

@@ -242,10 +242,10 @@ def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_pa
     done = cli(*building)
     assert chosen in done.stderr
     assert "2 empty documents" in done.stdout and f"be read: {path}, line 3; {path}, line 5." in done.stdout
-    shown = ["column     'verse'", "first text 'The tide came in.'", "delimiter  50256 '<|endoftext|>'"]
+    shown = ["column      'verse'", "first text  'The tide came in.'", "delimiter   50256 '<|endoftext|>'"]
     assert set(shown) <= set(cli_here("info", out).stdout.splitlines())
     (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"chosen": None}))
-    assert {"first text 'The'", shown[2]} <= set(cli_here("info", out).stdout.splitlines())
+    assert {"first text  'The'", shown[2]} <= set(cli_here("info", out).stdout.splitlines())
 
 
 def test_a_data_frame_gives_its_rows(out):

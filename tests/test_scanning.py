@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -60,7 +60,6 @@ def needles(draw):
     return text[start : start + draw(st.integers(1, 4) | st.integers(1, 200))]
 
 
-@settings(max_examples=40)
 @given(needles(), st.sampled_from(["gpt2", "llama", "adopted"]), st.sampled_from([13, 100, 1 << 20]))
 def test_grep_counts_as_a_search_of_the_texts_does(folders, monkeypatch, needle, kind, batch_tokens):
     monkeypatch.setattr(scanning, "BATCH_TOKENS", batch_tokens)

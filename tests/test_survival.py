@@ -65,14 +65,15 @@ def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
 
 
 @posix_only
-def test_a_signal_as_the_command_ends_gives_no_traceback(out):
-    late = patched(
-        "import signal, sys\n"
-        "class Arguments(list):\n"
-        "    def __contains__(self, word):  # which main() asks once the command has returned\n"
-        "        signal.raise_signal(signal.SIGINT)\n"
-        "sys.argv = Arguments(sys.argv)"
-    )
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "run = sharder.cli.run; sharder.cli.run = lambda *arguments: run(*arguments) or interrupt()",
+        "atexit.register(interrupt)",
+    ],
+)
+def test_a_signal_as_the_command_ends_gives_no_traceback(out, moment):
+    late = patched(f"import atexit, signal, sharder.cli\ninterrupt = lambda: signal.raise_signal(2)\n{moment}")
     assert "Interrupted" in cli("build", SAMPLE, "--out", out, command=late, status=130).stderr
     assert manifest_of(out)["status"] == "complete"
 

@@ -78,8 +78,8 @@ def main() -> None:
     signals = _Signals()
     try:
         status = run(sys.argv[1:], lambda: bool(signals.status))
-    finally:
         signals.command_has_ended = True
+    finally:
         if signals.status:  # whatever libraries have made of the interrupt on its way up
             signals.leave()
     sys.exit(status)

@@ -1,7 +1,7 @@
 """The one seam between a build and where its source lies: on this disk, on the Hub, or in a Python object.
 
-Only this module treats the three kinds differently. The readers are imported when a source is opened, because Arrow
-is slow to load, and a build starts its workers first.
+The rest of a build treats the three kinds alike. The readers are imported when a source is opened, because Arrow is
+slow to load, and a build starts its workers first.
 """
 
 import os

@@ -22,6 +22,10 @@ os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false", OMP_NUM
 for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
     os.environ.pop(name, None)
 
+# A budget's builder runs at niceness 10, and the tests that run beside it would leave it a tenth of a core.
+if os.name == "posix":
+    os.nice(max(0, 9 - os.nice(0)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _gpt2_is_cached():

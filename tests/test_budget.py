@@ -50,13 +50,13 @@ for _ in range(first, steps):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """A data set whose shards take 10 times the budget, and its fully built folder."""
-    root, texts = tmp_path_factory.mktemp("large"), make_texts(4500, seed=6)
+    """A data set whose shards take 20 times the budget, and its fully built folder."""
+    root, texts = tmp_path_factory.mktemp("large"), make_texts(9000, seed=6)
     files = {}
     for number in range(8):
         files[f"sample/10BT/{number}.parquet"] = write_parquet(root / f"repo/{number}.parquet", texts[number:], 500)
     full = sharder.build(root / "repo", out=root / "full", prefix="fineweb", shard_size=SHARD, val_tokens=SHARD)
-    assert 2 * manifest_of(full)["total_tokens"] > 10 * BUDGET
+    assert 2 * manifest_of(full)["total_tokens"] > 20 * BUDGET
     return files, full
 
 
@@ -65,7 +65,7 @@ def staying_within(folder, limit):
     peak, done = [0], threading.Event()
 
     def sample():
-        while not done.wait(0.003):
+        while not done.wait(0.005):
             with suppress(OSError):
                 files = {(status := path.stat()).st_ino: status.st_size for path in folder.rglob("*")}
                 peak[0] = max(peak[0], sum(files.values()))

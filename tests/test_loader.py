@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader
 from sharder.reading.permutation import permute
-from tests.helpers import EOT, ROOT, cli, counting_folder
+from tests.helpers import EOT, ROOT, SAMPLE, TINY_TOKENIZER, cli, counting_folder
 from tests.helpers import loaders_of_ranks as ranks
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 2}, {"shuffle_group": 3}])
@@ -245,20 +245,21 @@ def test_document_boundaries(corpus, device):
         loader.cu_seqlens(x, size=4)
 
 
-def test_the_example_learns_on_two_ranks_and_resumes_on_one(corpus, tmp_path):
+def test_the_example_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     pytest.importorskip("torch")
-    better = shutil.copytree(corpus.built, tmp_path / "better")
-    example = [ROOT / "scripts/train_example.py", corpus.built, "--checkpoint", tmp_path / "state.pt"]
+    folder = sharder.build(SAMPLE, out=tmp_path / "web", tokenizer=TINY_TOKENIZER, delimiter=299, val_tokens=700)
+    better = shutil.copytree(folder, tmp_path / "better")
+    example = [ROOT / "scripts/train_example.py", folder, "--checkpoint", tmp_path / "state.pt"]
     example += ["--better", better, "--better-from", 3, "--val-tokens", 600, "--steps"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     printed = cli(*example, 5, command=torchrun, env=env).stdout + cli(*example, 7, command=[sys.executable]).stdout
     before, after = map(float, re.findall(r"validation (\S+) bits per byte", printed))
-    assert after < before < 4 and "sample 'The" in printed
-    loader, expected = Loader({corpus.built: 1, better: 0}, 8, 64, pack=True), []
+    assert after < before < 7 and "sample 'The" in printed
+    loader, expected = Loader({folder: 1, better: 0}, 8, 64, pack=True), []
     for step in range(7):
         if step == 3:
-            loader.set_weights({corpus.built: 3, better: 7})
+            loader.set_weights({folder: 3, better: 7})
         expected.append((str(step), str(next(loader)[0].sum())))
     assert re.findall(r"step (\d+) loss \S+ checksum (\d+)", printed) == expected

@@ -209,6 +209,14 @@ def olmo(tmp_path):
     return folder, adopting, showing, [instances[number] for number in order]
 
 
+@pytest.mark.parametrize("text", ["", "# only a comment\n\n"])
+def test_a_list_without_shards_is_named_as_the_cause(olmo, tmp_path, text):
+    folder, adopting, _, _ = olmo
+    (tmp_path / "paths.txt").write_text(text)
+    assert "paths.txt names no shard" in cli_here(*adopting, status=1).stderr
+    assert not (folder / "manifest.json").exists()
+
+
 def test_whether_an_olmo_batch_held_a_word(olmo):
     _, adopting, showing, served = olmo
     cli(*adopting)

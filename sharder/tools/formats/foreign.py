@@ -31,6 +31,8 @@ def find(folder: Path, listing: Path | None) -> list[str]:
     names = sorted(path.as_posix() for path in paths if _may_hold_tokens(path))
     if listing:
         names = list(_listed(listing, names, folder))
+        if not names:
+            raise SharderError(f"{listing} names no shard. List one on each line, or leave out --files.")
     if not names:
         raise SharderError(f"There are no .npy or .bin files in {folder}. Give the folder that holds the shards.")
     if unusable := [name for name in names if not is_inside(name)]:

@@ -10,7 +10,7 @@ import pytest
 import sharder
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, library_encoder, tokens_in
 
-FIXTURES = sorted(Path(__file__).parent.glob("fixtures/v*"))
+FIXTURES = sorted(Path(__file__).parents[1].glob("fixtures/v*"))
 OPTIONS = {  # that each was built with
     "v1": {},
     "v2": {"file_type": "jsonl", "delimiter": 299},

@@ -11,7 +11,7 @@ from sharder.building.maintenance import repair
 from sharder.tools.adopt import Known, adopt
 from tests.helpers import SAMPLE, manifest_of
 
-TOKENIZER = Path(__file__).parent / "fixtures/v1/folder/tokenizer/tokenizer.json"
+TOKENIZER = Path(__file__).parents[1] / "fixtures/v1/folder/tokenizer/tokenizer.json"
 
 
 def identity(path):

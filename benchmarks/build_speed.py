@@ -17,7 +17,7 @@ from tests.hub import Hub
 
 PARTS = ("speed", "method", "memory", "hub")
 SHARD_TOKENS = 100_000_000
-SCRIPTS = Path(__file__).parent
+BENCHMARKS = Path(__file__).parent
 _loaded = {}
 
 
@@ -72,7 +72,7 @@ class Bench:
         return measure([*command, *arguments, *options], env=env)
 
     def floor(self) -> Run:
-        script = [sys.executable, SCRIPTS / "floor.py", self.ranks]
+        script = [sys.executable, BENCHMARKS / "floor.py", self.ranks]
         commands = [[*script, number, self.num_workers, *self.paths] for number in range(self.num_workers)]
         return measure(commands[0], {"OPENBLAS_NUM_THREADS": "1"}, beside=commands[1:])
 
@@ -83,7 +83,7 @@ class Bench:
     def judge_threads(self, *arguments, env=None) -> None:
         """How many cores the main process could feed, going by its busiest thread."""
         report = self.work / "threads.json"
-        self.sharder(*arguments, command=[sys.executable, SCRIPTS / "thread_times.py", report], env=env)
+        self.sharder(*arguments, command=[sys.executable, BENCHMARKS / "thread_times.py", report], env=env)
         times = json.loads(report.read_text())
         threads = sorted(times["threads"], key=lambda thread: -thread["seconds"])
         print(f"  CPU: {times['total']:.1f} s in all, {times['start_up']:.2f} s of it the main process's start-up")

@@ -20,7 +20,7 @@ from sharder.sources.doubts import Doubts
 from sharder.sources.readers.unpacking import zstd
 from sharder.tools.train_tokenizer.sample import _passages
 from tests.helpers import SAMPLE_TEXTS, cli, cli_here, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
-from tests.test_readers import assert_reads, feed_of, read
+from tests.sources.test_file_types import assert_reads, feed_of, read
 
 PROSE = ["The tide came in over the flats, and the boats stood up again. " * 3, "Nobody rang the bell."]
 

@@ -28,6 +28,7 @@ from typing import (
 )
 
 from sharder.errors import UsageError
+from sharder.units import some
 
 Options = TypeVar("Options", bound=Mapping[str, object])
 Choice = TypeVar("Choice", bound=str)
@@ -243,3 +244,20 @@ def choice(value: object, name: str, choices: Sequence[Choice]) -> Choice:
         if str(value).lower() == each:
             return each
     raise UsageError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def changed_flags(**before_and_now: tuple[object, object]) -> Iterator[str]:
+    """A clause for each flag whose two values differ."""
+    for name, (before, now) in before_and_now.items():
+        if before != now:
+            yield f"--{name.replace('_', '-')} was {_flag_value(before)} and is now {_flag_value(now)}"
+
+
+def _flag_value(value: object) -> str:
+    if value is None or value is False or value == ():
+        return "not given"
+    if value is True:
+        return "given"
+    if isinstance(value, tuple):
+        return some(value)
+    return repr(value).strip("'")  # so that a line end shows as \n

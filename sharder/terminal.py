@@ -6,9 +6,9 @@ import textwrap
 import unicodedata
 from typing import TextIO
 
-from sharder.units import printable
-
 _NARROWEST = 40
+_OPENING_CHARACTERS = 80
+_EXCERPT_CHARACTERS = 400
 _NUMBER_BEFORE_ITS_UNIT = re.compile(r"(?<![\w/.])(\d[\d,.]*(?<=\d)[KMBT]?) (?=[a-zA-Z])")
 _BEFORE_A_COMMAND = re.compile(r"(?<=:) (?=(?:sharder|pip) )")
 _LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # a line that goes on is indented past it
@@ -72,3 +72,21 @@ def start_of(text: str, width: int) -> str:
 
 def end_of(text: str, width: int) -> str:
     return start_of(text[::-1], width)[::-1]
+
+
+def opening_words(text: str) -> str:
+    text = text.strip()
+    if len(text) <= _OPENING_CHARACTERS:
+        return text
+    start = text[:_OPENING_CHARACTERS]
+    return (start.rpartition(" ")[0] if " " in start[-20:] else start) + " ..."
+
+
+def excerpt(message: str) -> str:
+    """Of what a server has said, which can be a whole page. It is cut between words."""
+    return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters with which text from a corpus could drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

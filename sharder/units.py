@@ -1,12 +1,8 @@
-"""Counts, sizes and paths as people type and read them."""
+"""Counts, sizes and lists, as people type and read them."""
 
-import os
 import re
-import shlex
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from decimal import Decimal
-from pathlib import Path
 
 from sharder.errors import UsageError
 
@@ -17,10 +13,6 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _NUMBER = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)?(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
-# A scheme of one letter is a Windows drive. One slash will do, because that is all that pathlib leaves of two.
-_ADDRESS = re.compile(r"[a-z][a-z0-9+.:-]+:[/\\]", re.IGNORECASE)
-_OPENING_CHARACTERS = 80
-_EXCERPT_CHARACTERS = 400
 
 
 def _parse(value: object, units: dict[str, int]) -> Decimal | None:
@@ -46,25 +38,6 @@ def parse_size(value: object, name: str) -> int:
     if number is None or not 1 <= number < 2**63:
         raise UsageError(f"{name} must be a size such as 500MB, 2GB or 2GiB; got {value!r}.")
     return int(number)
-
-
-def parse_path(value: object, name: str) -> Path:
-    """A path on this machine, with ~ expanded."""
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str):
-        raise UsageError(f"{name} must be a path; got {value!r:.60}.")
-    refuse_address(text, f"Give {name} a local path, such as where a bucket is mounted, and copy the files yourself.")
-    return Path(text).expanduser()
-
-
-def is_address(text: str) -> bool:
-    return bool(_ADDRESS.match(text))
-
-
-def refuse_address(text: str, advice: str) -> None:
-    """Taken as a path, s3://bucket/x would be a local folder called "s3:"."""
-    if is_address(text):
-        raise UsageError(f"{text} is an address, and sharder needs a path on this machine there. {advice}")
 
 
 def divide_up(number: int, divisor: int) -> int:
@@ -103,49 +76,7 @@ def some(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
-def changed_flags(**before_and_now: tuple[object, object]) -> Iterator[str]:
-    """A clause for each flag whose two values differ."""
-    for name, (before, now) in before_and_now.items():
-        if before != now:
-            yield f"--{name.replace('_', '-')} was {_flag_value(before)} and is now {_flag_value(now)}"
-
-
-def _flag_value(value: object) -> str:
-    if value is None or value is False or value == ():
-        return "not given"
-    if value is True:
-        return "given"
-    if isinstance(value, tuple):
-        return some(value)
-    return repr(value).strip("'")  # so that a line end shows as \n
-
-
-def quoted(path: object) -> str:
-    """A path as it must be typed in this system's shell."""
-    if os.name == "nt":
-        return f'"{path}"' if re.search(r"[^\w\\/:.-]", str(path)) else str(path)
-    return shlex.quote(str(path))
-
-
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def opening_words(text: str) -> str:
-    text = text.strip()
-    if len(text) <= _OPENING_CHARACTERS:
-        return text
-    start = text[:_OPENING_CHARACTERS]
-    return (start.rpartition(" ")[0] if " " in start[-20:] else start) + " ..."
-
-
-def excerpt(message: str) -> str:
-    """Of what a server has said, which can be a whole page. It is cut between words."""
-    return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
-
-
-def printable(text: str) -> str:
-    """Spell out the control characters with which text from a corpus could drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

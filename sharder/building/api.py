@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Unpack
 
-from sharder import progress, units
+from sharder import progress
 from sharder.building.build import build_folder
 from sharder.building.request import Request, build_request, preset_request, resume_request
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions
+from sharder.paths import parse_path
 from sharder.sources import presets
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Pa
 
     With neither `max_shards` nor `max_tokens`, it finishes what the last run was asked for.
     """
-    return _run(resume_request(units.parse_path(path, "path"), options))
+    return _run(resume_request(parse_path(path, "path"), options))
 
 
 def _run(request: Request) -> Path:

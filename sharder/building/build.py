@@ -21,6 +21,7 @@ from sharder.folder import files, layout, llmc, manifests, published, tokenizer_
 from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Recipe
+from sharder.paths import quoted
 from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
@@ -235,7 +236,7 @@ def _warn_of_a_shortfall(request: Request, manifest: Manifest) -> None:
             "sharder resume %s",
             len(manifest.shards),
             num_absent,
-            units.quoted(request.folder),
+            quoted(request.folder),
         )
 
 

@@ -9,6 +9,8 @@ from sharder.building.request import Request
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import budget, index, layout
 from sharder.folder.manifest import Manifest
+from sharder.options import changed_flags
+from sharder.paths import quoted
 from sharder.tokenizing import from_tiktoken
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
@@ -154,7 +156,7 @@ def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderErr
     if differences := list(_recipe_differences(request, manifest)):
         way_on = "To continue it, repeat the earlier call"
         if manifest.recipe.source.can_be_read_again:
-            way_on = f"To continue it as it was begun, run: sharder resume {units.quoted(folder)}"
+            way_on = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
         return SharderError(
             f"{folder} was built from another recipe: {'; '.join(differences)}. "
             f"For the new one, choose another folder with --out. {way_on}"
@@ -178,7 +180,7 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
     yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and manifest.max_disk))
-    yield from units.changed_flags(
+    yield from changed_flags(
         column=(before.column, now.column),
         where=(before.where, now.where),
         lines=(before.lines, now.lines),
@@ -194,12 +196,12 @@ def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
         shard_size=(manifest.shard_size, request.shard_size),
     )
     if request.val_tokens is not None:
-        yield from units.changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
+        yield from changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
     assert manifest.tokenizer
     given = request.tokenizer_object
     if request.tokenizer_sha256 is None:
         if not _was_found_by(request.tokenizer, manifest.tokenizer.name):
-            yield from units.changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
+            yield from changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
     elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):

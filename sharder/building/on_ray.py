@@ -99,7 +99,7 @@ class RayDrafter:
     def _tokenized_ranges(self, job: Job, start: Cursor, most_in_flight: int) -> Iterator["_Range"]:
         context = _Context(self._stored, job.feed.reading.on_error)
         if self._planner is None:
-            self._planner = ray.remote(num_cpus=0)(_Planner).remote()
+            self._planner = ray.remote(num_cpus=0)(_RangePlanner).remote()
         planner = self._planner
         _get(planner.begin.remote(context, start, job.stop), type(None))
         submitted = (self._tokenize.remote(context, planner.next_range.remote()) for _ in count())
@@ -237,7 +237,7 @@ def _get_once(stored: "ray.ObjectRef") -> tuple[FileFeed, Tokenizer]:
     return cast(tuple[FileFeed, Tokenizer], ray.get(stored))
 
 
-class _Planner:
+class _RangePlanner:
     """The actor that cuts the source into ranges of chunks. Unpacking files and reading footers is a node's work."""
 
     def begin(self, context: _Context, start: Cursor, stop: Cursor | None) -> None:

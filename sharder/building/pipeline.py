@@ -9,7 +9,7 @@ from functools import partial
 from sharder import threads
 from sharder.building.job import Job
 from sharder.building.shuffling import shuffled
-from sharder.building.token_stream import Piece, TokenStream
+from sharder.building.token_stream import ShardPart, TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens, tokenize_with_footer
 from sharder.building.writer import Draft, DraftPaths, write_draft
 from sharder.folder.layout import Slot
@@ -57,14 +57,14 @@ class LocalDrafter:
         worked off, so the backlog may grow with the number of workers.
         """
 
-        def pieces() -> Iterator[Piece]:
-            for piece in tokens.take(lambda: job.updated_slot(slot).capacity):
-                job.before_write(slot, piece.tokens_so_far, piece.documents_so_far)
-                yield piece
+        def parts() -> Iterator[ShardPart]:
+            for part in tokens.take(lambda: job.updated_slot(slot).capacity):
+                job.before_write(slot, part.tokens_so_far, part.documents_so_far)
+                yield part
 
         job.before_write(slot, 0, 0)
         write = partial(write_draft, slot, DraftPaths.new(job.folder))
-        return threads.hand_over(pieces(), write, depth=4 * self.pool.num_workers)
+        return threads.hand_over(parts(), write, depth=4 * self.pool.num_workers)
 
     @property
     def _most_unfinished(self) -> int:

@@ -10,6 +10,7 @@ from sharder.folder.manifest import Chosen
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.doubts import Doubts
 from sharder.sources.feed import Feed
+from sharder.terminal import opening_words
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
@@ -64,7 +65,7 @@ def inspect(sample: Sample, drafter: Drafter, doubts: Doubts) -> Chosen:
         texts = [text for _, text in documents(chunk, drafter.feed.reading) if isinstance(text, bytes)]
         doubts.check_sample(chunk, texts, drafter.tokenizer.markers)
         if opening is None and (first := next((text for text in texts if text.strip()), None)):
-            opening = units.opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
+            opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
     _release_arrows_memory()
     names = dict.fromkeys(chunk.column.name for chunk in sample.chunks if chunk.column)
     return Chosen(

@@ -12,6 +12,7 @@ from sharder.folder import layout, llmc, manifests
 from sharder.folder.manifest import Format, Manifest, RunOptions
 from sharder.folder.recipe import OnError, Reading, Recipe, Selection, Source
 from sharder.options import BuildOptions, PerRunOptions, ResumeOptions, ShardOptions, check_options, choice
+from sharder.paths import parse_path
 from sharder.sources import presets
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, origin_of
@@ -72,13 +73,13 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
     if options["val_tokens"] is None:
         options["val_tokens"] = options["shard_size"]
     default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
-    folder = units.parse_path(options["out"] or default_folder, "--out")
+    folder = parse_path(options["out"] or default_folder, "--out")
     return _make_request(folder, origin, _reading_for(_recorded_recipe(folder), options), options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
-    folder = units.parse_path(options["out"] or "shards", "--out")
+    folder = parse_path(options["out"] or "shards", "--out")
     selection, begun = parse_selection(options), _recorded_recipe(folder)
     reading = _reading_for(begun, options)
     if begun and is_gone(source, selection, begun.source):  # which is no matter if the folder has all that is asked

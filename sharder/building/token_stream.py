@@ -1,4 +1,4 @@
-"""Cutting the tokens of many chunks into the pieces of one shard after another."""
+"""Cutting the tokens of many chunks into the parts of one shard after another."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from sharder.folder import index
 from sharder.folder.recipe import Cursor
 from sharder.tokenizing.engine import Ids
 
-_MOST_PIECE_TOKENS = 2_000_000  # so that a bound on the pieces in flight is a bound on memory
+_MOST_PART_TOKENS = 2_000_000  # so that a bound on the parts in flight is a bound on memory
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardPart:
     """The part of one chunk's tokens that goes into one shard."""
 
     ids: Ids
@@ -23,7 +23,7 @@ class Piece:
     left_out: LeftOut
     num_empty: int  # of the documents that begin in it
     end: Cursor
-    tokens_so_far: int  # in the shard, with this piece
+    tokens_so_far: int  # in the shard, with this part
     documents_so_far: int
     ends_stream: bool
 
@@ -54,16 +54,16 @@ class TokenStream:
                 return False
         return True
 
-    def take(self, capacity: Callable[[], int]) -> Iterator[Piece]:
-        """The pieces of a shard of that many tokens, or of fewer if the stream ends.
+    def take(self, capacity: Callable[[], int]) -> Iterator[ShardPart]:
+        """The parts of a shard of that many tokens, or of fewer if the stream ends.
 
-        The capacity is asked again for each piece, since a shuffled folder's validation may turn out to end sooner.
+        The capacity is asked again for each part, since a shuffled folder's validation may turn out to end sooner.
         """
         num_tokens = num_documents = 0
         while num_tokens < capacity() and self.has_more():
             assert self._chunk
             chunk = self._chunk
-            taken = range(self._offset, len(chunk.ids))[: min(capacity() - num_tokens, _MOST_PIECE_TOKENS)]
+            taken = range(self._offset, len(chunk.ids))[: min(capacity() - num_tokens, _MOST_PART_TOKENS)]
             self._offset = taken.stop
             left_out = self._pop_left_out() + chunk.left_out_before(taken)
             ends_stream = not self.has_more()
@@ -72,7 +72,7 @@ class TokenStream:
             entries = _index_entries(chunk, taken, first_offset=num_tokens)
             num_tokens += len(taken)
             num_documents += len(entries)
-            yield Piece(
+            yield ShardPart(
                 ids=chunk.ids[taken.start : taken.stop],
                 entries=entries,
                 left_out=left_out,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from sharder.building.token_stream import Piece
+from sharder.building.token_stream import ShardPart
 from sharder.building.tokens import LeftOut
 from sharder.folder import files, index
 from sharder.folder.layout import Slot
@@ -36,36 +36,36 @@ class Draft:
     first_bad: tuple[str, ...]
 
 
-def write_draft(slot: Slot, paths: DraftPaths, pieces: Iterable[Piece]) -> Draft:
-    """There must be a piece. The shard is hashed as it is written, under the header of a full one."""
+def write_draft(slot: Slot, paths: DraftPaths, parts: Iterable[ShardPart]) -> Draft:
+    """There must be a part. The shard is hashed as it is written, under the header of a full one."""
     digest = hashlib.sha256(slot.header(slot.capacity))
     left_out = LeftOut()
     num_empty = 0
     with paths.shard.open("wb") as shard_file, paths.index.open("wb") as index_file:
         shard_file.write(slot.header(slot.capacity))
         index_file.write(index.header(0))
-        for piece in pieces:
-            digest.update(piece.ids.data)
-            shard_file.write(piece.ids.data)
-            files.start_writeback(shard_file, piece.ids.nbytes, slot.read_soon)
-            index_file.write(piece.entries.tobytes())
-            left_out += piece.left_out
-            num_empty += piece.num_empty
-        _finish(shard_file, slot.header(piece.tokens_so_far))
-        _finish(index_file, index.header(piece.documents_so_far))
-    is_full = piece.tokens_so_far == slot.capacity
+        for part in parts:
+            digest.update(part.ids.data)
+            shard_file.write(part.ids.data)
+            files.start_writeback(shard_file, part.ids.nbytes, slot.read_soon)
+            index_file.write(part.entries.tobytes())
+            left_out += part.left_out
+            num_empty += part.num_empty
+        _finish(shard_file, slot.header(part.tokens_so_far))
+        _finish(index_file, index.header(part.documents_so_far))
+    is_full = part.tokens_so_far == slot.capacity
     shard = Shard(
         slot.file,
         slot.split,
-        tokens=piece.tokens_so_far,
+        tokens=part.tokens_so_far,
         sha256=digest.hexdigest() if is_full else files.sha256(paths.shard),  # a short one has got another header
-        documents=piece.documents_so_far,
+        documents=part.documents_so_far,
         index_sha256=files.sha256(paths.index),
-        end=piece.end,
+        end=part.end,
         skipped=dict(sorted(left_out.counts.items())),
         empty=num_empty,
     )
-    return Draft(slot.number, shard, piece.ends_stream, paths, left_out.first_bad)
+    return Draft(slot.number, shard, part.ends_stream, paths, left_out.first_bad)
 
 
 def _finish(file: BinaryIO, header: bytes) -> None:

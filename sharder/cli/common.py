@@ -15,8 +15,9 @@ import typer
 from sharder import progress
 from sharder.folder.records import as_dict
 from sharder.options import Flag, check_options, declarations
-from sharder.terminal import fitted
-from sharder.units import parse_path, plural, printable
+from sharder.paths import parse_path
+from sharder.terminal import fitted, printable
+from sharder.units import plural
 
 if TYPE_CHECKING:
     from sharder.tools.scanning import Skipped

@@ -7,6 +7,7 @@ import typer
 from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.options import Flag, choice
+from sharder.paths import parse_path
 
 _TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Megatron", "olmo": "OLMo's config"}
 
@@ -29,7 +30,7 @@ def export(
     from sharder.tools import export as tool
 
     format = choice(format, "--format", list(_TRAINERS))
-    done = tool.export(folder, format, units.parse_path(out, "--out"), eos)
+    done = tool.export(folder, format, parse_path(out, "--out"), eos)
     text = f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:"
     return Result(text, vars(done), to_copy=done.setting)
 
@@ -60,7 +61,7 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
 
     known = tool.Known(
         choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
-        units.parse_path(options["files"], "--files") if options["files"] else None,
+        parse_path(options["files"], "--files") if options["files"] else None,
         options["tokenizer"],
         options["delimiter"],
         units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),

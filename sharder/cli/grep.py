@@ -8,6 +8,7 @@ import typer
 from sharder import terminal, units
 from sharder.cli.common import Folder, Result, describe_skipped
 from sharder.options import Flag
+from sharder.paths import quoted
 
 if TYPE_CHECKING:
     from sharder.tools.grep import Match
@@ -43,7 +44,7 @@ def grep(folder: Folder, text: Text, options: GrepOptions) -> Result:
     width = terminal.width_of(sys.stdout) or _COLUMNS_IN_A_FILE
     lines += [_line(match, width) for match in found.first_matches]
     if numbered := [match for match in found.first_matches if match.document is not None]:
-        show = f"sharder show {units.quoted(folder)} --split {numbered[0].split} --document {numbered[0].document}"
+        show = f"sharder show {quoted(folder)} --split {numbered[0].split} --document {numbered[0].document}"
         lines.append(f"Read one with: {show}")
     return Result("\n".join(lines + describe_skipped(found.skipped)), vars(found))
 

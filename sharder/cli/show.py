@@ -10,6 +10,7 @@ from sharder import terminal, units
 from sharder.cli.common import Folder, Result
 from sharder.errors import UsageError
 from sharder.options import Flag, Strings, as_strings
+from sharder.paths import parse_path
 
 if TYPE_CHECKING:
     from sharder.reading.mixture import Mixture
@@ -117,7 +118,7 @@ def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step"
     if not options["order"]:
         return steps.loader_step(_mixture(folder, split, options), number, tokens_per_step)
     _refuse_beside("--order", ("state", "pack", "mix", "weights"), options)
-    order = units.parse_path(options["order"], "--order")
+    order = parse_path(options["order"], "--order")
     seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)
     return steps.olmo_step(folder, split, order, number, tokens_per_step, seq_len)
 
@@ -126,10 +127,10 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
     from sharder.reading.order import Settings
     from sharder.tools import steps
 
-    folders = [folder, *(units.parse_path(each, "--mix") for each in as_strings(options["mix"]))]
+    folders = [folder, *(parse_path(each, "--mix") for each in as_strings(options["mix"]))]
     if options["state"]:
         _refuse_beside("--state", (*_RUN_OPTIONS, "seed"), options)
-        return steps.mixture_from_state(folders, split, units.parse_path(options["state"], "--state"))
+        return steps.mixture_from_state(folders, split, parse_path(options["state"], "--state"))
     settings = Settings.checked(
         split,
         units.parse_count(options["seq_len"], "--seq-len", 1),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from sharder import terminal, units
 from sharder.cli.common import Folder, Result, describe_skipped
+from sharder.paths import quoted
 
 if TYPE_CHECKING:
     from sharder.tools.stats import Bin, SplitStats, Stats
@@ -70,14 +71,14 @@ def _describe_copies(folder: Path, found: "Stats") -> list[str]:
     if not found.splits:
         return [f"{folder} has no shards yet."]
     if found.duplicates is None or found.val_in_train is None:
-        adopt = f"sharder adopt {units.quoted(folder)} --delimiter ID"
+        adopt = f"sharder adopt {quoted(folder)} --delimiter ID"
         return [f"Its documents are not known, because its delimiter is not. Run: {adopt}"]
     num_documents = sum(split.documents or 0 for split in found.splits.values())
     lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
     if val := found.splits.get("val"):
         lines.append(f"Validation documents also in training: {_share(found.val_in_train, val.documents or 0)}.")
     if found.val_in_train:
-        show = f"sharder show {units.quoted(folder)} --split val --document {found.val_in_train_examples[0]}"
+        show = f"sharder show {quoted(folder)} --split val --document {found.val_in_train_examples[0]}"
         lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
     if found.tokens_outside_documents:
         outside = units.plural(found.tokens_outside_documents, "token")

@@ -5,6 +5,7 @@ from pathlib import Path
 from sharder import units
 from sharder.folder import layout, published
 from sharder.folder.manifest import Manifest
+from sharder.paths import quoted
 
 _REASONS = {"filtered": "dropped by --where", "null": "with null text", "bad": "that could not be read"}
 
@@ -76,7 +77,7 @@ def _what_next(folder: Path, manifest: Manifest) -> list[str]:
     lines = [f"The last run ended early: {manifest.error}"] if manifest.error and not manifest.is_finished else []
     if not (manifest.recipe and manifest.recipe.source.can_be_read_again):
         return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
-    resume = f"sharder resume {units.quoted(folder)}"
+    resume = f"sharder resume {quoted(folder)}"
     if not manifest.is_finished:
         return [*lines, f"To continue, run the same command again, or: {resume}"]
     if not manifest.is_shuffled:

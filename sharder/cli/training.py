@@ -7,6 +7,7 @@ from sharder.cli.building import Sources
 from sharder.cli.common import Result
 from sharder.errors import UsageError
 from sharder.options import Flag, SourceOptions, Strings, as_strings, choice
+from sharder.paths import parse_path, quoted
 
 
 class TrainingOptions(SourceOptions):
@@ -45,11 +46,11 @@ def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
         max_bytes=units.parse_size(options["max_bytes"], "--max-bytes"),
         seed=units.parse_count(options["seed"], "--seed"),
     )
-    done = train(Names(sources), options, units.parse_path(options["out"], "--out"), wanted)
+    done = train(Names(sources), options, parse_path(options["out"], "--out"), wanted)
     text = f"{units.size(done.text_bytes)} of text"
     if done.sampled:
         text = f"a sample of {text}"
-    lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {units.quoted(done.folder)}"]
+    lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {quoted(done.folder)}"]
     if done.bytes_per_token:
         gpt2 = f" (GPT-2: {done.gpt2_bytes_per_token:.2f})" if done.gpt2_bytes_per_token else ""
         lines.append(

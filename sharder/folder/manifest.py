@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from sharder.folder.recipe import Cursor, OnError, Recipe, TokenizerRecord
-from sharder.units import quoted
+from sharder.paths import quoted
 
 # In `error`, these words say that a spot check has caught the fast tokenizer giving wrong ids. They are part of the
 # format: folders have held them since version 1.

@@ -11,7 +11,7 @@ from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, journal, news, records
 from sharder.folder.manifest import Manifest, Shard
 from sharder.folder.recipe import Recipe, Round
-from sharder.units import quoted
+from sharder.paths import quoted
 
 NEWEST_VERSION = 2
 NAME = "manifest.json"

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import index
+from sharder.paths import quoted
 from sharder.reading.stream import Stream
-from sharder.units import quoted
 
 
 def is_indexed(stream: Stream) -> bool:

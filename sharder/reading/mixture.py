@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from sharder.errors import SharderError, UsageError
-from sharder.reading import mixing
-from sharder.reading.mixing import Phase, Schedule
+from sharder.paths import parse_path
 from sharder.reading.order import Settings
+from sharder.reading.schedule import Phase, Schedule, whole_weights
 from sharder.reading.state import State
 from sharder.reading.stream import Stream, TokenArray
 from sharder.reading.track import Track, TrackSpec, open_track
-from sharder.units import parse_path, some
+from sharder.units import some
 
 FolderName = str | Path  # as the caller wrote it
 Weights = Mapping[str, float] | Mapping[Path, float]
@@ -29,7 +29,7 @@ class Mixture:
         self.settings = settings
         if isinstance(path, Mapping):
             self.names: list[FolderName] = list(path)
-            weights = mixing.whole_weights(list(path.values()))
+            weights = whole_weights(list(path.values()))
         else:
             self.names = [path if isinstance(path, str | Path) else parse_path(path, "the folder")]
             weights = (1,)
@@ -73,7 +73,7 @@ class Mixture:
                 f"set_weights needs one weight for each of {some(self.names)}; got them for "
                 f"{some(weights) or 'none'}. Give 0 to pause a folder."
             )
-        whole = mixing.whole_weights([by_number[number] for number in range(len(self.names))])
+        whole = whole_weights([by_number[number] for number in range(len(self.names))])
         self.schedule = self.schedule.changed(position, whole)
 
     def _number_of(self, name: FolderName) -> int:

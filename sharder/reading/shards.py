@@ -15,7 +15,7 @@ from sharder.reading.stream import Stream, TokenArray, open_stream
 
 log = logging.getLogger(__name__)
 
-Ids = NDArray[np.int64]
+Int64Array = NDArray[np.int64]
 
 
 class Shards:
@@ -108,7 +108,7 @@ class Windows:
     def __len__(self) -> int:
         return (len(self._shards) - 1) // self._seq_len
 
-    def __getitem__(self, index: SupportsIndex) -> tuple[Ids, Ids] | dict[str, Ids]:
+    def __getitem__(self, index: SupportsIndex) -> tuple[Int64Array, Int64Array] | dict[str, Int64Array]:
         start = self._shards._stream.check_index(operator.index(index), len(self), "window") * self._seq_len
         tokens = self._shards[start : start + self._seq_len + 1]
         x = tokens[:-1].astype(np.int64)

@@ -16,8 +16,8 @@ from itertools import pairwise
 from sharder.errors import SharderError, UsageError
 from sharder.folder import records
 from sharder.reading.groups import Growth
-from sharder.reading.mixing import Phase, Schedule
 from sharder.reading.order import Settings
+from sharder.reading.schedule import Phase, Schedule
 
 VERSION = 2
 _DIGEST = re.compile(r"(?P<digest>\S*)(?: folders=(?P<folders>\d+))?(?: packed=(?P<delimiter>\d+))?")
@@ -45,7 +45,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _WeightFrom:
     """One folder's weight from a position on."""
 
     position: int
@@ -82,7 +82,7 @@ def _version_of(state: State) -> int:
 
 def _track_to_dict(state: State, number: int) -> dict[str, object]:
     track = state.data[number]
-    shares = tuple(asdict(_Share(phase.position, phase.weights[number])) for phase in state.schedule.phases)
+    shares = tuple(asdict(_WeightFrom(phase.position, phase.weights[number])) for phase in state.schedule.phases)
     digest = track.digest
     if _version_of(state) > 1:
         digest += f" folders={len(state.data)}"
@@ -126,13 +126,13 @@ def from_dict(content: object) -> State:
     return State(saved.position, settings, schedule, data, delimiter)
 
 
-def _shares_in(weight: object) -> list[_Share]:
+def _shares_in(weight: object) -> list[_WeightFrom]:
     if isinstance(weight, list | tuple):
-        return [records.load(_Share, each) for each in weight]
-    return [records.load(_Share, {"position": 0, "weight": weight})]
+        return [records.load(_WeightFrom, each) for each in weight]
+    return [records.load(_WeightFrom, {"position": 0, "weight": weight})]
 
 
-def _schedule_of(shares_by_folder: list[list[_Share]]) -> Schedule:
+def _schedule_of(shares_by_folder: list[list[_WeightFrom]]) -> Schedule:
     if not shares_by_folder or not shares_by_folder[0]:
         raise ValueError("it has no folder with a weight")
     positions = [share.position for share in shares_by_folder[0]]

@@ -21,7 +21,7 @@ from sharder.folder.files import Stamp
 from sharder.folder.in_use import InUse
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
-from sharder.units import parse_path
+from sharder.paths import parse_path
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from sharder.reading import ranks
 from sharder.reading.documents import check_indexed
 from sharder.reading.groups import Boundaries, Growth
 from sharder.reading.order import Order, Settings, Stretch
-from sharder.reading.packer import Packer
+from sharder.reading.packed_rows import PackedRows
 from sharder.reading.state import TrackState
 from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_stream
 from sharder.reading.supply import RecordedSupply, Supply, choose_limit, open_supply
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _NO_STRETCH = Stretch(0, range(0), range(0))
 _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed
 
-Pieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
+RowPieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Track:
         self._limit = limit
         self._growths = growths
         self._supply = spec.open_supply(stream, limit)
-        self._packer = Packer(self._supply, spec.settings) if spec.settings.pack else None
+        self._packed_rows = PackedRows(self._supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
         self._make_order()
 
@@ -93,7 +93,7 @@ class Track:
     def _wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
-    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[Pieces]]]:
+    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[RowPieces]]]:
         """Where the rows at those positions are, a stretch at a time."""
         seq_len = self._spec.settings.seq_len
         while positions:
@@ -102,8 +102,8 @@ class Track:
                 self._stretch = self._order.stretch_at(positions.start)  # again, as the data may have ended sooner
                 self._upcoming = None
             windows = self._order.windows(positions[: self._stretch.positions.stop - positions.start])
-            if self._packer:
-                yield self._stretch, self._packer.rows(self._stretch, windows)
+            if self._packed_rows:
+                yield self._stretch, self._packed_rows.rows(self._stretch, windows)
             else:
                 yield self._stretch, [((window * seq_len, seq_len),) for window in windows]
             positions = positions[len(windows) :]
@@ -143,10 +143,10 @@ class Track:
             self._supply.expect(self._order.stretch_at(position).shards)
             return
         self._supply.expect(self._stretch.shards)
-        if self._packer:
+        if self._packed_rows:
             share_served = (position - self._stretch.positions.start) / len(self._stretch.positions)
             if upcoming := self._next_hand():
-                self._packer.prepare(upcoming, share_served / _PREPARED_BY)
+                self._packed_rows.prepare(upcoming, share_served / _PREPARED_BY)
 
     def _next_hand(self) -> Stretch | None:
         """None until its shards are recorded."""

@@ -196,7 +196,7 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TextBatch:
     """Some documents, and the rows left out among them."""
 
     rows: Sequence[int]
@@ -204,7 +204,7 @@ class Batch:
     skipped: Sequence[Skip] = ()
 
 
-def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
+def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[TextBatch]:
     """A chunk's documents, in batches of up to about `num_bytes` of text.
 
     Most rows hold plain text, and that is found out for many at once. The others go through the rules one by one.
@@ -214,12 +214,12 @@ def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[Batch]:
         numbers, texts, _ = zip(*group, strict=True)
         are_documents = not reading.where and numbers[0] >= chunk.first_row and set(map(type, texts)) == {bytes}
         if are_documents and sum(map(len, texts)) <= num_bytes:
-            yield Batch(numbers, texts)
+            yield TextBatch(numbers, texts)
         else:
             yield from _gather(_apply_rules(group, chunk, reading), num_bytes)
 
 
-def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iterator[Batch]:
+def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iterator[TextBatch]:
     rows: list[int] = []
     texts: list[bytes] = []
     skipped: list[Skip] = []
@@ -232,9 +232,9 @@ def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iter
         texts.append(text_or_reason)
         gathered_bytes += len(text_or_reason)
         if gathered_bytes >= num_bytes:
-            yield Batch(rows, texts, skipped)
+            yield TextBatch(rows, texts, skipped)
             rows, texts, skipped, gathered_bytes = [], [], [], 0
-    yield Batch(rows, texts, skipped)
+    yield TextBatch(rows, texts, skipped)
 
 
 def _apply_rules(rows: Iterable[Row], chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:

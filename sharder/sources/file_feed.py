@@ -15,7 +15,7 @@ from sharder.sources.readers.columns import TextColumn
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet import ParquetFile
-from sharder.sources.readers.text import Cutter, TextFile
+from sharder.sources.readers.text import FindCut, TextFile
 from sharder.sources.shuffle import rounds
 from sharder.sources.storage import RANGE_BYTES, File
 
@@ -41,7 +41,7 @@ class FileFeed:
 
     source: Source
     reading: Reading
-    cutter: Cutter
+    cutter: FindCut
     open_file: Callable[[Source, SourceFile], File]
     count_downloaded: Callable[[], int] | None = None
     any_thread = True

@@ -23,14 +23,14 @@ _MOST_POINTER_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     """The local files to read, and those that would be read but for --exclude."""
 
     source: Source
     excluded: frozenset[str]  # by --exclude, named as the source's files are
 
 
-def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> Found:
+def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> FoundFiles:
     """The files in the order of the names, and sorted within each. Whatever is left out is warned of."""
     search = _Search(selection, reading, out.resolve() if out else None)
     try:
@@ -223,7 +223,7 @@ class _Search:
                 self.declaring[0],
             )
 
-    def result(self, names: Sequence[str]) -> Found:
+    def result(self, names: Sequence[str]) -> FoundFiles:
         """The excluded files count towards the root and the kind of hash, so that --exclude can be added later."""
         every = [*self.chosen, *(path for path in self.excluded if path.is_file())]
         try:
@@ -237,7 +237,7 @@ class _Search:
         whole = sum(path.stat().st_size for path in every) <= local.HASH_WHOLE_BYTES
         files = tuple(local.fingerprint(path, name_of(path), whole) for path in self.chosen)
         source = Source("local", root.as_posix(), selection=self.selection, files=files, names=tuple(names))
-        return Found(source, frozenset(name_of(path) for path in every if path not in self.chosen))
+        return FoundFiles(source, frozenset(name_of(path) for path in every if path not in self.chosen))
 
 
 def _resolved(path: Path) -> Path:

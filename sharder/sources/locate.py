@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from sharder import units
 from sharder.errors import UsageError
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
+from sharder.paths import is_address, refuse_address
 from sharder.sources import finding, kinds, patterns
 from sharder.sources.feed import Feed
 from sharder.sources.origins import Fetching, HubOrigin, LocalOrigin, Origin, PythonOrigin
@@ -53,7 +53,7 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
     if type(source) in (list, tuple):
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
-        units.refuse_address(name, advice)
+        refuse_address(name, advice)
     found = finding.find(names, selection, reading, out)
     return LocalOrigin(found.source, found.excluded)
 
@@ -111,7 +111,7 @@ def _as_names(source: object) -> list[str] | None:
 
 
 def _is_bare_address(text: str) -> bool:
-    return units.is_address(text) and " " not in text
+    return is_address(text) and " " not in text
 
 
 def _exists(name: str) -> bool:

@@ -12,12 +12,13 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Protocol
 
 from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.options import changed_flags
 from sharder.sources import local, patterns
 from sharder.sources.feed import Feed
-from sharder.units import changed_flags, some
+from sharder.units import some
 
 if TYPE_CHECKING:
-    from sharder.sources.readers.text import Cutter
+    from sharder.sources.readers.text import FindCut
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Origin(Protocol):
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
         """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
 
-    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
         """Of a recorded source: raise unless those files are still what they were. See local.change for the ends."""
@@ -100,7 +101,7 @@ class LocalOrigin:
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         return self
 
-    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         from sharder.sources.file_feed import FileFeed
 
         return nullcontext(FileFeed(self.source, reading, cutter, local.open_file))
@@ -154,7 +155,7 @@ class HubOrigin:
         return HubOrigin(resolve(self.source, reading, self.is_preset))
 
     @contextmanager
-    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> Iterator[Feed]:
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
         from sharder.sources.file_feed import FileFeed
         from sharder.sources.hub.connection import HubEnvironment
         from sharder.sources.hub.downloads import Downloads
@@ -206,7 +207,7 @@ class PythonOrigin:
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         return self
 
-    def open(self, reading: Reading, cutter: "Cutter", fetching: Fetching) -> AbstractContextManager[Feed]:
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         from sharder.sources.python import RecordFeed
 
         return nullcontext(RecordFeed(self.source, self.records, reading))

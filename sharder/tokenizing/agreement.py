@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from sharder.tokenizing.settings import (
     SPACE_MARK,
-    Settings,
-    Step,
+    Stage,
+    TokenizerJson,
     normalizers,
     ordinary_tokens,
     pre_tokenizers,
@@ -67,7 +67,7 @@ def family_of(tokenizer: Tokenizer) -> Family:
     raise ObjectionError("it splits text in its own way")
 
 
-def splits_like_tiktoken(steps: list[Step]) -> bool:
+def splits_like_tiktoken(steps: list[Stage]) -> bool:
     """Whether these pre-tokenizers are one regular expression, after which text is taken as bytes."""
     match steps:
         case [{"type": "ByteLevel", "add_prefix_space": False} as byte_level]:
@@ -80,7 +80,7 @@ def splits_like_tiktoken(steps: list[Step]) -> bool:
     return False
 
 
-def _splits_single_digits(settings: Settings) -> bool:
+def _splits_single_digits(settings: TokenizerJson) -> bool:
     match pre_tokenizers(settings):
         case [{"type": "Digits", "individual_digits": True}, byte_level] if splits_like_tiktoken([byte_level]):
             is_plain = not normalizers(settings) and not ordinary_tokens(settings)
@@ -88,12 +88,12 @@ def _splits_single_digits(settings: Settings) -> bool:
     return False
 
 
-def missing_bytes(settings: Settings) -> list[int]:
+def missing_bytes(settings: TokenizerJson) -> list[int]:
     """Of a byte-level vocabulary. The reference drops these from the text."""
     return [byte for byte, character in byte_alphabet().items() if character not in settings["model"]["vocab"]]
 
 
-def _check_byte_fallback(settings: Settings) -> None:
+def _check_byte_fallback(settings: TokenizerJson) -> None:
     match normalizers(settings), pre_tokenizers(settings):
         case [
             {"type": "Prepend", "prepend": "\u2581"},
@@ -111,7 +111,7 @@ def _check_byte_fallback(settings: Settings) -> None:
         raise ObjectionError("it merges across words")
 
 
-def _check_added_tokens(settings: Settings) -> None:
+def _check_added_tokens(settings: TokenizerJson) -> None:
     ordinary = ordinary_tokens(settings)
     special = [token["content"] for token in special_tokens(settings)]
     is_mixed = len({token.get("normalized") for token in ordinary}) > 1

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sharder.tokenizing import agreement
 from sharder.tokenizing.reference import Reference, load_reference
-from sharder.tokenizing.settings import Step, pre_tokenizers
+from sharder.tokenizing.settings import Stage, pre_tokenizers
 from sharder.tokenizing.tokenizer import CL100K_PATTERN, O200K_PATTERN, SCHEMES, Tokenizer
 
 # Any character but white space. One that the window cut in two could be white space, so it does not count.
@@ -41,14 +41,14 @@ def _allowed_cuts(tokenizer: Tokenizer) -> tuple[str, ...]:
     return (_BEFORE_SPACE,) if any(map(_splits_at_spaces, steps)) else ()
 
 
-def _has_a_familiar_pattern(step: Step) -> bool:
+def _has_a_familiar_pattern(step: Stage) -> bool:
     match step:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
             return pattern in (CL100K_PATTERN, O200K_PATTERN) or pattern.startswith(_START_OF_LLAMA3_PATTERN)
     return step["type"] == "ByteLevel"  # which has GPT-2's
 
 
-def _splits_at_spaces(step: Step) -> bool:
+def _splits_at_spaces(step: Stage) -> bool:
     if step["type"] == "ByteLevel":
         return bool(step.get("use_regex", True))
     if step["type"] == "Metaspace":

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.tokenizing.agreement import Family, missing_bytes
-from sharder.tokenizing.settings import Settings, ordinary_tokens, plain_token, pre_tokenizers
+from sharder.tokenizing.settings import TokenizerJson, ordinary_tokens, plain_token, pre_tokenizers
 from sharder.tokenizing.tokenizer import SCHEMES, Tokenizer, byte_alphabet
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Gigatoken:
         return np.concatenate([part for text in texts for part in (marker, self._backend.encode(text))])
 
 
-def _split_digits_as_added_tokens(settings: Settings, first_spare_id: int) -> None:
+def _split_digits_as_added_tokens(settings: TokenizerJson, first_spare_id: int) -> None:
     """gigatoken has no Digits step, but it splits text at added tokens in the same way.
 
     It also wants a token for every byte. No text with a missing one comes here, so any ids will do for those.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sharder.errors import SharderError
-from sharder.units import excerpt
+from sharder.terminal import excerpt
 
 
 class FetchError(SharderError):

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
+from sharder.paths import refuse_address
 from sharder.tokenizing import from_json, from_tiktoken, hub_files
 from sharder.tokenizing.from_json import Roles
 from sharder.tokenizing.tokenizer import Tokenizer
-from sharder.units import refuse_address
 
 _OTHER_KINDS = ("*.model", "*.tiktoken", "*.pkl", "*.pickle")
 

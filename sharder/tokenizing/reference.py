@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.tokenizing.settings import Settings, special_tokens
+from sharder.tokenizing.settings import TokenizerJson, special_tokens
 from sharder.tokenizing.tokenizer import GPT2_PATTERN, SCHEMES, Tokenizer
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Tokenizers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def _load(self, settings: Settings) -> "tokenizers.Tokenizer":
+    def _load(self, settings: TokenizerJson) -> "tokenizers.Tokenizer":
         import tokenizers
 
         try:
@@ -148,7 +148,7 @@ class Tokenizers:
         return str(self._as_saved.decode(list(ids), skip_special_tokens=False))
 
 
-def _hide_special_pieces(settings: Settings) -> None:
+def _hide_special_pieces(settings: TokenizerJson) -> None:
     """A Unigram model would still find "</s>" among its own pieces, so those get names that no text has."""
     pieces = settings["model"]["vocab"]
     if isinstance(pieces, list):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NotRequired, TypedDict, cast
 
-Step = Mapping[str, object]  # of a normalizer, a pre-tokenizer or a decoder
+Stage = Mapping[str, object]  # of a normalizer, a pre-tokenizer or a decoder
 
 SPACE_MARK = "\u2581"  # as SentencePiece writes a space
 
@@ -29,25 +29,25 @@ class Model(TypedDict):
     end_of_word_suffix: NotRequired[str | None]
 
 
-class Settings(TypedDict):
+class TokenizerJson(TypedDict):
     model: Model
     added_tokens: list[AddedToken]
-    normalizer: NotRequired[Step | None]
-    pre_tokenizer: NotRequired[Step | None]
-    decoder: NotRequired[Step | None]
-    piece_normalizer: NotRequired[Step | None]
+    normalizer: NotRequired[Stage | None]
+    pre_tokenizer: NotRequired[Stage | None]
+    decoder: NotRequired[Stage | None]
+    piece_normalizer: NotRequired[Stage | None]
 
 
-def parse(data: bytes) -> Settings:
+def parse(data: bytes) -> TokenizerJson:
     """Without what would cut, pad or randomise a document."""
     settings = json.loads(data) | {"truncation": None, "padding": None}
     settings["added_tokens"] = settings.get("added_tokens") or []
     if settings["model"].get("dropout"):
         settings["model"]["dropout"] = None
-    return cast(Settings, settings)
+    return cast(TokenizerJson, settings)
 
 
-def piece_ids(settings: Settings) -> dict[str, int]:
+def piece_ids(settings: TokenizerJson) -> dict[str, int]:
     """The model's own pieces, without the added tokens."""
     vocab = settings["model"]["vocab"]
     if isinstance(vocab, dict):
@@ -55,32 +55,32 @@ def piece_ids(settings: Settings) -> dict[str, int]:
     return {str(entry[0]): number for number, entry in enumerate(vocab)}
 
 
-def normalizers(settings: Settings) -> list[Step]:
+def normalizers(settings: TokenizerJson) -> list[Stage]:
     return _flattened(settings.get("normalizer"), "normalizers")
 
 
-def pre_tokenizers(settings: Settings) -> list[Step]:
+def pre_tokenizers(settings: TokenizerJson) -> list[Stage]:
     return _flattened(settings.get("pre_tokenizer"), "pretokenizers")
 
 
-def decoders(settings: Settings) -> list[Step]:
+def decoders(settings: TokenizerJson) -> list[Stage]:
     return _flattened(settings.get("decoder"), "decoders")
 
 
-def _flattened(step: Step | None, key: str) -> list[Step]:
+def _flattened(step: Stage | None, key: str) -> list[Stage]:
     if not step:
         return []
     if step["type"] == "Sequence":
-        return [each for inner in cast(list[Step], step[key]) for each in _flattened(inner, key)]
+        return [each for inner in cast(list[Stage], step[key]) for each in _flattened(inner, key)]
     return [step]
 
 
-def special_tokens(settings: Settings) -> list[AddedToken]:
+def special_tokens(settings: TokenizerJson) -> list[AddedToken]:
     """These are never found in a document's text."""
     return [token for token in settings["added_tokens"] if token.get("special")]
 
 
-def ordinary_tokens(settings: Settings) -> list[AddedToken]:
+def ordinary_tokens(settings: TokenizerJson) -> list[AddedToken]:
     """These are found in the text before it is split in any other way."""
     return [token for token in settings["added_tokens"] if not token.get("special")]
 

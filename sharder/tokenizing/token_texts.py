@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from sharder.tokenizing.settings import (
     SPACE_MARK,
-    Settings,
-    Step,
+    Stage,
+    TokenizerJson,
     decoders,
     normalizers,
     piece_ids,
@@ -73,15 +73,15 @@ def token_bytes(tokenizer: Tokenizer) -> NDArray[np.int64]:
     return lengths
 
 
-def _steps(settings: Settings) -> list[Step]:
+def _steps(settings: TokenizerJson) -> list[Stage]:
     return [*normalizers(settings), *pre_tokenizers(settings), *decoders(settings)]
 
 
-def _has_space_marks(settings: Settings) -> bool:
+def _has_space_marks(settings: TokenizerJson) -> bool:
     return any(step["type"] == "Metaspace" or step.get("content") == SPACE_MARK for step in _steps(settings))
 
 
-def _piece_reader(settings: Settings) -> Callable[[str], bytes]:
+def _piece_reader(settings: TokenizerJson) -> Callable[[str], bytes]:
     if any(step["type"] == "ByteLevel" for step in _steps(settings)):
         byte_of = {character: bytes([byte]) for byte, character in byte_alphabet().items()}
         return lambda piece: b"".join([byte_of.get(each) or each.encode() for each in piece])

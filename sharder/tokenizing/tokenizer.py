@@ -9,8 +9,8 @@ from pathlib import Path
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
-from sharder.tokenizing.settings import Settings, parse
-from sharder.units import quoted
+from sharder.paths import quoted
+from sharder.tokenizing.settings import TokenizerJson, parse
 
 # tiktoken's split patterns, and gigatoken's name for each.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -52,7 +52,7 @@ class Tokenizer:
         words = self.data.split()
         return dict(zip(map(binascii.a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
 
-    def settings(self) -> Settings:
+    def settings(self) -> TokenizerJson:
         """A fresh copy of the tokenizer.json, which the caller may change."""
         return parse(self.data)
 

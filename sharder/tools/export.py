@@ -16,7 +16,7 @@ from sharder.folder.manifest import Manifest
 from sharder.tokenizing import from_tiktoken
 from sharder.tokenizing.tokenizer import END_OF_TEXT, load_folder_tokenizer, token_id
 from sharder.tools.formats import llmc, megatron, nanogpt, olmo
-from sharder.tools.formats.convert import Tokens
+from sharder.tools.formats.convert import ExportedStream
 
 log = logging.getLogger(__name__)
 
@@ -87,13 +87,13 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
     return Exported(list(drafts), setting, tokens.notes)
 
 
-def _open_tokens(folder: Path, format: str, eos: str | None) -> Tokens:
+def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
     manifest = manifests.load(folder)
     writes_eos = format != "llmc" and manifest.delimiter is not None
     if eos is not None and not writes_eos:
         raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
     eos_id = _recorded_eos(manifest) if eos is None else _given_eos(folder, manifest, eos)
-    tokens = Tokens(folder, manifest, eos_id)
+    tokens = ExportedStream(folder, manifest, eos_id)
     if eos_id is None and writes_eos:
         tokens.notes.append(
             f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
@@ -102,7 +102,7 @@ def _open_tokens(folder: Path, format: str, eos: str | None) -> Tokens:
     return tokens
 
 
-def _check_all_there(tokens: Tokens) -> None:
+def _check_all_there(tokens: ExportedStream) -> None:
     stream = tokens.stream
     if not stream.shards:
         raise SharderError(f"{stream.folder} has no shards yet. Finish its build first.")

@@ -19,8 +19,8 @@ from sharder.reading.stream import Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.tools import scanning
-from sharder.tools.scanning import Batch, Skipped
-from sharder.tools.texts import Decoder, decoder_for
+from sharder.tools.scanning import DocumentRun, Skipped
+from sharder.tools.texts import Detokenizer, detokenizer_for
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
 def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
     check_indexed(stream)
     tokenizer = load_folder_tokenizer(stream.folder, stream.manifest)
-    searcher = _Searcher(stream, decoder_for(tokenizer), pattern, num_shown)
+    searcher = _Searcher(stream, detokenizer_for(tokenizer), pattern, num_shown)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents = 0
     first_matches: list[Match] = []
@@ -150,19 +150,19 @@ class _Hits:
 class _Searcher:
     """Searches batches, from any thread."""
 
-    def __init__(self, stream: Stream, decoder: Decoder, pattern: _Pattern, num_shown: int) -> None:
+    def __init__(self, stream: Stream, detokenizer: Detokenizer, pattern: _Pattern, num_shown: int) -> None:
         self._stream = stream
-        self._decoder = decoder
+        self._detokenizer = detokenizer
         self._pattern = pattern
         self._num_shown = num_shown
         self._val_end = stream.starts[len(stream.manifest.numbers("val"))]
 
-    def search(self, batch: Batch) -> _Hits:
+    def search(self, batch: DocumentRun) -> _Hits:
         if batch.is_one_document:
             return self._search_one(batch)
         read = scanning.read_texts(self._stream, batch)
         edges = np.append(0, np.cumsum(read.stops - read.starts))
-        texts = self._decoder.documents(np.delete(read.ids, read.delimiters), edges)
+        texts = self._detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
         counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
         assert batch.first_number is not None
         matches = (
@@ -173,7 +173,7 @@ class _Searcher:
         first = list(islice(matches, self._num_shown))
         return _Hits({batch.split: int(counts.sum())}, int(np.count_nonzero(counts)), first)
 
-    def _search_one(self, batch: Batch) -> _Hits:
+    def _search_one(self, batch: DocumentRun) -> _Hits:
         occurrences = self._occurrences_in(batch.tokens)
         first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
         num_matches = len(first) + sum(1 for _ in occurrences)
@@ -184,7 +184,7 @@ class _Searcher:
         return _Hits(by_split, min(1, num_matches), first)
 
     def _occurrences_in(self, document: range) -> Iterator[tuple[bytes, bytes, bytes]]:
-        return self._pattern.occurrences(self._decoder.parts(scanning.read_text_in_parts(self._stream, document)))
+        return self._pattern.occurrences(self._detokenizer.parts(scanning.read_text_in_parts(self._stream, document)))
 
 
 def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Match:

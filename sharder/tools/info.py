@@ -10,6 +10,7 @@ from sharder.errors import SharderError
 from sharder.folder import manifests
 from sharder.folder.manifest import Chosen, Manifest, Shard
 from sharder.reading.stream import Stream
+from sharder.terminal import opening_words
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
@@ -55,7 +56,7 @@ def _chosen_for(folder: Path, manifest: Manifest) -> Chosen:
             decode = load_reference(load_folder_tokenizer(folder, manifest)).decode
             delimiter = decode([manifest.delimiter])
             if manifest.shards:
-                opening = units.opening_words(decode(_first_ids(folder, manifest)))
+                opening = opening_words(decode(_first_ids(folder, manifest)))
     return Chosen(column or None, delimiter, opening)
 
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from sharder.errors import UsageError
 from sharder.folder import manifests
+from sharder.paths import parse_path
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
-from sharder.units import parse_path
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ _NUM_RESTARTS = 3
 
 
 @dataclass(frozen=True)
-class Batch:
+class DocumentRun:
     """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or just one.
 
     A longer one is alone, and so is a shard's last, which may run on into the other split.
@@ -80,7 +80,7 @@ def skipped_in(stream: Stream) -> Skipped:
     return Skipped(len(evicted), sum(shard.tokens for shard in evicted), is_unfinished)
 
 
-def scan(stream: Stream, work: Callable[[Batch], T], title: str) -> Iterator[tuple[Batch, T]]:
+def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
     """Each batch of the shards that are on disk, in order, with the result of its work."""
     started = ((batch, threads.start(work, batch)) for batch in _batches(stream))
     depth = min(num_cpus(), _MOST_THREADS)
@@ -100,7 +100,7 @@ class Texts:
     delimiters: NDArray[np.int64]  # the places of all other ids
 
 
-def read_texts(stream: Stream, batch: Batch) -> Texts:
+def read_texts(stream: Stream, batch: DocumentRun) -> Texts:
     """For a batch of several documents. It does for all of them at once what `without_delimiter` does."""
     ids = _read_checked(stream, batch.tokens)
     edges = batch.edges - batch.edges[0]
@@ -128,12 +128,14 @@ def _read_checked(stream: Stream, tokens: range) -> TokenArray:
     return ids
 
 
-def _batches(stream: Stream) -> Iterator[Batch]:
+def _batches(stream: Stream) -> Iterator[DocumentRun]:
     first_numbers = _first_numbers(stream)
     for run in stream.runs_on_disk():
         start = stream.starts[run.start]
         if (first_document := _first_document_in(stream, run)) > start:
-            yield Batch(stream.shards[run.start].split, None, np.array([start, first_document]), np.zeros(1, np.uint32))
+            yield DocumentRun(
+                stream.shards[run.start].split, None, np.array([start, first_document]), np.zeros(1, np.uint32)
+            )
         for at in run:
             if stream.shards[at].documents:
                 end = _first_document_in(stream, range(at + 1, run.stop))
@@ -158,7 +160,7 @@ def _first_document_in(stream: Stream, shards: range) -> int:
     return stream.starts[shards.stop]
 
 
-def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[Batch]:
+def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentRun]:
     """`end` is that of the shard's last document."""
     edges = np.append(starts_in_shard(stream, at), end)
     files = files_in_shard(stream, at)
@@ -167,4 +169,4 @@ def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> I
     alone = [*np.flatnonzero(np.diff(edges) > BATCH_TOKENS).tolist(), last]
     cuts = sorted({*regular, *alone, *(number + 1 for number in alone)})
     for first, stop in pairwise(cuts):
-        yield Batch(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])
+        yield DocumentRun(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])

@@ -18,7 +18,7 @@ from sharder.tokenizing.tokenizer import load_folder_tokenizer
 _LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
 
 
-class Part(TypedDict):
+class SeenPart(TypedDict):
     """A stretch of a document that a step saw."""
 
     start: int
@@ -36,7 +36,7 @@ class Shown:
     start: int  # in the split's tokens
     tokens: int
     text: str
-    seen: list[Part]
+    seen: list[SeenPart]
     source_file: str | None = None
     source_row: int | None = None
     source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
@@ -64,7 +64,7 @@ class Viewer:
 
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
         span = self.documents.span(number)
-        seen = [Part(start=part.start, tokens=len(part), text=self._text(part)) for part in parts]
+        seen = [SeenPart(start=part.start, tokens=len(part), text=self._text(part)) for part in parts]
         if seen and len(span) > _LONGEST_TOKENS:
             text = " … ".join(part["text"] for part in seen)
         else:
@@ -141,12 +141,12 @@ class Viewer:
         return range(number, number + 1)
 
     def add_sources(self, documents: list[Shown]) -> None:
-        from sharder.sources.original import originals
+        from sharder.sources.whole_rows import open_whole_rows
 
         manifest = self.stream.manifest
         if manifest.recipe is None or not manifest.recipe.source.can_be_read_again:
             raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
-        with originals(manifest.recipe) as fetch:
+        with open_whole_rows(manifest.recipe) as fetch:
             for shown in documents:
                 file, row = self.documents.origin(-1 if shown.document is None else shown.document)
                 near = self.stream.shards[self.stream.shard_at(shown.start)].cursor

@@ -17,7 +17,7 @@ from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.copies import Copies
-from sharder.tools.scanning import Batch, Skipped
+from sharder.tools.scanning import DocumentRun, Skipped
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
 _PERCENTILES = (1, 10, 50, 90, 99)
@@ -126,7 +126,7 @@ def _scan(stream: Stream, tallies: dict[Split, "_Tally"]) -> Copies:
     return copies
 
 
-def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: Batch) -> _Measured:
+def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: DocumentRun) -> _Measured:
     if batch.is_one_document:
         digest = xxhash.xxh3_64()
         num_tokens = num_bytes = 0
@@ -161,7 +161,7 @@ class _Tally:
         self.text_bytes = 0
         self.tokens_outside_documents = 0
 
-    def add(self, batch: Batch, measured: _Measured) -> None:
+    def add(self, batch: DocumentRun, measured: _Measured) -> None:
         if batch.first_number is None:
             self.tokens_outside_documents += len(batch.tokens)
             return

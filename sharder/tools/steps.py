@@ -16,7 +16,7 @@ from sharder.units import plural
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     """One row of a batch."""
 
     folder: Path
@@ -27,7 +27,7 @@ class Row:
 class Step:
     """The rows of all ranks together, in order, and the documents in them."""
 
-    rows: list[Row]
+    rows: list[BatchRow]
     epochs: dict[Path, range]  # of each folder that has a row in it
     viewers: dict[Path, Viewer]  # likewise
     is_packed: bool = False
@@ -108,11 +108,11 @@ def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
     return Step(rows, epochs, viewers, mixture.settings.pack)
 
 
-def _rows_of(track: Track, positions: range) -> list[Row]:
+def _rows_of(track: Track, positions: range) -> list[BatchRow]:
     found = []
     for _, rows in track.rows(positions):
         for pieces in rows:
-            found.append(Row(track.stream.folder, [range(start, start + size + 1) for start, size in pieces]))
+            found.append(BatchRow(track.stream.folder, [range(start, start + size + 1) for start, size in pieces]))
     return found
 
 
@@ -120,7 +120,7 @@ def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_
     positions = _positions_of(step, tokens_per_step, seq_len)
     stream = open_stream(folder, split)
     folder = stream.folder
-    rows = [Row(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
+    rows = [BatchRow(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
     return Step(rows, {folder: range(1)}, {folder: Viewer(stream)})
 
 

@@ -16,7 +16,7 @@ from sharder.tokenizing.tokenizer import Tokenizer
 _CONTEXT_TOKENS = 16
 
 
-class Decoder(Protocol):
+class Detokenizer(Protocol):
     """The ids that it is given have no delimiters."""
 
     def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
@@ -26,7 +26,7 @@ class Decoder(Protocol):
         """One document's text, a part at a time. A part may end within a character."""
 
 
-def decoder_for(tokenizer: Tokenizer) -> Decoder:
+def detokenizer_for(tokenizer: Tokenizer) -> Detokenizer:
     decoding = decoding_of(tokenizer)
     if decoding is Decoding.OTHER:
         return _ByReference(tokenizer)

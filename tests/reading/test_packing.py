@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import Loader
-from sharder.reading import hands, packer
+from sharder.reading import hands, packed_rows
 from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, rows_served
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 3}])
@@ -112,8 +112,8 @@ def test_a_short_run_sees_all_parts_of_the_split(tmp_path, monkeypatch):
 def test_the_next_hand_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(hands, "_MOST_BLOCK_ROWS", 8)
     documents_folder(tmp_path, [5, 11] * 500, 2000)
-    calls, pack = [], packer.pack
-    monkeypatch.setattr(packer, "pack", lambda *arguments: calls.append(arguments) or pack(*arguments))
+    calls, pack = [], packed_rows.pack
+    monkeypatch.setattr(packed_rows, "pack", lambda *arguments: calls.append(arguments) or pack(*arguments))
     loader = Loader(tmp_path, 2, 8, pack=True, **mode)
     next(loader)
     for _ in range(700):

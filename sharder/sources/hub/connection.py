@@ -18,7 +18,8 @@ from sharder import __version__
 from sharder.errors import SharderError, UsageError
 from sharder.sources.hub import refusals
 from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
-from sharder.units import excerpt, parse_count
+from sharder.terminal import excerpt
+from sharder.units import parse_count
 
 NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CONNECT_SECONDS = 5

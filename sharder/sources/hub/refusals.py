@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sharder.errors import SharderError
-from sharder.units import excerpt
+from sharder.terminal import excerpt
 
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
 

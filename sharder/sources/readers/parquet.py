@@ -129,7 +129,7 @@ class _GroupDecoder:
 
 
 @dataclass(frozen=True)
-class Group:
+class RowGroup:
     """What the footer says of a row group, as far as the needed columns go."""
 
     number: int
@@ -145,14 +145,16 @@ class Group:
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
 
 
-def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> Group:
+def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> RowGroup:
     spans = []
     for part in parts:
         start = min(part.dictionary_page_offset or part.data_page_offset, part.data_page_offset)
         spans.append(range(start, min(file_size, start + part.total_compressed_size + _OVERREAD_BYTES)))
     stored = range(min(span.start for span in spans), max(span.stop for span in spans))
     text = parts[0]
-    return Group(number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start))
+    return RowGroup(
+        number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start)
+    )
 
 
 def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
@@ -165,7 +167,7 @@ def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
     return bool(bits_per_row < math.log2(text.num_values) - 2)
 
 
-def _fit_one_chunk(groups: Sequence[Group], num_bytes: int) -> bool:
+def _fit_one_chunk(groups: Sequence[RowGroup], num_bytes: int) -> bool:
     """Whether these consecutive groups make a chunk of at most that much text."""
     first, last = groups[0], groups[-1]
     stored_bytes = max(first.stored.stop, last.stored.stop) - min(first.stored.start, last.stored.start)
@@ -216,7 +218,7 @@ class ParquetFile:
         self._columns = needed.all
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
-    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[Group]:
+    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[RowGroup]:
         groups = []
         rows = range(0)
         for number in range(metadata.num_row_groups):
@@ -232,9 +234,9 @@ class ParquetFile:
         """The footer decides their sizes, whatever `chunk_bytes` is."""
         return self.chunks_of(self.groups[self._groups_before(start.row) :], start.row)
 
-    def chunks_of(self, groups: list[Group], first_row: int = 0) -> Iterator[Chunk]:
+    def chunks_of(self, groups: list[RowGroup], first_row: int = 0) -> Iterator[Chunk]:
         """Small groups are gathered into a chunk, and a huge one is cut into many."""
-        gathered: list[Group] = []
+        gathered: list[RowGroup] = []
         for group in groups:
             if gathered and not _fit_one_chunk([*gathered, group], CHUNK_BYTES):
                 yield from self._unread(gathered)
@@ -246,7 +248,7 @@ class ParquetFile:
         if gathered:
             yield from self._unread(gathered)
 
-    def _unread(self, groups: list[Group]) -> Iterator[Chunk]:
+    def _unread(self, groups: list[RowGroup]) -> Iterator[Chunk]:
         """One chunk, unless the groups have no rows."""
         if rows := range(groups[0].rows.start, groups[-1].rows.stop):
             start = min(group.stored.start for group in groups if group.rows)
@@ -255,7 +257,7 @@ class ParquetFile:
             decoder = _GroupDecoder(self._file.name, self._columns, numbers, start)
             yield Chunk(Unread(decoder, self._file, start, end), rows, end, footer=self._footer)
 
-    def streamed(self, group: Group, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+    def streamed(self, group: RowGroup, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
         rows = group.rows
         place = f"{self._file.name}, row {rows.start}"

@@ -13,11 +13,11 @@ from sharder.sources.readers.stream import Cut, FlawError, Lines, TextStream, Wi
 from sharder.sources.storage import File
 
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
-Cutter = Callable[[bytes], int]
+FindCut = Callable[[bytes], int]
 
 
 def between_words(data: bytes) -> int:
-    """A Cutter for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
+    """A FindCut for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
     middle = len(data) // 2
     if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
         return late
@@ -112,7 +112,7 @@ class _Whole:
 class _Parts(_Whole):
     """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
 
-    cutter: Cutter
+    cutter: FindCut
     skippable: bool
 
     def place(self, row: int) -> str:
@@ -138,7 +138,7 @@ class TextFile:
 
     column = None
 
-    def __init__(self, file: File, reading: Reading, cutter: Cutter) -> None:
+    def __init__(self, file: File, reading: Reading, cutter: FindCut) -> None:
         if reading.where:
             raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
         self._name = file.name

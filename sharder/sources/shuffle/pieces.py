@@ -13,7 +13,7 @@ from sharder.sources import kinds
 from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.line_slices import slice_of_lines
-from sharder.sources.readers.parquet import Group, ParquetFile
+from sharder.sources.readers.parquet import ParquetFile, RowGroup
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.spread import Slice
@@ -41,7 +41,7 @@ class Whole:
     read: Callable[[], list[Chunk]]
 
 
-class Stream:
+class FileStream:
     """A file, or huge row groups, that can only be read from the start. It gives a part to each round until it ends."""
 
     def __init__(self, place: StreamPlace, text_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
@@ -66,7 +66,7 @@ class Stream:
             self.place = self.place._replace(row=self._next.rows.start, byte_offset=self._next.byte_offset)
 
 
-class Pieces:
+class PieceOpener:
     """Opens the files of one source, and keeps those of the latest slices open."""
 
     def __init__(self, feed: "FileFeed") -> None:
@@ -102,7 +102,7 @@ class Pieces:
             return size * _USUAL_PARQUET_PACKING
         return size * _USUAL_PACKING if self.is_compressed(file) else size
 
-    def prepare(self, taken: Slice) -> Callable[[], Whole | Stream | None]:
+    def prepare(self, taken: Slice) -> Callable[[], Whole | FileStream | None]:
         """Call this some time before the result is needed, so that a footer can be on its way."""
         if not self.can_be_sliced(taken.file):
             return partial(self._piece_of_file, taken.file)
@@ -117,14 +117,14 @@ class Pieces:
             self._opened.popitem(last=False)
         return self._opened[file]
 
-    def _piece_of_file(self, file: int) -> Whole | Stream:
+    def _piece_of_file(self, file: int) -> Whole | FileStream:
         if self.is_one_document(file):
             return Whole(self.likely_text_bytes(file), partial(self._read_document, file))
         if self._files[file].size <= spread.SLICE_BYTES and not self.is_compressed(file):
             return Whole(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
         return self.open_stream(StreamPlace(file))
 
-    def _piece_of_slice(self, opened: "Opened", taken: Slice) -> Whole | Stream | None:
+    def _piece_of_slice(self, opened: "Opened", taken: Slice) -> Whole | FileStream | None:
         file = taken.file
         if isinstance(opened, ParquetFile):
             bundle = self._bundle_for(taken, opened)
@@ -141,7 +141,7 @@ class Pieces:
         # An array, or not UTF-8. The first of its slices to be taken stands for all of it.
         return self.open_stream(StreamPlace(file)) if taken.turn == 0 else None
 
-    def _bundle_for(self, taken: Slice, opened: ParquetFile) -> list[Group] | None:
+    def _bundle_for(self, taken: Slice, opened: ParquetFile) -> list[RowGroup] | None:
         """A file's bundles are dealt out evenly to its slices, which are no fewer, in a golden order of their own.
 
         Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
@@ -154,20 +154,20 @@ class Pieces:
         order = spread.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
         return bundles[int(order[dealt_before])]
 
-    def open_stream(self, place: StreamPlace) -> Stream:
+    def open_stream(self, place: StreamPlace) -> FileStream:
         if self._types[place.file] == "parquet":
             opened = self._begin_opening(place.file)()
             assert isinstance(opened, ParquetFile)
             bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
             return self._stream_of_bundle(opened, bundle, place)
         begin = self.begin_if_remote(lambda: _first_and_rest(self._chunks_of_file(place)))
-        return Stream(place, self.likely_text_bytes(place.file), begin)
+        return FileStream(place, self.likely_text_bytes(place.file), begin)
 
-    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[Group], place: StreamPlace) -> Stream:
+    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> FileStream:
         left = [group for group in bundle if group.rows.stop > place.row]
         chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
         begin = self.begin_if_remote(partial(_first_and_rest, _from_file(chunks, opened, place.file)))
-        return Stream(place, sum(group.encoded_bytes for group in bundle), begin)
+        return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
         opened = self._feed.open(place.file, RANGE_BYTES // min(len(self._files), MOST_STREAMS))
@@ -187,9 +187,9 @@ class Pieces:
         return chunks
 
 
-def _bundles_of(opened: ParquetFile) -> list[list[Group]]:
+def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
     """A bundle is the row groups whose text begins within one slice, so that small ones share a request."""
-    bundles: list[list[Group]] = []
+    bundles: list[list[RowGroup]] = []
     last_slice = -1
     for group in opened.groups:
         if not group.rows:

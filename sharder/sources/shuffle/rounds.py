@@ -11,7 +11,7 @@ from sharder.folder.recipe import Round
 from sharder.sources.chunks import Chunk, InRound
 from sharder.sources.shuffle import pieces as piece_rules
 from sharder.sources.shuffle import spread
-from sharder.sources.shuffle.pieces import Pieces, Stream, Whole
+from sharder.sources.shuffle.pieces import FileStream, PieceOpener, Whole
 from sharder.sources.shuffle.spread import Slice, Spread
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class _EndOfRound:
 
 def shuffled_chunks(feed: "FileFeed", first: Round, last: Round | None) -> Iterator[Chunk]:
     """Those of the rounds from the first through the last, each marked with its round."""
-    pieces = Pieces(feed)
+    pieces = PieceOpener(feed)
     steps = _Planner(feed, pieces, first).steps(last)
     held = None  # until it is known whether it is its round's last
     for step in threads.buffered(steps, lambda: _STEPS_AHEAD if pieces.is_remote else 0):
@@ -56,7 +56,7 @@ def shuffled_chunks(feed: "FileFeed", first: Round, last: Round | None) -> Itera
 class _Planner:
     """Fills one round after another. Between two, all that it must remember is a `Round`."""
 
-    def __init__(self, feed: "FileFeed", pieces: Pieces, start: Round) -> None:
+    def __init__(self, feed: "FileFeed", pieces: PieceOpener, start: Round) -> None:
         sizes = [file.size for file in feed.source.files]
         slices = Spread(sizes, [pieces.can_be_sliced(file) for file in range(len(sizes))], feed.reading.seed)
         prepared = map(pieces.prepare, islice(slices, start.slices_taken, None))
@@ -90,7 +90,7 @@ class _Planner:
             match prepared():
                 case Whole() as whole:
                     wholes.append(whole)
-                case Stream() as stream:
+                case FileStream() as stream:
                     self._streams.append(stream)
         return wholes
 
@@ -102,7 +102,7 @@ class _Planner:
             or len(self._streams) >= piece_rules.MOST_STREAMS
         )
 
-    def _weight(self, stream: Stream) -> int:
+    def _weight(self, stream: FileStream) -> int:
         """The room that it takes in a round: its share of the source, or more if it is one of very many."""
         share = ROUND_BYTES * stream.text_bytes // self._text_bytes
         return max(1, share, min(stream.text_bytes, ROUND_BYTES // piece_rules.MOST_STREAMS))
@@ -116,7 +116,7 @@ class _Planner:
 
 def describe_mixing(feed: "FileFeed") -> str:
     """For the plan."""
-    pieces = Pieces(feed)
+    pieces = PieceOpener(feed)
     shuffled = f"shuffled with seed {feed.reading.seed}"
     num_streams, share = _reckon_streams(feed, pieces)
     if share < 0.1:
@@ -130,7 +130,7 @@ def describe_mixing(feed: "FileFeed") -> str:
     )
 
 
-def _reckon_streams(feed: "FileFeed", pieces: Pieces) -> tuple[int, float]:
+def _reckon_streams(feed: "FileFeed", pieces: PieceOpener) -> tuple[int, float]:
     """About how many the source has, and their share of its text.
 
     What only an open file shows, such as an array or huge row groups, is judged by the largest few.
@@ -142,7 +142,7 @@ def _reckon_streams(feed: "FileFeed", pieces: Pieces) -> tuple[int, float]:
     num_streams, stream_bytes = float(len(streams)), float(sum(sizes[file] for file in streams))
     probes = {file: pieces.prepare(Slice(file, range(spread.SLICE_BYTES))) for file in sliced[:_FILES_TO_PROBE]}
     for file, prepared in probes.items():
-        if isinstance(piece := prepared(), Stream):
+        if isinstance(piece := prepared(), FileStream):
             stands_for = sum(sizes[each] for each in sliced) / sum(sizes[each] for each in probes)
             num_streams += stands_for * max(1, sizes[file] // piece.text_bytes)
             stream_bytes += stands_for * sizes[file]

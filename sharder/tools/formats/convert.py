@@ -38,7 +38,7 @@ def _splits_at(middle: int, end: int) -> dict[str, range]:
     return {split: span for split, span in both.items() if span}
 
 
-class Tokens:
+class ExportedStream:
     """A folder's stream as an exporter sees it. Each shard is checked against its hash before it is copied."""
 
     def __init__(self, folder: Path, manifest: Manifest, eos: int | None) -> None:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from sharder.folder import layout, llmc
 from sharder.folder.manifest import Manifest
-from sharder.tools.formats.convert import Create, Part, Tokens
-from sharder.units import quoted
+from sharder.paths import quoted
+from sharder.tools.formats.convert import Create, ExportedStream, Part
 
 _USUAL_SHARD_SIZE = 100_000_000
 
 
-def export(tokens: Tokens, create: Create, out: Path) -> str:
+def export(tokens: ExportedStream, create: Create, out: Path) -> str:
     dtype = tokens.narrowest_dtype()
     prefix = _prefix(tokens.manifest)
     shard_size = _shard_size(tokens.manifest)

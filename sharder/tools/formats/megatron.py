@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.tools.formats.convert import BLOCK_DOCUMENTS, Create, Tokens
-from sharder.units import quoted
+from sharder.paths import quoted
+from sharder.tools.formats.convert import BLOCK_DOCUMENTS, Create, ExportedStream
 
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
 _UINT16_BELOW = 65_500  # Megatron's own rule
 _PATH_FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}
 
 
-def _bounds(tokens: Tokens, span: range) -> Iterator[NDArray[np.int64]]:
+def _bounds(tokens: ExportedStream, span: range) -> Iterator[NDArray[np.int64]]:
     """In blocks that overlap by one: each document's start, then the last one's end."""
     start = 0
     for ends, _ in tokens.entries(span):
@@ -25,7 +25,7 @@ def _bounds(tokens: Tokens, span: range) -> Iterator[NDArray[np.int64]]:
         start = ends[-1]
 
 
-def _write_index(file: BinaryIO, tokens: Tokens, span: range, dtype: str) -> None:
+def _write_index(file: BinaryIO, tokens: ExportedStream, span: range, dtype: str) -> None:
     """A header, and three arrays: each sequence's length, its byte offset, and each document's first sequence."""
     count = tokens.documents.at(span.stop - 1) - tokens.documents.at(span.start) + 1
     file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1))
@@ -39,7 +39,7 @@ def _write_index(file: BinaryIO, tokens: Tokens, span: range, dtype: str) -> Non
         file.write(np.arange(start, min(count + 1, start + BLOCK_DOCUMENTS), dtype="<i8").data)
 
 
-def export(tokens: Tokens, create: Create, out: Path) -> str:
+def export(tokens: ExportedStream, create: Create, out: Path) -> str:
     if tokens.vocab_size > 2**31:
         raise tokens.refusal("Megatron reads at most int32")
     dtype = "uint16" if tokens.vocab_size < _UINT16_BELOW else "int32"

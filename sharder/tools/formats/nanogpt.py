@@ -3,12 +3,12 @@
 import pickle
 from pathlib import Path
 
-from sharder.tools.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import Create, ExportedStream
 
 _DEFAULT_VOCAB_SIZE = 50304
 
 
-def export(tokens: Tokens, create: Create, out: Path) -> str:
+def export(tokens: ExportedStream, create: Create, out: Path) -> str:
     if tokens.vocab_size > 1 << 16:
         raise tokens.refusal("nanoGPT would silently misread anything but uint16")
     for split, span in tokens.splits().items():

@@ -11,10 +11,10 @@ from typing import BinaryIO
 import numpy as np
 
 from sharder.folder import index
-from sharder.tools.formats.convert import Create, Tokens
+from sharder.tools.formats.convert import Create, ExportedStream
 
 
-def export(tokens: Tokens, create: Create, out: Path) -> str:
+def export(tokens: ExportedStream, create: Create, out: Path) -> str:
     dtype = tokens.narrowest_dtype()
     config = ["model:", f"  eos_token_id: {tokens.eos}", "data:", f"  memmap_dtype: {dtype}", "  paths:"]
     for split, whole in tokens.document_splits().items():
@@ -29,14 +29,14 @@ def export(tokens: Tokens, create: Create, out: Path) -> str:
     return "\n".join(config)
 
 
-def _file_spans(tokens: Tokens, split: range) -> list[range]:
+def _file_spans(tokens: ExportedStream, split: range) -> list[range]:
     """A file begins with the first document of each shard."""
     starts = {tokens.document_start_from(start) for start in tokens.stream.starts if start in split}
     cuts = sorted({split.start, split.stop} | {start for start in starts if start in split})
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
-def _write_sidecar(file: BinaryIO, tokens: Tokens, span: range) -> None:
+def _write_sidecar(file: BinaryIO, tokens: ExportedStream, span: range) -> None:
     """A row for each document: start, end, id, source file, and its row there counted from 1, or else its byte."""
     recipe = tokens.manifest.recipe
     first_start = 0

@@ -10,7 +10,7 @@ import psutil
 from sharder import progress, threads, units
 from sharder.errors import SharderError
 from sharder.tools.train_tokenizer import trainer
-from sharder.tools.train_tokenizer.sample import Sample
+from sharder.tools.train_tokenizer.sample import TrainingText
 from sharder.workers.channel import Channel, PeerGoneError
 from sharder.workers.process import Child
 from sharder.workers.resources import num_cpus
@@ -24,7 +24,7 @@ _BATCHES_AHEAD = 6
 _MERGING_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
-def learn(sample: Sample, num_tokens: int, pattern: str) -> list[bytes]:
+def learn(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
     """The tokens in the order of their ranks."""
     with closing(Child(trainer.__name__, str(num_tokens), pattern, str(num_cpus()))) as child:
         try:
@@ -60,7 +60,7 @@ class _Clock:
             log.info("After %s: %s; %s.", units.duration(self.elapsed()), doing, whole)
 
 
-def _count(sample: Sample, channel: Channel, clock: _Clock) -> None:
+def _count(sample: TrainingText, channel: Channel, clock: _Clock) -> None:
     batches = threads.ahead(sample, _BATCHES_AHEAD)
     with progress.bar("counting words", None, "B", smoothing=0.05) as bar, closing(batches):
         for batch in batches:

@@ -66,7 +66,7 @@ def _without_long_runs(passage: bytes) -> list[bytes]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Passages:
     """Passages to train on, and how far the pass has come with them."""
 
     passages: list[bytes]
@@ -76,7 +76,7 @@ class Batch:
     expected_distinct_bytes: float
 
 
-class Sample:
+class TrainingText:
     """The batches of one pass over the source, within both caps. Its attributes are final once the pass is over."""
 
     def __init__(self, feed: Feed, max_bytes: int, pattern: str, seed: int) -> None:
@@ -94,7 +94,7 @@ class Sample:
         self.is_thinned = self._feed.source != feed.source
         self.is_too_varied = False  # whether it was the cap on distinct words that thinned it
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Passages]:
         source = SourceMap(self._feed.source)
         for chunk in self._feed.fetch(self._chunks()):
             texts = (text for _, text in documents(chunk, self._feed.reading) if isinstance(text, bytes) and text)
@@ -116,7 +116,7 @@ class Sample:
             else:
                 yield chunk
 
-    def _batch_of(self, passages: list[bytes], share: float) -> Batch:
+    def _batch_of(self, passages: list[bytes], share: float) -> Passages:
         """Keep as much of the passages as would fill the caps just at the source's end."""
         self._novelty.see(passages)
         length = sum(map(len, passages))
@@ -141,7 +141,7 @@ class Sample:
         kept_bytes = sum(map(len, kept))
         self.num_bytes += kept_bytes
         self._distinct_bytes += kept_bytes * self._novelty.rate
-        return Batch(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
+        return Passages(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
 
     def _choose(self, passages: list[bytes], chance: float, most_bytes: float, held_out_share: float) -> list[bytes]:
         """Each passage is held out, kept or dropped."""

@@ -17,7 +17,7 @@ from sharder.tokenizing import loading
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.tokenizer import END_OF_TEXT, GPT2_PATTERN, O200K_PATTERN, Tokenizer
 from sharder.tools.train_tokenizer.learning import learn
-from sharder.tools.train_tokenizer.sample import Sample
+from sharder.tools.train_tokenizer.sample import TrainingText
 from sharder.tools.train_tokenizer.saving import FILE_NAMES, tokenizer_files
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def train(source: object, options: SourceOptions, out: Path, wanted: Wanted) -> 
     special = list(dict.fromkeys([END_OF_TEXT, *wanted.special]))
     _check_can_train(out, wanted, special)
     with files.explaining_disk_errors(out), locked(out), open_for_text(source, options, out) as feed:
-        sample = Sample(feed, wanted.max_bytes, wanted.pattern, wanted.seed)
+        sample = TrainingText(feed, wanted.max_bytes, wanted.pattern, wanted.seed)
         tokens = list(dict.fromkeys(learn(sample, wanted.vocab_size - len(special), wanted.pattern)))
         if len(tokens) + len(special) < wanted.vocab_size:
             raise SharderError(

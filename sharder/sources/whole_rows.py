@@ -12,7 +12,7 @@ from sharder.sources.readers.text import between_words
 
 
 @contextmanager
-def originals(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
+def open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
     """A function from a file, a row and a cursor before them to the row and the file's address."""
     origin = origin_of(recipe.source)
     with origin.open(replace(recipe.reading, on_error="skip"), between_words, Fetching()) as feed:

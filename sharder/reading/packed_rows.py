@@ -15,7 +15,7 @@ _MOST_KEPT = 2 * BLOCKS_IN_HAND + 2  # two hands, and the single row that can co
 _MOST_PREPARED_AT_ONCE = 2
 
 
-class Packer:
+class PackedRows:
     """The pieces of any packed row.
 
     The next hand is packed a little with each batch, so that no batch waits for all of it. A thread would gain nothing,

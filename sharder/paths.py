@@ -1,0 +1,37 @@
+"""Paths as people type them, and as a shell must be given them."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from sharder.errors import UsageError
+
+# A scheme of one letter is a Windows drive. One slash will do, because that is all that pathlib leaves of two.
+_ADDRESS = re.compile(r"[a-z][a-z0-9+.:-]+:[/\\]", re.IGNORECASE)
+
+
+def parse_path(value: object, name: str) -> Path:
+    """A path on this machine, with ~ expanded."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise UsageError(f"{name} must be a path; got {value!r:.60}.")
+    refuse_address(text, f"Give {name} a local path, such as where a bucket is mounted, and copy the files yourself.")
+    return Path(text).expanduser()
+
+
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.match(text))
+
+
+def refuse_address(text: str, advice: str) -> None:
+    """Taken as a path, s3://bucket/x would be a local folder called "s3:"."""
+    if is_address(text):
+        raise UsageError(f"{text} is an address, and sharder needs a path on this machine there. {advice}")
+
+
+def quoted(path: object) -> str:
+    """A path as it must be typed in this system's shell."""
+    if os.name == "nt":
+        return f'"{path}"' if re.search(r"[^\w\\/:.-]", str(path)) else str(path)
+    return shlex.quote(str(path))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 T = TypeVar("T")
@@ -17,15 +18,15 @@ _TICK_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
 def start(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
     """Call the function in a new thread. Its exception is in the future alone, so the caller must look at that."""
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments, **keywords))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=settle, args=(future, partial(function, *arguments, **keywords)), daemon=True).start()
     return future
+
+
+def settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T:

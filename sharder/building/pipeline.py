@@ -1,16 +1,16 @@
 """How a source becomes shards on this machine. on_ray.py is its counterpart for a cluster."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from sharder import threads
 from sharder.building.job import Job
 from sharder.building.shuffling import shuffled
 from sharder.building.token_stream import ShardPart, TokenStream
-from sharder.building.tokens import Summary, Tokenize, Tokens, tokenize_with_footer
+from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, DraftPaths, write_draft
 from sharder.folder.layout import Slot
 from sharder.sources.chunks import CHUNK_BYTES, Chunk
@@ -40,7 +40,7 @@ class LocalDrafter:
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
         results = self.pool.map(
-            self._task_function(job.feed),
+            Tokenize(self.tokenizer, job.feed.reading),
             map(_as_task, job.feed.fetch(chunks)),
             in_thread=job.feed.any_thread,
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
@@ -74,13 +74,8 @@ class LocalDrafter:
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         tasks = map(_as_task, self.feed.fetch(chunks))
-        return [tokens.summary for tokens in self.pool.map(self._task_function(self.feed), tasks)]
-
-    def _task_function(self, feed: Feed) -> Callable[[bytes, Chunk], Tokens]:
-        return partial(tokenize_with_footer, Tokenize(self.tokenizer, feed.reading))
+        return [tokens.summary for tokens in self.pool.map(Tokenize(self.tokenizer, self.feed.reading), tasks)]
 
 
 def _as_task(chunk: Chunk) -> Task[Chunk]:
-    """The footer travels apart from the chunk, because the pool sends what tasks share only once."""
-    weight = max(1, chunk.num_bytes() // CHUNK_BYTES)
-    return Task(chunk.place(), replace(chunk, footer=b""), shared=chunk.footer, weight=weight)
+    return Task(chunk.place(), chunk, weight=max(1, chunk.num_bytes() // CHUNK_BYTES))

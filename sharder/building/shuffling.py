@@ -31,7 +31,7 @@ def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
     start, validation = job.start, ValidationEnd(job)
     parts: list[Tokens] = []
     for tokens in tokenized:
-        parts.append(replace(tokens, ids=tokens.ids.copy()))  # the original is on loan from a worker
+        parts.append(tokens)
         assert tokens.summary.round
         if tokens.summary.round.is_last:
             mixed = MixedRound(parts, job.feed.reading.seed, start)

@@ -125,8 +125,3 @@ class Tokenize:
                 round=chunk.round,
             ),
         )
-
-
-def tokenize_with_footer(tokenize: Tokenize, footer: bytes, chunk: Chunk) -> Tokens:
-    """What the local pool calls. It sends a Parquet footer apart from the chunks, and only once."""
-    return tokenize(replace(chunk, footer=footer))

@@ -270,8 +270,14 @@ class _BuilderProcess:
         with (self._folder / budget.LOG).open("ab") as output:
             self._log_offset = output.tell()
             nowhere = subprocess.DEVNULL
-            self._process = launch.start_module(
-                "sharder", "builder", str(self._folder), stdin=nowhere, stdout=nowhere, stderr=output
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "sharder", "builder", str(self._folder)],
+                env=os.environ | launch.import_variables(),
+                stdin=nowhere,
+                stdout=nowhere,
+                stderr=output,
+                process_group=None if sys.platform == "win32" else 0,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         return None
 

@@ -61,7 +61,7 @@ class Undecoded:
     data: bytes | memoryview
 
     def __reduce__(self) -> tuple[type, tuple[Decoder, pickle.PickleBuffer]]:
-        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # which is sent without being copied first
+        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # since a memoryview cannot be pickled
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,6 @@ class Chunk:
     stored_offset: int  # how much of the stored file has been read at the chunk's end
     byte_offset: int = 0  # in a text file, where the chunk begins
     continued: bool = False  # whether it goes on with the document of the chunk before
-    footer: bytes = b""  # of a Parquet file. It can be larger than a chunk, so a worker is sent it only once
     file: int = 0  # its number among the source's files
     column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards

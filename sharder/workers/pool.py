@@ -1,24 +1,26 @@
 """Worker processes that can be killed at any moment without hanging the build.
 
-Each has a channel of its own and a thread that feeds it. With the queues that the usual pools share, one killed worker
-can leave a lock held or half a message behind, and the others wait for ever.
+Each has a pipe of its own and a thread that feeds it. With the queues that `multiprocess.Pool` shares, one killed
+worker can leave a lock held or half a message behind, and the others wait for ever.
 """
 
+import gc
+import importlib
 import logging
+import os
 import queue
 import threading
-from collections import deque
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar, cast
 
 from sharder import threads
 from sharder.errors import SharderError, unexpected
-from sharder.workers.channel import PeerGoneError
-from sharder.workers.messages import Call, Failure, Result
-from sharder.workers.process import Child
+from sharder.workers.process import Channel, Child, PeerGoneError
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -26,7 +28,6 @@ Value = TypeVar("Value")
 
 ATTEMPTS = 3
 STUCK_SECONDS = 600
-_TASKS_IN_A_WORKER = 2  # so that it never idles while a result travels
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ class Task(Generic[Item]):
 
     name: str  # for messages
     item: Item
-    shared: bytes = b""  # what many tasks in a row need. It is sent to a worker only when it changes
     weight: int = 1  # how many ordinary tasks it counts for among those in flight
 
 
@@ -53,43 +53,41 @@ class Pool:
     def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
         """The workers start at once, and import those modules while they wait for a task."""
         self.num_workers = num_workers
-        self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._feeders = [_Feeder(self._orders, self._closed, imports) for _ in range(num_workers)]
-        self._threads = [threads.start(feeder.run) for feeder in self._feeders]
-        for feeder in self._feeders:
-            feeder.has_started.wait(1)  # the caller's own imports would keep those threads from the GIL
-        self._threads.append(threads.start(self._kill_stuck_workers))
+        self._workers = [_Worker(imports, self._closed) for _ in range(num_workers)]
+        self._feeders = [threads.start(self._feed, worker) for worker in self._workers]
+        threads.start(self._kill_stuck_workers)
 
     def map(
         self,
-        function: Callable[[bytes, Item], Value],
+        function: Callable[[Item], Value],
         tasks: Iterable[Task[Item]],
         in_thread: bool = True,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Generator[Value, None, None]:
-        """`function(task.shared, task.item)` for each task. Few are in flight, so a slow caller slows `tasks` down.
+        """`function(task.item)` for each task. Few are in flight, so a slow caller slows `tasks` down.
 
         With `in_thread`, another thread goes through `tasks`. `meanwhile` is called in this thread before each
         result, and often during a wait for one.
         """
         abandoned = threading.Event()
 
-        def submit() -> Iterator[Future[object] | None]:
+        def carry_out(task: Task[Item], future: Future[Value], worker: _Worker) -> None:
+            if not abandoned.is_set():
+                threads.settle(future, partial(worker.run, function, task))
+
+        def submit() -> Iterator[Future[Value] | None]:
             for task in tasks:
-                future: Future[object] = Future()
-                self._orders.put(_Order(function, cast(Task[object], task), future, abandoned))
+                future: Future[Value] = Future()
+                self._orders.put(partial(carry_out, task, future))
                 yield future
                 for _ in range(task.weight - 1):
                     yield None  # takes up a place in flight
 
-        def while_waiting() -> None:
-            self._raise_if_a_thread_failed()
-            meanwhile()
-
         depth = 3 * self.num_workers + 2
         if in_thread:
-            in_flight = threads.ahead(submit(), depth, while_waiting)
+            in_flight = threads.ahead(submit(), depth, meanwhile)
         else:
             in_flight = threads.buffered(submit(), lambda: depth)
         with closing(in_flight):
@@ -97,150 +95,116 @@ class Pool:
                 for future in in_flight:
                     if future is not None:
                         meanwhile()
-                        yield cast(Value, threads.result(future, while_waiting))
+                        yield threads.result(future, meanwhile)
             finally:
                 abandoned.set()
 
-    def _raise_if_a_thread_failed(self) -> None:
-        for thread in self._threads:
-            if thread.done():
-                thread.result()
+    def _feed(self, worker: "_Worker") -> None:
+        while order := self._orders.get():
+            order(worker)
+            del order  # it can be large, and the wait for the next can be long
+        worker.child.close()
 
     def _kill_stuck_workers(self) -> None:
         """Seconds are counted, and not read from a clock, so that a suspended machine makes no worker look stuck."""
         while not self._closed.wait(1):
-            for feeder in self._feeders:
-                feeder.count_a_second()
+            for worker in self._workers:
+                worker.count_a_second()
 
     def close(self) -> None:
         self._closed.set()
-        killed = [feeder.kill_worker() for feeder in self._feeders]  # all of them, before any is waited for
-        for worker in killed:
-            if worker:
-                worker.wait()
-        for _ in self._feeders:
+        for worker in self._workers:
+            worker.child.kill()
             self._orders.put(None)
+        wait(self._feeders, 1)
 
 
-@dataclass
-class _Order:
-    """A task on its way through the pool."""
+@dataclass(frozen=True)
+class _Failure:
+    """A call has raised an exception. Only sharder's own are sure to survive pickling, so others travel as text."""
 
-    function: Callable[..., object]
-    task: Task[object]
-    future: Future[object]
-    abandoned: threading.Event  # set once nobody wants the result
-    num_crashes: int = 0
+    summary: str
+    traceback: str
+    expected: SharderError | None
+    is_crash: bool  # a panic in Rust or a lack of memory, after which a fresh process may do better
 
 
-class _Feeder:
-    """Keeps one worker process busy, from a thread of its own, and replaces the process when it is lost."""
+class _Worker:
+    """One process after another, as far as they are lost. One thread gives it tasks."""
 
-    def __init__(self, orders: "queue.SimpleQueue[_Order | None]", closed: threading.Event, imports: Sequence[str]):
-        self.has_started = threading.Event()  # its first worker, or has failed to
-        self._orders = orders
-        self._closed = closed
+    def __init__(self, imports: Sequence[str], closed: threading.Event) -> None:
         self._imports = imports
-        self._unsent: deque[_Order] = deque()
-        self._sent: deque[_Order] = deque()
-        self._worker: Child | None = None
-        self._replacing_worker = threading.Lock()  # so that closing the pool misses no process
-        self._last_function: object = None
-        self._last_shared: object = None
-        self._seconds_waited = 0
+        self._closed = closed
+        self._seconds_on_task: int | None = None
+        self._start()
 
-    def run(self) -> None:
-        try:
-            while worker := self._start_worker():
-                self.has_started.set()
-                self._feed(worker)
-                worker.close()
-        finally:
-            self.has_started.set()
-            self.kill_worker()
-
-    def _start_worker(self) -> Child | None:
-        """None if the pool has been closed."""
-        with self._replacing_worker:
-            if self._closed.is_set():
-                return None
-            try:
-                self._worker = Child("sharder.workers.worker", *self._imports)
-            except OSError as error:
-                raise SharderError(f"Cannot start a worker process ({error}). Try fewer --workers.") from error
-            self._last_function = self._last_shared = None
-            self._seconds_waited = 0
-            return self._worker
-
-    def kill_worker(self) -> Child | None:
-        with self._replacing_worker:
-            if self._worker:
-                self._worker.kill()
-            return self._worker
+    def _start(self) -> None:
+        self.child = Child(partial(_serve, self._imports))
+        self._function: object = None  # that the process has
 
     def count_a_second(self) -> None:
-        if self._sent:
-            self._seconds_waited += 1
-        if self._seconds_waited >= STUCK_SECONDS:
-            self.kill_worker()
+        if (seconds := self._seconds_on_task) is not None:
+            self._seconds_on_task = seconds + 1
+            if seconds >= STUCK_SECONDS:
+                self.child.kill()
 
-    def _feed(self, worker: Child) -> None:
-        """Returns when that process is of no more use."""
-        while self._take_orders():
-            try:
-                while self._unsent:
-                    self._sent.append(self._unsent.popleft())
-                    worker.channel.send(self._as_call(self._sent[-1]))
-                answer = cast(Result | Failure, worker.channel.receive())
-            except PeerGoneError:
-                is_stuck = self._seconds_waited >= STUCK_SECONDS
-                return self._note_crash("it was stuck" if is_stuck else worker.cause_of_death())
-            if isinstance(answer, Failure) and answer.is_crash:
-                return self._note_crash(answer.summary, WorkerTracebackError(answer.traceback))
-            self._seconds_waited = 0
-            _deliver(self._sent.popleft(), answer)
-            del answer  # it can be large, and the wait for the next can be long
-
-    def _take_orders(self) -> bool:
-        """Wait for an order only if there is none in hand. Returns False once the pool is closed."""
-        with suppress(queue.Empty):
-            while (in_hand := len(self._sent) + len(self._unsent)) < _TASKS_IN_A_WORKER:
-                order = self._orders.get(block=in_hand == 0)
-                if order is None:
-                    return False
-                if not order.abandoned.is_set():
-                    self._unsent.append(order)
-        return True
-
-    def _as_call(self, order: _Order) -> Call:
-        function = None if order.function is self._last_function else order.function
-        shared = None if order.task.shared is self._last_shared else order.task.shared
-        self._last_function, self._last_shared = order.function, order.task.shared
-        return Call(function, shared, order.task.item)
-
-    def _note_crash(self, reason: str, cause: Exception | None = None) -> None:
-        """Blame the oldest order, and keep the rest for the next process."""
-        if self._closed.is_set():
-            return
-        self._unsent.extendleft(reversed(self._sent))
-        self._sent.clear()
-        order = self._unsent[0]
-        order.num_crashes += 1
-        if order.num_crashes < ATTEMPTS:
-            log.warning("A worker failed (%s). Starting another, and doing its work again.", reason)
-            return
-        error = SharderError(
-            f"A worker failed {ATTEMPTS} times on {order.task.name} ({reason}). If it printed an error, start "
+    def run(self, function: Callable[[Item], Value], task: Task[Item]) -> Value:
+        for attempt in range(1, ATTEMPTS + 1):
+            answer = self._call(function, task.item)
+            if not isinstance(answer, _Failure):
+                return cast(Value, answer)
+            reason, cause = answer.summary, WorkerTracebackError(answer.traceback)
+            if not answer.is_crash:
+                raise answer.expected or unexpected(reason, task.name) from cause
+            self.child.close()
+            if self._closed.is_set():
+                raise CancelledError
+            self._start()
+            if attempt < ATTEMPTS:
+                log.warning("A worker failed (%s). Starting another, and doing its work again.", reason)
+        raise SharderError(
+            f"A worker failed {ATTEMPTS} times on {task.name} ({reason}). If it printed an error, start "
             "there. If memory is short, run the same command with fewer --workers; otherwise look at that data."
+        ) from cause
+
+    def _call(self, function: Callable[[Item], object], item: Item) -> object:
+        """A function can be large, so it is sent only when it changes."""
+        self._seconds_on_task = 0
+        try:
+            self.child.channel().send((None if function is self._function else function, item))
+            self._function = function
+            return self.child.channel().receive()
+        except PeerGoneError:
+            reason = "it was stuck" if self._seconds_on_task > STUCK_SECONDS else self.child.cause_of_death()
+            return _Failure(reason, "", None, is_crash=True)
+        finally:
+            self._seconds_on_task = None
+
+
+def _serve(imports: Sequence[str], channel: Channel) -> None:
+    """In a worker process: answer each call in turn."""
+    gc.set_threshold(100_000)  # little here makes cycles, and collecting would take a tenth of the start
+    os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as fast as Arrow's own, which holds 40 MB more
+    for module in imports:
+        with suppress(Exception):  # a call that needs the module meets the same failure, and reports it
+            importlib.import_module(module)
+    function = None
+    while True:
+        new_function, item = cast(tuple[Callable[[object], object] | None, object], channel.receive())
+        function = new_function or function
+        assert function
+        channel.send(_answer(function, item))
+        del item  # it can be large, and the wait for the next can be long
+
+
+def _answer(function: Callable[[object], object], item: object) -> object:
+    try:
+        return function(item)
+    except BaseException as error:  # a panic in Rust is no Exception
+        return _Failure(
+            summary=f"{type(error).__name__}: {error}",
+            traceback=traceback.format_exc(),
+            expected=error if isinstance(error, SharderError) else None,
+            is_crash=isinstance(error, MemoryError) or not isinstance(error, Exception),
         )
-        error.__cause__ = cause
-        self._unsent.popleft().future.set_exception(error)
-
-
-def _deliver(order: _Order, answer: Result | Failure) -> None:
-    if isinstance(answer, Result):
-        order.future.set_result(answer.value)
-        return
-    error = answer.expected or unexpected(answer.summary, order.task.name)
-    error.__cause__ = WorkerTracebackError(answer.traceback)
-    order.future.set_exception(error)

@@ -1,87 +1,136 @@
-"""A child process and the channel to it, from both sides.
-
-`multiprocessing` would run the caller's script again in the child, and trainers have no `__main__` guard.
-"""
+"""One `multiprocess` process, and a pipe that only it and its parent share."""
 
 import os
-import socket
-import subprocess
+import pickle
+import signal
 import sys
-from contextlib import suppress
-from typing import BinaryIO, cast
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import multiprocess
+from multiprocess import connection, resource_tracker, spawn
 
 from sharder import launch
-from sharder.workers import shared_memory
-from sharder.workers.channel import Channel, PipeWire, SocketWire
-from sharder.workers.shared_memory import SharedMemory
+from sharder.errors import SharderError
+
+_SPAWN = multiprocess.get_context("spawn")  # a fork would copy the caller's threads' locks, and its GPU's state
+_starting = threading.Lock()
+
+
+class PeerGoneError(Exception):
+    """The process at the other end has ended."""
+
+
+class Channel:
+    """One end of the pipe. It uses pickle, because dill takes a hundred times as long for a list of rows."""
+
+    def __init__(self, end: connection.Connection) -> None:
+        self._end = end
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, protocol=5)
+        try:
+            self._end.send_bytes(data)
+        except OSError as error:
+            raise PeerGoneError from error
+
+    def receive(self) -> object:
+        try:
+            data = self._end.recv_bytes()
+        except (EOFError, OSError) as error:
+            raise PeerGoneError from error
+        return pickle.loads(data)
 
 
 class Child:
-    """A process that runs a module, which calls `connect_to_parent`. The channel closes when either of them dies."""
+    """A process that calls `serve(channel)`. It ends with its parent, however that ends."""
 
-    def __init__(self, module: str, *arguments: str) -> None:
-        if sys.platform == "win32":
-            pipe = subprocess.PIPE
-            self._process = launch.start_module(module, *arguments, stdin=pipe, stdout=pipe, stderr=None)
-            pipes = cast(tuple[BinaryIO, BinaryIO], (self._process.stdout, self._process.stdin))
-            self.channel = Channel(PipeWire(*pipes))
-        else:
-            ours, theirs = socket.socketpair()
-            memory = _share_memory_through(ours)
-            with theirs:
-                self._process = launch.start_module(
-                    module, *arguments, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=None
-                )
-            self.channel = Channel(SocketWire(ours), memory)
+    def __init__(self, serve: Callable[[Channel], None]) -> None:
+        try:
+            self._end, theirs = _SPAWN.Pipe()
+            self._process = _SPAWN.Process(target=_run, args=(serve, theirs), daemon=True)
+            with theirs, _starting, _without_the_users_code(), _deaf_to_ctrl_c():
+                self._process.start()
+        except OSError as error:
+            raise SharderError(f"Cannot start a worker process ({error}). Try fewer --workers.") from error
+        self.pid: int = self._process.pid
+        self._channel: Channel | None = None
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+    def channel(self) -> Channel:
+        """This waits until the process has its end. On Windows, one that dies sooner leaves the pipe open."""
+        if self._channel is None:
+            if self._end not in connection.wait([self._end, self._process.sentinel]):
+                raise PeerGoneError
+            self._channel = Channel(self._end)
+            self._channel.receive()
+        return self._channel
 
     def kill(self) -> None:
         """Any thread may call this. One that is using the channel then gets PeerGoneError."""
         self._process.kill()
 
-    def wait(self) -> None:
-        self._process.wait()
-
     def close(self) -> None:
-        """End the process and free the channel, which no other thread may be using."""
+        """End the process and free the pipe, which no other thread may be using."""
         self.kill()
-        self.wait()
-        with suppress(OSError):  # a pipe cannot flush what it still holds
-            self.channel.close()
+        self._process.join()
+        self._end.close()
 
     def cause_of_death(self) -> str:
         """For a message, once the channel has closed."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        status = self._process.returncode or 0
+        self._process.join(1)
+        status = self._process.exitcode or 0
         if status < 0:
             return f"killed by signal {-status}, perhaps for lack of memory"
         return f"it ended with status {status}"
 
 
-def _share_memory_through(ours: socket.socket) -> SharedMemory | None:
-    """The first byte that the child reads brings the memory's descriptor along, if there is one."""
-    descriptor = shared_memory.create()
-    if descriptor is None:
-        ours.sendall(b"-")
-        return None
-    socket.send_fds(ours, [b"+"], [descriptor])
-    return SharedMemory(descriptor, is_parent=True)
+@contextmanager
+def _without_the_users_code() -> Iterator[None]:
+    """A spawned process is usually prepared by running the caller's script again, and trainers have no guard."""
+    caller = multiprocess.current_process()
+    is_daemon, prepare = caller.daemon, spawn.get_preparation_data
+    variables = launch.import_variables()
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    caller.daemon = False  # a daemon may have no children, lest they outlive it. These do not
+    spawn.get_preparation_data = lambda name: {}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        caller.daemon, spawn.get_preparation_data = is_daemon, prepare
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
-def connect_to_parent() -> Channel:
-    """In the child. The channel moves off the standard streams, where a library could read or print into it."""
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A process inherits the mask, so Ctrl-C is left to its parent from its very start."""
     if sys.platform == "win32":
-        channel = Channel(PipeWire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")))
-    else:
-        end = socket.socket(fileno=os.dup(0))
-        wire = SocketWire(end)
-        _, descriptors, _, _ = socket.recv_fds(end, bufsize=1, maxfds=1)
-        channel = Channel(wire, SharedMemory(descriptors[0], is_parent=False) if descriptors else None)
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 1)
-    return channel
+        yield
+        return
+    resource_tracker.ensure_running()  # which would lift the mask
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _run(serve: Callable[[Channel], None], end: connection.Connection) -> None:
+    """In the child."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the parent's output may be JSON
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    channel = Channel(end)
+    try:
+        channel.send("ready")
+        serve(channel)
+    except PeerGoneError:
+        os._exit(1)
+
+
+def _end_with_parent() -> None:
+    multiprocess.parent_process().join()
+    os._exit(1)

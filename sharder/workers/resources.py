@@ -12,7 +12,7 @@ import psutil
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
 _PARENT_BYTES = 200_000_000
-_FILES_PER_WORKER = 4  # three for its channel, and its share of the drafts and connections
+_FILES_PER_WORKER = 4  # three for its process and pipe, and its share of the drafts and connections
 
 
 def default_workers(cgroup_root: Path = _CGROUP_ROOT) -> int:

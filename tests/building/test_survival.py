@@ -144,7 +144,7 @@ def test_totals_past_two_to_the_32_are_exact(corpus, out):
 def test_killed_workers_are_replaced(corpus, fineweb, out, gate):
     process = caught_midway(fineweb, out)
     for child in process.children():
-        if "sharder.workers.worker" in " ".join(child.cmdline()):
+        if "--multiprocessing-fork" in child.cmdline():
             child.kill()
     gate.set()
     assert "A worker failed" in finish(process).stderr

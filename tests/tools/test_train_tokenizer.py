@@ -87,7 +87,7 @@ def test_without_rustbpe_it_prints_the_install_command(out):
 
 def sampled(path, max_bytes, seed=0, **options):
     with open_for_text(str(path), check_options(SourceOptions, options), None) as feed:
-        sample = samples.Sample(feed, max_bytes, O200K_PATTERN, seed)
+        sample = samples.TrainingText(feed, max_bytes, O200K_PATTERN, seed)
         return sample, [text for batch in sample for text in batch.passages]
 
 

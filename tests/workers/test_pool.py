@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import multiprocess
 import numpy as np
 import psutil
 import pytest
 
 import sharder
 from sharder import threads
-from sharder.workers import pool, resources, shared_memory
+from sharder.workers import pool, resources
 from sharder.workers.pool import Pool, Task
-from sharder.workers.shared_memory import SharedMemory
 from tests.helpers import (
     ROOT,
     SAMPLE,
@@ -47,7 +47,7 @@ class Misbehave:
     how: str
     chances: Path
 
-    def __call__(self, shared, item):
+    def __call__(self, item):
         if item == 2 and (chance := next(self.chances.iterdir(), None)):
             chance.unlink()
             self.fail()
@@ -84,7 +84,7 @@ def test_a_lost_workers_task_is_done_again(tmp_path, monkeypatch, how, times):
 
 def test_workers_that_die_at_start_up_end_the_build(tmp_path, out):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif 'sharder.workers.worker' in sys.orig_argv: os._exit(3)"
+        "import os, sys\nif '--multiprocessing-fork' in sys.orig_argv: os._exit(3)"
     )
     done = cli("build", SAMPLE, "--out", out, env=importing_from(tmp_path), status=1)
     assert "A worker failed 3 times" in done.stderr and "status 3" in done.stderr
@@ -112,60 +112,37 @@ def test_debug_shows_the_line_that_failed_in_a_worker(tmp_path, out):
     assert "return 1 / 0" in cli(*command, "--debug", env=env, status=1).stderr
 
 
-def describe(shared, item):
-    return len(shared), item
+def numbered(item):
+    return np.full(3_000_000 if item == 7 else 1000, item, np.uint32)
 
 
-def test_tasks_get_their_shared_bytes_and_come_back_in_order():
-    shared = [b"a" * 100_000, b"", b"bb"]
+def test_results_come_back_whole_and_in_order_from_each_function():
     with closing(Pool(2)) as workers:
-        tasks = [Task("", item, shared[item // 7 % 3], weight=1 + item % 20) for item in range(50)]
-        assert list(workers.map(describe, tasks)) == [(len(task.shared), task.item) for task in tasks]
+        tasks = [Task("", item, weight=1 + item % 20) for item in range(50)]
+        results = list(workers.map(numbered, tasks))
+        assert list(workers.map(str, tasks)) == [str(item) for item in range(50)]
+    assert all(np.array_equal(result, numbered(item)) for item, result in enumerate(results)) and len(results) == 50
 
 
-def numbered(shared, item):
-    return np.full(3_000_000 if item == 7 else 100_000, item, np.uint32)
+def build_sample(out):
+    sharder.build(SAMPLE, out=out)
 
 
-def test_results_stay_whole_while_they_are_held_and_after_the_workers_end():
-    """Through shared memory, whose slots run out here, and are used again once a result is dropped."""
+def test_a_build_runs_inside_a_daemon_and_leaves_the_environment_as_it_was(out):
+    process = multiprocess.get_context("spawn").Process(target=build_sample, args=(out,), daemon=True)
+    before = dict(os.environ)
+    Pool(1).close()
+    assert dict(os.environ) == before
+    process.start()
+    process.join()
+    assert np.array_equal(tokens_in(out), stream_of(SAMPLE_TEXTS))
+
+
+def test_a_task_that_cannot_be_sent_fails_alone():
     with closing(Pool(1)) as workers:
-        results = workers.map(numbered, (Task("", item) for item in range(200)))
-        held = {item: result[5:] for item, result in enumerate(results) if item % 7 == 0}
-    assert len(held) == 29 and all((part == item).all() for item, part in held.items())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
-def test_a_slot_of_shared_memory_is_lent_again_only_when_nothing_refers_to_it():
-    descriptor = shared_memory.create()
-    parent, child = SharedMemory(os.dup(descriptor), is_parent=True), SharedMemory(descriptor, is_parent=False)
-    first = child.lend(memoryview(b"abc"))
-    part = np.frombuffer(parent.borrow(first), np.uint8)[1:]
-    assert child.lend(memoryview(b"xyz")).slot != first.slot and part.tobytes() == b"bc"
-    del part
-    assert child.lend(memoryview(b"xyz")).slot == first.slot
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
-def test_both_sides_can_lend_at_the_same_time():
-    """Their descriptors share one file offset, as those of a parent and its child do."""
-    descriptor = shared_memory.create()
-    parent, child = SharedMemory(os.dup(descriptor), is_parent=True), SharedMemory(descriptor, is_parent=False)
-
-    def count_wrong_loans(lender, borrower, first_byte):
-        messages = (bytes([first_byte + number % 100]) * 1000 for number in range(20_000))
-        return sum(borrower.borrow(lender.lend(memoryview(data))) != data for data in messages)
-
-    sides = [threads.start(count_wrong_loans, parent, child, 0), threads.start(count_wrong_loans, child, parent, 100)]
-    assert [side.result() for side in sides] == [0, 0]
-
-
-def test_a_failure_in_one_of_the_pools_threads_reaches_the_caller(monkeypatch):
-    with closing(Pool(1)) as workers, pytest.raises(TypeError, match="cannot pickle"):
-        list(workers.map(describe, [Task("", threading.Lock())]))
-    monkeypatch.setattr(sys, "executable", "no-such-python")
-    with closing(Pool(1)) as workers, pytest.raises(sharder.SharderError, match="Cannot start a worker"):
-        list(workers.map(describe, [Task("", 1)]))
+        with pytest.raises(TypeError, match="cannot pickle"):
+            list(workers.map(str, [Task("", threading.Lock())]))
+        assert list(workers.map(str, [Task("", 1)])) == ["1"]
 
 
 def test_handing_over_stops_both_sides_when_either_fails():

@@ -1,8 +1,6 @@
 """Parquet. The footer says where each row group lies, so workers decode groups from just those bytes."""
 
-import io
 import math
-import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,6 +22,7 @@ from sharder.sources.chunks import (
     bad_record,
     in_chunks,
 )
+from sharder.sources.readers import footers
 from sharder.sources.readers.arrow import (
     BATCH_ROWS,
     array_of,
@@ -34,6 +33,7 @@ from sharder.sources.readers.arrow import (
     unreadable,
 )
 from sharder.sources.readers.columns import Column
+from sharder.sources.readers.footers import FooterWriter, StoredColumn
 from sharder.sources.storage import File, Reader
 
 # A larger row group is streamed and shared out instead of going to one worker whole.
@@ -42,37 +42,14 @@ _MAX_GROUP_ROWS = 20_000
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
-_PARSED_FOOTER_BYTES = 6_000_000
-
-
-class _ParsedFooters:
-    """Parses footers, and keeps the latest few.
-
-    Under --shuffle, the next chunk is mostly of another file, and parsing takes 10 ms a MB.
-    """
-
-    def __init__(self) -> None:
-        self._parsed: dict[bytes, pq.FileMetaData] = {}  # from the least recently used
-        self._lock = threading.Lock()
-
-    def __call__(self, footer: bytes) -> pq.FileMetaData:
-        with self._lock:
-            metadata = self._parsed.pop(footer, None) or pq.read_metadata(pa.BufferReader(footer))
-            while self._parsed and len(footer) + sum(map(len, self._parsed)) > _PARSED_FOOTER_BYTES:
-                del self._parsed[next(iter(self._parsed))]
-            self._parsed[footer] = metadata
-            return metadata
-
-
-_parse_footer = _ParsedFooters()
 
 
 def _open(
-    source: io.RawIOBase, footer: bytes, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
+    source: Reader | pa.BufferReader, footer: bytes, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
-        metadata=_parse_footer(footer),
+        metadata=footers.parse(footer),
         read_dictionary=list(as_dictionary),
         pre_buffer=False,
         buffer_size=buffer_size,
@@ -80,36 +57,13 @@ def _open(
     )
 
 
-class _Excerpt(io.RawIOBase):
-    """A file of which only some bytes are at hand."""
-
-    def __init__(self, data: bytes, start: int) -> None:
-        self._data = memoryview(data)
-        self._start = start
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._start + len(self._data)}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def read_buffer(self, size: int) -> pa.Buffer:
-        at = self._position - self._start
-        self._position += size
-        return pa.py_buffer(self._data[at : at + size])
-
-
 @dataclass(frozen=True)
 class _GroupDecoder:
-    """Decodes a run of row groups from the file's bytes that begin at `start`."""
+    """Decodes a run of row groups from their bytes, by a footer of their own."""
 
     name: str
     columns: tuple[Column, ...]
-    groups: range
-    start: int
+    footer: bytes
 
     def place(self, row: int) -> str:
         return f"{self.name}, row {row}"
@@ -118,8 +72,8 @@ class _GroupDecoder:
         row = chunk.rows.start
         names = list(dict.fromkeys(column.name for column in self.columns))
         try:
-            file = _open(_Excerpt(data, self.start), chunk.footer)
-            for batch in file.iter_batches(BATCH_ROWS, self.groups, names, use_threads=False):
+            file = _open(pa.BufferReader(data), self.footer)
+            for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
                 yield from batch_rows([array_of(batch, column) for column in self.columns], row)
                 row += batch.num_rows
             if row != chunk.rows.stop:
@@ -134,8 +88,8 @@ class RowGroup:
 
     number: int
     rows: range
-    spans: tuple[range, ...]  # the stored bytes of each column, the text first
-    stored: range  # of them all
+    columns: tuple[StoredColumn, ...]  # the text first
+    stored: range  # the bytes of them all
     encoded_bytes: int  # of the text, unpacked
     is_repetitive: bool
 
@@ -145,16 +99,13 @@ class RowGroup:
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
 
 
-def _describe_group(number: int, rows: range, parts: list[pq.ColumnChunkMetaData], file_size: int) -> RowGroup:
-    spans = []
-    for part in parts:
-        start = min(part.dictionary_page_offset or part.data_page_offset, part.data_page_offset)
-        spans.append(range(start, min(file_size, start + part.total_compressed_size + _OVERREAD_BYTES)))
-    stored = range(min(span.start for span in spans), max(span.stop for span in spans))
-    text = parts[0]
-    return RowGroup(
-        number, rows, tuple(spans), stored, text.total_uncompressed_size, _is_repetitive(text, spans[0].start)
-    )
+def _describe_group(number: int, rows: range, group: pq.RowGroupMetaData, leaves: list[int], size: int) -> RowGroup:
+    columns = tuple(StoredColumn.of(leaf, group.column(leaf)) for leaf in leaves)
+    end = min(size, max(column.span.stop for column in columns) + _OVERREAD_BYTES)
+    stored = range(min(column.span.start for column in columns), end)
+    text = group.column(leaves[0])
+    is_repetitive = _is_repetitive(text, columns[0].span.start)
+    return RowGroup(number, rows, columns, stored, text.total_uncompressed_size, is_repetitive)
 
 
 def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
@@ -206,12 +157,13 @@ class ParquetFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._reading = reading
-        self._footer = _read_footer(file)
+        footer = _read_footer(file)
         try:
-            metadata = _parse_footer(self._footer)
+            metadata = footers.parse(footer)
+            self._footers = FooterWriter(footer, metadata)
             schema = metadata.schema.to_arrow_schema()
             leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
         needed = needed_columns(file.name, schema, reading, _column_sizes(metadata, leaves, schema.names).__getitem__)
         self.column = needed.text
@@ -224,7 +176,7 @@ class ParquetFile:
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             rows = range(rows.stop, rows.stop + group.num_rows)
-            groups.append(_describe_group(number, rows, [group.column(leaf) for leaf in leaves], self._file.size))
+            groups.append(_describe_group(number, rows, group, leaves, self._file.size))
         return groups
 
     def _groups_before(self, row: int) -> int:
@@ -250,12 +202,14 @@ class ParquetFile:
 
     def _unread(self, groups: list[RowGroup]) -> Iterator[Chunk]:
         """One chunk, unless the groups have no rows."""
-        if rows := range(groups[0].rows.start, groups[-1].rows.stop):
-            start = min(group.stored.start for group in groups if group.rows)
+        if groups := [group for group in groups if group.rows]:
+            start = min(group.stored.start for group in groups)
             end = max(group.stored.stop for group in groups)
-            numbers = range(groups[0].number, groups[-1].number + 1)
-            decoder = _GroupDecoder(self._file.name, self._columns, numbers, start)
-            yield Chunk(Unread(decoder, self._file, start, end), rows, end, footer=self._footer)
+            decoder = _GroupDecoder(self._file.name, self._columns, self._footer_for(groups, start))
+            yield Chunk(Unread(decoder, self._file, start, end), range(groups[0].rows.start, groups[-1].rows.stop), end)
+
+    def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
+        return self._footers.footer_for([(len(group.rows), group.columns) for group in groups], start)
 
     def streamed(self, group: RowGroup, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
@@ -267,22 +221,23 @@ class ParquetFile:
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
         as_dictionary = [self.column.name] if group.is_repetitive else []
 
-        def arrays(column: Column, span: range) -> Iterator[pa.Array]:
+        def arrays(column: Column, stored: StoredColumn) -> Iterator[pa.Array]:
             # A reader for each column, so that each moves forward only.
-            file = _open(Reader(self._file, end=span.stop), self._footer, 1 << 20, as_dictionary)
-            for batch in file.iter_batches(batch_size, [group.number], [column.name], use_threads=False):
+            source = Reader(self._file, end=min(group.stored.stop, stored.span.stop + _OVERREAD_BYTES))
+            file = _open(source, self._footer_for([group], start=0), 1 << 20, as_dictionary)
+            for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
             row = rows.start
-            for batch in zip(*map(arrays, self._columns, group.spans), strict=True):
+            for batch in zip(*map(arrays, self._columns, group.columns), strict=True):
                 if row + len(batch[0]) > first_row:
                     yield from islice(batch_rows(batch, row), max(0, first_row - row), None)
                 row += len(batch[0])
 
         try:
             yield from in_chunks(
-                decoded(), self._file.name, lambda row: interpolate(row, rows, group.spans[0]), chunk_bytes
+                decoded(), self._file.name, lambda row: interpolate(row, rows, group.columns[0].span), chunk_bytes
             )
         except (pa.ArrowException, OSError) as error:
             raise unreadable(place, "Parquet", error) from error
@@ -290,5 +245,5 @@ class ParquetFile:
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]
         as_dictionary = [self.column.name] if group.is_repetitive else []
-        file = _open(Reader(self._file, ahead=False), self._footer, 1 << 22, as_dictionary)
+        file = _open(Reader(self._file, ahead=False), _read_footer(self._file), 1 << 22, as_dictionary)
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

@@ -194,7 +194,7 @@ def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
     for group in opened.groups:
         if not group.rows:
             continue
-        if (its_slice := group.spans[0].start // spread.SLICE_BYTES) > last_slice:
+        if (its_slice := group.columns[0].span.start // spread.SLICE_BYTES) > last_slice:
             bundles.append([])
             last_slice = its_slice
         bundles[-1].append(group)

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import closing
+from functools import partial
 from typing import cast
 
 import psutil
@@ -11,8 +12,7 @@ from sharder import progress, threads, units
 from sharder.errors import SharderError
 from sharder.tools.train_tokenizer import trainer
 from sharder.tools.train_tokenizer.sample import TrainingText
-from sharder.workers.channel import Channel, PeerGoneError
-from sharder.workers.process import Child
+from sharder.workers.process import Channel, Child, PeerGoneError
 from sharder.workers.resources import num_cpus
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ _MERGING_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 def learn(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
     """The tokens in the order of their ranks."""
-    with closing(Child(trainer.__name__, str(num_tokens), pattern, str(num_cpus()))) as child:
+    with closing(Child(partial(trainer.serve, num_tokens, pattern, num_cpus()))) as child:
         try:
             clock = _Clock(psutil.Process(child.pid))
-            _count(sample, child.channel, clock)
-            return _merge(child.channel, clock)
+            _count(sample, child.channel(), clock)
+            return _merge(child.channel(), clock)
         except (PeerGoneError, psutil.NoSuchProcess):
             raise SharderError(f"The trainer stopped ({child.cause_of_death()}). Try a smaller --max-bytes.") from None
 

@@ -3,12 +3,10 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from typing import cast
 
-from sharder.workers.channel import Channel, PeerGoneError
-from sharder.workers.process import connect_to_parent
+from sharder.workers.process import Channel, PeerGoneError
 
 
 class _Report(logging.Handler):
@@ -26,9 +24,8 @@ class _Report(logging.Handler):
                 os._exit(1)
 
 
-def serve(vocab_size: int, pattern: str, num_threads: int) -> None:
+def serve(vocab_size: int, pattern: str, num_threads: int, channel: Channel) -> None:
     """Receive batches of text until None. Send the percent of merges done, and at last the tokens in order."""
-    channel = connect_to_parent()
     os.environ.setdefault("RAYON_NUM_THREADS", str(num_threads))
     logging.basicConfig(level=logging.INFO, handlers=[_Report(channel)])
     import rustbpe
@@ -43,7 +40,3 @@ def serve(vocab_size: int, pattern: str, num_threads: int) -> None:
     trainer = rustbpe.Tokenizer()
     trainer.train_from_iterator(texts(), vocab_size, buffer_size=4096, pattern=pattern)
     channel.send([bytes(token) for token, _ in sorted(trainer.get_mergeable_ranks(), key=lambda each: each[1])])
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

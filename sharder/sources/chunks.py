@@ -61,7 +61,7 @@ class Undecoded:
     data: bytes | memoryview
 
     def __reduce__(self) -> tuple[type, tuple[Decoder, pickle.PickleBuffer]]:
-        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # since a memoryview cannot be pickled
+        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # which is sent without being copied first
 
 
 @dataclass(frozen=True)

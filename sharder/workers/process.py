@@ -29,18 +29,23 @@ class Channel:
         self._end = end
 
     def send(self, message: object) -> None:
-        data = pickle.dumps(message, protocol=5)
+        """Arrays and other buffers follow the pickle, which saves copying them into it and out again."""
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         try:
-            self._end.send_bytes(data)
+            for data in (pickled, *(buffer.raw() for buffer in buffers)):
+                self._end.send_bytes(data)
         except OSError as error:
             raise PeerGoneError from error
 
     def receive(self) -> object:
+        return pickle.loads(self._receive_bytes(), buffers=iter(self._receive_bytes, None))
+
+    def _receive_bytes(self) -> bytes:
         try:
-            data = self._end.recv_bytes()
+            return bytes(self._end.recv_bytes())
         except (EOFError, OSError) as error:
             raise PeerGoneError from error
-        return pickle.loads(data)
 
 
 class Child:

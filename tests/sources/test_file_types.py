@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import pickle
 import re
 from functools import partial
 from unittest import mock
@@ -253,3 +254,33 @@ def test_where_on_a_wrong_column_or_type_is_an_error(tmp_path):
         read(path, where="score>1")
     with pytest.raises(SharderError, match="row 0: .*cannot be tested"):
         read(path, where="url>1")
+
+
+@given(
+    texts=TEXTS,
+    compression=st.sampled_from(["none", "snappy", "gzip", "brotli", "zstd", "lz4"]),
+    pages=st.sampled_from(["1.0", "2.0"]),
+    kind=st.sampled_from([pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())]),
+    switches=st.fixed_dictionaries(
+        dict.fromkeys(["use_dictionary", "store_schema", "write_page_index"], st.booleans())
+    ),
+    num_others=st.sampled_from([0, 20]),
+    is_streamed=st.booleans(),
+)
+def test_a_chunks_own_footer_gives_the_rows_of_any_writer(
+    tmp_path_factory, texts, compression, pages, kind, switches, num_others, is_streamed
+):
+    path = tmp_path_factory.mktemp("footers") / "a.parquet"
+    others = {f"list{number}": [[number]] * len(texts) for number in range(num_others)}
+    meta = [{"note": "x", "odd": row % 2 == 1} for row in range(len(texts))]
+    table = pa.table(others | {"meta": meta, "text": pa.array(texts).cast(kind)})
+    pq.write_table(table, path, row_group_size=3, compression=compression, data_page_version=pages, **switches)
+    with mock.patch.object(parquet, "_MAX_GROUP_ROWS", 1 if is_streamed else 7):
+        found = read(path, where="meta.odd==false")
+    assert found == [["filtered"] if row % 2 else text for row, text in enumerate(texts)]
+
+
+def test_a_chunk_is_no_larger_for_the_other_row_groups_of_its_file(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", ["some text"] * 3000, group_rows=1)
+    with mock.patch.object(parquet, "_MAX_GROUP_ROWS", 1):
+        assert len(pickle.dumps(next(feed_of(path).chunks(Cursor(row=1500))))) < 3000

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from measuring import SHARDER, judge, measure, show, typical
 
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.tokenizing.agreement import family_of
 from sharder.tokenizing.fast import Gigatoken
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
@@ -21,7 +21,7 @@ SEARCHES = (["Greenland"], ["the"], ["the capital of", "--ignore-case"])
 
 def decode_share(folder: Path, share: int, num_shares: int) -> None:
     """Decode every n-th block of the shards, and keep nothing."""
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     tokenizer = load_folder_tokenizer(folder, manifest)
     backend = Gigatoken(tokenizer, family_of(tokenizer))._backend
     for shard in manifest.shards:
@@ -33,7 +33,7 @@ def decode_share(folder: Path, share: int, num_shares: int) -> None:
 
 def many_documents(source: Path, folder: Path, count: int) -> None:
     """An adopted folder of the source's training tokens, with a delimiter every 20."""
-    manifest = manifests.load(source)
+    manifest = ledger.load(source)
     shards = [shard for shard in manifest.shards if shard.split == "train"]
     tokens = np.concatenate([np.load(source / shard.file) for shard in shards[:2]])
     tokens = np.resize(tokens[tokens != manifest.delimiter], 20 * count)

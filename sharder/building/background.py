@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.folder.lock import BusyError, locked_in_background
 
 _NICENESS = 10
@@ -17,7 +17,7 @@ def run_builder(folder: Path) -> None:
     with suppress(psutil.Error):
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
     logging.getLogger("sharder").setLevel(logging.WARNING)  # what it logs goes to a small file, for the loaders
-    if not manifests.exists(folder):
+    if not ledger.exists(folder):
         return
     with suppress(BusyError), locked_in_background(folder) as hold:  # another rank's builder may be there first
         from sharder.building.maintenance import build_for_loaders

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building import cluster, drafters, folder_tokenizer, preview
-from sharder.building.budget import refuse_budget_under_readers, warn_of_touched_files
 from sharder.building.builder import Builder
 from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
+from sharder.cache.room import refuse_budget_under_readers, warn_of_touched_files
 from sharder.errors import SharderError
-from sharder.folder import files, layout, llmc, manifests, published, tokenizer_copy
+from sharder.folder import files, layout, ledger, llmc, published, tokenizer_copy
 from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Recipe
@@ -66,7 +66,7 @@ def build_folder(request: Request, wait: bool) -> Outcome:
 def _look_and_decide(request: Request) -> tuple[Manifest | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
-    manifest = manifests.load_if_present(request.folder)
+    manifest = ledger.load_if_present(request.folder)
     if manifest:
         manifest = without_excluded_files(request, manifest)
     work = decide(request, manifest, present)

@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import partial
 
 from sharder import progress, units
-from sharder.building.budget import Room
 from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import Meter
 from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.writer import Draft
+from sharder.cache.room import Room
 from sharder.errors import SharderError
 from sharder.folder import files, index, tokenizer_copy
 from sharder.folder.layout import Slot
+from sharder.folder.ledger import Recorder
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import DISTRUST, Manifest, Shard
-from sharder.folder.manifests import Recorder
 from sharder.folder.recipe import OnError
 from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin, describe

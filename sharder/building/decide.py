@@ -6,8 +6,9 @@ from pathlib import Path, PureWindowsPath
 
 from sharder import units
 from sharder.building.request import Request
+from sharder.cache import sizes
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import budget, index, layout
+from sharder.folder import index, layout
 from sharder.folder.manifest import Manifest
 from sharder.options import changed_flags
 from sharder.paths import quoted
@@ -141,7 +142,7 @@ def _refuse_small_budget(request: Request, manifest: Manifest, present: Present)
         return
     assert manifest.tokenizer
     max_shards = manifest.options_after(request.run_options_for(manifest)).max_shards
-    least = budget.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
+    least = sizes.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
     if request.max_disk < least:
         raise UsageError(
             f"--max-disk {units.size(request.max_disk)} cannot hold validation and two training shards. "

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from sharder import threads
-from sharder.building import budget, drafters, folder_tokenizer
+from sharder.building import drafters, folder_tokenizer
 from sharder.building.builder import Builder
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
+from sharder.cache import room
 from sharder.errors import SharderError
-from sharder.folder import files, manifests, tokenizer_copy
+from sharder.folder import files, ledger, tokenizer_copy
 from sharder.folder.lock import Hold, ReplacedError, locked
 from sharder.folder.manifest import Manifest, RunOptions
 from sharder.sources.origins import Origin, origin_of
@@ -23,19 +24,19 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
     """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
     numbers = sorted(numbers)
     with files.explaining_disk_errors(folder), locked(folder) as hold:
-        manifest = manifests.load(folder)
+        manifest = ledger.load(folder)
         if not numbers:
             _restore_tokenizer(folder, manifest)
             return
         _refuse_if_unrepairable(folder, manifest)
-        needed = budget.source_files_of(manifest, numbers)
+        needed = room.source_files_of(manifest, numbers)
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
         _restore_tokenizer(folder, manifest)
         with _open_builder(hold, manifest, origin, RunOptions(), patient=False) as builder:
             try:
                 builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
-            except budget.NoRoomError:
+            except room.NoRoomError:
                 _repair_without_room(builder, manifest, [number for number in numbers if number not in builder.made])
 
 
@@ -50,8 +51,8 @@ def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int
 def build_for_loaders(hold: Hold) -> None:
     """Make shards for as long as the folder has loaders. The caller turns SIGTERM into Ctrl-C."""
     with suppress(KeyboardInterrupt, ReplacedError):
-        watch = threads.start(budget.interrupt_when_unneeded, hold.folder, hold)
-        manifest = manifests.load(hold.folder)
+        watch = threads.start(room.interrupt_when_unneeded, hold.folder, hold)
+        manifest = ledger.load(hold.folder)
         if not (manifest.max_disk and manifest.recipe):
             return
         _refuse_if_unrepairable(hold.folder, manifest)
@@ -70,7 +71,7 @@ def build_for_loaders(hold: Hold) -> None:
 def _confirm_source(manifest: Manifest) -> Origin:
     source = manifest.own_recipe.source
     origin = origin_of(source).confirm(range(len(source.files)), trust_ends=True)
-    budget.warn_of_touched_files(origin, manifest)
+    room.warn_of_touched_files(origin, manifest)
     manifest.recipe = replace(manifest.own_recipe, source=origin.source)
     return origin
 
@@ -83,7 +84,7 @@ def _serve(hold: Hold, manifest: Manifest, origin: Origin, watch: Future[None]) 
     with _open_builder(hold, manifest, origin, manifest.standing_options, patient=True) as builder:
         assert builder.room
         with builder.running(), suppress(KeyboardInterrupt):  # which is its usual end, and no error to record
-            budget.serve_loaders(hold.folder, manifest, builder.room, builder.make, check_watch)
+            room.serve_loaders(hold.folder, manifest, builder.room, builder.make, check_watch)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import get_args
 
 from sharder import units
 from sharder.errors import SharderError, UsageError
-from sharder.folder import layout, llmc, manifests
+from sharder.folder import layout, ledger, llmc
 from sharder.folder.manifest import Format, Manifest, RunOptions
 from sharder.folder.recipe import OnError, Reading, Recipe, Selection, Source
 from sharder.options import BuildOptions, PerRunOptions, ResumeOptions, ShardOptions, check_options, choice
@@ -90,7 +90,7 @@ def build_request(source: object, given: BuildOptions) -> Request:
 def resume_request(folder: Path, given: ResumeOptions) -> Request:
     """The recipe is the folder's own. Without a limit, so is that: the one that its last run had."""
     options = check_options(ResumeOptions, given)
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
@@ -130,7 +130,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
 
 def _recorded_recipe(folder: Path) -> Recipe | None:
     """The recipe of the shards that are there, if there are any."""
-    manifest = manifests.load_if_present(folder)
+    manifest = ledger.load_if_present(folder)
     return manifest.recipe if manifest and manifest.shards else None
 
 

@@ -4,12 +4,12 @@ from bisect import bisect_right
 from contextlib import suppress
 from functools import partial
 
+from sharder.cache.supply import Supply
 from sharder.errors import SharderError
 from sharder.reading.documents import delimiters_in
 from sharder.reading.hands import BLOCKS_IN_HAND
 from sharder.reading.order import Settings, Stretch
 from sharder.reading.packing import PackedBlock, pack
-from sharder.reading.supply import Supply
 
 _MOST_KEPT = 2 * BLOCKS_IN_HAND + 2  # two hands, and the single row that can come before each
 _MOST_PREPARED_AT_ONCE = 2

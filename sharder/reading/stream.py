@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder.cache.in_use import InUse
 from sharder.errors import DamagedError, RangeError, SharderError
-from sharder.folder import files, index, layout, manifests
+from sharder.folder import files, index, layout, ledger
 from sharder.folder.files import Stamp
-from sharder.folder.in_use import InUse
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
 from sharder.paths import parse_path
@@ -48,8 +48,8 @@ def parse_split(split: str) -> str:
 
 def open_stream(path: str | os.PathLike[str], split: str) -> "Stream":
     folder = parse_path(path, "the folder").absolute()
-    manifest_stamp = manifests.stamp(folder)
-    stream = Stream(folder, manifests.load(folder), parse_split(split), manifest_stamp)
+    manifest_stamp = ledger.stamp(folder)
+    stream = Stream(folder, ledger.load(folder), parse_split(split), manifest_stamp)
     stream.check()
     return stream
 
@@ -61,7 +61,7 @@ class Stream:
     """
 
     def __init__(
-        self, folder: Path, manifest: Manifest, split: str | None, manifest_stamp: manifests.Stamps | None = None
+        self, folder: Path, manifest: Manifest, split: str | None, manifest_stamp: ledger.Stamps | None = None
     ) -> None:
         self.folder = folder
         self.manifest = manifest
@@ -143,14 +143,14 @@ class Stream:
                 self.starts.append(self.starts[-1] + shard.tokens)
 
     def is_outdated(self) -> bool:
-        return manifests.stamp(self.folder) != self.manifest_stamp
+        return ledger.stamp(self.folder) != self.manifest_stamp
 
     def reload_manifest(self) -> None:
         """Raise unless the folder still has the data that it had."""
-        manifest_stamp = manifests.stamp(self.folder)
-        if not manifests.exists(self.folder):
+        manifest_stamp = ledger.stamp(self.folder)
+        if not ledger.exists(self.folder):
             raise SharderError(f"{self.folder} was deleted or moved while it was being read. Put it back.")
-        now = manifests.load(self.folder)
+        now = ledger.load(self.folder)
         hashes_before = [shard.sha256 for shard in self.manifest.shards]
         if [shard.sha256 for shard in now.shards[: len(hashes_before)]] != hashes_before:
             raise SharderError(
@@ -204,7 +204,7 @@ class Stream:
             return
         stamp = files.stamp(self._paths[at])
         if stamp is None and not self.is_under_budget:  # the map still has the right tokens
-            if manifests.exists(self.folder) and self.is_outdated():
+            if ledger.exists(self.folder) and self.is_outdated():
                 self.reload_manifest()
         elif stamp != self._trusted[at]:
             self._maps.pop(at, None)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sharder.cache.supply import RecordedSupply, Supply, choose_limit, open_supply
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
 from sharder.reading.documents import check_indexed
@@ -18,7 +19,6 @@ from sharder.reading.order import Order, Settings, Stretch
 from sharder.reading.packed_rows import PackedRows
 from sharder.reading.state import TrackState
 from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_stream
-from sharder.reading.supply import RecordedSupply, Supply, choose_limit, open_supply
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import files, index, layout, manifests, tokenizer_copy
+from sharder.folder import files, index, layout, ledger, tokenizer_copy
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
 from sharder.reading.stream import TokenArray
@@ -44,7 +44,7 @@ class Known:
 def adopt(folder: Path, known: Known) -> Manifest:
     if not folder.is_dir():
         raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
-    before = manifests.load_if_present(folder)
+    before = ledger.load_if_present(folder)
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
     names = foreign.find(folder, known.files)
@@ -85,7 +85,7 @@ def _record(
         tokenizer_copy.discard(folder)
     for name, draft in drafts.items():
         files.publish(draft, folder / name)
-    manifests.save(folder, manifest)
+    ledger.save(folder, manifest)
     for name, sha256 in earlier_indexes.items():
         if name not in drafts and files.has_hash(folder / name, sha256):
             (folder / name).unlink()

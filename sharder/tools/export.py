@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sharder.errors import SharderError, UsageError
-from sharder.folder import files, manifests
+from sharder.folder import files, ledger
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Manifest
 from sharder.tokenizing import from_tiktoken
@@ -60,7 +60,7 @@ def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
 def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Exported:
     """No file gets its name until all are written."""
     tokens = _open_tokens(folder, format, eos)
-    if manifests.exists(out):
+    if ledger.exists(out):
         raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
     _check_all_there(tokens)
     drafts: dict[str, Path] = {}
@@ -88,7 +88,7 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
 
 
 def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     writes_eos = format != "llmc" and manifest.delimiter is not None
     if eos is not None and not writes_eos:
         raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")

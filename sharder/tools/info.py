@@ -7,7 +7,7 @@ from typing import Literal
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.folder.manifest import Chosen, Manifest, Shard
 from sharder.reading.stream import Stream
 from sharder.terminal import opening_words
@@ -27,14 +27,14 @@ class Info:
 
 
 def info(folder: Path) -> Info:
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     return Info(manifest, _states(folder, manifest), _chosen_for(folder, manifest))
 
 
 def _states(folder: Path, manifest: Manifest) -> list[ShardState]:
     states = [_state(folder, shard) for shard in manifest.shards]
     if "lost" in states and manifest.max_disk:  # a builder may have evicted it since the manifest was read
-        shards_now = manifests.load(folder).shards
+        shards_now = ledger.load(folder).shards
         return [_state(folder, shards_now[at]) if state == "lost" else state for at, state in enumerate(states)]
     return states
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from sharder import progress, threads
 from sharder.errors import DamagedError
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.folder.manifest import Split
 from sharder.reading.documents import files_in_shard, starts_in_shard, without_delimiter
 from sharder.reading.stream import EvictedError, Stream, TokenArray
@@ -69,7 +69,7 @@ def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
 
 
 def _open(folder: Path) -> Stream:
-    stream = Stream(folder, manifests.load(folder), split=None)
+    stream = Stream(folder, ledger.load(folder), split=None)
     stream.check()
     return stream
 

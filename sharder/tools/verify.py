@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads
-from sharder.folder import files, index, layout, manifests, published
+from sharder.folder import files, index, layout, ledger, published
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
 
@@ -74,7 +74,7 @@ class Verdict:
 
 def verify(folder: Path, repair: bool) -> Verdict:
     """With `repair`, what is damaged is made again and checked again."""
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     problems = find_problems(folder, manifest)
     damage = [problem for problem in problems if problem.kind != "stray"]
     if not repair or not damage or manifest.is_distrusted:
@@ -82,7 +82,7 @@ def verify(folder: Path, repair: bool) -> Verdict:
     from sharder.building import maintenance
 
     maintenance.repair(folder, {problem.shard for problem in damage if problem.shard is not None})
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     return Verdict(manifest, find_problems(folder, manifest, only={problem.shard for problem in damage}), damage)
 
 
@@ -98,13 +98,13 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
             bar.update(each.size or 0)
     names = layout.entry_names(folder)  # before the manifest, which then lists all of them but a builder's newest
     is_being_written = has_writer(folder)
-    now = manifests.load(folder)
+    now = ledger.load(folder)
     if is_being_written and now.recipe:
         names = [name for name in names if name != layout.slot(now, len(now.shards)).file]
     if manifest.max_disk or now.max_disk:
         problems = _without_evicted(folder, problems, expected)
     if now.is_distrusted:
-        problems.append(Problem(manifests.NAME, "distrusted", f"when the folder was built, {now.error}"))
+        problems.append(Problem(ledger.NAME, "distrusted", f"when the folder was built, {now.error}"))
     detail = "the manifest does not list it, and a trainer would load it"
     return problems + [Problem(name, "stray", detail) for name in layout.strays(names, now)]
 
@@ -113,7 +113,7 @@ def _without_evicted(folder: Path, problems: list[Problem], expected: list[_Expe
     """A builder may have evicted a shard since the manifest was read, made it again, and even evicted it again."""
     by_file = {each.file: each for each in expected}
     for _ in range(2):
-        shards = manifests.load(folder).shards
+        shards = ledger.load(folder).shards
         unexplained = [each for each in problems if each.shard is None or not shards[each.shard].evicted]
         problems = [each for each in unexplained if _check(folder, by_file[each.file])]
     return problems

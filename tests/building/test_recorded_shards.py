@@ -10,7 +10,7 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building import drafters
-from sharder.folder import journal, manifests
+from sharder.folder import journal, ledger
 from sharder.folder.lock import has_writer
 from sharder.tools.verify import verify
 from sharder.workers.pool import Pool
@@ -151,9 +151,9 @@ def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out):
 @pytest.fixture
 def journaled(out):
     """A folder as a kill leaves it, with three shards in the journal. Gives the journal's lines."""
-    manifest = manifests.load(sharder.build(SAMPLE, out=out, shard_size=100, max_shards=5))
+    manifest = ledger.load(sharder.build(SAMPLE, out=out, shard_size=100, max_shards=5))
     shards, manifest.shards, manifest.status = manifest.shards, manifest.shards[:2], "building"
-    manifests.save(out, manifest)
+    ledger.save(out, manifest)
     for number in range(2, 5):
         journal.append(out, journal.Entry(manifest.generation, number, shards[number]))
     return (out / journal.NAME).read_bytes().splitlines(keepends=True)
@@ -163,7 +163,7 @@ def test_only_the_journals_last_line_can_be_torn(out, journaled):
     first, second, third = journaled
     for torn in (third[:30], third[:-1], bytes(40)):
         (out / journal.NAME).write_bytes(first + second + torn)
-        assert len(manifests.load(out).shards) == 4
+        assert len(ledger.load(out).shards) == 4
     for damaged in (second[:30] + b"\n", second[:30], b"", second.replace(b'"tokens": 100', b'"tokens": null')):
         (out / journal.NAME).write_bytes(first + damaged + third)
         with pytest.raises(sharder.DamagedError, match="journal, line 2 is damaged"):
@@ -174,7 +174,7 @@ def test_only_the_journals_last_line_can_be_torn(out, journaled):
 def test_the_advice_on_a_damaged_journal_works(tmp_path, out, journaled):
     (out / journal.NAME).write_bytes(b"?\n" + journaled[1])
     with pytest.raises(sharder.DamagedError, match="move it away, with the shards from number 2 on"):
-        manifests.load(out)
+        ledger.load(out)
     for path in (out / journal.NAME, *sorted(out.glob("data_train_*"))[1:]):
         path.rename(tmp_path / path.name)
     sharder.build(SAMPLE, out=out, shard_size=100)

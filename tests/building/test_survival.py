@@ -15,7 +15,7 @@ import pytest
 
 import sharder
 from sharder.building import pipeline
-from sharder.folder import journal, manifests
+from sharder.folder import journal, ledger
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -80,7 +80,7 @@ def test_a_signal_as_the_command_ends_gives_no_traceback(out, moment):
 
 def killed_before_recording(number):
     return patched(
-        "import os, sharder.folder.manifests as m; record = m.Recorder.record\n"
+        "import os, sharder.folder.ledger as m; record = m.Recorder.record\n"
         f"m.Recorder.record = lambda self, n, shard: os._exit(9) if n == {number} else record(self, n, shard)"
     )
 
@@ -121,7 +121,7 @@ def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpu
 def test_the_journal_keeps_every_one_of_many_small_shards(tmp_path, out):
     build = ["build", SAMPLE, "--shard-size", 4, "--val-tokens", 4, "--out"]
     cli(*build, out, command=killed_before_recording(300), status=9)
-    assert len(manifests.load(out).shards) == 300
+    assert len(ledger.load(out).shards) == 300
     with (out / journal.NAME).open("ab") as file:
         file.write(b'{"generation": 1, "num')
     cli(*build, out)
@@ -132,10 +132,10 @@ def test_the_journal_keeps_every_one_of_many_small_shards(tmp_path, out):
 
 def test_totals_past_two_to_the_32_are_exact(corpus, out):
     shutil.copytree(corpus.built, out)
-    manifest = manifests.load(out)
+    manifest = ledger.load(out)
     manifest.shard_size = 2**31 + 1
     manifest.shards = [replace(shard, tokens=2**31 + 1) for shard in manifest.shards[:5]]
-    manifests.save(out, manifest)
+    ledger.save(out, manifest)
     assert manifest_of(out)["total_tokens"] == 10_737_418_245
     assert "10,737,418,245 tokens" in cli_here("info", out).stdout
 

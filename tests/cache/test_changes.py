@@ -12,7 +12,7 @@ import pytest
 
 import sharder
 from sharder import Loader
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.folder.lock import has_writer
 from sharder.reading.stream import Stream
 from sharder.tools.verify import verify
@@ -239,7 +239,7 @@ def count_calls(monkeypatch, owner, name):
 def test_a_change_of_shard_does_not_parse_the_manifest(source, out, monkeypatch):
     source.build(out, max_disk=source.smallest_budget)
     loader = open_loader(out)
-    loads = count_calls(monkeypatch, manifests, "load")
+    loads = count_calls(monkeypatch, ledger, "load")
     list(islice(loader, 60))
     assert len(loads) < 10  # of 30 changes. It is parsed if it is caught between being saved and its news.
 
@@ -247,7 +247,7 @@ def test_a_change_of_shard_does_not_parse_the_manifest(source, out, monkeypatch)
 def test_many_shards_go_under_a_budget_with_a_few_saves(source, out, monkeypatch):
     options = {"out": out, "shard_size": 1000, "max_shards": 150}
     sharder.build(source.path, val_tokens=0, **options)
-    saves = count_calls(monkeypatch, manifests.Recorder, "save")
+    saves = count_calls(monkeypatch, ledger.Recorder, "save")
     sharder.build(source.path, val_tokens=0, max_disk="1.4MB", **options)
     assert sum(shard.get("evicted", False) for shard in manifest_of(out)["shards"]) > 50
     assert 0 < len(saves) < 10

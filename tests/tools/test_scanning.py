@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import sharder
-from sharder.folder import manifests
+from sharder.folder import ledger
 from sharder.tools import copies, scanning
 from sharder.tools.grep import grep
 from sharder.tools.stats import stats
@@ -155,9 +155,9 @@ def test_stats_of_adopted_folders(folders, tmp_path):
 
 
 def evict(folder, number):
-    manifest = manifests.load(folder)
+    manifest = ledger.load(folder)
     manifest.shards[number] = replace(manifest.shards[number], evicted=True)
-    manifests.save(folder, manifest)
+    ledger.save(folder, manifest)
     (folder / manifest.shards[number].file).unlink()
     (folder / f"index/{number:06d}.npy").unlink()
     return manifest.shards[number]

@@ -17,14 +17,15 @@ from typing import Protocol
 
 from sharder import units
 from sharder.building.decide import ShardRun
+from sharder.cache import sizes
+from sharder.cache.in_use import is_in_use
+from sharder.cache.leases import Needs, live_needs
 from sharder.errors import SharderError
-from sharder.folder import budget, files, index, layout, lock, manifests
+from sharder.folder import files, index, layout, ledger, lock
 from sharder.folder.files import Stamp
-from sharder.folder.in_use import is_in_use
 from sharder.folder.layout import Slot
-from sharder.folder.leases import Needs, live_needs
+from sharder.folder.ledger import Recorder
 from sharder.folder.manifest import Manifest
-from sharder.folder.manifests import Recorder
 from sharder.sources.origins import Origin
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ def refuse_budget_under_readers(folder: Path, manifest: Manifest, max_disk: int 
     loaders = live_needs(folder)
     num_held = len({number for needs in loaders for number in needs.held})
     group_size = max([units.divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
-    least = budget.smallest(manifest, budget.tokenizer_bytes(folder, manifest), manifest.max_shards, group_size)
+    least = sizes.smallest(manifest, sizes.tokenizer_bytes(folder, manifest), manifest.max_shards, group_size)
     if loaders and max_disk < least:
         raise SharderError(
             f"The loaders that are reading {folder} need --max-disk {units.size_at_least(least)}. "
@@ -96,14 +97,14 @@ class Room:
         self._wanted: Sequence[int] = ()
         self._altered: dict[int, Stamp | None] = {}  # shards with a wrong hash, as they were when hashed
         self._used_bytes = 0  # as last measured
-        self._new_shard_cost = budget.shard_cost(manifest, manifest.shard_size)
+        self._new_shard_cost = sizes.shard_cost(manifest, manifest.shard_size)
 
     def cost(self, number: int) -> int:
         """The bytes that this shard and its index take on disk. For a new one, that is an estimate."""
         if number >= len(self._manifest.shards):
             return self._new_shard_cost
         shard = self._manifest.shards[number]
-        return budget.shard_cost(self._manifest, shard.tokens, shard.documents)
+        return sizes.shard_cost(self._manifest, shard.tokens, shard.documents)
 
     def training_shards_on_disk(self) -> set[int]:
         """After a kill, that can include one that is marked as evicted, or the next one to be recorded."""
@@ -124,7 +125,7 @@ class Room:
         if slot.number < len(self._manifest.shards):
             cost = self.cost(slot.number)
         else:
-            cost = budget.shard_cost(self._manifest, slot.capacity, num_documents)
+            cost = sizes.shard_cost(self._manifest, slot.capacity, num_documents)
             self._new_shard_cost = max(self._new_shard_cost, cost)
         is_first_write = num_tokens == 0
         if is_first_write or self._used_bytes + cost > self.limit:
@@ -153,12 +154,12 @@ class Room:
 
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
-        total = budget.SLACK_BYTES + budget.on_disk((self._folder / manifests.NAME).stat().st_size)
+        total = sizes.SLACK_BYTES + sizes.on_disk((self._folder / ledger.NAME).stat().st_size)
         for folder, subfolders, names in os.walk(self._folder):
             subfolders[:] = [name for name in subfolders if name != files.PRIVATE]
             for name in names:
                 with suppress(FileNotFoundError):
-                    total += budget.on_disk(Path(folder, name).lstat().st_size)
+                    total += sizes.on_disk(Path(folder, name).lstat().st_size)
         return total
 
     def _evictable(self) -> Iterator[int]:
@@ -320,6 +321,6 @@ def interrupt_when_unneeded(folder: Path, hold: lock.Hold) -> None:
             hold.check()
             idle_seconds = 0 if live_needs(folder) else idle_seconds + _WATCH_EVERY_SECONDS
             with suppress(OSError):
-                if (folder / budget.LOG).stat().st_size > budget.MAX_LOG_BYTES:
-                    os.truncate(folder / budget.LOG, 0)
+                if (folder / sizes.LOG).stat().st_size > sizes.MAX_LOG_BYTES:
+                    os.truncate(folder / sizes.LOG, 0)
     _thread.interrupt_main(signal.SIGTERM)

@@ -97,7 +97,7 @@ def choose_limit(stream: Stream, group_size: int | None) -> int | None:
 def open_supply(stream: Stream, limit: int | None, group_size: int | None) -> Supply:
     stream.keep_to(limit)
     if stream.is_under_budget and limit != 0:
-        from sharder.reading.budget import BudgetSupply
+        from sharder.cache.budgeted import BudgetSupply
 
         return BudgetSupply(stream, limit, group_size)
     evicted = [at for at, shard in enumerate(stream.shards) if shard.evicted]
@@ -105,7 +105,7 @@ def open_supply(stream: Stream, limit: int | None, group_size: int | None) -> Su
         return FinishedSupply(stream)
     if evicted and not (group_size and _is_being_built(stream)):
         raise stream.absence(evicted[0], stream.path(evicted[0]))
-    from sharder.reading.growing import BuildSupply
+    from sharder.cache.growing import BuildSupply
 
     return BuildSupply(stream, limit)
 

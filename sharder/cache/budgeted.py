@@ -15,13 +15,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sharder import launch, units
+from sharder.cache import sizes
+from sharder.cache.growing import BuildSupply, no_builder_comes
+from sharder.cache.leases import RENEW_EVERY_SECONDS, Lease, Needs, live_needs
+from sharder.cache.supply import T
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import budget, lock
-from sharder.folder.leases import RENEW_EVERY_SECONDS, Lease, Needs, live_needs
+from sharder.folder import lock
 from sharder.folder.manifest import Manifest
-from sharder.reading.growing import BuildSupply, no_builder_comes
 from sharder.reading.stream import EvictedError, Stream
-from sharder.reading.supply import T
 
 log = logging.getLogger(__name__)
 
@@ -203,9 +204,9 @@ if sys.platform != "win32":
 def _check_group_fits(folder: Path, manifest: Manifest, group_size: int | None) -> int:
     """Returns the largest shuffle_group that does."""
     assert manifest.max_disk
-    tokenizer_bytes = budget.tokenizer_bytes(folder, manifest)
-    base_bytes = budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=0)
-    bytes_per_member = budget.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=1) - base_bytes
+    tokenizer_bytes = sizes.tokenizer_bytes(folder, manifest)
+    base_bytes = sizes.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=0)
+    bytes_per_member = sizes.smallest(manifest, tokenizer_bytes, manifest.max_shards, group_size=1) - base_bytes
     most = max(1, (manifest.max_disk - base_bytes) // bytes_per_member)
     kept = f"{folder} is kept within {units.size(manifest.max_disk)}"
     advice = f"Pass shuffle_group={most} (the most that fits) or shuffle=False"
@@ -256,7 +257,7 @@ class _BuilderProcess:
             return no_builder_comes(manifest)
         self.relay_warnings()
         if self._process and self._process.returncode in (1, 2):
-            return f"its builder failed: {self._error or f'see {self._folder / budget.LOG}.'}"
+            return f"its builder failed: {self._error or f'see {self._folder / sizes.LOG}.'}"
         if len(manifest.shards) != self._num_shards_at_start:
             self._num_starts = 0
         if self._num_starts >= _MOST_STARTS_IN_VAIN:
@@ -267,7 +268,7 @@ class _BuilderProcess:
         self._num_starts += 1
         self._num_shards_at_start = len(manifest.shards)
         self._error = ""
-        with (self._folder / budget.LOG).open("ab") as output:
+        with (self._folder / sizes.LOG).open("ab") as output:
             self._log_offset = output.tell()
             nowhere = subprocess.DEVNULL
             self._process = subprocess.Popen(
@@ -289,7 +290,7 @@ class _BuilderProcess:
         if self._process is None:
             return
         with suppress(OSError):
-            content = (self._folder / budget.LOG).read_bytes()
+            content = (self._folder / sizes.LOG).read_bytes()
             if len(content) < self._log_offset:  # the builder has emptied it
                 self._log_offset = 0
             whole_lines = content[self._log_offset : content.rfind(b"\n") + 1]

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sharder import units
+from sharder.cache.supply import T
 from sharder.errors import SharderError
-from sharder.folder import layout, lock, manifests
+from sharder.folder import layout, ledger, lock
 from sharder.folder.manifest import Manifest
 from sharder.folder.news import NewsReader
 from sharder.reading.stream import Stream
-from sharder.reading.supply import T
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class BuildSupply:
     def refresh(self) -> None:
         """Learn what has been recorded. Under a budget, this takes the same time however long the manifest is."""
         stream = self.stream
-        manifest_stamp = manifests.stamp(stream.folder)
+        manifest_stamp = ledger.stamp(stream.folder)
         if manifest_stamp != stream.manifest_stamp:
             if self._news.update(stream.manifest, manifest_stamp.manifest):
                 stream.manifest_stamp = manifest_stamp
@@ -162,7 +162,7 @@ class _WritersPulse:
 
     def has_stopped(self) -> bool:
         """Call it at each look."""
-        sign = lock.sign_of_life(self._folder), manifests.stamp(self._folder)
+        sign = lock.sign_of_life(self._folder), ledger.stamp(self._folder)
         if sign == self._last_sign:
             self._silent_seconds += _POLLS_PER_LOOK * _POLL_SECONDS
         else:

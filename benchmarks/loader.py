@@ -15,8 +15,10 @@ import psutil
 from measuring import judge
 
 import sharder
-from sharder.folder import index, ledger, npy
+from sharder.folder import index, npy
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
+from tests.helpers import save_manifest
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
 
@@ -35,7 +37,7 @@ def private_bytes() -> int:
 
 def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
     """Sparse shards of zeros, each with the documents of the source's first training shard."""
-    manifest = ledger.load(source)
+    manifest = Ledger.load(source).manifest
     number = manifest.numbers("train")[0]
     model = manifest.shards[number]
     (folder / "index").mkdir()
@@ -46,12 +48,12 @@ def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
             file.truncate(file.write(npy.header("uint16", shard.tokens)) + 2 * shard.tokens)
         if at:
             os.link(folder / index.name(0), folder / index.name(at))
-    ledger.save(folder, Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter))
+    save_manifest(folder, Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter))
     return folder
 
 
 def time_batches(folder: Path) -> None:
-    shards = [shard for shard in ledger.load(folder).shards if shard.split == "train"]
+    shards = [shard for shard in Ledger.load(folder).manifest.shards if shard.split == "train"]
     for shard in shards:  # all read from the page cache
         np.load(folder / shard.file, mmap_mode="r")[::1024].sum()
     tokens, rng = np.asarray(np.load(folder / shards[0].file, mmap_mode="r")), np.random.default_rng(0)
@@ -85,7 +87,7 @@ def slowest(step, count: int) -> float:
 
 def measure_packing(folder: Path, seq_len: int) -> None:
     """On the documents of the first training shard."""
-    manifest = ledger.load(folder)
+    manifest = Ledger.load(folder).manifest
     number = manifest.numbers("train")[0]
     lengths = np.diff(np.load(folder / index.name(number))["offset"].astype(np.int64))
     num_batches = (manifest.shards[number].tokens - 1) // seq_len // 4

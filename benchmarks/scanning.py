@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from measuring import SHARDER, judge, measure, show, typical
 
-from sharder.folder import ledger
+from sharder.folder.ledger import Ledger
 from sharder.tokenizing.agreement import family_of
 from sharder.tokenizing.fast import Gigatoken
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
@@ -21,7 +21,7 @@ SEARCHES = (["Greenland"], ["the"], ["the capital of", "--ignore-case"])
 
 def decode_share(folder: Path, share: int, num_shares: int) -> None:
     """Decode every n-th block of the shards, and keep nothing."""
-    manifest = ledger.load(folder)
+    manifest = Ledger.load(folder).manifest
     tokenizer = load_folder_tokenizer(folder, manifest)
     backend = Gigatoken(tokenizer, family_of(tokenizer))._backend
     for shard in manifest.shards:
@@ -33,7 +33,7 @@ def decode_share(folder: Path, share: int, num_shares: int) -> None:
 
 def many_documents(source: Path, folder: Path, count: int) -> None:
     """An adopted folder of the source's training tokens, with a delimiter every 20."""
-    manifest = ledger.load(source)
+    manifest = Ledger.load(source).manifest
     shards = [shard for shard in manifest.shards if shard.split == "train"]
     tokens = np.concatenate([np.load(source / shard.file) for shard in shards[:2]])
     tokens = np.resize(tokens[tokens != manifest.delimiter], 20 * count)

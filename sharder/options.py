@@ -115,6 +115,9 @@ class PerRunOptions(TypedDict, total=False):
         Number | None, Flag("N", "Stop after this many shards, counting validation. Raise it later to continue.")
     ]
     max_tokens: Annotated[Number | None, Flag("TOKENS", "Stop once training has at least this many, in whole shards.")]
+    max_disk: Annotated[
+        Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
+    ]
     workers: Annotated[Number | None, Flag("N", "Worker processes. Default: as many as the CPUs and the memory allow.")]
     ray: Annotated[str | None, Flag("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
     dry_run: Annotated[bool, Flag(None, "Say what would be downloaded and written, then stop.", False)]
@@ -143,9 +146,6 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
     ]
     delimiter: Annotated[str | int | None, Flag("TOKEN", "Token or id before each document. Default: BOS, else EOS.")]
     format: Annotated[str, Flag("npy|llmc", "For build-nanogpt, or for llm.c and modded-nanogpt.", "npy")]
-    max_disk: Annotated[
-        Number | None, Flag("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
-    ]
 
 
 class BuildOptions(ShardOptions, SourceOptions, total=False):

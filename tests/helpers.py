@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import pytest
 import sharder
 from sharder import units
 from sharder.folder import index
+from sharder.folder.ledger import Ledger
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
@@ -90,6 +92,14 @@ def write_jsonl(path, texts):
 
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())
+
+
+def save_manifest(folder, manifest):
+    replace(Ledger.load(folder), manifest=manifest).save()
+
+
+def last_run_of(folder):
+    return Ledger.load(folder).last_run
 
 
 def tokens_in(folder, split=None):
@@ -169,6 +179,12 @@ def on_a_terminal(*arguments, columns=120, status=0):
 def patched(code):
     """The command, with some code run before it."""
     return [sys.executable, "-c", f"{code}\nimport sharder.cli\nsharder.cli.main()"]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or function(*arguments))
+    return calls
 
 
 def plant_modules(folder, names):

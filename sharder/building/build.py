@@ -2,25 +2,28 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from sharder import units
-from sharder.building import cluster, drafters, folder_tokenizer, preview
+from sharder.building import cluster, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
-from sharder.cache.room import refuse_budget_under_readers, warn_of_touched_files
+from sharder.cache import presence
+from sharder.cache.room import refuse_budget_under_readers
 from sharder.errors import SharderError
-from sharder.folder import files, layout, ledger, llmc, published, tokenizer_copy
+from sharder.folder import files, layout, llmc, published, tokenizer_copy
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import LastRun
 from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import Recipe
+from sharder.folder.recipe import Reading, Recipe
 from sharder.paths import quoted
 from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 class Outcome:
     """What a call of `build_folder` came to."""
 
-    manifest: Manifest
+    ledger: Ledger
     plan: Plan | None = None  # None if there was nothing to do
     made: tuple[int, ...] = ()  # the numbers of the shards that this call wrote
 
@@ -48,13 +51,16 @@ def build_folder(request: Request, wait: bool) -> Outcome:
     has_waited = False
     while True:
         # First without the lock, which would leave a trace, and which a builder may hold.
-        manifest, work = _look_and_decide(request)
-        if work is None or request.dry_run:
-            return _carry_out(request, manifest, work, hold=None)
+        ledger, work = _look_and_decide(request)
+        if work is None:
+            return _do_nothing(request, ledger)
+        if request.dry_run:
+            with _open(request, ledger, work) as opened:
+                return Outcome(opened.ledger, _plan(request, opened))
         try:
             with files.explaining_disk_errors(folder), locked(folder) as hold:
-                manifest, work = _look_and_decide(request)  # again, since another process may have got there first
-                return _carry_out(request, manifest, work, hold)
+                ledger, work = _look_and_decide(request)  # again, since another process may have got there first
+                return _do_nothing(request, ledger) if work is None else _build(request, ledger, work, hold)
         except BusyError:
             if not wait:
                 raise
@@ -63,16 +69,12 @@ def build_folder(request: Request, wait: bool) -> Outcome:
             has_waited = True
 
 
-def _look_and_decide(request: Request) -> tuple[Manifest | None, Work | None]:
+def _look_and_decide(request: Request) -> tuple[Ledger | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
-    manifest = ledger.load_if_present(request.folder)
-    if manifest:
-        manifest = without_excluded_files(request, manifest)
-    work = decide(request, manifest, present)
-    if work and work.afresh:
-        return None, work
-    return manifest, work
+    if ledger := Ledger.load_if_present(request.folder):
+        ledger.manifest = without_excluded_files(request, ledger.manifest)
+    return ledger, decide(request, ledger, present)
 
 
 def _list_files(folder: Path) -> Present:
@@ -85,73 +87,101 @@ def _list_files(folder: Path) -> Present:
     return sizes
 
 
-def _carry_out(request: Request, manifest: Manifest | None, work: Work | None, hold: Hold | None) -> Outcome:
-    """Open the source, plan the work, and do it. A dry run has no hold, and ends after the plan."""
-    folder = request.folder
-    if manifest:
-        _warn_before_work(request, manifest)
-    if work is None:
-        assert manifest
-        _warn_of_a_shortfall(request, manifest)
-        return Outcome(manifest)
-    if manifest and hold:
-        refuse_budget_under_readers(folder, manifest, request.max_disk)
-    origin = request.origin.pin(manifest.own_recipe.source if manifest else None, request.reading)
+def _do_nothing(request: Request, ledger: Ledger | None) -> Outcome:
+    assert ledger
+    _warn_before_work(request, ledger)
+    _warn_of_a_shortfall(request, ledger)
+    return Outcome(ledger)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """A run whose source is open. Its ledger has what is asked, and is not saved yet."""
+
+    ledger: Ledger
+    work: Work
+    origin: Origin
+    drafter: Drafter
+    doubts: Doubts
+
+
+def _open(request: Request, ledger: Ledger | None, work: Work) -> AbstractContextManager[_Opened]:
+    if ledger is None or work.afresh:
+        return _open_new_folder(request)
+    return _open_known_folder(request, ledger, work)
+
+
+@contextmanager
+def _open_new_folder(request: Request) -> Iterator[_Opened]:
+    origin = request.origin.pin(None, request.reading)
     if request.is_from_manifest:
-        origin = _confirm_source(request, origin, work)
+        origin = origin.confirm(range(len(origin.source.files)))
     doubts = Doubts(origin.source, request.reading)
-    doubts.check_flags()
-    keeps_tokenizer = manifest is not None and (bool(manifest.shards) or request.is_from_manifest)
-    load_tokenizer = request.load_tokenizer
-    if manifest and keeps_tokenizer:
-        load_tokenizer = partial(_load_or_restore_tokenizer, request, manifest, hold)
-    with _start_drafter(request, origin, load_tokenizer) as drafter:
-        manifest = manifest or _new_manifest(request, drafter, doubts)
-        if not keeps_tokenizer:
-            tokenizer = drafter.tokenizer
-            _set_tokenizer(folder, manifest, tokenizer)
-            soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
-            work = shards_to_make(request, manifest, soon_present)
-        manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
-        manifest.max_disk = request.max_disk
-        manifest.note_run(request.run_options_for(manifest))
-        plan = make_plan(folder, manifest, origin, work.remake)
-        if not request.dry_run:
-            log.info("%s", plan)
-        if not plan.fits:
-            log.warning("%s", plan.warning())
-        if hold is None:
-            return Outcome(manifest, plan)
-        builder = Builder(hold, manifest, origin, drafter, request.run.on_error, doubts)
+    with _start_drafter(request, origin, request.reading, request.load_tokenizer) as drafter:
+        tokenizer = drafter.tokenizer
+        tokenizer_copy.check_place(request.folder, tokenizer.record())
+        ledger = Ledger(request.folder, _new_manifest(request, drafter, doubts), LastRun(), request.max_disk)
+        ledger.note_run(request.run_options_for(ledger.manifest))
+        soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
+        yield _Opened(ledger, shards_to_make(request, ledger, soon_present), origin, drafter, doubts)
+
+
+@contextmanager
+def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator[_Opened]:
+    manifest = ledger.manifest
+    _warn_before_work(request, ledger)
+    origin = request.origin.pin(manifest.own_recipe.source, request.reading)
+    if request.is_from_manifest and (work.remake or work.add or request.max_disk != ledger.max_disk):
+        # A large file may have a new time if shards are only made again, since their hashes are the final check.
+        only_remakes = work.add is None and not request.max_disk
+        origin = origin.confirm(range(len(origin.source.files)), trust_ends=only_remakes or bool(ledger.max_disk))
+    earlier_rules.record_guessed_column(manifest, origin)
+    manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
+    ledger.max_disk = request.max_disk
+    ledger.note_run(request.run_options_for(manifest))
+    reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error)
+    doubts = Doubts(origin.source, reading)
+    with _start_drafter(request, origin, reading, partial(_folders_tokenizer, request, ledger)) as drafter:
+        yield _Opened(ledger, work, origin, drafter, doubts)
+
+
+def _plan(request: Request, opened: _Opened) -> Plan:
+    plan = make_plan(opened.ledger, opened.origin, opened.work.remake)
+    if not request.dry_run:
+        log.info("%s", plan)
+    if not plan.fits:
+        log.warning("%s", plan.warning())
+    return plan
+
+
+def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Outcome:
+    files.check_can_rewrite(request.folder)
+    if known and not work.afresh:
+        refuse_budget_under_readers(known, request.max_disk)
+    with _open(request, known, work) as opened:
+        ledger, plan = opened.ledger, _plan(request, opened)
+        builder = Builder(hold, ledger, opened.origin, opened.drafter, request.run.on_error, opened.doubts)
+        builder.try_earlier_shards(adds=work.add is not None)
+        if builder.room and not work.afresh:
+            builder.room.confirm_if_too_full()
         with builder.running():
-            _make_shards(request, manifest, builder, work)
-    _warn_of_surprises(folder, manifest)
-    _warn_of_a_shortfall(request, manifest)
-    return Outcome(manifest, plan, tuple(builder.made))
+            num_val_shards = layout.num_val_shards(ledger.manifest)
+            builder.carry_out(opened.work)
+            if layout.num_val_shards(ledger.manifest) != num_val_shards:  # as a shuffled folder's can turn out
+                ledger.note_run(request.run_options_for(ledger.manifest))
+                builder.carry_out(shards_to_make(request, ledger, _list_files(request.folder)))
+    _warn_of_surprises(ledger)
+    _warn_of_a_shortfall(request, ledger)
+    return Outcome(ledger, plan, tuple(builder.made))
 
 
-def _confirm_source(request: Request, origin: Origin, work: Work) -> Origin:
-    """A large file may have a new time if shards are only made again, since their hashes are the final check."""
-    if not (work.remake or work.add):
-        return origin
-    allows_new_times = work.add is None or bool(request.max_disk)
-    return origin.confirm(range(len(origin.source.files)), trust_ends=allows_new_times)
-
-
-def _make_shards(request: Request, manifest: Manifest, builder: Builder, work: Work) -> None:
-    """A shuffled folder's validation can turn out to take other shards than foreseen. Then the limits move too."""
-    num_val_shards = layout.num_val_shards(manifest)
-    builder.carry_out(work)
-    if layout.num_val_shards(manifest) != num_val_shards:
-        manifest.note_run(request.run_options_for(manifest))
-        builder.carry_out(shards_to_make(request, manifest, _list_files(request.folder)))
-
-
-def _warn_before_work(request: Request, manifest: Manifest) -> None:
-    if request.max_disk:
-        warn_of_touched_files(request.origin, manifest)
+def _warn_before_work(request: Request, ledger: Ledger) -> None:
+    if not request.max_disk:
+        return
+    manifest = ledger.manifest
+    maintenance.warn_of_touched_files(request.origin, manifest)
     max_shards = request.run_options_for(manifest).max_shards
-    if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
+    if max_shards is not None and max_shards < len(manifest.shards):
         log.warning(
             "%s has recorded %d shards already, so its loaders read those, and not only %d.",
             request.folder,
@@ -160,31 +190,29 @@ def _warn_before_work(request: Request, manifest: Manifest) -> None:
         )
 
 
-def _load_or_restore_tokenizer(request: Request, manifest: Manifest, hold: Hold | None) -> Tokenizer:
+def _folders_tokenizer(request: Request, ledger: Ledger) -> Tokenizer:
     """The folder's copy. If that is gone, as when only the manifest has been brought along, it is put back."""
-    folder, record = request.folder, manifest.tokenizer
+    record = ledger.manifest.tokenizer
     assert record
-    if (folder / record.file).exists():
-        return load_folder_tokenizer(folder, manifest)
-    tokenizer = folder_tokenizer.load_again(
-        folder, manifest, None if request.is_from_manifest else request.load_tokenizer
-    )
-    if hold:
-        tokenizer_copy.restore(folder, record, tokenizer.data)
+    if (ledger.folder / record.file).exists():
+        return load_folder_tokenizer(ledger)
+    tokenizer = maintenance.load_tokenizer_again(ledger, None if request.is_from_manifest else request.load_tokenizer)
+    if not request.dry_run:
+        tokenizer_copy.keep(ledger.folder, record, tokenizer.data)
     return tokenizer
 
 
 def _start_drafter(
-    request: Request, origin: Origin, load_tokenizer: Callable[[], Tokenizer]
+    request: Request, origin: Origin, reading: Reading, load_tokenizer: Callable[[], Tokenizer]
 ) -> AbstractContextManager[Drafter]:
     workers = request.run.workers
     if request.ray and not request.dry_run:
-        return drafters.on_ray(origin, request.reading, load_tokenizer(), workers, request.ray, request.folder)
-    return drafters.on_this_machine(origin, request.reading, load_tokenizer, workers)
+        return drafters.on_ray(origin, reading, load_tokenizer(), workers, request.ray, request.folder)
+    return drafters.on_this_machine(origin, reading, load_tokenizer, workers)
 
 
 def _new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest:
-    source, preset = drafter.feed.source, request.preset
+    source, preset, tokenizer = drafter.feed.source, request.preset, drafter.tokenizer
     if preset and request.tokenizer == "gpt2" and not request.reading.where:  # its size in tokens is known
         chosen = preview.inspect(preview.take_sample(drafter.feed, most_chunks=1), drafter, doubts)
         found = preview.Estimate(
@@ -202,35 +230,28 @@ def _new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifes
         if found.total_tokens is None:
             log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
     return Manifest(
-        status="stopped",  # until the builder starts
-        dtype=drafter.tokenizer.dtype,
+        status="stopped",
+        dtype=tokenizer.dtype,
         shard_size=request.shard_size,
         shards=[],
         format=request.format,
+        vocab_size=tokenizer.vocab_size,
+        delimiter=tokenizer.delimiter,
+        eos=tokenizer.eos,
+        tokenizer=tokenizer.record(),
         chosen=chosen,
-        recipe=Recipe(source, request.reading, request.prefix, val_tokens, request.delimiter),
+        recipe=Recipe(source, replace(request.reading, on_error="fail"), request.prefix, val_tokens, request.delimiter),
         estimated_tokens=found.total_tokens,
         estimated_documents=found.total_documents,
     )
 
 
-def _set_tokenizer(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> None:
-    """Until its first shard, a folder takes the tokenizer as it is now. The builder writes the copy."""
-    manifest.tokenizer = record = tokenizer.record()
-    manifest.dtype = tokenizer.dtype
-    manifest.vocab_size = tokenizer.vocab_size
-    manifest.delimiter = tokenizer.delimiter
-    manifest.eos = tokenizer.eos
-    tokenizer_copy.check_place(folder, record)
-
-
-def _warn_of_a_shortfall(request: Request, manifest: Manifest) -> None:
+def _warn_of_a_shortfall(request: Request, ledger: Ledger) -> None:
+    manifest = ledger.manifest
     train_tokens = sum(manifest.shards[number].tokens for number in manifest.numbers("train"))
     if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
         log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
-    names = set(layout.entry_names(request.folder))
-    num_absent = sum(shard.file not in names for shard in manifest.shards)
-    if num_absent and not manifest.max_disk:
+    if not ledger.max_disk and (num_absent := len(presence.absent(ledger))):
         log.warning(
             "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
             "sharder resume %s",
@@ -240,11 +261,12 @@ def _warn_of_a_shortfall(request: Request, manifest: Manifest) -> None:
         )
 
 
-def _warn_of_surprises(folder: Path, manifest: Manifest) -> None:
+def _warn_of_surprises(ledger: Ledger) -> None:
+    folder, manifest = ledger.folder, ledger.manifest
     if not manifest.numbers("train"):
         advice = "Build again with a smaller --val-tokens" if manifest.is_complete else "Raise --max-shards"
         log.warning("There is no training data: every token went to validation. %s.", advice)
-    if manifest.format == "llmc" and not manifest.max_disk:
+    if manifest.format == "llmc" and not ledger.max_disk:
         for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):
             log.warning("%s", warning)
     if strays := layout.strays(layout.entry_names(folder), manifest):

@@ -2,13 +2,17 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sharder import progress, units
-from sharder.building.decide import ShardRun, Work
+from sharder.building import earlier_rules
+from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import Meter
 from sharder.building.plan import make_plan
@@ -18,9 +22,9 @@ from sharder.cache.room import Room
 from sharder.errors import SharderError
 from sharder.folder import files, index, tokenizer_copy
 from sharder.folder.layout import Slot
-from sharder.folder.ledger import Recorder
+from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
-from sharder.folder.manifest import DISTRUST, Manifest, Shard
+from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import OnError
 from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin, describe
@@ -28,9 +32,22 @@ from sharder.tokenizing.engine import DisagreementError, EngineReport
 
 log = logging.getLogger(__name__)
 
+_ALWAYS_SAVE_UP_TO_SHARDS = 200
+_RUN_TIME_PER_SAVING_TIME = 20
+
+
+def source_files_of(manifest: Manifest, shard_numbers: Iterable[int]) -> list[int]:
+    """The numbers of the source files that are read to make those shards."""
+    file_numbers: set[int] = set()
+    for number in shard_numbers:
+        if manifest.is_shuffled:  # any shard can draw on every file
+            return list(range(len(manifest.own_recipe.source.files)))
+        file_numbers.update(range(manifest.cursor_before(number).file, manifest.cursor_before(number + 1).file + 1))
+    return sorted(file_numbers)
+
 
 class Builder:
-    """Makes and records the shards of one folder, whose lock the caller holds. It alone changes the folder's status.
+    """Makes and records the shards of one folder, whose lock the caller holds. It is the cache's Restorer.
 
     A build, a repair and the background builder of a budget each use one. Whenever they are killed,
     the manifest on disk is true, and every shard that it lists is whole.
@@ -39,50 +56,90 @@ class Builder:
     def __init__(
         self,
         hold: Hold,
-        manifest: Manifest,
+        ledger: Ledger,
         origin: Origin,
         drafter: Drafter,
         on_error: OnError,
         doubts: Doubts | None = None,
     ) -> None:
-        folder = hold.folder
         self._hold = hold
-        self._folder = folder
-        self._manifest = manifest
+        self._ledger = ledger
+        self._folder = ledger.folder
+        self._manifest = ledger.manifest
         self._origin = origin
         self._drafter = drafter
         self._on_error = on_error
         self._doubts = doubts
-        self._recorder = Recorder(folder, manifest, before_write=hold.check)
         self._engine: EngineReport | None = None
-        self.room = Room(folder, manifest, origin, self._recorder) if manifest.max_disk else None
+        self._next_save = 0.0
+        self._reached_files: set[int] = set()
+        self.room = Room(ledger, self) if ledger.max_disk else None
         self.made: list[int] = []
+
+    def confirm(self, numbers: Sequence[int]) -> None:
+        file_numbers = source_files_of(self._manifest, numbers)
+        try:
+            self._origin.confirm(file_numbers, trust_ends=True)
+            self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
+        except SharderError as error:
+            raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
+        self._reached_files.update(file_numbers)
+
+    def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
+        num_recorded = len(self._manifest.shards)
+        self._make(ShardRun(first, num_recorded if first < num_recorded else self._ledger.max_shards), go_on=go_on)
 
     def carry_out(self, work: Work) -> None:
         if self.room and not work.over_damage:  # the budget may be new
             self.room.make_room()
         for shards in work.remake:
-            self.make(shards, over_damage=work.over_damage)
+            self._make(shards, over_damage=work.over_damage)
         if work.add:
-            self.make(work.add)
+            self._make(work.add)
 
-    def make(
+    def try_earlier_shards(self, adds: bool) -> None:
+        """Of those that were read under earlier rules, make on trial any that may be evicted or be followed."""
+        num_earlier = self._manifest.earlier_rules.num_shards if self._manifest.earlier_rules else 0
+        numbers = self.room.training_shards_on_disk() if self.room else set()
+        if adds and not self._manifest.is_complete:
+            numbers.add(len(self._manifest.shards) - 1)
+        for shards in in_runs(number for number in numbers if number in range(num_earlier)):
+            with TemporaryDirectory() if self.room else nullcontext(self._folder) as place:  # a budget has no room
+                self._run(shards, Path(place), lambda meter, draft: self._discard_trial(draft), lambda *_: None)
+
+    def _discard_trial(self, draft: Draft) -> None:
+        self._check_as_recorded(draft)
+        draft.paths.shard.unlink()
+        draft.paths.index.unlink()
+
+    def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
-        """Make shards that are either all recorded or all new. `go_on` is asked before each but the first."""
+        self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
+
+    def _run(
+        self,
+        shards: ShardRun,
+        drafts_folder: Path,
+        record: Callable[[Meter, Draft], None],
+        before_write: Callable[[Meter, Slot, int, int], None],
+        go_on: Callable[[int], bool] = lambda _: True,
+    ) -> None:
+        """The shards are either all recorded or all new. `go_on` is asked before each but the first."""
         is_remaking = shards.first < len(self._manifest.shards)
         # Any bad record among a recorded shard's rows was skipped when it was made, whatever this run was asked.
         feed = self._drafter.feed.with_on_error("skip" if is_remaking else self._on_error)
         meter = Meter(self._manifest, shards, feed)
         job = Job(
-            folder=self._folder,
+            folder=drafts_folder,
             manifest=self._manifest,
+            has_budget=self.room is not None,
             shards=shards,
             feed=feed,
             go_on=go_on,
             on_chunk=partial(self._note_chunk, meter),
-            before_write=partial(self._before_write, meter),
-            record=partial(self._record, meter, over_damage),
+            before_write=partial(before_write, meter),
+            record=partial(record, meter),
             end_validation=self._end_validation,
         )
         try:
@@ -99,26 +156,26 @@ class Builder:
         if job.ran_out_of_tokens:
             self._note_end_of_source(job.next_number)
 
+    def _save(self) -> None:
+        self._hold.check()
+        started = time.monotonic()
+        self._ledger.save()
+        self._next_save = started + _RUN_TIME_PER_SAVING_TIME * (time.monotonic() - started)
+
     def _end_validation(self, num_tokens: int) -> None:
         self._manifest.val_end = num_tokens
-        self._recorder.save()  # a journal would not hold it
+        self._save()  # since it decides the names of the shards that follow
 
-    def _record(self, meter: Meter, over_damage: bool, draft: Draft) -> None:
+    def _record(self, over_damage: bool, meter: Meter, draft: Draft) -> None:
         """The files get their names before the manifest lists them, so a listed shard is always whole."""
-        number, recorded = draft.number, self._manifest.shards
-        if number == len(recorded):
-            shard = replace(draft.shard, cursor=self._manifest.cursor_before(number))
+        if draft.number < len(self._manifest.shards):
+            self._check_as_recorded(draft)
             self._publish(draft, over_damage)
-            self._record_new(number, shard, draft)
         else:
-            shard = recorded[number]
-            if (draft.shard.sha256, draft.shard.index_sha256) != (shard.sha256, shard.index_sha256):
-                raise self._not_as_recorded(number)
             self._publish(draft, over_damage)
-            if shard.evicted:
-                self._recorder.record(number, replace(shard, evicted=False))
-        self.made.append(number)
-        meter.note_recorded(number, shard, draft.is_last)
+            self._record_new(draft)
+        self.made.append(draft.number)
+        meter.note_recorded(draft.number, draft.shard, draft.is_last)
 
     def _publish(self, draft: Draft, over_damage: bool) -> None:
         index_path, shard_path = self._folder / index.name(draft.number), self._folder / draft.shard.file
@@ -132,23 +189,23 @@ class Builder:
         files.publish(draft.paths.index, index_path)
         files.publish(draft.paths.shard, shard_path)
 
-    def _record_new(self, number: int, shard: Shard, draft: Draft) -> None:
+    def _record_new(self, draft: Draft) -> None:
+        """Saving a long manifest for each shard would take quadratic time. What a kill leaves unsaved is made again."""
+        manifest, tokenizer = self._manifest, self._drafter.tokenizer
+        if draft.number == 0:
+            if self.room:
+                self.room.make_room(len(tokenizer.data))
+            tokenizer_copy.keep(self._folder, tokenizer.record(), tokenizer.data)
         assert self._engine
-        if new_engines := [each for each in self._engine.libraries if each not in self._manifest.engines]:
-            self._manifest.engines += new_engines
-            self._recorder.save()  # a journal would not hold them
-        known_bad = self._manifest.first_bad_records
-        first_bad = list(dict.fromkeys([*known_bad, *draft.first_bad]))[:MOST_BAD_PLACES]
-        if first_bad != known_bad:
-            self._manifest.first_bad_records = first_bad
-            self._recorder.save()
-        if not draft.is_last:
-            self._recorder.record(number, shard)
-            return
-        # In this order, because an interrupt saves whatever has been set, and in one save, for the loaders' sake.
-        self._manifest.put(number, shard)
-        self._manifest.status = "complete"
-        self._recorder.save()
+        manifest.engines = list(dict.fromkeys([*manifest.engines, *self._engine.libraries]))
+        manifest.first_bad_records = list(dict.fromkeys([*manifest.first_bad_records, *draft.first_bad]))[
+            :MOST_BAD_PLACES
+        ]
+        manifest.shards.append(replace(draft.shard, cursor=manifest.cursor_before(draft.number)))
+        if draft.is_last:  # after the shard, because an interrupt saves whatever has been set
+            manifest.status = "complete"
+        if self.room or draft.number < _ALWAYS_SAVE_UP_TO_SHARDS or time.monotonic() >= self._next_save:
+            self._save()
 
     def _note_end_of_source(self, number: int) -> None:
         """There was no token for the shard of that number."""
@@ -158,23 +215,29 @@ class Builder:
             source = describe(self._origin.source)
             raise SharderError(f"There are no documents in {source}. Check the source, --column and --where.")
         self._manifest.status = "complete"
-        self._recorder.save()
+        self._save()
+
+    def _check_as_recorded(self, draft: Draft) -> None:
+        shard = self._manifest.shards[draft.number]
+        if (draft.shard.sha256, draft.shard.index_sha256) != (shard.sha256, shard.index_sha256):
+            raise self._not_as_recorded(draft.number)
 
     def _not_as_recorded(self, number: int) -> SharderError:
-        return SharderError(
-            f"Making {self._manifest.shards[number].file} again did not give its recorded hash, so nothing was "
-            f"replaced. The source has changed, or the tokenizer libraries have (they were "
+        why = earlier_rules.explanation(self._manifest, number) or (
+            f"The source has changed, or the tokenizer libraries have (they were "
             f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
         )
+        name = self._manifest.shards[number].file
+        return SharderError(f"Making {name} again did not give its recorded hash, so nothing was replaced. {why}")
 
     def _distrust(self, error: DisagreementError) -> SharderError:
         """Mark the folder for good, because the engine that was caught has made some of its shards."""
-        self._manifest.error = (
-            f"{error.finding}, {DISTRUST}. Build into a new folder with SHARDER_ENGINE=reference, "
-            "and please report this."
+        self._manifest.distrust = (
+            f"{error.finding}, so the shards of this run cannot be trusted. Build into a new folder with "
+            "SHARDER_ENGINE=reference, and please report this."
         )
-        self._recorder.save()
-        return SharderError(self._manifest.error)
+        self._save()
+        return SharderError(self._manifest.distrust)
 
     def _before_write(self, meter: Meter, slot: Slot, num_tokens: int, num_documents: int) -> None:
         if num_tokens == 0:
@@ -193,34 +256,22 @@ class Builder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Keep the status true, however the work ends. A repair adds nothing, so it leaves the status as it is."""
+        """For a build command: keep the record of the last run true, however the work ends."""
         try:
             with files.explaining_disk_errors(self._folder, self._bytes_lacking):
-                self._note_start()
+                self._note_run(is_running=True, error=None)
                 yield
-                self._note_stop(None)
+                self._note_run(is_running=False, error=None)
         except BaseException as error:
             self._hold.check()  # if the folder is gone, that is the cause
             with suppress(OSError):
-                self._note_stop(str(error) if isinstance(error, Exception) else "It was interrupted.")
+                self._note_run(False, str(error) if isinstance(error, Exception) else "It was interrupted.")
             raise
 
-    def _note_start(self) -> None:
-        if not self._manifest.is_complete:
-            self._manifest.status = "building"
-        self._manifest.error = None
-        self._recorder.save()
-        if not self._manifest.shards:
-            tokenizer = self._drafter.tokenizer
-            tokenizer_copy.keep(self._folder, tokenizer.record(), tokenizer.data)
-
-    def _note_stop(self, error: str | None) -> None:
-        if not self._manifest.is_complete:
-            self._manifest.status = "stopped"
-            if not self._manifest.is_distrusted:
-                self._manifest.error = error
-        self._recorder.save()
+    def _note_run(self, is_running: bool, error: str | None) -> None:
+        self._ledger.last_run = replace(self._ledger.last_run, is_running=is_running, error=error)
+        self._save()
 
     def _bytes_lacking(self) -> int | None:
-        plan = make_plan(self._folder, self._manifest, self._origin, remake=())
+        plan = make_plan(self._ledger, self._origin, remake=())
         return plan.write_bytes - plan.free_bytes if plan.write_bytes else None

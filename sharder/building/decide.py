@@ -9,6 +9,7 @@ from sharder.building.request import Request
 from sharder.cache import sizes
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import index, layout
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.options import changed_flags
 from sharder.paths import quoted
@@ -38,22 +39,19 @@ class Work:
     over_damage: bool = False  # a repair: files that differ are replaced
 
 
-def decide(request: Request, manifest: Manifest | None, present: Present) -> Work | None:
+def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | None:
     """The work that gives the folder what was asked, or None if it has that already. A refusal is raised."""
-    if manifest and (refusal := _why_it_is_another_build(request, manifest)):
-        if manifest.shards or manifest.recipe is None:
-            raise refusal
-        manifest = None  # a build that has made no shard gives way to any other
-    if manifest and not manifest.shards and not manifest.own_recipe.reading.strict:
-        manifest = None  # nothing ties it to the looser rules under which it was begun
-    if manifest is None:
-        _refuse_foreign_shards(request.folder, None, present)
+    if ledger is None or (ledger.manifest.recipe and not ledger.manifest.shards):  # no shard ties it to a recipe yet
+        same_build = ledger.manifest if ledger and not any(_recipe_differences(request, ledger)) else None
+        _refuse_foreign_shards(request.folder, same_build, present)
         return Work(afresh=True)
-    refuse_if_distrusted(request.folder, manifest)
-    work = shards_to_make(request, manifest, present)
+    manifest = ledger.manifest
+    _refuse_another_build(request, ledger)
+    refuse_if_distrusted(ledger)
+    work = shards_to_make(request, ledger, present)
     assert manifest.tokenizer
     needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
-    if not (work.remake or work.add or needs_tokenizer or _must_record(request, manifest)):
+    if not (work.remake or work.add or needs_tokenizer or _must_record(request, ledger)):
         return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
@@ -73,17 +71,19 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     return manifest
 
 
-def shards_to_make(request: Request, manifest: Manifest, present: Present) -> Work:
+def shards_to_make(request: Request, ledger: Ledger, present: Present) -> Work:
     """The part of `decide` that needs a manifest with the request's recipe."""
-    _refuse_small_budget(request, manifest, present)
+    _refuse_small_budget(request, ledger, present)
+    manifest = ledger.manifest
     max_shards = request.run_options_for(manifest).max_shards
     keep_up_to = add_up_to = max_shards
     if request.max_disk:
         num_val = layout.num_val_shards(manifest)
-        keep_up_to = _at_most(num_val, max_shards)
-        add_up_to = _at_most(num_val + _FIRST_TRAIN_SHARDS, max_shards)
+        keep_up_to = add_up_to = _at_most(num_val + _FIRST_TRAIN_SHARDS, max_shards)
+        if any(shard.file in present for shard in manifest.shards[num_val:]):  # its loaders have moved on
+            keep_up_to = _at_most(num_val, max_shards)
     wanted = range(_at_most(len(manifest.shards), keep_up_to))
-    missing = [number for number in wanted if _is_missing(request.folder, manifest, number, present)]
+    missing = [number for number in wanted if _is_missing(ledger, number, present)]
     add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
     return Work(in_runs(missing), add)
 
@@ -102,34 +102,33 @@ def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
     return tuple(runs)
 
 
-def _is_missing(folder: Path, manifest: Manifest, number: int, present: Present) -> bool:
-    shard = manifest.shards[number]
-    if shard.evicted or shard.file not in present or index.name(number) not in present:
+def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
+    shard = ledger.manifest.shards[number]
+    if shard.file not in present or index.name(number) not in present:
         return True
-    found, expected = present[shard.file], layout.shard_bytes(manifest, shard.tokens)
+    found, expected = present[shard.file], layout.shard_bytes(ledger.manifest, shard.tokens)
     if found != expected:
-        raise DamagedError(f"{folder / shard.file} has {found:,} bytes, not {expected:,}. {manifest.remedy(folder)}")
+        raise DamagedError(f"{ledger.folder / shard.file} has {found:,} bytes, not {expected:,}. {ledger.remedy}")
     return False
 
 
-def _must_record(request: Request, manifest: Manifest) -> bool:
-    """Whether the manifest must change although no shard is made."""
-    if request.max_disk != manifest.max_disk:
+def _must_record(request: Request, ledger: Ledger) -> bool:
+    """Whether the ledger must change although no shard is made."""
+    if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
         return True
-    if request.max_disk:  # for its loaders and their builder
-        return manifest.options_after(request.run_options_for(manifest)) != manifest.standing_options
-    return manifest.status == "building"  # that run was killed, or must be waited for
+    options = ledger.options_after(request.run_options_for(ledger.manifest))
+    return bool(request.max_disk) and options != ledger.options_after(ledger.last_run.options)  # for its builder
 
 
-def refuse_if_distrusted(folder: Path, manifest: Manifest) -> None:
-    if manifest.is_distrusted:
-        raise DamagedError(f"{folder} cannot be continued or repaired. When it was built, {manifest.error}")
+def refuse_if_distrusted(ledger: Ledger) -> None:
+    if distrust := ledger.manifest.distrust:
+        raise DamagedError(f"{ledger.folder} cannot be continued or repaired. When it was built, {distrust}")
 
 
 def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
     shards = [name for name in layout.strays(present, manifest) if name.endswith(tuple(layout.SUFFIXES.values()))]
-    if manifest:  # a kill can leave the next shard named and not recorded; it is made again and compared
-        shards = [name for name in shards if name != layout.slot(manifest, len(manifest.shards)).file]
+    if manifest:  # those that a kill has left are made again and compared
+        shards = sorted(set(shards).difference(layout.unrecorded(manifest, present)))
     if shards:
         raise SharderError(
             f"{folder} holds shards that are not this build's: {units.some(shards, 3)}. They were left alone. "
@@ -137,11 +136,12 @@ def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Pre
         )
 
 
-def _refuse_small_budget(request: Request, manifest: Manifest, present: Present) -> None:
+def _refuse_small_budget(request: Request, ledger: Ledger, present: Present) -> None:
     if request.max_disk is None:
         return
+    manifest = ledger.manifest
     assert manifest.tokenizer
-    max_shards = manifest.options_after(request.run_options_for(manifest)).max_shards
+    max_shards = ledger.options_after(request.run_options_for(manifest)).max_shards
     least = sizes.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
     if request.max_disk < least:
         raise UsageError(
@@ -150,19 +150,18 @@ def _refuse_small_budget(request: Request, manifest: Manifest, present: Present)
         )
 
 
-def _why_it_is_another_build(request: Request, manifest: Manifest) -> SharderError | None:
+def _refuse_another_build(request: Request, ledger: Ledger) -> None:
     folder = request.folder
-    if manifest.recipe is None:
-        return SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
-    if differences := list(_recipe_differences(request, manifest)):
+    if ledger.manifest.recipe is None:
+        raise SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
+    if differences := list(_recipe_differences(request, ledger)):
         way_on = "To continue it, repeat the earlier call"
-        if manifest.recipe.source.can_be_read_again:
+        if ledger.manifest.can_be_made_again:
             way_on = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
-        return SharderError(
+        raise SharderError(
             f"{folder} was built from another recipe: {'; '.join(differences)}. "
             f"For the new one, choose another folder with --out. {way_on}"
         )
-    return None
 
 
 def _was_found_by(typed: str, recorded: str) -> bool:
@@ -177,12 +176,13 @@ def _was_found_by(typed: str, recorded: str) -> bool:
     return path.parts[-len(ending) :] == ending
 
 
-def _recipe_differences(request: Request, manifest: Manifest) -> Iterator[str]:
+def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
+    manifest = ledger.manifest
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
-    yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and manifest.max_disk))
+    yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and ledger.max_disk))
     yield from changed_flags(
-        column=(before.column, now.column),
+        column=(before.column, now.column or recipe.guessed_column),
         where=(before.where, now.where),
         lines=(before.lines, now.lines),
         separator=(before.separator, now.separator),

@@ -61,10 +61,9 @@ def on_ray(
         from sharder.building.on_ray import RayDrafter
 
         assert isinstance(feed, FileFeed)
-        first_file = feed.file(0)
         # Having no network fails quickly here. After this first answer, the nodes' copies of the client are patient.
-        first_file.read(0, min(1, first_file.size))
-        cluster.check_nodes(folder, None if origin.is_remote else first_file.name)
+        feed.check_reachable([0])
+        cluster.check_nodes(folder, None if origin.is_remote else feed.file(0).name)
         most_tasks = None if address == "local" else num_workers  # a local cluster has that many CPUs
         with closing(RayDrafter(feed, tokenizer, origin.is_remote, most_tasks)) as drafter:
             yield drafter

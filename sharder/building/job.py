@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -49,6 +49,7 @@ class Job:
 
     folder: Path
     manifest: Manifest
+    has_budget: bool
     shards: ShardRun
     feed: Feed
     go_on: Callable[[int], bool]  # whether the shard of that number is still wanted
@@ -82,12 +83,12 @@ class Job:
         number = self.next_number
         while number != self.shards.end and (number == self.shards.first or self.go_on(number)):
             self._last_offered = number
-            yield layout.slot(self.manifest, number)
+            yield self.slot(number)
             number += 1
 
-    def updated_slot(self, slot: Slot) -> Slot:
+    def slot(self, number: int) -> Slot:
         """The end of a shuffled folder's validation, once found, changes the slots around it."""
-        return layout.slot(self.manifest, slot.number)
+        return replace(layout.slot(self.manifest, number), read_soon=self.has_budget)
 
     @property
     def ran_out_of_tokens(self) -> bool:
@@ -97,7 +98,7 @@ class Job:
     def commit(self, draft: UnfinishedDraft, most_unfinished: int) -> None:
         """Have a draft recorded once it is written. This waits only while more than that many are unfinished."""
         self._unfinished.append(draft)
-        if self.manifest.max_disk:  # a budget has room for one draft
+        if self.has_budget:  # a budget has room for one draft
             most_unfinished = 0
         while len(self._unfinished) > most_unfinished:
             self._record_next()

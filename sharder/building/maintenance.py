@@ -1,43 +1,50 @@
-"""The two runs that take everything from the manifest: a repair, and the background builder of a budget."""
+"""The two runs that take everything from the folder: a repair, and the background builder of a budget."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sharder import threads
-from sharder.building import drafters, folder_tokenizer
-from sharder.building.builder import Builder
+from sharder import threads, units
+from sharder.building import drafters, earlier_rules
+from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
-from sharder.cache import room
+from sharder.cache import demand
+from sharder.cache.room import NoRoomError
 from sharder.errors import SharderError
-from sharder.folder import files, ledger, tokenizer_copy
+from sharder.folder import files, tokenizer_copy
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold, ReplacedError, locked
-from sharder.folder.manifest import Manifest, RunOptions
+from sharder.folder.manifest import Manifest
 from sharder.sources.origins import Origin, origin_of
-from sharder.tokenizing.tokenizer import load_folder_tokenizer
+from sharder.tokenizing import loading
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def repair(folder: Path, numbers: Iterable[int]) -> None:
     """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
     numbers = sorted(numbers)
     with files.explaining_disk_errors(folder), locked(folder) as hold:
-        manifest = ledger.load(folder)
+        ledger = Ledger.load(folder)
         if not numbers:
-            _restore_tokenizer(folder, manifest)
+            _restore_tokenizer(ledger)
             return
-        _refuse_if_unrepairable(folder, manifest)
-        needed = room.source_files_of(manifest, numbers)
+        _refuse_if_unrepairable(ledger)
+        files.check_can_rewrite(folder)
+        needed = source_files_of(ledger.manifest, numbers)
         # The shards' recorded hashes are the final check, so a file's ends are enough here.
-        origin = origin_of(manifest.own_recipe.source).confirm(sorted(needed), trust_ends=True)
-        _restore_tokenizer(folder, manifest)
-        with _open_builder(hold, manifest, origin, RunOptions(), patient=False) as builder:
+        origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
+        _restore_tokenizer(ledger)
+        with _open_builder(hold, ledger, origin, RunOptions(), is_in_background=False) as builder:
             try:
                 builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
-            except room.NoRoomError:
-                _repair_without_room(builder, manifest, [number for number in numbers if number not in builder.made])
+            except NoRoomError:
+                _repair_without_room(builder, ledger.manifest, [each for each in numbers if each not in builder.made])
 
 
 def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int]) -> None:
@@ -50,20 +57,22 @@ def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int
 
 def build_for_loaders(hold: Hold) -> None:
     """Make shards for as long as the folder has loaders. The caller turns SIGTERM into Ctrl-C."""
-    with suppress(KeyboardInterrupt, ReplacedError):
-        watch = threads.start(room.interrupt_when_unneeded, hold.folder, hold)
-        manifest = ledger.load(hold.folder)
-        if not (manifest.max_disk and manifest.recipe):
+    with suppress(KeyboardInterrupt, ReplacedError), files.explaining_disk_errors(hold.folder):
+        watch = threads.start(demand.interrupt_when_unneeded, hold)
+        ledger = Ledger.load(hold.folder)
+        if not ledger.max_disk:
             return
-        _refuse_if_unrepairable(hold.folder, manifest)
-        origin = _confirm_source(manifest)
+        _refuse_if_unrepairable(ledger)
+        origin = _confirm_source(ledger.manifest)
         while True:
             try:
-                return _serve(hold, manifest, origin, watch)
+                with _open_builder(hold, ledger, origin, ledger.last_run.options, is_in_background=True) as builder:
+                    assert builder.room
+                    return demand.serve_loaders(ledger, builder.room, builder, watch)
             except SharderError:
                 # Reading stops at a file that has a new time. If it was only touched, the work goes on.
                 hold.check()
-                before, origin = origin, _confirm_source(manifest)
+                before, origin = origin, _confirm_source(ledger.manifest)
                 if origin.source == before.source:
                     raise
 
@@ -71,45 +80,59 @@ def build_for_loaders(hold: Hold) -> None:
 def _confirm_source(manifest: Manifest) -> Origin:
     source = manifest.own_recipe.source
     origin = origin_of(source).confirm(range(len(source.files)), trust_ends=True)
-    room.warn_of_touched_files(origin, manifest)
+    warn_of_touched_files(origin, manifest)
     manifest.recipe = replace(manifest.own_recipe, source=origin.source)
     return origin
 
 
-def _serve(hold: Hold, manifest: Manifest, origin: Origin, watch: Future[None]) -> None:
-    def check_watch() -> None:
-        if watch.done():
-            watch.result()  # if it has failed, nothing else would end this process
-
-    with _open_builder(hold, manifest, origin, manifest.standing_options, patient=True) as builder:
-        assert builder.room
-        with builder.running(), suppress(KeyboardInterrupt):  # which is its usual end, and no error to record
-            room.serve_loaders(hold.folder, manifest, builder.room, builder.make, check_watch)
+def warn_of_touched_files(origin: Origin, manifest: Manifest) -> None:
+    """Under a budget, a large source file may have a new time, since refusing it would end the training."""
+    if doubts := list(origin.differences(manifest.own_recipe.source)):
+        log.warning(
+            "%s. Its size and both its ends are as they were, so it is taken to be the same.", units.some(doubts, 3)
+        )
 
 
 @contextmanager
 def _open_builder(
-    hold: Hold, manifest: Manifest, origin: Origin, options: RunOptions, patient: bool
+    hold: Hold, ledger: Ledger, origin: Origin, options: RunOptions, is_in_background: bool
 ) -> Iterator[Builder]:
-    reading = manifest.own_recipe.reading
-    load_tokenizer = partial(load_folder_tokenizer, hold.folder, manifest)
-    with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, patient) as drafter:
-        yield Builder(hold, manifest, origin, drafter, options.on_error)
+    earlier_rules.record_guessed_column(ledger.manifest, origin)
+    reading = ledger.manifest.own_recipe.reading
+    load_tokenizer = partial(load_folder_tokenizer, ledger)
+    with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, is_in_background) as drafter:
+        builder = Builder(hold, ledger, origin, drafter, options.on_error)
+        builder.try_earlier_shards(adds=is_in_background)
+        yield builder
 
 
-def _refuse_if_unrepairable(folder: Path, manifest: Manifest) -> None:
-    refuse_if_distrusted(folder, manifest)
-    if manifest.recipe is None:
-        raise SharderError(f"{folder} cannot be repaired. {manifest.remedy(folder)}")
-    if not manifest.recipe.source.can_be_read_again:
+def _refuse_if_unrepairable(ledger: Ledger) -> None:
+    refuse_if_distrusted(ledger)
+    if not ledger.manifest.can_be_made_again:
+        advice = " If it was a Dataset, delete the damaged shards and call sharder.build again."
         raise SharderError(
-            f"{folder} cannot be repaired. {manifest.remedy(folder)} "
-            "If it was a Dataset, delete the damaged shards and call sharder.build again."
+            f"{ledger.folder} cannot be repaired. {ledger.remedy}{advice if ledger.manifest.recipe else ''}"
         )
 
 
-def _restore_tokenizer(folder: Path, manifest: Manifest) -> None:
-    record = manifest.tokenizer
+def _restore_tokenizer(ledger: Ledger) -> None:
+    record = ledger.manifest.tokenizer
     assert record
-    if not files.has_hash(folder / record.file, record.sha256):
-        tokenizer_copy.restore(folder, record, folder_tokenizer.load_again(folder, manifest).data)
+    if not files.has_hash(ledger.folder / record.file, record.sha256):
+        tokenizer_copy.keep(ledger.folder, record, load_tokenizer_again(ledger).data, over_damage=True)
+
+
+def load_tokenizer_again(ledger: Ledger, load: Callable[[], Tokenizer] | None = None) -> Tokenizer:
+    """When the folder's copy is gone: by `load`, or else from where it came. It must be the very same."""
+    folder, manifest, record = ledger.folder, ledger.manifest, ledger.manifest.tokenizer
+    assert record
+    load = load or partial(loading.load, record.name, str(manifest.delimiter))
+    bring = f"Copy {record.file} from where the folder was built to {folder / record.file}."
+    try:
+        tokenizer = load()
+    except SharderError as error:
+        raise SharderError(f"{folder} lacks its tokenizer, {record.name}, which cannot be had here. {bring}") from error
+    if (tokenizer.record().sha256, tokenizer.pattern) != (record.sha256, record.pattern):
+        raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. {bring}")
+    assert manifest.vocab_size and manifest.delimiter is not None
+    return Tokenizer(record.name, tokenizer.data, record.pattern, manifest.vocab_size, manifest.delimiter)

@@ -84,7 +84,7 @@ class RayDrafter:
             available = sum(each.num_tokens for each in held) - skip
             # One token beyond the shard tells the writer that the stream goes on.
             while available <= slot.capacity and (following := next(ranges, None)):
-                slot = job.updated_slot(slot)
+                slot = job.slot(slot.number)
                 held.append(following)
                 available += following.num_tokens
                 job.before_write(slot, max(0, min(slot.capacity, available)), 0)

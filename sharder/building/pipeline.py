@@ -35,7 +35,7 @@ class LocalDrafter:
             for slot in job.slots():
                 if not tokens.has_more():
                     break
-                draft = self._fill(job, job.updated_slot(slot), tokens)  # fill a shard
+                draft = self._fill(job, job.slot(slot.number), tokens)  # fill a shard
                 job.commit(draft, self._most_unfinished)  # record it, as soon as it is on disk
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
@@ -58,7 +58,7 @@ class LocalDrafter:
         """
 
         def parts() -> Iterator[ShardPart]:
-            for part in tokens.take(lambda: job.updated_slot(slot).capacity):
+            for part in tokens.take(lambda: job.slot(slot.number).capacity):
                 job.before_write(slot, part.tokens_so_far, part.documents_so_far)
                 yield part
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from sharder import units
 from sharder.building.decide import ShardRun
 from sharder.folder import index, layout
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
 from sharder.folder.recipe import Source
 from sharder.sources.origins import Origin, describe
@@ -88,8 +89,9 @@ def expected_total(manifest: Manifest) -> int | None:
     return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
 
 
-def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence[ShardRun]) -> Plan:
-    """For making those shards again, and new ones up to the manifest's max_shards."""
+def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Plan:
+    """For making those shards again, and new ones up to the ledger's max_shards."""
+    manifest = ledger.manifest
     remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
     remade_tokens = sum(shard.tokens for shard in remade)
     documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
@@ -98,7 +100,7 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
     num_tokens = num_shards = write_bytes = None
     download_bytes = 0
     val_tokens = sum(shard.tokens for shard in remade if shard.split == "val")
-    if (final_tokens := _final_tokens(manifest)) is not None:
+    if (final_tokens := _final_tokens(manifest, ledger.max_shards)) is not None:
         final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1  # with the last, full or not
         num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
         val_tokens += max(0, min(final_tokens, manifest.val_tokens) - manifest.total_tokens)
@@ -107,10 +109,10 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
         if origin.is_remote and (total := expected_total(manifest)):
             download_bytes = round(origin.source.size * num_tokens / total)
 
-    free_bytes = _free_bytes(folder)
+    free_bytes = _free_bytes(ledger.folder)
     tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
     return Plan(
-        folder=str(folder),
+        folder=str(ledger.folder),
         source=describe(origin.source),
         source_files=len(origin.source.files),
         source_bytes=origin.num_bytes or 0,
@@ -121,17 +123,17 @@ def make_plan(folder: Path, manifest: Manifest, origin: Origin, remake: Sequence
         write_bytes=write_bytes,
         free_bytes=free_bytes,
         shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
-        max_disk=manifest.max_disk,
+        max_disk=ledger.max_disk,
         chosen=manifest.chosen,
     )
 
 
-def _final_tokens(manifest: Manifest) -> int | None:
+def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:
     """How many the folder is expected to end with."""
     total = expected_total(manifest)
-    if manifest.max_shards is None:
+    if max_shards is None:
         return total
-    limit = layout.tokens_before(manifest, manifest.max_shards)
+    limit = layout.tokens_before(manifest, max_shards)
     return limit if total is None else min(limit, total)
 
 

@@ -4,14 +4,15 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
 
 from sharder import units
 from sharder.errors import SharderError, UsageError
-from sharder.folder import layout, ledger, llmc
-from sharder.folder.manifest import Format, Manifest, RunOptions
-from sharder.folder.recipe import OnError, Reading, Recipe, Selection, Source
-from sharder.options import BuildOptions, PerRunOptions, ResumeOptions, ShardOptions, check_options, choice
+from sharder.folder import layout, llmc
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import RunOptions
+from sharder.folder.manifest import Format, Manifest
+from sharder.folder.recipe import OnError, Reading, Selection, Source
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
 from sharder.paths import parse_path
 from sharder.sources import presets
 from sharder.sources.locate import is_gone, locate
@@ -74,73 +75,48 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
         options["val_tokens"] = options["shard_size"]
     default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
     folder = parse_path(options["out"] or default_folder, "--out")
-    return _make_request(folder, origin, _reading_for(_recorded_recipe(folder), options), options, preset)
+    return _make_request(folder, origin, _reading_of(options), options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = parse_path(options["out"] or "shards", "--out")
-    selection, begun = parse_selection(options), _recorded_recipe(folder)
-    reading = _reading_for(begun, options)
-    if begun and is_gone(source, selection, begun.source):  # which is no matter if the folder has all that is asked
-        return replace(_make_request(folder, origin_of(begun.source), reading, options, None), is_from_manifest=True)
+    selection, reading = parse_selection(options), _reading_of(options)
+    begun = Ledger.load_if_present(folder)
+    if begun and begun.manifest.recipe and is_gone(source, selection, recorded := begun.manifest.recipe.source):
+        # That is no matter if the folder has all that is asked.
+        return replace(_make_request(folder, origin_of(recorded), reading, options, None), is_from_manifest=True)
     return _make_request(folder, locate(source, selection, reading, folder), reading, options, None)
 
 
 def resume_request(folder: Path, given: ResumeOptions) -> Request:
-    """The recipe is the folder's own. Without a limit, so is that: the one that its last run had."""
-    options = check_options(ResumeOptions, given)
-    manifest = ledger.load(folder)
+    """The recipe is the folder's own. So are the limit and the budget, unless others are given."""
+    options = check_options(BuildOptions, check_options(ResumeOptions, given))
+    ledger = Ledger.load(folder)
+    manifest = ledger.manifest
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
-    if not recipe.source.can_be_read_again:
+    if not manifest.can_be_made_again:
         raise SharderError(
             f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
         )
-    asks_to_skip = choice(options["on_error"], "--on-error", get_args(OnError)) == "skip"
-    run = _parse_run(options, "skip" if asks_to_skip else recipe.reading.on_error)
-    max_tokens = units.parse_optional_count(options["max_tokens"], "--max-tokens", 1)
-    if run.max_shards is None and max_tokens is None:
-        run = replace(run, max_shards=manifest.max_shards)
-    request = Request(
-        folder=folder,
-        preset=None,
-        origin=origin_of(recipe.source),
-        reading=replace(recipe.reading, on_error=run.on_error),
-        prefix=recipe.prefix,
-        format=manifest.format,
-        shard_size=manifest.shard_size,
-        val_tokens=recipe.val_tokens,
-        tokenizer=tokenizer.name,
-        tokenizer_sha256=tokenizer.sha256,
-        tokenizer_object=None,
-        delimiter=recipe.delimiter,
-        run=run,
-        max_tokens=max_tokens,
-        max_disk=manifest.max_disk,
-        ray=options["ray"] or None,
-        dry_run=bool(options["dry_run"]),
-        quiet=bool(options["quiet"]),
-        is_from_manifest=True,
-    )
-    _check(request)
-    return request
+    options.update({"prefix": recipe.prefix, "delimiter": recipe.delimiter, "val_tokens": recipe.val_tokens})
+    options.update({"format": manifest.format, "shard_size": manifest.shard_size})
+    if options["max_shards"] is None and options["max_tokens"] is None:
+        options["max_shards"] = ledger.max_shards
+    if options["max_disk"] is None:
+        options["max_disk"] = ledger.max_disk
+    on_error = ledger.options_after(RunOptions(on_error=parse_reading(options).on_error)).on_error
+    request = _make_request(folder, origin_of(recipe.source), replace(recipe.reading, on_error=on_error), options, None)
+    return replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256, is_from_manifest=True)
 
 
-def _recorded_recipe(folder: Path) -> Recipe | None:
-    """The recipe of the shards that are there, if there are any."""
-    manifest = ledger.load_if_present(folder)
-    return manifest.recipe if manifest and manifest.shards else None
-
-
-def _reading_for(begun: Recipe | None, options: BuildOptions) -> Reading:
-    """A folder that has shards keeps the rules under which it was begun."""
+def _reading_of(options: BuildOptions) -> Reading:
     seed = units.parse_optional_count(options["seed"], "--seed") or 0
     if seed and not options["shuffle"]:
         raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
-    reading = replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed)
-    return replace(reading, strict=begun.reading.strict) if begun else reading
+    return replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed)
 
 
 def _make_request(
@@ -178,7 +154,7 @@ def _make_request(
     return request
 
 
-def _parse_run(options: PerRunOptions, on_error: OnError) -> RunOptions:
+def _parse_run(options: BuildOptions, on_error: OnError) -> RunOptions:
     if options["max_shards"] is not None and options["max_tokens"] is not None:
         raise UsageError("Give --max-shards or --max-tokens, not both.")
     return RunOptions(

@@ -121,7 +121,7 @@ class ValidationEnd:
     """Follows a shuffled stream to the document in which --val-tokens falls, before any of that is written.
 
     Validation then ends before that document, or after it if it is the very first. The manifest's `val_end`
-    changes the capacity of the slots around it, so drafters ask `Job.updated_slot` for theirs as they go.
+    changes the capacity of the slots around it, so drafters ask `Job.slot` for theirs as they go.
     """
 
     def __init__(self, job: Job) -> None:

@@ -8,9 +8,8 @@ import os
 import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
-from sharder.folder.manifest import Manifest
+from sharder.folder.ledger import Ledger
 
 if sys.platform != "win32":
     import fcntl
@@ -19,19 +18,19 @@ if sys.platform != "win32":
 class InUse:
     """The mark lasts until this object is collected, or its process ends."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        if manifest.recipe is None or manifest.tokenizer is None:
+    def __init__(self, ledger: Ledger) -> None:
+        if ledger.manifest.tokenizer is None:
             return
         with suppress(OSError):  # without the mark, an evicted shard is still an error that says so
-            descriptor = os.open(folder / manifest.tokenizer.file, os.O_RDONLY)
+            descriptor = os.open(ledger.folder / ledger.manifest.tokenizer.file, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
             if sys.platform != "win32":
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
-def is_in_use(folder: Path, manifest: Manifest) -> bool:
-    assert manifest.tokenizer
-    path = folder / manifest.tokenizer.file
+def is_in_use(ledger: Ledger) -> bool:
+    assert ledger.manifest.tokenizer
+    path = ledger.folder / ledger.manifest.tokenizer.file
     try:
         if sys.platform == "win32":
             path.rename(path)  # which Windows refuses while anyone has the file open

@@ -22,6 +22,7 @@ from sharder.folder import files, records
 RENEW_EVERY_SECONDS = 0.25
 _LAPSE_AFTER_SECONDS = 5
 _LEASES = f"{files.PRIVATE}/leases"
+_CLOCK = f"{files.PRIVATE}/clock"
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,12 @@ class Lease:
         weakref.finalize(self, _end_lease, self._path, os.getpid())
 
     def write(self, needs: Needs) -> None:
-        draft = self._path.with_suffix(".draft")
         with self._writing:
             self.needs = needs
-            if not draft.parent.exists():  # never the folder itself, which may have been deleted
-                draft.parent.parent.mkdir(exist_ok=True)
-                draft.parent.mkdir(exist_ok=True)
-            draft.write_text(records.dumps(needs))
-            files.retry_while_in_use(lambda: draft.replace(self._path))
+            if not self._path.parent.exists():  # never the folder itself, which may have been deleted
+                self._path.parent.parent.mkdir(exist_ok=True)
+                self._path.parent.mkdir(exist_ok=True)
+            files.replace_text(self._path, records.dumps(needs))
 
     def renew(self) -> None:
         with self._writing:
@@ -77,8 +76,9 @@ def _remove_lease(path: Path) -> None:
 def live_needs(folder: Path) -> list[Needs]:
     """What each living loader needs, the longest waiting first. Leases that have lapsed are removed."""
     try:
-        os.utime(folder / _LEASES)  # to read the file system's clock, which may be another machine's
-        now = (folder / _LEASES).stat().st_mtime
+        # The file system's clock may be another machine's. It is read from a file, as gcsfuse has no time for a folder.
+        (folder / _CLOCK).touch()
+        now = (folder / _CLOCK).stat().st_mtime
     except FileNotFoundError:
         return []
     found = []

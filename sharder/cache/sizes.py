@@ -1,14 +1,11 @@
 """What fits in a --max-disk folder. Its builder and its loaders must reckon alike, so both do it here."""
 
-from pathlib import Path
-
 from sharder.folder import files, index, layout, records
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.units import divide_up
 
-LOG = f"{files.PRIVATE}/builder.log"
-MAX_LOG_BYTES = 4000
-SLACK_BYTES = 100_000  # folders, leases, the log, the news, and the manifest's growth during one shard
+SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
 _RECORD_BYTES = 560  # a shard's line in the manifest
@@ -29,10 +26,11 @@ def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = 
     return on_disk(layout.shard_bytes(manifest, num_tokens)) + on_disk(index.size(num_documents))
 
 
-def tokenizer_bytes(folder: Path, manifest: Manifest) -> int:
-    assert manifest.tokenizer
-    stamp = files.stamp(folder / manifest.tokenizer.file)
-    return stamp.size if stamp else 0
+def smallest_for(ledger: Ledger, group_size: int) -> int:
+    """`smallest`, for a folder as it is."""
+    assert ledger.manifest.tokenizer
+    stamp = files.stamp(ledger.folder / ledger.manifest.tokenizer.file)
+    return smallest(ledger.manifest, stamp.size if stamp else 0, ledger.max_shards, group_size)
 
 
 def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int = 1) -> int:

@@ -93,13 +93,13 @@ def _run(request: "Request") -> Result:
     if request.dry_run and outcome.plan:
         return Result(str(outcome.plan), vars(outcome.plan))
     seconds = time.monotonic() - started
-    manifest = outcome.manifest
+    manifest = outcome.ledger.manifest
     work = "Nothing to do."
     if outcome.made:
         rate = units.count(sum(manifest.shards[number].tokens for number in outcome.made) / seconds)
         work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}, {rate} tokens/s."
-    lines = [work, *summary(request.folder, manifest)]
+    lines = [work, *summary(outcome.ledger)]
     if len(manifest.shards) - 1 in outcome.made:
         lines += short_last_shard(manifest)
-    content = totals(request.folder, manifest) | {"written": len(outcome.made), "seconds": seconds}
+    content = totals(outcome.ledger) | {"written": len(outcome.made), "seconds": seconds}
     return Result("\n".join(lines), content)

@@ -58,13 +58,14 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
     from sharder.cli.summary import summary, totals
     from sharder.folder.manifest import Dtype
     from sharder.tools import adopt as tool
+    from sharder.tools.formats.identify import Known
 
-    known = tool.Known(
+    known = Known(
         choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
         parse_path(options["files"], "--files") if options["files"] else None,
         options["tokenizer"],
         options["delimiter"],
         units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
     )
-    manifest = tool.adopt(folder, known)
-    return Result("\n".join(summary(folder, manifest)), totals(folder, manifest))
+    ledger = tool.adopt(folder, known)
+    return Result("\n".join(summary(ledger)), totals(ledger))

@@ -1,20 +1,21 @@
 """info and verify."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from sharder import units
 from sharder.cli.common import Folder, Result
+from sharder.folder.manifest import Chosen, Shard
 from sharder.options import Flag
 
 if TYPE_CHECKING:
-    from sharder.tools.info import Info
+    from sharder.cache.presence import State
+    from sharder.folder.ledger import Ledger
     from sharder.tools.verify import Verdict
 
 _MOST_SHARDS_LISTED = 30  # of more, only the first, the last and the lost ones
 _NUM_FIRST = 10
 _NUM_LAST = 5
-_MANIFEST_KEYS = ("dtype", "shard_size", "format", "delimiter", "eos", "tokenizer", "engines", "max_disk", "recipe")
+_MANIFEST_KEYS = ("dtype", "shard_size", "format", "delimiter", "eos", "tokenizer", "engines")
 
 
 def info(folder: Folder) -> Result:
@@ -24,25 +25,31 @@ def info(folder: Folder) -> Result:
 
         sharder info fineweb10B
     """
+    from sharder.cache import presence
     from sharder.cli.summary import short_last_shard, summary, totals
-    from sharder.tools import info as tool
+    from sharder.folder.ledger import Ledger
 
-    found = tool.info(folder)
-    manifest = found.manifest
-    lines = [*summary(folder, manifest), "", *_recipe_lines(found), "", *_shard_lines(found)]
+    ledger = Ledger.load(folder)
+    manifest, states = ledger.manifest, presence.states(ledger)
+    lines = [*summary(ledger), "", *_recipe_lines(ledger), "", *_shard_lines(manifest.shards, states)]
     lines += short_last_shard(manifest)
-    if num_lost := found.states.count("lost"):
-        lines += ["", f"{units.plural(num_lost, 'shard')} lost. {manifest.remedy(folder)}"]
-    content = totals(folder, manifest) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
-    shards = [vars(shard) | {"state": state} for shard, state in zip(manifest.shards, found.states, strict=True)]
-    return Result("\n".join(lines), content | {"chosen": found.chosen, "shards": shards})
+    if num_lost := states.count("lost"):
+        lines += ["", f"{units.plural(num_lost, 'shard')} lost. {ledger.remedy}"]
+    content = totals(ledger) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
+    content |= {"max_disk": ledger.max_disk, "recipe": None, "chosen": manifest.chosen or Chosen()}
+    if recipe := manifest.recipe:
+        reading = vars(recipe.reading) | {"on_error": ledger.last_run.options.on_error}
+        content["recipe"] = vars(recipe) | {"reading": reading}
+    shards = zip(manifest.shards, states, strict=True)
+    content["shards"] = [vars(shard) | {"evicted": state == "evicted", "state": state} for shard, state in shards]
+    return Result("\n".join(lines), content)
 
 
-def _recipe_lines(found: "Info") -> list[str]:
+def _recipe_lines(ledger: "Ledger") -> list[str]:
     from sharder.sources.origins import describe
 
-    manifest = found.manifest
-    facts = {"source": "made elsewhere"} | found.chosen.described()
+    manifest = ledger.manifest
+    facts = {"source": "made elsewhere"} | (manifest.chosen or Chosen()).described()
     delimiter_text = facts.pop("delimiter", "")
     if recipe := manifest.recipe:
         facts["source"] = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
@@ -53,17 +60,16 @@ def _recipe_lines(found: "Info") -> list[str]:
         facts["delimiter"] = f"{manifest.delimiter} {delimiter_text}".strip()
     facts["engines"] = ", ".join(manifest.engines)
     facts["format"] = f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens a shard"
-    if manifest.max_disk:
-        facts["max disk"] = units.size(manifest.max_disk)
+    if ledger.max_disk:
+        facts["max disk"] = units.size(ledger.max_disk)
     return [f"{name:10}  {fact}" for name, fact in facts.items() if fact]
 
 
-def _shard_lines(found: "Info") -> list[str]:
-    shards = found.manifest.shards
+def _shard_lines(shards: list[Shard], states: list["State"]) -> list[str]:
     width = max((len(shard.file) for shard in shards), default=0)
     left_out = range(_NUM_FIRST, len(shards) - _NUM_LAST) if len(shards) > _MOST_SHARDS_LISTED else range(0)
     lines = [f"{'shard':{width}} {'tokens':>14} {'documents':>10}  SHA-256"]
-    for number, (shard, state) in enumerate(zip(shards, found.states, strict=True)):
+    for number, (shard, state) in enumerate(zip(shards, states, strict=True)):
         if number not in left_out or state == "lost":
             note = "" if state == "present" else f"  {state}"
             lines.append(f"{shard.file:{width}} {shard.tokens:14,} {shard.documents:10,}  {shard.sha256[:12]}{note}")
@@ -84,37 +90,39 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
         sharder verify fineweb10B
         sharder verify fineweb10B --repair
     """
+    from sharder.cache import presence
     from sharder.tools import verify as tool
 
     verdict = tool.verify(folder, options["repair"])
+    num_evicted = presence.states(verdict.ledger).count("evicted")
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in verdict.repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in verdict.problems]
     content = {
         "ok": not verdict.problems,
         "problems": verdict.problems,
         "repaired": verdict.repaired,
-        "evicted": verdict.manifest.num_evicted,
+        "evicted": num_evicted,
         "published": verdict.published,
     }
-    return Result("\n".join(lines + _conclusion(folder, verdict)), content, status=1 if verdict.problems else 0)
+    return Result("\n".join(lines + _conclusion(verdict, num_evicted)), content, status=1 if verdict.problems else 0)
 
 
-def _conclusion(folder: Path, verdict: "Verdict") -> list[str]:
-    manifest = verdict.manifest
+def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
+    folder, manifest = verdict.ledger.folder, verdict.ledger.manifest
     kinds = {problem.kind for problem in verdict.problems}
-    if manifest.is_distrusted:
+    if manifest.distrust:
         lines = ["It cannot be repaired."]
     elif kinds - {"stray"}:
-        lines = [manifest.remedy(folder)]
+        lines = [verdict.ledger.remedy]
     else:
-        checked = units.plural(len(manifest.shards) - manifest.num_evicted, "shard")
+        checked = units.plural(len(manifest.shards) - num_evicted, "shard")
         lines = [f"Whole: {checked} in {folder} checked against the manifest."]
-    if manifest.num_evicted:
-        lines.append(f"{manifest.num_evicted:,} more evicted to stay within --max-disk; they are made when needed.")
+    if num_evicted:
+        lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they are made when needed.")
     if "stray" in kinds:
         lines.append("Move the strays out of the folder; sharder never deletes them.")
         if not manifest.is_complete:
-            lines.append("If a build was killed, running it again takes up its last shard.")
+            lines.append("If a build was killed, running it again takes up its last shards.")
     if comparison := verdict.published:
         lines.append(f"warning: {comparison}" if comparison.different else str(comparison))
     return lines

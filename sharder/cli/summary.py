@@ -1,9 +1,9 @@
 """A folder's state in words, for the end of a build and for `info`."""
 
-from pathlib import Path
-
 from sharder import units
+from sharder.cache import presence
 from sharder.folder import layout, published
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
 
@@ -14,10 +14,11 @@ def _split_tokens(manifest: Manifest, split: str) -> int:
     return sum(shard.tokens for shard in manifest.shards if shard.split == split)
 
 
-def totals(folder: Path, manifest: Manifest) -> dict[str, object]:
+def totals(ledger: Ledger) -> dict[str, object]:
+    manifest = ledger.manifest
     return {
-        "folder": str(folder),
-        "status": manifest.status,
+        "folder": str(ledger.folder),
+        "status": ledger.status,
         "num_shards": len(manifest.shards),
         "total_tokens": manifest.total_tokens,
         "train_tokens": _split_tokens(manifest, "train"),
@@ -30,12 +31,13 @@ def totals(folder: Path, manifest: Manifest) -> dict[str, object]:
     }
 
 
-def summary(folder: Path, manifest: Manifest) -> list[str]:
+def summary(ledger: Ledger) -> list[str]:
+    folder, manifest = ledger.folder, ledger.manifest
     amount = units.plural(manifest.total_tokens, "token")
     if manifest.delimiter is not None:
         amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
-        f"{_state(manifest)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
+        f"{_state(ledger)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
         f"Training has {units.plural(_split_tokens(manifest, 'train'), 'token')}, and validation "
         f"{_split_tokens(manifest, 'val'):,}.",
     ]
@@ -48,37 +50,40 @@ def summary(folder: Path, manifest: Manifest) -> list[str]:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
     if comparison := published.compare(manifest):
         lines.append(str(comparison))
-    return [*lines, *_what_next(folder, manifest)]
+    return [*lines, *_what_next(ledger)]
 
 
-def _state(manifest: Manifest) -> str:
+def _state(ledger: Ledger) -> str:
     """The manifest's own word for a run that has reached its limit is "stopped", which would read as a failure."""
-    if manifest.is_distrusted:
+    manifest = ledger.manifest
+    if manifest.distrust:
         return "Not to be trusted"
     if manifest.is_complete:
         return "Complete"
-    if manifest.is_finished:
+    if ledger.is_finished:
         return "Done"
-    if manifest.max_disk and len(manifest.shards) > layout.num_val_shards(manifest) and not manifest.error:
+    if ledger.max_disk and len(manifest.shards) > layout.num_val_shards(manifest) and not ledger.last_run.error:
         return "Ready"
     return "Unfinished"
 
 
-def _what_next(folder: Path, manifest: Manifest) -> list[str]:
-    if manifest.is_distrusted:
-        return [f"Do not train on it: {manifest.error}"]
-    if manifest.max_disk:
+def _what_next(ledger: Ledger) -> list[str]:
+    manifest, error = ledger.manifest, ledger.last_run.error
+    if manifest.distrust:
+        return [f"Do not train on it: {manifest.distrust}"]
+    if ledger.max_disk:
         return [
-            f"It is kept within {units.size(manifest.max_disk)} ({manifest.num_evicted:,} evicted): a sharder.Loader "
-            "with shuffle_group makes shards as it needs them. To fill it in, run the same command without --max-disk."
+            f"It is kept within {units.size(ledger.max_disk)} ({len(presence.absent(ledger)):,} evicted): a "
+            "sharder.Loader with shuffle_group makes shards as it needs them. To fill it in, run the same command "
+            "without --max-disk."
         ]
     if manifest.is_complete:
         return []
-    lines = [f"The last run ended early: {manifest.error}"] if manifest.error and not manifest.is_finished else []
-    if not (manifest.recipe and manifest.recipe.source.can_be_read_again):
+    lines = [f"The last run ended early: {error}"] if error and not ledger.is_finished else []
+    if not manifest.can_be_made_again:
         return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
-    resume = f"sharder resume {quoted(folder)}"
-    if not manifest.is_finished:
+    resume = f"sharder resume {quoted(ledger.folder)}"
+    if not ledger.is_finished:
         return [*lines, f"To continue, run the same command again, or: {resume}"]
     if not manifest.is_shuffled:
         lines.append("This is the start of the source. For a fair sample, build with --shuffle.")

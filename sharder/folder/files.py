@@ -7,6 +7,7 @@ import errno
 import hashlib
 import os
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -54,6 +55,12 @@ def clear_drafts(folder: Path) -> None:
 
 def sync(file: BinaryIO) -> None:
     file.flush()
+    if sys.platform == "darwin":  # where fsync leaves the bytes in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # a network share cannot
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
     os.fsync(file.fileno())
 
 
@@ -111,6 +118,39 @@ def synced_draft(folder: Path, data: bytes) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def replace_text(path: Path, text: str) -> None:
+    """For a note between living processes: it appears whole, and need not survive a power cut."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(text)
+    retry_while_in_use(lambda: draft.replace(path))
+
+
+def check_can_rewrite(folder: Path) -> None:
+    """A shard gets its header last, and then its name. Mounts of buckets tend to allow neither."""
+    draft, renamed = draft_path(folder), draft_path(folder)
+    with draft.open("wb", buffering=0) as file:
+        file.write(b"draft")
+        with _needed_of(folder, "write into the middle of a file"):
+            file.seek(0)
+            file.write(b"D")
+            file.close()
+    with _needed_of(folder, "rename a file"):
+        retry_while_in_use(lambda: draft.replace(renamed))
+
+
+@contextmanager
+def _needed_of(folder: Path, ability: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise
+        raise SharderError(
+            f"Sharder must be able to {ability}, and in {folder} it cannot ({error.strerror}), as on a mount that only "
+            "appends, such as mountpoint-s3 or hf-mount. Use a folder on a local disk, and copy it there afterwards."
+        ) from error
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -123,14 +163,10 @@ def has_hash(path: Path, expected_sha256: str | None) -> bool:
 def check_replaceable(path: Path, new_sha256: str | None) -> None:
     """A file may be replaced by one with the same bytes: a run that was killed before recording it leaves one."""
     if path.is_symlink() or (path.exists() and not has_hash(path, new_sha256)):
-        raise in_the_way(path)
-
-
-def in_the_way(path: Path) -> SharderError:
-    return SharderError(
-        f"{path} is in the way and is not what sharder would write there, so it was left alone. "
-        "Move it away, or use another folder."
-    )
+        raise SharderError(
+            f"{path} is in the way and is not what sharder would write there, so it was left alone. "
+            "Move it away, or use another folder."
+        )
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What a folder's shards are called, how large they are, and whether a file is the one its record describes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,7 +43,7 @@ def slot(manifest: Manifest, number: int) -> Slot:
     split: Split = "val" if number < num_val_shards(manifest) else "train"
     capacity = tokens_before(manifest, number + 1) - tokens_before(manifest, number)
     name = shard_name(manifest.own_recipe.prefix, split, number, manifest.format)
-    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, read_soon=bool(manifest.max_disk))
+    return Slot(number, name, split, capacity, manifest.format, manifest.dtype)
 
 
 def number_of(manifest: Manifest, name: str) -> int | None:
@@ -51,6 +52,12 @@ def number_of(manifest: Manifest, name: str) -> int | None:
     if digits.isdecimal() and slot(manifest, int(digits)).file == name:
         return int(digits)
     return None
+
+
+def unrecorded(manifest: Manifest, names: Container[str]) -> list[str]:
+    """Those of the names that go on where the manifest ends, as a build leaves them that runs or was killed."""
+    following = (slot(manifest, number).file for number in count(len(manifest.shards)))
+    return list(takewhile(names.__contains__, following))
 
 
 def num_val_shards(manifest: Manifest) -> int:

@@ -17,7 +17,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from sharder.errors import SharderError
-from sharder.folder import files, ledger
+from sharder.folder import files
+from sharder.folder.ledger import has_manifest
 
 _LOCK = f"{files.PRIVATE}/lock"
 _TURN = f"{files.PRIVATE}/turn"
@@ -41,7 +42,7 @@ class Hold:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock_inode = (folder / _LOCK).stat().st_ino  # no other file gets it while the lock is open
-        self._has_seen_manifest = ledger.exists(folder)
+        self._has_seen_manifest = has_manifest(folder)
 
     def is_on_same_folder(self) -> bool:
         lock_stamp = files.stamp(self.folder / _LOCK)
@@ -49,10 +50,10 @@ class Hold:
 
     def check(self) -> None:
         """Call this before each write. `rm -r folder/*` leaves the lock, so the manifest must stay too."""
-        has_manifest = ledger.exists(self.folder)
-        if not self.is_on_same_folder() or (self._has_seen_manifest and not has_manifest):
+        is_listed = has_manifest(self.folder)
+        if not self.is_on_same_folder() or (self._has_seen_manifest and not is_listed):
             raise ReplacedError(f"{self.folder} was deleted or moved while it was being written. Run this again.")
-        self._has_seen_manifest = has_manifest
+        self._has_seen_manifest = is_listed
 
 
 @contextmanager
@@ -68,7 +69,7 @@ def locked(folder: Path) -> Iterator[Hold]:
                 with _announcing_holder(folder, hold):
                     yield hold
             finally:
-                leaves_no_trace = hold.is_on_same_folder() and not ledger.exists(folder)
+                leaves_no_trace = hold.is_on_same_folder() and not has_manifest(folder)
                 if leaves_no_trace:
                     shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
     finally:

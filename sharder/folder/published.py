@@ -7,8 +7,8 @@ from sharder.folder.manifest import Manifest
 from sharder.units import some
 
 _SOURCE = (14, 28_518_193_415)  # files and bytes
-_GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"  # tiktoken's r50k_base ranks
-_GPT2_DELIMITER = 50256
+GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"  # tiktoken's r50k_base ranks
+GPT2_DELIMITER = 50256
 _SHARD_SIZE = 100_000_000
 
 
@@ -37,7 +37,7 @@ def _has_their_recipe(manifest: Manifest) -> bool:
         return False
     return (
         (len(recipe.source.files), recipe.source.size) == _SOURCE
-        and (tokenizer.sha256, manifest.delimiter, manifest.format) == (_GPT2_SHA256, _GPT2_DELIMITER, "npy")
+        and (tokenizer.sha256, manifest.delimiter, manifest.format) == (GPT2_SHA256, GPT2_DELIMITER, "npy")
         and manifest.shard_size == recipe.val_tokens == _SHARD_SIZE
         and not (recipe.reading.where or recipe.reading.shuffle)
         and recipe.reading.column in ((), ("text",))

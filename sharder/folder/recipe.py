@@ -1,15 +1,13 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
 OnError = Literal["fail", "skip"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
-_RANKS_FILE = "tokenizer/ranks.tiktoken"
-_JSON_FILE = "tokenizer/tokenizer.json"
-TOKENIZER_FILES = (_RANKS_FILE, _JSON_FILE)
+RANKS_FILE = "tokenizer/ranks.tiktoken"
+JSON_FILE = "tokenizer/tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -63,21 +61,13 @@ class Reading:
     lines: bool = False
     separator: str | None = None
     encoding: str | None = None
-    on_error: OnError = "fail"  # it changes no shard; in a manifest, "skip" once any run has asked for that
+    on_error: OnError = "fail"  # of one run, and never in a manifest
     file_type: FileType | None = None
     quotes: bool = True
     shuffle: bool = False
     seed: int = 0
-    # False in a folder whose manifest lacks the key. Such a folder was begun under looser rules, and goes on under
-    # them, since its shards could not be extended or made again otherwise. docs/format.md lists them.
-    strict: bool = False
 
-    @property
-    def needs_version_2(self) -> bool:
-        """Whether a sharder that knows only version 1 would read the source in another way."""
-        names = [*self.column, *(re.split("[<>=!]", condition)[0] for condition in self.where)]
-        has_paths = self.strict and any("." in name for name in names)
-        return self.file_type is not None or not self.quotes or has_paths or self.shuffle
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("on_error",)
 
 
 @dataclass(frozen=True)
@@ -89,6 +79,7 @@ class Recipe:
     prefix: str
     val_tokens: int
     delimiter: str | None = None  # as it was given; the manifest has its id
+    guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
 
 
 @dataclass(frozen=True)
@@ -101,7 +92,7 @@ class TokenizerRecord:
 
     @property
     def file(self) -> str:
-        return _RANKS_FILE if self.pattern else _JSON_FILE
+        return RANKS_FILE if self.pattern else JSON_FILE
 
 
 class StreamPlace(NamedTuple):
@@ -144,4 +135,4 @@ class Cursor:
     byte_row: int = 0
     round: Round | None = None
 
-    OMITTED_IF_NONE: ClassVar[tuple[str, ...]] = ("round",)
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("round",)

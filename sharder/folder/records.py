@@ -1,7 +1,7 @@
 """Dataclasses to and from JSON, with every type checked: a manifest or a loader state can hold anything."""
 
 import json
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -14,9 +14,12 @@ def dumps(record: object) -> str:
 
 
 def as_dict(record: object) -> dict[str, object]:
-    """A dataclass's fields, without those that it lists in OMITTED_IF_NONE and that are None."""
-    omitted = getattr(record, "OMITTED_IF_NONE", ())
-    return {name: value for name, value in vars(record).items() if value is not None or name not in omitted}
+    """A dataclass's fields, without those that it lists in OMITTED_AT_DEFAULT and that have their default."""
+    content = dict(vars(record))
+    for name in getattr(record, "OMITTED_AT_DEFAULT", ()):
+        if content[name] == getattr(type(record), name):
+            del content[name]
+    return content
 
 
 def load(kind: type[T], value: object) -> T:
@@ -45,29 +48,20 @@ def _load(kind: object, value: object, place: str) -> object:
 
 def _load_dataclass(kind: type, content: dict[str, object], place: str) -> object:
     values = {}
-    for field in _fields_of(kind):
+    for field, hint in _fields_of(kind):
         field_place = f"{place}.{field.name}" if place else field.name
         if field.name in content:
-            values[field.name] = _load(field.kind, content[field.name], field_place)
-        elif field.is_required:
+            values[field.name] = _load(hint, content[field.name], field_place)
+        elif field.default is MISSING and field.default_factory is MISSING:
             raise ValueError(f"{field_place} is missing")
     return kind(**values)
 
 
-@dataclass(frozen=True)
-class _Field:
-    name: str
-    kind: object
-    is_required: bool
-
-
 @cache
-def _fields_of(kind: type) -> list[_Field]:
+def _fields_of(kind: type) -> list[tuple[Field[object], object]]:
+    """Each with its type hint."""
     hints = get_type_hints(kind)
-    return [
-        _Field(field.name, hints[field.name], field.default is MISSING and field.default_factory is MISSING)
-        for field in fields(kind)
-    ]
+    return [(field, hints[field.name]) for field in fields(kind)]
 
 
 @cache

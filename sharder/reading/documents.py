@@ -38,12 +38,12 @@ def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
         if (found := path.stat().st_size) == index.size(count):
             return np.memmap(path, index.DTYPE, "r", index.HEADER_BYTES, count)
     except FileNotFoundError:
-        raise stream.absence(at, path) from None
+        raise stream.files.absence(at, path) from None
     raise _damaged_index(stream, at, f"expected {index.size(count):,} bytes, found {found:,}")
 
 
 def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
-    return DamagedError(f"{_index_path(stream, at)} is damaged: {how}. {stream.manifest.remedy(stream.folder)}")
+    return DamagedError(f"{_index_path(stream, at)} is damaged: {how}. {stream.ledger.remedy}")
 
 
 def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArray[np.int64]:

@@ -150,7 +150,7 @@ class Loader:
         if self._ranks.world_size == 1 or self._settings.group_size is not None:
             return
         for track in self._mixture.tracks:
-            if track.stream.is_unfinished and track.stream.manifest.status == "building":
+            if track.stream.is_unfinished and track.stream.ledger.last_run.is_running:
                 log.warning(
                     "Ranks that open %s at different moments while it grows get overlapping windows. Initialise "
                     "torch.distributed before the first batch, so that they can agree; or pass shuffle_group.",

@@ -10,6 +10,7 @@ from sharder.reading.documents import delimiters_in
 from sharder.reading.hands import BLOCKS_IN_HAND
 from sharder.reading.order import Settings, Stretch
 from sharder.reading.packing import PackedBlock, pack
+from sharder.reading.stream import Stream
 
 _MOST_KEPT = 2 * BLOCKS_IN_HAND + 2  # two hands, and the single row that can come before each
 _MOST_PREPARED_AT_ONCE = 2
@@ -22,7 +23,8 @@ class PackedRows:
     since packing holds the GIL.
     """
 
-    def __init__(self, supply: Supply, settings: Settings) -> None:
+    def __init__(self, stream: Stream, supply: Supply, settings: Settings) -> None:
+        self._stream = stream
         self._supply = supply
         self._settings = settings
         self._packed: dict[tuple[int, range], PackedBlock] = {}  # by epoch and block, the oldest first
@@ -56,15 +58,15 @@ class PackedRows:
                     self._pack(upcoming.epoch, block)
 
     def _is_on_disk(self, block: range) -> bool:
-        stream, seq_len = self._supply.stream, self._settings.seq_len
+        stream, seq_len = self._stream, self._settings.seq_len
         shards = range(stream.shard_at(block.start * seq_len), stream.shard_at(block.stop * seq_len) + 1)
-        return all(stream.path(at).exists() for at in shards)
+        return all(stream.files.path(at).exists() for at in shards)
 
     def _pack(self, epoch: int, block: range) -> PackedBlock:
         if (epoch, block) not in self._packed:
             seq_len = self._settings.seq_len
             inputs = range(block.start * seq_len, block.stop * seq_len)
-            delimiters = delimiters_in(self._supply.stream, inputs)
+            delimiters = delimiters_in(self._stream, inputs)
             key = f"{self._settings.seed} {epoch} block {block.start}"
             self._packed[epoch, block] = pack(inputs, delimiters, seq_len, key)
             if len(self._packed) > _MOST_KEPT:

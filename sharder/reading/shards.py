@@ -23,7 +23,7 @@ class Shards:
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
         stream = open_stream(path, split)
-        if stream.is_under_budget and (stream.is_unfinished or any(shard.evicted for shard in stream.shards)):
+        if stream.files.is_under_budget and (stream.is_unfinished or stream.files.absent):
             raise SharderError(
                 f"{stream.folder} is kept within --max-disk, so it holds only a part of its training split. Read it "
                 "with sharder.Loader, which has the rest made; or run the build command without --max-disk."
@@ -84,7 +84,7 @@ class Shards:
         folder, split, num_shards, digest = state
         stream = open_stream(folder, split)
         stream.check_digest(num_shards, digest)
-        stream.keep_to(num_shards)
+        stream.files.keep_to(num_shards)
         self._attach(stream)
 
     def __repr__(self) -> str:
@@ -96,8 +96,6 @@ class Windows:
 
     With `format="hf"` it is `{"input_ids": x, "labels": x}`, because the models of transformers shift the labels.
     """
-
-    _format = "xy"  # for released pickles, which hold only `_seq_len` and `_shards`
 
     def __init__(self, path: str | os.PathLike[str], seq_len: int, split: str = "train", *, format: str = "xy") -> None:
         self._seq_len = whole_number(seq_len, "seq_len", 1)

@@ -4,8 +4,8 @@ Its shape follows from torch.distributed.checkpoint, which loads just the keys t
 fails if one of them was not saved. It makes keys of the dicts in a list, and takes a tuple as one value. Therefore:
 
 - What a run gains on its way, growths and changes of weight, goes into a key of version 1, as a tuple.
-- A loader that lacks `pack` or a folder is never given those keys, and would take the state for its own. So in version
-  2 each digest, which it is given, also names the number of folders and the packing.
+- A loader that lacks `pack` or a folder is never given those keys, and would take the state for its own. So each
+  digest, which it is given, also names the number of folders and the packing.
 """
 
 import re
@@ -67,25 +67,17 @@ def to_dict(state: State) -> dict[str, object]:
     if not state.settings.pack:
         del settings["pack"]
     return {
-        "version": _version_of(state),
+        "version": VERSION,
         "position": state.position,
         "settings": settings,
         "data": [_track_to_dict(state, number) for number in range(len(state.data))],
     }
 
 
-def _version_of(state: State) -> int:
-    """The lowest that can hold it."""
-    first, *later = state.schedule.phases
-    return 2 if state.settings.pack or later or 0 in first.weights else 1
-
-
 def _track_to_dict(state: State, number: int) -> dict[str, object]:
     track = state.data[number]
     shares = tuple(asdict(_WeightFrom(phase.position, phase.weights[number])) for phase in state.schedule.phases)
-    digest = track.digest
-    if _version_of(state) > 1:
-        digest += f" folders={len(state.data)}"
+    digest = f"{track.digest} folders={len(state.data)}"
     if state.settings.pack:
         digest += f" packed={state.packing_delimiter}"
     return {

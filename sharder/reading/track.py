@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sharder.cache.supply import RecordedSupply, Supply, choose_limit, open_supply
+from sharder.cache.choosing import choose_limit, open_supply
+from sharder.cache.supply import Supply
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
 from sharder.reading.documents import check_indexed
@@ -39,17 +40,21 @@ class TrackSpec:
     is_passive: bool = False  # whether it only looks at what is recorded, and has nothing made
 
     def open_stream(self) -> Stream:
-        stream = open_stream(self.folder, self.split)
-        stream.max_maps = max(2, open_file_limit() // self.num_tracks)
-        stream.random_access = self.settings.group_size is None
+        stream = open_stream(self.folder, self.split, follows_build=self.settings.group_size is not None)
+        stream.files.max_maps = max(2, open_file_limit() // self.num_tracks)
+        stream.files.random_access = self.settings.group_size is None
         if self.settings.pack:
             check_indexed(stream)
         return stream
 
     def open_supply(self, stream: Stream, limit: int | None) -> Supply:
-        if self.is_passive:
-            return RecordedSupply(stream, limit, self.settings.group_size)
-        return open_supply(stream, limit, self.settings.group_size)
+        stream.files.keep_to(limit)
+        if not self.is_passive:
+            return open_supply(stream.files, limit, self.settings.group_size)
+        recorded = Supply(stream.files, limit)
+        if self.settings.group_size is None and not recorded.has_ended:
+            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
+        return recorded
 
     def order(self, stream: Stream, num_shards: int | None, growths: tuple[Growth, ...]) -> Order:
         boundaries = Boundaries(stream.starts, stream.manifest.shard_size, self.settings.seq_len)
@@ -63,17 +68,14 @@ class Track:
     """
 
     def __init__(self, spec: TrackSpec, stream: Stream, limit: int | None, growths: tuple[Growth, ...] = ()) -> None:
+        self.stream = stream
         self._spec = spec
         self._limit = limit
         self._growths = growths
         self._supply = spec.open_supply(stream, limit)
-        self._packed_rows = PackedRows(self._supply, spec.settings) if spec.settings.pack else None
+        self._packed_rows = PackedRows(stream, self._supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
         self._make_order()
-
-    @property
-    def stream(self) -> Stream:
-        return self._supply.stream
 
     def _make_order(self) -> None:
         self._order_has_end = self._supply.has_ended
@@ -208,7 +210,7 @@ class Track:
                 state.shards,
             )
             return Track(self._spec, stream, state.shards)
-        track = Track(self._spec, stream, choose_limit(stream, group_size))
+        track = Track(self._spec, stream, choose_limit(stream.files, group_size))
         track._take_up(state, position)
         return track
 
@@ -267,7 +269,7 @@ class Track:
 
 def open_track(spec: TrackSpec) -> Track:
     stream = spec.open_stream()
-    limit = choose_limit(stream, spec.settings.group_size)
+    limit = choose_limit(stream.files, spec.settings.group_size)
     if limit == len(stream.shards) and stream.is_unfinished and not spec.is_passive:
         log.warning(
             "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "

@@ -23,13 +23,14 @@ class Doubts:
         self._reading = reading
         self._given: set[str] = set()
         self._first_uses: dict[str, tuple[TextColumn, int]] = {}  # by a column's name, with the file that had it
+        self._check_flags()
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._given:
             self._given.add(kind)
             log.warning("%s", message)
 
-    def check_flags(self) -> None:
+    def _check_flags(self) -> None:
         """Warn of those that apply to none of the source's files."""
         reading = self._reading
         types = {kinds.file_type(file.path, reading.file_type) for file in self._source.files}
@@ -46,13 +47,6 @@ class Doubts:
         ):
             if is_given and not applies:
                 self._warn(flag, f"{flag} does nothing here: it is for {purpose}, and this source has none.")
-
-        if not reading.strict and any(kinds.compression(file.path) == "xz" for file in self._source.files):
-            self._warn(
-                "xz",
-                "This folder was begun under a rule that ends an .xz file at padding or at a damaged stream, and goes "
-                "on under it. If `xz --list` shows several streams in a file, build into a new folder.",
-            )
 
     def check_column(self, file: int, column: TextColumn | None) -> None:
         if column is None:

@@ -1,6 +1,6 @@
 """A source as an ordered run of chunks, from any cursor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from sharder.folder.recipe import Cursor, OnError, Reading, Source
@@ -30,6 +30,9 @@ class Feed(Protocol):
         """The chunks from the one that holds `start` through the one that holds `stop`. Some still need `fetch`."""
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]: ...
+
+    def check_reachable(self, file_numbers: Sequence[int]) -> None:
+        """Raise unless those files can still be downloaded, if they need to be."""
 
     def preview(self) -> Iterator[Chunk]:
         """The chunks from the start, without using them up."""

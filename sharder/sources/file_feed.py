@@ -1,6 +1,6 @@
 """A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -18,8 +18,10 @@ from sharder.sources.readers.parquet import ParquetFile
 from sharder.sources.readers.text import FindCut, TextFile
 from sharder.sources.shuffle import rounds
 from sharder.sources.storage import RANGE_BYTES, File
+from sharder.units import divide_up
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
+_MOST_FILES_TRIED = 200
 _MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 
 
@@ -72,6 +74,14 @@ class FileFeed:
             case "text":
                 return TextFile(file, self.reading, self.cutter)
         raise SharderError(f"Sharder cannot read {file.name}. {kinds.advice_for_unread([file.name])}")
+
+    def check_reachable(self, file_numbers: Sequence[int]) -> None:
+        """A byte of each. Of very many a spread will do, since each counts against the Hub's quota."""
+        if depth := self.file(0).depth():
+            spread = file_numbers[:: divide_up(len(file_numbers), _MOST_FILES_TRIED) or 1]
+            tries = (threads.start(file.read, 0, min(1, file.size)) for file in map(self.file, spread))
+            for each in threads.buffered(tries, lambda: depth - 1):
+                threads.result(each)
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         if self.reading.shuffle:

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder.files import PRIVATE
 from sharder.folder.recipe import Reading, Selection, Source
 from sharder.sources import declared, kinds, local, patterns
 from sharder.units import plural, some
@@ -17,7 +18,14 @@ from sharder.units import plural, some
 log = logging.getLogger(__name__)
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_WRITTEN_BY_SHARDER = re.compile(r"manifest\.json|(tokenizer/)?tokenizer(_config)?\.json|(train|val)/part-.*\.csv\.gz")
+# What sharder's commands write, and transformers beside a tokenizer: a name, and what must lie beside such a file.
+_OUTPUT_FILES = {
+    r"manifest\.json": ("index", PRIVATE),
+    r"tokenizer\.json|ranks\.tiktoken": ("tokenizer_config.json", "../manifest.json"),
+    r"(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt": ("tokenizer.json",),
+    r"part-\d+-\d+\.csv\.gz": ("part-0-00000.npy",),
+    r".*\.(npy|bin)": ("manifest.json", "../manifest.json"),
+}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MOST_POINTER_BYTES = 1024
 
@@ -69,7 +77,7 @@ class _Search:
     unread: list[Path] = field(default_factory=list)
     beside_output: list[Path] = field(default_factory=list)
     held_out: list[Path] = field(default_factory=list)
-    declaring: list[Path] = field(default_factory=list)
+    has_declaring_folder: bool = False
     used_excludes: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -90,8 +98,11 @@ class _Search:
         for candidate in self._candidates(found):
             if is_one_file:
                 self._classify(candidate, base.parent, asks_for_held_out)
-            elif output := self._output_holding(candidate, base, "**" in glob_parts):
-                self._note_beside_output(candidate.path, output)
+            elif _is_written_by_sharder(candidate.path):
+                continue
+            elif self._lies_in_output(candidate, base, "**" in glob_parts):
+                if kinds.file_type(candidate.path.name):
+                    self.beside_output.append(candidate.path)
             else:
                 self._classify(candidate, base, asks_for_held_out)
 
@@ -112,19 +123,18 @@ class _Search:
         if folder.resolve() in above:  # a link that leads in a circle
             return
         if declared.declares_files(folder):
-            self.declaring.append(folder)
-            if self.reading.strict:
-                for number, path in enumerate(declared.declared_files(folder, self.selection, self.reading)):
-                    yield _Candidate(path, (_parts(folder), number), is_named=True, is_declared=True)
-                return
+            self.has_declaring_folder = True
+            for number, path in enumerate(declared.declared_files(folder, self.selection, self.reading)):
+                yield _Candidate(path, (_parts(folder), number), is_named=True, is_declared=True)
+            return
         for path in patterns.entries(folder):
             if path.is_dir():
                 yield from self._files_in(path, above | {folder.resolve()})
             else:
                 yield _Candidate(path, (_parts(path), 0))
 
-    def _output_holding(self, candidate: _Candidate, base: Path, is_searching: bool) -> Path | None:
-        """The folder of sharder's own output that keeps a file from being read, if there is one.
+    def _lies_in_output(self, candidate: _Candidate, base: Path, is_searching: bool) -> bool:
+        """Whether a folder of sharder's own output keeps the file from being read.
 
         `data/` and `data/**/*.txt` pass over all of data/shards/. But `data/shards/` and `data/*/a.txt` ask for that
         folder, and then only what sharder wrote is left out.
@@ -132,17 +142,10 @@ class _Search:
         path = candidate.path
         folders = [folder for folder in path.parents if folder.is_relative_to(base)]
         for folder in folders:
-            is_output = self._is_output(folder)
             is_asked_for = folder == base or (candidate.is_named and not is_searching)
-            if self._resolve(folder) == self.out or (is_output and not is_asked_for):
-                return folder
-            if is_output and self.reading.strict and _is_written_by_sharder(path, folder):
-                return folder
-        return None
-
-    def _note_beside_output(self, path: Path, output: Path) -> None:
-        if kinds.file_type(path.name) and not _is_written_by_sharder(path, output):
-            self.beside_output.append(path)
+            if self._resolve(folder) == self.out or (self._is_output(folder) and not is_asked_for):
+                return True
+        return False
 
     def _classify(self, candidate: _Candidate, base: Path, asks_for_held_out: bool) -> None:
         path = candidate.path
@@ -161,21 +164,19 @@ class _Search:
 
     def _is_data(self, candidate: _Candidate) -> bool:
         name = candidate.path.name
-        if not self.reading.strict and name.lower().endswith(".feather"):
-            return False
         if kinds.is_about_the_data(name) and not candidate.is_named:
             return False
         return kinds.file_type(name, self.reading.file_type) is not None
 
     def check(self, names: Sequence[str]) -> None:
-        if (self.selection.config or self.selection.split) and not self.declaring:
+        if (self.selection.config or self.selection.split) and not self.has_declaring_folder:
             raise UsageError(
                 "--config and --source-split are for a Hub data set (owner/name), or a folder that declares its "
                 f"contents as `datasets` does, and {some(names)} does not. Name the files instead."
             )
         if not self.chosen:
             raise SharderError(f"Nothing to read in {some(names)}. {self._why_nothing()}")
-        if self.reading.strict and (pointers := [path for path in self.chosen if _is_lfs_pointer(path)]):
+        if pointers := [path for path in self.chosen if _is_lfs_pointer(path)]:
             raise SharderError(
                 f"Git LFS has left pointers in place of the data: {some(pointers, 3)}. "
                 "Run `git lfs pull` there, or leave them out with --exclude."
@@ -216,12 +217,6 @@ class _Search:
             log.warning("--exclude %s leaves out no file.", some(unused))
         if caches := [path.name for path in self.chosen if path.match("cache-*.arrow")]:
             log.warning("These look like `datasets`' cached copies: %s. Give their folder instead.", some(caches, 3))
-        if self.declaring and not self.reading.strict:
-            log.warning(
-                "This folder was begun with every file in %s, and so goes on with them all, also with copies and test "
-                "splits. A new folder would get only what `datasets` reads.",
-                self.declaring[0],
-            )
 
     def result(self, names: Sequence[str]) -> FoundFiles:
         """The excluded files count towards the root and the kind of hash, so that --exclude can be added later."""
@@ -245,11 +240,12 @@ def _resolved(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _is_written_by_sharder(path: Path, output: Path) -> bool:
-    if not path.is_relative_to(output):
-        return False
-    name = path.relative_to(output).as_posix()
-    return bool(_WRITTEN_BY_SHARDER.fullmatch(name)) or name.endswith((".npy", ".bin", ".tiktoken"))
+def _is_written_by_sharder(path: Path) -> bool:
+    """Only a folder of shards is marked as sharder's, and a copy of one may have lost the mark."""
+    for name, neighbours in _OUTPUT_FILES.items():
+        if re.fullmatch(name, path.name) and any((path.parent / each).exists() for each in neighbours):
+            return True
+    return False
 
 
 def _is_lfs_pointer(path: Path) -> bool:

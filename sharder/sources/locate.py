@@ -66,11 +66,8 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
     if not all(isinstance(name, str | os.PathLike) for name in names):
         return False
     typed = tuple(map(os.fspath, names))
-    is_the_same = tuple(map(Path, typed)) == tuple(map(Path, recorded.names))
-    if not recorded.names and typed:  # they were not recorded, but one path can be told by where it led
-        only_file = Path(recorded.root, recorded.files[0].path) if len(recorded.files) == 1 else None
-        is_the_same = len(typed) == 1 and Path(typed[0]).absolute() in (Path(recorded.root), only_file)
-    return is_the_same and not any(map(patterns.matches, typed))
+    is_the_same = [Path(name).absolute() for name in typed] == [Path(name).absolute() for name in recorded.names]
+    return bool(typed) and is_the_same and not any(map(patterns.matches, typed))
 
 
 @contextmanager
@@ -81,7 +78,7 @@ def open_for_text(source: object, options: SourceOptions, out: Path | None) -> I
 
     reading = parse_reading(options)
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
-    Doubts(origin.source, reading).check_flags()
+    Doubts(origin.source, reading)
     with origin.open(reading, between_words, Fetching()) as feed:
         yield feed
 

@@ -148,8 +148,8 @@ class HubOrigin:
         return self.source.size
 
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
-        if recorded:
-            return HubOrigin(recorded)
+        if recorded or self.source.files:
+            return HubOrigin(recorded or self.source)
         from sharder.sources.hub.resolving import resolve
 
         return HubOrigin(resolve(self.source, reading, self.is_preset))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -52,6 +52,9 @@ class RecordFeed:
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         return iter(chunks)
+
+    def check_reachable(self, file_numbers: Sequence[int]) -> None:
+        pass
 
     def _read(self, first_row: int) -> Iterator[Chunk]:
         name = f"The {self.source.root}"

@@ -38,7 +38,6 @@ def parse_reading(options: SourceOptions) -> Reading:
         on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
-        strict=True,
     )
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
+from functools import cached_property
 
 from sharder.errors import UsageError
 
@@ -19,6 +20,8 @@ _OPERATORS: dict[str, Callable[..., object]] = {
 }
 _COMPARISON = re.compile(r"""\s*([^<>=!()'"]*?[^<>=!()'"\s])\s*([<>=!]=|[<>=])\s*('[^']*'|"[^"]*"|[^\s<>=!'"()]+)\s*""")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def _number(text: str) -> float | None:
@@ -27,6 +30,21 @@ def _number(text: str) -> float | None:
     with suppress(ValueError):
         return int(text)  # exact, where a float would round a long id
     return float(text)
+
+
+def _time(value: object) -> datetime | None:
+    """A year, a month or a day stands for its start, and a time without a zone is in UTC."""
+    if isinstance(value, date):
+        value = value.isoformat()
+    if not isinstance(value, str):
+        return None
+    text = value.strip().removesuffix(" UTC")
+    if _YEAR_OR_MONTH.fullmatch(text):
+        text = f"{text}-01-01"[:10]
+    with suppress(ValueError):
+        found = datetime.fromisoformat(text)
+        return found if found.tzinfo else found.replace(tzinfo=UTC)
+    return None
 
 
 @dataclass(frozen=True)
@@ -45,12 +63,12 @@ class Condition:
 
     def holds(self, value: object) -> bool:
         """A null or empty value passes no test. Raises ValueError for a value of another kind than the constant."""
-        if value is None or (value == "" and not isinstance(self.constant, str)):
+        if value is None or (value == "" and (self._names_a_day or not isinstance(self.constant, str))):
             return False
+        if isinstance(value, date) or self._names_a_day:
+            return self._holds_for_time(value)
         comparable: object = value
-        if isinstance(value, date):
-            comparable = value.isoformat()
-        elif isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
+        if isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
             comparable = {"true": True, "false": False}.get(value.strip().lower())
         elif isinstance(value, str) and not isinstance(self.constant, str):
             comparable = _number(value.strip())
@@ -61,6 +79,19 @@ class Condition:
         if not is_same_kind:
             raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
         return bool(_OPERATORS[self.operator](comparable, self.constant))
+
+    @cached_property
+    def _names_a_day(self) -> bool:
+        """Then text is compared as times too, since JSON and CSV have no other way to write them."""
+        return bool(_DAY.match(str(self.constant)) and _time(self.constant))
+
+    def _holds_for_time(self, value: object) -> bool:
+        found, wanted = _time(value), _time(self.constant)
+        if found and wanted:
+            return bool(_OPERATORS[self.operator](found, wanted))
+        if isinstance(value, str) and self.operator in ("==", "!="):  # a word such as "unknown" is not that day
+            return self.operator == "!="
+        raise ValueError(f'--where "{self}" cannot be tested on {value!r:.40}: times must read as 2024-01-31 12:00:00')
 
 
 def parse_conditions(texts: Iterable[str]) -> list[Condition]:

@@ -4,9 +4,9 @@ import binascii
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
 from sharder.paths import quoted
@@ -85,8 +85,9 @@ def byte_alphabet() -> dict[int, str]:
     return {byte: chr(byte) for byte in printable} | {byte: chr(256 + at) for at, byte in enumerate(others)}
 
 
-def load_folder_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
+def load_folder_tokenizer(ledger: Ledger) -> Tokenizer:
     """The copy that a folder keeps of its tokenizer."""
+    folder, manifest = ledger.folder, ledger.manifest
     record = manifest.tokenizer
     if record is None:
         raise SharderError(
@@ -99,7 +100,7 @@ def load_folder_tokenizer(folder: Path, manifest: Manifest) -> Tokenizer:
         record.name, data, record.pattern, vocab_size, delimiter, delimiter_text=_delimiter_text(manifest)
     )
     if tokenizer.record() != record:
-        raise DamagedError(f"{path} is missing or altered. {manifest.remedy(folder)}")
+        raise DamagedError(f"{path} is missing or altered. {ledger.remedy}")
     return tokenizer
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
@@ -11,50 +10,39 @@ import numpy as np
 
 from sharder import progress, units
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import files, index, layout, ledger, tokenizer_copy
+from sharder.folder import files, index, layout, tokenizer_copy
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import LastRun
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
 from sharder.reading.stream import TokenArray
-from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.tools.formats import foreign
+from sharder.tools.formats.identify import Known, identify
 
 log = logging.getLogger(__name__)
 
 _NUMBERED = re.compile(r"(?P<prefix>.*_)(?:train|val)_(?P<number>\d{6})\.\w+")
 _BYTES_TO_RECOGNISE = 1 << 22
-_GPT2_DELIMITER = 50256
-_GPT2_VOCAB_SIZE = 50257
-_LLAMA3_VOCAB_SIZE = 128256
-_LLAMA3_BOS = 128000
-_LLAMA3_EOS = 128001
 
 
-@dataclass(frozen=True)
-class Known:
-    """What the user says of the files."""
-
-    dtype: Dtype | None = None
-    files: Path | None = None
-    tokenizer: str | None = None
-    delimiter: str | None = None
-    vocab_size: int | None = None
-
-
-def adopt(folder: Path, known: Known) -> Manifest:
+def adopt(folder: Path, known: Known) -> Ledger:
     if not folder.is_dir():
         raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
-    before = ledger.load_if_present(folder)
+    earlier = Ledger.load_if_present(folder)
+    before = earlier.manifest if earlier else None
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
     names = foreign.find(folder, known.files)
     manifest = _empty_manifest(folder, names, known.dtype)
-    tokenizer = _identify(folder / names[0], manifest, known)
+    tokenizer = identify(folder, _first_ids(folder / names[0], manifest), manifest, known, earlier)
+    ledger = Ledger(folder, manifest, LastRun())
     with files.explaining_disk_errors(folder), locked(folder):
+        files.check_can_rewrite(folder)
         drafts = _scan_all(folder, names, manifest)
-        _record(folder, manifest, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
+        _record(ledger, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
     _warn_of_doubts(manifest, before)
-    return manifest
+    return ledger
 
 
 def _empty_manifest(folder: Path, names: list[str], given_dtype: Dtype | None) -> Manifest:
@@ -70,22 +58,17 @@ def _empty_manifest(folder: Path, names: list[str], given_dtype: Dtype | None) -
 
 
 def _record(
-    folder: Path,
-    manifest: Manifest,
-    tokenizer: Tokenizer | None,
-    drafts: dict[str, Path],
-    earlier_indexes: dict[str, str],
+    ledger: Ledger, tokenizer: Tokenizer | None, drafts: dict[str, Path], earlier_indexes: dict[str, str]
 ) -> None:
-    """Put the indexes, the tokenizer and the manifest in place of those of an earlier adoption."""
+    """Put the indexes and the manifest in place of those of an earlier adoption."""
+    folder = ledger.folder
     for name in drafts.keys() - earlier_indexes.keys():
         files.check_replaceable(folder / name, files.sha256(drafts[name]))
     if tokenizer:
         tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
-    else:
-        tokenizer_copy.discard(folder)
     for name, draft in drafts.items():
         files.publish(draft, folder / name)
-    ledger.save(folder, manifest)
+    ledger.save()
     for name, sha256 in earlier_indexes.items():
         if name not in drafts and files.has_hash(folder / name, sha256):
             (folder / name).unlink()
@@ -97,44 +80,12 @@ def _indexes_of(manifest: Manifest) -> dict[str, str]:
     return {index.name(number): shard.index_sha256 for number, shard in numbered if shard.index_sha256}
 
 
-def _identify(first: Path, manifest: Manifest, known: Known) -> Tokenizer | None:
-    """Set the delimiter and the vocabulary, from what was given or else from the look of the first file."""
-    tokenizer = None
-    if known.tokenizer:
-        tokenizer = loading.load(known.tokenizer, known.delimiter, prefer_eos=not manifest.delimiter_first)
-        manifest.delimiter, manifest.vocab_size = tokenizer.delimiter, tokenizer.vocab_size
-    elif known.delimiter is not None:
-        manifest.delimiter = units.parse_count(known.delimiter, "Without --tokenizer, --delimiter")
-    else:
-        tokenizer = _recognise(_first_ids(first, manifest), manifest)
-    manifest.vocab_size = known.vocab_size or manifest.vocab_size
-    if tokenizer:
-        manifest.tokenizer, manifest.eos = tokenizer.record(), tokenizer.eos
-    return tokenizer
-
-
 def _first_ids(path: Path, manifest: Manifest) -> TokenArray:
     dtype = layout.token_dtype(manifest)
     with path.open("rb") as file:
         file.seek(layout.shard_bytes(manifest, 0))
         data = file.read(_BYTES_TO_RECOGNISE)
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-
-
-def _recognise(ids: TokenArray, manifest: Manifest) -> Tokenizer | None:
-    """Set the delimiter and the vocabulary if the ids are GPT-2's, or Llama 3's as llm.c writes them."""
-    if len(ids) and _GPT2_DELIMITER in (ids[0], ids.max()):
-        manifest.delimiter = _GPT2_DELIMITER
-        manifest.vocab_size = _GPT2_VOCAB_SIZE
-        try:
-            return loading.load("gpt2")
-        except SharderError:
-            log.warning("These are GPT-2's ids, but its vocabulary could not be downloaded, so `show` will not work.")
-    elif (manifest.format, manifest.dtype) == ("llmc", "uint32") and _LLAMA3_BOS in ids:
-        manifest.delimiter = _LLAMA3_BOS
-        manifest.vocab_size = _LLAMA3_VOCAB_SIZE
-        manifest.eos = _LLAMA3_EOS
-    return None
 
 
 def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, Path]:

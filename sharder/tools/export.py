@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sharder.errors import SharderError, UsageError
-from sharder.folder import files, ledger
+from sharder.folder import files
+from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import locked
-from sharder.folder.manifest import Manifest
+from sharder.reading.stream import open_stream
 from sharder.tokenizing import from_tiktoken
 from sharder.tokenizing.tokenizer import END_OF_TEXT, load_folder_tokenizer, token_id
 from sharder.tools.formats import llmc, megatron, nanogpt, olmo
@@ -33,24 +34,14 @@ class Exported:
     notes: list[str]
 
 
-def _recorded_eos(manifest: Manifest) -> int | None:
-    """The id that ends a document in the formats that put it last, or None if that is not known."""
-    if not manifest.delimiter_first:  # adopted files, whose documents end with it already
-        return manifest.delimiter
-    is_tiktokens_own = manifest.tokenizer and manifest.tokenizer.name in from_tiktoken.NAMES
-    has_default_delimiter = not (manifest.recipe and manifest.recipe.delimiter)
-    if manifest.eos is None and is_tiktokens_own and has_default_delimiter:  # <|endoftext|>, which is both
-        return manifest.delimiter
-    return manifest.eos
-
-
-def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
+def _given_eos(ledger: Ledger, token: str) -> int:
+    folder, manifest = ledger.folder, ledger.manifest
     record = manifest.tokenizer
     ids = {}
     if record and record.name in from_tiktoken.NAMES:
         ids = {END_OF_TEXT: from_tiktoken.by_name(record.name, None).delimiter}
     elif record and record.pattern is None:
-        added = load_folder_tokenizer(folder, manifest).settings()["added_tokens"]
+        added = load_folder_tokenizer(ledger).settings()["added_tokens"]
         ids = {each["content"]: each["id"] for each in added}
     elif not token.isdecimal():
         raise UsageError(f"{folder} does not keep the texts of its special tokens. Give --eos as an id.")
@@ -60,7 +51,7 @@ def _given_eos(folder: Path, manifest: Manifest, token: str) -> int:
 def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Exported:
     """No file gets its name until all are written."""
     tokens = _open_tokens(folder, format, eos)
-    if ledger.exists(out):
+    if has_manifest(out):
         raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
     _check_all_there(tokens)
     drafts: dict[str, Path] = {}
@@ -88,12 +79,15 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
 
 
 def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
-    manifest = ledger.load(folder)
+    stream = open_stream(folder, split=None)
+    manifest = stream.manifest
     writes_eos = format != "llmc" and manifest.delimiter is not None
     if eos is not None and not writes_eos:
         raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
-    eos_id = _recorded_eos(manifest) if eos is None else _given_eos(folder, manifest, eos)
-    tokens = ExportedStream(folder, manifest, eos_id)
+    eos_id = manifest.eos if manifest.delimiter_first else manifest.delimiter  # adopted files may end with it already
+    if eos is not None:
+        eos_id = _given_eos(stream.ledger, eos)
+    tokens = ExportedStream(stream, eos_id)
     if eos_id is None and writes_eos:
         tokens.notes.append(
             f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
@@ -106,11 +100,10 @@ def _check_all_there(tokens: ExportedStream) -> None:
     stream = tokens.stream
     if not stream.shards:
         raise SharderError(f"{stream.folder} has no shards yet. Finish its build first.")
-    for at, shard in enumerate(stream.shards):
-        if shard.evicted:
-            raise stream.absence(at, stream.path(at))
+    if evicted := sorted(stream.files.absent):
+        raise stream.files.absence(evicted[0], stream.files.path(evicted[0]))
     tokens.check_indexes()
-    if tokens.manifest.max_disk and not tokens.manifest.is_finished:
+    if stream.ledger.max_disk and not stream.ledger.is_finished:
         tokens.notes.append(
             f"{stream.folder} is kept within --max-disk, so these are only the {len(stream.shards)} shards that have "
             "been made so far. For all of them, first run the build command without --max-disk."

@@ -63,7 +63,7 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
 
 def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
     check_indexed(stream)
-    tokenizer = load_folder_tokenizer(stream.folder, stream.manifest)
+    tokenizer = load_folder_tokenizer(stream.ledger)
     searcher = _Searcher(stream, detokenizer_for(tokenizer), pattern, num_shown)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents = 0

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import UsageError
-from sharder.folder import ledger
+from sharder.folder.ledger import Ledger
 from sharder.paths import parse_path
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.token_texts import token_bytes
@@ -24,8 +24,7 @@ _PROBE = "Plain words, then  two spaces,\n\n\ta tab, 12345, café, 中文 and �
 
 def load_tokenizer(path: str | os.PathLike[str]) -> "FolderTokenizer":
     """The tokenizer that made a folder's shards, from the copy that the folder keeps. It needs no network."""
-    folder = parse_path(path, "the folder")
-    return FolderTokenizer(load_folder_tokenizer(folder, ledger.load(folder)))
+    return FolderTokenizer(load_folder_tokenizer(Ledger.load(parse_path(path, "the folder"))))
 
 
 class FolderTokenizer:

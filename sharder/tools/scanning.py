@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder import progress, threads
+from sharder.cache.presence import EvictedError
 from sharder.errors import DamagedError
-from sharder.folder import ledger
 from sharder.folder.manifest import Split
 from sharder.reading.documents import files_in_shard, starts_in_shard, without_delimiter
-from sharder.reading.stream import EvictedError, Stream, TokenArray
+from sharder.reading.stream import Stream, TokenArray, open_stream
 from sharder.workers.resources import num_cpus
 
 T = TypeVar("T")
@@ -62,22 +62,15 @@ def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
     """`scan` begins again if a builder evicts a shard under it."""
     for _ in range(_NUM_RESTARTS):
         try:
-            return scan(_open(folder))
+            return scan(open_stream(folder, split=None))
         except EvictedError:
             pass
-    return scan(_open(folder))
-
-
-def _open(folder: Path) -> Stream:
-    stream = Stream(folder, ledger.load(folder), split=None)
-    stream.check()
-    return stream
+    return scan(open_stream(folder, split=None))
 
 
 def skipped_in(stream: Stream) -> Skipped:
-    evicted = [shard for shard in stream.shards if shard.evicted]
-    is_unfinished = stream.manifest.recipe is not None and not stream.manifest.is_finished
-    return Skipped(len(evicted), sum(shard.tokens for shard in evicted), is_unfinished)
+    evicted = [stream.shards[at] for at in stream.files.absent]
+    return Skipped(len(evicted), sum(shard.tokens for shard in evicted), unmade=not stream.ledger.is_finished)
 
 
 def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
@@ -122,8 +115,8 @@ def _read_checked(stream: Stream, tokens: range) -> TokenArray:
     ids = stream.read_unmapped(tokens)
     vocab_size = stream.manifest.vocab_size
     if vocab_size and ids.max() >= vocab_size:
-        path = stream.path(stream.shard_at(tokens[int(ids.argmax())]))
-        remedy = stream.manifest.remedy(stream.folder)
+        path = stream.files.path(stream.shard_at(tokens[int(ids.argmax())]))
+        remedy = stream.ledger.remedy
         raise DamagedError(f"{path} has the id {ids.max()}, beyond the vocabulary of {vocab_size:,}. {remedy}")
     return ids
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypedDict
 
+from sharder.cache.presence import EvictedError
 from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
 from sharder.reading.documents import Documents, check_indexed, without_delimiter
-from sharder.reading.stream import EvictedError, Stream
+from sharder.reading.stream import Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
@@ -55,7 +56,7 @@ class Viewer:
         check_indexed(stream)
         self.stream = stream
         self.documents = Documents(stream)
-        self._decode = load_reference(load_folder_tokenizer(stream.folder, stream.manifest)).decode
+        self._decode = load_reference(load_folder_tokenizer(stream.ledger)).decode
 
     def _text(self, tokens: range) -> str:
         """A stretch of one document, without its delimiter."""
@@ -101,7 +102,7 @@ class Viewer:
 
     def _opening_of_train(self) -> str | None:
         """What training has before its first document, if that is on disk."""
-        train = Stream(self.stream.folder, self.stream.manifest, "train")
+        train = Stream(self.stream.ledger, "train")
         if not train.shards:
             return None
         with suppress(EvictedError):

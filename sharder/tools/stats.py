@@ -110,10 +110,10 @@ class _Measured:
 
 def _scan(stream: Stream, tallies: dict[Split, "_Tally"]) -> Copies:
     """The first pass fills the tallies, and any others only look for copies."""
-    copies = Copies(sum(shard.documents for shard in stream.shards if not shard.evicted))
+    copies = Copies(sum(shard.documents for shard in stream.shards_on_disk))
     lengths = None
     if stream.manifest.tokenizer:
-        lengths = token_bytes(load_folder_tokenizer(stream.folder, stream.manifest)).astype(np.uint16)
+        lengths = token_bytes(load_folder_tokenizer(stream.ledger)).astype(np.uint16)
     for number in range(copies.num_passes):
         title = "reading" if copies.num_passes == 1 else f"pass {number + 1} of {copies.num_passes}"
         for batch, measured in scanning.scan(stream, partial(_measure, stream, lengths), title):
@@ -179,7 +179,7 @@ class _Tally:
 
 
 def _split_stats(stream: Stream, split: Split, tally: _Tally, duplicates: int | None) -> SplitStats:
-    shards = [shard for shard in stream.shards if shard.split == split and not shard.evicted]
+    shards = [shard for shard in stream.shards_on_disk if shard.split == split]
     recipe = stream.manifest.recipe
     files: Counter[str] = Counter()
     if recipe:

@@ -1,13 +1,16 @@
 """Checking every file of a folder against its manifest."""
 
 import os
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads
-from sharder.folder import files, index, layout, ledger, published
+from sharder.cache import presence
+from sharder.folder import files, index, layout, published
+from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
 
@@ -34,25 +37,34 @@ class _Expected:
 
 def _expected(manifest: Manifest) -> Iterator[_Expected]:
     for number, shard in enumerate(manifest.shards):
-        if not shard.evicted:
-            yield _Expected(shard.file, shard.sha256, layout.shard_bytes(manifest, shard.tokens), number)
-            if shard.index_sha256:
-                yield _Expected(index.name(number), shard.index_sha256, index.size(shard.documents), number)
+        yield _Expected(shard.file, shard.sha256, layout.shard_bytes(manifest, shard.tokens), number)
+        if shard.index_sha256:
+            yield _Expected(index.name(number), shard.index_sha256, index.size(shard.documents), number)
     if manifest.tokenizer and manifest.shards:
         yield _Expected(manifest.tokenizer.file, manifest.tokenizer.sha256, None, None)
 
 
-def _check(folder: Path, expected: _Expected) -> Problem | None:
+def _check(ledger: Ledger, expected: _Expected) -> Problem | None:
+    problem = _compare(ledger.folder, expected)
+    if problem and problem.kind == "missing" and problem.shard is not None:
+        path = ledger.folder / expected.file
+        if isinstance(presence.absence(ledger, problem.shard, path), presence.EvictedError) or path.exists():
+            return None
+    return problem
+
+
+def _compare(folder: Path, expected: _Expected) -> Problem | None:
     name, number = expected.file, expected.shard
     path = folder / name
     try:
-        found = path.stat().st_size
-        if path.is_file() and files.sha256(path) == expected.sha256:
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode) and files.sha256(path) == expected.sha256:
             return None
     except FileNotFoundError:
         return Problem(name, "missing", "the manifest lists it", number)
     except OSError as error:
         return Problem(name, "unreadable", str(error.strerror), number)
+    found = status.st_size
     if expected.size is None or found == expected.size:
         return Problem(name, "altered", "its SHA-256 is not the recorded one", number)
     sizes = f"expected {expected.size:,} bytes, found {found:,}"
@@ -63,32 +75,31 @@ def _check(folder: Path, expected: _Expected) -> Problem | None:
 class Verdict:
     """What `verify` has found and done."""
 
-    manifest: Manifest
+    ledger: Ledger
     problems: list[Problem]  # that are left
     repaired: list[Problem]
 
     @property
     def published(self) -> published.Comparison | None:
-        return published.compare(self.manifest, frozenset(problem.file for problem in self.problems))
+        return published.compare(self.ledger.manifest, frozenset(problem.file for problem in self.problems))
 
 
 def verify(folder: Path, repair: bool) -> Verdict:
     """With `repair`, what is damaged is made again and checked again."""
-    manifest = ledger.load(folder)
-    problems = find_problems(folder, manifest)
+    ledger = Ledger.load(folder)
+    problems = find_problems(ledger)
     damage = [problem for problem in problems if problem.kind != "stray"]
-    if not repair or not damage or manifest.is_distrusted:
-        return Verdict(manifest, problems, [])
+    if not repair or not damage or ledger.manifest.distrust:
+        return Verdict(ledger, problems, [])
     from sharder.building import maintenance
 
     maintenance.repair(folder, {problem.shard for problem in damage if problem.shard is not None})
-    manifest = ledger.load(folder)
-    return Verdict(manifest, find_problems(folder, manifest, only={problem.shard for problem in damage}), damage)
+    return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 
-def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None = None) -> list[Problem]:
-    expected = [each for each in _expected(manifest) if only is None or each.shard in only]
-    checks = (threads.start(_check, folder, each) for each in expected)  # hashing releases the GIL
+def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[Problem]:
+    expected = [each for each in _expected(ledger.manifest) if only is None or each.shard in only]
+    checks = (threads.start(_check, ledger, each) for each in expected)  # hashing releases the GIL
     depth = min(8, 2 * (os.cpu_count() or 1))
     problems = []
     with progress.bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
@@ -96,24 +107,14 @@ def find_problems(folder: Path, manifest: Manifest, only: set[int | None] | None
             if problem := threads.result(check):
                 problems.append(problem)
             bar.update(each.size or 0)
-    names = layout.entry_names(folder)  # before the manifest, which then lists all of them but a builder's newest
-    is_being_written = has_writer(folder)
-    now = ledger.load(folder)
-    if is_being_written and now.recipe:
-        names = [name for name in names if name != layout.slot(now, len(now.shards)).file]
-    if manifest.max_disk or now.max_disk:
-        problems = _without_evicted(folder, problems, expected)
-    if now.is_distrusted:
-        problems.append(Problem(ledger.NAME, "distrusted", f"when the folder was built, {now.error}"))
+    # Before the manifest, which then lists all of them but a builder's newest.
+    names = set(layout.entry_names(ledger.folder))
+    is_being_written = has_writer(ledger.folder)
+    ledger.refresh()
+    manifest = ledger.manifest
+    if is_being_written and manifest.recipe:
+        names.difference_update(layout.unrecorded(manifest, names))
+    if manifest.distrust:
+        problems.append(Problem(MANIFEST, "distrusted", f"when the folder was built, {manifest.distrust}"))
     detail = "the manifest does not list it, and a trainer would load it"
-    return problems + [Problem(name, "stray", detail) for name in layout.strays(names, now)]
-
-
-def _without_evicted(folder: Path, problems: list[Problem], expected: list[_Expected]) -> list[Problem]:
-    """A builder may have evicted a shard since the manifest was read, made it again, and even evicted it again."""
-    by_file = {each.file: each for each in expected}
-    for _ in range(2):
-        shards = ledger.load(folder).shards
-        unexplained = [each for each in problems if each.shard is None or not shards[each.shard].evicted]
-        problems = [each for each in unexplained if _check(folder, by_file[each.file])]
-    return problems
+    return problems + [Problem(name, "stray", detail) for name in layout.strays(names, manifest)]

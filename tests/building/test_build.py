@@ -57,7 +57,7 @@ def test_shards_are_what_np_save_writes_of_tiktokens_ids(corpus):
 
 def test_the_manifest_and_index_say_where_each_document_is(corpus):
     manifest = manifest_of(corpus.built)
-    assert (manifest["version"], manifest["status"], manifest["dtype"]) == (1, "complete", "uint16")
+    assert (manifest["version"], manifest["status"], manifest["dtype"]) == (3, "complete", "uint16")
     assert (manifest["total_tokens"], manifest["total_documents"]) == (len(corpus.stream), 1200)
     entries = [np.load(corpus.built / f"index/{number:06d}.npy") for number in range(len(manifest["shards"]))]
     starts = np.concatenate([each["offset"] + number * corpus.shard_size for number, each in enumerate(entries)])

@@ -1,6 +1,7 @@
 """Which shards a run makes, as a table. No file is read or written."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,9 @@ import sharder
 from sharder.building.decide import ShardRun, Work, decide
 from sharder.building.request import preset_request
 from sharder.folder import index, layout
-from sharder.folder.manifest import DISTRUST, Manifest, Shard
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import LastRun, RunOptions
+from sharder.folder.manifest import Manifest, Shard
 from sharder.folder.recipe import Cursor, Reading, Recipe, SourceFile, TokenizerRecord
 from sharder.sources.presets import FINEWEB
 
@@ -21,19 +24,20 @@ def request(**options):
     return preset_request(FINEWEB, "10B", {"out": "out", "shard_size": 1000} | options)
 
 
-def folder(status, num_shards, missing=(), evicted=(), on_error="fail", **recorded):
-    """The manifest and the files of a folder with one validation shard."""
+def folder(status, num_shards, missing=(), evicted=(), max_disk=None, distrust=None, **options):
+    """The ledger and the files of a folder with one validation shard."""
     source = replace(request().origin.source, revision="abc123", files=(SourceFile("a.parquet", 10**6),))
-    recipe = Recipe(source, Reading(on_error=on_error, strict=True), "fineweb", 1000)
+    recipe = Recipe(source, Reading(), "fineweb", 1000)
     tokenizer = TokenizerRecord("gpt2", "hash", "pattern")
-    manifest = Manifest(status, "uint16", 1000, [], tokenizer=tokenizer, recipe=recipe, **recorded)
+    recorded = "complete" if status == "complete" else "stopped"
+    manifest = Manifest(recorded, "uint16", 1000, [], tokenizer=tokenizer, recipe=recipe, distrust=distrust)
     present = {"manifest.json": 1, tokenizer.file: 800_000}
     for number in range(num_shards):
         slot = layout.slot(manifest, number)
-        manifest.shards.append(Shard(slot.file, slot.split, 1000, "", end=Cursor(), evicted=number in evicted))
+        manifest.shards.append(Shard(slot.file, slot.split, 1000, "", end=Cursor()))
         if number not in (*missing, *evicted):
             present |= {slot.file: 2128, index.name(number): 192}
-    return manifest, present
+    return Ledger(Path("out"), manifest, LastRun(RunOptions(**options), status == "building"), max_disk), present
 
 
 def work(*remake, add=None):
@@ -52,7 +56,7 @@ def work(*remake, add=None):
         (folder("stopped", 5, max_shards=5), {"max_shards": 2}, NOTHING),
         (folder("stopped", 5, max_shards=5), {"max_shards": 9}, work(add=(5, 9))),
         (folder("stopped", 5, max_shards=5), {}, work(add=(5, None))),
-        (folder("stopped", 0), {"max_shards": 2}, work(add=(0, 2))),
+        (folder("stopped", 0), {"max_shards": 2}, Work(afresh=True)),
         (folder("building", 5), {}, work(add=(5, None))),
         (folder("building", 5), {"max_shards": 5}, ONLY_RECORD),
         # Missing and evicted shards.
@@ -66,7 +70,9 @@ def work(*remake, add=None):
         (folder("stopped", 1, max_disk=GB), {"max_disk": GB}, work(add=(1, 3))),
         (folder("stopped", 1, max_disk=GB, max_shards=2), {"max_disk": GB, "max_shards": 2}, work(add=(1, 2))),
         (folder("stopped", 3, max_disk=GB), {"max_disk": GB}, NOTHING),
-        (folder("building", 7, evicted=[1, 2], max_disk=GB), {"max_disk": GB}, NOTHING),
+        (folder("stopped", 7, evicted=[1, 2], max_disk=GB), {"max_disk": GB}, NOTHING),
+        (folder("building", 7, evicted=[1, 2], max_disk=GB), {"max_disk": GB}, ONLY_RECORD),
+        (folder("stopped", 7, evicted=range(1, 7), max_disk=GB), {"max_disk": GB}, work((1, 3))),
         (folder("complete", 2, max_disk=GB), {"max_disk": GB}, NOTHING),
         (folder("stopped", 7, missing=[0], evicted=[1], max_disk=GB), {"max_disk": GB}, work((0, 1))),
         (folder("complete", 7), {"max_disk": GB}, ONLY_RECORD),
@@ -100,13 +106,23 @@ def with_files(state, **sizes):
     ("state", "asked", "error", "named"),
     [
         (folder("stopped", 1), {"shard_size": 5}, sharder.SharderError, "--shard-size was 1000 and is now 5"),
-        ((Manifest("complete", "uint16", 5, []), {}), {}, sharder.SharderError, "made elsewhere"),
+        (
+            (Ledger(Path(), Manifest("complete", "uint16", 5, []), LastRun()), {}),
+            {},
+            sharder.SharderError,
+            "made elsewhere",
+        ),
         ((None, {"x_train_1.bin": 5}), {}, sharder.SharderError, "not this build's: x_train_1.bin"),
         (with_files(folder("stopped", 2), fineweb_train_000003=2128), {}, sharder.SharderError, "not this build's"),
         (with_files(folder("complete", 2), fineweb_train_000001=7), {}, sharder.DamagedError, "7 bytes, not 2,128"),
         (folder("complete", 5), {"max_disk": 900_000}, sharder.UsageError, "smallest that works"),
-        (folder("stopped", 5, error=DISTRUST), {}, sharder.DamagedError, "cannot be trusted"),
-        (folder("complete", 5, error=DISTRUST), {"max_shards": 1}, sharder.DamagedError, "cannot be trusted"),
+        (folder("stopped", 5, distrust="they cannot be trusted"), {}, sharder.DamagedError, "cannot be trusted"),
+        (
+            folder("complete", 5, distrust="they cannot be trusted"),
+            {"max_shards": 1},
+            sharder.DamagedError,
+            "cannot be trusted",
+        ),
     ],
 )
 def test_why_a_run_is_refused(state, asked, error, named):
@@ -114,12 +130,12 @@ def test_why_a_run_is_refused(state, asked, error, named):
         decide(request(**asked), *state)
 
 
-def test_the_shard_that_a_kill_left_unrecorded_is_no_stranger():
-    state = with_files(folder("building", 2), fineweb_train_000002=2128)
+def test_the_shards_that_a_kill_left_unrecorded_are_no_strangers():
+    state = with_files(folder("building", 2), fineweb_train_000002=2128, fineweb_train_000003=2128)
     assert decide(request(), *state) == work(add=(2, None))
 
 
 def test_a_lost_index_makes_its_shard_again():
-    manifest, present = folder("complete", 3)
+    ledger, present = folder("complete", 3)
     del present[index.name(1)]
-    assert decide(request(), manifest, present) == work((1, 2))
+    assert decide(request(), ledger, present) == work((1, 2))

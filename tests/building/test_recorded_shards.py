@@ -10,7 +10,6 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building import drafters
-from sharder.folder import journal, ledger
 from sharder.folder.lock import has_writer
 from sharder.tools.verify import verify
 from sharder.workers.pool import Pool
@@ -21,6 +20,7 @@ from tests.helpers import (
     cli_here,
     contents,
     importing_from,
+    last_run_of,
     make_texts,
     manifest_of,
     stream_of,
@@ -50,7 +50,7 @@ def test_a_shard_that_skipped_a_record_is_made_again_without_the_flag(tmp_path, 
                 (out / shard["file"]).unlink()
         sharder.build(source, out=out, **options)
         assert_same_folder(out, expected)
-    assert manifest_of(out)["skipped"] == {"bad": 2} and manifest_of(out)["recipe"]["reading"]["on_error"] == "skip"
+    assert manifest_of(out)["skipped"] == {"bad": 2} and last_run_of(out).options.on_error == "skip"
 
 
 def test_new_shards_go_by_the_flag_of_their_own_run(tmp_path, out):
@@ -81,7 +81,7 @@ def test_a_lower_max_shards_gives_up_no_recorded_shard(corpus, out):
     options = {"out": out, "prefix": "fineweb", "shard_size": corpus.shard_size}
     sharder.build(corpus.repo, max_disk="1.3MB", max_shards=2, **options)
     last = manifest_of(out)["shards"][-2]
-    assert last["evicted"] and manifest_of(out)["status"] == "complete"
+    assert not (out / last["file"]).exists() and manifest_of(out)["status"] == "complete"
     step = (len(manifest_of(out)["shards"]) - 3) * corpus.shard_size // 100 + 1
     batches = [sharder.Loader(folder, 1, 100, shuffle=False).batch(step)[0] for folder in (out, corpus.built)]
     assert np.array_equal(*batches)
@@ -130,12 +130,12 @@ def test_a_repair_leaves_the_status_and_takes_no_earlier_runs_workers(tmp_path, 
     sharder.build(source, out=out, shard_size=500, max_shards=2, on_error="skip", workers=3)
     with pytest.raises(sharder.SharderError, match="line 51"):
         sharder.build(source, out=out, shard_size=500)
-    before = manifest_of(out)
+    before = manifest_of(out), last_run_of(out)
     (out / "data_train_000001.npy").unlink()
     sizes = []
     monkeypatch.setattr(drafters, "Pool", lambda size, imports: sizes.append(size) or Pool(size, imports))
     assert not verify(out, repair=True).problems
-    assert manifest_of(out) == before and "line 51" in before["error"] and sizes == [1]
+    assert (manifest_of(out), last_run_of(out)) == before and "line 51" in before[1].error and sizes == [1]
 
 
 def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out):
@@ -143,39 +143,6 @@ def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out):
     loader = sharder.Loader(sharder.build(SAMPLE, **options), 1, 10, shuffle=False)
     loader.batch(50)
     assert has_writer(out) and threads.start(sharder.build, SAMPLE, workers=1, **options).result(30) == out
-    assert manifest_of(out)["workers"] == 1
+    assert last_run_of(out).options.workers == 1
     del loader
     wait_for(lambda: not has_writer(out))
-
-
-@pytest.fixture
-def journaled(out):
-    """A folder as a kill leaves it, with three shards in the journal. Gives the journal's lines."""
-    manifest = ledger.load(sharder.build(SAMPLE, out=out, shard_size=100, max_shards=5))
-    shards, manifest.shards, manifest.status = manifest.shards, manifest.shards[:2], "building"
-    ledger.save(out, manifest)
-    for number in range(2, 5):
-        journal.append(out, journal.Entry(manifest.generation, number, shards[number]))
-    return (out / journal.NAME).read_bytes().splitlines(keepends=True)
-
-
-def test_only_the_journals_last_line_can_be_torn(out, journaled):
-    first, second, third = journaled
-    for torn in (third[:30], third[:-1], bytes(40)):
-        (out / journal.NAME).write_bytes(first + second + torn)
-        assert len(ledger.load(out).shards) == 4
-    for damaged in (second[:30] + b"\n", second[:30], b"", second.replace(b'"tokens": 100', b'"tokens": null')):
-        (out / journal.NAME).write_bytes(first + damaged + third)
-        with pytest.raises(sharder.DamagedError, match="journal, line 2 is damaged"):
-            sharder.build(SAMPLE, out=out, shard_size=100)
-        assert (out / journal.NAME).read_bytes() == first + damaged + third
-
-
-def test_the_advice_on_a_damaged_journal_works(tmp_path, out, journaled):
-    (out / journal.NAME).write_bytes(b"?\n" + journaled[1])
-    with pytest.raises(sharder.DamagedError, match="move it away, with the shards from number 2 on"):
-        ledger.load(out)
-    for path in (out / journal.NAME, *sorted(out.glob("data_train_*"))[1:]):
-        path.rename(tmp_path / path.name)
-    sharder.build(SAMPLE, out=out, shard_size=100)
-    assert_same_folder(out, sharder.build(SAMPLE, out=tmp_path / "whole", shard_size=100))

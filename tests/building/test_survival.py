@@ -15,7 +15,7 @@ import pytest
 
 import sharder
 from sharder.building import pipeline
-from sharder.folder import journal, ledger
+from sharder.folder.ledger import Ledger
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -24,12 +24,15 @@ from tests.helpers import (
     cli,
     cli_here,
     contents,
+    count_calls,
     finish,
     is_gone,
+    last_run_of,
     manifest_of,
     num_shards,
     patched,
     posix_only,
+    save_manifest,
     start,
     stream_of,
     tokens_in,
@@ -57,7 +60,7 @@ def test_same_bytes_after_a_signal(corpus, fineweb, out, gate, number, status):
     assert_true_manifest(out)
     if status > 0:
         assert len(done.stderr.splitlines()) == 1 and "same command" in done.stderr
-        assert manifest_of(out)["status"] == "stopped" and not (out / ".sharder/drafts").exists()
+        assert not last_run_of(out).is_running and not (out / ".sharder/drafts").exists()
     gate.set()
     cli(*fineweb)
     assert_same_folder(out, corpus.built)
@@ -80,8 +83,8 @@ def test_a_signal_as_the_command_ends_gives_no_traceback(out, moment):
 
 def killed_before_recording(number):
     return patched(
-        "import os, sharder.folder.ledger as m; record = m.Recorder.record\n"
-        f"m.Recorder.record = lambda self, n, shard: os._exit(9) if n == {number} else record(self, n, shard)"
+        "import os; from sharder.building.builder import Builder as B; record = B._record_new\n"
+        f"B._record_new = lambda self, draft: os._exit(9) if draft.number == {number} else record(self, draft)"
     )
 
 
@@ -118,24 +121,23 @@ def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpu
     assert_same_folder(out, corpus.built)
 
 
-def test_the_journal_keeps_every_one_of_many_small_shards(tmp_path, out):
+def test_many_small_shards_share_a_save_and_survive_a_kill(tmp_path, out, monkeypatch):
     build = ["build", SAMPLE, "--shard-size", 4, "--val-tokens", 4, "--out"]
     cli(*build, out, command=killed_before_recording(300), status=9)
-    assert len(ledger.load(out).shards) == 300
-    with (out / journal.NAME).open("ab") as file:
-        file.write(b'{"generation": 1, "num')
-    cli(*build, out)
-    cli(*build, tmp_path / "whole")
+    assert 200 <= num_shards(out) <= 300 and len(list(out.glob("*.npy"))) == 301
+    cli_here(*build, out)
+    saves = count_calls(monkeypatch, Ledger, "save")
+    cli_here(*build, tmp_path / "whole")
     assert_same_folder(out, tmp_path / "whole")
-    assert manifest_of(tmp_path / "whole")["generation"] < 300  # it was not saved for every shard
+    assert len(saves) < 300 < num_shards(out)
 
 
 def test_totals_past_two_to_the_32_are_exact(corpus, out):
     shutil.copytree(corpus.built, out)
-    manifest = ledger.load(out)
+    manifest = Ledger.load(out).manifest
     manifest.shard_size = 2**31 + 1
     manifest.shards = [replace(shard, tokens=2**31 + 1) for shard in manifest.shards[:5]]
-    ledger.save(out, manifest)
+    save_manifest(out, manifest)
     assert manifest_of(out)["total_tokens"] == 10_737_418_245
     assert "10,737,418,245 tokens" in cli_here("info", out).stdout
 

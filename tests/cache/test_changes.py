@@ -12,9 +12,10 @@ import pytest
 
 import sharder
 from sharder import Loader
-from sharder.folder import ledger
+from sharder.cache.shard_files import ShardFiles
+from sharder.folder import files, manifest_json
+from sharder.folder.ledger import Ledger
 from sharder.folder.lock import has_writer
-from sharder.reading.stream import Stream
 from sharder.tools.verify import verify
 from tests.helpers import (
     Source,
@@ -23,6 +24,7 @@ from tests.helpers import (
     cli,
     cli_here,
     contents,
+    count_calls,
     is_gone,
     manifest_of,
     num_shards,
@@ -122,14 +124,14 @@ def test_a_shard_replaced_by_an_older_file_is_not_served(source, out):
 
 def test_a_shard_that_vanishes_just_after_it_was_found_is_waited_for(source, out, monkeypatch):
     source.build(out, max_disk=source.smallest_budget)
-    loader, victims, admit = open_loader(out), training_shards(out)[:1], Stream.admit
+    loader, victims, admit = open_loader(out), training_shards(out)[:1], ShardFiles.admit
 
-    def admit_and_lose(stream, at):
-        admit(stream, at)
+    def admit_and_lose(shard_files, at):
+        admit(shard_files, at)
         if victims:
             victims.pop().unlink()
 
-    monkeypatch.setattr(Stream, "admit", admit_and_lose)
+    monkeypatch.setattr(ShardFiles, "admit", admit_and_lose)
     same_batches(loader, open_loader(source.full), 2)
     assert not victims
 
@@ -149,7 +151,7 @@ def test_the_budget_changes_while_this_process_has_a_loader(source, out):
     for max_disk in (source.smallest_budget + 200_000, source.smallest_budget, None):
         same_batches(loader, expected, 5)
         source.build(out, max_disk=max_disk)
-        assert manifest_of(out)["max_disk"] == max_disk
+        assert Ledger.load(out).max_disk == max_disk
     same_batches(loader, expected, 30)
 
 
@@ -230,27 +232,16 @@ def test_copies_of_a_loader_go_on_by_themselves(source, out, tmp_path):
         assert np.array_equal([x for x, _ in islice(copy, 8)], wanted)
 
 
-def count_calls(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or function(*arguments))
-    return calls
-
-
-def test_a_change_of_shard_does_not_parse_the_manifest(source, out, monkeypatch):
+def test_eviction_neither_rewrites_the_manifest_nor_has_it_parsed_again(source, out, monkeypatch):
+    source.build(out)
+    before = files.stamp(out / "manifest.json")
     source.build(out, max_disk=source.smallest_budget)
-    loader = open_loader(out)
-    loads = count_calls(monkeypatch, ledger, "load")
-    list(islice(loader, 60))
-    assert len(loads) < 10  # of 30 changes. It is parsed if it is caught between being saved and its news.
-
-
-def test_many_shards_go_under_a_budget_with_a_few_saves(source, out, monkeypatch):
-    options = {"out": out, "shard_size": 1000, "max_shards": 150}
-    sharder.build(source.path, val_tokens=0, **options)
-    saves = count_calls(monkeypatch, ledger.Recorder, "save")
-    sharder.build(source.path, val_tokens=0, max_disk="1.4MB", **options)
-    assert sum(shard.get("evicted", False) for shard in manifest_of(out)["shards"]) > 50
-    assert 0 < len(saves) < 10
+    loader, expected = open_loader(out), open_loader(source.full)
+    parsed = count_calls(monkeypatch, manifest_json, "parse")
+    same_batches(loader, expected, 40)
+    assert loader.epoch == 1 and len(training_shards(out)) <= 3
+    assert not parsed and files.stamp(out / "manifest.json") == before
+    assert (out / "manifest.json").read_bytes() == (source.full / "manifest.json").read_bytes()
 
 
 def test_packing_and_one_pass_under_the_smallest_budget(source, out):

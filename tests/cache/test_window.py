@@ -14,6 +14,7 @@ import pytest
 
 import sharder
 from sharder import Loader
+from sharder.folder.ledger import Ledger
 from sharder.folder.lock import has_writer
 from tests.helpers import (
     FINEWEB,
@@ -138,7 +139,7 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     with pytest.raises(sharder.UsageError, match="two groups of 3 do not fit.*--max-disk"):
         Loader(window, 64, 500, shuffle_group=3)
     assert np.array_equal(next(Loader(window, 1, 8, "val"))[0][0], corpus.stream[:8])
-    with staying_within(window, manifest_of(window)["max_disk"]):
+    with staying_within(window, Ledger.load(window).max_disk):
         same_batches(*(Loader(folder, 64, 500, shuffle=False) for folder in (window, corpus.built)), 16)
     wait_for(lambda: not has_writer(window))
     states = {each["file"]: each["state"] for each in json.loads(cli_here("info", window, "--json").stdout)["shards"]}
@@ -149,7 +150,9 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     assert "was evicted to stay within" in cli_here("show", window, "--token", token, status=1).stderr
     lost = next(name for name, state in states.items() if state == "present" and "train" in name)
     (window / lost).unlink()
-    assert f"missing: {lost}" in cli_here("verify", window, status=1).stdout
+    cli_here("verify", window)
+    (window / "fineweb_val_000000.npy").unlink()
+    assert "missing: fineweb_val_000000.npy" in cli_here("verify", window, status=1).stdout
     cli(*fineweb)
     assert_same_folder(window, corpus.built)
 
@@ -168,7 +171,7 @@ def test_a_state_restores_anywhere_and_makes_only_what_it_needs(hub, corpus, win
         same_batches(loader, expected, 3)
         del loader, each
         wait_for(lambda: not has_writer(window))
-    assert not [seen for seen in hub.seen if "000_00000" in seen.path]
+    assert sum(seen.sent for seen in hub.seen if "000_00000" in seen.path) <= 1  # which shows that it is still there
 
 
 def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, window, caplog):
@@ -182,7 +185,7 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
 
 
 def test_a_builder_that_cannot_watch_its_loaders_ends_with_the_error(window):
-    faulty = patched("import sharder.cache.room as disk; disk._WATCH_EVERY_SECONDS = 'soon'")
+    faulty = patched("import sharder.cache.demand as disk; disk._WATCH_EVERY_SECONDS = 'soon'")
     assert "TypeError" in cli("builder", window, command=faulty, status=1).stderr
 
 

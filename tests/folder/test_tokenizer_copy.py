@@ -8,8 +8,9 @@ import pytest
 
 import sharder
 from sharder.building.maintenance import repair
-from sharder.tools.adopt import Known, adopt
-from tests.helpers import SAMPLE, manifest_of
+from sharder.tools.adopt import adopt
+from sharder.tools.formats.identify import Known
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, contents, manifest_of
 
 TOKENIZER = Path(__file__).parents[1] / "fixtures/v1/folder/tokenizer/tokenizer.json"
 
@@ -30,45 +31,52 @@ def another(tmp_path):
     return tmp_path / "another.json"
 
 
-def end_before_the_first_shard(out, tokenizer):
-    with pytest.raises(sharder.SharderError, match="no documents"):
-        sharder.build(SAMPLE, out=out, tokenizer=tokenizer, delimiter=299, where="title==none")
-    assert manifest_of(out)["shards"] == [] and (out / "tokenizer/tokenizer.json").exists()
-
-
 def test_a_build_with_another_tokenizer_leaves_theirs(out, theirs, another):
     before = identity(theirs)
-    end_before_the_first_shard(out, theirs)
     with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
         sharder.build(SAMPLE, out=out, tokenizer=another, delimiter=299)
     sharder.build(SAMPLE, out=out)
     assert identity(theirs) == before and manifest_of(out)["tokenizer"]["name"] == "gpt2"
 
 
-def test_sharders_own_abandoned_copy_gives_way(out, another):
-    end_before_the_first_shard(out, TOKENIZER)
-    end_before_the_first_shard(out, another)
+def test_a_build_that_makes_no_shard_leaves_no_copy_in_the_way(out, another):
+    with pytest.raises(sharder.SharderError, match="no documents"):
+        sharder.build(SAMPLE, out=out, tokenizer=TOKENIZER, delimiter=299, where="title==none")
+    sharder.build(SAMPLE, out=out, tokenizer=another, delimiter=299)
     assert (out / "tokenizer/tokenizer.json").read_bytes() == another.read_bytes()
-    sharder.build(SAMPLE, out=out)
-    assert [path.name for path in (out / "tokenizer").iterdir()] == ["ranks.tiktoken"]
 
 
-def test_an_equal_file_put_in_place_of_the_copy_is_theirs(out):
-    end_before_the_first_shard(out, TOKENIZER)
-    (out / "tokenizer/tokenizer.json").unlink()
-    shutil.copy2(TOKENIZER, out / "tokenizer")
-    sharder.build(SAMPLE, out=out)
-    assert (out / "tokenizer/tokenizer.json").exists()
-
-
-def test_adopting_again_leaves_theirs(out, theirs, another):
+def test_adopting_again_leaves_theirs_and_uses_it(out, theirs, another):
     before = identity(theirs)
-    np.save(out / "a.npy", np.array([299, 1, 2, 299, 3], np.uint16))
-    adopt(out, Known(tokenizer=str(theirs), delimiter="299"))
+    np.save(out / "a.npy", np.array([298, 1, 2, 298, 3], np.uint16))
+    first = adopt(out, Known(tokenizer=str(theirs), delimiter="298")).manifest
     with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
-        adopt(out, Known(tokenizer=str(another), delimiter="299"))
-    assert adopt(out, Known()).tokenizer is None
+        adopt(out, Known(tokenizer=str(another), delimiter="298"))
+    assert adopt(out, Known()).manifest == first
+    assert adopt(out, Known(tokenizer="gpt2", delimiter="298")).manifest.tokenizer.name == "gpt2"
     assert identity(theirs) == before
+
+
+@pytest.mark.parametrize("options", [{"tokenizer": TOKENIZER, "delimiter": 299}, {"delimiter": 198}])
+def test_the_advice_on_a_damaged_manifest_keeps_the_folders_tokenizer(out, options):
+    sharder.build(SAMPLE, out=out, shard_size=500, **options)
+    built, before = manifest_of(out), contents(out / "tokenizer")
+    (out / "manifest.json").write_text("{")
+    assert "run `sharder adopt`" in cli_here("info", out, status=1).stderr
+    (out / "manifest.json").unlink()
+    shutil.rmtree(out / "index")
+    cli_here("adopt", out, *([] if "tokenizer" in options else ["--delimiter", 198]))
+    adopted = manifest_of(out)
+    assert contents(out / "tokenizer") == before and adopted["tokenizer"]["sha256"] == built["tokenizer"]["sha256"]
+    assert (adopted["delimiter"], adopted["vocab_size"]) == (built["delimiter"], built["vocab_size"])
+    assert SAMPLE_TEXTS[0][:20] in cli_here("show", out, "--split", "val", "--document", 0).stdout
+
+
+def test_a_repair_replaces_the_copy_that_sharder_wrote(out):
+    sharder.build(SAMPLE, out=out, tokenizer=TOKENIZER, delimiter=299)
+    (out / "tokenizer/tokenizer.json").write_text("cut")
+    repair(out, [])
+    assert (out / "tokenizer/tokenizer.json").read_bytes() == TOKENIZER.read_bytes()
 
 
 @pytest.mark.parametrize("has_receipts", [True, False])

@@ -53,7 +53,7 @@ def test_the_same_weights_again_change_nothing(folders):
     next(loader)
     before = loader.state_dict()
     loader.set_weights({str(folders[1]): 3, str(folders[0]): 7})
-    assert loader.state_dict() == before and before["version"] == 1
+    assert loader.state_dict() == before
     loader.set_weights(mix_of(folders, [1, 1]))
     next(loader)
     changed = loader.state_dict()

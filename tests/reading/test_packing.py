@@ -146,7 +146,6 @@ def test_the_released_packed_orders(tmp_path, web):
 def test_packed_and_plain_states_are_not_taken_for_each_other(tmp_path):
     documents_folder(tmp_path, [5] * 20, 50)
     packed, plain = Loader(tmp_path, 1, 8, pack=True), Loader(tmp_path, 1, 8)
-    assert (packed.state_dict()["version"], plain.state_dict()["version"]) == (2, 1)
     with pytest.raises(sharder.SharderError, match="pack=False"):
         packed.load_state_dict(plain.state_dict())
     state = packed.state_dict()

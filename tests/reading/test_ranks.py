@@ -5,13 +5,16 @@ import os
 import pickle
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import sharder
 from sharder import Loader
-from tests.helpers import cli, counting_folder, manifest_of, posix_only, same_batches
+from sharder.folder.ledger import Ledger
+from sharder.folder.local import LastRun
+from tests.helpers import cli, counting_folder, posix_only, same_batches
 
 # Started by mp.spawn, which sets no variables. The folder grows after rank 0 has first opened it.
 SPAWNED_JOB = """
@@ -107,10 +110,10 @@ def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
 
 def test_ranks_that_cannot_agree_on_a_growing_folder_are_warned(corpus, out, caplog):
     shutil.copytree(corpus.built, out)
-    manifest = manifest_of(out)
-    shards = manifest["shards"][:3]
-    unfinished = {"status": "building", "shards": shards, "total_tokens": sum(each["tokens"] for each in shards)}
-    (out / "manifest.json").write_text(json.dumps(manifest | unfinished))
+    ledger = Ledger.load(out)
+    ledger.manifest = replace(ledger.manifest, status="stopped", shards=ledger.manifest.shards[:3])
+    ledger.last_run = LastRun(is_running=True)
+    ledger.save()
     Loader(out, 1, 4)
     assert "overlapping" not in caplog.text
     Loader(out, 1, 4, rank=0, world_size=2)

@@ -191,9 +191,8 @@ def test_the_sampler_gets_through_a_run_of_carriage_returns():
 
 def warnings_about(path, caplog, **options):
     feed = feed_of(path, **options)
-    doubts = Doubts(feed.source, feed.reading)
     caplog.clear()
-    doubts.check_flags()
+    doubts = Doubts(feed.source, feed.reading)
     for chunk in feed.chunks(Cursor()):
         doubts.check_sample(chunk, [text for _, text in documents(chunk, feed.reading)], ["[END]"])
     return caplog.text
@@ -244,8 +243,6 @@ def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_pa
     assert "2 empty documents" in done.stdout and f"be read: {path}, line 3; {path}, line 5." in done.stdout
     shown = ["column      'verse'", "first text  'The tide came in.'", "delimiter   50256 '<|endoftext|>'"]
     assert set(shown) <= set(cli_here("info", out).stdout.splitlines())
-    (out / "manifest.json").write_text(json.dumps(manifest_of(out) | {"chosen": None}))
-    assert {"first text  'The'", shown[2]} <= set(cli_here("info", out).stdout.splitlines())
 
 
 def test_a_data_frame_gives_its_rows(out):

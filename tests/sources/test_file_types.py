@@ -8,6 +8,7 @@ import json
 import lzma
 import pickle
 import re
+from datetime import UTC, date, datetime, timedelta, timezone
 from functools import partial
 from unittest import mock
 
@@ -240,6 +241,33 @@ def test_where_means_the_same_in_every_format(tmp_path, where, kept):
         read(tmp_path / "a.csv", table, where=where),
     ):
         assert found == [text if text in kept else ["filtered"] for text in "abcd"]
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("t>='2024-01-01 12:00:00'", "bc"),
+        ("t=='2024-01-01T13:00+01:00'", "b"),
+        ("t<2024-01-01T12:00:00.5Z", "ab"),
+        ("t>=2024-01-02", "c"),
+        ("t!=2024-01-02", "ab"),
+    ],
+)
+def test_where_compares_times_as_times_however_they_are_written(tmp_path, where, kept):
+    times = [datetime(2024, 1, 1, 9), datetime(2024, 1, 1, 12), datetime(2024, 1, 2)]
+    in_utc = [each.replace(tzinfo=UTC) for each in times]
+    in_tokyo = [each.astimezone(timezone(timedelta(hours=9))) for each in in_utc]
+    spellings = [map(str, times), map(datetime.isoformat, in_tokyo), (f"{each} UTC" for each in times)]
+    for column in (times, in_utc, in_tokyo, *map(list, spellings)):
+        path = write_parquet(tmp_path / "a.parquet", list("abcd"), t=[*column, None])
+        parquet._read_footer.cache_clear()
+        assert "".join(each for each in read(path, where=where) if isinstance(each, str)) == kept
+
+
+@pytest.mark.parametrize(("value", "where"), [(date(2024, 1, 2), "t>=01/02/2024"), ("01/02/2024", "t>=2024-01-02")])
+def test_where_refuses_a_time_that_could_mean_two_days(tmp_path, value, where):
+    with pytest.raises(SharderError, match="row 0: .*times must read as 2024-01-31"):
+        read(write_parquet(tmp_path / "a.parquet", ["a"], t=[value]), where=where)
 
 
 @pytest.mark.parametrize("text", ["score", "__import__('os').system('x')>1", "a>1 and b>2", "1<a<3", "a=>1"])

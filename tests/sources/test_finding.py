@@ -1,20 +1,15 @@
-"""Which files a source stands for, and folders that were begun under the looser rules of the first release."""
+"""Which files a source stands for."""
 
-import json
-import lzma
-from dataclasses import replace
+import shutil
 
 import numpy as np
 import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.building import request
 from sharder.folder.recipe import Reading, Selection
 from sharder.sources import finding
-from sharder.sources.settings import parse_reading
-from sharder.tools.verify import verify
-from tests.helpers import C4_FILES, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
+from tests.helpers import C4_FILES, cli_here, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
 
 
 def plant(root, *names, text="x"):
@@ -25,7 +20,7 @@ def plant(root, *names, text="x"):
 
 
 def found(name, file_type=None, out=None, **selection):
-    source = finding.find([str(name)], Selection(**selection), Reading(file_type=file_type, strict=True), out).source
+    source = finding.find([str(name)], Selection(**selection), Reading(file_type=file_type), out).source
     return [file.path for file in source.files]
 
 
@@ -146,7 +141,6 @@ def test_a_stray_file_that_stopped_a_build_can_be_excluded(tmp_path, out, monkey
         sharder.build(tmp_path / "in", exclude="a.jsonl", **options)
     for _ in range(2):
         assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", exclude="b", **options)), stream_of(texts))
-    assert manifest_of(out)["version"] == 1
 
 
 def test_exclude_on_the_hub(c4, out):
@@ -156,26 +150,15 @@ def test_exclude_on_the_hub(c4, out):
         sharder.build("allenai/c4", config="en", out=out)
 
 
-def test_a_folder_that_was_begun_under_old_guesses_goes_on_under_them(tmp_path, out, monkeypatch, caplog):
-    root = plant(tmp_path / "in", "a.jsonl", text='{"id": "one two three", "turns": [1]}')
-    plant(root, "b.csv", text="n,type\n1,article\n2,four five\n")
-    plant(root, "c.json", text='["six" "seven",]')
-    (root / "d.txt.xz").write_bytes(lzma.compress(b"eight") + bytes(4) + lzma.compress(b" lost"))
-    plant(root, "e.txt", "f.feather", text="nine ten")
-    plant(root, "state.json", text='{"_data_files": [{"filename": "e.txt"}]}')
-    options = {"out": out, "shard_size": 3, "val_tokens": 0}
-    with monkeypatch.context() as patch:
-        patch.setattr(request, "parse_reading", lambda given: replace(parse_reading(given), strict=False))
-        sharder.build(root, max_shards=1, **options)
-    manifest = manifest_of(out)
-    del manifest["recipe"]["reading"]["strict"]
-    (out / "manifest.json").write_text(json.dumps(manifest))
-    caplog.clear()
-    sharder.build(root, **options)
-    assert "named like a label" in caplog.text and "begun with every file" in caplog.text and ".xz" in caplog.text
-    for path in out.glob("*.npy"):
-        path.unlink()
-    assert not verify(out, repair=True).problems
-    assert np.array_equal(
-        tokens_in(out), stream_of(["one two three", "four five", "six", "seven", "eight", "nine ten"])
-    )
+@pytest.mark.parametrize("name", ["c", "c/**/*.*"])
+def test_what_sharder_wrote_inside_a_source_is_no_part_of_it(tmp_path, monkeypatch, name):
+    pytest.importorskip("rustbpe")
+    monkeypatch.chdir(tmp_path)
+    texts = make_texts(20)
+    write_jsonl(tmp_path / "c/a.jsonl", texts)
+    cli_here("train-tokenizer", "c", "--vocab-size", 300, "--out", "c/tok")
+    sharder.build(name, out="c/first")
+    cli_here("export", "c/first", "--format", "olmo", "--out", "c/olmo")
+    shutil.copytree("c/first", "c/copy", ignore=shutil.ignore_patterns(".sharder"))
+    assert found(name) == ["a.jsonl"]
+    assert manifest_of(sharder.build(name, out="second", tokenizer="c/tok"))["total_documents"] == len(texts)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import sharder
-from sharder.folder import ledger
+from sharder.cache.shard_files import ShardFiles
+from sharder.folder.ledger import Ledger
 from sharder.tools import copies, scanning
 from sharder.tools.grep import grep
 from sharder.tools.stats import stats
@@ -155,9 +155,7 @@ def test_stats_of_adopted_folders(folders, tmp_path):
 
 
 def evict(folder, number):
-    manifest = ledger.load(folder)
-    manifest.shards[number] = replace(manifest.shards[number], evicted=True)
-    ledger.save(folder, manifest)
+    manifest = Ledger.load(folder).manifest
     (folder / manifest.shards[number].file).unlink()
     (folder / f"index/{number:06d}.npy").unlink()
     return manifest.shards[number]
@@ -165,9 +163,11 @@ def evict(folder, number):
 
 def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(planted, out, monkeypatch):
     folder, texts, _ = planted
-    shutil.copytree(folder, out)
-    check, gone = scanning.Stream.check, []
-    monkeypatch.setattr(scanning.Stream, "check", lambda stream: (check(stream), gone or gone.append(evict(out, 3))))
+    sharder.resume(shutil.copytree(folder, out), max_disk="1GB")
+    check, gone = ShardFiles.check, []
+    monkeypatch.setattr(
+        ShardFiles, "check", lambda files, **options: (check(files, **options), gone or gone.append(evict(out, 3)))
+    )
     found = as_json("stats", out)
     assert found["skipped"] == {"shards": 1, "tokens": 500, "unmade": False}
     assert found["splits"]["train"]["documents"] == 56 - gone[0].documents

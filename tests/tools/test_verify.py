@@ -14,10 +14,20 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder.cli.folders import info
-from sharder.folder import layout, ledger, published
+from sharder.folder import layout, published
+from sharder.folder.ledger import Ledger
 from sharder.folder.recipe import SourceFile
 from sharder.tools.verify import find_problems
-from tests.helpers import SAMPLE_TEXTS, assert_same_folder, cli, cli_here, contents, manifest_of, write_jsonl
+from tests.helpers import (
+    SAMPLE_TEXTS,
+    assert_same_folder,
+    cli,
+    cli_here,
+    contents,
+    manifest_of,
+    save_manifest,
+    write_jsonl,
+)
 
 
 def flip(path, at=-1):
@@ -70,9 +80,9 @@ def test_a_repair_from_a_changed_source_replaces_nothing(tmp_path, out):
     write_jsonl(source, SAMPLE_TEXTS[::-1])
     assert "a.jsonl has changed" in cli("verify", out, "--repair", status=1).stderr
     write_jsonl(source, SAMPLE_TEXTS)
-    manifest = ledger.load(out)
+    manifest = Ledger.load(out).manifest
     manifest.shards[1] = replace(manifest.shards[1], sha256="0" * 64)
-    ledger.save(out, manifest)
+    save_manifest(out, manifest)
     assert "did not give its recorded hash" in cli("verify", out, "--repair", status=1).stderr
     assert contents(out) == before
 
@@ -88,7 +98,7 @@ def test_the_same_command_makes_a_missing_shard_again(corpus, out):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ('"version": 1', '"version": 99', "Upgrade sharder"),
+        ('"version": 3', '"version": 99', "Upgrade sharder"),
         ('"shards": [', '"shards": ', "is damaged"),
         ('"tokens": 50000', '"tokens": "many"', r"shards\[0\].tokens"),
         ('"fineweb_val_000000.npy"', '"../outside.npy"', "outside the folder"),
@@ -125,7 +135,7 @@ def use(folder):
         assert [shard["file"] for shard in described["shards"]] == [shard["file"] for shard in listed]
         assert described["total_tokens"] == sum(shard["tokens"] for shard in listed)
         assert all(folder.resolve() in (folder / shard["file"]).resolve().parents for shard in listed)
-        find_problems(folder, ledger.load(folder), only={0})
+        find_problems(Ledger.load(folder), only={0})
 
 
 @settings(max_examples=600)
@@ -175,13 +185,13 @@ def test_published_hashes_are_compared_only_for_their_recipe(corpus, out):
     hashes = list(published.hashes().values())
     assert len(hashes) == 100 and hashes[0].startswith("8e061516")
     shutil.copytree(corpus.built, out)
-    manifest = ledger.load(out)
+    manifest = Ledger.load(out).manifest
     assert published.compare(manifest) is None
     files = (SourceFile("first", 28_518_193_415 - 13), *[SourceFile("other", 1)] * 13)
     manifest.shard_size = 10**8
     manifest.recipe = replace(manifest.recipe, val_tokens=10**8, source=replace(manifest.recipe.source, files=files))
     manifest.shards = [replace(manifest.shards[0], sha256=hashes[0]), manifest.shards[1]]
     assert published.compare(manifest) == published.Comparison(1, ["fineweb_train_000001.npy"])
-    ledger.save(out, manifest)
+    save_manifest(out, manifest)
     assert "1 of 2 shards are identical to the published ones" in cli_here("info", out).stdout
     assert "warning: 0 of 2 shards are identical" in cli_here("verify", out, status=1).stdout

@@ -54,6 +54,14 @@ class TextColumn:
         return self.column.name
 
 
+class DoubtfulColumnError(SharderError):
+    """A file has one column of strings, which is probably not its text."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
 def named(wanted: str, names: Sequence[str]) -> list[str]:
     """The names that are exactly the wanted one, or failing that, equal to it but for case and outer spaces."""
     if wanted in names:
@@ -84,14 +92,10 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], any_case
         return TextColumn(_by_name(found[0], columns), doubt=_doubt_about_rivals(file, reading, found[0], names))
     strings = [column for column in columns if column.holds == "strings" and len(column.path) == 1]
     if len(strings) != 1 or reading.column:
-        raise _no_text_column(file, reading, columns, "")
-    objection = _objection_to(strings[0], columns)
-    if objection is None:
-        return TextColumn(strings[0], is_unusual=True)
-    if reading.strict:
-        raise _no_text_column(file, reading, columns, f", and {objection}")
-    doubt = f"In {file}, {objection}. This folder was begun on that column and goes on with it; check its text."
-    return TextColumn(strings[0], doubt=doubt)
+        raise SharderError(_no_text_column(file, reading, columns, ""))
+    if objection := _objection_to(strings[0], columns):
+        raise DoubtfulColumnError(_no_text_column(file, reading, columns, f", and {objection}"), strings[0].name)
+    return TextColumn(strings[0], is_unusual=True)
 
 
 def _by_name(name: str, columns: Sequence[Column]) -> Column:
@@ -119,7 +123,7 @@ def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None
     return None
 
 
-def _no_text_column(file: str, reading: Reading, columns: Sequence[Column], reason: str) -> SharderError:
+def _no_text_column(file: str, reading: Reading, columns: Sequence[Column], reason: str) -> str:
     wanted = " or ".join(map(repr, reading.column or ["text"]))
     message = (
         f"{file} has no column {wanted}{reason}. Its columns are: {_listed(columns)}. "
@@ -127,7 +131,7 @@ def _no_text_column(file: str, reading: Reading, columns: Sequence[Column], reas
     )
     if any(column.holds == "lists" for column in columns):
         message += f" {_ONLY_PLAIN_TEXT}"
-    return SharderError(message)
+    return message
 
 
 def _listed(columns: Iterable[Column]) -> str:

@@ -101,7 +101,7 @@ def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterat
     for at, row in enumerate(rows[: HEAD_ROWS // 2]):
         above, below = rows[:at], rows[at + 1 :]
         fits = _fits_rows_below(row, below) if below else not above
-        if reading.strict and above and not _may_follow_titles(row, above, below, reading):
+        if above and not _may_follow_titles(row, above, below, reading):
             continue
         is_below_a_full_row = any(each.width >= row.width for each in above)
         yield Header(dialect, row.lines.start, row.cells[: row.width], fits, is_below_a_full_row)

@@ -93,7 +93,6 @@ class _JsonValues(_JsonLines):
     """The elements of an array, or objects that each take several lines. Rows count the values."""
 
     is_array: bool
-    checks_commas: bool
 
     def place(self, row: int) -> str:
         return f"{self.name}, record {row + 1}"
@@ -122,7 +121,7 @@ class _JsonValues(_JsonLines):
         return Cut(ends[-1], len(ends) - 1)
 
     def _check_gap(self, data: bytes, start: int, end: int, expected: bytes) -> None:
-        if self.checks_commas and data[start:end].strip() != expected:
+        if self.is_array and data[start:end].strip() != expected:
             raise FlawError(end, "the JSON is cut short or not valid (the array has a comma too many or too few)")
 
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
@@ -140,14 +139,14 @@ class JsonFile:
         is_array = bool(_ARRAY.match(start))
         has_values = is_array or bool(_OBJECT_OVER_LINES.match(start))
         sample = _first_values(self._stream.head(_first_values)) if has_values else self._first_lines()
-        if _PANDAS_BY_COLUMN.match(start) and all(map(_has_only_objects, sample)) and reading.strict:
+        if _PANDAS_BY_COLUMN.match(start) and all(map(_has_only_objects, sample)):
             _refuse_pandas_layout(file.name, reading)
         keys = choose_keys(file.name, reading, sample)
         self.column = keys.column
         self._has_lines = not has_values
         self._decoder = _JsonLines(file.name, keys)
         if has_values:
-            self._decoder = _JsonValues(file.name, keys, is_array, checks_commas=is_array and reading.strict)
+            self._decoder = _JsonValues(file.name, keys, is_array)
 
     @property
     def line_decoder(self) -> Decoder | None:

@@ -115,7 +115,7 @@ class TextStream:
         self._file = file
         self._reading = reading
         self._stored = Reader(file)
-        self._unpacked = Unpacked(file, self._stored, reading.strict)
+        self._unpacked = Unpacked(file, self._stored)
         self._offset = 0  # of the buffer's first byte
         self._buffer = b""
         self._has_ended = False
@@ -141,7 +141,7 @@ class TextStream:
 
     def _undecodable_line(self, encoding: str) -> int:
         """Only an error needs this, so the file is read again."""
-        again = Unpacked(self._file, Reader(self._file), self._reading.strict)
+        again = Unpacked(self._file, Reader(self._file))
         with suppress(UnicodeError):  # UTF-16 without its mark fails at once
             for number, line in enumerate(io.TextIOWrapper(again, encoding, "replace"), 1):
                 if "\ufffd" in line:

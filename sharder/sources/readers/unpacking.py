@@ -29,12 +29,12 @@ class _Readable(Protocol):
 class Unpacked(io.BufferedIOBase):
     """A file's content, read in sequence."""
 
-    def __init__(self, file: File, stored: Reader, strict: bool) -> None:
+    def __init__(self, file: File, stored: Reader) -> None:
         self.name = file.name
         self._compression = kinds.compression(file.name)
         if self._compression and not file.size:
             raise self._damaged("it is empty")
-        self._content = _open(stored, self._compression, strict)
+        self._content = _open(stored, self._compression)
         self._pushed_back = b""
 
     def readable(self) -> bool:
@@ -63,11 +63,9 @@ class Unpacked(io.BufferedIOBase):
         )
 
 
-def _open(stored: Reader, compression: str | None, strict: bool) -> _Readable:
+def _open(stored: Reader, compression: str | None) -> _Readable:
     if compression is None:
         return stored
-    if compression == "xz" and not strict:
-        return lzma.LZMAFile(stored)  # type: ignore[arg-type]  # it ends in silence at padding or a damaged stream
     if compression == "xz":
         return _Streams(stored, lzma.LZMADecompressor, padding=b"\0")
     if compression == "zstd":

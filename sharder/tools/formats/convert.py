@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index
-from sharder.folder.manifest import Manifest
 from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream
 
@@ -41,11 +39,10 @@ def _splits_at(middle: int, end: int) -> dict[str, range]:
 class ExportedStream:
     """A folder's stream as an exporter sees it. Each shard is checked against its hash before it is copied."""
 
-    def __init__(self, folder: Path, manifest: Manifest, eos: int | None) -> None:
+    def __init__(self, stream: Stream, eos: int | None) -> None:
         """`eos` is the id that ends a document in the export. With None, the folder's delimiter does."""
-        self.manifest = manifest
-        self.stream = Stream(folder, manifest, None)
-        self.stream.check()
+        self.manifest = manifest = stream.manifest
+        self.stream = stream
         self.documents = Documents(self.stream)
         self.notes: list[str] = []
         self.vocab_size = manifest.vocab_size or 1 << 8 * self.stream.dtype.itemsize
@@ -63,9 +60,9 @@ class ExportedStream:
         if name in self._checked:
             return
         if not (folder / name).exists():
-            raise self.stream.absence(at, folder / name)
+            raise self.stream.files.absence(at, folder / name)
         if not files.has_hash(folder / name, sha256):
-            raise DamagedError(f"{folder / name} does not have its recorded hash. {self.manifest.remedy(folder)}")
+            raise DamagedError(f"{folder / name} does not have its recorded hash. {self.stream.ledger.remedy}")
         self._checked.add(name)
 
     def _is_delimiter(self, token: int) -> bool:

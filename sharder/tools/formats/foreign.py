@@ -15,8 +15,8 @@ import numpy as np
 from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
-from sharder.folder.ledger import is_inside
 from sharder.folder.manifest import Dtype, Format, Manifest, Split
+from sharder.folder.manifest_json import is_inside
 from sharder.reading.stream import TokenArray
 
 _BLOCK_TOKENS = 1 << 22

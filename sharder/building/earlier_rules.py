@@ -1,0 +1,48 @@
+"""Going on with a folder whose first shards were read under rules that have changed (folder/migration.py)."""
+
+from dataclasses import replace
+
+from sharder.folder.manifest import Manifest, Rule
+from sharder.folder.recipe import Cursor
+from sharder.sources.origins import Fetching, Origin
+from sharder.sources.readers.columns import DoubtfulColumnError
+
+_WHAT_SHARDER_DID: dict[Rule, str] = {
+    "column": "took any lone column of strings for the text",
+    "header": "could take a table's row of data for its header",
+    "xz": "ended an .xz file at its first padding",
+    "times": "compared times as text",
+}
+
+
+def explanation(manifest: Manifest, number: int) -> str | None:
+    """Why that shard may not come out as it did."""
+    earlier = manifest.earlier_rules
+    if earlier is None or number >= earlier.num_shards:
+        return None
+    return (
+        f"It was made by an earlier sharder, which {' and '.join(_WHAT_SHARDER_DID[rule] for rule in earlier.rules)}. "
+        "That could give wrong data, so build into a new folder."
+    )
+
+
+def record_guessed_column(manifest: Manifest, origin: Origin) -> None:
+    """Turn that guess into --column. It was not recorded, so each local file is asked, or else the first."""
+    earlier, recipe = manifest.earlier_rules, manifest.own_recipe
+    if earlier is None or "column" not in earlier.rules:
+        return
+    from sharder.sources.readers.text import between_words  # which loads Arrow
+
+    usual, guessed = [], []
+    with origin.open(replace(recipe.reading, on_error="skip"), between_words, Fetching()) as feed:
+        for file in range(1 if origin.is_remote else len(recipe.source.files)):
+            try:
+                if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
+                    usual.append(chunk.column.name)
+            except DoubtfulColumnError as error:
+                guessed.append(error.column)
+    if guessed:
+        column = tuple(dict.fromkeys(usual + guessed))
+        manifest.recipe = replace(recipe, reading=replace(recipe.reading, column=column), guessed_column=column)
+    rules = tuple(rule for rule in earlier.rules if rule != "column")
+    manifest.earlier_rules = replace(earlier, rules=rules) if rules else None

@@ -1,0 +1,112 @@
+"""The background builder's work: bring the shards that the loaders' leases ask for, while there are any."""
+
+import _thread
+import signal
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import zip_longest
+
+from sharder.cache.leases import Needs, live_needs
+from sharder.cache.restorer import Restorer
+from sharder.cache.room import NoRoomError, Room
+from sharder.folder import lock
+from sharder.folder.ledger import Ledger
+
+_POLL_SECONDS = 0.05
+_WATCH_EVERY_SECONDS = 0.1
+_END_AFTER_IDLE_SECONDS = 1
+
+
+def serve_loaders(ledger: Ledger, room: Room, restorer: Restorer, watch: Future[None]) -> None:
+    """Only an interrupt or an error ends it. `watch` is the thread of `interrupt_when_unneeded`."""
+    demand = _Demand(ledger, room)
+
+    def wait_for_demand() -> int:
+        while (number := demand.next_shard(live_needs(ledger.folder))) is None:
+            if watch.done():
+                watch.result()  # if it has failed, nothing else would end this process
+            time.sleep(_POLL_SECONDS)
+        return number
+
+    while True:
+        first = wait_for_demand()
+        try:
+            room.make_room(room.cost(first))  # before anything is fetched for it
+            # While the loaders go on in order, the next shard costs no fresh start.
+            restorer.bring(first, go_on=lambda number: wait_for_demand() == number)
+        except NoRoomError:
+            if demand.is_hopeless(live_needs(ledger.folder)):
+                raise
+            time.sleep(_POLL_SECONDS)
+
+
+class _Demand:
+    """Which shard the folder's loaders need next, going by their leases."""
+
+    def __init__(self, ledger: Ledger, room: Room) -> None:
+        self._ledger = ledger
+        self._manifest = ledger.manifest
+        self._room = room
+        self._loaders_when_chosen: list[Needs] = []
+
+    def next_shard(self, loaders: list[Needs]) -> int | None:
+        """The most urgent missing shard. One that nobody waits for yet must fit beside the more urgent ones."""
+        self._loaders_when_chosen = loaders
+        num_recorded = len(self._manifest.shards)
+        on_disk = self._room.training_shards_on_disk()
+        wanted = self._possible(_by_urgency(loaders))
+        missing = next((number for number in wanted if number >= num_recorded or number not in on_disk), None)
+        if missing is None:
+            return None
+        if num_recorded in on_disk and not self._ledger.is_finished:
+            # A kill has left it unrecorded. It cannot be evicted until it has been made again and compared.
+            self._room.set_priorities(spared=(), wanted=wanted)
+            return num_recorded
+        more_urgent = wanted[: wanted.index(missing)]
+        is_awaited = any(missing in needs.awaited for needs in loaders)
+        cost = sum(map(self._room.cost, [*more_urgent, missing]))
+        if not is_awaited and cost > self._room.bytes_for_training_shards():
+            return None
+        self._room.set_priorities(spared=more_urgent, wanted=wanted)
+        return min(missing, num_recorded)  # a new shard's cursor is known only from the one before
+
+    def is_hopeless(self, loaders: list[Needs]) -> bool:
+        """Given that there was no room: whether someone waits for that shard, and nobody can let go of another."""
+        if loaders != self._loaders_when_chosen or any(needs.held for needs in loaders):
+            return False
+        on_disk = self._room.training_shards_on_disk() - {len(self._manifest.shards)}
+        waiting = [needs for needs in loaders if needs.awaited]
+        for needs in waiting:
+            if on_disk.issuperset(needs.awaited) or len(self._possible(needs.awaited)) < len(needs.awaited):
+                return False  # that loader is about to go on
+        return bool(waiting)
+
+    def _possible(self, numbers: Iterable[int]) -> list[int]:
+        """Without those beyond the end of the data."""
+        end = len(self._manifest.shards) if self._ledger.is_finished else self._ledger.max_shards
+        return [number for number in numbers if end is None or number < end]
+
+
+def _by_urgency(loaders: list[Needs]) -> list[int]:
+    """The shards that are being read, then those that are waited for, then each loader's next ones in turn."""
+    numbers = [number for needs in loaders for number in needs.held]
+    numbers += [number for needs in loaders for number in needs.awaited]
+    for turn in zip_longest(*(needs.ahead for needs in loaders)):
+        numbers += [number for number in turn if number is not None]
+    return list(dict.fromkeys(numbers))
+
+
+def interrupt_when_unneeded(hold: lock.Hold) -> None:
+    """Once the folder has had no loader for a second, is wanted by a command, or is gone.
+
+    An interrupt also ends a shard midway, or a wait for the network.
+    """
+    idle_seconds = 0.0
+    with suppress(lock.ReplacedError):
+        while idle_seconds < _END_AFTER_IDLE_SECONDS and not lock.is_wanted(hold.folder):
+            time.sleep(_WATCH_EVERY_SECONDS)
+            hold.check()
+            idle_seconds = 0 if live_needs(hold.folder) else idle_seconds + _WATCH_EVERY_SECONDS
+    _thread.interrupt_main(signal.SIGTERM)

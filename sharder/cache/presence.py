@@ -1,0 +1,46 @@
+"""Shards that are not on this disk. A training shard is *evicted* if it is absent from a folder that has a budget."""
+
+from pathlib import Path
+from typing import Literal
+
+from sharder.errors import DamagedError, SharderError
+from sharder.folder import layout
+from sharder.folder.ledger import Ledger
+
+State = Literal["present", "evicted", "lost"]
+
+
+class EvictedError(SharderError):
+    """A shard that was deleted to stay within a disk budget."""
+
+
+def absent(ledger: Ledger) -> set[int]:
+    return {number for number, shard in enumerate(ledger.manifest.shards) if not (ledger.folder / shard.file).exists()}
+
+
+def may_be_evicted(ledger: Ledger, number: int) -> bool:
+    return ledger.max_disk is not None and ledger.manifest.shards[number].split == "train"
+
+
+def states(ledger: Ledger) -> list[State]:
+    """Of each shard."""
+    found: list[State] = ["present"] * len(ledger.manifest.shards)
+    for number in absent(ledger):
+        found[number] = "evicted" if may_be_evicted(ledger, number) else "lost"
+    return found
+
+
+def absence(ledger: Ledger, number: int, path: Path) -> SharderError:
+    """The error for that shard, or its index, which was not at `path`."""
+    ledger.refresh()
+    shard = ledger.manifest.shards[number]
+    shard_path = ledger.folder / shard.file
+    if may_be_evicted(ledger, number) and (path == shard_path or not shard_path.exists()):
+        return EvictedError(
+            f"{shard_path} was evicted to stay within --max-disk, and a Loader makes it again when it needs it. To "
+            "have every shard, run the build command without --max-disk."
+        )
+    expected = ""
+    if path == shard_path:
+        expected = f": expected {layout.shard_bytes(ledger.manifest, shard.tokens):,} bytes, found no file"
+    return DamagedError(f"{path} is missing{expected}. {ledger.remedy}")

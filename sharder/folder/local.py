@@ -1,0 +1,27 @@
+"""What .sharder/local.json says: how this disk's folder was last asked for. None of it changes a recorded shard."""
+
+from dataclasses import dataclass
+
+from sharder.folder.recipe import OnError
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    max_shards: int | None = None
+    on_error: OnError = "fail"
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
+class LastRun:
+    """The last build command or call. A repair and the builder of a budget are none."""
+
+    options: RunOptions = RunOptions()
+    is_running: bool = False  # or it was killed
+    error: str | None = None  # why it ended early
+
+
+@dataclass(frozen=True)
+class Local:
+    max_disk: int | None
+    last_run: LastRun

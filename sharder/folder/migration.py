@@ -1,0 +1,95 @@
+"""Folders of versions 1 and 2, as today's records. The next run that saves them writes version 3."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from sharder.folder import files, manifest_json, records
+from sharder.folder.local import LastRun, Local, RunOptions
+from sharder.folder.manifest import EarlierRules, Manifest, Rule, Shard
+from sharder.folder.recipe import Recipe
+
+_JOURNAL = f"{files.PRIVATE}/journal"
+_DISTRUST = "so the shards of this run cannot be trusted"
+_TIKTOKEN = re.compile(r"gpt2|[a-z]+\d+k_[a-z]+")
+_FILES_BY_RULE: dict[Rule, str] = {
+    "column": r"\.(parquet|arrow|jsonl?|ndjson)",
+    "header": r"\.[ct]sv",
+    "xz": r"\.xz$",
+}
+
+
+@dataclass(frozen=True)
+class _OldKeys:
+    """Those that were not about the data."""
+
+    status: Literal["building", "stopped", "complete"]
+    max_shards: int | None = None
+    max_disk: int | None = None
+    workers: int | None = None
+    error: str | None = None
+    generation: int = 0
+
+
+@dataclass(frozen=True)
+class _JournalEntry:
+    generation: int  # of the saved manifest that it adds to
+    number: int
+    shard: Shard
+
+
+def migrate(folder: Path, content: dict[str, object]) -> tuple[Manifest, Local]:
+    old = records.load(_OldKeys, content)
+    manifest = manifest_json.parse(content | {"status": "complete" if old.status == "complete" else "stopped"})
+    _add_journal(folder, manifest, old.generation)
+    if old.error and _DISTRUST in old.error:
+        manifest.distrust = old.error
+    has_own_delimiter = manifest.recipe is None or manifest.recipe.delimiter is None
+    if (
+        manifest.eos is None
+        and has_own_delimiter
+        and manifest.tokenizer
+        and _TIKTOKEN.fullmatch(manifest.tokenizer.name)
+    ):
+        manifest.eos = manifest.delimiter  # <|endoftext|>, which is both
+    if (recipe := manifest.recipe) is None:
+        return manifest, Local(None, LastRun())
+    is_strict = content["recipe"]["reading"].get("strict", False)  # type: ignore[index]
+    if rules := _changed_rules(recipe, is_strict):
+        manifest.earlier_rules = EarlierRules(len(manifest.shards), rules)
+    source = recipe.source
+    if source.kind == "local" and not source.names:  # one path can be told by where it led
+        source = replace(
+            source, names=(str(Path(source.root, source.files[0].path if len(source.files) == 1 else "")),)
+        )
+    manifest.recipe = replace(recipe, source=source, reading=replace(recipe.reading, on_error="fail"))
+    options = RunOptions(old.max_shards, recipe.reading.on_error, old.workers)
+    return manifest, Local(old.max_disk, LastRun(options, old.status == "building", old.error))
+
+
+def _add_journal(folder: Path, manifest: Manifest, generation: int) -> None:
+    """A build that was killed has its last records there, a line each. A line without an end was torn by the kill."""
+    if not (folder / _JOURNAL).exists():
+        return
+    for line_number, line in enumerate((folder / _JOURNAL).read_bytes().split(b"\n")[:-1], 1):
+        try:
+            entry = records.load(_JournalEntry, json.loads(line))
+        except ValueError as error:
+            raise ValueError(f"line {line_number} of {_JOURNAL}, which belongs to it, is not whole ({error})") from None
+        if (entry.generation, entry.number) == (generation, len(manifest.shards)):
+            manifest.shards.append(entry.shard)
+    manifest_json.check(manifest)
+
+
+def _changed_rules(recipe: Recipe, is_strict: bool) -> tuple[Rule, ...]:
+    """Those that can matter to this recipe."""
+    rules: list[Rule] = []
+    for rule, pattern in _FILES_BY_RULE.items():
+        applies = any(re.search(pattern, file.path, re.IGNORECASE) for file in recipe.source.files)
+        if not is_strict and (applies or (rule == "column" and recipe.source.kind == "python")):
+            rules.append(rule)
+    if any(re.search(r"""['"]\d{4}""", condition) for condition in recipe.reading.where):
+        rules.append("times")
+    return tuple(rules)

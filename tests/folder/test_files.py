@@ -1,0 +1,54 @@
+"""What sharder needs of a file system."""
+
+import errno
+import io
+import sys
+from pathlib import Path
+
+import pytest
+
+import sharder
+from sharder.folder import files
+from tests.helpers import posix_only
+
+
+class AppendOnly(io.FileIO):
+    def write(self, data):
+        if self.tell() != Path(self.name).stat().st_size:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return super().write(data)
+
+
+def test_a_mount_that_only_appends_is_refused_before_any_download(hub, out, monkeypatch):
+    usual = Path.open
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, mode="r", *rest, **options: (
+            AppendOnly(path, "w") if mode == "wb" else usual(path, mode, *rest, **options)
+        ),
+    )
+    with pytest.raises(sharder.SharderError, match="only appends.*local disk"):
+        sharder.fineweb(out=out)
+    assert not hub.seen and not out.exists()
+
+
+@posix_only
+@pytest.mark.parametrize("is_supported", [True, False])
+def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch, is_supported):
+    import fcntl
+
+    calls = []
+
+    def control(file, command):
+        calls.append(command)
+        if not is_supported:
+            raise OSError(errno.ENOTSUP, "Not supported")
+
+    with (tmp_path / "a").open("wb") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", control)
+        patch.setattr("os.fsync", lambda _: calls.append("fsync"))
+        files.sync(file)
+    assert calls == ([51] if is_supported else [51, "fsync"])

@@ -1,12 +1,16 @@
 import gzip
 import os
+import pickle
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import sharder
+from sharder.building import drafters
+from sharder.workers.pool import Pool
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
 
@@ -30,6 +34,32 @@ if os.name == "posix":
 @pytest.fixture(scope="session", autouse=True)
 def _gpt2_is_cached():
     gpt2_files()
+
+
+class PoolInThisProcess:
+    """Starting workers takes longer than most tests' work. Tasks and results are pickled all the same."""
+
+    def __init__(self, num_workers, imports):
+        self.num_workers = num_workers
+
+    def map(self, function, tasks, in_thread=True, meanwhile=None):
+        for task in tasks:
+            yield pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task.item, 5)))))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_workers_by_default():
+    with mock.patch.object(drafters, "Pool", PoolInThisProcess):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _workers_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("real_workers"):
+        monkeypatch.setattr(drafters, "Pool", Pool)
 
 
 @pytest.fixture(scope="session")

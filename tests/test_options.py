@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sharder
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, manifest_of, stream_of, tokens_in
+from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, manifest_of, stream_of, tokens_in
 
 ADDRESS = "s3://bucket/x"
 
@@ -21,7 +21,11 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["build", "fineweb", "fineweb-edu"])
 def test_an_editor_sees_a_keyword_for_every_flag(command):
     (declared,) = get_args(get_type_hints(getattr(sharder, command.replace("-", "_")))["options"])
-    flags = set(re.findall(r"^  --([\w-]+)", cli(command, "--help").stdout, re.MULTILINE)) - {"size", "json", "debug"}
+    flags = set(re.findall(r"^  --([\w-]+)", cli_here(command, "--help").stdout, re.MULTILINE)) - {
+        "size",
+        "json",
+        "debug",
+    }
     spelled = {"file_type": "as", "quotes": "no-quotes"}
     assert len(flags) > 10 and {spelled.get(name, name.replace("_", "-")) for name in get_type_hints(declared)} == flags
 
@@ -104,5 +108,5 @@ def test_an_address_is_no_path_in_python(tmp_path, call):
 )
 def test_an_address_is_no_path_in_a_command(corpus, tmp_path, arguments):
     words = {"SAMPLE": SAMPLE, "ADDRESS": ADDRESS, "BUILT": corpus.built}
-    done = cli(*(words.get(word, word) for word in arguments.split()), status=2)
+    done = cli_here(*(words.get(word, word) for word in arguments.split()), status=2)
     assert f"{ADDRESS} is an address" in done.stderr and not list(tmp_path.iterdir())

@@ -26,6 +26,7 @@ from tests.helpers import (
     SAMPLE_TEXTS,
     assert_same_folder,
     cli,
+    cli_here,
     contents,
     importing_from,
     make_texts,
@@ -35,6 +36,8 @@ from tests.helpers import (
     write_jsonl,
     write_parquet,
 )
+
+pytestmark = pytest.mark.real_workers
 
 
 def saved(array):
@@ -144,14 +147,14 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
 
 def test_stopping_and_extending_gives_the_same_folder(corpus, out):
     build = ["build", corpus.repo, "--out", out, "--prefix", "fineweb", "--shard-size", "50k", "--val-tokens", "5e4"]
-    first = cli(*build, "--max-shards", 2)
+    first = cli_here(*build, "--max-shards", 2)
     assert [shard["split"] for shard in manifest_of(out)["shards"]] == ["val", "train"]
     assert "Done: 2 shards" in first.stdout and "raise --max-shards" in first.stdout
     assert first.stderr.count(".npy: 50,000 tokens") == 2 and "\r" not in first.stderr
     before = (out / "manifest.json").read_bytes()
-    assert "Nothing to do" in cli(*build, "--max-shards", 2).stdout
+    assert "Nothing to do" in cli_here(*build, "--max-shards", 2).stdout
     assert (out / "manifest.json").read_bytes() == before
-    last = cli(*build)
+    last = cli_here(*build)
     assert "Complete" in last.stdout and "because the source ends there" in last.stdout
     assert_same_folder(out, corpus.built)
 
@@ -191,7 +194,9 @@ def test_validation_can_span_shards_and_no_training_data_is_said(out, caplog):
 
 
 def test_a_dry_run_plans_and_writes_nothing(corpus, out):
-    plan = json.loads(cli("build", corpus.repo, "--out", out, "--shard-size", "100k", "--dry-run", "--json").stdout)
+    plan = json.loads(
+        cli_here("build", corpus.repo, "--out", out, "--shard-size", "100k", "--dry-run", "--json").stdout
+    )
     assert plan["tokens"] == len(corpus.stream) and plan["shards"] == 2 + len(corpus.stream) // 100_000
     assert not out.exists()
 

@@ -60,6 +60,7 @@ def cluster(head):
     return head
 
 
+@pytest.mark.slow
 def test_a_node_killed_while_it_holds_work_changes_no_byte(cluster, hub, corpus, fineweb, out, gate):
     (doomed,) = cluster.worker_nodes
     hub.token, hub.gated = "hf_secret", {FINEWEB}
@@ -95,6 +96,7 @@ def test_an_exception_in_a_task_is_not_retried_and_keeps_its_traceback(cluster, 
     assert "Doing it again" not in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate):
     cli(*fineweb, "--max-shards", 1)
     build = start(*fineweb, "--ray", cluster.address)
@@ -127,6 +129,7 @@ def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
     assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", shard_size=5000))
 
 
+@pytest.mark.slow
 def test_a_shuffled_build_has_the_pools_bytes(cluster, tmp_path, out):
     for number in range(150):  # which make three rounds, with the end of validation in the second
         write_jsonl(tmp_path / f"in/{number}.jsonl", make_texts(2, seed=number))

@@ -106,8 +106,8 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, 
     assert len(manifest_of(out)["shards"]) == 6
     (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
     before = contents(out), manifest_of(out)
-    assert "cannot be continued" in cli(*build, status=1).stderr
-    assert "distrusted: " in cli("verify", out, "--repair", status=1).stdout
+    assert "cannot be continued" in cli_here(*build, status=1).stderr
+    assert "distrusted: " in cli_here("verify", out, "--repair", status=1).stdout
     assert (contents(out), manifest_of(out)) == before
     (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
     described = cli_here("info", out).stdout

@@ -6,18 +6,18 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from tests.helpers import SAMPLE, TINY_TOKENIZER, assert_same_folder, cli, manifest_of, num_shards
+from tests.helpers import SAMPLE, TINY_TOKENIZER, assert_same_folder, cli_here, manifest_of, num_shards
 
 
 def test_max_tokens_is_in_whole_shards_and_no_part_of_the_recipe(hub, corpus, fineweb, out):
-    done = cli(*fineweb, "--max-tokens", "50,001")
+    done = cli_here(*fineweb, "--max-tokens", "50,001")
     assert num_shards(out) == 3 and "150K tokens, 50K of them for validation" in done.stderr
     assert "the start of the source" in done.stdout and "--shuffle" in done.stdout and "sharder resume" in done.stdout
     hub.seen.clear()
     sharder.fineweb(out=out, shard_size=50_000, max_tokens="100K")
     assert sharder.resume(out) == out and not hub.seen
     assert num_shards(sharder.resume(out, max_tokens=100_001)) == 4
-    assert "Complete" in cli("resume", out, "--max-shards", 1000).stdout
+    assert "Complete" in cli_here("resume", out, "--max-shards", 1000).stdout
     assert_same_folder(out, corpus.built)
 
 

@@ -41,6 +41,8 @@ from tests.helpers import (
     write_parquet,
 )
 
+pytestmark = pytest.mark.real_workers
+
 
 def caught_midway(fineweb, out, **options):
     process = start(*fineweb, "--workers", 2, "--quiet", **options)

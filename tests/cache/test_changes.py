@@ -21,7 +21,6 @@ from tests.helpers import (
     Source,
     assert_true_manifest,
     builder_of,
-    cli,
     cli_here,
     contents,
     count_calls,
@@ -102,7 +101,7 @@ def test_an_altered_shard_is_named_and_a_repair_lets_training_go_on(source, out)
     altered.write_bytes(altered.read_bytes()[:-2] + b"\xff\xff")
     with pytest.raises(sharder.SharderError, match=f"{altered.name} is altered"):
         next(loader)
-    cli("verify", out, "--repair")
+    cli_here("verify", out, "--repair")
     same_batches(loader, expected, 8)
 
 
@@ -140,7 +139,7 @@ def test_a_repair_works_when_altered_shards_fill_the_budget(source, out):
     source.build(out, max_disk=source.smallest_budget)
     for path in out.glob("data_*.npy"):
         path.write_bytes(path.read_bytes()[:-2] + b"\xff\xff")
-    cli("verify", out, "--repair")
+    cli_here("verify", out, "--repair")
     same_batches(Loader(out, 1, 19_999, "val"), Loader(source.full, 1, 19_999, "val"), 1)
     same_batches(open_loader(out), open_loader(source.full), 4)
 

@@ -1,6 +1,6 @@
 """Any history of a folder under --max-disk gives the batches and states that it gives with a full folder.
 
-For a long run: SHARDER_HISTORIES=100 pytest tests/test_histories.py
+For a long run: SHARDER_HISTORIES=100 pytest tests/cache/test_histories.py
 """
 
 import gc
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
@@ -149,9 +150,10 @@ def time_out(number, frame):
 
 
 @posix_only
-def test_a_budget_changes_no_batch_and_no_state(tmp_path):
+@pytest.mark.parametrize("num_histories", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_budget_changes_no_batch_and_no_state(tmp_path, num_histories):
     source = Source(tmp_path)
-    num_histories = int(os.environ.get("SHARDER_HISTORIES", 3))
+    num_histories = int(os.environ.get("SHARDER_HISTORIES", num_histories))
     before = signal.signal(signal.SIGALRM, time_out)
     try:
         run_state_machine_as_test(

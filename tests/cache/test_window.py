@@ -81,6 +81,7 @@ def staying_within(folder, limit):
     assert limit / 2 < peak[0] <= limit
 
 
+@pytest.mark.slow
 def test_two_ranks_get_a_full_folders_batches_through_kills(hub, large, out):
     files, full = large
     hub.publish(FINEWEB, files)
@@ -153,7 +154,7 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     cli_here("verify", window)
     (window / "fineweb_val_000000.npy").unlink()
     assert "missing: fineweb_val_000000.npy" in cli_here("verify", window, status=1).stdout
-    cli(*fineweb)
+    cli_here(*fineweb)
     assert_same_folder(window, corpus.built)
 
 
@@ -200,13 +201,14 @@ def test_only_what_can_be_made_again_is_deleted(tmp_path, out):
     sharder.build(source, out=out, shard_size=40_000, max_disk="1.25MB")
     assert last.read_bytes() == theirs and (out / "notes.txt").exists()
     assert sum(path.stat().st_size for path in out.rglob("*")) <= 1_250_000
-    cli("verify", out, "--repair", status=None)
+    cli_here("verify", out, "--repair", status=None)
     assert last.read_bytes() != theirs
     source.unlink()
     with pytest.raises(sharder.SharderError, match="a.jsonl is missing"):
         Loader(out, 1, 100, shuffle=False).batch(2000)
 
 
+@pytest.mark.slow
 def test_an_index_far_larger_than_foreseen_stays_within_the_budget(tmp_path, out):
     for number in range(201):  # the estimate sees only these
         write_jsonl(tmp_path / f"in/{number:03d}.jsonl", ["word " * 1000])

@@ -62,9 +62,9 @@ def test_debug_shows_the_traceback():
 
 
 def test_info_for_people_and_programs(corpus):
-    text = cli("info", corpus.built).stdout
+    text = cli_here("info", corpus.built).stdout
     assert f"{len(corpus.stream):,} tokens from 1,200 documents" in text and "fineweb_val_000000.npy" in text
-    shards = json.loads(cli("info", corpus.built, "--json").stdout)["shards"]
+    shards = json.loads(cli_here("info", corpus.built, "--json").stdout)["shards"]
     assert shards == [shard | {"state": "present", "evicted": False} for shard in manifest_of(corpus.built)["shards"]]
 
 

@@ -245,6 +245,7 @@ def test_document_boundaries(corpus, device):
         loader.cu_seqlens(x, size=4)
 
 
+@pytest.mark.slow
 def test_the_example_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     pytest.importorskip("torch")
     folder = sharder.build(SAMPLE, out=tmp_path / "web", tokenizer=TINY_TOKENIZER, delimiter=299, val_tokens=700)

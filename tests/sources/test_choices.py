@@ -19,7 +19,7 @@ from sharder.sources.chunks import CHUNK_BYTES, documents
 from sharder.sources.doubts import Doubts
 from sharder.sources.readers.unpacking import zstd
 from sharder.tools.train_tokenizer.sample import _passages
-from tests.helpers import SAMPLE_TEXTS, cli, cli_here, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
+from tests.helpers import SAMPLE_TEXTS, cli_here, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
 from tests.sources.test_file_types import assert_reads, feed_of, read
 
 PROSE = ["The tide came in over the flats, and the boats stood up again. " * 3, "Nobody rang the bell."]
@@ -237,8 +237,8 @@ def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_pa
     path.write_text('{"verse": ""}\n{"verse": "The tide came in."}\n{oops\n{"verse": ""}\n{"verse": 1}\n')
     building = ["build", path, "--out", out, "--on-error", "skip", "--shard-size", 3]
     chosen = "Column: 'verse'\nDelimiter: '<|endoftext|>'\nFirst text: 'The tide came in.'"
-    assert chosen in cli(*building, "--dry-run").stdout
-    done = cli(*building)
+    assert chosen in cli_here(*building, "--dry-run").stdout
+    done = cli_here(*building)
     assert chosen in done.stderr
     assert "2 empty documents" in done.stdout and f"be read: {path}, line 3; {path}, line 5." in done.stdout
     shown = ["column      'verse'", "first text  'The tide came in.'", "delimiter   50256 '<|endoftext|>'"]

@@ -17,6 +17,7 @@ from tests.helpers import (
     FINEWEB,
     assert_same_folder,
     cli,
+    cli_here,
     gpt2_files,
     make_texts,
     manifest_of,
@@ -139,10 +140,11 @@ def test_ten_minutes_of_outage_are_ridden_out_visibly(hub, download, monkeypatch
     assert caplog.text.count("Waiting for the Hub") >= 10 and "s3cr3t" not in caplog.text
 
 
+@pytest.mark.real_workers
 def test_same_bytes_through_every_fault(hub, corpus, fineweb, out):
     hub.stall_seconds, faults = 0.2, itertools.cycle([None, *FAULTS[::2], None, None, *FAULTS[1::2], None])
     hub.fault = lambda seen: next(faults)
-    cli(*fineweb)
+    cli_here(*fineweb)
     assert_same_folder(out, corpus.built)
 
 
@@ -157,12 +159,12 @@ def test_the_token_goes_to_the_hub_alone(hub, fineweb, out):
 
 
 def test_what_waiting_cannot_mend_fails_at_once_with_advice(hub, fineweb, out):
-    assert "was not found" in cli("fineweb-edu", "--out", out, status=1).stderr
-    assert "--revision" in cli(*fineweb, "--revision", "v9", status=1).stderr
+    assert "was not found" in cli_here("fineweb-edu", "--out", out, status=1).stderr
+    assert "--revision" in cli_here(*fineweb, "--revision", "v9", status=1).stderr
     assert "refused your token" in cli(*fineweb, status=1, env={"HF_TOKEN": "hf_wrong"}).stderr
     assert len(hub.seen) == 3 and not out.exists()
     hub.gated = {FINEWEB}
-    assert "Accept its terms" in cli(*fineweb, status=1).stderr
+    assert "Accept its terms" in cli_here(*fineweb, status=1).stderr
 
 
 def test_no_network_at_the_start_fails_with_advice(fineweb):

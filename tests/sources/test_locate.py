@@ -15,7 +15,7 @@ from tests.helpers import (
     C4_FILES,
     SAMPLE_TEXTS,
     assert_same_folder,
-    cli,
+    cli_here,
     make_texts,
     manifest_of,
     stream_of,
@@ -69,7 +69,7 @@ def test_mixed_formats_resume_and_repair_with_the_output_inside(tmp_path, monkey
     assert {shard["cursor"]["file"] for shard in manifest_of(out)["shards"]} == {0, 1, 2, 3}
     for path in sorted(out.glob("*.npy"))[1::2]:
         path.unlink()
-    cli("verify", out, "--repair")  # with chunks of the usual size
+    cli_here("verify", out, "--repair")  # with chunks of the usual size
     assert_same_folder(out, tmp_path / "whole")
 
 
@@ -80,7 +80,7 @@ def test_no_documents_is_an_error(tmp_path, out):
 
 
 def test_a_preset_takes_where_and_the_summary_counts_the_dropped(hub, corpus, fineweb, out):
-    assert "960 rows dropped by --where" in cli(*fineweb, "--where", "int_score>=4").stdout
+    assert "960 rows dropped by --where" in cli_here(*fineweb, "--where", "int_score>=4").stdout
     assert np.array_equal(tokens_in(out), stream_of(corpus.texts[4::5]))
 
 
@@ -94,14 +94,14 @@ def test_a_preset_takes_where_and_the_summary_counts_the_dropped(hub, corpus, fi
     ],
 )
 def test_c4_fetches_just_the_files_asked_for(hub, c4, out, flags, files):
-    done = cli("build", "allenai/c4", *flags, "--out", out)
+    done = cli_here("build", "allenai/c4", *flags, "--out", out)
     assert np.array_equal(tokens_in(out), stream_of(text for number in files for text in c4[number]))
     assert {seen.path.split("/", 3)[3] for seen in hub.requests("cdn") if ".gz" in seen.path} == {
         C4_FILES[n] for n in files
     }
     assert ("no longer in use" in done.stderr) == ("allenai--c4" in flags)
     hub.seen.clear()
-    assert "Nothing to do" in cli("build", "allenai/c4", *flags, "--out", out).stdout and not hub.seen
+    assert "Nothing to do" in cli_here("build", "allenai/c4", *flags, "--out", out).stdout and not hub.seen
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_any_iterable_builds_and_says_that_it_cannot_resume(tmp_path, monkeypatc
     with pytest.raises(sharder.SharderError, match="cannot be recognised or resumed"):
         sharder.build(SAMPLE_TEXTS, out=tmp_path / "list")
     (tmp_path / "list/data_train_000001.npy").unlink()
-    assert "cannot be repaired" in cli("verify", tmp_path / "list", "--repair", status=1).stderr
+    assert "cannot be repaired" in cli_here("verify", tmp_path / "list", "--repair", status=1).stderr
 
 
 def test_a_dataset_resumes_and_an_iterable_dataset_builds(tmp_path):

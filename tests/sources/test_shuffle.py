@@ -37,7 +37,7 @@ from tests.helpers import (
     FINEWEB,
     TINY_TOKENIZER,
     assert_same_folder,
-    cli,
+    cli_here,
     gpt2,
     library_encoder,
     make_texts,
@@ -310,6 +310,7 @@ def test_validation_is_never_empty_and_max_tokens_still_holds(tmp_path, out, val
     assert sum(size for split, size in sizes if split == "train") >= 60 and tokens_in(out, "train")[0] == EOT
 
 
+@pytest.mark.real_workers
 def test_same_bytes_after_stops_with_other_workers_and_after_a_repair(topics, out):
     for max_shards, workers in ((1, 1), (2, 2), (5, 1), (None, 2)):
         sharder.build(topics.source, out=out, max_shards=max_shards, **topics.options | {"workers": workers})
@@ -339,7 +340,7 @@ def test_the_order_is_the_same_under_another_tokenizer_and_a_filter_only_thins_i
 
 def test_show_finds_each_kind_of_row_and_an_export_has_whole_documents(topics, out):
     shown = json.loads(
-        cli(
+        cli_here(
             "show", topics.built, "--step", 0, "--tokens-per-step", 4096, "--seq-len", 4096, "--source", "--json"
         ).stdout
     )
@@ -365,7 +366,10 @@ def test_the_hub_gives_the_same_bytes_and_a_manifest_alone_is_enough(topics, hub
 
 
 def test_the_plan_tells_where_mixing_is_weak_and_an_iterable_is_refused(topics, out):
-    assert "mixing is weak" in cli("build", topics.source / "d.jsonl.gz", "--shuffle", "--dry-run", "--out", out).stdout
+    assert (
+        "mixing is weak"
+        in cli_here("build", topics.source / "d.jsonl.gz", "--shuffle", "--dry-run", "--out", out).stdout
+    )
     assert "any start is a sample" in rounds.describe_mixing(feed_over(topics.source / "*.parquet"))
     with pytest.raises(sharder.UsageError, match="shuffle needs files"):
         sharder.build(iter(["a"]), out=out, shuffle=True)

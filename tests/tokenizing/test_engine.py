@@ -98,6 +98,7 @@ def test_every_split_under_tokenizers(pattern):
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_every_code_point_under_the_tokenizers_of_smollm2():
     """Its own vocabulary, because that lacks some bytes. White space before a numeral shows where text is split."""
     tokenizer = load(SMOLLM2)

@@ -16,6 +16,7 @@ from tests.helpers import (
     SAMPLE,
     SAMPLE_TEXTS,
     cli,
+    cli_here,
     ids_by,
     library_encoder,
     make_texts,
@@ -46,7 +47,7 @@ def tokenizer_file(repo):
 def test_ids_are_the_references(tmp_path, out, repo, delimiter, engine, dtype):
     encode = library_encoder(tokenizer_file(repo))
     special = "<s> </s> <pad> <|endoftext|> <|im_start|> a</s>b"
-    done = cli("build", write_jsonl(tmp_path / "a.jsonl", [*TEXTS, special]), "--out", out, "--tokenizer", repo)
+    done = cli_here("build", write_jsonl(tmp_path / "a.jsonl", [*TEXTS, special]), "--out", out, "--tokenizer", repo)
     expected = [each for text in TEXTS for each in (delimiter, *encode(text))]
     tokens, manifest = tokens_in(out), manifest_of(out)
     assert tokens[: len(expected)].tolist() == expected and tokens.dtype == dtype
@@ -103,14 +104,14 @@ def test_a_local_tokenizer_offline_with_truncation_and_padding_ignored(tmp_path,
     encode = library_encoder(tokenizer_file(PYTHIA))
     assert np.array_equal(tokens_in(out), [each for text in SAMPLE_TEXTS for each in (1, *encode(text))])
     edited(tmp_path / "tok", lambda settings: None)
-    assert "is not that file" in cli(*build, "--delimiter", "<|padding|>", status=1).stderr
+    assert "is not that file" in cli_here(*build, "--delimiter", "<|padding|>", status=1).stderr
     shutil.rmtree(tmp_path / "tok")
     assert SAMPLE_TEXTS[12] in cli("show", out, "--document", 12, env=env).stdout
 
 
 def test_a_cached_tokenizer_needs_no_hub(hub, out):
     load(PYTHIA)
-    cli("build", SAMPLE, "--out", out, "--tokenizer", PYTHIA)
+    cli_here("build", SAMPLE, "--out", out, "--tokenizer", PYTHIA)
     assert not hub.seen
 
 

@@ -18,7 +18,6 @@ from tests.helpers import (
     EOT,
     SAMPLE,
     SAMPLE_TEXTS,
-    cli,
     cli_here,
     contents,
     counting_folder,
@@ -39,7 +38,7 @@ def after(texts):
 
 
 def test_llmc_shards_are_the_same_built_or_exported(hub, corpus, fineweb, out, tmp_path):
-    assert "llm.c will not start" in cli(*fineweb, "--format", "llmc").stderr
+    assert "llm.c will not start" in cli_here(*fineweb, "--format", "llmc").stderr
     setting = cli_here("export", corpus.built, "--format", "llmc", "--out", tmp_path / "exported").stdout.splitlines()[
         -1
     ]
@@ -48,7 +47,7 @@ def test_llmc_shards_are_the_same_built_or_exported(hub, corpus, fineweb, out, t
         name, expected = shard["file"].replace(".npy", ".bin"), llmc_bytes(np.load(corpus.built / shard["file"]))
         assert (out / name).read_bytes() == (tmp_path / "exported" / name).read_bytes() == expected
     (out / "fineweb_train_000002.bin").write_bytes(b"cut")
-    cli("verify", out, "--repair")
+    cli_here("verify", out, "--repair")
     assert np.array_equal(*(next(sharder.Loader(folder, 50, 100))[0] for folder in (out, corpus.built)))
 
 
@@ -219,7 +218,7 @@ def test_a_list_without_shards_is_named_as_the_cause(olmo, tmp_path, text):
 
 def test_whether_an_olmo_batch_held_a_word(olmo):
     _, adopting, showing, served = olmo
-    cli(*adopting)
+    cli_here(*adopting)
     step = next(at for at, text in enumerate(served) if "apple" in text) // 4
     for each, matches in ((step, 1), (step - 1 if step else 1, 0)):
         shown = json.loads(cli_here(*showing, each, "--tokens-per-step", 256, "--seq-len", 64).stdout)
@@ -232,7 +231,7 @@ def test_a_cut_olmo_file_is_explained(olmo):
     folder, adopting, showing, served = olmo
     path = folder / "v1/part-c.npy"
     path.write_bytes(path.read_bytes()[: -10 * 64 * 2])
-    assert "may be cut, because they do not end on the delimiter: v1/part-c.npy" in cli(*adopting).stderr
+    assert "may be cut, because they do not end on the delimiter: v1/part-c.npy" in cli_here(*adopting).stderr
     done = cli_here(*showing, 0, "--tokens-per-step", 256, "--seq-len", 64, status=1)
     assert (
         f"orders {len(served)} instances" in done.stderr and "10 instances (about 1,280 bytes) missing" in done.stderr

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sharder
-from tests.helpers import EOT, cli, cli_here, gpt2, make_texts, tokens_in, write_jsonl
+from tests.helpers import EOT, cli_here, gpt2, make_texts, tokens_in, write_jsonl
 
 
 def show(*arguments):
@@ -44,7 +44,7 @@ def test_grep_keeps_the_documents_with_the_text(corpus):
 
 
 def test_a_document_by_token_with_its_row_from_the_hub(hub, corpus, fineweb, out):
-    cli(*fineweb)
+    cli_here(*fineweb)
     row = int(np.count_nonzero(corpus.stream[: corpus.shard_size + 200_001] == EOT)) - 1
     (shown,) = show(out, "--token", "200k", "--source")["documents"]
     assert shown["source"] == {

@@ -16,7 +16,17 @@ from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import O200K_PATTERN
 from sharder.tools.train_tokenizer import sample as samples
-from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli, ids_by, library_encoder, patched, tokens_in, write_parquet
+from tests.helpers import (
+    SAMPLE,
+    SAMPLE_TEXTS,
+    cli,
+    cli_here,
+    ids_by,
+    library_encoder,
+    patched,
+    tokens_in,
+    write_parquet,
+)
 
 pytest.importorskip("rustbpe")
 
@@ -26,22 +36,22 @@ def trained(request, corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "tok"
     command = ["train-tokenizer", corpus.repo, "--vocab-size", 1200, "--special", "<pad>", "--special", "[INST]"]
     command += ["--pattern", request.param, "--max-bytes", "500kB", "--out"]
-    return folder, command, cli(*command, folder).stdout
+    return folder, command, cli_here(*command, folder).stdout
 
 
 def test_the_same_input_gives_the_same_file_and_a_measure(trained, tmp_path):
     folder, command, printed = trained
-    result = json.loads(cli(*command, tmp_path, "--json").stdout)
+    result = json.loads(cli_here(*command, tmp_path, "--json").stdout)
     assert (tmp_path / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
     assert result["sampled"] and 450_000 < result["text_bytes"] <= 500_000 and result["held_out_bytes"] > 10_000
     assert "a sample of" in printed and f"{result['bytes_per_token']:.2f} bytes per token (GPT-2: " in printed
-    assert "left alone" in cli(*command, folder, status=1).stderr
+    assert "left alone" in cli_here(*command, folder, status=1).stderr
 
 
 def test_build_runs_it_on_the_fast_engine_with_the_ids_of_tokenizers(trained, out):
     folder = trained[0]
     assert (load(str(folder)).vocab_size, load(str(folder)).delimiter) == (1200, 1197)
-    assert "Tokenizing with gigatoken" in cli("build", SAMPLE, "--tokenizer", folder, "--out", out).stderr
+    assert "Tokenizing with gigatoken" in cli_here("build", SAMPLE, "--tokenizer", folder, "--out", out).stderr
     encode = library_encoder(folder / "tokenizer.json")
     assert np.array_equal(tokens_in(out), [each for text in SAMPLE_TEXTS for each in (1197, *encode(text))])
 
@@ -75,7 +85,7 @@ def test_any_text_decodes_back_to_itself_with_tokenizers(codec, text):
     ],
 )
 def test_what_cannot_be_trained_is_said(out, flags, status, named):
-    assert named in cli("train-tokenizer", SAMPLE, "--out", out, *flags, status=status).stderr
+    assert named in cli_here("train-tokenizer", SAMPLE, "--out", out, *flags, status=status).stderr
     assert not out.exists()
 
 

@@ -21,7 +21,6 @@ from sharder.tools.verify import find_problems
 from tests.helpers import (
     SAMPLE_TEXTS,
     assert_same_folder,
-    cli,
     cli_here,
     contents,
     manifest_of,
@@ -37,7 +36,7 @@ def flip(path, at=-1):
 
 
 def test_each_kind_of_damage_is_named_and_repaired(hub, corpus, fineweb, out):
-    cli(*fineweb)
+    cli_here(*fineweb)
     assert "Whole" in cli_here("verify", out).stdout
     last = manifest_of(out)["shards"][-1]["file"]
     (out / "fineweb_val_000000.npy").unlink()
@@ -55,19 +54,19 @@ def test_each_kind_of_damage_is_named_and_repaired(hub, corpus, fineweb, out):
         "eval.log": "stray",
     }
     untouched = (out / "fineweb_train_000001.npy").stat().st_mtime_ns
-    assert "stray: eval.log" in cli("verify", out, "--repair", status=1).stdout
+    assert "stray: eval.log" in cli_here("verify", out, "--repair", status=1).stdout
     (out / "eval.log").unlink()
     assert_same_folder(out, corpus.built)
     assert (out / "fineweb_train_000001.npy").stat().st_mtime_ns == untouched
 
 
 def test_a_repair_fetches_only_its_part_of_the_source(hub, corpus, fineweb, out):
-    cli(*fineweb)
+    cli_here(*fineweb)
     shard = manifest_of(out)["shards"][1]
     assert shard["end"]["file"] == 0
     flip(out / shard["file"])
     hub.seen.clear()
-    cli("verify", out, "--repair")
+    cli_here("verify", out, "--repair")
     assert {seen.path.split("/")[-1] for seen in hub.seen} == {"000_00000.parquet"}
     assert_same_folder(out, corpus.built)
 
@@ -78,12 +77,12 @@ def test_a_repair_from_a_changed_source_replaces_nothing(tmp_path, out):
     flip(out / "data_train_000001.npy")
     before = contents(out)
     write_jsonl(source, SAMPLE_TEXTS[::-1])
-    assert "a.jsonl has changed" in cli("verify", out, "--repair", status=1).stderr
+    assert "a.jsonl has changed" in cli_here("verify", out, "--repair", status=1).stderr
     write_jsonl(source, SAMPLE_TEXTS)
     manifest = Ledger.load(out).manifest
     manifest.shards[1] = replace(manifest.shards[1], sha256="0" * 64)
     save_manifest(out, manifest)
-    assert "did not give its recorded hash" in cli("verify", out, "--repair", status=1).stderr
+    assert "did not give its recorded hash" in cli_here("verify", out, "--repair", status=1).stderr
     assert contents(out) == before
 
 

@@ -34,6 +34,8 @@ from tests.helpers import (
     tokens_in,
 )
 
+pytestmark = pytest.mark.real_workers
+
 
 @pytest.fixture(autouse=True)
 def _workers_can_import_this_module(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sharder.terminal import fitted
 
@@ -58,28 +58,10 @@ def has_bars() -> bool:
     return shown and sys.stderr.isatty()
 
 
-def bar(
-    name: str,
-    total: float | None,
-    unit: str,
-    position: int | None = None,
-    smoothing: float = 0.3,
-    bar_format: str | None = None,
-    leave: bool = True,
-) -> "Bar":
-    """A bar, which shows only on a terminal."""
-    return _tqdm()(
-        desc=name,
-        total=total,
-        unit=unit,
-        unit_scale=True,
-        dynamic_ncols=True,
-        disable=not has_bars(),
-        position=position,
-        smoothing=smoothing,
-        bar_format=bar_format,
-        leave=leave,
-    )
+def bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
+    """A bar, which shows only on a terminal. The options are tqdm's."""
+    shown = has_bars()
+    return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not shown, **options)
 
 
 @contextmanager

@@ -3,18 +3,17 @@
 import os
 import re
 import textwrap
-import unicodedata
 from typing import TextIO
 
+from rich.cells import cell_len, set_cell_size
+
 _NARROWEST = 40
-_OPENING_CHARACTERS = 80
+_OPENING_COLUMNS = 80
 _EXCERPT_CHARACTERS = 400
-_NUMBER_BEFORE_ITS_UNIT = re.compile(r"(?<![\w/.])(\d[\d,.]*(?<=\d)[KMBT]?) (?=[a-zA-Z])")
 _BEFORE_A_COMMAND = re.compile(r"(?<=:) (?=(?:sharder|pip) )")
 _LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # a line that goes on is indented past it
 _MORE = "..."
 _LONGEST_WORD = 15
-_GLUE = "\0"  # stands for a space at which no line may break. No printable text has it
 
 
 def width_of(stream: TextIO) -> int | None:
@@ -41,9 +40,8 @@ def _broken(line: str, width: int) -> list[str]:
     words, *commands = _BEFORE_A_COMMAND.split(line, maxsplit=1)
     label = _LABEL.match(line)
     indent = " " * (label.end() if label else 0)
-    glued = _NUMBER_BEFORE_ITS_UNIT.sub(rf"\1{_GLUE}", words)
-    lines = textwrap.wrap(glued, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
-    return [each.replace(_GLUE, " ") for each in lines] + [f"{indent}  {command}" for command in commands]
+    lines = textwrap.wrap(words, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return lines + [f"{indent}  {command}" for command in commands]
 
 
 def one_line(text: str) -> str:
@@ -51,20 +49,13 @@ def one_line(text: str) -> str:
     return printable(re.sub(r"\s+", " ", text))
 
 
-def columns(text: str) -> int:
-    """Chinese characters and emoji take two each."""
-    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in text)
-
-
 def start_of(text: str, width: int) -> str:
-    """As much as fits. If that is not all, it ends with a whole word where it can."""
-    if columns(text) <= width:
+    """As many columns as fit. If that is not all, it ends with a whole word where it can."""
+    if cell_len(text) <= width:
         return text
     if width < len(_MORE):
         return ""
-    start = text[: width - len(_MORE)]
-    while columns(start) > width - len(_MORE):
-        start = start[:-1]
+    start = set_cell_size(text, width - len(_MORE)).rstrip()
     if " " in start[-_LONGEST_WORD:] and text[len(start)] != " ":
         start = start.rpartition(" ")[0]
     return start + _MORE
@@ -75,11 +66,7 @@ def end_of(text: str, width: int) -> str:
 
 
 def opening_words(text: str) -> str:
-    text = text.strip()
-    if len(text) <= _OPENING_CHARACTERS:
-        return text
-    start = text[:_OPENING_CHARACTERS]
-    return (start.rpartition(" ")[0] if " " in start[-20:] else start) + " ..."
+    return start_of(text.strip(), _OPENING_COLUMNS)
 
 
 def excerpt(message: str) -> str:

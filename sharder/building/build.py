@@ -22,8 +22,7 @@ from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun
 from sharder.folder.lock import BusyError, Hold, holder, locked
-from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import Reading, Recipe
+from sharder.folder.recipe import Reading
 from sharder.paths import quoted
 from sharder.sources.doubts import Doubts
 from sharder.sources.origins import Origin
@@ -120,7 +119,7 @@ def _open_new_folder(request: Request) -> Iterator[_Opened]:
     with _start_drafter(request, origin, request.reading, request.load_tokenizer) as drafter:
         tokenizer = drafter.tokenizer
         tokenizer_copy.check_place(request.folder, tokenizer.record())
-        ledger = Ledger(request.folder, _new_manifest(request, drafter, doubts), LastRun(), request.max_disk)
+        ledger = Ledger(request.folder, preview.new_manifest(request, drafter, doubts), LastRun(), request.max_disk)
         ledger.note_run(request.run_options_for(ledger.manifest))
         soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
         yield _Opened(ledger, shards_to_make(request, ledger, soon_present), origin, drafter, doubts)
@@ -211,44 +210,9 @@ def _start_drafter(
     return drafters.on_this_machine(origin, reading, load_tokenizer, workers)
 
 
-def _new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest:
-    source, preset, tokenizer = drafter.feed.source, request.preset, drafter.tokenizer
-    if preset and request.tokenizer == "gpt2" and not request.reading.where:  # its size in tokens is known
-        chosen = preview.inspect(preview.take_sample(drafter.feed, most_chunks=1), drafter, doubts)
-        found = preview.Estimate(
-            sampled_tokens=0,
-            total_tokens=round(source.size * preset.tokens_per_byte),
-            total_documents=round(source.size * preset.documents_per_byte),
-        )
-    else:
-        sample = preview.take_sample(drafter.feed)
-        chosen = preview.inspect(sample, drafter, doubts)
-        found = preview.estimate(sample, drafter)
-    val_tokens = request.val_tokens
-    if val_tokens is None:
-        val_tokens = preview.default_val_tokens(found, request.shard_size)
-        if found.total_tokens is None:
-            log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
-    return Manifest(
-        status="stopped",
-        dtype=tokenizer.dtype,
-        shard_size=request.shard_size,
-        shards=[],
-        format=request.format,
-        vocab_size=tokenizer.vocab_size,
-        delimiter=tokenizer.delimiter,
-        eos=tokenizer.eos,
-        tokenizer=tokenizer.record(),
-        chosen=chosen,
-        recipe=Recipe(source, replace(request.reading, on_error="fail"), request.prefix, val_tokens, request.delimiter),
-        estimated_tokens=found.total_tokens,
-        estimated_documents=found.total_documents,
-    )
-
-
 def _warn_of_a_shortfall(request: Request, ledger: Ledger) -> None:
     manifest = ledger.manifest
-    train_tokens = sum(manifest.shards[number].tokens for number in manifest.numbers("train"))
+    train_tokens = manifest.tokens_in("train")
     if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
         log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
     if not ledger.max_disk and (num_absent := len(presence.absent(ledger))):

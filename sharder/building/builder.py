@@ -109,8 +109,8 @@ class Builder:
 
     def _discard_trial(self, draft: Draft) -> None:
         self._check_as_recorded(draft)
-        draft.paths.shard.unlink()
-        draft.paths.index.unlink()
+        draft.shard_path.unlink()
+        draft.index_path.unlink()
 
     def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
@@ -184,10 +184,10 @@ class Builder:
             files.check_replaceable(index_path, draft.shard.index_sha256)
             files.check_replaceable(shard_path, draft.shard.sha256)
         # An index has its shard's time, by which a loader knows without hashing that the shard is as it was made.
-        made_ns = draft.paths.shard.stat().st_mtime_ns
-        os.utime(draft.paths.index, ns=(made_ns, made_ns))
-        files.publish(draft.paths.index, index_path)
-        files.publish(draft.paths.shard, shard_path)
+        made_ns = draft.shard_path.stat().st_mtime_ns
+        os.utime(draft.index_path, ns=(made_ns, made_ns))
+        files.publish(draft.index_path, index_path)
+        files.publish(draft.shard_path, shard_path)
 
     def _record_new(self, draft: Draft) -> None:
         """Saving a long manifest for each shard would take quadratic time. What a kill leaves unsaved is made again."""

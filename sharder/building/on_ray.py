@@ -23,7 +23,7 @@ from sharder.building.job import Job
 from sharder.building.shuffling import MixedRound, ValidationEnd
 from sharder.building.token_stream import TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
-from sharder.building.writer import Draft, DraftPaths, write_draft
+from sharder.building.writer import Draft, write_draft
 from sharder.errors import SharderError, unexpected
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Cursor, OnError
@@ -285,4 +285,4 @@ def _mix_round(seed: int, start: Cursor, offset: int | None, *ranges: list[Token
 
 def _write_shard(folder: Path, slot: Slot, skip: int, *ranges: list[Tokens]) -> Draft:
     tokens = TokenStream(chain.from_iterable(ranges), skip)
-    return write_draft(slot, DraftPaths.new(folder), tokens.take(lambda: slot.capacity))
+    return write_draft(slot, folder, tokens.take(lambda: slot.capacity))

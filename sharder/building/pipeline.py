@@ -11,7 +11,7 @@ from sharder.building.job import Job
 from sharder.building.shuffling import shuffled
 from sharder.building.token_stream import ShardPart, TokenStream
 from sharder.building.tokens import Summary, Tokenize, Tokens
-from sharder.building.writer import Draft, DraftPaths, write_draft
+from sharder.building.writer import Draft, write_draft
 from sharder.folder.layout import Slot
 from sharder.sources.chunks import CHUNK_BYTES, Chunk
 from sharder.sources.feed import Feed
@@ -63,7 +63,7 @@ class LocalDrafter:
                 yield part
 
         job.before_write(slot, 0, 0)
-        write = partial(write_draft, slot, DraftPaths.new(job.folder))
+        write = partial(write_draft, slot, job.folder)
         return threads.hand_over(parts(), write, depth=4 * self.pool.num_workers)
 
     @property

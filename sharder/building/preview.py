@@ -1,16 +1,21 @@
-"""A look at the start of a source before the work: what was chosen, what is doubtful, and how large the whole is."""
+"""A new folder's manifest, from a look at the start of its source: what was chosen, and how large the whole is."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import replace
 
 from sharder import units
 from sharder.building.job import Drafter
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
-from sharder.folder.manifest import Chosen
+from sharder.building.request import Request
+from sharder.folder.manifest import Chosen, Manifest
+from sharder.folder.recipe import Recipe
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.doubts import Doubts
 from sharder.sources.feed import Feed
 from sharder.terminal import opening_words
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
@@ -18,29 +23,44 @@ _SAMPLE_FILES = 200
 _OPENING_BYTES = 1000
 
 
-@dataclass(frozen=True)
-class Sample:
-    """The first chunks of a source, with their bytes at hand."""
+def new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest:
+    """The source's size is estimated by tokenizing a sample, unless it is known. For a small source, that is exact."""
+    source, tokenizer = drafter.feed.source, drafter.tokenizer
+    preset = request.preset if request.tokenizer == "gpt2" and not request.reading.where else None
+    with showing_download(drafter.feed):
+        sample, share = _take_sample(drafter.feed, most_chunks=1 if preset else None)
+    chosen = _inspect(sample, drafter, doubts)
+    if preset:
+        num_tokens = round(source.size * preset.tokens_per_byte)
+        num_documents = round(source.size * preset.documents_per_byte)
+    else:
+        summaries = drafter.summarize(sample)
+        num_tokens = round(sum(summary.num_tokens for summary in summaries) / (share or 1))
+        num_documents = round(sum(summary.num_documents for summary in summaries) / (share or 1))
+    val_tokens = request.val_tokens
+    if val_tokens is None:
+        val_tokens = min(request.shard_size, int(float(f"{num_tokens // 100:.2g}")))  # 1%, to two digits
+        if not share:
+            log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
+    return Manifest(
+        status="stopped",
+        dtype=tokenizer.dtype,
+        shard_size=request.shard_size,
+        shards=[],
+        format=request.format,
+        vocab_size=tokenizer.vocab_size,
+        delimiter=tokenizer.delimiter,
+        eos=tokenizer.eos,
+        tokenizer=tokenizer.record(),
+        chosen=chosen,
+        recipe=Recipe(source, replace(request.reading, on_error="fail"), request.prefix, val_tokens, request.delimiter),
+        estimated_tokens=num_tokens if share else None,
+        estimated_documents=num_documents if share else None,
+    )
 
-    chunks: list[Chunk]
-    share: float | None  # of the source; None if its size is unknown
 
-
-@dataclass(frozen=True)
-class Estimate:
-    """How large the whole source is expected to be."""
-
-    sampled_tokens: int
-    total_tokens: int | None  # None for an iterable of unknown length
-    total_documents: int | None
-
-
-def take_sample(feed: Feed, most_chunks: int | None = None) -> Sample:
-    with showing_download(feed):
-        return _take_sample(feed, most_chunks)
-
-
-def _take_sample(feed: Feed, most_chunks: int | None) -> Sample:
+def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], float | None]:
+    """The first chunks with their bytes, and their share of the source, which is None if its size is unknown."""
     source = SourceMap(feed.source)
     chunks, files = [], set()
     share: float | None = 1  # unless the sample ends before the source does
@@ -55,19 +75,19 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> Sample:
         ):
             share = source.share(chunk.file, chunk.stored_offset)
             break
-    return Sample(list(feed.fetch(chunks)), share)
+    return list(feed.fetch(chunks)), share
 
 
-def inspect(sample: Sample, drafter: Drafter, doubts: Doubts) -> Chosen:
+def _inspect(sample: list[Chunk], drafter: Drafter, doubts: Doubts) -> Chosen:
     """Warn of what is doubtful in the sample's text, and return what it shows of the choices."""
     opening = None
-    for chunk in sample.chunks:
+    for chunk in sample:
         texts = [text for _, text in documents(chunk, drafter.feed.reading) if isinstance(text, bytes)]
         doubts.check_sample(chunk, texts, drafter.tokenizer.markers)
         if opening is None and (first := next((text for text in texts if text.strip()), None)):
             opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
     _release_arrows_memory()
-    names = dict.fromkeys(chunk.column.name for chunk in sample.chunks if chunk.column)
+    names = dict.fromkeys(chunk.column.name for chunk in sample if chunk.column)
     return Chosen(
         column=units.some(names, 3) or None,
         delimiter=drafter.tokenizer.delimiter_text,
@@ -91,19 +111,3 @@ def _release_arrows_memory() -> None:
     import pyarrow
 
     pyarrow.default_memory_pool().release_unused()
-
-
-def estimate(sample: Sample, drafter: Drafter) -> Estimate:
-    """Tokenize the sample and scale it up. For a small source the count is exact."""
-    summaries = drafter.summarize(sample.chunks)
-    num_tokens = sum(summary.num_tokens for summary in summaries)
-    num_documents = sum(summary.num_documents for summary in summaries)
-    if not sample.share:
-        return Estimate(num_tokens, None, None)
-    return Estimate(num_tokens, round(num_tokens / sample.share), round(num_documents / sample.share))
-
-
-def default_val_tokens(found: Estimate, shard_size: int) -> int:
-    """About 1%, to two digits, and at most a shard."""
-    one_percent = (found.total_tokens or found.sampled_tokens) // 100
-    return min(shard_size, int(float(f"{one_percent:.2g}")))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 from sharder.building.token_stream import ShardPart
 from sharder.building.tokens import LeftOut
@@ -14,34 +14,24 @@ from sharder.folder.manifest import Shard
 
 
 @dataclass(frozen=True)
-class DraftPaths:
-    """Where a shard and its index lie until they get their names."""
-
-    shard: Path
-    index: Path
-
-    @classmethod
-    def new(cls, folder: Path) -> Self:
-        return cls(files.draft_path(folder), files.draft_path(folder))
-
-
-@dataclass(frozen=True)
 class Draft:
     """A shard that is written and synced, and has no name yet."""
 
     number: int
     shard: Shard  # without its first cursor, which is the end of the shard before
     is_last: bool  # whether the stream ends with it
-    paths: DraftPaths
+    shard_path: Path
+    index_path: Path
     first_bad: tuple[str, ...]
 
 
-def write_draft(slot: Slot, paths: DraftPaths, parts: Iterable[ShardPart]) -> Draft:
+def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
     """There must be a part. The shard is hashed as it is written, under the header of a full one."""
     digest = hashlib.sha256(slot.header(slot.capacity))
+    shard_path, index_path = files.draft_path(folder), files.draft_path(folder)
     left_out = LeftOut()
     num_empty = 0
-    with paths.shard.open("wb") as shard_file, paths.index.open("wb") as index_file:
+    with shard_path.open("wb") as shard_file, index_path.open("wb") as index_file:
         shard_file.write(slot.header(slot.capacity))
         index_file.write(index.header(0))
         for part in parts:
@@ -58,14 +48,14 @@ def write_draft(slot: Slot, paths: DraftPaths, parts: Iterable[ShardPart]) -> Dr
         slot.file,
         slot.split,
         tokens=part.tokens_so_far,
-        sha256=digest.hexdigest() if is_full else files.sha256(paths.shard),  # a short one has got another header
+        sha256=digest.hexdigest() if is_full else files.sha256(shard_path),  # a short one has got another header
         documents=part.documents_so_far,
-        index_sha256=files.sha256(paths.index),
+        index_sha256=files.sha256(index_path),
         end=part.end,
         skipped=dict(sorted(left_out.counts.items())),
         empty=num_empty,
     )
-    return Draft(slot.number, shard, part.ends_stream, paths, left_out.first_bad)
+    return Draft(slot.number, shard, part.ends_stream, shard_path, index_path, left_out.first_bad)
 
 
 def _finish(file: BinaryIO, header: bytes) -> None:

@@ -7,13 +7,15 @@ import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import BuildOptions, ResumeOptions, ShardOptions
+from sharder.options import GROUPS, BuildOptions, ResumeOptions, ShardOptions
 from sharder.sources import presets
 
 if TYPE_CHECKING:
     from sharder.building.request import Request
 
-Size = Annotated[str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.")]
+Size = Annotated[
+    str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0])
+]
 Sources = Annotated[
     list[str],
     typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or a Hub data set's id.", show_default=False),

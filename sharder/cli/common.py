@@ -14,7 +14,7 @@ import typer
 
 from sharder import progress
 from sharder.folder.records import as_dict
-from sharder.options import Flag, check_options, declarations
+from sharder.options import Flag, check_options, flags_of
 from sharder.paths import parse_path
 from sharder.terminal import fitted, printable
 from sharder.units import plural
@@ -57,9 +57,10 @@ def _keyword(name: str, kind: object, default: object, option: object) -> inspec
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     spelled = flag.spelling or f"--{name.replace('_', '-')}"
     if flag.metavar is None:
-        return _keyword(name, bool, False, typer.Option(spelled, help=flag.help))
+        return _keyword(name, bool, False, typer.Option(spelled, help=flag.help, rich_help_panel=flag.group))
     kind = list[str] | None if flag.repeatable else str | None
-    return _keyword(name, kind, flag.default, typer.Option(spelled, metavar=flag.metavar, help=flag.help))
+    option = typer.Option(spelled, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.group)
+    return _keyword(name, kind, flag.default, option)
 
 
 def _as_keyword_value(name: str, flag: Flag, typed: object) -> object:
@@ -87,7 +88,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
     """A parameter called `options` becomes one flag for each option of its class, and `folder` a checked path."""
     parameters = dict(inspect.signature(function).parameters)
     kind = parameters.pop("options").annotation if "options" in parameters else None
-    declared = declarations(kind) if kind else {}
+    declared = flags_of(kind) if kind else {}
 
     @wraps(function)
     def run(as_json: bool, debug: bool, **arguments: object) -> None:
@@ -95,7 +96,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         if "folder" in arguments:
             arguments["folder"] = parse_path(arguments["folder"], "DIR")
         if kind:
-            given = {name: _as_keyword_value(name, each.flag, arguments.pop(name)) for name, each in declared.items()}
+            given = {name: _as_keyword_value(name, flag, arguments.pop(name)) for name, flag in declared.items()}
             arguments["options"] = check_options(kind, given)
         with progress.showing(level):
             result = function(**arguments)
@@ -105,7 +106,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
 
     flags = [
         *parameters.values(),
-        *(_parameter(name, declaration.flag) for name, declaration in declared.items()),
+        *(_parameter(name, flag) for name, flag in declared.items()),
         _keyword("as_json", bool, False, typer.Option("--json", help="Print the result as JSON.")),
         _keyword("debug", bool, False, typer.Option("--debug", help="Show the traceback of a failure.")),
     ]

@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
+from rich.cells import cell_len
 
 from sharder import terminal, units
 from sharder.cli.common import Folder, Result, describe_skipped
@@ -55,5 +56,5 @@ def _line(match: "Match", width: int) -> str:
     room = width - len(place)
     before, text, after = map(terminal.one_line, (match.before, match.text, match.after))
     middle = f"[{terminal.start_of(text, room - 2)}]"
-    before = terminal.end_of(before, (room - terminal.columns(middle)) // 2)
-    return place + before + middle + terminal.start_of(after, room - terminal.columns(before + middle)).rstrip()
+    before = terminal.end_of(before, (room - cell_len(middle)) // 2)
+    return place + before + middle + terminal.start_of(after, room - cell_len(before + middle)).rstrip()

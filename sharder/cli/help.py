@@ -4,30 +4,11 @@ from typing import TYPE_CHECKING
 
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
+from sharder.options import GROUPS
+
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter
 
-_FINDING = {"Which files": "--config --source-split --data-files --exclude --revision"}
-_READING = {"Which text": "--column --where --as --lines --separator --no-quotes --encoding --on-error"}
-_RUNNING = {"How it runs": "--workers --ray --quiet"}
-_COMMON = "--out --max-shards --max-tokens --shuffle --max-disk --dry-run"
-_SHARDS = "--tokenizer --delimiter --shard-size --val-tokens --format --seed"
-_PRESET = {"Common options": f"--size {_COMMON}", "Which text": "--where --revision", "The shards": _SHARDS} | _RUNNING
-
-# By command. Any flag that is not here comes last.
-_GROUPS = {
-    "fineweb": _PRESET,
-    "fineweb-edu": _PRESET,
-    "build": {"Common options": _COMMON} | _READING | _FINDING | {"The shards": f"{_SHARDS} --prefix"} | _RUNNING,
-    "train-tokenizer": {"The tokenizer": "--vocab-size --out --special --pattern --max-bytes --seed"}
-    | _READING
-    | _FINDING,
-    "show": {
-        "What to show": "--document --token --random --step --seed --split --grep --source",
-        "The run, for --step": "--tokens-per-step --state --seq-len --pack --shuffle-group --shuffle "
-        "--no-shuffle --mix --weights --order",
-    },
-}
 _WIDEST_FLAG = 22
 
 
@@ -56,11 +37,14 @@ class Command(TyperCommand):
         return [each for each in self.params if isinstance(each, TyperArgument)]
 
     def _flags_by_group(self) -> dict[str, list[tuple[str, str]]]:
-        rows = {each.opts[0]: _row(each) for each in self.params if isinstance(each, TyperOption)}
-        groups = _GROUPS.get(self.name or "", {})
-        sections = {title: [rows.pop(flag) for flag in flags.split()] for title, flags in groups.items()}
-        last_title = "Other options" if groups else "Options"
-        return sections | {last_title: [*rows.values(), ("-h, --help", "Show this message and exit.")]}
+        """A command's own groups come before the shared ones."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.params:
+            if isinstance(each, TyperOption):
+                sections.setdefault(each.rich_help_panel or GROUPS[-1], []).append(_row(each))
+        sections[GROUPS[-1]].append(("-h, --help", "Show this message and exit."))
+        shared = {title: sections.pop(title, []) for title in GROUPS}
+        return sections | shared
 
 
 def _row(option: TyperOption) -> tuple[str, str]:

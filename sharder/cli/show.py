@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
@@ -22,27 +23,29 @@ log = logging.getLogger(__name__)
 _RUN_OPTIONS = ("seq_len", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
 _OPENING_COLUMNS = 70
 _NUMBER_COLUMNS = 9
+What = partial(Flag, group="What to show")
+Run = partial(Flag, group="The run, for --step")
 
 
 class ShowOptions(TypedDict):
-    document: Annotated[str | None, Flag("N", "Print this document in full.")]
-    token: Annotated[str | None, Flag("N", "Print the document that holds this token.")]
-    random: Annotated[str | None, Flag("N", "Print this many documents, chosen at random.")]
-    step: Annotated[str | None, Flag("N", "List the documents of this optimizer step, counted from 0.")]
-    tokens_per_step: Annotated[str | None, Flag("K", "Tokens in a step, over all ranks and accumulation.")]
-    state: Annotated[str | None, Flag("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
-    seq_len: Annotated[str | None, Flag("T", "The loader's seq_len.")]
-    seed: Annotated[str | None, Flag("N", "For --step, the loader's seed, or else 0. For --random, it fixes the draw.")]
-    shuffle_group: Annotated[str | None, Flag("K", "The loader's shuffle_group.")]
-    shuffle: Annotated[bool, Flag(None, "The loader had shuffle=True (the default for train).", False)]
-    no_shuffle: Annotated[bool, Flag(None, "The loader had shuffle=False (the default for val).", False)]
-    pack: Annotated[bool, Flag(None, "The loader had pack=True.", False)]
-    mix: Annotated[Strings | None, Flag("DIR", "The next folder of the loader's mix. Repeatable.", repeatable=True)]
-    weights: Annotated[str | None, Flag("W,W", "The weights of DIR and of each --mix, such as 0.7,0.3.")]
-    order: Annotated[str | None, Flag("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
-    split: Annotated[str, Flag("train|val", "The split.", "train")]
-    grep: Annotated[str | None, Flag("TEXT", "Keep only the documents that contain this text.")]
-    source: Annotated[bool, Flag(None, "Fetch each document's original row, with its URL.", False)]
+    document: Annotated[str | None, What("N", "Print this document in full.")]
+    token: Annotated[str | None, What("N", "Print the document that holds this token.")]
+    random: Annotated[str | None, What("N", "Print this many documents, chosen at random.")]
+    step: Annotated[str | None, What("N", "List the documents of this optimizer step, counted from 0.")]
+    tokens_per_step: Annotated[str | None, Run("K", "Tokens in a step, over all ranks and accumulation.")]
+    state: Annotated[str | None, Run("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
+    seq_len: Annotated[str | None, Run("T", "The loader's seq_len.")]
+    seed: Annotated[str | None, What("N", "For --step, the loader's seed, or else 0. For --random, it fixes the draw.")]
+    shuffle_group: Annotated[str | None, Run("K", "The loader's shuffle_group.")]
+    shuffle: Annotated[bool, Run(None, "The loader had shuffle=True (the default for train).", False)]
+    no_shuffle: Annotated[bool, Run(None, "The loader had shuffle=False (the default for val).", False)]
+    pack: Annotated[bool, Run(None, "The loader had pack=True.", False)]
+    mix: Annotated[Strings | None, Run("DIR", "The next folder of the loader's mix. Repeatable.", repeatable=True)]
+    weights: Annotated[str | None, Run("W,W", "The weights of DIR and of each --mix, such as 0.7,0.3.")]
+    order: Annotated[str | None, Run("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
+    split: Annotated[str, What("train|val", "The split.", "train")]
+    grep: Annotated[str | None, What("TEXT", "Keep only the documents that contain this text.")]
+    source: Annotated[bool, What(None, "Fetch each document's original row, with its URL.", False)]
 
 
 def show(folder: Folder, options: ShowOptions) -> Result:

@@ -10,10 +10,6 @@ from sharder.paths import quoted
 _REASONS = {"filtered": "dropped by --where", "null": "with null text", "bad": "that could not be read"}
 
 
-def _split_tokens(manifest: Manifest, split: str) -> int:
-    return sum(shard.tokens for shard in manifest.shards if shard.split == split)
-
-
 def totals(ledger: Ledger) -> dict[str, object]:
     manifest = ledger.manifest
     return {
@@ -21,8 +17,8 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "status": ledger.status,
         "num_shards": len(manifest.shards),
         "total_tokens": manifest.total_tokens,
-        "train_tokens": _split_tokens(manifest, "train"),
-        "val_tokens": _split_tokens(manifest, "val"),
+        "train_tokens": manifest.tokens_in("train"),
+        "val_tokens": manifest.tokens_in("val"),
         "total_documents": manifest.total_documents,
         "empty_documents": manifest.empty_documents,
         "skipped": manifest.skipped,
@@ -38,8 +34,8 @@ def summary(ledger: Ledger) -> list[str]:
         amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
         f"{_state(ledger)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
-        f"Training has {units.plural(_split_tokens(manifest, 'train'), 'token')}, and validation "
-        f"{_split_tokens(manifest, 'val'):,}.",
+        f"Training has {units.plural(manifest.tokens_in('train'), 'token')}, and validation "
+        f"{manifest.tokens_in('val'):,}.",
     ]
     if manifest.empty_documents:
         lines.append(f"It has {units.plural(manifest.empty_documents, 'empty document')}, each a delimiter alone.")

@@ -6,23 +6,23 @@ from sharder import units
 from sharder.cli.building import Sources
 from sharder.cli.common import Result
 from sharder.errors import UsageError
-from sharder.options import Flag, SourceOptions, Strings, as_strings, choice
+from sharder.options import Common, Flag, SourceOptions, Strings, as_strings, choice
 from sharder.paths import parse_path, quoted
 
 
 class TrainingOptions(SourceOptions):
-    out: Annotated[str | None, Flag("DIR", "Folder for tokenizer.json. Required.")]
+    out: Annotated[str | None, Common("DIR", "Folder for tokenizer.json. Required.")]
     vocab_size: Annotated[
-        str | None, Flag("N", "Tokens in all, counting the special ones and the delimiter. Required.")
+        str | None, Common("N", "Tokens in all, counting the special ones and the delimiter. Required.")
     ]
     special: Annotated[
-        Strings | None, Flag("TEXT", "A special token, besides <|endoftext|>. Repeatable.", repeatable=True)
+        Strings | None, Common("TEXT", "A special token, besides <|endoftext|>. Repeatable.", repeatable=True)
     ]
     pattern: Annotated[
-        str, Flag("o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.", "o200k")
+        str, Common("o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.", "o200k")
     ]
-    max_bytes: Annotated[str, Flag("SIZE", "Train on at most this much text, sampled from the whole source.", "2GB")]
-    seed: Annotated[str, Flag("N", "Seed of the sample.", "0")]
+    max_bytes: Annotated[str, Common("SIZE", "Train on at most this much text, sampled from the whole source.", "2GB")]
+    seed: Annotated[str, Common("N", "Seed of the sample.", "0")]
     quiet: Annotated[bool, Flag(None, "Show no progress.", False)]
 
 

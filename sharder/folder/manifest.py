@@ -115,6 +115,9 @@ class Manifest:
             total.update(shard.skipped)
         return dict(total)
 
+    def tokens_in(self, split: str) -> int:
+        return sum(shard.tokens for shard in self.shards if shard.split == split)
+
     def numbers(self, split: str) -> list[int]:
         return [number for number, shard in enumerate(self.shards) if shard.split == split]
 

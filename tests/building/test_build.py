@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder.building.token_stream import TokenStream
 from sharder.building.tokens import Tokenize
-from sharder.building.writer import DraftPaths, write_draft
+from sharder.building.writer import write_draft
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
@@ -131,14 +131,12 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
         return TokenStream(map(work, chunks), token)
 
     def write(source):
-        return write_draft(
-            Slot(0, "", "train", capacity, "npy", "uint16"), DraftPaths.new(folder), source.take(lambda: capacity)
-        )
+        return write_draft(Slot(0, "", "train", capacity, "npy", "uint16"), folder, source.take(lambda: capacity))
 
     whole, drafts = stream(rows_per_chunk[0], 0, 0), []
     while whole.has_more():
         drafts.append(write(whole))
-    written = np.concatenate([np.load(draft.paths.shard) for draft in drafts])
+    written = np.concatenate([np.load(draft.shard_path) for draft in drafts])
     assert np.array_equal(written, stream_of(text for text in texts if text is not None))
     assert sum(draft.shard.skipped.get("null", 0) for draft in drafts) == texts.count(None)
     for before, draft in pairwise(drafts):

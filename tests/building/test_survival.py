@@ -102,8 +102,8 @@ def test_same_bytes_after_a_kill_between_rename_and_record(hub, corpus, fineweb,
 def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpus, out, monkeypatch, failing):
     write_draft, finished = pipeline.write_draft, []
 
-    def write_unevenly(slot, paths, pieces):
-        draft = write_draft(slot, paths, pieces)
+    def write_unevenly(slot, folder, parts):
+        draft = write_draft(slot, folder, parts)
         if slot.number == 3:
             wait_for(lambda: 4 in finished)
         if slot.number == failing:

@@ -39,7 +39,7 @@ def main() -> None:
         python("-m", "sharder", "build", "data/sample.jsonl", "--shard-size", "500", "--val-tokens", "200")
     elif sys.argv[1:2] == ["test"]:
         install("[dev]")
-        python("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *sys.argv[2:])
+        python("-m", "pytest", "--numprocesses=4", *sys.argv[2:])
     else:
         sys.exit(__doc__)
 

@@ -15,6 +15,7 @@ OPTIONS = {  # that each was built with
     "v1": {},
     "v2": {"file_type": "jsonl", "delimiter": 299},
     "v2-shuffled": {"shuffle": True, "seed": 7, "delimiter": 299},
+    "v3": {"shuffle": True, "seed": 7, "delimiter": 299},
 }
 
 

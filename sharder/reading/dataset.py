@@ -3,21 +3,27 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from sharder.errors import UsageError
-from sharder.reading import ranks
 from sharder.reading.tensors import Batch
-
-if TYPE_CHECKING:
-    from sharder.reading.loader import Loader
 
 log = logging.getLogger(__name__)
 
 _NO_PASS_YET = -1
+
+
+class _Loader(Protocol):
+    """What a pass needs of the Loader, whose module imports this one."""
+
+    _position: int
+
+    def _take_batch(self) -> Batch: ...
+    def state_dict(self) -> dict[str, object]: ...
+    def load_state_dict(self, state: Mapping[str, object]) -> None: ...
 
 
 class LoaderDataset(IterableDataset):  # type: ignore[misc]
@@ -27,17 +33,17 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     faster than a GPU uses them, and this way there is one state, and one lease under --max-disk.
     """
 
-    def __init__(self, loader: "Loader", warn_of_second_pass: bool, is_on_cpu: bool) -> None:
+    def __init__(self, loader: _Loader, warn_of_second_pass: bool, is_on_cpu: bool) -> None:
         self._loader = loader
         self._warn_of_second_pass = warn_of_second_pass
         self._is_on_cpu = is_on_cpu
-        self._reader: Loader | None = None  # the copy of the current pass
+        self._reader: _Loader | None = None  # the copy of the current pass
         self._last_start = torch.tensor(_NO_PASS_YET).share_memory_()  # workers are new for each pass
 
     def __iter__(self) -> Iterator[Batch]:
         if not _is_serving_process():
             return iter(())
-        if ranks.dataloader_worker() and not self._is_on_cpu:
+        if get_worker_info() and not self._is_on_cpu:
             raise UsageError(
                 "A DataLoader's workers cannot put batches on a GPU. Leave device out of the Loader, and move each "
                 "batch in the training loop; or pass num_workers=0."
@@ -45,7 +51,7 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         self._reader = copy.deepcopy(self._loader)
         return self._serve(self._reader)
 
-    def _serve(self, reader: "Loader") -> Iterator[Batch]:
+    def _serve(self, reader: _Loader) -> Iterator[Batch]:
         if self._warn_of_second_pass and self._last_start.item() == reader._position:
             log.warning(
                 "This pass over as_dataset() repeats the batches of the one before: each begins where the Loader "
@@ -69,5 +75,5 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
 
 
 def _is_serving_process() -> bool:
-    worker = ranks.dataloader_worker()
-    return worker is None or worker.number == 0
+    worker = get_worker_info()
+    return worker is None or worker.id == 0

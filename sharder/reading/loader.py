@@ -74,8 +74,8 @@ class Loader:
         return self
 
     def __next__(self) -> Batch:
-        if (worker := ranks.dataloader_worker()) and worker.num_workers > 1:
-            _warn_once_of_workers(os.getpid(), worker.num_workers)
+        if (num_workers := ranks.num_dataloader_workers()) > 1:
+            _warn_once_of_workers(os.getpid(), num_workers)
         return self._take_batch()
 
     def _take_batch(self) -> Batch:

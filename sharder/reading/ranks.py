@@ -89,25 +89,17 @@ def is_distributed() -> bool:
     return _distributed() is not None
 
 
-@dataclass(frozen=True)
-class Worker:
-    """A worker process of torch's DataLoader."""
-
-    number: int
-    num_workers: int
-
-
-def dataloader_worker() -> Worker | None:
-    """The one that this process is, if any."""
+def num_dataloader_workers() -> int:
+    """Of the DataLoader that this process is a worker of, or 0 if it is none."""
     data = sys.modules.get("torch.utils.data")
     if data and (info := data.get_worker_info()):
-        return Worker(info.id, info.num_workers)
-    return None
+        return int(info.num_workers)
+    return 0
 
 
 def can_agree() -> bool:
     distributed = _distributed()
-    if distributed is None or _shares_parents_store or dataloader_worker():
+    if distributed is None or _shares_parents_store or num_dataloader_workers():
         return False
     return bool(distributed.get_world_size() > 1)
 

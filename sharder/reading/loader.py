@@ -61,7 +61,8 @@ class Loader:
         self._ranks = ranks.find_ranks(rank, world_size)
         self._split = parse_split(split)
         self._settings = Settings.checked(self._split, seq_len, seed, shuffle, shuffle_group, pack)
-        self._destination = tensors.destination(device)
+        self._device = device  # as it was given, so that "cuda" means whichever GPU is current at each batch
+        self._device_type = tensors.device_type(device)
         self._mixture = Mixture(path, self._split, self._settings)
         self._position = 0
         self._has_dataset = False
@@ -100,7 +101,7 @@ class Loader:
         return self._deliver(both)
 
     def _deliver(self, both: NDArray[np.int64]) -> Batch:
-        moved = self._destination.move(both)
+        moved = tensors.move(both, self._device, is_cuda=self._device_type == "cuda")
         return moved[0], moved[1]
 
     def _expect(self, position: int) -> None:
@@ -208,7 +209,7 @@ class Loader:
 
         self._join_ranks()
         self._has_dataset = True
-        return LoaderDataset(self, warn_of_second_pass=self._split == "train", is_on_cpu=self._destination.is_on_cpu)
+        return LoaderDataset(self, warn_of_second_pass=self._split == "train", is_on_cpu=self._device_type == "cpu")
 
     def __getstate__(self) -> dict[str, object]:
         self._join_ranks()  # which a spawned worker could not

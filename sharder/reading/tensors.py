@@ -1,6 +1,5 @@
 """Batches as numpy arrays or torch tensors. torch is imported only for a caller who asks for a device."""
 
-from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "NDArray[np.generic] | torch.Tensor"
 Batch = tuple[Array, Array]
+Device: TypeAlias = "str | int | torch.device | None"  # None for numpy arrays
 
 
 def import_torch(purpose: str) -> ModuleType:
@@ -24,34 +24,24 @@ def import_torch(purpose: str) -> ModuleType:
         raise SharderError(f"{purpose} needs torch. Install it, or do without for numpy arrays.") from None
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where batches go. "cuda" stays as it was given, so that it means whichever GPU is current at each batch."""
-
-    device: "str | int | torch.device | None" = None  # None for numpy arrays
-    kind: str = "cpu"
-
-    @property
-    def is_on_cpu(self) -> bool:
-        return self.kind == "cpu"
-
-    def move(self, array: NDArray[np.int64]) -> Array:
-        if self.device is None:
-            return array
-        import torch
-
-        if self.kind == "cuda":
-            return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
-        return torch.from_numpy(array).to(self.device)
-
-
-def destination(device: "str | int | torch.device | None") -> Destination:
+def device_type(device: Device) -> str:
+    """Such as "cpu" or "cuda", once torch has shown that it can use the device."""
     if device is None:
-        return Destination()
+        return "cpu"
     try:
-        return Destination(device, import_torch(f"device={device!r}").empty(0, device=device).device.type)
+        return str(import_torch(f"device={device!r}").empty(0, device=device).device.type)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise UsageError(f"torch cannot use device={device!r}: {str(error).splitlines()[0]}") from None
+
+
+def move(array: NDArray[np.int64], device: Device, is_cuda: bool) -> Array:
+    if device is None:
+        return array
+    import torch
+
+    if is_cuda:
+        return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
+    return torch.from_numpy(array).to(device)
 
 
 def document_starts(x: Array, delimiter: int, delimiter_first: bool) -> Array:

@@ -10,8 +10,6 @@ shuffled within one hand at a time. A hand's blocks lie all over its group.
 Nothing here reads a file, and all of it is a released format (docs/format.md).
 """
 
-from dataclasses import dataclass
-
 from sharder.reading.permutation import permute
 from sharder.units import divide_up
 
@@ -21,38 +19,24 @@ _FEWEST_BLOCK_ROWS = 256  # each block's end cuts one document
 _MOST_BLOCK_ROWS = 16_384
 
 
-@dataclass(frozen=True)
-class Hand:
-    """Blocks whose rows are served together. A block's rows have the numbers of its windows."""
+def hand_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
+    """The hand of one turn, among those in which the windows are served: its number, its turns and its blocks.
 
-    positions: range
-    blocks: tuple[range, ...]  # of one length, but the last may be longer
-    key: str | None  # None to serve the rows in order
-
-    def rows(self, turns: range) -> list[int]:
-        """Those that are served at these of its turns, which count from 0."""
-        places = turns if self.key is None else permute(turns, len(self.positions), self.key)
-        starts = [block.start for block in self.blocks]
-        block_rows, last = len(self.blocks[0]), len(self.blocks) - 1
-        numbers = [min(place // block_rows, last) for place in places]
-        return [starts[number] + place - number * block_rows for place, number in zip(places, numbers, strict=True)]
-
-
-def hand_at(position: int, positions: range, windows: range, seq_len: int, key: str | None) -> Hand:
-    """The hand of one position, among the positions at which those windows are served."""
+    Turns count from 0. A block's rows have the numbers of its windows. With no key, the blocks come in order.
+    """
     block_rows = min(max(_BLOCK_TOKENS // seq_len, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     num_blocks = max(1, len(windows) // block_rows)
     num_hands = divide_up(num_blocks, BLOCKS_IN_HAND)
-    place = min((position - positions.start) // block_rows, num_blocks - 1)
+    place = min(turn // block_rows, num_blocks - 1)
     hand = ((place + 1) * num_hands - 1) // num_blocks
     places = range(hand * num_blocks // num_hands, (hand + 1) * num_blocks // num_hands)
 
     # The last block also has the windows that fill no further one. It stays last, so that the others are alike.
     last = num_blocks - 1
     movable = range(places.start, min(places.stop, last))
-    numbers = movable if key is None else permute(movable, last, f"{key} blocks")
+    numbers = movable if key is None else permute(movable, last, f"{key} blocks").tolist()
     blocks = [windows[number * block_rows : (number + 1) * block_rows] for number in numbers]
     if last in places:
         blocks.append(windows[last * block_rows :])
-    own_positions = positions[places.start * block_rows :][: sum(map(len, blocks))]
-    return Hand(own_positions, tuple(blocks), key and f"{key} hand {hand}")
+    first_turn = places.start * block_rows
+    return hand, range(first_turn, first_turn + sum(map(len, blocks))), tuple(blocks)

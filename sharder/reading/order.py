@@ -1,6 +1,6 @@
 """Which window is served at each position: groups.py finds the group, and this shuffles within it.
 
-In a packed run, hands.py shuffles, and a window's number stands for a packed row.
+In a packed run, hands.py first deals the group into hands, and a window's number stands for a packed row.
 
 Nothing here reads a file, and all of it is a released format (docs/format.md).
 """
@@ -13,8 +13,8 @@ import numpy as np
 
 from sharder.errors import UsageError
 from sharder.options import whole_number
-from sharder.reading.groups import Boundaries, Group, Growth, ShardGroups, WholeSplit
-from sharder.reading.hands import Hand, hand_at
+from sharder.reading.groups import Boundaries, Growth, ShardGroups, WholeSplit
+from sharder.reading.hands import hand_at
 from sharder.reading.permutation import permute
 
 _PAGE_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
@@ -55,12 +55,24 @@ def _truth_value(value: object, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive positions whose windows all lie within the same shards."""
+    """Consecutive positions whose windows are shuffled together, and all lie within the same shards."""
 
     epoch: int
     positions: range
     shards: range
-    blocks: tuple[range, ...] = ()  # in a packed run, where a stretch is one hand
+    blocks: tuple[range, ...]  # its windows. Only a hand has several: of one length, but the last may be longer
+    key: str | None = None  # None to serve them in order
+
+    def windows(self, turns: range) -> list[int]:
+        """Those that are served at these of its turns, which count from 0."""
+        if self.key is None:
+            places = np.arange(turns.start, turns.stop, dtype=np.int64)
+        else:
+            places = permute(turns, len(self.positions), self.key)
+        starts, block_rows = np.array([block.start for block in self.blocks], np.int64), len(self.blocks[0])
+        numbers = np.minimum(places // block_rows, len(self.blocks) - 1)
+        windows: list[int] = (starts[numbers] + places - numbers * block_rows).tolist()
+        return windows
 
 
 class Order:
@@ -84,68 +96,35 @@ class Order:
         self._page_windows: list[int] = []
 
     def stretch_at(self, position: int) -> Stretch:
-        """A group, or in a packed run a hand. A first window that reaches back into the group before is one alone."""
-        group = self.groups.group_at(position)
-        num_straddling = _num_straddling(group)
-        shards = group.shards
-        positions = group.positions[num_straddling:]
-        if position not in positions:
-            shards = self._boundaries.shards_under(group.windows[0])
-            positions = group.positions[:1]
-        if self._settings.pack:
-            hand = self._hand_at(group, position)
-            return Stretch(group.epoch, hand.positions, shards, hand.blocks)
-        return Stretch(group.epoch, positions, shards)
+        """A group, or in a packed run a hand.
 
-    def windows(self, positions: range) -> list[int]:
-        """The number of each position's window, or in a packed run of its row."""
+        A later group's first window begins in the shard before. It is served first, as a stretch by itself, so that
+        that shard can then go.
+        """
+        settings, group = self._settings, self.groups.group_at(position)
+        positions, windows = group.positions, group.windows
+        if group.shards.start > 0:
+            if position == positions.start:
+                return Stretch(group.epoch, positions[:1], self._boundaries.shards_under(windows[0]), (windows[:1],))
+            positions, windows = positions[1:], windows[1:]
+        key = f"{settings.seed} {group.epoch} {group.shards.start}" if settings.shuffle else None
+        if not settings.pack:
+            return Stretch(group.epoch, positions, group.shards, (windows,), key)
+        hand, turns, blocks = hand_at(position - positions.start, windows, settings.seq_len, key)
+        hand_key = key and f"{key} hand {hand}"
+        return Stretch(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, hand_key)
+
+    def windows(self, stretch: Stretch, positions: range) -> list[int]:
+        """For positions within that stretch: the number of each one's window, or in a packed run of its row."""
         found: list[int] = []
         position = positions.start
         while position < positions.stop:
             if position not in self._page_positions:
-                self._work_out_page_at(position)
+                start = (position - stretch.positions.start) // _PAGE_POSITIONS * _PAGE_POSITIONS
+                turns = range(start, min(start + _PAGE_POSITIONS, len(stretch.positions)))
+                self._page_windows = stretch.windows(turns)
+                self._page_positions = stretch.positions[turns.start : turns.stop]
             page_start = self._page_positions.start
             found += self._page_windows[position - page_start : positions.stop - page_start]
             position = self._page_positions.stop
         return found
-
-    def _work_out_page_at(self, position: int) -> None:
-        group = self.groups.group_at(position)
-        hand = self._hand_at(group, position) if self._settings.pack else None
-        positions = hand.positions if hand else group.positions
-        start = (position - positions.start) // _PAGE_POSITIONS * _PAGE_POSITIONS
-        turns = range(start, min(start + _PAGE_POSITIONS, len(positions)))
-        if hand:
-            self._page_windows = hand.rows(turns)
-        elif key := self._key(group):
-            self._page_windows = _shuffled(group, turns, key)
-        else:
-            self._page_windows = list(group.windows[turns.start : turns.stop])
-        self._page_positions = positions[turns.start : turns.stop]
-
-    def _hand_at(self, group: Group, position: int) -> Hand:
-        num_kept = _num_straddling(group)
-        if position in group.positions[:num_kept]:
-            return Hand(group.positions[:1], (group.windows[:1],), key=None)
-        seq_len = self._settings.seq_len
-        return hand_at(position, group.positions[num_kept:], group.windows[num_kept:], seq_len, self._key(group))
-
-    def _key(self, group: Group) -> str | None:
-        if not self._settings.shuffle:
-            return None
-        return f"{self._settings.seed} {group.epoch} {group.shards.start}"
-
-
-def _num_straddling(group: Group) -> int:
-    """A later group's first window begins in the shard before. It is served first, so that that shard can then go."""
-    return 1 if group.shards.start > 0 else 0
-
-
-def _shuffled(group: Group, turns: range, key: str) -> list[int]:
-    """The windows that a group serves at those of its turns, which count from 0."""
-    num_kept = _num_straddling(group)
-    kept, others = group.windows[:num_kept], group.windows[num_kept:]
-    turns_of_others = range(max(0, turns.start - num_kept), turns.stop - num_kept)
-    places = permute(turns_of_others, len(others), key)
-    first = others.start
-    return [*kept[turns.start :], *[first + place for place in places]]

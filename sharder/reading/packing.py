@@ -55,7 +55,7 @@ def _shuffled_documents(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Their starts and lengths. Those that fit in a row come first, so that long ones are more often left to be cut."""
     lengths = np.diff(edges)
-    order = np.array(permute(range(len(lengths)), len(lengths), key), np.int64)
+    order = permute(range(len(lengths)), len(lengths), key)
     order = order[np.argsort(lengths[order] > seq_len, kind="stable")]
     return edges[order], lengths[order]
 

@@ -17,7 +17,7 @@ def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
     return values & np.uint64((1 << num_bits) - 1)
 
 
-def permute(indices: range, length: int, key: str) -> list[int]:
+def permute(indices: range, length: int, key: str) -> NDArray[np.int64]:
     """Where each of the indices goes, among `length` places."""
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8", _ROUNDS)
     num_bits = max(2, (length - 1).bit_length())
@@ -32,4 +32,4 @@ def permute(indices: range, length: int, key: str) -> list[int]:
             current, low_bits = (low << np.uint64(high_bits)) | high, high_bits
         values[walking] = current
         walking = walking[current >= length]
-    return list(values.tolist())
+    return values.astype(np.int64)

@@ -23,7 +23,7 @@ from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_str
 
 log = logging.getLogger(__name__)
 
-_NO_STRETCH = Stretch(0, range(0), range(0))
+_NO_STRETCH = Stretch(0, range(0), range(0), ())
 _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed
 
 RowPieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
@@ -103,7 +103,7 @@ class Track:
                 self._wait_for_records(self._order.stretch_at(positions.start).shards)
                 self._stretch = self._order.stretch_at(positions.start)  # again, as the data may have ended sooner
                 self._upcoming = None
-            windows = self._order.windows(positions[: self._stretch.positions.stop - positions.start])
+            windows = self._order.windows(self._stretch, positions[: self._stretch.positions.stop - positions.start])
             if self._packed_rows:
                 yield self._stretch, self._packed_rows.rows(self._stretch, windows)
             else:

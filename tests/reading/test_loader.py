@@ -125,7 +125,7 @@ def spelled_out(index, length, key):
 @given(st.integers(1, 50) | st.integers(1, 2**50), st.text("012 ", max_size=5))
 def test_the_permutation_is_the_documented_one(length, key):
     indices = range(max(0, length - 5), length)
-    assert permute(indices, length, key) == [spelled_out(index, length, key) for index in indices]
+    assert permute(indices, length, key).tolist() == [spelled_out(index, length, key) for index in indices]
 
 
 def test_the_released_orders(tmp_path):

@@ -44,10 +44,16 @@ def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -
     pool = _Pool(sizes.tolist(), seq_len)
     chosen = [pool.take_row() for _ in range((int(sizes.sum()) + opening_size) // seq_len)]
 
-    layout = _Layout(starts.tolist(), lengths.tolist(), sizes.tolist(), seq_len)
-    rows = layout.rows(chosen, opening=(inputs.start, opening_size), left_over=pool.remaining())
+    heads = list(zip(starts.tolist(), sizes.tolist(), strict=True))
+    spare = deque(heads[number] for number in pool.remaining())
+    if opening_size:
+        spare.appendleft((inputs.start, opening_size))
+    rests = lengths - sizes  # what the long documents have beside their parts
+    rows, part_is_last = _lay_out(chosen, heads, rests.tolist(), spare, seq_len)
+
     opening_starts = inputs.start + opening_size + seq_len * np.arange(opening_full_rows)
-    return _in_stream_order(rows, np.concatenate([opening_starts, layout.starts_of_full_rows()]), seq_len)
+    full_row_starts = _runs(np.where(part_is_last, starts, starts + sizes), rests // seq_len, step=seq_len)
+    return _in_stream_order(rows, np.concatenate([opening_starts, full_row_starts]), seq_len)
 
 
 def _shuffled_documents(
@@ -128,42 +134,27 @@ class _Pool:
         return number
 
 
-class _Layout:
-    """Turns the parts that were chosen for each row into pieces of the stream.
+def _lay_out(
+    chosen: list[list[int]], heads: list[Piece], rests: list[int], spare: deque[Piece], seq_len: int
+) -> tuple[list[list[Piece]], NDArray[np.bool_]]:
+    """The pieces of each row, from the parts that were chosen for it, and whether each document's part is its end.
 
-    A long document's part is its last tokens where that piece can come first in the row, and else its first tokens.
+    A long document's part is its last tokens where that piece can come first in the row, and else its first tokens,
+    which `heads` has.
     """
-
-    def __init__(self, starts: list[int], lengths: list[int], sizes: list[int], seq_len: int) -> None:
-        self._starts = starts
-        self._lengths = lengths
-        self._sizes = sizes
-        self._seq_len = seq_len
-        self._part_is_last = np.zeros(len(starts), bool)
-
-    def rows(self, chosen: list[list[int]], opening: Piece, left_over: list[int]) -> list[list[Piece]]:
-        heads = list(zip(self._starts, self._sizes, strict=True))
-        spare = deque(piece for piece in (opening, *(heads[number] for number in left_over)) if piece[1])
-        rows = []
-        for numbers in chosen:
-            row = [heads[number] for number in numbers]
-            gap = self._seq_len - sum(size for _, size in row)
-            if gap:
-                row = _cut_off(spare, gap) + row
-            elif self._lengths[numbers[-1]] > self._seq_len:
-                row = [self._last_tokens_of(numbers[-1]), *row[:-1]]
-            rows.append(row)
-        return rows
-
-    def _last_tokens_of(self, number: int) -> Piece:
-        self._part_is_last[number] = True
-        return self._starts[number] + self._lengths[number] - self._sizes[number], self._sizes[number]
-
-    def starts_of_full_rows(self) -> NDArray[np.int64]:
-        """What the long documents have beside their parts. Call it after `rows`."""
-        starts, lengths, sizes = (np.array(each, np.int64) for each in (self._starts, self._lengths, self._sizes))
-        firsts = np.where(self._part_is_last, starts, starts + sizes)
-        return _runs(firsts, (lengths - sizes) // self._seq_len, step=self._seq_len)
+    rows = []
+    part_is_last = np.zeros(len(heads), bool)
+    for numbers in chosen:
+        row = [heads[number] for number in numbers]
+        gap = seq_len - sum(size for _, size in row)
+        if gap:
+            row = _cut_off(spare, gap) + row
+        elif rest := rests[numbers[-1]]:
+            start, size = row.pop()
+            row.insert(0, (start + rest, size))
+            part_is_last[numbers[-1]] = True
+        rows.append(row)
+    return rows, part_is_last
 
 
 def _cut_off(spare: deque[Piece], num_tokens: int) -> list[Piece]:

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,17 +71,15 @@ def without_delimiter(stream: Stream, tokens: range) -> range:
 
 
 def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
-    """Where the documents' delimiters are among those tokens. The stream must have one token more."""
+    """Where the documents' delimiters are among those tokens.
+
+    This goes by the index, since a delimiter such as a line end also stands within documents.
+    """
     lag = 0 if stream.manifest.delimiter_first else 1  # a delimiter that comes last is just before the next document
-    shards = range(stream.shard_at(tokens.start + lag), stream.shard_at(tokens.stop - 1 + lag) + 1)
-    found = np.concatenate([starts_in_shard(stream, at) for at in shards]) - lag
+    shards = stream.shards_under(range(tokens.start + lag, min(tokens.stop + lag, stream.num_tokens)))
+    starts = [starts_in_shard(stream, at) for at in shards]
+    found: NDArray[np.int64] = np.concatenate([*starts, [stream.num_tokens]]) - lag
     return found[np.searchsorted(found, tokens.start) : np.searchsorted(found, tokens.stop)]
-
-
-class _Entry(NamedTuple):
-    first_token: int  # in the stream
-    file: int
-    row: int
 
 
 class Documents:
@@ -99,13 +96,14 @@ class Documents:
     def _shard_of(self, number: int) -> int:
         return bisect_right(self._firsts, number) - 1
 
-    def _entry(self, number: int) -> _Entry:
+    def start(self, number: int) -> int:
+        """Its first token in the stream. After the last document, the stream's end."""
         if number < 0:
-            cursor = self._stream.shards[0].cursor
-            return _Entry(0, cursor.file, cursor.row) if cursor else _Entry(0, 0, 0)
+            return 0
+        if number >= len(self):
+            return self._stream.num_tokens
         at = self._shard_of(number)
-        offset, file, row = _index_of(self._stream, at)[number - self._firsts[at]].item()
-        return _Entry(self._stream.starts[at] + offset, file, row)
+        return self._stream.starts[at] + int(_index_of(self._stream, at)["offset"][number - self._firsts[at]])
 
     def entries(self, numbers: range) -> NDArray[np.void]:
         """Their index entries, with offsets that count from the start of the stream."""
@@ -132,14 +130,19 @@ class Documents:
 
     def span(self, number: int) -> range:
         """Its tokens in the stream."""
-        is_last = number + 1 >= len(self)
-        stop = self._stream.num_tokens if is_last else self._entry(number + 1).first_token
-        return range(self._entry(number).first_token, stop)
+        return range(self.start(number), self.start(number + 1))
 
     def origin(self, number: int) -> tuple[int, int]:
         """Its source file and row."""
-        entry = self._entry(number)
-        return entry.file, entry.row
+        if number < 0:
+            cursor = self._stream.shards[0].cursor
+            return (cursor.file, cursor.row) if cursor else (0, 0)
+        _, file, row = self.entries(range(number, number + 1))[0].item()
+        return file, row
+
+    def under(self, tokens: range) -> range:
+        """The numbers of the documents that hold those tokens."""
+        return range(self.at(tokens.start), self.at(tokens.stop - 1) + 1)
 
     def at(self, token: int) -> int:
         """The number of the document that holds that token."""

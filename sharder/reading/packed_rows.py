@@ -59,7 +59,7 @@ class PackedRows:
 
     def _is_on_disk(self, block: range) -> bool:
         stream, seq_len = self._stream, self._settings.seq_len
-        shards = range(stream.shard_at(block.start * seq_len), stream.shard_at(block.stop * seq_len) + 1)
+        shards = stream.shards_under(range(block.start * seq_len, block.stop * seq_len + 1))
         return all(stream.files.path(at).exists() for at in shards)
 
     def _pack(self, epoch: int, block: range) -> PackedBlock:

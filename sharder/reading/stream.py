@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -87,6 +87,15 @@ class Stream:
     def shard_at(self, token: int) -> int:
         return bisect_right(self.starts, token) - 1
 
+    def shards_under(self, tokens: range) -> range:
+        return range(self.shard_at(tokens.start), self.shard_at(tokens.stop - 1) + 1)
+
+    def by_shard(self, tokens: range) -> Iterator[tuple[int, range]]:
+        """Each shard under those tokens, with its part of them."""
+        for at in self.shards_under(tokens):
+            if part := range(max(tokens.start, self.starts[at]), min(tokens.stop, self.starts[at + 1])):
+                yield at, part
+
     def digest(self, num_shards: int) -> str:
         """Of the first shards' hashes."""
         num_shards = min(num_shards, len(self.shards))
@@ -141,15 +150,12 @@ class Stream:
     def read_unmapped(self, tokens: range) -> TokenArray:
         """For a pass over everything, where the pages of a map would count as the process's memory."""
         ids = np.empty(len(tokens), self.dtype)
-        start = tokens.start
-        while start < tokens.stop:
-            at = self.shard_at(start)
-            part = ids[start - tokens.start : self.starts[at + 1] - tokens.start]
+        for at, part in self.by_shard(tokens):
+            target = ids[part.start - tokens.start : part.stop - tokens.start]
             with self.files.opened(at) as (file, offset):
-                file.seek(offset + (start - self.starts[at]) * self.dtype.itemsize)
-                if file.readinto(part.data) != part.nbytes:
+                file.seek(offset + (part.start - self.starts[at]) * self.dtype.itemsize)
+                if file.readinto(target.data) != target.nbytes:
                     raise ValueError("shrank while it was being read")
-            start += len(part)
         return ids
 
     def read_each(self, pieces: Sequence[Sequence[int]]) -> list[bytes]:

@@ -132,10 +132,9 @@ class Track:
 
     def read_tokens(self, tokens: range) -> TokenArray:
         """A shard at a time, so that the smallest budget is enough."""
-        stream = self.stream
         parts = []
-        for at in range(stream.shard_at(tokens.start), stream.shard_at(tokens[-1]) + 1):
-            read = partial(stream.read, max(tokens.start, stream.starts[at]), min(tokens.stop, stream.starts[at + 1]))
+        for at, part in self.stream.by_shard(tokens):
+            read = partial(self.stream.read, part.start, part.stop)
             parts.append(self._supply.while_holding(range(at, at + 1), read))
         return np.concatenate(parts)
 

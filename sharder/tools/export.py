@@ -81,14 +81,15 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
 def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
     stream = open_stream(folder, split=None)
     manifest = stream.manifest
-    writes_eos = format != "llmc" and manifest.delimiter is not None
-    if eos is not None and not writes_eos:
-        raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
+    if format == "llmc" or manifest.delimiter is None:
+        if eos is not None:
+            raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
+        return ExportedStream(stream, eos=None)
     eos_id = manifest.eos if manifest.delimiter_first else manifest.delimiter  # adopted files may end with it already
     if eos is not None:
         eos_id = _given_eos(stream.ledger, eos)
     tokens = ExportedStream(stream, eos_id)
-    if eos_id is None and writes_eos:
+    if eos_id is None:
         tokens.notes.append(
             f"{folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
             f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."

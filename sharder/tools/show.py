@@ -136,7 +136,7 @@ class Viewer:
 
     def _numbers_in(self, span: range, is_packed: bool) -> range:
         if not is_packed:
-            return range(self.documents.at(span.start), self.documents.at(span.stop - 1) + 1)
+            return self.documents.under(span)
         # A packed piece is of one document, though the delimiter at one of its ends may be its neighbour's.
         number = self.documents.at(span[0 if self.stream.manifest.delimiter_first else 1])
         return range(number, number + 1)

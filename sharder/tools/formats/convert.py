@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index
-from sharder.reading.documents import Documents, check_indexed
-from sharder.reading.stream import Stream
+from sharder.reading.documents import Documents, check_indexed, delimiters_in
+from sharder.reading.stream import Stream, TokenArray
 
 # Opens a new output file by name. It gets that name only when the whole export has been written.
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
@@ -27,7 +27,6 @@ class Part:
     span: range
     prepend: bool = False
     append: bool = False
-    ends_with_eos: bool = False  # whether its delimiters end documents, and so are written as EOS
 
 
 def _splits_at(middle: int, end: int) -> dict[str, range]:
@@ -40,13 +39,13 @@ class ExportedStream:
     """A folder's stream as an exporter sees it. Each shard is checked against its hash before it is copied."""
 
     def __init__(self, stream: Stream, eos: int | None) -> None:
-        """`eos` is the id that ends a document in the export. With None, the folder's delimiter does."""
+        """`eos` is written in place of each delimiter. With None, the folder's own stays."""
         self.manifest = manifest = stream.manifest
         self.stream = stream
         self.documents = Documents(self.stream)
         self.notes: list[str] = []
         self.vocab_size = manifest.vocab_size or 1 << 8 * self.stream.dtype.itemsize
-        self.eos = manifest.delimiter if eos is None else eos
+        self.delimiter = manifest.delimiter if eos is None else eos
         self._val_tokens = self.stream.starts[len(manifest.numbers("val"))]
         self._checked: set[str] = set()
 
@@ -76,7 +75,7 @@ class ExportedStream:
         check_indexed(self.stream)
         end = self.stream.num_tokens
         if not self.manifest.is_complete:
-            end = self.documents.span(len(self.documents) - 1).start
+            end = self.documents.start(len(self.documents) - 1)
             self.notes.append("The build has not finished, so its last document, which may be cut, was left out.")
         middle = min(end, self.document_start_from(self._val_tokens))
         if middle == end:
@@ -88,23 +87,26 @@ class ExportedStream:
 
     def document_start_from(self, token: int) -> int:
         """The first start of a document at or after a token, or the stream's end."""
-        return self.documents.span(self.documents.at(token - 1)).stop if token else 0
+        return self.documents.start(self.documents.at(token - 1) + 1) if token else 0
 
-    def entries(self, span: range) -> Iterator[tuple[NDArray[np.int64], NDArray[np.void]]]:
-        """For a run of whole documents, in blocks: where each ends once its delimiter is last, and its index entry."""
-        first = self.documents.at(span.start)
-        last = self.documents.at(span.stop - 1)
+    def bounds(self, span: range) -> Iterator[tuple[range, NDArray[np.int64]]]:
+        """For a run of whole documents, in blocks: their numbers, and each one's start and then the last one's end.
+
+        These are places in a file of that span, with the delimiter last.
+        """
+        numbers = self.documents.under(span)
         part = self.with_delimiter_last(span)
-        num_tokens = len(part.span) + 1 if part.append else len(part.span)
         # With the delimiter first, a document comes to end just after the next one's.
         shift = (1 if self.manifest.delimiter_first else 0) - part.span.start
-        for start in range(first, last + 1, BLOCK_DOCUMENTS):
-            stop = min(last + 1, start + BLOCK_DOCUMENTS)
-            with_next = self.documents.entries(range(start, min(stop + 1, last + 1)))
-            ends = with_next["offset"][1:].astype(np.int64) + shift
-            if stop > last:  # which has no next
-                ends = np.append(ends, num_tokens)
-            yield ends, with_next[: stop - start]
+        for first in numbers[::BLOCK_DOCUMENTS]:
+            block = range(first, min(first + BLOCK_DOCUMENTS, numbers.stop))
+            starts = self.documents.entries(block)["offset"].astype(np.int64)
+            bounds = np.append(starts, self.documents.start(block.stop)) + shift
+            if block.start == numbers.start:
+                bounds[0] = 0
+            if block.stop == numbers.stop:
+                bounds[-1] = len(part.span) + 1 if part.append else len(part.span)
+            yield block, bounds
 
     def with_delimiter_first(self, span: range) -> Part:
         if self.manifest.delimiter is None or self.manifest.delimiter_first:
@@ -115,42 +117,36 @@ class ExportedStream:
 
     def with_delimiter_last(self, span: range) -> Part:
         if self.manifest.delimiter is None or not self.manifest.delimiter_first:
-            return Part(span, ends_with_eos=True)
+            return Part(span)
         ends_document = span.stop == self.stream.num_tokens or self._is_delimiter(span.stop)
         if self._is_delimiter(span[0]):
             span = span[1:]
-        return Part(span, append=bool(ends_document), ends_with_eos=True)
+        return Part(span, append=bool(ends_document))
 
     def write(self, output: BinaryIO, part: Part, dtype: str) -> None:
         target = np.dtype(dtype).newbyteorder("<")
-        delimiter = self.eos if part.ends_with_eos else self.manifest.delimiter
         if part.prepend:
-            output.write(np.array([delimiter], target).data)
-        for start, ids in self._blocks(part.span):
-            if delimiter is not None and delimiter != self.manifest.delimiter:
-                ids[self._delimiters_in(range(start, start + len(ids))) - start] = delimiter
-            files.start_writeback(output, output.write(ids.astype(target, copy=False).data))
+            output.write(np.array([self.delimiter], target).data)
+        for at, tokens in self.stream.by_shard(part.span):
+            for ids in self._blocks(at, tokens):
+                files.start_writeback(output, output.write(ids.astype(target, copy=False).data))
         if part.append:
-            output.write(np.array([delimiter], target).data)
+            output.write(np.array([self.delimiter], target).data)
 
-    def _blocks(self, span: range) -> Iterator[tuple[int, NDArray[np.unsignedinteger]]]:
-        """Each with its place in the stream."""
+    def _blocks(self, at: int, tokens: range) -> Iterator[TokenArray]:
+        """Of tokens within one shard, with the export's delimiter."""
         stream = self.stream
-        for start in span[::_BLOCK_TOKENS]:
-            block = range(start, min(start + _BLOCK_TOKENS, span.stop))
-            for at in range(stream.shard_at(block[0]), stream.shard_at(block[-1]) + 1):
-                self._check_hash(at, stream.shards[at].file, stream.shards[at].sha256)
-            yield start, stream.read_unmapped(block)
-
-    def _delimiters_in(self, span: range) -> NDArray[np.int64]:
-        """By the index, since a delimiter such as a line end also stands within documents."""
-        documents = self.documents
-        check_indexed(self.stream)
-        numbers = range(max(0, documents.at(span.start)), documents.at(span.stop - 1) + 1)
-        places = documents.entries(numbers)["offset"].astype(np.int64)
-        if not self.manifest.delimiter_first:
-            places = np.append(places, documents.span(numbers.stop - 1).stop) - 1
-        return places[(places >= span.start) & (places < span.stop)]
+        self._check_hash(at, stream.shards[at].file, stream.shards[at].sha256)
+        delimiters = None
+        if self.delimiter != self.manifest.delimiter:
+            check_indexed(stream)
+            delimiters = delimiters_in(stream, tokens)
+        for start in tokens[::_BLOCK_TOKENS]:
+            ids = stream.read_unmapped(range(start, min(start + _BLOCK_TOKENS, tokens.stop)))
+            if delimiters is not None and self.delimiter is not None:
+                first, stop = np.searchsorted(delimiters, [start, start + len(ids)])
+                ids[delimiters[first:stop] - start] = self.delimiter
+            yield ids
 
     def narrowest_dtype(self) -> str:
         if self.vocab_size > 1 << 32:

@@ -1,12 +1,10 @@
 """Megatron's IndexedDataset: a .bin of bare tokens, and an .idx in which each document is one sequence."""
 
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sharder.errors import SharderError
 from sharder.paths import quoted
@@ -17,23 +15,15 @@ _UINT16_BELOW = 65_500  # Megatron's own rule
 _PATH_FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}
 
 
-def _bounds(tokens: ExportedStream, span: range) -> Iterator[NDArray[np.int64]]:
-    """In blocks that overlap by one: each document's start, then the last one's end."""
-    start = 0
-    for ends, _ in tokens.entries(span):
-        yield np.append(start, ends)
-        start = ends[-1]
-
-
 def _write_index(file: BinaryIO, tokens: ExportedStream, span: range, dtype: str) -> None:
     """A header, and three arrays: each sequence's length, its byte offset, and each document's first sequence."""
-    count = tokens.documents.at(span.stop - 1) - tokens.documents.at(span.start) + 1
+    count = len(tokens.documents.under(span))
     file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1))
-    for bounds in _bounds(tokens, span):
+    for _, bounds in tokens.bounds(span):
         if (lengths := np.diff(bounds)).max() >= 2**31:
             raise SharderError("Megatron cannot index a document of 2^31 tokens. Build with --lines or --separator.")
         file.write(lengths.astype("<i4").data)
-    for bounds in _bounds(tokens, span):
+    for _, bounds in tokens.bounds(span):
         file.write((bounds[:-1] * np.dtype(dtype).itemsize).astype("<i8").data)
     for start in range(0, count + 1, BLOCK_DOCUMENTS):
         file.write(np.arange(start, min(count + 1, start + BLOCK_DOCUMENTS), dtype="<i8").data)

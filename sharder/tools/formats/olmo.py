@@ -8,15 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from sharder.folder import index
 from sharder.tools.formats.convert import Create, ExportedStream
 
 
 def export(tokens: ExportedStream, create: Create, out: Path) -> str:
     dtype = tokens.narrowest_dtype()
-    config = ["model:", f"  eos_token_id: {tokens.eos}", "data:", f"  memmap_dtype: {dtype}", "  paths:"]
+    config = ["model:", f"  eos_token_id: {tokens.delimiter}", "data:", f"  memmap_dtype: {dtype}", "  paths:"]
     for split, whole in tokens.document_splits().items():
         for number, span in enumerate(_file_spans(tokens, whole)):
             name = f"{split}/part-0-{number:05d}"
@@ -39,19 +37,17 @@ def _file_spans(tokens: ExportedStream, split: range) -> list[range]:
 def _write_sidecar(file: BinaryIO, tokens: ExportedStream, span: range) -> None:
     """A row for each document: start, end, id, source file, and its row there counted from 1, or else its byte."""
     recipe = tokens.manifest.recipe
-    first_start = 0
     with gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0) as packed:
-        for ends, entries in tokens.entries(span):
-            starts = np.append(first_start, ends[:-1]).tolist()
+        for numbers, bounds in tokens.bounds(span):
+            entries = tokens.documents.entries(numbers)
             sources = entries["file"].tolist()
             rows = (entries["row"] % index.BYTE_ROW).tolist()
             names = {source: _cell(recipe.source.files[source].path if recipe else "") for source in set(sources)}
             lines = [
                 f"{start},{end},{source}-{row},{names[source]},{row + 1}\n"
-                for start, end, source, row in zip(starts, ends.tolist(), sources, rows, strict=True)
+                for (start, end), source, row in zip(pairwise(bounds.tolist()), sources, rows, strict=True)
             ]
             packed.write("".join(lines).encode(errors="replace"))
-            first_start = ends[-1]
 
 
 def _cell(path: str) -> str:

@@ -1,10 +1,10 @@
 """Giving shards that were made elsewhere a manifest and an index, if they are whole. No shard is changed."""
 
+import hashlib
 import logging
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -97,18 +97,15 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
         for number, name in enumerate(names):
             draft = files.draft_path(folder)
             try:
-                found, num_documents = _scan(folder / name, manifest, draft, bar)
+                shard, last_id = _scan(folder, name, manifest, draft, bar)
             except ValueError as error:
                 damage.append(f"\n  {name} {error}")
                 continue
-            index_sha256 = None
-            if manifest.delimiter is not None:
+            manifest.shards.append(shard)
+            if shard.index_sha256:
                 drafts[index.name(number)] = draft
-                index_sha256 = files.sha256(draft)
-                if not manifest.delimiter_first and found.last_id != manifest.delimiter:
+                if not manifest.delimiter_first and last_id != manifest.delimiter:
                     unfinished.append(name)
-            split = foreign.split_of(name)
-            manifest.shards.append(Shard(name, split, found.num_tokens, found.sha256, num_documents, index_sha256))
     if damage:
         raise DamagedError(
             f"Nothing was adopted, because of damage in {folder}:{''.join(damage)}\n"
@@ -120,47 +117,30 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
     return drafts
 
 
-def _scan(path: Path, manifest: Manifest, draft: Path, bar: "progress.Bar") -> tuple[foreign.Scan, int]:
-    """Also writes the file's index, and gives the number of its documents."""
+def _scan(folder: Path, name: str, manifest: Manifest, draft: Path, bar: "progress.Bar") -> tuple[Shard, int | None]:
+    """One file's record and last id. Its index is written to the draft."""
+    digest = hashlib.sha256()
+    num_tokens = num_documents = 0
+    last_id = manifest.delimiter  # a file begins with a document
     with draft.open("wb") as file:
-        writer = _IndexWriter(file, manifest)
-
-        def note(start: int, ids: TokenArray) -> None:
-            writer.add(start, ids)
-            bar.update(ids.nbytes)
-
-        found = foreign.scan(path, manifest, note)
-        writer.finish()
-    return found, writer.num_documents
-
-
-class _IndexWriter:
-    """Writes the index of one file, whose ids come in blocks."""
-
-    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
-        self.num_documents = 0
-        self._file = file
-        self._manifest = manifest
-        self._is_after_delimiter = True  # a file begins with a document
         file.write(index.header(0))
-
-    def add(self, start: int, ids: TokenArray) -> None:
-        if self._manifest.delimiter is None:
-            return
-        is_delimiter = ids == self._manifest.delimiter
-        begins_document = is_delimiter
-        if not self._manifest.delimiter_first:
-            begins_document = np.append(self._is_after_delimiter, is_delimiter[:-1])
-            self._is_after_delimiter = bool(is_delimiter[-1])
-        entries = np.zeros(np.count_nonzero(begins_document), index.DTYPE)
-        entries["offset"] = np.flatnonzero(begins_document) + start
-        self._file.write(entries.tobytes())
-        self.num_documents += len(entries)
-
-    def finish(self) -> None:
-        self._file.seek(0)
-        self._file.write(index.header(self.num_documents))
-        files.sync(self._file)
+        for ids in foreign.checked_blocks(folder / name, manifest, digest):
+            if manifest.delimiter is not None:
+                begins_document = ids == manifest.delimiter
+                if not manifest.delimiter_first:
+                    begins_document = np.append(last_id == manifest.delimiter, begins_document[:-1])
+                entries = np.zeros(np.count_nonzero(begins_document), index.DTYPE)
+                entries["offset"] = np.flatnonzero(begins_document) + num_tokens
+                file.write(entries.tobytes())
+                num_documents += len(entries)
+            num_tokens += len(ids)
+            last_id = int(ids[-1])
+            bar.update(ids.nbytes)
+        file.seek(0)
+        file.write(index.header(num_documents))
+        files.sync(file)
+    index_sha256 = None if manifest.delimiter is None else files.sha256(draft)
+    return Shard(name, foreign.split_of(name), num_tokens, digest.hexdigest(), num_documents, index_sha256), last_id
 
 
 def _after_gaps(names: list[str]) -> list[str]:

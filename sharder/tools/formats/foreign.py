@@ -4,15 +4,13 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import numpy as np
 
-from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
 from sharder.folder.manifest import Dtype, Format, Manifest, Split
@@ -109,31 +107,29 @@ def detect(folder: Path, names: list[str]) -> tuple[Format, Dtype | None]:
     return found.most_common(1)[0][0] if found else ("raw", None)
 
 
-@dataclass(frozen=True)
-class Scan:
-    """What reading a whole file has shown."""
+def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash") -> Iterator[TokenArray]:
+    """Read a file's ids once, and give `digest` all its bytes.
 
-    num_tokens: int
-    sha256: str
-    last_id: int
-
-
-def scan(path: Path, manifest: Manifest, on_block: Callable[[int, TokenArray], None]) -> Scan:
-    """Read a file once. The ValueError for a damaged one completes a sentence that starts with its name."""
+    The ValueError for a damaged file completes a sentence that starts with its name.
+    """
     dtype = layout.token_dtype(manifest)
-    zeros = _ZeroWatch()
+    tail = np.empty(0, dtype)
+    holes: list[int] = []  # a file has runs of zeros where it was never written
     with path.open("rb") as file:
         header_bytes, num_tokens = _check_header_and_size(file, manifest, path.stat().st_size)
         file.seek(0)
-        digest = hashlib.sha256(file.read(header_bytes))
+        digest.update(file.read(header_bytes))
         for start in range(0, num_tokens, _BLOCK_TOKENS):
             ids: TokenArray = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
             digest.update(ids.data)
             _check_ids(start, ids, manifest.vocab_size)
-            zeros.see(start, ids)
-            on_block(start, ids)
-    zeros.check()
-    return Scan(num_tokens, digest.hexdigest(), int(ids[-1]))
+            holes = holes or _holes_in(start, ids)
+            tail = np.append(tail, ids[-_ZERO_TAIL_TOKENS:])[-_ZERO_TAIL_TOKENS:]
+            yield ids
+    if len(tail) == _ZERO_TAIL_TOKENS and not tail.any():
+        raise ValueError("has a zero-filled tail, as a file does whose writer was stopped")
+    if holes:
+        raise ValueError(f"has a zero-filled stretch of {_HOLE_TOKENS:,} tokens or more at token {holes[0]:,}")
 
 
 def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tuple[int, int]:
@@ -169,23 +165,7 @@ def _check_ids(start: int, ids: TokenArray, vocab_size: int | None) -> None:
         raise ValueError(f"has the id {ids[at]} at token {start + at:,}, beyond the vocabulary of {vocab_size:,}")
 
 
-class _ZeroWatch:
-    """Looks for the runs of zeros that a file has where it was never written."""
-
-    def __init__(self) -> None:
-        self._tail: TokenArray = np.empty(0, np.uint8)
-        self._first_hole: int | None = None
-
-    def see(self, start: int, ids: TokenArray) -> None:
-        stretches = ids[: len(ids) - len(ids) % _HOLE_TOKENS].reshape(-1, _HOLE_TOKENS)
-        empty = np.flatnonzero(stretches.max(axis=1, initial=0) == 0)
-        if self._first_hole is None and len(empty):
-            self._first_hole = start + int(empty[0]) * _HOLE_TOKENS
-        self._tail = np.append(self._tail, ids[-_ZERO_TAIL_TOKENS:])[-_ZERO_TAIL_TOKENS:]
-
-    def check(self) -> None:
-        if len(self._tail) == _ZERO_TAIL_TOKENS and not self._tail.any():
-            raise ValueError("has a zero-filled tail, as a file does whose writer was stopped")
-        if self._first_hole is not None:
-            length = units.plural(_HOLE_TOKENS, "token")
-            raise ValueError(f"has a zero-filled stretch of {length} or more at token {self._first_hole:,}")
+def _holes_in(start: int, ids: TokenArray) -> list[int]:
+    """The first token of each stretch that has only zeros."""
+    stretches = ids[: len(ids) - len(ids) % _HOLE_TOKENS].reshape(-1, _HOLE_TOKENS)
+    return [start + int(at) * _HOLE_TOKENS for at in np.flatnonzero(stretches.max(axis=1, initial=0) == 0)]

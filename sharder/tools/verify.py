@@ -45,22 +45,17 @@ def _expected(manifest: Manifest) -> Iterator[_Expected]:
 
 
 def _check(ledger: Ledger, expected: _Expected) -> Problem | None:
-    problem = _compare(ledger.folder, expected)
-    if problem and problem.kind == "missing" and problem.shard is not None:
-        path = ledger.folder / expected.file
-        if isinstance(presence.absence(ledger, problem.shard, path), presence.EvictedError) or path.exists():
-            return None
-    return problem
-
-
-def _compare(folder: Path, expected: _Expected) -> Problem | None:
     name, number = expected.file, expected.shard
-    path = folder / name
+    path = ledger.folder / name
     try:
         status = path.stat()
         if stat.S_ISREG(status.st_mode) and files.sha256(path) == expected.sha256:
             return None
     except FileNotFoundError:
+        if number is not None:
+            is_evicted = isinstance(presence.absence(ledger, number, path), presence.EvictedError)
+            if is_evicted or path.exists():  # a builder may have made it again meanwhile
+                return None
         return Problem(name, "missing", "the manifest lists it", number)
     except OSError as error:
         return Problem(name, "unreadable", str(error.strerror), number)

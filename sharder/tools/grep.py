@@ -20,7 +20,7 @@ from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.scanning import DocumentRun, Skipped
-from sharder.tools.texts import Detokenizer, detokenizer_for
+from sharder.tools.texts import detokenizer_for
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
 def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
     check_indexed(stream)
     tokenizer = load_folder_tokenizer(stream.ledger)
-    searcher = _Searcher(stream, detokenizer_for(tokenizer), pattern, num_shown)
+    searcher = _Searcher(stream, tokenizer, pattern, num_shown)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents = 0
     first_matches: list[Match] = []
@@ -150,9 +150,9 @@ class _Hits:
 class _Searcher:
     """Searches batches, from any thread."""
 
-    def __init__(self, stream: Stream, detokenizer: Detokenizer, pattern: _Pattern, num_shown: int) -> None:
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, pattern: _Pattern, num_shown: int) -> None:
         self._stream = stream
-        self._detokenizer = detokenizer
+        self._detokenizer = detokenizer_for(tokenizer)
         self._pattern = pattern
         self._num_shown = num_shown
         self._val_end = stream.starts[len(stream.manifest.numbers("val"))]

@@ -124,15 +124,15 @@ def _read_checked(stream: Stream, tokens: range) -> TokenArray:
 def _batches(stream: Stream) -> Iterator[DocumentRun]:
     first_numbers = _first_numbers(stream)
     for run in stream.runs_on_disk():
-        start = stream.starts[run.start]
-        if (first_document := _first_document_in(stream, run)) > start:
-            yield DocumentRun(
-                stream.shards[run.start].split, None, np.array([start, first_document]), np.zeros(1, np.uint32)
-            )
-        for at in run:
-            if stream.shards[at].documents:
-                end = _first_document_in(stream, range(at + 1, run.stop))
-                yield from _batches_of_shard(stream, at, first_numbers[at], end)
+        with_documents = [at for at in run if stream.shards[at].documents]
+        # Where the first document of each begins, which is where the last of the one before ends.
+        firsts = [int(starts_in_shard(stream, at, count=1)[0]) for at in with_documents]
+        firsts.append(stream.starts[run.stop])
+        if (start := stream.starts[run.start]) < firsts[0]:
+            split = stream.shards[run.start].split
+            yield DocumentRun(split, None, np.array([start, firsts[0]]), np.zeros(1, np.uint32))
+        for at, end in zip(with_documents, firsts[1:], strict=True):
+            yield from _batches_of_shard(stream, at, first_numbers[at], end)
 
 
 def _first_numbers(stream: Stream) -> list[int]:
@@ -143,14 +143,6 @@ def _first_numbers(stream: Stream) -> list[int]:
         numbers.append(num_documents[shard.split])
         num_documents[shard.split] += shard.documents
     return numbers
-
-
-def _first_document_in(stream: Stream, shards: range) -> int:
-    """Its first token, or their end if no document begins in them."""
-    for at in shards:
-        if stream.shards[at].documents:
-            return int(starts_in_shard(stream, at, count=1)[0])
-    return stream.starts[shards.stop]
 
 
 def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentRun]:

@@ -1,8 +1,7 @@
-"""Ids back to UTF-8, many documents at a time, for `grep`."""
+"""Ids back to UTF-8, many documents at a time, for `grep`. The ids have no delimiters."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +15,7 @@ from sharder.tokenizing.tokenizer import Tokenizer
 _CONTEXT_TOKENS = 16
 
 
-class Detokenizer(Protocol):
-    """The ids that it is given have no delimiters."""
-
-    def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
-        """The text between each two edges, as an array of binary."""
-
-    def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
-        """One document's text, a part at a time. A part may end within a character."""
-
-
-def detokenizer_for(tokenizer: Tokenizer) -> Detokenizer:
+def detokenizer_for(tokenizer: Tokenizer) -> "_ByTable | _ByReference":
     decoding = decoding_of(tokenizer)
     if decoding is Decoding.OTHER:
         return _ByReference(tokenizer)
@@ -44,12 +33,14 @@ class _ByTable:
         self._texts = pa.array(texts, pa.binary())
 
     def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
+        """The text between each two edges, as an array of binary."""
         if self._drops_first_space:
             ids = ids.astype(np.uint64)
             ids[edges[:-1][np.diff(edges) > 0]] += self._vocab_size
         return self._joined(ids, edges)
 
     def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
+        """One document's text, a part at a time. A part may end within a character."""
         for number, ids in enumerate(parts):
             decode = self.documents if number == 0 else self._joined
             yield decode(ids, np.array([0, len(ids)]))[0].as_py()

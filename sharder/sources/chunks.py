@@ -151,13 +151,6 @@ def in_chunks(
         yield chunk()
 
 
-def bytes_holding(chunks: Iterator[Chunk], row: int) -> tuple[bytes, range]:
-    """Of a text file's chunks, the bytes and rows of the one that holds that row."""
-    chunk = next(chunk for chunk in chunks if row in chunk.rows)
-    assert isinstance(chunk.content, Undecoded)
-    return bytes(chunk.content.data), chunk.rows
-
-
 def as_text(value: object) -> bytes | Bad | None:
     """A cell as valid UTF-8. Surrogates are treated as tiktoken treats them: pairs join, lone ones become U+FFFD."""
     if isinstance(value, bytes):

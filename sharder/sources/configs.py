@@ -13,8 +13,8 @@ from datasets.data_files import sanitize_patterns
 from sharder.errors import SharderError
 from sharder.folder.recipe import FileType, Reading, Selection
 from sharder.sources import kinds, listing
-from sharder.sources.declared import choose_split
 from sharder.sources.listing import Repository
+from sharder.sources.settings import choose_split
 from sharder.units import some
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from pathlib import Path
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Selection
 from sharder.sources import patterns
-from sharder.units import some
+from sharder.sources.settings import choose_split
 
 _CARD_WITH_CONFIGS = re.compile(
     rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
@@ -56,14 +56,6 @@ def declared_files(folder: Path, selection: Selection, reading: Reading) -> list
     if selection.split not in (None, _read_json(folder / "state.json").get("_split")):
         raise SharderError(f"{folder} holds one saved data set, without splits. Leave out --source-split.")
     return _saved_files(folder)
-
-
-def choose_split(name: str, splits: list[str], selection: Selection) -> str:
-    """The one asked for, or the only one, or else train."""
-    split = selection.split or (splits[0] if len(splits) == 1 else "train")
-    if split not in splits:
-        raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
-    return split
 
 
 def _has_card(folder: Path) -> bool:

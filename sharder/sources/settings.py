@@ -4,10 +4,11 @@ import codecs
 from collections.abc import Mapping
 from typing import get_args
 
-from sharder.errors import UsageError
+from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, as_strings, choice
 from sharder.sources.where import parse_conditions
+from sharder.units import some
 
 _ON_ERROR: tuple[OnError, ...] = ("fail", "skip")
 
@@ -21,6 +22,14 @@ def parse_selection(options: SourceOptions) -> Selection:
         files = files[split]
     exclude = as_strings(options["exclude"])
     return Selection(options["revision"], options["config"], options["source_split"], as_strings(files), exclude)
+
+
+def choose_split(name: str, splits: list[str], selection: Selection) -> str:
+    """The one asked for, or the only one, or else train."""
+    split = selection.split or (splits[0] if len(splits) == 1 else "train")
+    if split not in splits:
+        raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
+    return split
 
 
 def parse_reading(options: SourceOptions) -> Reading:

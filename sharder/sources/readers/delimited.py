@@ -7,11 +7,11 @@ from functools import cache
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, bytes_holding
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, TextColumn
 from sharder.sources.readers.dialect import HEAD_ROWS, Header, find_header
-from sharder.sources.readers.stream import Cut, Lines, TextStream, Window, count_lines
+from sharder.sources.readers.stream import Cut, Lines, TextStream, Window, bytes_holding, count_lines
 from sharder.sources.storage import File
 
 

@@ -236,3 +236,10 @@ class TextStream:
                 raise bad_record(decoder.place(row), TOO_LONG, skippable=by_line)
             row = rows.stop
             length = chunk_bytes
+
+
+def bytes_holding(chunks: Iterator[Chunk], row: int) -> tuple[bytes, range]:
+    """Of a text file's chunks, the bytes and rows of the one that holds that row."""
+    chunk = next(chunk for chunk in chunks if row in chunk.rows)
+    assert isinstance(chunk.content, Undecoded)
+    return bytes(chunk.content.data), chunk.rows

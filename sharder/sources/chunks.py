@@ -8,7 +8,6 @@ from typing import Protocol
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
-from sharder.sources.readers.columns import TextColumn
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
 
@@ -71,6 +70,15 @@ class Decoded:
     name: str
     rows: list[Row]
     by_line: bool = False  # whether people would count them as lines, from 1
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """The column that a file's text is taken from."""
+
+    name: str
+    is_unusual: bool = False  # taken for being the only one of strings, and not for its name
+    doubt: str | None = None  # a warning to give
 
 
 @dataclass(frozen=True)

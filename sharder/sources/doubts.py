@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from sharder.folder.recipe import FileType, Reading, Source
 from sharder.sources import kinds
-from sharder.sources.chunks import Chunk, Undecoded
-from sharder.sources.readers.columns import TextColumn
+from sharder.sources.chunks import Chunk, TextColumn, Undecoded
 
 log = logging.getLogger(__name__)
 

@@ -1,42 +1,35 @@
 """Arrow batches as rows, and Arrow files in both the stream and the file layout."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, repeat
 
 import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Bad, Chunk, Row, as_text, in_chunks
+from sharder.sources.chunks import Bad, Chunk, Row, TextColumn, as_text, in_chunks
 from sharder.sources.readers import columns
-from sharder.sources.readers.columns import Column, Holds, TextColumn
+from sharder.sources.readers.columns import Column, Holds
 from sharder.sources.storage import File, Reader
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
-@dataclass(frozen=True)
-class Needed:
-    """The columns of a file that are read."""
+def needed_columns(
+    name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]
+) -> tuple[TextColumn, tuple[Column, ...]]:
+    """The choice of the text, and the columns to read: the text's, and then those that --where tests.
 
-    text: TextColumn
-    tested: tuple[Column, ...]
-
-    @property
-    def all(self) -> tuple[Column, ...]:
-        return (self.text.column, *self.tested)
-
-
-def needed_columns(name: str, schema: pa.Schema, reading: Reading, num_bytes_in: Callable[[str], int]) -> Needed:
-    """`num_bytes_in` gives the size of a top-level column in the file's first rows."""
+    `sizes` has the bytes of each top-level column in the file's first rows.
+    """
     types = dict(_nested_types(schema, ()))
-    found = [Column(path, _holds(kind), num_bytes_in(path[0])) for path, kind in _nested_types(schema, ())]
-    text = columns.text_column(name, reading, found)
-    columns.check_holds_text(name, text.column, found)
-    kind = types[text.column.path]
-    if not (text.column.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
+    found = [Column(path, _holds(kind), sizes.get(path[0], 0)) for path, kind in _nested_types(schema, ())]
+    choice = columns.text_column(name, reading, found)
+    text = columns.by_name(choice.name, found)
+    columns.check_holds_text(name, text, found)
+    kind = types[text.path]
+    if not (text.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
         raise SharderError(f"{name}: the column {text.name!r} holds {kind}, not text. Choose another with --column.")
     tested = columns.tested_columns(name, reading, found)
     for column in tested:
@@ -45,7 +38,7 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, num_bytes_in:
                 f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
                 f"Name a single value, as in {column.name}.KEY."
             )
-    return Needed(text, tested)
+    return choice, (text, *tested)
 
 
 def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
@@ -136,8 +129,7 @@ class ArrowFile:
         if first is not None:
             sizes = {name: array.nbytes for name, array in zip(schema.names, first.columns, strict=True)}
             self._batches = chain([first], batches)
-        self._needed = needed_columns(file.name, schema, reading, lambda name: sizes.get(name, 0))
-        self.column = self._needed.text
+        self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
 
     def _open(self) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         file, options = self._file, pa.ipc.IpcReadOptions(use_threads=False)
@@ -168,7 +160,7 @@ class ArrowFile:
             self._batch_bytes = range(self._batch_bytes.stop, self._reader.tell())
             for at in range(max(0, first_row - first), batch.num_rows, BATCH_ROWS):
                 part = batch.slice(at, BATCH_ROWS)
-                yield from batch_rows([array_of(part, column) for column in self._needed.all], first + at)
+                yield from batch_rows([array_of(part, column) for column in self._columns], first + at)
 
     def record(self, at: Cursor) -> dict[str, object]:
         return nth_record(self._batches, at.row)

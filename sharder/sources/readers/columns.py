@@ -8,6 +8,7 @@ from typing import Literal
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
+from sharder.sources.chunks import TextColumn as TextColumn
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 
@@ -39,19 +40,6 @@ class Column:
     @property
     def name(self) -> str:
         return ".".join(self.path)
-
-
-@dataclass(frozen=True)
-class TextColumn:
-    """The column that a file's text is taken from."""
-
-    column: Column
-    is_unusual: bool = False  # taken for being the only one of strings, and not for its name
-    doubt: str | None = None  # a warning to give
-
-    @property
-    def name(self) -> str:
-        return self.column.name
 
 
 class DoubtfulColumnError(SharderError):
@@ -89,16 +77,16 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], any_case
     if len(found) > 1:
         raise SharderError(f"{file} has several likely text columns: {some(found)}. Choose one with --column.")
     if found:
-        return TextColumn(_by_name(found[0], columns), doubt=_doubt_about_rivals(file, reading, found[0], names))
+        return TextColumn(found[0], doubt=_doubt_about_rivals(file, reading, found[0], names))
     strings = [column for column in columns if column.holds == "strings" and len(column.path) == 1]
     if len(strings) != 1 or reading.column:
         raise SharderError(_no_text_column(file, reading, columns, ""))
     if objection := _objection_to(strings[0], columns):
         raise DoubtfulColumnError(_no_text_column(file, reading, columns, f", and {objection}"), strings[0].name)
-    return TextColumn(strings[0], is_unusual=True)
+    return TextColumn(strings[0].name, is_unusual=True)
 
 
-def _by_name(name: str, columns: Sequence[Column]) -> Column:
+def by_name(name: str, columns: Sequence[Column]) -> Column:
     return min((column for column in columns if column.name == name), key=lambda column: len(column.path))
 
 
@@ -164,7 +152,7 @@ def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tu
     for condition in parse_conditions(reading.where):
         found = named(condition.column, [column.name for column in columns])
         if found:
-            tested.append(_by_name(found[0], columns))
+            tested.append(by_name(found[0], columns))
         elif any(each.holds == "nulls" and condition.column.startswith(f"{each.name}.") for each in columns):
             tested.append(Column((condition.column,)))  # it lies within a null, so later records may have it
         else:

@@ -7,9 +7,9 @@ from functools import cache
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row
+from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
-from sharder.sources.readers.columns import Column, TextColumn
+from sharder.sources.readers.columns import Column
 from sharder.sources.readers.dialect import HEAD_ROWS, Header, find_header
 from sharder.sources.readers.stream import Cut, Lines, TextStream, Window, bytes_holding, count_lines
 from sharder.sources.storage import File
@@ -95,7 +95,7 @@ class DelimitedFile:
             doubt = f"In {file.name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
             self.column = replace(self.column, doubt=doubt)
         tested = [found.index(column) for column in columns.tested_columns(file.name, reading, found)]
-        self._table = Table(file.name, header, found.index(self.column.column), tuple(tested))
+        self._table = Table(file.name, header, header.names.index(self.column.name), tuple(tested))
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         if self._table:

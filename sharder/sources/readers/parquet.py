@@ -165,9 +165,8 @@ class ParquetFile:
             leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
-        needed = needed_columns(file.name, schema, reading, _column_sizes(metadata, leaves, schema.names).__getitem__)
-        self.column = needed.text
-        self._columns = needed.all
+        sizes = _column_sizes(metadata, leaves, schema.names)
+        self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
     def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[RowGroup]:

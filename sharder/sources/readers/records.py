@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharder.folder.recipe import Reading
-from sharder.sources.chunks import Bad, Row, as_text
+from sharder.sources.chunks import Bad, Row, TextColumn, as_text
 from sharder.sources.readers import columns
-from sharder.sources.readers.columns import Column, Holds, TextColumn
+from sharder.sources.readers.columns import Column, Holds
 from sharder.sources.where import parse_conditions
 
 _ABSENT = object()
@@ -62,7 +62,7 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
     found = _columns_of(objects)
     text = columns.text_column(name, reading, found, any_case=True)
     if reading.on_error == "fail":  # otherwise later records may still hold text there
-        columns.check_holds_text(name, text.column, found)
+        columns.check_holds_text(name, columns.by_name(text.name, found), found)
     tested = columns.tested_columns(name, reading, found)
     return Keys((text.name, *reading.column), tuple(column.name for column in tested), text)
 

@@ -10,6 +10,7 @@ from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, OnError, Reading, Round, Source, SourceFile
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
+from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import ArrowFile
 from sharder.sources.readers.columns import TextColumn
 from sharder.sources.readers.delimited import DelimitedFile
@@ -38,7 +39,7 @@ class Opened(Protocol):
 
 
 @dataclass(frozen=True)
-class FileFeed:
+class FileFeed(Feed):
     """A source's files, each through the reader for its type."""
 
     source: Source
@@ -46,7 +47,6 @@ class FileFeed:
     cutter: FindCut
     open_file: Callable[[Source, SourceFile], File]
     count_downloaded: Callable[[], int] | None = None
-    any_thread = True
 
     def bytes_downloaded(self) -> int:
         return self.count_downloaded() if self.count_downloaded else 0

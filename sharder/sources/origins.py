@@ -5,11 +5,12 @@ slow to load, and a build starts its workers first.
 """
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
@@ -30,34 +31,36 @@ class Fetching:
     pause_file: Path | None = None  # through which machines on one quota back off together
 
 
-class Origin(Protocol):
+@dataclass(frozen=True)
+class Origin(ABC):
     """A source that is not yet open. locate.py makes one from an argument, and `origin_of` from a recipe's source."""
 
-    @property
-    def source(self) -> Source:
-        """What a recipe records of it. Until it is pinned, that may lack the files."""
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether reading it is a download."""
+    source: Source  # what a recipe records of it. Until it is pinned, that may lack the files
+    is_remote = False  # whether reading it is a download
 
     @property
     def num_bytes(self) -> int | None:
         """The size of its files, or None if it has no files."""
+        return self.source.size if self.source.can_be_read_again else None
 
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
         """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
-
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+        return self
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
         """Of a recorded source: raise unless those files are still what they were. See local.change for the ends."""
-
-    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
-        """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
+        return self
 
     def excludes(self, file: SourceFile) -> bool:
         """Whether its --exclude leaves out that file of a recorded source."""
+        return False
+
+    @abstractmethod
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+
+    @abstractmethod
+    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
+        """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
 
 
 def origin_of(source: Source) -> Origin:
@@ -84,22 +87,13 @@ def _another_source(recorded: Source, source: Source) -> str:
 
 
 @dataclass(frozen=True)
-class LocalOrigin:
+class LocalOrigin(Origin):
     """Files on this machine. They are known by their content, so they may move together."""
 
-    source: Source
     excluded: frozenset[str] = frozenset()
-    is_remote = False
 
     def excludes(self, file: SourceFile) -> bool:
         return file.path in self.excluded
-
-    @property
-    def num_bytes(self) -> int:
-        return self.source.size
-
-    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
-        return self
 
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         from sharder.sources.file_feed import FileFeed
@@ -133,19 +127,14 @@ class LocalOrigin:
 
 
 @dataclass(frozen=True)
-class HubOrigin:
+class HubOrigin(Origin):
     """A Hub data set. Once pinned to a commit, it cannot change."""
 
-    source: Source
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
     is_remote = True
 
     def excludes(self, file: SourceFile) -> bool:
         return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
-
-    @property
-    def num_bytes(self) -> int:
-        return self.source.size
 
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded or self.source.files:
@@ -163,9 +152,6 @@ class HubOrigin:
         downloads = Downloads(HubEnvironment.read(), fetching.depth, fetching.patient, fetching.pause_file)
         with closing(downloads):
             yield FileFeed(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
-
-    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
-        return self
 
     def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
@@ -193,27 +179,15 @@ class HubOrigin:
 
 
 @dataclass(frozen=True)
-class PythonOrigin:
+class PythonOrigin(Origin):
     """Documents that a program hands over. Only a Dataset can be recognised again, by its fingerprint."""
 
-    source: Source
     records: Iterable[object]
-    is_remote = False
-    num_bytes = None
-
-    def excludes(self, file: SourceFile) -> bool:
-        return False
-
-    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
-        return self
 
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         from sharder.sources.python import RecordFeed
 
         return nullcontext(RecordFeed(self.source, self.records, reading))
-
-    def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
-        return self
 
     def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("python", self.source.root):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from sharder.errors import UsageError
 from sharder.folder.recipe import Cursor, OnError, Reading, Source
 from sharder.sources.chunks import Chunk, in_chunks
+from sharder.sources.feed import Feed
 from sharder.sources.readers.records import choose_keys
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _SAMPLE_RECORDS = 16
 _FRAME_ROWS_AT_ONCE = 1000
 
 
-class RecordFeed:
+class RecordFeed(Feed):
     """One pass over the records. Only a Dataset can be entered midway."""
 
     any_thread = False  # a database cursor, for one, belongs to its thread
@@ -30,9 +31,6 @@ class RecordFeed:
         self._records = records
         self._previewed: list[Chunk] = []
         self._rest = self._read(0)
-
-    def bytes_downloaded(self) -> int:
-        return 0
 
     def with_on_error(self, on_error: OnError) -> "RecordFeed":
         """There is only one pass, so this is the same object."""
@@ -49,12 +47,6 @@ class RecordFeed:
             return self._read(start.row)
         previewed, self._previewed = self._previewed, []
         return chain(previewed, self._rest)
-
-    def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        return iter(chunks)
-
-    def check_reachable(self, file_numbers: Sequence[int]) -> None:
-        pass
 
     def _read(self, first_row: int) -> Iterator[Chunk]:
         name = f"The {self.source.root}"

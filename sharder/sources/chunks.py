@@ -1,10 +1,10 @@
 """The chunk, which is the unit of work, and the rules that turn its rows into documents."""
 
 import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
@@ -33,12 +33,17 @@ NOT_UTF8 = Bad(
 Row = tuple[int, bytes | Bad | None, Sequence[object]]
 
 
-class Decoder(Protocol):
+@dataclass(frozen=True)
+class Decoder(ABC):
     """Turns a chunk's bytes into rows. It is made where the file is planned and sent to the workers."""
 
-    def place(self, row: int) -> str:
-        """Where a row is, for a message, such as "a.jsonl, line 7"."""
+    name: str  # of the file
 
+    def place(self, row: int) -> str:
+        """Where a row is, for a message."""
+        return f"{self.name}, row {row}"
+
+    @abstractmethod
     def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row]: ...
 
 

@@ -61,7 +61,7 @@ class FileFeed(Feed):
         return self.open_file(self.source, self.source.files[number])
 
     def open(self, number: int, range_bytes: int = RANGE_BYTES) -> Opened:
-        file = self.file(number).with_range_bytes(range_bytes)
+        file = replace(self.file(number), range_bytes=range_bytes)
         match file_type := kinds.file_type(file.name, self.reading.file_type):
             case "parquet":
                 return ParquetFile(file, self.reading)

@@ -9,29 +9,17 @@ from pathlib import Path
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
+from sharder.sources.storage import File
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class LocalFile:
-    """A storage.File on this disk. Each read checks that it is still the file that was recorded."""
+class LocalFile(File):
+    """A file on this disk. Each read checks that it is still the file that was recorded."""
 
-    name: str
-    size: int
     mtime_ns: int
-    range_bytes = 0  # it is never fetched ahead
-
-    def with_range_bytes(self, num_bytes: int) -> "LocalFile":
-        return self
-
-    @property
-    def url(self) -> str:
-        return Path(self.name).as_uri()
-
-    def depth(self) -> int:
-        return 0
 
     def read(self, start: int, end: int) -> bytes:
         try:
@@ -45,16 +33,14 @@ class LocalFile:
             raise SharderError(f"{self.name} changed while it was being read. Restore it, or build into a new folder.")
         return data
 
-    def view(self, start: int, end: int) -> memoryview:
-        return memoryview(self.read(start, end))
-
 
 def unreadable(path: object, error: OSError) -> SharderError:
     return SharderError(f"Cannot read {path}: {error.strerror}. Make it readable at that path, then run this again.")
 
 
 def open_file(source: Source, file: SourceFile) -> LocalFile:
-    return LocalFile(str(Path(source.root, file.path)), file.size, file.mtime_ns)
+    path = Path(source.root, file.path)
+    return LocalFile(str(path), path.absolute().as_uri(), file.size, file.mtime_ns)
 
 
 def fingerprint(path: Path, name: str, whole: bool) -> SourceFile:

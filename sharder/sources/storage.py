@@ -1,40 +1,36 @@
 """Source bytes behind one seam, whether they lie on this disk or on the Hub."""
 
 import io
-from collections.abc import Hashable, Iterator
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from sharder import threads
 
 RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, so each must carry a lot
 
 
-class File(Hashable, Protocol):
+@dataclass(frozen=True)
+class File(ABC):
     """A source file of known size, any part of which can be read."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def url(self) -> str: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def range_bytes(self) -> int:
-        """How much to fetch with each request, when it is read in sequence."""
-
-    def with_range_bytes(self, num_bytes: int) -> "File": ...
+    name: str
+    url: str
+    size: int
+    # How much to fetch with each request, when it is remote and is read in sequence.
+    range_bytes: int = field(default=RANGE_BYTES, compare=False, kw_only=True)
 
     def depth(self) -> int:
         """How many ranges are worth fetching at once: 0 for a local file."""
+        return 0
 
+    @abstractmethod
     def read(self, start: int, end: int) -> bytes:
         """Exactly those bytes, or a SharderError."""
 
     def view(self, start: int, end: int) -> memoryview:
         """The same without a copy."""
+        return memoryview(self.read(start, end))
 
 
 class Reader(io.RawIOBase):

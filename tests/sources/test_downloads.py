@@ -86,7 +86,7 @@ def download(hub, corpus):
     url = f"{hub.url}/datasets/{FINEWEB}/resolve/main/sample/10BT/000_00000.parquet"
 
     def download(start=1000, end=200_000):
-        assert HubFile(client, url, "the file", len(data)).read(start, end) == data[start:end]
+        assert HubFile("the file", url, len(data), client).read(start, end) == data[start:end]
 
     download.client = client
     return download

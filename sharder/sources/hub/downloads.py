@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,7 +18,7 @@ import requests
 from sharder.folder.recipe import Source, SourceFile
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.sources.hub.patience import ExpiredError, TransientError
-from sharder.sources.storage import RANGE_BYTES
+from sharder.sources.storage import File
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +28,10 @@ _IGNORED_RANGES_BEFORE_GIVING_IN = 3
 
 
 @dataclass(frozen=True)
-class HubFile:
-    """A storage.File on the Hub."""
+class HubFile(File):
+    """A file on the Hub."""
 
     downloads: "Downloads"
-    url: str
-    name: str
-    size: int
-    range_bytes: int = field(default=RANGE_BYTES, compare=False)
-
-    def with_range_bytes(self, num_bytes: int) -> "HubFile":
-        return replace(self, range_bytes=num_bytes)
 
     def depth(self) -> int:
         return self.downloads.depth()
@@ -105,7 +98,7 @@ class Downloads:
 
     def open_file(self, source: Source, file: SourceFile) -> HubFile:
         url = f"{self.connection.settings.endpoint}/datasets/{source.root}/resolve/{source.revision}/{quote(file.path)}"
-        return HubFile(self, url, f"{source.root}/{file.path}", file.size)
+        return HubFile(f"{source.root}/{file.path}", url, file.size, self)
 
     def bytes_received(self) -> int:
         return self._num_received

@@ -11,7 +11,7 @@ from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
 from sharder.sources.readers.dialect import HEAD_ROWS, Header, find_header
-from sharder.sources.readers.stream import Cut, Lines, TextStream, Window, bytes_holding, count_lines
+from sharder.sources.readers.stream import Cut, TextDecoder, TextStream, Window, bytes_holding, count_lines
 from sharder.sources.storage import File
 
 
@@ -23,10 +23,9 @@ def _whole_records(separator: str) -> re.Pattern[bytes]:
 
 
 @dataclass(frozen=True)
-class Table(Lines):
+class Table(TextDecoder):
     """Decodes the rows below a header."""
 
-    name: str
     header: Header
     text_at: int
     tested_at: tuple[int, ...]

@@ -20,10 +20,9 @@ _OVERHANG_BYTES = 1 << 16  # enough for the end of most lines
 
 
 @dataclass(frozen=True)
-class _ByOffset:
+class _ByOffset(Decoder):
     """Decodes whole lines with a decoder that counts them, and numbers them by their offsets."""
 
-    name: str
     by_line: Decoder
     ends_with_a_long_line: bool  # which is left out of the data, and would begin just after it
 

@@ -17,6 +17,7 @@ from sharder.sources.chunks import (
     MAX_RECORD_BYTES,
     TOO_LONG,
     Chunk,
+    Decoder,
     Row,
     Unread,
     bad_record,
@@ -58,15 +59,11 @@ def _open(
 
 
 @dataclass(frozen=True)
-class _GroupDecoder:
+class _GroupDecoder(Decoder):
     """Decodes a run of row groups from their bytes, by a footer of their own."""
 
-    name: str
     columns: tuple[Column, ...]
     footer: bytes
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {row}"
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         row = chunk.rows.start

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -48,12 +47,6 @@ class Cut:
     num_rows: int
 
 
-class TextDecoder(Decoder, Protocol):
-    """A decoder for a text format, which also knows where the format's records end."""
-
-    def cut(self, window: Window) -> Cut: ...
-
-
 class FlawError(Exception):
     """Raised by `cut` when the file cannot be read any further."""
 
@@ -77,10 +70,8 @@ def count_lines(data: bytes, end: int) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")))
 
 
-class Lines:
-    """The base of formats whose rows are numbered by line."""
-
-    name: str
+class TextDecoder(Decoder):
+    """A decoder for a text format, which also knows where its records end. By default, rows are lines."""
 
     def place(self, row: int) -> str:
         return f"{self.name}, line {row + 1}"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
-from sharder.sources.readers.stream import Cut, FlawError, Lines, TextStream, Window, unix_lines
+from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
 from sharder.sources.storage import File
 
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
@@ -52,11 +52,8 @@ def _mended_or_bad(text: bytes) -> bytes | Bad | None:
     return as_text(text) if _first_invalid(text) is None else NOT_UTF8
 
 
-@dataclass(frozen=True)
-class _EachLine(Lines):
+class _EachLine(TextDecoder):
     """Decodes each line as a document, for --lines. A blank line is no document."""
-
-    name: str
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         valid = _is_utf8(data)
@@ -66,10 +63,9 @@ class _EachLine(Lines):
 
 
 @dataclass(frozen=True)
-class _Separated:
+class _Separated(TextDecoder):
     """Decodes each stretch between separators as a row, for --separator. A blank one is no document."""
 
-    name: str
     separator: bytes
 
     def place(self, row: int) -> str:
@@ -94,11 +90,8 @@ class _Separated:
                 yield number, text if valid else _mended_or_bad(text), ()
 
 
-@dataclass(frozen=True)
-class _Whole:
+class _Whole(TextDecoder):
     """The file is one document, of which a chunk may hold only a part."""
-
-    name: str
 
     def place(self, row: int) -> str:
         return self.name

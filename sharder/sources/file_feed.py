@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from sharder import threads
 from sharder.errors import SharderError
@@ -12,7 +11,6 @@ from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import ArrowFile
-from sharder.sources.readers.columns import TextColumn
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet import ParquetFile
@@ -25,17 +23,9 @@ _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
 _MOST_FILES_TRIED = 200
 _MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 
-
-class Opened(Protocol):
-    """A file whose header or footer has been read."""
-
-    @property
-    def column(self) -> TextColumn | None: ...
-
-    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]: ...
-
-    def record(self, at: Cursor) -> dict[str, object]:
-        """One row with all its columns."""
+# A file whose header or footer has been read. Each has a `column`, gives `chunks` from a cursor, and gives a `record`,
+# which is one row with all its columns.
+Opened = ParquetFile | ArrowFile | JsonFile | DelimitedFile | TextFile
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
-"""The libraries that define the right ids: tiktoken for its encodings, and tokenizers for a tokenizer.json."""
+"""The libraries that define the right ids: tiktoken for its encodings, and tokenizers for a tokenizer.json.
+
+Both `encode` the text alone, and what looks like a special token stays text. `encode_to_array` does the same, as fast
+as the library allows.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,24 +22,6 @@ if TYPE_CHECKING:
     import tokenizers
 
 _BLANK = r"\t\x0b\x0c \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # white space but for line ends
-
-
-class Reference(Protocol):
-    """One tokenizer in the library that defines its ids."""
-
-    library: str
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of the text alone. What looks like a special token stays text."""
-
-    def encode_to_array(self, text: str) -> NDArray[np.integer]:
-        """The same, as fast as the library allows."""
-
-    def decode(self, ids: Sequence[int]) -> str: ...
-
-
-def load_reference(tokenizer: Tokenizer) -> Reference:
-    return Tiktoken(tokenizer) if tokenizer.pattern else Tokenizers(tokenizer)
 
 
 def _long_runs(pattern: str, length: int) -> re.Pattern[str]:
@@ -146,6 +132,13 @@ class Tokenizers:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._as_saved.decode(list(ids), skip_special_tokens=False))
+
+
+Reference = Tiktoken | Tokenizers
+
+
+def load_reference(tokenizer: Tokenizer) -> Reference:
+    return Tiktoken(tokenizer) if tokenizer.pattern else Tokenizers(tokenizer)
 
 
 def _hide_special_pieces(settings: TokenizerJson) -> None:

@@ -5,7 +5,6 @@ import lzma
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -20,10 +19,6 @@ else:
 
 _PACKED_BLOCK_BYTES = 1 << 18
 _LONGEST_WINDOW = 31  # as a power of two: zstd --long=31. Arrow's zstd stops at 27
-
-
-class _Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
 
 
 class Unpacked(io.BufferedIOBase):
@@ -63,7 +58,7 @@ class Unpacked(io.BufferedIOBase):
         )
 
 
-def _open(stored: Reader, compression: str | None) -> _Readable:
+def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.CompressedInputStream":
     if compression is None:
         return stored
     if compression == "xz":
@@ -71,8 +66,7 @@ def _open(stored: Reader, compression: str | None) -> _Readable:
     if compression == "zstd":
         options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LONGEST_WINDOW}
         return _Streams(stored, partial(zstd.ZstdDecompressor, options=options), padding=b"")
-    unpacked: _Readable = pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression)
-    return unpacked
+    return pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression)
 
 
 class _Streams:

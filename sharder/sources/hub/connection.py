@@ -189,13 +189,8 @@ class Connection:
             return TransientError(host, f"status {status}: {excerpt(said)}" if said else f"status {status}")
         if status != 402 and not self._is_on_a_hub(url):  # a file server refuses an address that has expired
             return ExpiredError(host, f"status {status}")
-        refusal = refusals.Refusal(
-            status=status,
-            code=response.headers.get("X-Error-Code"),
-            message=response.headers.get("X-Error-Message"),
-            other_hub=None if self._is_endpoint(url) else host,
-        )
-        error = refusals.explain(refusal, subject, self.settings.shown_endpoint, has_token=bool(self.settings.token))
+        other_hub = None if self._is_endpoint(url) else host
+        error = refusals.explain(response, subject, self.settings.shown_endpoint, bool(self.settings.token), other_hub)
         if self.settings.withholds_token and status in (401, 403):
             return SharderError(f"{error} No token was sent, because HF_HUB_DISABLE_IMPLICIT_TOKEN is set.")
         return error

@@ -1,6 +1,6 @@
 """The Hub's refusals that waiting cannot mend, as messages that say what to do."""
 
-from dataclasses import dataclass
+from requests import Response
 
 from sharder.errors import SharderError
 from sharder.terminal import excerpt
@@ -12,30 +12,24 @@ class MissingError(SharderError):
     """The repository has no such file or folder."""
 
 
-@dataclass(frozen=True)
-class Refusal:
-    """What a refusing response says about its cause."""
-
-    status: int
-    code: str | None  # X-Error-Code
-    message: str | None  # X-Error-Message
-    other_hub: str | None  # the host, if a mirror has redirected to another Hub, and so the token was not sent
-
-
-def explain(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> SharderError:
-    said = f' The Hub says: "{excerpt(refusal.message)}"' if refusal.message else ""
-    if refusal.status == 404 and refusal.code in (None, "EntryNotFound"):
+def explain(response: Response, subject: str, endpoint: str, has_token: bool, other_hub: str | None) -> SharderError:
+    """`other_hub` is the host, if a mirror has redirected to another Hub, and so the token was not sent."""
+    status, code = response.status_code, response.headers.get("X-Error-Code")
+    message = response.headers.get("X-Error-Message")
+    said = f' The Hub says: "{excerpt(message)}"' if message else ""
+    if status == 404 and code in (None, "EntryNotFound"):
         return MissingError(f"{subject} was not found at {endpoint}. Check the name.{said}")
-    return SharderError(_cause_and_advice(refusal, subject, endpoint, has_token) + said)
+    return SharderError(_cause_and_advice(status, code, subject, endpoint, has_token, other_hub) + said)
 
 
-def _cause_and_advice(refusal: Refusal, subject: str, endpoint: str, has_token: bool) -> str:
-    status, code = refusal.status, refusal.code
+def _cause_and_advice(
+    status: int, code: str | None, subject: str, endpoint: str, has_token: bool, other_hub: str | None
+) -> str:
     is_about_access = status == 401 or code in ("GatedRepo", "RepoNotFound")
-    if refusal.other_hub and has_token and is_about_access:
+    if other_hub and has_token and is_about_access:
         return (
-            f"{endpoint} redirected to {refusal.other_hub}, which refused {subject}. Your token goes to HF_ENDPOINT "
-            f"alone, so the redirect dropped it. If you trust {refusal.other_hub}, make that the HF_ENDPOINT."
+            f"{endpoint} redirected to {other_hub}, which refused {subject}. Your token goes to HF_ENDPOINT "
+            f"alone, so the redirect dropped it. If you trust {other_hub}, make that the HF_ENDPOINT."
         )
     if code == "GatedRepo":
         return f"{subject} is gated. Accept its terms on its page at {endpoint}. {LOG_IN}."

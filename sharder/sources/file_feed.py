@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from sharder import threads
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, OnError, Reading, Round, Source, SourceFile
+from sharder.folder.recipe import Cursor, OnError, Reading, Source, SourceFile
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
@@ -15,13 +15,11 @@ from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet import ParquetFile
 from sharder.sources.readers.text import FindCut, TextFile
-from sharder.sources.shuffle import rounds
 from sharder.sources.storage import RANGE_BYTES, File
 from sharder.units import divide_up
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
 _MOST_FILES_TRIED = 200
-_MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 
 # A file whose header or footer has been read. Each has a `column`, gives `chunks` from a cursor, and gives a `record`,
 # which is one row with all its columns.
@@ -30,7 +28,7 @@ Opened = ParquetFile | ArrowFile | JsonFile | DelimitedFile | TextFile
 
 @dataclass(frozen=True)
 class FileFeed(Feed):
-    """A source's files, each through the reader for its type."""
+    """A source's files, each through the reader for its type. For --shuffle, see ShuffledFeed."""
 
     source: Source
     reading: Reading
@@ -43,6 +41,10 @@ class FileFeed(Feed):
 
     def with_on_error(self, on_error: OnError) -> "FileFeed":
         return replace(self, reading=replace(self.reading, on_error=on_error))
+
+    @property
+    def is_remote(self) -> bool:
+        return self.file(0).depth() > 0
 
     def preview(self) -> Iterator[Chunk]:
         return self._in_order(Cursor(), None)
@@ -74,8 +76,7 @@ class FileFeed(Feed):
                 threads.result(each)
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        if self.reading.shuffle:
-            return rounds.shuffled_chunks(self, start.round or Round(), stop.round if stop else None)
+        assert not self.reading.shuffle
         return self._in_order(start, stop)
 
     def _in_order(self, start: Cursor, stop: Cursor | None) -> Iterator[Chunk]:
@@ -99,42 +100,32 @@ class FileFeed(Feed):
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Fetch remote chunks' bytes, several ranges at a time. Workers read local ones themselves."""
-        depth = self.file(0).depth
-        if not depth():
+        if not self.is_remote:
             yield from chunks
             return
         num_ahead = 0
 
         def begin(group: list[Chunk]) -> Future[list[Chunk]]:
             nonlocal num_ahead
+            unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
             # A chunk that has its bytes already gains nothing by waiting behind others.
-            num_ahead = self._ranges_at_once(group) - 1 if isinstance(group[0].content, Unread) else 0
-            return threads.start(_fetch_range, self.file(group[0].file), group)
+            num_ahead = self._ranges_at_once(unread) - 1 if unread else 0
+            return threads.start(_fetch_range, group, unread)
 
         for fetching in threads.buffered(map(begin, in_ranges(chunks)), lambda: num_ahead):
             yield from threads.result(fetching)
 
-    def _ranges_at_once(self, group: list[Chunk]) -> int:
-        """A shuffled source comes in small ranges, so it takes more of them to keep a link busy."""
-        depth = self.file(group[0].file).depth()
-        if not self.reading.shuffle or depth == 1:
-            return depth
-        num_bytes = sum(each.end - each.start for each in _unread_in(group))
-        fitting_half_a_range = RANGE_BYTES // 2 // num_bytes
-        return depth * min(max(fitting_half_a_range, 1), _MOST_SMALL_RANGES)
+    def _ranges_at_once(self, unread: list[Unread]) -> int:
+        """Of ranges like the one that holds those bytes."""
+        return unread[0].file.depth()
 
 
-def _unread_in(group: list[Chunk]) -> list[Unread]:
-    return [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
-
-
-def _fetch_range(file: File, group: list[Chunk]) -> list[Chunk]:
+def _fetch_range(group: list[Chunk], unread: list[Unread]) -> list[Chunk]:
     """The group's chunks with their bytes, which come in one request."""
-    unread = _unread_in(group)
     if not unread:
         return group
     start = unread[0].start
-    data = file.view(start, max(each.end for each in unread))
+    data = unread[0].file.view(start, max(each.end for each in unread))
     return [
         replace(chunk, content=Undecoded(each.decoder, data[each.start - start : each.end - start]))
         for chunk, each in zip(group, unread, strict=True)

@@ -19,6 +19,7 @@ from sharder.sources.feed import Feed
 from sharder.units import some
 
 if TYPE_CHECKING:
+    from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
 
 
@@ -82,6 +83,13 @@ def describe(source: Source) -> str:
     return source.root
 
 
+def _feed_class(reading: Reading) -> "type[FileFeed]":
+    from sharder.sources.file_feed import FileFeed
+    from sharder.sources.shuffle.rounds import ShuffledFeed
+
+    return ShuffledFeed if reading.shuffle else FileFeed
+
+
 def _another_source(recorded: Source, source: Source) -> str:
     return f"the source was {recorded.root} and is now {source.root}"
 
@@ -96,9 +104,7 @@ class LocalOrigin(Origin):
         return file.path in self.excluded
 
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
-        from sharder.sources.file_feed import FileFeed
-
-        return nullcontext(FileFeed(self.source, reading, cutter, local.open_file))
+        return nullcontext(_feed_class(reading)(self.source, reading, cutter, local.open_file))
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
@@ -145,13 +151,12 @@ class HubOrigin(Origin):
 
     @contextmanager
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
-        from sharder.sources.file_feed import FileFeed
         from sharder.sources.hub.connection import HubEnvironment
         from sharder.sources.hub.downloads import Downloads
 
         downloads = Downloads(HubEnvironment.read(), fetching.depth, fetching.patient, fetching.pause_file)
         with closing(downloads):
-            yield FileFeed(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
+            yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 
     def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):

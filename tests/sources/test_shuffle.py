@@ -25,7 +25,6 @@ from sharder.building.tokens import Tokenize
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading, Selection
 from sharder.sources import chunks, finding, local
-from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers import line_slices, parquet, stream
 from sharder.sources.readers.text import between_words
 from sharder.sources.shuffle import pieces, rounds, spread
@@ -66,7 +65,7 @@ def test_known_vectors():
 
 def feed_over(path, **reading):
     reading = Reading(shuffle=True, **reading)
-    return FileFeed(
+    return rounds.ShuffledFeed(
         finding.find([str(path)], Selection(), reading, None).source, reading, between_words, local.open_file
     )
 

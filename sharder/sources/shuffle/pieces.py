@@ -4,13 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, StreamPlace
 from sharder.sources import kinds
 from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk
+from sharder.sources.file_feed import FileFeed, Opened
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.parquet import ParquetFile, RowGroup
@@ -19,9 +20,6 @@ from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.spread import Slice
 from sharder.sources.storage import RANGE_BYTES
 from sharder.units import divide_up
-
-if TYPE_CHECKING:
-    from sharder.sources.file_feed import FileFeed, Opened
 
 T = TypeVar("T")
 
@@ -69,12 +67,12 @@ class FileStream:
 class PieceOpener:
     """Opens the files of one source, and keeps those of the latest slices open."""
 
-    def __init__(self, feed: "FileFeed") -> None:
+    def __init__(self, feed: FileFeed) -> None:
         self._feed = feed
         self._files = feed.source.files
         self._types = [kinds.file_type(file.path, feed.reading.file_type) for file in self._files]
         self._opened: OrderedDict[int, Callable[[], Opened]] = OrderedDict()
-        self.is_remote = feed.file(0).depth() > 0
+        self.is_remote = feed.is_remote
 
     def begin_if_remote(self, work: Callable[[], T]) -> Callable[[], T]:
         """A function that gives the work's result. If the work is a download, it begins now."""
@@ -109,7 +107,7 @@ class PieceOpener:
         get_opened = self._begin_opening(taken.file)
         return lambda: self._piece_of_slice(get_opened(), taken)
 
-    def _begin_opening(self, file: int) -> Callable[[], "Opened"]:
+    def _begin_opening(self, file: int) -> Callable[[], Opened]:
         if file not in self._opened:
             self._opened[file] = self.begin_if_remote(partial(self._feed.open, file, RANGE_BYTES // MOST_STREAMS))
         self._opened.move_to_end(file)
@@ -124,7 +122,7 @@ class PieceOpener:
             return Whole(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
         return self.open_stream(StreamPlace(file))
 
-    def _piece_of_slice(self, opened: "Opened", taken: Slice) -> Whole | FileStream | None:
+    def _piece_of_slice(self, opened: Opened, taken: Slice) -> Whole | FileStream | None:
         file = taken.file
         if isinstance(opened, ParquetFile):
             bundle = self._bundle_for(taken, opened)
@@ -201,7 +199,7 @@ def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
     return bundles
 
 
-def _from_file(chunks: Iterator[Chunk], opened: "Opened", file: int) -> Iterator[Chunk]:
+def _from_file(chunks: Iterator[Chunk], opened: Opened, file: int) -> Iterator[Chunk]:
     return (replace(chunk, file=file, column=opened.column) for chunk in chunks)
 
 

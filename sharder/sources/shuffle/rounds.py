@@ -4,59 +4,64 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from sharder import threads, units
-from sharder.folder.recipe import Round
-from sharder.sources.chunks import Chunk, InRound
+from sharder.folder.recipe import Cursor, Round
+from sharder.sources.chunks import Chunk, InRound, Unread
+from sharder.sources.file_feed import FileFeed
 from sharder.sources.shuffle import pieces as piece_rules
 from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.pieces import FileStream, PieceOpener, Whole
 from sharder.sources.shuffle.spread import Slice, Spread
-
-if TYPE_CHECKING:
-    from sharder.sources.file_feed import FileFeed
+from sharder.sources.storage import RANGE_BYTES
 
 ROUND_BYTES = 128_000_000
 MOST_PIECES = 64  # in a round. Of small files, each is a request
 _STEPS_AHEAD = 16
+_MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 _FILES_TO_PROBE = 3
 _FEW_STREAMS = 16
 
 
 @dataclass(frozen=True)
-class _Coming:
+class _Step:
     """Some of a round's chunks, which may still be on their way."""
 
     round: Round
-    read: Callable[[], list[Chunk]]
+    read: Callable[[], list[Chunk]] | None  # None at the round's end
 
 
-@dataclass(frozen=True)
-class _EndOfRound:
-    round: Round
+class ShuffledFeed(FileFeed):
+    """A source's files in the order of --shuffle."""
 
+    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
+        pieces = PieceOpener(self)
+        steps = _Planner(self, pieces, start.round or Round()).steps(stop.round if stop else None)
+        held = None  # until it is known whether it is its round's last
+        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if pieces.is_remote else 0):
+            if step.read:
+                for chunk in step.read():
+                    if held:
+                        yield replace(held, round=InRound(step.round, is_last=False))
+                    held = chunk
+            elif held:
+                yield replace(held, round=InRound(step.round, is_last=True))
+                held = None
 
-def shuffled_chunks(feed: "FileFeed", first: Round, last: Round | None) -> Iterator[Chunk]:
-    """Those of the rounds from the first through the last, each marked with its round."""
-    pieces = PieceOpener(feed)
-    steps = _Planner(feed, pieces, first).steps(last)
-    held = None  # until it is known whether it is its round's last
-    for step in threads.buffered(steps, lambda: _STEPS_AHEAD if pieces.is_remote else 0):
-        if isinstance(step, _Coming):
-            for chunk in step.read():
-                if held:
-                    yield replace(held, round=InRound(step.round, is_last=False))
-                held = chunk
-        elif held:
-            yield replace(held, round=InRound(step.round, is_last=True))
-            held = None
+    def _ranges_at_once(self, unread: list[Unread]) -> int:
+        """A shuffled source comes in small ranges, so it takes more of them to keep a link busy."""
+        depth = super()._ranges_at_once(unread)
+        if depth == 1:
+            return depth
+        fitting_half_a_range = RANGE_BYTES // 2 // sum(each.end - each.start for each in unread)
+        return depth * min(max(fitting_half_a_range, 1), _MOST_SMALL_RANGES)
 
 
 class _Planner:
     """Fills one round after another. Between two, all that it must remember is a `Round`."""
 
-    def __init__(self, feed: "FileFeed", pieces: PieceOpener, start: Round) -> None:
+    def __init__(self, feed: FileFeed, pieces: PieceOpener, start: Round) -> None:
         sizes = [file.size for file in feed.source.files]
         slices = Spread(sizes, [pieces.can_be_sliced(file) for file in range(len(sizes))], feed.reading.seed)
         prepared = map(pieces.prepare, islice(slices, start.slices_taken, None))
@@ -66,18 +71,18 @@ class _Planner:
         self._slices_taken = start.slices_taken
         self._streams = [pieces.open_stream(place) for place in start.places()]
 
-    def steps(self, last: Round | None) -> Iterator[_Coming | _EndOfRound]:
+    def steps(self, last: Round | None) -> Iterator[_Step]:
         while True:
             this = Round.of(self._slices_taken, [stream.place for stream in self._streams])
             wholes = self._take_slices()
             if not wholes and not self._streams:
                 return
             for whole in wholes:
-                yield _Coming(this, self._pieces.begin_if_remote(whole.read))
+                yield _Step(this, self._pieces.begin_if_remote(whole.read))
             for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):
                 for chunk in stream.take(num_portions):
-                    yield _Coming(this, partial(list, [chunk]))
-            yield _EndOfRound(this)
+                    yield _Step(this, partial(list, [chunk]))
+            yield _Step(this, None)
             if this == last:
                 return
             self._streams = [stream for stream in self._streams if not stream.has_ended]
@@ -114,7 +119,7 @@ class _Planner:
         return [max(1, room * weight // sum(weights) // piece_rules.PORTION_BYTES) for weight in weights]
 
 
-def describe_mixing(feed: "FileFeed") -> str:
+def describe_mixing(feed: FileFeed) -> str:
     """For the plan."""
     pieces = PieceOpener(feed)
     shuffled = f"shuffled with seed {feed.reading.seed}"
@@ -130,7 +135,7 @@ def describe_mixing(feed: "FileFeed") -> str:
     )
 
 
-def _reckon_streams(feed: "FileFeed", pieces: PieceOpener) -> tuple[int, float]:
+def _reckon_streams(feed: FileFeed, pieces: PieceOpener) -> tuple[int, float]:
     """About how many the source has, and their share of its text.
 
     What only an open file shows, such as an array or huge row groups, is judged by the largest few.

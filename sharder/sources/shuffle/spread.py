@@ -1,9 +1,11 @@
 """The order of a source's slices. It needs only the files' sizes, so nothing is fetched to find it."""
 
 import hashlib
+import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,10 +62,15 @@ class Spread:
             # Such a file is read a little in every round, so it must begin as early as it can.
             yield Slice(unsliced[at], range(self._sizes[unsliced[at]]))
         sliced = [file for file in large if self._can_be_sliced[file]]
-        yield from _in_proportion(
-            _Share(self._slices_of(sliced, "large", 0, 1), sum(self._sizes[file] for file in sliced)),
-            _Share(self._in_batches(small), sum(self._sizes[file] for file in small)),
-        )
+        # Always from the one of which the smaller fraction has been taken, and at a tie from the first. Each count is
+        # multiplied by the other's total, which compares the fractions exactly.
+        of_large = _with_bytes_before(self._slices_of(sliced, "large", 0, 1), times=self._size_of(small))
+        of_small = _with_bytes_before(self._in_batches(small), times=self._size_of(sliced))
+        for _, taken in heapq.merge(of_large, of_small, key=itemgetter(0)):
+            yield taken
+
+    def _size_of(self, files: list[int]) -> int:
+        return sum(self._sizes[file] for file in files)
 
     def _num_slices(self, file: int) -> int:
         return divide_up(self._sizes[file], SLICE_BYTES) if self._can_be_sliced[file] else 1
@@ -96,22 +103,8 @@ class Spread:
             yield from self._slices_of(batches[number], f"batch {number}", visit, num_visits[number])
 
 
-@dataclass
-class _Share:
-    """Some files' slices in their order, and how much of them has been taken."""
-
-    slices: Iterator[Slice]
-    num_bytes: int
-    bytes_taken: int = 0
-
-
-def _in_proportion(first: _Share, second: _Share) -> Iterator[Slice]:
-    """Always from the one of which the smaller fraction has been taken."""
-    while first.bytes_taken < first.num_bytes and second.bytes_taken < second.num_bytes:
-        is_first_behind = first.bytes_taken * second.num_bytes <= second.bytes_taken * first.num_bytes
-        share = first if is_first_behind else second
-        taken = next(share.slices)
-        share.bytes_taken += len(taken.stored)
-        yield taken
-    yield from first.slices
-    yield from second.slices
+def _with_bytes_before(slices: Iterator[Slice], times: int) -> Iterator[tuple[int, Slice]]:
+    bytes_before = 0
+    for each in slices:
+        yield bytes_before * times, each
+        bytes_before += len(each.stored)

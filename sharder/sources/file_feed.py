@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from sharder import threads
 from sharder.errors import SharderError
@@ -42,7 +43,7 @@ class FileFeed(Feed):
     def with_on_error(self, on_error: OnError) -> "FileFeed":
         return replace(self, reading=replace(self.reading, on_error=on_error))
 
-    @property
+    @cached_property
     def is_remote(self) -> bool:
         return self.file(0).depth() > 0
 

@@ -1,9 +1,8 @@
 """What a slice turns out to hold, once its file is open: documents to take whole, or a stream to take by and by."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TypeVar
 
 from sharder import threads
@@ -64,6 +63,17 @@ class FileStream:
             self.place = self.place._replace(row=self._next.rows.start, byte_offset=self._next.byte_offset)
 
 
+def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
+    """A function that gives the work's result. If the work is a download, it begins now."""
+    if feed.is_remote:
+        return partial(threads.result, threads.start(work))
+    return cache(work)
+
+
+def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
+    return begin_if_remote(feed, partial(feed.open, file, RANGE_BYTES // MOST_STREAMS))
+
+
 class PieceOpener:
     """Opens the files of one source, and keeps those of the latest slices open."""
 
@@ -71,14 +81,7 @@ class PieceOpener:
         self._feed = feed
         self._files = feed.source.files
         self._types = [kinds.file_type(file.path, feed.reading.file_type) for file in self._files]
-        self._opened: OrderedDict[int, Callable[[], Opened]] = OrderedDict()
-        self.is_remote = feed.is_remote
-
-    def begin_if_remote(self, work: Callable[[], T]) -> Callable[[], T]:
-        """A function that gives the work's result. If the work is a download, it begins now."""
-        if self.is_remote:
-            return partial(threads.result, threads.start(work))
-        return cache(work)
+        self._begin_opening = lru_cache(2 * spread.FILES_AT_ONCE)(partial(_begin_opening, feed))
 
     def can_be_sliced(self, file: int) -> bool:
         """As far as its name and size tell. A file of lines that fits one slice is read as a file."""
@@ -106,14 +109,6 @@ class PieceOpener:
             return partial(self._piece_of_file, taken.file)
         get_opened = self._begin_opening(taken.file)
         return lambda: self._piece_of_slice(get_opened(), taken)
-
-    def _begin_opening(self, file: int) -> Callable[[], Opened]:
-        if file not in self._opened:
-            self._opened[file] = self.begin_if_remote(partial(self._feed.open, file, RANGE_BYTES // MOST_STREAMS))
-        self._opened.move_to_end(file)
-        if len(self._opened) > 2 * spread.FILES_AT_ONCE:
-            self._opened.popitem(last=False)
-        return self._opened[file]
 
     def _piece_of_file(self, file: int) -> Whole | FileStream:
         if self.is_one_document(file):
@@ -158,13 +153,13 @@ class PieceOpener:
             assert isinstance(opened, ParquetFile)
             bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
             return self._stream_of_bundle(opened, bundle, place)
-        begin = self.begin_if_remote(lambda: _first_and_rest(self._chunks_of_file(place)))
+        begin = begin_if_remote(self._feed, lambda: _first_and_rest(self._chunks_of_file(place)))
         return FileStream(place, self.likely_text_bytes(place.file), begin)
 
     def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> FileStream:
         left = [group for group in bundle if group.rows.stop > place.row]
         chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
-        begin = self.begin_if_remote(partial(_first_and_rest, _from_file(chunks, opened, place.file)))
+        begin = begin_if_remote(self._feed, partial(_first_and_rest, _from_file(chunks, opened, place.file)))
         return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:

@@ -11,7 +11,7 @@ from sharder.sources.chunks import Chunk, InRound, Unread
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.shuffle import pieces as piece_rules
 from sharder.sources.shuffle import spread
-from sharder.sources.shuffle.pieces import FileStream, PieceOpener, Whole
+from sharder.sources.shuffle.pieces import FileStream, PieceOpener, Whole, begin_if_remote
 from sharder.sources.shuffle.spread import Slice, Spread
 from sharder.sources.storage import RANGE_BYTES
 
@@ -36,10 +36,9 @@ class ShuffledFeed(FileFeed):
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
-        pieces = PieceOpener(self)
-        steps = _Planner(self, pieces, start.round or Round()).steps(stop.round if stop else None)
+        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
         held = None  # until it is known whether it is its round's last
-        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if pieces.is_remote else 0):
+        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
             if step.read:
                 for chunk in step.read():
                     if held:
@@ -61,12 +60,13 @@ class ShuffledFeed(FileFeed):
 class _Planner:
     """Fills one round after another. Between two, all that it must remember is a `Round`."""
 
-    def __init__(self, feed: FileFeed, pieces: PieceOpener, start: Round) -> None:
+    def __init__(self, feed: FileFeed, start: Round) -> None:
+        pieces = PieceOpener(feed)
         sizes = [file.size for file in feed.source.files]
         slices = Spread(sizes, [pieces.can_be_sliced(file) for file in range(len(sizes))], feed.reading.seed)
         prepared = map(pieces.prepare, islice(slices, start.slices_taken, None))
-        self._upcoming = threads.buffered(prepared, lambda: spread.FILES_AT_ONCE if pieces.is_remote else 0)
-        self._pieces = pieces
+        self._upcoming = threads.buffered(prepared, lambda: spread.FILES_AT_ONCE if feed.is_remote else 0)
+        self._feed = feed
         self._text_bytes = max(1, sum(map(pieces.likely_text_bytes, range(len(sizes)))))
         self._slices_taken = start.slices_taken
         self._streams = [pieces.open_stream(place) for place in start.places()]
@@ -78,7 +78,7 @@ class _Planner:
             if not wholes and not self._streams:
                 return
             for whole in wholes:
-                yield _Step(this, self._pieces.begin_if_remote(whole.read))
+                yield _Step(this, begin_if_remote(self._feed, whole.read))
             for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):
                 for chunk in stream.take(num_portions):
                     yield _Step(this, partial(list, [chunk]))
@@ -121,9 +121,8 @@ class _Planner:
 
 def describe_mixing(feed: FileFeed) -> str:
     """For the plan."""
-    pieces = PieceOpener(feed)
     shuffled = f"shuffled with seed {feed.reading.seed}"
-    num_streams, share = _reckon_streams(feed, pieces)
+    num_streams, share = _reckon_streams(feed)
     if share < 0.1:
         return f"{shuffled}, so that any start is a sample of the whole"
     if num_streams >= _FEW_STREAMS:
@@ -135,11 +134,12 @@ def describe_mixing(feed: FileFeed) -> str:
     )
 
 
-def _reckon_streams(feed: FileFeed, pieces: PieceOpener) -> tuple[int, float]:
+def _reckon_streams(feed: FileFeed) -> tuple[int, float]:
     """About how many the source has, and their share of its text.
 
     What only an open file shows, such as an array or huge row groups, is judged by the largest few.
     """
+    pieces = PieceOpener(feed)
     sizes = {file: pieces.likely_text_bytes(file) for file in range(len(feed.source.files))}
     sliced = sorted((file for file in sizes if pieces.can_be_sliced(file)), key=sizes.__getitem__, reverse=True)
     unsliced = [file for file in sizes if not pieces.can_be_sliced(file)]

@@ -76,10 +76,9 @@ class _NamesOnly(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._repository = repository
 
     def info(self, path: str, **_: object) -> dict[str, object]:
-        name = _path_of(path)
-        if name not in self._repository.files_in(posixpath.dirname(name), recursive=False):
+        if not self.exists(path):
             raise FileNotFoundError(path)
-        return _entry(name)
+        return _entry(_path_of(path))
 
     def exists(self, path: str, **_: object) -> bool:
         """The base class would take a failed request for a missing file."""

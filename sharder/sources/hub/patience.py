@@ -86,9 +86,6 @@ class Patience:
             with suppress(OSError):
                 self._pause_file.write_text(str(self._end_of_pause()))
 
-    def _wait_out_pause(self) -> None:
-        self.wait(self._end_of_pause() - time.time())
-
     def _end_of_pause(self) -> float:
         with suppress(OSError, ValueError):
             if self._pause_file:
@@ -99,7 +96,7 @@ class Patience:
         """Call it until it raises no TransientError."""
         streak: _Streak | None = None
         while True:
-            self._wait_out_pause()
+            self.wait(self._end_of_pause() - time.time())
             progress_before, began = progress(), time.monotonic()
             try:
                 return attempt()

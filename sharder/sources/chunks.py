@@ -1,14 +1,13 @@
 """The chunk, which is the unit of work, and the rules that turn its rows into documents."""
 
 import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
-from sharder.sources.readers.columns import TextColumn
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
 
@@ -34,12 +33,17 @@ NOT_UTF8 = Bad(
 Row = tuple[int, bytes | Bad | None, Sequence[object]]
 
 
-class Decoder(Protocol):
+@dataclass(frozen=True)
+class Decoder(ABC):
     """Turns a chunk's bytes into rows. It is made where the file is planned and sent to the workers."""
 
-    def place(self, row: int) -> str:
-        """Where a row is, for a message, such as "a.jsonl, line 7"."""
+    name: str  # of the file
 
+    def place(self, row: int) -> str:
+        """Where a row is, for a message."""
+        return f"{self.name}, row {row}"
+
+    @abstractmethod
     def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row]: ...
 
 
@@ -71,6 +75,15 @@ class Decoded:
     name: str
     rows: list[Row]
     by_line: bool = False  # whether people would count them as lines, from 1
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """The column that a file's text is taken from."""
+
+    name: str
+    is_unusual: bool = False  # taken for being the only one of strings, and not for its name
+    doubt: str | None = None  # a warning to give
 
 
 @dataclass(frozen=True)
@@ -149,13 +162,6 @@ def in_chunks(
             batch, num_bytes = [], 0
     if batch:
         yield chunk()
-
-
-def bytes_holding(chunks: Iterator[Chunk], row: int) -> tuple[bytes, range]:
-    """Of a text file's chunks, the bytes and rows of the one that holds that row."""
-    chunk = next(chunk for chunk in chunks if row in chunk.rows)
-    assert isinstance(chunk.content, Undecoded)
-    return bytes(chunk.content.data), chunk.rows
 
 
 def as_text(value: object) -> bytes | Bad | None:

@@ -17,6 +17,7 @@ from sharder.sources.chunks import (
     MAX_RECORD_BYTES,
     TOO_LONG,
     Chunk,
+    Decoder,
     Row,
     Unread,
     bad_record,
@@ -58,15 +59,11 @@ def _open(
 
 
 @dataclass(frozen=True)
-class _GroupDecoder:
+class _GroupDecoder(Decoder):
     """Decodes a run of row groups from their bytes, by a footer of their own."""
 
-    name: str
     columns: tuple[Column, ...]
     footer: bytes
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {row}"
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         row = chunk.rows.start
@@ -165,9 +162,8 @@ class ParquetFile:
             leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
-        needed = needed_columns(file.name, schema, reading, _column_sizes(metadata, leaves, schema.names).__getitem__)
-        self.column = needed.text
-        self._columns = needed.all
+        sizes = _column_sizes(metadata, leaves, schema.names)
+        self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
     def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[RowGroup]:

@@ -1,16 +1,16 @@
 """What a slice turns out to hold, once its file is open: documents to take whole, or a stream to take by and by."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import TYPE_CHECKING, TypeVar
+from functools import cache, lru_cache, partial
+from typing import TypeVar
 
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, StreamPlace
 from sharder.sources import kinds
 from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk
+from sharder.sources.file_feed import FileFeed, Opened
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.parquet import ParquetFile, RowGroup
@@ -19,9 +19,6 @@ from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.spread import Slice
 from sharder.sources.storage import RANGE_BYTES
 from sharder.units import divide_up
-
-if TYPE_CHECKING:
-    from sharder.sources.file_feed import FileFeed, Opened
 
 T = TypeVar("T")
 
@@ -66,21 +63,25 @@ class FileStream:
             self.place = self.place._replace(row=self._next.rows.start, byte_offset=self._next.byte_offset)
 
 
+def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
+    """A function that gives the work's result. If the work is a download, it begins now."""
+    if feed.is_remote:
+        return partial(threads.result, threads.start(work))
+    return cache(work)
+
+
+def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
+    return begin_if_remote(feed, partial(feed.open, file, RANGE_BYTES // MOST_STREAMS))
+
+
 class PieceOpener:
     """Opens the files of one source, and keeps those of the latest slices open."""
 
-    def __init__(self, feed: "FileFeed") -> None:
+    def __init__(self, feed: FileFeed) -> None:
         self._feed = feed
         self._files = feed.source.files
         self._types = [kinds.file_type(file.path, feed.reading.file_type) for file in self._files]
-        self._opened: OrderedDict[int, Callable[[], Opened]] = OrderedDict()
-        self.is_remote = feed.file(0).depth() > 0
-
-    def begin_if_remote(self, work: Callable[[], T]) -> Callable[[], T]:
-        """A function that gives the work's result. If the work is a download, it begins now."""
-        if self.is_remote:
-            return partial(threads.result, threads.start(work))
-        return cache(work)
+        self._begin_opening = lru_cache(2 * spread.FILES_AT_ONCE)(partial(_begin_opening, feed))
 
     def can_be_sliced(self, file: int) -> bool:
         """As far as its name and size tell. A file of lines that fits one slice is read as a file."""
@@ -109,14 +110,6 @@ class PieceOpener:
         get_opened = self._begin_opening(taken.file)
         return lambda: self._piece_of_slice(get_opened(), taken)
 
-    def _begin_opening(self, file: int) -> Callable[[], "Opened"]:
-        if file not in self._opened:
-            self._opened[file] = self.begin_if_remote(partial(self._feed.open, file, RANGE_BYTES // MOST_STREAMS))
-        self._opened.move_to_end(file)
-        if len(self._opened) > 2 * spread.FILES_AT_ONCE:
-            self._opened.popitem(last=False)
-        return self._opened[file]
-
     def _piece_of_file(self, file: int) -> Whole | FileStream:
         if self.is_one_document(file):
             return Whole(self.likely_text_bytes(file), partial(self._read_document, file))
@@ -124,7 +117,7 @@ class PieceOpener:
             return Whole(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
         return self.open_stream(StreamPlace(file))
 
-    def _piece_of_slice(self, opened: "Opened", taken: Slice) -> Whole | FileStream | None:
+    def _piece_of_slice(self, opened: Opened, taken: Slice) -> Whole | FileStream | None:
         file = taken.file
         if isinstance(opened, ParquetFile):
             bundle = self._bundle_for(taken, opened)
@@ -160,13 +153,13 @@ class PieceOpener:
             assert isinstance(opened, ParquetFile)
             bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
             return self._stream_of_bundle(opened, bundle, place)
-        begin = self.begin_if_remote(lambda: _first_and_rest(self._chunks_of_file(place)))
+        begin = begin_if_remote(self._feed, lambda: _first_and_rest(self._chunks_of_file(place)))
         return FileStream(place, self.likely_text_bytes(place.file), begin)
 
     def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> FileStream:
         left = [group for group in bundle if group.rows.stop > place.row]
         chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
-        begin = self.begin_if_remote(partial(_first_and_rest, _from_file(chunks, opened, place.file)))
+        begin = begin_if_remote(self._feed, partial(_first_and_rest, _from_file(chunks, opened, place.file)))
         return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
@@ -201,7 +194,7 @@ def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
     return bundles
 
 
-def _from_file(chunks: Iterator[Chunk], opened: "Opened", file: int) -> Iterator[Chunk]:
+def _from_file(chunks: Iterator[Chunk], opened: Opened, file: int) -> Iterator[Chunk]:
     return (replace(chunk, file=file, column=opened.column) for chunk in chunks)
 
 

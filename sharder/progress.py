@@ -3,7 +3,7 @@
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -62,24 +62,6 @@ def bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
     """A bar, which shows only on a terminal. The options are tqdm's."""
     shown = has_bars()
     return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not shown, **options)
-
-
-@contextmanager
-def ticking(tick: Callable[[], None]) -> Iterator[None]:
-    """Call it twice a second from another thread, so that what is shown moves while the work waits."""
-    has_ended = threading.Event()
-
-    def run() -> None:
-        while not has_ended.wait(0.5):
-            tick()
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-        thread.join()
 
 
 def finish(bar: "Bar", done: float) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
@@ -35,6 +35,24 @@ def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T
         if not wait([future], _TICK_SECONDS).done:
             meanwhile()
     return future.result()
+
+
+@contextmanager
+def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Call it that often from another thread, for as long as the block lasts."""
+    has_ended = threading.Event()
+
+    def repeat() -> None:
+        while not has_ended.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
 
 
 def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None, None]:

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sharder import progress, units
+from sharder import threads, units
 from sharder.building import earlier_rules
 from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.job import Drafter, Job
-from sharder.building.meter import Meter
+from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.writer import Draft
@@ -143,7 +143,7 @@ class Builder:
             end_validation=self._end_validation,
         )
         try:
-            with progress.ticking(meter.tick), job.committing():
+            with threads.every(TICK_SECONDS, meter.tick), job.committing():
                 self._drafter.make_shards(job)
         except DisagreementError as error:
             if error.engine in self._manifest.engines:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sharder import progress, units
+from sharder import progress, threads, units
 from sharder.building.decide import ShardRun
 from sharder.building.plan import SourceMap, expected_total
 from sharder.building.tokens import Summary
@@ -17,6 +17,7 @@ from sharder.sources.feed import Feed
 
 log = logging.getLogger(__name__)
 
+TICK_SECONDS = 0.5  # so that what is shown moves while the work waits
 _TOKENS_BEFORE_REESTIMATING = 1_000_000
 _SILENCE_SECONDS = 20  # without a terminal, a download is reported after that long without a line
 # With both the rate of tokens and the download, a bar would not fit in 80 columns. The shard's bar has that rate.
@@ -55,7 +56,7 @@ def showing_download(feed: Feed) -> Iterator[None]:
             else:
                 download.log_after_a_silence()
 
-        with progress.ticking(tick):
+        with threads.every(TICK_SECONDS, tick):
             yield
 
 

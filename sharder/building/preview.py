@@ -92,18 +92,8 @@ def _inspect(sample: list[Chunk], drafter: Drafter, doubts: Doubts) -> Chosen:
         column=units.some(names, 3) or None,
         delimiter=drafter.tokenizer.delimiter_text,
         first_document=opening,
-        order=_describe_order(drafter.feed),
+        order=drafter.feed.describe_order(),
     )
-
-
-def _describe_order(feed: Feed) -> str | None:
-    if not feed.reading.shuffle:
-        return None
-    from sharder.sources.file_feed import FileFeed  # these load Arrow, which a build does after starting its workers
-    from sharder.sources.shuffle.rounds import describe_mixing
-
-    assert isinstance(feed, FileFeed)
-    return describe_mixing(feed)
 
 
 def _release_arrows_memory() -> None:

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, InRound, batches
-from sharder.sources.readers.columns import TextColumn
+from sharder.sources.chunks import Chunk, InRound, TextColumn, documents
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
 
@@ -94,14 +93,21 @@ class Tokenize:
         skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
         first_bad: list[str] = []
         parts: list[Encoded] = []
-        for batch in batches(chunk, self.reading, BATCH_BYTES):
-            for skip in batch.skipped:
-                skipped[skip.reason].append(len(rows) + skip.texts_before)
-                if skip.reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
-                    first_bad.append(chunk.place_of(skip.row))
-            rows += batch.rows
-            parts.append(engine.encode(batch.texts))
-        encoded = concatenate(parts or [engine.encode([])])
+        batch: list[bytes] = []
+        batch_bytes = 0
+        for row, text_or_reason in documents(chunk, self.reading):
+            if isinstance(text_or_reason, str):
+                skipped[text_or_reason].append(len(rows))
+                if text_or_reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
+                    first_bad.append(chunk.place_of(row))
+                continue
+            rows.append(row)
+            batch.append(text_or_reason)
+            batch_bytes += len(text_or_reason)
+            if batch_bytes >= BATCH_BYTES:
+                parts.append(engine.encode(batch))
+                batch, batch_bytes = [], 0
+        encoded = concatenate([*parts, engine.encode(batch)])
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
             encoded, rows = Encoded(encoded.ids[1:], encoded.starts[1:]), []
 

@@ -8,7 +8,6 @@ import os
 import shutil
 import socket
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder import files
 from sharder.folder.ledger import has_manifest
@@ -102,10 +102,9 @@ def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
 @contextmanager
 def _announcing_holder(folder: Path, hold: Hold) -> Iterator[None]:
     """Say who holds the folder, and keep showing that it runs."""
-    has_ended = threading.Event()
 
     def show_life() -> None:
-        while not has_ended.wait(_SIGN_OF_LIFE_SECONDS) and hold.is_on_same_folder():
+        if hold.is_on_same_folder():
             with suppress(OSError):
                 os.utime(folder / _HOLDER)
 
@@ -114,10 +113,9 @@ def _announcing_holder(folder: Path, hold: Hold) -> Iterator[None]:
         who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
         with suppress(OSError):  # a full disk gets a better message later
             (folder / _HOLDER).write_text(who, "utf-8")
-        threading.Thread(target=show_life, daemon=True).start()
-        yield
+        with threads.every(_SIGN_OF_LIFE_SECONDS, show_life):
+            yield
     finally:
-        has_ended.set()
         if hold.is_on_same_folder():
             files.clear_drafts(folder)
             with suppress(OSError):

@@ -2,9 +2,8 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
@@ -13,7 +12,6 @@ from sharder.sources.where import parse_conditions
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
-_ROWS_AT_ONCE = 128
 _ROW_OVERHEAD_BYTES = 64  # so that empty rows fill a chunk too. The shuffled order, a released format, depends on it
 
 
@@ -188,63 +186,8 @@ def bad_record(place: str, bad: Bad, skippable: bool = True) -> SharderError:
 
 def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     """Each row's number with its text, or with the reason (a str) why it is left out."""
-    return _apply_rules(chunk.decode(), chunk, reading)
-
-
-@dataclass(frozen=True)
-class Skip:
-    """A row that is left out."""
-
-    row: int
-    reason: str
-    texts_before: int  # in its batch
-
-
-@dataclass(frozen=True)
-class TextBatch:
-    """Some documents, and the rows left out among them."""
-
-    rows: Sequence[int]
-    texts: Sequence[bytes]
-    skipped: Sequence[Skip] = ()
-
-
-def batches(chunk: Chunk, reading: Reading, num_bytes: int) -> Iterator[TextBatch]:
-    """A chunk's documents, in batches of up to about `num_bytes` of text.
-
-    Most rows hold plain text, and that is found out for many at once. The others go through the rules one by one.
-    """
-    rows = chunk.decode()
-    while group := list(islice(rows, _ROWS_AT_ONCE)):
-        numbers, texts, _ = zip(*group, strict=True)
-        are_documents = not reading.where and numbers[0] >= chunk.first_row and set(map(type, texts)) == {bytes}
-        if are_documents and sum(map(len, texts)) <= num_bytes:
-            yield TextBatch(numbers, texts)
-        else:
-            yield from _gather(_apply_rules(group, chunk, reading), num_bytes)
-
-
-def _gather(outcomes: Iterable[tuple[int, bytes | str]], num_bytes: int) -> Iterator[TextBatch]:
-    rows: list[int] = []
-    texts: list[bytes] = []
-    skipped: list[Skip] = []
-    gathered_bytes = 0
-    for number, text_or_reason in outcomes:
-        if isinstance(text_or_reason, str):
-            skipped.append(Skip(number, text_or_reason, len(texts)))
-            continue
-        rows.append(number)
-        texts.append(text_or_reason)
-        gathered_bytes += len(text_or_reason)
-        if gathered_bytes >= num_bytes:
-            yield TextBatch(rows, texts, skipped)
-            rows, texts, skipped, gathered_bytes = [], [], [], 0
-    yield TextBatch(rows, texts, skipped)
-
-
-def _apply_rules(rows: Iterable[Row], chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     conditions = parse_conditions(reading.where)
-    for number, text, values in rows:
+    for number, text, values in chunk.decode():
         if number < chunk.first_row:
             continue
         if conditions and not isinstance(text, Bad):

@@ -32,6 +32,10 @@ class Feed(ABC):
     def check_reachable(self, file_numbers: Sequence[int]) -> None:  # noqa: B027
         """Raise unless those files can still be downloaded, if they need to be."""
 
+    def describe_order(self) -> str | None:
+        """For the plan. None if it is the source's own."""
+        return None
+
     def bytes_downloaded(self) -> int:
         """By this process, so far."""
         return 0

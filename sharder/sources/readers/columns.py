@@ -8,7 +8,7 @@ from typing import Literal
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
-from sharder.sources.chunks import TextColumn as TextColumn
+from sharder.sources.chunks import TextColumn
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 

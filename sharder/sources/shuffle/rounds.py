@@ -48,6 +48,19 @@ class ShuffledFeed(FileFeed):
                 yield replace(held, round=InRound(step.round, is_last=True))
                 held = None
 
+    def describe_order(self) -> str:
+        shuffled = f"shuffled with seed {self.reading.seed}"
+        num_streams, share = _reckon_streams(self)
+        if share < 0.1:
+            return f"{shuffled}, so that any start is a sample of the whole"
+        if num_streams >= _FEW_STREAMS:
+            return f"{shuffled}, from a spread of {piece_rules.MOST_STREAMS} files or row groups at a time"
+        return (
+            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the "
+            f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
+            "small row groups, or plain JSON lines, mixes fully"
+        )
+
     def _ranges_at_once(self, unread: list[Unread]) -> int:
         """A shuffled source comes in small ranges, so it takes more of them to keep a link busy."""
         depth = super()._ranges_at_once(unread)
@@ -117,21 +130,6 @@ class _Planner:
         weights = [self._weight(stream) for stream in self._streams]
         room = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
         return [max(1, room * weight // sum(weights) // piece_rules.PORTION_BYTES) for weight in weights]
-
-
-def describe_mixing(feed: FileFeed) -> str:
-    """For the plan."""
-    shuffled = f"shuffled with seed {feed.reading.seed}"
-    num_streams, share = _reckon_streams(feed)
-    if share < 0.1:
-        return f"{shuffled}, so that any start is a sample of the whole"
-    if num_streams >= _FEW_STREAMS:
-        return f"{shuffled}, from a spread of {piece_rules.MOST_STREAMS} files or row groups at a time"
-    return (
-        f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the source is "
-        f"in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with small row "
-        "groups, or plain JSON lines, mixes fully"
-    )
 
 
 def _reckon_streams(feed: FileFeed) -> tuple[int, float]:

@@ -15,6 +15,8 @@ from sharder import launch
 from sharder.errors import SharderError
 
 _SPAWN = multiprocess.get_context("spawn")  # a fork would copy the caller's threads' locks, and its GPU's state
+_BLOCK_BYTES = 1 << 18  # receiving megabytes as one message takes twice the CPU time
+_END = b""
 _starting = threading.Lock()
 
 
@@ -33,8 +35,10 @@ class Channel:
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         try:
-            for data in (pickled, *(buffer.raw() for buffer in buffers)):
-                self._end.send_bytes(data)
+            for data in (memoryview(pickled), *(buffer.raw() for buffer in buffers)):
+                for start in range(0, len(data), _BLOCK_BYTES):
+                    self._end.send_bytes(data[start : start + _BLOCK_BYTES])
+                self._end.send_bytes(_END)
         except OSError as error:
             raise PeerGoneError from error
 
@@ -43,7 +47,7 @@ class Channel:
 
     def _receive_bytes(self) -> bytes:
         try:
-            return bytes(self._end.recv_bytes())
+            return b"".join(iter(self._end.recv_bytes, _END))
         except (EOFError, OSError) as error:
             raise PeerGoneError from error
 

@@ -28,7 +28,7 @@ def measure(source: Path, out: Path, num_shards: int) -> tuple[float, float]:
     loader.batch(first)
     started = time.process_time()
     for index in range(first + 1, first + 1 + NUM_CHANGES):
-        time.sleep(0.3)  # so that the builder has saved the manifest meanwhile, and the loader need not wait
+        time.sleep(0.3)  # so that the builder has made the next shard meanwhile, and the loader need not wait
         loader.batch(index)
     changing = (time.process_time() - started) / NUM_CHANGES
     del loader

@@ -130,12 +130,13 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
     manifest = ledger.manifest
     _warn_before_work(request, ledger)
     origin = request.origin.pin(manifest.own_recipe.source, request.reading)
-    if request.is_from_manifest and (work.remake or work.add or request.max_disk != ledger.max_disk):
-        # A large file may have a new time if shards are only made again, since their hashes are the final check.
-        only_remakes = work.add is None and not request.max_disk
-        origin = origin.confirm(range(len(origin.source.files)), trust_ends=only_remakes or bool(ledger.max_disk))
+    source = origin.source  # local files may have moved
+    if request.is_from_manifest and (work.add or request.max_disk):
+        origin = origin.confirm(range(len(source.files)))
+    elif request.is_from_manifest and work.remake:
+        origin = origin.confirm(range(len(source.files)), trust_ends=True)
     earlier_rules.record_guessed_column(manifest, origin)
-    manifest.recipe = replace(manifest.own_recipe, source=origin.source)  # local files may have moved
+    manifest.recipe = replace(manifest.own_recipe, source=source)
     ledger.max_disk = request.max_disk
     ledger.note_run(request.run_options_for(manifest))
     reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error)
@@ -160,7 +161,8 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     with _open(request, known, work) as opened:
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, request.run.on_error, opened.doubts)
-        builder.try_earlier_shards(adds=work.add is not None)
+        if work.add or builder.room:
+            builder.try_earlier_shards()
         if builder.room and not work.afresh:
             builder.room.confirm_if_too_full()
         with builder.running():
@@ -178,7 +180,6 @@ def _warn_before_work(request: Request, ledger: Ledger) -> None:
     if not request.max_disk:
         return
     manifest = ledger.manifest
-    maintenance.warn_of_touched_files(request.origin, manifest)
     max_shards = request.run_options_for(manifest).max_shards
     if max_shards is not None and max_shards < len(manifest.shards):
         log.warning(

@@ -11,8 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sharder import threads, units
-from sharder.building import earlier_rules
-from sharder.building.decide import ShardRun, Work, in_runs
+from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.plan import make_plan
@@ -27,7 +26,7 @@ from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import OnError
 from sharder.sources.doubts import Doubts
-from sharder.sources.origins import Origin, describe
+from sharder.sources.origins import Origin, describe, origin_of
 from sharder.tokenizing.engine import DisagreementError, EngineReport
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ class Builder:
     def confirm(self, numbers: Sequence[int]) -> None:
         file_numbers = source_files_of(self._manifest, numbers)
         try:
-            self._origin.confirm(file_numbers, trust_ends=True)
+            origin_of(self._manifest.own_recipe.source).confirm(file_numbers)
             self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
         except SharderError as error:
             raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
@@ -97,18 +96,17 @@ class Builder:
         if work.add:
             self._make(work.add)
 
-    def try_earlier_shards(self, adds: bool) -> None:
-        """Of those that were read under earlier rules, make on trial any that may be evicted or be followed."""
-        num_earlier = self._manifest.earlier_rules.num_shards if self._manifest.earlier_rules else 0
-        numbers = self.room.training_shards_on_disk() if self.room else set()
-        if adds and not self._manifest.is_complete:
-            numbers.add(len(self._manifest.shards) - 1)
-        for shards in in_runs(number for number in numbers if number in range(num_earlier)):
+    def try_earlier_shards(self) -> None:
+        """Before shards that were read under earlier rules are followed or evicted, make them once on trial."""
+        if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
+            log.info("Checking that the shards of an earlier sharder come out the same.")
             with TemporaryDirectory() if self.room else nullcontext(self._folder) as place:  # a budget has no room
-                self._run(shards, Path(place), lambda meter, draft: self._discard_trial(draft), lambda *_: None)
+                self._run(ShardRun(0, earlier.num_shards), Path(place), self._discard_trial, lambda *_: None)
+        self._manifest.earlier_rules = None
 
-    def _discard_trial(self, draft: Draft) -> None:
+    def _discard_trial(self, meter: Meter, draft: Draft) -> None:
         self._check_as_recorded(draft)
+        meter.note_recorded(draft.number, draft.shard, draft.is_last)
         draft.shard_path.unlink()
         draft.index_path.unlink()
 
@@ -223,10 +221,12 @@ class Builder:
             raise self._not_as_recorded(draft.number)
 
     def _not_as_recorded(self, number: int) -> SharderError:
-        why = earlier_rules.explanation(self._manifest, number) or (
+        why = (
             f"The source has changed, or the tokenizer libraries have (they were "
             f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
         )
+        if (earlier := self._manifest.earlier_rules) and number < earlier.num_shards:
+            why = f"It was made by {earlier}. That could give wrong data, so build into a new folder."
         name = self._manifest.shards[number].file
         return SharderError(f"Making {name} again did not give its recorded hash, so nothing was replaced. {why}")
 

@@ -180,7 +180,7 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
     manifest = ledger.manifest
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
-    yield from request.origin.differences(recipe.source, trust_ends=bool(request.max_disk and ledger.max_disk))
+    yield from request.origin.differences(recipe.source)
     yield from changed_flags(
         column=(before.column, now.column or recipe.guessed_column),
         where=(before.where, now.where),

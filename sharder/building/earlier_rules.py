@@ -2,28 +2,10 @@
 
 from dataclasses import replace
 
-from sharder.folder.manifest import Manifest, Rule
+from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Cursor
 from sharder.sources.origins import Fetching, Origin
 from sharder.sources.readers.columns import DoubtfulColumnError
-
-_WHAT_SHARDER_DID: dict[Rule, str] = {
-    "column": "took any lone column of strings for the text",
-    "header": "could take a table's row of data for its header",
-    "xz": "ended an .xz file at its first padding",
-    "times": "compared times as text",
-}
-
-
-def explanation(manifest: Manifest, number: int) -> str | None:
-    """Why that shard may not come out as it did."""
-    earlier = manifest.earlier_rules
-    if earlier is None or number >= earlier.num_shards:
-        return None
-    return (
-        f"It was made by an earlier sharder, which {' and '.join(_WHAT_SHARDER_DID[rule] for rule in earlier.rules)}. "
-        "That could give wrong data, so build into a new folder."
-    )
 
 
 def record_guessed_column(manifest: Manifest, origin: Origin) -> None:

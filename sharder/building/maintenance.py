@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sharder import threads, units
+from sharder import threads
 from sharder.building import drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
@@ -37,7 +36,6 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
         _refuse_if_unrepairable(ledger)
         files.check_can_rewrite(folder)
         needed = source_files_of(ledger.manifest, numbers)
-        # The shards' recorded hashes are the final check, so a file's ends are enough here.
         origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
         _restore_tokenizer(ledger)
         with _open_builder(hold, ledger, origin, RunOptions(), is_in_background=False) as builder:
@@ -70,7 +68,7 @@ def build_for_loaders(hold: Hold) -> None:
                     assert builder.room
                     return demand.serve_loaders(ledger, builder.room, builder, watch)
             except SharderError:
-                # Reading stops at a file that has a new time. If it was only touched, the work goes on.
+                # Reading stops at a file that has a new time. If its hash shows that it was only touched, go on.
                 hold.check()
                 before, origin = origin, _confirm_source(ledger.manifest)
                 if origin.source == before.source:
@@ -79,18 +77,7 @@ def build_for_loaders(hold: Hold) -> None:
 
 def _confirm_source(manifest: Manifest) -> Origin:
     source = manifest.own_recipe.source
-    origin = origin_of(source).confirm(range(len(source.files)), trust_ends=True)
-    warn_of_touched_files(origin, manifest)
-    manifest.recipe = replace(manifest.own_recipe, source=origin.source)
-    return origin
-
-
-def warn_of_touched_files(origin: Origin, manifest: Manifest) -> None:
-    """Under a budget, a large source file may have a new time, since refusing it would end the training."""
-    if doubts := list(origin.differences(manifest.own_recipe.source)):
-        log.warning(
-            "%s. Its size and both its ends are as they were, so it is taken to be the same.", units.some(doubts, 3)
-        )
+    return origin_of(source).confirm(range(len(source.files)))
 
 
 @contextmanager
@@ -102,7 +89,9 @@ def _open_builder(
     load_tokenizer = partial(load_folder_tokenizer, ledger)
     with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, is_in_background) as drafter:
         builder = Builder(hold, ledger, origin, drafter, options.on_error)
-        builder.try_earlier_shards(adds=is_in_background)
+        if builder.room:
+            builder.try_earlier_shards()
+            ledger.save()
         yield builder
 
 

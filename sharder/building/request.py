@@ -103,7 +103,8 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         )
     options.update({"prefix": recipe.prefix, "delimiter": recipe.delimiter, "val_tokens": recipe.val_tokens})
     options.update({"format": manifest.format, "shard_size": manifest.shard_size})
-    if options["max_shards"] is None and options["max_tokens"] is None:
+    keeps_limit = not (options["max_disk"] and ledger.last_run.is_assumed)  # a budget makes shards as training goes
+    if options["max_shards"] is None and options["max_tokens"] is None and keeps_limit:
         options["max_shards"] = ledger.max_shards
     if options["max_disk"] is None:
         options["max_disk"] = ledger.max_disk

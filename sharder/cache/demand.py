@@ -76,7 +76,7 @@ class _Demand:
         """Given that there was no room: whether someone waits for that shard, and nobody can let go of another."""
         if loaders != self._loaders_when_chosen or any(needs.held for needs in loaders):
             return False
-        on_disk = self._room.training_shards_on_disk() - {len(self._manifest.shards)}
+        on_disk = self._room.recorded_training_shards_on_disk()
         waiting = [needs for needs in loaders if needs.awaited]
         for needs in waiting:
             if on_disk.issuperset(needs.awaited) or len(self._possible(needs.awaited)) < len(needs.awaited):

@@ -74,6 +74,9 @@ class Room:
         found = (layout.number_of(self._manifest, name) for name in layout.entry_names(self._folder))
         return {number for number in found if number is not None and number in numbers}
 
+    def recorded_training_shards_on_disk(self) -> set[int]:
+        return self.training_shards_on_disk() - {len(self._manifest.shards)}
+
     def bytes_for_training_shards(self) -> int:
         return self.limit - self._measure() + sum(map(self.cost, self.training_shards_on_disk()))
 
@@ -112,7 +115,7 @@ class Room:
     def confirm_if_too_full(self) -> None:
         """Before a new budget is recorded, so that the folder stays as it was if its shards cannot be had again."""
         if self._measure() > self.limit:
-            self._restorer.confirm(sorted(self.training_shards_on_disk() - {len(self._manifest.shards)}))
+            self._restorer.confirm(sorted(self.recorded_training_shards_on_disk()))
 
     def evict_damaged(self, numbers: list[int]) -> None:
         """Only for a repair, which the user has asked to replace those files."""
@@ -133,7 +136,7 @@ class Room:
 
     def _evictable(self) -> Iterator[int]:
         """Those that nobody wants, from the highest number down, and then the least urgent."""
-        candidates = self.training_shards_on_disk() - {len(self._manifest.shards)} - {*self._spared} - self._held()
+        candidates = self.recorded_training_shards_on_disk() - {*self._spared} - self._held()
         unwanted = sorted(candidates - {*self._wanted}, reverse=True)
         wanted = [number for number in reversed(self._wanted) if number in candidates]
         yield from filter(self._has_recorded_bytes, unwanted + wanted)

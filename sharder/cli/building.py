@@ -80,7 +80,7 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
-    from sharder.building.background import run_builder
+    from sharder.building.builder_process import run_builder
 
     run_builder(folder)
     return Result("", {})
@@ -96,7 +96,7 @@ def _run(request: "Request") -> Result:
         return Result(str(outcome.plan), vars(outcome.plan))
     seconds = time.monotonic() - started
     manifest = outcome.ledger.manifest
-    work = "Nothing to do."
+    work = "No shard had to be written." if outcome.plan else "Nothing to do."
     if outcome.made:
         rate = units.count(sum(manifest.shards[number].tokens for number in outcome.made) / seconds)
         work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}, {rate} tokens/s."

@@ -34,11 +34,11 @@ def info(folder: Folder) -> Result:
     lines = [*summary(ledger), "", *_recipe_lines(ledger), "", *_shard_lines(manifest.shards, states)]
     lines += short_last_shard(manifest)
     if num_lost := states.count("lost"):
-        lines += ["", f"{units.plural(num_lost, 'shard')} lost. {ledger.remedy}"]
+        lines += ["", f"{units.plural(num_lost, 'shard')} lost, or not made again yet. {ledger.remedy}"]
     content = totals(ledger) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
     content |= {"max_disk": ledger.max_disk, "recipe": None, "chosen": manifest.chosen or Chosen()}
     if recipe := manifest.recipe:
-        reading = vars(recipe.reading) | {"on_error": ledger.last_run.options.on_error}
+        reading = vars(recipe.reading) | {"on_error": ledger.last_run.options.on_error, "strict": True}
         content["recipe"] = vars(recipe) | {"reading": reading}
     shards = zip(manifest.shards, states, strict=True)
     content["shards"] = [vars(shard) | {"evicted": state == "evicted", "state": state} for shard, state in shards]

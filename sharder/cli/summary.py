@@ -44,6 +44,8 @@ def summary(ledger: Ledger) -> list[str]:
         lines.append(f"Left out: {', '.join(counts)}.")
     if manifest.first_bad_records:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
+    if manifest.earlier_rules and manifest.earlier_rules.rules != ("column",):
+        lines.append(f"It was begun by {manifest.earlier_rules}. If that matters here, build into a new folder.")
     if comparison := published.compare(manifest):
         lines.append(str(comparison))
     return [*lines, *_what_next(ledger)]
@@ -68,10 +70,11 @@ def _what_next(ledger: Ledger) -> list[str]:
     if manifest.distrust:
         return [f"Do not train on it: {manifest.distrust}"]
     if ledger.max_disk:
+        up_to = f", up to --max-shards {ledger.max_shards}" if ledger.max_shards else ""
         return [
             f"It is kept within {units.size(ledger.max_disk)} ({len(presence.absent(ledger)):,} evicted): a "
-            "sharder.Loader with shuffle_group makes shards as it needs them. To fill it in, run the same command "
-            "without --max-disk."
+            f"sharder.Loader with shuffle_group makes shards as it needs them{up_to}. To fill it in, run the build "
+            "command without --max-disk."
         ]
     if manifest.is_complete:
         return []

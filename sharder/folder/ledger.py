@@ -108,7 +108,7 @@ class Ledger:
         )
 
     def note_run(self, run: RunOptions) -> None:
-        self.last_run = replace(self.last_run, options=self.options_after(run))
+        self.last_run = replace(self.last_run, options=self.options_after(run), is_assumed=False)
 
     @property
     def remedy(self) -> str:
@@ -150,7 +150,7 @@ def _version_of(folder: Path, content: dict[str, object]) -> int:
 
 def _load_local(folder: Path, manifest: Manifest) -> Local:
     if manifest.recipe is None or not (folder / LOCAL).exists():  # then it is asked for just the shards that it lists
-        return Local(None, LastRun(RunOptions(max_shards=len(manifest.shards) or None)))
+        return Local(None, LastRun(RunOptions(max_shards=len(manifest.shards) or None), is_assumed=True))
     with _json_in(folder / LOCAL, "Delete it, and run the build command again.") as content:
         local = records.load(Local, content)
     return local if manifest.can_be_made_again else replace(local, max_disk=None)

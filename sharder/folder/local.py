@@ -19,6 +19,7 @@ class LastRun:
     options: RunOptions = RunOptions()
     is_running: bool = False  # or it was killed
     error: str | None = None  # why it ended early
+    is_assumed: bool = False  # for a manifest that has come alone
 
 
 @dataclass(frozen=True)

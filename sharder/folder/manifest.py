@@ -10,6 +10,12 @@ Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Format = Literal["npy", "llmc", "raw"]
 Rule = Literal["column", "header", "xz", "times"]
+_WHAT_SHARDER_DID: dict[Rule, str] = {
+    "column": "took any lone column of strings for the text",
+    "header": "could take a table's row of data for its header",
+    "xz": "ended an .xz file at its first padding",
+    "times": "compared times as text",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class EarlierRules:
 
     num_shards: int
     rules: tuple[Rule, ...]
+
+    def __str__(self) -> str:
+        return f"an earlier sharder, which {' and '.join(_WHAT_SHARDER_DID[rule] for rule in self.rules)}"
 
 
 @dataclass

@@ -49,7 +49,11 @@ class Origin(ABC):
         return self
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
-        """Of a recorded source: raise unless those files are still what they were. See local.change for the ends."""
+        """Of a recorded source: raise unless those files are still what they were.
+
+        With `trust_ends`, a large local file may have a new time. That is for making recorded shards again, whose
+        hashes are the final check.
+        """
         return self
 
     def excludes(self, file: SourceFile) -> bool:
@@ -60,7 +64,7 @@ class Origin(ABC):
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
 
     @abstractmethod
-    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
+    def differences(self, recorded: Source) -> Iterator[str]:
         """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
 
 
@@ -109,14 +113,14 @@ class LocalOrigin(Origin):
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
 
-    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
+    def differences(self, recorded: Source) -> Iterator[str]:
         if recorded.kind != "local":
             yield _another_source(recorded, self.source)
         elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
             yield from self._differences_in_names(recorded)
         else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
-                if how := local.change(before, now, trust_ends):
+                if how := local.change(before, now):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
@@ -158,7 +162,7 @@ class HubOrigin(Origin):
         with closing(downloads):
             yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 
-    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
+    def differences(self, recorded: Source) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
             yield _another_source(recorded, self.source)
             return
@@ -194,7 +198,7 @@ class PythonOrigin(Origin):
 
         return nullcontext(RecordFeed(self.source, self.records, reading))
 
-    def differences(self, recorded: Source, trust_ends: bool = False) -> Iterator[str]:
+    def differences(self, recorded: Source) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("python", self.source.root):
             yield _another_source(recorded, self.source)
         elif self.source.revision is None:

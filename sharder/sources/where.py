@@ -22,6 +22,7 @@ _COMPARISON = re.compile(r"""\s*([^<>=!()'"]*?[^<>=!()'"\s])\s*([<>=!]=|[<>=])\s
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_DAY_AND_HOUR = re.compile(r"\d{4}-\d\d?-\d\d?[ T]+\d\d?\b")
 
 
 def _number(text: str) -> float | None:
@@ -106,7 +107,10 @@ def _parse(text: str) -> Condition:
             "Quote a value that has spaces, and repeat --where to require several."
         )
     column, sign, word = match.groups()
-    return Condition(column, "==" if sign == "=" else sign, _parse_constant(word))
+    constant = _parse_constant(word)
+    if _DAY_AND_HOUR.match(str(constant)) and not _time(constant):
+        raise UsageError(f"--where cannot read the time {word}. Write it as in '2024-01-31 09:00:00+01:00'.")
+    return Condition(column, "==" if sign == "=" else sign, constant)
 
 
 def _parse_constant(word: str) -> str | float | bool:

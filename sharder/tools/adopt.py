@@ -63,7 +63,8 @@ def _record(
     """Put the indexes and the manifest in place of those of an earlier adoption."""
     folder = ledger.folder
     for name in drafts.keys() - earlier_indexes.keys():
-        files.check_replaceable(folder / name, files.sha256(drafts[name]))
+        if (folder / name).exists() and not files.has_hash(folder / name, files.sha256(drafts[name])):
+            raise SharderError(f"{folder / 'index'} holds other indexes, which were left alone. Move that folder away.")
     if tokenizer:
         tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
     for name, draft in drafts.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import multiprocess
-from multiprocess import connection, resource_tracker, spawn
+from multiprocess import connection, resource_tracker, spawn, util
 
 from sharder import launch
 from sharder.errors import SharderError
@@ -98,16 +98,17 @@ class Child:
 def _without_the_users_code() -> Iterator[None]:
     """A spawned process is usually prepared by running the caller's script again, and trainers have no guard."""
     caller = multiprocess.current_process()
-    is_daemon, prepare = caller.daemon, spawn.get_preparation_data
+    is_daemon, prepare, list_flags = caller.daemon, spawn.get_preparation_data, util._args_from_interpreter_flags
     variables = launch.import_variables()
     before = {name: os.environ[name] for name in variables if name in os.environ}
     caller.daemon = False  # a daemon may have no children, lest they outlive it. These do not
     spawn.get_preparation_data = lambda name: {}
+    util._args_from_interpreter_flags = list  # none, since -E would have it ignore the variables
     os.environ.update(variables)
     try:
         yield
     finally:
-        caller.daemon, spawn.get_preparation_data = is_daemon, prepare
+        caller.daemon, spawn.get_preparation_data, util._args_from_interpreter_flags = is_daemon, prepare, list_flags
         for name in variables:
             del os.environ[name]
         os.environ.update(before)

@@ -120,6 +120,7 @@ def test_nodes_with_other_versions_or_no_folder_are_named(cluster, out):
     assert "cannot write in /proc/self/cwd/mine" in done.stderr  # a path that leads elsewhere in each process
 
 
+@pytest.mark.slow
 def test_a_local_cluster_on_packed_text_with_rows_left_out(tmp_path, out):
     source = write_jsonl(tmp_path / "in/a.jsonl", [None, *make_texts(50), None])
     (tmp_path / "in/b.jsonl.gz").write_bytes(gzip.compress(source.read_bytes()))

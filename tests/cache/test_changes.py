@@ -176,10 +176,7 @@ def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
     assert "made so far" in " ".join((exported.stdout + exported.stderr).split())
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_a_touched_source_does_not_end_training(source, out, tmp_path, monkeypatch, is_large):
-    if is_large:  # and so known by its ends and its time
-        monkeypatch.setattr("sharder.sources.local.HASH_WHOLE_BYTES", 0)
+def test_a_touched_source_does_not_end_training(source, out, tmp_path):
     copy = shutil.copy(source.path, tmp_path)
     sharder.build(copy, out=out, max_disk=source.smallest_budget, **source.options)
     loader, expected = open_loader(out), open_loader(source.full)
@@ -187,6 +184,24 @@ def test_a_touched_source_does_not_end_training(source, out, tmp_path, monkeypat
         same_batches(loader, expected, 7)
         os.utime(copy, (seconds, seconds))
     same_batches(loader, expected, 14)
+
+
+@pytest.mark.parametrize("through", ["loader", "resume", "repair"])
+def test_a_large_source_with_a_new_time_is_neither_built_on_nor_counted_on(source, out, tmp_path, monkeypatch, through):
+    monkeypatch.setattr("sharder.sources.local.HASH_WHOLE_BYTES", 0)  # so that it is known by its ends and its time
+    copy = shutil.copy(source.path, tmp_path)
+    sharder.build(copy, out=out, max_disk=source.smallest_budget + 1000, **source.options)
+    before = contents(out)
+    os.utime(copy, (1e9, 1e9))
+    if through == "repair":  # which the recorded hash makes safe, and which must not make the new time count as right
+        next(out.glob("*_val_*")).unlink()
+        assert not verify(out, repair=True).problems
+    with pytest.raises(sharder.SharderError, match="has changed since the build began: its modification time"):
+        if through == "loader":
+            open_loader(out).batch(20)
+        else:
+            sharder.resume(out, max_disk=source.smallest_budget)
+    assert contents(out) == before
 
 
 def test_verify_finds_nothing_wrong_during_training(source, out):

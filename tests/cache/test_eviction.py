@@ -64,7 +64,7 @@ def test_a_budgeted_folders_manifest_alone_gets_its_training_shards(hub, corpus,
     sharder.resume(moved, **options)
     assert_true_manifest(moved)
     assert contents(moved) == contents(out)
-    same_batches(*(Loader(folder, 8, 500, shuffle=False) for folder in (moved, corpus.built)), 3)
+    same_batches(*(Loader(folder, 8, 500, shuffle=False) for folder in (moved, corpus.built)), 80 if options else 3)
     wait_for(lambda: not has_writer(moved))
 
 

@@ -90,6 +90,7 @@ def test_a_folder_that_no_changed_rule_has_touched_goes_on(begun, out):
     begun("v1-whole-xz")
     repeat_the_command(out, "whole.txt.xz", lines=True)
     assert tokens_in(out).tolist() == ids_of(text.replace("\n", " ") for text in SHORT_TEXTS)
+    assert manifest_of(out)["earlier_rules"] is None
 
 
 @pytest.mark.parametrize(("name", "cause"), [("v1-padded-xz", "first padding"), ("v1-times", "compared times as text")])
@@ -107,6 +108,7 @@ def test_such_a_shard_is_neither_followed_nor_put_under_a_budget(begun, out, opt
         np.save(out / shard["file"], np.array(ids_of(SHORT_TEXTS)[100 * number :][:100], np.uint16))
         (out / f"index/{number:06d}.npy").touch()
     assert_true_manifest(out)
+    assert "compared times as text" in cli_here("info", out).stdout
     before = contents(out), manifest_of(out)
     with pytest.raises(SharderError, match="compared times as text"):
         sharder.resume(out, **options)

@@ -270,6 +270,12 @@ def test_where_refuses_a_time_that_could_mean_two_days(tmp_path, value, where):
         read(write_parquet(tmp_path / "a.parquet", ["a"], t=[value]), where=where)
 
 
+@pytest.mark.parametrize("time", ["2024-01-02 9:00", "2024-01-02 12:00:00 PST", "2024-1-2 12:00"])
+def test_where_refuses_a_time_that_it_cannot_read(time):
+    with pytest.raises(UsageError, match="cannot read the time"):
+        parse_conditions([f"t>='{time}'"])
+
+
 @pytest.mark.parametrize("text", ["score", "__import__('os').system('x')>1", "a>1 and b>2", "1<a<3", "a=>1"])
 def test_where_takes_one_comparison_only(text):
     with pytest.raises(UsageError, match="one comparison"):

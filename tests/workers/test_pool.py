@@ -180,7 +180,7 @@ def test_a_script_runs_once_and_the_modules_beside_it_reach_no_worker_or_builder
         f"sharder.build({str(SAMPLE)!r}, out='out', shard_size=100, val_tokens=0, max_disk='1GB', workers=2)\n"
         "print(sharder.Loader('out', 1, 10, shuffle=False).batch(50)[0][0].tolist())"
     )
-    done = subprocess.run([sys.executable, "code/train.py"], capture_output=True, text=True, timeout=120)
+    done = subprocess.run([sys.executable, "-E", "code/train.py"], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, f"began\n{stream_of(SAMPLE_TEXTS)[500:510].tolist()}\n")
 
 

@@ -1,8 +1,13 @@
 """The expected failures. Each message says what happened, where, and what to do next."""
 
+from sharder.safe_text import printable
+
 
 class SharderError(Exception):
     """Any expected failure."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UsageError(SharderError, ValueError):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Annotated, SupportsFloat, SupportsIndex, TypedDict, TypeVar, cast, get_args, get_type_hints
 
+from sharder.doubts import WORDS, Word
 from sharder.errors import UsageError
 from sharder.units import some
 
@@ -41,7 +42,14 @@ GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it r
 Common, OfText, OfFiles, OfShards, OfRun = (partial(Flag, group=group) for group in GROUPS[:-1])
 
 
-class RowOptions(TypedDict, total=False):
+class AllowOptions(TypedDict, total=False):
+    allow: Annotated[
+        Strings | None,
+        OfRun("WHAT", "Go on with input that was refused as doubtful. The error has the word.", repeatable=True),
+    ]
+
+
+class RowOptions(AllowOptions, total=False):
     """Which rows of a source count."""
 
     revision: Annotated[
@@ -82,7 +90,7 @@ class SourceOptions(RowOptions, total=False):
     on_error: Annotated[str, OfText("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
 
-class PerRunOptions(TypedDict, total=False):
+class PerRunOptions(AllowOptions, total=False):
     """How far one run goes, and how. None of it changes the data."""
 
     max_shards: Annotated[
@@ -189,6 +197,10 @@ def as_strings(value: PathName | Iterable[PathName | int] | None) -> tuple[str, 
     if isinstance(value, str | os.PathLike):
         return (os.fspath(value),)
     return tuple(map(str, value or ()))
+
+
+def allowed_words(value: Strings | None) -> tuple[Word, ...]:
+    return tuple(sorted({choice(word, "--allow", WORDS) for word in as_strings(value)}))
 
 
 def whole_number(value: object, name: str, least: int) -> int:

@@ -31,7 +31,10 @@ def refuse_address(text: str, advice: str) -> None:
 
 
 def quoted(path: object) -> str:
-    """A path as it must be typed in this system's shell."""
-    if os.name == "nt":
-        return f'"{path}"' if re.search(r"[^\w\\/:.-]", str(path)) else str(path)
-    return shlex.quote(str(path))
+    """A path or a name as it must be typed in this system's shell, so that it is one word and no flag."""
+    text = f".{os.sep}{path}" if isinstance(path, Path) and str(path).startswith("-") else str(path)
+    if os.name != "nt":
+        return shlex.quote(text)
+    if re.search(r"""[$`%"]""", text):  # which double quotes do not keep as text. These are PowerShell's
+        return "'" + text.replace("'", "''") + "'"
+    return f'"{text}"' if re.search(r"[^\w\\/:.-]", text) else text

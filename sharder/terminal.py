@@ -7,6 +7,8 @@ from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
 
+from sharder.safe_text import printable
+
 _NARROWEST = 40
 _OPENING_COLUMNS = 80
 _EXCERPT_CHARACTERS = 400
@@ -72,8 +74,3 @@ def opening_words(text: str) -> str:
 def excerpt(message: str) -> str:
     """Of what a server has said, which can be a whole page. It is cut between words."""
     return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
-
-
-def printable(text: str) -> str:
-    """Spell out the control characters with which text from a corpus could drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
@@ -51,6 +52,7 @@ class Hub:
         self.signature = 0  # raising it makes every signed address expire
         self.seen = []
         self.heads, self.commits = {}, {}
+        self.hashes = {}  # by commit and name, as first told, so that a file can be damaged afterwards
         self.listings = {}  # so that a long one is not made again for each page
         self._servers = [_Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self})) for _ in range(2)]
         scheme = "https" if tls else "http"
@@ -75,6 +77,10 @@ class Hub:
         commit = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
         self.heads[repo], self.commits[commit] = commit, dict(sorted(files.items()))
         return commit
+
+    def sha256(self, commit, name):
+        path = self.commits[commit][name]
+        return self.hashes.setdefault((commit, name), _sha256(path, path.stat().st_mtime_ns))
 
     def requests(self, *kinds):
         return [seen for seen in self.seen if seen.kind in kinds]
@@ -167,7 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {
             "Location": f"{hub.cdn_url}/cdn/{commit}/{quote(path)}?{signed}",
             "X-Repo-Commit": commit,
-            "X-Linked-Etag": _etag(files[path]),
+            "X-Linked-Etag": f'"{hub.sha256(commit, path)}"',
             "X-Linked-Size": files[path].stat().st_size,
         }
         return self.answer(302, headers=headers)
@@ -184,7 +190,13 @@ class _Handler(BaseHTTPRequestHandler):
         if end < len(entries):
             query = urlencode(self.query | {"cursor": [end]}, doseq=True)
             headers["Link"] = f'<{self.hub.links_to or self.hub.url}{urlsplit(self.path).path}?{query}>; rel="next"'
-        return self.answer(200, entries[start:end], headers)
+        return self.answer(200, [self.with_hash(commit, entry) for entry in entries[start:end]], headers)
+
+    def with_hash(self, commit, entry):
+        if entry["type"] != "file" or entry["path"] == "README.md":
+            return entry
+        sha256 = self.hub.sha256(commit, entry["path"])
+        return entry | {"lfs": {"oid": sha256, "size": entry["size"], "pointerSize": 134}}
 
     def cdn(self, commit, name):
         if self.query.get("signature") != [f"s3cr3t{self.hub.signature}"]:
@@ -224,6 +236,12 @@ class _Handler(BaseHTTPRequestHandler):
                 if self.hub.bytes_per_second:
                     time.sleep(max(0, began + (at + length - start) / self.hub.bytes_per_second - time.monotonic()))
                 self.seen.sent += self.connection.sendfile(file, at, length)
+
+
+@cache
+def _sha256(path, mtime_ns):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _etag(path):

@@ -12,9 +12,10 @@ from sharder.building.build import build_folder
 from sharder.building.request import Request, build_request, preset_request, resume_request
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions
 from sharder.paths import parse_path
+from sharder.safe_text import get_logger
 from sharder.sources import presets
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:

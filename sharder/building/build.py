@@ -1,6 +1,5 @@
 """A build from start to end: look at the folder, decide, take the lock, and have the builder do the work."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from sharder import units
+from sharder import doubts, units
 from sharder.building import cluster, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
@@ -24,11 +23,12 @@ from sharder.folder.local import LastRun
 from sharder.folder.lock import BusyError, Hold, holder, locked
 from sharder.folder.recipe import Reading
 from sharder.paths import quoted
-from sharder.sources.doubts import Doubts
+from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin
+from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def build_folder(request: Request, wait: bool) -> Outcome:
     has_waited = False
     while True:
         # First without the lock, which would leave a trace, and which a builder may hold.
-        ledger, work = _look_and_decide(request)
+        request, ledger, work = _look_and_decide(request)
         if work is None:
             return _do_nothing(request, ledger)
         if request.dry_run:
@@ -58,7 +58,7 @@ def build_folder(request: Request, wait: bool) -> Outcome:
                 return Outcome(opened.ledger, _plan(request, opened))
         try:
             with files.explaining_disk_errors(folder), locked(folder) as hold:
-                ledger, work = _look_and_decide(request)  # again, since another process may have got there first
+                request, ledger, work = _look_and_decide(request)  # again: another process may have got there first
                 return _do_nothing(request, ledger) if work is None else _build(request, ledger, work, hold)
         except BusyError:
             if not wait:
@@ -68,12 +68,13 @@ def build_folder(request: Request, wait: bool) -> Outcome:
             has_waited = True
 
 
-def _look_and_decide(request: Request) -> tuple[Ledger | None, Work | None]:
+def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | None]:
     # The files are listed first. The other way round, a running build's newest shards would look like strangers.
     present = _list_files(request.folder)
     if ledger := Ledger.load_if_present(request.folder):
         ledger.manifest = without_excluded_files(request, ledger.manifest)
-    return ledger, decide(request, ledger, present)
+    request = request.with_remembered(ledger)
+    return request, ledger, decide(request, ledger, present)
 
 
 def _list_files(folder: Path) -> Present:
@@ -88,6 +89,9 @@ def _list_files(folder: Path) -> Present:
 
 def _do_nothing(request: Request, ledger: Ledger | None) -> Outcome:
     assert ledger
+    for doubt in request.origin.doubts:
+        if doubt.word not in request.run.allow:
+            log.warning("%s is built already. %s", request.folder, doubt.message)
     _warn_before_work(request, ledger)
     _warn_of_a_shortfall(request, ledger)
     return Outcome(ledger)
@@ -101,7 +105,6 @@ class _Opened:
     work: Work
     origin: Origin
     drafter: Drafter
-    doubts: Doubts
 
 
 def _open(request: Request, ledger: Ledger | None, work: Work) -> AbstractContextManager[_Opened]:
@@ -115,14 +118,14 @@ def _open_new_folder(request: Request) -> Iterator[_Opened]:
     origin = request.origin.pin(None, request.reading)
     if request.is_from_manifest:
         origin = origin.confirm(range(len(origin.source.files)))
-    doubts = Doubts(origin.source, request.reading)
+    origin.refuse_doubts(request.reading)
     with _start_drafter(request, origin, request.reading, request.load_tokenizer) as drafter:
         tokenizer = drafter.tokenizer
         tokenizer_copy.check_place(request.folder, tokenizer.record())
-        ledger = Ledger(request.folder, preview.new_manifest(request, drafter, doubts), LastRun(), request.max_disk)
+        ledger = Ledger(request.folder, preview.new_manifest(request, drafter), LastRun(), request.max_disk)
         ledger.note_run(request.run_options_for(ledger.manifest))
         soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
-        yield _Opened(ledger, shards_to_make(request, ledger, soon_present), origin, drafter, doubts)
+        yield _Opened(ledger, shards_to_make(request, ledger, soon_present), origin, drafter)
 
 
 @contextmanager
@@ -131,18 +134,19 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
     _warn_before_work(request, ledger)
     origin = request.origin.pin(manifest.own_recipe.source, request.reading)
     source = origin.source  # local files may have moved
-    if request.is_from_manifest and (work.add or request.max_disk):
-        origin = origin.confirm(range(len(source.files)))
-    elif request.is_from_manifest and work.remake:
-        origin = origin.confirm(range(len(source.files)), trust_ends=True)
+    counts_on_source = bool(work.add or request.max_disk)  # for more than the shards whose hashes are known
+    if counts_on_source and not manifest.is_complete:
+        doubts.refuse(request.origin.doubts, request.run.allow)
+    if request.is_from_manifest and (counts_on_source or work.remake):
+        trust_ends = not counts_on_source or "touched-source" in request.run.allow
+        origin = origin.confirm(range(len(source.files)), trust_ends)
     earlier_rules.record_guessed_column(manifest, origin)
     manifest.recipe = replace(manifest.own_recipe, source=source)
     ledger.max_disk = request.max_disk
     ledger.note_run(request.run_options_for(manifest))
-    reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error)
-    doubts = Doubts(origin.source, reading)
+    reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
     with _start_drafter(request, origin, reading, partial(_folders_tokenizer, request, ledger)) as drafter:
-        yield _Opened(ledger, work, origin, drafter, doubts)
+        yield _Opened(ledger, work, origin, drafter)
 
 
 def _plan(request: Request, opened: _Opened) -> Plan:
@@ -160,7 +164,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
         refuse_budget_under_readers(known, request.max_disk)
     with _open(request, known, work) as opened:
         ledger, plan = opened.ledger, _plan(request, opened)
-        builder = Builder(hold, ledger, opened.origin, opened.drafter, request.run.on_error, opened.doubts)
+        builder = Builder(hold, ledger, opened.origin, opened.drafter)
         if work.add or builder.room:
             builder.try_earlier_shards()
         if builder.room and not work.afresh:
@@ -198,7 +202,7 @@ def _folders_tokenizer(request: Request, ledger: Ledger) -> Tokenizer:
         return load_folder_tokenizer(ledger)
     tokenizer = maintenance.load_tokenizer_again(ledger, None if request.is_from_manifest else request.load_tokenizer)
     if not request.dry_run:
-        tokenizer_copy.keep(ledger.folder, record, tokenizer.data)
+        keep_copy(ledger.folder, tokenizer)
     return tokenizer
 
 

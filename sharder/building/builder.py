@@ -16,20 +16,23 @@ from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_BAD_PLACES, Summary
+from sharder.building.watch import Watch
+from sharder.building.withdrawal import withdraw
 from sharder.building.writer import Draft
 from sharder.cache.room import Room
 from sharder.errors import SharderError
-from sharder.folder import files, index, tokenizer_copy
+from sharder.folder import files, index
 from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import OnError
-from sharder.sources.doubts import Doubts
+from sharder.safe_text import get_logger
+from sharder.sources.checksum import DamagedFileError
 from sharder.sources.origins import Origin, describe, origin_of
-from sharder.tokenizing.engine import DisagreementError, EngineReport
+from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
+from sharder.tokenizing.for_transformers import keep_copy
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _ALWAYS_SAVE_UP_TO_SHARDS = 200
 _RUN_TIME_PER_SAVING_TIME = 20
@@ -52,23 +55,14 @@ class Builder:
     the manifest on disk is true, and every shard that it lists is whole.
     """
 
-    def __init__(
-        self,
-        hold: Hold,
-        ledger: Ledger,
-        origin: Origin,
-        drafter: Drafter,
-        on_error: OnError,
-        doubts: Doubts | None = None,
-    ) -> None:
+    def __init__(self, hold: Hold, ledger: Ledger, origin: Origin, drafter: Drafter) -> None:
         self._hold = hold
         self._ledger = ledger
         self._folder = ledger.folder
         self._manifest = ledger.manifest
         self._origin = origin
         self._drafter = drafter
-        self._on_error = on_error
-        self._doubts = doubts
+        self._reading = drafter.feed.reading
         self._engine: EngineReport | None = None
         self._next_save = 0.0
         self._reached_files: set[int] = set()
@@ -78,7 +72,9 @@ class Builder:
     def confirm(self, numbers: Sequence[int]) -> None:
         file_numbers = source_files_of(self._manifest, numbers)
         try:
-            origin_of(self._manifest.own_recipe.source).confirm(file_numbers)
+            refuse_another_reference(self._manifest.engines)
+            recorded = origin_of(self._manifest.own_recipe.source)
+            recorded.confirm(file_numbers, trust_ends="touched-source" in self._reading.allow)
             self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
         except SharderError as error:
             raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
@@ -125,8 +121,9 @@ class Builder:
     ) -> None:
         """The shards are either all recorded or all new. `go_on` is asked before each but the first."""
         is_remaking = shards.first < len(self._manifest.shards)
-        # Any bad record among a recorded shard's rows was skipped when it was made, whatever this run was asked.
-        feed = self._drafter.feed.with_on_error("skip" if is_remaking else self._on_error)
+        if not is_remaking:
+            refuse_another_reference(self._manifest.engines)
+        feed = self._drafter.feed.with_reading(self._reading.for_recorded_rows() if is_remaking else self._reading)
         meter = Meter(self._manifest, shards, feed)
         job = Job(
             folder=drafts_folder,
@@ -135,7 +132,7 @@ class Builder:
             shards=shards,
             feed=feed,
             go_on=go_on,
-            on_chunk=partial(self._note_chunk, meter),
+            on_chunk=partial(self._note_chunk, meter, Watch(feed, self._drafter.tokenizer)),
             before_write=partial(before_write, meter),
             record=partial(record, meter),
             end_validation=self._end_validation,
@@ -143,6 +140,11 @@ class Builder:
         try:
             with threads.every(TICK_SECONDS, meter.tick), job.committing():
                 self._drafter.make_shards(job)
+        except DamagedFileError as error:
+            if is_remaking:  # so each shard has been held against its hash
+                raise
+            self._hold.check()
+            raise withdraw(self._ledger, error) from None
         except DisagreementError as error:
             if error.engine in self._manifest.engines:
                 raise self._distrust(error) from error
@@ -193,7 +195,7 @@ class Builder:
         if draft.number == 0:
             if self.room:
                 self.room.make_room(len(tokenizer.data))
-            tokenizer_copy.keep(self._folder, tokenizer.record(), tokenizer.data)
+            keep_copy(self._folder, tokenizer)
         assert self._engine
         manifest.engines = list(dict.fromkeys([*manifest.engines, *self._engine.libraries]))
         manifest.first_bad_records = list(dict.fromkeys([*manifest.first_bad_records, *draft.first_bad]))[
@@ -246,10 +248,9 @@ class Builder:
             self.room.reserve(slot, num_tokens, num_documents)
         meter.note_written(slot, num_tokens)
 
-    def _note_chunk(self, meter: Meter, summary: Summary) -> None:
+    def _note_chunk(self, meter: Meter, watch: Watch, summary: Summary) -> None:
         meter.note_chunk(summary)
-        if self._doubts:
-            self._doubts.check_column(summary.file, summary.column)
+        watch.see(summary)
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)

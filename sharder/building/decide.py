@@ -65,7 +65,8 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     exclude = request.origin.source.selection.exclude
     num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
     files = tuple(file for file in source.files if not request.origin.excludes(file))
-    if files[:num_reached] == source.files[:num_reached] and set(exclude) > set(source.selection.exclude):
+    excludes_more = files != source.files and set(exclude) > set(source.selection.exclude)
+    if excludes_more and files[:num_reached] == source.files[:num_reached]:
         source = replace(source, files=files, selection=replace(source.selection, exclude=exclude))
         return replace(manifest, recipe=replace(manifest.recipe, source=source))
     return manifest
@@ -132,7 +133,8 @@ def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Pre
     if shards:
         raise SharderError(
             f"{folder} holds shards that are not this build's: {units.some(shards, 3)}. They were left alone. "
-            "Choose another folder with --out, or move them away."
+            f"Choose another folder with --out, or move them away. To use them as they are, run: sharder adopt "
+            f"{quoted(folder)}"
         )
 
 
@@ -180,7 +182,7 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
     manifest = ledger.manifest
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
-    yield from request.origin.differences(recipe.source)
+    yield from request.origin.differences(recipe.source, trust_ends="touched-source" in now.allow)
     yield from changed_flags(
         column=(before.column, now.column or recipe.guessed_column),
         where=(before.where, now.where),

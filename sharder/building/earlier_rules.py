@@ -16,7 +16,7 @@ def record_guessed_column(manifest: Manifest, origin: Origin) -> None:
     from sharder.sources.readers.text import between_words  # which loads Arrow
 
     usual, guessed = [], []
-    with origin.open(replace(recipe.reading, on_error="skip"), between_words, Fetching()) as feed:
+    with origin.open(recipe.reading.for_recorded_rows(), between_words, Fetching()) as feed:
         for file in range(1 if origin.is_remote else len(recipe.source.files)):
             try:
                 if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:

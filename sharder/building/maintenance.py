@@ -1,8 +1,8 @@
 """The two runs that take everything from the folder: a repair, and the background builder of a budget."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +13,18 @@ from sharder.building.decide import Work, in_runs, refuse_if_distrusted
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
 from sharder.errors import SharderError
-from sharder.folder import files, tokenizer_copy
+from sharder.folder import files
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold, ReplacedError, locked
 from sharder.folder.manifest import Manifest
+from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin, origin_of
 from sharder.tokenizing import loading
-from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
+from sharder.tokenizing.for_transformers import keep_copy
+from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def repair(folder: Path, numbers: Iterable[int]) -> None:
@@ -38,7 +40,9 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
         needed = source_files_of(ledger.manifest, numbers)
         origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
         _restore_tokenizer(ledger)
-        with _open_builder(hold, ledger, origin, RunOptions(), is_in_background=False) as builder:
+        with _open_builder(
+            hold, ledger, origin, RunOptions(allow=ledger.last_run.options.allow), is_in_background=False
+        ) as builder:
             try:
                 builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
             except NoRoomError:
@@ -61,7 +65,7 @@ def build_for_loaders(hold: Hold) -> None:
         if not ledger.max_disk:
             return
         _refuse_if_unrepairable(ledger)
-        origin = _confirm_source(ledger.manifest)
+        origin = _confirm_source(ledger)
         while True:
             try:
                 with _open_builder(hold, ledger, origin, ledger.last_run.options, is_in_background=True) as builder:
@@ -70,14 +74,14 @@ def build_for_loaders(hold: Hold) -> None:
             except SharderError:
                 # Reading stops at a file that has a new time. If its hash shows that it was only touched, go on.
                 hold.check()
-                before, origin = origin, _confirm_source(ledger.manifest)
+                before, origin = origin, _confirm_source(ledger)
                 if origin.source == before.source:
                     raise
 
 
-def _confirm_source(manifest: Manifest) -> Origin:
-    source = manifest.own_recipe.source
-    return origin_of(source).confirm(range(len(source.files)))
+def _confirm_source(ledger: Ledger) -> Origin:
+    source = ledger.manifest.own_recipe.source
+    return origin_of(source).confirm(range(len(source.files)), "touched-source" in ledger.last_run.options.allow)
 
 
 @contextmanager
@@ -85,10 +89,10 @@ def _open_builder(
     hold: Hold, ledger: Ledger, origin: Origin, options: RunOptions, is_in_background: bool
 ) -> Iterator[Builder]:
     earlier_rules.record_guessed_column(ledger.manifest, origin)
-    reading = ledger.manifest.own_recipe.reading
+    reading = replace(ledger.manifest.own_recipe.reading, on_error=options.on_error, allow=options.allow)
     load_tokenizer = partial(load_folder_tokenizer, ledger)
     with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, is_in_background) as drafter:
-        builder = Builder(hold, ledger, origin, drafter, options.on_error)
+        builder = Builder(hold, ledger, origin, drafter)
         if builder.room:
             builder.try_earlier_shards()
             ledger.save()
@@ -108,7 +112,7 @@ def _restore_tokenizer(ledger: Ledger) -> None:
     record = ledger.manifest.tokenizer
     assert record
     if not files.has_hash(ledger.folder / record.file, record.sha256):
-        tokenizer_copy.keep(ledger.folder, record, load_tokenizer_again(ledger).data, over_damage=True)
+        keep_copy(ledger.folder, load_tokenizer_again(ledger), over_damage=True)
 
 
 def load_tokenizer_again(ledger: Ledger, load: Callable[[], Tokenizer] | None = None) -> Tokenizer:
@@ -123,5 +127,4 @@ def load_tokenizer_again(ledger: Ledger, load: Callable[[], Tokenizer] | None = 
         raise SharderError(f"{folder} lacks its tokenizer, {record.name}, which cannot be had here. {bring}") from error
     if (tokenizer.record().sha256, tokenizer.pattern) != (record.sha256, record.pattern):
         raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. {bring}")
-    assert manifest.vocab_size and manifest.delimiter is not None
-    return Tokenizer(record.name, tokenizer.data, record.pattern, manifest.vocab_size, manifest.delimiter)
+    return as_in_folder(manifest, tokenizer.data)

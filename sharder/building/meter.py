@@ -1,6 +1,5 @@
 """A build's progress: a bar for the shard and one overall, or without a terminal a line for each shard."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -13,9 +12,10 @@ from sharder.building.tokens import Summary
 from sharder.folder import layout
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Manifest, Shard
+from sharder.safe_text import get_logger
 from sharder.sources.feed import Feed
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 TICK_SECONDS = 0.5  # so that what is shown moves while the work waits
 _TOKENS_BEFORE_REESTIMATING = 1_000_000

@@ -6,7 +6,6 @@ Chunks and tokens stay in Ray's object store. The driver sees only counts, from 
 each shard. A task that runs twice only leaves a second draft behind.
 """
 
-import logging
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,13 +25,14 @@ from sharder.building.tokens import Summary, Tokenize, Tokens
 from sharder.building.writer import Draft, write_draft
 from sharder.errors import SharderError, unexpected
 from sharder.folder.layout import Slot
-from sharder.folder.recipe import Cursor, OnError
+from sharder.folder.recipe import Cursor, Reading
+from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk
 from sharder.sources.file_feed import FileFeed, in_ranges
 from sharder.sources.storage import RANGE_BYTES
 from sharder.tokenizing.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 T = TypeVar("T")
 
 _ATTEMPTS = 3
@@ -97,7 +97,7 @@ class RayDrafter:
                 skip -= held.popleft().num_tokens
 
     def _tokenized_ranges(self, job: Job, start: Cursor, most_in_flight: int) -> Iterator["_Range"]:
-        context = _Context(self._stored, job.feed.reading.on_error)
+        context = _Context(self._stored, job.feed.reading)
         if self._planner is None:
             self._planner = ray.remote(num_cpus=0)(_RangePlanner).remote()
         planner = self._planner
@@ -131,7 +131,7 @@ class RayDrafter:
                 yield _Range(tokens, mixed.num_tokens, ends_round=True)
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
-        outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading.on_error), chunks)
+        outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading), chunks)
         try:
             outcome = _get(outcome_reference, _Outcome)
         except ray.exceptions.RayError as error:
@@ -224,11 +224,11 @@ class _Context:
     """What every task needs."""
 
     stored: "ray.ObjectRef"  # to the feed and the tokenizer
-    on_error: OnError
+    reading: Reading
 
     def load(self) -> tuple[FileFeed, Tokenizer]:
         feed, tokenizer = _get_once(self.stored)
-        return feed.with_on_error(self.on_error), tokenizer
+        return feed.with_reading(self.reading), tokenizer
 
 
 @lru_cache(maxsize=1)

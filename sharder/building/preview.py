@@ -1,21 +1,19 @@
 """A new folder's manifest, from a look at the start of its source: what was chosen, and how large the whole is."""
 
-import logging
-from dataclasses import replace
-
 from sharder import units
 from sharder.building.job import Drafter
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
 from sharder.building.request import Request
+from sharder.building.watch import Watch
 from sharder.folder.manifest import Chosen, Manifest
 from sharder.folder.recipe import Recipe
+from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk, documents
-from sharder.sources.doubts import Doubts
 from sharder.sources.feed import Feed
 from sharder.terminal import opening_words
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # besides the first of each file
@@ -23,18 +21,19 @@ _SAMPLE_FILES = 200
 _OPENING_BYTES = 1000
 
 
-def new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest:
+def new_manifest(request: Request, drafter: Drafter) -> Manifest:
     """The source's size is estimated by tokenizing a sample, unless it is known. For a small source, that is exact."""
     source, tokenizer = drafter.feed.source, drafter.tokenizer
     preset = request.preset if request.tokenizer == "gpt2" and not request.reading.where else None
     with showing_download(drafter.feed):
         sample, share = _take_sample(drafter.feed, most_chunks=1 if preset else None)
-    chosen = _inspect(sample, drafter, doubts)
+    chosen = _inspect(sample, drafter)
     if preset:
         num_tokens = round(source.size * preset.tokens_per_byte)
         num_documents = round(source.size * preset.documents_per_byte)
     else:
         summaries = drafter.summarize(sample)
+        Watch(drafter.feed, tokenizer).see_sample(summaries)
         num_tokens = round(sum(summary.num_tokens for summary in summaries) / (share or 1))
         num_documents = round(sum(summary.num_documents for summary in summaries) / (share or 1))
     val_tokens = request.val_tokens
@@ -53,7 +52,7 @@ def new_manifest(request: Request, drafter: Drafter, doubts: Doubts) -> Manifest
         eos=tokenizer.eos,
         tokenizer=tokenizer.record(),
         chosen=chosen,
-        recipe=Recipe(source, replace(request.reading, on_error="fail"), request.prefix, val_tokens, request.delimiter),
+        recipe=Recipe(source, request.reading.as_recorded(), request.prefix, val_tokens, request.delimiter),
         estimated_tokens=num_tokens if share else None,
         estimated_documents=num_documents if share else None,
     )
@@ -78,15 +77,16 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
     return list(feed.fetch(chunks)), share
 
 
-def _inspect(sample: list[Chunk], drafter: Drafter, doubts: Doubts) -> Chosen:
-    """Warn of what is doubtful in the sample's text, and return what it shows of the choices."""
+def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
+    """What the sample shows of the choices."""
     opening = None
     for chunk in sample:
         texts = [text for _, text in documents(chunk, drafter.feed.reading) if isinstance(text, bytes)]
-        doubts.check_sample(chunk, texts, drafter.tokenizer.markers)
         if opening is None and (first := next((text for text in texts if text.strip()), None)):
             opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
     _release_arrows_memory()
+    for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):
+        log.warning("%s", warning)
     names = dict.fromkeys(chunk.column.name for chunk in sample if chunk.column)
     return Chosen(
         column=units.some(names, 3) or None,

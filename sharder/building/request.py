@@ -11,7 +11,7 @@ from sharder.folder import layout, llmc
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.manifest import Format, Manifest
-from sharder.folder.recipe import OnError, Reading, Selection, Source
+from sharder.folder.recipe import Reading, Selection, Source
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
 from sharder.paths import parse_path
 from sharder.sources import presets
@@ -59,6 +59,13 @@ class Request:
             return self.run
         num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
+
+    def with_remembered(self, ledger: Ledger | None) -> "Request":
+        """What has once been allowed in a folder stays so."""
+        if ledger is None:
+            return self
+        allow = ledger.options_after(self.run).allow
+        return replace(self, run=replace(self.run, allow=allow), reading=replace(self.reading, allow=allow))
 
     def load_tokenizer(self) -> Tokenizer:
         return self.tokenizer_object or loading.load(self.tokenizer, self.delimiter)
@@ -108,8 +115,10 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         options["max_shards"] = ledger.max_shards
     if options["max_disk"] is None:
         options["max_disk"] = ledger.max_disk
-    on_error = ledger.options_after(RunOptions(on_error=parse_reading(options).on_error)).on_error
-    request = _make_request(folder, origin_of(recipe.source), replace(recipe.reading, on_error=on_error), options, None)
+    asked = parse_reading(options)
+    on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
+    reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
+    request = _make_request(folder, origin_of(recipe.source), reading, options, None)
     return replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256, is_from_manifest=True)
 
 
@@ -144,7 +153,7 @@ def _make_request(
         tokenizer_sha256=tokenizer_sha256,
         tokenizer_object=tokenizer_object,
         delimiter=delimiter,
-        run=_parse_run(options, reading.on_error),
+        run=_parse_run(options, reading),
         max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
         max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
         ray=options["ray"] or None,
@@ -155,12 +164,13 @@ def _make_request(
     return request
 
 
-def _parse_run(options: BuildOptions, on_error: OnError) -> RunOptions:
+def _parse_run(options: BuildOptions, reading: Reading) -> RunOptions:
     if options["max_shards"] is not None and options["max_tokens"] is not None:
         raise UsageError("Give --max-shards or --max-tokens, not both.")
     return RunOptions(
         max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
-        on_error=on_error,
+        on_error=reading.on_error,
+        allow=reading.allow,
         workers=units.parse_optional_count(options["workers"], "--workers", 1),
     )
 

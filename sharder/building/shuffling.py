@@ -18,6 +18,7 @@ from sharder.folder.recipe import Cursor
 from sharder.folder.splitmix import mix
 
 _BLOCK_TOKENS = 2_000_000
+_BLOCK_DOCUMENTS = 20_000  # each takes some 200 bytes while its block is put together
 
 
 def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
@@ -51,17 +52,18 @@ class MixedRound:
         for part in parts:
             self._left_out += part.left_out_before(range(len(part.ids) + 1))  # with those after its last token
         self._parts = parts = _with_whole_documents(parts)
-        files = np.concatenate([part.files for part in parts])
-        rows = np.concatenate([part.rows for part in parts])
-        order = np.argsort(document_keys(files, rows, seed), kind="stable")
+        keys = np.concatenate([document_keys(part.files, part.rows, seed) for part in parts])
+        order = np.argsort(keys, kind="stable")
+        del keys  # a round can have millions of documents, so little is kept of each
         if start.round == self._round:
-            order = _from_document(order, (files == start.file) & (rows == start.row))
+            is_start = np.concatenate([(part.files == start.file) & (part.rows == start.row) for part in parts])
+            order = _from_document(order, is_start)
             self._left_out = LeftOut()  # they were counted with the round's first token
-        self._files, self._rows = files[order], rows[order]
-        self._owners = np.repeat(np.arange(len(parts)), [len(part.starts) for part in parts])[order]
-        self._starts = np.concatenate([part.starts for part in parts])[order]  # within the owner's ids
-        lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)) for part in parts])[order]
-        self._bounds = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
+        self._order = order  # documents are numbered through all the parts
+        self._firsts = np.cumsum([0, *(len(part.starts) for part in parts)])
+        self._bounds = np.zeros(len(order) + 1, np.int64)
+        lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)).astype(np.uint32) for part in parts])
+        np.cumsum(lengths[order], dtype=np.int64, out=self._bounds[1:])
         self.num_tokens = int(self._bounds[-1])
 
     def document_around(self, offset: int | None) -> range | None:
@@ -75,23 +77,31 @@ class MixedRound:
         """At least one. The rows that the round has left out are counted with the first."""
         first, left_out = 0, self._left_out
         while True:
-            stop = min(len(self._rows), int(np.searchsorted(self._bounds, self._bounds[first] + _BLOCK_TOKENS)))
+            stop = int(np.searchsorted(self._bounds, self._bounds[first] + _BLOCK_TOKENS))
+            stop = min(stop, first + _BLOCK_DOCUMENTS, len(self._order))
             yield self._block(slice(first, stop), left_out)
-            if stop == len(self._rows):
+            if stop == len(self._order):
                 return
             first, left_out = stop, LeftOut()
 
     def _block(self, documents: slice, left_out: LeftOut) -> Tokens:
         bounds = self._bounds[documents.start : documents.stop + 1]
-        starts = self._starts[documents]
+        numbers = self._order[documents]
+        owners = np.searchsorted(self._firsts, numbers, side="right") - 1
+        files, rows, starts = np.empty((3, len(numbers)), np.int64)
+        by_owner = np.argsort(owners)
+        present, firsts = np.unique(owners[by_owner], return_index=True)
+        for owner, places in zip(present.tolist(), np.split(by_owner, firsts[1:]), strict=False):
+            part, own = self._parts[owner], numbers[places] - self._firsts[owner]
+            files[places], rows[places], starts[places] = part.files[own], part.rows[own], part.starts[own]
         arrays = [part.ids for part in self._parts]
-        spans = zip(self._owners[documents].tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
+        spans = zip(owners.tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
         no_ids = arrays[0][:0]  # so that a block without documents has an array too, of the right dtype
         return Tokens(
             ids=np.concatenate([no_ids, *(arrays[owner][start:stop] for owner, start, stop in spans)]),
             starts=bounds[:-1] - bounds[0],
-            files=self._files[documents],
-            rows=self._rows[documents],
+            files=files,
+            rows=rows,
             skipped={reason: np.zeros(count, np.int64) for reason, count in left_out.counts.items()},
             first_bad=list(left_out.first_bad),
             beginning=Cursor(round=self._round),

@@ -1,18 +1,27 @@
 """What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
 
+from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder.doubts import refuse
+from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, InRound, TextColumn, documents
+from sharder.sources.kinds import file_type
+from sharder.sources.text_doubts import doubts_about
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
 from sharder.tokenizing.tokenizer import Tokenizer
 
 MOST_BAD_PLACES = 5
+_LOST_BYTES_SHOWN = 12
+_BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short
+LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,9 @@ class Summary:
     engine: EngineReport
     column: TextColumn | None
     round: InRound | None
+    text_bytes: int
+    lost_bytes: int  # of those, which the tokenizer has dropped
+    first_lost: str  # a few of their characters
 
 
 @dataclass(frozen=True)
@@ -89,27 +101,39 @@ class Tokenize:
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _load_engine(self.tokenizer)
-        rows: list[int] = []
+        rows = array("q")
         skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
         first_bad: list[str] = []
+
+        def batches() -> Iterator[list[bytes]]:
+            batch: list[bytes] = []
+            num_bytes = 0
+            for row, text_or_reason in documents(chunk, self.reading):
+                if isinstance(text_or_reason, str):
+                    skipped[text_or_reason].append(len(rows))
+                    if text_or_reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
+                        first_bad.append(chunk.place_of(row))
+                    continue
+                rows.append(row)
+                batch.append(text_or_reason)
+                num_bytes += len(text_or_reason)
+                if num_bytes >= BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
+                    yield batch
+                    batch, num_bytes = [], 0
+            yield batch
+
         parts: list[Encoded] = []
-        batch: list[bytes] = []
-        batch_bytes = 0
-        for row, text_or_reason in documents(chunk, self.reading):
-            if isinstance(text_or_reason, str):
-                skipped[text_or_reason].append(len(rows))
-                if text_or_reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
-                    first_bad.append(chunk.place_of(row))
-                continue
-            rows.append(row)
-            batch.append(text_or_reason)
-            batch_bytes += len(text_or_reason)
-            if batch_bytes >= BATCH_BYTES:
-                parts.append(engine.encode(batch))
-                batch, batch_bytes = [], 0
-        encoded = concatenate([*parts, engine.encode(batch)])
+        text_bytes, first_lost = 0, ""
+        for batch in batches():
+            self._refuse_doubts(batch, chunk, is_first=not parts)
+            for number, lost in engine.losses.among(batch):
+                skipped[LOST] += [len(rows) - len(batch) + number] * len(lost)
+                first_lost = first_lost or lost[:_LOST_BYTES_SHOWN].decode(errors="ignore")
+            text_bytes += sum(map(len, batch))
+            parts.append(engine.encode(batch))
+        encoded = concatenate(parts)
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
-            encoded, rows = Encoded(encoded.ids[1:], encoded.starts[1:]), []
+            encoded, rows = Encoded(encoded.ids[1:], encoded.starts[1:]), array("q")
 
         bounds = np.append(encoded.starts, len(encoded.ids))
         byte_row = chunk.rows.start if chunk.byte_offset else 0
@@ -129,5 +153,14 @@ class Tokenize:
                 engine=engine.report,
                 column=chunk.column,
                 round=chunk.round,
+                text_bytes=text_bytes,
+                lost_bytes=len(skipped.get(LOST, ())),
+                first_lost=first_lost,
             ),
         )
+
+    def _refuse_doubts(self, texts: list[bytes], chunk: Chunk, is_first: bool) -> None:
+        """A text file is looked at all through. A column shows what it holds at its start."""
+        is_plain = file_type(chunk.name, self.reading.file_type) == "text"
+        if is_plain or (is_first and not chunk.rows.start % BYTE_ROW):
+            refuse(doubts_about(texts, chunk, is_plain, self.tokenizer.markers), self.reading.allow)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sharder.building.token_stream import ShardPart
-from sharder.building.tokens import LeftOut
+from sharder.building.tokens import LOST, LeftOut
 from sharder.folder import files, index
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Shard
@@ -43,6 +43,7 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
             num_empty += part.num_empty
         _finish(shard_file, slot.header(part.tokens_so_far))
         _finish(index_file, index.header(part.documents_so_far))
+    lost_bytes = left_out.counts.pop(LOST, 0)
     is_full = part.tokens_so_far == slot.capacity
     shard = Shard(
         slot.file,
@@ -54,6 +55,7 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
         end=part.end,
         skipped=dict(sorted(left_out.counts.items())),
         empty=num_empty,
+        lost_bytes=lost_bytes,
     )
     return Draft(slot.number, shard, part.ends_stream, shard_path, index_path, left_out.first_bad)
 

@@ -15,8 +15,9 @@ from sharder import launch
 from sharder.folder import files, lock, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import quoted
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _REPORT = f"{files.PRIVATE}/builder.json"
 _MOST_WARNINGS = 8

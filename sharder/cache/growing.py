@@ -1,6 +1,5 @@
 """The supply of a folder that another process is still writing."""
 
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +9,9 @@ from sharder.cache.shard_files import ShardFiles
 from sharder.cache.supply import Supply, T
 from sharder.errors import SharderError
 from sharder.folder import layout, lock
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _POLL_SECONDS = 0.01
 _POLLS_PER_LOOK = 20  # at who is writing

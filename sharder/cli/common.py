@@ -16,7 +16,8 @@ from sharder import progress
 from sharder.folder.records import as_dict
 from sharder.options import Flag, check_options, flags_of
 from sharder.paths import parse_path
-from sharder.terminal import fitted, printable
+from sharder.safe_text import printable
+from sharder.terminal import fitted
 from sharder.units import plural
 
 if TYPE_CHECKING:

@@ -1,12 +1,12 @@
 """export and adopt."""
 
-from typing import Annotated, TypedDict, get_args
+from typing import Annotated, get_args
 
 import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import Flag, choice
+from sharder.options import AllowOptions, Flag, Strings, allowed_words, as_strings, choice
 from sharder.paths import parse_path
 
 _TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Megatron", "olmo": "OLMo's config"}
@@ -35,11 +35,12 @@ def export(
     return Result(text, vars(done), to_copy=done.setting)
 
 
-class AdoptOptions(TypedDict):
+class AdoptOptions(AllowOptions):
     dtype: Annotated[str | None, Flag("uint16|uint32", "The type of the ids, for files without a header.")]
     files: Annotated[
         str | None, Flag("LIST", "A text file that names the shards in order, one a line. Default: sorted.")
     ]
+    exclude: Annotated[Strings | None, Flag("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)]
     tokenizer: Annotated[
         str | None, Flag("NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised.")
     ]
@@ -66,6 +67,8 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
         options["tokenizer"],
         options["delimiter"],
         units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
+        as_strings(options["exclude"]),
+        allowed_words(options["allow"]),
     )
     ledger = tool.adopt(folder, known)
     return Result("\n".join(summary(ledger)), totals(ledger))

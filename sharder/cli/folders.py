@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated, TypedDict
 from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.folder.manifest import Chosen, Shard
+from sharder.folder.records import as_dict
 from sharder.options import Flag
+from sharder.paths import quoted
 
 if TYPE_CHECKING:
     from sharder.cache.presence import State
@@ -38,8 +40,9 @@ def info(folder: Folder) -> Result:
     content = totals(ledger) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
     content |= {"max_disk": ledger.max_disk, "recipe": None, "chosen": manifest.chosen or Chosen()}
     if recipe := manifest.recipe:
-        reading = vars(recipe.reading) | {"on_error": ledger.last_run.options.on_error, "strict": True}
+        reading = as_dict(recipe.reading) | {"on_error": ledger.last_run.options.on_error, "strict": True}
         content["recipe"] = vars(recipe) | {"reading": reading}
+    content["allow"] = ledger.last_run.options.allow
     shards = zip(manifest.shards, states, strict=True)
     content["shards"] = [vars(shard) | {"evicted": state == "evicted", "state": state} for shard, state in shards]
     return Result("\n".join(lines), content)
@@ -121,7 +124,9 @@ def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
         lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they are made when needed.")
     if "stray" in kinds:
         lines.append("Move the strays out of the folder; sharder never deletes them.")
-        if not manifest.is_complete:
+        if manifest.recipe is None:
+            lines.append(f"If they are further shards, run: sharder adopt {quoted(folder)}")
+        elif not manifest.is_complete:
             lines.append("If a build was killed, running it again takes up its last shards.")
     if comparison := verdict.published:
         lines.append(f"warning: {comparison}" if comparison.different else str(comparison))

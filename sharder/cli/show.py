@@ -1,6 +1,5 @@
 """show."""
 
-import logging
 import sys
 from functools import partial
 from itertools import groupby
@@ -12,13 +11,14 @@ from sharder.cli.common import Folder, Result
 from sharder.errors import UsageError
 from sharder.options import Flag, Strings, as_strings
 from sharder.paths import parse_path
+from sharder.safe_text import get_logger
 
 if TYPE_CHECKING:
     from sharder.reading.mixture import Mixture
     from sharder.tools.show import Shown
     from sharder.tools.steps import Step
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _RUN_OPTIONS = ("seq_len", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
 _OPENING_COLUMNS = 70

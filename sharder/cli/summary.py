@@ -22,6 +22,7 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "total_documents": manifest.total_documents,
         "empty_documents": manifest.empty_documents,
         "skipped": manifest.skipped,
+        "lost_bytes": manifest.lost_bytes,
         "first_bad_records": manifest.first_bad_records,
         "published": published.compare(manifest),
     }
@@ -42,6 +43,8 @@ def summary(ledger: Ledger) -> list[str]:
     if manifest.skipped:
         counts = [f"{units.plural(n, 'row')} {_REASONS.get(reason, reason)}" for reason, n in manifest.skipped.items()]
         lines.append(f"Left out: {', '.join(counts)}.")
+    if manifest.lost_bytes:
+        lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
     if manifest.first_bad_records:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
     if manifest.earlier_rules and manifest.earlier_rules.rules != ("column",):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from sharder import units
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, manifest_json, migration, records
 from sharder.folder.local import LastRun, Local, RunOptions
@@ -15,6 +16,8 @@ from sharder.paths import quoted
 
 MANIFEST = "manifest.json"
 LOCAL = f"{files.PRIVATE}/local.json"
+_MOST_BYTES = 1_000_000_000  # a million shards take half of that, and a million source files a fifth
+_MOST_RECORDS = 10_000_000
 _Stamps = tuple[files.Stamp | None, ...]
 
 
@@ -79,7 +82,7 @@ class Ledger:
         hashes_before = [shard.sha256 for shard in self.manifest.shards]
         if [shard.sha256 for shard in now.manifest.shards[: len(hashes_before)]] != hashes_before:
             raise SharderError(
-                f"{self.folder} was built anew while it was being read, and does not hold the shards that it had. "
+                f"{self.folder} was built anew while it was being read, or shards of a damaged source were withdrawn. "
                 "Build the earlier data again to go on, or open it afresh to start on the new."
             )
         vars(self).update(vars(now))
@@ -105,6 +108,7 @@ class Ledger:
             max_shards=None if run.max_shards is None else max(run.max_shards, len(self.manifest.shards)),
             on_error="skip" if run.on_error == "skip" else before.on_error,
             workers=run.workers or before.workers,
+            allow=tuple(sorted({*run.allow, *before.allow})),
         )
 
     def note_run(self, run: RunOptions) -> None:
@@ -126,14 +130,27 @@ def _stamps_in(folder: Path) -> _Stamps:
 def _json_in(path: Path, advice: str) -> Iterator[dict[str, object]]:
     """A ValueError within is reported as damage to that file."""
     try:
-        content = json.loads(files.retry_while_in_use(path.read_bytes))
+        _check_limits(path, path.stat().st_size)
+        data = files.retry_while_in_use(path.read_bytes)
+        _check_limits(path, len(data), data.count(b"{") + data.count(b"["))
+        content = json.loads(data)
         if not isinstance(content, dict):
             raise ValueError("it is no JSON object")
         yield content
     except OSError as error:
         raise SharderError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from error
+    except MemoryError:
+        raise SharderError(f"There is too little memory to read {path}. Check that it is sharder's.") from None
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged or is not sharder's: {error}. It was left as it is. {advice}") from error
+
+
+def _check_limits(path: Path, num_bytes: int, num_records: int = 0) -> None:
+    if num_bytes > _MOST_BYTES or num_records > _MOST_RECORDS:
+        raise SharderError(
+            f"{path} is over the limit of {units.size(_MOST_BYTES)} or of {_MOST_RECORDS:,} objects and lists, so it "
+            "is hardly sharder's. It was left as it is. Use another folder."
+        )
 
 
 def _version_of(folder: Path, content: dict[str, object]) -> int:
@@ -149,7 +166,7 @@ def _version_of(folder: Path, content: dict[str, object]) -> int:
 
 
 def _load_local(folder: Path, manifest: Manifest) -> Local:
-    if manifest.recipe is None or not (folder / LOCAL).exists():  # then it is asked for just the shards that it lists
+    if not (folder / LOCAL).exists():  # then it is asked for just the shards that it lists
         return Local(None, LastRun(RunOptions(max_shards=len(manifest.shards) or None), is_assumed=True))
     with _json_in(folder / LOCAL, "Delete it, and run the build command again.") as content:
         local = records.load(Local, content)

@@ -10,6 +10,7 @@ class RunOptions:
     max_shards: int | None = None
     on_error: OnError = "fail"
     workers: int | None = None
+    allow: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

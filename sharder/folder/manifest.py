@@ -2,18 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from sharder.folder.recipe import Cursor, Recipe, TokenizerRecord
 
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Format = Literal["npy", "llmc", "raw"]
-Rule = Literal["column", "header", "xz", "times"]
+Rule = Literal["column", "header", "xz", "cells", "times"]
 _WHAT_SHARDER_DID: dict[Rule, str] = {
     "column": "took any lone column of strings for the text",
     "header": "could take a table's row of data for its header",
     "xz": "ended an .xz file at its first padding",
+    "cells": "kept a space after a table's separator or skipped all rows after an open quote",
     "times": "compared times as text",
 }
 
@@ -32,6 +33,9 @@ class Shard:
     end: Cursor | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # source rows left out, by reason
     empty: int = 0  # of its documents
+    lost_bytes: int = 0  # of their text, which the tokenizer has dropped
+
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("lost_bytes",)
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,10 @@ class Manifest:
     @property
     def empty_documents(self) -> int:
         return sum(shard.empty for shard in self.shards)
+
+    @property
+    def lost_bytes(self) -> int:
+        return sum(shard.lost_bytes for shard in self.shards)
 
     @property
     def skipped(self) -> dict[str, int]:

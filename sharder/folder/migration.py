@@ -64,7 +64,7 @@ def migrate(folder: Path, content: dict[str, object]) -> tuple[Manifest, Local]:
         source = replace(
             source, names=(str(Path(source.root, source.files[0].path if len(source.files) == 1 else "")),)
         )
-    manifest.recipe = replace(recipe, source=source, reading=replace(recipe.reading, on_error="fail"))
+    manifest.recipe = replace(recipe, source=source, reading=recipe.reading.as_recorded())
     options = RunOptions(old.max_shards, recipe.reading.on_error, old.workers)
     return manifest, Local(old.max_disk, LastRun(options, old.status == "building", old.error))
 
@@ -90,6 +90,8 @@ def _changed_rules(recipe: Recipe, is_strict: bool) -> tuple[Rule, ...]:
         applies = any(re.search(pattern, file.path, re.IGNORECASE) for file in recipe.source.files)
         if not is_strict and (applies or (rule == "column" and recipe.source.kind == "python")):
             rules.append(rule)
+    if any(re.search(_FILES_BY_RULE["header"], file.path, re.IGNORECASE) for file in recipe.source.files):
+        rules.append("cells")
     if any(re.search(r"""['"]\d{4}""", condition) for condition in recipe.reading.where):
         rules.append("times")
     return tuple(rules)

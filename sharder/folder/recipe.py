@@ -1,8 +1,10 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Self
+
+from sharder.doubts import WORDS
 
 OnError = Literal["fail", "skip"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
@@ -16,7 +18,7 @@ class SourceFile:
 
     path: str  # relative to the source's root, with forward slashes
     size: int
-    digest: str = ""  # local files only; see sources/local.py
+    digest: str = ""  # see sources/local.py, and for the Hub sources/checksum.py
     mtime_ns: int = 0
 
 
@@ -61,13 +63,23 @@ class Reading:
     lines: bool = False
     separator: str | None = None
     encoding: str | None = None
-    on_error: OnError = "fail"  # of one run, and never in a manifest
     file_type: FileType | None = None
     quotes: bool = True
     shuffle: bool = False
     seed: int = 0
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("on_error",)
+    # Of one run, and never in a manifest.
+    on_error: OnError = "fail"
+    allow: tuple[str, ...] = ()
+
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("on_error", "allow")
+
+    def as_recorded(self) -> Self:
+        return replace(self, on_error="fail", allow=())
+
+    def for_recorded_rows(self) -> Self:
+        """Whatever was bad or doubtful among them was let through when their shard was made."""
+        return replace(self, on_error="skip", allow=WORDS)
 
 
 @dataclass(frozen=True)

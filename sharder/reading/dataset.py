@@ -1,7 +1,6 @@
 """A Loader inside torch's DataLoader. This module imports torch, so only `Loader.as_dataset` imports it."""
 
 import copy
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -10,8 +9,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from sharder.errors import UsageError
 from sharder.reading.tensors import Batch
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _NO_PASS_YET = -1
 

@@ -4,7 +4,6 @@ The position counts the rows that all ranks together have had, and is all that m
 which folder serves each position, and that folder's track (track.py) finds and reads the row.
 """
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -22,12 +21,13 @@ from sharder.reading.once import one_pass
 from sharder.reading.order import Settings
 from sharder.reading.stream import parse_split
 from sharder.reading.tensors import Array, Batch
+from sharder.safe_text import get_logger
 from sharder.units import parse_optional_count
 
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Loader:

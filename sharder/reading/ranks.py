@@ -1,6 +1,5 @@
 """Which of a job's processes this is, and how they agree. torch is used only if the caller has imported it."""
 
-import logging
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -8,8 +7,9 @@ from types import ModuleType
 
 from sharder.errors import UsageError
 from sharder.options import whole_number
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _shares_parents_store = False
 

@@ -1,6 +1,5 @@
 """Shards and Windows: a split by token, by document and by window."""
 
-import logging
 import operator
 import os
 from typing import SupportsIndex, overload
@@ -12,8 +11,9 @@ from sharder.errors import SharderError
 from sharder.options import choice, whole_number
 from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.stream import Stream, TokenArray, open_stream
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 Int64Array = NDArray[np.int64]
 

@@ -1,7 +1,6 @@
 """A split's shards as one token stream. Reads return copies."""
 
 import hashlib
-import logging
 import os
 import sys
 from bisect import bisect_right
@@ -19,8 +18,9 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
 from sharder.paths import parse_path
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 TokenArray = NDArray[np.unsignedinteger]
 

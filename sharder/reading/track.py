@@ -1,7 +1,6 @@
 """One folder's part in a loader."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +19,9 @@ from sharder.reading.order import Order, Settings, Stretch
 from sharder.reading.packed_rows import PackedRows
 from sharder.reading.state import TrackState
 from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_stream
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _NO_STRETCH = Stretch(0, range(0), range(0), ())
 _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed

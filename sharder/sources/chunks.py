@@ -3,7 +3,7 @@
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
@@ -81,7 +81,7 @@ class TextColumn:
 
     name: str
     is_unusual: bool = False  # taken for being the only one of strings, and not for its name
-    doubt: str | None = None  # a warning to give
+    warning: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,11 @@ class Chunk:
     column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards
     round: InRound | None = None
+
+    @property
+    def name(self) -> str:
+        """Of its file."""
+        return self.content.name if isinstance(self.content, Decoded) else self.content.decoder.name
 
     def decode(self) -> Iterator[Row]:
         match self.content:

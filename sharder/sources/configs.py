@@ -1,7 +1,6 @@
 """Which files a data set's config, split or --data-files stand for, by the rules of `datasets`."""
 
 import glob
-import logging
 import posixpath
 import re
 from collections import Counter
@@ -12,12 +11,13 @@ from datasets.data_files import sanitize_patterns
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import FileType, Reading, Selection
+from sharder.safe_text import get_logger
 from sharder.sources import kinds, listing
 from sharder.sources.listing import Repository
 from sharder.sources.settings import choose_split
 from sharder.units import some
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 Config = Mapping[str, object]
 
@@ -31,12 +31,16 @@ _TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv"
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # which describes the other files
 
 
-def selected_files(repository: Repository, selection: Selection, reading: Reading, way_around: str) -> list[str]:
-    """In the order in which `datasets` would read them, each once. `way_around` says how to do without the card."""
+def selected_files(
+    repository: Repository, selection: Selection, reading: Reading, way_around: str
+) -> tuple[list[str], list[str]]:
+    """In the order in which `datasets` would read them, each once; and those that it alone would read by lines.
+
+    `way_around` says how to do without the card.
+    """
     if selection.data_files:
         paths = _matching_all(repository, "", selection.data_files, each_must_match=True)
-        _warn_of_whole_text_files(paths, reading)
-        return paths
+        return paths, _whole_text_files(paths, reading)
     config = _choose_config(repository, selection.config, way_around)
     if unapplied := [f"{key}={value!r:.80}" for key, value in config.items() if not _is_honoured(key, value, reading)]:
         raise SharderError(
@@ -47,24 +51,18 @@ def selected_files(repository: Repository, selection: Selection, reading: Readin
     folder = _inside(repository, str(config.get("data_dir") or "."))
     splits = _patterns_by_split(repository, folder, config)
     if not splits:
-        return []
+        return [], []
     split = choose_split(repository.name, list(splits), selection)
     paths = _matching_all(repository, folder, splits[split], each_must_match=False)
     if not reading.file_type:
         paths = _of_the_main_type(paths)
-    if config.get("sample_by") != "document":
-        _warn_of_whole_text_files(paths, reading)
-    return paths
+    return paths, [] if config.get("sample_by") == "document" else _whole_text_files(paths, reading)
 
 
-def _warn_of_whole_text_files(paths: list[str], reading: Reading) -> None:
-    texts = [path for path in paths if kinds.file_type(path) == "text"]
-    if texts and not (reading.lines or reading.separator or reading.file_type):
-        log.warning(
-            "Each text file is read as one document: %s. `datasets` would read a document a line; for that, add "
-            "--lines. For whole files without this warning, add --as text.",
-            some(texts, 3),
-        )
+def _whole_text_files(paths: list[str], reading: Reading) -> list[str]:
+    if reading.lines or reading.separator or reading.file_type:
+        return []
+    return [path for path in paths if kinds.unpacked_name(path).lower().endswith(".txt")]
 
 
 def _is_honoured(key: str, value: object, reading: Reading) -> bool:

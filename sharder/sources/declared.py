@@ -41,21 +41,22 @@ def declares_files(folder: Path) -> bool:
     return _is_saved(folder) or _saved_splits(folder) is not None or _has_card(folder)
 
 
-def declared_files(folder: Path, selection: Selection, reading: Reading) -> list[Path]:
-    """The files that `datasets` would read for that config and split, in its order."""
+def declared_files(folder: Path, selection: Selection, reading: Reading) -> tuple[list[Path], list[Path]]:
+    """The files that `datasets` would read for that config and split, in its order; and those that only it splits."""
     splits = _saved_splits(folder)
     if splits is None and not _is_saved(folder):
         from sharder.sources import configs  # `datasets` takes seconds to import
 
-        paths = configs.selected_files(_Folder(folder), selection, reading, "name its files instead of the folder")
-        return [folder / path for path in paths]
+        way_around = "name its files instead of the folder"
+        paths, by_lines = configs.selected_files(_Folder(folder), selection, reading, way_around)
+        return [folder / path for path in paths], [folder / path for path in by_lines]
     if selection.config:
         raise SharderError(f"{folder} was written by save_to_disk, and so has no configs. Leave out --config.")
     if splits is not None:
-        return _saved_files(folder / choose_split(str(folder), splits, selection))
+        return _saved_files(folder / choose_split(str(folder), splits, selection)), []
     if selection.split not in (None, _read_json(folder / "state.json").get("_split")):
         raise SharderError(f"{folder} holds one saved data set, without splits. Leave out --source-split.")
-    return _saved_files(folder)
+    return _saved_files(folder), []
 
 
 def _has_card(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
-from sharder.folder.recipe import Cursor, OnError, Reading, Source
+from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources.chunks import Chunk
 
 
@@ -23,8 +23,8 @@ class Feed(ABC):
         """The chunks from the start, without using them up."""
 
     @abstractmethod
-    def with_on_error(self, on_error: OnError) -> "Feed":
-        """The same feed, for a run that treats bad records in that way."""
+    def with_reading(self, reading: Reading) -> "Feed":
+        """The same feed, for a run that is more or less strict."""
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         return iter(chunks)

@@ -1,5 +1,6 @@
 """A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -7,8 +8,9 @@ from functools import cached_property
 
 from sharder import threads
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, OnError, Reading, Source, SourceFile
+from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
 from sharder.sources import kinds
+from sharder.sources.checksum import Checksum
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import ArrowFile
@@ -40,8 +42,8 @@ class FileFeed(Feed):
     def bytes_downloaded(self) -> int:
         return self.count_downloaded() if self.count_downloaded else 0
 
-    def with_on_error(self, on_error: OnError) -> "FileFeed":
-        return replace(self, reading=replace(self.reading, on_error=on_error))
+    def with_reading(self, reading: Reading) -> "FileFeed":
+        return replace(self, reading=reading)
 
     @cached_property
     def is_remote(self) -> bool:
@@ -105,32 +107,50 @@ class FileFeed(Feed):
             yield from chunks
             return
         num_ahead = 0
+        fetched_up_to: Counter[int] = Counter()  # by file, without a gap from its start
 
-        def begin(group: list[Chunk]) -> Future[list[Chunk]]:
+        def begin(group: list[Chunk]) -> Future[_Fetched]:
             nonlocal num_ahead
             unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
             # A chunk that has its bytes already gains nothing by waiting behind others.
             num_ahead = self._ranges_at_once(unread) - 1 if unread else 0
-            return threads.start(_fetch_range, group, unread)
+            if not unread:
+                return threads.start(_Fetched, group)
+            start, end = unread[0].start, max(each.end for each in unread)
+            file = group[0].file
+            if unread[0].file.checksum and abs(start - fetched_up_to[file]) <= _MAX_GAP_BYTES:  # it needs the gap too
+                start, fetched_up_to[file] = min(start, fetched_up_to[file]), end
+            return threads.start(_fetch_range, group, unread, range(start, end))
 
         for fetching in threads.buffered(map(begin, in_ranges(chunks)), lambda: num_ahead):
-            yield from threads.result(fetching)
+            fetched = threads.result(fetching)
+            if fetched.checksum:
+                fetched.checksum.add(fetched.start, fetched.data)
+            yield from fetched.chunks
 
     def _ranges_at_once(self, unread: list[Unread]) -> int:
         """Of ranges like the one that holds those bytes."""
         return unread[0].file.depth()
 
 
-def _fetch_range(group: list[Chunk], unread: list[Unread]) -> list[Chunk]:
-    """The group's chunks with their bytes, which come in one request."""
-    if not unread:
-        return group
-    start = unread[0].start
-    data = unread[0].file.view(start, max(each.end for each in unread))
-    return [
+@dataclass(frozen=True)
+class _Fetched:
+    """Chunks that have their bytes, and the range of their file that brought those."""
+
+    chunks: list[Chunk]
+    checksum: Checksum | None = None
+    start: int = 0
+    data: bytes | memoryview = b""
+
+
+def _fetch_range(group: list[Chunk], unread: list[Unread], wanted: range) -> _Fetched:
+    file, start = unread[0].file, wanted.start
+    data = file.view(start, wanted.stop)
+    chunks = [
         replace(chunk, content=Undecoded(each.decoder, data[each.start - start : each.end - start]))
         for chunk, each in zip(group, unread, strict=True)
     ]
+    return _Fetched(chunks, file.checksum, start, data)
 
 
 def _ends_a_round(chunk: Chunk) -> bool:

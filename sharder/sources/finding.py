@@ -1,6 +1,5 @@
 """Which local files a source's paths, folders and globs stand for. They come in the same order on every system."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -9,15 +8,17 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from sharder.doubts import Doubt
 from sharder.errors import SharderError, UsageError
 from sharder.folder.files import PRIVATE
+from sharder.folder.ledger import has_manifest
 from sharder.folder.recipe import Reading, Selection, Source
-from sharder.sources import declared, kinds, local, patterns
+from sharder.safe_text import get_logger
+from sharder.sources import dead_files, declared, kinds, local, name_doubts, patterns
 from sharder.units import plural, some
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 # What sharder's commands write, and transformers beside a tokenizer: a name, and what must lie beside such a file.
 _OUTPUT_FILES = {
     r"manifest\.json": ("index", PRIVATE),
@@ -36,6 +37,7 @@ class FoundFiles:
 
     source: Source
     excluded: frozenset[str]  # by --exclude, named as the source's files are
+    doubts: tuple[Doubt, ...]
 
 
 def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> FoundFiles:
@@ -44,6 +46,7 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
     try:
         for name in names:
             search.add(name)
+        search.drop_dead_files()
         search.check(names)
         search.warn()
         return search.result(names)
@@ -72,11 +75,13 @@ class _Search:
     selection: Selection
     reading: Reading
     out: Path | None
-    chosen: dict[Path, None] = field(default_factory=dict)  # a set that keeps its order
+    chosen: dict[Path, _Candidate] = field(default_factory=dict)
     excluded: set[Path] = field(default_factory=set)
     unread: list[Path] = field(default_factory=list)
     beside_output: list[Path] = field(default_factory=list)
-    held_out: list[Path] = field(default_factory=list)
+    dead: list[Path] = field(default_factory=list)
+    by_lines: set[Path] = field(default_factory=set)  # in `datasets`, and not here
+    doubts: list[Doubt] = field(default_factory=list)
     has_declaring_folder: bool = False
     used_excludes: set[str] = field(default_factory=set)
 
@@ -94,17 +99,16 @@ class _Search:
         if not glob_parts and base.resolve() == self.out:
             raise SharderError(f"{name} is also the output folder. Choose another one with --out.")
         is_one_file = not glob_parts and not base.is_dir()
-        asks_for_held_out = is_one_file or bool(_HELD_OUT.search("/".join(glob_parts)))
         for candidate in self._candidates(found):
             if is_one_file:
-                self._classify(candidate, base.parent, asks_for_held_out)
+                self._classify(candidate, base.parent)
             elif _is_written_by_sharder(candidate.path):
                 continue
             elif self._lies_in_output(candidate, base, "**" in glob_parts):
                 if kinds.file_type(candidate.path.name):
                     self.beside_output.append(candidate.path)
             else:
-                self._classify(candidate, base, asks_for_held_out)
+                self._classify(candidate, base)
 
     def _candidates(self, found: list[Path]) -> list[_Candidate]:
         """In order. Of `a/**/*`, the match a/b/c.txt is left to its folder a/b, which is a match too."""
@@ -124,7 +128,9 @@ class _Search:
             return
         if declared.declares_files(folder):
             self.has_declaring_folder = True
-            for number, path in enumerate(declared.declared_files(folder, self.selection, self.reading)):
+            paths, by_lines = declared.declared_files(folder, self.selection, self.reading)
+            self.by_lines.update(map(_resolved, by_lines))
+            for number, path in enumerate(paths):
                 yield _Candidate(path, (_parts(folder), number), is_named=True, is_declared=True)
             return
         for path in patterns.entries(folder):
@@ -147,7 +153,7 @@ class _Search:
                 return True
         return False
 
-    def _classify(self, candidate: _Candidate, base: Path, asks_for_held_out: bool) -> None:
+    def _classify(self, candidate: _Candidate, base: Path) -> None:
         path = candidate.path
         within = base if path.is_relative_to(base) else path.parent
         excluding = {each for each in self.selection.exclude if patterns.is_excluded(path, within, [each])}
@@ -157,10 +163,16 @@ class _Search:
                 self.unread.append(path)
         elif excluding:
             self.excluded.add(_resolved(path))
+        elif not {*path.relative_to(within).parts}.isdisjoint(dead_files.BOOKKEEPING_FOLDERS):
+            self.dead.append(path)
         else:
-            self.chosen[_resolved(path)] = None
-            if not (asks_for_held_out or candidate.is_declared) and _HELD_OUT.search(str(path.relative_to(within))):
-                self.held_out.append(path.relative_to(within))
+            self.chosen[_resolved(path)] = candidate
+
+    def drop_dead_files(self) -> None:
+        dead, self.doubts = dead_files.sort_out(self.chosen)
+        for path in dead:
+            del self.chosen[path]
+        self.dead += dead
 
     def _is_data(self, candidate: _Candidate) -> bool:
         name = candidate.path.name
@@ -174,6 +186,11 @@ class _Search:
                 "--config and --source-split are for a Hub data set (owner/name), or a folder that declares its "
                 f"contents as `datasets` does, and {some(names)} does not. Name the files instead."
             )
+        if not self.chosen and (built := [name for name in names if has_manifest(Path(name))]):
+            raise SharderError(
+                f"{built[0]} holds shards already, which a Loader reads as they are. Files of tokens need no "
+                "building: `sharder adopt` takes in those that were made elsewhere."
+            )
         if not self.chosen:
             raise SharderError(f"Nothing to read in {some(names)}. {self._why_nothing()}")
         if pointers := [path for path in self.chosen if _is_lfs_pointer(path)]:
@@ -185,12 +202,20 @@ class _Search:
     def _why_nothing(self) -> str:
         if self.excluded:
             return f"--exclude leaves out all {plural(len(self.excluded), 'file')}."
+        if self.dead:
+            return self._about_dead_files()
         if self.beside_output:
             return self._about_files_beside_output()
         names = [path.name for path in self.unread]
         if not names:
             return "It holds no files that are not hidden."
         return f"Passed over: {some(names)}. {kinds.advice_for_unread(names)}"
+
+    def _about_dead_files(self) -> str:
+        return (
+            f"Passed over {plural(len(self.dead), 'file')} of a table's log, of its earlier versions or of an "
+            f"unfinished Spark job: {some(self.dead, 3)}."
+        )
 
     def _about_files_beside_output(self) -> str:
         return (
@@ -207,16 +232,8 @@ class _Search:
         self.beside_output = [path for path in dict.fromkeys(self.beside_output) if _resolved(path) not in self.chosen]
         if self.beside_output:
             log.warning("%s", self._about_files_beside_output())
-        if self.held_out:
-            log.warning(
-                "These are named as test or validation data, and are read like the rest: %s. "
-                "To keep them out of training, add --exclude.",
-                some(path.as_posix() for path in self.held_out),
-            )
-        if unused := [each for each in self.selection.exclude if each not in self.used_excludes]:
-            log.warning("--exclude %s leaves out no file.", some(unused))
-        if caches := [path.name for path in self.chosen if path.match("cache-*.arrow")]:
-            log.warning("These look like `datasets`' cached copies: %s. Give their folder instead.", some(caches, 3))
+        if self.dead:
+            log.warning("%s", self._about_dead_files())
 
     def result(self, names: Sequence[str]) -> FoundFiles:
         """The excluded files count towards the root and the kind of hash, so that --exclude can be added later."""
@@ -232,7 +249,15 @@ class _Search:
         whole = sum(path.stat().st_size for path in every) <= local.HASH_WHOLE_BYTES
         files = tuple(local.fingerprint(path, name_of(path), whole) for path in self.chosen)
         source = Source("local", root.as_posix(), selection=self.selection, files=files, names=tuple(names))
-        return FoundFiles(source, frozenset(name_of(path) for path in every if path not in self.chosen))
+        undeclared = [name_of(path) for path, candidate in self.chosen.items() if not candidate.is_declared]
+        doubts = (
+            *name_doubts.unused_excludes(each for each in self.selection.exclude if each not in self.used_excludes),
+            *name_doubts.held_out(undeclared, self.reading),
+            *name_doubts.copies(files, self.reading),
+            *name_doubts.whole_files([name_of(path) for path in self.chosen if path in self.by_lines]),
+            *self.doubts,
+        )
+        return FoundFiles(source, frozenset(name_of(path) for path in every if path not in self.chosen), doubts)
 
 
 def _resolved(path: Path) -> Path:

@@ -34,13 +34,17 @@ def compression(name: str) -> str | None:
     return _COMPRESSIONS.get(_ending(name))
 
 
+def unpacked_name(name: str) -> str:
+    return name[: name.rfind(".")] if compression(name) else name
+
+
 def file_type(name: str, given: FileType | None = None) -> FileType | None:
     """None for a file that sharder does not read. `given` is what --as says."""
     if _ARCHIVE.fullmatch(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     if not compression(name):
         return given or _TYPES.get(_ending(name))
-    packed = given or _TYPES.get(_ending(name[: name.rfind(".")]))
+    packed = given or _TYPES.get(_ending(unpacked_name(name)))
     return packed if packed in TEXT_FORMATS else None
 
 
@@ -55,6 +59,8 @@ def advice_for_unread(names: list[str]) -> str:
         f"Sharder reads {' '.join(_TYPES)}, and the text formats also as .gz .zst .bz2 .xz. "
         "For any other ending, name the type with --as, such as --as text or --as jsonl."
     )
+    if any(_ending(name) in (".npy", ".bin") for name in names):
+        return f"Files of tokens need no building: `sharder adopt` takes in their folder. {advice}"
     if any(_ARCHIVE.fullmatch(name) for name in names):
         return f"It does not look inside tar or zip archives: unpack them first. {advice}"
     return advice

@@ -67,7 +67,8 @@ def change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str
     if now.digest != before.digest:
         return "its content differs"
     if now.mtime_ns != before.mtime_ns and before.digest.startswith("ends:") and not trust_ends:
-        return f"its modification time was {datetime.fromtimestamp(before.mtime_ns / 1e9)}"
+        was = datetime.fromtimestamp(before.mtime_ns / 1e9)
+        return f"its modification time was {was}; if it was only touched or copied, add --allow touched-source"
     return None
 
 

@@ -1,6 +1,5 @@
 """Telling a Hub id from a path from documents."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sized
@@ -12,12 +11,14 @@ from sharder.errors import UsageError
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
+from sharder.safe_text import get_logger
 from sharder.sources import finding, kinds, patterns
+from sharder.sources.datasets_objects import fingerprint
 from sharder.sources.feed import Feed
 from sharder.sources.origins import Fetching, HubOrigin, LocalOrigin, Origin, PythonOrigin
 from sharder.sources.settings import parse_reading, parse_selection
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _HUB_PREFIX = "hf://datasets/"
 
@@ -55,7 +56,7 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
     for name in names:
         refuse_address(name, advice)
     found = finding.find(names, selection, reading, out)
-    return LocalOrigin(found.source, found.excluded)
+    return LocalOrigin(found.source, found.excluded, doubts=found.doubts)
 
 
 def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
@@ -73,12 +74,11 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
 @contextmanager
 def open_for_text(source: object, options: SourceOptions, out: Path | None) -> Iterator[Feed]:
     """A source for those who want its text and build no shards. A long text file comes in parts of whole words."""
-    from sharder.sources.doubts import Doubts
     from sharder.sources.readers.text import between_words
 
     reading = parse_reading(options)
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
-    Doubts(origin.source, reading)
+    origin.refuse_doubts(reading)
     with origin.open(reading, between_words, Fetching()) as feed:
         yield feed
 
@@ -138,7 +138,6 @@ def _without_legacy_config(repo: str, selection: Selection) -> Selection:
 
 def _describe_records(records: Iterable[object]) -> Source:
     name = type(records).__name__
-    fingerprint = getattr(records, "_fingerprint", None) if hasattr(records, "select") else None
     # Progress is measured in rows here, so they stand in for bytes.
     file = SourceFile(name, len(records) if isinstance(records, Sized) else 0)
-    return Source("python", name, fingerprint, files=(file,))
+    return Source("python", name, fingerprint(records), files=(file,))

@@ -8,13 +8,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from sharder.doubts import Doubt, refuse
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
-from sharder.sources import local, patterns
+from sharder.sources import flag_doubts, local, patterns
 from sharder.sources.feed import Feed
 from sharder.units import some
 
@@ -37,6 +38,7 @@ class Origin(ABC):
     """A source that is not yet open. locate.py makes one from an argument, and `origin_of` from a recipe's source."""
 
     source: Source  # what a recipe records of it. Until it is pinned, that may lack the files
+    doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)  # that finding its files has raised
     is_remote = False  # whether reading it is a download
 
     @property
@@ -52,9 +54,13 @@ class Origin(ABC):
         """Of a recorded source: raise unless those files are still what they were.
 
         With `trust_ends`, a large local file may have a new time. That is for making recorded shards again, whose
-        hashes are the final check.
+        hashes are the final check, and for --allow touched-source.
         """
         return self
+
+    def refuse_doubts(self, reading: Reading) -> None:
+        """Once it is pinned, and before anything is read."""
+        refuse([*self.doubts, *flag_doubts.idle_flags(self.source, reading)], reading.allow)
 
     def excludes(self, file: SourceFile) -> bool:
         """Whether its --exclude leaves out that file of a recorded source."""
@@ -64,7 +70,7 @@ class Origin(ABC):
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
 
     @abstractmethod
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
 
 
@@ -113,14 +119,14 @@ class LocalOrigin(Origin):
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if recorded.kind != "local":
             yield _another_source(recorded, self.source)
         elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
             yield from self._differences_in_names(recorded)
         else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
-                if how := local.change(before, now):
+                if how := local.change(before, now, trust_ends):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
@@ -151,7 +157,8 @@ class HubOrigin(Origin):
             return HubOrigin(recorded or self.source)
         from sharder.sources.hub.resolving import resolve
 
-        return HubOrigin(resolve(self.source, reading, self.is_preset))
+        source, doubts = resolve(self.source, reading, self.is_preset)
+        return HubOrigin(source, doubts=tuple(doubts))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
@@ -162,7 +169,7 @@ class HubOrigin(Origin):
         with closing(downloads):
             yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
             yield _another_source(recorded, self.source)
             return
@@ -198,7 +205,7 @@ class PythonOrigin(Origin):
 
         return nullcontext(RecordFeed(self.source, self.records, reading))
 
-    def differences(self, recorded: Source) -> Iterator[str]:
+    def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("python", self.source.root):
             yield _another_source(recorded, self.source)
         elif self.source.revision is None:

@@ -8,8 +8,9 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from sharder.errors import UsageError
-from sharder.folder.recipe import Cursor, OnError, Reading, Source
+from sharder.folder.recipe import Cursor, Reading, Source
 from sharder.sources.chunks import Chunk, in_chunks
+from sharder.sources.datasets_objects import has_transform
 from sharder.sources.feed import Feed
 from sharder.sources.readers.records import choose_keys
 
@@ -32,9 +33,9 @@ class RecordFeed(Feed):
         self._previewed: list[Chunk] = []
         self._rest = self._read(0)
 
-    def with_on_error(self, on_error: OnError) -> "RecordFeed":
+    def with_reading(self, reading: Reading) -> "RecordFeed":
         """There is only one pass, so this is the same object."""
-        self.reading = replace(self.reading, on_error=on_error)
+        self.reading = reading
         return self
 
     def preview(self) -> Iterator[Chunk]:
@@ -71,7 +72,7 @@ def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
     if first_row:
         assert isinstance(records, Sized) and hasattr(records, "select")
         records = records.select(range(first_row, len(records)))
-    if hasattr(records, "with_format"):  # a Dataset may be set to give tensors
+    if hasattr(records, "with_format") and not has_transform(records):  # a Dataset may be set to give tensors
         records = records.with_format(None)
     return iter(records)
 

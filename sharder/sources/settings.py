@@ -6,7 +6,7 @@ from typing import get_args
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
-from sharder.options import SourceOptions, as_strings, choice
+from sharder.options import SourceOptions, allowed_words, as_strings, choice
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 
@@ -47,6 +47,7 @@ def parse_reading(options: SourceOptions) -> Reading:
         on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
+        allow=allowed_words(options["allow"]),
     )
 
 

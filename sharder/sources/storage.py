@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sharder import threads
+from sharder.sources.checksum import Checksum
 
 RANGE_BYTES = 21_000_000  # anonymous users get 3,000 requests in five minutes, so each must carry a lot
 
@@ -19,6 +20,7 @@ class File(ABC):
     size: int
     # How much to fetch with each request, when it is remote and is read in sequence.
     range_bytes: int = field(default=RANGE_BYTES, compare=False, kw_only=True)
+    checksum: Checksum | None = field(default=None, compare=False, kw_only=True)
 
     def depth(self) -> int:
         """How many ranges are worth fetching at once: 0 for a local file."""
@@ -74,6 +76,8 @@ class Reader(io.RawIOBase):
         if self._position == block_end:
             self._block = next(self._following)
             self._block_start = self._position
+            if self._file.checksum:
+                self._file.checksum.add(self._position, self._block)
         return self._block[self._position - self._block_start : end - self._block_start]
 
 

@@ -15,7 +15,7 @@ from sharder.sources.readers.text import between_words
 def open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
     """A function from a file, a row and a cursor before them to the row and the file's address."""
     origin = origin_of(recipe.source)
-    with origin.open(replace(recipe.reading, on_error="skip"), between_words, Fetching()) as feed:
+    with origin.open(recipe.reading.for_recorded_rows(), between_words, Fetching()) as feed:
         assert isinstance(feed, FileFeed)
 
         @lru_cache(maxsize=1)

@@ -13,10 +13,12 @@ import psutil
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
+from sharder.paths import quoted
 from sharder.tokenizing import agreement
 from sharder.tokenizing.agreement import Family, ObjectionError
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.fast import Gigatoken
+from sharder.tokenizing.losses import Losses
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.risky import Risks
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -88,6 +90,7 @@ class Engine:
             self.report = EngineReport([_with_version("gigatoken"), reference], None, is_broken=False)
         except ObjectionError as objection:
             self.report = EngineReport([reference], str(objection), is_broken=isinstance(objection, _BrokenError))
+        self.losses = Losses(tokenizer, self._reference, keeps_all_pieces=self._fast is not None)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         """About BATCH_BYTES of valid UTF-8 texts, as documents."""
@@ -147,6 +150,19 @@ class Engine:
 
 def _with_version(library: str) -> str:
     return f"{library} {version(library)}"
+
+
+def refuse_another_reference(libraries: Sequence[str]) -> None:
+    """For a folder that those have made. tokenizers 0.2x and 1.x differ on some text."""
+    recorded = [library for library in libraries if library.startswith("tokenizers ")]
+    if not recorded:
+        return
+    installed = _with_version("tokenizers")
+    if installed.partition(".")[0] not in [library.partition(".")[0] for library in recorded]:
+        raise SharderError(
+            f"The folder was begun with {recorded[0]}, and {installed} gives other ids for some text. Build into a "
+            f"new folder, or run: pip install {quoted(recorded[0].replace(' ', '=='))}"
+        )
 
 
 class _BrokenError(ObjectionError):

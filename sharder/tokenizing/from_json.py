@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing.settings import piece_ids
-from sharder.tokenizing.tokenizer import Tokenizer, find_token_id, token_id
+from sharder.tokenizing.tokenizer import IN_BRACKETS, Tokenizer, find_token_id, token_id
 from sharder.units import some
 
 # The files that can name BOS and EOS, in the order in which they count, with how their keys end.
@@ -35,6 +35,7 @@ class Roles:
 
     bos: str | None = None
     eos: str | None = None
+    are_ids: bool = False  # from a model's config.json, which is often left over from another tokenizer
 
 
 def as_utf8(data: bytes) -> bytes:
@@ -52,19 +53,28 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
     except (ValueError, LookupError, TypeError) as error:
         raise not_a_tokenizer_json(name, data, f"{type(error).__name__}: {error}") from error
     named = roles()
-    if delimiter is None:
-        delimiter = (named.eos or named.bos) if prefer_eos else (named.bos or named.eos)
-    if delimiter is None:
-        special = some((token["content"] for token in added if token.get("special")), 6)
-        raise UsageError(
-            f"The tokenizer {name} names no BOS or EOS token. Choose the token to put before each document with "
-            f"--delimiter, by text or id. Its special tokens are: {special or 'none'}."
-        )
+    texts = {number: text for text, number in ids.items()}
+    special = [token["content"] for token in added if token.get("special")]
+    how_to_choose = (
+        "Choose the token to put before each document with --delimiter, by text or id. Its special tokens are: "
+        f"{some(special, 6) or 'none'}."
+    )
 
     def id_of(role: str | None) -> int | None:
-        return None if role is None else find_token_id(role, ids, vocab_size)
+        found = None if role is None else find_token_id(role, ids, vocab_size)
+        text = texts.get(found, "") if found is not None else ""
+        is_a_word = named.are_ids and text not in special and not IN_BRACKETS.fullmatch(text)
+        return None if is_a_word else found
 
-    texts = {number: text for text, number in ids.items()}
+    if delimiter is None:
+        delimiter = (named.eos or named.bos) if prefer_eos else (named.bos or named.eos)
+        if delimiter is None:
+            raise UsageError(f"The tokenizer {name} names no BOS or EOS token. {how_to_choose}")
+        if named.are_ids and id_of(delimiter) is None:
+            raise UsageError(
+                f"The config.json beside {name} gives the id {delimiter} for BOS or EOS, which is not a special token "
+                f"there. {how_to_choose}"
+            )
     chosen = token_id(name, delimiter, ids, vocab_size, "--delimiter")
     markers = tuple(texts[number] for number in (id_of(named.bos), id_of(named.eos)) if number in texts)
     return Tokenizer(name, data, None, vocab_size, chosen, id_of(named.eos), texts.get(chosen), markers)
@@ -87,14 +97,14 @@ def roles_beside(find: Callable[[str], Path | None]) -> Roles:
     """From the first of the config files that names either token. `find` gives None for one that does not exist."""
     for name, ending in _CONFIG_FILES.items():
         if path := find(name):
-            config = _read_config(path)
-            roles = Roles(_token_in(config.get(f"bos{ending}")), _token_in(config.get(f"eos{ending}")))
-            if roles != Roles():
-                return roles
+            config = read_config(path)
+            bos, eos = _token_in(config.get(f"bos{ending}")), _token_in(config.get(f"eos{ending}"))
+            if bos or eos:
+                return Roles(bos, eos, are_ids=ending == "_token_id")
     return Roles()
 
 
-def _read_config(path: Path) -> dict[str, object]:
+def read_config(path: Path) -> dict[str, object]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError
 from sharder.terminal import excerpt
 
@@ -14,6 +15,9 @@ def fetch(repo: str, name: str) -> Path | None:
     try:
         cached = try_to_load_from_cache(repo, name)
         if cached is None:
+            endpoint, login = read_endpoint()
+            if login:
+                return Path(hf_hub_download(repo, name, endpoint=endpoint, headers={"authorization": login}))
             return Path(hf_hub_download(repo, name))
         return Path(cached) if isinstance(cached, str) else None  # the cache also remembers that a file is missing
     except Exception as error:  # the Hub client's errors share no base class

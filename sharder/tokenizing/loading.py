@@ -5,22 +5,30 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder.ledger import Ledger, has_manifest
 from sharder.paths import refuse_address
 from sharder.tokenizing import from_json, from_tiktoken, hub_files
+from sharder.tokenizing.added_beside import with_added_tokens
 from sharder.tokenizing.from_json import Roles
-from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer, token_id
 
 _OTHER_KINDS = ("*.model", "*.tiktoken", "*.pkl", "*.pickle")
 
 
 def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> Tokenizer:
-    """A tiktoken encoding, a local file or folder, or a Hub model. The delimiter is by default BOS, or else EOS."""
+    """A tiktoken encoding, a local file or folder, or a Hub model. The delimiter is by default BOS, or else EOS.
+
+    For a folder of shards, it is their tokenizer with their delimiter.
+    """
     if name in from_tiktoken.NAMES:
         return from_tiktoken.by_name(name, delimiter)
+    if ledger := _shard_folder(name):
+        return _of_shard_folder(ledger, delimiter)
     find: Callable[[str], Path | None]
     if is_local(name):
         file = _local_file(name)
@@ -38,7 +46,7 @@ def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> T
                 raise SharderError(f"{error} That file may name the BOS token; --delimiter does without it.") from error
             return Roles()  # the shards do not depend on them, and `export` asks for an EOS that is not recorded
 
-    return from_json.parse(name, file.read_bytes(), roles, delimiter, prefer_eos)
+    return from_json.parse(name, with_added_tokens(name, file.read_bytes(), find), roles, delimiter, prefer_eos)
 
 
 def from_object(tokenizer: object, delimiter: str | None) -> Tokenizer:
@@ -68,10 +76,38 @@ def local_sha256(name: str) -> str | None:
     """The hash that a folder would record for a local tokenizer, or None if the name is no local one."""
     if not is_local(name):
         return None
-    data = _local_file(name).read_bytes()
+    if ledger := _shard_folder(name):
+        return load_folder_tokenizer(ledger).record().sha256
+    file = _local_file(name)
+    data = with_added_tokens(name, file.read_bytes(), partial(_file_in, file.parent))
     with suppress(ValueError):  # it is then no folder's tokenizer, and loading it says why
         data = from_json.as_utf8(data)
     return hashlib.sha256(data).hexdigest()
+
+
+def _shard_folder(name: str) -> Ledger | None:
+    """The one that is named, or whose tokenizer/ is, unless the files there say all that is needed."""
+    path = Path(name).expanduser().absolute()
+    if has_manifest(path) and not _file_in(path, "tokenizer.json"):
+        return Ledger.load(path)
+    is_a_copy = path.name == "tokenizer" and has_manifest(path.parent) and not _file_in(path, "tokenizer_config.json")
+    if is_a_copy and (ledger := Ledger.load(path.parent)).manifest.shards:
+        return ledger
+    return None
+
+
+def _of_shard_folder(ledger: Ledger, delimiter: str | None) -> Tokenizer:
+    tokenizer = load_folder_tokenizer(ledger)
+    if delimiter is None:
+        return tokenizer
+    if tokenizer.pattern is None:
+        eos = None if tokenizer.eos is None else str(tokenizer.eos)
+        return from_json.parse(tokenizer.name, tokenizer.data, lambda: Roles(eos=eos), delimiter, prefer_eos=False)
+    ids = {piece.decode(errors="replace"): rank for piece, rank in tokenizer.ranks().items()}
+    ids[tokenizer.delimiter_text or ""] = tokenizer.delimiter
+    chosen = token_id(tokenizer.name, delimiter, ids, tokenizer.vocab_size, "--delimiter")
+    texts = {number: text for text, number in ids.items()}
+    return replace(tokenizer, delimiter=chosen, delimiter_text=texts.get(chosen))
 
 
 def _local_file(name: str) -> Path:

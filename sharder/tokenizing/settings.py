@@ -22,6 +22,7 @@ class AddedToken(TypedDict):
 class Model(TypedDict):
     vocab: dict[str, int] | list[list[str | float]]  # a Unigram model lists its pieces, each with a score
     merges: NotRequired[list[object]]
+    unk_token: NotRequired[str | None]
     dropout: NotRequired[float | None]
     byte_fallback: NotRequired[bool]
     ignore_merges: NotRequired[bool]

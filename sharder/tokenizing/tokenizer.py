@@ -2,6 +2,7 @@
 
 import binascii
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ O200K_PATTERN = (
 )
 SCHEMES = {GPT2_PATTERN: "gpt2", CL100K_PATTERN: "gpt4", O200K_PATTERN: "o200k"}
 END_OF_TEXT = "<|endoftext|>"
+IN_BRACKETS = re.compile(r"<.+>|\[.+\]")  # as special tokens are
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Tokenizer:
     pattern: str | None
     vocab_size: int  # the highest id plus one
     delimiter: int
-    # These change no id, and are known only when it is loaded from where it came.
+    # These change no id.
     eos: int | None = field(default=None, compare=False)
     delimiter_text: str | None = field(default=None, compare=False)
     markers: tuple[str, ...] = field(default=(), compare=False)  # the texts of BOS and EOS
@@ -94,14 +96,18 @@ def load_folder_tokenizer(ledger: Ledger) -> Tokenizer:
             f"The tokenizer of {folder} is unknown. Run: sharder adopt {quoted(folder)} --tokenizer NAME"
         )
     path = folder / record.file
-    data = path.read_bytes() if path.is_file() else b""
-    vocab_size, delimiter = manifest.vocab_size or 0, manifest.delimiter or 0
-    tokenizer = Tokenizer(
-        record.name, data, record.pattern, vocab_size, delimiter, delimiter_text=_delimiter_text(manifest)
-    )
+    tokenizer = as_in_folder(manifest, path.read_bytes() if path.is_file() else b"")
     if tokenizer.record() != record:
         raise DamagedError(f"{path} is missing or altered. {ledger.remedy}")
     return tokenizer
+
+
+def as_in_folder(manifest: Manifest, data: bytes) -> Tokenizer:
+    record, text = manifest.tokenizer, _delimiter_text(manifest)
+    assert record
+    vocab_size, delimiter = manifest.vocab_size or 0, manifest.delimiter or 0
+    markers = (text,) if text and IN_BRACKETS.fullmatch(text) else ()
+    return Tokenizer(record.name, data, record.pattern, vocab_size, delimiter, manifest.eos, text, markers)
 
 
 def _delimiter_text(manifest: Manifest) -> str | None:

@@ -1,26 +1,29 @@
 """Giving shards that were made elsewhere a manifest and an index, if they are whole. No shard is changed."""
 
 import hashlib
-import logging
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from sharder import progress, units
+from sharder.doubts import Doubt, refuse
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import files, index, layout, tokenizer_copy
+from sharder.folder import files, index, layout
 from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun
+from sharder.folder.local import LastRun, RunOptions
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
 from sharder.reading.stream import TokenArray
+from sharder.safe_text import get_logger
+from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer
-from sharder.tools.formats import foreign
+from sharder.tools.formats import foreign, foreign_doubts
 from sharder.tools.formats.identify import Known, identify
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _NUMBERED = re.compile(r"(?P<prefix>.*_)(?:train|val)_(?P<number>\d{6})\.\w+")
 _BYTES_TO_RECOGNISE = 1 << 22
@@ -33,15 +36,20 @@ def adopt(folder: Path, known: Known) -> Ledger:
     before = earlier.manifest if earlier else None
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
-    names = foreign.find(folder, known.files)
+    run = RunOptions(allow=known.allow)
+    allowed = earlier.options_after(run).allow if earlier else run.allow
+    names = foreign.find(folder, known.files, known.exclude, allowed)
     manifest = _empty_manifest(folder, names, known.dtype)
+    first_ids = ((name, _first_ids(folder / name, manifest)) for name in names)
+    refuse(foreign_doubts.about_ids(first_ids, manifest), allowed)
     tokenizer = identify(folder, _first_ids(folder / names[0], manifest), manifest, known, earlier)
-    ledger = Ledger(folder, manifest, LastRun())
+    ledger = Ledger(folder, manifest, LastRun(RunOptions(allow=allowed)))
     with files.explaining_disk_errors(folder), locked(folder):
         files.check_can_rewrite(folder)
-        drafts = _scan_all(folder, names, manifest)
+        drafts = _scan_all(folder, names, manifest, allows_zeros="zeros" in allowed)
+        refuse(_changes(manifest, before), allowed)
         _record(ledger, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
-    _warn_of_doubts(manifest, before)
+    _warn_of_oddities(manifest)
     return ledger
 
 
@@ -66,7 +74,7 @@ def _record(
         if (folder / name).exists() and not files.has_hash(folder / name, files.sha256(drafts[name])):
             raise SharderError(f"{folder / 'index'} holds other indexes, which were left alone. Move that folder away.")
     if tokenizer:
-        tokenizer_copy.keep(folder, tokenizer.record(), tokenizer.data)
+        keep_copy(folder, tokenizer)
     for name, draft in drafts.items():
         files.publish(draft, folder / name)
     ledger.save()
@@ -89,7 +97,7 @@ def _first_ids(path: Path, manifest: Manifest) -> TokenArray:
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
 
 
-def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, Path]:
+def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: bool) -> dict[str, Path]:
     """Fill in the manifest's shards, and return the drafts of their indexes."""
     drafts = {}
     damage = []
@@ -98,7 +106,7 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
         for number, name in enumerate(names):
             draft = files.draft_path(folder)
             try:
-                shard, last_id = _scan(folder, name, manifest, draft, bar)
+                shard, last_id = _scan(folder, name, manifest, draft, bar, allows_zeros)
             except ValueError as error:
                 damage.append(f"\n  {name} {error}")
                 continue
@@ -110,7 +118,8 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
     if damage:
         raise DamagedError(
             f"Nothing was adopted, because of damage in {folder}:{''.join(damage)}\n"
-            "Download or make these again. If all are named, check --dtype and --tokenizer."
+            "Download or make these again, or leave out with --exclude any that hold no tokens. "
+            "If all are named, check --dtype and --tokenizer."
         )
     if unfinished:
         log.warning("These may be cut, because they do not end on the delimiter: %s.", units.some(unfinished, 30))
@@ -118,14 +127,16 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest) -> dict[str, P
     return drafts
 
 
-def _scan(folder: Path, name: str, manifest: Manifest, draft: Path, bar: "progress.Bar") -> tuple[Shard, int | None]:
+def _scan(
+    folder: Path, name: str, manifest: Manifest, draft: Path, bar: "progress.Bar", allows_zeros: bool
+) -> tuple[Shard, int | None]:
     """One file's record and last id. Its index is written to the draft."""
     digest = hashlib.sha256()
     num_tokens = num_documents = 0
     last_id = manifest.delimiter  # a file begins with a document
     with draft.open("wb") as file:
         file.write(index.header(0))
-        for ids in foreign.checked_blocks(folder / name, manifest, digest):
+        for ids in foreign.checked_blocks(folder / name, manifest, digest, allows_zeros):
             if manifest.delimiter is not None:
                 begins_document = ids == manifest.delimiter
                 if not manifest.delimiter_first:
@@ -158,12 +169,17 @@ def _after_gaps(names: list[str]) -> list[str]:
     return found
 
 
-def _warn_of_doubts(manifest: Manifest, before: Manifest | None) -> None:
-    if gaps := _after_gaps([shard.file for shard in manifest.shards]):
-        log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
+def _changes(manifest: Manifest, before: Manifest | None) -> Iterator[Doubt]:
+    """Adopting again must not make damage that `verify` has found look whole."""
     recorded = {shard.file: shard.sha256 for shard in before.shards} if before else {}
     if changed := [shard.file for shard in manifest.shards if recorded.get(shard.file, shard.sha256) != shard.sha256]:
-        log.warning("These have changed since they were last adopted: %s.", units.some(changed))
+        message = f"These have changed since they were last adopted: {units.some(changed)}. If by damage, restore them."
+        yield Doubt("changed-files", message)
+
+
+def _warn_of_oddities(manifest: Manifest) -> None:
+    if gaps := _after_gaps([shard.file for shard in manifest.shards]):
+        log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
     if manifest.delimiter is not None and not manifest.total_documents:
         log.warning(
             "No file holds the delimiter %d, so no document is known. Give the right one with --delimiter.",

@@ -1,6 +1,5 @@
 """Writing a folder's tokens in another trainer's layout, without tokenizing again."""
 
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,12 +13,13 @@ from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import locked
 from sharder.reading.stream import open_stream
+from sharder.safe_text import get_logger
 from sharder.tokenizing import from_tiktoken
 from sharder.tokenizing.tokenizer import END_OF_TEXT, load_folder_tokenizer, token_id
 from sharder.tools.formats import llmc, megatron, nanogpt, olmo
 from sharder.tools.formats.convert import ExportedStream
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 EXPORTERS = {"llmc": llmc.export, "nanogpt": nanogpt.export, "megatron": megatron.export, "olmo": olmo.export}

@@ -1,6 +1,5 @@
 """Finding a text in a folder's documents. They are decoded, so it is found however it was tokenized."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,13 +15,14 @@ from sharder.errors import UsageError
 from sharder.folder.manifest import Split
 from sharder.reading.documents import check_indexed
 from sharder.reading.stream import Stream
+from sharder.safe_text import get_logger
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.scanning import DocumentRun, Skipped
 from sharder.tools.texts import detokenizer_for
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _CONTEXT_BYTES = 120
 _MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern

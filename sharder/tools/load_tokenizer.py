@@ -1,6 +1,5 @@
 """A folder's own tokenizer, for trainers."""
 
-import logging
 import operator
 import os
 from collections.abc import Iterable
@@ -13,11 +12,12 @@ from numpy.typing import NDArray
 from sharder.errors import UsageError
 from sharder.folder.ledger import Ledger
 from sharder.paths import parse_path
+from sharder.safe_text import get_logger
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _PROBE = "Plain words, then  two spaces,\n\n\ta tab, 12345, café, 中文 and 🙂."
 

@@ -14,6 +14,9 @@ from sharder.tools.formats.olmo_order import instance_spans
 from sharder.tools.show import Shown, Viewer
 from sharder.units import plural
 
+_MOST_STEP_TOKENS = 1 << 27  # a run at home has 1 << 19
+_MOST_STEP_ROWS = 1 << 18
+
 
 @dataclass(frozen=True)
 class BatchRow:
@@ -125,6 +128,11 @@ def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_
 
 
 def _positions_of(step: int, tokens_per_step: int, seq_len: int) -> range:
+    if tokens_per_step > _MOST_STEP_TOKENS or tokens_per_step // seq_len > _MOST_STEP_ROWS:
+        raise UsageError(
+            f"--tokens-per-step {tokens_per_step:,} is over the limit of {_MOST_STEP_TOKENS:,} tokens or "
+            f"{_MOST_STEP_ROWS:,} rows. Give those of one optimizer step, such as 524288."
+        )
     if tokens_per_step % seq_len:
         raise UsageError(f"--tokens-per-step must be a multiple of {seq_len:,}; got {tokens_per_step:,}.")
     return range(step * tokens_per_step // seq_len, (step + 1) * tokens_per_step // seq_len)

@@ -6,7 +6,6 @@ worker can leave a lock held or half a message behind, and the others wait for e
 
 import gc
 import importlib
-import logging
 import os
 import queue
 import threading
@@ -20,9 +19,10 @@ from typing import Generic, TypeVar, cast
 
 from sharder import threads
 from sharder.errors import SharderError, unexpected
+from sharder.safe_text import get_logger
 from sharder.workers.process import Channel, Child, PeerGoneError
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 

@@ -65,7 +65,8 @@ def test_info_for_people_and_programs(corpus):
     text = cli_here("info", corpus.built).stdout
     assert f"{len(corpus.stream):,} tokens from 1,200 documents" in text and "fineweb_val_000000.npy" in text
     shards = json.loads(cli_here("info", corpus.built, "--json").stdout)["shards"]
-    assert shards == [shard | {"state": "present", "evicted": False} for shard in manifest_of(corpus.built)["shards"]]
+    more = {"state": "present", "evicted": False, "lost_bytes": 0}
+    assert shards == [shard | more for shard in manifest_of(corpus.built)["shards"]]
 
 
 @posix_only

@@ -1,4 +1,4 @@
-"""Deciding what a document is: columns, headers and layouts, and the warnings where another was probably meant."""
+"""Deciding what a document is: columns, headers and layouts."""
 
 import json
 import lzma
@@ -16,10 +16,9 @@ import sharder
 from sharder import SharderError
 from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import CHUNK_BYTES, documents
-from sharder.sources.doubts import Doubts
 from sharder.sources.readers.unpacking import zstd
 from sharder.tools.train_tokenizer.sample import _passages
-from tests.helpers import SAMPLE_TEXTS, cli_here, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
+from tests.helpers import SAMPLE_TEXTS, cli_here, manifest_of, stream_of, tokens_in, write_parquet
 from tests.sources.test_file_types import assert_reads, feed_of, read
 
 PROSE = ["The tide came in over the flats, and the boats stood up again. " * 3, "Nobody rang the bell."]
@@ -187,49 +186,6 @@ def test_rows_that_a_dictionary_repeats_come_in_chunks_of_the_usual_size(tmp_pat
 
 def test_the_sampler_gets_through_a_run_of_carriage_returns():
     assert b"".join(_passages(b"\r" * 40_000)) == b"\r" * 40_000
-
-
-def warnings_about(path, caplog, **options):
-    feed = feed_of(path, **options)
-    caplog.clear()
-    doubts = Doubts(feed.source, feed.reading)
-    for chunk in feed.chunks(Cursor()):
-        doubts.check_sample(chunk, [text for _, text in documents(chunk, feed.reading)], ["[END]"])
-    return caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "options", "named"),
-    [
-        ("a.txt", "a\n<|endoftext|>\nb\n", {}, r"--separator '\n<|endoftext|>\n'"),
-        ("a.txt", "a[END]b", {"lines": True}, "--separator '[END]'"),
-        ("a.txt", "a<|endoftext|>b", {"separator": "<|endoftext|>"}, None),
-        ("a.jsonl", '"a</s>"\n"b</s>"', {}, "adds the delimiter itself"),
-        ("a.jsonl", '"a</s>"\n"b"\n"c"', {}, None),
-        ("a.tsv", 'title\ttext\n"A\ta\nB"\tb\n', {}, "line 2: a quoted cell runs on"),
-        ("a.tsv", 'n\ttext\n1\t"one\ntwo"\n', {}, None),
-        ("a.csv", "q,a\n1,2\n", {"column": ["q", "a"]}, "Only 'q' is read, and not 'a'"),
-        ("a.csv", "q,b\n1,2\n", {"column": ["q", "a"]}, None),
-        ("a.jsonl", '"a"', {"lines": True}, "--lines does nothing"),
-        ("a.jsonl", '"a"', {"quotes": False}, "--no-quotes does nothing"),
-        ("a.jsonl", '{"title": "https://example.org"}', {}, "'title' holds addresses"),
-        ("a.csv", "Made in,2024\nid,text\n1,a\n", {}, "line 2 is taken for the header"),
-        ("a.txt", "a", {"column": "text"}, "--column does nothing"),
-        ("a.txt", "Да, it is".encode("utf-16-le").decode(), {}, "NUL characters"),
-    ],
-)
-def test_a_warning_where_another_reading_is_likelier(tmp_path, caplog, name, data, options, named):
-    (tmp_path / name).write_bytes(data.encode())
-    found = warnings_about(tmp_path / name, caplog, **options)
-    assert named in found if named else not found
-
-
-def test_a_file_with_another_column_is_named_however_late_it_comes(tmp_path, out, caplog, monkeypatch):
-    monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)
-    write_jsonl(tmp_path / "in/a.jsonl", PROSE)
-    save(tmp_path / "in/b.jsonl", [{"verse": "c"}])
-    sharder.build(tmp_path / "in", out=out)
-    assert "b.jsonl is read from its column 'verse', and other files from 'text'" in caplog.text
 
 
 def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_path, out):

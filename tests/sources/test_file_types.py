@@ -109,7 +109,8 @@ def assert_reads(path, expected, chunk_bytes, **options):
 def test_tables_however_they_are_saved(tmp_path_factory, name, texts, way, chunk_bytes, final_newline):
     path = tmp_path_factory.mktemp("table") / (name + way[0])
     path.write_bytes(way[1](FORMATS[name](texts) if final_newline else FORMATS[name](texts).rstrip("\n")))
-    last = assert_reads(path, texts, chunk_bytes)[-1]
+    allow = "quoted-rows" if name == "a.tsv" else None  # a cell's lines can have tabs, as rows have
+    last = assert_reads(path, texts, chunk_bytes, allow=allow)[-1]
     assert texts[-1] in feed_of(path).open(0).record(last).values()
 
 

@@ -40,8 +40,8 @@ def test_exclude(tmp_path, monkeypatch, exclude, kept):
     assert found(tmp_path / "old" if exclude == "old" else "old", exclude=(exclude,)) == kept
 
 
-def test_an_exclude_that_matches_nothing_or_all_says_so(tmp_path, caplog):
-    assert found(plant(tmp_path, "a.txt"), exclude=("b.txt",)) == ["a.txt"] and "leaves out no file" in caplog.text
+def test_an_exclude_that_matches_all_says_so(tmp_path):
+    plant(tmp_path, "a.txt")
     with pytest.raises(SharderError, match="--exclude leaves out all 1 file"):
         found(tmp_path, exclude=("*",))
 
@@ -65,11 +65,10 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         assert found(tmp_path / name) == ["in/a.txt", "elsewhere/b.txt"]
 
 
-def test_held_out_files_and_those_beside_shards_are_named(tmp_path, caplog):
+def test_files_beside_shards_are_named(tmp_path, caplog):
     plant(tmp_path, "train.txt", "latest.txt", "dev/a.txt", "wiki.test.txt")
     plant(tmp_path / "built", ".sharder/lock", "manifest.json", "tokenizer/tokenizer.json", "notes.txt")
     assert len(found(tmp_path)) == 4
-    assert "like the rest: dev/a.txt, wiki.test.txt. " in caplog.text
     assert f"1 file in a folder of sharder's own output: {tmp_path / 'built/notes.txt'}." in caplog.text
     caplog.clear()
     assert found(tmp_path / "built") == ["notes.txt"] and found(tmp_path / "*.test.txt") and not caplog.text

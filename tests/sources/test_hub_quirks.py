@@ -38,7 +38,7 @@ from tests.look_alikes import LOOK_ALIKES, publish
 
 
 def files_of(repo, **selection):
-    return [file.path for file in resolve(Source("hub", repo, None, Selection(**selection)), Reading()).files]
+    return [file.path for file in resolve(Source("hub", repo, None, Selection(**selection)), Reading())[0].files]
 
 
 def test_one_address_for_a_file_and_connections_that_stay_open(hub, corpus, out, monkeypatch):
@@ -183,9 +183,12 @@ def test_a_password_in_the_endpoint_is_not_shown(hub, monkeypatch):
         files_of("example/nothing")
 
 
-def test_a_text_file_gets_a_warning_and_a_script_is_refused(hub, tmp_path, caplog):
+def test_a_text_file_needs_a_flag_and_a_script_is_refused(hub, tmp_path, out):
     repository(hub, tmp_path, ["train.txt"])
-    assert files_of("example/set") == ["train.txt"] and "add --lines" in caplog.text
+    with pytest.raises(SharderError, match="train.txt. Add --lines.*--allow whole-files"):
+        sharder.build("example/set", out=out)
+    for options in ({"lines": True}, {"allow": "whole-files"}):
+        sharder.build("example/set", out=out, dry_run=True, **options)
     repository(hub, tmp_path, ["set.py"])
     with pytest.raises(SharderError, match="loaded by set.py"):
         files_of("example/set")
@@ -223,8 +226,8 @@ def test_only_not_found_means_that_a_tokenizer_has_no_config(hub, tmp_path, out)
     files = tmp_path / "model"
     files.mkdir()
     (files / "tokenizer.json").write_bytes(TINY_TOKENIZER.read_bytes())
-    (files / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<|endoftext|>"}))
-    (files / "config.json").write_text(json.dumps({"bos_token_id": 7}))
+    (files / "tokenizer_config.json").write_text(json.dumps({"bos_token": "a"}))
+    (files / "config.json").write_text(json.dumps({"bos_token_id": 299}))
     hub.publish("example/model", files)
     building = ["build", write_jsonl(tmp_path / "a.jsonl", ["a"]), "--tokenizer", "example/model", "--out", out]
     env = {"HF_HOME": str(tmp_path / "home")}
@@ -232,7 +235,7 @@ def test_only_not_found_means_that_a_tokenizer_has_no_config(hub, tmp_path, out)
     assert re.search("Cannot get tokenizer_config.json.*Used up", cli(*building, env=env, status=1).stderr)
     hub.refusal = lambda seen: (404, {}) if "tokenizer_config" in seen.path else None
     cli(*building, env=env)
-    assert tokens_in(out)[0] == 7
+    assert tokens_in(out)[0] == 299
 
 
 @posix_only

@@ -109,10 +109,11 @@ def test_the_sample_is_seeded_and_spread_over_the_source(tmp_path, monkeypatch, 
         (tmp_path / "a.txt").write_text("\n".join(lines))
     for at in range(0, 40_000, 500) if layout != "one text file" else ():
         write_parquet(tmp_path / f"{at:05d}.parquet", lines[at : at + 500])
-    sample, texts = sampled(tmp_path, 50_000, lines=True)
+    by_line = layout == "one text file"
+    sample, texts = sampled(tmp_path, 50_000, lines=by_line)
     quarters = np.bincount([int(text[:5]) // 10_000 for text in texts]) / len(texts)
     assert sample.is_thinned and 45_000 < sample.num_bytes <= 50_000 and min(quarters) > 0.2
-    assert texts == sampled(tmp_path, 50_000, lines=True)[1] != sampled(tmp_path, 50_000, seed=1, lines=True)[1]
+    assert texts == sampled(tmp_path, 50_000, lines=by_line)[1] != sampled(tmp_path, 50_000, seed=1, lines=by_line)[1]
     assert sample.held_out and not set(texts) & set(sample.held_out)
 
 

@@ -1,11 +1,13 @@
 """Single requests to the Hub and to the hosts that it sends us to, over connections that stay open."""
 
+import math
 import os
 import re
 import ssl
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 from urllib.parse import urljoin, urlsplit
@@ -13,8 +15,10 @@ from urllib.parse import urljoin, urlsplit
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
 from sharder import __version__
+from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError, UsageError
 from sharder.sources.hub import refusals
 from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
@@ -26,6 +30,7 @@ _CONNECT_SECONDS = 5
 _DEFAULT_READ_SECONDS = 20
 _FIRST_READ_SECONDS = 35  # at most, so that a host that never answers is named within a minute
 _MOST_REDIRECTS = 8
+_QUOTA_USED_UP = re.compile(r"\br=0; *t=(\d+)")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class HubEnvironment:
 
     endpoint: str
     token: str | None = field(default=None, repr=False)
+    login: str | None = field(default=None, repr=False)  # for a mirror that has a password, and no use for a token
     read_seconds: float = _DEFAULT_READ_SECONDS  # between bytes
     is_offline: bool = False
     withholds_token: bool = False
@@ -42,7 +48,7 @@ class HubEnvironment:
     def read(cls) -> Self:
         from huggingface_hub import get_token
 
-        endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        endpoint, login = read_endpoint()
         if not re.match(r"https?://[^/]", endpoint, re.IGNORECASE):
             raise UsageError("HF_ENDPOINT must be an address that begins with https:// or http://.")
         timeout = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or str(_DEFAULT_READ_SECONDS)
@@ -53,15 +59,15 @@ class HubEnvironment:
         return cls(
             endpoint=endpoint,
             token=None if withholds_token else token,
+            login=login,
             read_seconds=parse_count(timeout, "HF_HUB_DOWNLOAD_TIMEOUT", least=1),
             is_offline=_is_set("HF_HUB_OFFLINE"),
             withholds_token=withholds_token,
         )
 
     @property
-    def shown_endpoint(self) -> str:
-        """For messages: without any password."""
-        return urlsplit(self.endpoint)._replace(netloc=host_of(self.endpoint)).geturl()
+    def authorization(self) -> str | None:
+        return self.login or (self.token and f"Bearer {self.token}")
 
 
 def _is_set(variable: str) -> bool:
@@ -74,15 +80,30 @@ def host_of(url: str) -> str:
 
 
 class _SystemTrust(HTTPAdapter):
-    """Trusts SSL_CERT_FILE, SSL_CERT_DIR and the system's store. requests adds certifi or REQUESTS_CA_BUNDLE."""
+    """Trusts SSL_CERT_FILE, SSL_CERT_DIR and the system's store, and besides certifi or REQUESTS_CA_BUNDLE.
+
+    All are loaded here, once. requests would have each new connection load its bundle into the context that the
+    others are using, which is slow, and can crash their handshakes.
+    """
 
     def __init__(self) -> None:
         self._context = _trusting_context()
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH
+        try:
+            if Path(bundle).is_dir():
+                self._context.load_verify_locations(capath=bundle)
+            else:
+                self._context.load_verify_locations(cafile=bundle)
+        except OSError as error:
+            raise UsageError(f"Cannot load the certificates in {bundle} ({error}). Check REQUESTS_CA_BUNDLE.") from None
         super().__init__(pool_maxsize=64)
 
     def build_connection_pool_key_attributes(self, request, verify, cert=None):  # type: ignore[no-untyped-def]
-        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
-        return host, pool | {"ssl_context": self._context}
+        host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {"ssl_context": self._context, "cert_reqs": "CERT_REQUIRED"}
+
+    def cert_verify(self, conn, url, verify, cert):  # type: ignore[no-untyped-def]
+        """The context does it all."""
 
 
 def _trusting_context() -> ssl.SSLContext:
@@ -116,10 +137,13 @@ class Connection:
         response, _ = self._follow("GET", url, subject, headers or {}, lambda _: True)
         return response
 
-    def locate(self, url: str, subject: str) -> str:
-        """The address that a file's bytes come from. Asked for with a Range, it would be signed for that range only."""
-        _, address = self._follow("HEAD", url, subject, {}, self._is_on_a_hub)
-        return address
+    def locate(self, url: str, subject: str) -> tuple[str, str]:
+        """The address that a file's bytes come from, and the hash that the Hub gives for it, if any.
+
+        Asked for with a Range, the address would be signed for that range only.
+        """
+        response, address = self._follow("HEAD", url, subject, {}, self._is_on_a_hub)
+        return address, response.headers.get("X-Linked-Etag", "").removeprefix("W/").strip('"')
 
     def _follow(
         self, method: str, url: str, subject: str, headers: dict[str, str], goes_on_to: Callable[[str], bool]
@@ -142,7 +166,7 @@ class Connection:
 
     def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
         if self.settings.is_offline:
-            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.shown_endpoint}. Unset it.")
+            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.endpoint}. Unset it.")
         host = host_of(url)
         is_known = self.patience.waits_long_for(host)
         read_seconds = self.settings.read_seconds if is_known else min(self.settings.read_seconds, _FIRST_READ_SECONDS)
@@ -172,17 +196,18 @@ class Connection:
         return self._is_endpoint(url) or bool(re.search("/resolve/|^/api/", urlsplit(url).path))
 
     def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if self.settings.token and self._is_endpoint(request.url or ""):
-            request.headers["Authorization"] = f"Bearer {self.settings.token}"
+        if (authorization := self.settings.authorization) and self._is_endpoint(request.url or ""):
+            request.headers["Authorization"] = authorization
         return request
 
     def _refusal(self, response: requests.Response, url: str, subject: str) -> Exception:
         status, host = response.status_code, host_of(url)
         if status == 429:
             self.patience.note_answer(host)
-            advice = "" if self.settings.token else f" {refusals.LOG_IN}, for a higher one."
-            self.patience.pause(_seconds_to_wait(response), advice)
+            self._pause_as_asked(response)
             return TransientError(host, "too many requests")
+        if status == 401 and self._is_endpoint(url) and self._has_another_token(response):
+            return TransientError(host, "the token had expired")
         if status >= 500 or status == 408:
             self.patience.note_answer(host)
             said = response.headers.get("X-Error-Message")
@@ -190,13 +215,23 @@ class Connection:
         if status != 402 and not self._is_on_a_hub(url):  # a file server refuses an address that has expired
             return ExpiredError(host, f"status {status}")
         other_hub = None if self._is_endpoint(url) else host
-        error = refusals.explain(response, subject, self.settings.shown_endpoint, bool(self.settings.token), other_hub)
+        error = refusals.explain(response, subject, self.settings.endpoint, bool(self.settings.token), other_hub)
         if self.settings.withholds_token and status in (401, 403):
             return SharderError(f"{error} No token was sent, because HF_HUB_DISABLE_IMPLICIT_TOKEN is set.")
         return error
 
+    def _pause_as_asked(self, response: requests.Response) -> None:
+        """RateLimit is on every answer, and names a time to wait only once none of the quota is left."""
+        if quota := _QUOTA_USED_UP.search(response.headers.get("RateLimit", "")):
+            advice = "" if self.settings.token else f" {refusals.LOG_IN}, for a higher one."
+            self.patience.pause(int(quota[1]), "The Hub's request limit is reached", advice)
+            return
+        with suppress(urllib3.exceptions.InvalidHeader):
+            seconds = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", ""))
+            self.patience.pause(math.ceil(seconds), f"{host_of(response.url)} is busy", "")
 
-def _seconds_to_wait(response: requests.Response) -> int:
-    told = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
-    told = told or re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
-    return min(int(told[1]), 3600) if told else 10
+    def _has_another_token(self, refused: requests.Response) -> bool:
+        """Some tokens last an hour. huggingface_hub renews its own, and the user may have logged in again."""
+        if token := HubEnvironment.read().token:
+            self.settings = replace(self.settings, token=token)
+        return self.settings.authorization != refused.request.headers.get("Authorization")

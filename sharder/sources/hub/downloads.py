@@ -3,7 +3,6 @@
 huggingface_hub's own reads accept a cut body or an ignored Range, and resolve the file again for each range.
 """
 
-import logging
 import mmap
 import threading
 from collections import defaultdict
@@ -15,12 +14,15 @@ from urllib.parse import quote
 
 import requests
 
+from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
+from sharder.safe_text import get_logger
+from sharder.sources.checksum import SHA256, Checksum, is_sha256
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.sources.hub.patience import ExpiredError, TransientError
 from sharder.sources.storage import File
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _FIRST_BLOCK_BYTES = 1 << 14  # so that a slow link shows progress soon
 _BLOCK_BYTES = 1 << 18
@@ -63,7 +65,13 @@ class _Addresses:
     def of(self, file: HubFile) -> str:
         with self._locks[file.url]:
             if file.url not in self._known:
-                self._known[file.url] = self._connection.locate(file.url, file.name)
+                address, sha256 = self._connection.locate(file.url, file.name)
+                if file.checksum and is_sha256(sha256) and sha256 != file.checksum.expected:
+                    raise SharderError(
+                        f"{host_of(file.url)} offers {file.name} with another SHA-256 than it has listed for that "
+                        "commit. If HF_ENDPOINT is a mirror, it is out of date: use another."
+                    )
+                self._known[file.url] = address
             return self._known[file.url]
 
     def forget(self, file: HubFile, address: str) -> None:
@@ -98,7 +106,9 @@ class Downloads:
 
     def open_file(self, source: Source, file: SourceFile) -> HubFile:
         url = f"{self.connection.settings.endpoint}/datasets/{source.root}/resolve/{source.revision}/{quote(file.path)}"
-        return HubFile(f"{source.root}/{file.path}", url, file.size, self)
+        name = f"{source.root}/{file.path}"
+        checksum = Checksum(name, file.size, file.digest.removeprefix(SHA256)) if file.digest else None
+        return HubFile(name, url, file.size, self, checksum=checksum)
 
     def bytes_received(self) -> int:
         return self._num_received

@@ -1,6 +1,5 @@
 """When to ask again, and when to give up. huggingface_hub's own retries end after about 23 s."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,14 +9,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from sharder.errors import SharderError
+from sharder.safe_text import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 15 * 60  # with a host that has answered before
 FIRST_CONTACT_SECONDS = 12  # with one that never has
 _FIRST_ATTEMPTS_AT_ENDPOINT = 4  # having no network at all should show at once
 _NOTICE_EVERY_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 3600
 _LONGEST_BACK_OFF_SECONDS = 10
 _FIRST_BACK_OFF_SECONDS = 2  # the longest, with a host that has never answered
 
@@ -76,10 +77,11 @@ class Patience:
         if self._cancelled.wait(max(0, seconds)):
             raise SharderError("The download was cancelled.")
 
-    def pause(self, seconds: int, advice: str) -> None:
+    def pause(self, seconds: int, reason: str, advice: str) -> None:
         """Hold back every request for that long."""
+        seconds = min(seconds, _LONGEST_PAUSE_SECONDS)
         if time.time() >= self._paused_until:
-            log.warning("The Hub's request limit is reached; waiting %d s as it asks.%s", seconds, advice)
+            log.warning("%s; waiting %d s as it asks.%s", reason, seconds, advice)
         self._paused_until = max(self._paused_until, time.time() + seconds)
         self._next_notice = time.monotonic() + seconds
         if self._pause_file:

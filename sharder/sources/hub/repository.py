@@ -1,11 +1,12 @@
 """A Hub data set at one commit: its listings and its small files."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
+from sharder.sources.checksum import SHA256, is_sha256
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, host_of
 from sharder.sources.hub.downloads import Downloads
 from sharder.sources.hub.patience import TransientError
@@ -18,7 +19,7 @@ class HubRepository:
     def __init__(self, downloads: Downloads, name: str, commit: str) -> None:
         self.name = name
         self.commit = commit
-        self.sizes: dict[str, int] = {}  # of the files listed so far
+        self.files: dict[str, SourceFile] = {}  # those listed so far
         self._downloads = downloads
         self._listed: dict[tuple[str, bool], list[str]] = {}
 
@@ -48,23 +49,29 @@ class HubRepository:
     def _list(self, folder: str, recursive: bool) -> list[str]:
         connection = self._downloads.connection
         url = f"{connection.settings.endpoint}/api/datasets/{self.name}/tree/{self.commit}/{quote(folder, safe='')}"
-        sizes: dict[str, int] = {}
+        files: dict[str, SourceFile] = {}
         try:
             for page in _pages(connection, f"{url.rstrip('/')}?recursive={str(recursive).lower()}", self.name):
                 if not isinstance(page, list):
                     raise SharderError(f"{host_of(url)} gave no listing of {self.name}. Check HF_ENDPOINT.")
-                sizes |= {entry["path"]: entry["size"] for entry in page if entry["type"] == "file"}
+                files |= {entry["path"]: _listed_file(entry) for entry in page if entry["type"] == "file"}
         except MissingError:
-            if sizes or not folder:  # only a folder's first page can say that there is no such folder
+            if files or not folder:  # only a folder's first page can say that there is no such folder
                 raise
-        self.sizes |= sizes
-        return list(sizes)
+        self.files |= files
+        return list(files)
 
     def read(self, path: str) -> bytes:
         """The bytes of a file, which must have been listed."""
         source = Source("hub", self.name, self.commit)
-        file = self._downloads.open_file(source, SourceFile(path, self.sizes[path]))
+        file = self._downloads.open_file(source, self.files[path])
         return file.read(0, file.size)
+
+
+def _listed_file(entry: dict[str, Any]) -> SourceFile:
+    """Only a large file comes with its SHA-256. Of a gated data set, that can be a row of stars."""
+    sha256 = str((entry.get("lfs") or {}).get("oid"))
+    return SourceFile(entry["path"], entry["size"], f"{SHA256}{sha256}" if is_sha256(sha256) else "")
 
 
 def _pages(connection: Connection, first_url: str, subject: str) -> Iterator[object]:

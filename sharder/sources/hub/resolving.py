@@ -1,23 +1,25 @@
 """From a Hub id and the flags that select a part of it to a pinned list of files."""
 
-import logging
 from contextlib import closing
 from pathlib import PurePosixPath
 
+from sharder.doubts import Doubt
 from sharder.errors import SharderError
-from sharder.folder.recipe import Reading, Source, SourceFile
-from sharder.sources import kinds, patterns
+from sharder.folder.recipe import Reading, Source
+from sharder.safe_text import get_logger
+from sharder.sources import kinds, name_doubts, patterns
 from sharder.sources.hub.connection import HubEnvironment
 from sharder.sources.hub.downloads import Downloads
 from sharder.sources.hub.repository import HubRepository
 from sharder.units import some
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
-def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source:
-    """The source with its revision pinned and its files listed."""
+def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[Source, list[Doubt]]:
+    """The source with its revision pinned and its files listed, and what is doubtful about those."""
     selection = wanted.selection
+    by_lines: list[str] = []
     with closing(Downloads(HubEnvironment.read())) as downloads:
         repository = HubRepository.pin(downloads, wanted.root, selection.revision)
         if is_preset:  # its folder is known, which saves importing `datasets`
@@ -26,10 +28,14 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source
         else:
             from sharder.sources import configs
 
-            paths = configs.selected_files(repository, selection, reading, "name its files with --data-files")
-    kept = _without_excluded(paths, selection.exclude)
+            paths, by_lines = configs.selected_files(repository, selection, reading, "name its files with --data-files")
+    excluded = {pattern: _matching(pattern, paths) for pattern in selection.exclude}
+    left_out = set().union(*excluded.values())
+    kept = [path for path in paths if path not in left_out]
+    if paths and not kept:
+        raise SharderError("Nothing to read: --exclude leaves out every file.")
     unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
-    files = tuple(SourceFile(path, repository.sizes[path]) for path in kept if kinds.file_type(path, reading.file_type))
+    files = tuple(repository.files[path] for path in kept if kinds.file_type(path, reading.file_type))
     if not files:
         why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
         raise SharderError(f"Nothing to read in {wanted.root} at {repository.commit[:10]}. {why}")
@@ -37,16 +43,15 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> Source
         log.warning(
             "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
         )
-    return Source("hub", wanted.root, repository.commit, selection, files)
+    doubts = [
+        *name_doubts.unused_excludes(pattern for pattern, matching in excluded.items() if not matching),
+        *name_doubts.copies(files, reading),
+        *name_doubts.whole_files([path for path in by_lines if path not in left_out]),
+    ]
+    if selection.data_files:  # or else the card has chosen them
+        doubts += name_doubts.held_out([file.path for file in files], reading)
+    return Source("hub", wanted.root, repository.commit, selection, files), doubts
 
 
-def _without_excluded(paths: list[str], exclude: tuple[str, ...]) -> list[str]:
-    excluded: set[str] = set()
-    for pattern in exclude:
-        matching = [path for path in paths if patterns.is_excluded(PurePosixPath(path), PurePosixPath(), [pattern])]
-        if not matching:
-            log.warning("--exclude %s leaves out no file.", pattern)
-        excluded.update(matching)
-    if paths and len(excluded) == len(paths):
-        raise SharderError("Nothing to read: --exclude leaves out every file.")
-    return [path for path in paths if path not in excluded]
+def _matching(pattern: str, paths: list[str]) -> set[str]:
+    return {path for path in paths if patterns.is_excluded(PurePosixPath(path), PurePosixPath(), [pattern])}

@@ -100,6 +100,8 @@ def interpolate(row: int, rows: range, stored: range) -> int:
 
 
 def unreadable(name: str, what: str, error: object) -> SharderError:
+    if isinstance(error, MemoryError):
+        return SharderError(f"There is too little memory to unpack {name}. Write it again in smaller parts.")
     return SharderError(f"{name} is cut short, damaged or not {what} ({error}). Download or export it again.")
 
 

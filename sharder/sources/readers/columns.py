@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import TextColumn
@@ -67,17 +68,20 @@ def candidates(reading: Reading, names: Sequence[str]) -> list[str]:
     return [name for name in names if name.strip().casefold() in _LIKELY_NAMES]
 
 
-def text_column(file: str, reading: Reading, columns: Sequence[Column], any_case: bool = False) -> TextColumn:
-    """With `any_case`, names that differ only in case are one column, as the keys of JSON records are."""
+def text_column(file: str, reading: Reading, columns: Sequence[Column], are_keys: bool = False) -> TextColumn:
+    """With `are_keys`, they are of several records, which may each name the text in their own way, or case."""
     outermost = [column.name for column in columns if len(column.path) == 1]
-    names = outermost + [column.name for column in columns if column.name not in outermost]
+    known = set(outermost)
+    names = outermost + [column.name for column in columns if column.name not in known]
     found = candidates(reading, names)
-    if any_case and len({name.casefold() for name in found}) == 1:
+    if are_keys and len({name.casefold() for name in found}) == 1:
         found = found[:1]
     if len(found) > 1:
         raise SharderError(f"{file} has several likely text columns: {some(found)}. Choose one with --column.")
     if found:
-        return TextColumn(found[0], doubt=_doubt_about_rivals(file, reading, found[0], names))
+        if not are_keys:
+            refuse_rivals(file, reading, names)
+        return TextColumn(found[0])
     strings = [column for column in columns if column.holds == "strings" and len(column.path) == 1]
     if len(strings) != 1 or reading.column:
         raise SharderError(_no_text_column(file, reading, columns, ""))
@@ -90,14 +94,16 @@ def by_name(name: str, columns: Sequence[Column]) -> Column:
     return min((column for column in columns if column.name == name), key=lambda column: len(column.path))
 
 
-def _doubt_about_rivals(file: str, reading: Reading, chosen: str, names: Sequence[str]) -> str | None:
-    others = [name for wanted in reading.column for name in named(wanted, names) if name.lower() != chosen.lower()]
-    if not others:
-        return None
-    return (
-        f"{file} has several of the --column names. Only {chosen!r} is read, and not {some(map(repr, others))}: "
-        "the names are alternatives, and are not joined."
-    )
+def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
+    """Of one table or record."""
+    present = {name.casefold(): name for wanted in reading.column for name in named(wanted, names)}
+    if len(present) > 1:
+        chosen, *others = present.values()
+        message = (
+            f"{file} has several of the --column names. Only {chosen!r} would be read, and not "
+            f"{some(map(repr, others))}: the names are alternatives. To have them all, join them into one column first."
+        )
+        refuse([Doubt("column", message)], reading.allow)
 
 
 def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:

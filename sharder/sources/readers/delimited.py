@@ -5,21 +5,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Row, TextColumn
+from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.dialect import HEAD_ROWS, Header, find_header
-from sharder.sources.readers.stream import Cut, TextDecoder, TextStream, Window, bytes_holding, count_lines
+from sharder.sources.readers.dialect import HEAD_ROWS, QUOTES_ADVICE, UNCLOSED_QUOTE, Dialect, Header, find_header
+from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
 from sharder.sources.storage import File
 
 
 @cache
-def _whole_records(separator: str) -> re.Pattern[bytes]:
-    """Finds record ends as the csv module does, without making cells: a quote is special only where a cell starts."""
-    cell = rf'(?:"(?:[^"]++|"")*+"|(?!"))[^{re.escape(separator)}\r\n]*+'
-    return re.compile(rf"(?:{cell}(?:{re.escape(separator)}{cell})*+(?:\r\n|\n|\r(?!\Z)))*+".encode())
+def _whole_records(dialect: Dialect) -> re.Pattern[bytes]:
+    """Finds record ends as `Dialect.records` does, without making cells."""
+    separator, spaces = re.escape(dialect.separator), " *+" if dialect.is_spaced else ""
+    quoted, other = r'"(?:[^"]++|"")*+"', rf"[^{separator}\r\n]"
+    cell = rf'{spaces}(?:{quoted}|(?!"){other}*+)'
+    line_end = r"(?:\r\n|\n|\r(?!\Z))"
+    record = rf"{cell}(?:{separator}{cell})*+{line_end}"
+    spoilt_line = rf"(?=(?:{cell}{separator})*+{spaces}{quoted}{other})[^\r\n]*+{line_end}"
+    return re.compile(rf"(?:{record}|{spoilt_line})*+".encode())
 
 
 @dataclass(frozen=True)
@@ -29,20 +35,30 @@ class Table(TextDecoder):
     header: Header
     text_at: int
     tested_at: tuple[int, ...]
+    allowed: tuple[str, ...]
 
     def cut(self, window: Window) -> Cut:
         dialect = self.header.dialect
         if window.is_last or not dialect.quotes or b'"' not in window.data:
             return super().cut(window)
-        records = _whole_records(dialect.separator).match(window.data)
+        records = _whole_records(dialect).match(window.data)
         assert records  # if only of nothing
+        if not records.end() and len(window.data) > MAX_RECORD_BYTES:
+            raise FlawError(0, f"{TOO_LONG.reason}, or {UNCLOSED_QUOTE} ({QUOTES_ADVICE})")
         return Cut(records.end(), count_lines(window.data, records.end()))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        source_lines = cache(data.splitlines)
         for lines, cells in self.header.dialect.records(data):
             number = chunk.rows.start + lines.start
-            if number > self.header.line:
-                yield self._row(number, cells)
+            if number <= self.header.line:
+                continue
+            row = self._row(number, cells)
+            # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
+            may_swallow = len(lines) > 1 and (self.header.dialect.separator == "\t" or isinstance(row[1], Bad))
+            if may_swallow and number >= chunk.first_row:
+                self._refuse_swallowed_rows(number, source_lines()[lines.start : lines.stop])
+            yield row
 
     def _row(self, number: int, cells: list[str] | Bad) -> Row:
         if isinstance(cells, Bad):
@@ -56,17 +72,17 @@ class Table(TextDecoder):
         except UnicodeEncodeError:
             return number, NOT_UTF8, ()
 
-    def swallowing_row(self, data: bytes, chunk: Chunk) -> int | None:
-        """The first row of a TSV with a quoted cell that runs on through lines that would each be a row."""
-        num_tabs = len(self.header.names) - 1
-        if self.header.dialect.separator != "\t" or not num_tabs:
-            return None
-        source_lines = data.splitlines()
-        for lines, _ in self.header.dialect.records(data):
-            spanned = [source_lines[line] for line in lines if source_lines[line]]
-            if len(spanned) > 1 and all(line.count(b"\t") >= num_tabs for line in spanned):
-                return chunk.rows.start + lines.start
-        return None
+    def _refuse_swallowed_rows(self, number: int, lines: list[bytes]) -> None:
+        """Of one record's lines. Code that is indented with tabs looks like no row, since it has no first cell."""
+        separator, width = self.header.dialect.separator.encode(), len(self.header.names)
+        first, *later = (line for line in lines if line)
+        like_rows = [line for line in later if line.count(separator) >= width - 1 and not line.startswith(separator)]
+        if width > 1 and first.count(separator) >= width - 1 and 2 * len(like_rows) > len(later):
+            message = (
+                f"{self.place(number)}: a quoted cell runs on through lines that look like rows of their own. "
+                "If quotes are just text in this file, add --no-quotes."
+            )
+            refuse([Doubt("quoted-rows", message)], self.allowed)
 
 
 class DelimitedFile:
@@ -88,13 +104,18 @@ class DelimitedFile:
         try:
             self.column = columns.text_column(file.name, reading, found)
         except SharderError as error:
-            advice = f"Line {header.line + 1} was taken for the header; if it is a title, delete it."
+            if columns.candidates(reading, header.names):  # so it is a header
+                raise
+            advice = (
+                f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
+                "header above it that names the text's column."
+            )
             raise SharderError(f"{error} {advice}") from None
         if header.is_below_a_full_row:
-            doubt = f"In {file.name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
-            self.column = replace(self.column, doubt=doubt)
+            note = f"In {file.name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
+            self.column = replace(self.column, warning=note)
         tested = [found.index(column) for column in columns.tested_columns(file.name, reading, found)]
-        self._table = Table(file.name, header, header.names.index(self.column.name), tuple(tested))
+        self._table = Table(file.name, header, header.names.index(self.column.name), tuple(tested), reading.allow)
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         if self._table:

@@ -13,6 +13,8 @@ from sharder.sources.readers import columns
 from sharder.sources.readers.stream import unix_lines
 
 HEAD_ROWS = 40  # the header is among the first half of these, and is held against the rest
+UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
+QUOTES_ADVICE = "if quotes are text, add --no-quotes"
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel's first line
 _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
 _TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
@@ -42,28 +44,33 @@ class Dialect:
 
     separator: str
     quotes: bool
+    is_spaced: bool = False  # whether a space follows each separator, and is no part of the cell
 
     def records(self, data: bytes) -> Iterator[tuple[range, list[str] | Bad]]:
-        """The lines and cells of each row that is not blank. Bytes that are not UTF-8 come out as surrogates."""
+        """The lines and cells of each row that is not blank. Bytes that are not UTF-8 come out as surrogates.
+
+        A quote that is never properly closed spoils its own line alone.
+        """
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
-        text = io.TextIOWrapper(io.BytesIO(unix_lines(data)), "utf-8", "surrogateescape", newline="\n")
-        reader = csv.reader(
-            text, delimiter=self.separator, quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE, strict=True
-        )
-        while True:
-            first_line = reader.line_num
+        lines = io.TextIOWrapper(io.BytesIO(unix_lines(data)), "utf-8", "surrogateescape", newline="\n").readlines()
+        first = 0
+        while first < len(lines):
+            start = first
+            reader = csv.reader(
+                map(lines.__getitem__, range(start, len(lines))),
+                delimiter=self.separator,
+                quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+                skipinitialspace=self.is_spaced,
+                strict=True,
+            )
             try:
-                cells = next(reader)
-            except StopIteration:
-                return
+                for cells in reader:
+                    if cells == [""] or any(cell and not cell.isspace() for cell in cells):
+                        yield range(first, start + reader.line_num), cells
+                    first = start + reader.line_num
             except csv.Error as error:
-                reason = (
-                    f"a quoted cell is not closed where it should be ({error}; if quotes are text, add --no-quotes)"
-                )
-                yield range(first_line, reader.line_num), Bad(reason)
-            else:
-                if cells == [""] or any(cell and not cell.isspace() for cell in cells):
-                    yield range(first_line, reader.line_num), cells
+                yield range(first, first + 1), Bad(f"{UNCLOSED_QUOTE} ({error}; {QUOTES_ADVICE})")
+                first += 1
 
 
 @dataclass(frozen=True)
@@ -82,16 +89,24 @@ def find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
     separators = "\t,;|" if is_tsv else ",;\t|"
     if declared := _DECLARED_SEPARATOR.match(head):
         separators = declared[1].decode()
+    lines = head.splitlines()
     options = [
         each
         for separator in separators
-        for each in _possible_headers(head, Dialect(separator, reading.quotes), reading)
+        for is_spaced in (True, False)
+        for each in _possible_headers(head, Dialect(separator, reading.quotes, is_spaced), reading)
+        if not is_spaced or _has_a_space_after_each(separator, lines[each.line])
     ]
     naming = [each for each in options if columns.candidates(reading, each.names)]
     # Where none names the text, this ends in an error, which should list the table's columns and not its title.
     options = naming or [each for each in options if len(each.names) > 1] or options
     options = [each for each in options if each.fits_those_below] or options
     return min(options, key=lambda each: (each.line, -len(each.names)), default=None)
+
+
+def _has_a_space_after_each(separator: str, line: bytes) -> bool:
+    line = line.rstrip(f" {separator}".encode())
+    return line.count(separator.encode()) == line.count(f"{separator} ".encode()) > 0
 
 
 def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterator[Header]:

@@ -5,6 +5,7 @@ A line's row is its byte offset instead, plus index.BYTE_ROW.
 
 import codecs
 import re
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -38,13 +39,11 @@ class _ByOffset(Decoder):
             yield chunk.rows.start + len(data), TOO_LONG, ()
 
 
-def _line_starts(data: bytes) -> list[int]:
-    if not data:
-        return []
-    if b"\r" in data:
-        return list(accumulate(map(len, data.splitlines(keepends=True)), initial=0))[:-1]
+def _line_starts(data: bytes) -> "array[int]":
+    if b"\r" in data or not data:
+        return array("q", accumulate(map(len, data.splitlines(keepends=True)), initial=0))[:-1]
     line_ends = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n"))
-    return [0, *(line_ends + 1).tolist()]
+    return array("q", np.append(0, line_ends + 1).astype(np.int64).tobytes())
 
 
 def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chunk]:

@@ -35,11 +35,13 @@ from sharder.sources.readers.arrow import (
 )
 from sharder.sources.readers.columns import Column
 from sharder.sources.readers.footers import FooterWriter, StoredColumn
+from sharder.sources.readers.pages import PageReader
 from sharder.sources.storage import File, Reader
 
 # A larger row group is streamed and shared out instead of going to one worker whole.
 _MAX_GROUP_BYTES = 24_000_000
 _MAX_GROUP_ROWS = 20_000
+_MOST_UNNEEDED_BYTES = 8_000_000  # the footer, the index of pages, and small columns
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
@@ -137,7 +139,7 @@ def _read_footer(file: File) -> bytes:
     return file.read(file.size - length, file.size - len(tail)) + tail
 
 
-def _column_sizes(metadata: pq.FileMetaData, leaves: list[str], names: list[str]) -> Counter[str]:
+def _column_sizes(metadata: pq.FileMetaData, leaves: list[str], names: set[str]) -> Counter[str]:
     """By top-level column, in the first row group."""
     sizes: Counter[str] = Counter()
     if metadata.num_row_groups:
@@ -162,7 +164,7 @@ class ParquetFile:
             leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
-        sizes = _column_sizes(metadata, leaves, schema.names)
+        sizes = _column_sizes(metadata, leaves, set(schema.names))
         self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
 
@@ -201,8 +203,20 @@ class ParquetFile:
         if groups := [group for group in groups if group.rows]:
             start = min(group.stored.start for group in groups)
             end = max(group.stored.stop for group in groups)
+            if groups[-1] is self.groups[-1] and self._is_worth_checking(self._file.size - end):
+                end = self._file.size
             decoder = _GroupDecoder(self._file.name, self._columns, self._footer_for(groups, start))
             yield Chunk(Unread(decoder, self._file, start, end), range(groups[0].rows.start, groups[-1].rows.stop), end)
+
+    def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
+        """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
+        return bool(self._file.checksum) and not self._reading.shuffle and num_unneeded_bytes < _MOST_UNNEEDED_BYTES
+
+    def _check_up_to(self, end: int) -> None:
+        """Around a group that is streamed: give the checksum the few bytes that no column's reader asks for."""
+        checksum = self._file.checksum
+        if checksum and checksum.position < end and self._is_worth_checking(end - checksum.position):
+            checksum.add(checksum.position, self._file.read(checksum.position, end))
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
         return self._footers.footer_for([(len(group.rows), group.columns) for group in groups], start)
@@ -219,17 +233,21 @@ class ParquetFile:
 
         def arrays(column: Column, stored: StoredColumn) -> Iterator[pa.Array]:
             # A reader for each column, so that each moves forward only.
-            source = Reader(self._file, end=min(group.stored.stop, stored.span.stop + _OVERREAD_BYTES))
+            end = min(group.stored.stop, stored.span.stop + _OVERREAD_BYTES)
+            source = PageReader(self._file, stored.span, end, place, self._reading.allow)
             file = _open(source, self._footer_for([group], start=0), 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
+            self._check_up_to(group.stored.start)
             row = rows.start
             for batch in zip(*map(arrays, self._columns, group.columns), strict=True):
                 if row + len(batch[0]) > first_row:
                     yield from islice(batch_rows(batch, row), max(0, first_row - row), None)
                 row += len(batch[0])
+            if group is self.groups[-1]:
+                self._check_up_to(self._file.size)
 
         try:
             yield from in_chunks(

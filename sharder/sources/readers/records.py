@@ -60,7 +60,11 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
     if not objects and not (sample and reading.where):
         return Keys(reading.column or ("text",), tuple(each.column for each in parse_conditions(reading.where)))
     found = _columns_of(objects)
-    text = columns.text_column(name, reading, found, any_case=True)
+    text = columns.text_column(name, reading, found, are_keys=True)
+    if len(reading.column) > 1:
+        for record in objects:
+            filled = [each.name for each in _columns_in(record, ()) if each.holds != "nulls"]
+            columns.refuse_rivals(name, reading, filled)
     if reading.on_error == "fail":  # otherwise later records may still hold text there
         columns.check_holds_text(name, columns.by_name(text.name, found), found)
     tested = columns.tested_columns(name, reading, found)

@@ -8,8 +8,8 @@ from functools import partial
 
 import pyarrow as pa
 
-from sharder.errors import SharderError
 from sharder.sources import kinds
+from sharder.sources.checksum import DamagedFileError
 from sharder.sources.storage import File, Reader
 
 if sys.version_info >= (3, 14):
@@ -52,10 +52,9 @@ class Unpacked(io.BufferedIOBase):
         """Have these bytes read again."""
         self._pushed_back = data
 
-    def _damaged(self, reason: object) -> SharderError:
-        return SharderError(
-            f"{self.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
-        )
+    def _damaged(self, reason: object) -> DamagedFileError:
+        message = f"{self.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
+        return DamagedFileError(self.name, message)
 
 
 def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.CompressedInputStream":

@@ -4,29 +4,40 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import numpy as np
 
+from sharder.doubts import refuse
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, npy
 from sharder.folder.manifest import Dtype, Format, Manifest, Split
 from sharder.folder.manifest_json import is_inside
 from sharder.reading.stream import TokenArray
+from sharder.sources.name_doubts import unused_excludes
+from sharder.sources.patterns import is_excluded
+from sharder.tools.formats import foreign_doubts
+from sharder.units import divide_up
 
 _BLOCK_TOKENS = 1 << 22
 _ZERO_TAIL_TOKENS = 128  # no tokenizer makes that many of id 0 in a row from real text
-_HOLE_TOKENS = 1 << 14
+_HOLE = bytes(4096)  # a block of a disk
+_IF_PADDING = "If that is padding, add --allow zeros"
 _DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
 
 
-def find(folder: Path, listing: Path | None) -> list[str]:
+def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Sequence[str]) -> list[str]:
     """The token files: in a list's order, or else sorted as trainers sort them."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*"))
-    names = sorted(path.as_posix() for path in paths if _may_hold_tokens(path))
+    paths = [path for path in folder.rglob("*") if _may_hold_tokens(path.relative_to(folder))]
+    excluded = {each: {path for path in paths if is_excluded(path, folder, [each])} for each in exclude}
+    names = sorted(path.relative_to(folder).as_posix() for path in {*paths}.difference(*excluded.values()))
+    doubts = list(unused_excludes(each for each, matching in excluded.items() if not matching))
+    if not listing:  # which would say that each is meant
+        doubts += foreign_doubts.about_names(names, split_of)
+    refuse(doubts, allowed)
     if listing:
         names = list(_listed(listing, names, folder))
         if not names:
@@ -107,29 +118,33 @@ def detect(folder: Path, names: list[str]) -> tuple[Format, Dtype | None]:
     return found.most_common(1)[0][0] if found else ("raw", None)
 
 
-def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash") -> Iterator[TokenArray]:
+def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash", allows_zeros: bool) -> Iterator[TokenArray]:
     """Read a file's ids once, and give `digest` all its bytes.
 
     The ValueError for a damaged file completes a sentence that starts with its name.
     """
     dtype = layout.token_dtype(manifest)
-    tail = np.empty(0, dtype)
-    holes: list[int] = []  # a file has runs of zeros where it was never written
+    tail = b""  # of the bytes so far
+    hole = None  # a file has runs of zeros where it was never written
     with path.open("rb") as file:
         header_bytes, num_tokens = _check_header_and_size(file, manifest, path.stat().st_size)
         file.seek(0)
         digest.update(file.read(header_bytes))
         for start in range(0, num_tokens, _BLOCK_TOKENS):
-            ids: TokenArray = np.frombuffer(file.read(_BLOCK_TOKENS * dtype.itemsize), dtype)
-            digest.update(ids.data)
+            data = file.read(_BLOCK_TOKENS * dtype.itemsize)
+            ids: TokenArray = np.frombuffer(data, dtype)
+            digest.update(data)
             _check_ids(start, ids, manifest.vocab_size)
-            holes = holes or _holes_in(start, ids)
-            tail = np.append(tail, ids[-_ZERO_TAIL_TOKENS:])[-_ZERO_TAIL_TOKENS:]
+            if hole is None and (at := (tail + data).find(_HOLE)) >= 0:
+                hole = start + divide_up(at - len(tail), dtype.itemsize)
+            tail = (tail + data[-len(_HOLE) :])[-len(_HOLE) :]
             yield ids
-    if len(tail) == _ZERO_TAIL_TOKENS and not tail.any():
-        raise ValueError("has a zero-filled tail, as a file does whose writer was stopped")
-    if holes:
-        raise ValueError(f"has a zero-filled stretch of {_HOLE_TOKENS:,} tokens or more at token {holes[0]:,}")
+    if allows_zeros:
+        return
+    if tail.endswith(bytes(_ZERO_TAIL_TOKENS * dtype.itemsize)):
+        raise ValueError(f"has a zero-filled tail, as a file does whose writer was stopped. {_IF_PADDING}")
+    if hole is not None:
+        raise ValueError(f"has a zero-filled stretch of {len(_HOLE):,} bytes or more at token {hole:,}. {_IF_PADDING}")
 
 
 def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tuple[int, int]:
@@ -163,9 +178,3 @@ def _check_ids(start: int, ids: TokenArray, vocab_size: int | None) -> None:
     if vocab_size and ids.max() >= vocab_size:
         at = int(np.argmax(ids >= vocab_size))
         raise ValueError(f"has the id {ids[at]} at token {start + at:,}, beyond the vocabulary of {vocab_size:,}")
-
-
-def _holes_in(start: int, ids: TokenArray) -> list[int]:
-    """The first token of each stretch that has only zeros."""
-    stretches = ids[: len(ids) - len(ids) % _HOLE_TOKENS].reshape(-1, _HOLE_TOKENS)
-    return [start + int(at) * _HOLE_TOKENS for at in np.flatnonzero(stretches.max(axis=1, initial=0) == 0)]

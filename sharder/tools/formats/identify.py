@@ -1,7 +1,6 @@
 """Which tokenizer and delimiter token files from elsewhere have: as given, as their folder says, or by their look."""
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,13 @@ from sharder.folder.manifest import Chosen, Dtype, Manifest
 from sharder.folder.published import GPT2_DELIMITER, GPT2_SHA256
 from sharder.folder.recipe import JSON_FILE, RANKS_FILE
 from sharder.reading.stream import TokenArray
+from sharder.safe_text import get_logger
 from sharder.tokenizing import loading
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.settings import special_tokens
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _GPT2_VOCAB_SIZE = 50257
 _LLAMA3_VOCAB_SIZE = 128256
@@ -37,6 +37,8 @@ class Known:
     tokenizer: str | None = None
     delimiter: str | None = None
     vocab_size: int | None = None
+    exclude: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
 
 
 def identify(
@@ -62,7 +64,7 @@ def _given_or_kept(
     if known.tokenizer:
         return loading.load(known.tokenizer, known.delimiter, prefer_eos=not delimiter_first)
     if earlier and earlier.manifest.tokenizer and known.delimiter is None:
-        return replace(load_folder_tokenizer(earlier), eos=earlier.manifest.eos)
+        return load_folder_tokenizer(earlier)
     if files.has_hash(folder / RANKS_FILE, GPT2_SHA256):
         return loading.load("gpt2", known.delimiter)
     if (folder / RANKS_FILE).exists():

@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+from sharder.paths import quoted
 from sharder.tools.formats.convert import Create, ExportedStream
 
 _DEFAULT_VOCAB_SIZE = 50304
@@ -20,4 +21,4 @@ def export(tokens: ExportedStream, create: Create, out: Path) -> str:
         with create("meta.pkl") as file:
             pickle.dump({"vocab_size": tokens.vocab_size}, file, protocol=4)
         tokens.notes.append("meta.pkl gives train.py the vocabulary's size. sample.py cannot use this tokenizer.")
-    return f"--dataset={out}"  # train.py joins it to data/, which an absolute path replaces
+    return f"--dataset={quoted(out)}"  # train.py joins it to data/, which an absolute path replaces

@@ -1,6 +1,5 @@
 """The parent's side of trainer.py: feed it the sample, wait for its merges, and show how long all that will take."""
 
-import logging
 import time
 from contextlib import closing
 from functools import partial
@@ -10,12 +9,13 @@ import psutil
 
 from sharder import progress, threads, units
 from sharder.errors import SharderError
+from sharder.safe_text import get_logger
 from sharder.tools.train_tokenizer import trainer
 from sharder.tools.train_tokenizer.sample import TrainingText
 from sharder.workers.process import Channel, Child, PeerGoneError
 from sharder.workers.resources import num_cpus
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _MERGING_COST = 14  # merging a byte of distinct words takes as much CPU as counting that many bytes of text
 _ENDING_SECONDS = 2  # for saving and measuring

@@ -4,31 +4,16 @@ import json
 from collections.abc import Sequence
 from itertools import pairwise
 
+from sharder.tokenizing.for_transformers import CONFIG_NAME, config_text
 from sharder.tokenizing.tokenizer import END_OF_TEXT, GPT2_PATTERN, byte_alphabet
 
-FILE_NAMES = ("tokenizer_config.json", "tokenizer.json")  # in the order in which they are written
+FILE_NAMES = (CONFIG_NAME, "tokenizer.json")  # in the order in which they are written
 
 
 def tokenizer_files(tokens: Sequence[bytes], pattern: str, special: Sequence[str]) -> dict[str, bytes]:
     """Their contents by name. The special tokens get the highest ids."""
-    contents = (_config(special), _settings(tokens, pattern, special))
-    return {
-        name: json.dumps(content, ensure_ascii=False).encode() + b"\n"
-        for name, content in zip(FILE_NAMES, contents, strict=True)
-    }
-
-
-def _config(special: Sequence[str]) -> dict[str, object]:
-    config: dict[str, object] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": END_OF_TEXT,
-        "eos_token": END_OF_TEXT,
-        "clean_up_tokenization_spaces": False,  # so that any text decodes back to itself
-    }
-    for text in special:
-        if text.strip("<>[]|").lower() == "pad":
-            config["pad_token"] = text
-    return config
+    settings = json.dumps(_settings(tokens, pattern, special), ensure_ascii=False).encode() + b"\n"
+    return dict(zip(FILE_NAMES, (config_text(special, END_OF_TEXT, END_OF_TEXT), settings), strict=True))
 
 
 def _settings(tokens: Sequence[bytes], pattern: str, special: Sequence[str]) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """train-tokenizer from start to end: count words, merge, save, and measure on held-out text."""
 
-import logging
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ from sharder.errors import SharderError, UsageError, missing_extra
 from sharder.folder import files
 from sharder.folder.lock import locked
 from sharder.options import SourceOptions
+from sharder.safe_text import get_logger
 from sharder.sources.locate import open_for_text
 from sharder.tokenizing import loading
 from sharder.tokenizing.engine import Engine
@@ -20,7 +20,7 @@ from sharder.tools.train_tokenizer.learning import learn
 from sharder.tools.train_tokenizer.sample import TrainingText
 from sharder.tools.train_tokenizer.saving import FILE_NAMES, tokenizer_files
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 PATTERNS = {"o200k": O200K_PATTERN, "gpt2": GPT2_PATTERN}
 

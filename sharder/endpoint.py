@@ -1,0 +1,16 @@
+"""HF_ENDPOINT, parted from any password in it, so that no address that is printed or logged can hold one."""
+
+import base64
+import os
+import re
+from urllib.parse import unquote
+
+_WITH_LOGIN = re.compile(r"(?P<scheme>https?://)(?P<login>.*)@(?P<rest>.*)", re.IGNORECASE)
+
+
+def read_endpoint() -> tuple[str, str | None]:
+    """The address, and the Authorization header that stands for its user and password."""
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    if found := _WITH_LOGIN.fullmatch(endpoint):
+        return found["scheme"] + found["rest"], f"Basic {base64.b64encode(unquote(found['login']).encode()).decode()}"
+    return endpoint, None

@@ -1,0 +1,51 @@
+"""Holding a download against the SHA-256 that its listing gives, whenever all of the file comes by in order."""
+
+import hashlib
+import re
+
+from sharder.errors import SharderError
+from sharder.safe_text import printable
+
+SHA256 = "sha256:"  # how such a digest begins in a recipe
+
+
+class DamagedFileError(SharderError):
+    """A source file has failed a check of its whole, so that any text that came from it may be wrong."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(name, message)
+        self.name = name
+        self.message = message
+
+    def __str__(self) -> str:
+        return printable(self.message)
+
+
+def is_sha256(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", text))
+
+
+class Checksum:
+    """Of one pass over one file. After a gap in the bytes, it checks nothing."""
+
+    def __init__(self, name: str, size: int, expected: str) -> None:
+        self.expected = expected
+        self._name = name
+        self._size = size
+        self.position = 0
+        self._digest = hashlib.sha256()
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, str]]:
+        return Checksum, (self._name, self._size, self.expected)  # another process begins afresh
+
+    def add(self, start: int, data: bytes | memoryview) -> None:
+        if not start <= self.position < start + len(data):
+            return
+        self._digest.update(data[self.position - start :])
+        self.position = start + len(data)
+        if self.position == self._size and self._digest.hexdigest() != self.expected:
+            raise DamagedFileError(
+                self._name,
+                f"{self._name} has arrived with another SHA-256 than the Hub lists. Run the same command again; if "
+                "this comes back, the mirror or proxy is at fault.",
+            )

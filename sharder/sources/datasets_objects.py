@@ -1,0 +1,22 @@
+"""What sharder must know of a datasets.Dataset, without importing that library."""
+
+import hashlib
+from collections.abc import Iterable
+from itertools import islice
+
+_ROWS_TO_RECOGNISE = 100
+
+
+def has_transform(records: object) -> bool:
+    """`with_transform` is kept as a format, beside those that only turn lists into tensors."""
+    format = getattr(records, "format", None)
+    return isinstance(format, dict) and format.get("type") == "custom"
+
+
+def fingerprint(records: Iterable[object]) -> str | None:
+    """None for anything but a Dataset. Its own fingerprint knows an imported transform by name alone."""
+    own: str | None = getattr(records, "_fingerprint", None) if hasattr(records, "select") else None
+    if own is None or not has_transform(records):
+        return own
+    first_rows = ascii(list(islice(records, _ROWS_TO_RECOGNISE)))
+    return f"{own}-{hashlib.sha256(first_rows.encode()).hexdigest()[:16]}"

@@ -1,0 +1,55 @@
+"""Files that a table's or a job's writer has left behind, and no longer counts as its data."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+from sharder.doubts import Doubt
+
+# Spark's unfinished attempts, and the logs of tables.
+BOOKKEEPING_FOLDERS = ("_temporary", "_delta_log", "_change_data", "_spark_metadata")
+_OTHER_TABLES = {
+    "metadata/*.metadata.json": "an Iceberg table",
+    ".hoodie": "a Hudi table",
+    "_spark_metadata": "a table of Spark's streaming",
+}
+
+
+def sort_out(paths: Iterable[Path]) -> tuple[list[Path], list[Doubt]]:
+    """Those that are known to be dead, and a doubt for each table whose dead files cannot be told."""
+    parquet_files = [path for path in paths if path.suffix == ".parquet"]
+    dead, doubts = [], []
+    for folder in sorted({folder for path in parquet_files for folder in path.parents}):
+        tables = [table for pattern, table in _OTHER_TABLES.items() if any(folder.glob(pattern))]
+        if (folder / "_delta_log").is_dir():
+            if (live := _live_in_delta_table(folder)) is None:
+                tables.append("a Delta table")
+            else:
+                dead += [path for path in parquet_files if path.is_relative_to(folder) and path not in live]
+        for table in tables:
+            message = (
+                f"{folder} is {table}, whose files can hold earlier versions and deleted rows. Export its current "
+                "rows to plain Parquet files, and build from those."
+            )
+            doubts.append(Doubt("dead-files", message))
+    return dead, doubts
+
+
+def _live_in_delta_table(folder: Path) -> set[Path] | None:
+    """None if the log's start has been cleaned up, or if rows are deleted within files."""
+    commits = sorted((folder / "_delta_log").glob(f"{'[0-9]' * 20}.json"))
+    if not commits or int(commits[-1].stem) != len(commits) - 1:
+        return None
+    live = set()
+    try:
+        for action in (json.loads(line) for commit in commits for line in commit.read_bytes().splitlines()):
+            if added := action.get("add"):
+                if added.get("deletionVector"):
+                    return None
+                live.add(folder / unquote(added["path"]))
+            elif removed := action.get("remove"):
+                live.discard(folder / unquote(removed["path"]))
+    except (ValueError, LookupError, AttributeError):
+        return None
+    return live

@@ -1,0 +1,108 @@
+"""What the names of a source's files give away: data that is held out, and data that is there twice."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+from sharder.doubts import Doubt
+from sharder.folder.recipe import Reading, SourceFile
+from sharder.sources import kinds
+from sharder.units import some
+
+HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?![a-z])")
+_CORPUS_ENDINGS = ("", ".txt", ".text", ".raw", ".tokens", ".test", ".val", ".valid", ".dev")
+_NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
+_COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
+_LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
+
+
+def unused_excludes(patterns: Iterable[str]) -> Iterator[Doubt]:
+    for pattern in patterns:
+        yield Doubt("unused-exclude", f"--exclude {pattern} leaves out no file. Correct it, or leave it out.")
+
+
+def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
+    """For those that `datasets` would read a document a line."""
+    if paths:
+        yield Doubt(
+            "whole-files",
+            f"Each text file would be one document, where `datasets` reads one a line: {some(paths, 3)}. "
+            "Add --lines, or --separator.",
+        )
+
+
+def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
+    """The paths count from the folder that they share. Test data alone is taken to be meant."""
+    lowered = [PurePosixPath(path.lower()) for path in paths]
+    everything = {str(each) for path in lowered for each in (path, *path.parents)}
+    found = [path for path, low in zip(paths, lowered, strict=True) if _is_held_out(low, everything, reading)]
+    if found and not all(HELD_OUT.search(str(path)) for path in lowered):
+        yield Doubt(
+            "held-out",
+            f"These are named as test or validation data, and would go into training: {some(found)}. "
+            "Leave them out with --exclude.",
+        )
+
+
+def _is_held_out(path: PurePosixPath, everything: set[str], reading: Reading) -> bool:
+    """Files that are one document each, such as code and notes, often have these words for other reasons."""
+    if not HELD_OUT.search(str(path)) or "tests" in path.parts:
+        return False
+    if kinds.file_type(path.name, reading.file_type) != "text" or reading.lines or reading.separator:
+        return True
+    unpacked = PurePosixPath(kinds.unpacked_name(str(path)))
+    if unpacked.suffix not in _CORPUS_ENDINGS:
+        return False
+    named = [str(each) for each in (path, *path.parents) if HELD_OUT.search(each.name)]
+    if any(HELD_OUT.sub(word, each) in everything for each in named for word in ("train", "training")):
+        return True
+    return not reading.file_type and bool(HELD_OUT.fullmatch(unpacked.with_suffix("").parts[0]))
+
+
+def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:
+    tables = [file for file in files if kinds.file_type(file.path, reading.file_type) != "text"]
+    paths = [file.path for file in files]
+    groups = [
+        *_alike(files, lambda file: kinds.unpacked_name(file.path)),
+        *_alike(tables, _without_type),
+        *_alike(tables, _content_and_plain_name),
+        *_rival_exports(paths),
+    ]
+    if len(files) > 1 and (caches := [path for path in paths if PurePosixPath(path).match("cache-*.arrow")]):
+        groups.append([*caches[:2], "the data set that `datasets` has made it from"])
+    if groups:
+        shown = some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
+        yield Doubt("copies", f"These look like the same data twice: {shown}. Leave one out with --exclude.")
+
+
+def _alike(files: Iterable[SourceFile], key: Callable[[SourceFile], Hashable]) -> list[list[str]]:
+    groups: dict[Hashable, list[str]] = defaultdict(list)
+    for file in files:
+        groups[key(file)].append(file.path)
+    return [paths for paths in groups.values() if len(paths) > 1]
+
+
+def _without_type(file: SourceFile) -> str:
+    """An ending that says no type, as in part.001, is part of the name."""
+    name = kinds.unpacked_name(file.path)
+    return name.rpartition(".")[0] if kinds.file_type(name) else name
+
+
+def _content_and_plain_name(file: SourceFile) -> Hashable:
+    """The same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
+    if not file.digest or file.size < _LEAST_COPY_BYTES:
+        return file.path
+    return file.digest, file.size, _COPY_MARK.sub("", PurePosixPath(file.path).name)
+
+
+def _rival_exports(paths: Iterable[str]) -> Iterator[list[str]]:
+    """Files of one name whose -of-N differ, or that differ only in the hash that `datasets` once added."""
+    by_total: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    by_number: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for path in paths:
+        if match := _NUMBERED.fullmatch(path):
+            by_total[match["export"], match["rest"]].setdefault(int(match["total"]), path)
+            by_number[match.group("export", "number", "total", "rest")].append(path)
+    yield from (list(totals.values()) for totals in by_total.values() if len(totals) > 1)
+    yield from (alike for alike in by_number.values() if len(alike) > 1)

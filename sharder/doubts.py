@@ -8,9 +8,9 @@ from sharder.errors import SharderError
 
 # docs/sources.md says what each stands for.
 Word = Literal[
+    "addresses",
     "binary",
     "changed-files",
-    "column",
     "copies",
     "dead-files",
     "held-out",
@@ -18,7 +18,9 @@ Word = Literal[
     "lost-text",
     "not-tokens",
     "quoted-rows",
+    "several-columns",
     "special-text",
+    "stray-column",
     "touched-source",
     "unused-exclude",
     "unused-flag",

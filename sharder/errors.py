@@ -1,12 +1,12 @@
 """The expected failures. Each message says what happened, where, and what to do next."""
 
-from sharder.safe_text import printable
-
 
 class SharderError(Exception):
     """Any expected failure."""
 
     def __str__(self) -> str:
+        from sharder.safe_text import printable  # not earlier: __main__ must first take the user's folder off the path
+
         return printable(super().__str__())
 
 

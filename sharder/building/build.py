@@ -10,7 +10,7 @@ from pathlib import Path
 from sharder import doubts, units
 from sharder.building import cluster, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, Work, decide, shards_to_make, without_excluded_files
+from sharder.building.decide import Present, Work, decide, shards_to_make, with_mended_file, without_excluded_files
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
 from sharder.building.request import Request
@@ -73,6 +73,7 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
     present = _list_files(request.folder)
     if ledger := Ledger.load_if_present(request.folder):
         ledger.manifest = without_excluded_files(request, ledger.manifest)
+        ledger.manifest = with_mended_file(request, ledger)
     request = request.with_remembered(ledger)
     return request, ledger, decide(request, ledger, present)
 
@@ -136,7 +137,7 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
     source = origin.source  # local files may have moved
     counts_on_source = bool(work.add or request.max_disk)  # for more than the shards whose hashes are known
     if counts_on_source and not manifest.is_complete:
-        doubts.refuse(request.origin.doubts, request.run.allow)
+        doubts.refuse(request.origin.doubts or origin.recorded_doubts(request.reading), request.run.allow)
     if request.is_from_manifest and (counts_on_source or work.remake):
         trust_ends = not counts_on_source or "touched-source" in request.run.allow
         origin = origin.confirm(range(len(source.files)), trust_ends)
@@ -166,7 +167,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter)
         if work.add or builder.room:
-            builder.try_earlier_shards()
+            builder.try_doubtful_shards()
         if builder.room and not work.afresh:
             builder.room.confirm_if_too_full()
         with builder.running():

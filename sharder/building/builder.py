@@ -11,13 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sharder import threads, units
+from sharder.building import withdrawal
 from sharder.building.decide import ShardRun, Work
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.watch import Watch
-from sharder.building.withdrawal import withdraw
 from sharder.building.writer import Draft
 from sharder.cache.room import Room
 from sharder.errors import SharderError
@@ -27,7 +27,8 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
 from sharder.safe_text import get_logger
-from sharder.sources.checksum import DamagedFileError
+from sharder.sources.file_errors import DamagedFileError, SourceFileError
+from sharder.sources.kinds import compression
 from sharder.sources.origins import Origin, describe, origin_of
 from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
 from sharder.tokenizing.for_transformers import keep_copy
@@ -36,6 +37,10 @@ log = get_logger(__name__)
 
 _ALWAYS_SAVE_UP_TO_SHARDS = 200
 _RUN_TIME_PER_SAVING_TIME = 20
+
+
+class _NotAsRecordedError(SharderError):
+    """A shard that was made again has another hash."""
 
 
 def source_files_of(manifest: Manifest, shard_numbers: Iterable[int]) -> list[int]:
@@ -92,13 +97,30 @@ class Builder:
         if work.add:
             self._make(work.add)
 
-    def try_earlier_shards(self) -> None:
-        """Before shards that were read under earlier rules are followed or evicted, make them once on trial."""
+    def try_doubtful_shards(self) -> None:
+        """Before shards are followed or evicted, make on trial those that might not come out the same."""
         if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
-            log.info("Checking that the shards of an earlier sharder come out the same.")
-            with TemporaryDirectory() if self.room else nullcontext(self._folder) as place:  # a budget has no room
-                self._run(ShardRun(0, earlier.num_shards), Path(place), self._discard_trial, lambda *_: None)
+            self._try(ShardRun(0, earlier.num_shards))
         self._manifest.earlier_rules = None
+        # In a compressed download, a bad record can be the first sign of damage that began in earlier shards.
+        failed = self._ledger.last_run.failed_file
+        if failed and self._origin.is_remote and compression(failed):
+            self._try_shards_of_failed_file(failed)
+        self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
+
+    def _try_shards_of_failed_file(self, name: str) -> None:
+        if (first := withdrawal.first_shard_of_failed_file(self._ledger)) is None:
+            return
+        try:
+            self._try(ShardRun(first, len(self._manifest.shards)))
+        except (_NotAsRecordedError, DamagedFileError):
+            cause = f"{name} was damaged on its way here in an earlier run. Run the same command again."
+            raise withdrawal.withdraw(self._ledger, first, cause) from None
+
+    def _try(self, shards: ShardRun) -> None:
+        log.info("Checking that recorded shards come out the same.")
+        with TemporaryDirectory() if self.room else nullcontext(self._folder) as place:  # a budget has no room
+            self._run(shards, Path(place), self._discard_trial, lambda *_: None)
 
     def _discard_trial(self, meter: Meter, draft: Draft) -> None:
         self._check_as_recorded(draft)
@@ -140,11 +162,11 @@ class Builder:
         try:
             with threads.every(TICK_SECONDS, meter.tick), job.committing():
                 self._drafter.make_shards(job)
-        except DamagedFileError as error:
+        except SourceFileError as error:
             if is_remaking:  # so each shard has been held against its hash
                 raise
             self._hold.check()
-            raise withdraw(self._ledger, error) from None
+            raise withdrawal.note_failure(self._ledger, error) from None
         except DisagreementError as error:
             if error.engine in self._manifest.engines:
                 raise self._distrust(error) from error
@@ -230,7 +252,8 @@ class Builder:
         if (earlier := self._manifest.earlier_rules) and number < earlier.num_shards:
             why = f"It was made by {earlier}. That could give wrong data, so build into a new folder."
         name = self._manifest.shards[number].file
-        return SharderError(f"Making {name} again did not give its recorded hash, so nothing was replaced. {why}")
+        message = f"Making {name} again did not give its recorded hash, so nothing was replaced. {why}"
+        return _NotAsRecordedError(message)
 
     def _distrust(self, error: DisagreementError) -> SharderError:
         """Mark the folder for good, because the engine that was caught has made some of its shards."""

@@ -72,6 +72,19 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     return manifest
 
 
+def with_mended_file(request: Request, ledger: Ledger) -> Manifest:
+    """Let the local file that has stopped a build be mended, if no shard holds any of it."""
+    manifest = ledger.manifest
+    mended = [file for file in request.origin.source.files if file.path == ledger.last_run.failed_file]
+    if not mended or manifest.recipe is None or manifest.is_shuffled:
+        return manifest
+    source = manifest.recipe.source
+    num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
+    later = tuple(mended[0] if file.path == mended[0].path else file for file in source.files[num_reached:])
+    source = replace(source, files=source.files[:num_reached] + later)
+    return replace(manifest, recipe=replace(manifest.recipe, source=source))
+
+
 def shards_to_make(request: Request, ledger: Ledger, present: Present) -> Work:
     """The part of `decide` that needs a manifest with the request's recipe."""
     _refuse_small_budget(request, ledger, present)

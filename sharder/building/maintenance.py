@@ -12,6 +12,7 @@ from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs, refuse_if_distrusted
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
+from sharder.doubts import refuse
 from sharder.errors import SharderError
 from sharder.folder import files
 from sharder.folder.ledger import Ledger
@@ -66,6 +67,8 @@ def build_for_loaders(hold: Hold) -> None:
             return
         _refuse_if_unrepairable(ledger)
         origin = _confirm_source(ledger)
+        if not ledger.is_finished:
+            refuse(origin.recorded_doubts(ledger.manifest.own_recipe.reading), ledger.last_run.options.allow)
         while True:
             try:
                 with _open_builder(hold, ledger, origin, ledger.last_run.options, is_in_background=True) as builder:
@@ -94,7 +97,7 @@ def _open_builder(
     with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, is_in_background) as drafter:
         builder = Builder(hold, ledger, origin, drafter)
         if builder.room:
-            builder.try_earlier_shards()
+            builder.try_doubtful_shards()
             ledger.save()
         yield builder
 

@@ -47,7 +47,7 @@ class Watch:
             others = [other.name for other in self._first_uses if other.name != column.name]
             if column.is_unusual and others:
                 yield Doubt(
-                    "column",
+                    "stray-column",
                     f"{self._files[file].path} would be read from its column {column.name!r}, and other files from "
                     f"{others[0]!r}. If it is a stray file, leave it out with --exclude.",
                 )

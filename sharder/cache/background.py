@@ -91,7 +91,8 @@ class BackgroundBuilder:
         if self._is_running():
             return None
         if error := self.relay_report():
-            return f"its builder failed: {error}"
+            where = f" Give that flag to: sharder resume {quoted(self._folder)}" if "add --" in error else ""
+            return f"its builder failed: {error}{where}"
         if len(self._ledger.manifest.shards) != self._num_shards_at_start:
             self._num_starts = 0
         if self._process and self._num_starts >= _MOST_STARTS_IN_VAIN:

@@ -20,6 +20,7 @@ class LastRun:
     options: RunOptions = RunOptions()
     is_running: bool = False  # or it was killed
     error: str | None = None  # why it ended early
+    failed_file: str | None = None  # the path of the source file whose damage or bad record has stopped a run
     is_assumed: bool = False  # for a manifest that has come alone
 
 

@@ -68,7 +68,7 @@ class EarlierRules:
 
 @dataclass
 class Manifest:
-    """Its fields are the file's keys, in their order. Its list of shards only grows."""
+    """Its fields are the file's keys, in their order. Its shards only grow, unless some are withdrawn."""
 
     status: Literal["stopped", "complete"]  # whether the shards stop before the source ends
     dtype: Dtype

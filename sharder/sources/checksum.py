@@ -3,22 +3,9 @@
 import hashlib
 import re
 
-from sharder.errors import SharderError
-from sharder.safe_text import printable
+from sharder.sources.file_errors import DamagedFileError
 
 SHA256 = "sha256:"  # how such a digest begins in a recipe
-
-
-class DamagedFileError(SharderError):
-    """A source file has failed a check of its whole, so that any text that came from it may be wrong."""
-
-    def __init__(self, name: str, message: str) -> None:
-        super().__init__(name, message)
-        self.name = name
-        self.message = message
-
-    def __str__(self) -> str:
-        return printable(self.message)
 
 
 def is_sha256(text: str) -> bool:

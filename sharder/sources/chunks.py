@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
+from sharder.sources.file_errors import BadRecordError
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
 
@@ -184,9 +184,9 @@ def as_text(value: object) -> bytes | Bad | None:
     return Bad(f"the text is not a string but {value!r:.40}")
 
 
-def bad_record(place: str, bad: Bad, skippable: bool = True) -> SharderError:
+def bad_record(name: str, place: str, bad: Bad, skippable: bool = True) -> BadRecordError:
     advice = "Correct it, or add --on-error skip to leave such records out." if skippable else "Correct the file."
-    return SharderError(f"{place}: {bad.reason}. {advice}")
+    return BadRecordError(name, f"{place}: {bad.reason}. {advice}")
 
 
 def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
@@ -208,7 +208,7 @@ def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str
             text = TOO_LONG
         if isinstance(text, Bad):
             if reading.on_error == "fail":
-                raise bad_record(chunk.place_of(number), text)
+                raise bad_record(chunk.name, chunk.place_of(number), text)
             yield number, "bad"
         else:
             yield number, "null" if text is None else text

@@ -1,6 +1,5 @@
 """A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -107,7 +106,7 @@ class FileFeed(Feed):
             yield from chunks
             return
         num_ahead = 0
-        fetched_up_to: Counter[int] = Counter()  # by file, without a gap from its start
+        fetched_up_to: dict[int, int] = {}  # by file, without a gap from its start
 
         def begin(group: list[Chunk]) -> Future[_Fetched]:
             nonlocal num_ahead
@@ -118,7 +117,9 @@ class FileFeed(Feed):
                 return threads.start(_Fetched, group)
             start, end = unread[0].start, max(each.end for each in unread)
             file = group[0].file
-            if unread[0].file.checksum and abs(start - fetched_up_to[file]) <= _MAX_GAP_BYTES:  # it needs the gap too
+            if unread[0].file.checksum and group[0].rows.start == 0:
+                fetched_up_to[file] = 0
+            if file in fetched_up_to and abs(start - fetched_up_to[file]) <= _MAX_GAP_BYTES:  # its hash needs the gap
                 start, fetched_up_to[file] = min(start, fetched_up_to[file]), end
             return threads.start(_fetch_range, group, unread, range(start, end))
 

@@ -6,12 +6,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from sharder.doubts import Doubt
-from sharder.folder.recipe import Reading, SourceFile
+from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.sources import kinds
 from sharder.units import some
 
-HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?![a-z])")
-_CORPUS_ENDINGS = ("", ".txt", ".text", ".raw", ".tokens", ".test", ".val", ".valid", ".dev")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?![a-z])")
+_CODE_ENDINGS = {
+    *(".c", ".cc", ".cpp", ".cs", ".cu", ".go", ".h", ".ipynb", ".java", ".jl", ".js", ".json", ".kt", ".lua", ".m"),
+    *(".php", ".py", ".pyc", ".r", ".rb", ".rs", ".scala", ".sh", ".swift", ".toml", ".ts", ".yaml", ".yml"),
+}
+_NOTE_OR_REQUIREMENTS = re.compile(" |requirements")
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
 _LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
@@ -32,12 +36,39 @@ def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
         )
 
 
+def of_hub_source(source: Source, reading: Reading) -> list[Doubt]:
+    doubts = list(copies(source.files, reading))
+    if source.selection.data_files:  # or else its card has said which are the split's
+        doubts += held_out([file.path for file in source.files], reading)
+    return doubts
+
+
+def named_as_held_out(paths: Sequence[str]) -> list[str]:
+    """A word that all the paths have says nothing."""
+    words = [set(_HELD_OUT.findall(path.lower())) for path in paths]
+    shared = set.intersection(*words) if words else set()
+    return [path for path, own in zip(paths, words, strict=True) if own - shared]
+
+
 def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
     """The paths count from the folder that they share. Test data alone is taken to be meant."""
-    lowered = [PurePosixPath(path.lower()) for path in paths]
-    everything = {str(each) for path in lowered for each in (path, *path.parents)}
-    found = [path for path, low in zip(paths, lowered, strict=True) if _is_held_out(low, everything, reading)]
-    if found and not all(HELD_OUT.search(str(path)) for path in lowered):
+    named = named_as_held_out(paths)
+    if len(named) in (0, len(paths)):
+        return
+    lowered = {path: PurePosixPath(kinds.unpacked_name(path.lower())) for path in paths}
+    everything = {str(each) for path in lowered.values() for each in (path, *path.parents)}
+    has_code = any(path.suffix in _CODE_ENDINGS for path in lowered.values())
+
+    def is_data(path: PurePosixPath) -> bool:
+        """Files that are one document each, such as code and notes, often have these words for other reasons."""
+        if kinds.file_type(path.name, reading.file_type) != "text" or reading.lines or reading.separator:
+            return True
+        if path.suffix in _CODE_ENDINGS:
+            return False
+        is_a_corpus = path.suffix == ".txt" and not has_code and not _NOTE_OR_REQUIREMENTS.search(str(path))
+        return is_a_corpus or _has_a_training_twin(path, everything)
+
+    if found := [path for path in named if "tests" not in lowered[path].parts and is_data(lowered[path])]:
         yield Doubt(
             "held-out",
             f"These are named as test or validation data, and would go into training: {some(found)}. "
@@ -45,19 +76,10 @@ def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
         )
 
 
-def _is_held_out(path: PurePosixPath, everything: set[str], reading: Reading) -> bool:
-    """Files that are one document each, such as code and notes, often have these words for other reasons."""
-    if not HELD_OUT.search(str(path)) or "tests" in path.parts:
-        return False
-    if kinds.file_type(path.name, reading.file_type) != "text" or reading.lines or reading.separator:
-        return True
-    unpacked = PurePosixPath(kinds.unpacked_name(str(path)))
-    if unpacked.suffix not in _CORPUS_ENDINGS:
-        return False
-    named = [str(each) for each in (path, *path.parents) if HELD_OUT.search(each.name)]
-    if any(HELD_OUT.sub(word, each) in everything for each in named for word in ("train", "training")):
-        return True
-    return not reading.file_type and bool(HELD_OUT.fullmatch(unpacked.with_suffix("").parts[0]))
+def _has_a_training_twin(path: PurePosixPath, everything: set[str]) -> bool:
+    """As test.en has in train.en, or test/a.md in train/."""
+    named = [str(each) for each in (path, *path.parents) if _HELD_OUT.search(each.name)]
+    return any(_HELD_OUT.sub(word, each) in everything for each in named for word in ("train", "training"))
 
 
 def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:
@@ -65,7 +87,7 @@ def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:
     paths = [file.path for file in files]
     groups = [
         *_alike(files, lambda file: kinds.unpacked_name(file.path)),
-        *_alike(tables, _without_type),
+        *_alike(tables, lambda file: _without_type(file.path)),
         *_alike(tables, _content_and_plain_name),
         *_rival_exports(paths),
     ]
@@ -83,9 +105,9 @@ def _alike(files: Iterable[SourceFile], key: Callable[[SourceFile], Hashable]) -
     return [paths for paths in groups.values() if len(paths) > 1]
 
 
-def _without_type(file: SourceFile) -> str:
+def _without_type(path: str) -> str:
     """An ending that says no type, as in part.001, is part of the name."""
-    name = kinds.unpacked_name(file.path)
+    name = kinds.unpacked_name(path)
     return name.rpartition(".")[0] if kinds.file_type(name) else name
 
 
@@ -102,7 +124,7 @@ def _rival_exports(paths: Iterable[str]) -> Iterator[list[str]]:
     by_number: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in paths:
         if match := _NUMBERED.fullmatch(path):
-            by_total[match["export"], match["rest"]].setdefault(int(match["total"]), path)
+            by_total[match["export"], _without_type(match["rest"])].setdefault(int(match["total"]), path)
             by_number[match.group("export", "number", "total", "rest")].append(path)
     yield from (list(totals.values()) for totals in by_total.values() if len(totals) > 1)
     yield from (alike for alike in by_number.values() if len(alike) > 1)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from sharder.doubts import Doubt, refuse
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
-from sharder.sources import flag_doubts, local, patterns
+from sharder.sources import dead_files, flag_doubts, local, name_doubts, patterns
 from sharder.sources.feed import Feed
 from sharder.units import some
 
@@ -61,6 +61,10 @@ class Origin(ABC):
     def refuse_doubts(self, reading: Reading) -> None:
         """Once it is pinned, and before anything is read."""
         refuse([*self.doubts, *flag_doubts.idle_flags(self.source, reading)], reading.allow)
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        """Those that its list of files shows, for a folder that was begun without their being raised."""
+        return []
 
     def excludes(self, file: SourceFile) -> bool:
         """Whether its --exclude leaves out that file of a recorded source."""
@@ -110,6 +114,14 @@ class LocalOrigin(Origin):
 
     excluded: frozenset[str] = frozenset()
 
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        files = self.source.files
+        paths = [file.path for file in files]
+        dead, doubts = dead_files.sort_out(Path(self.source.root, path) for path in paths)
+        if dead:
+            doubts.append(Doubt("dead-files", f"Their table has removed {some(dead, 3)}. Build into a new folder."))
+        return [*name_doubts.held_out(paths, reading), *name_doubts.copies(files, reading), *doubts]
+
     def excludes(self, file: SourceFile) -> bool:
         return file.path in self.excluded
 
@@ -148,6 +160,9 @@ class HubOrigin(Origin):
 
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
     is_remote = True
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        return name_doubts.of_hub_source(self.source, reading)
 
     def excludes(self, file: SourceFile) -> bool:
         return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)

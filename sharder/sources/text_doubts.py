@@ -12,6 +12,7 @@ from sharder.sources.chunks import Chunk
 _COMMON_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<eos>")
 _AS_IN_A_MENTION = rb"""["'`)\]>.,;:?!\\|*]| +[a-z(=,"'`#|-]"""  # what follows a token that a sentence or code names
 _MANY_MARKERS = 20
+_STRUCK_THROUGH = re.compile(rb"<s>(?<=[^\n]<s>)(?<!</s><s>)(?<!</s> <s>)[^\n<]*</s>")  # HTML, within a line
 _ADDRESS = re.compile(rb"https?://\S+")
 _CONTROL_BYTES = bytes({*range(0x20)} - set(b"\a\b\t\n\v\f\r\x1b"))
 _BINARY_SHARE = 0.02  # of control characters. Random bytes have 9%
@@ -27,9 +28,10 @@ def doubts_about(texts: Sequence[bytes], chunk: Chunk, is_plain: bool, markers: 
             "byte-order mark. Leave it out with --exclude, or add --encoding utf-16-le.",
         )
     if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
-        yield Doubt("column", f"In {chunk.name}, the column {chunk.column.name!r} holds addresses. Check --column.")
+        yield Doubt("addresses", f"In {chunk.name}, the column {chunk.column.name!r} holds addresses. Check --column.")
     if b"<" not in text and b"[" not in text:  # which is much faster than looking for each marker
         return
+    text = _STRUCK_THROUGH.sub(b"", text)
     for marker in dict.fromkeys([*_COMMON_MARKERS, *markers]):
         if marker.encode() not in text:
             continue
@@ -51,7 +53,8 @@ def _parts_a_text_file(marker: str, text: bytes, name: str) -> bool:
     if PurePath(kinds.unpacked_name(name)).suffix.lower() != ".txt":
         return separating >= max(_MANY_MARKERS, 0.9 * total)
     has_its_own_line = marker.encode() in text.splitlines()
-    return total >= _MANY_MARKERS or (2 * separating > total and (separating > 1 or has_its_own_line))
+    is_all_over = text.count(f" {marker} ".encode()) >= 10 * _MANY_MARKERS  # as in a corpus in lower case
+    return is_all_over or (2 * separating > total and (separating > 1 or has_its_own_line))
 
 
 def _separator_for(marker: str, text: bytes) -> str:

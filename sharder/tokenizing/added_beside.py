@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sharder.errors import SharderError
 from sharder.tokenizing.from_json import as_utf8, read_config
+from sharder.tokenizing.hub_files import UnreachableError
 from sharder.tokenizing.settings import AddedToken, piece_ids, plain_token
 
 _RULES = ("special", "normalized", "single_word", "lstrip", "rstrip")
@@ -44,20 +46,24 @@ def with_added_tokens(name: str, data: bytes, find: Callable[[str], Path | None]
 
 def _listed_beside(name: str, find: Callable[[str], Path | None]) -> list[AddedToken]:
     """In tokenizer_config.json, or as older versions of transformers saved them."""
-    config = _config_in(find("tokenizer_config.json"))
+    config = _config_in(find, "tokenizer_config.json")
     try:
         if "added_tokens_decoder" in config:
             listed = config["added_tokens_decoder"].items()
             return [_token(int(number), token["content"], token) for number, token in listed]
-        ids = _config_in(find("added_tokens.json"))
-        special = _special_texts(config | _config_in(find("special_tokens_map.json"))) if ids else set()
+        ids = _config_in(find, "added_tokens.json")
+        special = _special_texts(config | _config_in(find, "special_tokens_map.json")) if ids else set()
         return [_token(int(number), text, {"special": text in special}) for text, number in ids.items()]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise SharderError(f"The list of added tokens beside {name} is damaged ({error!r}). Save it again.") from None
 
 
-def _config_in(path: Path | None) -> dict[str, Any]:
-    return read_config(path) if path else {}
+def _config_in(find: Callable[[str], Path | None], name: str) -> dict[str, Any]:
+    """Without the network, a cached tokenizer is what the cache has of it, as it is for transformers."""
+    with suppress(UnreachableError):
+        if path := find(name):
+            return read_config(path)
+    return {}
 
 
 def _token(number: int, content: str, rules: dict[str, Any]) -> AddedToken:

@@ -8,6 +8,10 @@ from sharder.errors import SharderError
 from sharder.terminal import excerpt
 
 
+class UnreachableError(SharderError):
+    """The Hub has given no answer at all."""
+
+
 def fetch(repo: str, name: str) -> Path | None:
     """None only if the Hub says that the repository has no such file. A cached answer needs no network."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -28,7 +32,7 @@ def fetch(repo: str, name: str) -> Path | None:
         reason = f"status {status}" if status else type(error).__name__
         if message := headers.get("X-Error-Message"):
             reason += f': "{excerpt(message)}"'
-        raise SharderError(
+        raise (SharderError if status else UnreachableError)(
             f"Cannot get {name} of the tokenizer {repo} from the Hub ({reason}). Check the name and the network; a "
             "gated model needs `hf auth login`. --tokenizer also takes a local tokenizer.json, or a tiktoken encoding "
             "such as gpt2."

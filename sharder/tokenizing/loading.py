@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.paths import refuse_address
 from sharder.tokenizing import from_json, from_tiktoken, hub_files
@@ -86,13 +87,15 @@ def local_sha256(name: str) -> str | None:
 
 
 def _shard_folder(name: str) -> Ledger | None:
-    """The one that is named, or whose tokenizer/ is, unless the files there say all that is needed."""
+    """The one that is named, or whose copy is."""
     path = Path(name).expanduser().absolute()
     if has_manifest(path) and not _file_in(path, "tokenizer.json"):
         return Ledger.load(path)
-    is_a_copy = path.name == "tokenizer" and has_manifest(path.parent) and not _file_in(path, "tokenizer_config.json")
-    if is_a_copy and (ledger := Ledger.load(path.parent)).manifest.shards:
-        return ledger
+    if path.name == "tokenizer" and has_manifest(path.parent):
+        ledger = Ledger.load(path.parent)
+        record = ledger.manifest.tokenizer
+        if ledger.manifest.shards and record and files.has_hash(path.parent / record.file, record.sha256):
+            return ledger
     return None
 
 

@@ -58,6 +58,12 @@ def jsonl(*texts):
         ({"Tales-train.txt": "a", "Tales-valid.txt": "b"}, {}, "held-out", "Tales-valid.txt"),
         ({"wiki.train.raw": "a", "wiki.test.raw": "b"}, {"file_type": "text"}, "held-out", "wiki.test.raw"),
         ({"books.txt": "a", "val.txt": "b"}, {}, "held-out", "val.txt"),
+        ({"corpus.txt": "a", "corpus_test.txt": "b"}, {}, "held-out", "corpus_test.txt"),
+        ({"train.en": "a", "test.en": "b"}, {"file_type": "text"}, "held-out", "test.en"),
+        ({"train/a.md": "a", "test/b.md": "b"}, {}, "held-out", "test/b.md"),
+        ({"dev_train.jsonl": ROW, "dev_test.jsonl": ROW}, {}, "held-out", "training: dev_test.jsonl"),
+        ({"p-0-of-1.jsonl": ROW, "p-0-of-2.json.gz": ROW}, {}, "copies", "p-0-of-2.json.gz"),
+        ({"a.tsv": 'text\n"A\nb\n12"\n'}, {}, "quoted-rows", "line 2"),
         ({"a.jsonl": ROW}, {"exclude": "benchmarks"}, "unused-exclude", "--exclude benchmarks"),
         ({"a.jsonl": ROW, "a.jsonl.gz": ROW}, {}, "copies", "a.jsonl and a.jsonl.gz"),
         ({"a.jsonl": ROW, "a.csv": "text\na"}, {}, "copies", "a.csv and a.jsonl"),
@@ -71,10 +77,10 @@ def jsonl(*texts):
         ({"a.png": bytes(range(256)) * 9}, {"file_type": "text", "encoding": "latin-1"}, "binary", "a.png"),
         ({"a.tsv": 'title\ttext\n"A\ta\nB"\tb\n'}, {}, "quoted-rows", "line 2: a quoted cell runs on"),
         ({"a.csv": 'n,text\n0,x\n1,"a\n2,b\n3",c\n'}, {"on_error": "skip"}, "quoted-rows", "line 3"),
-        ({"a.csv": "q,a\n1,2\n"}, {"column": ["q", "a"]}, "column", "Only 'q' would be read"),
-        ({"a.jsonl": '{"q": "x", "a": "y"}'}, {"column": ["q", "a"]}, "column", "and not 'a'"),
-        ({"a.jsonl": '{"title": "https://example.org"}\n' * 2}, {}, "column", "'title' holds addresses"),
-        ({"a.jsonl": ROW, "b.jsonl": '{"verse": "c"}'}, {}, "column", "b.jsonl would be read from its column 'verse'"),
+        ({"a.csv": "q,a\n1,2\n"}, {"column": ["q", "a"]}, "several-columns", "Only 'q' would be read"),
+        ({"a.jsonl": '{"q": "x", "a": "y"}'}, {"column": ["q", "a"]}, "several-columns", "and not 'a'"),
+        ({"a.jsonl": '{"title": "https://example.org"}\n' * 2}, {}, "addresses", "'title' holds addresses"),
+        ({"a.jsonl": ROW, "b.jsonl": '{"verse": "c"}'}, {}, "stray-column", "from its column 'verse'"),
         ({"a.jsonl": ROW}, {"separator": "\n\n"}, "unused-flag", "--separator does nothing"),
         ({"a.txt": "id,body\n1,a"}, {"column": "body"}, "unused-flag", "--column does nothing"),
     ],
@@ -95,6 +101,7 @@ def test_doubtful_input_is_refused_until_its_word_is_allowed(tmp_path, out, file
         ({"a.jsonl": jsonl(*[f'GPT-2 ends a text with {EOT}, or "{EOT}". The {EOT} token is special.'] * 9)}, {}),
         ({"a.jsonl": jsonl("<s>Sold out</s>", "b", "c")}, {}),
         ({"a.txt": f"The {EOT} token parts two texts, as `{EOT}` says."}, {}),
+        ({"a.txt": f'It is "{EOT}".\n' * 30 + "Was <s>$5</s>\n" * 30, "requirements-dev.txt": "b"}, {}),
         ({"a.md": f"As in:\n\n{EOT}\n"}, {}),
         ({"a.txt": "A log with a \0 in it, and \0 another. " + "More words. " * 20}, {}),
         ({"train.py": "a", "test.py": "b", "test/test_a.py": "c", "dev.txt": "d"}, {"file_type": "text"}),
@@ -117,7 +124,7 @@ def test_files_that_a_shell_has_named_are_doubted_too_and_all_doubts_come_at_onc
     planted(tmp_path, {"train.jsonl": ROW, "test.jsonl": ROW})
     said = cli_here("build", *tmp_path.glob("*.jsonl"), "--exclude", "x", "--out", out, status=1).stderr
     assert "--allow held-out" in said and "--allow unused-exclude" in said
-    with pytest.raises(UsageError, match="--allow must be one of binary"):
+    with pytest.raises(UsageError, match="--allow must be one of addresses"):
         sharder.build(tmp_path, out=out, allow="all")
 
 
@@ -166,9 +173,18 @@ def test_a_recorded_shard_is_made_again_with_no_flag(late_doubt, tmp_path, out):
     assert contents(sharder.build(late_doubt, out=moved, shard_size=1000)) == contents(out)
 
 
+def test_a_folder_that_was_begun_without_the_refusal_is_not_extended_by_resume(tmp_path, out):
+    for name in ("a.jsonl", "test.jsonl"):
+        write_jsonl(tmp_path / "in" / name, make_texts(20))
+    sharder.build(tmp_path / "in", out=out, shard_size=1000, max_shards=2, allow="held-out")
+    (out / ".sharder/local.json").unlink()
+    with pytest.raises(SharderError, match="test.jsonl.*--allow held-out"):
+        sharder.resume(out, max_shards=3)
+
+
 def test_a_budgets_builder_refuses_too_and_resume_allows(late_doubt, out):
     sharder.build(late_doubt, out=out, shard_size=1000, val_tokens=0, max_disk="1GB")
-    with pytest.raises(SharderError, match="its builder failed.*--allow quoted-rows"):
+    with pytest.raises(SharderError, match="its builder failed.*--allow quoted-rows.*sharder resume"):
         Loader(out, 1, 100, shuffle=False).batch(110)
     sharder.resume(out, allow="quoted-rows")
     assert Loader(out, 1, 100, shuffle=False).batch(110)[0].shape == (1, 100)

@@ -73,15 +73,31 @@ def test_shards_that_rest_on_a_damaged_download_are_withdrawn(hub, tmp_path, out
     assert shuffle or np.array_equal(expected, stream_of(FIRST + SECOND))
 
 
-def test_a_local_gz_whose_checksum_fails_leaves_no_shard_of_its_own(tmp_path, out, small_parts):
+def test_damage_that_a_bad_record_hid_is_found_by_the_next_run(hub, tmp_path, out, small_parts):
+    path = write(tmp_path / "in/a.jsonl.gz", [*SECOND[:900], "The last word.", *["more " * 200_000] * 12])
+    hub.sha256(hub.publish("example/set", tmp_path / "in"), path.name)
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"The good word", b"The evil word").replace(b"The last word", b'The "ast word'))
+    with pytest.raises(SharderError, match="not valid JSON"):
+        sharder.build("example/set", out=out, shard_size=50_000)
+    path.write_bytes(whole)
+    with pytest.raises(SharderError, match="was damaged on its way here.*withdrawn"):
+        sharder.build("example/set", out=out, shard_size=50_000)
+    sharder.build("example/set", out=out, shard_size=50_000, max_shards=1)
+    assert np.array_equal(tokens_in(out)[:5], stream_of(SECOND[:1]))
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_local_gz_whose_checksum_fails_leaves_no_shard_of_its_own(tmp_path, out, small_parts, is_mended):
     path = write(tmp_path / "in/b.jsonl.gz", SECOND)
     write_jsonl(tmp_path / "in/a.jsonl", FIRST)
     path.write_bytes(path.read_bytes().replace(b"The good word", b"The evil word"))
     for _ in range(2):
         with pytest.raises(SharderError, match="b.jsonl.gz is cut short, damaged.*withdrawn"):
             sharder.build(tmp_path / "in", out=out, shard_size=5000)
-    sharder.build(tmp_path / "in", out=out, shard_size=5000, exclude="b.jsonl.gz")
-    assert np.array_equal(tokens_in(out), stream_of(FIRST))
+    write(path, SECOND[:5])
+    sharder.build(tmp_path / "in", out=out, shard_size=5000, exclude=None if is_mended else path.name)
+    assert np.array_equal(tokens_in(out), stream_of(FIRST + SECOND[:5] if is_mended else FIRST))
 
 
 def test_a_file_that_resolves_to_another_hash_is_refused(hub, out):

@@ -12,6 +12,7 @@ from sharder.tokenizing.tokenizer import byte_alphabet
 from tests.helpers import (
     SAMPLE,
     SAMPLE_TEXTS,
+    cli,
     cli_here,
     library_encoder,
     manifest_of,
@@ -122,6 +123,14 @@ def test_added_tokens_that_only_the_files_beside_list_are_used(tmp_path, out, be
     assert transformers.AutoTokenizer.from_pretrained(folder)("<|go|>a<why>b").input_ids == ids
 
 
+def test_a_cached_tokenizer_needs_no_network_for_files_that_it_may_lack(hub, tmp_path, out):
+    hub.publish("example/model", tokenizer_folder(tmp_path / "tok"))
+    building, env = ["build", SAMPLE, "--tokenizer", "example/model", "--dry-run"], {"HF_HOME": str(tmp_path / "home")}
+    cli(*building, env=env)
+    next((tmp_path / "home").rglob("added_tokens.json")).unlink()  # the cache's note that there is none
+    assert "Delimiter: '<s>'" in cli(*building, env=env | {"HF_HUB_OFFLINE": "1"}).stdout
+
+
 def test_an_added_token_whose_id_does_not_fit_is_refused(tmp_path, out):
     folder = tokenizer_folder(
         tmp_path / "tok", tokenizer_config={"added_tokens_decoder": decoder_of((9, "<a>", False))}
@@ -145,7 +154,7 @@ def test_a_folder_is_not_extended_under_another_major_version(tmp_path, out):
 @pytest.mark.parametrize("part", ["", "tokenizer"])
 def test_a_shard_folder_gives_its_tokenizer_with_its_delimiter(tmp_path, out, part):
     folder = tokenizer_folder(tmp_path / "tok", tokenizer_config={"bos_token": "<s>", "eos_token": "</s>"})
-    for name, options in (("json", {"tokenizer": folder, "delimiter": "</s>"}), ("ranks", {"delimiter": 198})):
+    for name, options in (("json", {"tokenizer": folder, "delimiter": "a"}), ("ranks", {"delimiter": 198})):
         first = sharder.build(SAMPLE, out=tmp_path / name, **options)
         for _ in range(2):
             second = sharder.build(SAMPLE, out=out / name, tokenizer=first / part)

@@ -68,6 +68,10 @@ def test_a_disk_block_of_zeros_is_damage_wherever_it_lies(out, monkeypatch, star
     cli_here("adopt", out, "--allow", "zeros")
 
 
+def test_test_data_is_not_the_training_split_for_lack_of_another(out):
+    assert "--allow held-out" in cli_here("adopt", saved(out, {"val.npy": IDS, "test.npy": IDS}), status=1).stderr
+
+
 def test_adopting_again_does_not_make_damage_look_whole(out):
     cli_here("adopt", saved(out, {"a.npy": IDS}))
     saved(out, {"a.npy": IDS[::-1]})

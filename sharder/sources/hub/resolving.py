@@ -43,14 +43,12 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[
         log.warning(
             "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
         )
-    doubts = [
+    source = Source("hub", wanted.root, repository.commit, selection, files)
+    return source, [
         *name_doubts.unused_excludes(pattern for pattern, matching in excluded.items() if not matching),
-        *name_doubts.copies(files, reading),
+        *name_doubts.of_hub_source(source, reading),
         *name_doubts.whole_files([path for path in by_lines if path not in left_out]),
     ]
-    if selection.data_files:  # or else the card has chosen them
-        doubts += name_doubts.held_out([file.path for file in files], reading)
-    return Source("hub", wanted.root, repository.commit, selection, files), doubts
 
 
 def _matching(pattern: str, paths: list[str]) -> set[str]:

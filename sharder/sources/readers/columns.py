@@ -103,7 +103,7 @@ def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
             f"{file} has several of the --column names. Only {chosen!r} would be read, and not "
             f"{some(map(repr, others))}: the names are alternatives. To have them all, join them into one column first."
         )
-        refuse([Doubt("column", message)], reading.allow)
+        refuse([Doubt("several-columns", message)], reading.allow)
 
 
 def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:

@@ -48,6 +48,7 @@ class Table(TextDecoder):
         return Cut(records.end(), count_lines(window.data, records.end()))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        is_tsv = self.header.dialect.separator == "\t"
         source_lines = cache(data.splitlines)
         for lines, cells in self.header.dialect.records(data):
             number = chunk.rows.start + lines.start
@@ -55,8 +56,8 @@ class Table(TextDecoder):
                 continue
             row = self._row(number, cells)
             # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
-            may_swallow = len(lines) > 1 and (self.header.dialect.separator == "\t" or isinstance(row[1], Bad))
-            if may_swallow and number >= chunk.first_row:
+            is_suspect = is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
+            if len(lines) > 1 and is_suspect and number >= chunk.first_row:
                 self._refuse_swallowed_rows(number, source_lines()[lines.start : lines.stop])
             yield row
 
@@ -77,7 +78,7 @@ class Table(TextDecoder):
         separator, width = self.header.dialect.separator.encode(), len(self.header.names)
         first, *later = (line for line in lines if line)
         like_rows = [line for line in later if line.count(separator) >= width - 1 and not line.startswith(separator)]
-        if width > 1 and first.count(separator) >= width - 1 and 2 * len(like_rows) > len(later):
+        if first.count(separator) >= width - 1 and 2 * len(like_rows) > len(later):
             message = (
                 f"{self.place(number)}: a quoted cell runs on through lines that look like rows of their own. "
                 "If quotes are just text in this file, add --no-quotes."

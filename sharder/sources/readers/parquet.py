@@ -227,7 +227,7 @@ class ParquetFile:
         place = f"{self._file.name}, row {rows.start}"
         row_bytes = group.encoded_bytes // max(1, len(rows))
         if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":  # known without unpacking it
-            raise bad_record(f"{place} to {rows[-1]}" if len(rows) > 1 else place, TOO_LONG)
+            raise bad_record(self._file.name, f"{place} to {rows[-1]}" if len(rows) > 1 else place, TOO_LONG)
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
         as_dictionary = [self.column.name] if group.is_repetitive else []
 
@@ -240,7 +240,8 @@ class ParquetFile:
                 yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
-            self._check_up_to(group.stored.start)
+            if not first_row:
+                self._check_up_to(group.stored.start)
             row = rows.start
             for batch in zip(*map(arrays, self._columns, group.columns), strict=True):
                 if row + len(batch[0]) > first_row:

@@ -198,7 +198,7 @@ class TextStream:
             return decoder.cut(window)
         except FlawError as flaw:
             place = f"{self._file.name}, line {self._line_at(window.offset + flaw.offset)}"
-            raise bad_record(place, Bad(flaw.reason), skippable=False) from None
+            raise bad_record(self._file.name, place, Bad(flaw.reason), skippable=False) from None
 
     def chunks(
         self, decoder: TextDecoder, start: Cursor, chunk_bytes: int | None = None, by_line: bool = False
@@ -224,7 +224,7 @@ class TextStream:
                     Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset(), offset
                 )
             else:
-                raise bad_record(decoder.place(row), TOO_LONG, skippable=by_line)
+                raise bad_record(self._file.name, decoder.place(row), TOO_LONG, skippable=by_line)
             row = rows.stop
             length = chunk_bytes
 

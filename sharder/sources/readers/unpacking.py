@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from sharder.sources import kinds
-from sharder.sources.checksum import DamagedFileError
+from sharder.sources.file_errors import DamagedFileError
 from sharder.sources.storage import File, Reader
 
 if sys.version_info >= (3, 14):

@@ -31,19 +31,22 @@ _DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
 
 def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Sequence[str]) -> list[str]:
     """The token files: in a list's order, or else sorted as trainers sort them."""
-    paths = [path for path in folder.rglob("*") if _may_hold_tokens(path.relative_to(folder))]
-    excluded = {each: {path for path in paths if is_excluded(path, folder, [each])} for each in exclude}
-    names = sorted(path.relative_to(folder).as_posix() for path in {*paths}.difference(*excluded.values()))
-    doubts = list(unused_excludes(each for each, matching in excluded.items() if not matching))
-    if not listing:  # which would say that each is meant
-        doubts += foreign_doubts.about_names(names, split_of)
-    refuse(doubts, allowed)
+    paths = (path.relative_to(folder) for path in folder.rglob("*"))
+    names = sorted(path.as_posix() for path in paths if _may_hold_tokens(path))
     if listing:
         names = list(_listed(listing, names, folder))
         if not names:
             raise SharderError(f"{listing} names no shard. List one on each line, or leave out --files.")
+    excluded = {each: {name for name in names if is_excluded(folder / name, folder, [each])} for each in exclude}
+    left_out = set().union(*excluded.values())
+    names = [name for name in names if name not in left_out]
     if not names:
-        raise SharderError(f"There are no .npy or .bin files in {folder}. Give the folder that holds the shards.")
+        but = " but excluded ones" if left_out else ""
+        raise SharderError(f"There are no .npy or .bin files{but} in {folder}. Give the folder that holds the shards.")
+    doubts = list(unused_excludes(each for each, matching in excluded.items() if not matching))
+    if not listing:  # which would say that each is meant
+        doubts += foreign_doubts.about_names(names, split_of)
+    refuse(doubts, allowed)
     if unusable := [name for name in names if not is_inside(name)]:
         raise SharderError(f"The name {unusable[0]!r} would not work on every system. Rename the file.")
     return sorted(names, key=lambda name: split_of(name) == "train")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from sharder.doubts import Doubt
 from sharder.folder.manifest import Manifest, Split
 from sharder.reading.stream import TokenArray
-from sharder.sources.name_doubts import HELD_OUT
+from sharder.sources.name_doubts import named_as_held_out
 from sharder.units import some
 
 _ABOUT_TOKENS = re.compile(r"(?<![a-z])(mask|label|byte|idx|offset|length|len|weight|score|position)s?(?![a-z])")
@@ -21,8 +21,7 @@ def about_names(names: Sequence[str], split_of: Callable[[str], Split]) -> Itera
     side_files = [name for name in names if _ABOUT_TOKENS.search(name.lower())]
     if 0 < len(side_files) < len(names):
         yield _not_tokens(f"These are named as something other than tokens: {some(side_files)}.")
-    held_out = [name for name in names if split_of(name) == "train" and HELD_OUT.search(name.lower())]
-    if held_out and not all(HELD_OUT.search(name.lower()) for name in names):
+    if held_out := [name for name in named_as_held_out(names) if split_of(name) == "train"]:
         message = f"These are named as test data, and would go into training: {some(held_out)}."
         yield Doubt("held-out", f"{message} Leave them out with --exclude.")
 

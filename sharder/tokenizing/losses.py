@@ -26,11 +26,11 @@ class Losses:
         self._may_drop_characters = not keeps_all_pieces and tokenizer.pattern not in SCHEMES
         if tokenizer.pattern is None:
             settings = tokenizer.settings()
-            model = settings["model"]
-            self._may_drop_characters &= "merges" in model
-            if any(step["type"] == "ByteLevel" for step in pre_tokenizers(settings)) and not model.get("unk_token"):
-                missing = agreement.missing_bytes(settings) if "merges" in model else []
-                self._missing_bytes = bytes(set(missing) - _NEVER_IN_UTF8)
+            is_byte_level = any(step["type"] == "ByteLevel" for step in pre_tokenizers(settings))
+            if "merges" not in settings["model"]:
+                self._may_drop_characters = False
+            elif is_byte_level and not settings["model"].get("unk_token"):
+                self._missing_bytes = bytes(set(agreement.missing_bytes(settings)) - _NEVER_IN_UTF8)
         self._texts = token_texts(tokenizer) if self._may_drop_characters else []
         self._is_dropped = cache(self._try_character)
 

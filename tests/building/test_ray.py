@@ -85,6 +85,7 @@ def test_a_node_killed_while_it_holds_work_changes_no_byte(cluster, hub, corpus,
     assert logs and not [path for path in logs if path.is_file() and b"hf_secret" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_an_exception_in_a_task_is_not_retried_and_keeps_its_traceback(cluster, out):
     faulty = patched(
         "import sharder.building.on_ray as on_ray\n"
@@ -111,6 +112,7 @@ def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate
     assert_same_folder(out, corpus.built)
 
 
+@pytest.mark.slow
 def test_nodes_with_other_versions_or_no_folder_are_named(cluster, out):
     older = patched("import sharder; sharder.__version__ = '0.0.1'")
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=older, status=1)

@@ -123,6 +123,7 @@ def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpu
     assert_same_folder(out, corpus.built)
 
 
+@pytest.mark.slow
 def test_many_small_shards_share_a_save_and_survive_a_kill(tmp_path, out, monkeypatch):
     build = ["build", SAMPLE, "--shard-size", 4, "--val-tokens", 4, "--out"]
     cli(*build, out, command=killed_before_recording(300), status=9)
@@ -230,6 +231,7 @@ def test_a_foreign_file_under_the_next_shards_name_is_left_alone(out):
     assert contents(out) == before
 
 
+@pytest.mark.slow
 def test_hard_text(tmp_path, out):
     n = 2_000_000
     texts = [" " * n + "x", "\n" * n + "x", "a" * n, "lone \ud800 and paired \ud83d\ude42", "\u088f" + " " * n + "x"]

@@ -257,6 +257,7 @@ def test_without_a_terminal_a_slow_download_gets_a_line(hub, out, monkeypatch, c
 
 
 @pytest.mark.parametrize("look_alike", [LOOK_ALIKES[2], LOOK_ALIKES[3], LOOK_ALIKES[-1]], ids=lambda each: each.repo)
+@pytest.mark.slow
 def test_look_alikes_with_their_real_file_counts(hub, tmp_path, out, look_alike):
     """scripts/benchmark_look_alikes.py runs them all, and times them."""
     texts = make_texts(20)

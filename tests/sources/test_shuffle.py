@@ -388,6 +388,7 @@ def test_text_files_are_whole_documents_in_however_many_chunks(tmp_path, out, mo
         sharder.build(tmp_path / "in", out=tmp_path / "other", shuffle=True)
 
 
+@pytest.mark.slow
 def test_ten_shards_of_25000_files_take_few_resolves(hub, tmp_path, out):
     path = write_parquet(tmp_path / "a.parquet", make_texts(10))
     hub.publish(FINEWEB, {f"data/{number // 250:03d}/{number:05d}.parquet": path for number in range(25_000)})

@@ -77,6 +77,7 @@ def assert_agrees_everywhere(tokenizer, reference, surroundings, points):
             assert ids == reference(text), ascii(text)
 
 
+@pytest.mark.slow
 def test_every_code_point_under_gpt2():
     assert_agrees_everywhere(load("gpt2"), gpt2().encode_ordinary, "#'s", range(0x110000))
 
@@ -90,6 +91,7 @@ def test_every_split_under_tiktokens_patterns(pattern):
 
 
 @pytest.mark.parametrize("pattern", [None, O200K_PATTERN], ids=["byte-level with NFC", "o200k"])
+@pytest.mark.slow
 def test_every_split_under_tokenizers(pattern):
     tokenizer = revealing_json(pattern)
     assert_agrees_everywhere(tokenizer, load_reference(tokenizer).encode, "a#A#1 #a\u0345#\u0334", IN_USE)

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sharder.terminal import fitted
-
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -32,6 +30,8 @@ class _Handler(logging.Handler):
     """Prints log records on stderr, above the bars if there are any."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        from sharder.terminal import fitted  # not earlier: a loader needs numpy alone
+
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         line = fitted(prefix + record.getMessage(), sys.stderr)
         if has_bars():

@@ -23,8 +23,8 @@ settings.load_profile("quick")
 os.environ.pop("HF_TOKEN", None)
 os.environ.update(HF_TOKEN_PATH=os.devnull, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
-for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
-    os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith(("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_"))]:
+    del os.environ[name]
 
 # A budget's builder runs at niceness 10, and the tests that run beside it would leave it a tenth of a core.
 if os.name == "posix":

@@ -1,6 +1,5 @@
 """Corpora, the reference tokenizer and ways to run the command."""
 
-import hashlib
 import io
 import json
 import os
@@ -23,6 +22,7 @@ import pytest
 import sharder
 from sharder import units
 from sharder.folder import index
+from sharder.folder.files import sha256
 from sharder.folder.ledger import Ledger
 
 ROOT = Path(__file__).parent.parent
@@ -98,6 +98,15 @@ def save_manifest(folder, manifest):
     replace(Ledger.load(folder), manifest=manifest).save()
 
 
+def record_as_it_is(folder):
+    """Give the manifest the hashes that the files have now, as another program that writes the format might."""
+    manifest = Ledger.load(folder).manifest
+    for number, shard in enumerate(manifest.shards):
+        hashes = {"sha256": sha256(folder / shard.file), "index_sha256": sha256(folder / index.name(number))}
+        manifest.shards[number] = replace(shard, **hashes)
+    save_manifest(folder, manifest)
+
+
 def last_run_of(folder):
     return Ledger.load(folder).last_run
 
@@ -110,7 +119,7 @@ def tokens_in(folder, split=None):
 def contents(folder):
     """The hash of every file but the manifest and sharder's private ones."""
     paths = [path for path in folder.rglob("*") if path.is_file() and ".sharder" not in path.parts]
-    hashes = {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    hashes = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
     return {name: digest for name, digest in hashes.items() if name != "manifest.json"}
 
 
@@ -122,7 +131,7 @@ def assert_same_folder(folder, expected):
 
 def assert_true_manifest(folder):
     for shard in manifest_of(folder)["shards"]:
-        assert hashlib.sha256((folder / shard["file"]).read_bytes()).hexdigest() == shard["sha256"]
+        assert sha256(folder / shard["file"]) == shard["sha256"]
 
 
 def start(*arguments, command=SHARDER, env=None, **options):
@@ -237,8 +246,7 @@ def counting_folder(folder, sizes, first=0, delimiter=None):
         path = folder / f"counting_train_{number:06d}.npy"
         np.save(path, np.arange(first, first + size, dtype=np.uint32))
         first += size
-        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
-        shards.append({"file": path.name, "split": "train", "tokens": size, "sha256": sha256})
+        shards.append({"file": path.name, "split": "train", "tokens": size, "sha256": sha256(path)})
     manifest = {"version": 1, "status": "complete", "total_tokens": sum(sizes), "dtype": "uint32"}
     manifest |= {"shard_size": max(sizes), "shards": shards, "delimiter": delimiter}
     (folder / "manifest.json").write_text(json.dumps(manifest))
@@ -259,8 +267,8 @@ def documents_folder(folder, lengths, shard_size, first=1, delimiter_first=True)
         entries = np.zeros(np.sum(starts[:-1] // shard_size == number), index.DTYPE)
         entries["offset"] = starts[:-1][starts[:-1] // shard_size == number] - start
         (folder / index.name(number)).write_bytes(index.header(len(entries)) + entries.tobytes())
-        shard["sha256"] = hashlib.sha256((folder / shard["file"]).read_bytes()).hexdigest()
-        shard["index_sha256"] = hashlib.sha256((folder / index.name(number)).read_bytes()).hexdigest()
+        shard["sha256"] = sha256(folder / shard["file"])
+        shard["index_sha256"] = sha256(folder / index.name(number))
         shard["documents"] = len(entries)
     manifest["total_documents"] = len(lengths)
     (folder / "manifest.json").write_text(json.dumps(manifest))

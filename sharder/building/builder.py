@@ -1,7 +1,6 @@
 """The one operation: make a run of shards from a cursor, and record them. Every kind of run is this."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -19,9 +18,10 @@ from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
+from sharder.cache import hashed
 from sharder.cache.room import Room
 from sharder.errors import SharderError
-from sharder.folder import files, index
+from sharder.folder import files
 from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
@@ -200,16 +200,17 @@ class Builder:
         meter.note_recorded(draft.number, draft.shard, draft.is_last)
 
     def _publish(self, draft: Draft, over_damage: bool) -> None:
-        index_path, shard_path = self._folder / index.name(draft.number), self._folder / draft.shard.file
+        drafts = {
+            hashed.listed_index(draft.shard, draft.number): draft.index_path,
+            hashed.listed_shard(draft.shard, draft.number): draft.shard_path,
+        }
         self._hold.check()
         if not over_damage:
-            files.check_replaceable(index_path, draft.shard.index_sha256)
-            files.check_replaceable(shard_path, draft.shard.sha256)
-        # An index has its shard's time, by which a loader knows without hashing that the shard is as it was made.
-        made_ns = draft.shard_path.stat().st_mtime_ns
-        os.utime(draft.index_path, ns=(made_ns, made_ns))
-        files.publish(draft.index_path, index_path)
-        files.publish(draft.shard_path, shard_path)
+            for listed in drafts:
+                files.check_replaceable(self._folder / listed.name, listed.sha256)
+        for listed, draft_path in drafts.items():
+            files.publish(draft_path, self._folder / listed.name)
+            hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
 
     def _record_new(self, draft: Draft) -> None:
         """Saving a long manifest for each shard would take quadratic time. What a kill leaves unsaved is made again."""

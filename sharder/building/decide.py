@@ -47,7 +47,7 @@ def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | 
         return Work(afresh=True)
     manifest = ledger.manifest
     _refuse_another_build(request, ledger)
-    refuse_if_distrusted(ledger)
+    ledger.refuse_if_distrusted()
     work = shards_to_make(request, ledger, present)
     assert manifest.tokenizer
     needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
@@ -132,11 +132,6 @@ def _must_record(request: Request, ledger: Ledger) -> bool:
         return True
     options = ledger.options_after(request.run_options_for(ledger.manifest))
     return bool(request.max_disk) and options != ledger.options_after(ledger.last_run.options)  # for its builder
-
-
-def refuse_if_distrusted(ledger: Ledger) -> None:
-    if distrust := ledger.manifest.distrust:
-        raise DamagedError(f"{ledger.folder} cannot be continued or repaired. When it was built, {distrust}")
 
 
 def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:

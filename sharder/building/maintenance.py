@@ -9,7 +9,7 @@ from pathlib import Path
 from sharder import threads
 from sharder.building import drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
-from sharder.building.decide import Work, in_runs, refuse_if_distrusted
+from sharder.building.decide import Work, in_runs
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
 from sharder.doubts import refuse
@@ -103,7 +103,7 @@ def _open_builder(
 
 
 def _refuse_if_unrepairable(ledger: Ledger) -> None:
-    refuse_if_distrusted(ledger)
+    ledger.refuse_if_distrusted()
     if not ledger.manifest.can_be_made_again:
         advice = " If it was a Dataset, delete the damaged shards and call sharder.build again."
         raise SharderError(

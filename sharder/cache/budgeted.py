@@ -79,7 +79,7 @@ class BudgetSupply(BuildSupply):
     def _hold_and_read(self, shards: range, read: Callable[[], T]) -> T:
         if shards != self._held:
             self._hold(shards)
-        return super().while_holding(shards, read)
+        return read()
 
     def expect(self, shards: range) -> None:
         with self._in_use():
@@ -107,7 +107,6 @@ class BudgetSupply(BuildSupply):
         while self._first_missing(shards) is not None:
             self._wait_for_files(shards)
             self._announce(held=shards, ahead_from=shards.stop)
-        self._admit(shards)
         self._held = shards
 
     def _wait_for_files(self, shards: range) -> None:

@@ -26,7 +26,7 @@ class BuildSupply(Supply):
     def __init__(self, files: ShardFiles, limit: int | None) -> None:
         super().__init__(files, limit)
         self._first_number = 0 if files.split == "val" else layout.num_val_shards(self._ledger.manifest)
-        self._admitted = range(0)
+        self._found = range(0)  # the shards that were last seen on disk
         self._next_note = 0.0
 
     @property
@@ -44,11 +44,9 @@ class BuildSupply(Supply):
             self._wait_for_files(shards)
 
     def while_holding(self, shards: range, read: Callable[[], T]) -> T:
-        if shards != self._admitted:
+        if shards != self._found:
             self._wait_for_files(shards)
-            self._admit(shards)
-        for at in shards:
-            self._files.check_unchanged(at)
+            self._found = shards
         return read()
 
     def _number(self, at: int) -> int:
@@ -57,6 +55,7 @@ class BuildSupply(Supply):
 
     def _refresh(self) -> None:
         self._ledger.refresh()
+        self._ledger.refuse_if_distrusted()
         self._files.take_new_records(self._limit)
 
     def _first_missing(self, shards: range) -> int | None:
@@ -68,12 +67,6 @@ class BuildSupply(Supply):
             if at >= len(self._files.shards) or not self._files.path(at).exists():
                 return at
         return None
-
-    def _admit(self, shards: range) -> None:
-        for at in shards:
-            self._files.admit(at)
-        self._refresh()  # afterwards, so that they cannot be of a folder that was built anew
-        self._admitted = shards
 
     def _wait_for_files(self, shards: range) -> None:
         # Time is counted in polls, so that none passes while the machine sleeps.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sharder import units
-from sharder.cache import sizes
+from sharder.cache import hashed, sizes
 from sharder.cache.in_use import is_in_use
 from sharder.cache.leases import live_needs
 from sharder.cache.restorer import Restorer
@@ -127,6 +127,7 @@ class Room:
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
         total = sizes.SLACK_BYTES + sizes.on_disk((self._folder / MANIFEST).stat().st_size)
+        total += hashed.BYTES_PER_SHARD * len(self._manifest.shards)
         for folder, subfolders, names in os.walk(self._folder):
             subfolders[:] = [name for name in subfolders if name != files.PRIVATE]
             for name in names:

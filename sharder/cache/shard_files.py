@@ -1,13 +1,13 @@
 """Opening the shards that are on this disk, and only those that are what the manifest says."""
 
-import hashlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
-from sharder.cache import presence
+from sharder.cache import first_check, hashed, presence
+from sharder.cache.hashed import Listed
 from sharder.cache.in_use import InUse
 from sharder.cache.presence import EvictedError
 from sharder.errors import DamagedError, SharderError
@@ -20,11 +20,13 @@ from sharder.folder.manifest import Shard
 class ShardFiles:
     """The files of one split, or with no split of all shards. `at` is a shard's place among them, counted from 0.
 
-    It opens the files that it found at first. One that has been written since is hashed, and refused if it differs.
+    It gives out no file that has not matched its hash. Without `verify` it takes each as it first finds it, and hashes
+    only one that has been written since.
     """
 
-    def __init__(self, ledger: Ledger, split: str | None) -> None:
+    def __init__(self, ledger: Ledger, split: str | None, verify: bool = True) -> None:
         self.ledger = ledger
+        self.verify = verify
         self.split = split or "whole"
         self.shards: list[Shard] = []
         self.numbers: list[int] = []  # of the same shards, in the manifest
@@ -33,8 +35,7 @@ class ShardFiles:
         self.max_maps = 64
         self.random_access = False
         self._paths: list[str] = []
-        self._trusted: dict[int, Stamp | None] = {}  # a file with any other stamp is hashed before it is read
-        self._hashed: dict[int, Stamp] = {}
+        self._trusted: dict[str, Stamp] = {}  # by name. A file with any other stamp is hashed before it is read
         self._in_use = InUse(ledger) if split == "train" and not ledger.max_disk else None
         self.take_new_records(None)
         absent = presence.absent(ledger)
@@ -65,12 +66,23 @@ class ShardFiles:
                 self._paths.append(str(self.ledger.folder / shard.file))
                 self.starts.append(self.starts[-1] + shard.tokens)
 
-    def check(self, may_lack_shards: bool = False) -> None:
-        """Check every shard's size and header now, and not days into a run."""
-        for at in range(len(self.shards)):
-            if not (may_lack_shards and at in self.absent):
-                with suppress(EvictedError), self.opened(at):
+    def check_sizes(self, may_lack_shards: bool = False) -> None:
+        """And the headers, of every shard that has not matched its hash."""
+        known = hashed.known(self.ledger.folder, self._stamps_of(map(self._shard, range(len(self.shards)))))
+        self._trust(known)
+        for at, shard in enumerate(self.shards):
+            if shard.file not in self._trusted and not (may_lack_shards and at in self.absent):
+                with suppress(EvictedError), self._opened_as_it_is(at):
                     pass
+
+    def check_hashes(self, among: Iterable[int] | None = None, with_indexes: bool = False) -> None:
+        """Of all shards on disk, or of those. Then damage shows now, and not when it is read, days into a run."""
+        places = range(len(self.shards)) if among is None else sorted(among)
+        listed = [self._shard(at) for at in places]
+        if with_indexes:
+            listed += [self._index(at) for at in places if self.shards[at].index_sha256]
+        stamps = self._stamps_of(each for each in listed if each.name not in self._trusted)
+        self._trust(first_check.match(self.ledger, stamps) if self.verify else stamps)
 
     def check_unchanged(self, at: int) -> None:
         """A map shows neither that its file has been replaced, nor that someone has written into it."""
@@ -80,38 +92,36 @@ class ShardFiles:
         if stamp is None and not self.is_under_budget:  # the map still has the right tokens
             if has_manifest(self.ledger.folder):
                 self.ledger.refresh()
-        elif stamp != self._trusted[at]:
+        elif stamp != self._trusted[self.shards[at].file]:
             self.maps.pop(at, None)
             self.map(at)
-
-    def admit(self, at: int) -> None:
-        """Take the file that is there now, which a builder may have made again, unless it was changed after that.
-
-        A builder gives a shard and its index the same time, so only a shard with another time needs to be hashed.
-        """
-        self.maps.pop(at, None)
-        stamp = files.stamp(self._paths[at])
-        index_stamp = files.stamp(self.ledger.folder / index.name(self.numbers[at]))
-        if stamp and index_stamp and stamp.mtime_ns == index_stamp.mtime_ns:
-            self._trusted[at] = stamp
-        else:
-            self._trusted[at] = self._hashed.get(at)
 
     @contextmanager
     def opened(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
         """The file, and the offset of its first token."""
-        path = self.path(at)
+        with self._opened_as_it_is(at) as (file, offset):
+            self._check_hash(self._shard(at), file)
+            yield file, offset
+
+    @contextmanager
+    def opened_index(self, at: int) -> Iterator[BufferedReader]:
+        listed = self._index(at)
+        with self._reading(at, self.ledger.folder / listed.name) as file:
+            layout.check_size(file, index.size(self.shards[at].documents))
+            self._check_hash(listed, file)
+            yield file
+
+    @contextmanager
+    def _opened_as_it_is(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
+        with self._reading(at, self.path(at)) as file:
+            yield file, layout.first_token_offset(file, self.ledger.manifest, self.shards[at])
+
+    @contextmanager
+    def _reading(self, at: int, path: Path) -> Iterator[BufferedReader]:
+        """A ValueError within is reported as damage to that file."""
         try:
             with path.open("rb") as file:
-                offset = layout.first_token_offset(file, self.ledger.manifest, self.shards[at])
-                stamp = files.stamp(file.fileno())
-                assert stamp
-                if self._trusted.setdefault(at, stamp) != stamp:
-                    file.seek(0)
-                    if hashlib.file_digest(file, "sha256").hexdigest() != self.shards[at].sha256:
-                        raise ValueError("is altered: its SHA-256 is not the recorded one")
-                    self._trusted[at] = self._hashed[at] = stamp
-                yield file, offset
+                yield file
         except FileNotFoundError:
             raise self.absence(at, path) from None
         except ValueError as flaw:
@@ -119,6 +129,33 @@ class ShardFiles:
             raise DamagedError(f"{path} {flaw}. {self.ledger.remedy}") from None
         except OSError as error:
             raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def _check_hash(self, listed: Listed, file: BufferedReader) -> None:
+        stamp = files.stamp(file.fileno())
+        assert stamp
+        if not self.verify:
+            self._trusted.setdefault(listed.name, stamp)
+        if self._trusted.get(listed.name) == stamp:
+            return
+        matched = first_check.match(self.ledger, {listed: stamp})
+        if listed not in matched:
+            raise FileNotFoundError(listed.name)
+        if matched[listed] != files.stamp(file.fileno()):
+            raise ValueError("was changed while it was being checked")
+        self._trust(matched)
+
+    def _shard(self, at: int) -> Listed:
+        return hashed.listed_shard(self.shards[at], self.numbers[at])
+
+    def _index(self, at: int) -> Listed:
+        return hashed.listed_index(self.shards[at], self.numbers[at])
+
+    def _stamps_of(self, listed: Iterable[Listed]) -> dict[Listed, Stamp]:
+        """Of those that are on disk."""
+        return {each: stamp for each in listed if (stamp := files.stamp(f"{self.ledger.folder}/{each.name}"))}
+
+    def _trust(self, stamps: dict[Listed, Stamp]) -> None:
+        self._trusted |= {listed.name: stamp for listed, stamp in stamps.items()}
 
     def absence(self, at: int, path: Path) -> SharderError:
         return presence.absence(self.ledger, self.numbers[at], path)

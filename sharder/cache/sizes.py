@@ -8,7 +8,7 @@ from sharder.units import divide_up
 SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
-_RECORD_BYTES = 560  # a shard's line in the manifest
+_RECORD_BYTES = 560  # a shard's line in the manifest, with room for its slots in the record of hashed files
 _ROUNDS_BYTES = 1700  # more, in a shuffled folder: its two cursors can name 32 streams each
 _DOCUMENTS_MARGIN = 1.25  # for a shard that has more documents than the average
 

@@ -31,6 +31,7 @@ class Stamp(NamedTuple):
 
     inode: int
     mtime_ns: int
+    ctime_ns: int  # which, unlike the other, a copy cannot set back
     size: int
 
 
@@ -40,7 +41,8 @@ def stamp(file: Path | str | int) -> Stamp | None:
         status = os.stat(file)  # noqa: PTH116 (a loader does this for each batch, and Path would double the time)
     except OSError:
         return None
-    return Stamp(status.st_ino, status.st_mtime_ns, status.st_size)
+    ctime_ns = 0 if sys.platform == "win32" else status.st_ctime_ns  # there, it differs between a path and a descriptor
+    return Stamp(status.st_ino, status.st_mtime_ns, ctime_ns, status.st_size)
 
 
 def draft_path(folder: Path) -> Path:

@@ -92,20 +92,20 @@ def shard_bytes(manifest: Manifest, num_tokens: int) -> int:
 def first_token_offset(file: BinaryIO, manifest: Manifest, shard: Shard) -> int:
     """Check an open shard's size and header. The ValueError completes a sentence that starts with its name."""
     if manifest.format == "raw":
-        _check_size(file, shard_bytes(manifest, shard.tokens))
+        check_size(file, shard_bytes(manifest, shard.tokens))
         return 0
     try:
         dtype, num_tokens = HEADER_READERS[manifest.format](file)
     except ValueError as flaw:
-        _check_size(file, shard_bytes(manifest, shard.tokens))  # a file that was cut short is better called so
+        check_size(file, shard_bytes(manifest, shard.tokens))  # a file that was cut short is better called so
         raise ValueError(f"is altered: {flaw}") from None
-    _check_size(file, file.tell() + shard.tokens * token_dtype(manifest).itemsize)  # an adopted header may be longer
+    check_size(file, file.tell() + shard.tokens * token_dtype(manifest).itemsize)  # an adopted header may be longer
     if (dtype, num_tokens) != (manifest.dtype, shard.tokens):
         raise ValueError(f"is altered: its header says {num_tokens:,} tokens of {dtype}")
     return file.tell()
 
 
-def _check_size(file: BinaryIO, expected: int) -> None:
+def check_size(file: BinaryIO, expected: int) -> None:
     found = os.fstat(file.fileno()).st_size
     if found != expected:
         how = "short" if found < expected else "altered"

@@ -114,6 +114,10 @@ class Ledger:
     def note_run(self, run: RunOptions) -> None:
         self.last_run = replace(self.last_run, options=self.options_after(run), is_assumed=False)
 
+    def refuse_if_distrusted(self) -> None:
+        if distrust := self.manifest.distrust:
+            raise DamagedError(f"{self.folder} may hold wrong token ids. When it was built, {distrust}")
+
     @property
     def remedy(self) -> str:
         """The sentence that follows a report of damage."""

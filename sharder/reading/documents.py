@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,24 +24,16 @@ def check_indexed(stream: Stream) -> None:
         )
 
 
-def _index_path(stream: Stream, at: int) -> Path:
-    return stream.folder / index.name(stream.numbers[at])
-
-
 def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
-    path, count = _index_path(stream, at), stream.shards[at].documents
+    count = stream.shards[at].documents
     if not count:
         return np.empty(0, index.DTYPE)
-    try:
-        if (found := path.stat().st_size) == index.size(count):
-            return np.memmap(path, index.DTYPE, "r", index.HEADER_BYTES, count)
-    except FileNotFoundError:
-        raise stream.files.absence(at, path) from None
-    raise _damaged_index(stream, at, f"expected {index.size(count):,} bytes, found {found:,}")
+    with stream.files.opened_index(at) as file:
+        return np.memmap(file, index.DTYPE, "r", index.HEADER_BYTES, count)
 
 
 def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
-    return DamagedError(f"{_index_path(stream, at)} is damaged: {how}. {stream.ledger.remedy}")
+    return DamagedError(f"{stream.folder / index.name(stream.numbers[at])} is damaged: {how}. {stream.ledger.remedy}")
 
 
 def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ from sharder.reading import ranks, tensors
 from sharder.reading import state as states
 from sharder.reading.mixture import FolderName, Mixture, Weights
 from sharder.reading.once import one_pass
-from sharder.reading.order import Settings
+from sharder.reading.order import Settings, truth_value
 from sharder.reading.stream import parse_split
 from sharder.reading.tensors import Array, Batch
 from sharder.safe_text import get_logger
@@ -37,7 +37,7 @@ class Loader:
     `world_size` default to those of torch.distributed, or else to torchrun's variables. The train split is shuffled
     and val is not, unless `shuffle` says otherwise; `shuffle_group=K` shuffles within K shards at a time. `pack=True`
     fills the rows with whole documents where it can. With a `device` such as "cpu" or "cuda", batches are torch tensors
-    there.
+    there. Each shard must have matched its hash on this machine once, unless `verify` is False.
 
     A pickled or forked copy goes on by itself from the same position.
     """
@@ -56,6 +56,7 @@ class Loader:
         shuffle_group: int | None = None,
         pack: bool = False,
         device: "str | int | torch.device | None" = None,
+        verify: bool = True,
     ) -> None:
         self._batch_size = whole_number(batch_size, "batch_size", 1)
         self._ranks = ranks.find_ranks(rank, world_size)
@@ -63,7 +64,7 @@ class Loader:
         self._settings = Settings.checked(self._split, seq_len, seed, shuffle, shuffle_group, pack)
         self._device = device  # as it was given, so that "cuda" means whichever GPU is current at each batch
         self._device_type = tensors.device_type(device)
-        self._mixture = Mixture(path, self._split, self._settings)
+        self._mixture = Mixture(path, self._split, self._settings, verify=truth_value(verify, "verify"))
         self._position = 0
         self._has_dataset = False
         self._is_limit_shared = False  # whether all ranks are known to go through the same shards

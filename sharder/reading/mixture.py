@@ -24,7 +24,13 @@ class Mixture:
     """One folder, or several with their weights. Like a track, it has no position of its own."""
 
     def __init__(
-        self, path: str | os.PathLike[str] | Weights, split: str, settings: Settings, is_passive: bool = False
+        self,
+        path: str | os.PathLike[str] | Weights,
+        split: str,
+        settings: Settings,
+        *,
+        verify: bool = True,
+        is_passive: bool = False,
     ) -> None:
         self.settings = settings
         if isinstance(path, Mapping):
@@ -35,7 +41,8 @@ class Mixture:
             weights = (1,)
         self.schedule = Schedule([Phase(0, weights)])
         self.tracks = [
-            open_track(TrackSpec(_absolute(name), split, settings, len(self.names), is_passive)) for name in self.names
+            open_track(TrackSpec(_absolute(name), split, settings, len(self.names), verify, is_passive))
+            for name in self.names
         ]
         for one, other in pairwise(self.tracks):
             _check_same_tokenizer(one.stream, other.stream)

@@ -34,12 +34,12 @@ class Settings:
     def checked(
         cls, split: str, seq_len: int, seed: int, shuffle: bool | None, shuffle_group: int | None, pack: bool
     ) -> Self:
-        shuffle = split == "train" if shuffle is None else _truth_value(shuffle, "shuffle")
+        shuffle = split == "train" if shuffle is None else truth_value(shuffle, "shuffle")
         group = None
         if shuffle and shuffle_group is not None:
             group = whole_number(shuffle_group, "shuffle_group", 1)
         seq_len, seed = whole_number(seq_len, "seq_len", 1), whole_number(seed, "seed", 0)
-        return cls(seq_len, seed, shuffle, group, _truth_value(pack, "pack"))
+        return cls(seq_len, seed, shuffle, group, truth_value(pack, "pack"))
 
     @property
     def group_size(self) -> int | None:
@@ -47,7 +47,7 @@ class Settings:
         return self.shuffle_group if self.shuffle else 1
 
 
-def _truth_value(value: object, name: str) -> bool:
+def truth_value(value: object, name: str) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer):  # the text "False" would count as true
         raise UsageError(f"{name} must be True or False; got {value!r}.")
     return bool(value)

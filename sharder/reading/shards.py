@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sharder.errors import SharderError
 from sharder.options import choice, whole_number
 from sharder.reading.documents import Documents, check_indexed
+from sharder.reading.order import truth_value
 from sharder.reading.stream import Stream, TokenArray, open_stream
 from sharder.safe_text import get_logger
 
@@ -21,8 +22,8 @@ Int64Array = NDArray[np.int64]
 class Shards:
     """One split of a folder as a continuous stream of tokens: `shards[a:b]`, `shards.document(i)`."""
 
-    def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
-        stream = open_stream(path, split)
+    def __init__(self, path: str | os.PathLike[str], split: str = "train", *, verify: bool = True) -> None:
+        stream = open_stream(path, split, verify=truth_value(verify, "verify"))
         if stream.files.is_under_budget and (stream.is_unfinished or stream.files.absent):
             raise SharderError(
                 f"{stream.folder} is kept within --max-disk, so it holds only a part of its training split. Read it "
@@ -37,6 +38,7 @@ class Shards:
         self._attach(stream)
 
     def _attach(self, stream: Stream) -> None:
+        stream.files.check_hashes()
         self._stream = stream
         self._documents = Documents(stream)
 
@@ -76,13 +78,19 @@ class Shards:
         span = self._documents.span(number)
         return self._stream.read(span.start, span.stop)
 
-    def __getstate__(self) -> tuple[str, str, int, str]:
+    def __getstate__(self) -> tuple[str, str, bool, int, str]:
         stream = self._stream
-        return str(stream.folder), stream.split, len(stream.shards), stream.digest(len(stream.shards))
+        return (
+            str(stream.folder),
+            stream.split,
+            stream.files.verify,
+            len(stream.shards),
+            stream.digest(len(stream.shards)),
+        )
 
-    def __setstate__(self, state: tuple[str, str, int, str]) -> None:
-        folder, split, num_shards, digest = state
-        stream = open_stream(folder, split)
+    def __setstate__(self, state: tuple[str, str, bool, int, str]) -> None:
+        folder, split, verify, num_shards, digest = state
+        stream = open_stream(folder, split, verify=verify)
         stream.check_digest(num_shards, digest)
         stream.files.keep_to(num_shards)
         self._attach(stream)
@@ -97,10 +105,18 @@ class Windows:
     With `format="hf"` it is `{"input_ids": x, "labels": x}`, because the models of transformers shift the labels.
     """
 
-    def __init__(self, path: str | os.PathLike[str], seq_len: int, split: str = "train", *, format: str = "xy") -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        seq_len: int,
+        split: str = "train",
+        *,
+        format: str = "xy",
+        verify: bool = True,
+    ) -> None:
         self._seq_len = whole_number(seq_len, "seq_len", 1)
         self._format = choice(format, "format", ("xy", "hf"))
-        self._shards = Shards(path, split)
+        self._shards = Shards(path, split, verify=verify)
         self._shards._stream.check_long_enough(self._seq_len)
 
     def __len__(self) -> int:

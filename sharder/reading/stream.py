@@ -18,9 +18,6 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
 from sharder.paths import parse_path
-from sharder.safe_text import get_logger
-
-log = get_logger(__name__)
 
 TokenArray = NDArray[np.unsignedinteger]
 
@@ -39,22 +36,24 @@ def parse_split(split: str) -> str:
     return choice(split, "split", ("train", "val"))
 
 
-def open_stream(path: str | os.PathLike[str], split: str | None, follows_build: bool = False) -> "Stream":
+def open_stream(
+    path: str | os.PathLike[str], split: str | None, follows_build: bool = False, verify: bool = True
+) -> "Stream":
     """With `follows_build`, shards may be missing for as long as a build is making them again."""
-    stream = Stream(Ledger.load(parse_path(path, "the folder").absolute()), split and parse_split(split))
-    if distrust := stream.manifest.distrust:
-        log.warning("%s may hold wrong token ids. When it was built, %s", stream.folder, distrust)
-    stream.files.check(may_lack_shards=follows_build and bool(stream.files.absent) and is_being_built(stream.ledger))
+    ledger = Ledger.load(parse_path(path, "the folder").absolute())
+    ledger.refuse_if_distrusted()
+    stream = Stream(ledger, split and parse_split(split), verify)
+    stream.files.check_sizes(may_lack_shards=follows_build and bool(stream.files.absent) and is_being_built(ledger))
     return stream
 
 
 class Stream:
     """The tokens of one split, or with no split of all shards. `at` is a shard's place in it, counted from 0."""
 
-    def __init__(self, ledger: Ledger, split: str | None) -> None:
+    def __init__(self, ledger: Ledger, split: str | None, verify: bool = True) -> None:
         self.ledger = ledger
         self.folder = ledger.folder
-        self.files = files = ShardFiles(ledger, split)
+        self.files = files = ShardFiles(ledger, split, verify)
         files.max_maps = open_file_limit()
         self.split = files.split
         self.shards, self.numbers, self.starts = files.shards, files.numbers, files.starts  # which grow with a build
@@ -136,6 +135,7 @@ class Stream:
         parts = []
         while start < stop:
             at = self.shard_at(start)
+            self.files.check_unchanged(at)
             memory, offset = self.files.maps.get(at) or self.files.map(at)
             end = min(stop, self.starts[at + 1])
             offset += (start - self.starts[at]) * self.dtype.itemsize
@@ -144,7 +144,6 @@ class Stream:
         return b"".join(parts)
 
     def read(self, start: int, stop: int) -> TokenArray:
-        self.files.check_unchanged(self.shard_at(start))
         return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
 
     def read_unmapped(self, tokens: range) -> TokenArray:
@@ -163,11 +162,12 @@ class Stream:
 
         This is the loader's inner loop, which is why it repeats `_read_bytes`.
         """
-        self.files.check_unchanged(self.shard_at(pieces[0][0]))  # one a batch, since each takes a system call
         shard_starts, maps, token_bytes = self.starts, self.files.maps, self.dtype.itemsize
+        places = [bisect_right(shard_starts, start) - 1 for start, _ in pieces]
+        for at in set(places):
+            self.files.check_unchanged(at)
         found = []
-        for start, num_inputs in pieces:
-            at = bisect_right(shard_starts, start) - 1
+        for at, (start, num_inputs) in zip(places, pieces, strict=True):
             memory, offset = maps.get(at) or self.files.map(at)
             offset += (start - shard_starts[at]) * token_bytes
             num_bytes = (num_inputs + 1) * token_bytes

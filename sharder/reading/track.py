@@ -37,10 +37,12 @@ class TrackSpec:
     split: str
     settings: Settings
     num_tracks: int  # in the loader, which share its open files
+    verify: bool = True
     is_passive: bool = False  # whether it only looks at what is recorded, and has nothing made
 
     def open_stream(self) -> Stream:
-        stream = open_stream(self.folder, self.split, follows_build=self.settings.group_size is not None)
+        follows_build = self.settings.group_size is not None
+        stream = open_stream(self.folder, self.split, follows_build, self.verify)
         stream.files.max_maps = max(2, open_file_limit() // self.num_tracks)
         stream.files.random_access = self.settings.group_size is None
         if self.settings.pack:
@@ -50,7 +52,9 @@ class TrackSpec:
     def open_supply(self, stream: Stream, limit: int | None) -> Supply:
         stream.files.keep_to(limit)
         if not self.is_passive:
-            return open_supply(stream.files, limit, self.settings.group_size)
+            supply = open_supply(stream.files, limit, self.settings.group_size)  # first, as its errors take no time
+            stream.files.check_hashes(with_indexes=self.settings.pack)
+            return supply
         recorded = Supply(stream.files, limit)
         if self.settings.group_size is None and not recorded.has_ended:
             raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")

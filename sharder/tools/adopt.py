@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sharder import progress, units
+from sharder.cache import hashed
 from sharder.doubts import Doubt, refuse
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import files, index, layout
@@ -46,9 +47,11 @@ def adopt(folder: Path, known: Known) -> Ledger:
     ledger = Ledger(folder, manifest, LastRun(RunOptions(allow=allowed)))
     with files.explaining_disk_errors(folder), locked(folder):
         files.check_can_rewrite(folder)
+        stamps = [files.stamp(folder / name) for name in names]
         drafts = _scan_all(folder, names, manifest, allows_zeros="zeros" in allowed)
         refuse(_changes(manifest, before), allowed)
         _record(ledger, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
+        _note_as_hashed(ledger, stamps)
     _warn_of_oddities(manifest)
     return ledger
 
@@ -81,6 +84,15 @@ def _record(
     for name, sha256 in earlier_indexes.items():
         if name not in drafts and files.has_hash(folder / name, sha256):
             (folder / name).unlink()
+
+
+def _note_as_hashed(ledger: Ledger, stamps: list[files.Stamp | None]) -> None:
+    """The stamps are the shards', from before they were read."""
+    folder = ledger.folder
+    for number, (shard, stamp) in enumerate(zip(ledger.manifest.shards, stamps, strict=True)):
+        hashed.note(folder, hashed.listed_shard(shard, number), stamp)
+        if shard.index_sha256:
+            hashed.note(folder, hashed.listed_index(shard, number), files.stamp(folder / index.name(number)))
 
 
 def _indexes_of(manifest: Manifest) -> dict[str, str]:

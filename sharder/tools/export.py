@@ -79,7 +79,7 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None) -> Expo
 
 
 def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
-    stream = open_stream(folder, split=None)
+    stream = open_stream(folder, split=None, verify=False)  # it hashes all that it copies, whatever is known
     manifest = stream.manifest
     if format == "llmc" or manifest.delimiter is None:
         if eos is not None:

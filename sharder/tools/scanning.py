@@ -62,10 +62,16 @@ def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
     """`scan` begins again if a builder evicts a shard under it."""
     for _ in range(_NUM_RESTARTS):
         try:
-            return scan(open_stream(folder, split=None))
+            return scan(_open_checked(folder))
         except EvictedError:
             pass
-    return scan(open_stream(folder, split=None))
+    return scan(_open_checked(folder))
+
+
+def _open_checked(folder: Path) -> Stream:
+    stream = open_stream(folder, split=None)
+    stream.files.check_hashes(with_indexes=True)
+    return stream
 
 
 def skipped_in(stream: Stream) -> Skipped:

@@ -1,6 +1,5 @@
 """Checking every file of a folder against its manifest."""
 
-import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads
-from sharder.cache import presence
+from sharder.cache import first_check, hashed, presence
+from sharder.cache.hashed import Listed
 from sharder.folder import files, index, layout, published
 from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
@@ -31,17 +31,26 @@ class _Expected:
 
     file: str
     sha256: str
-    size: int | None
-    shard: int | None
+    size: int | None = None
+    shard: int | None = None
+    slot: int | None = None  # in the record of hashed files, which has no place for the tokenizer
 
 
 def _expected(manifest: Manifest) -> Iterator[_Expected]:
     for number, shard in enumerate(manifest.shards):
-        yield _Expected(shard.file, shard.sha256, layout.shard_bytes(manifest, shard.tokens), number)
+        sizes = {hashed.listed_shard(shard, number): layout.shard_bytes(manifest, shard.tokens)}
         if shard.index_sha256:
-            yield _Expected(index.name(number), shard.index_sha256, index.size(shard.documents), number)
+            sizes[hashed.listed_index(shard, number)] = index.size(shard.documents)
+        for listed, size in sizes.items():
+            yield _Expected(listed.name, listed.sha256, size, number, listed.slot)
     if manifest.tokenizer and manifest.shards:
-        yield _Expected(manifest.tokenizer.file, manifest.tokenizer.sha256, None, None)
+        yield _Expected(manifest.tokenizer.file, manifest.tokenizer.sha256)
+
+
+def _has_its_hash(folder: Path, expected: _Expected) -> bool:
+    if expected.slot is None:
+        return files.has_hash(folder / expected.file, expected.sha256)
+    return hashed.check(folder, Listed(expected.file, expected.sha256, expected.slot)) is not None
 
 
 def _check(ledger: Ledger, expected: _Expected) -> Problem | None:
@@ -49,7 +58,7 @@ def _check(ledger: Ledger, expected: _Expected) -> Problem | None:
     path = ledger.folder / name
     try:
         status = path.stat()
-        if stat.S_ISREG(status.st_mode) and files.sha256(path) == expected.sha256:
+        if stat.S_ISREG(status.st_mode) and _has_its_hash(ledger.folder, expected):
             return None
     except FileNotFoundError:
         if number is not None:
@@ -94,11 +103,10 @@ def verify(folder: Path, repair: bool) -> Verdict:
 
 def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[Problem]:
     expected = [each for each in _expected(ledger.manifest) if only is None or each.shard in only]
-    checks = (threads.start(_check, ledger, each) for each in expected)  # hashing releases the GIL
-    depth = min(8, 2 * (os.cpu_count() or 1))
+    checks = (threads.start(_check, ledger, each) for each in expected)
     problems = []
     with progress.bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
-        for each, check in zip(expected, threads.buffered(checks, lambda: depth), strict=True):
+        for each, check in zip(expected, threads.buffered(checks, lambda: first_check.NUM_THREADS), strict=True):
             if problem := threads.result(check):
                 problems.append(problem)
             bar.update(each.size or 0)

@@ -107,10 +107,10 @@ def test_an_altered_shard_is_named_and_a_repair_lets_training_go_on(source, out)
 
 def test_an_altered_shard_that_takes_the_room_is_named(source, out):
     source.build(out, max_disk=source.smallest_budget)
-    altered = training_shards(out)[0]
+    loader, altered = Loader(out, 1, 30_000, shuffle=False), training_shards(out)[0]
     altered.write_bytes(theirs := altered.read_bytes()[:-2] + b"\xff\xff")
     with pytest.raises(sharder.SharderError, match=f"has been altered: {altered.name}"):
-        Loader(out, 1, 30_000, shuffle=False).batch(4)  # its window lies in two shards
+        loader.batch(4)  # its window lies in two shards
     assert altered.read_bytes() == theirs
 
 
@@ -123,14 +123,14 @@ def test_a_shard_replaced_by_an_older_file_is_not_served(source, out):
 
 def test_a_shard_that_vanishes_just_after_it_was_found_is_waited_for(source, out, monkeypatch):
     source.build(out, max_disk=source.smallest_budget)
-    loader, victims, admit = open_loader(out), training_shards(out)[:1], ShardFiles.admit
+    loader, victims, map_shard = open_loader(out), training_shards(out)[:1], ShardFiles.map
 
-    def admit_and_lose(shard_files, at):
-        admit(shard_files, at)
+    def lose_and_map(shard_files, at):
         if victims:
             victims.pop().unlink()
+        return map_shard(shard_files, at)
 
-    monkeypatch.setattr(ShardFiles, "admit", admit_and_lose)
+    monkeypatch.setattr(ShardFiles, "map", lose_and_map)
     same_batches(loader, open_loader(source.full), 2)
     assert not victims
 

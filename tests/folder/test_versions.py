@@ -26,8 +26,9 @@ def test_the_public_names():
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
-def released(request):
-    return request.param
+def released(request, tmp_path):
+    """A copy, since a reader notes in the folder what it has hashed."""
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 def test_a_released_folder_opens_whole(released):
@@ -43,9 +44,10 @@ def test_a_released_state_goes_on_with_the_same_batch(released):
         assert next(loader)[0].tolist() == case["next"]
 
 
-def test_a_released_state_of_a_packed_and_changed_mix_goes_on_with_the_same_batch():
+def test_a_released_state_of_a_packed_and_changed_mix_goes_on_with_the_same_batch(tmp_path):
     case = json.loads((FIXTURES[0].parent / "state-v2.json").read_text())
-    mix = {FIXTURES[0].parent / name / "folder": weight for name, weight in case["mix"].items()}
+    fixtures = shutil.copytree(FIXTURES[0].parent, tmp_path / "fixtures")
+    mix = {fixtures / name / "folder": weight for name, weight in case["mix"].items()}
     loader = sharder.Loader(mix, 4, **case["state"]["settings"])
     loader.load_state_dict(case["state"])
     assert np.array_equal(next(loader), case["next"])

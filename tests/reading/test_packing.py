@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader
 from sharder.reading import hands, packed_rows
-from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, rows_served
+from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, record_as_it_is, rows_served
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 3}])
 LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=60)
@@ -163,5 +163,6 @@ def test_packing_needs_a_whole_index(tmp_path):
     documents_folder(tmp_path, [5] * 20, 100)
     path = tmp_path / "index/000000.npy"
     path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+    record_as_it_is(tmp_path)
     with pytest.raises(sharder.DamagedError, match="000000.npy is damaged"):
         next(Loader(tmp_path, 1, 8, pack=True))

@@ -25,6 +25,7 @@ from tests.helpers import (
     llama_style,
     make_texts,
     manifest_of,
+    record_as_it_is,
     write_jsonl,
 )
 
@@ -164,9 +165,11 @@ def evict(folder, number):
 def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(planted, out, monkeypatch):
     folder, texts, _ = planted
     sharder.resume(shutil.copytree(folder, out), max_disk="1GB")
-    check, gone = ShardFiles.check, []
+    check, gone = ShardFiles.check_sizes, []
     monkeypatch.setattr(
-        ShardFiles, "check", lambda files, **options: (check(files, **options), gone or gone.append(evict(out, 3)))
+        ShardFiles,
+        "check_sizes",
+        lambda files, **options: (check(files, **options), gone or gone.append(evict(out, 3))),
     )
     found = as_json("stats", out)
     assert found["skipped"] == {"shards": 1, "tokens": 500, "unmade": False}
@@ -214,9 +217,11 @@ def test_files_without_their_delimiter_give_no_false_all_clear(tmp_path):
 def test_an_id_beyond_the_vocabulary_is_damage(planted, out):
     shutil.copytree(planted[0], out)
     np.load(out / "data_train_000003.npy", mmap_mode="r+")[7] = 60_000
+    record_as_it_is(out)
     for command in (["stats", out], ["grep", out, "a"]):
         assert "000003.npy has the id 60000" in cli_here(*command, status=1).stderr
     np.load(out / "index/000000.npy", mmap_mode="r+")["file"][0] = 2
+    record_as_it_is(out)
     assert "000000.npy is damaged" in cli_here("stats", out, status=1).stderr
 
 

@@ -167,6 +167,14 @@ def cli_here(*arguments, status=0):
     return subprocess.CompletedProcess(arguments, found, stdout.getvalue(), stderr.getvalue())
 
 
+def on_two_ranks(*arguments, status=0):
+    """A script under torchrun, on loopback."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    return cli(*arguments, command=torchrun, env=env, status=status)
+
+
 def on_a_terminal(*arguments, columns=120, status=0):
     """All that the command shows there."""
     import pty

@@ -160,6 +160,8 @@ def _plan(request: Request, opened: _Opened) -> Plan:
 
 
 def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Outcome:
+    if known and _changes_only_the_limit(request, known, work):
+        return _record_limit(request, known)
     files.check_can_rewrite(request.folder)
     if known and not work.afresh:
         refuse_budget_under_readers(known, request.max_disk)
@@ -179,6 +181,22 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     _warn_of_surprises(ledger)
     _warn_of_a_shortfall(request, ledger)
     return Outcome(ledger, plan, tuple(builder.made))
+
+
+def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:
+    if work != Work() or request.max_disk or ledger.max_disk:
+        return False
+    assert ledger.manifest.tokenizer
+    return (ledger.folder / ledger.manifest.tokenizer.file).exists()
+
+
+def _record_limit(request: Request, ledger: Ledger) -> Outcome:
+    """This keeps what a build that ended early has made. It needs no source, whose loss may have ended that build."""
+    ledger.note_run(request.run_options_for(ledger.manifest))
+    ledger.last_run = replace(ledger.last_run, is_running=False, error=None)
+    ledger.save()
+    _warn_of_surprises(ledger)
+    return Outcome(ledger)
 
 
 def _warn_before_work(request: Request, ledger: Ledger) -> None:

@@ -131,6 +131,8 @@ def _must_record(request: Request, ledger: Ledger) -> bool:
     if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
         return True
     options = ledger.options_after(request.run_options_for(ledger.manifest))
+    if not ledger.is_finished and ledger.manifest.is_finished_at(options.max_shards):  # it keeps what there is
+        return True
     return bool(request.max_disk) and options != ledger.options_after(ledger.last_run.options)  # for its builder
 
 
@@ -190,7 +192,8 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
     manifest = ledger.manifest
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
-    yield from request.origin.differences(recipe.source, trust_ends="touched-source" in now.allow)
+    if not request.is_from_manifest:
+        yield from request.origin.differences(recipe.source, trust_ends="touched-source" in now.allow)
     yield from changed_flags(
         column=(before.column, now.column or recipe.guessed_column),
         where=(before.where, now.where),

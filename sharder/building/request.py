@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharder import units
+from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc
 from sharder.folder.ledger import Ledger
@@ -16,7 +17,7 @@ from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_opt
 from sharder.paths import parse_path
 from sharder.sources import presets
 from sharder.sources.locate import is_gone, locate
-from sharder.sources.origins import HubOrigin, Origin, origin_of
+from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
@@ -104,7 +105,12 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
-    if not manifest.can_be_made_again:
+    origin: Origin
+    if manifest.can_be_made_again:
+        origin = origin_of(recipe.source)
+    elif _keeps_what_there_is(ledger, options):
+        origin = PythonOrigin(recipe.source, records=())
+    else:
         raise SharderError(
             f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
         )
@@ -118,8 +124,13 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
     asked = parse_reading(options)
     on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
     reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
-    request = _make_request(folder, origin_of(recipe.source), reading, options, None)
+    request = _make_request(folder, origin, reading, options, None)
     return replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256, is_from_manifest=True)
+
+
+def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
+    max_shards = units.parse_optional_count(options["max_shards"], "--max-shards", 1)
+    return max_shards == len(ledger.manifest.shards) and not presence.absent(ledger)
 
 
 def _reading_of(options: BuildOptions) -> Reading:

@@ -31,6 +31,15 @@ def open_supply(files: ShardFiles, limit: int | None, group_size: int | None) ->
     return BuildSupply(files, limit)
 
 
+def open_passive_supply(files: ShardFiles, limit: int | None) -> Supply:
+    """For looking at recorded shards."""
+    if not files.is_under_budget:
+        return Supply(files, limit)
+    from sharder.cache.visiting import VisitorsSupply
+
+    return VisitorsSupply(files, limit)
+
+
 def is_being_built(ledger: Ledger) -> bool:
     if ledger.manifest.recipe is None:
         return False

@@ -19,6 +19,11 @@ from sharder.units import some
 FolderName = str | Path  # as the caller wrote it
 Weights = Mapping[str, float] | Mapping[Path, float]
 
+ANOTHER_SEQ_LEN = (
+    "To change the context during a run, open the loader at the longest seq_len from the start, and reshape its rows "
+    "while it is shorter: x, y = x.reshape(-1, short), y.reshape(-1, short). See docs/reading.md."
+)
+
 
 class Mixture:
     """One folder, or several with their weights. Like a track, it has no position of its own."""
@@ -56,6 +61,26 @@ class Mixture:
         weights = self.schedule.weights_at(position)
         return [pair for pair, weight in zip(self.tracks_at(position), weights, strict=True) if weight]
 
+    def agree_with_other_ranks(self, position: int) -> None:
+        for number, (track, own) in enumerate(self.tracks_at(position)):
+            if track.basis == "found":
+                self.tracks[number] = track.agreed_with_other_ranks(own)
+
+    def look_again(self, position: int, has_other_ranks: bool) -> None:
+        """Just before the first batch. A build may have ended by now, and other ranks may have opened later."""
+        for number, (track, own) in enumerate(self.tracks_at(position)):
+            if track.basis == "cut short" or (track.basis == "found" and has_other_ranks):
+                self.tracks[number] = track.as_it_is_now(own)
+
+    @property
+    def cut_short(self) -> list[Track]:
+        return [track for track in self.tracks if track.basis == "cut short"]
+
+    def refuse_if_cut_short(self) -> None:
+        """Not at opening, since a state that is loaded afterwards may need no more than there is."""
+        if tracks := self.cut_short:
+            raise tracks[0].stream.unfinished_error()
+
     def own_positions(self, positions: range) -> list[range]:
         """What the positions come to for each track."""
         return list(map(range, self.schedule.counts(positions.start), self.schedule.counts(positions.stop)))
@@ -71,7 +96,8 @@ class Mixture:
                 x[turns == number], y[turns == number] = self.tracks[number].read(own)
         return x, y
 
-    def set_weights(self, position: int, weights: Weights) -> None:
+    def schedule_with(self, position: int, weights: Weights) -> Schedule:
+        """Its own, if those weights hold there already."""
         if not isinstance(weights, Mapping):
             raise UsageError(f"set_weights needs a dict of folders and weights; got {weights!r:.60}.")
         by_number = {self._number_of(name): weight for name, weight in weights.items()}
@@ -81,7 +107,7 @@ class Mixture:
                 f"{some(weights) or 'none'}. Give 0 to pause a folder."
             )
         whole = whole_weights([by_number[number] for number in range(len(self.names))])
-        self.schedule = self.schedule.changed(position, whole)
+        return self.schedule.changed(position, whole)
 
     def _number_of(self, name: FolderName) -> int:
         if name in self.names:
@@ -120,8 +146,9 @@ class Mixture:
     def _check_same_settings(self, saved: State) -> None:
         for name, value in vars(saved.settings).items():
             if value != (now := getattr(self.settings, name)):
+                advice = f" {ANOTHER_SEQ_LEN}" if name == "seq_len" else ""
                 raise SharderError(
-                    f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same."
+                    f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same.{advice}"
                 )
         if saved.packing_delimiter != self._packing_delimiter():
             raise SharderError(
@@ -152,18 +179,20 @@ def _check_same_tokenizer(one: Stream, other: Stream) -> None:
     if _tokenizer_facts(one) != _tokenizer_facts(other):
         raise SharderError(
             f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. "
-            "Build both with one --tokenizer."
+            "Build both with one --tokenizer. If they have one, adopt them with the same flags."
         )
 
 
 def _tokenizer_facts(stream: Stream) -> tuple[object, ...]:
     manifest = stream.manifest
     sha256 = manifest.tokenizer.sha256 if manifest.tokenizer else None
-    return sha256, manifest.dtype, manifest.delimiter, manifest.delimiter_first
+    return sha256, manifest.vocab_size, manifest.dtype, manifest.delimiter, manifest.delimiter_first
 
 
 def _describe_tokenizer(stream: Stream) -> str:
     manifest = stream.manifest
     name = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
     side = "before" if manifest.delimiter_first else "after"
-    return f"{stream.folder} has {name} ({manifest.dtype}, delimiter {manifest.delimiter} {side} each document)"
+    vocabulary = f"a vocabulary of {manifest.vocab_size:,}" if manifest.vocab_size else "an unknown vocabulary"
+    details = f"{vocabulary}, {manifest.dtype}, delimiter {manifest.delimiter} {side} each document"
+    return f"{stream.folder} has {name} ({details})"

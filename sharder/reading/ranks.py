@@ -1,4 +1,4 @@
-"""Which of a job's processes this is, and how they agree. torch is used only if the caller has imported it."""
+"""Which of a job's processes this is, and how they agree. torch and JAX are used only if the caller has them."""
 
 import os
 import sys
@@ -7,9 +7,14 @@ from types import ModuleType
 
 from sharder.errors import UsageError
 from sharder.options import whole_number
-from sharder.safe_text import get_logger
 
-log = get_logger(__name__)
+# Each launcher's variables for a task's number and for how many there are. SLURM_NTASKS will not do: a batch script
+# has it too, in which only one process may run.
+_LAUNCHERS = {
+    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE"),
+    "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+}
 
 _shares_parents_store = False
 
@@ -18,11 +23,25 @@ _shares_parents_store = False
 class Ranks:
     rank: int
     world_size: int
-    is_provisional: bool = False  # torch.distributed has the last word, should it be initialised later
+    is_provisional: bool = False  # torch.distributed or JAX has the last word, should it be initialised later
+    launcher: str | None = None  # that has started several tasks, with nothing to say whether they train together
+
+    def confirmed(self) -> "Ranks":
+        return (_of_framework() or self) if self.is_provisional else self
+
+    def refuse_if_unknown(self) -> None:
+        if self.launcher is None:
+            return
+        rank, size = (f'int(os.environ["{name}"])' for name in _LAUNCHERS[self.launcher])
+        raise UsageError(
+            f"{self.launcher} has started several tasks and the Loader has no rank, so all would get equal batches. "
+            "If they train one model, initialise torch.distributed or jax.distributed before the first batch, or pass "
+            f"rank={rank}, world_size={size}. If they are separate runs, pass world_size=1."
+        )
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """From the arguments, else from torch.distributed if it is initialised, else from RANK and WORLD_SIZE."""
+    """From the arguments, else from torch.distributed or JAX if it is initialised, else from RANK and WORLD_SIZE."""
     if world_size is not None:
         world_size = whole_number(world_size, "world_size", 1)
     if rank is None and world_size == 1:  # one rank of a larger job may ask for all the data, as for validation
@@ -33,15 +52,15 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
 
 
 def _ranks_of_job(world_size: int | None) -> Ranks:
-    distributed = _distributed()
-    rank = distributed.get_rank() if distributed else _variable("RANK", least=0)
+    framework = _of_framework()
+    rank = framework.rank if framework else _variable("RANK", least=0)
     job_size = _job_size()
     if world_size and job_size and world_size != job_size:
         raise UsageError(
             f"world_size is {world_size} in a job of {job_size}, so the job's rank cannot be the loader's. "
             "Pass rank too: with tensor or pipeline parallelism, the data-parallel one."
         )
-    is_provisional = distributed is None and world_size is None
+    is_provisional = framework is None and world_size is None
     world_size = world_size or job_size or 1
     if rank is not None:
         return replace(_checked(rank, world_size), is_provisional=is_provisional)
@@ -50,18 +69,35 @@ def _ranks_of_job(world_size: int | None) -> Ranks:
             f"The world size is {world_size} and the rank is not known, so every rank would get the same batches. "
             "Pass rank, or make the Loader once torch.distributed is initialised: in Lightning, in train_dataloader()."
         )
-    if os.environ.get("SLURM_NTASKS", "1") != "1":
-        log.warning(
-            "Slurm runs %s tasks and no rank is known, so each gets the same batches. If they train one model, pass "
-            "rank and world_size (SLURM_PROCID and SLURM_NTASKS), or initialise torch.distributed.",
-            os.environ["SLURM_NTASKS"],
-        )
-    return Ranks(0, 1, is_provisional=True)
+    return Ranks(0, 1, is_provisional=True, launcher=_launcher_of_several())
+
+
+def _launcher_of_several() -> str | None:
+    for launcher, (rank, size) in _LAUNCHERS.items():
+        if _variable(rank, least=0) or (_variable(size, least=1) or 1) > 1:
+            return launcher
+    return None
+
+
+def _of_framework() -> Ranks | None:
+    if distributed := _distributed():
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    if (jax := _started_jax()) and jax.process_count() > 1:
+        return Ranks(jax.process_index(), jax.process_count())
+    return None
+
+
+def _started_jax() -> ModuleType | None:
+    """Asking JAX for its processes would start it, which takes the GPU and rules out jax.distributed.initialize."""
+    jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
+    if jax and bridge and not (bridge.backends_are_initialized() or bridge.distributed.global_state.client):
+        return None
+    return jax
 
 
 def _job_size() -> int | None:
-    distributed = _distributed()
-    return distributed.get_world_size() if distributed else _variable("WORLD_SIZE", least=1)
+    framework = _of_framework()
+    return framework.world_size if framework else _variable("WORLD_SIZE", least=1)
 
 
 def _variable(name: str, least: int) -> int | None:
@@ -85,10 +121,6 @@ def _distributed() -> ModuleType | None:
     return None
 
 
-def is_distributed() -> bool:
-    return _distributed() is not None
-
-
 def num_dataloader_workers() -> int:
     """Of the DataLoader that this process is a worker of, or 0 if it is none."""
     data = sys.modules.get("torch.utils.data")
@@ -97,11 +129,23 @@ def num_dataloader_workers() -> int:
     return 0
 
 
+def refuse_copies_in_workers(own: Ranks, was_made_here: bool) -> None:
+    """Each worker of a DataLoader has a copy of the loader, unless it has made one with a rank of its own."""
+    num_workers = num_dataloader_workers()
+    if num_workers <= 1 or (was_made_here and own.world_size % (num_workers * (_job_size() or 1)) == 0):
+        return
+    raise UsageError(
+        f"A Loader is being iterated in each of {num_workers} DataLoader workers, so every batch would come "
+        f"{num_workers} times. Give the DataLoader loader.as_dataset(), with a collate_fn for any changes of yours; or "
+        "pass num_workers=0."
+    )
+
+
 def can_agree() -> bool:
     distributed = _distributed()
     if distributed is None or _shares_parents_store or num_dataloader_workers():
         return False
-    return bool(distributed.get_world_size() > 1)
+    return bool(distributed.get_world_size() > 1 and distributed.get_backend() != "mpi")  # which has no store
 
 
 def agree(subject: str, proposal: str) -> str:
@@ -111,13 +155,16 @@ def agree(subject: str, proposal: str) -> str:
     """
     distributed = _distributed()
     assert distributed
-    store = distributed.distributed_c10d._get_default_store()  # torch has no public name for it
-    return str(store.compare_set(f"sharder {subject}", "", proposal).decode())
+    try:
+        store = distributed.distributed_c10d._get_default_store()  # torch has no public name for it
+        return str(store.compare_set(f"sharder {subject}", "", proposal).decode()) or proposal
+    except RuntimeError:  # a store need not have this operation
+        return proposal
 
 
 def _note_fork() -> None:
     global _shares_parents_store  # two processes on one connection would get each other's answers
-    _shares_parents_store = is_distributed()
+    _shares_parents_store = _distributed() is not None
 
 
 if sys.platform != "win32":

@@ -12,9 +12,6 @@ from sharder.options import choice, whole_number
 from sharder.reading.documents import Documents, check_indexed
 from sharder.reading.order import truth_value
 from sharder.reading.stream import Stream, TokenArray, open_stream
-from sharder.safe_text import get_logger
-
-log = get_logger(__name__)
 
 Int64Array = NDArray[np.int64]
 
@@ -30,11 +27,7 @@ class Shards:
                 "with sharder.Loader, which has the rest made; or run the build command without --max-disk."
             )
         if stream.is_unfinished:
-            log.warning(
-                "The build of %s has not finished, so this has only the %d training shards that are there now.",
-                stream.folder,
-                len(stream.shards),
-            )
+            raise stream.unfinished_error()
         self._attach(stream)
 
     def _attach(self, stream: Stream) -> None:

@@ -17,7 +17,8 @@ from sharder.folder import layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
-from sharder.paths import parse_path
+from sharder.paths import parse_path, quoted
+from sharder.units import plural
 
 TokenArray = NDArray[np.unsignedinteger]
 
@@ -70,8 +71,38 @@ class Stream:
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether the build was asked for more training shards than it has made."""
-        return self.split == "train" and not self.ledger.is_finished
+        """Whether the build was asked for more shards of this split than it has made."""
+        if self.ledger.is_finished:
+            return False
+        if self.split == "val":
+            return self.manifest.recipe is not None and len(self.shards) < layout.num_val_shards(self.manifest)
+        return True
+
+    def unfinished_error(self) -> SharderError:
+        """For a reader that would take the shards made so far for all."""
+        ledger, resume = self.ledger, f"sharder resume {quoted(self.folder)}"
+        num_shards = len(self.manifest.shards)
+        so_far = f"it has only the first {plural(num_shards, 'shard')}"
+        keep = f"\nTo keep to what there is, run: {resume} --max-shards {num_shards}" if num_shards else ""
+        if self.split != "val" and ledger.max_disk:
+            return SharderError(
+                f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the build command without "
+                f"--max-disk.{keep}"
+            )
+        if is_being_built(ledger):
+            return SharderError(
+                f"{self.folder} is still being built, and {so_far}. Wait for the build to end; or follow it with a "
+                "Loader that has shuffle_group."
+            )
+        finish = f"run: {resume}" if self.manifest.can_be_made_again else "repeat the call of sharder.build."
+        return SharderError(f"The build of {self.folder} ended early, and {so_far}.\nTo finish it, {finish}{keep}")
+
+    def known_delimiter(self) -> int:
+        if self.manifest.delimiter is None:
+            raise SharderError(
+                f"The delimiter of {self.folder} is unknown. Run `sharder adopt` on it with --delimiter."
+            )
+        return self.manifest.delimiter
 
     def likely_tokens(self, limit: int | None) -> int:
         """For a split that is still being made, and that is to have at most `limit` shards."""

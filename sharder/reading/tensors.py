@@ -1,11 +1,12 @@
 """Batches as numpy arrays or torch tensors. torch is imported only for a caller who asks for a device."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sharder.errors import SharderError, UsageError
 
@@ -44,6 +45,19 @@ def move(array: NDArray[np.int64], device: Device, is_cuda: bool) -> Array:
     return torch.from_numpy(array).to(device)
 
 
+def as_ids(x: "ArrayLike | torch.Tensor") -> Array:
+    """A tensor stays where it is. Anything else becomes numpy's."""
+    torch = sys.modules.get("torch")
+    try:
+        ids = x if torch and isinstance(x, torch.Tensor) else np.asarray(x)
+    except ValueError:  # its rows differ in length
+        ids = np.empty(0)
+    is_text = isinstance(ids, np.ndarray) and ids.dtype.kind not in "iuf"
+    if is_text or not ids.shape or not ids.shape[-1]:
+        raise UsageError(f"x must be a row of ids, or rows of one length; got {x!r:.60}.")
+    return ids
+
+
 def document_starts(x: Array, delimiter: int, delimiter_first: bool) -> Array:
     """True where a document, or a row, begins."""
     starts = x == delimiter
@@ -70,8 +84,14 @@ def cu_seqlens(starts: Array, size: int | None) -> Array:
         return np.pad(found, (0, _num_to_add(len(found), size)), mode="edge")
     import torch
 
-    tensor = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
-    return torch.nn.functional.pad(tensor, (0, _num_to_add(len(tensor), size)), value=starts.numel())
+    if size is None:  # its length depends on the ids, so this waits for them
+        return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten().int()
+    counts = starts.flatten().cumsum(0)
+    if counts.device.type in ("cpu", "mps"):
+        _num_to_add(int(counts[-1]) + 1, size)
+    else:  # the device checks by itself, and a later operation raises
+        torch._assert_async(counts[-1] < size, f"A batch has too many documents for cu_seqlens(size={size}).")
+    return torch.searchsorted(counts, torch.arange(1, size + 1, device=counts.device), out_int32=True)
 
 
 def _num_to_add(length: int, size: int | None) -> int:

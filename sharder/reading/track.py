@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from sharder.cache.choosing import choose_limit, open_supply
+from sharder.cache.choosing import choose_limit, open_passive_supply, open_supply
 from sharder.cache.supply import Supply
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
@@ -28,6 +29,10 @@ _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be
 
 RowPieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
 
+# What a track's limit rests on: what this rank has found in the folder; what all ranks are known to have, from a state
+# or by agreement; or just the shards that an unfinished build has made so far, which only a state makes fit to serve.
+Basis = Literal["found", "shared", "cut short"]
+
 
 @dataclass(frozen=True)
 class TrackSpec:
@@ -38,7 +43,7 @@ class TrackSpec:
     settings: Settings
     num_tracks: int  # in the loader, which share its open files
     verify: bool = True
-    is_passive: bool = False  # whether it only looks at what is recorded, and has nothing made
+    is_passive: bool = False  # whether it only looks at what is recorded, as `show` does
 
     def open_stream(self) -> Stream:
         follows_build = self.settings.group_size is not None
@@ -52,10 +57,8 @@ class TrackSpec:
     def open_supply(self, stream: Stream, limit: int | None) -> Supply:
         stream.files.keep_to(limit)
         if not self.is_passive:
-            supply = open_supply(stream.files, limit, self.settings.group_size)  # first, as its errors take no time
-            stream.files.check_hashes(with_indexes=self.settings.pack)
-            return supply
-        recorded = Supply(stream.files, limit)
+            return open_supply(stream.files, limit, self.settings.group_size)
+        recorded = open_passive_supply(stream.files, limit)
         if self.settings.group_size is None and not recorded.has_ended:
             raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
         return recorded
@@ -71,18 +74,25 @@ class Track:
     Positions count this folder's rows alone, also in a mix. The loader keeps the position, and a track never moves.
     """
 
-    def __init__(self, spec: TrackSpec, stream: Stream, limit: int | None, growths: tuple[Growth, ...] = ()) -> None:
+    def __init__(
+        self, spec: TrackSpec, stream: Stream, limit: int | None, basis: Basis, growths: tuple[Growth, ...] = ()
+    ) -> None:
+        if basis == "cut short" and stream.num_tokens <= spec.settings.seq_len:
+            raise stream.unfinished_error()
         self.stream = stream
+        self.basis = basis
+        self.supply = spec.open_supply(stream, limit)
         self._spec = spec
         self._limit = limit
         self._growths = growths
-        self._supply = spec.open_supply(stream, limit)
-        self._packed_rows = PackedRows(stream, self._supply, spec.settings) if spec.settings.pack else None
+        self._packed_rows = PackedRows(stream, self.supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
         self._make_order()
+        if basis != "cut short" and not spec.is_passive:  # last, since any other error comes at once
+            stream.files.check_hashes(with_indexes=spec.settings.pack)
 
     def _make_order(self) -> None:
-        self._order_has_end = self._supply.has_ended
+        self._order_has_end = self.supply.has_ended
         if self._order_has_end:
             self.stream.check_long_enough(self._spec.settings.seq_len)
         num_shards = len(self.stream.shards) if self._order_has_end else None
@@ -92,8 +102,8 @@ class Track:
 
     def _wait_for_records(self, shards: range) -> None:
         """Afterwards the order is final as far as those shards, or as a whole."""
-        self._supply.wait_for_records(shards)
-        if self._supply.has_ended and not self._order_has_end:
+        self.supply.wait_for_records(shards)
+        if self.supply.has_ended and not self._order_has_end:
             self._make_order()
 
     def _wait_for_length(self, num_shards: int) -> None:
@@ -119,7 +129,7 @@ class Track:
         pieces: list[bytes] = []
         for stretch, rows in self.rows(positions):
             read = partial(self.stream.read_each, list(chain.from_iterable(rows)))
-            pieces += self._supply.while_holding(stretch.shards, read)
+            pieces += self.supply.while_holding(stretch.shards, read)
         dtype = self.stream.dtype
         if len(pieces) == len(positions):  # every row is one piece, so x and y can share their tokens
             windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
@@ -130,7 +140,7 @@ class Track:
 
     def num_tokens_up_to(self, most: int) -> int:
         """That many, unless the split ends sooner."""
-        while self.stream.num_tokens < most and not self._supply.has_ended:
+        while self.stream.num_tokens < most and not self.supply.has_ended:
             self._wait_for_length(len(self.stream.shards) + 1)
         return min(most, self.stream.num_tokens)
 
@@ -139,15 +149,15 @@ class Track:
         parts = []
         for at, part in self.stream.by_shard(tokens):
             read = partial(self.stream.read, part.start, part.stop)
-            parts.append(self._supply.while_holding(range(at, at + 1), read))
+            parts.append(self.supply.while_holding(range(at, at + 1), read))
         return np.concatenate(parts)
 
     def expect(self, position: int) -> None:
         """This rank reads there next."""
         if position not in self._stretch.positions:
-            self._supply.expect(self._order.stretch_at(position).shards)
+            self.supply.expect(self._order.stretch_at(position).shards)
             return
-        self._supply.expect(self._stretch.shards)
+        self.supply.expect(self._stretch.shards)
         if self._packed_rows:
             share_served = (position - self._stretch.positions.start) / len(self._stretch.positions)
             if upcoming := self._next_hand():
@@ -158,7 +168,7 @@ class Track:
         if self._upcoming is None:
             position = self._stretch.positions.stop + 1  # past the single row that begins a group
             shards = self._order.stretch_at(position).shards
-            if self._supply.has_records(shards):
+            if self.supply.has_records(shards):
                 self._wait_for_records(shards)  # it returns at once, with the order made final
                 self._upcoming = self._order.stretch_at(position)
         return self._upcoming
@@ -202,8 +212,12 @@ class Track:
         """A track that goes on from a state, in the folder as it is now."""
         stream = self._spec.open_stream()
         group_size = self._spec.settings.group_size
-        if group_size is None and len(stream.shards) > state.shards:
-            _check_same_data(stream, state)
+        if group_size is not None or (position == 0 and stream.is_unfinished):
+            track = _as_found(self._spec, stream)
+            track._take_up(state, position)
+            return track
+        _check_same_data(stream, state)
+        if len(stream.shards) > state.shards:
             log.warning(
                 "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go on "
                 "into new ones.",
@@ -212,10 +226,7 @@ class Track:
                 stream.split,
                 state.shards,
             )
-            return Track(self._spec, stream, state.shards)
-        track = Track(self._spec, stream, choose_limit(stream.files, group_size))
-        track._take_up(state, position)
-        return track
+        return Track(self._spec, stream, state.shards, "shared")
 
     def _take_up(self, state: TrackState, position: int) -> None:
         self._wait_for_length(1)
@@ -249,6 +260,7 @@ class Track:
         subject = f"{self.stream.digest(1)} {self._spec.split} {self._spec.settings} {position}"
         limit = json.loads(ranks.agree(subject, json.dumps(self._limit)))
         if limit == self._limit:
+            self.basis = "shared"
             return self
         stream = self._spec.open_stream()
         if limit is not None and len(stream.shards) < limit and self._spec.settings.group_size is None:
@@ -260,33 +272,42 @@ class Track:
             log.warning(
                 "This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder
             )
-        track = Track(self._spec, stream, limit)
-        if self._spec.settings.group_size is not None:
+        return self._succeeded_by(Track(self._spec, stream, limit, "shared"), position)
+
+    def as_it_is_now(self, position: int) -> "Track":
+        """With the limit that the folder gives now, if that has changed since it was opened."""
+        ledger = self.stream.ledger
+        ledger.refresh()
+        is_same = ledger.is_finished and len(ledger.manifest.numbers(self._spec.split)) == self._limit
+        if is_same and self.basis == "found":
+            return self
+        return self._succeeded_by(open_track(self._spec), position)
+
+    def _succeeded_by(self, track: "Track", position: int) -> "Track":
+        if self._spec.settings.group_size is not None and position:
             track._take_up(self.state_at(position), position)
         return track
 
     def __reduce__(self) -> tuple[object, ...]:
         num_shards = len(self.stream.shards)
-        return _reopen, (self._spec, self._limit, self._growths, num_shards, self.stream.digest(num_shards))
+        return _reopen, (self._spec, self._limit, self.basis, self._growths, num_shards, self.stream.digest(num_shards))
 
 
 def open_track(spec: TrackSpec) -> Track:
-    stream = spec.open_stream()
+    return _as_found(spec, spec.open_stream())
+
+
+def _as_found(spec: TrackSpec, stream: Stream) -> Track:
     limit = choose_limit(stream.files, spec.settings.group_size)
-    if limit == len(stream.shards) and stream.is_unfinished and not spec.is_passive:
-        log.warning(
-            "The build of %s has not finished, so this loader keeps to the %d shards that it has now. With "
-            "shuffle_group, a loader follows a running build.",
-            stream.folder,
-            limit,
-        )
-    return Track(spec, stream, limit)
+    return Track(spec, stream, limit, "cut short" if stream.is_unfinished and limit == len(stream.shards) else "found")
 
 
-def _reopen(spec: TrackSpec, limit: int | None, growths: tuple[Growth, ...], num_shards: int, digest: str) -> Track:
+def _reopen(
+    spec: TrackSpec, limit: int | None, basis: Basis, growths: tuple[Growth, ...], num_shards: int, digest: str
+) -> Track:
     stream = spec.open_stream()
     stream.check_digest(num_shards, digest)
-    return Track(spec, stream, limit, growths)
+    return Track(spec, stream, limit, basis, growths)
 
 
 def _check_same_data(stream: Stream, state: TrackState) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import UsageError
 from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import locked
@@ -99,13 +99,8 @@ def _open_tokens(folder: Path, format: str, eos: str | None) -> ExportedStream:
 
 def _check_all_there(tokens: ExportedStream) -> None:
     stream = tokens.stream
-    if not stream.shards:
-        raise SharderError(f"{stream.folder} has no shards yet. Finish its build first.")
     if evicted := sorted(stream.files.absent):
         raise stream.files.absence(evicted[0], stream.files.path(evicted[0]))
+    if stream.is_unfinished:
+        raise stream.unfinished_error()
     tokens.check_indexes()
-    if stream.ledger.max_disk and not stream.ledger.is_finished:
-        tokens.notes.append(
-            f"{stream.folder} is kept within --max-disk, so these are only the {len(stream.shards)} shards that have "
-            "been made so far. For all of them, first run the build command without --max-disk."
-        )

@@ -96,7 +96,7 @@ engine._CHECK_EVERY_BYTES = 0
 """
 
 
-def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, out, caplog):
+def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed_served_or_exported(tmp_path, out):
     for number in range(200):  # the estimate sees only these
         write_jsonl(tmp_path / f"in/{number:03d}.jsonl", ["a b c d e f g h i"])
     write_jsonl(tmp_path / "in/z.jsonl", ["zebra"])
@@ -106,14 +106,17 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed(tmp_path, 
     assert len(manifest_of(out)["shards"]) == 6
     (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
     before = contents(out), manifest_of(out)
-    assert "cannot be continued" in cli_here(*build, status=1).stderr
+    assert "may hold wrong token ids" in cli_here(*build, status=1).stderr
     assert "distrusted: " in cli_here("verify", out, "--repair", status=1).stdout
     assert (contents(out), manifest_of(out)) == before
     (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
     described = cli_here("info", out).stdout
     assert "Do not train on it" in described and "To continue" not in described
-    sharder.Loader(out, 1, 8)
-    assert "may hold wrong token ids" in caplog.text
+    for open_folder in (lambda: sharder.Loader(out, 1, 8, verify=False), lambda: sharder.Shards(out)):
+        with pytest.raises(sharder.SharderError, match="may hold wrong token ids"):
+            open_folder()
+    export = ["export", out, "--format", "llmc", "--out", tmp_path / "exported"]
+    assert "may hold wrong token ids" in cli_here(*export, status=1).stderr
 
 
 def test_a_failed_spot_check_casts_no_doubt_on_shards_from_another_engine(tmp_path, out):

@@ -172,8 +172,10 @@ def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
         with pytest.raises(sharder.SharderError, match="only a part of its training split.*sharder.Loader"):
             open_split(out)
         assert len(open_split(out, split="val")) == len(open_split(source.full, split="val"))
-    exported = cli_here("export", out, "--format", "llmc", "--out", tmp_path / "exported")
-    assert "made so far" in " ".join((exported.stdout + exported.stderr).split())
+    export = ["export", out, "--format", "llmc", "--out", tmp_path / "exported"]
+    assert f"--max-shards {num_shards(out)}" in cli_here(*export, status=1).stderr
+    cli_here("resume", out, "--max-shards", num_shards(out))
+    cli_here(*export)
 
 
 def test_a_touched_source_does_not_end_training(source, out, tmp_path):

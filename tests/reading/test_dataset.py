@@ -1,11 +1,13 @@
 """`Loader.as_dataset` in torch's DataLoader, and a state in torch.distributed.checkpoint."""
 
-import logging
+import copy
 import multiprocessing
+import re
 from itertools import islice
 
 import pytest
 
+import sharder
 from sharder import Loader
 from tests.helpers import counting_folder, posix_only, same_batches
 
@@ -21,22 +23,72 @@ def data_loader(dataset, **options):
     return torch.utils.data.DataLoader(dataset, batch_size=None, **options)
 
 
+def refusal_of(batches):
+    with pytest.raises(sharder.UsageError) as caught:
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, this takes five seconds for each
+    return str(caught.value)
+
+
 @pytest.mark.parametrize(("num_workers", "method"), [(0, None), (1, "fork"), (2, "fork"), (2, "spawn")])
 def test_any_workers_serve_the_loaders_own_batches_in_order(folder, num_workers, method):
     if method and method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"there is no {method} here")
     loader = Loader(folder, 3, 4, rank=1, world_size=2)
     next(loader)
+    expected = copy.deepcopy(loader)
     batches = data_loader(loader.as_dataset(), num_workers=num_workers, multiprocessing_context=method)
-    same_batches(iter(batches), loader, 15)
+    same_batches(iter(batches), expected, 15)
 
 
-def test_a_second_pass_says_that_it_repeats(folder, caplog):
-    batches = data_loader(Loader(folder, 3, 4).as_dataset())
-    next(iter(batches))
-    assert not caplog.text
-    next(iter(batches))
-    assert "repeats the batches of the one before" in caplog.text
+def test_a_pass_in_this_process_moves_the_loader(folder):
+    loader, expected = Loader(folder, 3, 4), Loader(folder, 3, 4)
+    batches = data_loader(loader.as_dataset())
+    for _ in range(2):
+        same_batches(iter(batches), expected, 4)
+    assert loader.state_dict() == expected.state_dict()
+
+
+def test_a_change_reaches_a_pass_in_this_process_at_its_next_batch(tmp_path):
+    first, second = counting_folder(tmp_path / "a", [50]), counting_folder(tmp_path / "b", [50], first=1000)
+    loader = Loader({first: 1, second: 0}, 2, 4, shuffle=False)
+    batches = iter(data_loader(loader.as_dataset()))
+    assert next(batches)[0][:, 0].tolist() == [0, 4]
+    loader.set_weights({first: 0, second: 1})
+    loader.batch_size = 3
+    assert next(batches)[0][:, 0].tolist() == [1000, 1004, 1008]
+
+
+@posix_only
+@pytest.mark.parametrize("persistent_workers", [False, True])
+def test_what_a_worker_has_read_is_neither_repeated_nor_changed_in_silence(tmp_path, persistent_workers):
+    mix = {counting_folder(tmp_path / name, [500]): 1 for name in "ab"}
+    loader = Loader(mix, 2, 4)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": persistent_workers}
+    batches = data_loader(loader.as_dataset(), **options)
+    same_batches(iter(batches), Loader(mix, 2, 4), 3)
+    with pytest.raises(sharder.UsageError, match="would repeat its batches.*StatefulDataLoader"):
+        loader.state_dict()
+    with pytest.raises(sharder.UsageError, match="set_weights cannot hold from the next batch on"):
+        loader.set_weights(mix | {tmp_path / "a": 2})
+    with pytest.raises(sharder.UsageError, match="batch_size cannot hold from the next batch on"):
+        loader.batch_size = 5
+    assert "A second pass" in refusal_of(iter(batches))
+
+
+@posix_only
+def test_a_pass_begins_again_after_a_reset(folder):
+    loader = Loader(folder, 3, 4)
+    for _ in range(2):
+        batches = data_loader(loader.as_dataset(), num_workers=1, multiprocessing_context="fork")
+        same_batches(iter(batches), Loader(folder, 3, 4), 3)
+        loader.reset()
+
+
+def test_every_pass_over_validation_is_the_same(corpus):
+    batches = data_loader(Loader(corpus.built, 3, 4, "val").as_dataset())
+    for _ in range(2):
+        same_batches(iter(batches), Loader(corpus.built, 3, 4, "val"), 3)
 
 
 def test_the_datasets_state_is_that_of_its_pass(folder):
@@ -47,22 +99,32 @@ def test_the_datasets_state_is_that_of_its_pass(folder):
     same_batches(iter(resumed), expected, 4)
 
 
-class ObviousWrapper(torch.utils.data.IterableDataset):
-    def __init__(self, loader, log_path):
-        self.loader = loader
-        self.log_path = log_path
+class OwnDataset(torch.utils.data.IterableDataset):
+    def __init__(self, get_loader):
+        self.get_loader = get_loader
 
     def __iter__(self):
-        logging.getLogger("sharder").addHandler(logging.FileHandler(self.log_path))
-        return iter(self.loader)
+        return iter(self.get_loader())
+
+
+def in_workers(get_loader, num_workers):
+    return iter(data_loader(OwnDataset(get_loader), num_workers=num_workers, multiprocessing_context="fork"))
 
 
 @posix_only
-@pytest.mark.parametrize(("num_workers", "num_warnings"), [(1, 0), (2, 2)])
-def test_a_loader_in_one_of_several_workers_names_as_dataset(folder, tmp_path, num_workers, num_warnings):
-    wrapper = ObviousWrapper(Loader(folder, 1, 4), tmp_path / "log")
-    list(islice(data_loader(wrapper, num_workers=num_workers, multiprocessing_context="fork"), 6))
-    assert (tmp_path / "log").read_text().count("loader.as_dataset()") == num_warnings
+def test_a_loader_in_each_of_several_workers_is_refused(folder):
+    loader = Loader(folder, 1, 4)
+    for get_loader in (lambda: loader, lambda: Loader(folder, 1, 4)):
+        assert re.search(r"would come 2 times.*loader\.as_dataset\(\)", refusal_of(in_workers(get_loader, 2)))
+    same_batches(in_workers(lambda: loader, 1), Loader(folder, 1, 4), 6)
+
+
+@posix_only
+def test_workers_may_each_open_a_loader_as_a_rank_of_their_own(folder):
+    def own_loader():
+        return Loader(folder, 1, 4, rank=torch.utils.data.get_worker_info().id, world_size=2)
+
+    same_batches(in_workers(own_loader, 2), Loader(folder, 1, 4), 6)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -84,11 +146,3 @@ def test_a_distributed_checkpoint_keeps_the_growths_and_the_changes_of_weight(tm
     resumed = Loader(mix, 5, 4, shuffle_group=2)
     checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path / "checkpoint")
     same_batches(resumed, loader, 20)
-
-
-def test_set_weights_says_that_it_does_not_reach_a_pass(tmp_path, caplog):
-    mix = {counting_folder(tmp_path / name, [50]): 1 for name in "ab"}
-    loader = Loader(mix, 2, 4)
-    loader.as_dataset()
-    loader.set_weights(mix | {tmp_path / "a": 2})
-    assert "does not reach" in caplog.text

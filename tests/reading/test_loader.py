@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader
 from sharder.reading.permutation import permute
-from tests.helpers import EOT, ROOT, SAMPLE, TINY_TOKENIZER, cli, counting_folder
+from tests.helpers import EOT, ROOT, SAMPLE, TINY_TOKENIZER, cli, counting_folder, on_two_ranks
 from tests.helpers import loaders_of_ranks as ranks
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 2}, {"shuffle_group": 3}])
@@ -245,6 +245,45 @@ def test_document_boundaries(corpus, device):
         loader.cu_seqlens(x, size=4)
 
 
+def test_document_boundaries_of_anything_that_numpy_can_read(corpus):
+    loader, rows = Loader(corpus.built, 2, 4), [[5, 6, EOT, 7], [EOT, EOT, 8, 9]]
+    for x in (rows, tuple(map(tuple, rows)), memoryview(np.array(rows, np.uint16))):
+        assert loader.positions(x).tolist() == [[0, 1, 0, 1], [0, 0, 1, 2]]
+        assert loader.cu_seqlens(x).tolist() == [0, 2, 4, 5, 8]
+    assert loader.positions(rows[0]).tolist() == [0, 1, 0, 1]
+    for wrong in ("text", [[1], [2, 3]], [], 5, None):
+        with pytest.raises(sharder.UsageError, match="x must be a row of ids"):
+            loader.positions(wrong)
+
+
+def test_a_fixed_size_needs_no_value_from_the_device(corpus):
+    torch = pytest.importorskip("torch")
+    x = torch.empty((2, 4), dtype=torch.int64, device="meta")  # it has no values, so reading one raises
+    found = Loader(corpus.built, 2, 4).cu_seqlens(x, size=7)
+    assert (found.shape, found.dtype, found.device) == ((7,), torch.int32, x.device)
+
+
+def test_a_new_batch_size_holds_from_the_next_batch(tmp_path):
+    folder = counting_folder(tmp_path, [400])
+    loaders = ranks(folder, 2, 2, 4)
+    served = starts(loaders, 3)
+    for loader in loaders:
+        loader.batch_size = 5
+    assert served + starts(loaders, 2) == starts(ranks(folder, 1, 32, 4), 1)
+
+
+def test_other_settings_cannot_be_changed_and_a_short_context_has_a_recipe(tmp_path):
+    folder = counting_folder(tmp_path, [400])
+    loader = Loader(folder, 2, 8)
+    for name, value in {"seed": 1, "pack": True, "rank": 1, "batch_size": 0}.items():
+        with pytest.raises(sharder.UsageError, match=name):
+            setattr(loader, name, value)
+    with pytest.raises(sharder.UsageError, match=r"x\.reshape"):
+        loader.seq_len = 4
+    with pytest.raises(sharder.SharderError, match=r"saved with seq_len=8.*x\.reshape"):
+        Loader(folder, 2, 4).load_state_dict(loader.state_dict())
+
+
 @pytest.mark.slow
 def test_the_example_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     pytest.importorskip("torch")
@@ -252,10 +291,7 @@ def test_the_example_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     better = shutil.copytree(folder, tmp_path / "better")
     example = [ROOT / "scripts/train_example.py", folder, "--checkpoint", tmp_path / "state.pt"]
     example += ["--better", better, "--better-from", 3, "--val-tokens", 600, "--steps"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    printed = cli(*example, 5, command=torchrun, env=env).stdout + cli(*example, 7, command=[sys.executable]).stdout
+    printed = on_two_ranks(*example, 5).stdout + cli(*example, 7, command=[sys.executable]).stdout
     before, after = map(float, re.findall(r"validation (\S+) bits per byte", printed))
     assert after < before < 7 and "sample 'The" in printed
     loader, expected = Loader({folder: 1, better: 0}, 8, 64, pack=True), []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import Loader
-from tests.helpers import counting_folder, loaders_of_ranks, rows_served
+from tests.helpers import counting_folder, loaders_of_ranks, manifest_of, rows_served
 
 WEIGHTS = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any)
 
@@ -126,3 +126,11 @@ def test_wrong_weights_are_refused_and_change_nothing(folders, weights, named):
     with pytest.raises(sharder.UsageError, match=named):
         loader.set_weights(mix_of(folders, weights))
     assert loader.state_dict() == before
+
+
+def test_folders_with_other_vocabularies_do_not_mix(tmp_path):
+    mix = {counting_folder(tmp_path / name, [50]): 1 for name in "ab"}
+    for folder, vocab_size in zip(mix, (1024, 8192), strict=True):
+        (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"vocab_size": vocab_size}))
+    with pytest.raises(sharder.SharderError, match="cannot be mixed.*vocabulary of 1,024.*vocabulary of 8,192"):
+        Loader(mix, 2, 4)

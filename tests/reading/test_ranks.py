@@ -5,16 +5,14 @@ import os
 import pickle
 import shutil
 import sys
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import sharder
 from sharder import Loader
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun
-from tests.helpers import cli, counting_folder, posix_only, same_batches
+from tests.helpers import cli, counting_folder, posix_only, rows_served, same_batches
 
 # Started by mp.spawn, which sets no variables. The folder grows after rank 0 has first opened it.
 SPAWNED_JOB = """
@@ -60,7 +58,9 @@ def folder(tmp_path):
         ({"RANK": "2", "WORLD_SIZE": "3"}, {"world_size": 1}, 0),
         ({"WORLD_SIZE": "3"}, {"rank": 1}, 4),
         ({"SLURM_NTASKS": "4"}, {"rank": 3, "world_size": 4}, 12),
-        ({"SLURM_NTASKS": "1"}, {}, 0),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, {}, 0),  # a batch script, which runs once
+        ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}, {}, 0),
+        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "RANK": "2", "WORLD_SIZE": "3"}, {}, 8),
     ],
 )
 def test_arguments_come_before_variables(folder, monkeypatch, caplog, variables, arguments, first_token):
@@ -87,10 +87,22 @@ def test_a_rank_is_never_guessed(folder, monkeypatch, variables, arguments, mess
         Loader(folder, 1, 4, **arguments)
 
 
-def test_slurm_tasks_without_a_rank_are_warned_of(folder, monkeypatch, caplog):
-    monkeypatch.setenv("SLURM_NTASKS", "4")
-    Loader(folder, 1, 4)
-    assert "Slurm runs 4 tasks and no rank is known" in caplog.text
+LAUNCHED = [
+    {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"},
+    {"PMI_RANK": "1", "PMI_SIZE": "2"},
+    {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"},
+]
+
+
+@pytest.mark.parametrize("variables", LAUNCHED)
+def test_a_launchers_tasks_must_say_whether_they_train_together(folder, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    loader = Loader(folder, 1, 4)  # torch.distributed may yet be initialised
+    for serve in (loader.__next__, loader.once, partial(loader.batch, 0)):
+        with pytest.raises(sharder.UsageError, match=f"rank=.*{next(iter(variables))}.*separate runs.*world_size=1"):
+            serve()
+    assert next(Loader(folder, 1, 4, shuffle=False, world_size=1))[0][0, 0] == 0
 
 
 def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
@@ -108,16 +120,14 @@ def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
     assert sorted(first["growing"] + second["growing"]) == list(range(0, 80, 4))
 
 
-def test_ranks_that_cannot_agree_on_a_growing_folder_are_warned(corpus, out, caplog):
-    shutil.copytree(corpus.built, out)
-    ledger = Ledger.load(out)
-    ledger.manifest = replace(ledger.manifest, status="stopped", shards=ledger.manifest.shards[:3])
-    ledger.last_run = LastRun(is_running=True)
-    ledger.save()
-    Loader(out, 1, 4)
-    assert "overlapping" not in caplog.text
-    Loader(out, 1, 4, rank=0, world_size=2)
-    assert "get overlapping windows" in caplog.text
+def test_ranks_that_open_a_folder_before_and_after_it_grows_get_no_window_twice(tmp_path):
+    growing = counting_folder(tmp_path / "growing", [40, 40, 40, 41])
+    later = (growing / "manifest.json").read_text()
+    counting_folder(growing, [40, 40])
+    early = Loader(growing, 2, 4, rank=0, world_size=2)
+    (growing / "manifest.json").write_text(later)
+    late = Loader(growing, 2, 4, rank=1, world_size=2)
+    assert sorted(x[0] for x, _ in rows_served([early, late], 10)) == list(range(0, 160, 4))
 
 
 @pytest.mark.parametrize("split", ["Train", "TRAIN", "train"])

@@ -76,7 +76,9 @@ class ExportedStream:
         end = self.stream.num_tokens
         if not self.manifest.is_complete:
             end = self.documents.start(len(self.documents) - 1)
-            self.notes.append("The build has not finished, so its last document, which may be cut, was left out.")
+            self.notes.append(
+                "The build stops before the source ends, so its last document, which may be cut, was left out."
+            )
         middle = min(end, self.document_start_from(self._val_tokens))
         if middle == end:
             raise SharderError(

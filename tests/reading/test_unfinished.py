@@ -1,0 +1,71 @@
+"""The first shards of a build that has not ended are not taken for the data."""
+
+import shutil
+from itertools import count
+
+import numpy as np
+import pytest
+
+import sharder
+from sharder import Loader
+from tests.helpers import cli_here, finish, make_texts, num_shards, same_batches, start, wait_for
+
+
+def refusals(folder, tmp_path):
+    found = []
+    for read in (lambda path: next(Loader(path, 2, 8)), sharder.Shards, lambda path: sharder.Windows(path, 8)):
+        with pytest.raises(sharder.SharderError) as caught:
+            read(folder)
+        found.append(str(caught.value))
+    return [*found, cli_here("export", folder, "--format", "llmc", "--out", tmp_path / "exported", status=1).stderr]
+
+
+def test_a_running_or_killed_build_is_not_trained_on(corpus, fineweb, gate, out, tmp_path):
+    build = start(*fineweb)
+    wait_for(lambda: gate.held and num_shards(out) >= 2)
+    assert all("still being built" in each for each in refusals(out, tmp_path))
+    build.kill()
+    finish(build, None)
+    for refusal in refusals(out, tmp_path):
+        assert "To finish it, run: sharder resume" in refusal and f"--max-shards {num_shards(out)}" in refusal
+    same_batches(Loader(out, 2, 8, "val"), Loader(corpus.built, 2, 8, "val"), 3)
+
+    kept = shutil.copytree(out, tmp_path / "kept")
+    cli_here("resume", kept, "--max-shards", num_shards(kept))
+    size = corpus.shard_size
+    assert np.array_equal(sharder.Shards(kept)[:], corpus.stream[size : num_shards(out) * size])
+
+    opened_early = Loader(out, 2, 8)
+    gate.set()
+    cli_here("resume", out)
+    same_batches(opened_early, Loader(corpus.built, 2, 8), 3)
+
+
+def test_what_a_failed_build_has_made_can_be_kept_without_its_source(out):
+    seeds = count()
+
+    def texts():
+        while not num_shards(out):
+            yield from make_texts(1000, seed=next(seeds))
+        raise ConnectionError("the source is lost")
+
+    with pytest.raises((ConnectionError, sharder.SharderError), match="the source is lost"):
+        sharder.build(texts(), out=out, shard_size=100_000, val_tokens=0)
+    with pytest.raises(sharder.SharderError, match="repeat the call of sharder.build"):
+        next(Loader(out, 2, 8))
+    cli_here("resume", out, "--max-shards", num_shards(out))
+    assert len(sharder.Shards(out)) == 100_000 * num_shards(out)
+    assert next(Loader(out, 2, 8))[0].shape == (2, 8)
+
+
+def test_a_run_resumes_on_its_own_shards_though_their_extension_was_killed(corpus, fineweb, gate, out):
+    cli_here(*fineweb, "--max-shards", 2)
+    loader = Loader(out, 2, 8)
+    next(loader)
+    build = start("resume", out, "--max-shards", 100)
+    wait_for(lambda: gate.held and num_shards(out) > 2)
+    build.kill()
+    finish(build, None)
+    resumed = Loader(out, 2, 8)
+    resumed.load_state_dict(loader.state_dict())
+    same_batches(resumed, loader, 5)

@@ -190,7 +190,7 @@ def _place(shown: "Shown") -> str:
 def _entry(shown: "Shown", grep: str | None) -> str:
     """On a terminal, the opening words with the rest below them. In a file or a pipe, one line for each document."""
     number = f"{'-' if shown.document is None else shown.document:>{_NUMBER_COLUMNS}}"
-    text = terminal.one_line(shown.text[: 10 * _OPENING_COLUMNS]).strip()
+    text = _opening_of_seen(shown)
     notes = []
     if url := _url(shown):
         notes.append(url)
@@ -201,6 +201,13 @@ def _entry(shown: "Shown", grep: str | None) -> str:
     indent = " " * (_NUMBER_COLUMNS + 2)
     opening = terminal.start_of(text, width - len(indent))
     return f"\n{indent}".join([f"{number}  {opening}", _place(shown), *notes])
+
+
+def _opening_of_seen(shown: "Shown") -> str:
+    """Of the first part that the step saw, which may lie deep in the document."""
+    part = next((part for part in shown.seen if part["text"]), shown.seen[0])
+    text = terminal.one_line(part["text"][: 10 * _OPENING_COLUMNS]).strip()
+    return text if shown.is_whole and part["start"] == shown.start else f"...{text}"
 
 
 def _url(shown: "Shown") -> str | None:

@@ -123,6 +123,11 @@ class Documents:
         """Its tokens in the stream."""
         return range(self.start(number), self.start(number + 1))
 
+    def shards_of(self, number: int) -> range:
+        """Those that are read for its span and its tokens. This reads nothing itself."""
+        last = min(self._shard_of(number + 1), len(self._stream.shards) - 1)
+        return range(max(0, self._shard_of(number)), last + 1)
+
     def origin(self, number: int) -> tuple[int, int]:
         """Its source file and row."""
         if number < 0:

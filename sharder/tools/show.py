@@ -2,13 +2,15 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import TypedDict
 
 from sharder.cache.presence import EvictedError
+from sharder.cache.supply import Supply, T
 from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
 from sharder.reading.documents import Documents, check_indexed, without_delimiter
@@ -44,6 +46,7 @@ class Shown:
     source: dict[str, object] | None = None  # the original row
     source_url: str | None = None
     rest_in_train: str | None = None  # of validation's last document
+    is_whole: bool = True  # else `text` has only the parts that the step saw
 
     def was_seen_with(self, text: str) -> bool:
         return any(text in part["text"] for part in self.seen)
@@ -52,8 +55,11 @@ class Shown:
 class Viewer:
     """The documents of one split as text, with where each came from."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, supply: Supply | None = None) -> None:
+        """A step's documents are read through the `supply`, which may have their shards made again."""
         check_indexed(stream)
+        self._supply = supply or Supply(stream.files, None)
+        self._origins: dict[int, tuple[int, int]] = {}  # by a shown document's start, as its index may be evicted later
         self.stream = stream
         self.documents = Documents(stream)
         self._decode = load_reference(load_folder_tokenizer(stream.ledger)).decode
@@ -64,23 +70,28 @@ class Viewer:
         return self._decode(self.stream.read(own.start, own.stop).tolist())
 
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
-        span = self.documents.span(number)
-        seen = [SeenPart(start=part.start, tokens=len(part), text=self._text(part)) for part in parts]
-        if seen and len(span) > _LONGEST_TOKENS:
-            text = " … ".join(part["text"] for part in seen)
-        else:
-            text = self._text(span)
+        span, seen = self.documents.span(number), list(map(self._seen, parts))
+        text = None if seen and len(span) > _LONGEST_TOKENS else self._text(span)
+        return self._shown(number, span, text, seen, self.documents.origin(number))
+
+    def _seen(self, part: range) -> SeenPart:
+        return SeenPart(start=part.start, tokens=len(part), text=self._text(part))
+
+    def _shown(
+        self, number: int, span: range, text: str | None, seen: list[SeenPart], origin: tuple[int, int]
+    ) -> Shown:
         shown = Shown(
             document=number if number >= 0 else None,
             folder=str(self.stream.folder),
             shard=self.stream.shards[self.stream.shard_at(span.start)].file,
             start=span.start,
             tokens=len(span),
-            text=text,
+            text=" … ".join(part["text"] for part in seen) if text is None else text,
             seen=seen,
+            is_whole=text is not None,
         )
         if recipe := self.stream.manifest.recipe:
-            file, row = self.documents.origin(number)
+            file, row = self._origins[span.start] = origin
             shown.source_file = recipe.source.files[file].path
             if row < BYTE_ROW:
                 shown.source_row = row
@@ -125,14 +136,48 @@ class Viewer:
             found.append(self._in_full(on_disk[at][place - totals[at]]))
         return found
 
-    def within(self, spans: Iterable[range], are_packed: bool) -> list[Shown]:
-        """Each document that the spans touch, in the order in which they first do."""
+    def within(self, spans: list[range], are_packed: bool) -> list[Shown]:
+        """Each document that the spans touch, in the order in which they first do.
+
+        They are read in the stream's order, so that a small budget need not have a shard made again and again.
+        """
+        self.stream.files.check_hashes({at for span in spans for at in self.stream.shards_under(span)})
+        found = {}
+        for span in sorted(set(spans), key=lambda span: span.start):
+            found[span] = self._while_holding(span, partial(self._parts_of, span, are_packed))
         parts: dict[int, list[range]] = {}
         for span in spans:
-            for number in self._numbers_in(span, are_packed):
-                whole = self.documents.span(number)
-                parts.setdefault(number, []).append(range(max(span.start, whole.start), min(span.stop, whole.stop)))
-        return [self.document(number, seen) for number, seen in parts.items()]
+            for number, part in found[span].items():
+                parts.setdefault(number, []).append(part)
+        shown = {number: self._as_seen(number, parts[number]) for number in sorted(parts)}
+        return [shown[number] for number in parts]
+
+    def _while_holding(self, tokens: range, read: Callable[[], T]) -> T:
+        return self._supply.while_holding(self.stream.shards_under(tokens), read)
+
+    def _parts_of(self, span: range, is_packed: bool) -> dict[int, range]:
+        """By document. This reads only the span's own shards."""
+        numbers = self._numbers_in(span, is_packed)
+        touched = self.documents.under(span)
+        edges = [span.start, *map(self.documents.start, touched[1:]), span.stop]
+        parts = zip(touched, starmap(range, pairwise(edges)), strict=True)
+        return {number: part for number, part in parts if number in numbers}
+
+    def _as_seen(self, number: int, parts: list[range]) -> Shown:
+        """The whole document, unless it reaches into shards that the budget has no room for."""
+        with suppress(EvictedError):
+            return self._supply.while_holding(self.documents.shards_of(number), partial(self.document, number, parts))
+        seen = [self._while_holding(part, partial(self._seen, part)) for part in parts]
+        span = range(min(part.start for part in parts), max(part.stop for part in parts))
+        return self._shown(number, span, None, seen, self._while_holding(span[:1], partial(self._origin, number, span)))
+
+    def _origin(self, number: int, part: range) -> tuple[int, int]:
+        """From the shard in which that part of the document begins."""
+        at = self.stream.shard_at(part.start)
+        cursor = self.stream.shards[at].cursor
+        if cursor and self.documents.shards_of(number).start < at:
+            return cursor.file, cursor.row
+        return self.documents.origin(number)
 
     def _numbers_in(self, span: range, is_packed: bool) -> range:
         if not is_packed:
@@ -149,7 +194,7 @@ class Viewer:
             raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
         with open_whole_rows(manifest.recipe) as fetch:
             for shown in documents:
-                file, row = self.documents.origin(-1 if shown.document is None else shown.document)
+                file, row = self._origins[shown.start]
                 near = self.stream.shards[self.stream.shard_at(shown.start)].cursor
                 assert near
                 shown.source, shown.source_url = fetch(file, row, near)

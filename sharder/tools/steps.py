@@ -99,6 +99,7 @@ def _load_state(path: Path) -> states.State:
 
 def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
     positions = _positions_of(step, tokens_per_step, mixture.settings.seq_len)
+    mixture.refuse_if_cut_short()
     own_rows = []  # of each track
     epochs = {}
     viewers = {}
@@ -106,7 +107,7 @@ def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
         own_rows.append(iter(_rows_of(track, own)))
         if own:
             epochs[track.stream.folder] = range(track.epoch_at(own[0]), track.epoch_at(own[-1]) + 1)
-            viewers[track.stream.folder] = Viewer(track.stream)
+            viewers[track.stream.folder] = Viewer(track.stream, track.supply)
     rows = [next(own_rows[turn]) for turn in mixture.schedule.turns(positions)]
     return Step(rows, epochs, viewers, mixture.settings.pack)
 

@@ -1,6 +1,7 @@
 """Under --max-disk, whatever happens around a loader: a full folder's batches, or an error with the true cause."""
 
 import gc
+import json
 import os
 import pickle
 import shutil
@@ -176,6 +177,19 @@ def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
     assert f"--max-shards {num_shards(out)}" in cli_here(*export, status=1).stderr
     cli_here("resume", out, "--max-shards", num_shards(out))
     cli_here(*export)
+
+
+def test_show_has_a_steps_evicted_shards_made_again(source, out):
+    source.build(out, max_disk=source.smallest_budget)
+    list(islice(open_loader(out), 20))
+    gc.collect()
+    first = training_shards(source.full)[0].name
+    assert not (out / first).exists()
+    step = ["--step", 0, "--tokens-per-step", ROWS * LENGTH, "--seq-len", LENGTH, "--shuffle-group", 1, "--json"]
+    shown, expected = (json.loads(cli_here("show", folder, *step).stdout) for folder in (out, source.full))
+    assert shown["windows"] == expected["windows"]
+    for key in ("seen", "source_row"):
+        assert [each[key] for each in shown["documents"]] == [each[key] for each in expected["documents"]]
 
 
 def test_a_touched_source_does_not_end_training(source, out, tmp_path):

@@ -61,10 +61,18 @@ def test_a_document_by_token_with_its_row_from_the_hub(hub, corpus, fineweb, out
 def test_control_characters_never_reach_the_terminal(tmp_path, out):
     text = "red \x1b[31m bell \x07 back \r\x9b2J \u202eflipped"
     sharder.build(write_jsonl(tmp_path / "a.jsonl", [text]), out=out, val_tokens=0)
-    for arguments in (["--document", 0, "--source"], ["--step", 0, "--tokens-per-step", 4, "--seq-len", 4]):
+    step = ["--step", 0, "--tokens-per-step", 12, "--seq-len", 12, "--no-shuffle"]
+    for arguments in (["--document", 0, "--source"], step):
         printed = cli_here("show", out, *arguments).stdout
         assert r"\x1b[31m" in printed and printed.replace("\n", "").isprintable()
     assert show(out, "--document", 0)["documents"][0]["text"] == text
+
+
+def test_a_step_shows_the_part_of_a_document_that_it_saw(tmp_path, out):
+    text = "one two three four five six seven eight nine ten eleven twelve"  # a token each
+    sharder.build(write_jsonl(tmp_path / "a.jsonl", [text]), out=out, val_tokens=0)
+    printed = cli_here("show", out, "--step", 2, "--tokens-per-step", 3, "--seq-len", 3, "--no-shuffle").stdout
+    assert printed.endswith("  ...six seven eight nine\n")
 
 
 def rows_shown(shown, streams):

@@ -9,15 +9,18 @@ import time
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 import psutil
 from measuring import judge
 
 import sharder
-from sharder.folder import index, npy
+from sharder.cache import hashed
+from sharder.folder import files, index, npy
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
+from sharder.tools.verify import verify
 from tests.helpers import save_manifest
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
@@ -36,7 +39,10 @@ def private_bytes() -> int:
 
 
 def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
-    """Sparse shards of zeros, each with the documents of the source's first training shard."""
+    """Sparse shards of zeros, each with the documents of the source's first training shard.
+
+    Their hashes are made up, and noted as matched: hashing them would take minutes.
+    """
     manifest = Ledger.load(source).manifest
     number = manifest.numbers("train")[0]
     model = manifest.shards[number]
@@ -48,6 +54,9 @@ def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
             file.truncate(file.write(npy.header("uint16", shard.tokens)) + 2 * shard.tokens)
         if at:
             os.link(folder / index.name(0), folder / index.name(at))
+    for at, shard in enumerate(shards):
+        for listed in (hashed.listed_shard(shard, at), hashed.listed_index(shard, at)):
+            hashed.note(folder, listed, files.stamp(folder / listed.name))
     save_manifest(folder, Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter))
     return folder
 
@@ -123,6 +132,18 @@ def time_restores(folder: Path, pack: bool) -> None:
     judge("private memory in MB", private_bytes() / 1e6, at_most=300 if pack else 100)
 
 
+def time_first_check(folder: Path) -> None:
+    def open_as_new() -> None:
+        (folder / files.PRIVATE / "hashed").unlink()
+        for split in ("train", "val"):
+            sharder.Loader(folder, ROWS, LENGTH, split, pack=True)
+
+    steps = (lambda: verify(folder), open_as_new)
+    verifying, opening = np.median([[timeit(step, number=1) for step in steps] for _ in range(7)], axis=0)
+    print(f"hashing the folder: verify {verifying:.2f} s, a first opening of both splits {opening:.2f} s")
+    judge("time over verify's", opening / verifying, at_most=1.3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -132,6 +153,7 @@ def main() -> None:
         repeated_folder(Path(work), folder, 1000)
         for pack in (False, True):
             time_restores(Path(work), pack)
+    time_first_check(folder)
     time_batches(folder)
     for seq_len in (512, 1024, 2048, 8192):
         measure_packing(folder, seq_len)

@@ -4,8 +4,9 @@ accelerate shares a data set out among the processes, and it and Lightning read 
 data set, but both are on the stack when it is read. A forked worker has its parent's stack.
 """
 
+import math
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ from sharder.errors import UsageError
 _ACCELERATE = "accelerate.data_loader"
 _TRAINER = "transformers.trainer"
 _LIGHTNING = ("lightning.pytorch.loops", "pytorch_lightning.loops")
+_LIGHTNING_ITERATORS = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
 _TORCHDATA = "torchdata.stateful_dataloader"
 
 TO_RESUME_UNDER_ACCELERATE = (
@@ -71,10 +73,12 @@ def find_caller() -> Caller:
             is_stateful=is_stateful,
             mask_obstacle=_mask_obstacle(trainers[0]) if trainers else None,
         )
-    in_lightning = _objects_of(frames, _LIGHTNING)
-    if fetchers := [each for each in in_lightning if hasattr(each, "prefetch_batches")]:
-        has_trained = any(each.trainer.global_step for each in in_lightning if hasattr(each, "trainer"))
-        return Caller(is_one_ahead=_reads_ahead(fetchers[0]), has_trained=has_trained, is_stateful=is_stateful)
+    loops, iterators = _objects_of(frames, _LIGHTNING), _objects_of(frames, _LIGHTNING_ITERATORS)
+    if loops and iterators:
+        # It reads ahead to find the end of data that has neither a length nor a limit. len() would refuse infinity.
+        is_one_ahead = any(hasattr(each, "prefetch_batches") for each in loops) and iterators[0].__len__() == math.inf
+        has_trained = any(each.trainer.global_step for each in loops if hasattr(each, "trainer"))
+        return Caller(is_one_ahead=is_one_ahead, has_trained=has_trained, is_stateful=is_stateful)
     return PLAIN_LOOP
 
 
@@ -86,15 +90,9 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _objects_of(frames: list[FrameType], modules: str | tuple[str, ...]) -> list[Any]:
-    """Those whose methods are running, in those modules."""
+    """Those whose methods are running, in those modules, from the innermost."""
     own = [frame for frame in frames if str(frame.f_globals.get("__name__")).startswith(modules)]
     return [frame.f_locals["self"] for frame in own if "self" in frame.f_locals]
-
-
-def _reads_ahead(fetcher: Any) -> bool:
-    """Lightning does that to find the end of data that has no length."""
-    datasets = [getattr(each, "dataset", each) for each in fetcher.combined_loader.flattened]
-    return not all(isinstance(each, Sized) for each in datasets)
 
 
 def _mask_obstacle(trainer: Any) -> str | None:

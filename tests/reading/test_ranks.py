@@ -6,6 +6,7 @@ import pickle
 import shutil
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,6 +104,15 @@ def test_a_launchers_tasks_must_say_whether_they_train_together(folder, monkeypa
         with pytest.raises(sharder.UsageError, match=f"rank=.*{next(iter(variables))}.*separate runs.*world_size=1"):
             serve()
     assert next(Loader(folder, 1, 4, shuffle=False, world_size=1))[0][0, 0] == 0
+
+
+def test_torchs_mpi_backend_gives_ranks_without_a_store(folder, monkeypatch):
+    """No wheel of torch has that backend, so this stands in for it."""
+    job = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_backend=lambda: "mpi")
+    job.get_rank, job.get_world_size = lambda: 1, lambda: 2
+    monkeypatch.setitem(sys.modules, "torch.distributed", job)
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    assert next(Loader(folder, 1, 4, shuffle=False))[0][0, 0] == 4
 
 
 def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):

@@ -1,0 +1,54 @@
+"""The loader under real Lightning, which reads a batch ahead unless it knows how many there are."""
+
+import pytest
+
+import sharder
+from sharder import Loader
+from tests.helpers import counting_folder
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Trains until a step, from the last checkpoint if there is one. Gives the first token of every batch so far."""
+    torch, lightning = pytest.importorskip("torch"), pytest.importorskip("lightning")
+    folder, checkpoint, starts = counting_folder(tmp_path / "counting", [400]), tmp_path / "last.ckpt", []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(400, 1)
+
+        def training_step(self, batch, index):
+            starts.append(int(batch[0][0, 0]))
+            return self.embedding(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(data_loader, last_step, num_workers=0, **options):
+        dataset = Loader(folder, 1, 4, shuffle=False).as_dataset()
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_steps=last_step, callbacks=[saving], **quiet, **options)
+        batches = data_loader(dataset, batch_size=None, num_workers=num_workers)
+        trainer.fit(Model(), batches, ckpt_path=checkpoint if checkpoint.exists() else None)
+        return starts
+
+    return fit
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"limit_train_batches": 2}, {"limit_train_batches": 3}])
+def test_every_batch_comes_once_across_epochs_and_a_resume(fit, options):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    fit(stateful, 3, **options)
+    assert fit(stateful, 8, **options) == list(range(0, 32, 4))
+
+
+def test_a_plain_data_loader_trains_and_is_refused_when_it_would_begin_again(fit):
+    from torch.utils.data import DataLoader
+
+    assert fit(DataLoader, 5, limit_train_batches=2) == list(range(0, 20, 4))
+    with pytest.raises(sharder.UsageError, match="the data would repeat.*StatefulDataLoader"):
+        fit(DataLoader, 8)

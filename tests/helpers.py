@@ -252,7 +252,9 @@ def counting_folder(folder, sizes, first=0, delimiter=None):
     shards = []
     for number, size in enumerate(sizes):
         path = folder / f"counting_train_{number:06d}.npy"
-        np.save(path, np.arange(first, first + size, dtype=np.uint32))
+        tokens = np.arange(first, first + size, dtype=np.uint32)
+        if not (path.exists() and np.array_equal(np.load(path), tokens)):  # on Windows, a mapped file cannot be written
+            np.save(path, tokens)
         first += size
         shards.append({"file": path.name, "split": "train", "tokens": size, "sha256": sha256(path)})
     manifest = {"version": 1, "status": "complete", "total_tokens": sum(sizes), "dtype": "uint32"}

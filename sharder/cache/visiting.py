@@ -38,7 +38,8 @@ class VisitorsSupply(BudgetSupply):
         needed = set(map(self._number, shards))
         for needs in live_needs(ledger.folder):
             needed.update(needs.held, needs.awaited, needs.ahead[: needs.group_size])
-        least = sizes.smallest_for(ledger, group_size=units.divide_up(len(needed), 2))  # which is for two groups
+        group_size = units.divide_up(len(needed), 2)  # a budget is reckoned for two groups, which then hold them all
+        least = sizes.smallest_for(ledger, group_size)
         if ledger.max_disk and ledger.max_disk < least:
             absent = next((at for at in shards if not self._files.path(at).exists()), shards[0])
             raise EvictedError(

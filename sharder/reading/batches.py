@@ -29,10 +29,11 @@ class Batches:
         self.device_type = tensors.device_type(device)
         self.position = 0
         self.caller = PLAIN_LOOP  # of the last batch
+        self.was_placed = False  # by a state or a reset, and so on purpose
         self.process_id = os.getpid()
         self._device = device  # as it was given, so that "cuda" means whichever GPU is current at each batch
         self._last_position = 0  # at which the last batch began
-        self._is_settled = False
+        self._has_begun = False
         self._join_ranks()
 
     def _join_ranks(self) -> None:
@@ -40,29 +41,36 @@ class Batches:
         if self.ranks.world_size > 1 and ranks.can_agree():
             self.mixture.agree_with_other_ranks(self.position)
 
-    def settle(self) -> None:
-        """Every use begins with this: the job's ranks, and the folders, may have changed since the loader was made."""
+    def look_again(self) -> None:
+        """Every use begins with this. Until the first batch, the job's ranks and the folders may still change."""
         self._join_ranks()
-        if not self._is_settled:
+        if not self._has_begun:
             self.mixture.look_again(self.position, has_other_ranks=self.ranks.world_size > 1)
             self._join_ranks()
-            self._is_settled = not self.mixture.cut_short
 
     def _prepare_to_serve(self) -> None:
-        self.settle()
+        self.look_again()
         self.ranks.refuse_if_unknown()
         self.mixture.refuse_if_cut_short()
+        self._has_begun = True
 
     def take(self, caller: Caller) -> XAndY:
         """The next batch."""
         self._prepare_to_serve()
-        if self.position == 0 and self.split == "train":
-            caller.refuse_to_begin_again()
-        batch = self._read(self.position)
-        next_position = self.position + self.ranks.world_size * self.batch_size
+        position = self.position
+        if caller.has_trained and position == 0 and not self.was_placed:
+            raise UsageError(
+                "Lightning has trained already, and this Loader is at its first batch, so the data would repeat. Train "
+                "with one StatefulDataLoader, from torchdata, so that checkpoints have its state. To go on from a "
+                "checkpoint that has none, call loader.load_state_dict; if this is new data, loader.reset()."
+            )
+        batch = self._read(position)
+        next_position = position + self.ranks.world_size * self.batch_size
         self._expect(next_position)
+        if self.position != position:
+            raise UsageError("Another thread has just taken the same batch. Call next(loader) in one, or under a lock.")
         # Last, so that a batch that failed can be asked for again.
-        self._last_position, self.position, self.caller = self.position, next_position, caller
+        self._last_position, self.position, self.caller = position, next_position, caller
         for track in self.mixture.tracks:
             track.warn_once_of_repeats()
         return batch
@@ -111,16 +119,17 @@ class Batches:
                 "accelerate reads ahead of training, so a run that resumed from this state would miss batches. "
                 f"{TO_RESUME_UNDER_ACCELERATE}"
             )
-        self.settle()
+        self.look_again()
         return self.mixture.state_at(self._last_position if self.caller.is_one_ahead else self.position)
 
     def restore(self, saved: State) -> None:
         self.mixture.restore(saved)
         self.move_to(saved.position)
-        self._is_settled = False
+        self.was_placed = True
+        self._has_begun = False
         self._join_ranks()
         self._expect(self.position)
 
     def __getstate__(self) -> dict[str, object]:
-        self.settle()  # which a spawned worker could not
+        self.look_again()  # which a spawned worker could not
         return vars(self)

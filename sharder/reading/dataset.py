@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from sharder.errors import UsageError
+from sharder.reading import hf_trainer, tensors
 from sharder.reading import state as states
-from sharder.reading import tensors
 from sharder.reading.batches import Batches, XAndY
-from sharder.reading.callers import PLAIN_LOOP, Caller, find_caller
+from sharder.reading.callers import PLAIN_LOOP, Caller, find_caller, find_trainer, items_per_fetch
 from sharder.reading.passes import Passes
 from sharder.reading.ranks import Ranks
 from sharder.reading.tensors import Batch
@@ -21,6 +21,11 @@ Format = Literal["xy", "hf"]
 FORMATS: tuple[Format, ...] = ("xy", "hf")
 Row = dict[str, NDArray[np.generic]]
 _NO_TARGET = -100
+_SECOND_PASS = (
+    "A second pass over as_dataset() would repeat the batches of the first, which read from a copy of the Loader, as "
+    'it does in a worker, under accelerate and with format="hf". Train without those; or in one pass, which has no '
+    "end. To begin again on purpose, as after a look at the first batch, call loader.reset()."
+)
 
 
 class LoaderDataset(IterableDataset):  # type: ignore[misc]
@@ -39,6 +44,21 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         self._num_rows_left = 0  # of its last batch
         self._parents_caller: Caller | None = None  # in a worker that was spawned, and has none of its parent's stack
 
+    def set_epoch(self, epoch: int) -> None:
+        """accelerate calls this before each pass. Unlike `__iter__`, it runs on every rank, and never in a worker."""
+        caller, trainer = find_caller(), find_trainer()
+        if trainer:
+            hf_trainer.check_inputs(trainer, self._format)
+        if self._may_repeat(caller):
+            return
+        if trainer and trainer.train_dataset is self and self._format == "hf":
+            self._passes.forget(self._batches)  # for it was someone's look at the data, or another run
+            hf_trainer.go_on_with_run(trainer, self._batches)
+        self._passes.are_shared_out = caller.num_sharing > 1
+
+    def _may_repeat(self, caller: Caller) -> bool:
+        return self._batches.split == "val" or caller.is_evaluating
+
     def __iter__(self) -> Iterator[Batch | Row]:
         self._copy, self._num_rows_left = None, 0
         return self._serve() if _is_serving_process() else iter(())
@@ -46,10 +66,9 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     def _serve(self) -> Iterator[Batch | Row]:
         batches, is_in_worker = self._batches, get_worker_info() is not None
         caller = self._parents_caller or find_caller()
-        batches.settle()
+        batches.look_again()
         batches.take_back_what_was_read_ahead()
-        if batches.split == "train" and not caller.skips_what_it_had:
-            self._refuse_second_pass()
+        self._refuse_wrong_pass(caller)
         if self._format == "hf":
             yield from self._rows(caller)
         elif is_in_worker and batches.device_type != "cpu":
@@ -57,18 +76,21 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
                 "A DataLoader's workers cannot put batches on a GPU. Leave device out of the Loader, and move each "
                 "batch in the training loop; or pass num_workers=0."
             )
-        elif is_in_worker or caller.is_accelerate or batches.split == "val":
+        elif is_in_worker or caller.is_accelerate or self._may_repeat(caller):
             yield from map(batches.deliver, self._read_from_copy(caller))
         else:
             while True:
                 yield batches.deliver(batches.take(caller))
 
-    def _refuse_second_pass(self) -> None:
-        if self._passes.are_beyond(self._batches):
+    def _refuse_wrong_pass(self, caller: Caller) -> None:
+        may_read_again = self._may_repeat(caller) or caller.skips_what_it_had
+        if self._passes.have_read_past(self._batches) and not may_read_again:
+            raise UsageError(_SECOND_PASS)
+        items_per_batch = self._batches.batch_size if self._format == "hf" else 1
+        if caller.is_one_ahead and items_per_fetch() != items_per_batch:
             raise UsageError(
-                "A second pass over as_dataset() would repeat the batches of the first, which read from a copy of the "
-                "Loader. It has no end, so keep to one: batches = iter(dataloader), and then next(batches). To begin "
-                "again on purpose, call loader.reset()."
+                "Lightning reads one batch ahead, so its batches must be the Loader's, or a resumed run would miss "
+                f"rows. Give the DataLoader batch_size={items_per_batch if self._format == 'hf' else None}."
             )
 
     def _copy_for(self, caller: Caller) -> Batches:
@@ -78,28 +100,24 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         return self._copy
 
     def _read_from_copy(self, caller: Caller) -> Iterator[XAndY]:
-        own, num_changes = self._copy_for(caller), self._passes.num_known_changes
-        while True:
-            batch = own.take(caller)
-            if own.split == "train":
-                self._passes.note_position(self._batches, own.position, num_changes)
-            yield batch
+        return self._passes.read(self._copy_for(caller), self._batches, caller, self._may_repeat(caller))
 
     def _rows(self, caller: Caller) -> Iterator[Row]:
-        if caller.mask_obstacle:
-            raise UsageError(f"Attention would cross from one document into the next. {caller.mask_obstacle}")
-        if self._batches.split == "train":
-            source = self._read_from_copy(caller)
-        else:  # an evaluation must end
+        if self._may_repeat(caller):  # an evaluation must end
             source = self._copy_for(caller).once(None, _NO_TARGET)
+        else:
+            source = self._read_from_copy(caller)
+        # A batch that is all padding has no mean loss, so it is there only for ranks that must take equal steps.
+        keeps_padding = self._batches.ranks.world_size > 1 and not caller.is_accelerate
         for x, y in source:
             positions = tensors.positions(self._batches.document_starts(x))
             # The model takes each label for the target of the token before. After a piece that was cut, it is not.
             labels = x.copy()
             labels[:, 1:][x[:, 1:] != y[:, :-1]] = _NO_TARGET
-            for row in np.flatnonzero(y[:, 0] != _NO_TARGET).tolist():  # but for those that are all padding
+            for row in range(len(x)):
                 self._num_rows_left = len(x) - row - 1
-                yield {"input_ids": x[row], "labels": labels[row], "position_ids": positions[row]}
+                if keeps_padding or y[row, 0] != _NO_TARGET:
+                    yield {"input_ids": x[row], "labels": labels[row], "position_ids": positions[row]}
 
     def state_dict(self) -> dict[str, object]:
         """For torchdata's StatefulDataLoader, which asks each worker."""
@@ -107,8 +125,8 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
             return {}
         if self._num_rows_left:
             raise UsageError("A state lies between two of the Loader's batches. Give the DataLoader its batch_size.")
-        if self._copy is None:
-            self._passes.refuse_stale_state(self._batches)
+        if self._copy is None and self._passes.have_read_past(self._batches):  # it asks before a pass begins
+            raise UsageError(_SECOND_PASS)
         return states.to_dict((self._copy or self._batches).state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:

@@ -14,7 +14,7 @@ from sharder.errors import SharderError, UsageError
 from sharder.options import Number, choice, whole_number
 from sharder.reading import ranks, tensors
 from sharder.reading import state as states
-from sharder.reading.batches import Batches
+from sharder.reading.batches import Batches, XAndY
 from sharder.reading.callers import Caller, find_caller
 from sharder.reading.mixture import ANOTHER_SEQ_LEN, FolderName, Mixture, Weights
 from sharder.reading.order import Settings, truth_value
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 # The arguments that hold for the loader's whole life.
 _FIXED = ("path", "split", "rank", "world_size", "seed", "shuffle", "shuffle_group", "pack", "device", "verify")
+_USE_AS_DATASET = (
+    "Give the DataLoader loader.as_dataset() itself, with a collate_fn for any changes of yours; or pass num_workers=0."
+)
 
 
 class Loader:
@@ -74,21 +77,36 @@ class Loader:
 
     def __next__(self) -> Batch:
         caller = find_caller()
-        self._refuse_own_data_set(caller)
+        self._refuse_own_data_set(caller, moves=True)
+        self._refuse_if_left_behind("next(loader) would repeat batches")
         return self._batches.deliver(self._batches.take(caller))
 
-    def _refuse_own_data_set(self, caller: Caller) -> None:
+    def _refuse_own_data_set(self, caller: Caller, moves: bool) -> None:
         """Where that would repeat or lose batches. The data set of `as_dataset` does neither."""
-        own_ranks = self._batches.ranks.confirmed()
-        ranks.refuse_copies_in_workers(own_ranks, was_made_here=self._batches.process_id == os.getpid())
-        if caller.num_sharing > 1 and own_ranks.world_size > 1:
+        if moves and self._is_workers_copy():
+            raise UsageError(f"This Loader is a DataLoader worker's copy, so batches would repeat. {_USE_AS_DATASET}")
+        if caller.num_sharing > 1 and self._batches.ranks.confirmed().world_size > 1:
             raise UsageError(
                 "accelerate shares this data set out, and its Loader has done that already, so rows would be lost. "
                 "Prepare loader.as_dataset() instead; or make the Loader with rank=0, world_size=1."
             )
 
+    def _is_workers_copy(self) -> bool:
+        """Unless it was made in the only worker, others know nothing of what it serves."""
+        num_workers = ranks.num_dataloader_workers()
+        return num_workers > 1 or (num_workers == 1 and self._batches.process_id != os.getpid())
+
+    def _refuse_if_left_behind(self, harm: str) -> None:
+        if self._passes and (self._passes.are_shared_out or self._passes.have_read_past(self._batches)):
+            raise UsageError(
+                f"{harm}: a pass over as_dataset() has gone ahead with a copy of this Loader, as it does in a worker, "
+                'under accelerate and with format="hf". Train without those, or from the start with next(loader). For '
+                "a state, use torchdata's StatefulDataLoader; the Trainer needs none. See docs/frameworks.md."
+            )
+
     def batch(self, index: int) -> Batch:
         """This rank's batch number `index` from the start, at the present batch size. The loader stays where it is."""
+        self._refuse_own_data_set(find_caller(), moves=False)
         return self._batches.deliver(self._batches.numbered(whole_number(index, "index", 0)))
 
     def once(self, max_tokens: Number | None = None, ignore_index: int = -100) -> Iterator[Batch]:
@@ -101,8 +119,11 @@ class Loader:
         """
         max_targets = parse_optional_count(max_tokens, "max_tokens", 1)
         ignore_index = whole_number(ignore_index, "ignore_index", -(2**31))
-        self._refuse_own_data_set(find_caller())
-        return map(self._batches.deliver, self._batches.once(max_targets, ignore_index))
+        return map(self._deliver_once, self._batches.once(max_targets, ignore_index))
+
+    def _deliver_once(self, batch: XAndY) -> Batch:
+        self._refuse_own_data_set(find_caller(), moves=ranks.num_dataloader_workers() > 1)
+        return self._batches.deliver(batch)
 
     @property
     def batch_size(self) -> int:
@@ -112,7 +133,7 @@ class Loader:
     @batch_size.setter
     def batch_size(self, value: int) -> None:
         if (value := whole_number(value, "batch_size", 1)) != self.batch_size:
-            self._prepare_change("batch_size")
+            self._announce_change("batch_size")
             self._batches.batch_size = value
 
     @property
@@ -125,7 +146,7 @@ class Loader:
             raise UsageError(f"seq_len decides the order, so it cannot be changed. {ANOTHER_SEQ_LEN}")
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED:
+        if name in _FIXED and type(self) is Loader:  # a subclass may use those names
             raise UsageError(f"A Loader's {name} cannot be changed. Open a new one with that argument.")
         super().__setattr__(name, value)
 
@@ -137,36 +158,33 @@ class Loader:
         """
         schedule = self._mixture.schedule_with(self._batches.position, weights)
         if schedule is not self._mixture.schedule:
-            self._prepare_change("set_weights")
+            self._announce_change("set_weights")
             self._mixture.schedule = schedule
 
-    def _prepare_change(self, name: str) -> None:
-        caller = self._batches.caller
-        if caller.is_one_ahead or caller.is_accelerate or (self._passes and self._passes.are_beyond(self._batches)):
+    def _announce_change(self, name: str) -> None:
+        """It is refused if the next batch has been read already."""
+        harm = f"{name} cannot hold from the next batch on"
+        self._refuse_if_left_behind(harm)
+        if self._batches.caller.is_one_ahead or self._batches.caller.is_accelerate:
             raise UsageError(
-                f"{name} cannot hold from the next batch on, because that has been read already: by a DataLoader's "
-                "worker, accelerate or Lightning. Take the batches yourself, with next(loader)."
+                f"{harm}, because accelerate or Lightning has read that already. Take the batches yourself, as "
+                "docs/frameworks.md shows."
             )
-        self._end_passes()
-
-    def _end_passes(self) -> None:
         if self._passes:
             self._passes.note_change(self._batches)
 
     @property
     def epoch(self) -> int:
         """How many times the data has been served in full; in a mix, the data that is repeated least."""
-        return min(track.epoch_at(own) for track, own in self._mixture.tracks_in_use_at(self._position_known()))
+        self._refuse_if_left_behind("The epoch is not known")
+        return min(track.epoch_at(own) for track, own in self._mixture.tracks_in_use_at(self._batches.position))
 
     @property
     def epochs(self) -> dict[FolderName, float]:
         """How many times each folder has been served, as a fraction, under the name that it was given by."""
-        passes = [track.passes_at(own) for track, own in self._mixture.tracks_at(self._position_known())]
+        self._refuse_if_left_behind("The epochs are not known")
+        passes = [track.passes_at(own) for track, own in self._mixture.tracks_at(self._batches.position)]
         return dict(zip(self._mixture.names, passes, strict=True))
-
-    def _position_known(self) -> int:
-        """That of a pass over the data set, if it has come further."""
-        return max(self._batches.position, self._passes.reached(self._batches) if self._passes else 0)
 
     @property
     def vocab_size(self) -> int:
@@ -180,20 +198,27 @@ class Loader:
 
     def reset(self) -> None:
         """Go back to the first batch, and to the weights that the loader was opened with."""
+        has_moved = self._batches.position > 0 or len(self._mixture.schedule.phases) > 1
         self._batches.move_to(0)
+        self._batches.was_placed = True
         self._mixture.reset()
-        self._end_passes()
+        self._end_passes(has_moved)
+
+    def _end_passes(self, has_moved: bool) -> None:
+        if self._passes:
+            self._passes.forget(self._batches)
+            if has_moved:
+                self._passes.note_change(self._batches)
 
     def state_dict(self) -> dict[str, object]:
         """A small JSON-ready dict, the same on every rank."""
-        if self._passes:
-            self._passes.refuse_stale_state(self._batches)
+        self._refuse_if_left_behind("A run that resumed from this state would repeat its batches")
         return states.to_dict(self._batches.state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Go on with exactly the next rows, whatever the batch size and world size were."""
         self._batches.restore(states.from_dict(state))
-        self._end_passes()
+        self._end_passes(has_moved=True)
 
     def as_dataset(self, format: str = "xy") -> "torch.utils.data.IterableDataset[Any]":
         """This loader's batches, in order, for torch's DataLoader with `batch_size=None` and any number of workers.
@@ -205,7 +230,9 @@ class Loader:
         from sharder.reading.dataset import FORMATS, LoaderDataset
         from sharder.reading.passes import Passes
 
-        self._batches.settle()
+        if self._passes is None and self._is_workers_copy():
+            raise UsageError(f"as_dataset() was called in a worker, so batches would repeat. {_USE_AS_DATASET}")
+        self._batches.look_again()
         self._passes = self._passes or Passes()
         return LoaderDataset(self._batches, self._passes, choice(format, "format", FORMATS))
 

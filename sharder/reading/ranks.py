@@ -129,18 +129,6 @@ def num_dataloader_workers() -> int:
     return 0
 
 
-def refuse_copies_in_workers(own: Ranks, was_made_here: bool) -> None:
-    """Each worker of a DataLoader has a copy of the loader, unless it has made one with a rank of its own."""
-    num_workers = num_dataloader_workers()
-    if num_workers <= 1 or (was_made_here and own.world_size % (num_workers * (_job_size() or 1)) == 0):
-        return
-    raise UsageError(
-        f"A Loader is being iterated in each of {num_workers} DataLoader workers, so every batch would come "
-        f"{num_workers} times. Give the DataLoader loader.as_dataset(), with a collate_fn for any changes of yours; or "
-        "pass num_workers=0."
-    )
-
-
 def can_agree() -> bool:
     distributed = _distributed()
     if distributed is None or _shares_parents_store or num_dataloader_workers():

@@ -67,8 +67,9 @@ def test_what_a_worker_has_read_is_neither_repeated_nor_changed_in_silence(tmp_p
     options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": persistent_workers}
     batches = data_loader(loader.as_dataset(), **options)
     same_batches(iter(batches), Loader(mix, 2, 4), 3)
-    with pytest.raises(sharder.UsageError, match="would repeat its batches.*StatefulDataLoader"):
-        loader.state_dict()
+    for use in (loader.state_dict, loader.__next__, lambda: loader.epoch):
+        with pytest.raises(sharder.UsageError, match="has gone ahead with a copy.*StatefulDataLoader"):
+            use()
     with pytest.raises(sharder.UsageError, match="set_weights cannot hold from the next batch on"):
         loader.set_weights(mix | {tmp_path / "a": 2})
     with pytest.raises(sharder.UsageError, match="batch_size cannot hold from the next batch on"):
@@ -77,12 +78,23 @@ def test_what_a_worker_has_read_is_neither_repeated_nor_changed_in_silence(tmp_p
 
 
 @posix_only
-def test_a_pass_begins_again_after_a_reset(folder):
+@pytest.mark.parametrize("persistent_workers", [False, True])
+def test_a_pass_begins_again_after_a_reset(folder, persistent_workers):
     loader = Loader(folder, 3, 4)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": persistent_workers}
+    batches = data_loader(loader.as_dataset(), **options)
     for _ in range(2):
-        batches = data_loader(loader.as_dataset(), num_workers=1, multiprocessing_context="fork")
         same_batches(iter(batches), Loader(folder, 3, 4), 3)
         loader.reset()
+
+
+@posix_only
+def test_a_persistent_worker_does_not_ignore_a_change(corpus):
+    loader = Loader(corpus.built, 3, 4, "val")
+    batches = data_loader(loader.as_dataset(), num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+    next(iter(batches))
+    loader.batch_size = 5
+    assert "do not use persistent_workers" in refusal_of(iter(batches))
 
 
 def test_every_pass_over_validation_is_the_same(corpus):
@@ -112,19 +124,21 @@ def in_workers(get_loader, num_workers):
 
 
 @posix_only
-def test_a_loader_in_each_of_several_workers_is_refused(folder):
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_a_workers_copy_of_a_loader_is_refused(folder, num_workers):
     loader = Loader(folder, 1, 4)
-    for get_loader in (lambda: loader, lambda: Loader(folder, 1, 4)):
-        assert re.search(r"would come 2 times.*loader\.as_dataset\(\)", refusal_of(in_workers(get_loader, 2)))
-    same_batches(in_workers(lambda: loader, 1), Loader(folder, 1, 4), 6)
+    for get_loader in (lambda: loader, loader.as_dataset):
+        assert re.search(r"would repeat.*loader\.as_dataset\(\)", refusal_of(in_workers(get_loader, num_workers)))
 
 
 @posix_only
-def test_workers_may_each_open_a_loader_as_a_rank_of_their_own(folder):
-    def own_loader():
-        return Loader(folder, 1, 4, rank=torch.utils.data.get_worker_info().id, world_size=2)
+def test_a_loader_may_be_made_in_the_only_worker(folder):
+    def open_loader():
+        return Loader(folder, 1, 4, rank=0, world_size=2)
 
-    same_batches(in_workers(own_loader, 2), Loader(folder, 1, 4), 6)
+    same_batches(in_workers(open_loader, 1), open_loader(), 6)
+    for get_loader in (open_loader, lambda: open_loader().once()):
+        assert "would repeat" in refusal_of(in_workers(get_loader, 2))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -24,16 +24,19 @@ def fit(tmp_path):
             starts.append(int(batch[0][0, 0]))
             return self.embedding(batch[0]).sum()
 
+        def validation_step(self, batch, index):
+            starts.append(int(batch[0][0, 0]))
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def fit(data_loader, last_step, num_workers=0, **options):
+    def fit(data_loader, last_step, num_workers=0, batch_size=None, validation=None, **options):
         dataset = Loader(folder, 1, 4, shuffle=False).as_dataset()
         saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(accelerator="cpu", max_steps=last_step, callbacks=[saving], **quiet, **options)
-        batches = data_loader(dataset, batch_size=None, num_workers=num_workers)
-        trainer.fit(Model(), batches, ckpt_path=checkpoint if checkpoint.exists() else None)
+        batches = data_loader(dataset, batch_size=batch_size, num_workers=num_workers)
+        trainer.fit(Model(), batches, validation, ckpt_path=checkpoint if checkpoint.exists() else None)
         return starts
 
     return fit
@@ -50,5 +53,22 @@ def test_a_plain_data_loader_trains_and_is_refused_when_it_would_begin_again(fit
     from torch.utils.data import DataLoader
 
     assert fit(DataLoader, 5, limit_train_batches=2) == list(range(0, 20, 4))
-    with pytest.raises(sharder.UsageError, match="the data would repeat.*StatefulDataLoader"):
-        fit(DataLoader, 8)
+    for data_loader in (DataLoader, pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader):
+        with pytest.raises(sharder.UsageError, match="the data would repeat.*StatefulDataLoader"):
+            fit(data_loader, 8)
+
+
+def test_a_data_loader_that_joins_batches_is_refused(fit):
+    from torch.utils.data import DataLoader
+
+    with pytest.raises(sharder.UsageError, match="batch_size=None"):
+        fit(DataLoader, 2, batch_size=2)
+
+
+def test_every_validation_on_a_held_out_folder_is_the_same(fit, tmp_path):
+    from torch.utils.data import DataLoader
+
+    held_out = Loader(counting_folder(tmp_path / "held_out", [40], first=1000), 1, 4, shuffle=False)
+    options = {"val_check_interval": 2, "limit_val_batches": 2, "num_sanity_val_steps": 0}
+    starts = fit(DataLoader, 4, validation=DataLoader(held_out.as_dataset(), None), **options)
+    assert starts == [0, 4, 1000, 1004, 8, 12, 1000, 1004]

@@ -1,10 +1,13 @@
 """Which rank a loader is, and how it behaves when it is copied into other processes."""
 
+import gc
 import json
 import os
 import pickle
 import shutil
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +16,7 @@ import pytest
 
 import sharder
 from sharder import Loader
+from sharder.reading.mixture import Mixture
 from tests.helpers import cli, counting_folder, posix_only, rows_served, same_batches
 
 # Started by mp.spawn, which sets no variables. The folder grows after rank 0 has first opened it.
@@ -135,6 +139,7 @@ def test_ranks_that_open_a_folder_before_and_after_it_grows_get_no_window_twice(
     later = (growing / "manifest.json").read_text()
     counting_folder(growing, [40, 40])
     early = Loader(growing, 2, 4, rank=0, world_size=2)
+    early.state_dict()
     (growing / "manifest.json").write_text(later)
     late = Loader(growing, 2, 4, rank=1, world_size=2)
     assert sorted(x[0] for x, _ in rows_served([early, late], 10)) == list(range(0, 160, 4))
@@ -152,9 +157,25 @@ def test_a_pickled_loader_goes_on_by_itself(folder, mode):
     pickled = pickle.dumps(loader)
     assert len(pickled) < 2000
     same_batches(pickle.loads(pickled), loader, 12)
+    del loader
+    gc.collect()  # on Windows, a mapped file cannot be written
     counting_folder(folder, [40, 40, 40, 21], first=1000)
     with pytest.raises(sharder.SharderError, match="other shards than when this was pickled"):
         pickle.loads(pickled)
+
+
+def test_two_threads_never_get_the_same_batch(folder, monkeypatch):
+    loader, both_are_reading, read = Loader(folder, 1, 4), threading.Barrier(2), Mixture.read
+
+    def read_together(mixture, positions):
+        both_are_reading.wait()
+        return read(mixture, positions)
+
+    monkeypatch.setattr(Mixture, "read", read_together)
+    with ThreadPoolExecutor(2) as pool:
+        attempts = [pool.submit(next, loader) for _ in range(2)]
+    (refusal,) = filter(None, (attempt.exception() for attempt in attempts))
+    assert "Another thread" in str(refusal)
 
 
 @posix_only

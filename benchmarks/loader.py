@@ -19,9 +19,9 @@ import sharder
 from sharder.cache import hashed
 from sharder.folder import files, index, npy
 from sharder.folder.ledger import Ledger
+from sharder.folder.local import LastRun
 from sharder.folder.manifest import Manifest
 from sharder.tools.verify import verify
-from tests.helpers import save_manifest
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
 
@@ -57,7 +57,8 @@ def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
     for at, shard in enumerate(shards):
         for listed in (hashed.listed_shard(shard, at), hashed.listed_index(shard, at)):
             hashed.note(folder, listed, files.stamp(folder / listed.name))
-    save_manifest(folder, Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter))
+    repeated = Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter)
+    Ledger(folder, repeated, LastRun()).save()
     return folder
 
 
@@ -138,7 +139,7 @@ def time_first_check(folder: Path) -> None:
         for split in ("train", "val"):
             sharder.Loader(folder, ROWS, LENGTH, split, pack=True)
 
-    steps = (lambda: verify(folder), open_as_new)
+    steps = (lambda: verify(folder, repair=False), open_as_new)
     verifying, opening = np.median([[timeit(step, number=1) for step in steps] for _ in range(7)], axis=0)
     print(f"hashing the folder: verify {verifying:.2f} s, a first opening of both splits {opening:.2f} s")
     judge("time over verify's", opening / verifying, at_most=1.3)

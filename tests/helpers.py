@@ -22,7 +22,7 @@ import pytest
 import sharder
 from sharder import units
 from sharder.folder import index
-from sharder.folder.files import sha256
+from sharder.folder.files import retry_while_in_use, sha256
 from sharder.folder.ledger import Ledger
 
 ROOT = Path(__file__).parent.parent
@@ -91,7 +91,7 @@ def write_jsonl(path, texts):
 
 
 def manifest_of(folder):
-    return json.loads((folder / "manifest.json").read_text())
+    return json.loads(retry_while_in_use((folder / "manifest.json").read_text))
 
 
 def save_manifest(folder, manifest):
@@ -248,15 +248,17 @@ def same_batches(loader, expected, count):
 
 def counting_folder(folder, sizes, first=0, delimiter=None):
     """Train shards whose tokens count upwards, so that a token says where it came from."""
+    return _folder_of_stream(folder, np.arange(first, first + sum(sizes), dtype=np.uint32), sizes, delimiter)
+
+
+def _folder_of_stream(folder, stream, sizes, delimiter):
     folder.mkdir(exist_ok=True)
     shards = []
-    for number, size in enumerate(sizes):
+    for number, tokens in enumerate(np.split(stream, np.cumsum(sizes)[:-1])):
         path = folder / f"counting_train_{number:06d}.npy"
-        tokens = np.arange(first, first + size, dtype=np.uint32)
         if not (path.exists() and np.array_equal(np.load(path), tokens)):  # on Windows, a mapped file cannot be written
             np.save(path, tokens)
-        first += size
-        shards.append({"file": path.name, "split": "train", "tokens": size, "sha256": sha256(path)})
+        shards.append({"file": path.name, "split": "train", "tokens": len(tokens), "sha256": sha256(path)})
     manifest = {"version": 1, "status": "complete", "total_tokens": sum(sizes), "dtype": "uint32"}
     manifest |= {"shard_size": max(sizes), "shards": shards, "delimiter": delimiter}
     (folder / "manifest.json").write_text(json.dumps(manifest))
@@ -268,16 +270,14 @@ def documents_folder(folder, lengths, shard_size, first=1, delimiter_first=True)
     starts = np.cumsum([0, *lengths])
     stream = np.arange(first, first + starts[-1], dtype=np.uint32)
     stream[starts[:-1] if delimiter_first else starts[1:] - 1] = 0
-    counting_folder(folder, np.diff([*range(0, len(stream), shard_size), len(stream)]).tolist(), delimiter=0)
+    _folder_of_stream(folder, stream, np.diff([*range(0, len(stream), shard_size), len(stream)]).tolist(), delimiter=0)
     manifest = manifest_of(folder) | {"delimiter_first": delimiter_first}
     (folder / "index").mkdir(exist_ok=True)
     for number, shard in enumerate(manifest["shards"]):
         start = number * shard_size
-        np.save(folder / shard["file"], stream[start : start + shard_size])
         entries = np.zeros(np.sum(starts[:-1] // shard_size == number), index.DTYPE)
         entries["offset"] = starts[:-1][starts[:-1] // shard_size == number] - start
         (folder / index.name(number)).write_bytes(index.header(len(entries)) + entries.tobytes())
-        shard["sha256"] = sha256(folder / shard["file"])
         shard["index_sha256"] = sha256(folder / index.name(number))
         shard["documents"] = len(entries)
     manifest["total_documents"] = len(lengths)

@@ -31,6 +31,12 @@ if os.name == "posix":
     os.nice(max(0, 9 - os.nice(0)))
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path_factory, monkeypatch):
+    """A command with no --out must not meet the shards that someone has built in the checkout."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _gpt2_is_cached():
     gpt2_files()

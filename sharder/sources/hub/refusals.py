@@ -13,7 +13,10 @@ class MissingError(SharderError):
 
 
 def explain(response: Response, subject: str, endpoint: str, has_token: bool, other_hub: str | None) -> SharderError:
-    """`other_hub` is the host, if a mirror has redirected to another Hub, and so the token was not sent."""
+    """Each message begins with `subject`, which may have a capital.
+
+    `other_hub` is the host, if a mirror has redirected to another Hub, and so the token was not sent.
+    """
     status, code = response.status_code, response.headers.get("X-Error-Code")
     message = response.headers.get("X-Error-Message")
     said = f' The Hub says: "{excerpt(message)}"' if message else ""
@@ -28,7 +31,7 @@ def _cause_and_advice(
     is_about_access = status == 401 or code in ("GatedRepo", "RepoNotFound")
     if other_hub and has_token and is_about_access:
         return (
-            f"{endpoint} redirected to {other_hub}, which refused {subject}. Your token goes to HF_ENDPOINT "
+            f"{subject} was refused: {endpoint} redirected to {other_hub}. Your token goes to HF_ENDPOINT "
             f"alone, so the redirect dropped it. If you trust {other_hub}, make that the HF_ENDPOINT."
         )
     if code == "GatedRepo":
@@ -41,9 +44,9 @@ def _cause_and_advice(
             f"If it is private: {LOG_IN} to a token that can read it."
         )
     if status == 401:
-        return f"The Hub refused your token for {subject}. {LOG_IN} to a valid one, or unset it."
+        return f"{subject} cannot be read: the Hub refused your token. {LOG_IN} to a valid one, or unset it."
     if status == 402:
-        return f"The Hub will send no more of {subject} (402). Run the same command again once it allows that."
+        return f"{subject} cannot be read: the Hub will send no more (402). Run the same command again once it will."
     if status == 403:
-        return f"The Hub refused {subject} (403). Look at its page, and at what your token may read."
-    return f"{endpoint} answered {status} for {subject}. Check HF_ENDPOINT, and try again."
+        return f"{subject} cannot be read: the Hub refused it (403). Look at its page, and at what your token may read."
+    return f"{subject} cannot be read: {endpoint} answered {status}. Check HF_ENDPOINT, and try again."

@@ -91,6 +91,7 @@ class Builder:
 
     def carry_out(self, work: Work) -> None:
         if self.room and not work.over_damage:  # the budget may be new
+            self.room.evict_lone_indexes()
             self.room.make_room()
         for shards in work.remake:
             self._make(shards, over_damage=work.over_damage)

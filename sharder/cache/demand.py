@@ -30,6 +30,7 @@ def serve_loaders(ledger: Ledger, room: Room, restorer: Restorer, watch: Future[
             time.sleep(_POLL_SECONDS)
         return number
 
+    room.evict_lone_indexes()
     while True:
         first = wait_for_demand()
         try:

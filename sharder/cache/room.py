@@ -117,6 +117,20 @@ class Room:
         if self._measure() > self.limit:
             self._restorer.confirm(sorted(self.recorded_training_shards_on_disk()))
 
+    def evict_lone_indexes(self) -> None:
+        """A run that is stopped while it records or evicts a shard can leave its index, which would take room for ever.
+
+        Call this while no shard is being made, since a new one's index gets its name first.
+        """
+        shards = self._manifest.shards
+        evicted = {*range(layout.num_val_shards(self._manifest), len(shards))} - self.training_shards_on_disk()
+        paths = {number: self._folder / index.name(number) for number in sorted(evicted)}
+        if lone := [number for number, path in paths.items() if files.has_hash(path, shards[number].index_sha256)]:
+            self._restorer.confirm(lone)
+            for number in lone:
+                with suppress(PermissionError):  # on Windows, someone has it open
+                    paths[number].unlink()
+
     def evict_damaged(self, numbers: list[int]) -> None:
         """Only for a repair, which the user has asked to replace those files."""
         self._restorer.confirm(numbers)

@@ -155,6 +155,21 @@ def test_the_budget_changes_while_this_process_has_a_loader(source, out):
     same_batches(loader, expected, 30)
 
 
+@pytest.mark.parametrize("next_run", ["build", "loader"])
+def test_indexes_that_a_stopped_run_left_without_shards_do_not_fill_the_budget(source, out, next_run):
+    source.build(out)
+    source.build(out, max_disk=source.smallest_budget + 10_000)
+    shutil.copytree(source.full / "index", out / "index", dirs_exist_ok=True)
+    altered = out / "index/000012.npy"
+    altered.write_bytes(b"not what sharder wrote")
+    if next_run == "build":
+        source.build(out, max_disk=source.smallest_budget + 5_000)
+        with_index = {path.stem for path in (out / "index").iterdir()} - {altered.stem}
+        assert with_index == {path.stem[-6:] for path in out.glob("*.npy")}
+    same_batches(open_loader(out), open_loader(source.full), 12)
+    assert altered.read_bytes() == b"not what sharder wrote"
+
+
 @pytest.mark.parametrize("reader", [open_loader, sharder.Shards])
 def test_a_budget_is_not_added_under_a_reader(source, out, reader):
     source.build(out)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from measuring import judge
+from measuring import HUB_LINK, judge
 
 import sharder
 from sharder.folder.lock import has_writer
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--max-disk", default="1.1GB")
     parser.add_argument("--seconds", type=float, default=150)
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as work, Hub(latency=0.1, bytes_per_second=25e6) as hub:
+    with tempfile.TemporaryDirectory() as work, Hub(**HUB_LINK) as hub:
         paths = sorted(given.folder.rglob("*.parquet")) * 50
         hub.publish(FINEWEB, {f"sample/100BT/{number:05d}.parquet": path for number, path in enumerate(paths)})
         os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="")

@@ -13,9 +13,8 @@ from measuring import SHARDER, Run, judge, measure, parquet_files, parquet_texts
 
 import sharder
 from sharder.tokenizing.loading import load
-from tests.hub import Hub
 
-PARTS = ("speed", "method", "memory", "hub")
+PARTS = ("speed", "method", "memory")
 SHARD_TOKENS = 100_000_000
 BENCHMARKS = Path(__file__).parent
 _loaded = {}
@@ -114,7 +113,7 @@ def compare_method(bench: Bench, ours: Run) -> None:
     if hashes != [shard["sha256"] for shard in json.loads((bench.out / "manifest.json").read_text())["shards"]]:
         raise SystemExit("The two methods wrote different bytes.")
     show("build-nanogpt's method", theirs, f"{rate(theirs, ours)}, same bytes")
-    judge("times as fast", theirs.seconds / ours.seconds, at_least=14)
+    judge("times as fast", theirs.seconds / ours.seconds, at_least=16)
 
 
 def compare_memory(bench: Bench, ours: Run) -> None:
@@ -132,32 +131,6 @@ def compare_memory(bench: Bench, ours: Run) -> None:
     ):
         show(name, run)
         judge("memory over the first run's", run.peak_bytes / ours.peak_bytes, at_most=1.2)
-
-
-def compare_hub(bench: Bench, ours: Run, rounds: int) -> None:
-    with Hub() as hub:
-        files = {f"sample/10BT/{number:03d}_00000.parquet": path for number, path in enumerate(bench.paths)}
-        hub.publish("HuggingFaceFW/fineweb", files)
-        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""}
-
-        def streamed(latency, bytes_per_second, *arguments):
-            hub.latency, hub.bytes_per_second, hub.seen = latency, bytes_per_second, []
-            return bench.sharder("fineweb", *arguments, env=env)
-
-        pairs = [(streamed(0, None), streamed(0.1, 25e6)) for _ in range(rounds)]
-        near, far = map(typical, zip(*pairs, strict=True))
-        show("Hub stand-in, no delay", near)
-        show("Hub stand-in, 100 ms and 25 MB/s", far)
-        judge("time over no delay", far.seconds / near.seconds, at_most=1.15)
-        judge("resolves for each file", len(hub.requests("resolve")) / len(files), at_most=2)
-        judge("ranges refused", sum(seen.status != 206 for seen in hub.requests("cdn")), at_most=0)
-        judge("memory in MB", max(near.peak_bytes, far.peak_bytes) / 1e6, at_most=700)
-        judge("MB for each file request", hub.bytes_sent / 1e6 / len(hub.requests("resolve", "cdn")), at_least=16)
-        early = streamed(0, None, "--max-shards", 1)
-        share = json.loads(early.stdout)["total_tokens"] / json.loads(ours.stdout)["total_tokens"]
-        needed = share * sum(path.stat().st_size for path in bench.paths)
-        judge("MB fetched beyond an early stop's need", (hub.bytes_sent - needed) / 1e6, at_most=200)
-        bench.judge_threads("fineweb", env=env)
 
 
 def main() -> None:
@@ -179,8 +152,6 @@ def main() -> None:
             compare_method(bench, ours)
         if "memory" in given.parts:
             compare_memory(bench, ours)
-        if "hub" in given.parts:
-            compare_hub(bench, ours, given.rounds)
 
 
 if __name__ == "__main__":

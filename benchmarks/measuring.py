@@ -15,6 +15,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))  # for the Hub stand-in in tests/
 
 SHARDER = [sys.executable, "-m", "sharder"]
+HUB_LINK = {"latency": 0.1, "bytes_per_second": 8.7e6}  # what most of the Hub's servers are reported to give
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,14 @@ class Run:
     seconds: float
     peak_bytes: int  # the resident memory of all its processes together
     stdout: str
+    cpu_seconds: float  # of them all. 0 on Windows
 
 
 def measure(
     command: Sequence[object], env: dict[str, str] | None = None, stderr=None, beside: Sequence[Sequence[object]] = ()
 ) -> Run:
     """The commands `beside` it start with it, and count as a part of it."""
-    started, peak = time.perf_counter(), 0
+    started, cpu_before, peak = time.perf_counter(), _childrens_cpu_seconds(), 0
     options = {"env": os.environ | (env or {}), "stdout": subprocess.PIPE, "stderr": stderr, "text": True}
     processes = [psutil.Popen(list(map(str, each)), **options) for each in (command, *beside)]
     outputs = []
@@ -39,7 +41,11 @@ def measure(
             peak = max(peak, _resident_bytes(processes))
     if failed := [process for process in processes if process.returncode]:
         raise SystemExit(f"{failed[0].args} ended with status {failed[0].returncode}")
-    return Run(time.perf_counter() - started, peak, outputs[0])
+    return Run(time.perf_counter() - started, peak, outputs[0], _childrens_cpu_seconds() - cpu_before)
+
+
+def _childrens_cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def _resident_bytes(processes: Sequence[psutil.Process]) -> int:
@@ -51,7 +57,8 @@ def _resident_bytes(processes: Sequence[psutil.Process]) -> int:
 
 
 def typical(runs: Sequence[Run]) -> Run:
-    return Run(median(run.seconds for run in runs), max(run.peak_bytes for run in runs), runs[0].stdout)
+    seconds, cpu_seconds = median(run.seconds for run in runs), median(run.cpu_seconds for run in runs)
+    return Run(seconds, max(run.peak_bytes for run in runs), runs[0].stdout, cpu_seconds)
 
 
 def show(name: str, run: Run, note: str = "") -> None:

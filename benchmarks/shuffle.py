@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-from measuring import SHARDER, Run, judge, measure, parquet_files, show, typical
+from layouts import like_fineweb
+from measuring import HUB_LINK, SHARDER, Run, judge, measure, parquet_files, show, typical
 
 from tests.hub import Hub
 
@@ -52,7 +53,7 @@ class Bench:
 
 
 def from_the_hub(bench: Bench) -> None:
-    with Hub(latency=0.1, bytes_per_second=25e6) as hub:
+    with Hub(**HUB_LINK) as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""}
         hub.publish(REPO, {f"sample/10BT/{number:03d}.parquet": path for number, path in enumerate(bench.paths)})
         whole = bench.compare("the delayed Hub", "fineweb", env=env)
@@ -77,6 +78,23 @@ def from_the_hub(bench: Bench) -> None:
         judge("resolves", len(hub.requests("resolve")), at_most=499)
 
 
+def with_real_footers(bench: Bench, path: Path) -> None:
+    """FineWeb's sample of 100B tokens has about 140 such files."""
+    with Hub(**HUB_LINK) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""}
+        hub.publish(REPO, {f"sample/100BT/{number:03d}.parquet": path for number in range(140)})
+        command = ["fineweb", "--size", "100B", "--max-shards", 10]
+        pairs = [
+            (bench.build(*command, env=env), bench.build(*command, "--shuffle", env=env)) for _ in range(bench.rounds)
+        ]
+    plain, shuffled = map(typical, zip(*pairs, strict=True))
+    print(f"ten shards of 140 files, with footers of {pq.read_metadata(path).serialized_size / 1e6:.1f} MB")
+    show("plain", plain, f"{plain.cpu_seconds:.1f} s of CPU")
+    show("shuffled", shuffled, f"{shuffled.cpu_seconds:.1f} s of CPU")
+    judge("CPU time over the plain one's", shuffled.cpu_seconds / plain.cpu_seconds, at_most=1.25)
+    judge("memory in MB", shuffled.peak_bytes / 1e6, at_most=900)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
@@ -87,6 +105,7 @@ def main() -> None:
         bench.compare("local files", "build", *bench.paths, "--val-tokens", "100M")
         bench.judge_first_shard()
         from_the_hub(bench)
+        with_real_footers(bench, like_fineweb(bench.paths, Path(work, "large.parquet")))
 
 
 if __name__ == "__main__":

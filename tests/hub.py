@@ -7,6 +7,7 @@ reported to, it binds a signed address to the Range that it was asked for with, 
 import hashlib
 import json
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -43,6 +44,7 @@ class _Server(ThreadingHTTPServer):
 class Hub:
     def __init__(self, latency=0.0, bytes_per_second=None, page_size=1000, tls=None):
         self.latency, self.bytes_per_second, self.page_size = latency, bytes_per_second, page_size
+        self.line_bytes_per_second = None  # that all connections share, where `bytes_per_second` holds for each
         self.fault = lambda seen: None  # gives one of FAULTS for a request, or None
         self.stall_seconds = 2.0
         self.token = None  # the only valid one
@@ -54,6 +56,7 @@ class Hub:
         self.heads, self.commits = {}, {}
         self.hashes = {}  # by commit and name, as first told, so that a file can be damaged afterwards
         self.listings = {}  # so that a long one is not made again for each page
+        self._line, self._line_is_free_at = threading.Lock(), 0.0
         self._servers = [_Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self})) for _ in range(2)]
         scheme = "https" if tls else "http"
         self.url, self.cdn_url = (f"{scheme}://127.0.0.1:{server.server_port}" for server in self._servers)
@@ -89,11 +92,29 @@ class Hub:
     def bytes_sent(self):
         return sum(seen.sent for seen in self.seen)
 
+    @property
+    def num_connections(self):
+        """To the file server."""
+        return len({seen.client_port for seen in self.requests("cdn")})
+
+    def turn_on_the_line(self, num_bytes):
+        """The time by which that many more will have passed."""
+        with self._line:
+            self._line_is_free_at = (
+                max(self._line_is_free_at, time.monotonic()) + num_bytes / self.line_bytes_per_second
+            )
+            return self._line_is_free_at
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     hub: Hub
+
+    def setup(self):
+        super().setup()
+        if isinstance(self.connection, ssl.SSLSocket):
+            time.sleep(self.hub.latency)  # for the handshake's round trips
 
     def log_message(self, *_):
         pass
@@ -228,14 +249,30 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(self.hub.stall_seconds)
 
     def send_bytes(self, path, start, end):
-        began = time.monotonic()
+        hub, began = self.hub, time.monotonic()
+        step = min(1 << 20, int(min(hub.bytes_per_second or 1e9, hub.line_bytes_per_second or 1e9)) // 30)
         with path.open("rb") as file, suppress(OSError):
-            step = min(1 << 20, int(self.hub.bytes_per_second or 1 << 30) // 10)
+            file.seek(start)
             for at in range(start, end, step):
                 length = min(step, end - at)
-                if self.hub.bytes_per_second:
-                    time.sleep(max(0, began + (at + length - start) / self.hub.bytes_per_second - time.monotonic()))
-                self.seen.sent += self.connection.sendfile(file, at, length)
+                due = hub.turn_on_the_line(length) if hub.line_bytes_per_second else began
+                if hub.bytes_per_second:
+                    due = max(due, began + (at + length - start) / hub.bytes_per_second)
+                time.sleep(max(0, due - time.monotonic()))
+                if isinstance(self.connection, ssl.SSLSocket):  # whose sendfile goes 8 kB at a time
+                    self.seen.sent += self.wfile.write(file.read(length))
+                else:
+                    self.seen.sent += self.connection.sendfile(file, at, length)
+
+
+def tls_for_loopback(authority_file):
+    """A server's context, from a new authority whose certificate is written to that file."""
+    import trustme
+
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(authority_file)
+    return context
 
 
 @cache

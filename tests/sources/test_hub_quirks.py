@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import socket
-import ssl
 import time
 from collections import Counter
 
@@ -33,7 +32,7 @@ from tests.helpers import (
     write_jsonl,
     write_parquet,
 )
-from tests.hub import Hub
+from tests.hub import Hub, tls_for_loopback
 from tests.look_alikes import LOOK_ALIKES, publish
 
 
@@ -81,10 +80,8 @@ def test_a_mirror_that_redirects_drops_the_token_and_says_so(hub, corpus, out, m
 
 
 def test_a_certificate_is_trusted_through_ssl_cert_file(corpus, tmp_path, monkeypatch):
-    trustme = pytest.importorskip("trustme")
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    pytest.importorskip("trustme")
+    context = tls_for_loopback(tmp_path / "ca.pem")
     with Hub(tls=context) as hub:
         hub.publish(FINEWEB, corpus.repo)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)

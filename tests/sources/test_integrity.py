@@ -25,7 +25,7 @@ from tests.helpers import (
     write_jsonl,
     write_parquet,
 )
-from tests.hub import Hub
+from tests.hub import Hub, tls_for_loopback
 
 FIRST, SECOND = make_texts(30), ["The good word.", *make_texts(1500, seed=1)]
 
@@ -138,10 +138,8 @@ def test_a_429_that_is_not_the_quotas_waits_as_it_asks(hub, out, monkeypatch, he
 
 
 def test_certificates_are_checked_and_loaded_once(corpus, tmp_path, monkeypatch):
-    trustme = pytest.importorskip("trustme")
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    pytest.importorskip("trustme")
+    context = tls_for_loopback(tmp_path / "ca.pem")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with Hub(tls=context) as hub:
         hub.publish(FINEWEB, corpus.repo)

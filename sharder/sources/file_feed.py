@@ -15,7 +15,7 @@ from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import ArrowFile
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
-from sharder.sources.readers.parquet import ParquetFile
+from sharder.sources.readers.parquet.file import ParquetFile
 from sharder.sources.readers.text import FindCut, TextFile
 from sharder.sources.storage import RANGE_BYTES, File
 from sharder.units import divide_up

@@ -23,7 +23,8 @@ from sharder.folder.recipe import Cursor, Selection
 from sharder.options import SourceOptions, check_options
 from sharder.sources import chunks, finding, local
 from sharder.sources.file_feed import FileFeed
-from sharder.sources.readers import parquet, stream
+from sharder.sources.readers import stream
+from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.settings import parse_reading
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.cuts import ALL_CUTS, last_cut

@@ -18,7 +18,7 @@ from sharder.folder.recipe import Reading, Selection, Source
 from sharder.sources import file_feed
 from sharder.sources.hub import connection, patience
 from sharder.sources.hub.resolving import resolve
-from sharder.sources.readers import parquet
+from sharder.sources.readers.parquet import file as parquet
 from tests.helpers import (
     FINEWEB,
     TINY_TOKENIZER,

@@ -25,7 +25,8 @@ from sharder.building.tokens import Tokenize
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading, Selection
 from sharder.sources import chunks, finding, local
-from sharder.sources.readers import line_slices, parquet, stream
+from sharder.sources.readers import line_slices, stream
+from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.text import between_words
 from sharder.sources.shuffle import pieces, rounds, spread
 from sharder.tokenizing.loading import load

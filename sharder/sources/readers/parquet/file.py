@@ -1,4 +1,4 @@
-"""Parquet. The footer says where each row group lies, so workers decode groups from just those bytes."""
+"""A Parquet file as chunks."""
 
 import math
 from bisect import bisect_right
@@ -23,7 +23,6 @@ from sharder.sources.chunks import (
     bad_record,
     in_chunks,
 )
-from sharder.sources.readers import footers
 from sharder.sources.readers.arrow import (
     BATCH_ROWS,
     array_of,
@@ -34,8 +33,9 @@ from sharder.sources.readers.arrow import (
     unreadable,
 )
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.footers import FooterWriter, StoredColumn
-from sharder.sources.readers.pages import PageReader
+from sharder.sources.readers.parquet import footers
+from sharder.sources.readers.parquet.footers import FooterWriter, StoredColumn
+from sharder.sources.readers.parquet.large_pages import PageReader
 from sharder.sources.storage import File, Reader
 
 # A larger row group is streamed and shared out instead of going to one worker whole.

@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,12 @@ from sharder import units
 from sharder.folder import index
 from sharder.folder.files import retry_while_in_use, sha256
 from sharder.folder.ledger import Ledger
+from sharder.folder.recipe import Selection
+from sharder.options import SourceOptions, check_options
+from sharder.sources import finding, local
+from sharder.sources.file_feed import FileFeed
+from sharder.sources.settings import parse_reading
+from sharder.tokenizing.cuts import ALL_CUTS, last_cut
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
@@ -88,6 +94,12 @@ def write_jsonl(path, texts):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())
     return path
+
+
+def feed_of(path, **options):
+    reading = parse_reading(check_options(SourceOptions, options))
+    cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
+    return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
 
 
 def manifest_of(folder):

@@ -14,7 +14,7 @@ from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool
 from sharder.workers.resources import default_workers
 
-_WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.file", "gigatoken")
+_WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
 _MOST_RANGES_AT_ONCE = 24
 _RANGES_AT_ONCE_ON_RAY = 7  # for the planner alone: each task fetches its own

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from sharder.doubts import refuse
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, InRound, TextColumn, documents
+from sharder.sources.chunks import Chunk, InRound, TextColumn, documents, documents_and_runs
 from sharder.sources.kinds import file_type
 from sharder.sources.text_doubts import doubts_about
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, EngineReport, Ids, concatenate
+from sharder.tokenizing.joined import Joined
 from sharder.tokenizing.tokenizer import Tokenizer
 
 MOST_BAD_PLACES = 5
@@ -105,10 +106,21 @@ class Tokenize:
         skipped: dict[str, list[int]] = defaultdict(list)  # by reason, how many documents come before each
         first_bad: list[str] = []
 
-        def batches() -> Iterator[list[bytes]]:
+        # A text file is looked at all through. A column shows what it holds at its start.
+        is_plain = file_type(chunk.name, self.reading.file_type) == "text"
+        is_at_start = not chunk.rows.start % BYTE_ROW
+        read = documents if is_at_start else documents_and_runs
+
+        def batches() -> Iterator[list[bytes] | Joined]:
             batch: list[bytes] = []
             num_bytes = 0
-            for row, text_or_reason in documents(chunk, self.reading):
+            for row, text_or_reason in read(chunk, self.reading):
+                if isinstance(text_or_reason, Joined):  # and so is all of the chunk
+                    for part in text_or_reason.parts(BATCH_BYTES):
+                        rows.extend(range(row, row + len(part)))
+                        row += len(part)
+                        yield part
+                    continue
                 if isinstance(text_or_reason, str):
                     skipped[text_or_reason].append(len(rows))
                     if text_or_reason == "bad" and len(first_bad) < MOST_BAD_PLACES:
@@ -125,11 +137,12 @@ class Tokenize:
         parts: list[Encoded] = []
         text_bytes, first_lost = 0, ""
         for batch in batches():
-            self._refuse_doubts(batch, chunk, is_first=not parts)
+            if is_plain or (is_at_start and not parts):
+                refuse(doubts_about(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow)
             for number, lost in engine.losses.among(batch):
                 skipped[LOST] += [len(rows) - len(batch) + number] * len(lost)
                 first_lost = first_lost or lost[:_LOST_BYTES_SHOWN].decode(errors="ignore")
-            text_bytes += sum(map(len, batch))
+            text_bytes += batch.text_bytes if isinstance(batch, Joined) else sum(map(len, batch))
             parts.append(engine.encode(batch))
         encoded = concatenate(parts)
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
@@ -158,9 +171,3 @@ class Tokenize:
                 first_lost=first_lost,
             ),
         )
-
-    def _refuse_doubts(self, texts: list[bytes], chunk: Chunk, is_first: bool) -> None:
-        """A text file is looked at all through. A column shows what it holds at its start."""
-        is_plain = file_type(chunk.name, self.reading.file_type) == "text"
-        if is_plain or (is_first and not chunk.rows.start % BYTE_ROW):
-            refuse(doubts_about(texts, chunk, is_plain, self.tokenizer.markers), self.reading.allow)

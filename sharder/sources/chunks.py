@@ -9,6 +9,7 @@ from sharder.folder.recipe import Reading, Round
 from sharder.sources.file_errors import BadRecordError
 from sharder.sources.storage import File
 from sharder.sources.where import parse_conditions
+from sharder.tokenizing.joined import Joined
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
@@ -27,8 +28,9 @@ NOT_UTF8 = Bad(
     "the text is not valid UTF-8 (name another encoding, as in --encoding cp1252, or --exclude a binary file)"
 )
 
-# A row's number, its valid UTF-8 text (None for null), and the values of the columns that --where tests.
-Row = tuple[int, bytes | Bad | None, Sequence[object]]
+# A row's number, its valid UTF-8 text (None for null), and the values of the columns that --where tests. Joined texts
+# stand for a run of rows, with nothing to test and none over the limit.
+Row = tuple[int, bytes | Joined | Bad | None, Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -191,8 +193,21 @@ def bad_record(name: str, place: str, bad: Bad, skippable: bool = True) -> BadRe
 
 def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
     """Each row's number with its text, or with the reason (a str) why it is left out."""
+    for number, text in documents_and_runs(chunk, reading):
+        if isinstance(text, Joined):
+            yield from enumerate(text, number)
+        else:
+            yield number, text
+
+
+def documents_and_runs(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | Joined | str]]:
+    """The same, but a run of rows whose texts are joined already stays so, under the number of its first."""
     conditions = parse_conditions(reading.where)
     for number, text, values in chunk.decode():
+        if isinstance(text, Joined):
+            if (first := max(0, chunk.first_row - number)) < len(text):
+                yield number + first, text.part(first, len(text))
+            continue
         if number < chunk.first_row:
             continue
         if conditions and not isinstance(text, Bad):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import numpy as np
 import psutil
@@ -18,6 +18,7 @@ from sharder.tokenizing import agreement
 from sharder.tokenizing.agreement import Family, ObjectionError
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.fast import Gigatoken
+from sharder.tokenizing.joined import Joined
 from sharder.tokenizing.losses import Losses
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.risky import Risks
@@ -92,29 +93,27 @@ class Engine:
             self.report = EngineReport([reference], str(objection), is_broken=isinstance(objection, _BrokenError))
         self.losses = Losses(tokenizer, self._reference, keeps_all_pieces=self._fast is not None)
 
-    def encode(self, texts: Sequence[bytes]) -> Encoded:
+    def encode(self, texts: Sequence[bytes] | Joined) -> Encoded:
         """About BATCH_BYTES of valid UTF-8 texts, as documents."""
         if not texts:
             return Encoded(np.empty(0, self._dtype), np.empty(0, np.int64))
         if self._fast is None:
             return concatenate([self._encode_one_document(text) for text in texts])
-        apart = self._long_or_risky(texts, self._fast.risks)
-        if not apart:
-            return self._fast.encode_documents(texts)
+        # Joining and looking for risky characters take memory, so a long text is searched later, a part at a time.
+        if isinstance(texts, Joined) and texts.lengths.max() <= _LONG_BYTES:
+            joined, long = texts, set()
+        else:
+            long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
+            joined = Joined.of([b"" if len(text) > _LONG_BYTES else text for text in texts])
         parts: list[Encoded] = []
-        for is_apart, numbers in groupby(range(len(texts)), apart.__contains__):
-            if is_apart:
-                parts += [self._encode_one_document(texts[number]) for number in numbers]
-            else:
-                parts.append(self._fast.encode_documents([texts[number] for number in numbers]))
+        done = 0
+        for number in [*sorted(long | self._fast.risks.among(joined)), len(texts)]:
+            if done < number:
+                parts.append(self._fast.encode_documents(joined.part(done, number)))
+            if number < len(texts):
+                parts.append(self._encode_one_document(texts[number]))
+            done = number + 1
         return concatenate(parts)
-
-    def _long_or_risky(self, texts: Sequence[bytes], risks: Risks) -> set[int]:
-        if max(map(len, texts)) <= _LONG_BYTES:
-            return risks.among(texts)
-        # Looking for risky characters takes memory, so a long text is searched later, a part at a time.
-        long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
-        return long | risks.among([b"" if number in long else text for number, text in enumerate(texts)])
 
     def _encode_one_document(self, text: bytes) -> Encoded:
         """A long text, or one that needs the reference."""
@@ -125,7 +124,7 @@ class Engine:
         return Encoded(np.concatenate([self._delimiter, *parts]), np.zeros(1, np.int64))
 
     def _encode_part_of_long_text(self, text: bytes) -> Ids:
-        if self._fast and not self._fast.risks.among([text]):
+        if self._fast and not self._fast.risks.among(Joined.of([text])):
             return self._fast.encode(text)
         return self._encode_risky(text)
 
@@ -135,7 +134,7 @@ class Engine:
             return self._encode_by_reference(text)
         # Here a ½ is risky, and 2% of English has one somewhere. So only its surroundings go to the reference.
         parts = list(self._cutter.parts(text, _RISKY_PART_BYTES))
-        risky = self._fast.risks.among(parts)
+        risky = self._fast.risks.among(Joined.of(parts))
         ids = []
         for number, part in enumerate(parts):
             if number in risky:
@@ -198,11 +197,11 @@ class _GuardedGigatoken:
         self._start_bytes = self._private_bytes()
         self._reload_above = self._start_bytes + _CACHE_BYTES
 
-    def encode_documents(self, texts: Sequence[bytes]) -> Encoded:
+    def encode_documents(self, texts: Joined) -> Encoded:
         encoded = self._encode_unchecked(texts)
         if len(encoded.starts) != len(texts):
             raise self._disagreement(texts[0].decode())
-        self._check_when_due(texts)
+        self._check_when_due(texts, texts.text_bytes)
         return encoded
 
     def encode(self, text: bytes) -> Ids:
@@ -212,19 +211,19 @@ class _GuardedGigatoken:
             # One endless word takes many seconds, in which a worker must still notice that its parent is gone.
             encode = self._gigatoken.encode_without_the_gil
         ids = encode(text)
-        self._check_when_due([text])
+        self._check_when_due([text], len(text))
         return ids.astype(self._dtype)
 
-    def _encode_unchecked(self, texts: Sequence[bytes]) -> Encoded:
+    def _encode_unchecked(self, texts: Joined) -> Encoded:
         marked = self._gigatoken.encode_marked(texts)
         starts = np.flatnonzero(marked == self._gigatoken.marker_id)
         ids = marked.astype(self._dtype)
         ids[starts] = self._tokenizer.delimiter
         return Encoded(ids, starts)
 
-    def _check_when_due(self, texts: Sequence[bytes]) -> None:
+    def _check_when_due(self, texts: Sequence[bytes] | Joined, num_bytes: int) -> None:
         """After gigatoken has encoded these: every few megabytes, check its ids and its memory."""
-        self._bytes_encoded += sum(map(len, texts))
+        self._bytes_encoded += num_bytes
         if self._bytes_encoded < self._next_check:
             return
         self._next_check = self._bytes_encoded + _CHECK_EVERY_BYTES
@@ -237,7 +236,8 @@ class _GuardedGigatoken:
 
     def _agrees_on(self, texts: Sequence[str]) -> bool:
         expected = [each for text in texts for each in (self._tokenizer.delimiter, *self._reference.encode(text))]
-        return bool(self._encode_unchecked([text.encode() for text in texts]).ids.tolist() == expected)
+        found = self._encode_unchecked(Joined.of([text.encode() for text in texts]))
+        return bool(found.ids.tolist() == expected)
 
     def _disagreement(self, text: str) -> DisagreementError:
         engine, reference = _with_version("gigatoken"), _with_version(self._reference.library)

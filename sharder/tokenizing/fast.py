@@ -4,7 +4,6 @@ import json
 import string
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,17 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.tokenizing.agreement import Family, missing_bytes
+from sharder.tokenizing.joined import MARKER, Joined
 from sharder.tokenizing.settings import TokenizerJson, ordinary_tokens, plain_token, pre_tokenizers
 from sharder.tokenizing.tokenizer import SCHEMES, Tokenizer, byte_alphabet
 
 if TYPE_CHECKING:
     import gigatoken
-
-# One call for a batch takes a tenth less time than a call for each text. So texts are joined with this marker, which
-# gigatoken is given as an added token, and it encodes what lies between two markers as it would on its own. The marker
-# is a risky character, so a text that holds it never comes here. A tokenizer with other added tokens gets a call for
-# each text, because looking for those and the marker together more than doubles the time.
-MARKER = "\U0001ffff"
 
 
 class Gigatoken:
@@ -42,7 +36,7 @@ class Gigatoken:
             _split_digits_as_added_tokens(settings, first_spare_id=self.marker_id + 1)
         if family is Family.BYTE_LEVEL and not settings["added_tokens"]:
             settings["added_tokens"] = [plain_token(self.marker_id, MARKER)]
-        else:
+        else:  # looking for other added tokens and the marker together more than doubles the time
             self._knows_marker = False
         self._backend = gigatoken.Tokenizer.from_json(json.dumps(settings)).backend
 
@@ -52,10 +46,10 @@ class Gigatoken:
     def encode_without_the_gil(self, text: bytes) -> NDArray[np.uint32]:
         return np.asarray(self._backend.encode_batch([text], parallel=False)[0])
 
-    def encode_marked(self, texts: Sequence[bytes]) -> NDArray[np.uint32]:
+    def encode_marked(self, texts: Joined) -> NDArray[np.uint32]:
         """Each text's ids, after `marker_id`."""
         if self._knows_marker:
-            return self._backend.encode(MARKER.encode().join([b"", *texts]))
+            return self._backend.encode(bytes(texts.data))
         marker = np.array([self.marker_id], np.uint32)
         return np.concatenate([part for text in texts for part in (marker, self._backend.encode(text))])
 

@@ -4,7 +4,7 @@ Only BPE can: its library passes over what the vocabulary lacks unless it has an
 where a space was. WordPiece and Unigram, as in BERT and T5, mark what they lack.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from sharder.tokenizing import agreement
@@ -34,7 +34,7 @@ class Losses:
         self._texts = token_texts(tokenizer) if self._may_drop_characters else []
         self._is_dropped = cache(self._try_character)
 
-    def among(self, texts: Sequence[bytes]) -> Iterator[tuple[int, bytes]]:
+    def among(self, texts: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         """The number of each text that loses something, with the characters that it loses in whole or in part."""
         if self._may_drop_characters or self._missing_bytes:
             for number, text in enumerate(texts):

@@ -1,7 +1,6 @@
 """The characters on which gigatoken may differ from the reference. Text that holds one goes to the reference."""
 
 import unicodedata
-from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -9,9 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.tokenizing.agreement import Family, missing_bytes
+from sharder.tokenizing.joined import Joined
 from sharder.tokenizing.tokenizer import Tokenizer
 
 _MEASURED = ("tiktoken 0.14.", "tokenizers 0.23.", "tokenizers 1.0.")  # by the test of every code point
+# Against those versions, only characters that begin with one of these differ, and such a byte is quick to find.
+_FIRST_BYTES = (0xDF, 0xE0, 0xE1, 0xEA, 0xF0)
+_IS_FIRST_BYTE = np.isin(np.arange(256), _FIRST_BYTES)
 _NUM_CODE_POINTS = 0x110000
 _NUMERALS_END = 0x20000  # no later plane has any
 
@@ -32,33 +35,27 @@ class Risks:
             self._table[[byte for byte in missing_bytes(tokenizer.settings()) if byte < 0x80]] = True
         # Family.BYTE_FALLBACK asks nothing of Unicode's tables, and so has no risks.
 
-    def among(self, texts: Sequence[bytes]) -> set[int]:
+    def among(self, texts: Joined) -> set[int]:
         """The numbers of the risky ones. They must be valid UTF-8."""
         if self._table is None:
             return set()
-        suspects: Sequence[int] = range(len(texts))
-        if self._goes_by_first_bytes:
-            # Against those versions, only characters that begin with one of five bytes differ, and looking for a byte
-            # is 10 times as fast.
-            suspects = [
-                number
-                for number, text in enumerate(texts)
-                if 0xF0 in text or 0xE0 in text or 0xE1 in text or 0xEA in text or 0xDF in text
-            ]
+        data = np.frombuffer(texts.data, np.uint8)
+        if not self._goes_by_first_bytes:
+            return texts.texts_at(_places_in(data, self._table))
+        places = np.flatnonzero(data >= min(_FIRST_BYTES))
+        suspects = sorted(texts.texts_at(places[_IS_FIRST_BYTE.take(data[places])]))
         if not suspects:
             return set()
-        places = _places_in(b"".join([texts[number] for number in suspects]), self._table)
-        ends = np.cumsum([len(texts[number]) for number in suspects])
-        return {suspects[at] for at in np.searchsorted(ends, places, side="right").tolist()}
+        joined = Joined.of([texts[number] for number in suspects])
+        return {suspects[at] for at in joined.texts_at(_places_in(np.frombuffer(joined.data, np.uint8), self._table))}
 
     def without_risky(self, text: str) -> str:
         table = self._table
         return text if table is None else "".join(character for character in text if not table[ord(character)])
 
 
-def _places_in(text: bytes, table: NDArray[np.bool_]) -> NDArray[np.intp]:
+def _places_in(data: NDArray[np.uint8], table: NDArray[np.bool_]) -> NDArray[np.intp]:
     """The byte offsets of the table's characters. Printable ASCII is never among them, and is not even decoded."""
-    data = np.frombuffer(text, np.uint8)
     places = np.flatnonzero(data.view(np.int8) < 0x20)  # as a signed byte, what is beyond ASCII is negative
     others = data[places]
     code_points = np.frombuffer(others.tobytes().decode().encode("utf-32-le"), "<u4")

@@ -9,7 +9,6 @@ import lzma
 import pickle
 import re
 from datetime import UTC, date, datetime, timedelta, timezone
-from functools import partial
 from unittest import mock
 
 import pyarrow as pa
@@ -19,16 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sharder import SharderError, UsageError
-from sharder.folder.recipe import Cursor, Selection
-from sharder.options import SourceOptions, check_options
-from sharder.sources import chunks, finding, local
-from sharder.sources.file_feed import FileFeed
+from sharder.folder.recipe import Cursor
+from sharder.sources import chunks
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import file as parquet
-from sharder.sources.settings import parse_reading
 from sharder.sources.where import parse_conditions
-from sharder.tokenizing.cuts import ALL_CUTS, last_cut
-from tests.helpers import write_parquet
+from tests.helpers import feed_of, write_parquet
 
 PACKERS = {
     "": bytes,
@@ -39,12 +34,6 @@ PACKERS = {
 }
 TEXT = st.lists(st.sampled_from([*'ab ,;"\n\t{}[]\\é字🙂', "007", "text", "\u2028", "\x0c"]), max_size=12).map("".join)
 TEXTS = st.lists(TEXT, min_size=1, max_size=12)
-
-
-def feed_of(path, **options):
-    reading = parse_reading(check_options(SourceOptions, options))
-    cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
-    return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
 
 
 def rows_of(feed, start=Cursor()):  # noqa: B008

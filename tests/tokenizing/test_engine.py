@@ -15,7 +15,7 @@ from sharder import SharderError
 from sharder.tokenizing import engine as engines
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.engine import Engine
-from sharder.tokenizing.fast import MARKER
+from sharder.tokenizing.joined import MARKER
 from sharder.tokenizing.loading import load
 from sharder.tokenizing.reference import Tiktoken, load_reference
 from sharder.tokenizing.tokenizer import (

@@ -17,7 +17,6 @@ from sharder.sources.chunks import (
     MAX_RECORD_BYTES,
     TOO_LONG,
     Chunk,
-    Decoder,
     Row,
     Unread,
     bad_record,
@@ -33,9 +32,11 @@ from sharder.sources.readers.arrow import (
     unreadable,
 )
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.parquet import footers
+from sharder.sources.readers.parquet import footers, plain_text
+from sharder.sources.readers.parquet.decoder import GroupDecoder
 from sharder.sources.readers.parquet.footers import FooterWriter, StoredColumn
 from sharder.sources.readers.parquet.large_pages import PageReader
+from sharder.sources.readers.parquet.plain_text import PlainColumn
 from sharder.sources.storage import File, Reader
 
 # A larger row group is streamed and shared out instead of going to one worker whole.
@@ -45,40 +46,6 @@ _MOST_UNNEEDED_BYTES = 8_000_000  # the footer, the index of pages, and small co
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
-
-
-def _open(
-    source: Reader | pa.BufferReader, footer: bytes, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
-) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,
-        metadata=footers.parse(footer),
-        read_dictionary=list(as_dictionary),
-        pre_buffer=False,
-        buffer_size=buffer_size,
-        page_checksum_verification=True,
-    )
-
-
-@dataclass(frozen=True)
-class _GroupDecoder(Decoder):
-    """Decodes a run of row groups from their bytes, by a footer of their own."""
-
-    columns: tuple[Column, ...]
-    footer: bytes
-
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        row = chunk.rows.start
-        names = list(dict.fromkeys(column.name for column in self.columns))
-        try:
-            file = _open(pa.BufferReader(data), self.footer)
-            for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
-                yield from batch_rows([array_of(batch, column) for column in self.columns], row)
-                row += batch.num_rows
-            if row != chunk.rows.stop:
-                raise pa.ArrowInvalid("rows are missing")
-        except (pa.ArrowException, OSError) as error:
-            raise unreadable(self.place(row), "Parquet", error) from error
 
 
 @dataclass(frozen=True)
@@ -167,6 +134,10 @@ class ParquetFile:
         sizes = _column_sizes(metadata, leaves, set(schema.names))
         self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
+        text = metadata.schema.column(leaves.index(self.column.name))
+        is_flat = len(self._columns[0].path) == 1 and leaves.count(text.path) == 1 and not text.max_repetition_level
+        self._is_only_text = len(self._columns) == 1 and is_flat and text.physical_type == "BYTE_ARRAY"
+        self._text_has_levels = bool(text.max_definition_level)
 
     def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[RowGroup]:
         groups = []
@@ -205,8 +176,18 @@ class ParquetFile:
             end = max(group.stored.stop for group in groups)
             if groups[-1] is self.groups[-1] and self._is_worth_checking(self._file.size - end):
                 end = self._file.size
-            decoder = _GroupDecoder(self._file.name, self._columns, self._footer_for(groups, start))
+            decoder = self._decoder_for([(len(group.rows), group.columns) for group in groups], start)
             yield Chunk(Unread(decoder, self._file, start, end), range(groups[0].rows.start, groups[-1].rows.stop), end)
+
+    def _decoder_for(self, groups: list[tuple[int, tuple[StoredColumn, ...]]], start: int) -> GroupDecoder:
+        """Each group is its number of rows and its columns. The decoder gets the file's bytes from `start` on."""
+        plain = []
+        for num_rows, (text, *_) in groups:
+            if self._is_only_text and text.codec in plain_text.CODECS and text.num_values == num_rows:
+                span = range(text.span.start - start, text.span.stop - start)
+                plain.append(PlainColumn(span, num_rows, text.codec, self._text_has_levels))
+        footer = self._footers.footer_for(groups, start)
+        return GroupDecoder(self._file.name, self._columns, footer, tuple(plain) if len(plain) == len(groups) else ())
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
         """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
@@ -235,7 +216,7 @@ class ParquetFile:
             # A reader for each column, so that each moves forward only.
             end = min(group.stored.stop, stored.span.stop + _OVERREAD_BYTES)
             source = PageReader(self._file, stored.span, end, place, self._reading.allow)
-            file = _open(source, self._footer_for([group], start=0), 1 << 20, as_dictionary)
+            file = footers.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
@@ -260,5 +241,5 @@ class ParquetFile:
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]
         as_dictionary = [self.column.name] if group.is_repetitive else []
-        file = _open(Reader(self._file, ahead=False), _read_footer(self._file), 1 << 22, as_dictionary)
+        file = footers.open_with(_read_footer(self._file), Reader(self._file, ahead=False), 1 << 22, as_dictionary)
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

@@ -11,6 +11,8 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sharder.sources.storage import Reader
+
 # Arrow's names, in the order of Parquet's numbers. It has none for Hadoop's LZ4.
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "UNKNOWN", "ZSTD", "LZ4")
@@ -24,20 +26,31 @@ class StoredColumn:
 
     leaf: int  # its number in the schema
     span: range  # of its bytes in the file
-    description: bytes  # its ColumnMetaData, up to the offset
+    physical_type: str
+    codec: str
+    num_values: int
+    unpacked_bytes: int
 
     @classmethod
     def of(cls, leaf: int, column: pq.ColumnChunkMetaData) -> Self:
         start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
+        span = range(start, start + column.total_compressed_size)
+        return cls(
+            leaf, span, column.physical_type, column.compression, column.num_values, column.total_uncompressed_size
+        )
+
+    def description(self, start: int) -> bytes:
+        """Its ColumnMetaData, in a file whose bytes are taken to begin at `start`."""
         fields = [
-            b"\x15" + _integer(_TYPES.index(column.physical_type)),
+            b"\x15" + _integer(_TYPES.index(self.physical_type)),
             b"\x19\x05\x19\x08",  # its encodings and its path, which Arrow does without
-            b"\x15" + _integer(_CODECS.index(column.compression)),
-            b"\x16" + _integer(column.num_values),
-            b"\x16" + _integer(column.total_uncompressed_size),
-            b"\x16" + _integer(column.total_compressed_size),
+            b"\x15" + _integer(_CODECS.index(self.codec)),
+            b"\x16" + _integer(self.num_values),
+            b"\x16" + _integer(self.unpacked_bytes),
+            b"\x16" + _integer(len(self.span)),
+            b"\x26" + _integer(self.span.start - start),
         ]
-        return cls(leaf, range(start, start + column.total_compressed_size), b"".join(fields))
+        return b"".join(fields) + b"\x00"
 
 
 class FooterWriter:
@@ -62,13 +75,25 @@ class FooterWriter:
     def _group(self, num_rows: int, columns: Sequence[StoredColumn], start: int) -> bytes:
         listed = [_UNREAD_COLUMN] * self._num_columns
         for column in columns:
-            offset = b"\x26" + _integer(column.span.start - start)
-            listed[column.leaf] = b"\x26\x00\x1c" + column.description + offset + b"\x00\x00"
+            listed[column.leaf] = b"\x26\x00\x1c" + column.description(start) + b"\x00"
         return _list_of(listed) + b"\x16\x00\x16" + _integer(num_rows) + b"\x00"
 
 
 def parse(footer: bytes) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
+
+
+def open_with(
+    footer: bytes, source: Reader | pa.BufferReader, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
+) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=parse(footer),
+        read_dictionary=list(as_dictionary),
+        pre_buffer=False,
+        buffer_size=buffer_size,
+        page_checksum_verification=True,
+    )
 
 
 def _varint(number: int) -> bytes:

@@ -50,7 +50,7 @@ class PoolInThisProcess:
 
     def map(self, function, tasks, in_thread=True, meanwhile=None):
         for task in tasks:
-            yield pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task.item, 5)))))
+            yield task.known or pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task.item, 5)))))
 
     def close(self):
         pass

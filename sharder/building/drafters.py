@@ -16,8 +16,6 @@ from sharder.workers.resources import default_workers
 
 _WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
-_MOST_RANGES_AT_ONCE = 24
-_RANGES_AT_ONCE_ON_RAY = 7  # for the planner alone: each task fetches its own
 
 
 @contextmanager
@@ -34,8 +32,7 @@ def on_this_machine(
     """
     with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
         tokenizer = load_tokenizer()
-        fetching = Fetching(min(3 + 2 * pool.num_workers, _MOST_RANGES_AT_ONCE), patient)
-        with origin.open(reading, Cutter(tokenizer), fetching) as feed:
+        with origin.open(reading, Cutter(tokenizer), Fetching(patient)) as feed:
             yield LocalDrafter(feed, tokenizer, pool)
 
 
@@ -53,7 +50,7 @@ def on_ray(
     from sharder.sources.file_feed import FileFeed
 
     folder = folder.absolute()
-    fetching = Fetching(_RANGES_AT_ONCE_ON_RAY, pause_file=folder / files.PRIVATE / "pause")
+    fetching = Fetching(pause_file=folder / files.PRIVATE / "pause")
     with (
         origin.open(reading, Cutter(tokenizer), fetching) as feed,
         cluster.connected(address, num_workers or default_workers()),

@@ -29,7 +29,6 @@ from sharder.folder.recipe import Cursor, Reading
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk
 from sharder.sources.file_feed import FileFeed, in_ranges
-from sharder.sources.storage import RANGE_BYTES
 from sharder.tokenizing.tokenizer import Tokenizer
 
 log = get_logger(__name__)
@@ -37,7 +36,8 @@ T = TypeVar("T")
 
 _ATTEMPTS = 3
 _ADVICE = "Check `ray status`, then run the same command again."
-_RANGE_IN_STORE_BYTES = 2 * RANGE_BYTES  # its chunks, and then their tokens
+_RANGE_BYTES = 21_000_000  # for one task. Each process must ask the Hub for a file's address, so each takes a lot
+_RANGE_IN_STORE_BYTES = 2 * _RANGE_BYTES  # its chunks, and then their tokens
 
 
 class RayDrafter:
@@ -242,7 +242,7 @@ class _RangePlanner:
 
     def begin(self, context: _Context, start: Cursor, stop: Cursor | None) -> None:
         feed, _ = context.load()
-        self._ranges = in_ranges(feed.chunks(start, stop))
+        self._ranges = in_ranges(feed.chunks(start, stop), _RANGE_BYTES)
 
     def next_range(self) -> list[Chunk] | None:
         return next(self._ranges, None)

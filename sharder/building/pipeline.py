@@ -1,9 +1,9 @@
 """How a source becomes shards on this machine. on_ray.py is its counterpart for a cluster."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from sharder import threads
@@ -26,6 +26,7 @@ class LocalDrafter:
     feed: Feed
     tokenizer: Tokenizer
     pool: Pool
+    _sampled: dict[Hashable, Tokens] = field(default_factory=dict)  # by `_identity`, for the run that follows
 
     def make_shards(self, job: Job) -> None:
         chunks = job.feed.chunks(job.start, job.stop)  # plan
@@ -39,9 +40,11 @@ class LocalDrafter:
                 job.commit(draft, self._most_unfinished)  # record it, as soon as it is on disk
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
+        sampled = dict(self._sampled) if job.feed.reading == self.feed.reading else {}
+        self._sampled.clear()
         results = self.pool.map(
             Tokenize(self.tokenizer, job.feed.reading),
-            map(_as_task, job.feed.fetch(chunks)),
+            (_as_task(chunk, sampled.pop(_identity(chunk), None)) for chunk in job.feed.fetch(chunks)),
             in_thread=job.feed.any_thread,
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
         )
@@ -74,8 +77,16 @@ class LocalDrafter:
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         tasks = map(_as_task, self.feed.fetch(chunks))
-        return [tokens.summary for tokens in self.pool.map(Tokenize(self.tokenizer, self.feed.reading), tasks)]
+        results = list(self.pool.map(Tokenize(self.tokenizer, self.feed.reading), tasks))
+        if not self.feed.reading.shuffle:
+            self._sampled.update(zip(map(_identity, chunks), results, strict=True))
+        return [tokens.summary for tokens in results]
 
 
-def _as_task(chunk: Chunk) -> Task[Chunk]:
-    return Task(chunk.place(), chunk, weight=max(1, chunk.num_bytes() // CHUNK_BYTES))
+def _identity(chunk: Chunk) -> Hashable:
+    """Chunks of one source that agree in this have the same tokens."""
+    return chunk.file, chunk.rows, chunk.first_row, chunk.byte_offset, chunk.stored_offset
+
+
+def _as_task(chunk: Chunk, known: Tokens | None = None) -> Task[Chunk, Tokens]:
+    return Task(chunk.place(), chunk, weight=max(1, chunk.num_bytes() // CHUNK_BYTES), known=known)

@@ -79,11 +79,10 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
 
 def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
     """What the sample shows of the choices."""
-    opening = None
-    for chunk in sample:
-        texts = [text for _, text in documents(chunk, drafter.feed.reading) if isinstance(text, bytes)]
-        if opening is None and (first := next((text for text in texts if text.strip()), None)):
-            opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
+    texts = (text for chunk in sample for _, text in documents(chunk, drafter.feed.reading))
+    first = next((text for text in texts if isinstance(text, bytes) and text.strip()), None)
+    opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore")) if first else None
+    del texts
     _release_arrows_memory()
     for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):
         log.warning("%s", warning)

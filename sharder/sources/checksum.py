@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import threading
 
 from sharder.sources.file_errors import DamagedFileError
 
@@ -19,18 +20,20 @@ class Checksum:
         self.expected = expected
         self._name = name
         self._size = size
-        self.position = 0
+        self._position = 0
+        self._lock = threading.Lock()
         self._digest = hashlib.sha256()
 
     def __reduce__(self) -> tuple[type, tuple[str, int, str]]:
         return Checksum, (self._name, self._size, self.expected)  # another process begins afresh
 
     def add(self, start: int, data: bytes | memoryview) -> None:
-        if not start <= self.position < start + len(data):
-            return
-        self._digest.update(data[self.position - start :])
-        self.position = start + len(data)
-        if self.position == self._size and self._digest.hexdigest() != self.expected:
+        """From any thread."""
+        with self._lock:
+            if start <= self._position < start + len(data):
+                self._digest.update(data[self._position - start :])
+                self._position = start + len(data)
+        if self._position == self._size and self._digest.hexdigest() != self.expected:
             raise DamagedFileError(
                 self._name,
                 f"{self._name} has arrived with another SHA-256 than the Hub lists. Run the same command again; if "

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 class Fetching:
     """How to download, for a source that needs it."""
 
-    depth: int = 4  # ranges at once
     patient: bool = False  # whether even the first request waits for the network
     pause_file: Path | None = None  # through which machines on one quota back off together
 
@@ -180,7 +179,7 @@ class HubOrigin(Origin):
         from sharder.sources.hub.connection import HubEnvironment
         from sharder.sources.hub.downloads import Downloads
 
-        downloads = Downloads(HubEnvironment.read(), fetching.depth, fetching.patient, fetching.pause_file)
+        downloads = Downloads(HubEnvironment.read(), fetching.patient, fetching.pause_file)
         with closing(downloads):
             yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 

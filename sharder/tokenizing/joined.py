@@ -5,6 +5,7 @@ and encodes what lies between two markers as it would on its own. The marker is 
 it never gets there.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -46,9 +47,12 @@ class Joined:
         return Joined(memoryview(self.data)[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def parts(self, num_bytes: int) -> Iterator["Joined"]:
-        """Each has the texts that begin within that many bytes."""
+        """Each has the texts that begin within that many bytes, as the bytes object that gigatoken needs."""
         cuts = np.searchsorted(self.bounds, range(0, len(self.data), num_bytes)).tolist()
-        return (self.part(first, stop) for first, stop in pairwise([*cuts, len(self)]) if first < stop)
+        for first, stop in pairwise([*cuts, len(self)]):
+            if first < stop:
+                part = self.part(first, stop)
+                yield Joined(bytes(part.data), part.bounds)
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -57,6 +61,21 @@ class Joined:
     @property
     def text_bytes(self) -> int:
         return len(self.data) - MARKER_BYTES * len(self)
+
+    def holding(self, wanted: bytes) -> set[int]:
+        """The numbers of the texts that have any of those bytes."""
+        find, bounds = bytes(self.data).find, self.bounds.tolist()
+        numbers = set()
+        for byte in wanted:
+            if byte in MARKER.encode():
+                spans = enumerate(pairwise(bounds))
+                numbers |= {number for number, (start, end) in spans if find(byte, start + MARKER_BYTES, end) >= 0}
+                continue
+            following = 0
+            while (place := find(byte, bounds[following])) >= 0:
+                following = bisect_right(bounds, place)
+                numbers.add(following - 1)
+        return numbers
 
     def texts_at(self, places: NDArray[np.intp]) -> set[int]:
         """The numbers of the texts in which characters begin at those offsets. A marker counts for none."""

@@ -13,8 +13,7 @@ from sharder.tokenizing.tokenizer import Tokenizer
 
 _MEASURED = ("tiktoken 0.14.", "tokenizers 0.23.", "tokenizers 1.0.")  # by the test of every code point
 # Against those versions, only characters that begin with one of these differ, and such a byte is quick to find.
-_FIRST_BYTES = (0xDF, 0xE0, 0xE1, 0xEA, 0xF0)
-_IS_FIRST_BYTE = np.isin(np.arange(256), _FIRST_BYTES)
+_FIRST_BYTES = b"\xdf\xe0\xe1\xea\xf0"
 _NUM_CODE_POINTS = 0x110000
 _NUMERALS_END = 0x20000  # no later plane has any
 
@@ -39,23 +38,22 @@ class Risks:
         """The numbers of the risky ones. They must be valid UTF-8."""
         if self._table is None:
             return set()
-        data = np.frombuffer(texts.data, np.uint8)
         if not self._goes_by_first_bytes:
-            return texts.texts_at(_places_in(data, self._table))
-        places = np.flatnonzero(data >= min(_FIRST_BYTES))
-        suspects = sorted(texts.texts_at(places[_IS_FIRST_BYTE.take(data[places])]))
+            return texts.texts_at(_places_in(texts.data, self._table))
+        suspects = sorted(texts.holding(_FIRST_BYTES))
         if not suspects:
             return set()
         joined = Joined.of([texts[number] for number in suspects])
-        return {suspects[at] for at in joined.texts_at(_places_in(np.frombuffer(joined.data, np.uint8), self._table))}
+        return {suspects[at] for at in joined.texts_at(_places_in(joined.data, self._table))}
 
     def without_risky(self, text: str) -> str:
         table = self._table
         return text if table is None else "".join(character for character in text if not table[ord(character)])
 
 
-def _places_in(data: NDArray[np.uint8], table: NDArray[np.bool_]) -> NDArray[np.intp]:
+def _places_in(text: bytes | memoryview, table: NDArray[np.bool_]) -> NDArray[np.intp]:
     """The byte offsets of the table's characters. Printable ASCII is never among them, and is not even decoded."""
+    data = np.frombuffer(text, np.uint8)
     places = np.flatnonzero(data.view(np.int8) < 0x20)  # as a signed byte, what is beyond ASCII is negative
     others = data[places]
     code_points = np.frombuffer(others.tobytes().decode().encode("utf-32-le"), "<u4")

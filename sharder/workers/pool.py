@@ -31,12 +31,13 @@ STUCK_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Task(Generic[Item]):
+class Task(Generic[Item, Value]):
     """One item of work for `Pool.map`."""
 
     name: str  # for messages
     item: Item
     weight: int = 1  # how many ordinary tasks it counts for among those in flight
+    known: Value | None = None  # its result, if that needs no worker
 
 
 class WorkerTracebackError(Exception):
@@ -62,7 +63,7 @@ class Pool:
     def map(
         self,
         function: Callable[[Item], Value],
-        tasks: Iterable[Task[Item]],
+        tasks: Iterable[Task[Item, Value]],
         in_thread: bool = True,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Generator[Value, None, None]:
@@ -73,14 +74,17 @@ class Pool:
         """
         abandoned = threading.Event()
 
-        def carry_out(task: Task[Item], future: Future[Value], worker: _Worker) -> None:
+        def carry_out(task: Task[Item, Value], future: Future[Value], worker: _Worker) -> None:
             if not abandoned.is_set():
                 threads.settle(future, partial(worker.run, function, task))
 
         def submit() -> Iterator[Future[Value] | None]:
             for task in tasks:
                 future: Future[Value] = Future()
-                self._orders.put(partial(carry_out, task, future))
+                if task.known is None:
+                    self._orders.put(partial(carry_out, task, future))
+                else:
+                    future.set_result(task.known)
                 yield future
                 for _ in range(task.weight - 1):
                     yield None  # takes up a place in flight
@@ -148,7 +152,7 @@ class _Worker:
             if seconds >= STUCK_SECONDS:
                 self.child.kill()
 
-    def run(self, function: Callable[[Item], Value], task: Task[Item]) -> Value:
+    def run(self, function: Callable[[Item], Value], task: Task[Item, Value]) -> Value:
         for attempt in range(1, ATTEMPTS + 1):
             answer = self._call(function, task.item)
             if not isinstance(answer, _Failure):

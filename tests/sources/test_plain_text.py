@@ -116,13 +116,12 @@ BYTES = [
 ]
 
 
-@pytest.mark.parametrize("padding", [b"", b" " * 2000], ids=["little ASCII", "much ASCII"])
-def test_it_takes_exactly_the_valid_utf8(tmp_path, padding):
+def test_it_takes_exactly_the_valid_utf8(tmp_path):
     rng = random.Random(0)
     verdicts = set()
     for _ in range(300):
         texts = [b"".join(rng.choices(BYTES, [9, 1, 1, 1, 9, 9, 1, 1, 1, 1, 1], k=rng.randint(0, 3))) for _ in range(2)]
-        (chunk,) = chunks_of(write(tmp_path / f"{rng.random()}.parquet", [*texts, padding], pa.binary()))
+        (chunk,) = chunks_of(write(tmp_path / f"{rng.random()}.parquet", texts, pa.binary()))
         is_valid = all(text.decode(errors="ignore").encode() == text for text in texts)
         assert is_tuned(chunk) == is_valid, texts
         verdicts.add(is_valid)

@@ -5,28 +5,36 @@ huggingface_hub's own reads accept a cut body or an ignored Range, and resolve t
 
 import mmap
 import threading
-from collections import defaultdict
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import requests
 
+from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
 from sharder.safe_text import get_logger
 from sharder.sources.checksum import SHA256, Checksum, is_sha256
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
+from sharder.sources.hub.link import Link
 from sharder.sources.hub.patience import ExpiredError, TransientError
-from sharder.sources.storage import File
+from sharder.sources.storage import RANGE_BYTES, File
+from sharder.units import divide_up
 
 log = get_logger(__name__)
 
 _FIRST_BLOCK_BYTES = 1 << 14  # so that a slow link shows progress soon
 _BLOCK_BYTES = 1 << 18
 _IGNORED_RANGES_BEFORE_GIVING_IN = 3
+_USUAL_LENGTHS = range(RANGE_BYTES * 2 // 3, RANGE_BYTES * 4 // 3)
+_MOST_SPARE_BUFFERS = 6
 
 
 @dataclass(frozen=True)
@@ -34,15 +42,16 @@ class HubFile(File):
     """A file on the Hub."""
 
     downloads: "Downloads"
+    is_remote = True
 
-    def depth(self) -> int:
-        return self.downloads.depth()
+    def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
+        return self.downloads.ranges_ahead(range_bytes)
 
     def read(self, start: int, end: int) -> bytes:
         return self.view(start, end).tobytes() if start < end else b""
 
     def view(self, start: int, end: int) -> memoryview:
-        return memoryview(self.downloads.read(self, range(start, end)))
+        return self.downloads.read(self, range(start, end))
 
 
 @dataclass
@@ -81,25 +90,44 @@ class _Addresses:
                 del self._known[file.url]
 
 
+class _Buffers:
+    """Memory for ranges. That of a usual one is used again, because fresh pages take longer than receiving does.
+
+    It is mapped, because the allocator would keep large blocks in each fetching thread's own arena.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[mmap.mmap] = deque(maxlen=_MOST_SPARE_BUFFERS)
+
+    def take(self, num_bytes: int) -> memoryview:
+        if num_bytes not in _USUAL_LENGTHS:
+            return memoryview(mmap.mmap(-1, num_bytes, access=mmap.ACCESS_COPY))
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = mmap.mmap(-1, _USUAL_LENGTHS.stop, access=mmap.ACCESS_COPY)
+        owner = np.frombuffer(memory, np.uint8, num_bytes)  # which lives as long as any view of it
+        weakref.finalize(owner, self._spare.append, memory)
+        return owner.data
+
+
 class Downloads:
     """Reads ranges of Hub files, from any thread. Sent to another process, it opens connections of its own."""
 
-    def __init__(
-        self, settings: HubEnvironment, depth: int = 4, is_patient: bool = False, pause_file: Path | None = None
-    ) -> None:
-        """`depth` is how many ranges are worth fetching at once. For the other two, see Patience."""
+    def __init__(self, settings: HubEnvironment, is_patient: bool = False, pause_file: Path | None = None) -> None:
+        """For the last two, see Patience."""
         self.connection = Connection(settings, is_patient, pause_file)
-        self._depth = depth
         self._pause_file = pause_file
         self._addresses = _Addresses(self.connection)
-        self._num_received = 0
+        self._link = Link()
+        self._buffers = _Buffers()
         self._ranges_ignored = 0  # in a row
         self._in_sequence = threading.Lock()
         self._left_open: _Body | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[HubEnvironment, int, bool, Path | None]]:
+    def __reduce__(self) -> tuple[type, tuple[HubEnvironment, bool, Path | None]]:
         """A copy is patient: it is made once the network is known to work."""
-        return Downloads, (self.connection.settings, self._depth, True, self._pause_file)
+        return Downloads, (self.connection.settings, True, self._pause_file)
 
     def close(self) -> None:
         self.connection.close()
@@ -111,33 +139,48 @@ class Downloads:
         return HubFile(name, url, file.size, self, checksum=checksum)
 
     def bytes_received(self) -> int:
-        return self._num_received
+        return self._link.bytes_received
 
-    def depth(self) -> int:
-        return 1 if self._sends_whole_files else self._depth
+    def ranges_ahead(self, range_bytes: int) -> int:
+        """More than there are connections, so that none waits for the oldest range to be read."""
+        if self._sends_whole_files:
+            return 1
+        usual = self._link.connections * 9 // 8 + 2
+        return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
 
     @property
     def _sends_whole_files(self) -> bool:
         return self._ranges_ignored >= _IGNORED_RANGES_BEFORE_GIVING_IN
 
-    def read(self, file: HubFile, wanted: range) -> mmap.mmap:
-        # Mapped, because the allocator would keep large blocks in each fetching thread's own arena.
-        data = mmap.mmap(-1, len(wanted), access=mmap.ACCESS_COPY)
+    def read(self, file: HubFile, wanted: range) -> memoryview:
+        """A long range comes in parts, each on a connection of its own."""
+        data = self._buffers.take(len(wanted))
+        num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
+        step = divide_up(len(wanted), num_parts)
+        parts = [slice(start, start + step) for start in range(0, len(wanted), step)]
+        for fetching in [self._link.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]:
+            threads.result(fetching)
+        return data
+
+    def _fill(self, data: memoryview, file: HubFile, wanted: range) -> None:
+        num_filled = 0
 
         def read_the_rest() -> None:
-            rest = wanted[data.tell() :]
+            nonlocal num_filled
+            rest = wanted[num_filled:]
             with self._body(file, rest) as body:
                 while body.position < rest.start:
                     self._next_block(body, rest.start)
                 while body.position < rest.stop:
-                    data.write(self._next_block(body, rest.stop))
+                    block = self._next_block(body, rest.stop)
+                    data[num_filled : num_filled + len(block)] = block
+                    num_filled += len(block)
 
-        self.connection.patience.retrying(read_the_rest, progress=data.tell)
-        return data
+        self.connection.patience.retrying(read_the_rest, progress=lambda: num_filled)
 
     def _next_block(self, body: _Body, end: int) -> bytes:
         self.connection.patience.raise_if_cancelled()
-        block_bytes = min(_FIRST_BLOCK_BYTES + self._num_received // 64, _BLOCK_BYTES)
+        block_bytes = min(_FIRST_BLOCK_BYTES + self._link.bytes_received // 64, _BLOCK_BYTES)
         try:
             block: bytes = body.response.raw.read(min(end - body.position, block_bytes))
         except NETWORK_ERRORS as error:
@@ -145,7 +188,7 @@ class Downloads:
         if not block:
             raise TransientError(host_of(body.response.url), "the answer was cut short")
         body.position += len(block)
-        self._num_received += len(block)
+        self._link.bytes_received += len(block)
         return block
 
     @contextmanager

@@ -8,9 +8,10 @@ import pyarrow as pa
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Bad, Chunk, Row, TextColumn, as_text, in_chunks
+from sharder.sources.read_ahead import Reader
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
-from sharder.sources.storage import File, Reader
+from sharder.sources.storage import File
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
@@ -120,6 +121,7 @@ class ArrowFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._reader = Reader(file)
+        self.ahead = self._reader.ahead
         self._batch_rows = self._batch_bytes = range(0)  # of the batch that is being read
         try:
             schema, batches = self._open()

@@ -91,6 +91,7 @@ class DelimitedFile:
 
     def __init__(self, file: File, reading: Reading, is_tsv: bool) -> None:
         self._stream = TextStream(file, reading)
+        self.ahead = self._stream.ahead
         self._table: Table | None = None
         self.column: TextColumn | None = None
         head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > HEAD_ROWS)

@@ -134,6 +134,7 @@ class JsonFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._stream = TextStream(file, reading)
+        self.ahead = self._stream.ahead
         start = self._stream.peek(4096)
         is_array = bool(_ARRAY.match(start))
         has_values = is_array or bool(_OBJECT_OVER_LINES.match(start))

@@ -23,8 +23,9 @@ from sharder.sources.chunks import (
     Undecoded,
     bad_record,
 )
+from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.unpacking import Unpacked
-from sharder.sources.storage import File, Reader
+from sharder.sources.storage import File
 
 _HEAD_BYTES = 1 << 16
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what json.detect_encoding calls those with a byte-order mark
@@ -106,6 +107,7 @@ class TextStream:
         self._file = file
         self._reading = reading
         self._stored = Reader(file)
+        self.ahead = self._stored.ahead
         self._unpacked = Unpacked(file, self._stored)
         self._offset = 0  # of the buffer's first byte
         self._buffer = b""

@@ -138,6 +138,7 @@ class TextFile:
         self._reading = reading
         self._cutter = cutter
         self._stream = TextStream(file, reading)
+        self.ahead = self._stream.ahead
 
     @property
     def line_decoder(self) -> Decoder | None:

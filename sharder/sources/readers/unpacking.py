@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from sharder.sources import kinds
 from sharder.sources.file_errors import DamagedFileError
-from sharder.sources.storage import File, Reader
+from sharder.sources.read_ahead import Reader
+from sharder.sources.storage import File
 
 if sys.version_info >= (3, 14):
     from compression import zstd

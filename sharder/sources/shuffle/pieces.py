@@ -17,7 +17,6 @@ from sharder.sources.readers.parquet.file import ParquetFile, RowGroup
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.spread import Slice
-from sharder.sources.storage import RANGE_BYTES
 from sharder.units import divide_up
 
 T = TypeVar("T")
@@ -71,7 +70,7 @@ def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
 
 
 def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
-    return begin_if_remote(feed, partial(feed.open, file, RANGE_BYTES // MOST_STREAMS))
+    return begin_if_remote(feed, partial(feed.open, file, MOST_STREAMS))
 
 
 class PieceOpener:
@@ -163,7 +162,7 @@ class PieceOpener:
         return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
-        opened = self._feed.open(place.file, RANGE_BYTES // min(len(self._files), MOST_STREAMS))
+        opened = self._feed.open(place.file, min(len(self._files), MOST_STREAMS))
         start = Cursor(place.file, place.row, byte_offset=place.byte_offset, byte_row=place.row)
         return _from_file(opened.chunks(start, PORTION_BYTES), opened, place.file)
 

@@ -7,18 +7,16 @@ from itertools import islice
 
 from sharder import threads, units
 from sharder.folder.recipe import Cursor, Round
-from sharder.sources.chunks import Chunk, InRound, Unread
+from sharder.sources.chunks import Chunk, InRound
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.shuffle import pieces as piece_rules
 from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.pieces import FileStream, PieceOpener, Whole, begin_if_remote
 from sharder.sources.shuffle.spread import Slice, Spread
-from sharder.sources.storage import RANGE_BYTES
 
 ROUND_BYTES = 128_000_000
 MOST_PIECES = 64  # in a round. Of small files, each is a request
 _STEPS_AHEAD = 16
-_MOST_SMALL_RANGES = 4  # in flight in place of a usual one
 _FILES_TO_PROBE = 3
 _FEW_STREAMS = 16
 
@@ -60,14 +58,6 @@ class ShuffledFeed(FileFeed):
             f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
             "small row groups, or plain JSON lines, mixes fully"
         )
-
-    def _ranges_at_once(self, unread: list[Unread]) -> int:
-        """A shuffled source comes in small ranges, so it takes more of them to keep a link busy."""
-        depth = super()._ranges_at_once(unread)
-        if depth == 1:
-            return depth
-        fitting_half_a_range = RANGE_BYTES // 2 // sum(each.end - each.start for each in unread)
-        return depth * min(max(fitting_half_a_range, 1), _MOST_SMALL_RANGES)
 
 
 class _Planner:

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from sharder.sources.chunks import Chunk, Decoder, Row
+from sharder.sources.readers.arrow import BATCH_ROWS, array_of, batch_rows, unreadable
 from sharder.sources.readers.columns import Column
+from sharder.sources.readers.parquet.footers import open_with
 from sharder.sources.readers.parquet.plain_text import PlainColumn, texts_of
 
 
@@ -26,11 +30,6 @@ class GroupDecoder(Decoder):
             yield from self._rows_by_arrow(data, chunk.rows)
 
     def _rows_by_arrow(self, data: bytes, rows: range) -> Iterator[Row]:
-        import pyarrow as pa  # which takes 36 MB, and most workers never need
-
-        from sharder.sources.readers.arrow import BATCH_ROWS, array_of, batch_rows, unreadable
-        from sharder.sources.readers.parquet.footers import open_with
-
         row = rows.start
         names = list(dict.fromkeys(column.name for column in self.columns))
         try:

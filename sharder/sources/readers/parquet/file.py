@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import islice, pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,10 +18,12 @@ from sharder.sources.chunks import (
     TOO_LONG,
     Chunk,
     Row,
+    Undecoded,
     Unread,
     bad_record,
     in_chunks,
 )
+from sharder.sources.read_ahead import MOST_SKIPPED_BYTES, ReadAhead, Reader
 from sharder.sources.readers.arrow import (
     BATCH_ROWS,
     array_of,
@@ -36,13 +38,14 @@ from sharder.sources.readers.parquet import footers, plain_text
 from sharder.sources.readers.parquet.decoder import GroupDecoder
 from sharder.sources.readers.parquet.footers import FooterWriter, StoredColumn
 from sharder.sources.readers.parquet.large_pages import PageReader
+from sharder.sources.readers.parquet.page_runs import PageRun, page_runs
 from sharder.sources.readers.parquet.plain_text import PlainColumn
-from sharder.sources.storage import File, Reader
+from sharder.sources.storage import File
 
 # A larger row group is streamed and shared out instead of going to one worker whole.
 _MAX_GROUP_BYTES = 24_000_000
 _MAX_GROUP_ROWS = 20_000
-_MOST_UNNEEDED_BYTES = 8_000_000  # the footer, the index of pages, and small columns
+_MOST_MEAN_ROW_BYTES = 12_000  # for a large group to be cut at its pages, which often have 1,024 rows each
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
@@ -63,6 +66,9 @@ class RowGroup:
     def most_text_bytes(self) -> int:
         """Where rows repeat, each may be the whole dictionary. The shuffled order, a released format, depends on it."""
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
+
+    def stored_of(self, column: StoredColumn) -> range:
+        return range(column.span.start, min(self.stored.stop, column.span.stop + _OVERREAD_BYTES))
 
 
 def _describe_group(number: int, rows: range, group: pq.RowGroupMetaData, leaves: list[int], size: int) -> RowGroup:
@@ -93,6 +99,30 @@ def _fit_one_chunk(groups: Sequence[RowGroup], num_bytes: int) -> bool:
         and last.rows.stop - first.rows.start <= _MAX_GROUP_ROWS
         and stored_bytes <= _MAX_GROUP_BYTES
     )
+
+
+def _fits_one_worker(group: RowGroup) -> bool:
+    return _fit_one_chunk([group], _MAX_GROUP_BYTES)
+
+
+def _gather(groups: list[RowGroup]) -> Iterator[list[RowGroup]]:
+    """Small groups together, as many as make a chunk. Any other is by itself."""
+    gathered: list[RowGroup] = []
+    for group in groups:
+        if gathered and not (_fits_one_worker(group) and _fit_one_chunk([*gathered, group], CHUNK_BYTES)):
+            yield gathered
+            gathered = []
+        if _fits_one_worker(group):
+            gathered.append(group)
+        else:
+            yield [group]
+    if gathered:
+        yield gathered
+
+
+def _gaps(spans: list[range], size: int) -> list[int]:
+    """The bytes before, between and after those of a file."""
+    return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
 
 
 @lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
@@ -151,23 +181,69 @@ class ParquetFile:
     def _groups_before(self, row: int) -> int:
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
 
-    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        """The footer decides their sizes, whatever `chunk_bytes` is."""
-        return self.chunks_of(self.groups[self._groups_before(start.row) :], start.row)
+    @cached_property
+    def ahead(self) -> ReadAhead | None:
+        """Of a remote file that has a large group. All its groups then come through this, in their order."""
+        if not self._file.is_remote or all(map(_fits_one_worker, self.groups)):
+            return None
+        if all(self._is_worth_checking(gap) for gap in _gaps(self._spans_needed(), self._file.size)):
+            return ReadAhead(self._file, [range(self._file.size)])
+        return ReadAhead(self._file, self._spans_needed())
 
-    def chunks_of(self, groups: list[RowGroup], first_row: int = 0) -> Iterator[Chunk]:
-        """Small groups are gathered into a chunk, and a huge one is cut into many."""
-        gathered: list[RowGroup] = []
-        for group in groups:
-            if gathered and not _fit_one_chunk([*gathered, group], CHUNK_BYTES):
-                yield from self._unread(gathered)
-                gathered = []
-            if _fit_one_chunk([group], _MAX_GROUP_BYTES):
-                gathered.append(group)
+    def _spans_needed(self) -> list[range]:
+        """The other columns of a large group have readers of their own."""
+        groups = [group for group in self.groups if group.rows]
+        return [group.stored if _fits_one_worker(group) else group.stored_of(group.columns[0]) for group in groups]
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        """With `chunk_bytes`, a large group is decoded here and cut at that size. Otherwise that is the last resort."""
+        groups = self.groups[self._groups_before(start.row) :]
+        if chunk_bytes:
+            yield from self.chunks_of(groups, start.row, chunk_bytes)
+            return
+        for gathered in _gather(groups):
+            if not _fits_one_worker(gathered[0]):
+                yield from self._cut(gathered[0], start.row)
+            elif self.ahead:
+                yield from map(self._fetched, self._unread(gathered))
             else:
-                yield from self.streamed(group, first_row)
-        if gathered:
-            yield from self._unread(gathered)
+                yield from self._unread(gathered)
+        if self.ahead:
+            self.ahead.finish()
+
+    def chunks_of(self, groups: list[RowGroup], first_row: int = 0, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        for gathered in _gather(groups):
+            if _fits_one_worker(gathered[0]):
+                yield from self._unread(gathered)
+            else:
+                yield from self.streamed(gathered[0], first_row, chunk_bytes)
+
+    def _fetched(self, chunk: Chunk) -> Chunk:
+        unread = chunk.content
+        assert self.ahead and isinstance(unread, Unread)
+        reader = Reader(self._file, unread.end, self.ahead)
+        reader.seek(unread.start)
+        return replace(chunk, content=Undecoded(unread.decoder, reader.read()))
+
+    def _cut(self, group: RowGroup, first_row: int) -> Iterator[Chunk]:
+        """A large group, at its pages as far as that goes."""
+        row, text = group.rows.start, group.columns[0]
+        has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
+        if self._is_only_text and has_usual_rows:
+            reader = Reader(self._file, ahead=self.ahead or False)
+            for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, _MAX_GROUP_BYTES):
+                row = run.rows.stop
+                if row > first_row:
+                    yield self._chunk_of_pages(run, text)
+        if row < group.rows.stop:
+            yield from self.streamed(group, max(row, first_row), ahead=self.ahead)
+
+    def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk:
+        part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
+        decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
+        if run.parts:
+            return Chunk(Undecoded(decoder, b"".join(run.parts)), run.rows, run.span.stop)
+        return Chunk(Unread(decoder, self._file, run.span.start, run.span.stop), run.rows, run.span.stop)
 
     def _unread(self, groups: list[RowGroup]) -> Iterator[Chunk]:
         """One chunk, unless the groups have no rows."""
@@ -191,18 +267,14 @@ class ParquetFile:
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
         """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
-        return bool(self._file.checksum) and not self._reading.shuffle and num_unneeded_bytes < _MOST_UNNEEDED_BYTES
-
-    def _check_up_to(self, end: int) -> None:
-        """Around a group that is streamed: give the checksum the few bytes that no column's reader asks for."""
-        checksum = self._file.checksum
-        if checksum and checksum.position < end and self._is_worth_checking(end - checksum.position):
-            checksum.add(checksum.position, self._file.read(checksum.position, end))
+        return bool(self._file.checksum) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
         return self._footers.footer_for([(len(group.rows), group.columns) for group in groups], start)
 
-    def streamed(self, group: RowGroup, first_row: int, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+    def streamed(
+        self, group: RowGroup, first_row: int, chunk_bytes: int | None = None, ahead: ReadAhead | None = None
+    ) -> Iterator[Chunk]:
         """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
         rows = group.rows
         place = f"{self._file.name}, row {rows.start}"
@@ -214,22 +286,20 @@ class ParquetFile:
 
         def arrays(column: Column, stored: StoredColumn) -> Iterator[pa.Array]:
             # A reader for each column, so that each moves forward only.
-            end = min(group.stored.stop, stored.span.stop + _OVERREAD_BYTES)
-            source = PageReader(self._file, stored.span, end, place, self._reading.allow)
+            end, own = group.stored_of(stored).stop, ahead if stored is group.columns[0] else None
+            source = PageReader(self._file, stored.span, end, own, place, self._reading.allow)
             file = footers.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
-            if not first_row:
-                self._check_up_to(group.stored.start)
             row = rows.start
             for batch in zip(*map(arrays, self._columns, group.columns), strict=True):
                 if row + len(batch[0]) > first_row:
                     yield from islice(batch_rows(batch, row), max(0, first_row - row), None)
                 row += len(batch[0])
-            if group is self.groups[-1]:
-                self._check_up_to(self._file.size)
+            if row != rows.stop:
+                raise pa.ArrowInvalid("rows are missing")
 
         try:
             yield from in_chunks(

@@ -3,8 +3,9 @@
 from sharder import units
 from sharder.doubts import Doubt, refuse
 from sharder.sources.chunks import MAX_RECORD_BYTES
+from sharder.sources.read_ahead import ReadAhead, Reader
 from sharder.sources.readers.parquet.page_headers import MOST_HEADER_BYTES, parse_header
-from sharder.sources.storage import File, Reader
+from sharder.sources.storage import File
 
 _MAX_PAGE_BYTES = 1_000_000_000  # a thousand books in one page, as `datasets` writes them, have half of that
 _MAX_HIGHLY_PACKED_PAGE_BYTES = 256_000_000
@@ -14,8 +15,10 @@ _HIGH_PACKING = 10  # text packs to a third or a fifth
 class PageReader(Reader):
     """Reads one column of a row group for Arrow, and looks at each page's header as it goes by."""
 
-    def __init__(self, file: File, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
-        super().__init__(file, end)
+    def __init__(
+        self, file: File, span: range, end: int, ahead: ReadAhead | None, place: str, allowed: tuple[str, ...]
+    ) -> None:
+        super().__init__(file, end, ahead or True)
         self._unseen = span  # from the next header on
         self._place = place
         self._allowed = allowed

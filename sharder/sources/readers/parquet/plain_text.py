@@ -1,4 +1,4 @@
-"""The main job's tuned path: a column of text, from its pages to the form that the engine takes, without Arrow.
+"""The main job's tuned path: a column of text, from its pages straight to the form that the engine takes.
 
 A plain page holds a length of 4 bytes and a text, again and again. The engine's marker has 4 bytes too, and is written
 over each length. Snappy is unpacked twice as fast as by Arrow, and no text is copied out on its own.
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import cramjam
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from sharder.sources.readers.parquet import page_headers as headers
@@ -126,22 +127,10 @@ def _marked(values: memoryview, num_texts: int) -> Joined:
         end += MARKER_BYTES + length
         bounds.append(end)
     _expect(end == len(values))
-    _check_utf8(values)  # a character that a text's end has cut would meet a marker
+    # As one string, in which a character that a text's end has cut meets a marker.
+    buffers = [None, pa.py_buffer(np.array([0, end], np.int32)), pa.py_buffer(values)]
+    pa.Array.from_buffers(pa.string(), 1, buffers).validate(full=True)
     return Joined(values, np.array(bounds, np.int64))
-
-
-def _check_utf8(text: memoryview) -> None:
-    """Where nearly all is ASCII, leaving that out makes it five times as fast."""
-    data = np.frombuffer(text, np.int8)
-    is_beyond_ascii = data < 0
-    if 20 * np.count_nonzero(is_beyond_ascii) > len(data):
-        str(text, "utf-8")
-        return
-    places = np.flatnonzero(is_beyond_ascii)
-    others = data[places]
-    others.tobytes().decode()
-    later_bytes = places[others < -64]  # of a character, which no ASCII may have parted from the byte before
-    _expect(is_beyond_ascii[later_bytes - 1].all())
 
 
 def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:

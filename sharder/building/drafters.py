@@ -8,7 +8,8 @@ from sharder.building.job import Drafter
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
-from sharder.sources.origins import Fetching, Origin
+from sharder.sources.origins import Origin
+from sharder.sources.storage import Fetching
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool
@@ -16,6 +17,7 @@ from sharder.workers.resources import default_workers
 
 _WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
+_MOST_CONNECTIONS = 32
 
 
 @contextmanager
@@ -32,7 +34,8 @@ def on_this_machine(
     """
     with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
         tokenizer = load_tokenizer()
-        with origin.open(reading, Cutter(tokenizer), Fetching(patient)) as feed:
+        fetching = Fetching(min(Fetching.most_connections * pool.num_workers, _MOST_CONNECTIONS), patient)
+        with origin.open(reading, Cutter(tokenizer), fetching) as feed:
             yield LocalDrafter(feed, tokenizer, pool)
 
 

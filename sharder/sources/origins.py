@@ -17,19 +17,12 @@ from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.sources import dead_files, flag_doubts, local, name_doubts, patterns
 from sharder.sources.feed import Feed
+from sharder.sources.storage import Fetching
 from sharder.units import some
 
 if TYPE_CHECKING:
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
-
-
-@dataclass(frozen=True)
-class Fetching:
-    """How to download, for a source that needs it."""
-
-    patient: bool = False  # whether even the first request waits for the network
-    pause_file: Path | None = None  # through which machines on one quota back off together
 
 
 @dataclass(frozen=True)
@@ -179,7 +172,7 @@ class HubOrigin(Origin):
         from sharder.sources.hub.connection import HubEnvironment
         from sharder.sources.hub.downloads import Downloads
 
-        downloads = Downloads(HubEnvironment.read(), fetching.patient, fetching.pause_file)
+        downloads = Downloads(HubEnvironment.read(), fetching)
         with closing(downloads):
             yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
 

@@ -3,12 +3,22 @@
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sharder import threads
 from sharder.sources.checksum import Checksum
 
 # What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
 RANGE_BYTES = 3_000_000
+
+
+@dataclass(frozen=True)
+class Fetching:
+    """How to download, for a source that needs it."""
+
+    most_connections: int = 12  # which keep one worker busy
+    patient: bool = False  # whether even the first request waits for the network
+    pause_file: Path | None = None  # through which machines on one quota back off together
 
 
 @dataclass(frozen=True)

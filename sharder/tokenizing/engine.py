@@ -1,8 +1,6 @@
 """gigatoken, guarded so that its ids are the reference's."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -23,6 +21,7 @@ from sharder.tokenizing.losses import Losses
 from sharder.tokenizing.reference import Reference, load_reference
 from sharder.tokenizing.risky import Risks
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.workers.resources import release_freed_memory
 
 Ids = NDArray[np.unsignedinteger]
 
@@ -31,7 +30,7 @@ _LONG_BYTES = 1_000_000  # a longer text is encoded in parts
 _RISKY_PART_BYTES = 1_000
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
-_CACHE_BYTES = 112_000_000
+_CACHE_BYTES = 80_000_000
 
 
 class DisagreementError(SharderError):
@@ -193,6 +192,7 @@ class _GuardedGigatoken:
         # The second text would merge with the probe's last spaces, were they not kept apart.
         if not self._agrees_on([self.risks.without_risky(agreement.probe_text(tokenizer)), " a", ""]):
             raise ObjectionError("gigatoken gave other ids on a probe")
+        release_freed_memory()  # that loading took
         self._process = psutil.Process()
         self._start_bytes = self._private_bytes()
         self._reload_above = self._start_bytes + _CACHE_BYTES
@@ -251,10 +251,7 @@ class _GuardedGigatoken:
     def _drop_word_cache(self) -> None:
         """gigatoken remembers every word that it has seen, at up to ten times the size of the text."""
         del self._gigatoken
-        if sys.platform == "linux":
-            libc = ctypes.CDLL(None)
-            if hasattr(libc, "malloc_trim"):  # glibc has it, and would otherwise keep what was just freed
-                libc.malloc_trim(0)
+        release_freed_memory()
         self._gigatoken = Gigatoken(self._tokenizer, self.family)
         # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
         above = max(self._start_bytes + _CACHE_BYTES, self._private_bytes() + _CACHE_BYTES // 2)

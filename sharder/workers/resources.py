@@ -1,5 +1,6 @@
-"""How many workers this machine, or this container, really has room for."""
+"""How many workers this machine, or this container, really has room for, and giving memory back."""
 
+import ctypes
 import math
 import os
 import sys
@@ -63,3 +64,9 @@ def _cgroup_folders(root: Path) -> list[Path]:
                 own = Path(line.removeprefix("0::"))
                 folders += [root / group.relative_to("/") for group in (own, *own.parents)]
     return folders
+
+
+def release_freed_memory() -> None:
+    """glibc would keep it, in an arena for each thread."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

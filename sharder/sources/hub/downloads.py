@@ -9,9 +9,8 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
@@ -25,7 +24,7 @@ from sharder.sources.checksum import SHA256, Checksum, is_sha256
 from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.sources.hub.link import Link
 from sharder.sources.hub.patience import ExpiredError, TransientError
-from sharder.sources.storage import RANGE_BYTES, File
+from sharder.sources.storage import RANGE_BYTES, Fetching, File
 from sharder.units import divide_up
 
 log = get_logger(__name__)
@@ -34,7 +33,7 @@ _FIRST_BLOCK_BYTES = 1 << 14  # so that a slow link shows progress soon
 _BLOCK_BYTES = 1 << 18
 _IGNORED_RANGES_BEFORE_GIVING_IN = 3
 _USUAL_LENGTHS = range(RANGE_BYTES * 2 // 3, RANGE_BYTES * 4 // 3)
-_MOST_SPARE_BUFFERS = 6
+_MOST_SPARE_BUFFERS = 3
 
 
 @dataclass(frozen=True)
@@ -114,20 +113,19 @@ class _Buffers:
 class Downloads:
     """Reads ranges of Hub files, from any thread. Sent to another process, it opens connections of its own."""
 
-    def __init__(self, settings: HubEnvironment, is_patient: bool = False, pause_file: Path | None = None) -> None:
-        """For the last two, see Patience."""
-        self.connection = Connection(settings, is_patient, pause_file)
-        self._pause_file = pause_file
+    def __init__(self, settings: HubEnvironment, fetching: Fetching = Fetching()) -> None:  # noqa: B008
+        self.connection = Connection(settings, fetching.patient, fetching.pause_file)
+        self._fetching = fetching
         self._addresses = _Addresses(self.connection)
-        self._link = Link()
+        self._link = Link(fetching.most_connections)
         self._buffers = _Buffers()
         self._ranges_ignored = 0  # in a row
         self._in_sequence = threading.Lock()
         self._left_open: _Body | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[HubEnvironment, bool, Path | None]]:
+    def __reduce__(self) -> tuple[type, tuple[HubEnvironment, Fetching]]:
         """A copy is patient: it is made once the network is known to work."""
-        return Downloads, (self.connection.settings, True, self._pause_file)
+        return Downloads, (self.connection.settings, replace(self._fetching, patient=True))
 
     def close(self) -> None:
         self.connection.close()

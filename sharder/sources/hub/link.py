@@ -9,8 +9,7 @@ from concurrent.futures import Future
 from sharder import threads
 
 FEWEST_CONNECTIONS = 4
-MOST_CONNECTIONS = 32
-_WORTHWHILE_GAIN = 1.25  # of the rate, from twice the connections
+_WORTHWHILE_SHARE = 0.25  # of what more connections would add, were each as fast as those before
 _SHORTEST_MEASURE_SECONDS = 0.2
 _FIRST_REST_SECONDS = 1
 _LONGEST_REST_SECONDS = 60
@@ -23,9 +22,10 @@ class Climb:
     that gets better or worse, and no false measure holds for long.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         self.connections = FEWEST_CONNECTIONS
-        self._rate_with_half: float | None = None
+        self._most = most
+        self._before: tuple[int, float] | None = None  # the connections before the last step, and their rate
         self._rest_left = 0.0
         self._next_rest: float = _FIRST_REST_SECONDS
 
@@ -36,26 +36,30 @@ class Climb:
             self._rest_left -= seconds
             if self._rest_left <= 0:
                 self.connections = max(FEWEST_CONNECTIONS, self.connections // 2)
-        elif self._rate_with_half is not None and rate <= _WORTHWHILE_GAIN * self._rate_with_half:
-            self.connections //= 2
+        elif self._before and not self._has_gained(*self._before, rate):
+            self.connections = self._before[0]
             self._rest(self._next_rest)
-        elif self.connections == MOST_CONNECTIONS:
+        elif self.connections == self._most:
             self._rest(_LONGEST_REST_SECONDS)
         else:
-            self.connections *= 2
-            self._rate_with_half = rate
+            self._before = (self.connections, rate)
+            self.connections = min(2 * self.connections, self._most)
+
+    def _has_gained(self, connections_before: int, rate_before: float, rate: float) -> bool:
+        most_to_gain = rate_before * (self.connections / connections_before - 1)
+        return rate - rate_before > _WORTHWHILE_SHARE * most_to_gain
 
     def _rest(self, seconds: float) -> None:
-        self._rate_with_half = None
+        self._before = None
         self._rest_left, self._next_rest = seconds, min(2 * seconds, _LONGEST_REST_SECONDS)
 
 
 class Link:
     """Makes requests in the order in which they are asked for, as many at a time as the climb allows."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_connections: int) -> None:
         self.bytes_received = 0  # which the requests add to
-        self._climb = Climb()
+        self._climb = Climb(most_connections)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._num_running = 0

@@ -8,7 +8,6 @@ import pyarrow as pa
 from sharder.sources.chunks import Chunk, Decoder, Row
 from sharder.sources.readers.arrow import BATCH_ROWS, array_of, batch_rows, unreadable
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.parquet.footers import open_with
 from sharder.sources.readers.parquet.plain_text import PlainColumn, texts_of
 
 
@@ -30,6 +29,8 @@ class GroupDecoder(Decoder):
             yield from self._rows_by_arrow(data, chunk.rows)
 
     def _rows_by_arrow(self, data: bytes, rows: range) -> Iterator[Row]:
+        from sharder.sources.readers.parquet.footers import open_with  # 17 MB, which most workers never need
+
         row = rows.start
         names = list(dict.fromkeys(column.name for column in self.columns))
         try:

@@ -1,6 +1,7 @@
 """A Parquet file as chunks."""
 
 import math
+import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -41,17 +42,21 @@ from sharder.sources.readers.parquet.large_pages import PageReader
 from sharder.sources.readers.parquet.page_runs import PageRun, page_runs
 from sharder.sources.readers.parquet.plain_text import PlainColumn
 from sharder.sources.storage import File
+from sharder.workers.resources import release_freed_memory
 
 # A larger row group is streamed and shared out instead of going to one worker whole.
 _MAX_GROUP_BYTES = 24_000_000
 _MAX_GROUP_ROWS = 20_000
 _MOST_MEAN_ROW_BYTES = 12_000  # for a large group to be cut at its pages, which often have 1,024 rows each
+_WORTH_CUTTING_BYTES = 1024 * _MOST_MEAN_ROW_BYTES
 _TAIL_BYTES = 1 << 16
 _OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
 _PAGE_HEADER_BYTES = 30
+_LARGE_FOOTER_BYTES = 1_000_000
+_parsing = threading.Lock()  # a footer takes four times its size meanwhile, and --shuffle opens 64 files at once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class RowGroup:
     """What the footer says of a row group, as far as the needed columns go."""
 
@@ -126,14 +131,14 @@ def _gaps(spans: list[range], size: int) -> list[int]:
 
 
 @lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
-def _read_footer(file: File) -> bytes:
+def _read_footer(file: File) -> memoryview:
     tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(b"PAR1") or length > file.size:
         raise unreadable(file.name, "Parquet", "it has no footer")
     if length <= len(tail):
-        return tail[-length:]
-    return file.read(file.size - length, file.size - len(tail)) + tail
+        return memoryview(tail)[-length:]
+    return file.view(file.size - length, file.size)
 
 
 def _column_sizes(metadata: pq.FileMetaData, leaves: list[str], names: set[str]) -> Counter[str]:
@@ -154,17 +159,25 @@ class ParquetFile:
         self._file = file
         self._reading = reading
         footer = _read_footer(file)
+        with _parsing:
+            self._parse(footer)
+            if len(footer) > _LARGE_FOOTER_BYTES:
+                release_freed_memory()
+
+    def _parse(self, footer: memoryview) -> None:
+        file, reading = self._file, self._reading
         try:
             metadata = footers.parse(footer)
             self._footers = FooterWriter(footer, metadata)
-            schema = metadata.schema.to_arrow_schema()
-            leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
+            stored = pq.ParquetSchema(metadata)  # `metadata.schema` makes a cycle, which would keep megabytes alive
+            schema = stored.to_arrow_schema()
+            leaves = [stored.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
         sizes = _column_sizes(metadata, leaves, set(schema.names))
         self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
         self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
-        text = metadata.schema.column(leaves.index(self.column.name))
+        text = stored.column(leaves.index(self.column.name))
         is_flat = len(self._columns[0].path) == 1 and leaves.count(text.path) == 1 and not text.max_repetition_level
         self._is_only_text = len(self._columns) == 1 and is_flat and text.physical_type == "BYTE_ARRAY"
         self._text_has_levels = bool(text.max_definition_level)
@@ -184,16 +197,25 @@ class ParquetFile:
     @cached_property
     def ahead(self) -> ReadAhead | None:
         """Of a remote file that has a large group. All its groups then come through this, in their order."""
-        if not self._file.is_remote or all(map(_fits_one_worker, self.groups)):
+        if not self._file.is_remote or all(map(self._goes_whole, self.groups)):
             return None
         if all(self._is_worth_checking(gap) for gap in _gaps(self._spans_needed(), self._file.size)):
             return ReadAhead(self._file, [range(self._file.size)])
         return ReadAhead(self._file, self._spans_needed())
 
+    def _goes_whole(self, group: RowGroup) -> bool:
+        """To one worker."""
+        return _fits_one_worker(group) and not (group.encoded_bytes > _WORTH_CUTTING_BYTES and self._can_be_cut(group))
+
+    def _can_be_cut(self, group: RowGroup) -> bool:
+        """At its pages, as far as the footer tells."""
+        has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
+        return self._is_only_text and has_usual_rows
+
     def _spans_needed(self) -> list[range]:
         """The other columns of a large group have readers of their own."""
         groups = [group for group in self.groups if group.rows]
-        return [group.stored if _fits_one_worker(group) else group.stored_of(group.columns[0]) for group in groups]
+        return [group.stored if self._goes_whole(group) else group.stored_of(group.columns[0]) for group in groups]
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """With `chunk_bytes`, a large group is decoded here and cut at that size. Otherwise that is the last resort."""
@@ -202,7 +224,7 @@ class ParquetFile:
             yield from self.chunks_of(groups, start.row, chunk_bytes)
             return
         for gathered in _gather(groups):
-            if not _fits_one_worker(gathered[0]):
+            if not self._goes_whole(gathered[0]):
                 yield from self._cut(gathered[0], start.row)
             elif self.ahead:
                 yield from map(self._fetched, self._unread(gathered))
@@ -228,8 +250,7 @@ class ParquetFile:
     def _cut(self, group: RowGroup, first_row: int) -> Iterator[Chunk]:
         """A large group, at its pages as far as that goes."""
         row, text = group.rows.start, group.columns[0]
-        has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
-        if self._is_only_text and has_usual_rows:
+        if self._can_be_cut(group):
             reader = Reader(self._file, ahead=self.ahead or False)
             for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, _MAX_GROUP_BYTES):
                 row = run.rows.stop

@@ -4,6 +4,7 @@ Arrow cannot cut one down, so it is written here in Thrift's compact protocol. A
 halves, how far its number is from the one before, and its type: 5 and 6 for integers, 8 bytes, 9 a list, C a struct.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -20,7 +21,7 @@ _ARROW_SCHEMA = b"ARROW:schema"
 _UNREAD_COLUMN = b"\x26\x00\x00"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredColumn:
     """One column of one row group."""
 
@@ -56,10 +57,13 @@ class StoredColumn:
 class FooterWriter:
     """Keeps what the footers of one file share: the schema before the row groups, and the writer's notes after them."""
 
-    def __init__(self, footer: bytes, metadata: pq.FileMetaData) -> None:
+    def __init__(self, footer: memoryview, metadata: pq.FileMetaData) -> None:
         self._num_columns = metadata.num_columns
         # The schema ends where the number of rows and the list of groups follow.
-        self._head = footer[: footer.index(b"\x00\x16" + _integer(metadata.num_rows) + b"\x19") + 1]
+        end = re.search(re.escape(b"\x00\x16" + _integer(metadata.num_rows) + b"\x19"), footer)
+        if end is None:
+            raise ValueError("its footer is in an unknown order")
+        self._head = bytes(footer[: end.start() + 1])
         notes = []
         if schema := (metadata.metadata or {}).get(_ARROW_SCHEMA):
             notes.append(b"\x18" + _sized(_ARROW_SCHEMA) + b"\x18" + _sized(schema) + b"\x00")
@@ -79,12 +83,15 @@ class FooterWriter:
         return _list_of(listed) + b"\x16\x00\x16" + _integer(num_rows) + b"\x00"
 
 
-def parse(footer: bytes) -> pq.FileMetaData:
+def parse(footer: bytes | memoryview) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
 
 
 def open_with(
-    footer: bytes, source: Reader | pa.BufferReader, buffer_size: int = 0, as_dictionary: Sequence[str] = ()
+    footer: bytes | memoryview,
+    source: Reader | pa.BufferReader,
+    buffer_size: int = 0,
+    as_dictionary: Sequence[str] = (),
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,

@@ -1,6 +1,8 @@
 """Time the Loader on a folder of .npy shards beside a bare numpy loop. See docs/benchmarks.md."""
 
 import argparse
+import gc
+import hashlib
 import logging
 import os
 import shutil
@@ -24,6 +26,7 @@ from sharder.folder.manifest import Manifest
 from sharder.tools.verify import verify
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
+COLD_BATCHES, STEP_SECONDS = 150, 0.03
 
 
 def seconds(step) -> float:
@@ -85,6 +88,34 @@ def time_batches(folder: Path) -> None:
     judge("time over the bare loop's", plain / theirs, at_most=2)
     judge("packed time over the plain", packed / plain, at_most=6)
     print(f"  the slowest of {3 * BATCHES} packed batches: {slowest(steps[2], 3 * BATCHES) * 1e3:.0f} ms")
+
+
+def time_cold_batches(folder: Path) -> None:
+    """With a training step between two batches, in which the disk can work."""
+    paths = [folder / shard.file for shard in Ledger.load(folder).manifest.shards]
+
+    def mean_seconds(is_cold: bool, seed: int, **options) -> float:
+        for path in paths:
+            with path.open("rb") as file:
+                if is_cold:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                else:
+                    hashlib.file_digest(file, "sha256")
+        loader, times = sharder.Loader(folder, ROWS, LENGTH, seed=seed, **options), []
+        next(loader)
+        for _ in range(COLD_BATCHES):
+            time.sleep(STEP_SECONDS)
+            times.append(timeit(loader.__next__, number=1))
+        del loader
+        gc.collect()  # a page that is mapped stays in the cache
+        return np.mean(times)
+
+    for options in ({}, {"pack": True}, {"shuffle_group": 2}):
+        rounds = [[mean_seconds(is_cold, seed, **options) for is_cold in (False, True)] for seed in range(3)]
+        warm, cold = np.median(rounds, axis=0)
+        print(f"between steps of {STEP_SECONDS * 1e3:.0f} ms, with {options}: ", end="")
+        print(f"from the page cache {warm * 1e3:.2f} ms, from the disk {cold * 1e3:.2f} ms")
+        judge("time over the warm batch's", cold / warm, at_most=3)
 
 
 def slowest(step, count: int) -> float:
@@ -155,6 +186,8 @@ def main() -> None:
         for pack in (False, True):
             time_restores(Path(work), pack)
     time_first_check(folder)
+    if hasattr(os, "posix_fadvise"):
+        time_cold_batches(folder)
     time_batches(folder)
     for seq_len in (512, 1024, 2048, 8192):
         measure_packing(folder, seq_len)

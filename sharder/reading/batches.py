@@ -91,8 +91,8 @@ class Batches:
         return both
 
     def _expect(self, position: int) -> None:
-        for track, own in self.mixture.tracks_in_use_at(position + self.ranks.rank * self.batch_size):
-            track.expect(own)
+        start = position + self.ranks.rank * self.batch_size
+        self.mixture.expect(range(start, start + self.batch_size))
 
     def deliver(self, both: XAndY) -> Batch:
         moved = tensors.move(both, self._device, is_cuda=self.device_type == "cuda")

@@ -96,6 +96,16 @@ class Mixture:
                 x[turns == number], y[turns == number] = self.tracks[number].read(own)
         return x, y
 
+    def expect(self, positions: range) -> None:
+        """Those rows are read next."""
+        if len(self.tracks) == 1:
+            self.tracks[0].expect(positions)
+            return
+        weights = self.schedule.weights_at(positions.start)
+        for track, own, weight in zip(self.tracks, self.own_positions(positions), weights, strict=True):
+            if weight:
+                track.expect(own)
+
     def schedule_with(self, position: int, weights: Weights) -> Schedule:
         """Its own, if those weights hold there already."""
         if not isinstance(weights, Mapping):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from sharder.cache.choosing import choose_limit, open_passive_supply, open_suppl
 from sharder.cache.supply import Supply
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
+from sharder.reading.cold_pages import ColdPages
 from sharder.reading.documents import check_indexed
 from sharder.reading.groups import Boundaries, Growth
 from sharder.reading.order import Order, Settings, Stretch
@@ -68,6 +69,14 @@ class TrackSpec:
         return Order(self.settings, boundaries, num_shards, growths)
 
 
+class _Foreseen(NamedTuple):
+    """The rows that are read next, whose pages the system has been asked for."""
+
+    positions: range
+    stretch: Stretch
+    pieces: RowPieces
+
+
 class Track:
     """Reads the rows at any positions of one split: its order says which, and its supply has the shards.
 
@@ -87,6 +96,8 @@ class Track:
         self._growths = growths
         self._packed_rows = PackedRows(stream, self.supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
+        self._cold_pages = ColdPages(stream)
+        self._foreseen: _Foreseen | None = None
         self._make_order()
         if basis != "cut short" and not spec.is_passive:  # last, since any other error comes at once
             stream.files.check_hashes(with_indexes=spec.settings.pack)
@@ -124,12 +135,18 @@ class Track:
                 yield self._stretch, [((window * seq_len, seq_len),) for window in windows]
             positions = positions[len(windows) :]
 
+    def _pieces(self, positions: range) -> Iterator[tuple[Stretch, RowPieces]]:
+        """Of all those rows, a stretch at a time."""
+        foreseen = self._foreseen
+        if foreseen and foreseen.positions == positions and foreseen.stretch is self._stretch:
+            return iter([(foreseen.stretch, foreseen.pieces)])
+        return ((stretch, list(chain.from_iterable(rows))) for stretch, rows in self.rows(positions))
+
     def read(self, positions: range) -> tuple[TokenArray, TokenArray]:
         """The inputs and the targets of the rows at those positions."""
         pieces: list[bytes] = []
-        for stretch, rows in self.rows(positions):
-            read = partial(self.stream.read_each, list(chain.from_iterable(rows)))
-            pieces += self.supply.while_holding(stretch.shards, read)
+        for stretch, wanted in self._pieces(positions):
+            pieces += self.supply.while_holding(stretch.shards, partial(self.stream.read_each, wanted))
         dtype = self.stream.dtype
         if len(pieces) == len(positions):  # every row is one piece, so x and y can share their tokens
             windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
@@ -152,12 +169,18 @@ class Track:
             parts.append(self.supply.while_holding(range(at, at + 1), read))
         return np.concatenate(parts)
 
-    def expect(self, position: int) -> None:
-        """This rank reads there next."""
+    def expect(self, positions: range) -> None:
+        """This rank reads those next. If there are none, it reads next where they begin."""
+        position = positions.start
         if position not in self._stretch.positions:
             self.supply.expect(self._order.stretch_at(position).shards)
             return
         self.supply.expect(self._stretch.shards)
+        is_within_stretch = positions and positions[-1] in self._stretch.positions
+        if self._spec.settings.shuffle and self._cold_pages.are_likely() and is_within_stretch:
+            ((stretch, pieces),) = self._pieces(positions)
+            self._foreseen = _Foreseen(positions, stretch, pieces)
+            self._cold_pages.ask_for(pieces)
         if self._packed_rows:
             share_served = (position - self._stretch.positions.start) / len(self._stretch.positions)
             if upcoming := self._next_hand():

@@ -16,7 +16,7 @@ from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
-from sharder.tools.copies import Copies
+from sharder.tools.copies import MOST_SHORT_TOKENS, Copies, hashes_of
 from sharder.tools.scanning import DocumentRun, Skipped
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
@@ -128,19 +128,20 @@ def _scan(stream: Stream, tallies: dict[Split, "_Tally"]) -> Copies:
 
 def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: DocumentRun) -> _Measured:
     if batch.is_one_document:
-        digest = xxhash.xxh3_64()
+        digest, opening = xxhash.xxh3_64(), np.empty(0, stream.dtype)
         num_tokens = num_bytes = 0
         for ids in scanning.read_text_in_parts(stream, batch.tokens):
             digest.update(ids.data)
+            opening = np.append(opening, ids[: MOST_SHORT_TOKENS - len(opening)])
             num_tokens += len(ids)
             num_bytes += _text_bytes(ids, lengths)
+        if num_tokens <= MOST_SHORT_TOKENS:
+            return _Measured(hashes_of(opening, np.array([0]), np.array([num_tokens])), num_tokens, num_bytes)
         return _Measured(np.array([digest.intdigest()], np.uint64), num_tokens, num_bytes)
     texts = scanning.read_texts(stream, batch)
-    data = texts.ids.data
-    spans = zip(texts.starts.tolist(), texts.stops.tolist(), strict=True)
-    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in spans]
+    hashes = hashes_of(texts.ids, texts.starts, texts.stops)
     num_bytes = _text_bytes(texts.ids, lengths) - _text_bytes(texts.ids[texts.delimiters], lengths)
-    return _Measured(np.array(hashes, np.uint64), len(texts.ids) - len(texts.delimiters), num_bytes)
+    return _Measured(hashes, len(texts.ids) - len(texts.delimiters), num_bytes)
 
 
 def _text_bytes(ids: TokenArray, lengths: NDArray[np.uint16] | None) -> int:

@@ -90,6 +90,13 @@ def write_parquet(path, texts, group_rows=100, compression="snappy", **columns):
     return path
 
 
+def write_in_small_pages(path, texts, group_rows=300, compression="snappy", **columns):
+    path.parent.mkdir(exist_ok=True)
+    pages = {"data_page_size": 9000, "write_batch_size": 5, "dictionary_pagesize_limit": 20_000}
+    pq.write_table(pa.table(columns | {"text": texts}), path, group_rows, compression=compression, **pages)
+    return path
+
+
 def write_jsonl(path, texts):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())

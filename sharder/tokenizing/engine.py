@@ -31,6 +31,7 @@ _RISKY_PART_BYTES = 1_000
 _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
 _CACHE_BYTES = 80_000_000
+_WORTH_A_CALL_BYTES = 500  # of a text, since the reference takes each by itself
 
 
 class DisagreementError(SharderError):
@@ -90,6 +91,8 @@ class Engine:
             self.report = EngineReport([_with_version("gigatoken"), reference], None, is_broken=False)
         except ObjectionError as objection:
             self.report = EngineReport([reference], str(objection), is_broken=isinstance(objection, _BrokenError))
+        splits_by_pattern = self._fast is not None and self._fast.family is not Family.BYTE_FALLBACK
+        self._reference_leads_on_chinese = splits_by_pattern and reference.startswith("tokenizers 1.")
         self.losses = Losses(tokenizer, self._reference, keeps_all_pieces=self._fast is not None)
 
     def encode(self, texts: Sequence[bytes] | Joined) -> Encoded:
@@ -104,6 +107,8 @@ class Engine:
         else:
             long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
             joined = Joined.of([b"" if len(text) > _LONG_BYTES else text for text in texts])
+        if self._reference_leads_on_chinese and not long and _are_chinese_documents(joined):
+            return concatenate([self._as_document([self._encode_by_reference(text)]) for text in texts])
         parts: list[Encoded] = []
         done = 0
         for number in [*sorted(long | self._fast.risks.among(joined)), len(texts)]:
@@ -116,10 +121,12 @@ class Engine:
 
     def _encode_one_document(self, text: bytes) -> Encoded:
         """A long text, or one that needs the reference."""
-        if len(text) > _LONG_BYTES:
-            parts = [self._encode_part_of_long_text(part) for part in self._cutter.parts(text, _LONG_BYTES // 2)]
-        else:
-            parts = [self._encode_risky(text)]
+        if len(text) <= _LONG_BYTES:
+            return self._as_document([self._encode_risky(text)])
+        parts = self._cutter.parts(text, _LONG_BYTES // 2)
+        return self._as_document([self._encode_part_of_long_text(part) for part in parts])
+
+    def _as_document(self, parts: list[Ids]) -> Encoded:
         return Encoded(np.concatenate([self._delimiter, *parts]), np.zeros(1, np.int64))
 
     def _encode_part_of_long_text(self, text: bytes) -> Ids:
@@ -144,6 +151,13 @@ class Engine:
 
     def _encode_by_reference(self, text: bytes) -> Ids:
         return self._reference.encode_to_array(text.decode()).astype(self._dtype)
+
+
+def _are_chinese_documents(texts: Joined) -> bool:
+    """Or Japanese: without spaces, few words recur for gigatoken's cache. It goes by a sample of the bytes."""
+    sample = np.frombuffer(texts.data, np.uint8)[::61]
+    share = 3 * np.count_nonzero((sample >= 0xE3) & (sample <= 0xE9)) / len(sample)  # each begins three bytes
+    return bool(share > 0.5) and texts.text_bytes > _WORTH_A_CALL_BYTES * len(texts)
 
 
 def _with_version(library: str) -> str:

@@ -6,6 +6,7 @@ for equal is 1 in 3,700.
 
 import numpy as np
 import xxhash
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from sharder.folder.manifest import Split
@@ -15,31 +16,29 @@ from sharder.units import divide_up
 
 _MOST_HASHES = 50_000_000  # 400 MB
 MOST_SHORT_TOKENS = 100  # beyond which a call of xxh3 for each document is the faster way
-_SHORT_AT_ONCE = 4096  # so that their arrays stay in the CPU's cache
-_WEIGHTS = mix(np.arange(1, MOST_SHORT_TOKENS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)) | np.uint64(1)
+_SHORT_AT_ONCE = 20_000  # each takes the room of the longest
+_IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)  # by a document's length, and a place
+_WEIGHTS = mix(np.arange(1, 2 * MOST_SHORT_TOKENS + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
 
 
 def hashes_of(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
     """Of the documents between those places."""
     hashes = np.empty(len(starts), np.uint64)
     is_short = stops - starts <= MOST_SHORT_TOKENS
-    short = np.flatnonzero(is_short)
-    for first in range(0, len(short), _SHORT_AT_ONCE):
-        some = short[first : first + _SHORT_AT_ONCE]
-        hashes[some] = _hashes_of_short(ids, starts[some], stops[some])
+    short, padded = np.flatnonzero(is_short), np.pad(ids, (0, MOST_SHORT_TOKENS))
+    for some in np.split(short, range(_SHORT_AT_ONCE, len(short), _SHORT_AT_ONCE)):
+        hashes[some] = _hashes_of_short(padded, starts[some], stops[some] - starts[some])
     data, spans = ids.data, zip(starts[~is_short].tolist(), stops[~is_short].tolist(), strict=True)
     hashes[~is_short] = np.array([xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
     return hashes
 
 
-def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """All at once: the sum of a document's ids, each times a random weight for its place."""
-    lengths = stops - starts
-    ends = np.cumsum(lengths)
-    places = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
-    sums = np.zeros(len(places) + 1, np.uint64)
-    np.cumsum(ids.take(np.repeat(starts, lengths) + places) * _WEIGHTS.take(places), out=sums[1:])
-    return mix(sums[ends] - sums[ends - lengths] + mix(lengths.astype(np.uint64)))
+def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """All at once: the sum of a document's ids, each times a random weight for its place, and a part for its length."""
+    width = lengths.max(initial=0)
+    rows = sliding_window_view(ids, width)[starts]
+    rows *= _IS_WITHIN[:, :width].take(lengths, axis=0)
+    return mix(np.einsum("ij,j->i", rows, _WEIGHTS[:width]) + _WEIGHTS[::-1].take(lengths))
 
 
 class Copies:

@@ -22,6 +22,7 @@ from tests.helpers import (
     manifest_of,
     stream_of,
     tokens_in,
+    write_in_small_pages,
     write_jsonl,
     write_parquet,
 )
@@ -32,8 +33,10 @@ FIRST, SECOND = make_texts(30), ["The good word.", *make_texts(1500, seed=1)]
 
 def write(path, texts):
     """Each without compression, so that a changed word can still be read."""
+    if path.name == "huge.parquet":
+        return write_in_small_pages(path, texts, group_rows=len(texts), compression="none")
     if path.suffix == ".parquet":
-        return write_parquet(path, texts, group_rows=len(texts) if "huge" in path.name else 20, compression="none")
+        return write_parquet(path, texts, group_rows=20, compression="none")
     write_jsonl(path, texts)
     if path.suffix == ".gz":
         path.write_bytes(gzip.compress(path.read_bytes(), compresslevel=0))
@@ -47,6 +50,7 @@ def small_parts(monkeypatch):
         monkeypatch.setattr(f"sharder.sources.{module}.CHUNK_BYTES", 100_000)
     for module in ("file_feed", "read_ahead"):
         monkeypatch.setattr(f"sharder.sources.{module}.RANGE_BYTES", 400_000)
+    monkeypatch.setattr("sharder.sources.read_ahead._SMALLEST_BLOCK_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.readers.parquet.file._MAX_GROUP_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.shuffle.pieces.PORTION_BYTES", 100_000)
     monkeypatch.setattr("sharder.sources.shuffle.rounds.ROUND_BYTES", 200_000)

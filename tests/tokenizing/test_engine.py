@@ -4,6 +4,7 @@ import json
 import random
 import string
 from functools import cache
+from importlib.metadata import version
 
 import pytest
 import tiktoken
@@ -70,6 +71,7 @@ def assert_agrees_everywhere(tokenizer, reference, surroundings, points):
     """Each character is a document of its own, so that a risky one cannot take its neighbours to the reference."""
     engine = Engine(tokenizer)
     assert engine.report.libraries[0].startswith("gigatoken")
+    engine._reference_leads_on_chinese = False  # gigatoken meets these characters too, in other text
     texts = [surroundings.replace("#", chr(point)) for point in points if not 0xD800 <= point < 0xE000]
     for at in range(0, len(texts), 20_000):
         batch = texts[at : at + 20_000]
@@ -177,6 +179,14 @@ def test_neighbours_in_a_batch_leave_each_other_alone_under_tokenizers(pattern):
     texts = [text for last in edges for first in edges for text in (f"e{last}", last, first, f"{first}e")]
     engine = Engine(tokenizer)
     assert not engine.report.objection and ids_by(engine, texts) == list(map(load_reference(tokenizer).encode, texts))
+
+
+def test_chinese_goes_to_tokenizers_1_and_has_its_ids():
+    engine, encode = Engine(load(SMOLLM2)), library_encoder(hf_hub_download(SMOLLM2, "tokenizer.json"))
+    chinese, english = ["中文，没有空格。" * 40 + "½ 12", "", "日本語のテキスト" * 40], ["Words and one 字. " * 40] * 3
+    assert ids_by(engine, chinese) == list(map(encode, chinese))
+    assert (engine._fast._bytes_encoded == 0) == version("tokenizers").startswith("1.")
+    assert ids_by(engine, english) == list(map(encode, english)) and engine._fast._bytes_encoded
 
 
 def test_a_delimiter_that_is_an_ordinary_token_is_no_documents_start():

@@ -140,6 +140,29 @@ def test_stats_equal_a_count_of_the_texts(planted, monkeypatch, batch_tokens, mo
     assert "also in training: 3 of 10 documents (30%)" in printed and "--split val --document 2" in printed
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+def test_documents_have_equal_hashes_just_if_they_are_equal(dtype):
+    """Of few ids, with zeros, and on both sides of the length at which the hash changes."""
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 1, 2, 3, 9, *range(copies.MOST_SHORT_TOKENS - 1, copies.MOST_SHORT_TOKENS + 3)], 6000)
+    documents = [
+        rng.choice([0, 1, np.iinfo(dtype).max], length, p=[0.98, 0.01, 0.01]).astype(dtype) for length in lengths
+    ]
+    hashes = []
+    for batch in (documents[:1], documents[1:3], documents[3:]):
+        stops = np.cumsum(list(map(len, batch)))
+        hashes += copies.hashes_of(np.concatenate(batch), stops - list(map(len, batch)), stops).tolist()
+    contents = [each.tobytes() for each in documents]
+    assert 1000 < len(set(contents)) == len(set(hashes)) == len(set(zip(contents, hashes, strict=True))) < 6000
+
+
+@pytest.mark.parametrize("shard_size", [7, 100_000])
+def test_a_short_copy_is_found_whether_or_not_it_ends_a_shard(tmp_path, out, shard_size):
+    texts = ["one two three", "", "a", "one two three", "", "word " * 150, "b", "word " * 150, "a"]
+    sharder.build(write_jsonl(tmp_path / "a.jsonl", texts), out=out, shard_size=shard_size, val_tokens=0)
+    assert as_json("stats", out)["duplicates"] == 4
+
+
 def test_many_source_files_are_summed_by_folder(tmp_path, out):
     for number in range(16):
         write_jsonl(tmp_path / f"source/{'web' if number % 4 else 'code/py'}/{number}.jsonl", ["one two"])

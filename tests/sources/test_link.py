@@ -1,0 +1,189 @@
+"""How many connections a download uses, and what it fetches ahead."""
+
+import threading
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sharder
+from sharder import SharderError
+from sharder.building import tokens
+from sharder.folder.recipe import Cursor
+from sharder.sources import read_ahead
+from sharder.sources.chunks import Decoded, documents
+from sharder.sources.hub.connection import HubEnvironment
+from sharder.sources.hub.downloads import Downloads, HubFile
+from sharder.sources.hub.link import Climb, Link
+from sharder.sources.read_ahead import Reader
+from sharder.sources.readers.parquet import file as parquet
+from tests.helpers import feed_of, make_texts, stream_of, tokens_in, write_in_small_pages, write_jsonl, write_parquet
+
+
+def climb_on(climb, line, seconds, per_connection=8.0):
+    """The connections of each second, on a line of that many MB/s."""
+    used = []
+    for _ in range(seconds):
+        used.append(climb.connections)
+        climb.note(int(min(line, per_connection * climb.connections) * 1e6), 1)
+    return used
+
+
+@pytest.mark.parametrize(("line", "usual", "most"), [(1, 4, 8), (30, 4, 8), (60, 8, 16), (125, 16, 24), (1000, 24, 24)])
+def test_connections_are_added_while_they_raise_the_rate(line, usual, most):
+    used = climb_on(Climb(24), line, 600)
+    assert max(used) == most and used.count(usual) > 0.9 * len(used)
+
+
+def test_the_connections_follow_a_line_that_changes():
+    climb = Climb(32)
+    assert climb_on(climb, 1000, 4) == [4, 8, 16, 32]
+    assert np.median(climb_on(climb, 0, 900)[-100:]) == np.median(climb_on(climb, 10, 100)) == 4
+    assert 32 in climb_on(climb, 1000, 70)
+
+
+def test_requests_begin_in_order_and_more_run_at_once_when_each_is_slow():
+    link, lock, began, running = Link(16), threading.Lock(), [], set()
+
+    def request(number):
+        with lock:
+            running.add(number)
+            began.append((number, len(running)))
+        for _ in range(5):
+            time.sleep(0.02)
+            with lock:
+                link.bytes_received += 1000
+        running.remove(number)
+
+    for each in [link.start(lambda number=number: request(number)) for number in range(200)]:
+        each.result(30)
+    assert max(at_once for _, at_once in began[:8]) <= 4 < max(at_once for _, at_once in began) <= 16
+    assert all(number < turn + 16 for turn, (number, _) in enumerate(began))
+
+
+@pytest.fixture
+def remote(hub, tmp_path):
+    """A file of 10 MB on the stand-in, and its bytes."""
+    data = np.random.default_rng(0).bytes(10_000_000)
+    (tmp_path / "a").write_bytes(data)
+    hub.publish("example/set", {"a": tmp_path / "a"})
+    url = f"{hub.url}/datasets/example/set/resolve/main/a"
+    return HubFile("a", url, len(data), Downloads(HubEnvironment(hub.url))), data
+
+
+def test_a_long_range_comes_in_parts_and_memory_in_use_is_never_given_out_again(hub, remote):
+    file, data = remote
+    assert file.read(1, len(data)) == data[1:] and len(hub.requests("cdn")) == 3
+    kept = [file.view(start, start + 2_500_000)[:9] for start in range(12) if file.view(0, 2_500_000)]
+    assert [bytes(view) for view in kept] == [data[start : start + 9] for start in range(12)]
+
+
+def test_a_reader_gives_the_right_bytes_wherever_it_seeks(remote, monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_SKIPPED_BYTES", 1_500_000)
+    (file, data), rng = remote, np.random.default_rng(1)
+    reader = Reader(file)
+    for _ in range(40):
+        position = reader.seek(int(rng.choice([reader.tell(), rng.integers(len(data) + 9)])))
+        length = int(rng.choice([0, 1, 2_000_000]))
+        assert reader.read(length) == data[position : position + length]
+
+
+def test_a_reader_that_wants_a_header_fetches_little(hub, remote):
+    assert Reader(remote[0]).read(100) == remote[1][:100] and hub.bytes_sent <= 1_000_000
+
+
+@pytest.fixture
+def small_sizes(monkeypatch):
+    """So that a group of 300 kB is large."""
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 150_000)
+    for name in ("RANGE_BYTES", "_SMALLEST_BLOCK_BYTES", "_FIRST_BLOCK_BYTES"):
+        monkeypatch.setattr(read_ahead, name, 100_000)
+
+
+@pytest.mark.parametrize("write", [write_in_small_pages, write_jsonl])
+def test_the_next_groups_and_files_are_asked_for_before_the_last_have_come(hub, tmp_path, out, small_sizes, write):
+    """The end of the first file is held back until bytes from the middle of the second are asked for."""
+    suffix, texts = "jsonl" if write is write_jsonl else "parquet", [make_texts(700, seed) for seed in range(2)]
+    sizes = [write(tmp_path / f"in/{number}.{suffix}", texts[number]).stat().st_size for number in range(2)]
+    hub.publish("example/set", tmp_path / "in")
+    sharder.build("example/set", out=out, max_shards=1, shard_size=20_000, val_tokens=0)
+    is_asked, waits = threading.Event(), []
+
+    def hold(seen):
+        first, last = map(int, seen.headers.get("Range", "bytes=0-0").removeprefix("bytes=").split("-"))
+        if f"1.{suffix}" in seen.path and first == 100_000:
+            is_asked.set()
+        if f"0.{suffix}" in seen.path and last == sizes[0] - 1 and last - first != 65_535:  # and not the footer
+            waits.append(is_asked.wait(10))
+        time.sleep(0.05 if "0." in seen.path else 0)  # so that the second is open by then
+
+    hub.fault = hold
+    sharder.resume(out, max_shards=100)  # which takes no sample
+    assert waits == [True] and np.array_equal(tokens_in(out), stream_of(texts[0] + texts[1]))
+
+
+@pytest.mark.parametrize("num_rows", [600, 620], ids=["large groups", "a small last group"])
+@pytest.mark.parametrize("where", [None, "score>=0"])
+def test_a_file_with_large_groups_is_held_against_its_hash(hub, tmp_path, out, small_sizes, num_rows, where):
+    path = write_in_small_pages(tmp_path / "a.parquet", make_texts(num_rows), score=range(num_rows))
+    hub.hashes[hub.publish("example/set", {"a.parquet": path}), "a.parquet"] = "0" * 64
+    with pytest.raises(SharderError, match="has arrived with another SHA-256"):
+        sharder.build("example/set", out=out, where=where)
+
+
+def test_a_large_column_between_large_groups_is_not_fetched(hub, tmp_path, out, small_sizes):
+    texts, rng = make_texts(600), np.random.default_rng(0)
+    path = write_in_small_pages(tmp_path / "a.parquet", texts, image=[rng.bytes(30_000) for _ in texts])
+    hub.publish("example/set", {"a.parquet": path})
+    assert np.array_equal(tokens_in(sharder.build("example/set", out=out)), stream_of(texts))
+    assert hub.bytes_sent < path.stat().st_size / 10
+
+
+@given(
+    lengths=st.lists(st.sampled_from([None, 0, 1, 30, 30, 30, 300, 3000]), min_size=1, max_size=150),
+    num_distinct=st.sampled_from([1, 5, 1000]),
+    first_row=st.integers(0, 150),
+    writer=st.fixed_dictionaries(
+        {
+            "compression": st.sampled_from(["none", "snappy", "gzip"]),
+            "data_page_version": st.sampled_from(["1.0", "2.0"]),
+            "data_page_size": st.sampled_from([1, 500, 1 << 20]),
+            "write_batch_size": st.sampled_from([1, 8]),
+            "dictionary_pagesize_limit": st.sampled_from([1, 700, 1 << 20]),
+            "row_group_size": st.sampled_from([40, 1000]),
+            "use_dictionary": st.booleans(),
+        }
+    ),
+)
+def test_a_group_that_is_cut_at_its_pages_gives_its_rows(tmp_path_factory, lengths, num_distinct, first_row, writer):
+    texts = [None if size is None else f"{row % num_distinct}" * size for row, size in enumerate(lengths)]
+    path, first_row = tmp_path_factory.mktemp("pages") / "a.parquet", first_row % len(texts)
+    pq.write_table(pa.table({"text": pa.array(texts, pa.string())}), path, **writer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parquet, "CHUNK_BYTES", 1000)
+        patch.setattr(parquet, "_MAX_GROUP_BYTES", 5000)
+        feed = feed_of(path)
+        found = [row for chunk in feed.chunks(Cursor(row=first_row)) for row in documents(chunk, feed.reading)]
+    assert found == [(row, "null" if text is None else text.encode()) for row, text in enumerate(texts)][first_row:]
+
+
+def test_workers_unpack_a_large_group_and_the_sample_keeps_its_cuts(tmp_path, small_sizes):
+    feed = feed_of(write_in_small_pages(tmp_path / "a.parquet", make_texts(300)))
+    chunks = list(feed.chunks(Cursor()))
+    assert len(chunks) > 4 and not any(isinstance(chunk.content, Decoded) for chunk in chunks)
+    assert all(isinstance(chunk.content, Decoded) for chunk in feed.preview())
+
+
+def test_the_sample_is_tokenized_once(tmp_path, out, monkeypatch):
+    tokenize, seen = tokens.Tokenize.__call__, []
+    monkeypatch.setattr(tokens.Tokenize, "__call__", lambda self, chunk: seen.append(chunk) or tokenize(self, chunk))
+    texts = [make_texts(9, seed) for seed in range(3)]
+    for number, part in enumerate(texts):
+        write_parquet(tmp_path / f"in/{number}.parquet", part)
+    assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", out=out)), stream_of(np.concatenate(texts)))
+    assert [chunk.file for chunk in seen] == [0, 1, 2]

@@ -14,15 +14,14 @@ import sharder
 from sharder import SharderError
 from sharder.folder import ledger
 from sharder.paths import quoted
-from sharder.sources.readers.parquet import file as parquet
-from sharder.sources.readers.parquet import large_pages
+from sharder.sources.readers.parquet import large_pages, row_groups
 from tests.helpers import SAMPLE, cli_here, make_texts, posix_only, stream_of, tokens_in, write_jsonl
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("use_dictionary", [False, True])
 def test_a_huge_page_is_refused_before_it_is_unpacked(tmp_path, out, monkeypatch, version, use_dictionary):
-    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 1000)
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 1000)
     monkeypatch.setattr(large_pages, "_MAX_HIGHLY_PACKED_PAGE_BYTES", 2_000_000)
     texts, path = [*make_texts(1500), "a " * 1_500_000], tmp_path / "a.parquet"
     settings = {"compression": "zstd", "data_page_size": 9000, "write_batch_size": 10, "write_page_checksum": True}

@@ -15,6 +15,7 @@ from sharder.building.cluster import on_loopback
 from sharder.sources.hub.connection import HubEnvironment
 from sharder.sources.hub.downloads import Downloads
 from sharder.sources.hub.repository import HubRepository
+from sharder.sources.storage import Fetching
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -144,7 +145,7 @@ def test_a_shuffled_build_has_the_pools_bytes(cluster, tmp_path, out):
 
 
 def test_machines_on_one_quota_back_off_together(hub, tmp_path):
-    clients = [Downloads(HubEnvironment(hub.url), pause_file=tmp_path / "pause") for _ in range(2)]
+    clients = [Downloads(HubEnvironment(hub.url), Fetching(pause_file=tmp_path / "pause")) for _ in range(2)]
     hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
     first = threads.start(HubRepository.pin, clients[0], FINEWEB, None)
     wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())

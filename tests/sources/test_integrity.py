@@ -51,7 +51,7 @@ def small_parts(monkeypatch):
     for module in ("file_feed", "read_ahead"):
         monkeypatch.setattr(f"sharder.sources.{module}.RANGE_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.read_ahead._SMALLEST_BLOCK_BYTES", 400_000)
-    monkeypatch.setattr("sharder.sources.readers.parquet.file._MAX_GROUP_BYTES", 400_000)
+    monkeypatch.setattr("sharder.sources.readers.parquet.row_groups.MAX_GROUP_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.shuffle.pieces.PORTION_BYTES", 100_000)
     monkeypatch.setattr("sharder.sources.shuffle.rounds.ROUND_BYTES", 200_000)
     monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)

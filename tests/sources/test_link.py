@@ -21,6 +21,7 @@ from sharder.sources.hub.downloads import Downloads, HubFile
 from sharder.sources.hub.link import Climb, Link
 from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.parquet import file as parquet
+from sharder.sources.readers.parquet import row_groups
 from tests.helpers import feed_of, make_texts, stream_of, tokens_in, write_in_small_pages, write_jsonl, write_parquet
 
 
@@ -100,7 +101,7 @@ def test_a_reader_that_wants_a_header_fetches_little(hub, remote):
 def small_sizes(monkeypatch):
     """So that a group of 300 kB is large."""
     monkeypatch.setattr(parquet, "CHUNK_BYTES", 40_000)
-    monkeypatch.setattr(parquet, "_MAX_GROUP_BYTES", 150_000)
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 150_000)
     for name in ("RANGE_BYTES", "_SMALLEST_BLOCK_BYTES", "_FIRST_BLOCK_BYTES"):
         monkeypatch.setattr(read_ahead, name, 100_000)
 
@@ -166,7 +167,7 @@ def test_a_group_that_is_cut_at_its_pages_gives_its_rows(tmp_path_factory, lengt
     pq.write_table(pa.table({"text": pa.array(texts, pa.string())}), path, **writer)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parquet, "CHUNK_BYTES", 1000)
-        patch.setattr(parquet, "_MAX_GROUP_BYTES", 5000)
+        patch.setattr(row_groups, "MAX_GROUP_BYTES", 5000)
         feed = feed_of(path)
         found = [row for chunk in feed.chunks(Cursor(row=first_row)) for row in documents(chunk, feed.reading)]
     assert found == [(row, "null" if text is None else text.encode()) for row, text in enumerate(texts)][first_row:]

@@ -27,6 +27,7 @@ from sharder.folder.recipe import Cursor, Reading, Selection
 from sharder.sources import chunks, finding, local
 from sharder.sources.readers import line_slices, stream
 from sharder.sources.readers.parquet import file as parquet
+from sharder.sources.readers.parquet import row_groups
 from sharder.sources.readers.text import between_words
 from sharder.sources.shuffle import pieces, rounds, spread
 from sharder.tokenizing.loading import load
@@ -201,7 +202,7 @@ def test_each_document_once_whatever_the_chunks_and_from_any_cursor(tmp_path_fac
         assert sorted(ids for _, ids in whole) == sorted([299, *encode(text)] for text in texts)
         for module in (chunks, stream, parquet):
             patches.enter_context(mock.patch.object(module, "CHUNK_BYTES", 40))
-        patches.enter_context(mock.patch.object(parquet, "_MAX_GROUP_ROWS", 2))
+        patches.enter_context(mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 2))
         for at in rng.sample(range(len(whole)), min(3, len(whole))):
             assert in_order(feed, whole[at][0]) == whole[at:]
 

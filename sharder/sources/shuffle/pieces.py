@@ -13,7 +13,8 @@ from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk
 from sharder.sources.file_feed import FileFeed, Opened
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.line_slices import slice_of_lines
-from sharder.sources.readers.parquet.file import ParquetFile, RowGroup
+from sharder.sources.readers.parquet.file import ParquetFile
+from sharder.sources.readers.parquet.row_groups import RowGroup
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle import spread
 from sharder.sources.shuffle.spread import Slice

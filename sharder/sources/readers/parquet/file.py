@@ -1,11 +1,10 @@
 """A Parquet file as chunks."""
 
-import math
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 
@@ -35,94 +34,21 @@ from sharder.sources.readers.arrow import (
     unreadable,
 )
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.parquet import footers, plain_text
+from sharder.sources.readers.parquet import footers, plain_text, row_groups
 from sharder.sources.readers.parquet.decoder import GroupDecoder
 from sharder.sources.readers.parquet.footers import FooterWriter, StoredColumn
 from sharder.sources.readers.parquet.large_pages import PageReader
 from sharder.sources.readers.parquet.page_runs import PageRun, page_runs
 from sharder.sources.readers.parquet.plain_text import PlainColumn
+from sharder.sources.readers.parquet.row_groups import RowGroup, fits_one_worker
 from sharder.sources.storage import File
 from sharder.workers.resources import release_freed_memory
 
-# A larger row group is streamed and shared out instead of going to one worker whole.
-_MAX_GROUP_BYTES = 24_000_000
-_MAX_GROUP_ROWS = 20_000
 _MOST_MEAN_ROW_BYTES = 12_000  # for a large group to be cut at its pages, which often have 1,024 rows each
 _WORTH_CUTTING_BYTES = 1024 * _MOST_MEAN_ROW_BYTES
 _TAIL_BYTES = 1 << 16
-_OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
-_PAGE_HEADER_BYTES = 30
 _LARGE_FOOTER_BYTES = 1_000_000
 _parsing = threading.Lock()  # a footer takes four times its size meanwhile, and --shuffle opens 64 files at once
-
-
-@dataclass(frozen=True, slots=True)
-class RowGroup:
-    """What the footer says of a row group, as far as the needed columns go."""
-
-    number: int
-    rows: range
-    columns: tuple[StoredColumn, ...]  # the text first
-    stored: range  # the bytes of them all
-    encoded_bytes: int  # of the text, unpacked
-    is_repetitive: bool
-
-    @property
-    def most_text_bytes(self) -> int:
-        """Where rows repeat, each may be the whole dictionary. The shuffled order, a released format, depends on it."""
-        return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
-
-    def stored_of(self, column: StoredColumn) -> range:
-        return range(column.span.start, min(self.stored.stop, column.span.stop + _OVERREAD_BYTES))
-
-
-def _describe_group(number: int, rows: range, group: pq.RowGroupMetaData, leaves: list[int], size: int) -> RowGroup:
-    columns = tuple(StoredColumn.of(leaf, group.column(leaf)) for leaf in leaves)
-    end = min(size, max(column.span.stop for column in columns) + _OVERREAD_BYTES)
-    stored = range(min(column.span.start for column in columns), end)
-    text = group.column(leaves[0])
-    is_repetitive = _is_repetitive(text, columns[0].span.start)
-    return RowGroup(number, rows, columns, stored, text.total_uncompressed_size, is_repetitive)
-
-
-def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
-    """A footer gives a dictionary's size, and not what its rows come to. But n distinct rows need log2(n) bits each
-    to point into it, so with two bits fewer, each entry stands for four rows or more."""
-    dictionary_bytes = text.data_page_offset - start
-    if not dictionary_bytes or not text.num_values:
-        return False
-    bits_per_row = 8 * (text.total_compressed_size - dictionary_bytes - _PAGE_HEADER_BYTES) / text.num_values
-    return bool(bits_per_row < math.log2(text.num_values) - 2)
-
-
-def _fit_one_chunk(groups: Sequence[RowGroup], num_bytes: int) -> bool:
-    """Whether these consecutive groups make a chunk of at most that much text."""
-    first, last = groups[0], groups[-1]
-    stored_bytes = max(first.stored.stop, last.stored.stop) - min(first.stored.start, last.stored.start)
-    return (
-        sum(group.most_text_bytes for group in groups) <= num_bytes
-        and last.rows.stop - first.rows.start <= _MAX_GROUP_ROWS
-        and stored_bytes <= _MAX_GROUP_BYTES
-    )
-
-
-def _fits_one_worker(group: RowGroup) -> bool:
-    return _fit_one_chunk([group], _MAX_GROUP_BYTES)
-
-
-def _gather(groups: list[RowGroup]) -> Iterator[list[RowGroup]]:
-    """Small groups together, as many as make a chunk. Any other is by itself."""
-    gathered: list[RowGroup] = []
-    for group in groups:
-        if gathered and not (_fits_one_worker(group) and _fit_one_chunk([*gathered, group], CHUNK_BYTES)):
-            yield gathered
-            gathered = []
-        if _fits_one_worker(group):
-            gathered.append(group)
-        else:
-            yield [group]
-    if gathered:
-        yield gathered
 
 
 def _gaps(spans: list[range], size: int) -> list[int]:
@@ -176,20 +102,12 @@ class ParquetFile:
             raise unreadable(file.name, "Parquet", error) from error
         sizes = _column_sizes(metadata, leaves, set(schema.names))
         self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
-        self.groups = self._describe_groups(metadata, [leaves.index(column.name) for column in self._columns])
-        text = stored.column(leaves.index(self.column.name))
+        needed = [leaves.index(column.name) for column in self._columns]
+        self.groups = row_groups.describe(metadata, needed, file.size)
+        text = stored.column(needed[0])
         is_flat = len(self._columns[0].path) == 1 and leaves.count(text.path) == 1 and not text.max_repetition_level
         self._is_only_text = len(self._columns) == 1 and is_flat and text.physical_type == "BYTE_ARRAY"
         self._text_has_levels = bool(text.max_definition_level)
-
-    def _describe_groups(self, metadata: pq.FileMetaData, leaves: list[int]) -> list[RowGroup]:
-        groups = []
-        rows = range(0)
-        for number in range(metadata.num_row_groups):
-            group = metadata.row_group(number)
-            rows = range(rows.stop, rows.stop + group.num_rows)
-            groups.append(_describe_group(number, rows, group, leaves, self._file.size))
-        return groups
 
     def _groups_before(self, row: int) -> int:
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
@@ -205,7 +123,7 @@ class ParquetFile:
 
     def _goes_whole(self, group: RowGroup) -> bool:
         """To one worker."""
-        return _fits_one_worker(group) and not (group.encoded_bytes > _WORTH_CUTTING_BYTES and self._can_be_cut(group))
+        return fits_one_worker(group) and not (group.encoded_bytes > _WORTH_CUTTING_BYTES and self._can_be_cut(group))
 
     def _can_be_cut(self, group: RowGroup) -> bool:
         """At its pages, as far as the footer tells."""
@@ -223,7 +141,7 @@ class ParquetFile:
         if chunk_bytes:
             yield from self.chunks_of(groups, start.row, chunk_bytes)
             return
-        for gathered in _gather(groups):
+        for gathered in row_groups.gather(groups, CHUNK_BYTES):
             if not self._goes_whole(gathered[0]):
                 yield from self._cut(gathered[0], start.row)
             elif self.ahead:
@@ -234,8 +152,8 @@ class ParquetFile:
             self.ahead.finish()
 
     def chunks_of(self, groups: list[RowGroup], first_row: int = 0, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        for gathered in _gather(groups):
-            if _fits_one_worker(gathered[0]):
+        for gathered in row_groups.gather(groups, CHUNK_BYTES):
+            if fits_one_worker(gathered[0]):
                 yield from self._unread(gathered)
             else:
                 yield from self.streamed(gathered[0], first_row, chunk_bytes)
@@ -252,7 +170,7 @@ class ParquetFile:
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
             reader = Reader(self._file, ahead=self.ahead or False)
-            for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, _MAX_GROUP_BYTES):
+            for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, row_groups.MAX_GROUP_BYTES):
                 row = run.rows.stop
                 if row > first_row:
                     yield self._chunk_of_pages(run, text)

@@ -56,7 +56,7 @@ def from_the_hub(bench: Bench) -> None:
     with Hub(**HUB_LINK) as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""}
         hub.publish(REPO, {f"sample/10BT/{number:03d}.parquet": path for number, path in enumerate(bench.paths)})
-        whole = bench.compare("the delayed Hub", "fineweb", env=env)
+        whole = bench.compare("the stand-in", "fineweb", env=env)
         bytes_per_shard = bench.source_bytes * 100_000_000 / json.loads(whole.stdout)["total_tokens"]
 
         (bench.out / "fineweb_train_000002.npy").unlink()

@@ -9,7 +9,7 @@ from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
 from sharder.sources.origins import Origin
-from sharder.sources.storage import Fetching
+from sharder.sources.storage import CONNECTIONS_FOR_A_WORKER, Fetching
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool
@@ -34,7 +34,7 @@ def on_this_machine(
     """
     with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
         tokenizer = load_tokenizer()
-        fetching = Fetching(min(Fetching.most_connections * pool.num_workers, _MOST_CONNECTIONS), patient)
+        fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, _MOST_CONNECTIONS), patient)
         with origin.open(reading, Cutter(tokenizer), fetching) as feed:
             yield LocalDrafter(feed, tokenizer, pool)
 

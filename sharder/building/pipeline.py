@@ -1,6 +1,7 @@
 """How a source becomes shards on this machine. on_ray.py is its counterpart for a cluster."""
 
-from collections.abc import Generator, Hashable, Iterable, Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ class LocalDrafter:
     feed: Feed
     tokenizer: Tokenizer
     pool: Pool
-    _sampled: dict[Hashable, Tokens] = field(default_factory=dict)  # by `_identity`, for the run that follows
+    _sampled: list[tuple[Chunk, Tokens]] = field(default_factory=list)  # for the run that follows
 
     def make_shards(self, job: Job) -> None:
         chunks = job.feed.chunks(job.start, job.stop)  # plan
@@ -40,11 +41,11 @@ class LocalDrafter:
                 job.commit(draft, self._most_unfinished)  # record it, as soon as it is on disk
 
     def _tokenize(self, job: Job, chunks: Iterable[Chunk]) -> Generator[Tokens, None, None]:
-        sampled = dict(self._sampled) if job.feed.reading == self.feed.reading else {}
+        sampled = deque(self._sampled if job.feed.reading == self.feed.reading else ())
         self._sampled.clear()
         results = self.pool.map(
             Tokenize(self.tokenizer, job.feed.reading),
-            (_as_task(chunk, sampled.pop(_identity(chunk), None)) for chunk in job.feed.fetch(chunks)),
+            (_as_task(chunk, _take_if_same(sampled, chunk)) for chunk in job.feed.fetch(chunks)),
             in_thread=job.feed.any_thread,
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
         )
@@ -76,16 +77,18 @@ class LocalDrafter:
         return 1 + self.pool.num_workers // 8
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
-        tasks = map(_as_task, self.feed.fetch(chunks))
-        results = list(self.pool.map(Tokenize(self.tokenizer, self.feed.reading), tasks))
-        if not self.feed.reading.shuffle:
-            self._sampled.update(zip(map(_identity, chunks), results, strict=True))
+        chunks = list(self.feed.fetch(chunks))
+        results = list(self.pool.map(Tokenize(self.tokenizer, self.feed.reading), map(_as_task, chunks)))
+        self._sampled[:] = zip(chunks, results, strict=True)
         return [tokens.summary for tokens in results]
 
 
-def _identity(chunk: Chunk) -> Hashable:
-    """Chunks of one source that agree in this have the same tokens."""
-    return chunk.file, chunk.rows, chunk.first_row, chunk.byte_offset, chunk.stored_offset
+def _take_if_same(sampled: deque[tuple[Chunk, Tokens]], chunk: Chunk) -> Tokens | None:
+    """The sample's next tokens. The bytes are compared too, since only the run's own are held against a checksum."""
+    if sampled and sampled[0][0] == chunk:
+        return sampled.popleft()[1]
+    sampled.clear()
+    return None
 
 
 def _as_task(chunk: Chunk, known: Tokens | None = None) -> Task[Chunk, Tokens]:

@@ -79,10 +79,7 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
 
 def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
     """What the sample shows of the choices."""
-    texts = (text for chunk in sample for _, text in documents(chunk, drafter.feed.reading))
-    first = next((text for text in texts if isinstance(text, bytes) and text.strip()), None)
-    opening = opening_words(first.lstrip()[:_OPENING_BYTES].decode(errors="ignore")) if first else None
-    del texts
+    opening = _opening_of(sample, drafter.feed)
     _release_arrows_memory()
     for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):
         log.warning("%s", warning)
@@ -93,6 +90,14 @@ def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
         first_document=opening,
         order=drafter.feed.describe_order(),
     )
+
+
+def _opening_of(sample: list[Chunk], feed: Feed) -> str | None:
+    for chunk in sample:
+        for _, text in documents(chunk, feed.reading):
+            if isinstance(text, bytes) and text.strip():
+                return opening_words(text.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
+    return None
 
 
 def _release_arrows_memory() -> None:

@@ -22,6 +22,10 @@ class Feed(ABC):
     def preview(self) -> Iterator[Chunk]:
         """The chunks from the start, without using them up."""
 
+    def chunks_with_fixed_cuts(self) -> Iterator[Chunk]:
+        """All of them, cut as every release cuts them, for a sample: validation's size or a tokenizer rests on it."""
+        return self.chunks(Cursor())
+
     @abstractmethod
     def with_reading(self, reading: Reading) -> "Feed":
         """The same feed, for a run that is more or less strict."""

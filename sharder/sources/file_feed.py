@@ -9,7 +9,7 @@ from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
 from sharder.sources import kinds
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, Undecoded, Unread
+from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import ArrowFile
 from sharder.sources.readers.delimited import DelimitedFile
@@ -49,11 +49,16 @@ class FileFeed(Feed):
         return self.file(0).is_remote
 
     def preview(self) -> Iterator[Chunk]:
-        """Their sizes never change, since the size of validation and a tokenizer's sample depend on them."""
+        return self.chunks_with_fixed_cuts()
+
+    def chunks_with_fixed_cuts(self) -> Iterator[Chunk]:
         numbers = range(len(self.source.files))
         for number, opened in zip(numbers, self._open_ahead(numbers, are_all_wanted=False), strict=True):
-            for chunk in opened.chunks(Cursor(), CHUNK_BYTES):
-                yield replace(chunk, file=number, column=opened.column)
+            if isinstance(opened, ParquetFile):
+                chunks = opened.chunks_with_fixed_cuts(opened.groups)
+            else:
+                chunks = opened.chunks(Cursor())
+            yield from (replace(chunk, file=number, column=opened.column) for chunk in chunks)
 
     def file(self, number: int) -> File:
         return self.open_file(self.source, self.source.files[number])

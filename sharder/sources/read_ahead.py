@@ -30,12 +30,10 @@ class ReadAhead:
         self._bytes_read = 0
 
     def view_from(self, position: int) -> memoryview:
-        """The bytes from there to the end of their block."""
-        if position not in self._block and not self._leads_to(position):
-            self._begun.clear()
-            self._unbegun = deque(span[max(0, position - span.start) :] for span in self._spans if position < span.stop)
-            assert self._unbegun[0].start == position
+        """The bytes from there, which is within a span, to the end of their block."""
         while position not in self._block:
+            if not self._leads_to(position):
+                self._begin_again_at(position)
             self._take_block()
         return self._data[position - self._block.start :]
 
@@ -47,6 +45,11 @@ class ReadAhead:
     def _leads_to(self, position: int) -> bool:
         upcoming = self._begun[0][0] if self._begun else next(iter(self._unbegun), None)
         return upcoming is not None and 0 <= position - upcoming.start <= MOST_SKIPPED_BYTES
+
+    def _begin_again_at(self, position: int) -> None:
+        number = [position in span for span in self._spans].index(True)
+        self._begun.clear()
+        self._unbegun = deque([range(position, self._spans[number].stop), *self._spans[number + 1 :]])
 
     def _take_block(self) -> None:
         self._fill(self._room())
@@ -73,13 +76,15 @@ class ReadAhead:
 
 
 class Reader(io.RawIOBase):
-    """A File as a file object, up to `end`. A remote one is fetched ahead: by `ahead`, or else as far as `end`."""
+    """A File as a file object, up to `end`. A remote one comes through `ahead`, or by default through its own."""
 
-    def __init__(self, file: File, end: int | None = None, ahead: ReadAhead | bool = True) -> None:
+    def __init__(
+        self, file: File, end: int | None = None, ahead: ReadAhead | None = None, is_in_sequence: bool = True
+    ) -> None:
         self._file = file
         self._end = file.size if end is None else end
-        self.ahead = ahead if isinstance(ahead, ReadAhead) else None
-        if ahead is True and file.is_remote:
+        self.ahead = ahead
+        if ahead is None and file.is_remote and is_in_sequence:
             self.ahead = ReadAhead(file, [range(self._end)])
         self._position = 0
 

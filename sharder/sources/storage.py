@@ -10,13 +10,14 @@ from sharder.sources.checksum import Checksum
 
 # What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
 RANGE_BYTES = 3_000_000
+CONNECTIONS_FOR_A_WORKER = 12  # that keep it busy, at the rate that the Hub gives each
 
 
 @dataclass(frozen=True)
 class Fetching:
     """How to download, for a source that needs it."""
 
-    most_connections: int = 12  # which keep one worker busy
+    most_connections: int = CONNECTIONS_FOR_A_WORKER
     patient: bool = False  # whether even the first request waits for the network
     pause_file: Path | None = None  # through which machines on one quota back off together
 

@@ -1,8 +1,8 @@
 """Texts in one buffer, as gigatoken takes them: each after a marker.
 
 One call for a batch takes a tenth less time than a call for each text. gigatoken is given the marker as an added token,
-and encodes what lies between two markers as it would on its own. The marker is a risky character, so a text that holds
-it never gets there.
+and encodes what lies between two markers as it would on its own. For the tokenizers that are run in this way, the
+marker is a risky character, so a text that holds it goes to the reference.
 """
 
 from bisect import bisect_right

@@ -46,7 +46,7 @@ def write(path, texts):
 @pytest.fixture
 def small_parts(monkeypatch):
     """So that shards are recorded before the file's end is fetched."""
-    for module in ("chunks", "file_feed", "readers.stream", "readers.parquet.file"):
+    for module in ("chunks", "readers.stream", "readers.parquet.file"):
         monkeypatch.setattr(f"sharder.sources.{module}.CHUNK_BYTES", 100_000)
     for module in ("file_feed", "read_ahead"):
         monkeypatch.setattr(f"sharder.sources.{module}.RANGE_BYTES", 400_000)

@@ -2,6 +2,9 @@
 
 import threading
 import time
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +15,9 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import SharderError
-from sharder.building import tokens
-from sharder.folder.recipe import Cursor
+from sharder.building import preview, tokens
+from sharder.building.pipeline import LocalDrafter
+from sharder.folder.recipe import Cursor, Source, SourceFile
 from sharder.sources import read_ahead
 from sharder.sources.chunks import Decoded, documents
 from sharder.sources.hub.connection import HubEnvironment
@@ -22,7 +26,16 @@ from sharder.sources.hub.link import Climb, Link
 from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
-from tests.helpers import feed_of, make_texts, stream_of, tokens_in, write_in_small_pages, write_jsonl, write_parquet
+from tests.helpers import (
+    feed_of,
+    make_texts,
+    manifest_of,
+    stream_of,
+    tokens_in,
+    write_in_small_pages,
+    write_jsonl,
+    write_parquet,
+)
 
 
 def climb_on(climb, line, seconds, per_connection=8.0):
@@ -137,8 +150,9 @@ def test_a_file_with_large_groups_is_held_against_its_hash(hub, tmp_path, out, s
         sharder.build("example/set", out=out, where=where)
 
 
-def test_a_large_column_between_large_groups_is_not_fetched(hub, tmp_path, out, small_sizes):
-    texts, rng = make_texts(600), np.random.default_rng(0)
+@pytest.mark.parametrize("num_rows", [600, 620], ids=["large groups", "a small last group"])
+def test_a_large_column_between_large_groups_is_not_fetched(hub, tmp_path, out, small_sizes, num_rows):
+    texts, rng = make_texts(num_rows), np.random.default_rng(0)
     path = write_in_small_pages(tmp_path / "a.parquet", texts, image=[rng.bytes(30_000) for _ in texts])
     hub.publish("example/set", {"a.parquet": path})
     assert np.array_equal(tokens_in(sharder.build("example/set", out=out)), stream_of(texts))
@@ -171,6 +185,62 @@ def test_a_group_that_is_cut_at_its_pages_gives_its_rows(tmp_path_factory, lengt
         feed = feed_of(path)
         found = [row for chunk in feed.chunks(Cursor(row=first_row)) for row in documents(chunk, feed.reading)]
     assert found == [(row, "null" if text is None else text.encode()) for row, text in enumerate(texts)][first_row:]
+
+
+@given(
+    group_rows=st.lists(st.sampled_from([0, 1, 5, 5, 200]), min_size=1, max_size=6).filter(sum),
+    other_bytes=st.sampled_from([1, 300]),
+    has_hash=st.booleans(),
+    is_text_first=st.booleans(),
+    where=st.sampled_from([None, "score>=0"]),
+    first_row=st.integers(0, 1000),
+)
+def test_any_mix_of_groups_comes_from_any_row(
+    hub, tmp_path_factory, group_rows, other_bytes, has_hash, is_text_first, where, first_row
+):
+    texts, rng = make_texts(sum(group_rows), words=20), np.random.default_rng(0)
+    columns = {"other": [rng.bytes(other_bytes) for _ in texts], "score": range(len(texts)), "text": texts}
+    table = pa.table(dict(reversed(columns.items())) if is_text_first else columns)
+    path, first_row = tmp_path_factory.mktemp("mix") / "a.parquet", first_row % len(texts)
+    with pq.ParquetWriter(path, table.schema, data_page_size=900, write_batch_size=3, use_dictionary=False) as writer:
+        for start, stop in pairwise(np.cumsum([0, *group_rows])):
+            writer.write_table(table[start:stop])
+    commit = hub.publish("example/set", {"a.parquet": path})
+    file = SourceFile("a.parquet", path.stat().st_size, f"sha256:{hub.sha256(commit, 'a.parquet')}" if has_hash else "")
+    with pytest.MonkeyPatch.context() as patch, closing(Downloads(HubEnvironment(hub.url))) as downloads:
+        patch.setattr(row_groups, "MAX_GROUP_BYTES", 10_000)
+        for module in (parquet, read_ahead):
+            patch.setattr(module, "MOST_SKIPPED_BYTES", 20_000)
+        for name in ("RANGE_BYTES", "_SMALLEST_BLOCK_BYTES", "_FIRST_BLOCK_BYTES"):
+            patch.setattr(read_ahead, name, 9000)
+        source = Source("hub", "example/set", commit, files=(file,))
+        feed = replace(feed_of(path, where=where), source=source, open_file=downloads.open_file)
+        chunks = feed.fetch(feed.chunks(Cursor(row=first_row)))
+        found = [text.decode() for chunk in chunks for _, text in documents(chunk, feed.reading)]
+    assert found == texts[first_row:]
+
+
+@pytest.mark.parametrize("writer", [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}])
+def test_rows_that_repeat_in_a_large_group_come_in_chunks_of_the_usual_size(tmp_path, writer):
+    texts = ["boilerplate " * 1000] * 10_000 + [str(row) for row in range(15_000)]
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", **writer)
+    feed = feed_of(tmp_path / "a.parquet")
+    sizes = [sum(len(text) for _, text in documents(chunk, feed.reading)) for chunk in feed.chunks(Cursor())]
+    assert sum(sizes) == sum(map(len, texts)) and max(sizes) < 5_000_000
+
+
+def test_a_sample_that_was_damaged_on_its_way_is_in_no_shard(hub, tmp_path, out, monkeypatch):
+    """The sample is a part of the file, so no hash covers it."""
+    texts = ["The good word.", *make_texts(40)]
+    path = write_parquet(tmp_path / "a.parquet", texts, group_rows=10, compression="none")
+    hub.sha256(hub.publish("example/set", {"a.parquet": path}), "a.parquet")
+    whole, summarize = path.read_bytes(), LocalDrafter.summarize
+    path.write_bytes(whole.replace(b"The good word", b"The evil word", 1))
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(preview, "_SAMPLE_CHUNKS", 1)
+    monkeypatch.setattr(LocalDrafter, "summarize", lambda *given: path.write_bytes(whole) and summarize(*given))
+    assert np.array_equal(tokens_in(sharder.build("example/set", out=out)), stream_of(texts))
+    assert manifest_of(out)["chosen"]["first_document"] == "The evil word."
 
 
 def test_workers_unpack_a_large_group_and_the_sample_keeps_its_cuts(tmp_path, small_sizes):

@@ -126,7 +126,7 @@ class PieceOpener:
             text_bytes = sum(group.most_text_bytes for group in bundle)
             if text_bytes > MOST_BUNDLE_BYTES:
                 return self._stream_of_bundle(opened, bundle, StreamPlace(file, bundle[0].rows.start))
-            return Whole(text_bytes, lambda: list(_from_file(opened.chunks_of(bundle), opened, file)))
+            return Whole(text_bytes, lambda: list(_from_file(opened.chunks_with_fixed_cuts(bundle), opened, file)))
         assert isinstance(opened, JsonFile | TextFile)
         if decoder := opened.line_decoder:
             read = partial(slice_of_lines, self._feed.file(file), decoder, taken.stored)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from sharder.building.plan import SourceMap
-from sharder.folder.recipe import Cursor, Source
+from sharder.folder.recipe import Source
 from sharder.sources.chunks import CHUNK_BYTES, Chunk, Unread, documents
 from sharder.sources.feed import Feed
 from sharder.sources.file_feed import FileFeed
@@ -106,7 +106,7 @@ class TrainingText:
         wanted_bytes = max(1.5 * self._max_bytes, _LEAST_CHUNKS * CHUNK_BYTES)
         share_kept = min(1, wanted_bytes / max(1, self._feed.source.size))
         credit = 1 - share_kept * self._rng.random()
-        for chunk in self._feed.preview() if isinstance(self._feed, FileFeed) else self._feed.chunks(Cursor()):
+        for chunk in self._feed.chunks_with_fixed_cuts():
             credit += share_kept
             if credit >= 1:
                 credit -= 1

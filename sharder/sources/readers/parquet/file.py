@@ -113,50 +113,63 @@ class ParquetFile:
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
 
     @cached_property
-    def ahead(self) -> ReadAhead | None:
-        """Of a remote file that has a large group. All its groups then come through this, in their order."""
-        if not self._file.is_remote or all(map(self._goes_whole, self.groups)):
-            return None
-        if all(self._is_worth_checking(gap) for gap in _gaps(self._spans_needed(), self._file.size)):
-            return ReadAhead(self._file, [range(self._file.size)])
-        return ReadAhead(self._file, self._spans_needed())
+    def _has_large_group(self) -> bool:
+        return not all(map(fits_one_worker, self.groups))
 
-    def _goes_whole(self, group: RowGroup) -> bool:
-        """To one worker."""
-        return fits_one_worker(group) and not (group.encoded_bytes > _WORTH_CUTTING_BYTES and self._can_be_cut(group))
+    @cached_property
+    def ahead(self) -> ReadAhead | None:
+        """Of a remote file that has a large group. `chunks` then takes all its groups through this, in their order."""
+        if not (self._file.is_remote and self._has_large_group):
+            return None
+        spans = []
+        for first, *others in row_groups.gather(self.groups, CHUNK_BYTES):
+            if self._is_shared_out(first):  # the columns that --where tests then have readers of their own
+                spans.append(first.stored_of(first.columns[0]))
+            else:
+                spans.append(self._span_of([first, *others]))
+        if all(self._is_worth_checking(gap) for gap in _gaps(spans, self._file.size)):
+            spans = [range(self._file.size)]
+        return ReadAhead(self._file, spans)
+
+    def _span_of(self, gathered: list[RowGroup]) -> range:
+        """The bytes of those groups' needed columns, and after the file's last rows those that its hash needs."""
+        start, end = min(group.stored.start for group in gathered), max(group.stored.stop for group in gathered)
+        if gathered[-1] is self.groups[-1] and self._is_worth_checking(self._file.size - end):
+            end = self._file.size
+        return range(start, end)
+
+    def _is_shared_out(self, group: RowGroup) -> bool:
+        """Among workers. Beside large groups, so are those that fall just short."""
+        is_worth_cutting = self._has_large_group and group.encoded_bytes > _WORTH_CUTTING_BYTES
+        return not fits_one_worker(group) or (is_worth_cutting and self._can_be_cut(group))
 
     def _can_be_cut(self, group: RowGroup) -> bool:
         """At its pages, as far as the footer tells."""
         has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
         return self._is_only_text and has_usual_rows
 
-    def _spans_needed(self) -> list[range]:
-        """The other columns of a large group have readers of their own."""
-        groups = [group for group in self.groups if group.rows]
-        return [group.stored if self._goes_whole(group) else group.stored_of(group.columns[0]) for group in groups]
-
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        """With `chunk_bytes`, a large group is decoded here and cut at that size. Otherwise that is the last resort."""
-        groups = self.groups[self._groups_before(start.row) :]
-        if chunk_bytes:
-            yield from self.chunks_of(groups, start.row, chunk_bytes)
-            return
-        for gathered in row_groups.gather(groups, CHUNK_BYTES):
-            if not self._goes_whole(gathered[0]):
+        """The footer and the pages decide their sizes, whatever `chunk_bytes` is."""
+        first_group = 0 if self.ahead else self._groups_before(start.row)  # so that they gather as its spans do
+        for gathered in row_groups.gather(self.groups[first_group:], CHUNK_BYTES):
+            if gathered[-1].rows.stop <= start.row:
+                continue
+            if self._is_shared_out(gathered[0]):
                 yield from self._cut(gathered[0], start.row)
             elif self.ahead:
-                yield from map(self._fetched, self._unread(gathered))
+                yield self._fetched(self._unread(gathered))
             else:
-                yield from self._unread(gathered)
+                yield self._unread(gathered)
         if self.ahead:
             self.ahead.finish()
 
-    def chunks_of(self, groups: list[RowGroup], first_row: int = 0, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+    def chunks_with_fixed_cuts(self, groups: list[RowGroup]) -> Iterator[Chunk]:
+        """A large group is decoded here, and cut by the size of its text. See `Feed.chunks_with_fixed_cuts`."""
         for gathered in row_groups.gather(groups, CHUNK_BYTES):
             if fits_one_worker(gathered[0]):
-                yield from self._unread(gathered)
+                yield self._unread(gathered)
             else:
-                yield from self.streamed(gathered[0], first_row, chunk_bytes)
+                yield from self.streamed(gathered[0], first_row=0)
 
     def _fetched(self, chunk: Chunk) -> Chunk:
         unread = chunk.content
@@ -169,30 +182,31 @@ class ParquetFile:
         """A large group, at its pages as far as that goes."""
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
-            reader = Reader(self._file, ahead=self.ahead or False)
+            reader = Reader(self._file, ahead=self.ahead)
             for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, row_groups.MAX_GROUP_BYTES):
+                if run.rows.stop > first_row:
+                    if (chunk := self._chunk_of_pages(run, text)) is None:
+                        break
+                    yield chunk
                 row = run.rows.stop
-                if row > first_row:
-                    yield self._chunk_of_pages(run, text)
         if row < group.rows.stop:
             yield from self.streamed(group, max(row, first_row), ahead=self.ahead)
 
-    def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk:
+    def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk | None:
+        """None if its rows repeat, and may come to far more than its pages. The tuned path takes no such rows."""
         part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
         decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
-        if run.parts:
-            return Chunk(Undecoded(decoder, b"".join(run.parts)), run.rows, run.span.stop)
-        return Chunk(Unread(decoder, self._file, run.span.start, run.span.stop), run.rows, run.span.stop)
+        if not (run.parts or run.may_repeat):
+            return Chunk(Unread(decoder, self._file, run.span.start, run.span.stop), run.rows, run.span.stop)
+        data = b"".join(run.parts) or self._file.read(run.span.start, run.span.stop)
+        if run.may_repeat and not plain_text.texts_of(data, decoder.plain):
+            return None
+        return Chunk(Undecoded(decoder, data), run.rows, run.span.stop)
 
-    def _unread(self, groups: list[RowGroup]) -> Iterator[Chunk]:
-        """One chunk, unless the groups have no rows."""
-        if groups := [group for group in groups if group.rows]:
-            start = min(group.stored.start for group in groups)
-            end = max(group.stored.stop for group in groups)
-            if groups[-1] is self.groups[-1] and self._is_worth_checking(self._file.size - end):
-                end = self._file.size
-            decoder = self._decoder_for([(len(group.rows), group.columns) for group in groups], start)
-            yield Chunk(Unread(decoder, self._file, start, end), range(groups[0].rows.start, groups[-1].rows.stop), end)
+    def _unread(self, groups: list[RowGroup]) -> Chunk:
+        span, rows = self._span_of(groups), range(groups[0].rows.start, groups[-1].rows.stop)
+        decoder = self._decoder_for([(len(group.rows), group.columns) for group in groups], span.start)
+        return Chunk(Unread(decoder, self._file, span.start, span.stop), rows, span.stop)
 
     def _decoder_for(self, groups: list[tuple[int, tuple[StoredColumn, ...]]], start: int) -> GroupDecoder:
         """Each group is its number of rows and its columns. The decoder gets the file's bytes from `start` on."""
@@ -250,5 +264,7 @@ class ParquetFile:
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]
         as_dictionary = [self.column.name] if group.is_repetitive else []
-        file = footers.open_with(_read_footer(self._file), Reader(self._file, ahead=False), 1 << 22, as_dictionary)
+        file = footers.open_with(
+            _read_footer(self._file), Reader(self._file, is_in_sequence=False), 1 << 22, as_dictionary
+        )
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

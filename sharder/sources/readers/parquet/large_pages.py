@@ -18,7 +18,7 @@ class PageReader(Reader):
     def __init__(
         self, file: File, span: range, end: int, ahead: ReadAhead | None, place: str, allowed: tuple[str, ...]
     ) -> None:
-        super().__init__(file, end, ahead or True)
+        super().__init__(file, end, ahead)
         self._unseen = span  # from the next header on
         self._place = place
         self._allowed = allowed

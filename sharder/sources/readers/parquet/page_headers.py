@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 MOST_HEADER_BYTES = 1 << 16
 DATA_V1, DICTIONARY, DATA_V2 = 0, 2, 3  # kinds of page
-PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8  # encodings
+PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTH, RLE_DICTIONARY = 0, 2, 3, 6, 8  # encodings
 
 _TRUE, _FALSE, _INT16, _INT32, _INT64, _BYTES, _STRUCT = 1, 2, 4, 5, 6, 8, 12
 _DETAILS = {DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}  # the field that has them

@@ -2,20 +2,21 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.parquet.page_headers import (
     DATA_V1,
     DATA_V2,
+    DELTA_LENGTH,
     DICTIONARY,
     MOST_HEADER_BYTES,
+    PLAIN,
     PageHeader,
     parse_header,
 )
 
 _USUAL_HEADER_BYTES = 1024
-_MOST_ROWS_FOR_AN_ENTRY = 4  # of a dictionary. With more, the headers say too little of the text's size
 _ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take room too
 
 
@@ -27,6 +28,12 @@ class PageRun:
     span: range
     unpacked_bytes: int = 0
     parts: tuple[bytes, ...] = ()  # its bytes, if they are kept
+    num_entries: int = 0  # of its dictionary
+    num_indices: int = 0  # that point into that
+
+    @property
+    def may_repeat(self) -> bool:
+        return self.num_indices != self.num_entries
 
     @property
     def weight(self) -> int:
@@ -34,22 +41,23 @@ class PageRun:
 
     def joined_with(self, later: "PageRun") -> "PageRun":
         rows, span = range(self.rows.start, later.rows.stop), range(self.span.start, later.span.stop)
-        return PageRun(rows, span, self.unpacked_bytes + later.unpacked_bytes, self.parts + later.parts)
+        unpacked_bytes, num_indices = self.unpacked_bytes + later.unpacked_bytes, self.num_indices + later.num_indices
+        num_entries = self.num_entries + later.num_entries
+        return PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
 
 
 def page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[PageRun]:
     """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
     run = PageRun(rows[:0], span[:0])
-    rows_for_dictionary = 0
     for header, page in _pages(reader, span, rows.start, most_bytes):
         if header.kind == DICTIONARY and page.span.start == span.start:
-            rows_for_dictionary = _MOST_ROWS_FOR_AN_ENTRY * header.num_values
+            page = replace(page, num_entries=header.num_values)
         elif header.kind not in (DATA_V1, DATA_V2) or header.num_values < 0 or page.rows.stop > rows.stop:
             return
-        elif header.points_into_dictionary:
-            rows_for_dictionary -= header.num_values
-            if rows_for_dictionary < 0 or run.span.start != span.start:
-                return
+        elif header.points_into_dictionary and run.num_entries:
+            page = replace(page, num_indices=header.num_values)
+        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
+            return
         elif run.rows and run.weight + page.weight > usual_bytes:
             yield run
             run = PageRun(page.rows[:0], page.span[:0])

@@ -80,15 +80,20 @@ def fits_one_worker(group: RowGroup) -> bool:
 
 
 def gather(groups: list[RowGroup], chunk_bytes: int) -> Iterator[list[RowGroup]]:
-    """Small groups together, as many as make a chunk. Any other is by itself."""
+    """Small groups together, as many as make a chunk. Any other is by itself, and one without rows is left out."""
+    for gathered in _neighbours(groups, chunk_bytes):
+        if with_rows := [group for group in gathered if group.rows]:
+            yield with_rows
+
+
+def _neighbours(groups: list[RowGroup], chunk_bytes: int) -> Iterator[list[RowGroup]]:
     gathered: list[RowGroup] = []
     for group in groups:
-        if gathered and not (fits_one_worker(group) and _fit_one_chunk([*gathered, group], chunk_bytes)):
+        if not (fits_one_worker(group) and _fit_one_chunk([*gathered, group], chunk_bytes)):
             yield gathered
             gathered = []
         if fits_one_worker(group):
             gathered.append(group)
         else:
             yield [group]
-    if gathered:
-        yield gathered
+    yield gathered

@@ -21,8 +21,8 @@ SEARCHES = (["Greenland"], ["the"], ["the capital of", "--ignore-case"])
 
 def decode_share(folder: Path, share: int, num_shares: int) -> None:
     """Decode every n-th block of the shards, and keep nothing."""
-    manifest = Ledger.load(folder).manifest
-    tokenizer = load_folder_tokenizer(folder, manifest)
+    ledger = Ledger.load(folder)
+    manifest, tokenizer = ledger.manifest, load_folder_tokenizer(ledger)
     backend = Gigatoken(tokenizer, family_of(tokenizer))._backend
     for shard in manifest.shards:
         tokens = np.load(folder / shard.file, mmap_mode="r")

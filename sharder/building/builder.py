@@ -26,8 +26,8 @@ from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
+from sharder.remote.file_errors import DamagedFileError, SourceFileError
 from sharder.safe_text import get_logger
-from sharder.sources.file_errors import DamagedFileError, SourceFileError
 from sharder.sources.kinds import compression
 from sharder.sources.origins import Origin, describe, origin_of
 from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference

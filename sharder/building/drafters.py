@@ -8,8 +8,8 @@ from sharder.building.job import Drafter
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
+from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, Fetching
 from sharder.sources.origins import Origin
-from sharder.sources.storage import CONNECTIONS_FOR_A_WORKER, Fetching
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool

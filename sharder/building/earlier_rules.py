@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Cursor
+from sharder.remote.storage import Fetching
 from sharder.sources.origins import Origin
 from sharder.sources.readers.columns import DoubtfulColumnError
-from sharder.sources.storage import Fetching
 
 
 def record_guessed_column(manifest: Manifest, origin: Origin) -> None:

@@ -14,7 +14,7 @@ from sharder.errors import SharderError
 from sharder.folder import files, index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
-from sharder.sources.file_errors import DamagedFileError, SourceFileError
+from sharder.remote.file_errors import DamagedFileError, SourceFileError
 
 
 def note_failure(ledger: Ledger, error: SourceFileError) -> SharderError:

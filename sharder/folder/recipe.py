@@ -18,7 +18,7 @@ class SourceFile:
 
     path: str  # relative to the source's root, with forward slashes
     size: int
-    digest: str = ""  # see sources/local.py, and for the Hub sources/checksum.py
+    digest: str = ""  # see sources/local.py, and for the Hub remote/checksum.py
     mtime_ns: int = 0
 
 

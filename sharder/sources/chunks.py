@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sharder.folder.recipe import Reading, Round
-from sharder.sources.file_errors import BadRecordError
-from sharder.sources.storage import File
+from sharder.remote.file_errors import BadRecordError
+from sharder.remote.storage import File
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.joined import Joined
 

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
+from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
@@ -16,7 +17,6 @@ from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
 from sharder.sources.readers.parquet.file import ParquetFile
 from sharder.sources.readers.text import FindCut, TextFile
-from sharder.sources.storage import RANGE_BYTES, File, begin_fetching
 from sharder.units import divide_up
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings

@@ -13,6 +13,7 @@ from sharder.errors import SharderError, UsageError
 from sharder.folder.files import PRIVATE
 from sharder.folder.ledger import has_manifest
 from sharder.folder.recipe import Reading, Selection, Source
+from sharder.remote.local_file import unreadable
 from sharder.safe_text import get_logger
 from sharder.sources import dead_files, declared, kinds, local, name_doubts, patterns
 from sharder.units import plural, some
@@ -51,7 +52,7 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
         search.warn()
         return search.result(names)
     except OSError as error:
-        raise local.unreadable(error.filename, error) from error
+        raise unreadable(error.filename, error) from error
 
 
 @dataclass(frozen=True)

@@ -3,39 +3,16 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
-from sharder.sources.storage import File
+from sharder.remote.local_file import LocalFile, unreadable
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16
-
-
-@dataclass(frozen=True)
-class LocalFile(File):
-    """A file on this disk. Each read checks that it is still the file that was recorded."""
-
-    mtime_ns: int
-
-    def read(self, start: int, end: int) -> bytes:
-        try:
-            with Path(self.name).open("rb") as file:
-                file.seek(start)
-                data = file.read(end - start)
-                now = os.fstat(file.fileno())
-        except OSError as error:
-            raise unreadable(self.name, error) from error
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.mtime_ns):
-            raise SharderError(f"{self.name} changed while it was being read. Restore it, or build into a new folder.")
-        return data
-
-
-def unreadable(path: object, error: OSError) -> SharderError:
-    return SharderError(f"Cannot read {path}: {error.strerror}. Make it readable at that path, then run this again.")
 
 
 def open_file(source: Source, file: SourceFile) -> LocalFile:

@@ -11,13 +11,13 @@ from sharder.errors import UsageError
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
+from sharder.remote.storage import Fetching
 from sharder.safe_text import get_logger
 from sharder.sources import finding, kinds, patterns
 from sharder.sources.datasets_objects import fingerprint
 from sharder.sources.feed import Feed
 from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin
 from sharder.sources.settings import parse_reading, parse_selection
-from sharder.sources.storage import Fetching
 
 log = get_logger(__name__)
 

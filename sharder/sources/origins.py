@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 from sharder.doubts import Doubt, refuse
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
+from sharder.remote.storage import Fetching
 from sharder.sources import dead_files, flag_doubts, local, name_doubts, patterns
 from sharder.sources.feed import Feed
-from sharder.sources.storage import Fetching
 from sharder.units import some
 
 if TYPE_CHECKING:
@@ -162,15 +162,15 @@ class HubOrigin(Origin):
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded or self.source.files:
             return HubOrigin(recorded or self.source)
-        from sharder.sources.hub.resolving import resolve
+        from sharder.sources.resolving import resolve
 
         source, doubts = resolve(self.source, reading, self.is_preset)
         return HubOrigin(source, doubts=tuple(doubts))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
-        from sharder.sources.hub.connection import HubEnvironment
-        from sharder.sources.hub.downloads import Downloads
+        from sharder.remote.hub.connection import HubEnvironment
+        from sharder.remote.hub.downloads import Downloads
 
         downloads = Downloads(HubEnvironment.read(), fetching)
         with closing(downloads):

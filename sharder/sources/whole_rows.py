@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from sharder.folder.recipe import Cursor, Recipe
+from sharder.remote.storage import Fetching
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.origins import origin_of
 from sharder.sources.readers.text import between_words
-from sharder.sources.storage import Fetching
 
 
 @contextmanager

@@ -12,10 +12,10 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.building.cluster import on_loopback
-from sharder.sources.hub.connection import HubEnvironment
-from sharder.sources.hub.downloads import Downloads
-from sharder.sources.hub.repository import HubRepository
-from sharder.sources.storage import Fetching
+from sharder.remote.hub.connection import HubEnvironment
+from sharder.remote.hub.downloads import Downloads
+from sharder.remote.hub.repository import HubRepository
+from sharder.remote.storage import Fetching
 from tests.helpers import (
     FINEWEB,
     SAMPLE,

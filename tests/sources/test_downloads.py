@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.sources.hub import patience
-from sharder.sources.hub.connection import HubEnvironment
-from sharder.sources.hub.downloads import Downloads, HubFile
+from sharder.remote import patience
+from sharder.remote.hub.connection import HubEnvironment
+from sharder.remote.hub.downloads import Downloads, HubFile
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,

@@ -15,10 +15,11 @@ import sharder
 from sharder import SharderError
 from sharder.building import meter
 from sharder.folder.recipe import Reading, Selection, Source
+from sharder.remote import patience
+from sharder.remote.hub import connection
 from sharder.sources import file_feed
-from sharder.sources.hub import connection, patience
-from sharder.sources.hub.resolving import resolve
 from sharder.sources.readers.parquet import file as parquet
+from sharder.sources.resolving import resolve
 from tests.helpers import (
     FINEWEB,
     TINY_TOKENIZER,

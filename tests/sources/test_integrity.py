@@ -10,7 +10,7 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.sources.hub import connection
+from sharder.remote.hub import connection
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -48,9 +48,9 @@ def small_parts(monkeypatch):
     """So that shards are recorded before the file's end is fetched."""
     for module in ("chunks", "readers.stream", "readers.parquet.file"):
         monkeypatch.setattr(f"sharder.sources.{module}.CHUNK_BYTES", 100_000)
-    for module in ("file_feed", "read_ahead"):
-        monkeypatch.setattr(f"sharder.sources.{module}.RANGE_BYTES", 400_000)
-    monkeypatch.setattr("sharder.sources.read_ahead._SMALLEST_BLOCK_BYTES", 400_000)
+    for module in ("sources.file_feed", "remote.read_ahead"):
+        monkeypatch.setattr(f"sharder.{module}.RANGE_BYTES", 400_000)
+    monkeypatch.setattr("sharder.remote.read_ahead._SMALLEST_BLOCK_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.readers.parquet.row_groups.MAX_GROUP_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.shuffle.pieces.PORTION_BYTES", 100_000)
     monkeypatch.setattr("sharder.sources.shuffle.rounds.ROUND_BYTES", 200_000)

@@ -18,12 +18,12 @@ from sharder import SharderError
 from sharder.building import preview, tokens
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder.recipe import Cursor, Source, SourceFile
-from sharder.sources import read_ahead
+from sharder.remote import read_ahead
+from sharder.remote.hub.connection import HubEnvironment
+from sharder.remote.hub.downloads import Downloads, HubFile
+from sharder.remote.link import Climb, Link
+from sharder.remote.read_ahead import Reader
 from sharder.sources.chunks import Decoded, documents
-from sharder.sources.hub.connection import HubEnvironment
-from sharder.sources.hub.downloads import Downloads, HubFile
-from sharder.sources.hub.link import Climb, Link
-from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
 from tests.helpers import (

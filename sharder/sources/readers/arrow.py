@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.read_ahead import Reader
+from sharder.remote.storage import File
 from sharder.sources.chunks import Bad, Chunk, Row, TextColumn, as_text, in_chunks
-from sharder.sources.read_ahead import Reader
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
-from sharder.sources.storage import File
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}

@@ -8,12 +8,12 @@ from functools import cache
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.storage import File
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
 from sharder.sources.readers.dialect import HEAD_ROWS, QUOTES_ADVICE, UNCLOSED_QUOTE, Dialect, Header, find_header
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
-from sharder.sources.storage import File
 
 
 @cache

@@ -10,11 +10,11 @@ from itertools import islice
 from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.storage import File
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row
 from sharder.sources.readers.line_slices import slice_of_lines
 from sharder.sources.readers.records import Keys, choose_keys
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, unix_lines
-from sharder.sources.storage import File
 
 _JSON = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only one thing
 _OPENING = re.compile(r"(\s*\[)?")

@@ -13,8 +13,8 @@ from itertools import accumulate
 import numpy as np
 
 from sharder.folder.index import BYTE_ROW
+from sharder.remote.storage import File
 from sharder.sources.chunks import MAX_RECORD_BYTES, TOO_LONG, Chunk, Decoder, Row, Undecoded
-from sharder.sources.storage import File
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _OVERHANG_BYTES = 1 << 16  # enough for the end of most lines

@@ -11,6 +11,8 @@ import numpy as np
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.read_ahead import Reader
+from sharder.remote.storage import File
 from sharder.sources import kinds
 from sharder.sources.chunks import (
     CHUNK_BYTES,
@@ -23,9 +25,7 @@ from sharder.sources.chunks import (
     Undecoded,
     bad_record,
 )
-from sharder.sources.read_ahead import Reader
 from sharder.sources.readers.unpacking import Unpacked
-from sharder.sources.storage import File
 
 _HEAD_BYTES = 1 << 16
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what json.detect_encoding calls those with a byte-order mark

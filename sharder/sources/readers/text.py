@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.storage import File
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
-from sharder.sources.storage import File
 
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
 FindCut = Callable[[bytes], int]

@@ -8,10 +8,10 @@ from functools import partial
 
 import pyarrow as pa
 
+from sharder.remote.file_errors import DamagedFileError
+from sharder.remote.read_ahead import Reader
+from sharder.remote.storage import File
 from sharder.sources import kinds
-from sharder.sources.file_errors import DamagedFileError
-from sharder.sources.read_ahead import Reader
-from sharder.sources.storage import File
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.read_ahead import MOST_SKIPPED_BYTES, ReadAhead, Reader
+from sharder.remote.storage import File
 from sharder.sources.chunks import (
     CHUNK_BYTES,
     MAX_RECORD_BYTES,
@@ -23,7 +25,6 @@ from sharder.sources.chunks import (
     bad_record,
     in_chunks,
 )
-from sharder.sources.read_ahead import MOST_SKIPPED_BYTES, ReadAhead, Reader
 from sharder.sources.readers.arrow import (
     BATCH_ROWS,
     array_of,
@@ -41,7 +42,6 @@ from sharder.sources.readers.parquet.large_pages import PageReader
 from sharder.sources.readers.parquet.page_runs import PageRun, page_runs
 from sharder.sources.readers.parquet.plain_text import PlainColumn
 from sharder.sources.readers.parquet.row_groups import RowGroup, fits_one_worker
-from sharder.sources.storage import File
 from sharder.workers.resources import release_freed_memory
 
 _MOST_MEAN_ROW_BYTES = 12_000  # for a large group to be cut at its pages, which often have 1,024 rows each

@@ -12,7 +12,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sharder.sources.read_ahead import Reader
+from sharder.remote.read_ahead import Reader
 
 # Arrow's names, in the order of Parquet's numbers. It has none for Hadoop's LZ4.
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")

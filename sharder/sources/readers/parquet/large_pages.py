@@ -2,10 +2,10 @@
 
 from sharder import units
 from sharder.doubts import Doubt, refuse
+from sharder.remote.read_ahead import ReadAhead, Reader
+from sharder.remote.storage import File
 from sharder.sources.chunks import MAX_RECORD_BYTES
-from sharder.sources.read_ahead import ReadAhead, Reader
 from sharder.sources.readers.parquet.page_headers import MOST_HEADER_BYTES, parse_header
-from sharder.sources.storage import File
 
 _MAX_PAGE_BYTES = 1_000_000_000  # a thousand books in one page, as `datasets` writes them, have half of that
 _MAX_HIGHLY_PACKED_PAGE_BYTES = 256_000_000

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from sharder.sources.read_ahead import Reader
+from sharder.remote.read_ahead import Reader
 from sharder.sources.readers.parquet.page_headers import (
     DATA_V1,
     DATA_V2,

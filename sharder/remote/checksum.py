@@ -4,7 +4,7 @@ import hashlib
 import re
 import threading
 
-from sharder.sources.file_errors import DamagedFileError
+from sharder.remote.file_errors import DamagedFileError
 
 SHA256 = "sha256:"  # how such a digest begins in a recipe
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 
 from sharder import threads
-from sharder.sources.storage import RANGE_BYTES, File, begin_fetching
+from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
 from sharder.units import divide_up
 
 MOST_SKIPPED_BYTES = 8_000_000  # that are fetched all the same, since the file's hash needs them

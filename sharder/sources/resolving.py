@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 from sharder.doubts import Doubt
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source
+from sharder.remote.hub.connection import HubEnvironment
+from sharder.remote.hub.downloads import Downloads
+from sharder.remote.hub.repository import HubRepository
 from sharder.safe_text import get_logger
 from sharder.sources import kinds, name_doubts, patterns
-from sharder.sources.hub.connection import HubEnvironment
-from sharder.sources.hub.downloads import Downloads
-from sharder.sources.hub.repository import HubRepository
 from sharder.units import some
 
 log = get_logger(__name__)

@@ -20,8 +20,8 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from sharder import __version__
 from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError, UsageError
-from sharder.sources.hub import refusals
-from sharder.sources.hub.patience import ExpiredError, Patience, TransientError
+from sharder.remote.hub import refusals
+from sharder.remote.patience import ExpiredError, Patience, TransientError
 from sharder.terminal import excerpt
 from sharder.units import parse_count
 

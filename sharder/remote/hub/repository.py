@@ -6,11 +6,11 @@ from urllib.parse import quote, urlsplit
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
-from sharder.sources.checksum import SHA256, is_sha256
-from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, host_of
-from sharder.sources.hub.downloads import Downloads
-from sharder.sources.hub.patience import TransientError
-from sharder.sources.hub.refusals import MissingError
+from sharder.remote.checksum import SHA256, is_sha256
+from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, host_of
+from sharder.remote.hub.downloads import Downloads
+from sharder.remote.hub.refusals import MissingError
+from sharder.remote.patience import TransientError
 
 
 class HubRepository:

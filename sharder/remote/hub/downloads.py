@@ -19,12 +19,12 @@ import requests
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
+from sharder.remote.checksum import SHA256, Checksum, is_sha256
+from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
+from sharder.remote.link import Link
+from sharder.remote.patience import ExpiredError, TransientError
+from sharder.remote.storage import RANGE_BYTES, Fetching, File
 from sharder.safe_text import get_logger
-from sharder.sources.checksum import SHA256, Checksum, is_sha256
-from sharder.sources.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
-from sharder.sources.hub.link import Link
-from sharder.sources.hub.patience import ExpiredError, TransientError
-from sharder.sources.storage import RANGE_BYTES, Fetching, File
 from sharder.units import divide_up
 
 log = get_logger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sharder import threads
-from sharder.sources.checksum import Checksum
+from sharder.remote.checksum import Checksum
 
 # What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
 RANGE_BYTES = 3_000_000

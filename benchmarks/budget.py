@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +18,32 @@ from tests.hub import Hub
 ROWS, LENGTH, TOKENS_PER_SECOND = 256, 1024, 5e6
 
 
+def time_consumer(prepare: Callable[[], Path], seconds: float) -> None:
+    """`prepare` gives a folder that has a budget."""
+    started = time.perf_counter()
+    folder = prepare()
+    loader = sharder.Loader(folder, ROWS, LENGTH, shuffle_group=2)
+    next(loader)
+    judge("seconds to the first batch", time.perf_counter() - started, at_most=60)
+    started, waits = time.perf_counter(), []
+    while time.perf_counter() - started < seconds:
+        time.sleep(ROWS * LENGTH / TOKENS_PER_SECOND)
+        asked = time.perf_counter()
+        next(loader)
+        waits.append(time.perf_counter() - asked)
+    print(f"{len(waits) * ROWS * LENGTH / 1e6:.0f}M tokens; the slowest batch took {max(waits) * 1000:.0f} ms")
+    usual = median(waits)  # assembling a batch takes this long on a full folder too
+    print(f"in next(loader): {sum(waits) / seconds:.2%} of the time; the median batch {usual * 1000:.2f} ms")
+    judge(
+        "percent of the time beyond the median",
+        100 * sum(max(0, each - usual) for each in waits) / seconds,
+        at_most=1,
+    )
+    del loader
+    while has_writer(folder):
+        time.sleep(0.1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
@@ -28,28 +55,8 @@ def main() -> None:
         paths = sorted(given.folder.rglob("*.parquet")) * 50
         hub.publish(FINEWEB, {f"sample/100BT/{number:05d}.parquet": path for number, path in enumerate(paths)})
         os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="")
-        started = time.perf_counter()
-        folder = sharder.fineweb("100B", out=work, shard_size=given.shard_size, max_disk=given.max_disk)
-        loader = sharder.Loader(folder, ROWS, LENGTH, shuffle_group=2)
-        next(loader)
-        judge("seconds to the first batch", time.perf_counter() - started, at_most=60)
-        started, waits = time.perf_counter(), []
-        while time.perf_counter() - started < given.seconds:
-            time.sleep(ROWS * LENGTH / TOKENS_PER_SECOND)
-            asked = time.perf_counter()
-            next(loader)
-            waits.append(time.perf_counter() - asked)
-        print(f"{len(waits) * ROWS * LENGTH / 1e6:.0f}M tokens; the slowest batch took {max(waits) * 1000:.0f} ms")
-        usual = median(waits)  # assembling a batch takes this long on a full folder too
-        print(f"in next(loader): {sum(waits) / given.seconds:.2%} of the time; the median batch {usual * 1000:.2f} ms")
-        judge(
-            "percent of the time beyond the median",
-            100 * sum(max(0, each - usual) for each in waits) / given.seconds,
-            at_most=1,
-        )
-        del loader
-        while has_writer(folder):
-            time.sleep(0.1)
+        options = {"out": work, "shard_size": given.shard_size, "max_disk": given.max_disk}
+        time_consumer(lambda: sharder.fineweb("100B", **options), given.seconds)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
-    from sharder.building.api import build, fineweb, fineweb_edu, resume
+    from sharder.building.api import build, fineweb, fineweb_edu
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
     from sharder.tools.calibration import calibration
     from sharder.tools.load_tokenizer import load_tokenizer
+    from sharder.tools.travel import pull, push, resume
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "fineweb",
     "fineweb_edu",
     "load_tokenizer",
+    "pull",
+    "push",
     "resume",
 ]
 
@@ -38,7 +41,9 @@ _MODULES = {
     "fineweb": "building.api",
     "fineweb_edu": "building.api",
     "load_tokenizer": "tools.load_tokenizer",
-    "resume": "building.api",
+    "pull": "tools.travel",
+    "push": "tools.travel",
+    "resume": "tools.travel",
 }
 
 

@@ -19,6 +19,7 @@ Word = Literal[
     "not-tokens",
     "quoted-rows",
     "several-columns",
+    "several-folders",
     "special-text",
     "stray-column",
     "touched-source",

@@ -38,8 +38,9 @@ class Flag:
     group: str = "Options"  # in --help
 
 
-GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it runs", "Options")  # in their order
-Common, OfText, OfFiles, OfShards, OfRun = (partial(Flag, group=group) for group in GROUPS[:-1])
+# In their order in --help.
+GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it runs", "Token files", "Options")
+Common, OfText, OfFiles, OfShards, OfRun, OfTokenFiles = (partial(Flag, group=group) for group in GROUPS[:-1])
 
 
 class AllowOptions(TypedDict, total=False):
@@ -90,8 +91,8 @@ class SourceOptions(RowOptions, total=False):
     on_error: Annotated[str, OfText("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
 
 
-class PerRunOptions(AllowOptions, total=False):
-    """How far one run goes, and how. None of it changes the data."""
+class LimitOptions(AllowOptions, total=False):
+    """How far one build or pull goes. None of it changes the data."""
 
     max_shards: Annotated[
         Number | None, Common("N", "Stop after this many shards, counting validation. Raise it later to continue.")
@@ -100,14 +101,20 @@ class PerRunOptions(AllowOptions, total=False):
         Number | None, Common("TOKENS", "Stop once training has at least this many, in whole shards.")
     ]
     max_disk: Annotated[
-        Number | None, Common("SIZE", "Keep the folder within this size; a Loader then makes shards as it needs them.")
+        Number | None, Common("SIZE", "Keep the folder within this size; a Loader then gets shards as it needs them.")
     ]
+    dry_run: Annotated[bool, Common(None, "Say what would be downloaded and written, then stop.", False)]
+    quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
+
+
+class PerRunOptions(LimitOptions, total=False):
+    """And how a build runs."""
+
+    push: Annotated[PathName | None, OfRun("URL", "Send the shards to a bucket, the Hub or a path as they are made.")]
     workers: Annotated[
         Number | None, OfRun("N", "Worker processes. Default: as many as the CPUs and the memory allow.")
     ]
     ray: Annotated[str | None, OfRun("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
-    dry_run: Annotated[bool, Common(None, "Say what would be downloaded and written, then stop.", False)]
-    quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
 
 
 class ResumeOptions(PerRunOptions, total=False):
@@ -142,6 +149,40 @@ class BuildOptions(ShardOptions, SourceOptions, total=False):
     """The keywords of `sharder.build`."""
 
     prefix: Annotated[str, OfShards("NAME", "How the shards' names begin.", "data")]
+
+
+class TokenFileOptions(AllowOptions, total=False):
+    """What the user says of token files that have no manifest."""
+
+    dtype: Annotated[str | None, OfTokenFiles("uint16|uint32", "The type of the ids, for files without a header.")]
+    exclude: Annotated[
+        Strings | None, OfTokenFiles("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)
+    ]
+    tokenizer: Annotated[
+        PathName | None,
+        OfTokenFiles("NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised."),
+    ]
+    delimiter: Annotated[
+        str | int | None, OfTokenFiles("TOKEN", "The id between documents, if not the tokenizer's own.")
+    ]
+    vocab_size: Annotated[
+        Number | None, OfTokenFiles("N", "Ids must be below this, if not below the tokenizer's size.")
+    ]
+
+
+class PullOptions(LimitOptions, TokenFileOptions, total=False):
+    """The keywords of `sharder.pull`."""
+
+    out: Annotated[PathName | None, Common("DIR", "Output folder. Default: the address's last part.")]
+
+
+class PushOptions(TypedDict, total=False):
+    """The keywords of `sharder.push`."""
+
+    public: Annotated[
+        bool, Flag(None, "Make a new repository on the Hub public. One that exists stays as it is.", False)
+    ]
+    quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
 
 
 @cache

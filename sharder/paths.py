@@ -16,7 +16,7 @@ def parse_path(value: object, name: str) -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise UsageError(f"{name} must be a path; got {value!r:.60}.")
-    refuse_address(text, f"Give {name} a local path, such as where a bucket is mounted, and copy the files yourself.")
+    refuse_address(text, f"Give {name} a local path. `sharder push` and `sharder pull` move a folder.")
     return Path(text).expanduser()
 
 

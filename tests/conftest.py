@@ -22,9 +22,17 @@ settings.load_profile("quick")
 # The stand-in must never see a real token, and no library may call home.
 os.environ.pop("HF_TOKEN", None)
 os.environ.update(HF_TOKEN_PATH=os.devnull, HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+os.environ["HF_HUB_DISABLE_XET"] = "1"  # the stand-in takes uploads by LFS alone
 os.environ.update(TIKTOKEN_CACHE_DIR="", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 for name in [name for name in os.environ if name.startswith(("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_"))]:
     del os.environ[name]
+
+# A bucket's client that finds no keys asks its cloud's metadata address. Here it always has some, and a closed port.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+    del os.environ[name]
+os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"], "http://127.0.0.1:1"))
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 
 # A budget's builder runs at niceness 10, and the tests that run beside it would leave it a tenth of a core.
 if os.name == "posix":

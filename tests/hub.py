@@ -18,6 +18,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
+from tests.hub_writes import Written, answer_write
+
 FAULTS = ("429", "500", "403", "reset", "stall", "cut", "cut-unannounced", "ignore-range", "wrong-range")
 
 
@@ -56,6 +58,8 @@ class Hub:
         self.heads, self.commits = {}, {}
         self.hashes = {}  # by commit and name, as first told, so that a file can be damaged afterwards
         self.listings = {}  # so that a long one is not made again for each page
+        self.static = {}  # paths by name, which the file server gives out as any web server does
+        self.written = Written()
         self._line, self._line_is_free_at = threading.Lock(), 0.0
         self._servers = [_Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self})) for _ in range(2)]
         scheme = "https" if tls else "http"
@@ -72,13 +76,15 @@ class Hub:
         for server in self._servers:
             server.shutdown()
             server.server_close()
+        self.written.close()
 
     def publish(self, repo, files):
         """Make a folder, or a dict of paths by name, the repository's new main. Returns the commit."""
         if isinstance(files, Path):
             files = {path.relative_to(files).as_posix(): path for path in files.rglob("*") if path.is_file()}
         commit = hashlib.sha1(f"{repo} {len(self.commits)}".encode()).hexdigest()
-        self.heads[repo], self.commits[commit] = commit, dict(sorted(files.items()))
+        self.commits[commit] = dict(sorted(files.items()))
+        self.heads[repo] = commit
         return commit
 
     def sha256(self, commit, name):
@@ -143,12 +149,16 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.failing == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
+        elif self.parts[0] == "static":
+            self.static("/".join(self.parts[1:]))
+        elif self.command in ("POST", "PUT") and answer_write(self):
+            pass
         elif kind == "cdn":
             self.cdn(self.parts[1], "/".join(self.parts[2:]))
         else:
             self.repository([part for at, part in enumerate(self.parts) if at > 1 or part not in ("api", "datasets")])
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def answer(self, status, content=None, headers=None):
         body = b"" if content is None else json.dumps(content).encode()
@@ -171,7 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit = hub.heads.get(repo) if revision == "main" else revision
         if token and token != hub.token:
             return self.refuse(401, None)
-        if repo not in hub.heads:
+        if repo not in hub.heads or (repo in hub.written.private and not token):
             return self.refuse(404 if token else 401, "RepoNotFound")
         if commit not in hub.commits:
             return self.refuse(404, "RevisionNotFound")
@@ -188,7 +198,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(401, "GatedRepo")
         if path not in files:
             return self.answer(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if path == "README.md":
+        if path == "README.md" or files[path] in hub.written.plain_files:
             return self.send_file(files[path], {"X-Repo-Commit": commit})
         signed = urlencode({"signature": f"s3cr3t{hub.signature}", "range": self.headers.get("Range", "")})
         headers = {
@@ -216,8 +226,15 @@ class _Handler(BaseHTTPRequestHandler):
     def with_hash(self, commit, entry):
         if entry["type"] != "file" or entry["path"] == "README.md":
             return entry
+        if self.hub.commits[commit][entry["path"]] in self.hub.written.plain_files:
+            return entry
         sha256 = self.hub.sha256(commit, entry["path"])
         return entry | {"lfs": {"oid": sha256, "size": entry["size"], "pointerSize": 134}}
+
+    def static(self, name):
+        if name not in self.hub.static:
+            return self.answer(404)
+        return self.send_file(self.hub.static[name], {})
 
     def cdn(self, commit, name):
         if self.query.get("signature") != [f"s3cr3t{self.hub.signature}"]:
@@ -232,6 +249,8 @@ class _Handler(BaseHTTPRequestHandler):
         if "Range" in self.headers and self.failing != "ignore-range":
             first, last = self.headers["Range"].removeprefix("bytes=").split("-")
             start, end = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
+            if start >= size:
+                return self.answer(416)
             start = start // 2 if self.failing == "wrong-range" else start
             status, headers["Content-Range"] = 206, f"bytes {start}-{end - 1}/{size}"
         if self.failing != "cut-unannounced":

@@ -9,9 +9,8 @@ from typing import Unpack
 
 from sharder import progress
 from sharder.building.build import build_folder
-from sharder.building.request import Request, build_request, preset_request, resume_request
-from sharder.options import BuildOptions, ResumeOptions, ShardOptions
-from sharder.paths import parse_path
+from sharder.building.request import Request, build_request, preset_request
+from sharder.options import BuildOptions, ShardOptions
 from sharder.safe_text import get_logger
 from sharder.sources import presets
 
@@ -24,12 +23,12 @@ def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
     `size` is 10B, 100B, 350B or full. The keywords are the command's flags: `out`, `max_tokens`, `shuffle`,
     `val_tokens`, `tokenizer`, `where`, `workers` and so on. `quiet=False` shows progress.
     """
-    return _run(preset_request(presets.FINEWEB, size, options))
+    return run_request(preset_request(presets.FINEWEB, size, options))
 
 
 def fineweb_edu(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
     """Like `fineweb`, for FineWeb-Edu, which build-nanogpt trains on."""
-    return _run(preset_request(presets.FINEWEB_EDU, size, options))
+    return run_request(preset_request(presets.FINEWEB_EDU, size, options))
 
 
 def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[BuildOptions]) -> Path:
@@ -38,18 +37,10 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
     `source` is a path, glob or Hub id, a list of paths, a datasets.Dataset, or any iterable of strings or dicts.
     A build from an iterable cannot be resumed or repaired; one from a Dataset can, by this call alone.
     """
-    return _run(build_request(source, options))
+    return run_request(build_request(source, options))
 
 
-def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Path:
-    """Continue or extend a folder from its manifest alone, and return it. Shards that are missing are made again.
-
-    With neither `max_shards` nor `max_tokens`, it finishes what the last run was asked for.
-    """
-    return _run(resume_request(parse_path(path, "path"), options))
-
-
-def _run(request: Request) -> Path:
+def run_request(request: Request) -> Path:
     is_shown = request.dry_run or not request.quiet
     with progress.showing(logging.INFO) if is_shown else nullcontext():
         outcome = build_folder(request, wait=True)

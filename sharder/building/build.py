@@ -10,9 +10,18 @@ from pathlib import Path
 from sharder import doubts, units
 from sharder.building import cluster, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
-from sharder.building.decide import Present, Work, decide, shards_to_make, with_mended_file, without_excluded_files
+from sharder.building.decide import (
+    Present,
+    Work,
+    decide,
+    shards_to_make,
+    shards_to_push,
+    with_mended_file,
+    without_excluded_files,
+)
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
+from sharder.building.pushing import Pushed, outcome_of, push_folder, pushing_beside
 from sharder.building.request import Request
 from sharder.cache import presence
 from sharder.cache.room import refuse_budget_under_readers
@@ -20,9 +29,8 @@ from sharder.errors import SharderError
 from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun
-from sharder.folder.lock import BusyError, Hold, holder, locked
+from sharder.folder.lock import Hold, locked, while_busy
 from sharder.folder.recipe import Reading
-from sharder.paths import quoted
 from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin
 from sharder.tokenizing.for_transformers import keep_copy
@@ -38,6 +46,7 @@ class Outcome:
     ledger: Ledger
     plan: Plan | None = None  # None if there was nothing to do
     made: tuple[int, ...] = ()  # the numbers of the shards that this call wrote
+    pushed: Pushed | None = None
 
 
 def build_folder(request: Request, wait: bool) -> Outcome:
@@ -47,25 +56,23 @@ def build_folder(request: Request, wait: bool) -> Outcome:
         raise SharderError(f"{folder} is a file. Choose a folder with --out.")
     if request.ray:
         cluster.check_installed()
-    has_waited = False
-    while True:
-        # First without the lock, which would leave a trace, and which a builder may hold.
-        request, ledger, work = _look_and_decide(request)
-        if work is None:
-            return _do_nothing(request, ledger)
-        if request.dry_run:
-            with _open(request, ledger, work) as opened:
-                return Outcome(opened.ledger, _plan(request, opened))
-        try:
-            with files.explaining_disk_errors(folder), locked(folder) as hold:
-                request, ledger, work = _look_and_decide(request)  # again: another process may have got there first
-                return _do_nothing(request, ledger) if work is None else _build(request, ledger, work, hold)
-        except BusyError:
-            if not wait:
-                raise
-            if not has_waited:
-                log.warning("Waiting for %s, which is writing %s.", holder(folder), folder)
-            has_waited = True
+    outcome = while_busy(folder, partial(_try_to_build, request), wait)
+    if request.push and not request.dry_run and outcome.pushed is None:  # as no shard had to be made
+        return replace(outcome, pushed=push_folder(folder, request.push))
+    return outcome
+
+
+def _try_to_build(request: Request) -> Outcome:
+    # First without the lock, which would leave a trace, and which a builder may hold.
+    request, ledger, work = _look_and_decide(request)
+    if work is None:
+        return _do_nothing(request, ledger)
+    if request.dry_run:
+        with _open(request, ledger, work) as opened:
+            return Outcome(opened.ledger, _plan(request, opened))
+    with files.explaining_disk_errors(request.folder), locked(request.folder) as hold:
+        request, ledger, work = _look_and_decide(request)  # again: another process may have got there first
+        return _do_nothing(request, ledger) if work is None else _build(request, ledger, work, hold)
 
 
 def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | None]:
@@ -165,22 +172,34 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     files.check_can_rewrite(request.folder)
     if known and not work.afresh:
         refuse_budget_under_readers(known, request.max_disk)
-    with _open(request, known, work) as opened:
+    with _open(request, known, work) as opened, pushing_beside(opened.ledger, request.push) as pusher:
         ledger, plan = opened.ledger, _plan(request, opened)
-        builder = Builder(hold, ledger, opened.origin, opened.drafter)
+        builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
         if work.add or builder.room:
             builder.try_doubtful_shards()
         if builder.room and not work.afresh:
+            if pusher:
+                pusher.catch_up()  # before any shard is evicted
             builder.room.confirm_if_too_full()
+
+        def with_push(work: Work) -> Work:
+            if pusher and builder.room:
+                return shards_to_push(ledger, _list_files(request.folder), pusher.mirror.num_listed)
+            return work
+
         with builder.running():
             num_val_shards = layout.num_val_shards(ledger.manifest)
-            builder.carry_out(opened.work)
+            builder.carry_out(with_push(opened.work))
             if layout.num_val_shards(ledger.manifest) != num_val_shards:  # as a shuffled folder's can turn out
                 ledger.note_run(request.run_options_for(ledger.manifest))
-                builder.carry_out(shards_to_make(request, ledger, _list_files(request.folder)))
+                if pusher:
+                    pusher.catch_up()
+                builder.carry_out(with_push(shards_to_make(request, ledger, _list_files(request.folder))))
+        if pusher:
+            pusher.catch_up()
     _warn_of_surprises(ledger)
     _warn_of_a_shortfall(request, ledger)
-    return Outcome(ledger, plan, tuple(builder.made))
+    return Outcome(ledger, plan, tuple(builder.made), outcome_of(pusher.mirror) if pusher else None)
 
 
 def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:
@@ -239,14 +258,7 @@ def _warn_of_a_shortfall(request: Request, ledger: Ledger) -> None:
     train_tokens = manifest.tokens_in("train")
     if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
         log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
-    if not ledger.max_disk and (num_absent := len(presence.absent(ledger))):
-        log.warning(
-            "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
-            "sharder resume %s",
-            len(manifest.shards),
-            num_absent,
-            quoted(request.folder),
-        )
+    presence.warn_of_absent_shards(ledger)
 
 
 def _warn_of_surprises(ledger: Ledger) -> None:

@@ -1,13 +1,13 @@
 """The one operation: make a run of shards from a cursor, and record them. Every kind of run is this."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from sharder import threads, units
 from sharder.building import withdrawal
@@ -19,13 +19,14 @@ from sharder.building.tokens import MOST_BAD_PLACES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
 from sharder.cache import hashed
-from sharder.cache.room import Room
+from sharder.cache.room import NoRoomError, Room
 from sharder.errors import SharderError
 from sharder.folder import files
 from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
+from sharder.folder.saving import Saver
 from sharder.remote.file_errors import DamagedFileError, SourceFileError
 from sharder.safe_text import get_logger
 from sharder.sources.kinds import compression
@@ -33,10 +34,10 @@ from sharder.sources.origins import Origin, describe, origin_of
 from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
 from sharder.tokenizing.for_transformers import keep_copy
 
-log = get_logger(__name__)
+if TYPE_CHECKING:
+    from sharder.building.pushing import Pusher
 
-_ALWAYS_SAVE_UP_TO_SHARDS = 200
-_RUN_TIME_PER_SAVING_TIME = 20
+log = get_logger(__name__)
 
 
 class _NotAsRecordedError(SharderError):
@@ -60,16 +61,19 @@ class Builder:
     the manifest on disk is true, and every shard that it lists is whole.
     """
 
-    def __init__(self, hold: Hold, ledger: Ledger, origin: Origin, drafter: Drafter) -> None:
+    def __init__(
+        self, hold: Hold, ledger: Ledger, origin: Origin, drafter: Drafter, pusher: "Pusher | None" = None
+    ) -> None:
         self._hold = hold
         self._ledger = ledger
         self._folder = ledger.folder
         self._manifest = ledger.manifest
         self._origin = origin
         self._drafter = drafter
+        self._pusher = pusher
         self._reading = drafter.feed.reading
         self._engine: EngineReport | None = None
-        self._next_save = 0.0
+        self._saver = Saver(hold, ledger)
         self._reached_files: set[int] = set()
         self.room = Room(ledger, self) if ledger.max_disk else None
         self.made: list[int] = []
@@ -84,6 +88,8 @@ class Builder:
         except SharderError as error:
             raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
         self._reached_files.update(file_numbers)
+        if self._pusher:
+            self._pusher.confirm(numbers)
 
     def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
         num_recorded = len(self._manifest.shards)
@@ -179,15 +185,9 @@ class Builder:
         if job.ran_out_of_tokens:
             self._note_end_of_source(job.next_number)
 
-    def _save(self) -> None:
-        self._hold.check()
-        started = time.monotonic()
-        self._ledger.save()
-        self._next_save = started + _RUN_TIME_PER_SAVING_TIME * (time.monotonic() - started)
-
     def _end_validation(self, num_tokens: int) -> None:
         self._manifest.val_end = num_tokens
-        self._save()  # since it decides the names of the shards that follow
+        self._saver.save()  # since it decides the names of the shards that follow
 
     def _record(self, over_damage: bool, meter: Meter, draft: Draft) -> None:
         """The files get their names before the manifest lists them, so a listed shard is always whole."""
@@ -198,6 +198,8 @@ class Builder:
             self._publish(draft, over_damage)
             self._record_new(draft)
         self.made.append(draft.number)
+        if self._pusher:
+            self._pusher.offer()
         meter.note_recorded(draft.number, draft.shard, draft.is_last)
 
     def _publish(self, draft: Draft, over_damage: bool) -> None:
@@ -214,7 +216,6 @@ class Builder:
             hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
 
     def _record_new(self, draft: Draft) -> None:
-        """Saving a long manifest for each shard would take quadratic time. What a kill leaves unsaved is made again."""
         manifest, tokenizer = self._manifest, self._drafter.tokenizer
         if draft.number == 0:
             if self.room:
@@ -228,8 +229,7 @@ class Builder:
         manifest.shards.append(replace(draft.shard, cursor=manifest.cursor_before(draft.number)))
         if draft.is_last:  # after the shard, because an interrupt saves whatever has been set
             manifest.status = "complete"
-        if self.room or draft.number < _ALWAYS_SAVE_UP_TO_SHARDS or time.monotonic() >= self._next_save:
-            self._save()
+        self._saver.save_when_due()
 
     def _note_end_of_source(self, number: int) -> None:
         """There was no token for the shard of that number."""
@@ -239,7 +239,7 @@ class Builder:
             source = describe(self._origin.source)
             raise SharderError(f"There are no documents in {source}. Check the source, --column and --where.")
         self._manifest.status = "complete"
-        self._save()
+        self._saver.save()
 
     def _check_as_recorded(self, draft: Draft) -> None:
         shard = self._manifest.shards[draft.number]
@@ -263,15 +263,27 @@ class Builder:
             f"{error.finding}, so the shards of this run cannot be trusted. Build into a new folder with "
             "SHARDER_ENGINE=reference, and please report this."
         )
-        self._save()
+        self._saver.save()
         return SharderError(self._manifest.distrust)
 
     def _before_write(self, meter: Meter, slot: Slot, num_tokens: int, num_documents: int) -> None:
         if num_tokens == 0:
             self._hold.check()
         if self.room:
-            self.room.reserve(slot, num_tokens, num_documents)
+            self._reserve(self.room, slot, num_tokens, num_documents)
         meter.note_written(slot, num_tokens)
+
+    def _reserve(self, room: Room, slot: Slot, num_tokens: int, num_documents: int) -> None:
+        """Under --push, the shards that are on their way must stay, so the build may have to wait for them."""
+        while self._pusher:
+            num_pushed = self._pusher.mirror.num_listed
+            room.set_priorities(spared=range(num_pushed, slot.number), wanted=())
+            try:
+                return room.reserve(slot, num_tokens, num_documents)
+            except NoRoomError:
+                if not self._pusher.wait_beyond(num_pushed):
+                    raise
+        room.reserve(slot, num_tokens, num_documents)
 
     def _note_chunk(self, meter: Meter, watch: Watch, summary: Summary) -> None:
         meter.note_chunk(summary)
@@ -280,23 +292,8 @@ class Builder:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """For a build command: keep the record of the last run true, however the work ends."""
-        try:
-            with files.explaining_disk_errors(self._folder, self._bytes_lacking):
-                self._note_run(is_running=True, error=None)
-                yield
-                self._note_run(is_running=False, error=None)
-        except BaseException as error:
-            self._hold.check()  # if the folder is gone, that is the cause
-            with suppress(OSError):
-                self._note_run(False, str(error) if isinstance(error, Exception) else "It was interrupted.")
-            raise
-
-    def _note_run(self, is_running: bool, error: str | None) -> None:
-        self._ledger.last_run = replace(self._ledger.last_run, is_running=is_running, error=error)
-        self._save()
+    def running(self) -> AbstractContextManager[None]:
+        return self._saver.running(self._bytes_lacking)
 
     def _bytes_lacking(self) -> int | None:
         plan = make_plan(self._ledger, self._origin, remake=())

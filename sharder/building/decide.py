@@ -18,7 +18,7 @@ from sharder.tokenizing import from_tiktoken
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
 Present = Mapping[str, int]
 
-_FIRST_TRAIN_SHARDS = 2  # under a budget; its loaders have the rest made
+FIRST_TRAIN_SHARDS = 2  # under a budget; its loaders have the rest made
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Work:
 
 def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | None:
     """The work that gives the folder what was asked, or None if it has that already. A refusal is raised."""
+    if ledger and ledger.pulled:
+        raise SharderError(
+            f"{request.folder} was pulled from {ledger.pulled.url}. Choose another folder with --out; or to go on with "
+            f"it, run: sharder resume {quoted(request.folder)}"
+        )
     if ledger is None or (ledger.manifest.recipe and not ledger.manifest.shards):  # no shard ties it to a recipe yet
         same_build = ledger.manifest if ledger and not any(_recipe_differences(request, ledger)) else None
         _refuse_foreign_shards(request.folder, same_build, present)
@@ -93,13 +98,24 @@ def shards_to_make(request: Request, ledger: Ledger, present: Present) -> Work:
     keep_up_to = add_up_to = max_shards
     if request.max_disk:
         num_val = layout.num_val_shards(manifest)
-        keep_up_to = add_up_to = _at_most(num_val + _FIRST_TRAIN_SHARDS, max_shards)
+        keep_up_to = add_up_to = _at_most(num_val + FIRST_TRAIN_SHARDS, max_shards)
         if any(shard.file in present for shard in manifest.shards[num_val:]):  # its loaders have moved on
             keep_up_to = _at_most(num_val, max_shards)
     wanted = range(_at_most(len(manifest.shards), keep_up_to))
     missing = [number for number in wanted if _is_missing(ledger, number, present)]
     add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
     return Work(in_runs(missing), add)
+
+
+def shards_to_push(ledger: Ledger, present: Present, num_pushed: int) -> Work:
+    """Under a budget, --push goes on to the end. What the remote lacks must come by in order, so it is made again."""
+    manifest = ledger.manifest
+    num_recorded, num_val = len(manifest.shards), layout.num_val_shards(manifest)
+    validation = [number for number in range(min(num_val, num_recorded)) if _is_missing(ledger, number, present)]
+    unpushed = range(max(num_pushed, num_val), num_recorded)
+    first = next((number for number in unpushed if _is_missing(ledger, number, present)), num_recorded)
+    add = None if ledger.is_finished else ShardRun(num_recorded, ledger.max_shards)
+    return Work(in_runs([*validation, *range(first, num_recorded)]), add)
 
 
 def _at_most(number: int, limit: int | None) -> int:
@@ -128,6 +144,8 @@ def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
 
 def _must_record(request: Request, ledger: Ledger) -> bool:
     """Whether the ledger must change although no shard is made."""
+    if request.push and request.max_disk:  # which may have evicted shards to make again
+        return True
     if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
         return True
     options = ledger.options_after(request.run_options_for(ledger.manifest))
@@ -164,7 +182,7 @@ def _refuse_small_budget(request: Request, ledger: Ledger, present: Present) -> 
 
 def _refuse_another_build(request: Request, ledger: Ledger) -> None:
     folder = request.folder
-    if ledger.manifest.recipe is None:
+    if ledger.manifest.recipe is None or (ledger.manifest.recipe.source.is_detached and not request.is_from_manifest):
         raise SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
     if differences := list(_recipe_differences(request, ledger)):
         way_on = "To continue it, repeat the earlier call"

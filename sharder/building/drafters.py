@@ -8,7 +8,7 @@ from sharder.building.job import Drafter
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
-from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, Fetching
+from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, Fetching
 from sharder.sources.origins import Origin
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -17,7 +17,6 @@ from sharder.workers.resources import default_workers
 
 _WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
-_MOST_CONNECTIONS = 32
 
 
 @contextmanager
@@ -34,7 +33,7 @@ def on_this_machine(
     """
     with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
         tokenizer = load_tokenizer()
-        fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, _MOST_CONNECTIONS), patient)
+        fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, MOST_CONNECTIONS), patient)
         with origin.open(reading, Cutter(tokenizer), fetching) as feed:
             yield LocalDrafter(feed, tokenizer, pool)
 

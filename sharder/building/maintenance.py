@@ -122,8 +122,10 @@ def load_tokenizer_again(ledger: Ledger, load: Callable[[], Tokenizer] | None = 
     """When the folder's copy is gone: by `load`, or else from where it came. It must be the very same."""
     folder, manifest, record = ledger.folder, ledger.manifest, ledger.manifest.tokenizer
     assert record
-    load = load or partial(loading.load, record.name, str(manifest.delimiter))
     bring = f"Copy {record.file} from where the folder was built to {folder / record.file}."
+    if load is None and manifest.recipe and manifest.recipe.source.is_detached:  # so a stranger has chosen its name
+        raise SharderError(f"{folder} lacks its tokenizer, {record.name}. {bring}")
+    load = load or partial(loading.load, record.name, str(manifest.delimiter))
     try:
         tokenizer = load()
     except SharderError as error:

@@ -109,7 +109,7 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
         if origin.is_remote and (total := expected_total(manifest)):
             download_bytes = round(origin.source.size * num_tokens / total)
 
-    free_bytes = _free_bytes(ledger.folder)
+    free_bytes = free_bytes_in(ledger.folder)
     tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
     return Plan(
         folder=str(ledger.folder),
@@ -137,6 +137,6 @@ def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:
     return limit if total is None else min(limit, total)
 
 
-def _free_bytes(folder: Path) -> int:
+def free_bytes_in(folder: Path) -> int:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return shutil.disk_usage(nearest).free

@@ -14,7 +14,8 @@ from sharder.folder.local import RunOptions
 from sharder.folder.manifest import Format, Manifest
 from sharder.folder.recipe import Reading, Selection, Source
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
-from sharder.paths import parse_path
+from sharder.paths import parse_path, quoted
+from sharder.remote.locations import parse_address
 from sharder.sources import presets
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
@@ -49,6 +50,7 @@ class Request:
     run: RunOptions  # without what max_tokens comes to: see `run_options_for`
     max_tokens: int | None
     max_disk: int | None
+    push: str | None
     ray: str | None
     dry_run: bool
     quiet: bool
@@ -91,7 +93,11 @@ def build_request(source: object, given: BuildOptions) -> Request:
     folder = parse_path(options["out"] or "shards", "--out")
     selection, reading = parse_selection(options), _reading_of(options)
     begun = Ledger.load_if_present(folder)
-    if begun and begun.manifest.recipe and is_gone(source, selection, recorded := begun.manifest.recipe.source):
+    if (
+        begun
+        and begun.manifest.can_be_made_again
+        and is_gone(source, selection, recorded := begun.manifest.own_recipe.source)
+    ):
         # That is no matter if the folder has all that is asked.
         return replace(_make_request(folder, origin_of(recorded), reading, options, None), is_from_manifest=True)
     return _make_request(folder, locate(source, selection, reading, folder), reading, options, None)
@@ -110,6 +116,11 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         origin = origin_of(recipe.source)
     elif _keeps_what_there_is(ledger, options):
         origin = PythonOrigin(recipe.source, records=())
+    elif recipe.source.is_detached:
+        raise SharderError(
+            f"{folder} has come from another machine without its source. To complete it, run: sharder pull URL --out "
+            f"{quoted(folder)}"
+        )
     else:
         raise SharderError(
             f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
@@ -167,6 +178,7 @@ def _make_request(
         run=_parse_run(options, reading),
         max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
         max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
+        push=None if options["push"] is None else parse_address(options["push"]),
         ray=options["ray"] or None,
         dry_run=bool(options["dry_run"]),
         quiet=bool(options["quiet"]),

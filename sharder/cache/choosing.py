@@ -41,7 +41,7 @@ def open_passive_supply(files: ShardFiles, limit: int | None) -> Supply:
 
 
 def is_being_built(ledger: Ledger) -> bool:
-    if ledger.manifest.recipe is None:
+    if ledger.manifest.recipe is None and ledger.pulled is None:
         return False
     from sharder.folder.lock import has_writer
 

@@ -129,7 +129,14 @@ class BuildSupply(Supply):
         log.warning("The loader is waiting for %s: %s.", self._path(missing), reason)
 
     def _path(self, at: int) -> Path:
-        return self._ledger.folder / layout.slot(self._ledger.manifest, self._number(at)).file
+        ledger, number = self._ledger, self._number(at)
+        if number < len(ledger.manifest.shards):
+            return ledger.folder / ledger.manifest.shards[number].file
+        if ledger.pulled and ledger.pulled.token_files:
+            return ledger.folder / ledger.pulled.token_files[min(number, len(ledger.pulled.token_files) - 1)].path
+        if ledger.manifest.recipe:
+            return ledger.folder / layout.slot(ledger.manifest, number).file
+        return ledger.folder / f"shard {number}"
 
 
 class _WritersPulse:

@@ -6,6 +6,10 @@ from typing import Literal
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import layout
 from sharder.folder.ledger import Ledger
+from sharder.paths import quoted
+from sharder.safe_text import get_logger
+
+log = get_logger(__name__)
 
 State = Literal["present", "evicted", "lost"]
 
@@ -37,10 +41,22 @@ def absence(ledger: Ledger, number: int, path: Path) -> SharderError:
     shard_path = ledger.folder / shard.file
     if may_be_evicted(ledger, number) and (path == shard_path or not shard_path.exists()):
         return EvictedError(
-            f"{shard_path} was evicted to stay within --max-disk, and a Loader makes it again when it needs it. To "
-            "have every shard, run the build command without --max-disk."
+            f"{shard_path} was evicted to stay within --max-disk, and a Loader brings it back when it needs it. To "
+            f"have every shard, run the {ledger.command} command without --max-disk."
         )
     expected = ""
     if path == shard_path:
         expected = f": expected {layout.shard_bytes(ledger.manifest, shard.tokens):,} bytes, found no file"
     return DamagedError(f"{path} is missing{expected}. {ledger.remedy}")
+
+
+def warn_of_absent_shards(ledger: Ledger) -> None:
+    """After a run whose limit was below what the manifest lists."""
+    if not ledger.max_disk and (num_absent := len(absent(ledger))):
+        log.warning(
+            "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
+            "sharder resume %s",
+            len(ledger.manifest.shards),
+            num_absent,
+            quoted(ledger.folder),
+        )

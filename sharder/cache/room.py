@@ -71,8 +71,7 @@ class Room:
     def training_shards_on_disk(self) -> set[int]:
         """After a kill, that can include the next one to be recorded."""
         numbers = range(layout.num_val_shards(self._manifest), len(self._manifest.shards) + 1)
-        found = (layout.number_of(self._manifest, name) for name in layout.entry_names(self._folder))
-        return {number for number in found if number is not None and number in numbers}
+        return {number for number in layout.numbers_on_disk(self._folder, self._manifest) if number in numbers}
 
     def recorded_training_shards_on_disk(self) -> set[int]:
         return self.training_shards_on_disk() - {len(self._manifest.shards)}
@@ -190,5 +189,6 @@ class Room:
             )
         return NoRoomError(
             f"{problem}: it needs {units.size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that "
-            "sharder may delete. Run the build command with a larger --max-disk, or move any files of yours out of it."
+            f"sharder may delete. Run the {self._ledger.command} command with a larger --max-disk, or move any files "
+            "of yours out of it."
         )

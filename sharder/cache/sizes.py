@@ -28,15 +28,18 @@ def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = 
 
 def smallest_for(ledger: Ledger, group_size: int) -> int:
     """`smallest`, for a folder as it is."""
-    assert ledger.manifest.tokenizer
-    stamp = files.stamp(ledger.folder / ledger.manifest.tokenizer.file)
+    tokenizer = ledger.manifest.tokenizer
+    stamp = files.stamp(ledger.folder / tokenizer.file) if tokenizer else None
     return smallest(ledger.manifest, stamp.size if stamp else 0, ledger.max_shards, group_size)
 
 
 def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int = 1) -> int:
     """The budget that holds validation, the group being read and the next."""
-    val_slots = [layout.slot(manifest, number) for number in range(layout.num_val_shards(manifest))]
-    val_bytes = sum(shard_cost(manifest, slot.capacity) for slot in val_slots)
+    num_val = layout.num_val_shards(manifest)
+    if manifest.recipe:
+        val_bytes = sum(shard_cost(manifest, layout.slot(manifest, number).capacity) for number in range(num_val))
+    else:  # whose files may have any size
+        val_bytes = num_val * shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))
     train_bytes = 2 * group_size * shard_cost(manifest, manifest.shard_size)
     manifest_bytes = 2 * on_disk(_final_manifest_bytes(manifest, max_shards))  # there are two while it is saved
     return val_bytes + train_bytes + manifest_bytes + on_disk(tokenizer_bytes) + SLACK_BYTES
@@ -44,7 +47,9 @@ def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, g
 
 def _final_manifest_bytes(manifest: Manifest, max_shards: int | None) -> int:
     num_shards = 2 + (manifest.estimated_tokens or 0) // manifest.shard_size  # the last of each split may be short
-    if max_shards is not None:
+    if max_shards is not None and not manifest.recipe:
+        num_shards = max_shards
+    elif max_shards is not None:
         num_shards = min(num_shards, max_shards)
     record_bytes = _RECORD_BYTES + _ROUNDS_BYTES if manifest.is_shuffled else _RECORD_BYTES
     return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + record_bytes * num_shards

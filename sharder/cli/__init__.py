@@ -12,7 +12,7 @@ from typing import NoReturn
 from sharder.errors import SharderError, UsageError
 from sharder.terminal import fitted
 
-_CONTINUING_COMMANDS = {"fineweb", "fineweb-edu", "build", "resume", "--repair"}
+_CONTINUING_COMMANDS = {"fineweb", "fineweb-edu", "build", "resume", "push", "pull", "--repair"}
 _HOW_TO_CONTINUE = " What was finished is kept; run the same command to continue."
 _GRACE_SECONDS = 1.5
 

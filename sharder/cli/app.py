@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sharder import __version__
-from sharder.cli import building, converting, folders, grep, show, stats, training
+from sharder.cli import building, converting, folders, grep, show, stats, training, travel
 from sharder.cli.common import command
 from sharder.cli.help import Command
 
@@ -49,6 +49,8 @@ for each in (
     building.fineweb_edu,
     building.build,
     building.resume,
+    travel.push,
+    travel.pull,
     folders.info,
     stats.stats,
     grep.grep,

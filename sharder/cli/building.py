@@ -74,21 +74,26 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
         sharder resume fineweb10B --max-tokens 5B
     """
     from sharder.building.request import resume_request
+    from sharder.cli.travel import run_pull
+    from sharder.tools.pulling.request import request_to_resume
 
+    if pulling := request_to_resume(folder, options):
+        return run_pull(pulling)
     return _run(resume_request(folder, options))
 
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
     from sharder.building.builder_process import run_builder
+    from sharder.tools.restoring import serve_loaders
 
-    run_builder(folder)
+    run_builder(folder, serve_loaders)
     return Result("", {})
 
 
 def _run(request: "Request") -> Result:
     from sharder.building.build import build_folder
-    from sharder.cli.summary import short_last_shard, summary, totals
+    from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals
 
     started = time.monotonic()
     outcome = build_folder(request, wait=False)
@@ -104,4 +109,7 @@ def _run(request: "Request") -> Result:
     if len(manifest.shards) - 1 in outcome.made:
         lines += short_last_shard(manifest)
     content = totals(outcome.ledger) | {"written": len(outcome.made), "seconds": seconds}
+    if outcome.pushed:
+        lines += pushed_lines(outcome.pushed)
+        content["pushed"] = outcome.pushed
     return Result("\n".join(lines), content)

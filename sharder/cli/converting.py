@@ -1,12 +1,12 @@
 """export and adopt."""
 
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 
 from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import AllowOptions, Flag, Strings, allowed_words, as_strings, choice
+from sharder.options import Flag, TokenFileOptions, choice
 from sharder.paths import parse_path
 
 _TRAINERS = {"llmc": "llm.c", "nanogpt": "nanoGPT's train.py", "megatron": "Megatron", "olmo": "OLMo's config"}
@@ -35,17 +35,10 @@ def export(
     return Result(text, vars(done), to_copy=done.setting)
 
 
-class AdoptOptions(AllowOptions):
-    dtype: Annotated[str | None, Flag("uint16|uint32", "The type of the ids, for files without a header.")]
+class AdoptOptions(TokenFileOptions):
     files: Annotated[
         str | None, Flag("LIST", "A text file that names the shards in order, one a line. Default: sorted.")
     ]
-    exclude: Annotated[Strings | None, Flag("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)]
-    tokenizer: Annotated[
-        str | None, Flag("NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised.")
-    ]
-    delimiter: Annotated[str | None, Flag("TOKEN", "The id between documents, if not the tokenizer's own.")]
-    vocab_size: Annotated[str | None, Flag("N", "Ids must be below this, if not below the tokenizer's size.")]
 
 
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
@@ -57,18 +50,9 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
         sharder adopt data/openwebtext --dtype uint16
     """
     from sharder.cli.summary import summary, totals
-    from sharder.folder.manifest import Dtype
     from sharder.tools import adopt as tool
     from sharder.tools.formats.identify import Known
 
-    known = Known(
-        choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
-        parse_path(options["files"], "--files") if options["files"] else None,
-        options["tokenizer"],
-        options["delimiter"],
-        units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
-        as_strings(options["exclude"]),
-        allowed_words(options["allow"]),
-    )
+    known = Known.of(options, parse_path(options["files"], "--files") if options["files"] else None)
     ledger = tool.adopt(folder, known)
     return Result("\n".join(summary(ledger)), totals(ledger))

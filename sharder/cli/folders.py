@@ -42,6 +42,7 @@ def info(folder: Folder) -> Result:
     if recipe := manifest.recipe:
         reading = as_dict(recipe.reading) | {"on_error": ledger.last_run.options.on_error, "strict": True}
         content["recipe"] = vars(recipe) | {"reading": reading}
+    content["pulled"] = ledger.pulled and {"url": ledger.pulled.url, "commit": ledger.pulled.commit}
     content["allow"] = ledger.last_run.options.allow
     shards = zip(manifest.shards, states, strict=True)
     content["shards"] = [vars(shard) | {"evicted": state == "evicted", "state": state} for shard, state in shards]
@@ -63,6 +64,8 @@ def _recipe_lines(ledger: "Ledger") -> list[str]:
         facts["delimiter"] = f"{manifest.delimiter} {delimiter_text}".strip()
     facts["engines"] = ", ".join(manifest.engines)
     facts["format"] = f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens a shard"
+    if ledger.pulled:
+        facts["pulled"] = ledger.pulled.url + (f" at {ledger.pulled.commit[:10]}" if ledger.pulled.commit else "")
     if ledger.max_disk:
         facts["max disk"] = units.size(ledger.max_disk)
     return [f"{name:10}  {fact}" for name, fact in facts.items() if fact]
@@ -82,7 +85,7 @@ def _shard_lines(shards: list[Shard], states: list["State"]) -> list[str]:
 
 
 class VerifyOptions(TypedDict):
-    repair: Annotated[bool, Flag(None, "Make the damaged shards again from the source.", False)]
+    repair: Annotated[bool, Flag(None, "Make the damaged shards again from the source, or download them again.", False)]
 
 
 def verify(folder: Folder, options: VerifyOptions) -> Result:
@@ -121,7 +124,7 @@ def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
         checked = units.plural(len(manifest.shards) - num_evicted, "shard")
         lines = [f"Whole: {checked} in {folder} checked against the manifest."]
     if num_evicted:
-        lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they are made when needed.")
+        lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they come back when needed.")
     if "stray" in kinds:
         lines.append("Move the strays out of the folder; sharder never deletes them.")
         if manifest.recipe is None:

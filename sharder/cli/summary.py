@@ -1,11 +1,16 @@
 """A folder's state in words, for the end of a build and for `info`."""
 
+from typing import TYPE_CHECKING
+
 from sharder import units
 from sharder.cache import presence
 from sharder.folder import layout, published
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
+
+if TYPE_CHECKING:
+    from sharder.building.pushing import Pushed
 
 _REASONS = {"filtered": "dropped by --where", "null": "with null text", "bad": "that could not be read"}
 
@@ -76,20 +81,36 @@ def _what_next(ledger: Ledger) -> list[str]:
         up_to = f", up to --max-shards {ledger.max_shards}" if ledger.max_shards else ""
         return [
             f"It is kept within {units.size(ledger.max_disk)} ({len(presence.absent(ledger)):,} evicted): a "
-            f"sharder.Loader with shuffle_group makes shards as it needs them{up_to}. To fill it in, run the build "
-            "command without --max-disk."
+            f"sharder.Loader with shuffle_group {'downloads' if ledger.pulled else 'makes'} shards as it needs "
+            f"them{up_to}. To fill it in, run the {ledger.command} command without --max-disk."
         ]
     if manifest.is_complete:
         return []
     lines = [f"The last run ended early: {error}"] if error and not ledger.is_finished else []
-    if not manifest.can_be_made_again:
+    if not ledger.pulled and (manifest.recipe is None or manifest.recipe.source.is_detached):
+        return [*lines, f"For more, run: sharder pull URL --out {quoted(ledger.folder)}"]
+    if not ledger.can_be_restored:
         return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
     resume = f"sharder resume {quoted(ledger.folder)}"
     if not ledger.is_finished:
         return [*lines, f"To continue, run the same command again, or: {resume}"]
+    if ledger.pulled:
+        return [*lines, "For more, once the remote has more, pull again with a higher limit or none."]
     if not manifest.is_shuffled:
         lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
     return [*lines, f"For more, raise --max-shards or --max-tokens, or: {resume} --max-shards N"]
+
+
+def pushed_lines(pushed: "Pushed") -> list[str]:
+    sent = (
+        f"Sent {units.plural(pushed.sent, 'shard')}, {units.size(pushed.bytes_sent)}."
+        if pushed.bytes_sent
+        else "Nothing had to be sent."
+    )
+    return [
+        f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of the folder.",
+        f"To have them elsewhere, run: sharder pull {quoted(pushed.url)}",
+    ]
 
 
 def short_last_shard(manifest: Manifest) -> list[str]:

@@ -54,13 +54,25 @@ def number_of(manifest: Manifest, name: str) -> int | None:
     return None
 
 
+def numbers_on_disk(folder: Path, manifest: Manifest) -> set[int]:
+    """Of the shards that have their names, recorded or not."""
+    if manifest.recipe is None:
+        return {number for number, shard in enumerate(manifest.shards) if (folder / shard.file).exists()}
+    found = (number_of(manifest, name) for name in entry_names(folder))
+    return {number for number in found if number is not None}
+
+
 def unrecorded(manifest: Manifest, names: Container[str]) -> list[str]:
     """Those of the names that go on where the manifest ends, as a build leaves them that runs or was killed."""
+    if manifest.recipe is None:
+        return []
     following = (slot(manifest, number).file for number in count(len(manifest.shards)))
     return list(takewhile(names.__contains__, following))
 
 
 def num_val_shards(manifest: Manifest) -> int:
+    if manifest.recipe is None:
+        return len(manifest.numbers("val")) if manifest.val_shards is None else manifest.val_shards
     return divide_up(manifest.val_tokens, manifest.shard_size)
 
 

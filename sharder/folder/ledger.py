@@ -1,8 +1,8 @@
 """All that a folder records. The manifest says what the data is, and travels. The rest is about this disk alone."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ from typing import Self
 from sharder import units
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, manifest_json, migration, records
-from sharder.folder.local import LastRun, Local, RunOptions
+from sharder.folder.local import LastRun, Local, Pulled, RunOptions
 from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
 
@@ -33,6 +33,7 @@ class Ledger:
     manifest: Manifest
     last_run: LastRun
     max_disk: int | None = None
+    pulled: Pulled | None = None
     stamps: _Stamps = ()  # of the two files, from before they were read
 
     @classmethod
@@ -49,12 +50,12 @@ class Ledger:
             "the shards."
         )
         with _json_in(folder / MANIFEST, advice) as content:
-            if _version_of(folder, content) < manifest_json.VERSION:
+            if _version_of(folder / MANIFEST, content) < manifest_json.VERSION:
                 manifest, local = migration.migrate(folder, content)
             else:
                 manifest = manifest_json.parse(content)
                 local = _load_local(folder, manifest)  # afterwards, since a writer saves it first
-        return cls(folder, manifest, local.last_run, local.max_disk, stamps)
+        return cls(folder, manifest, local.last_run, local.max_disk, local.pulled, stamps)
 
     @classmethod
     def load_if_present(cls, folder: Path) -> Self | None:
@@ -62,7 +63,7 @@ class Ledger:
 
     def save(self) -> None:
         """A file that would not change is not written, so that readers parse the manifest only when it has grown."""
-        local = records.dumps(Local(self.max_disk, self.last_run))
+        local = records.dumps(Local(self.max_disk, self.last_run, self.pulled))
         for name, text in ((LOCAL, local), (MANIFEST, manifest_json.dumps(self.manifest))):
             path = self.folder / name
             if not path.exists() or path.read_bytes() != text.encode():
@@ -119,9 +120,19 @@ class Ledger:
             raise DamagedError(f"{self.folder} may hold wrong token ids. When it was built, {distrust}")
 
     @property
+    def command(self) -> str:
+        """That fills the folder, for a message."""
+        return "pull" if self.pulled else "build"
+
+    @property
+    def can_be_restored(self) -> bool:
+        """Whether a shard that is gone can be had again, from the source or from a remote."""
+        return self.pulled is not None or self.manifest.can_be_made_again
+
+    @property
     def remedy(self) -> str:
         """The sentence that follows a report of damage."""
-        if not self.manifest.can_be_made_again:
+        if not self.can_be_restored:
             return "Sharder cannot read this folder's source again, so restore the file from where it came."
         return f"Run: sharder verify {quoted(self.folder)} --repair"
 
@@ -130,13 +141,20 @@ def _stamps_in(folder: Path) -> _Stamps:
     return files.stamp(folder / MANIFEST), files.stamp(folder / LOCAL)
 
 
+def _json_in(path: Path, advice: str) -> AbstractContextManager[dict[str, object]]:
+    def read() -> bytes:
+        check_limits(path, path.stat().st_size)
+        return files.retry_while_in_use(path.read_bytes)
+
+    return json_of(path, read, advice)
+
+
 @contextmanager
-def _json_in(path: Path, advice: str) -> Iterator[dict[str, object]]:
+def json_of(path: Path | str, read: Callable[[], bytes], advice: str) -> Iterator[dict[str, object]]:
     """A ValueError within is reported as damage to that file."""
     try:
-        _check_limits(path, path.stat().st_size)
-        data = files.retry_while_in_use(path.read_bytes)
-        _check_limits(path, len(data), data.count(b"{") + data.count(b"["))
+        data = read()
+        check_limits(path, len(data), data.count(b"{") + data.count(b"["))
         content = json.loads(data)
         if not isinstance(content, dict):
             raise ValueError("it is no JSON object")
@@ -149,7 +167,7 @@ def _json_in(path: Path, advice: str) -> Iterator[dict[str, object]]:
         raise DamagedError(f"{path} is damaged or is not sharder's: {error}. It was left as it is. {advice}") from error
 
 
-def _check_limits(path: Path, num_bytes: int, num_records: int = 0) -> None:
+def check_limits(path: Path | str, num_bytes: int, num_records: int = 0) -> None:
     if num_bytes > _MOST_BYTES or num_records > _MOST_RECORDS:
         raise SharderError(
             f"{path} is over the limit of {units.size(_MOST_BYTES)} or of {_MOST_RECORDS:,} objects and lists, so it "
@@ -157,13 +175,20 @@ def _check_limits(path: Path, num_bytes: int, num_records: int = 0) -> None:
         )
 
 
-def _version_of(folder: Path, content: dict[str, object]) -> int:
+def manifest_of(place: str, content: dict[str, object]) -> Manifest:
+    """Of any version, and without the rest of its folder."""
+    if _version_of(place, content) < manifest_json.VERSION:
+        return migration.migrate(None, content)[0]
+    return manifest_json.parse(content)
+
+
+def _version_of(place: Path | str, content: dict[str, object]) -> int:
     version = content.get("version")
     if type(version) is not int or version < 1:
         raise ValueError("it has no valid version")
     if version > manifest_json.VERSION:
         raise SharderError(
-            f"{folder / MANIFEST} has format version {version}, and this sharder reads up to {manifest_json.VERSION}. "
+            f"{place} has format version {version}, and this sharder reads up to {manifest_json.VERSION}. "
             "Upgrade sharder."
         )
     return version
@@ -174,4 +199,4 @@ def _load_local(folder: Path, manifest: Manifest) -> Local:
         return Local(None, LastRun(RunOptions(max_shards=len(manifest.shards) or None), is_assumed=True))
     with _json_in(folder / LOCAL, "Delete it, and run the build command again.") as content:
         local = records.load(Local, content)
-    return local if manifest.can_be_made_again else replace(local, max_disk=None)
+    return local if local.pulled or manifest.can_be_made_again else replace(local, max_disk=None)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sharder.folder.recipe import OnError
+from sharder.folder.recipe import OnError, SourceFile
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,17 @@ class LastRun:
 
 
 @dataclass(frozen=True)
+class Pulled:
+    """The remote from which a folder's shards are had."""
+
+    url: str
+    commit: str | None = None  # on the Hub
+    token_files: tuple[SourceFile, ...] = ()  # of a remote that has no manifest, as they were listed
+    exclude: tuple[str, ...] = ()  # likewise
+
+
+@dataclass(frozen=True)
 class Local:
     max_disk: int | None
     last_run: LastRun
+    pulled: Pulled | None = None

@@ -9,9 +9,10 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +20,10 @@ from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder import files
 from sharder.folder.ledger import has_manifest
+from sharder.safe_text import get_logger
+
+log = get_logger(__name__)
+T = TypeVar("T")
 
 _LOCK = f"{files.PRIVATE}/lock"
 _TURN = f"{files.PRIVATE}/turn"
@@ -75,6 +80,20 @@ def locked(folder: Path) -> Iterator[Hold]:
     finally:
         if leaves_no_trace:
             _remove_traces(folder, is_new)
+
+
+def while_busy(folder: Path, attempt: Callable[[], T], wait: bool) -> T:
+    """With `wait`, try again for as long as another process is writing the folder."""
+    has_waited = False
+    while True:
+        try:
+            return attempt()
+        except BusyError:
+            if not wait:
+                raise
+            if not has_waited:
+                log.warning("Waiting for %s, which is writing %s.", holder(folder), folder)
+            has_waited = True
 
 
 @contextmanager

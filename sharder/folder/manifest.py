@@ -85,6 +85,7 @@ class Manifest:
     chosen: Chosen | None = None
     first_bad_records: list[str] = field(default_factory=list)  # the places of a few that were skipped
     val_end: int | None = None  # in a shuffled folder, once known: the tokens in validation, which ends with a document
+    val_shards: int | None = None  # without a recipe: how many validation has, once all are recorded
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
     earlier_rules: EarlierRules | None = None
@@ -106,8 +107,10 @@ class Manifest:
 
     @property
     def val_tokens(self) -> int:
-        """The room that validation has in the stream of a folder that sharder built."""
-        return self.own_recipe.val_tokens if self.val_end is None else self.val_end
+        """The room that validation has in the stream."""
+        if self.val_end is not None:
+            return self.val_end
+        return self.recipe.val_tokens if self.recipe else self.tokens_in("val")
 
     @property
     def total_tokens(self) -> int:

@@ -40,10 +40,11 @@ class _JournalEntry:
     shard: Shard
 
 
-def migrate(folder: Path, content: dict[str, object]) -> tuple[Manifest, Local]:
+def migrate(folder: Path | None, content: dict[str, object]) -> tuple[Manifest, Local]:
     old = records.load(_OldKeys, content)
     manifest = manifest_json.parse(content | {"status": "complete" if old.status == "complete" else "stopped"})
-    _add_journal(folder, manifest, old.generation)
+    if folder:
+        _add_journal(folder, manifest, old.generation)
     if old.error and _DISTRUST in old.error:
         manifest.distrust = old.error
     has_own_delimiter = manifest.recipe is None or manifest.recipe.delimiter is None

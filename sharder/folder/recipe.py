@@ -18,7 +18,7 @@ class SourceFile:
 
     path: str  # relative to the source's root, with forward slashes
     size: int
-    digest: str = ""  # see sources/local.py, and for the Hub remote/checksum.py
+    digest: str = ""  # see sources/local.py and remote/remote.py
     mtime_ns: int = 0
 
 
@@ -37,12 +37,17 @@ class Selection:
 class Source:
     """Where the documents come from, pinned to a list of files. A cursor's `file` is a place in that list."""
 
-    kind: Literal["hub", "local", "python"]
-    root: str  # a repository id, an absolute folder, or the type of a Python object
+    kind: Literal["hub", "local", "python", "remote"]
+    root: str  # a repository id, an absolute folder, the type of a Python object, or a folder's address
     revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
     selection: Selection = Selection()
     files: tuple[SourceFile, ...] = ()
-    names: tuple[str, ...] = ()  # of a local source, as typed, so that a rerun is recognised when the files are gone
+    names: tuple[
+        str, ...
+    ] = ()  # of files or addresses, as typed, so that a rerun is recognised when the files are gone
+    is_detached: bool = False  # whether this record has come from another machine, and only says what the source was
+
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached",)
 
     @property
     def size(self) -> int:
@@ -51,7 +56,7 @@ class Source:
     @property
     def can_be_read_again(self) -> bool:
         """Whether this record is enough to read it: a Python object is gone with its program."""
-        return self.kind != "python"
+        return self.kind != "python" and not self.is_detached
 
 
 @dataclass(frozen=True)

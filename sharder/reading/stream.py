@@ -75,7 +75,7 @@ class Stream:
         if self.ledger.is_finished:
             return False
         if self.split == "val":
-            return self.manifest.recipe is not None and len(self.shards) < layout.num_val_shards(self.manifest)
+            return len(self.shards) < layout.num_val_shards(self.manifest)
         return True
 
     def unfinished_error(self) -> SharderError:
@@ -86,15 +86,15 @@ class Stream:
         keep = f"\nTo keep to what there is, run: {resume} --max-shards {num_shards}" if num_shards else ""
         if self.split != "val" and ledger.max_disk:
             return SharderError(
-                f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the build command without "
-                f"--max-disk.{keep}"
+                f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the "
+                f"{ledger.command} command without --max-disk.{keep}"
             )
         if is_being_built(ledger):
             return SharderError(
                 f"{self.folder} is still being built, and {so_far}. Wait for the build to end; or follow it with a "
                 "Loader that has shuffle_group."
             )
-        finish = f"run: {resume}" if self.manifest.can_be_made_again else "repeat the call of sharder.build."
+        finish = f"run: {resume}" if ledger.can_be_restored else "repeat the call of sharder.build."
         return SharderError(f"The build of {self.folder} ended early, and {so_far}.\nTo finish it, {finish}{keep}")
 
     def known_delimiter(self) -> int:

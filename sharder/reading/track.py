@@ -1,7 +1,7 @@
 """One folder's part in a loader."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -120,13 +120,28 @@ class Track:
     def _wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
+    def _final_stretch_at(self, position: int) -> Stretch:
+        """Until they are recorded, shards are taken to be full. They may be shorter, or the data end sooner."""
+        while True:
+            stretch = self._order.stretch_at(position)
+            self._wait_for_records(stretch.shards)
+            if self._order.stretch_at(position) == stretch:
+                return stretch
+
+    def _final_length(self, needed: Callable[[], int]) -> int:
+        """The same for a number of shards that the order gives."""
+        while True:
+            num_shards = needed()
+            self._wait_for_length(num_shards)
+            if needed() == num_shards:
+                return num_shards
+
     def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[RowPieces]]]:
         """Where the rows at those positions are, a stretch at a time."""
         seq_len = self._spec.settings.seq_len
         while positions:
             if positions.start not in self._stretch.positions:
-                self._wait_for_records(self._order.stretch_at(positions.start).shards)
-                self._stretch = self._order.stretch_at(positions.start)  # again, as the data may have ended sooner
+                self._stretch = self._final_stretch_at(positions.start)
                 self._upcoming = None
             windows = self._order.windows(self._stretch, positions[: self._stretch.positions.stop - positions.start])
             if self._packed_rows:
@@ -193,7 +208,8 @@ class Track:
             shards = self._order.stretch_at(position).shards
             if self.supply.has_records(shards):
                 self._wait_for_records(shards)  # it returns at once, with the order made final
-                self._upcoming = self._order.stretch_at(position)
+                final = self._order.stretch_at(position)
+                self._upcoming = final if self.supply.has_records(final.shards) else None
         return self._upcoming
 
     def warn_once_of_repeats(self) -> None:
@@ -208,7 +224,7 @@ class Track:
             )
 
     def epoch_at(self, position: int) -> int:
-        self._wait_for_length(self._order.stretch_at(position).shards.stop)
+        self._final_length(lambda: self._order.stretch_at(position).shards.stop)
         return self._order.stretch_at(position).epoch
 
     def passes_at(self, position: int) -> float:
@@ -227,8 +243,7 @@ class Track:
             self._make_order()
 
     def state_at(self, position: int) -> TrackState:
-        self._wait_for_length(self._order.groups.num_shards_relied_on(position))
-        num_shards = self._order.groups.num_shards_relied_on(position)  # again, as the data may have ended sooner
+        num_shards = self._final_length(lambda: self._order.groups.num_shards_relied_on(position))
         return TrackState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
 
     def restored(self, state: TrackState, position: int) -> "Track":

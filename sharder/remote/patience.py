@@ -36,6 +36,17 @@ class ExpiredError(TransientError):
     """A file server has refused an address, which may only need to be signed again."""
 
 
+@dataclass(frozen=True)
+class Service:
+    """What a client talks to, for messages."""
+
+    name: str
+    to_check: str  # when it cannot be reached
+
+
+THE_HUB = Service("the Hub", "the network, any proxy and HF_ENDPOINT")
+
+
 @dataclass
 class _Streak:
     """Attempts that have failed in a row, without bringing a byte."""
@@ -48,12 +59,15 @@ class _Streak:
 class Patience:
     """The waiting that all threads of one client share: between attempts, and for a rate limit."""
 
-    def __init__(self, endpoint_host: str, is_patient: bool, pause_file: Path | None) -> None:
+    def __init__(
+        self, endpoint_host: str, is_patient: bool, pause_file: Path | None, service: Service = THE_HUB
+    ) -> None:
         """With `is_patient`, it waits long even for a host that has never answered.
 
         Through `pause_file`, machines that share a quota back off together.
         """
         self._endpoint_host = endpoint_host
+        self._service = service
         self._is_patient = is_patient
         self._pause_file = pause_file
         self._answered: set[str] = set()
@@ -118,7 +132,7 @@ class Patience:
         if not self.waits_long_for(error.host):
             is_endpoint = error.host == self._endpoint_host
             if seconds > FIRST_CONTACT_SECONDS or (is_endpoint and failures >= _FIRST_ATTEMPTS_AT_ENDPOINT):
-                raise _unreachable(error, is_endpoint)
+                raise _unreachable(error, is_endpoint, self._service)
         elif seconds > PATIENCE_SECONDS:
             raise SharderError(
                 f"Gave up on {error.host} after {seconds / 60:.0f} minutes ({error.reason}). "
@@ -128,15 +142,17 @@ class Patience:
             self._next_notice = time.monotonic() + _NOTICE_EVERY_SECONDS
             minutes = (PATIENCE_SECONDS - seconds) / 60
             log.warning(
-                "Waiting for the Hub at %s (%s); will keep trying for %.0f more minutes.",
+                "Waiting for %s at %s (%s); will keep trying for %.0f more minutes.",
+                self._service.name,
                 error.host,
                 error.reason,
                 minutes,
             )
 
 
-def _unreachable(error: TransientError, is_endpoint: bool) -> SharderError:
-    advice = "Check the network, any proxy and HF_ENDPOINT"
+def _unreachable(error: TransientError, is_endpoint: bool, service: Service) -> SharderError:
+    advice = f"Check {service.to_check}"
     if not is_endpoint:
-        advice = "The Hub serves its files from that host, so a firewall or proxy must let it through too. Allow it"
+        name = service.name[0].upper() + service.name[1:]
+        advice = f"{name} serves its files from that host, so a firewall or proxy must let it through too. Allow it"
     return SharderError(f"Cannot reach {error.host} ({error.reason}). {advice}, then run the same command again.")

@@ -2,8 +2,9 @@
 
 import io
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 from sharder import threads
 from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
@@ -73,6 +74,33 @@ class ReadAhead:
             self._begun.append((block, begin_fetching(self._file, block, self._begun[-1][1] if self._begun else None)))
         if self.following and len(self._begun) < room:
             self.following._fill(room - len(self._begun))
+
+
+class HasAhead(Protocol):
+    @property
+    def ahead(self) -> ReadAhead | None: ...
+
+
+Opened = TypeVar("Opened", bound=HasAhead)
+
+
+def opened_in_line(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Opened]:
+    """Files that are read in full, one after another. They are opened early, so that fetching never pauses."""
+
+    def open_after(open_file: Callable[[], Opened], before: Future[Opened] | None) -> Opened:
+        opened = open_file()
+        if opened.ahead:
+            opened.ahead.is_all_wanted = True
+            if before and not before.exception() and (earlier := before.result().ahead):
+                earlier.following = opened.ahead
+        return opened
+
+    def begin_opening() -> Iterator[Future[Opened]]:
+        opening = None
+        for open_file in openers:
+            yield (opening := threads.start(open_after, open_file, opening))
+
+    return map(threads.result, threads.buffered(begin_opening(), num_early))
 
 
 class Reader(io.RawIOBase):

@@ -10,6 +10,7 @@ from sharder.remote.checksum import Checksum
 
 # What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
 RANGE_BYTES = 3_000_000
+MOST_CONNECTIONS = 32
 CONNECTIONS_FOR_A_WORKER = 12  # that keep it busy, at the rate that the Hub gives each
 
 

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
+from sharder.remote.read_ahead import opened_in_line
 from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
@@ -98,26 +99,17 @@ class FileFeed(Feed):
                     return
 
     def _open_ahead(self, numbers: range, are_all_wanted: bool) -> Iterator[Opened]:
-        """Remote files are opened early, so that fetching never pauses between two."""
         if not self.is_remote:
             return map(self.open, numbers)
 
-        def open_after(number: int, before: Future[Opened] | None) -> Opened:
-            opened = self.open(number)
-            if are_all_wanted and opened.ahead:
-                opened.ahead.is_all_wanted = True
-                if before and not before.exception() and (earlier := before.result().ahead):
-                    earlier.following = opened.ahead
-            return opened
+        first, mean_file_bytes = self.file(0), self.source.size // len(self.source.files)
 
-        def begin_opening() -> Iterator[Future[Opened]]:
-            opening = None
-            for number in numbers:
-                yield (opening := threads.start(open_after, number, opening))
+        def num_early() -> int:
+            return first.ranges_ahead(mean_file_bytes) - 1
 
-        mean_file_bytes = self.source.size // len(self.source.files)
-        first = self.file(0)
-        return map(threads.result, threads.buffered(begin_opening(), lambda: first.ranges_ahead(mean_file_bytes) - 1))
+        if are_all_wanted:
+            return opened_in_line((partial(self.open, number) for number in numbers), num_early)
+        return map(threads.result, threads.buffered((threads.start(self.open, each) for each in numbers), num_early))
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Fetch remote chunks' bytes, several ranges at a time. Workers read local ones themselves."""

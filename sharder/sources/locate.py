@@ -11,12 +11,13 @@ from sharder.errors import UsageError
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
+from sharder.remote.locations import parse_address
 from sharder.remote.storage import Fetching
 from sharder.safe_text import get_logger
 from sharder.sources import finding, kinds, patterns
 from sharder.sources.datasets_objects import fingerprint
 from sharder.sources.feed import Feed
-from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin
+from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin, RemoteOrigin
 from sharder.sources.settings import parse_reading, parse_selection
 
 log = get_logger(__name__)
@@ -51,7 +52,12 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
         return HubOrigin(Source("hub", repos[0], None, _without_legacy_config(repos[0], selection)))
     if selection.revision or selection.data_files:
         raise UsageError("--revision and --data-files are for one Hub data set (owner/name).")
-    advice = "Download the files, or give a Hub data set's id as owner/name."
+    if all(map(_is_of_files_elsewhere, names)) and not isinstance(source, Path):
+        if selection.config or selection.split:
+            raise UsageError("--config and --source-split are for a data set with a card. Name the files' folder.")
+        addresses = tuple(map(parse_address, names))
+        return RemoteOrigin(Source("remote", addresses[0], None, selection, names=addresses))
+    advice = "Give only paths, or only addresses in one bucket or on one https host, or a Hub id as owner/name."
     if type(source) in (list, tuple):
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
@@ -106,6 +112,10 @@ def _as_names(source: object) -> list[str] | None:
             f"{files[0]!r} is a path but {other!r} is not. Correct the path, or pass iter(...) if these are documents."
         )
     return None
+
+
+def _is_of_files_elsewhere(name: str) -> bool:
+    return name.lower().startswith(("s3://", "gs://", "az://", "https://"))
 
 
 def _is_bare_address(text: str) -> bool:

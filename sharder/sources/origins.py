@@ -1,6 +1,6 @@
-"""The one seam between a build and where its source lies: on this disk, on the Hub, or in a Python object.
+"""The one seam between a build and where its source lies: on this disk, on the Hub, at an address, or in Python.
 
-The rest of a build treats the three kinds alike. The readers are imported when a source is opened, because Arrow is
+The rest of a build treats the kinds alike. The readers are imported when a source is opened, because Arrow is
 slow to load, and a build starts its workers first.
 """
 
@@ -73,7 +73,8 @@ class Origin(ABC):
 def origin_of(source: Source) -> Origin:
     """The origin of a recorded source that can be read again."""
     assert source.can_be_read_again
-    return HubOrigin(source) if source.kind == "hub" else LocalOrigin(source)
+    classes: dict[str, type[Origin]] = {"hub": HubOrigin, "local": LocalOrigin, "remote": RemoteOrigin}
+    return classes[source.kind](source)
 
 
 def describe(source: Source) -> str:
@@ -199,6 +200,41 @@ class HubOrigin(Origin):
         if revision is None or revision == (recorded.selection.revision or "main"):
             return True
         return (recorded.revision or "").startswith(revision)
+
+
+@dataclass(frozen=True)
+class RemoteOrigin(Origin):
+    """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read of it must show."""
+
+    is_remote = True
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        files = self.source.files
+        return [*name_doubts.held_out([file.path for file in files], reading), *name_doubts.copies(files, reading)]
+
+    def excludes(self, file: SourceFile) -> bool:
+        return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
+
+    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
+        if recorded or self.source.files:
+            return RemoteOrigin(recorded or self.source)
+        from sharder.sources.addresses import resolve
+
+        source, doubts = resolve(self.source, reading)
+        return RemoteOrigin(source, doubts=(*doubts, *RemoteOrigin(source).recorded_doubts(reading)))
+
+    @contextmanager
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
+        from sharder.sources.addresses import RemoteFiles
+
+        with closing(RemoteFiles(self.source.root, fetching)) as files:
+            yield _feed_class(reading)(self.source, reading, cutter, files.open_file, files.bytes_received)
+
+    def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
+        if (recorded.kind, recorded.names) != ("remote", self.source.names):
+            yield f"the source was {some(recorded.names or [recorded.root])} and is now {some(self.source.names)}"
+        else:
+            yield from changed_flags(exclude=(recorded.selection.exclude, self.source.selection.exclude))
 
 
 @dataclass(frozen=True)

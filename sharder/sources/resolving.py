@@ -1,19 +1,14 @@
 """From a Hub id and the flags that select a part of it to a pinned list of files."""
 
 from contextlib import closing
-from pathlib import PurePosixPath
 
 from sharder.doubts import Doubt
-from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source
 from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
-from sharder.safe_text import get_logger
-from sharder.sources import kinds, name_doubts, patterns
-from sharder.units import some
-
-log = get_logger(__name__)
+from sharder.sources import name_doubts
+from sharder.sources.remote_names import to_read
 
 
 def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[Source, list[Doubt]]:
@@ -29,27 +24,7 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[
             from sharder.sources import configs
 
             paths, by_lines = configs.selected_files(repository, selection, reading, "name its files with --data-files")
-    excluded = {pattern: _matching(pattern, paths) for pattern in selection.exclude}
-    left_out = set().union(*excluded.values())
-    kept = [path for path in paths if path not in left_out]
-    if paths and not kept:
-        raise SharderError("Nothing to read: --exclude leaves out every file.")
-    unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
-    files = tuple(repository.files[path] for path in kept if kinds.file_type(path, reading.file_type))
-    if not files:
-        why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
-        raise SharderError(f"Nothing to read in {wanted.root} at {repository.commit[:10]}. {why}")
-    if unread:
-        log.warning(
-            "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
-        )
-    source = Source("hub", wanted.root, repository.commit, selection, files)
-    return source, [
-        *name_doubts.unused_excludes(pattern for pattern, matching in excluded.items() if not matching),
-        *name_doubts.of_hub_source(source, reading),
-        *name_doubts.whole_files([path for path in by_lines if path not in left_out]),
-    ]
-
-
-def _matching(pattern: str, paths: list[str]) -> set[str]:
-    return {path for path in paths if patterns.is_excluded(PurePosixPath(path), PurePosixPath(), [pattern])}
+    paths, doubts = to_read(paths, selection.exclude, reading, f"{wanted.root} at {repository.commit[:10]}")
+    source = Source("hub", wanted.root, repository.commit, selection, tuple(repository.files[path] for path in paths))
+    whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(paths)))
+    return source, [*doubts, *name_doubts.of_hub_source(source, reading), *whole_files]

@@ -25,7 +25,7 @@ def fetch(repo: str, name: str) -> Path | None:
             return Path(hf_hub_download(repo, name))
         return Path(cached) if isinstance(cached, str) else None  # the cache also remembers that a file is missing
     except Exception as error:  # the Hub client's errors share no base class
-        status, headers = _answer_behind(error)
+        status, headers = answer_behind(error)
         # A mirror may answer a bare 404, without the Hub's code for what is missing.
         if status == 404 and headers.get("X-Error-Code") in (None, "EntryNotFound"):
             return None
@@ -39,7 +39,7 @@ def fetch(repo: str, name: str) -> Path | None:
         ) from error
 
 
-def _answer_behind(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
+def answer_behind(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
     """The status and headers of the response that caused the error, if one did."""
     while error is not None:
         if (response := getattr(error, "response", None)) is not None:

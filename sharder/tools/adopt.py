@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from sharder.tools.formats.identify import Known, identify
 log = get_logger(__name__)
 
 _NUMBERED = re.compile(r"(?P<prefix>.*_)(?:train|val)_(?P<number>\d{6})\.\w+")
-_BYTES_TO_RECOGNISE = 1 << 22
+BYTES_TO_RECOGNISE = 1 << 22
 
 
 def adopt(folder: Path, known: Known) -> Ledger:
@@ -37,13 +37,15 @@ def adopt(folder: Path, known: Known) -> Ledger:
     before = earlier.manifest if earlier else None
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
+    if earlier and earlier.pulled and (earlier.max_disk or not earlier.is_finished):
+        raise SharderError(f"{folder} holds only a part of what was pulled. Pull into a new folder, with those flags.")
     run = RunOptions(allow=known.allow)
     allowed = earlier.options_after(run).allow if earlier else run.allow
     names = foreign.find(folder, known.files, known.exclude, allowed)
-    manifest = _empty_manifest(folder, names, known.dtype)
-    first_ids = ((name, _first_ids(folder / name, manifest)) for name in names)
+    manifest = empty_manifest([folder / name for name in names], str(folder / names[0]), known.dtype)
+    first_ids = ((name, first_ids_of(folder / name, manifest)) for name in names)
     refuse(foreign_doubts.about_ids(first_ids, manifest), allowed)
-    tokenizer = identify(folder, _first_ids(folder / names[0], manifest), manifest, known, earlier)
+    tokenizer = identify(folder, first_ids_of(folder / names[0], manifest), manifest, known, earlier)
     ledger = Ledger(folder, manifest, LastRun(RunOptions(allow=allowed)))
     with files.explaining_disk_errors(folder), locked(folder):
         files.check_can_rewrite(folder)
@@ -52,19 +54,18 @@ def adopt(folder: Path, known: Known) -> Ledger:
         refuse(_changes(manifest, before), allowed)
         _record(ledger, tokenizer, drafts, earlier_indexes=_indexes_of(before) if before else {})
         _note_as_hashed(ledger, stamps)
-    _warn_of_oddities(manifest)
+    warn_of_oddities(manifest)
     return ledger
 
 
-def _empty_manifest(folder: Path, names: list[str], given_dtype: Dtype | None) -> Manifest:
-    format, dtype = foreign.detect(folder, names)
+def empty_manifest(paths: list[Path], first_name: str, given_dtype: Dtype | None) -> Manifest:
+    """By the headers of those files. The name is for a message."""
+    format, dtype = foreign.detect(paths)
     if dtype and given_dtype not in (None, dtype):
-        raise UsageError(f"The headers in {folder} say {dtype}, not {given_dtype}. Leave out --dtype.")
+        raise UsageError(f"The header of {first_name} says {dtype}, not {given_dtype}. Leave out --dtype.")
     dtype = dtype or given_dtype
     if dtype is None:
-        raise UsageError(
-            f"{folder / names[0]} has no header. Add --dtype: uint16 for nanoGPT and OLMo 1, uint32 for OLMo 2."
-        )
+        raise UsageError(f"{first_name} has no header. Add --dtype: uint16 for nanoGPT and OLMo 1, uint32 for OLMo 2.")
     return Manifest("complete", dtype, shard_size=0, shards=[], format=format, delimiter_first=format != "raw")
 
 
@@ -101,11 +102,11 @@ def _indexes_of(manifest: Manifest) -> dict[str, str]:
     return {index.name(number): shard.index_sha256 for number, shard in numbered if shard.index_sha256}
 
 
-def _first_ids(path: Path, manifest: Manifest) -> TokenArray:
+def first_ids_of(path: Path, manifest: Manifest) -> TokenArray:
     dtype = layout.token_dtype(manifest)
     with path.open("rb") as file:
         file.seek(layout.shard_bytes(manifest, 0))
-        data = file.read(_BYTES_TO_RECOGNISE)
+        data = file.read(BYTES_TO_RECOGNISE)
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
 
 
@@ -118,7 +119,7 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: 
         for number, name in enumerate(names):
             draft = files.draft_path(folder)
             try:
-                shard, last_id = _scan(folder, name, manifest, draft, bar, allows_zeros)
+                shard, last_id = scan_file(folder / name, name, manifest, draft, bar.update, allows_zeros)
             except ValueError as error:
                 damage.append(f"\n  {name} {error}")
                 continue
@@ -139,8 +140,8 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: 
     return drafts
 
 
-def _scan(
-    folder: Path, name: str, manifest: Manifest, draft: Path, bar: "progress.Bar", allows_zeros: bool
+def scan_file(
+    path: Path, name: str, manifest: Manifest, draft: Path, on_read: Callable[[int], object], allows_zeros: bool
 ) -> tuple[Shard, int | None]:
     """One file's record and last id. Its index is written to the draft."""
     digest = hashlib.sha256()
@@ -148,7 +149,7 @@ def _scan(
     last_id = manifest.delimiter  # a file begins with a document
     with draft.open("wb") as file:
         file.write(index.header(0))
-        for ids in foreign.checked_blocks(folder / name, manifest, digest, allows_zeros):
+        for ids in foreign.checked_blocks(path, manifest, digest, allows_zeros):
             if manifest.delimiter is not None:
                 begins_document = ids == manifest.delimiter
                 if not manifest.delimiter_first:
@@ -159,7 +160,7 @@ def _scan(
                 num_documents += len(entries)
             num_tokens += len(ids)
             last_id = int(ids[-1])
-            bar.update(ids.nbytes)
+            on_read(ids.nbytes)
         file.seek(0)
         file.write(index.header(num_documents))
         files.sync(file)
@@ -189,7 +190,7 @@ def _changes(manifest: Manifest, before: Manifest | None) -> Iterator[Doubt]:
         yield Doubt("changed-files", message)
 
 
-def _warn_of_oddities(manifest: Manifest) -> None:
+def warn_of_oddities(manifest: Manifest) -> None:
     if gaps := _after_gaps([shard.file for shard in manifest.shards]):
         log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
     if manifest.delimiter is not None and not manifest.total_documents:

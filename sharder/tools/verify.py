@@ -95,9 +95,9 @@ def verify(folder: Path, repair: bool) -> Verdict:
     damage = [problem for problem in problems if problem.kind != "stray"]
     if not repair or not damage or ledger.manifest.distrust:
         return Verdict(ledger, problems, [])
-    from sharder.building import maintenance
+    from sharder.tools import restoring
 
-    maintenance.repair(folder, {problem.shard for problem in damage if problem.shard is not None})
+    restoring.repair(ledger, sorted({problem.shard for problem in damage if problem.shard is not None}))
     return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 
@@ -115,7 +115,7 @@ def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[P
     is_being_written = has_writer(ledger.folder)
     ledger.refresh()
     manifest = ledger.manifest
-    if is_being_written and manifest.recipe:
+    if is_being_written:
         names.difference_update(layout.unrecorded(manifest, names))
     if manifest.distrust:
         problems.append(Problem(MANIFEST, "distrusted", f"when the folder was built, {manifest.distrust}"))

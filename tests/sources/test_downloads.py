@@ -12,7 +12,8 @@ import pytest
 import sharder
 from sharder.remote import patience
 from sharder.remote.hub.connection import HubEnvironment
-from sharder.remote.hub.downloads import Downloads, HubFile
+from sharder.remote.hub.downloads import Downloads
+from sharder.remote.ranges import RemoteFile
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,
@@ -86,7 +87,7 @@ def download(hub, corpus):
     url = f"{hub.url}/datasets/{FINEWEB}/resolve/main/sample/10BT/000_00000.parquet"
 
     def download(start=1000, end=200_000):
-        assert HubFile("the file", url, len(data), client).read(start, end) == data[start:end]
+        assert RemoteFile("the file", url, len(data), client).read(start, end) == data[start:end]
 
     download.client = client
     return download

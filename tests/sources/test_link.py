@@ -20,8 +20,9 @@ from sharder.building.pipeline import LocalDrafter
 from sharder.folder.recipe import Cursor, Source, SourceFile
 from sharder.remote import read_ahead
 from sharder.remote.hub.connection import HubEnvironment
-from sharder.remote.hub.downloads import Downloads, HubFile
+from sharder.remote.hub.downloads import Downloads
 from sharder.remote.link import Climb, Link
+from sharder.remote.ranges import RemoteFile
 from sharder.remote.read_ahead import Reader
 from sharder.sources.chunks import Decoded, documents
 from sharder.sources.readers.parquet import file as parquet
@@ -86,7 +87,7 @@ def remote(hub, tmp_path):
     (tmp_path / "a").write_bytes(data)
     hub.publish("example/set", {"a": tmp_path / "a"})
     url = f"{hub.url}/datasets/example/set/resolve/main/a"
-    return HubFile("a", url, len(data), Downloads(HubEnvironment(hub.url))), data
+    return RemoteFile("a", url, len(data), Downloads(HubEnvironment(hub.url))), data
 
 
 def test_a_long_range_comes_in_parts_and_memory_in_use_is_never_given_out_again(hub, remote):

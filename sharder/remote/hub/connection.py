@@ -21,7 +21,7 @@ from sharder import __version__
 from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError, UsageError
 from sharder.remote.hub import refusals
-from sharder.remote.patience import ExpiredError, Patience, TransientError
+from sharder.remote.patience import THE_HUB, ExpiredError, Patience, TransientError
 from sharder.terminal import excerpt
 from sharder.units import parse_count
 
@@ -117,9 +117,11 @@ def _trusting_context() -> ssl.SSLContext:
 class Connection:
     """One client's requests, from any thread. It follows redirects itself, so the token goes to the endpoint alone."""
 
+    service = THE_HUB
+
     def __init__(self, settings: HubEnvironment, is_patient: bool = False, pause_file: Path | None = None) -> None:
         self.settings = settings
-        self.patience = Patience(host_of(settings.endpoint), is_patient, pause_file)
+        self.patience = Patience(host_of(settings.endpoint), is_patient, pause_file, self.service)
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"sharder/{__version__}"
         self._session.mount("http://", HTTPAdapter(pool_maxsize=64))

@@ -11,6 +11,7 @@ from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, host_of
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.refusals import MissingError
 from sharder.remote.patience import TransientError
+from sharder.remote.ranges import RemoteFile
 
 
 class HubRepository:
@@ -61,10 +62,12 @@ class HubRepository:
         self.files |= files
         return list(files)
 
+    def open(self, file: SourceFile) -> RemoteFile:
+        return self._downloads.open_file(Source("hub", self.name, self.commit), file)
+
     def read(self, path: str) -> bytes:
         """The bytes of a file, which must have been listed."""
-        source = Source("hub", self.name, self.commit)
-        file = self._downloads.open_file(source, self.files[path])
+        file = self.open(self.files[path])
         return file.read(0, file.size)
 
 

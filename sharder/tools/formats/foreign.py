@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -32,19 +32,26 @@ _DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
 def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Sequence[str]) -> list[str]:
     """The token files: in a list's order, or else sorted as trainers sort them."""
     paths = (path.relative_to(folder) for path in folder.rglob("*"))
-    names = sorted(path.as_posix() for path in paths if _may_hold_tokens(path))
+    names = sorted(path.as_posix() for path in paths if may_hold_tokens(path))
     if listing:
         names = list(_listed(listing, names, folder))
         if not names:
             raise SharderError(f"{listing} names no shard. List one on each line, or leave out --files.")
-    excluded = {each: {name for name in names if is_excluded(folder / name, folder, [each])} for each in exclude}
+    return choose(folder, str(folder), names, exclude, allowed, are_all_meant=listing is not None)
+
+
+def choose(
+    base: PurePath, place: str, names: list[str], exclude: Sequence[str], allowed: Sequence[str], are_all_meant: bool
+) -> list[str]:
+    """Of the names below `base`, those that are not excluded, with validation first. `place` is for messages."""
+    excluded = {each: {name for name in names if is_excluded(base / name, base, [each])} for each in exclude}
     left_out = set().union(*excluded.values())
     names = [name for name in names if name not in left_out]
     if not names:
         but = " but excluded ones" if left_out else ""
-        raise SharderError(f"There are no .npy or .bin files{but} in {folder}. Give the folder that holds the shards.")
+        raise SharderError(f"There are no .npy or .bin files{but} in {place}. Give the folder that holds the shards.")
     doubts = list(unused_excludes(each for each, matching in excluded.items() if not matching))
-    if not listing:  # which would say that each is meant
+    if not are_all_meant:
         doubts += foreign_doubts.about_names(names, split_of)
     refuse(doubts, allowed)
     if unusable := [name for name in names if not is_inside(name)]:
@@ -52,7 +59,7 @@ def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Se
     return sorted(names, key=lambda name: split_of(name) == "train")
 
 
-def _may_hold_tokens(path: Path) -> bool:
+def may_hold_tokens(path: PurePath) -> bool:
     if path.suffix.lower() not in (".npy", ".bin") or path.parts[0] == "index":
         return False
     return not any(part.startswith((".", "global_indices")) for part in path.parts)
@@ -111,12 +118,12 @@ def split_of(name: str) -> Split:
     return "val" if re.search(r"(?<![a-z])(val|valid|validation)(?![a-z])", name.lower()) else "train"
 
 
-def detect(folder: Path, names: list[str]) -> tuple[Format, Dtype | None]:
+def detect(paths: list[Path]) -> tuple[Format, Dtype | None]:
     """The format and dtype that most headers give. Headerless files say nothing of their dtype."""
     found: Counter[tuple[Format, Dtype]] = Counter()
-    for name in names:
+    for path in paths:
         for format, read_header in layout.HEADER_READERS.items():
-            with (folder / name).open("rb") as file, suppress(ValueError):
+            with path.open("rb") as file, suppress(ValueError):
                 found[cast(Format, format), cast(Dtype, read_header(file)[0])] += 1
     return found.most_common(1)[0][0] if found else ("raw", None)
 

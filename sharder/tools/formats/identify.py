@@ -1,7 +1,9 @@
 """Which tokenizer and delimiter token files from elsewhere have: as given, as their folder says, or by their look."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self, get_args
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Dtype, Manifest
 from sharder.folder.published import GPT2_DELIMITER, GPT2_SHA256
 from sharder.folder.recipe import JSON_FILE, RANKS_FILE
+from sharder.options import TokenFileOptions, allowed_words, as_strings, choice
 from sharder.reading.stream import TokenArray
 from sharder.safe_text import get_logger
 from sharder.tokenizing import loading
@@ -39,6 +42,18 @@ class Known:
     vocab_size: int | None = None
     exclude: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, options: TokenFileOptions, files: Path | None = None) -> Self:
+        return cls(
+            choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
+            files,
+            os.fspath(options["tokenizer"]) if options["tokenizer"] else None,
+            None if options["delimiter"] is None else str(options["delimiter"]),
+            units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
+            as_strings(options["exclude"]),
+            allowed_words(options["allow"]),
+        )
 
 
 def identify(

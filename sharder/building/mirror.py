@@ -1,0 +1,139 @@
+"""Bringing a remote up to a folder: the shards first and the manifest last, so that a reader sees a whole one."""
+
+from collections.abc import Callable, Iterator
+
+from sharder.errors import DamagedError, SharderError
+from sharder.folder import files, index, manifest_json, publishing
+from sharder.folder.ledger import Ledger
+from sharder.folder.manifest import Manifest
+from sharder.remote.manifests import is_shard_name, read_manifest
+from sharder.remote.remote import Entry, OvertakenError, Upload, WritableRemote
+
+_SHARDS_AT_ONCE = 48  # with their indexes and three other files, within the 100 that the Hub wants in a commit
+_ATTEMPTS = 8  # when other pushes keep changing the remote
+
+
+class Mirror:
+    """A remote that holds the start of one folder's data, or nothing yet. One thread at a time may push."""
+
+    def __init__(self, remote: WritableRemote, ledger: Ledger) -> None:
+        self.remote = remote
+        self.num_listed = 0  # of the folder's first shards, that the remote is seen to list and to hold
+        self.num_sent = self.bytes_sent = 0
+        self._ledger = ledger
+        self._folder = ledger.folder
+
+    def look(self, manifest: Manifest, is_public: bool = False) -> None:
+        """Before anything is sent, or made to be sent: raise if it could not be."""
+        self._refuse_unfit(manifest)
+        self.remote.prepare(is_public)
+        theirs, _ = self._remotes_manifest(manifest)
+        sizes = {entry.path: entry.size for entry in self.remote.listing()} if theirs else {}
+        for number, shard in enumerate(manifest.shards[: len(theirs.shards) if theirs else 0]):
+            uploads = list(self._uploads_of(manifest, range(number, number + 1)))
+            stamp = files.stamp(self._folder / shard.file)
+            if not all(upload.name in sizes for upload in uploads) or (stamp and stamp.size != sizes[shard.file]):
+                break
+            self.num_listed = number + 1
+
+    def _refuse_unfit(self, manifest: Manifest) -> None:
+        if self.remote.most_shards and len(manifest.shards) > self.remote.most_shards:
+            raise SharderError(
+                f"A folder at {self.remote.url} takes at most {self.remote.most_shards:,} shards. Push to a bucket, or "
+                "build with a larger --shard-size."
+            )
+        if unfit := [shard.file for shard in manifest.shards if not is_shard_name(shard.file)]:
+            raise SharderError(f"`sharder pull` would refuse the name {unfit[0]!r}. Rename it, and adopt the folder.")
+
+    def _remotes_manifest(self, ours: Manifest) -> tuple[Manifest | None, Entry | None]:
+        if (found := read_manifest(self.remote)) is None:
+            return None, None
+        theirs = found[0]
+        difference = theirs.distrust and "its ids are marked as wrong"
+        if difference := difference or publishing.first_difference(ours, theirs):
+            raise SharderError(
+                f"{self.remote.url} holds other data than {self._folder}: {difference}. Nothing there was replaced. "
+                "Push to another address."
+            )
+        return found
+
+    def num_ready(self, manifest: Manifest) -> int:
+        """Up to which shard the remote can be brought with what is on this disk."""
+        for number in range(self.num_listed, len(manifest.shards)):
+            if not (self._folder / manifest.shards[number].file).exists():
+                return number
+        return len(manifest.shards)
+
+    def push_next(self, manifest: Manifest, on_sent: Callable[[Upload], None]) -> None:
+        """Some of the shards that are ready. With none, the manifest alone may have news, such as that it is whole."""
+        self._refuse_unfit(manifest)
+        numbers = range(self.num_listed, self.num_ready(manifest))[:_SHARDS_AT_ONCE]
+        uploads = list(self._uploads_of(manifest, numbers))
+        # With the shards' places too, since two data sets need share no name.
+        claims = {upload.name: upload.sha256 for upload in uploads}
+        claims |= {f"shard {number}": manifest.shards[number].sha256 for number in numbers}
+        for _ in range(_ATTEMPTS):
+            try:
+                with self.remote.claiming(claims):
+                    self._publish(manifest, numbers.stop, uploads, on_sent)
+            except OvertakenError:
+                continue
+            self.num_listed = numbers.stop
+            return
+        raise SharderError(f"Other pushes keep changing {self.remote.url}. Push again once they have ended.")
+
+    def _publish(
+        self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[Upload], None]
+    ) -> None:
+        theirs, before = self._remotes_manifest(manifest)
+        public = publishing.without_paths(publishing.start_of(manifest, num_shards))
+        missing = [upload for upload in uploads if self._is_missing(upload)]
+        if theirs and (len(theirs.shards), theirs.is_complete) >= (num_shards, public.is_complete):
+            if not missing:
+                return
+            public = theirs  # which only lacks some files
+        self._check_hashes(missing)
+        text, card = manifest_json.dumps(public).encode(), publishing.card(public, self.remote.url)
+        self.remote.publish(missing, text, before, card, on_sent)
+        self.num_sent += len({upload.name for upload in missing} & {shard.file for shard in manifest.shards})
+        self.bytes_sent += sum(upload.path.stat().st_size for upload in missing)
+
+    def _uploads_of(self, manifest: Manifest, numbers: range) -> Iterator[Upload]:
+        hashes = {manifest.tokenizer.file: manifest.tokenizer.sha256} if manifest.tokenizer and 0 in numbers else {}
+        for number in numbers:
+            shard = manifest.shards[number]
+            if shard.index_sha256:
+                hashes[index.name(number)] = shard.index_sha256
+            hashes[shard.file] = shard.sha256
+        return (Upload(name, self._folder / name, sha256) for name, sha256 in hashes.items())
+
+    def _is_missing(self, upload: Upload) -> bool:
+        is_held = self.remote.holds(upload.name, upload.sha256)
+        if is_held is False:
+            raise SharderError(
+                f"{self.remote.url_of(upload.name)} is in the way and is not this folder's, so it was left alone. "
+                "Delete it if it is not needed, or push to another address."
+            )
+        return is_held is None
+
+    def _check_hashes(self, uploads: list[Upload]) -> None:
+        """Each is read for that, whatever is known of it: a remote's file is never replaced."""
+        for upload in uploads:
+            if not files.has_hash(upload.path, upload.sha256):
+                raise DamagedError(f"{upload.path} is missing or altered, so it was not sent. {self._ledger.remedy}")
+
+    def confirm(self, manifest: Manifest, numbers: list[int]) -> None:
+        """Before those are evicted."""
+        for number in numbers:
+            for upload in self._uploads_of(manifest, range(number, number + 1)):
+                if not self.remote.holds(upload.name, upload.sha256):
+                    raise SharderError(f"{self.remote.url_of(upload.name)} is gone or altered.")
+
+    def retract(self, manifest: Manifest) -> None:
+        """Once shards have been withdrawn or distrusted here, the remote must not offer them either."""
+        with self.remote.claiming({}):
+            if (found := read_manifest(self.remote)) and not publishing.first_difference(manifest, found[0]):
+                theirs, before = found
+                if manifest.distrust or len(theirs.shards) > len(manifest.shards):
+                    public = publishing.without_paths(publishing.start_of(manifest, len(theirs.shards)))
+                    self.remote.publish([], manifest_json.dumps(public).encode(), before, "", lambda _: None)

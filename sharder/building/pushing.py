@@ -1,0 +1,180 @@
+"""Pushing a folder that is there, and pushing beside a build."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sharder import progress, threads, units
+from sharder.building.mirror import Mirror
+from sharder.cache import sizes
+from sharder.errors import SharderError, UsageError
+from sharder.folder.ledger import Ledger
+from sharder.folder.manifest import Manifest
+from sharder.paths import is_address, quoted
+from sharder.remote.locations import open_writable
+from sharder.remote.remote import Upload
+from sharder.safe_text import get_logger
+
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Pushed:
+    """The fields are keys of `push --json`."""
+
+    url: str
+    num_shards: int  # of the folder's, that the remote now holds
+    sent: int  # of those
+    bytes_sent: int
+
+
+@contextmanager
+def _open_mirror(ledger: Ledger, url: str, is_public: bool) -> Iterator[Mirror]:
+    if not is_address(url) and Path(url).resolve().is_relative_to(ledger.folder.resolve()):
+        raise UsageError(f"{url} is within {ledger.folder}. Push to a path outside it.")
+    ledger.refuse_if_distrusted()
+    with closing(open_writable(url)) as remote:
+        mirror = Mirror(remote, ledger)
+        mirror.look(ledger.manifest, is_public)
+        yield mirror
+
+
+def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
+    """It takes no lock, so a running build's folder is pushed as far as it has come."""
+    ledger = Ledger.load(folder)
+    manifest = ledger.manifest
+    if not manifest.shards:
+        raise SharderError(f"{folder} has no shard yet. Build it first.")
+    with _open_mirror(ledger, url, is_public) as mirror:
+        end = mirror.num_ready(manifest)
+        ready = manifest.shards[mirror.num_listed : end]
+        num_bytes = sum(sizes.shard_cost(manifest, shard.tokens, shard.documents) for shard in ready)
+        with progress.bar("pushing", num_bytes, "B", leave=False) as bar:
+
+            def note_sent(upload: Upload) -> None:
+                bar.update(upload.path.stat().st_size)
+
+            while end:
+                mirror.remote.wait_for_turn(lambda: False)
+                _push_next(mirror, manifest, note_sent)
+                if mirror.num_listed >= mirror.num_ready(manifest):
+                    break
+        if mirror.num_listed < len(manifest.shards):
+            raise _absent_error(ledger, mirror)
+        return outcome_of(mirror)
+
+
+def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
+    manifest, url = ledger.manifest, mirror.remote.url
+    advice = ledger.remedy
+    if manifest.can_be_made_again:
+        advice = f"To make and push the rest, run: sharder resume {quoted(ledger.folder)} --push {quoted(url)}"
+    elif ledger.max_disk:
+        advice = "Pull the folder again without --max-disk first."
+    return SharderError(
+        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}, and "
+        f"{manifest.shards[mirror.num_listed].file} is not in {ledger.folder}. {advice}"
+    )
+
+
+def _push_next(mirror: Mirror, manifest: Manifest, note_sent: Callable[[Upload], None]) -> None:
+    num_before = mirror.num_listed
+    mirror.push_next(manifest, note_sent)
+    if mirror.num_listed > num_before and not progress.has_bars():
+        log.info("%s now has %s.", mirror.remote.url, units.plural(mirror.num_listed, "shard"))
+
+
+def outcome_of(mirror: Mirror) -> Pushed:
+    return Pushed(mirror.remote.url, mirror.num_listed, mirror.num_sent, mirror.bytes_sent)
+
+
+class Pusher:
+    """Pushes a build's shards in a thread of its own, as they are recorded. Its failure ends the build."""
+
+    def __init__(self, mirror: Mirror, manifest: Manifest) -> None:
+        self.mirror = mirror
+        self._manifest = manifest
+        self._changed = threading.Condition()
+        self._offered: Manifest | None = None  # until the remote has all of it that is on disk
+        self._most_offered = len(manifest.shards)
+        self._is_closed = False
+        self._thread = threads.start(self._keep_pushing)
+
+    def offer(self) -> None:
+        """Call it in the builder's thread, whenever a shard has got its name."""
+        self._raise_if_failed()
+        self._most_offered = max(self._most_offered, len(self._manifest.shards))
+        if self._manifest.shards:
+            with self._changed:
+                self._offered = replace(self._manifest, shards=list(self._manifest.shards))
+                self._changed.notify_all()
+
+    def _keep_pushing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._offered or self._is_closed)
+            self.mirror.remote.wait_for_turn(lambda: self._is_closed)
+            if self._is_closed or (offered := self._offered) is None:
+                return
+            if self.mirror.num_ready(offered):
+                _push_next(self.mirror, offered, lambda _: None)
+            with self._changed:
+                if self._offered is offered and self.mirror.num_listed >= self.mirror.num_ready(offered):
+                    self._offered = None
+                self._changed.notify_all()
+
+    def _raise_if_failed(self) -> None:
+        if self._thread.done():
+            self._thread.result()
+
+    def wait_beyond(self, num_listed: int) -> bool:
+        """Until the remote has more shards than that. False if it has all that it can get."""
+        with self._changed:
+            while self._offered and self.mirror.num_listed <= num_listed:
+                self._raise_if_failed()
+                self._changed.wait(0.1)
+        return self.mirror.num_listed > num_listed
+
+    def confirm(self, numbers: Sequence[int]) -> None:
+        """Raise unless the remote holds those of them that it lists. Any others are made again before it needs them."""
+        try:
+            self.mirror.confirm(self._manifest, [number for number in numbers if number < self.mirror.num_listed])
+        except SharderError as error:
+            raise SharderError(f"No more shards are evicted: {error} Run the same command again.") from error
+
+    def catch_up(self) -> None:
+        self.offer()
+        while self._offered:
+            self.wait_beyond(self.mirror.num_listed)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    def retract_if_needed(self) -> None:
+        """After a failure, which may have withdrawn or distrusted shards."""
+        if self._manifest.distrust or len(self._manifest.shards) < self._most_offered:
+            self.close()
+            with suppress(SharderError, OSError):
+                threads.result(self._thread)
+            self.mirror.retract(self._manifest)
+
+
+@contextmanager
+def pushing_beside(ledger: Ledger, url: str | None) -> Iterator[Pusher | None]:
+    """The caller holds the folder's lock."""
+    if url is None:
+        yield None
+        return
+    with _open_mirror(ledger, url, is_public=False) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
+        try:
+            yield pusher
+        except SharderError as error:
+            try:
+                pusher.retract_if_needed()
+            except SharderError as failure:
+                raise SharderError(f"{error} {url} may still offer those shards, so delete it: {failure}") from error
+            raise

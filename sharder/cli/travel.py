@@ -1,0 +1,62 @@
+"""push and pull."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sharder import units
+from sharder.cli.common import Folder, Result
+from sharder.options import PullOptions, PushOptions
+
+if TYPE_CHECKING:
+    from sharder.tools.pulling.request import PullRequest
+
+_ADDRESSES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
+Target = Annotated[str, typer.Argument(metavar="URL", help=f"{_ADDRESSES}.", show_default=False)]
+Remote = Annotated[str, typer.Argument(metavar="URL", help=f"https://..., {_ADDRESSES}.", show_default=False)]
+
+
+def push(folder: Folder, url: Target, options: PushOptions) -> Result:
+    """Send a folder to a bucket, the Hub or a path.
+
+    It sends only what is missing there, and replaces nothing but its own earlier manifest.
+
+        sharder push fineweb10B s3://mine/fineweb10B
+        sharder push fineweb10B hf://datasets/me/fineweb10B --public
+    """
+    from sharder.building.pushing import push_folder
+    from sharder.cli.summary import pushed_lines
+    from sharder.remote.locations import parse_address
+
+    pushed = push_folder(folder, parse_address(url), bool(options["public"]))
+    return Result("\n".join(pushed_lines(pushed)), vars(pushed))
+
+
+def pull(url: Remote, options: PullOptions) -> Result:
+    """Download a folder that was pushed, or ready-made token files.
+
+    Each file is checked against its hash. Run it again to go on after an interruption, or for what has been added.
+
+        sharder pull s3://mine/fineweb10B --max-disk 20GB
+        sharder pull hf://datasets/kjj0/fineweb10B-gpt2 --max-shards 10
+    """
+    from sharder.tools.pulling.request import pull_request
+
+    return run_pull(pull_request(url, options))
+
+
+def run_pull(request: "PullRequest") -> Result:
+    from sharder.cli.summary import summary, totals
+    from sharder.tools.pulling.pull import pull_folder
+
+    started = time.monotonic()
+    outcome = pull_folder(request, wait=False)
+    if request.dry_run and outcome.plan:
+        return Result(str(outcome.plan), vars(outcome.plan))
+    seconds = time.monotonic() - started
+    work = "No shard had to be downloaded." if outcome.plan else "Nothing to do."
+    if outcome.brought:
+        work = f"Downloaded {units.plural(len(outcome.brought), 'shard')} in {units.duration(seconds)}."
+    content = totals(outcome.ledger) | {"written": len(outcome.brought), "seconds": seconds}
+    return Result("\n".join([work, *summary(outcome.ledger)]), content)

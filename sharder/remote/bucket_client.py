@@ -1,0 +1,141 @@
+"""Calls to S3, GCS and Azure through obstore, with the user's usual variables and profiles."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+from sharder import __version__, threads
+from sharder.errors import SharderError, missing_extra
+from sharder.remote.patience import Patience, Service, TransientError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+T = TypeVar("T")
+
+_KEYS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (for a public bucket, AWS_SKIP_SIGNATURE=true)",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth application-default login`",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME, with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
+}
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken")
+
+
+class AbsentError(SharderError):
+    """There is no such object."""
+
+
+class PreconditionError(SharderError):
+    """The object is not as the call has asked it to be."""
+
+
+class UnsupportedError(SharderError):
+    """The store does not do that."""
+
+
+class BucketClient:
+    """One bucket. The library's own messages can hold a signature, so only their status and code are shown."""
+
+    def __init__(self, url: str, is_patient: bool) -> None:
+        self._scheme, self._bucket = urlsplit(url)[:2]
+        self.name = f"{self._scheme}://{self._bucket}"
+        to_check = f"the network, the bucket's endpoint, and the keys in {_KEYS[self._scheme]}"
+        self.patience = Patience(self.name, is_patient, None, Service("the bucket", to_check))
+        self.store = self._open()
+
+    def _open(self) -> "ObjectStore":
+        try:
+            from obstore.store import from_url
+        except ImportError:
+            raise missing_extra(self.name, "obstore", "cloud") from None
+        # By default, a whole body must come within 30 s.
+        options = {"timeout": "1h", "read_timeout": "20s", "user_agent": f"sharder/{__version__}", "allow_http": True}
+        try:
+            settings = _s3_settings() if self._scheme == "s3" else {}
+            store: ObjectStore = from_url(
+                self.name, client_options=options, retry_config={"max_retries": 2}, **settings
+            )  # type: ignore[call-overload]
+        except ImportError:
+            raise missing_extra("An AWS profile", "boto3", "cloud") from None
+        except Exception as error:  # obstore's and botocore's share no base class
+            raise SharderError(
+                f"Cannot use {self.name} with the present settings ({type(error).__name__}). Check "
+                f"{_KEYS[self._scheme]}."
+            ) from None
+        return store
+
+    def call(self, action: Callable[["ObjectStore"], T]) -> T:
+        """Until it succeeds, or fails for good. It runs in a thread, since obstore is deaf to Ctrl-C."""
+
+        def attempt() -> T:
+            with self.explaining() as store:
+                return action(store)
+
+        return threads.result(threads.start(self.patience.retrying, attempt))
+
+    @contextmanager
+    def explaining(self) -> Iterator["ObjectStore"]:
+        """Turn the library's errors into sharder's."""
+        from obstore import exceptions
+
+        try:
+            yield self.store
+        except (exceptions.BaseError, FileNotFoundError, NotImplementedError) as error:
+            raise self._explain(error) from None
+        self.patience.note_answer(self.name)
+
+    def _explain(self, error: Exception) -> Exception:
+        from obstore import exceptions
+
+        status_found, code_found = _STATUS.search(str(error)), _CODE.search(str(error))
+        status, code = int(status_found[1]) if status_found else None, code_found[1] if code_found else ""
+        said = f"status {status} {code}".strip() if status else "no whole answer"
+        if status:
+            self.patience.note_answer(self.name)
+        if code in ("NoSuchBucket", "ContainerNotFound"):
+            return SharderError(f"There is no bucket {self.name}. Make it first, or check its name and the endpoint.")
+        if status == 404 or isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+            return AbsentError(f"{self.name} has answered {said}. Check the address.")
+        if status == 412 or isinstance(error, exceptions.PreconditionError | exceptions.AlreadyExistsError):
+            return PreconditionError(f"{self.name} has answered {said}.")
+        if status == 501 or isinstance(error, NotImplementedError | exceptions.NotSupportedError):
+            return UnsupportedError(f"{self.name} cannot do what sharder has asked ({said}).")
+        if status in (401, 403) or code in _EXPIRED:
+            return SharderError(
+                f"{self.name} has refused the keys ({said}). They may be wrong, have expired, or not allow this. Check "
+                f"{_KEYS[self._scheme]}, then run the same command again: what was finished is kept."
+            )
+        if "redirect without LOCATION" in str(error) or code == "AuthorizationHeaderMalformed":
+            return SharderError(f"{self.name} is in another region. Name it in AWS_REGION.")
+        if status is None or status in (408, 409, 429) or (status >= 500 and status != 507):
+            return TransientError(self.name, said)
+        return SharderError(f"{self.name} has refused a request ({said}). Check its settings and its quota.")
+
+
+def _s3_settings() -> dict[str, Any]:
+    """obstore reads the variables itself. For a profile it needs boto3, which also renews keys that expire."""
+    settings: dict[str, Any] = {}
+    if endpoint := next(filter(None, map(os.environ.get, _ENDPOINTS)), None):
+        settings["endpoint"] = endpoint
+    if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE") or not _has_profile():
+        return settings
+    import boto3
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    session = boto3.Session()
+    if not endpoint and "amazonaws.com" not in (own := session.client("s3").meta.endpoint_url):
+        settings["endpoint"] = own
+    return settings | {"credential_provider": Boto3CredentialProvider(session)}
+
+
+def _has_profile() -> bool:
+    variables = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    paths = (Path(os.environ.get(variable, usual)).expanduser() for variable, usual in variables.items())
+    return bool(os.environ.get("AWS_PROFILE")) or any(path.is_file() for path in paths)

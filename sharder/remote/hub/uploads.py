@@ -1,0 +1,141 @@
+"""Writing to the Hub, through huggingface_hub. Its errors and its log can hold a signed address, and are kept back."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from sharder import threads
+from sharder.errors import SharderError
+from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
+from sharder.remote.hub.refusals import LOG_IN
+from sharder.remote.patience import TransientError
+from sharder.remote.remote import OvertakenError, Upload
+from sharder.terminal import excerpt
+from sharder.tokenizing.hub_files import answer_behind
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+T = TypeVar("T")
+
+_BYTES_AT_ONCE = 500_000_000  # each lot takes two API calls, and is a step of the progress bar
+_LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
+
+
+class Uploader:
+    def __init__(self, connection: Connection, repo: str, revision: str | None) -> None:
+        self._connection = connection
+        self._repo = repo
+        self._revision = revision
+
+    def create(self, is_public: bool) -> None:
+        """One that exists stays as it is."""
+        if not self._connection.settings.authorization:
+            raise SharderError(f"Pushing to {self._repo} needs a token that may write. {LOG_IN}.")
+        self._call(lambda api: api.create_repo(self._repo, repo_type="dataset", private=not is_public, exist_ok=True))
+
+    def commit(
+        self,
+        prefix: str,
+        uploads: Sequence[Upload],
+        texts: Mapping[str, bytes],
+        parent: str,
+        on_sent: Callable[[Upload], None],
+    ) -> None:
+        """All of them or none. The Hub keeps what it has been sent, so a second try sends none of that again."""
+        from huggingface_hub import CommitOperationAdd
+
+        def send(additions: list[CommitOperationAdd], api: "HfApi") -> None:
+            # The repository's own .gitignore would have files left out without a word.
+            api.preupload_lfs_files(
+                self._repo,
+                additions,
+                repo_type="dataset",
+                revision=self._revision,
+                gitignore_content="",
+                free_memory=False,
+            )
+
+        operations = [CommitOperationAdd(prefix + name, data) for name, data in texts.items()]
+        self._call(partial(send, list(operations)))
+        for lot in _in_lots(uploads):
+            additions = [CommitOperationAdd(prefix + upload.name, upload.path) for upload in lot]
+            self._call(partial(send, additions))
+            operations += additions
+            for upload in lot:
+                on_sent(upload)
+        self._call(
+            lambda api: api.create_commit(
+                self._repo,
+                operations,
+                commit_message="Add token shards",
+                repo_type="dataset",
+                revision=self._revision,
+                parent_commit=parent,
+            )
+        )
+
+    def _call(self, action: Callable[["HfApi"], T]) -> T:
+        from huggingface_hub import HfApi
+
+        def attempt() -> T:
+            settings = HubEnvironment.read()  # a token may have been renewed
+            if settings.is_offline:
+                raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {settings.endpoint}. Unset it.")
+            headers = {"authorization": settings.login} if settings.login else None
+            try:
+                result = action(HfApi(settings.endpoint, token=settings.token or False, headers=headers))
+            except Exception as error:  # the client's errors share no base class
+                raise self._explain(error, host_of(settings.endpoint)) from None
+            self._connection.patience.note_answer(host_of(settings.endpoint))
+            return result
+
+        with _quiet_client():
+            return threads.result(threads.start(self._connection.patience.retrying, attempt))
+
+    def _explain(self, error: Exception, host: str) -> Exception:
+        status, headers = answer_behind(error)
+        if status is None and isinstance(error, ValueError | FileNotFoundError | PermissionError):
+            return SharderError(f"The Hub's client has refused to push to {self._repo} ({type(error).__name__}).")
+        if status is None or status in (408, 429) or status >= 500:
+            return TransientError(host, f"status {status}" if status else type(error).__name__)
+        if status in (409, 412):
+            return OvertakenError(self._repo)
+        said = f' It says: "{excerpt(message)}"' if (message := headers.get("X-Error-Message")) else ""
+        advice = f"{LOG_IN} to a token that may write there" if status in (401, 403, 404) else "Look at its page"
+        return SharderError(
+            f"The Hub has refused the push to {self._repo} (status {status}).{said} {advice}, then push again: what "
+            "was sent is kept."
+        )
+
+
+def _in_lots(uploads: Sequence[Upload]) -> Iterator[list[Upload]]:
+    lot: list[Upload] = []
+    for upload in uploads:
+        lot.append(upload)
+        if sum(each.path.stat().st_size for each in lot) >= _BYTES_AT_ONCE:
+            yield lot
+            lot = []
+    if lot:
+        yield lot
+
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    had_bars = not are_progress_bars_disabled()
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+    if had_bars:
+        disable_progress_bars()
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+        if had_bars:
+            enable_progress_bars()

@@ -1,0 +1,69 @@
+"""From an address as it is typed to its remote. Each kind's client is imported when it is needed."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from sharder.errors import UsageError
+from sharder.paths import is_address
+
+if TYPE_CHECKING:
+    from sharder.remote.remote import Remote, WritableRemote
+    from sharder.remote.storage import Fetching
+
+_HUB = re.compile(r"hf://datasets/(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?", re.ASCII)
+_BUCKET = re.compile(r"(s3|gs|az)://[\w.-]+(/.+)?", re.ASCII)
+_WEB = re.compile(r"https://[^/\s]+(/.*)?")
+_FORMS = "hf://datasets/owner/name[@revision][/folder], s3://, gs://, az://, a path, or for reading https://"
+
+
+def parse_address(given: object) -> str:
+    """In the form in which it is shown and recorded: a path is absolute, and there is no slash at the end."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text:
+        raise UsageError(f"An address is needed: {_FORMS}.")
+    if not is_address(text):
+        return str(Path(text).expanduser().absolute())
+    scheme, _, rest = text.partition(":")
+    if "?" in rest or "#" in rest or "@" in rest.lstrip("/").partition("/")[0]:  # and so it is not repeated here
+        raise UsageError(
+            f"That {scheme} address has a password or a query, which may be a secret, and a folder must keep its "
+            "address. Give it without them, or use the bucket's own address with keys in the usual variables."
+        )
+    url = f"{scheme.lower()}:{rest}".rstrip("/")
+    has_plain_parts = all(part.strip(".") for part in url.split("/")[2:])
+    if not (has_plain_parts and url.isprintable() and any(form.fullmatch(url) for form in (_HUB, _BUCKET, _WEB))):
+        raise UsageError(f"{text} is no address that sharder knows. It takes {_FORMS}.")
+    return url
+
+
+def open_remote(url: str, fetching: "Fetching", commit: str | None = None) -> "Remote":
+    """`url` is from `parse_address`. On the Hub, it shows that commit if one is given."""
+    if not is_address(url):
+        from sharder.remote.on_path import PathRemote
+
+        return PathRemote(Path(url))
+    if found := _HUB.fullmatch(url):
+        from sharder.remote.hub.hub_remote import HubRemote
+
+        revision = found["revision"] and unquote(found["revision"])
+        return HubRemote(url, found["repo"], revision, found["folder"] or "", commit, fetching)
+    if _BUCKET.fullmatch(url):
+        from sharder.remote.bucket import BucketRemote
+
+        return BucketRemote(url, fetching)
+    from sharder.remote.web import WebRemote
+
+    return WebRemote(parse_address(url), fetching)
+
+
+def open_writable(url: str) -> "WritableRemote":
+    from sharder.remote.remote import WritableRemote
+    from sharder.remote.storage import Fetching
+
+    remote = open_remote(url, Fetching())
+    if not isinstance(remote, WritableRemote):
+        raise UsageError(f"{url} can only be read. Push to the bucket, the Hub or the path behind it.")
+    return remote

@@ -1,0 +1,57 @@
+"""A remote's manifest. It is a stranger's input, so it may name nothing but shards within its folder."""
+
+from pathlib import PureWindowsPath
+
+from sharder.folder import layout, ledger
+from sharder.folder.manifest import Manifest
+from sharder.remote.checksum import is_sha256
+from sharder.remote.ranges import ChangedError
+from sharder.remote.remote import Entry, Remote
+
+_ATTEMPTS = 5  # a running push can replace it between finding and reading
+_MOST_VAL_SHARDS = 100_000
+
+
+def read_manifest(remote: Remote) -> tuple[Manifest, Entry] | None:
+    attempts_left = _ATTEMPTS
+    while entry := remote.find(ledger.MANIFEST):
+        try:
+            return _parse(remote, entry), entry
+        except ChangedError:
+            if not (attempts_left := attempts_left - 1):
+                raise
+    return None
+
+
+def _parse(remote: Remote, entry: Entry) -> Manifest:
+    place = remote.url_of(entry.path)
+    ledger.check_limits(place, entry.size)
+    with ledger.json_of(place, lambda: remote.open(entry).read(0, entry.size), "Check the address.") as content:
+        manifest = ledger.manifest_of(place, content)
+        _check_shards(manifest)
+    return manifest
+
+
+def _check_shards(manifest: Manifest) -> None:
+    for number, shard in enumerate(manifest.shards):
+        if not is_shard_name(shard.file):
+            raise ValueError(f"{shard.file!r} is no name for a shard")
+        if not all(is_sha256(each) for each in (shard.sha256, shard.index_sha256) if each is not None):
+            raise ValueError(f"{shard.file} has no SHA-256")
+        if manifest.recipe and not (shard.index_sha256 and layout.slot(manifest, number).file == shard.file):
+            raise ValueError(f"{shard.file} is not the shard that the recipe has there")
+        if (shard.split == "val") != (number < layout.num_val_shards(manifest)):
+            raise ValueError("validation does not come first")
+    if len({shard.file.casefold() for shard in manifest.shards}) < len(manifest.shards):
+        raise ValueError("two shards' names differ only in their case")
+    if layout.num_val_shards(manifest) > _MOST_VAL_SHARDS:
+        raise ValueError(f"validation has over {_MOST_VAL_SHARDS:,} shards")
+
+
+def is_shard_name(name: str) -> bool:
+    """Of a name within the folder: whether it can be nothing else there, on any system."""
+    parts = name.lower().split("/")
+    if parts[0].rstrip(". ") in ("index", "tokenizer", ledger.MANIFEST) or not name.lower().endswith((".npy", ".bin")):
+        return False
+    # On Windows, SHARDE~1 is another name for .sharder.
+    return not any(part.startswith(".") or "~" in part or PureWindowsPath(part).is_reserved() for part in parts)

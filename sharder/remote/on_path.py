@@ -1,0 +1,127 @@
+"""A remote that is a path, such as a mounted volume."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharder.errors import SharderError
+from sharder.folder import files
+from sharder.folder.ledger import LOCAL, MANIFEST
+from sharder.remote.local_file import LocalFile, unreadable
+from sharder.remote.ranges import ChangedError
+from sharder.remote.remote import Entry, OvertakenError, Upload
+from sharder.remote.storage import RANGE_BYTES, File
+from sharder.remote.store import Store
+
+_DRAFTS = f"{files.PRIVATE}/arriving"
+
+
+@dataclass(frozen=True)
+class _PathFile(LocalFile):
+    def read(self, start: int, end: int) -> bytes:
+        try:
+            return super().read(start, end)
+        except SharderError:
+            stamp = files.stamp(self.name)
+            if stamp and (stamp.size, stamp.mtime_ns) == (self.size, self.mtime_ns):
+                raise
+            raise ChangedError(self.name) from None
+
+
+class PathRemote(Store):
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        super().__init__(str(self.root))
+
+    def find(self, name: str) -> Entry | None:
+        path = self.root / name
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return Entry(name, status.st_size if path.is_file() else 0, mtime_ns=status.st_mtime_ns)
+
+    def listing(self, folder: str = "") -> list[Entry]:
+        paths = (Path(parent, name) for parent, _, names in os.walk(self.root / folder) for name in names)
+        found = map(self.find, sorted(path.relative_to(self.root).as_posix() for path in paths))
+        return [entry for entry in found if entry]
+
+    def open(self, entry: Entry) -> File:
+        path = self.root / entry.path
+        return _PathFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
+
+    def prepare(self, is_public: bool) -> None:
+        super().prepare(is_public)
+        if (self.root / LOCAL).exists():
+            raise SharderError(f"{self.root} is a folder that sharder builds or pulls into. Push to another path.")
+        with self._writing():
+            self.root.mkdir(parents=True, exist_ok=True)
+
+    def _put(self, upload: Upload) -> None:
+        digest = hashlib.sha256()
+
+        def blocks() -> Iterator[bytes]:
+            with upload.path.open("rb") as source:
+                while block := source.read(RANGE_BYTES):
+                    digest.update(block)
+                    yield block
+            if digest.hexdigest() != upload.sha256:
+                raise SharderError(
+                    f"{upload.path} changed while it was being sent. Run `sharder verify` on its folder."
+                )
+
+        self._write(upload.name, upload.sha256, blocks())
+        if entry := self.find(upload.name):
+            self.note_hash(entry, upload.sha256)
+
+    def _put_claim(self, name: str, data: bytes) -> None:
+        with self._writing():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(data)
+
+    def _put_manifest(self, data: bytes, before: Entry | None) -> None:
+        def blocks() -> Iterator[bytes]:
+            yield data
+            if self.find(MANIFEST) != before:  # as late as can be
+                raise OvertakenError(self.url)
+
+        self._write(MANIFEST, hashlib.sha256(data).hexdigest(), blocks())
+
+    def _write(self, name: str, sha256: str, blocks: Iterable[bytes]) -> None:
+        """Drafts are named by their hash. Once the file is there, those of other pushes can go."""
+        draft, path = self.root / _DRAFTS / f"{sha256}-{uuid.uuid4().hex}", self.root / name
+        with self._writing():
+            for folder in (draft.parent, path.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(blocks)
+                    files.sync(file)
+                files.publish(draft, path)
+            except FileNotFoundError:
+                if not self.holds(name, sha256):
+                    raise
+            finally:
+                draft.unlink(missing_ok=True)
+            for other in draft.parent.glob(f"{sha256}-*"):
+                with suppress(OSError):
+                    other.unlink()
+
+    def _delete_claim(self, name: str) -> None:
+        with suppress(OSError):
+            (self.root / name).unlink()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SharderError(
+                f"Cannot write in {self.root}: {error.strerror}. What was sent is kept: mend that, and push again."
+            ) from error

@@ -1,0 +1,95 @@
+"""From the addresses of files in a bucket or on an https host to a pinned list of them."""
+
+import posixpath
+from contextlib import closing
+from dataclasses import replace
+from pathlib import PurePosixPath
+from urllib.parse import quote, unquote
+
+from wcmatch import glob
+
+from sharder import threads
+from sharder.doubts import Doubt
+from sharder.errors import SharderError, UsageError
+from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.remote.locations import open_remote
+from sharder.remote.remote import Entry, Remote
+from sharder.remote.storage import Fetching, File
+from sharder.sources.dead_files import BOOKKEEPING_FOLDERS
+from sharder.sources.remote_names import to_read
+
+_FOUND_AT_ONCE = 8
+_TABLE_MARKS = ("_delta_log/", "_spark_metadata/", ".hoodie/", ".metadata.json")
+_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "_success")
+
+
+class RemoteFiles:
+    """Opens a source's files. Sent to another process, it opens connections of its own."""
+
+    def __init__(self, root: str, fetching: Fetching) -> None:
+        self._remote = open_remote(root, fetching)
+
+    def open_file(self, source: Source, file: SourceFile) -> File:
+        return self._remote.open(file)
+
+    def bytes_received(self) -> int:
+        return self._remote.bytes_received()
+
+    def close(self) -> None:
+        self._remote.close()
+
+
+def resolve(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
+    """The source with the folder that its addresses share as its root, and with its files."""
+    hosts = {"/".join(address.split("/")[:3]) for address in wanted.names}
+    if len(hosts) > 1:
+        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
+    host = hosts.pop()
+    is_web = host.startswith("https:")
+    names = [address.removeprefix(host).removeprefix("/") for address in wanted.names]
+    entries: dict[str, Entry] = {}
+    doubts: list[Doubt] = []
+    with closing(open_remote(host, Fetching())) as remote:
+        finding = (threads.start(_on_the_web if is_web else _in_a_bucket, remote, name) for name in names)
+        for found, their_doubts in map(threads.result, threads.buffered(finding, lambda: _FOUND_AT_ONCE)):
+            entries |= {entry.path: entry for entry in found}
+            doubts += their_doubts
+    shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
+    by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
+    root = "/".join([host, *(map(quote, shared) if is_web else shared)])
+    paths, more_doubts = to_read(list(by_path), wanted.selection.exclude, reading, root)
+    files = tuple(replace(by_path[path], path=path) for path in paths)
+    return replace(wanted, root=root, files=files), [*doubts, *more_doubts]
+
+
+def _on_the_web(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
+    if (entry := remote.find(unquote(name))) is None:
+        raise SharderError(
+            f"{remote.url_of(name)} was not found. Give the address of each file: a host has no listing."
+        )
+    return [entry], []
+
+
+def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
+    """One file, a glob's, or all below a folder."""
+    if name and "*" not in name and (entry := remote.find(name)):
+        return [entry], []
+    folder = name.partition("*")[0].rpartition("/")[0] if "*" in name else name
+    listed = remote.listing(folder)
+    found = [entry for entry in listed if _is_data(PurePosixPath(entry.path).relative_to(folder))]
+    if "*" in name:
+        found = [entry for entry in found if glob.globmatch(entry.path, name, flags=glob.CASE | glob.GLOBSTAR)]
+    if not found:
+        raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
+    if any(mark in entry.path for entry in listed for mark in _TABLE_MARKS):
+        message = (
+            f"{remote.url_of(folder)} has a table, whose files can hold earlier versions and deleted rows. Export its "
+            "current rows to plain Parquet files, and build from those."
+        )
+        return found, [Doubt("dead-files", message)]
+    return found, []
+
+
+def _is_data(path: PurePosixPath) -> bool:
+    is_hidden = any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
+    return not is_hidden and path.stem.lower() not in _NOT_DATA

@@ -1,0 +1,212 @@
+"""The one operation of a pull: download a run of shards, and record them. It is such a folder's Restorer."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from sharder import progress, units
+from sharder.building.maintenance import load_tokenizer_again
+from sharder.cache import hashed
+from sharder.cache.hashed import Listed
+from sharder.cache.room import Room
+from sharder.doubts import refuse
+from sharder.errors import DamagedError, SharderError
+from sharder.folder import files, index, layout
+from sharder.folder.ledger import Ledger
+from sharder.folder.lock import Hold
+from sharder.folder.manifest import Shard
+from sharder.folder.saving import Saver
+from sharder.remote.ranges import ChangedError
+from sharder.remote.read_ahead import opened_in_line
+from sharder.remote.remote import Entry, Remote
+from sharder.safe_text import get_logger
+from sharder.tokenizing.for_transformers import keep_copy
+from sharder.tokenizing.tokenizer import as_in_folder
+from sharder.tools import adopt
+from sharder.tools.formats import foreign_doubts
+from sharder.tools.pulling.download import Download, clear_parts
+from sharder.tools.pulling.offer import Offer
+
+log = get_logger(__name__)
+
+_FILES_OPENED_EARLY = 8
+_MOST_HEADER_BYTES = 1 << 16  # more than the usual one, in a shard that was adopted
+_MOST_TOKENIZER_BYTES = 200_000_000
+
+
+class Puller:
+    """For a folder whose lock the caller holds. Whenever it is killed, every file that has its name is whole."""
+
+    def __init__(self, hold: Hold, ledger: Ledger, remote: Remote, offer: Offer) -> None:
+        self._hold = hold
+        self.ledger = ledger
+        self._folder = ledger.folder
+        self._manifest = ledger.manifest
+        self._remote = remote
+        self._offer = offer
+        self._allowed = ledger.last_run.options.allow
+        self._saver = Saver(hold, ledger)
+        self.room = Room(ledger, self) if ledger.max_disk else None
+        self.brought: list[int] = []
+
+    def confirm(self, numbers: Sequence[int]) -> None:
+        """A byte of each shows that it can still be read with today's keys."""
+        try:
+            for number in numbers:
+                for name, sha256 in self._hashes_of(number).items():
+                    entry = self._entry(number, name)
+                    self._remote.open(entry).read(0, 1)
+                    if not self._remote.has_hash(entry, sha256):
+                        raise ChangedError(self._remote.url_of(name))
+        except SharderError as error:
+            raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
+
+    def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
+        self.download(range(first, self.ledger.max_shards or len(self._offer.manifest.shards)), go_on=go_on)
+
+    def download(
+        self, numbers: Sequence[int], *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
+    ) -> None:
+        """In that order. `go_on` is asked before each but the first."""
+        downloads = opened_in_line(self._openers(numbers), lambda: _FILES_OPENED_EARLY)
+        total = sum(layout.shard_bytes(self._manifest, self._offered(number).tokens) for number in numbers)
+        started, done = time.monotonic(), 0
+        with progress.bar("pulling", total, "B", smoothing=0.02, leave=False) as bar:
+            for number in numbers:
+                if number != numbers[0] and not go_on(number):
+                    return
+                self._download_shard(
+                    number, {name: next(downloads) for name in self._hashes_of(number)}, over_damage, bar
+                )
+                done += layout.shard_bytes(self._manifest, self._offered(number).tokens)
+                _log_progress(self._offered(number).file, done, total, time.monotonic() - started)
+
+    def _offered(self, number: int) -> Shard:
+        """Its record, as far as that is known."""
+        return (self._manifest if number < len(self._manifest.shards) else self._offer.manifest).shards[number]
+
+    def _hashes_of(self, number: int) -> dict[str, str]:
+        """Of the files that are downloaded for that shard. A token file's is empty until it is recorded."""
+        shard = self._offered(number)
+        if self._offer.has_records and shard.index_sha256:
+            return {index.name(number): shard.index_sha256, shard.file: shard.sha256}
+        return {shard.file: shard.sha256}
+
+    def _entry(self, number: int, name: str) -> Entry:
+        if not self._offer.has_records:
+            return self._offer.pulled.token_files[number]
+        shard = self._offered(number)
+        if name == shard.file:
+            size = layout.shard_bytes(self._manifest, shard.tokens)
+            return self._find(name, range(size - layout.shard_bytes(self._manifest, 0), size + _MOST_HEADER_BYTES))
+        return self._find(name, range(index.size(shard.documents), index.size(shard.documents) + 1))
+
+    def _find(self, name: str, sizes: range) -> Entry:
+        entry = self._remote.find(name)
+        if entry is None or entry.size not in sizes:
+            how = "is missing" if entry is None else f"cannot have {entry.size:,} bytes"
+            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by its manifest. Push it there again.")
+        return entry
+
+    def _openers(self, numbers: Sequence[int]) -> Iterator[Callable[[], Download]]:
+        def open_download(number: int, name: str, sha256: str) -> Download:
+            entry = self._entry(number, name)
+            return Download(self._remote, self._folder, entry, sha256 or self._remote.known_hash(entry))
+
+        for number in numbers:
+            for name, sha256 in self._hashes_of(number).items():
+                yield partial(open_download, number, name, sha256)
+
+    def _download_shard(
+        self, number: int, downloads: dict[str, Download], over_damage: bool, bar: "progress.Bar"
+    ) -> None:
+        self._hold.check()
+        clear_parts(self._folder, but=[download.sha256 for download in downloads.values()])
+        if self.room:
+            self.room.make_room(self.room.cost(number))
+        name = self._offered(number).file
+        paths = {
+            each: download.finish(bar.update if each == name else lambda _: None)
+            for each, download in downloads.items()
+        }
+        if self._offer.has_records:
+            self._publish(number, paths, over_damage)
+            self._record(number, self._offered(number))
+        else:
+            self._adopt(number, paths[name], over_damage)
+        self.brought.append(number)
+
+    def _adopt(self, number: int, path: Path, over_damage: bool) -> None:
+        """Its record comes before its name, since only that could tell a later run whose file it is."""
+        name, draft = self._offered(number).file, files.draft_path(self._folder)
+        try:
+            shard, _ = adopt.scan_file(path, name, self._manifest, draft, lambda _: None, "zeros" in self._allowed)
+        except ValueError as flaw:
+            raise DamagedError(
+                f"{self._remote.url_of(name)} {flaw}. Leave it out with --exclude if it holds no tokens, or check "
+                "--dtype and --tokenizer."
+            ) from None
+        samples = {name: path} | {first.file: self._folder / first.file for first in self._manifest.shards[:1]}
+        first_ids = [(each, adopt.first_ids_of(at, self._manifest)) for each, at in samples.items() if at.exists()]
+        refuse(foreign_doubts.about_ids(first_ids, self._manifest), self._allowed)
+        if not over_damage:
+            files.check_replaceable(self._folder / name, shard.sha256)
+        self._record(number, shard)
+        self._saver.save()
+        if self.room:  # for its index, whose size was a guess
+            self.room.make_room(self.room.cost(number))
+        self._publish(number, ({index.name(number): draft} if shard.index_sha256 else {}) | {name: path}, over_damage)
+        draft.unlink(missing_ok=True)
+
+    def _listed(self, number: int) -> list[Listed]:
+        shard = self._offered(number)
+        indexes = [hashed.listed_index(shard, number)] if shard.index_sha256 else []
+        return [*indexes, hashed.listed_shard(shard, number)]
+
+    def _publish(self, number: int, paths: dict[str, Path], over_damage: bool) -> None:
+        self._hold.check()
+        if not over_damage:
+            for listed in self._listed(number):
+                files.check_replaceable(self._folder / listed.name, listed.sha256)
+        for listed in self._listed(number):
+            (self._folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
+            files.publish(paths[listed.name], self._folder / listed.name)
+            hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
+
+    def _record(self, number: int, shard: Shard) -> None:
+        if number == len(self._manifest.shards):
+            self._manifest.shards.append(shard)
+            if len(self._manifest.shards) == len(self._offer.manifest.shards):
+                self._manifest.status = self._offer.manifest.status
+            self._saver.save_when_due()
+
+    def take_up_what_is_here(self, end: int) -> None:
+        """Record the next shards that have their hashes already, as after a kill or in a copy made by other means."""
+        while self._offer.has_records and (number := len(self._manifest.shards)) < end:
+            is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
+            if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
+                return
+            self._record(number, self._offered(number))
+
+    def keep_tokenizer(self, over_damage: bool = False) -> None:
+        record = self._manifest.tokenizer
+        if record is None or files.has_hash(self._folder / record.file, record.sha256):
+            return
+        if not self._offer.has_records:  # so it is one that the user has named, or GPT-2's
+            keep_copy(self._folder, self._offer.tokenizer or load_tokenizer_again(self.ledger), over_damage)
+            return
+        entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))
+        path = Download(self._remote, self._folder, entry, record.sha256).finish(lambda _: None)
+        try:
+            keep_copy(self._folder, as_in_folder(self._manifest, path.read_bytes()), over_damage)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise DamagedError(f"{self._remote.url_of(record.file)} is no tokenizer. Check the address.") from None
+        path.unlink()
+
+
+def _log_progress(name: str, done: int, total: int, seconds: float) -> None:
+    if not progress.has_bars():
+        rate = done / max(seconds, 1e-6)
+        left = units.duration((total - done) / rate)
+        log.info("%s: %s/s, %.0f%% done, %s left", name, units.size(rate), 100 * done / total, left)

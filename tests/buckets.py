@@ -1,0 +1,132 @@
+"""A real S3 server on loopback, which is SeaweedFS, and a relay before it that can be slow or cut answers short."""
+
+import json
+import os
+import shutil
+import socket
+import socketserver
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.helpers import ROOT, wait_for
+
+KEY_ID, SECRET = "sharder-tests", "s3cr3t-of-the-tests"
+WEED = shutil.which("weed", path=os.pathsep.join([str(ROOT / ".venv/seaweedfs/bin"), os.environ.get("PATH", "")]))
+_TWIN = 10_000  # each of its ports has a second one, that much higher
+
+
+def _free_ports(count):
+    """Below those that the system hands out by itself, so that none is taken meanwhile."""
+    ports = []
+    for port in range(12_000 + os.getpid() % 900 * 10, 22_000):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + _TWIN)),
+        ):
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
+
+
+def client_of(port):
+    import boto3
+    from botocore.config import Config
+
+    config = Config(retries={"max_attempts": 0}, read_timeout=20, request_checksum_calculation="when_required")
+    keys = {"aws_access_key_id": KEY_ID, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", config=config, **keys)
+
+
+def variables_for(port):
+    return {
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+    }
+
+
+@contextmanager
+def s3_server(folder: Path):
+    """Gives its port. It has one bucket, called tests."""
+    master, volume, filer, s3 = _free_ports(4)
+    identity = {"name": "tests", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+    flags = f"""-dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none
+        -master.port={master} -volume.port={volume} -filer.port={filer} -s3 -s3.port={s3} -s3.port.iceberg=0
+        -s3.config={folder}/keys.json -master.volumeSizeLimitMB=256 -volume.max=40 -volume.minFreeSpace=0"""
+    with (folder / "log").open("wb") as log:
+        process = psutil.Popen([WEED, "server", *flags.split()], cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        client = client_of(s3)
+
+        def is_up():
+            assert process.poll() is None, (folder / "log").read_text()[-2000:]
+            with suppress(Exception):
+                client.create_bucket(Bucket="tests")
+            time.sleep(0.1)
+            with suppress(Exception):
+                return client.put_object(Bucket="tests", Key="up", Body=bytes(10_000))
+            return None
+
+        wait_for(is_up)
+        yield s3
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Relay:
+    """Passes connections on to a port. A connection's answers end after `cut()` bytes, if that gives a number."""
+
+    def __init__(self, port, latency=0.0, bytes_per_second=None):
+        self.cut = lambda: None
+        self.bytes_up = self.bytes_down = 0
+        self.latency, self.bytes_per_second = latency, bytes_per_second
+        relay = self
+
+        class Handler(socketserver.BaseRequestHandler):
+            def handle(self):
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
+                    for each in (server, self.request):
+                        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=relay._send_up, args=(self.request, server), daemon=True).start()
+                    relay._send_down(server, self.request)
+
+        self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+        self._server.daemon_threads, self._server.request_queue_size = True, 128
+        self._server.server_bind()
+        self._server.server_activate()
+        self.port = self._server.server_address[1]
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def _send_up(self, client, server):
+        with suppress(OSError):
+            while data := client.recv(1 << 18):
+                if data.startswith((b"GET ", b"HEAD ")):
+                    time.sleep(self.latency)
+                self.bytes_up += len(data)
+                server.sendall(data)
+            server.shutdown(socket.SHUT_RDWR)
+
+    def _send_down(self, server, client):
+        left, due = self.cut(), 0.0
+        while data := server.recv(1 << 18):
+            if self.bytes_per_second:
+                due = max(due, time.monotonic() - 0.01) + len(data) / self.bytes_per_second
+                time.sleep(max(0, due - time.monotonic()))
+            client.sendall(data[:left])
+            self.bytes_down += len(data[:left])
+            if left is not None and (left := left - len(data)) <= 0:
+                break
+        client.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()

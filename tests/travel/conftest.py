@@ -1,0 +1,127 @@
+"""One empty remote of each kind, and ways to look at it and to change it that do not go through sharder."""
+
+import itertools
+import shutil
+import uuid
+from contextlib import closing
+
+import pytest
+
+import sharder
+from tests import buckets
+from tests.helpers import make_texts, write_jsonl
+from tests.hub import Hub
+
+
+class OnPath:
+    def __init__(self, root):
+        self.root, self.url = root, str(root)
+
+    def files(self):
+        paths = (path for path in self.root.rglob("*") if path.is_file())
+        return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
+
+    def put(self, name, data):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_bytes(data)
+
+    def delete(self, name):
+        (self.root / name).unlink()
+
+    def cut_some_bodies(self):
+        pytest.skip("a path has no bodies")
+
+
+class OnHub:
+    repo, url = "me/shards", "hf://datasets/me/shards/a folder"
+
+    def __init__(self, hub):
+        self.hub = hub
+
+    def _paths(self):
+        return self.hub.commits.get(self.hub.heads.get(self.repo), {})
+
+    def files(self):
+        return {
+            name.removeprefix("a folder/"): path.read_bytes() for name, path in self._paths().items() if "/" in name
+        }
+
+    def put(self, name, data):
+        self.hub.publish(self.repo, self._paths() | {f"a folder/{name}": self.hub.written.keep(data)})
+
+    def delete(self, name):
+        self.hub.publish(self.repo, {key: path for key, path in self._paths().items() if key != f"a folder/{name}"})
+
+    def cut_some_bodies(self):
+        faults = itertools.cycle([None, "cut", None, None, "reset", None, "cut-unannounced"])
+        self.hub.fault = lambda seen: next(faults)
+
+
+class InBucket:
+    def __init__(self, port, relay):
+        self.client, self.relay, self.prefix = buckets.client_of(port), relay, f"{uuid.uuid4().hex}/a b/"
+        self.url = f"s3://tests/{self.prefix}".rstrip("/")
+
+    def files(self):
+        listed = self.client.list_objects_v2(Bucket="tests", Prefix=self.prefix).get("Contents", [])
+        bodies = {each["Key"]: self.client.get_object(Bucket="tests", Key=each["Key"])["Body"] for each in listed}
+        return {key.removeprefix(self.prefix): body.read() for key, body in bodies.items()}
+
+    def put(self, name, data):
+        self.client.put_object(Bucket="tests", Key=self.prefix + name, Body=data)
+
+    def delete(self, name):
+        self.client.delete_object(Bucket="tests", Key=self.prefix + name)
+
+    def cut_some_bodies(self):
+        self.relay.cut = itertools.cycle([30_000, 700, 400_000]).__next__
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    pytest.importorskip("obstore")
+    if not buckets.WEED:
+        pytest.skip("needs SeaweedFS: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs")
+    with buckets.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    with closing(buckets.Relay(s3_port)) as relay:
+        for name, value in buckets.variables_for(relay.port).items():
+            monkeypatch.setenv(name, value)
+        yield InBucket(s3_port, relay)
+
+
+@pytest.fixture
+def on_hub(monkeypatch):
+    with Hub() as hub:
+        hub.token = "hf_s3cr3t"
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+        yield OnHub(hub)
+
+
+@pytest.fixture
+def on_path(tmp_path):
+    return OnPath(tmp_path / "a volume")
+
+
+@pytest.fixture(params=["on_path", "on_hub", "bucket"])
+def remote(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def built(corpus, tmp_path):
+    """A copy of the corpus's folder, which has eight shards."""
+    return shutil.copytree(corpus.built, tmp_path / "built")
+
+
+@pytest.fixture(scope="session")
+def other(corpus, tmp_path_factory):
+    """Other data under the same names."""
+    root = tmp_path_factory.mktemp("other")
+    source, size = write_jsonl(root / "a.jsonl", make_texts(700, seed=9)), corpus.shard_size
+    return sharder.build(source, out=root / "built", prefix="fineweb", shard_size=size, val_tokens=size)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
+from sharder import threads
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, index, manifest_json, publishing
+from sharder.folder import files, index, layout, manifest_json, publishing
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.remote.manifests import is_shard_name, read_manifest
 from sharder.remote.remote import Entry, OvertakenError, Upload, WritableRemote
 
 _SHARDS_AT_ONCE = 48  # with their indexes and three other files, within the 100 that the Hub wants in a commit
+_CHECKED_AT_ONCE = 8
 _ATTEMPTS = 8  # when other pushes keep changing the remote
 
 
@@ -19,6 +21,7 @@ class Mirror:
     def __init__(self, remote: WritableRemote, ledger: Ledger) -> None:
         self.remote = remote
         self.num_listed = 0  # of the folder's first shards, that the remote is seen to list and to hold
+        self._found_there: set[int] = set()  # at the first look, also beyond a shard that the remote has lost
         self.num_sent = self.bytes_sent = 0
         self._ledger = ledger
         self._folder = ledger.folder
@@ -27,14 +30,25 @@ class Mirror:
         """Before anything is sent, or made to be sent: raise if it could not be."""
         self._refuse_unfit(manifest)
         self.remote.prepare(is_public)
-        theirs, _ = self._remotes_manifest(manifest)
-        sizes = {entry.path: entry.size for entry in self.remote.listing()} if theirs else {}
-        for number, shard in enumerate(manifest.shards[: len(theirs.shards) if theirs else 0]):
-            uploads = list(self._uploads_of(manifest, range(number, number + 1)))
-            stamp = files.stamp(self._folder / shard.file)
-            if not all(upload.name in sizes for upload in uploads) or (stamp and stamp.size != sizes[shard.file]):
-                break
-            self.num_listed = number + 1
+        theirs, their_entry = self._remotes_manifest(manifest)
+        if theirs and their_entry:
+            listed = range(min(len(manifest.shards), len(theirs.shards)))
+            checks = (threads.start(self._has_shard, manifest, number, their_entry) for number in listed)
+            verdicts = map(threads.result, threads.buffered(checks, lambda: _CHECKED_AT_ONCE))
+            self._found_there = {number for number, is_there in zip(listed, verdicts, strict=True) if is_there}
+            self.num_listed = min(set(range(len(listed) + 1)) - self._found_there)
+
+    def _has_shard(self, manifest: Manifest, number: int, their_manifest: Entry) -> bool:
+        """On a path, where that would mean reading it, a shard of its size that is older than the manifest passes."""
+        shard = manifest.shards[number]
+        for upload in self._uploads_of(manifest, range(number, number + 1)):
+            if upload.name == shard.file and their_manifest.mtime_ns and (entry := self.remote.find(shard.file)):
+                has_its_size = entry.size == layout.shard_bytes(manifest, shard.tokens)
+                if has_its_size and entry.mtime_ns < their_manifest.mtime_ns:
+                    continue
+            if self._is_missing(upload):
+                return False
+        return True
 
     def _refuse_unfit(self, manifest: Manifest) -> None:
         if self.remote.most_shards and len(manifest.shards) > self.remote.most_shards:
@@ -60,7 +74,7 @@ class Mirror:
     def num_ready(self, manifest: Manifest) -> int:
         """Up to which shard the remote can be brought with what is on this disk."""
         for number in range(self.num_listed, len(manifest.shards)):
-            if not (self._folder / manifest.shards[number].file).exists():
+            if number not in self._found_there and not (self._folder / manifest.shards[number].file).exists():
                 return number
         return len(manifest.shards)
 
@@ -112,7 +126,7 @@ class Mirror:
         if is_held is False:
             raise SharderError(
                 f"{self.remote.url_of(upload.name)} is in the way and is not this folder's, so it was left alone. "
-                "Delete it if it is not needed, or push to another address."
+                "If it is damaged or not needed, delete it; or else push to another address."
             )
         return is_held is None
 
@@ -126,6 +140,7 @@ class Mirror:
         """Before those are evicted."""
         for number in numbers:
             for upload in self._uploads_of(manifest, range(number, number + 1)):
+                self.remote.refuse_if_same_file(upload.name, upload.path)
                 if not self.remote.holds(upload.name, upload.sha256):
                     raise SharderError(f"{self.remote.url_of(upload.name)} is gone or altered.")
 

@@ -138,7 +138,7 @@ class Pusher:
         return self.mirror.num_listed > num_listed
 
     def confirm(self, numbers: Sequence[int]) -> None:
-        """Raise unless the remote holds those of them that it lists. Any others are made again before it needs them."""
+        """Before those shards are evicted. One that is not pushed yet lies beyond a gap, and will be made again."""
         try:
             self.mirror.confirm(self._manifest, [number for number in numbers if number < self.mirror.num_listed])
         except SharderError as error:

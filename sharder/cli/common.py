@@ -45,7 +45,7 @@ def describe_skipped(skipped: "Skipped") -> list[str]:
     if skipped.unmade:
         lines.append(
             "Skipped the shards that are not made yet, which may be most of the data. To have them all, run the build "
-            "command again, without --max-disk if it had that."
+            "or pull command again, without --max-disk if it had that."
         )
     return lines
 

@@ -95,7 +95,7 @@ def _what_next(ledger: Ledger) -> list[str]:
     if not ledger.is_finished:
         return [*lines, f"To continue, run the same command again, or: {resume}"]
     if ledger.pulled:
-        return [*lines, "For more, once the remote has more, pull again with a higher limit or none."]
+        return [*lines, "For any more that the remote has, pull again with a higher limit or none."]
     if not manifest.is_shuffled:
         lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
     return [*lines, f"For more, raise --max-shards or --max-tokens, or: {resume} --max-shards N"]

@@ -34,7 +34,7 @@ def push(folder: Folder, url: Target, options: PushOptions) -> Result:
 
 
 def pull(url: Remote, options: PullOptions) -> Result:
-    """Download a folder that was pushed, or ready-made token files.
+    """Download a pushed folder, or ready-made token files.
 
     Each file is checked against its hash. Run it again to go on after an interruption, or for what has been added.
 

@@ -25,7 +25,7 @@ def parse_address(given: object) -> str:
     if not isinstance(text, str) or not text:
         raise UsageError(f"An address is needed: {_FORMS}.")
     if not is_address(text):
-        return str(Path(text).expanduser().absolute())
+        return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (Path's own raises for an unknown user)
     scheme, _, rest = text.partition(":")
     if "?" in rest or "#" in rest or "@" in rest.lstrip("/").partition("/")[0]:  # and so it is not repeated here
         raise UsageError(

@@ -56,6 +56,13 @@ class PathRemote(Store):
         path = self.root / entry.path
         return _PathFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
 
+    def refuse_if_same_file(self, name: str, path: Path) -> None:
+        """By a symbolic link or a second mount. A hard link is as good as a copy."""
+        own = self.root / name
+        is_same_data = own.exists() and path.exists() and own.samefile(path)
+        if is_same_data and (own.resolve() == path.resolve() or path.stat().st_nlink == 1):
+            raise SharderError(f"{own} is the same file as {path}, and no copy of it.")
+
     def prepare(self, is_public: bool) -> None:
         super().prepare(is_public)
         if (self.root / LOCAL).exists():

@@ -46,6 +46,9 @@ class Remote(ABC):
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
+    def refuse_if_same_file(self, name: str, path: Path) -> None:  # noqa: B027
+        """Before that path is deleted, for the reason that this has a copy."""
+
     def note_hash(self, entry: Entry, sha256: str) -> None:
         self._hashes[entry] = sha256
 

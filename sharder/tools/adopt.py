@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from sharder.cache import hashed
 from sharder.doubts import Doubt, refuse
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import files, index, layout
-from sharder.folder.ledger import Ledger
+from sharder.folder.ledger import LOCAL, Ledger
 from sharder.folder.local import LastRun, RunOptions
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
@@ -35,10 +36,10 @@ def adopt(folder: Path, known: Known) -> Ledger:
         raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
     earlier = Ledger.load_if_present(folder)
     before = earlier.manifest if earlier else None
+    if earlier and earlier.pulled:
+        _refuse_pulled(earlier)
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
-    if earlier and earlier.pulled and (earlier.max_disk or not earlier.is_finished):
-        raise SharderError(f"{folder} holds only a part of what was pulled. Pull into a new folder, with those flags.")
     run = RunOptions(allow=known.allow)
     allowed = earlier.options_after(run).allow if earlier else run.allow
     names = foreign.find(folder, known.files, known.exclude, allowed)
@@ -56,6 +57,15 @@ def adopt(folder: Path, known: Known) -> Ledger:
         _note_as_hashed(ledger, stamps)
     warn_of_oddities(manifest)
     return ledger
+
+
+def _refuse_pulled(ledger: Ledger) -> NoReturn:
+    message = f"{ledger.folder} was pulled, so it needs no adopting."
+    if ledger.manifest.recipe is None:
+        message += " For another tokenizer or delimiter, pull into a new folder with those flags."
+        if ledger.is_finished and not ledger.max_disk:
+            message += f" Or delete {ledger.folder / LOCAL}, so that it forgets its remote, and adopt it then."
+    raise SharderError(message)
 
 
 def empty_manifest(paths: list[Path], first_name: str, given_dtype: Dtype | None) -> Manifest:

@@ -272,5 +272,5 @@ def test_a_dataset_gives_what_its_transform_gives(out):
 
 
 def test_the_docs_explain_each_word():
-    text = (ROOT / "docs/sources.md").read_text("utf-8") + (ROOT / "docs/trainers.md").read_text("utf-8")
+    text = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in ("sources", "trainers", "travel"))
     assert [word for word in WORDS if f"| `{word}` |" not in text] == []

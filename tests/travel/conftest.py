@@ -3,7 +3,8 @@
 import itertools
 import shutil
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -18,8 +19,11 @@ class OnPath:
         self.root, self.url = root, str(root)
 
     def files(self):
-        paths = (path for path in self.root.rglob("*") if path.is_file())
-        return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in paths}
+        found = {}
+        for path in filter(Path.is_file, self.root.rglob("*")):
+            with suppress(FileNotFoundError):  # a push that is under way has renamed it
+                found[path.relative_to(self.root).as_posix()] = path.read_bytes()
+        return found
 
     def put(self, name, data):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)

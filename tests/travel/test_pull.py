@@ -1,7 +1,9 @@
 """pull, from each kind of remote, and training from a pulled folder."""
 
 import errno
+import gc
 import json
+import os
 import shutil
 import sys
 from itertools import islice
@@ -17,12 +19,15 @@ from sharder.remote import read_ahead
 from sharder.tools.pulling.download import Download
 from tests.helpers import (
     ROOT,
+    TINY_TOKENIZER,
     assert_same_folder,
     assert_true_manifest,
     cli,
     cli_here,
+    contents,
     finish,
     manifest_of,
+    posix_only,
     start,
     wait_for,
 )
@@ -139,6 +144,7 @@ def test_batches_and_states_under_a_budget_are_those_of_the_original(url, corpus
     theirs.load_state_dict(ours.state_dict())
     assert np.array_equal(batches(ours, 3), batches(theirs, 3))
     del ours
+    gc.collect()
     wait_for(lambda: not has_writer(out))
     assert_same_folder(sharder.pull(url, out=out), corpus.built)
 
@@ -160,6 +166,27 @@ def test_the_only_good_copy_is_not_evicted(request, kind, corpus, out):
     with pytest.raises(SharderError, match=f"No more shards are evicted.*{name} has changed"):
         sharder.pull(remote.url, out=out, max_disk=BUDGET)
     assert_same_folder(out, corpus.built)
+
+
+@posix_only
+def test_links_to_the_folders_own_files_are_no_copy(on_path, corpus, out, tmp_path):
+    sharder.push(corpus.built, on_path.url)
+    shutil.copytree(on_path.root, out)
+    links = shutil.copytree(out, tmp_path / "links", copy_function=os.symlink)
+    with pytest.raises(SharderError, match="No more shards are evicted.*is the same file as"):
+        sharder.pull(links, out=out, max_disk=BUDGET)
+    assert contents(out) == contents(corpus.built)
+
+
+def test_the_tokenizer_that_an_adopted_manifest_names_is_never_read(tmp_path, out):
+    (tmp_path / "adopted").mkdir()
+    np.save(tmp_path / "adopted/a_train_000000.npy", np.array([299, 5, 6] * 9, np.uint16))
+    cli_here("adopt", tmp_path / "adopted", "--tokenizer", TINY_TOKENIZER, "--delimiter", 299)
+    sharder.pull(tmp_path / "adopted", out=out)
+    assert "was pulled" in cli_here("adopt", out, status=1).stderr
+    for name in (".sharder", "tokenizer"):
+        shutil.rmtree(out / name)
+    assert "lacks its tokenizer" in cli_here("verify", out, "--repair", status=1).stderr
 
 
 def test_a_loader_trains_while_the_pull_runs(on_hub, corpus, out):

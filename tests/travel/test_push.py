@@ -63,6 +63,17 @@ def test_files_that_were_copied_there_by_other_means_are_not_sent_again(remote, 
     assert pushed(built, remote.url)["sent"] == assert_whole(remote) - 1
 
 
+@pytest.mark.parametrize("name", ["fineweb_train_000002.npy", "index/000002.npy", "tokenizer/ranks.tiktoken"])
+def test_damage_at_the_remote_is_named_and_can_be_mended(remote, built, name):
+    sharder.push(built, remote.url)
+    remote.put(name, remote.files()[name][:-2] + b"xy")
+    with pytest.raises(SharderError, match=f"{name} is in the way.*delete it"):
+        sharder.push(built, remote.url)
+    remote.delete(name)
+    (built / "fineweb_train_000005.npy").unlink()  # which the remote has
+    assert pushed(built, remote.url)["num_shards"] == assert_whole(remote) == len(manifest_of(built)["shards"])
+
+
 def test_a_damaged_shard_is_not_sent(remote, built):
     with (built / "fineweb_train_000002.npy").open("r+b") as file:
         file.seek(999)

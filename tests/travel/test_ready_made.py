@@ -1,5 +1,7 @@
 """Token files that have no manifest, in look-alikes of the sets that modded-nanogpt and llm.c start from."""
 
+import gc
+import os
 from itertools import islice
 
 import numpy as np
@@ -102,6 +104,17 @@ def test_damaged_and_changed_files_are_refused(remote, corpus, out):
         sharder.pull(remote.url, out=out)
 
 
+def test_the_same_bytes_with_another_time_are_the_same_data(on_path, corpus, out):
+    files = llmc_files(corpus.stream, [4000] * 4)
+    put_all(on_path, files)
+    sharder.pull(on_path.url, out=out, max_shards=2)
+    for path in on_path.root.iterdir():
+        os.utime(path, (1, 1))
+    (out / "fineweb_train_000001.bin").unlink()
+    cli_here("verify", out, "--repair")
+    assert np.array_equal(sharder.Shards(sharder.pull(on_path.url, out=out))[:], corpus.stream[4000:16_000])
+
+
 def test_files_without_a_header(on_path, corpus, out):
     put_all(on_path, {"train.bin": corpus.stream[:9000].tobytes(), "val.bin": corpus.stream[9000:9900].tobytes()})
     with pytest.raises(UsageError, match="val.bin has no header. Add --dtype"):
@@ -120,4 +133,5 @@ def test_files_of_any_sizes_give_the_same_batches_under_a_budget(on_path, corpus
         assert np.array_equal(next(ours), next(theirs)) and ours.state_dict() == theirs.state_dict()
     assert len(list(out.glob("*.bin"))) < len(files)
     del ours
+    gc.collect()
     wait_for(lambda: not has_writer(out))

@@ -37,7 +37,7 @@ def _cause_and_advice(
     if code == "GatedRepo":
         return f"{subject} is gated. Accept its terms on its page at {endpoint}. {LOG_IN}."
     if code == "RevisionNotFound":
-        return f"{subject} has no such revision. Check --revision against its branches and commits."
+        return f"{subject} has no such revision. Check --revision, or what follows the @, against its branches."
     if code == "RepoNotFound" or (status == 401 and not has_token):
         return (
             f"{subject} was not found at {endpoint}, or is private. Check the name. "

@@ -24,6 +24,8 @@ from sharder.tools import adopt
 from sharder.tools.formats import foreign, foreign_doubts
 from sharder.tools.formats.identify import Known, identify
 
+_PULLED = " (pulled)"
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -32,7 +34,7 @@ class Offer:
     tokenizer: Tokenizer | None = None  # that token files have been found to have
 
     @property
-    def has_records(self) -> bool:
+    def has_own_manifest(self) -> bool:
         return not self.pulled.token_files
 
     def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int:
@@ -62,7 +64,7 @@ def as_it_is(remote: Remote, ledger: Ledger | None, known: Known) -> Offer:
         difference = ledger and publishing.first_difference(ledger.manifest, offer.manifest)
     else:
         offer = _of_listing(remote, listing, ledger, known)
-        difference = ledger and _difference_in_files(ledger, offer)
+        difference = ledger and _difference_in_files(remote, ledger, offer)
     if ledger and not difference and len(offer.manifest.shards) < len(ledger.manifest.shards):
         difference = "it has fewer shards, as when some were withdrawn"
     if ledger and difference:
@@ -87,12 +89,16 @@ def _of_manifest(remote: Remote, manifest: Manifest, known: Known) -> Offer:
         manifest.recipe = replace(recipe, source=replace(recipe.source, is_detached=True))
     else:
         manifest.val_shards, manifest.val_end = layout.num_val_shards(manifest), manifest.val_tokens
+        if (tokenizer := manifest.tokenizer) and tokenizer.name != "gpt2":  # likewise: this names no file and no model
+            manifest.tokenizer = replace(tokenizer, name=f"{tokenizer.name.removesuffix(_PULLED)}{_PULLED}")
     if manifest.is_complete or not manifest.estimated_tokens:
         manifest.estimated_tokens, manifest.estimated_documents = manifest.total_tokens, manifest.total_documents
     return Offer(manifest, Pulled(remote.url, remote.commit))
 
 
 def _of_listing(remote: Remote, listing: list[Entry], ledger: Ledger | None, known: Known) -> Offer:
+    if not listing:
+        raise SharderError(f"There is no folder at {remote.url}, or it is empty. Check the address.")
     if any(entry.path.startswith((f"{CLAIMS}/", "index/0")) for entry in listing):
         raise SharderError(f"{remote.url} has no {MANIFEST} yet: the push to it has not got so far. Let it go on.")
     before = ledger.pulled if ledger else None
@@ -148,16 +154,15 @@ def _of_token_files(like: Manifest, pulled: Pulled, tokenizer: Tokenizer | None)
     return Offer(manifest, pulled, tokenizer)
 
 
-def _difference_in_files(ledger: Ledger, offer: Offer) -> str | None:
+def _difference_in_files(remote: Remote, ledger: Ledger, offer: Offer) -> str | None:
     """Of those that the folder has recorded."""
     if not ledger.manifest.shards:
         return None
     if not (ledger.pulled and ledger.pulled.token_files):
         return "it has no manifest"
-    for before, now in zip(
-        ledger.pulled.token_files[: len(ledger.manifest.shards)], offer.pulled.token_files, strict=False
-    ):
-        if before != now:
+    files = zip(ledger.manifest.shards, ledger.pulled.token_files, offer.pulled.token_files, strict=False)
+    for shard, before, now in files:
+        if before != now and not (now.path == shard.file and remote.has_hash(now, shard.sha256)):
             return f"{before.path} has changed, or another file has come before it"
     ours, theirs = (replace(manifest, shards=[]) for manifest in (ledger.manifest, offer.manifest))
     if ours.vocab_size != theirs.vocab_size:

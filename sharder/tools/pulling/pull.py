@@ -120,8 +120,9 @@ def _decide(request: PullRequest, before: Ledger | None, remote: Remote) -> _Dec
     _refuse_foreign_files(request, offer)
     num_asked = offer.num_shards_for(request.max_shards, request.max_tokens)
     recorded = list(before.manifest.shards) if before and before.pulled else []  # a copy's are checked one by one
+    # What is asked is downloaded. The folder's limit is higher if it lists or holds more: its manifest only grows.
     limit = max(num_asked, len(recorded), _num_here(request, offer))
-    if request.max_disk and offer.has_records:  # so that a loader can begin anywhere
+    if request.max_disk and offer.has_own_manifest:  # so that a loader can begin anywhere
         recorded = offer.manifest.shards[:limit]
     manifest = replace(publishing.start_of(offer.manifest, len(recorded)), shards=recorded)
     last_run = LastRun(RunOptions(max_shards=limit, allow=allowed))
@@ -221,7 +222,7 @@ def _carry_out(decision: _Decision, remote: Remote, hold: Hold) -> Outcome:
             puller.room.evict_lone_indexes()
             puller.room.make_room()
         puller.download([number for number in decision.numbers if _is_missing(ledger, number)])
-    if not decision.offer.has_records:
+    if not decision.offer.has_own_manifest:
         adopt.warn_of_oddities(ledger.manifest)
     return Outcome(ledger, plan, tuple(puller.brought))
 

@@ -33,6 +33,7 @@ log = get_logger(__name__)
 _FILES_OPENED_EARLY = 8
 _MOST_HEADER_BYTES = 1 << 16  # more than the usual one, in a shard that was adopted
 _MOST_TOKENIZER_BYTES = 200_000_000
+_TO_MEND = "Delete what is there under that name, and push or copy it again."
 
 
 class Puller:
@@ -55,6 +56,7 @@ class Puller:
         try:
             for number in numbers:
                 for name, sha256 in self._hashes_of(number).items():
+                    self._remote.refuse_if_same_file(name, self._folder / name)
                     entry = self._entry(number, name)
                     self._remote.open(entry).read(0, 1)
                     if not self._remote.has_hash(entry, sha256):
@@ -89,13 +91,16 @@ class Puller:
     def _hashes_of(self, number: int) -> dict[str, str]:
         """Of the files that are downloaded for that shard. A token file's is empty until it is recorded."""
         shard = self._offered(number)
-        if self._offer.has_records and shard.index_sha256:
+        if self._offer.has_own_manifest and shard.index_sha256:
             return {index.name(number): shard.index_sha256, shard.file: shard.sha256}
         return {shard.file: shard.sha256}
 
     def _entry(self, number: int, name: str) -> Entry:
-        if not self._offer.has_records:
-            return self._offer.pulled.token_files[number]
+        if not self._offer.has_own_manifest:
+            pinned = self._offer.pulled.token_files[number]
+            if number < len(self._manifest.shards):  # its hash pins it now, so it may have another time or ETag
+                return self._find(name, range(pinned.size, pinned.size + 1))
+            return pinned
         shard = self._offered(number)
         if name == shard.file:
             size = layout.shard_bytes(self._manifest, shard.tokens)
@@ -106,7 +111,7 @@ class Puller:
         entry = self._remote.find(name)
         if entry is None or entry.size not in sizes:
             how = "is missing" if entry is None else f"cannot have {entry.size:,} bytes"
-            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by its manifest. Push it there again.")
+            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by the manifest. {_TO_MEND}")
         return entry
 
     def _openers(self, numbers: Sequence[int]) -> Iterator[Callable[[], Download]]:
@@ -130,7 +135,7 @@ class Puller:
             each: download.finish(bar.update if each == name else lambda _: None)
             for each, download in downloads.items()
         }
-        if self._offer.has_records:
+        if self._offer.has_own_manifest:
             self._publish(number, paths, over_damage)
             self._record(number, self._offered(number))
         else:
@@ -183,7 +188,7 @@ class Puller:
 
     def take_up_what_is_here(self, end: int) -> None:
         """Record the next shards that have their hashes already, as after a kill or in a copy made by other means."""
-        while self._offer.has_records and (number := len(self._manifest.shards)) < end:
+        while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < end:
             is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
             if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
                 return
@@ -193,7 +198,7 @@ class Puller:
         record = self._manifest.tokenizer
         if record is None or files.has_hash(self._folder / record.file, record.sha256):
             return
-        if not self._offer.has_records:  # so it is one that the user has named, or GPT-2's
+        if not self._offer.has_own_manifest:  # so it is one that the user has named, or GPT-2's
             keep_copy(self._folder, self._offer.tokenizer or load_tokenizer_again(self.ledger), over_damage)
             return
         entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))

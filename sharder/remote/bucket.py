@@ -23,14 +23,19 @@ _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 8
 
 
 class _BucketRanges(Ranges):
-    def __init__(self, client: BucketClient, fetching: Fetching) -> None:
-        super().__init__(client.patience, fetching)
-        self._client = client
+    def __init__(self, url: str, fetching: Fetching) -> None:
+        self.client = BucketClient(url, fetching.patient)
+        super().__init__(self.client.patience, fetching)
+        self._url, self._fetching = url, fetching
+
+    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
+        """Sent to another machine, as it is with each file, it uses that machine's keys."""
+        return _BucketRanges, (self._url, replace(self._fetching, patient=True))
 
     def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
-        key, num_left = file.url.removeprefix(f"{self._client.name}/"), len(wanted)
+        key, num_left = file.url.removeprefix(f"{self.client.name}/"), len(wanted)
         try:
-            with self._client.explaining() as store:
+            with self.client.explaining() as store:
                 answer = store.get(key, options={"range": (wanted.start, wanted.stop)})
                 if (_version_of(answer.meta), answer.meta["size"]) != (file.version, file.size):
                     raise ChangedError(file.name)
@@ -44,13 +49,13 @@ class _BucketRanges(Ranges):
             self._raise_if_shorter(key, file)
             raise
         if num_left:
-            raise TransientError(self._client.name, "the answer was cut short")
+            raise TransientError(self.client.name, "the answer was cut short")
 
     def _raise_if_shorter(self, key: str, file: RemoteFile) -> None:
         """A range beyond an object's end is refused before its version is seen."""
         size = file.size
         with suppress(Exception):
-            size = self._client.store.head(key)["size"]
+            size = self.client.store.head(key)["size"]
         if size != file.size:
             raise ChangedError(file.name) from None
 
@@ -63,11 +68,10 @@ class BucketRemote(Store):
     def __init__(self, url: str, fetching: Fetching) -> None:
         super().__init__(url)
         self._fetching = fetching
-        self._client = BucketClient(url, fetching.patient)
-        self._ranges = _BucketRanges(self._client, fetching)
+        self._ranges = _BucketRanges(url, fetching)
+        self._client = self._ranges.client
 
     def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        """Another machine uses keys of its own."""
         return BucketRemote, (self.url, replace(self._fetching, patient=True))
 
     def _key(self, name: str) -> str:

@@ -38,6 +38,14 @@ class _WebConnection(Connection):
 
 
 class _WebRanges(HttpRanges):
+    def __init__(self, host: str, fetching: Fetching) -> None:
+        super().__init__(_WebConnection(HubEnvironment(host), fetching.patient), fetching)
+        self._host, self._fetching = host, fetching
+
+    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
+        """Sent to another process, as it is with each file, it opens connections of its own."""
+        return _WebRanges, (self._host, replace(self._fetching, patient=True))
+
     def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
         try:
             response = self.connection.get(file.url, file.name, headers)
@@ -66,12 +74,7 @@ def _size_of(response: requests.Response) -> int | None:
 class WebRemote(Remote):
     def __init__(self, url: str, fetching: Fetching) -> None:
         super().__init__(url)
-        self._fetching = fetching
-        settings = HubEnvironment(urlsplit(url)._replace(path="").geturl())
-        self._ranges = _WebRanges(_WebConnection(settings, fetching.patient), fetching)
-
-    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        return WebRemote, (self.url, replace(self._fetching, patient=True))
+        self._ranges = _WebRanges(urlsplit(url)._replace(path="").geturl(), fetching)
 
     def find(self, name: str) -> Entry | None:
         """By its first byte, since not every server answers HEAD."""

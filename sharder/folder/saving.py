@@ -14,6 +14,8 @@ _RUN_TIME_PER_SAVING_TIME = 20
 
 
 class Saver:
+    """Holds a folder's latest ledger, and saves it less often once saving takes long."""
+
     def __init__(self, hold: Hold, ledger: Ledger) -> None:
         self._hold = hold
         self._ledger = ledger

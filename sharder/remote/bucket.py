@@ -23,6 +23,8 @@ _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 8
 
 
 class _BucketRanges(Ranges):
+    """Reads ranges of a bucket's objects, each pinned by its ETag."""
+
     def __init__(self, url: str, fetching: Fetching) -> None:
         self.client = BucketClient(url, fetching.patient)
         super().__init__(self.client.patience, fetching)
@@ -65,6 +67,8 @@ def _version_of(meta: Mapping[str, Any]) -> str:
 
 
 class BucketRemote(Store):
+    """A prefix in S3 or a store like it, GCS or Azure."""
+
     def __init__(self, url: str, fetching: Fetching) -> None:
         super().__init__(url)
         self._fetching = fetching

@@ -33,6 +33,8 @@ class _PathFile(LocalFile):
 
 
 class PathRemote(Store):
+    """A folder on this machine, such as one on a mounted volume."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         super().__init__(str(self.root))

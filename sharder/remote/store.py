@@ -21,6 +21,8 @@ _MOST_CLAIM_BYTES = 1_000_000
 
 
 class Store(WritableRemote):
+    """A remote that is written file by file, without commits: a bucket or a path."""
+
     _has_sent = False  # under the present claim
 
     @abstractmethod

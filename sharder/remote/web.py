@@ -72,6 +72,8 @@ def _size_of(response: requests.Response) -> int | None:
 
 
 class WebRemote(Remote):
+    """Files below an https address, which can be read but not listed or written."""
+
     def __init__(self, url: str, fetching: Fetching) -> None:
         super().__init__(url)
         self._ranges = _WebRanges(urlsplit(url)._replace(path="").geturl(), fetching)

@@ -31,6 +31,8 @@ class _Body:
 
 
 class HttpRanges(Ranges):
+    """Reads ranges over HTTP, or whole files in sequence from a server that ignores ranges."""
+
     def __init__(self, connection: Connection, fetching: Fetching) -> None:
         super().__init__(connection.patience, fetching)
         self.connection = connection

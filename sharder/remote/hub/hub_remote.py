@@ -21,6 +21,8 @@ _SECONDS_BETWEEN_COMMITS = 90  # after those. The Hub is reported to allow 128 i
 
 
 class HubRemote(WritableRemote):
+    """A folder in a data set's repository on the Hub."""
+
     most_shards = 9_990  # a folder there has at most 10,000 entries
 
     def __init__(

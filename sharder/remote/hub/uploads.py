@@ -25,6 +25,8 @@ _LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
 
 
 class Uploader:
+    """Sends files to a Hub repository through the Hub's own client."""
+
     def __init__(self, connection: Connection, repo: str, revision: str | None) -> None:
         self._connection = connection
         self._repo = repo

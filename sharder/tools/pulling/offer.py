@@ -40,7 +40,7 @@ class Offer:
     def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int:
         shards = self.manifest.shards
         if max_tokens is not None:
-            trained = accumulate(shard.tokens * (shard.split == "train") for shard in shards)
+            trained = accumulate(shard.tokens if shard.split == "train" else 0 for shard in shards)
             max_shards = next((number + 1 for number, total in enumerate(trained) if total >= max_tokens), None)
         return min(len(shards), max_shards or len(shards))
 

@@ -72,12 +72,13 @@ class Reading:
     quotes: bool = True
     shuffle: bool = False
     seed: int = 0
+    whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
 
     # Of one run, and never in a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("on_error", "allow")
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("whole_rows", "on_error", "allow")
 
     def as_recorded(self) -> Self:
         return replace(self, on_error="fail", allow=())

@@ -28,9 +28,25 @@ NOT_UTF8 = Bad(
     "the text is not valid UTF-8 (name another encoding, as in --encoding cp1252, or --exclude a binary file)"
 )
 
+Record = dict[str, object]  # a whole row, by column
+
 # A row's number, its valid UTF-8 text (None for null), and the values of the columns that --where tests. Joined texts
-# stand for a run of rows, with nothing to test and none over the limit.
-Row = tuple[int, bytes | Joined | Bad | None, Sequence[object]]
+# stand for a run of rows, with nothing to test and none over the limit. Where whole rows are read, a file that has
+# columns gives records in place of texts.
+Row = tuple[int, bytes | Joined | Record | Bad | None, Sequence[object]]
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Every string in a record, however it is nested. Keys are none."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict):
+            waiting += reversed(value.values())
+        elif isinstance(value, list | tuple):
+            waiting += reversed(value)
 
 
 @dataclass(frozen=True)
@@ -161,7 +177,7 @@ def in_chunks(
         if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
             text = TOO_LONG
         batch.append((number, text, values))
-        num_bytes += _ROW_OVERHEAD_BYTES + (len(text) if isinstance(text, bytes) else 0)
+        num_bytes += _ROW_OVERHEAD_BYTES + (len(text) if isinstance(text, bytes) else sum(map(len, texts_in(text))))
         if num_bytes >= (chunk_bytes or CHUNK_BYTES):
             yield chunk()
             batch, num_bytes = [], 0
@@ -219,6 +235,7 @@ def documents_and_runs(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, by
                     continue
             except ValueError as error:
                 text = Bad(str(error))
+        assert not isinstance(text, dict)
         if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
             text = TOO_LONG
         if isinstance(text, Bad):

@@ -1,6 +1,7 @@
 """Arrow batches as rows, and Arrow files in both the stream and the file layout."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, count, repeat
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.remote.read_ahead import Reader
 from sharder.remote.storage import File
-from sharder.sources.chunks import Bad, Chunk, Row, TextColumn, as_text, in_chunks
+from sharder.sources.chunks import Bad, Chunk, Record, Row, TextColumn, as_text, in_chunks
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
 
@@ -17,21 +18,46 @@ BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
-def needed_columns(
-    name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]
-) -> tuple[TextColumn, tuple[Column, ...]]:
-    """The choice of the text, and the columns to read: the text's, and then those that --where tests.
+@dataclass(frozen=True)
+class Needed:
+    """The columns that are read from a table."""
 
-    `sizes` has the bytes of each top-level column in the file's first rows.
-    """
+    text: TextColumn | None  # None where whole rows are read
+    kept: tuple[Column, ...]  # the text's, or a whole row's
+    tested: tuple[Column, ...]  # by --where
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.kept + self.tested
+
+    def rows_of(self, batch: pa.RecordBatch, first_row: int) -> Iterator[Row]:
+        return self.rows([array_of(batch, column) for column in self.columns], first_row)
+
+    def rows(self, arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
+        """From an array for each of the columns."""
+        kept, tested = arrays[: len(self.kept)], arrays[len(self.kept) :]
+        values = zip(*map(_values, tested), strict=True) if tested else repeat(())
+        if self.text:
+            return zip(count(first_row), _texts(kept[0]), values, strict=False)
+        batch = pa.RecordBatch.from_arrays(list(kept), [column.name for column in self.kept])
+        return zip(count(first_row), _records(batch), values, strict=False)
+
+
+def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> Needed:
+    """`sizes` has the bytes of each top-level column in the file's first rows."""
     types = dict(_nested_types(schema, ()))
     found = [Column(path, _holds(kind), sizes.get(path[0], 0)) for path, kind in _nested_types(schema, ())]
-    choice = columns.text_column(name, reading, found)
-    text = columns.by_name(choice.name, found)
-    columns.check_holds_text(name, text, found)
-    kind = types[text.path]
-    if not (text.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
-        raise SharderError(f"{name}: the column {text.name!r} holds {kind}, not text. Choose another with --column.")
+    if reading.whole_rows:
+        choice, kept = None, columns.kept_columns(name, reading, found)
+    else:
+        choice = columns.text_column(name, reading, found)
+        text = columns.by_name(choice.name, found)
+        columns.check_holds_text(name, text, found)
+        kind, kept = types[text.path], (text,)
+        if not (text.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
+            raise SharderError(
+                f"{name}: the column {text.name!r} holds {kind}, not text. Choose another with --column."
+            )
     tested = columns.tested_columns(name, reading, found)
     for column in tested:
         if column.holds in ("lists", "columns"):
@@ -39,7 +65,7 @@ def needed_columns(
                 f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
                 f"Name a single value, as in {column.name}.KEY."
             )
-    return choice, (text, *tested)
+    return Needed(choice, kept, tested)
 
 
 def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
@@ -67,11 +93,13 @@ def array_of(batch: pa.RecordBatch, column: Column) -> pa.Array:
     return array
 
 
-def batch_rows(arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
-    """The rows of a text array and the arrays that --where tests."""
-    text, *tested = arrays
-    values = zip(*map(_values, tested), strict=True) if tested else repeat(())
-    return zip(count(first_row), _texts(text), values, strict=False)
+def _records(batch: pa.RecordBatch) -> list[Record | Bad]:
+    try:
+        return list(batch.to_pylist())
+    except (ValueError, OverflowError) as error:  # as for text that is not UTF-8, or a year beyond 9999
+        if len(batch) == 1:
+            return [Bad(f"a value cannot be read ({error})")]
+        return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
 
 
 def _texts(array: pa.Array) -> list[bytes | Bad | None]:
@@ -133,7 +161,8 @@ class ArrowFile:
         if first is not None:
             sizes = {name: array.nbytes for name, array in zip(schema.names, first.columns, strict=True)}
             self._batches = chain([first], batches)
-        self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
+        self._needed = needed_columns(file.name, schema, reading, sizes)
+        self.column = self._needed.text
 
     def _open(self) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         file, options = self._file, pa.ipc.IpcReadOptions(use_threads=False)
@@ -163,8 +192,7 @@ class ArrowFile:
             self._batch_rows = range(first, first + batch.num_rows)
             self._batch_bytes = range(self._batch_bytes.stop, self._reader.tell())
             for at in range(max(0, first_row - first), batch.num_rows, BATCH_ROWS):
-                part = batch.slice(at, BATCH_ROWS)
-                yield from batch_rows([array_of(part, column) for column in self._columns], first + at)
+                yield from self._needed.rows_of(batch.slice(at, BATCH_ROWS), first + at)
 
     def record(self, at: Cursor) -> dict[str, object]:
         return nth_record(self._batches, at.row)

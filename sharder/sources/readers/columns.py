@@ -90,6 +90,19 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], are_keys
     return TextColumn(strings[0].name, is_unusual=True)
 
 
+def kept_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tuple[Column, ...]:
+    """Of whole rows: the outermost columns that --column names or leads into, or else all."""
+    outermost = tuple(column for column in columns if len(column.path) == 1)
+    kept = set()
+    for wanted in reading.column:
+        if not (found := named(wanted, [column.name for column in columns])):
+            raise SharderError(
+                f"{file} has no column {wanted!r}. Its columns are: {_listed(columns)}. Correct --column."
+            )
+        kept.add(by_name(found[0], columns).path[0])
+    return tuple(column for column in outermost if column.name in kept) or outermost
+
+
 def by_name(name: str, columns: Sequence[Column]) -> Column:
     return min((column for column in columns if column.name == name), key=lambda column: len(column.path))
 

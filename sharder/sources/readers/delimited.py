@@ -33,7 +33,8 @@ class Table(TextDecoder):
     """Decodes the rows below a header."""
 
     header: Header
-    text_at: int
+    text_at: int | None  # None where whole rows are read
+    kept_at: dict[str, int]  # of those, by the name in the record
     tested_at: tuple[int, ...]
     allowed: tuple[str, ...]
 
@@ -68,8 +69,11 @@ class Table(TextDecoder):
         if len(cells) < width or any(cells[width:]):
             hint = f"is a cell with {self.header.dialect.separator!r} or a line break in it not quoted?"
             return number, Bad(f"the row has {len(cells)} cells and the header {width}; {hint}"), ()
+        tested = [cells[at] for at in self.tested_at]
         try:
-            return number, cells[self.text_at].encode(), [cells[at] for at in self.tested_at]
+            if self.text_at is not None:
+                return number, cells[self.text_at].encode(), tested
+            return number, {name: cells[at].encode().decode() for name, at in self.kept_at.items()}, tested
         except UnicodeEncodeError:
             return number, NOT_UTF8, ()
 
@@ -103,21 +107,14 @@ class DelimitedFile:
         if re.search("[\udc80-\udcff]", "".join(header.names)):
             raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}.")
         found = [Column((name,)) for name in header.names]
-        try:
-            self.column = columns.text_column(file.name, reading, found)
-        except SharderError as error:
-            if columns.candidates(reading, header.names):  # so it is a header
-                raise
-            advice = (
-                f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
-                "header above it that names the text's column."
-            )
-            raise SharderError(f"{error} {advice}") from None
-        if header.is_below_a_full_row:
-            note = f"In {file.name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
-            self.column = replace(self.column, warning=note)
-        tested = [found.index(column) for column in columns.tested_columns(file.name, reading, found)]
-        self._table = Table(file.name, header, header.names.index(self.column.name), tuple(tested), reading.allow)
+        text_at, kept_at = None, {}
+        if reading.whole_rows:
+            kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
+        else:
+            self.column = _text_column(file.name, reading, header)
+            text_at = header.names.index(self.column.name)
+        tested_at = tuple(found.index(column) for column in columns.tested_columns(file.name, reading, found))
+        self._table = Table(file.name, header, text_at, kept_at, tested_at, reading.allow)
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         if self._table:
@@ -129,3 +126,30 @@ class DelimitedFile:
         header = self._table.header
         cells = next(cells for lines, cells in header.dialect.records(data) if rows.start + lines.start == at.row)
         return {} if isinstance(cells, Bad) else dict(zip(header.names, cells, strict=False))
+
+
+def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
+    try:
+        column = columns.text_column(name, reading, [Column((each,)) for each in header.names])
+    except SharderError as error:
+        if columns.candidates(reading, header.names):  # so it is a header
+            raise
+        advice = (
+            f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
+            "header above it that names the text's column."
+        )
+        raise SharderError(f"{error} {advice}") from None
+    if header.is_below_a_full_row:
+        note = f"In {name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
+        return replace(column, warning=note)
+    return column
+
+
+def _places_by_name(names: list[str], kept: tuple[Column, ...]) -> dict[str, int]:
+    """A name that comes again gets its column's number, as in "answer.3", so that no cell is lost."""
+    wanted = {column.name for column in kept}
+    places: dict[str, int] = {}
+    for at, name in enumerate(names):
+        if name in wanted:
+            places[f"{name}.{at}" if name in places else name] = at
+    return places

@@ -37,6 +37,23 @@ class Keys:
         return number, Bad(f"the record has no {self.text[0]!r}"), values
 
 
+@dataclass(frozen=True)
+class WholeKeys:
+    """Which keys of a record are kept, where whole rows are read."""
+
+    kept: tuple[str, ...]  # none for all
+    tested: tuple[str, ...]
+    column = None
+
+    def row(self, number: int, record: object) -> Row:
+        if isinstance(record, Bad):
+            return number, record, ()
+        if not isinstance(record, dict):
+            return number, {"text": record}, [None] * len(self.tested)
+        values = [_look_up(record, name, otherwise=None) for name in self.tested]
+        return number, {name: record.get(name) for name in self.kept} or record, values
+
+
 def _look_up(record: dict[object, object], name: str, otherwise: object) -> object:
     """By a key, or by a path of keys with dots between them."""
     if name in record:
@@ -54,12 +71,16 @@ def _look_up(record: dict[object, object], name: str, otherwise: object) -> obje
     return otherwise
 
 
-def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
+def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys | WholeKeys:
     """Choose the text's key and those that --where tests, judging by a sample of the first records."""
     objects = [record for record in sample if isinstance(record, dict)]
     if not objects and not (sample and reading.where):
-        return Keys(reading.column or ("text",), tuple(each.column for each in parse_conditions(reading.where)))
+        named = tuple(each.column for each in parse_conditions(reading.where))
+        return WholeKeys(reading.column, named) if reading.whole_rows else Keys(reading.column or ("text",), named)
     found = _columns_of(objects)
+    if reading.whole_rows:
+        kept = columns.kept_columns(name, reading, found) if reading.column else ()
+        return WholeKeys(_names(kept), _names(columns.tested_columns(name, reading, found)))
     text = columns.text_column(name, reading, found, are_keys=True)
     if len(reading.column) > 1:
         for record in objects:
@@ -67,8 +88,11 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
             columns.refuse_rivals(name, reading, filled)
     if reading.on_error == "fail":  # otherwise later records may still hold text there
         columns.check_holds_text(name, columns.by_name(text.name, found), found)
-    tested = columns.tested_columns(name, reading, found)
-    return Keys((text.name, *reading.column), tuple(column.name for column in tested), text)
+    return Keys((text.name, *reading.column), _names(columns.tested_columns(name, reading, found)), text)
+
+
+def _names(found: Iterable[Column]) -> tuple[str, ...]:
+    return tuple(column.name for column in found)
 
 
 def _columns_of(records: Iterable[dict[object, object]]) -> list[Column]:

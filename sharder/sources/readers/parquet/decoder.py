@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from sharder.sources.chunks import Chunk, Decoder, Row
-from sharder.sources.readers.arrow import BATCH_ROWS, array_of, batch_rows, unreadable
-from sharder.sources.readers.columns import Column
+from sharder.sources.readers.arrow import BATCH_ROWS, Needed, unreadable
 from sharder.sources.readers.parquet.plain_text import PlainColumn, texts_of
 
 
@@ -15,7 +14,7 @@ from sharder.sources.readers.parquet.plain_text import PlainColumn, texts_of
 class GroupDecoder(Decoder):
     """Decodes a run of row groups, or some pages of one."""
 
-    columns: tuple[Column, ...]
+    needed: Needed
     footer: bytes  # of their own
     plain: tuple[PlainColumn, ...]  # one for each group, if the text is all that is needed and may take the tuned path
 
@@ -32,11 +31,11 @@ class GroupDecoder(Decoder):
         from sharder.sources.readers.parquet.footers import open_with  # 17 MB, which most workers never need
 
         row = rows.start
-        names = list(dict.fromkeys(column.name for column in self.columns))
+        names = list(dict.fromkeys(column.name for column in self.needed.columns))
         try:
             file = open_with(self.footer, pa.BufferReader(data))
             for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
-                yield from batch_rows([array_of(batch, column) for column in self.columns], row)
+                yield from self.needed.rows_of(batch, row)
                 row += batch.num_rows
             if row != rows.stop:
                 raise pa.ArrowInvalid("rows are missing")

@@ -2,7 +2,6 @@
 
 import threading
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -28,17 +27,15 @@ from sharder.sources.chunks import (
 from sharder.sources.readers.arrow import (
     BATCH_ROWS,
     array_of,
-    batch_rows,
     interpolate,
-    needed_columns,
     nth_record,
     unreadable,
 )
-from sharder.sources.readers.columns import Column
 from sharder.sources.readers.parquet import footers, plain_text, row_groups
 from sharder.sources.readers.parquet.decoder import GroupDecoder
 from sharder.sources.readers.parquet.footers import FooterWriter, StoredColumn
 from sharder.sources.readers.parquet.large_pages import PageReader
+from sharder.sources.readers.parquet.leaves import needed_leaves
 from sharder.sources.readers.parquet.page_runs import PageRun, page_runs
 from sharder.sources.readers.parquet.plain_text import PlainColumn
 from sharder.sources.readers.parquet.row_groups import RowGroup, fits_one_worker
@@ -67,17 +64,6 @@ def _read_footer(file: File) -> memoryview:
     return file.view(file.size - length, file.size)
 
 
-def _column_sizes(metadata: pq.FileMetaData, leaves: list[str], names: set[str]) -> Counter[str]:
-    """By top-level column, in the first row group."""
-    sizes: Counter[str] = Counter()
-    if metadata.num_row_groups:
-        group = metadata.row_group(0)
-        for number, leaf in enumerate(leaves):
-            owner = leaf if leaf in names else leaf.partition(".")[0]
-            sizes[owner] += group.column(number).total_uncompressed_size
-    return sizes
-
-
 class ParquetFile:
     """A Parquet file whose footer has been read."""
 
@@ -97,16 +83,17 @@ class ParquetFile:
             self._footers = FooterWriter(footer, metadata)
             stored = pq.ParquetSchema(metadata)  # `metadata.schema` makes a cycle, which would keep megabytes alive
             schema = stored.to_arrow_schema()
-            leaves = [stored.column(number).path for number in range(metadata.num_columns)]
+            paths = [stored.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(file.name, "Parquet", error) from error
-        sizes = _column_sizes(metadata, leaves, set(schema.names))
-        self.column, self._columns = needed_columns(file.name, schema, reading, sizes)
-        needed = [leaves.index(column.name) for column in self._columns]
-        self.groups = row_groups.describe(metadata, needed, file.size)
-        text = stored.column(needed[0])
-        is_flat = len(self._columns[0].path) == 1 and leaves.count(text.path) == 1 and not text.max_repetition_level
-        self._is_only_text = len(self._columns) == 1 and is_flat and text.physical_type == "BYTE_ARRAY"
+        self._leaves = leaves = needed_leaves(file.name, schema, paths, metadata, reading)
+        self._needed, self.column = leaves.needed, leaves.needed.text
+        self._main = leaves.needed.columns[leaves.main_at]
+        self.groups = row_groups.describe(metadata, leaves.numbers, file.size)
+        text = stored.column(leaves.numbers[0])
+        is_flat = len(self._main.path) == 1 and paths.count(text.path) == 1 and not text.max_repetition_level
+        is_alone = self.column is not None and len(leaves.numbers) == 1
+        self._is_only_text = is_alone and is_flat and text.physical_type == "BYTE_ARRAY"
         self._text_has_levels = bool(text.max_definition_level)
 
     def _groups_before(self, row: int) -> int:
@@ -216,7 +203,7 @@ class ParquetFile:
                 span = range(text.span.start - start, text.span.stop - start)
                 plain.append(PlainColumn(span, num_rows, text.codec, self._text_has_levels))
         footer = self._footers.footer_for(groups, start)
-        return GroupDecoder(self._file.name, self._columns, footer, tuple(plain) if len(plain) == len(groups) else ())
+        return GroupDecoder(self._file.name, self._needed, footer, tuple(plain) if len(plain) == len(groups) else ())
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
         """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
@@ -235,21 +222,25 @@ class ParquetFile:
         if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":  # known without unpacking it
             raise bad_record(self._file.name, f"{place} to {rows[-1]}" if len(rows) > 1 else place, TOO_LONG)
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
-        as_dictionary = [self.column.name] if group.is_repetitive else []
+        as_dictionary = self._dictionaries_in(group)
 
-        def arrays(column: Column, stored: StoredColumn) -> Iterator[pa.Array]:
-            # A reader for each column, so that each moves forward only.
-            end, own = group.stored_of(stored).stop, ahead if stored is group.columns[0] else None
-            source = PageReader(self._file, stored.span, end, own, place, self._reading.allow)
+        def arrays(at: int) -> Iterator[pa.Array]:
+            # A reader for each column, so that each moves forward only. A nested one is stored in several places.
+            column, leaves = self._needed.columns[at], self._leaves.by_column[at]
+            source = Reader(self._file, is_in_sequence=False)
+            if len(leaves) == 1:
+                stored = next(each for each in group.columns if each.leaf == leaves[0])
+                end, own = group.stored_of(stored).stop, ahead if at == self._leaves.main_at else None
+                source = PageReader(self._file, stored.span, end, own, place, self._reading.allow)
             file = footers.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
         def decoded() -> Iterator[Row]:
             row = rows.start
-            for batch in zip(*map(arrays, self._columns, group.columns), strict=True):
+            for batch in zip(*map(arrays, range(len(self._needed.columns))), strict=True):
                 if row + len(batch[0]) > first_row:
-                    yield from islice(batch_rows(batch, row), max(0, first_row - row), None)
+                    yield from islice(self._needed.rows(batch, row), max(0, first_row - row), None)
                 row += len(batch[0])
             if row != rows.stop:
                 raise pa.ArrowInvalid("rows are missing")
@@ -261,10 +252,12 @@ class ParquetFile:
         except (pa.ArrowException, OSError) as error:
             raise unreadable(place, "Parquet", error) from error
 
+    def _dictionaries_in(self, group: RowGroup) -> list[str]:
+        """The columns to keep as dictionaries, because their rows may come to far more than the group."""
+        return [self._main.name] if group.is_repetitive else []
+
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]
-        as_dictionary = [self.column.name] if group.is_repetitive else []
-        file = footers.open_with(
-            _read_footer(self._file), Reader(self._file, is_in_sequence=False), 1 << 22, as_dictionary
-        )
+        source = Reader(self._file, is_in_sequence=False)
+        file = footers.open_with(_read_footer(self._file), source, 1 << 22, self._dictionaries_in(group))
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

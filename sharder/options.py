@@ -131,6 +131,18 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         bool, Common(None, "Mix the documents, so that any start is a fair sample of the source.", False)
     ]
     seed: Annotated[Number | None, OfShards("N", "Seed of --shuffle. Default: 0.")]
+    dedup: Annotated[
+        str | None,
+        OfText(
+            "all|val|none",
+            "Leave out all copies of documents, or training's copies of validation. Default: val, but none for FineWeb "
+            "without --shuffle.",
+        ),
+    ]
+    decontaminate: Annotated[
+        Globs | None,
+        OfText("FILE", "Leave out documents that hold text of this benchmark's items. Repeatable.", repeatable=True),
+    ]
     shard_size: Annotated[Number, OfShards("TOKENS", "Tokens in a shard.", "100M")]
     val_tokens: Annotated[
         Number | None, OfShards("TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
@@ -199,8 +211,8 @@ def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
         if name not in flags:
             raise _unknown_keyword(name, list(flags))
         flag = flags[name]
-        # False is as from `where=strict and "score>3"`. For a count, it might have meant 0.
-        is_left_out = value is None or (value is False and flag.metavar not in ("N", "TOKENS"))
+        # False is as from `where=strict and "score>3"`. For a count it might have meant 0, and for dedup "none".
+        is_left_out = value is None or (value is False and flag.metavar not in ("N", "TOKENS") and name != "dedup")
         if flag.default is not None or not is_left_out:
             checked[name] = _as_flag_value(name, flag, value)
     return cast(Options, checked)

@@ -68,9 +68,9 @@ def test_a_shuffled_round_keeps_little_for_each_document():
     from sharder.sources.chunks import InRound
 
     rows = np.arange(200_000)
-    summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), True), 0, 0, "")
+    summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), True), None, 0, 0, "")
     parts = [
-        Tokens(each.astype(np.uint32), each - each[0], 0 * each, each, {}, [], Cursor(), summary)
+        Tokens(each.astype(np.uint32), each - each[0], 0 * each, each, 0 * each, {}, {}, Cursor(), summary)
         for each in np.split(rows, 10)
     ]
     tracemalloc.start()

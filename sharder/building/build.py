@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sharder import doubts, units
-from sharder.building import cluster, drafters, earlier_rules, maintenance, preview
+from sharder.building import cluster, decontamination, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import (
     Present,
@@ -17,6 +17,7 @@ from sharder.building.decide import (
     shards_to_make,
     shards_to_push,
     with_mended_file,
+    with_recorded_dedup,
     without_excluded_files,
 )
 from sharder.building.job import Drafter
@@ -30,8 +31,10 @@ from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun
 from sharder.folder.lock import Hold, locked, while_busy
+from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Reading
 from sharder.safe_text import get_logger
+from sharder.sources.items.files import ItemSource, pinned
 from sharder.sources.origins import Origin
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
@@ -81,6 +84,7 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
     if ledger := Ledger.load_if_present(request.folder):
         ledger.manifest = without_excluded_files(request, ledger.manifest)
         ledger.manifest = with_mended_file(request, ledger)
+        request = with_recorded_dedup(request, ledger)
     request = request.with_remembered(ledger)
     return request, ledger, decide(request, ledger, present)
 
@@ -127,10 +131,12 @@ def _open_new_folder(request: Request) -> Iterator[_Opened]:
     if request.is_from_manifest:
         origin = origin.confirm(range(len(origin.source.files)))
     origin.refuse_doubts(request.reading)
-    with _start_drafter(request, origin, request.reading, request.load_tokenizer) as drafter:
+    item_sources = decontamination.confirmed(request.recorded_item_files) or list(map(pinned, request.item_sources))
+    with _start_drafter(request, origin, request.reading, item_sources, request.load_tokenizer) as drafter:
         tokenizer = drafter.tokenizer
         tokenizer_copy.check_place(request.folder, tokenizer.record())
-        ledger = Ledger(request.folder, preview.new_manifest(request, drafter), LastRun(), request.max_disk)
+        manifest = preview.new_manifest(request, drafter, decontamination.records_of(item_sources, drafter.items))
+        ledger = Ledger(request.folder, manifest, LastRun(), request.max_disk)
         ledger.note_run(request.run_options_for(ledger.manifest))
         soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
         yield _Opened(ledger, shards_to_make(request, ledger, soon_present), origin, drafter)
@@ -149,11 +155,16 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
         trust_ends = not counts_on_source or "touched-source" in request.run.allow
         origin = origin.confirm(range(len(source.files)), trust_ends)
     earlier_rules.record_guessed_column(manifest, origin)
-    manifest.recipe = replace(manifest.own_recipe, source=source)
+    item_sources = decontamination.confirmed(request.recorded_item_files)
+    item_sources = item_sources or decontamination.as_recorded(request.item_sources, manifest.item_files)
     ledger.max_disk = request.max_disk
     ledger.note_run(request.run_options_for(manifest))
     reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
-    with _start_drafter(request, origin, reading, partial(_folders_tokenizer, request, ledger)) as drafter:
+    with _start_drafter(
+        request, origin, reading, item_sources, partial(_folders_tokenizer, request, ledger)
+    ) as drafter:
+        item_files = decontamination.records_of(item_sources, drafter.items)
+        manifest.recipe = replace(manifest.own_recipe, source=source, decontaminate=item_files)
         yield _Opened(ledger, work, origin, drafter)
 
 
@@ -245,12 +256,16 @@ def _folders_tokenizer(request: Request, ledger: Ledger) -> Tokenizer:
 
 
 def _start_drafter(
-    request: Request, origin: Origin, reading: Reading, load_tokenizer: Callable[[], Tokenizer]
+    request: Request,
+    origin: Origin,
+    reading: Reading,
+    item_sources: list[ItemSource],
+    load_tokenizer: Callable[[], Tokenizer],
 ) -> AbstractContextManager[Drafter]:
     workers = request.run.workers
     if request.ray and not request.dry_run:
-        return drafters.on_ray(origin, reading, load_tokenizer(), workers, request.ray, request.folder)
-    return drafters.on_this_machine(origin, reading, load_tokenizer, workers)
+        return drafters.on_ray(origin, reading, item_sources, load_tokenizer(), workers, request.ray, request.folder)
+    return drafters.on_this_machine(origin, reading, item_sources, load_tokenizer, workers)
 
 
 def _warn_of_a_shortfall(request: Request, ledger: Ledger) -> None:
@@ -265,6 +280,8 @@ def _warn_of_surprises(ledger: Ledger) -> None:
     folder, manifest = ledger.folder, ledger.manifest
     if not manifest.numbers("train"):
         advice = "Build again with a smaller --val-tokens" if manifest.is_complete else "Raise --max-shards"
+        if manifest.is_complete and COPY_REASONS[manifest.dedup] in manifest.skipped:
+            advice = "The rest were copies of its documents. To keep copies, build again with --dedup none"
         log.warning("There is no training data: every token went to validation. %s.", advice)
     if manifest.format == "llmc" and not ledger.max_disk:
         for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):

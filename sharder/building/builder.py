@@ -10,18 +10,19 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from sharder import threads, units
-from sharder.building import withdrawal
+from sharder.building import decontamination, withdrawal
 from sharder.building.decide import ShardRun, Work
+from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.plan import make_plan
-from sharder.building.tokens import MOST_BAD_PLACES, Summary
+from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
 from sharder.cache import hashed
 from sharder.cache.room import NoRoomError, Room
 from sharder.errors import SharderError
-from sharder.folder import files
+from sharder.folder import document_hashes, files, layout
 from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
@@ -74,6 +75,7 @@ class Builder:
         self._reading = drafter.feed.reading
         self._engine: EngineReport | None = None
         self._saver = Saver(hold, ledger)
+        self._earlier = EarlierDocuments(self._folder, self._manifest)
         self._reached_files: set[int] = set()
         self.room = Room(ledger, self) if ledger.max_disk else None
         self.made: list[int] = []
@@ -84,6 +86,7 @@ class Builder:
             refuse_another_reference(self._manifest.engines)
             recorded = origin_of(self._manifest.own_recipe.source)
             recorded.confirm(file_numbers, trust_ends="touched-source" in self._reading.allow)
+            decontamination.confirmed(self._manifest.item_files)
             self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
         except SharderError as error:
             raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
@@ -134,6 +137,9 @@ class Builder:
         meter.note_recorded(draft.number, draft.shard, draft.is_last)
         draft.shard_path.unlink()
         draft.index_path.unlink()
+        if draft.hashes_path:  # which may lie on another disk
+            files.write_whole(self._folder, document_hashes.name(draft.number), draft.hashes_path.read_bytes())
+            draft.hashes_path.unlink()
 
     def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
@@ -149,6 +155,11 @@ class Builder:
         go_on: Callable[[int], bool] = lambda _: True,
     ) -> None:
         """The shards are either all recorded or all new. `go_on` is asked before each but the first."""
+        if (lost := self._earlier.first_lost_before(shards.first)) is not None:
+            log.info(
+                "Reading the source of earlier shards again, for the hashes that --dedup needs of their documents."
+            )
+            self._try(ShardRun(lost, layout.num_hashed_shards(self._manifest, shards.first)))
         is_remaking = shards.first < len(self._manifest.shards)
         if not is_remaking:
             refuse_another_reference(self._manifest.engines)
@@ -160,6 +171,7 @@ class Builder:
             has_budget=self.room is not None,
             shards=shards,
             feed=feed,
+            earlier=self._earlier,
             go_on=go_on,
             on_chunk=partial(self._note_chunk, meter, Watch(feed, self._drafter.tokenizer)),
             before_write=partial(before_write, meter),
@@ -211,6 +223,8 @@ class Builder:
         if not over_damage:
             for listed in drafts:
                 files.check_replaceable(self._folder / listed.name, listed.sha256)
+        if draft.hashes_path:
+            files.publish(draft.hashes_path, self._folder / document_hashes.name(draft.number))
         for listed, draft_path in drafts.items():
             files.publish(draft_path, self._folder / listed.name)
             hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
@@ -223,9 +237,9 @@ class Builder:
             keep_copy(self._folder, tokenizer)
         assert self._engine
         manifest.engines = list(dict.fromkeys([*manifest.engines, *self._engine.libraries]))
-        manifest.first_bad_records = list(dict.fromkeys([*manifest.first_bad_records, *draft.first_bad]))[
-            :MOST_BAD_PLACES
-        ]
+        for reason, examples in draft.examples.items():
+            known = manifest.first_bad_records if reason == "bad" else manifest.first_matches.setdefault(reason, [])
+            known[:] = list(dict.fromkeys([*known, *examples]))[:MOST_EXAMPLES]
         manifest.shards.append(replace(draft.shard, cursor=manifest.cursor_before(draft.number)))
         if draft.is_last:  # after the shard, because an interrupt saves whatever has been set
             manifest.status = "complete"
@@ -237,7 +251,9 @@ class Builder:
             raise self._not_as_recorded(number)
         if number == 0:
             source = describe(self._origin.source)
-            raise SharderError(f"There are no documents in {source}. Check the source, --column and --where.")
+            raise SharderError(
+                f"There are no documents in {source}. Check the source, --column, --where and --decontaminate."
+            )
         self._manifest.status = "complete"
         self._saver.save()
 

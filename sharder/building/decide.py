@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from sharder import units
+from sharder.building import decontamination
 from sharder.building.request import Request
 from sharder.cache import sizes
 from sharder.errors import DamagedError, SharderError, UsageError
@@ -60,6 +61,14 @@ def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | 
         return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
+
+
+def with_recorded_dedup(request: Request, ledger: Ledger) -> Request:
+    """Without the flag, a folder goes on as it was begun. One without shards may be begun anew, by another recipe."""
+    if request.is_dedup_given or ledger.manifest.recipe is None:
+        return request
+    as_begun = replace(request, reading=replace(request.reading, dedup=ledger.manifest.dedup))
+    return as_begun if ledger.manifest.shards or not any(_recipe_differences(as_begun, ledger)) else request
 
 
 def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
@@ -220,6 +229,7 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
         encoding=(before.encoding, now.encoding),
         shuffle=(before.shuffle, now.shuffle),
         seed=(before.seed, now.seed),
+        dedup=(before.dedup, now.dedup),
         no_quotes=(not before.quotes, not now.quotes),
         **{"as": (before.file_type, now.file_type)},
         prefix=(recipe.prefix, request.prefix),
@@ -227,6 +237,8 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
         format=(manifest.format, request.format),
         shard_size=(manifest.shard_size, request.shard_size),
     )
+    if not request.recorded_item_files:
+        yield from decontamination.differences(request.item_sources, recipe.decontaminate)
     if request.val_tokens is not None:
         yield from changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
     assert manifest.tokenizer

@@ -1,21 +1,24 @@
 """Starting the workers and opening the source, for every kind of run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from sharder.building.decontamination import read_index
 from sharder.building.job import Drafter
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
 from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, Fetching
+from sharder.sources.items.files import ItemSource
+from sharder.sources.items.index import ItemIndex
 from sharder.sources.origins import Origin
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool
 from sharder.workers.resources import default_workers
 
-_WORKER_IMPORTS = ("sharder.building.tokens", "sharder.sources.readers.parquet.decoder", "gigatoken")
+_WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
 
 
@@ -23,6 +26,7 @@ _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for les
 def on_this_machine(
     origin: Origin,
     reading: Reading,
+    item_sources: Sequence[ItemSource],
     load_tokenizer: Callable[[], Tokenizer],
     num_workers: int | None,
     patient: bool = False,
@@ -31,27 +35,34 @@ def on_this_machine(
 
     With `patient`, even the first request waits for the network.
     """
-    with closing(Pool(num_workers or _enough_workers(origin), _WORKER_IMPORTS)) as pool:
+    items = None if num_workers else read_index(item_sources)  # which each worker holds, so that fewer may fit
+    with closing(Pool(num_workers or _enough_workers(origin, items), _WORKER_IMPORTS)) as pool:
+        items = items or read_index(item_sources)
         tokenizer = load_tokenizer()
         fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, MOST_CONNECTIONS), patient)
         with origin.open(reading, Cutter(tokenizer), fetching) as feed:
-            yield LocalDrafter(feed, tokenizer, pool)
+            yield LocalDrafter(feed, tokenizer, items, pool)
 
 
-def _enough_workers(origin: Origin) -> int:
-    if origin.num_bytes is None:
-        return default_workers()
-    return min(default_workers(), 1 + origin.num_bytes // _BYTES_PER_WORKER)
+def _enough_workers(origin: Origin, items: ItemIndex | None) -> int:
+    fitting = default_workers(more_bytes_each=items.num_bytes if items else 0)
+    return fitting if origin.num_bytes is None else min(fitting, 1 + origin.num_bytes // _BYTES_PER_WORKER)
 
 
 @contextmanager
 def on_ray(
-    origin: Origin, reading: Reading, tokenizer: Tokenizer, num_workers: int | None, address: str, folder: Path
+    origin: Origin,
+    reading: Reading,
+    item_sources: Sequence[ItemSource],
+    tokenizer: Tokenizer,
+    num_workers: int | None,
+    address: str,
+    folder: Path,
 ) -> Iterator[Drafter]:
     from sharder.building import cluster
     from sharder.sources.file_feed import FileFeed
 
-    folder = folder.absolute()
+    folder, items = folder.absolute(), read_index(item_sources)
     fetching = Fetching(pause_file=folder / files.PRIVATE / "pause")
     with (
         origin.open(reading, Cutter(tokenizer), fetching) as feed,
@@ -64,5 +75,5 @@ def on_ray(
         feed.check_reachable([0])
         cluster.check_nodes(folder, None if origin.is_remote else feed.file(0).name)
         most_tasks = None if address == "local" else num_workers  # a local cluster has that many CPUs
-        with closing(RayDrafter(feed, tokenizer, origin.is_remote, most_tasks)) as drafter:
+        with closing(RayDrafter(feed, tokenizer, items, origin.is_remote, most_tasks)) as drafter:
             yield drafter

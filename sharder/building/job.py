@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sharder.building.decide import ShardRun
+from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.tokens import Summary
 from sharder.building.writer import Draft
 from sharder.folder import layout
@@ -16,6 +17,7 @@ from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed
+from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
 
 
@@ -27,6 +29,10 @@ class Drafter(Protocol):
 
     @property
     def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def items(self) -> ItemIndex | None:
+        """Of --decontaminate."""
 
     def make_shards(self, job: "Job") -> None:
         """Commit a draft for each of the job's slots in turn, for as long as there are tokens."""
@@ -52,6 +58,7 @@ class Job:
     has_budget: bool
     shards: ShardRun
     feed: Feed
+    earlier: EarlierDocuments
     go_on: Callable[[int], bool]  # whether the shard of that number is still wanted
     on_chunk: Callable[[Summary], None]
     before_write: Callable[[Slot, int, int], None]  # with the tokens and documents that the shard will then hold
@@ -77,6 +84,11 @@ class Job:
         if self.shards.end is None or self.shards.end > len(self.manifest.shards):
             return None
         return self.manifest.cursor_before(self.shards.end)
+
+    @property
+    def leaves_out_documents(self) -> bool:
+        """For what they hold, which is known only once they are whole."""
+        return self.manifest.dedup != "none" or bool(self.manifest.item_files)
 
     def slots(self) -> Iterator[Slot]:
         """Those that are still to be made."""

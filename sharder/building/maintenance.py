@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from sharder import threads
-from sharder.building import drafters, earlier_rules
+from sharder.building import decontamination, drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
 from sharder.doubts import refuse
 from sharder.errors import SharderError
-from sharder.folder import files
+from sharder.folder import document_hashes, files, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold, ReplacedError, locked
@@ -38,7 +38,9 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
             return
         _refuse_if_unrepairable(ledger)
         files.check_can_rewrite(folder)
-        needed = source_files_of(ledger.manifest, numbers)
+        lost = document_hashes.first_lost(folder, ledger.manifest, range(numbers[-1]))
+        to_hash = () if lost is None else range(lost, layout.num_hashed_shards(ledger.manifest, numbers[-1]))
+        needed = source_files_of(ledger.manifest, [*to_hash, *numbers])
         origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
         _restore_tokenizer(ledger)
         with _open_builder(
@@ -94,7 +96,8 @@ def _open_builder(
     earlier_rules.record_guessed_column(ledger.manifest, origin)
     reading = replace(ledger.manifest.own_recipe.reading, on_error=options.on_error, allow=options.allow)
     load_tokenizer = partial(load_folder_tokenizer, ledger)
-    with drafters.on_this_machine(origin, reading, load_tokenizer, options.workers, is_in_background) as drafter:
+    items = decontamination.confirmed(ledger.manifest.item_files)
+    with drafters.on_this_machine(origin, reading, items, load_tokenizer, options.workers, is_in_background) as drafter:
         builder = Builder(hold, ledger, origin, drafter)
         if builder.room:
             builder.try_doubtful_shards()

@@ -2,8 +2,8 @@
 
     planner actor: a range of chunks -> task: fetch, tokenize -> task: write a shard's drafts -> driver: commit
 
-Chunks and tokens stay in Ray's object store. The driver sees only counts, from which it knows which tokens make up
-each shard. A task that runs twice only leaves a second draft behind.
+Chunks and tokens stay in Ray's object store. The driver sees only the documents' lengths and hashes, from which it
+knows which tokens make up each shard. A task that runs twice only leaves a second draft behind.
 """
 
 from collections import deque
@@ -16,19 +16,25 @@ from typing import TypeVar, cast
 
 import numpy as np
 import ray
+from numpy.typing import NDArray
 
 from sharder import threads, units
 from sharder.building.job import Job
-from sharder.building.shuffling import MixedRound, ValidationEnd
+from sharder.building.long_documents import gathered, joined
+from sharder.building.shuffling import MixedRound
+from sharder.building.sieve import Sieve
 from sharder.building.token_stream import TokenStream
-from sharder.building.tokens import Summary, Tokenize, Tokens
+from sharder.building.tokenize import Tokenize
+from sharder.building.tokens import Outline, Summary, Tokens
 from sharder.building.writer import Draft, write_draft
 from sharder.errors import SharderError, unexpected
 from sharder.folder.layout import Slot
+from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Cursor, Reading
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk
 from sharder.sources.file_feed import FileFeed, in_ranges
+from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
 
 log = get_logger(__name__)
@@ -43,15 +49,21 @@ _RANGE_IN_STORE_BYTES = 2 * _RANGE_BYTES  # its chunks, and then their tokens
 class RayDrafter:
     """The driver's part: it keeps a bounded number of tasks in flight, and commits the drafts that they write."""
 
-    def __init__(self, feed: FileFeed, tokenizer: Tokenizer, downloads: bool, most_tasks: int | None) -> None:
+    def __init__(
+        self, feed: FileFeed, tokenizer: Tokenizer, items: ItemIndex | None, downloads: bool, most_tasks: int | None
+    ) -> None:
         self.feed = feed
         self.tokenizer = tokenizer
+        self.items = items
         # The feed's Hub token travels through the object store, and so stays out of Ray's logs.
-        self._stored = ray.put((feed, tokenizer))
+        self._stored = ray.put((feed, tokenizer, items))
         self._most_tasks = most_tasks
         num_cpus = 0.5 if downloads else 1  # half the time goes to fetching
         self._tokenize = ray.remote(num_returns=2, num_cpus=num_cpus)(_tokenize_range)
-        self._mix = ray.remote(num_returns=2, num_cpus=0)(_mix_round)  # the driver waits for it, so it must not queue
+        # These must not queue: the driver waits for two of them, and the third frees room in the store.
+        self._mix = ray.remote(num_returns=2, num_cpus=0)(_mix_round)
+        self._join = ray.remote(num_returns=2, num_cpus=0)(_join_parts)
+        self._leave_out = ray.remote(num_cpus=0)(_without_copies)
         self._write = ray.remote(num_cpus=num_cpus)(_write_shard)
         self._planner: ray.actor.ActorHandle | None = None
 
@@ -75,10 +87,13 @@ class RayDrafter:
 
     def _try_to_make_shards(self, job: Job) -> None:
         limits = _Limits.of_cluster(job, self._most_tasks)
-        ranges = self._tokenized_ranges(job, job.start, limits.ranges)
+        tokenized = self._tokenized_ranges(job, job.start, limits.ranges)
         if job.manifest.is_shuffled:
-            ranges = self._mixed_rounds(job, ranges)
-        held: deque[_Range] = deque()
+            tokenized = self._mixed_rounds(job, tokenized)
+        elif job.leaves_out_documents:
+            tokenized = self._with_whole_documents(tokenized)
+        ranges = self._sifted(job, tokenized)
+        held: deque[_Sifted] = deque()
         skip = job.start.token  # the next shard begins that many tokens into the ranges held
         for slot in job.slots():
             available = sum(each.num_tokens for each in held) - skip
@@ -112,23 +127,38 @@ class RayDrafter:
                 return
             for summary in outcome.summaries:
                 job.on_chunk(summary)
-            ends_round = any(summary.round and summary.round.is_last for summary in outcome.summaries)
-            yield _Range(tokens, sum(summary.num_tokens for summary in outcome.summaries), ends_round)
+            if outcome.summaries:
+                yield _Range(tokens, outcome.outlines, outcome.summaries[-1])
             if outcome.error:
                 raise outcome.error
 
     def _mixed_rounds(self, job: Job, ranges: Iterator["_Range"]) -> Iterator["_Range"]:
         """shuffling.shuffled, with a task for each round."""
-        start, validation = job.start, ValidationEnd(job)
-        gathered = []
+        start, references = job.start, []
         for each in ranges:
-            gathered.append(each.tokens)
-            if each.ends_round:
-                mixed_reference, tokens = self._mix.remote(job.feed.reading.seed, start, validation.offset, *gathered)
-                gathered = []
-                mixed = _get(mixed_reference, _Mixed)
-                validation.pass_round(mixed.num_tokens, mixed.document_at_offset)
-                yield _Range(tokens, mixed.num_tokens, ends_round=True)
+            references.append(each.tokens)
+            if each.last.round and each.last.round.is_last:
+                outlines, tokens = self._mix.remote(job.feed.reading.seed, start, *references)
+                references = []
+                yield _Range(tokens, _get(outlines, list[Outline]), each.last)
+
+    def _with_whole_documents(self, ranges: Iterator["_Range"]) -> Iterator["_Range"]:
+        """Each part of a long document is a range by itself."""
+        for parts in gathered(ranges, lambda each: each.last):
+            if len(parts) == 1:
+                yield parts[0]
+            else:
+                outlines, tokens = self._join.remote(*(each.tokens for each in parts))
+                yield _Range(tokens, _get(outlines, list[Outline]), parts[-1].last)
+
+    def _sifted(self, job: Job, ranges: Iterator["_Range"]) -> Iterator["_Sifted"]:
+        sieve = Sieve(job)
+        for each in ranges:
+            before, tokens = sieve.position, each.tokens
+            copies = [sieve.copies_in(outline) for outline in each.outlines]
+            if any(map(len, copies)):
+                tokens = self._leave_out.remote(tokens, copies, COPY_REASONS[job.manifest.dedup])
+            yield _Sifted(tokens, sieve.position - before)
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading), chunks)
@@ -178,8 +208,16 @@ class _Range:
     """Consecutive tokens in the object store: those of a range of chunks, or of a mixed round."""
 
     tokens: "ray.ObjectRef"  # to a list[Tokens]
+    outlines: list[Outline]  # of each of those
+    last: Summary  # of its last chunk
+
+
+@dataclass(frozen=True)
+class _Sifted:
+    """A range without its copies."""
+
+    tokens: "ray.ObjectRef"
     num_tokens: int
-    ends_round: bool
 
 
 @dataclass(frozen=True)
@@ -223,18 +261,18 @@ def _get(reference: "ray.ObjectRef", kind: type[T]) -> T:
 class _Context:
     """What every task needs."""
 
-    stored: "ray.ObjectRef"  # to the feed and the tokenizer
+    stored: "ray.ObjectRef"  # to the feed, the tokenizer and the items
     reading: Reading
 
-    def load(self) -> tuple[FileFeed, Tokenizer]:
-        feed, tokenizer = _get_once(self.stored)
-        return feed.with_reading(self.reading), tokenizer
+    def load(self) -> tuple[FileFeed, Tokenize]:
+        feed, tokenizer, items = _get_once(self.stored)
+        return feed.with_reading(self.reading), Tokenize(tokenizer, self.reading, items)
 
 
 @lru_cache(maxsize=1)
-def _get_once(stored: "ray.ObjectRef") -> tuple[FileFeed, Tokenizer]:
+def _get_once(stored: "ray.ObjectRef") -> tuple[FileFeed, Tokenizer, ItemIndex | None]:
     """Once in each process, so that the tokenizer stays loaded and signed addresses are reused."""
-    return cast(tuple[FileFeed, Tokenizer], ray.get(stored))
+    return cast(tuple[FileFeed, Tokenizer, ItemIndex | None], ray.get(stored))
 
 
 class _RangePlanner:
@@ -253,13 +291,13 @@ class _Outcome:
     """What the driver learns of a range. The chunks before a bad one still count, as they do in the local pool."""
 
     summaries: list[Summary]
+    outlines: list[Outline]
     error: SharderError | None
     is_past_the_end: bool
 
 
 def _tokenize_range(context: _Context, chunks: list[Chunk] | None) -> tuple[_Outcome, list[Tokens]]:
-    feed, tokenizer = context.load()
-    tokenize = Tokenize(tokenizer, feed.reading)
+    feed, tokenize = context.load()
     done: list[Tokens] = []
     failure = None
     try:
@@ -267,20 +305,22 @@ def _tokenize_range(context: _Context, chunks: list[Chunk] | None) -> tuple[_Out
             done.append(tokenize(chunk))
     except SharderError as error:
         failure = error
-    return _Outcome([tokens.summary for tokens in done], failure, is_past_the_end=chunks is None), done
+    summaries, outlines = [tokens.summary for tokens in done], [tokens.outline for tokens in done]
+    return _Outcome(summaries, outlines, failure, is_past_the_end=chunks is None), done
 
 
-@dataclass(frozen=True)
-class _Mixed:
-    """What the driver learns of a round."""
-
-    num_tokens: int
-    document_at_offset: range | None
+def _mix_round(seed: int, start: Cursor, *ranges: list[Tokens]) -> tuple[list[Outline], list[Tokens]]:
+    blocks = list(MixedRound(list(chain.from_iterable(ranges)), seed, start).blocks())
+    return [block.outline for block in blocks], blocks
 
 
-def _mix_round(seed: int, start: Cursor, offset: int | None, *ranges: list[Tokens]) -> tuple[_Mixed, list[Tokens]]:
-    mixed = MixedRound(list(chain.from_iterable(ranges)), seed, start)
-    return _Mixed(mixed.num_tokens, mixed.document_around(offset)), list(mixed.blocks())
+def _join_parts(*ranges: list[Tokens]) -> tuple[list[Outline], list[Tokens]]:
+    document = joined(list(chain.from_iterable(ranges)))
+    return [document.outline], [document]
+
+
+def _without_copies(pieces: list[Tokens], copies: list[NDArray[np.intp]], reason: str) -> list[Tokens]:
+    return [piece.without(numbers, reason) for piece, numbers in zip(pieces, copies, strict=True)]
 
 
 def _write_shard(folder: Path, slot: Slot, skip: int, *ranges: list[Tokens]) -> Draft:

@@ -9,13 +9,18 @@ from functools import partial
 
 from sharder import threads
 from sharder.building.job import Job
+from sharder.building.long_documents import with_whole_documents
 from sharder.building.shuffling import shuffled
+from sharder.building.sieve import sifted
 from sharder.building.token_stream import ShardPart, TokenStream
-from sharder.building.tokens import Summary, Tokenize, Tokens
+from sharder.building.tokenize import Tokenize
+from sharder.building.tokens import Summary, Tokens
 from sharder.building.writer import Draft, write_draft
 from sharder.folder.layout import Slot
+from sharder.folder.recipe import Reading
 from sharder.sources.chunks import CHUNK_BYTES, Chunk
 from sharder.sources.feed import Feed
+from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool, Task
 
@@ -26,14 +31,15 @@ class LocalDrafter:
 
     feed: Feed
     tokenizer: Tokenizer
+    items: ItemIndex | None
     pool: Pool
     _sampled: list[tuple[Chunk, Tokens]] = field(default_factory=list)  # for the run that follows
+    _functions: dict[Reading, Tokenize] = field(default_factory=dict)
 
     def make_shards(self, job: Job) -> None:
         chunks = job.feed.chunks(job.start, job.stop)  # plan
         with closing(self._tokenize(job, chunks)) as tokenized:  # tokenize, in order
-            ordered = shuffled(tokenized, job) if job.manifest.is_shuffled else tokenized
-            tokens = TokenStream(ordered, skip=job.start.token)
+            tokens = TokenStream(sifted(_in_order(tokenized, job), job), skip=job.start.token)  # leave out copies
             for slot in job.slots():
                 if not tokens.has_more():
                     break
@@ -44,7 +50,7 @@ class LocalDrafter:
         sampled = deque(self._sampled if job.feed.reading == self.feed.reading else ())
         self._sampled.clear()
         results = self.pool.map(
-            Tokenize(self.tokenizer, job.feed.reading),
+            self._function_for(job.feed.reading),
             (_as_task(chunk, _take_if_same(sampled, chunk)) for chunk in job.feed.fetch(chunks)),
             in_thread=job.feed.any_thread,
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
@@ -53,6 +59,10 @@ class LocalDrafter:
             for tokens in results:
                 job.on_chunk(tokens.summary)
                 yield tokens
+
+    def _function_for(self, reading: Reading) -> Tokenize:
+        """The same object each time, so that the workers are sent the items once."""
+        return self._functions.setdefault(reading, Tokenize(self.tokenizer, reading, self.items))
 
     def _fill(self, job: Job, slot: Slot, tokens: TokenStream) -> Future[Draft]:
         """Returns once the shard has all its tokens, which its thread may still be hashing and writing.
@@ -78,9 +88,15 @@ class LocalDrafter:
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         chunks = list(self.feed.fetch(chunks))
-        results = list(self.pool.map(Tokenize(self.tokenizer, self.feed.reading), map(_as_task, chunks)))
+        results = list(self.pool.map(self._function_for(self.feed.reading), map(_as_task, chunks)))
         self._sampled[:] = zip(chunks, results, strict=True)
         return [tokens.summary for tokens in results]
+
+
+def _in_order(tokenized: Iterator[Tokens], job: Job) -> Iterator[Tokens]:
+    if job.manifest.is_shuffled:
+        return shuffled(tokenized, job)
+    return with_whole_documents(tokenized) if job.leaves_out_documents else tokenized
 
 
 def _take_if_same(sampled: deque[tuple[Chunk, Tokens]], chunk: Chunk) -> Tokens | None:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.decide import ShardRun
+from sharder.building.hash_set import MOST_BYTES_EACH
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
-from sharder.folder.recipe import Source
+from sharder.folder.recipe import Dedup, ItemFile, Source
 from sharder.sources.origins import Origin, describe
 
 
@@ -48,6 +49,9 @@ class Plan:
     shards_that_fit: int  # counting those in the folder
     max_disk: int | None
     chosen: Chosen | None
+    dedup: Dedup
+    dedup_memory_bytes: int | None  # at most, for the whole source
+    decontaminate: tuple[ItemFile, ...]
 
     @property
     def fits(self) -> bool:
@@ -71,8 +75,19 @@ class Plan:
         lines = [f"Source: {source}."]
         if self.chosen:
             lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
+        if self.dedup != "none":
+            lines.append(self._about_copies())
+        lines += [f"Benchmark: {each}." for each in self.decontaminate]
         lines.append(f"Will {work} to {self.folder}; {units.size(self.free_bytes)} is free.")
         return "\n".join(lines)
+
+    def _about_copies(self) -> str:
+        if self.dedup == "val":
+            return "Copies: training's copies of validation documents are left out."
+        memory = f"{MOST_BYTES_EACH} bytes of memory for each document"
+        if self.dedup_memory_bytes is not None:
+            memory = f"up to {units.size(self.dedup_memory_bytes)} of memory for the whole source"
+        return f"Copies: all are left out, which takes {memory}."
 
     def warning(self) -> str:
         if self.max_disk:
@@ -125,7 +140,17 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
         shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
         max_disk=ledger.max_disk,
         chosen=manifest.chosen,
+        dedup=manifest.dedup,
+        dedup_memory_bytes=_dedup_memory_bytes(manifest),
+        decontaminate=manifest.item_files,
     )
+
+
+def _dedup_memory_bytes(manifest: Manifest) -> int | None:
+    if manifest.estimated_documents is None or manifest.estimated_tokens is None:
+        return None
+    shares = {"all": 1, "val": min(1, manifest.val_tokens / (manifest.estimated_tokens or 1)), "none": 0}
+    return round(MOST_BYTES_EACH * manifest.estimated_documents * shares[manifest.dedup])
 
 
 def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:

@@ -7,7 +7,7 @@ from sharder.building.plan import SourceMap
 from sharder.building.request import Request
 from sharder.building.watch import Watch
 from sharder.folder.manifest import Chosen, Manifest
-from sharder.folder.recipe import Recipe
+from sharder.folder.recipe import ItemFile, Recipe
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.feed import Feed
@@ -21,7 +21,7 @@ _SAMPLE_FILES = 200
 _OPENING_BYTES = 1000
 
 
-def new_manifest(request: Request, drafter: Drafter) -> Manifest:
+def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile, ...]) -> Manifest:
     """The source's size is estimated by tokenizing a sample, unless it is known. For a small source, that is exact."""
     source, tokenizer = drafter.feed.source, drafter.tokenizer
     preset = request.preset if request.tokenizer == "gpt2" and not request.reading.where else None
@@ -52,7 +52,14 @@ def new_manifest(request: Request, drafter: Drafter) -> Manifest:
         eos=tokenizer.eos,
         tokenizer=tokenizer.record(),
         chosen=chosen,
-        recipe=Recipe(source, request.reading.as_recorded(), request.prefix, val_tokens, request.delimiter),
+        recipe=Recipe(
+            source,
+            request.reading.as_recorded(),
+            request.prefix,
+            val_tokens,
+            request.delimiter,
+            decontaminate=item_files,
+        ),
         estimated_tokens=num_tokens if share else None,
         estimated_documents=num_documents if share else None,
     )

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from sharder import units
 from sharder.cache import presence
@@ -12,11 +13,12 @@ from sharder.folder import layout, llmc
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.manifest import Format, Manifest
-from sharder.folder.recipe import Reading, Selection, Source
-from sharder.options import BuildOptions, ResumeOptions, ShardOptions, check_options, choice
+from sharder.folder.recipe import Dedup, ItemFile, Reading, Selection, Source
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions, as_strings, check_options, choice
 from sharder.paths import parse_path, quoted
 from sharder.remote.locations import parse_address
 from sharder.sources import presets
+from sharder.sources.items.files import ItemSource, locate_items
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
@@ -37,6 +39,8 @@ class Request:
     # The data, which a folder keeps for good.
     origin: Origin
     reading: Reading
+    is_dedup_given: bool  # or else `reading` has the default for a new folder
+    item_sources: tuple[ItemSource, ...]  # of --decontaminate
     prefix: str
     format: Format
     shard_size: int
@@ -55,6 +59,7 @@ class Request:
     dry_run: bool
     quiet: bool
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
+    recorded_item_files: tuple[ItemFile, ...] = ()  # likewise, in place of `item_sources`
 
     def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
@@ -85,13 +90,14 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
         options["val_tokens"] = options["shard_size"]
     default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
     folder = parse_path(options["out"] or default_folder, "--out")
-    return _make_request(folder, origin, _reading_of(options), options, preset)
+    reading = _reading_of(options, "val" if options["shuffle"] else "none")  # for build-nanogpt's and llm.c's bytes
+    return _make_request(folder, origin, reading, options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = parse_path(options["out"] or "shards", "--out")
-    selection, reading = parse_selection(options), _reading_of(options)
+    selection, reading = parse_selection(options), _reading_of(options, "val")
     begun = Ledger.load_if_present(folder)
     if (
         begun
@@ -136,7 +142,8 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
     on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
     reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
     request = _make_request(folder, origin, reading, options, None)
-    return replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256, is_from_manifest=True)
+    request = replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256)
+    return replace(request, is_from_manifest=True, recorded_item_files=recipe.decontaminate)
 
 
 def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
@@ -144,11 +151,12 @@ def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
     return max_shards == len(ledger.manifest.shards) and not presence.absent(ledger)
 
 
-def _reading_of(options: BuildOptions) -> Reading:
+def _reading_of(options: BuildOptions, default_dedup: Dedup) -> Reading:
     seed = units.parse_optional_count(options["seed"], "--seed") or 0
     if seed and not options["shuffle"]:
         raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
-    return replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed)
+    dedup = default_dedup if options["dedup"] is None else choice(options["dedup"], "--dedup", get_args(Dedup))
+    return replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed, dedup=dedup)
 
 
 def _make_request(
@@ -167,6 +175,8 @@ def _make_request(
         preset=preset,
         origin=origin,
         reading=reading,
+        is_dedup_given=options["dedup"] is not None,
+        item_sources=tuple(map(locate_items, dict.fromkeys(as_strings(options["decontaminate"])))),
         prefix=options["prefix"],
         format=choice(options["format"], "--format", _FORMATS),
         shard_size=units.parse_count(options["shard_size"], "--shard-size", 1),

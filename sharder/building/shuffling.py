@@ -1,19 +1,18 @@
-"""--shuffle, as far as it concerns tokens: permuting the documents of a round, and ending validation with a document.
+"""--shuffle, as far as it concerns tokens: permuting the documents of a round.
 
 sources/shuffle/ says which documents a round has. Their order is a released format (docs/format.md).
 """
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharder.building.job import Job
+from sharder.building.long_documents import with_whole_documents
 from sharder.building.tokens import LeftOut, Tokens
 from sharder.errors import SharderError
-from sharder.folder import layout
 from sharder.folder.recipe import Cursor
 from sharder.folder.splitmix import mix
 
@@ -29,7 +28,7 @@ def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) 
 
 def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
     """The same documents, a round at a time in their shuffled order, from the one that holds the job's start."""
-    start, validation = job.start, ValidationEnd(job)
+    start = job.start
     parts: list[Tokens] = []
     for tokens in tokenized:
         parts.append(tokens)
@@ -37,7 +36,6 @@ def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
         if tokens.summary.round.is_last:
             mixed = MixedRound(parts, job.feed.reading.seed, start)
             parts = []
-            validation.pass_round(mixed.num_tokens, mixed.document_around(validation.offset))
             yield from mixed.blocks()
             del mixed  # before the next is gathered
 
@@ -48,10 +46,10 @@ class MixedRound:
     def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
         assert parts[0].summary.round
         self._round = parts[0].summary.round.round
+        self._parts = parts = list(with_whole_documents(parts))
         self._left_out = LeftOut()
         for part in parts:
             self._left_out += part.left_out_before(range(len(part.ids) + 1))  # with those after its last token
-        self._parts = parts = _with_whole_documents(parts)
         keys = np.concatenate([document_keys(part.files, part.rows, seed) for part in parts])
         order = np.argsort(keys, kind="stable")
         del keys  # a round can have millions of documents, so little is kept of each
@@ -64,14 +62,6 @@ class MixedRound:
         self._bounds = np.zeros(len(order) + 1, np.int64)
         lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)).astype(np.uint32) for part in parts])
         np.cumsum(lengths[order], dtype=np.int64, out=self._bounds[1:])
-        self.num_tokens = int(self._bounds[-1])
-
-    def document_around(self, offset: int | None) -> range | None:
-        """The tokens of the document that holds the token at that offset, if the round reaches so far."""
-        if offset is None or offset >= self.num_tokens:
-            return None
-        number = int(np.searchsorted(self._bounds, offset, side="right")) - 1
-        return range(int(self._bounds[number]), int(self._bounds[number + 1]))
 
     def blocks(self) -> Iterator[Tokens]:
         """At least one. The rows that the round has left out are counted with the first."""
@@ -89,11 +79,13 @@ class MixedRound:
         numbers = self._order[documents]
         owners = np.searchsorted(self._firsts, numbers, side="right") - 1
         files, rows, starts = np.empty((3, len(numbers)), np.int64)
+        hashes = np.empty(len(numbers), np.uint64)
         by_owner = np.argsort(owners)
         present, firsts = np.unique(owners[by_owner], return_index=True)
         for owner, places in zip(present.tolist(), np.split(by_owner, firsts[1:]), strict=False):
             part, own = self._parts[owner], numbers[places] - self._firsts[owner]
             files[places], rows[places], starts[places] = part.files[own], part.rows[own], part.starts[own]
+            hashes[places] = part.hashes[own]
         arrays = [part.ids for part in self._parts]
         spans = zip(owners.tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
         no_ids = arrays[0][:0]  # so that a block without documents has an array too, of the right dtype
@@ -102,22 +94,12 @@ class MixedRound:
             starts=bounds[:-1] - bounds[0],
             files=files,
             rows=rows,
+            hashes=hashes,
             skipped={reason: np.zeros(count, np.int64) for reason, count in left_out.counts.items()},
-            first_bad=list(left_out.first_bad),
+            examples=left_out.examples,
             beginning=Cursor(round=self._round),
             summary=self._parts[0].summary,
         )
-
-
-def _with_whole_documents(parts: list[Tokens]) -> list[Tokens]:
-    """A long text file comes in several chunks, of which only the first begins a document."""
-    joined: list[Tokens] = []
-    for part in parts:
-        if len(part.ids) and not len(part.starts):
-            joined[-1] = replace(joined[-1], ids=np.concatenate([joined[-1].ids, part.ids]))
-        else:
-            joined.append(part)
-    return joined
 
 
 def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDArray[np.intp]:
@@ -125,30 +107,3 @@ def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDA
     if not len(places):
         raise SharderError("The document at which the last shard ends is no longer in the source. Restore the source.")
     return order[places[0] :]
-
-
-class ValidationEnd:
-    """Follows a shuffled stream to the document in which --val-tokens falls, before any of that is written.
-
-    Validation then ends before that document, or after it if it is the very first. The manifest's `val_end`
-    changes the capacity of the slots around it, so drafters ask `Job.slot` for theirs as they go.
-    """
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._position = layout.tokens_before(job.manifest, job.next_number) - job.start.token  # of the next round
-
-    @property
-    def offset(self) -> int | None:
-        """Of the first token beyond --val-tokens, from the start of the next round. None once the end is known."""
-        manifest = self._job.manifest
-        if manifest.val_end is not None or not manifest.own_recipe.val_tokens:
-            return None
-        return manifest.own_recipe.val_tokens - self._position
-
-    def pass_round(self, num_tokens: int, document: range | None) -> None:
-        """`document` is the one around `offset`, if that round has it."""
-        if document is not None:
-            is_the_very_first = self._position + document.start == 0
-            self._job.end_validation(document.stop if is_the_very_first else self._position + document.start)
-        self._position += num_tokens

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from sharder.building.tokens import LeftOut, Tokens
 from sharder.folder import index
+from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
 from sharder.tokenizing.engine import Ids
 
@@ -20,6 +21,7 @@ class ShardPart:
 
     ids: Ids
     entries: NDArray[np.void]  # for the shard's index
+    hashes: Hashes  # of the same documents, under --dedup
     left_out: LeftOut
     num_empty: int  # of the documents that begin in it
     end: Cursor
@@ -69,12 +71,14 @@ class TokenStream:
             ends_stream = not self.has_more()
             if ends_stream:
                 left_out += self._pop_left_out()
-            entries = _index_entries(chunk, taken, first_offset=num_tokens)
+            documents = slice(*np.searchsorted(chunk.starts, [taken.start, taken.stop]))  # that begin there
+            entries = _index_entries(chunk, documents, shift=num_tokens - taken.start)
             num_tokens += len(taken)
             num_documents += len(entries)
             yield ShardPart(
                 ids=chunk.ids[taken.start : taken.stop],
                 entries=entries,
+                hashes=chunk.hashes[documents],
                 left_out=left_out,
                 num_empty=chunk.num_empty_in(taken),
                 end=chunk.cursor_after(taken.stop),
@@ -88,11 +92,10 @@ class TokenStream:
         return left_out
 
 
-def _index_entries(chunk: Tokens, taken: range, first_offset: int) -> NDArray[np.void]:
-    """For the documents that begin among those tokens, the first of which has that offset in its shard."""
-    first, stop = np.searchsorted(chunk.starts, [taken.start, taken.stop])
-    entries = np.empty(stop - first, index.DTYPE)
-    entries["offset"] = chunk.starts[first:stop] - taken.start + first_offset
-    entries["file"] = chunk.files[first:stop]
-    entries["row"] = chunk.rows[first:stop]
+def _index_entries(chunk: Tokens, documents: slice, shift: int) -> NDArray[np.void]:
+    """`shift` turns an offset in the chunk into one in the shard."""
+    entries = np.empty(documents.stop - documents.start, index.DTYPE)
+    entries["offset"] = chunk.starts[documents] + shift
+    entries["file"] = chunk.files[documents]
+    entries["row"] = chunk.rows[documents]
     return entries

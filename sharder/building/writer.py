@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 from sharder.building.token_stream import ShardPart
 from sharder.building.tokens import LOST, LeftOut
-from sharder.folder import files, index
+from sharder.folder import document_hashes, files, index
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Shard
 
@@ -22,13 +24,15 @@ class Draft:
     is_last: bool  # whether the stream ends with it
     shard_path: Path
     index_path: Path
-    first_bad: tuple[str, ...]
+    hashes_path: Path | None  # of its documents, if they are kept
+    examples: dict[str, tuple[str, ...]]  # of the rows left out, by reason
 
 
 def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
     """There must be a part. The shard is hashed as it is written, under the header of a full one."""
     digest = hashlib.sha256(slot.header(slot.capacity))
     shard_path, index_path = files.draft_path(folder), files.draft_path(folder)
+    hashes_path, hashes_digest = files.draft_path(folder) if slot.keeps_hashes else None, xxhash.xxh3_64()
     left_out = LeftOut()
     num_empty = 0
     with shard_path.open("wb") as shard_file, index_path.open("wb") as index_file:
@@ -39,6 +43,9 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
             shard_file.write(part.ids.data)
             files.start_writeback(shard_file, part.ids.nbytes, slot.read_soon)
             index_file.write(part.entries.tobytes())
+            if hashes_path:
+                hashes_digest.update(part.hashes.data)
+                _append(hashes_path, part.hashes.data)
             left_out += part.left_out
             num_empty += part.num_empty
         _finish(shard_file, slot.header(part.tokens_so_far))
@@ -57,7 +64,14 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
         empty=num_empty,
         lost_bytes=lost_bytes,
     )
-    return Draft(slot.number, shard, part.ends_stream, shard_path, index_path, left_out.first_bad)
+    if hashes_path:  # which need no sync, since they can be worked out again
+        _append(hashes_path, document_hashes.checksum(hashes_digest, shard.sha256))
+    return Draft(slot.number, shard, part.ends_stream, shard_path, index_path, hashes_path, left_out.examples)
+
+
+def _append(path: Path, data: bytes | memoryview) -> None:
+    with path.open("ab") as file:
+        file.write(data)
 
 
 def _finish(file: BinaryIO, header: bytes) -> None:

@@ -91,6 +91,8 @@ class Room:
         else:
             cost = sizes.shard_cost(self._manifest, slot.capacity, num_documents)
             self._new_shard_cost = max(self._new_shard_cost, cost)
+        if slot.keeps_hashes:  # for a likely number of which there is always room
+            cost += max(0, sizes.hashes_cost(self._manifest, num_documents) - sizes.hashes_cost(self._manifest))
         is_first_write = num_tokens == 0
         if is_first_write or self._used_bytes + cost > self.limit:
             self.make_room(cost)
@@ -140,7 +142,7 @@ class Room:
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
         total = sizes.SLACK_BYTES + sizes.on_disk((self._folder / MANIFEST).stat().st_size)
-        total += hashed.BYTES_PER_SHARD * len(self._manifest.shards)
+        total += hashed.BYTES_PER_SHARD * len(self._manifest.shards) + sizes.cost_of_all_hashes(self._manifest)
         for folder, subfolders, names in os.walk(self._folder):
             subfolders[:] = [name for name in subfolders if name != files.PRIVATE]
             for name in names:

@@ -108,6 +108,8 @@ def _run(request: "Request") -> Result:
     lines = [work, *summary(outcome.ledger)]
     if len(manifest.shards) - 1 in outcome.made:
         lines += short_last_shard(manifest)
+    if request.preset and manifest.dedup == "none" and not request.is_dedup_given:
+        lines.append("Training may hold copies of validation documents. In a new folder, --dedup val leaves them out.")
     content = totals(outcome.ledger) | {"written": len(outcome.made), "seconds": seconds}
     if outcome.pushed:
         lines += pushed_lines(outcome.pushed)

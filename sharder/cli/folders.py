@@ -58,6 +58,7 @@ def _recipe_lines(ledger: "Ledger") -> list[str]:
     if recipe := manifest.recipe:
         facts["source"] = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
         facts["where"] = " and ".join(recipe.reading.where)
+        facts["dedup"] = recipe.reading.dedup
     if manifest.tokenizer:
         facts["tokenizer"] = f"{manifest.tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}"
     if manifest.delimiter is not None:

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from sharder import terminal, units
-from sharder.cli.common import Folder, Result, describe_skipped
-from sharder.paths import quoted
+from sharder.cli.common import Result, describe_skipped
+from sharder.paths import parse_path, quoted
 
 if TYPE_CHECKING:
     from sharder.tools.stats import Bin, SplitStats, Stats
@@ -14,21 +16,34 @@ if TYPE_CHECKING:
 _BAR_COLUMNS = 36
 _MOST_SOURCES = 10
 _NAME_COLUMNS = 56
+_FEW_DOCUMENTS = 20
+
+Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders of shards.", show_default=False)]
 
 
-def stats(folder: Folder) -> Result:
-    """Measure a folder: lengths, sources and duplicates.
+def stats(folders: Folders) -> Result:
+    """Measure folders: lengths, sources and duplicates.
 
-    It also counts the validation documents that are in training too. It reads every shard, and stores nothing.
+    It also counts the validation documents that are in training too, in the same folder or in another of a mix. It
+    reads every shard, and stores nothing.
 
         sharder stats fineweb10B
+        sharder stats web code
     """
     from sharder.tools import stats as tool
 
-    found = tool.stats(folder)
+    paths = [parse_path(folder, "DIR") for folder in folders]
+    by_folder = dict(zip(paths, tool.stats(paths), strict=True))
+    if len(paths) == 1:
+        return Result(_describe(paths[0], by_folder[paths[0]]), vars(by_folder[paths[0]]))
+    text = "\n\n".join(f"== {folder} ==\n\n{_describe(folder, found)}" for folder, found in by_folder.items())
+    return Result(text, {"folders": [{"folder": str(folder)} | vars(found) for folder, found in by_folder.items()]})
+
+
+def _describe(folder: Path, found: "Stats") -> str:
     paragraphs = ["\n".join(_describe_split(name, split)) for name, split in found.splits.items()]
     paragraphs.append("\n".join(_describe_copies(folder, found) + describe_skipped(found.skipped)))
-    return Result("\n\n".join(paragraphs), vars(found))
+    return "\n\n".join(paragraphs)
 
 
 def _describe_split(name: str, split: "SplitStats") -> list[str]:
@@ -75,14 +90,30 @@ def _describe_copies(folder: Path, found: "Stats") -> list[str]:
         return [f"Its documents are not known, because its delimiter is not. Run: {adopt}"]
     num_documents = sum(split.documents or 0 for split in found.splits.values())
     lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
+    if found.duplicates:
+        lines[0] += " A build with --dedup all leaves them out."
     if val := found.splits.get("val"):
-        lines.append(f"Validation documents also in training: {_share(found.val_in_train, val.documents or 0)}.")
-    if found.val_in_train:
-        show = f"sharder show {quoted(folder)} --split val --document {found.val_in_train_examples[0]}"
-        lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
+        lines += _describe_validation(folder, found, val.documents or 0)
     if found.tokens_outside_documents:
         outside = units.plural(found.tokens_outside_documents, "token")
         lines.append(f"These figures leave out {outside} of documents whose delimiter is not on disk.")
+    return lines
+
+
+def _describe_validation(folder: Path, found: "Stats", num_documents: int) -> list[str]:
+    lines = [f"Validation documents also in training: {_share(found.val_in_train or 0, num_documents)}."]
+    examples = list(found.val_in_train_examples)
+    for leak in found.val_in_other_train:
+        lines.append(f"Validation documents in the training of {leak.folder}: {_share(leak.documents, num_documents)}.")
+        examples += leak.examples
+    if examples:
+        show = f"sharder show {quoted(folder)} --split val --document {examples[0]}"
+        lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
+    advice = "so its loss says little about the rest. Build with more --val-tokens, or split long files with --lines"
+    if num_documents > 1 and (found.val_largest_share or 0) > 0.5:
+        lines.append(f"Validation is mostly one document ({found.val_largest_share:.0%} of its tokens), {advice}.")
+    elif num_documents < _FEW_DOCUMENTS:
+        lines.append(f"Validation is only {units.plural(num_documents, 'document')}, {advice}.")
     return lines
 
 

@@ -1,18 +1,26 @@
 """A folder's state in words, for the end of a build and for `info`."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from sharder import units
 from sharder.cache import presence
 from sharder.folder import layout, published
 from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import COPY_REASONS, Manifest, item_file_of, match_reason
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
     from sharder.building.pushing import Pushed
 
-_REASONS = {"filtered": "dropped by --where", "null": "with null text", "bad": "that could not be read"}
+_REASONS = {
+    "filtered": "dropped by --where",
+    "null": "with null text",
+    "bad": "that could not be read",
+    COPY_REASONS["all"]: "equal to an earlier one",
+    COPY_REASONS["val"]: "equal to one in validation",
+}
+_MATCHES_SHOWN = 3
 
 
 def totals(ledger: Ledger) -> dict[str, object]:
@@ -29,8 +37,37 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "skipped": manifest.skipped,
         "lost_bytes": manifest.lost_bytes,
         "first_bad_records": manifest.first_bad_records,
+        "dedup": manifest.dedup,
+        "decontaminate": _removed_by_item_files(manifest),
         "published": published.compare(manifest),
     }
+
+
+def _removed_by_item_files(manifest: Manifest) -> list[dict[str, object]]:
+    skipped = manifest.skipped
+    return [
+        {
+            "name": each.name,
+            "items": each.items,
+            "too_short": each.too_short,
+            "documents": skipped.get(match_reason(number), 0),
+            "first_matches": manifest.first_matches.get(match_reason(number), []),
+        }
+        for number, each in enumerate(manifest.item_files)
+    ]
+
+
+def _left_out_lines(manifest: Manifest) -> list[str]:
+    skipped: Counter[str] = Counter()
+    for reason, count in manifest.skipped.items():
+        skipped[_REASONS.get(reason, reason) if item_file_of(reason) is None else "with a benchmark's text"] += count
+    counts = [f"{units.plural(count, 'row')} {words}" for words, count in skipped.items()]
+    lines = [f"Left out: {', '.join(counts)}."] if counts else []
+    for number, each in enumerate(manifest.item_files):
+        reason = match_reason(number)
+        lines.append(f"Removed {units.plural(manifest.skipped.get(reason, 0), 'document')} for {each}.")
+        lines += [f"  {match}" for match in manifest.first_matches.get(reason, [])[:_MATCHES_SHOWN]]
+    return lines
 
 
 def summary(ledger: Ledger) -> list[str]:
@@ -45,9 +82,7 @@ def summary(ledger: Ledger) -> list[str]:
     ]
     if manifest.empty_documents:
         lines.append(f"It has {units.plural(manifest.empty_documents, 'empty document')}, each a delimiter alone.")
-    if manifest.skipped:
-        counts = [f"{units.plural(n, 'row')} {_REASONS.get(reason, reason)}" for reason, n in manifest.skipped.items()]
-        lines.append(f"Left out: {', '.join(counts)}.")
+    lines += _left_out_lines(manifest)
     if manifest.lost_bytes:
         lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
     if manifest.first_bad_records:

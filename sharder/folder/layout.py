@@ -29,6 +29,7 @@ class Slot:
     capacity: int  # in tokens
     format: Format
     dtype: Dtype
+    keeps_hashes: bool = False  # of its documents, for --dedup
     read_soon: bool = False  # whether a loader is waiting for it, so that it should stay in the page cache
 
     def header(self, num_tokens: int) -> bytes:
@@ -43,7 +44,8 @@ def slot(manifest: Manifest, number: int) -> Slot:
     split: Split = "val" if number < num_val_shards(manifest) else "train"
     capacity = tokens_before(manifest, number + 1) - tokens_before(manifest, number)
     name = shard_name(manifest.own_recipe.prefix, split, number, manifest.format)
-    return Slot(number, name, split, capacity, manifest.format, manifest.dtype)
+    keeps_hashes = num_hashed_shards(manifest, number + 1) > number
+    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, keeps_hashes)
 
 
 def number_of(manifest: Manifest, name: str) -> int | None:
@@ -74,6 +76,13 @@ def num_val_shards(manifest: Manifest) -> int:
     if manifest.recipe is None:
         return len(manifest.numbers("val")) if manifest.val_shards is None else manifest.val_shards
     return divide_up(manifest.val_tokens, manifest.shard_size)
+
+
+def num_hashed_shards(manifest: Manifest, num_shards: int) -> int:
+    """How many of that many first shards hold documents whose later copies are left out."""
+    if manifest.dedup == "none":
+        return 0
+    return num_shards if manifest.dedup == "all" else min(num_shards, num_val_shards(manifest))
 
 
 def tokens_before(manifest: Manifest, number: int) -> int:

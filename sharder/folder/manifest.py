@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from sharder.folder.recipe import Cursor, Recipe, TokenizerRecord
+from sharder.folder.recipe import Cursor, Dedup, ItemFile, Recipe, TokenizerRecord
 
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
@@ -17,6 +17,20 @@ _WHAT_SHARDER_DID: dict[Rule, str] = {
     "cells": "kept a space after a table's separator or skipped all rows after an open quote",
     "times": "compared times as text",
 }
+
+# Among the reasons for which a row is left out.
+COPY_REASONS: dict[Dedup, str] = {"all": "copy", "val": "val_copy", "none": ""}
+_MATCH_REASON = "contaminated:"
+
+
+def match_reason(item_file: int) -> str:
+    """For a document that has text of an item in that one of the recipe's files."""
+    return f"{_MATCH_REASON}{item_file}"
+
+
+def item_file_of(reason: str) -> int | None:
+    number = reason.removeprefix(_MATCH_REASON)
+    return int(number) if number.isdecimal() else None
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,7 @@ class Manifest:
     recipe: Recipe | None = None  # None for shards made elsewhere
     chosen: Chosen | None = None
     first_bad_records: list[str] = field(default_factory=list)  # the places of a few that were skipped
+    first_matches: dict[str, list[str]] = field(default_factory=dict)  # a few of --decontaminate's, by their reason
     val_end: int | None = None  # in a shuffled folder, once known: the tokens in validation, which ends with a document
     val_shards: int | None = None  # without a recipe: how many validation has, once all are recorded
     estimated_tokens: int | None = None
@@ -104,6 +119,15 @@ class Manifest:
     @property
     def is_shuffled(self) -> bool:
         return self.recipe is not None and self.recipe.reading.shuffle
+
+    @property
+    def dedup(self) -> Dedup:
+        return self.recipe.reading.dedup if self.recipe else "none"
+
+    @property
+    def item_files(self) -> tuple[ItemFile, ...]:
+        """Of --decontaminate."""
+        return self.recipe.decontaminate if self.recipe else ()
 
     @property
     def val_tokens(self) -> int:

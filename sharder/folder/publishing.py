@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sharder import units
 from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import Recipe, Selection
+from sharder.folder.recipe import ItemFile, Selection, Source
 from sharder.safe_text import printable
 
 _LOCAL_ROOT = "local files"
@@ -41,21 +41,35 @@ def without_paths(manifest: Manifest) -> Manifest:
         path := PureWindowsPath(tokenizer.name)
     ).root:  # with either kind of slash
         public.tokenizer = replace(tokenizer, name=f"a local {'tokenizer.json' if path.suffix else 'tokenizer'}")
-    if (recipe := manifest.recipe) and recipe.source.kind == "local":
-        public.recipe = _without_local_paths(recipe)
-        public.first_bad_records = [re.sub(r".*[/\\]", "", place) for place in manifest.first_bad_records]
+    if recipe := manifest.recipe:
+        item_files = tuple(map(_item_file_without_paths, recipe.decontaminate))
+        public.recipe = replace(recipe, source=_source_without_paths(recipe.source), decontaminate=item_files)
+        public.first_matches = {}  # which quote the items, and a benchmark may be a secret
+        if recipe.source.kind == "local":
+            public.first_bad_records = [_last_part(place) for place in manifest.first_bad_records]
     return public
 
 
-def _without_local_paths(recipe: Recipe) -> Recipe:
-    source = recipe.source
+def _last_part(path: str) -> str:
+    return re.sub(r".*[/\\]", "", path)
+
+
+def _item_file_without_paths(item_file: ItemFile) -> ItemFile:
+    if item_file.source.kind != "local":
+        return item_file
+    source = _source_without_paths(item_file.source)
+    return replace(item_file, name=units.some(_last_part(file.path) for file in source.files), source=source)
+
+
+def _source_without_paths(source: Source) -> Source:
+    if source.kind != "local":
+        return source
     files = [replace(file, mtime_ns=0) for file in source.files]
     root = PureWindowsPath(source.root)
     if root.root and (len(root.parts) <= 2 or Path.home().is_relative_to(source.root)):  # their paths would say as much
         files = [replace(file, path=PurePosixPath(file.path).name) for file in files]
     selection = Selection(config=source.selection.config, split=source.selection.split)
-    source = replace(source, root=_LOCAL_ROOT, selection=selection, files=tuple(files), names=(), is_detached=True)
-    return replace(recipe, source=source)
+    return replace(source, root=_LOCAL_ROOT, selection=selection, files=tuple(files), names=(), is_detached=True)
 
 
 def card(manifest: Manifest, url: str) -> str:
@@ -66,6 +80,8 @@ def card(manifest: Manifest, url: str) -> str:
         facts = {"source": source.root, "revision": source.revision, "config": source.selection.config}
         facts |= {"files": len(source.files), "where": " and ".join(reading.where)}
         facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "the source's"
+        facts["dedup"] = reading.dedup
+        facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
     facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.name
     facts["delimiter"] = manifest.delimiter
     facts["shards"] = f"{manifest.format}, {manifest.dtype}, {units.count(manifest.shard_size)} tokens each"

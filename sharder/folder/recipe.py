@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from sharder.doubts import WORDS
+from sharder.units import plural
 
 OnError = Literal["fail", "skip"]
+Dedup = Literal["all", "val", "none"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
 RANKS_FILE = "tokenizer/ranks.tiktoken"
 JSON_FILE = "tokenizer/tokenizer.json"
@@ -72,6 +74,7 @@ class Reading:
     quotes: bool = True
     shuffle: bool = False
     seed: int = 0
+    dedup: Dedup = "none"
     whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
 
     # Of one run, and never in a manifest.
@@ -89,6 +92,22 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class ItemFile:
+    """One argument of --decontaminate."""
+
+    name: str  # as it was typed
+    source: Source
+    items: int
+    too_short: int  # of those, which match nothing
+
+    def __str__(self) -> str:
+        text = f"{self.name}, {plural(self.items, 'item')}"
+        if self.too_short:
+            text += f", of which {self.too_short:,} cannot be looked for: too short, without what many items share"
+        return text
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What a folder was built from. The manifest has the rest: the tokenizer, the format and the shard size."""
 
@@ -98,6 +117,7 @@ class Recipe:
     val_tokens: int
     delimiter: str | None = None  # as it was given; the manifest has its id
     guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
+    decontaminate: tuple[ItemFile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -39,17 +39,23 @@ def parse_address(given: object) -> str:
     return url
 
 
+def hub_parts(url: str) -> tuple[str, str | None, str] | None:
+    """Of an address on the Hub: the repository, the revision and the path within it."""
+    if found := _HUB.fullmatch(url.rstrip("/")):
+        return found["repo"], found["revision"] and unquote(found["revision"]), found["folder"] or ""
+    return None
+
+
 def open_remote(url: str, fetching: "Fetching", commit: str | None = None) -> "Remote":
     """`url` is from `parse_address`. On the Hub, it shows that commit if one is given."""
     if not is_address(url):
         from sharder.remote.on_path import PathRemote
 
         return PathRemote(Path(url))
-    if found := _HUB.fullmatch(url):
+    if parts := hub_parts(url):
         from sharder.remote.hub.hub_remote import HubRemote
 
-        revision = found["revision"] and unquote(found["revision"])
-        return HubRemote(url, found["repo"], revision, found["folder"] or "", commit, fetching)
+        return HubRemote(url, *parts, commit, fetching)
     if _BUCKET.fullmatch(url):
         from sharder.remote.bucket import BucketRemote
 

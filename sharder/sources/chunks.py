@@ -36,6 +36,14 @@ Record = dict[str, object]  # a whole row, by column
 Row = tuple[int, bytes | Joined | Record | Bad | None, Sequence[object]]
 
 
+def as_record(content: object) -> Record:
+    """Of a whole row. Plain text has no columns."""
+    if isinstance(content, bytes):
+        return {"text": content.decode()}
+    assert isinstance(content, dict)
+    return content
+
+
 def texts_in(value: object) -> Iterator[str]:
     """Every string in a record, however it is nested. Keys are none."""
     waiting = [value]
@@ -119,6 +127,8 @@ class Chunk:
     stored_offset: int  # how much of the stored file has been read at the chunk's end
     byte_offset: int = 0  # in a text file, where the chunk begins
     continued: bool = False  # whether it goes on with the document of the chunk before
+    goes_on: bool = False  # whether the next chunk does so with this one's
+    text_before: bytes = b""  # the end of the chunk that it continues
     file: int = 0  # its number among the source's files
     column: TextColumn | None = None  # None for plain text
     first_row: int = 0  # the rows before it are in earlier shards

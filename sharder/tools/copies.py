@@ -4,6 +4,9 @@ Documents are compared by a 64-bit hash of their tokens. Among 100 million, the 
 for equal is 1 in 3,700.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
@@ -41,17 +44,21 @@ def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], lengths: NDArra
     return mix(np.einsum("ij,j->i", rows, _WEIGHTS[:width]) + _WEIGHTS[::-1].take(lengths))
 
 
+def num_passes_for(num_documents: int) -> int:
+    return max(1, divide_up(num_documents, _MOST_HASHES))
+
+
 class Copies:
-    """Give it every document's hash, `num_passes` times over, and end each pass.
+    """Of one folder. Give it every document's hash, `num_passes` times over, and end each pass with `end_pass`.
 
     A pass keeps only the hashes with one remainder, so equal ones are always kept in the same pass.
     """
 
-    def __init__(self, num_documents: int) -> None:
-        self.num_passes = max(1, divide_up(num_documents, _MOST_HASHES))
+    def __init__(self, num_passes: int) -> None:
         self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
-        self.val_in_train: list[int] = []  # by their numbers
-        self.num_shared_texts = 0  # distinct ones that both splits have
+        self.val_in_train: dict[Copies, list[int]] = defaultdict(list)  # their numbers, by whose training has them
+        self.num_shared_texts = 0  # distinct ones that both its splits have
+        self._num_passes = num_passes
         self._remainder = 0
         self._begin_pass()
 
@@ -61,19 +68,24 @@ class Copies:
         self._val_numbers = bytearray()
 
     def add(self, split: Split, first_number: int, hashes: NDArray[np.uint64]) -> None:
-        kept = np.flatnonzero(hashes % np.uint64(self.num_passes) == self._remainder)
+        kept = np.flatnonzero(hashes % np.uint64(self._num_passes) == self._remainder)
         self._hashes[split] += hashes[kept].tobytes()
         if split == "val":
             self._val_numbers += (first_number + kept).astype(np.int64).tobytes()
 
-    def end_pass(self) -> None:
-        train = np.frombuffer(self._hashes["train"], np.uint64)
-        val = np.frombuffer(self._hashes["val"], np.uint64)
-        train.sort()
-        self.within["train"] += int(np.count_nonzero(train[1:] == train[:-1]))
-        self.within["val"] += len(val) - len(np.unique(val))
-        is_in_train = np.searchsorted(train, val, "right") > np.searchsorted(train, val, "left")
-        self.val_in_train += np.frombuffer(self._val_numbers, np.int64)[is_in_train].tolist()
-        self.num_shared_texts += len(np.unique(val[is_in_train]))
-        self._remainder += 1
-        self._begin_pass()
+    @staticmethod
+    def end_pass(folders: "Sequence[Copies]") -> None:
+        for trained in folders:
+            train = np.frombuffer(trained._hashes["train"], np.uint64)
+            train.sort()
+            trained.within["train"] += int(np.count_nonzero(train[1:] == train[:-1]))
+            for each in folders:
+                val = np.frombuffer(each._hashes["val"], np.uint64)
+                is_in_train = np.searchsorted(train, val, "right") > np.searchsorted(train, val, "left")
+                each.val_in_train[trained] += np.frombuffer(each._val_numbers, np.int64)[is_in_train].tolist()
+                if each is trained:
+                    each.within["val"] += len(val) - len(np.unique(val))
+                    each.num_shared_texts += len(np.unique(val[is_in_train]))
+        for each in folders:
+            each._remainder += 1
+            each._begin_pass()

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 from sharder.tools import scanning
 from sharder.tools.scanning import DocumentRun, Skipped
-from sharder.tools.texts import detokenizer_for
+from sharder.tools.texts import detokenizer_for, texts_of
 
 log = get_logger(__name__)
 
@@ -49,16 +49,26 @@ class Found:
     matches_by_split: dict[Split, int]  # by where each match ends
     first_matches: list[Match]
     skipped: Skipped
+    by_line: bool  # whether these are matches of the text's lines, because the whole has none
 
 
 def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
     if not 0 < len(text) <= _MOST_CHARACTERS:
-        raise UsageError(f"Give a text of 1 to {_MOST_CHARACTERS:,} characters to look for; got {len(text):,}.")
+        raise UsageError(
+            f"Give a text of 1 to {_MOST_CHARACTERS:,} characters; got {len(text):,}. For many texts, use --file."
+        )
     try:
-        pattern = _Pattern(text, ignore_case)
+        pattern = _Pattern([text], ignore_case)
     except UnicodeEncodeError:
         raise UsageError(f"{text!r:.60} is not valid text. Check the encoding of your terminal or script.") from None
-    return scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+    found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+    lines = [line.strip() for line in text.splitlines() if any(map(str.isalnum, line))]
+    if found.matches or not lines or text.splitlines() == [text]:
+        return found
+    # It may be a list of questions, or have other line ends than the documents. Neither makes the folder clean.
+    pattern = _Pattern(sorted(set(lines), key=len, reverse=True), ignore_case)
+    found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+    return replace(found, by_line=True)
 
 
 def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
@@ -73,8 +83,10 @@ def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
         num_documents += hits.num_documents
         first_matches += hits.first_matches[: num_shown - len(first_matches)]
     if not num_documents:
-        _warn_if_not_kept(tokenizer, pattern.text)
-    return Found(by_split.total(), num_documents, dict(by_split), first_matches, scanning.skipped_in(stream))
+        _warn_if_not_kept(tokenizer, pattern.texts[0])
+    return Found(
+        by_split.total(), num_documents, dict(by_split), first_matches, scanning.skipped_in(stream), by_line=False
+    )
 
 
 def _warn_if_not_kept(tokenizer: Tokenizer, text: str) -> None:
@@ -93,12 +105,14 @@ class _Pattern:
     The cases of each character are spelled out, because the two would fold them differently.
     """
 
-    def __init__(self, text: str, ignore_case: bool) -> None:
-        self.text = text
-        cases = _cases_of(text) if ignore_case else {character: [character] for character in text}
-        self.source = "".join(_any_of(cases[character]) for character in text)
+    def __init__(self, texts: list[str], ignore_case: bool) -> None:
+        """It matches any of them."""
+        self.texts = texts
+        characters = "".join(texts)
+        cases = _cases_of(characters) if ignore_case else {character: [character] for character in characters}
+        self.source = "|".join("".join(_any_of(cases[character]) for character in text) for text in texts)
         self._compiled = re.compile(self.source.encode())
-        self._most_bytes = 4 * len(text)
+        self._most_bytes = 4 * max(map(len, texts))
 
     def occurrences(self, parts: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
         """In one text that comes in parts: each match, between what is before and after it."""
@@ -160,9 +174,7 @@ class _Searcher:
     def search(self, batch: DocumentRun) -> _Hits:
         if batch.is_one_document:
             return self._search_one(batch)
-        read = scanning.read_texts(self._stream, batch)
-        edges = np.append(0, np.cumsum(read.stops - read.starts))
-        texts = self._detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
+        texts = texts_of(self._stream, batch, self._detokenizer)
         counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
         assert batch.first_number is not None
         matches = (

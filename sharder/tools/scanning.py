@@ -4,7 +4,7 @@ The splits are read as one stream, so a document that runs on into the next shar
 in threads, by libraries that release the GIL.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -59,13 +59,17 @@ class Skipped:
 
 
 def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
+    return with_whole_streams([folder], lambda streams: scan(streams[0]))
+
+
+def with_whole_streams(folders: Sequence[Path], scan: Callable[[list[Stream]], T]) -> T:
     """`scan` begins again if a builder evicts a shard under it."""
     for _ in range(_NUM_RESTARTS):
         try:
-            return scan(_open_checked(folder))
+            return scan(list(map(_open_checked, folders)))
         except EvictedError:
             pass
-    return scan(_open_checked(folder))
+    return scan(list(map(_open_checked, folders)))
 
 
 def _open_checked(folder: Path) -> Stream:

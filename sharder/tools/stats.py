@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
@@ -10,13 +11,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from sharder import units
+from sharder.errors import SharderError, UsageError
 from sharder.folder.manifest import Split
-from sharder.reading.documents import is_indexed
+from sharder.reading.documents import check_indexed, is_indexed
 from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
-from sharder.tools.copies import MOST_SHORT_TOKENS, Copies, hashes_of
+from sharder.tools.copies import MOST_SHORT_TOKENS, Copies, hashes_of, num_passes_for
 from sharder.tools.scanning import DocumentRun, Skipped
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
@@ -66,6 +69,15 @@ class SplitStats:
 
 
 @dataclass(frozen=True)
+class Leak:
+    """Validation documents that another folder's training has."""
+
+    folder: str
+    documents: int
+    examples: list[int]  # their numbers in validation
+
+
+@dataclass(frozen=True)
 class Stats:
     """The fields are keys of `stats --json`. All of it is about the shards that are on disk."""
 
@@ -73,30 +85,90 @@ class Stats:
     duplicates: int | None  # that equal an earlier document of either split
     val_in_train: int | None
     val_in_train_examples: list[int]  # their numbers in validation
+    val_in_other_train: list[Leak]  # of each other folder that was given
+    val_largest_share: float | None  # of its tokens, that one document has
     tokens_outside_documents: int | None  # before the first delimiter, or after an evicted shard
     skipped: Skipped
 
 
-def stats(folder: Path) -> Stats:
-    return scanning.with_whole_stream(folder, _stats_of)
+def stats(folders: Sequence[Path]) -> list[Stats]:
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UsageError("A folder is given twice. Give each once.")
+    return scanning.with_whole_streams(folders, _stats_of)
 
 
-def _stats_of(stream: Stream) -> Stats:
-    splits = [split for split in _SPLITS if stream.manifest.numbers(split)]
-    tallies = {split: _Tally() for split in splits}
-    skipped = scanning.skipped_in(stream)
-    if not is_indexed(stream):
-        of_splits = {split: _split_stats(stream, split, tallies[split], duplicates=None) for split in splits}
-        return Stats(of_splits, None, None, [], None, skipped)
-    copies = _scan(stream, tallies)
-    return Stats(
-        splits={split: _split_stats(stream, split, tallies[split], copies.within[split]) for split in splits},
-        duplicates=sum(copies.within.values()) + copies.num_shared_texts,
-        val_in_train=len(copies.val_in_train),
-        val_in_train_examples=sorted(copies.val_in_train)[:_NUM_EXAMPLES],
-        tokens_outside_documents=sum(tally.tokens_outside_documents for tally in tallies.values()),
-        skipped=skipped,
-    )
+def _stats_of(streams: list[Stream]) -> list[Stats]:
+    if len(streams) > 1:
+        _refuse_if_not_comparable(streams)
+    num_passes = num_passes_for(sum(shard.documents for stream in streams for shard in stream.shards_on_disk))
+    dtype = np.result_type(*(stream.dtype for stream in streams))
+    folders = [_Folder(stream, dtype, num_passes) for stream in streams]
+    for number in range(num_passes):
+        for folder in folders:
+            folder.scan(number, "reading" if num_passes == 1 else f"pass {number + 1} of {num_passes}")
+        Copies.end_pass([folder.copies for folder in folders])
+    return [folder.stats([other for other in folders if other is not folder]) for folder in folders]
+
+
+def _refuse_if_not_comparable(streams: list[Stream]) -> None:
+    for stream in streams:
+        check_indexed(stream)
+    known = {each.manifest.tokenizer.sha256: each.ledger.folder for each in streams if each.manifest.tokenizer}
+    if len(known) > 1:
+        raise SharderError(
+            f"{units.some(known.values())} have different tokenizers, so their documents cannot be compared. "
+            "Give each by itself."
+        )
+
+
+class _Folder:
+    """What the passes over one folder find."""
+
+    def __init__(self, stream: Stream, dtype: np.dtype[np.unsignedinteger], num_passes: int) -> None:
+        """The ids are hashed as `dtype`, so that equal documents are equal in every folder."""
+        self.copies = Copies(num_passes)
+        self._stream = stream
+        self._dtype = dtype
+        ends = {"val": stream.manifest.tokens_in("val"), "train": stream.num_tokens}
+        self._tallies = {split: _Tally(ends[split]) for split in _SPLITS if stream.manifest.numbers(split)}
+
+    def scan(self, number: int, title: str) -> None:
+        """The first pass fills the tallies, and any others only look for copies."""
+        stream, lengths = self._stream, None
+        if not is_indexed(stream):
+            return
+        if number == 0 and stream.manifest.tokenizer:
+            lengths = token_bytes(load_folder_tokenizer(stream.ledger)).astype(np.uint16)
+        for batch, measured in scanning.scan(stream, partial(_measure, stream, self._dtype, lengths), title):
+            if number == 0:
+                self._tallies[batch.split].add(batch, measured)
+            if batch.first_number is not None:
+                self.copies.add(batch.split, batch.first_number, measured.hashes)
+
+    def stats(self, others: "list[_Folder]") -> Stats:
+        stream, copies, tallies = self._stream, self.copies, self._tallies
+        skipped = scanning.skipped_in(stream)
+        if not is_indexed(stream):
+            splits = {split: _split_stats(stream, split, tally, duplicates=None) for split, tally in tallies.items()}
+            return Stats(splits, None, None, [], [], None, None, skipped)
+        own, *leaks = (self._leak_into(folder) for folder in (self, *others))
+        val = tallies.get("val")
+        return Stats(
+            splits={
+                split: _split_stats(stream, split, tally, copies.within[split]) for split, tally in tallies.items()
+            },
+            duplicates=sum(copies.within.values()) + copies.num_shared_texts,
+            val_in_train=own.documents,
+            val_in_train_examples=own.examples,
+            val_in_other_train=leaks,
+            val_largest_share=val.most_tokens_of_one / val.end if val else None,
+            tokens_outside_documents=sum(tally.tokens_outside_documents for tally in tallies.values()),
+            skipped=skipped,
+        )
+
+    def _leak_into(self, other: "_Folder") -> Leak:
+        numbers = self.copies.val_in_train[other.copies]
+        return Leak(str(other._stream.ledger.folder), len(numbers), sorted(numbers)[:_NUM_EXAMPLES])
 
 
 @dataclass(frozen=True)
@@ -108,30 +180,14 @@ class _Measured:
     text_bytes: int
 
 
-def _scan(stream: Stream, tallies: dict[Split, "_Tally"]) -> Copies:
-    """The first pass fills the tallies, and any others only look for copies."""
-    copies = Copies(sum(shard.documents for shard in stream.shards_on_disk))
-    lengths = None
-    if stream.manifest.tokenizer:
-        lengths = token_bytes(load_folder_tokenizer(stream.ledger)).astype(np.uint16)
-    for number in range(copies.num_passes):
-        title = "reading" if copies.num_passes == 1 else f"pass {number + 1} of {copies.num_passes}"
-        for batch, measured in scanning.scan(stream, partial(_measure, stream, lengths), title):
-            if number == 0:
-                tallies[batch.split].add(batch, measured)
-            if batch.first_number is not None:
-                copies.add(batch.split, batch.first_number, measured.hashes)
-        copies.end_pass()
-        lengths = None  # which saves counting the bytes again
-    return copies
-
-
-def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: DocumentRun) -> _Measured:
+def _measure(
+    stream: Stream, dtype: np.dtype[np.unsignedinteger], lengths: NDArray[np.uint16] | None, batch: DocumentRun
+) -> _Measured:
     if batch.is_one_document:
-        digest, opening = xxhash.xxh3_64(), np.empty(0, stream.dtype)
+        digest, opening = xxhash.xxh3_64(), np.empty(0, dtype)
         num_tokens = num_bytes = 0
         for ids in scanning.read_text_in_parts(stream, batch.tokens):
-            digest.update(ids.data)
+            digest.update(ids.astype(dtype, copy=False).data)
             opening = np.append(opening, ids[: MOST_SHORT_TOKENS - len(opening)])
             num_tokens += len(ids)
             num_bytes += _text_bytes(ids, lengths)
@@ -139,7 +195,7 @@ def _measure(stream: Stream, lengths: NDArray[np.uint16] | None, batch: Document
             return _Measured(hashes_of(opening, np.array([0]), np.array([num_tokens])), num_tokens, num_bytes)
         return _Measured(np.array([digest.intdigest()], np.uint64), num_tokens, num_bytes)
     texts = scanning.read_texts(stream, batch)
-    hashes = hashes_of(texts.ids, texts.starts, texts.stops)
+    hashes = hashes_of(texts.ids.astype(dtype, copy=False), texts.starts, texts.stops)
     num_bytes = _text_bytes(texts.ids, lengths) - _text_bytes(texts.ids[texts.delimiters], lengths)
     return _Measured(hashes, len(texts.ids) - len(texts.delimiters), num_bytes)
 
@@ -154,7 +210,9 @@ def _text_bytes(ids: TokenArray, lengths: NDArray[np.uint16] | None) -> int:
 class _Tally:
     """The running counts of one split."""
 
-    def __init__(self) -> None:
+    def __init__(self, end: int) -> None:
+        self.end = end  # of the split, in the stream. Its last document may run on
+        self.most_tokens_of_one = 0  # within the split
         self.documents_by_length: Counter[int] = Counter()
         self.tokens_by_file: Counter[int] = Counter()
         self.longest: list[LongDocument] = []
@@ -169,6 +227,7 @@ class _Tally:
         self.text_tokens += measured.text_tokens
         self.text_bytes += measured.text_bytes
         lengths = np.diff(batch.edges)
+        self.most_tokens_of_one = max(self.most_tokens_of_one, int(np.diff(batch.edges.clip(max=self.end)).max()))
         values, counts = np.unique(lengths, return_counts=True)
         self.documents_by_length.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
         tokens = np.bincount(batch.files, lengths)

@@ -7,19 +7,27 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sharder.reading.stream import TokenArray
+from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.token_texts import Decoding, decoding_of, token_texts
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.tools.scanning import DocumentRun, read_texts
 
 _CONTEXT_TOKENS = 16
 
 
-def detokenizer_for(tokenizer: Tokenizer) -> "_ByTable | _ByReference":
+def detokenizer_for(tokenizer: Tokenizer) -> "Detokenizer":
     decoding = decoding_of(tokenizer)
     if decoding is Decoding.OTHER:
         return _ByReference(tokenizer)
     return _ByTable(token_texts(tokenizer), drops_first_space=decoding is Decoding.JOINED_WITHOUT_FIRST_SPACE)
+
+
+def texts_of(stream: Stream, batch: DocumentRun, detokenizer: "Detokenizer") -> pa.Array:
+    """Of a batch of several documents."""
+    read = read_texts(stream, batch)
+    edges = np.append(0, np.cumsum(read.stops - read.starts))
+    return detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
 
 
 class _ByTable:
@@ -67,3 +75,6 @@ class _ByReference:
         for ids in parts:
             yield self._decode(before + ids.tolist())[len(self._decode(before)) :].encode()
             before = ids[-_CONTEXT_TOKENS:].tolist()
+
+
+Detokenizer = _ByTable | _ByReference

@@ -16,8 +16,8 @@ _PARENT_BYTES = 200_000_000
 _FILES_PER_WORKER = 4  # three for its process and pipe, and its share of the drafts and connections
 
 
-def default_workers(cgroup_root: Path = _CGROUP_ROOT) -> int:
-    fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // _WORKER_BYTES
+def default_workers(cgroup_root: Path = _CGROUP_ROOT, more_bytes_each: int = 0) -> int:
+    fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // (_WORKER_BYTES + more_bytes_each)
     return max(1, min(num_cpus(cgroup_root), fitting, _open_file_limit() // _FILES_PER_WORKER))
 
 

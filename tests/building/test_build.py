@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder.building.token_stream import TokenStream
-from sharder.building.tokens import Tokenize
+from sharder.building.tokenize import Tokenize
 from sharder.building.writer import write_draft
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
@@ -106,7 +106,7 @@ def test_rows_left_out_among_many_plain_ones_are_counted_in_their_shards(tmp_pat
 @pytest.mark.parametrize("max_shards", [None, 2])
 def test_an_exact_multiple_leaves_no_empty_shard(tmp_path, out, max_shards):
     source = write_jsonl(tmp_path / "a.jsonl", ["a b c"] * 10)
-    sharder.build(source, out=out, shard_size=20, val_tokens=20, max_shards=max_shards)
+    sharder.build(source, out=out, shard_size=20, val_tokens=20, max_shards=max_shards, dedup="none")
     assert [shard["tokens"] for shard in manifest_of(out)["shards"]] == [20, 20]
     assert manifest_of(out)["status"] == "complete"
 

@@ -16,6 +16,8 @@ from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
 from sharder.remote.storage import Fetching
+from sharder.sources.chunks import CHUNK_BYTES
+from tests.benchmark_text import questions, write_rows
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -24,6 +26,7 @@ from tests.helpers import (
     cli,
     finish,
     make_texts,
+    manifest_of,
     num_shards,
     patched,
     plant_modules,
@@ -156,3 +159,20 @@ def test_machines_on_one_quota_back_off_together(hub, tmp_path):
 def test_without_ray_the_flag_prints_the_install_command(out):
     command = patched("import sys; sys.modules['ray'] = None")
     assert "pip install ray" in cli("build", SAMPLE, "--out", out, "--ray", "auto", command=command, status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--dedup", "all"], ["--dedup", "val", "--shuffle"]])
+def test_same_bytes_without_copies_and_benchmark_text(cluster, tmp_path, out, flags):
+    texts, asked = make_texts(300), questions(2)
+    write_jsonl(tmp_path / "source/a.jsonl", [*texts, asked[0], *texts[::3]])
+    for name, ending in (("b", ""), ("c", ""), ("d", asked[1])):  # each is one document in two chunks
+        (tmp_path / f"source/{name}.txt").write_text(" ".join(texts * 13) + ending, "utf-8")
+    assert (tmp_path / "source/b.txt").stat().st_size > CHUNK_BYTES
+    build = ["build", tmp_path / "source", "--shard-size", 200_000, "--val-tokens", 30_000, *flags]
+    build += ["--decontaminate", write_rows(tmp_path / "test.jsonl", asked)]
+    cli(*build, "--out", tmp_path / "local")
+    cli(*build, "--out", out, "--ray", cluster.address, "--max-shards", 3)
+    cli(*build, "--out", out, "--ray", cluster.address)
+    assert_same_folder(out, tmp_path / "local")
+    assert manifest_of(out)["skipped"]["contaminated:0"] == 2

@@ -205,7 +205,7 @@ def test_eight_ranks_at_once_build_once(hub, corpus, out):
 def test_a_changed_file_is_refused_and_a_moved_one_is_not(tmp_path, out):
     texts = ["one two three"] * 50
     source = write_jsonl(tmp_path / "in/a.jsonl", texts)
-    sharder.build(source.parent, out=out, shard_size=50, max_shards=2)
+    sharder.build(source.parent, out=out, shard_size=50, max_shards=2, dedup="none")
     write_jsonl(source, [*texts[:25], "one two THREE", *texts[26:]])
     with pytest.raises(sharder.SharderError, match=r"a\.jsonl has changed since \(its content differs"):
         sharder.build(source.parent, out=out, shard_size=50)

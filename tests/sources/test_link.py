@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import SharderError
-from sharder.building import preview, tokens
+from sharder.building import preview, tokenize
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder.recipe import Cursor, Source, SourceFile
 from sharder.remote import read_ahead
@@ -252,8 +252,8 @@ def test_workers_unpack_a_large_group_and_the_sample_keeps_its_cuts(tmp_path, sm
 
 
 def test_the_sample_is_tokenized_once(tmp_path, out, monkeypatch):
-    tokenize, seen = tokens.Tokenize.__call__, []
-    monkeypatch.setattr(tokens.Tokenize, "__call__", lambda self, chunk: seen.append(chunk) or tokenize(self, chunk))
+    call, seen = tokenize.Tokenize.__call__, []
+    monkeypatch.setattr(tokenize.Tokenize, "__call__", lambda self, chunk: seen.append(chunk) or call(self, chunk))
     texts = [make_texts(9, seed) for seed in range(3)]
     for number, part in enumerate(texts):
         write_parquet(tmp_path / f"in/{number}.parquet", part)

@@ -21,7 +21,7 @@ from pyarrow import feather
 import sharder
 from sharder import SharderError
 from sharder.building.shuffling import MixedRound, document_keys
-from sharder.building.tokens import Tokenize
+from sharder.building.tokenize import Tokenize
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading, Selection
 from sharder.sources import chunks, finding, local
@@ -304,7 +304,7 @@ def test_validation_ends_with_a_document(topics):
 
 @pytest.mark.parametrize(("val_tokens", "shard_size"), [(1, 20), (41, 40), (0, 1000)])
 def test_validation_is_never_empty_and_max_tokens_still_holds(tmp_path, out, val_tokens, shard_size):
-    source = write_jsonl(tmp_path / "a.jsonl", ["word " * 28] * 9)  # 30 tokens each
+    source = write_jsonl(tmp_path / "a.jsonl", ["word " * 28 + each for each in "abcdefghi"])  # 30 tokens each
     sharder.build(source, out=out, shuffle=True, val_tokens=val_tokens, shard_size=shard_size, max_tokens=60)
     sizes = [(shard["split"], shard["tokens"]) for shard in manifest_of(out)["shards"]]
     assert sum(size for split, size in sizes if split == "val") == (30 if val_tokens else 0)

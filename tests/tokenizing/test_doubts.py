@@ -56,6 +56,7 @@ def tokenizer_folder(folder, pieces=ALL_BYTES, step=BYTE_LEVEL, unk=None, **besi
 )
 def test_a_tokenizer_that_drops_text_is_refused_and_if_allowed_counted(tmp_path, out, pieces, step, unk, lost):
     options = {"out": out, "tokenizer": tokenizer_folder(tmp_path / "tok", pieces, step, unk), "shard_size": 70}
+    options["dedup"] = "none"
     source = write_jsonl(tmp_path / "a.jsonl", [ENGLISH] * 5)
     with pytest.raises(SharderError, match=f"drops text.*such as '{lost}.*--allow lost-text"):
         sharder.build(source, **options)

@@ -113,7 +113,9 @@ def planted(tmp_path_factory):
     write_jsonl(root / "source/a.jsonl", texts[:20])
     write_jsonl(root / "source/b.jsonl", texts[20:])
     lengths = [1 + len(gpt2().encode_ordinary(text)) for text in texts]
-    folder = sharder.build(root / "source", out=root / "out", shard_size=500, val_tokens=sum(lengths[:9]) + 1)
+    folder = sharder.build(
+        root / "source", out=root / "out", shard_size=500, val_tokens=sum(lengths[:9]) + 1, dedup="none"
+    )
     return folder, texts, lengths
 
 
@@ -171,7 +173,7 @@ def test_many_source_files_are_summed_by_folder(tmp_path, out):
 
 
 def test_stats_of_adopted_folders(folders, tmp_path):
-    adopted = stats(folders["adopted"])
+    adopted = stats([folders["adopted"]])[0]
     assert (adopted.splits["train"].documents, adopted.duplicates, adopted.val_in_train) == (len(TEXTS), 0, 0)
     bare = counting_folder(tmp_path, [30, 20])
     assert as_json("stats", bare)["duplicates"] is None and "train: 50 tokens\n" in cli_here("stats", bare).stdout
@@ -205,7 +207,7 @@ def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(pl
 
 
 def test_shards_that_are_not_made_yet_are_named(planted, out):
-    sharder.build(planted[0].parent / "source", out=out, shard_size=500, val_tokens=500, max_disk="1MB")
+    sharder.build(planted[0].parent / "source", out=out, shard_size=500, val_tokens=500, max_disk="1MB", dedup="none")
     assert as_json("grep", out, "no such text", status=1)["skipped"]["unmade"]
     assert "not made yet" in cli_here("stats", out).stdout
     assert all(each["text"] in planted[1] for each in as_json("show", out, "--random", 99)["documents"])
@@ -224,7 +226,7 @@ def test_a_delimiter_is_no_part_of_a_documents_text_or_bytes(tmp_path):
     np.array([*hello, word, *hello], np.uint16).tofile(tmp_path / "val.bin")  # it ends without one
     np.array([*hello, word, *hello, word, *hello, word], np.uint16).tofile(tmp_path / "train.bin")
     cli_here("adopt", tmp_path, "--dtype", "uint16", "--tokenizer", "gpt2", "--delimiter", word)
-    found = stats(tmp_path)
+    found = stats([tmp_path])[0]
     assert (found.val_in_train, found.duplicates) == (2, 4)
     assert [split.bytes_per_token for split in found.splits.values()] == [5.5, 5.5]
 

@@ -189,6 +189,8 @@ def test_published_hashes_are_compared_only_for_their_recipe(corpus, out):
     files = (SourceFile("first", 28_518_193_415 - 13), *[SourceFile("other", 1)] * 13)
     manifest.shard_size = 10**8
     manifest.recipe = replace(manifest.recipe, val_tokens=10**8, source=replace(manifest.recipe.source, files=files))
+    assert published.compare(manifest) is None  # for its --dedup
+    manifest.recipe = replace(manifest.recipe, reading=replace(manifest.recipe.reading, dedup="none"))
     manifest.shards = [replace(manifest.shards[0], sha256=hashes[0]), manifest.shards[1]]
     assert published.compare(manifest) == published.Comparison(1, ["fineweb_train_000001.npy"])
     save_manifest(out, manifest)

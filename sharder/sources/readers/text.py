@@ -12,6 +12,8 @@ from sharder.remote.storage import File
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
 
+_OVERLAP_BYTES = 1 << 14
+
 # Gives the last offset at which a text can be cut without changing its tokens, or 0.
 FindCut = Callable[[bytes], int]
 
@@ -26,6 +28,11 @@ def between_words(data: bytes) -> int:
         if not is_within_a_character and data[at - 1 : at + 1] != b"\r\n":
             return at
     return 0
+
+
+def overlap_of(part: bytes) -> bytes:
+    """Of a long text, the end of a part. It is searched again with the next, since a match may span the cut."""
+    return part[-_OVERLAP_BYTES:].decode(errors="ignore").encode()
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -121,11 +128,6 @@ class _Parts(_Whole):
         return Cut(end, 0)
 
 
-def _as_part_of(whole: _Whole, chunk: Chunk) -> Chunk:
-    assert isinstance(chunk.content, Undecoded)
-    return replace(chunk, content=Undecoded(whole, chunk.content.data), rows=range(1), continued=chunk.byte_offset > 0)
-
-
 class TextFile:
     """A plain text file, cut into documents as the flags say."""
 
@@ -155,7 +157,21 @@ class TextFile:
             )
         # A document in several parts cannot be left out once its first part is in a shard.
         parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
-        return (_as_part_of(_Whole(self._name), chunk) for chunk in self._stream.chunks(parts, start))
+        return self._as_one_document(self._stream.chunks(parts, start))
+
+    def _as_one_document(self, parts: Iterator[Chunk]) -> Iterator[Chunk]:
+        text_before = b""
+        for part in parts:
+            assert isinstance(part.content, Undecoded)
+            yield replace(
+                part,
+                content=Undecoded(_Whole(self._name), part.content.data),
+                rows=range(1),
+                continued=part.byte_offset > 0,
+                goes_on=bool(self._stream.peek(1)),
+                text_before=text_before,
+            )
+            text_before = overlap_of(text_before + part.content.data[-_OVERLAP_BYTES:])
 
     def record(self, at: Cursor) -> dict[str, object]:
         return {}  # the text is all that there is

@@ -1,0 +1,5 @@
+"""Finding a benchmark's items in documents, for --decontaminate and `grep --file`.
+
+files.py reads the items, letters.py takes case, spacing and punctuation out of a text, and index.py finds the runs of
+letters that a text shares with an item. The rule is a released format (docs/format.md): it decides a folder's bytes.
+"""

@@ -1,0 +1,98 @@
+"""Finding a file's items in a folder's documents, by the rule of --decontaminate."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from sharder.folder.manifest import Split
+from sharder.reading.documents import check_indexed
+from sharder.reading.stream import Stream
+from sharder.sources.items.files import locate_items, pinned, read_items
+from sharder.sources.items.index import ItemIndex, Match, index_of
+from sharder.sources.readers.text import overlap_of
+from sharder.tokenizing.tokenizer import load_folder_tokenizer
+from sharder.tools import scanning
+from sharder.tools.scanning import DocumentRun, Skipped
+from sharder.tools.texts import Detokenizer, detokenizer_for, texts_of
+
+_NUM_TOO_SHORT_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class FoundItem:
+    """An item, and the first document that has it. The fields are keys of `grep --file --json`."""
+
+    item: str  # its place in the file
+    documents: int  # that have it
+    split: Split
+    document: int | None  # for `show`. None if the document's start is not on disk
+    text: str  # that they share, as the document has it
+
+
+@dataclass(frozen=True)
+class FoundItems:
+    """The fields are keys of `grep --file --json`."""
+
+    items: int
+    items_found: int
+    items_too_short: int  # which were not looked for
+    first_too_short: list[str]
+    documents: int  # that have any
+    documents_by_split: dict[Split, int]
+    found: list[FoundItem]  # in the file's order. Rows that are equal come once
+    skipped: Skipped
+
+
+def grep_items(folder: Path, file: str) -> FoundItems:
+    index = index_of([read_items(pinned(locate_items(file)))])
+    return scanning.with_whole_stream(folder, partial(_grep_items, index=index))
+
+
+def _grep_items(stream: Stream, index: ItemIndex) -> FoundItems:
+    check_indexed(stream)
+    search = partial(_search, stream, detokenizer_for(load_folder_tokenizer(stream.ledger)), index)
+    by_split = Counter({shard.split: 0 for shard in stream.shards})
+    num_documents: Counter[int] = Counter()  # by item
+    firsts: dict[int, FoundItem] = {}
+    for batch, matches in scanning.scan(stream, search, "searching"):
+        by_split[batch.split] += len({match.text for match, _ in matches})
+        for match, text in matches:
+            num_documents[match.item] += 1
+            if match.item not in firsts:
+                document = None if batch.first_number is None else batch.first_number + match.text
+                shared = index.shared_text(text, match)
+                firsts[match.item] = FoundItem(index.places[match.item], 0, batch.split, document, shared)
+    return FoundItems(
+        items=index.num_items(0),
+        items_found=int(index.rows[list(firsts)].sum()),
+        items_too_short=index.num_too_short(0),
+        first_too_short=[index.places[item] for item in index.too_short(0)[:_NUM_TOO_SHORT_SHOWN]],
+        documents=by_split.total(),
+        documents_by_split=dict(by_split),
+        found=[replace(first, documents=num_documents[item]) for item, first in sorted(firsts.items())],
+        skipped=scanning.skipped_in(stream),
+    )
+
+
+def _search(
+    stream: Stream, detokenizer: Detokenizer, index: ItemIndex, batch: DocumentRun
+) -> list[tuple[Match, bytes]]:
+    """The first match of each document with each item, and the text in which it lies."""
+    if not batch.is_one_document:
+        texts = texts_of(stream, batch, detokenizer).to_pylist()
+        return [(match, texts[match.text]) for match in index.matches(texts)]
+    firsts: dict[int, tuple[Match, bytes]] = {}
+    for text in _overlapping(detokenizer.parts(scanning.read_text_in_parts(stream, batch.tokens))):
+        firsts = {match.item: (match, text) for match in index.matches([text])} | firsts
+    return list(firsts.values())
+
+
+def _overlapping(parts: Iterator[bytes]) -> Iterator[bytes]:
+    """Each with whole characters, and after the end of the one before."""
+    text = b""
+    for part in codecs.iterdecode(parts, "utf-8", "ignore"):
+        text = overlap_of(text) + part.encode()
+        yield text

@@ -44,17 +44,17 @@ def as_record(content: object) -> Record:
     return content
 
 
-def texts_in(value: object) -> Iterator[str]:
-    """Every string in a record, however it is nested. Keys are none."""
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict):
-            waiting += reversed(value.values())
-        elif isinstance(value, list | tuple):
-            waiting += reversed(value)
+def texts_in(value: object) -> list[str]:
+    """Every string in a record, however it is nested, the outer ones first. Keys are none."""
+    texts, values = [], [value]
+    for each in values:  # which grows
+        if isinstance(each, str):
+            texts.append(each)
+        elif isinstance(each, dict):
+            values += each.values()
+        elif isinstance(each, (list, tuple)):
+            values += each
+    return texts
 
 
 @dataclass(frozen=True)

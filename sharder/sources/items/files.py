@@ -57,13 +57,14 @@ def read_items(source: ItemSource) -> list[Item]:
     num_characters = 0
     rows = _rows_of(source)
     while batch := list(islice(rows, _ROWS_AT_ONCE)):
-        num_characters += sum(len(text) for _, texts in batch for text in texts)
+        all_texts = [text for _, texts in batch for text in texts]
+        num_characters += sum(map(len, all_texts))
         if num_characters > _MOST_CHARACTERS or len(items) >= _MOST_ITEMS:
             raise SharderError(
                 f"{source.name} is over the limit of {units.count(_MOST_ITEMS)} items or "
                 f"{units.count(_MOST_CHARACTERS)} characters. Name just the benchmark's test files."
             )
-        fields = iter(_as_letters([text for _, texts in batch for text in texts]))
+        fields = iter(_as_letters(all_texts))
         items += [Item.of(place, list(islice(fields, len(texts)))) for place, texts in batch]
     if not any(len(field) >= SHARED_RUN for item in items for field in item.fields):
         raise SharderError(
@@ -74,7 +75,7 @@ def read_items(source: ItemSource) -> list[Item]:
 
 
 def _as_letters(texts: list[str]) -> list[bytes]:
-    joined = BETWEEN_TEXTS.join(text.encode(errors="ignore") for text in texts)
+    joined = BETWEEN_TEXTS.join([text.encode("utf-8", "ignore") for text in texts])
     return letters_of(joined).tobytes().split(BETWEEN_TEXTS)
 
 
@@ -93,7 +94,7 @@ def _rows_of(source: ItemSource) -> Iterator[tuple[str, list[str]]]:
         if len(first) == 1 and kinds.file_type(file.path) == "jsonl":
             first = _elements_of(*first[0])
         for place, record in chain(first, records):
-            yield place, list(texts_in(record))
+            yield place, texts_in(record)
 
 
 def _elements_of(place: str, record: Record) -> list[tuple[str, Record]]:

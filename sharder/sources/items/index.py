@@ -19,6 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
+from sharder.folder.splitmix import mix
 from sharder.sources.items.letters import BETWEEN_TEXTS, Letters, letters_of, passage
 
 SHARED_RUN = 50  # about 11 words of English
@@ -35,6 +36,8 @@ _RUNS_AT_ONCE = 1 << 16
 _LOOKUPS_AT_ONCE = 1 << 11
 _LETTERS_SHOWN = 80
 _FACTORS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93], np.uint64)
+_PATTERN_BITS = 12  # of a hash, just above a key's place. They choose four bits of a mask
+_PATTERNS = np.bitwise_or.reduce(1 << mix(np.arange(4 << _PATTERN_BITS, dtype=np.uint64)).reshape(4, -1) % 64)
 
 
 class Item(NamedTuple):
@@ -47,7 +50,7 @@ class Item(NamedTuple):
     @classmethod
     def of(cls, place: str, fields: list[bytes]) -> Self:
         distinct = dict.fromkeys(fields)
-        long = tuple(field for field in distinct if len(field) >= LEAST_RUN)
+        long = tuple([field for field in distinct if len(field) >= LEAST_RUN])
         return cls(place, long, xxhash.xxh3_128_intdigest(_BETWEEN_FIELDS.join(distinct)))
 
 
@@ -73,7 +76,7 @@ class ItemIndex:
     # The short runs that are not common, in buckets by the top bits of their hashes.
     run_starts: NDArray[np.uint32]
     bucket_starts: NDArray[np.uint32]
-    masks: NDArray[np.uint64]  # of a bucket: two bits for each of its runs
+    masks: NDArray[np.uint64]  # of a bucket: four bits for each of its runs
 
     @property
     def num_bytes(self) -> int:
@@ -122,7 +125,7 @@ class ItemIndex:
 
     def _likely_probes(self, letters: Letters) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Where the short runs begin that pass the masks, and their buckets."""
-        words = _stirred(letters[: len(letters) // _STRIDE * _STRIDE].view("<u8"))
+        words = letters[: len(letters) // _STRIDE * _STRIDE].view("<u8")
         hashes = _hashes(words[:-2:2], words[1:-2:2], words[2::2], words[3::2])
         buckets, bits = _buckets_of(hashes, len(self.masks)), _bits_of(hashes)
         passed = np.flatnonzero(self.masks.take(buckets) & bits == bits)
@@ -175,7 +178,7 @@ def index_of(files: Sequence[Sequence[Item]]) -> ItemIndex:
         raise SharderError(f"The items are over the limit of {_PLACE_MASK:,} letters. Name just the test files.")
 
     keys = _sorted_keys(letters)
-    num_buckets = 1 << min(max(1, len(keys).bit_length() - 3), 64 - _PLACE_BITS - 12)
+    num_buckets = 1 << min(max(1, len(keys).bit_length() - 2), 64 - _PLACE_BITS - _PATTERN_BITS)
     masks, bucket_starts = np.zeros(num_buckets, np.uint64), np.zeros(num_buckets + 1, np.uint32)
     run_starts = np.empty(len(keys), np.uint32)
     begins_common_run = np.zeros(len(letters), np.bool_)
@@ -210,7 +213,7 @@ def _sorted_keys(letters: Letters) -> NDArray[np.uint64]:
     filled = 0
     for start in range(0, len(is_run), _RUNS_AT_ONCE):
         runs = np.flatnonzero(is_run[start : start + _RUNS_AT_ONCE])
-        words = _stirred(_words_of(letters)[start : start + _RUNS_AT_ONCE + LEAST_RUN - 8])
+        words = _words_of(letters)[start : start + _RUNS_AT_ONCE + LEAST_RUN - 8].copy()
         hashes = _hashes(words[:-24], words[8:-16], words[16:-8], words[24:])[runs]
         keys[filled : filled + len(runs)] = hashes & ~_PLACE_MASK | (start + runs).astype(np.uint64)
         filled += len(runs)
@@ -227,14 +230,14 @@ def _in_parts(keys: NDArray[np.uint64]) -> Iterator[NDArray[np.uint64]]:
 def _are_common(
     keys: NDArray[np.uint64], letters: Letters, item_starts: NDArray[np.int64], file_starts: list[int]
 ) -> NDArray[np.bool_]:
-    """Whether each run is in many items of its file. Where many keys begin alike, their whole hashes say."""
+    """Whether each run is in many items of its file. Where many keys begin alike, a hash of 64 good bits says."""
     is_common = np.zeros(len(keys), np.bool_)
     begins_crowd = keys[_MANY_ITEMS - 1 :] ^ keys[: 1 - _MANY_ITEMS] <= _PLACE_MASK
     if not begins_crowd.any():
         return is_common
     crowded = np.flatnonzero(_sums(np.pad(begins_crowd, _MANY_ITEMS - 1), _MANY_ITEMS))
     places = _places_of(keys[crowded])
-    hashes = _hashes(*(_stirred(_words_of(letters)[places + offset]) for offset in range(0, LEAST_RUN, 8)))
+    hashes = _hashes(*(mix(_words_of(letters)[places + offset]) for offset in range(0, LEAST_RUN, 8)))
     order = np.argsort(hashes, kind="stable")
     hashes, items = hashes[order], np.searchsorted(item_starts, places[order], "right") - 1
     begins_group = _changes(hashes) | _changes(np.searchsorted(file_starts, items, "right"))
@@ -267,17 +270,11 @@ def _words_of(letters: Letters) -> NDArray[np.uint64]:
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=1)
 
 
-def _stirred(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    products: NDArray[np.uint64] = words * _FACTORS[0]
-    products ^= products >> np.uint64(32)
-    return products
-
-
-def _hashes(*stirred: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Of short runs, from their four words."""
-    hashes = np.zeros(len(stirred[0]), np.uint64)
-    for words, factor in zip(stirred, _FACTORS, strict=True):
-        hashes += words * factor
+def _hashes(*words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Of short runs, from their four words. Its top bits are good enough to choose a bucket."""
+    hashes: NDArray[np.uint64] = words[0] * _FACTORS[0]
+    for each, factor in zip(words[1:], _FACTORS[1:], strict=True):
+        hashes += each * factor
     return hashes
 
 
@@ -290,8 +287,4 @@ def _buckets_of(hashes: NDArray[np.uint64], num_buckets: int) -> NDArray[np.intp
 
 
 def _bits_of(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Two, chosen by the 12 bits above a key's place."""
-    one, six_bits = np.uint64(1), np.uint64(63)
-    return one << (hashes >> np.uint64(_PLACE_BITS) & six_bits) | one << (
-        hashes >> np.uint64(_PLACE_BITS + 6) & six_bits
-    )
+    return _PATTERNS.take((hashes >> np.uint64(_PLACE_BITS)).view(np.int64) & len(_PATTERNS) - 1)

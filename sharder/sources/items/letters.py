@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 Letters = NDArray[np.uint8]
 
 BETWEEN_TEXTS = b"\xff"  # which no UTF-8 has, and no letter. It stays as it is
-_BLOCK_BYTES = 1 << 17  # at a time, so that the work stays in the CPU's cache
+_BLOCK_BYTES = 1 << 21  # at a time, since the work takes up to 20 times as much
 _KANA = range(0x3000, 0x3400)
 _IDEOGRAPHS = (range(0x3400, 0xA4D0), range(0x20000, 0x40000))
 _codes = np.zeros(1 << 21, "<u4")  # by code point, once it has been met: its bytes, padded with spaces
@@ -23,7 +23,8 @@ _codes = np.zeros(1 << 21, "<u4")  # by code point, once it has been met: its by
 
 def letters_of(data: bytes) -> Letters:
     """Of UTF-8. Other bytes give letters without meaning, and no error."""
-    return np.concatenate([np.empty(0, np.uint8), *(np.compress(kept, coded) for _, coded, kept in _blocks(data))])
+    parts = [np.compress(kept, coded) for _, coded, kept in _blocks(data)]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
 
 def passage(data: bytes, letters: range) -> str:
@@ -49,7 +50,7 @@ def _blocks(data: bytes) -> Iterator[tuple[int, Letters, NDArray[np.bool_]]]:
     start = 0
     while start < len(data):
         stop = _end_of_character(data, start + _BLOCK_BYTES)
-        coded = np.frombuffer(bytearray(data[start:stop] + b"   "), np.uint8)  # so that 4 bytes can be read anywhere
+        coded = np.frombuffer(bytearray().join([data[start:stop], b"   "]), np.uint8)  # so 4 bytes can be read anywhere
         _code_beyond_ascii(coded)
         is_alphabetic = (coded | np.uint8(0x20)) - np.uint8(ord("a")) < 26
         kept = is_alphabetic | (coded - np.uint8(ord("0")) < 10) | (coded > 0x7F)

@@ -51,7 +51,7 @@ class WholeKeys:
         if not isinstance(record, dict):
             return number, {"text": record}, [None] * len(self.tested)
         values = [_look_up(record, name, otherwise=None) for name in self.tested]
-        return number, {name: record.get(name) for name in self.kept} or record, values
+        return number, {name: record.get(name) for name in self.kept} if self.kept else record, values
 
 
 def _look_up(record: dict[object, object], name: str, otherwise: object) -> object:

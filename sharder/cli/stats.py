@@ -91,7 +91,7 @@ def _describe_copies(folder: Path, found: "Stats") -> list[str]:
     num_documents = sum(split.documents or 0 for split in found.splits.values())
     lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
     if found.duplicates:
-        lines[0] += " A build with --dedup all leaves them out."
+        lines.append("A build with --dedup all leaves them out.")
     if val := found.splits.get("val"):
         lines += _describe_validation(folder, found, val.documents or 0)
     if found.tokens_outside_documents:

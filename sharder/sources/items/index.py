@@ -37,7 +37,9 @@ _LOOKUPS_AT_ONCE = 1 << 11
 _LETTERS_SHOWN = 80
 _FACTORS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93], np.uint64)
 _PATTERN_BITS = 12  # of a hash, just above a key's place. They choose four bits of a mask
-_PATTERNS = np.bitwise_or.reduce(1 << mix(np.arange(4 << _PATTERN_BITS, dtype=np.uint64)).reshape(4, -1) % 64)
+_PATTERNS: NDArray[np.uint64] = np.bitwise_or.reduce(
+    1 << mix(np.arange(4 << _PATTERN_BITS, dtype=np.uint64)).reshape(4, -1) % 64
+)
 
 
 class Item(NamedTuple):

@@ -53,7 +53,14 @@ def runs(field, length):
 def telling_runs(rows):
     """For each row, a list of fields, the runs that a document must not have."""
     items = [tuple(dict.fromkeys(map(letters, fields))) for fields in rows]
-    short_runs = [[run for field in item for run in runs(field, 32)] for item in set(items)]
+    distinct = list(dict.fromkeys(items))
+    holders = {field: [item for item in distinct if field in item] for item in distinct for field in item}
+
+    def counts_for(field, item):
+        count = len(holders[field])
+        return item == holders[field][0] or count >= 100 or count >= max(10, len(distinct) / 20)
+
+    short_runs = [[run for field in item if counts_for(field, item) for run in runs(field, 32)] for item in distinct]
     times = Counter(run for each in short_runs for run in each)
     in_items = Counter(run for each in short_runs for run in set(each))
 

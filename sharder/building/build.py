@@ -34,7 +34,7 @@ from sharder.folder.lock import Hold, locked, while_busy
 from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Reading
 from sharder.safe_text import get_logger
-from sharder.sources.items.files import ItemSource, pinned
+from sharder.sources.items.files import ItemSource
 from sharder.sources.origins import Origin
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
@@ -121,21 +121,23 @@ class _Opened:
 
 def _open(request: Request, ledger: Ledger | None, work: Work) -> AbstractContextManager[_Opened]:
     if ledger is None or work.afresh:
-        return _open_new_folder(request)
+        return _open_new_folder(request, ledger)
     return _open_known_folder(request, ledger, work)
 
 
 @contextmanager
-def _open_new_folder(request: Request) -> Iterator[_Opened]:
+def _open_new_folder(request: Request, begun: Ledger | None) -> Iterator[_Opened]:
+    """One that is `begun` has no shard yet."""
     origin = request.origin.pin(None, request.reading)
     if request.is_from_manifest:
         origin = origin.confirm(range(len(origin.source.files)))
     origin.refuse_doubts(request.reading)
-    item_sources = decontamination.confirmed(request.recorded_item_files) or list(map(pinned, request.item_sources))
+    recorded_items = begun.manifest.item_files if begun and request.item_sources is None else None
+    item_sources = decontamination.pinned_sources(request.item_sources, recorded_items)
     with _start_drafter(request, origin, request.reading, item_sources, request.load_tokenizer) as drafter:
         tokenizer = drafter.tokenizer
         tokenizer_copy.check_place(request.folder, tokenizer.record())
-        manifest = preview.new_manifest(request, drafter, decontamination.records_of(item_sources, drafter.items))
+        manifest = preview.new_manifest(request, drafter, decontamination.item_files_of(item_sources, drafter.items))
         ledger = Ledger(request.folder, manifest, LastRun(), request.max_disk)
         ledger.note_run(request.run_options_for(ledger.manifest))
         soon_present = {tokenizer.record().file: len(tokenizer.data)}  # a budget must allow for it
@@ -155,15 +157,14 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
         trust_ends = not counts_on_source or "touched-source" in request.run.allow
         origin = origin.confirm(range(len(source.files)), trust_ends)
     earlier_rules.record_guessed_column(manifest, origin)
-    item_sources = decontamination.confirmed(request.recorded_item_files)
-    item_sources = item_sources or decontamination.as_recorded(request.item_sources, manifest.item_files)
+    item_sources = decontamination.pinned_sources(request.item_sources, manifest.item_files)
     ledger.max_disk = request.max_disk
     ledger.note_run(request.run_options_for(manifest))
     reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
     with _start_drafter(
         request, origin, reading, item_sources, partial(_folders_tokenizer, request, ledger)
     ) as drafter:
-        item_files = decontamination.records_of(item_sources, drafter.items)
+        item_files = decontamination.item_files_of(item_sources, drafter.items)
         manifest.recipe = replace(manifest.own_recipe, source=source, decontaminate=item_files)
         yield _Opened(ledger, work, origin, drafter)
 

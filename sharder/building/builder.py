@@ -86,7 +86,7 @@ class Builder:
             refuse_another_reference(self._manifest.engines)
             recorded = origin_of(self._manifest.own_recipe.source)
             recorded.confirm(file_numbers, trust_ends="touched-source" in self._reading.allow)
-            decontamination.confirmed(self._manifest.item_files)
+            decontamination.confirmed_sources(self._manifest.item_files)
             self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
         except SharderError as error:
             raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error

@@ -237,7 +237,7 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
         format=(manifest.format, request.format),
         shard_size=(manifest.shard_size, request.shard_size),
     )
-    if not request.recorded_item_files:
+    if request.item_sources is not None:
         yield from decontamination.differences(request.item_sources, recipe.decontaminate)
     if request.val_tokens is not None:
         yield from changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))

@@ -1,4 +1,4 @@
-"""--decontaminate, as far as it concerns a recipe: pinning the files of items, and reading them for each run."""
+"""--decontaminate, as far as it concerns a recipe: pinning the files of items, and knowing them again."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,29 +6,28 @@ from sharder import units
 from sharder.errors import SharderError
 from sharder.folder.recipe import ItemFile
 from sharder.paths import quoted
-from sharder.safe_text import get_logger
-from sharder.sources.items.files import ItemSource, pinned, read_items
-from sharder.sources.items.index import ItemIndex, index_of
+from sharder.sources.items.files import ItemSource, pinned
+from sharder.sources.items.index import ItemIndex
 from sharder.sources.origins import origin_of
 
-log = get_logger(__name__)
 
-
-def read_index(sources: Sequence[ItemSource]) -> ItemIndex | None:
-    """Of sources that are pinned."""
-    return index_of([read_items(source) for source in sources]) if sources else None
-
-
-def records_of(sources: Sequence[ItemSource], index: ItemIndex | None) -> tuple[ItemFile, ...]:
+def item_files_of(sources: Sequence[ItemSource], index: ItemIndex | None) -> tuple[ItemFile, ...]:
+    """For the recipe."""
     if index is None:
         return ()
     return tuple(
-        ItemFile(source.name, source.origin.source, index.num_items(file), index.num_too_short(file))
+        ItemFile(
+            source.name,
+            source.origin.source,
+            items=index.num_rows(index.items_of(file)),
+            too_short=index.num_rows(index.too_short(file)),
+            with_common_text=index.num_rows(index.with_common_text(file)),
+        )
         for file, source in enumerate(sources)
     )
 
 
-def confirmed(recorded: Sequence[ItemFile]) -> list[ItemSource]:
+def confirmed_sources(recorded: Sequence[ItemFile]) -> list[ItemSource]:
     """Raises unless those files are still what they were."""
     sources = []
     for each in recorded:
@@ -42,9 +41,13 @@ def confirmed(recorded: Sequence[ItemFile]) -> list[ItemSource]:
     return sources
 
 
-def as_recorded(given: Sequence[ItemSource], recorded: Sequence[ItemFile]) -> list[ItemSource]:
-    """In the recorded order, and at the recorded commits. They have no differences, and local ones may have moved."""
-    return [pinned(_same_among(given, each)[0], each.source) for each in recorded]
+def pinned_sources(given: Sequence[ItemSource] | None, recorded: Sequence[ItemFile] | None) -> list[ItemSource]:
+    """For a run. `given` is None for `resume`, and `recorded` for a new recipe. With both, they have no differences."""
+    if given is None:
+        return confirmed_sources(recorded or ())
+    if recorded is None:
+        return list(map(pinned, given))
+    return [pinned(_same_among(given, each)[0], each.source) for each in recorded]  # local files may have moved
 
 
 def _same_among(given: Sequence[ItemSource], recorded: ItemFile) -> list[ItemSource]:

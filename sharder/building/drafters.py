@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sharder.building.decontamination import read_index
 from sharder.building.job import Drafter
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder import files
 from sharder.folder.recipe import Reading
 from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, Fetching
-from sharder.sources.items.files import ItemSource
-from sharder.sources.items.index import ItemIndex
+from sharder.sources.items.files import ItemSource, read_index
 from sharder.sources.origins import Origin
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -19,6 +17,7 @@ from sharder.workers.pool import Pool
 from sharder.workers.resources import default_workers
 
 _WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet.decoder", "gigatoken")
+_INDEX_BYTES_PER_BYTE = 8  # of a file of items, in each worker
 _BYTES_PER_WORKER = 2_000_000  # starting one takes longer than it needs for less
 
 
@@ -35,17 +34,18 @@ def on_this_machine(
 
     With `patient`, even the first request waits for the network.
     """
-    items = None if num_workers else read_index(item_sources)  # which each worker holds, so that fewer may fit
-    with closing(Pool(num_workers or _enough_workers(origin, items), _WORKER_IMPORTS)) as pool:
-        items = items or read_index(item_sources)
+    with closing(Pool(num_workers or _enough_workers(origin, item_sources), _WORKER_IMPORTS)) as pool:
+        items = read_index(item_sources) if item_sources else None
         tokenizer = load_tokenizer()
         fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, MOST_CONNECTIONS), patient)
         with origin.open(reading, Cutter(tokenizer), fetching) as feed:
             yield LocalDrafter(feed, tokenizer, items, pool)
 
 
-def _enough_workers(origin: Origin, items: ItemIndex | None) -> int:
-    fitting = default_workers(more_bytes_each=items.num_bytes if items else 0)
+def _enough_workers(origin: Origin, item_sources: Sequence[ItemSource]) -> int:
+    fitting = default_workers(
+        more_bytes_each=_INDEX_BYTES_PER_BYTE * sum(each.origin.source.size for each in item_sources)
+    )
     return fitting if origin.num_bytes is None else min(fitting, 1 + origin.num_bytes // _BYTES_PER_WORKER)
 
 
@@ -62,7 +62,7 @@ def on_ray(
     from sharder.building import cluster
     from sharder.sources.file_feed import FileFeed
 
-    folder, items = folder.absolute(), read_index(item_sources)
+    folder, items = folder.absolute(), read_index(item_sources) if item_sources else None
     fetching = Fetching(pause_file=folder / files.PRIVATE / "pause")
     with (
         origin.open(reading, Cutter(tokenizer), fetching) as feed,

@@ -96,7 +96,7 @@ def _open_builder(
     earlier_rules.record_guessed_column(ledger.manifest, origin)
     reading = replace(ledger.manifest.own_recipe.reading, on_error=options.on_error, allow=options.allow)
     load_tokenizer = partial(load_folder_tokenizer, ledger)
-    items = decontamination.confirmed(ledger.manifest.item_files)
+    items = decontamination.confirmed_sources(ledger.manifest.item_files)
     with drafters.on_this_machine(origin, reading, items, load_tokenizer, options.workers, is_in_background) as drafter:
         builder = Builder(hold, ledger, origin, drafter)
         if builder.room:

@@ -77,7 +77,7 @@ class Plan:
             lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
         if self.dedup != "none":
             lines.append(self._about_copies())
-        lines += [f"Benchmark: {each}." for each in self.decontaminate]
+        lines += [f"Benchmark: {each}" for each in self.decontaminate]
         lines.append(f"Will {work} to {self.folder}; {units.size(self.free_bytes)} is free.")
         return "\n".join(lines)
 

@@ -13,7 +13,7 @@ from sharder.folder import layout, llmc
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.manifest import Format, Manifest
-from sharder.folder.recipe import Dedup, ItemFile, Reading, Selection, Source
+from sharder.folder.recipe import Dedup, Reading, Selection, Source
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions, as_strings, check_options, choice
 from sharder.paths import parse_path, quoted
 from sharder.remote.locations import parse_address
@@ -40,7 +40,7 @@ class Request:
     origin: Origin
     reading: Reading
     is_dedup_given: bool  # or else `reading` has the default for a new folder
-    item_sources: tuple[ItemSource, ...]  # of --decontaminate
+    item_sources: tuple[ItemSource, ...] | None  # of --decontaminate. None for the recorded ones
     prefix: str
     format: Format
     shard_size: int
@@ -59,7 +59,6 @@ class Request:
     dry_run: bool
     quiet: bool
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
-    recorded_item_files: tuple[ItemFile, ...] = ()  # likewise, in place of `item_sources`
 
     def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
@@ -143,7 +142,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
     reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
     request = _make_request(folder, origin, reading, options, None)
     request = replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256)
-    return replace(request, is_from_manifest=True, recorded_item_files=recipe.decontaminate)
+    return replace(request, is_from_manifest=True, item_sources=None)
 
 
 def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:

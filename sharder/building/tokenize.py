@@ -132,11 +132,11 @@ class _Rows:
             return batch
         rows = self.kept[-len(texts) :]
         for number, match in sorted(firsts.items()):
-            reason = match_reason(items.file_of(match.item))
+            reason = match_reason(items.file_of(match.field))
             self.left_out[reason].append(rows[number])
             if len(self.examples[reason]) < MOST_EXAMPLES:
                 place, shared = self._chunk.place_of(rows[number]), items.shared_text(searched[number], match)
-                self.examples[reason].append(f'{place} has "{shared}" of {items.places[match.item]}')
+                self.examples[reason].append(f'{place} has "{shared}" of {items.place_of(match.field)}')
         self.kept[-len(texts) :] = array("q", [row for number, row in enumerate(rows) if number not in firsts])
         return [text for number, text in enumerate(texts) if number not in firsts]
 

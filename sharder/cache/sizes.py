@@ -36,9 +36,8 @@ def hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
     if not manifest.can_be_made_again or not layout.num_hashed_shards(manifest, 1):
         return 0
     if num_documents is None:
-        num_documents = _likely_documents(manifest, layout.slot(manifest, 0).capacity)
-        if manifest.dedup == "all":
-            num_documents = _likely_documents(manifest, manifest.shard_size)
+        num_tokens = manifest.shard_size if manifest.dedup == "all" else layout.slot(manifest, 0).capacity
+        num_documents = _likely_documents(manifest, num_tokens)
     return on_disk(document_hashes.size(num_documents))
 
 

@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from sharder import terminal, units
 from sharder.cli.common import Folder, Result, describe_skipped
 from sharder.errors import UsageError
+from sharder.folder.recipe import not_looked_for
 from sharder.options import Flag
 from sharder.paths import quoted
 
@@ -56,7 +57,9 @@ def _grep_text(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Re
 
     found = tool.grep(folder, text, ignore_case, num_shown)
     if not found.matches:
-        return Result("\n".join([f"No match for {text!r}.", *describe_skipped(found.skipped)]), vars(found), status=1)
+        nor_lines = " Nor for a line of it, but short ones were not looked for." if found.by_line else ""
+        lines = [f"No match for {text!r}.{nor_lines}", *describe_skipped(found.skipped)]
+        return Result("\n".join(lines), vars(found), status=1)
     by_split = ", ".join(f"{count:,} in {split}" for split, count in found.matches_by_split.items())
     matches = "1 match" if found.matches == 1 else f"{found.matches:,} matches"
     lines = [f"{matches} in {units.plural(found.documents, 'document')} ({by_split})."]
@@ -79,17 +82,15 @@ def _grep_items(folder: Path, file: str, num_shown: int) -> Result:
         lines = [
             f"Found {found.items_found:,} of {items}, in {units.plural(found.documents, 'document')} ({by_split})."
         ]
+    lines[0] += not_looked_for(found.items_too_short, found.items_with_common_text)
+    if found.first_too_short:
+        lines[0] += f" The first is at {found.first_too_short[0]}."
     for each in found.found[:num_shown]:
         others = f", and {each.documents - 1:,} more" if each.documents > 1 else ""
         document = "a document" if each.document is None else f"document {each.document}"
         lines += [f"{each.item}: {each.split} {document}{others}", f"  {terminal.one_line(each.text)}"]
     if len(found.found) > num_shown:
         lines.append("... (--json lists them all)")
-    if found.items_too_short:
-        lines.append(
-            f"{units.plural(found.items_too_short, 'item')} could not be looked for: too short, without what many "
-            f"items share. The first: {'; '.join(found.first_too_short[:3])}."
-        )
     if found.items_found:
         lines += _how_to_read(folder, found.found)
         lines.append(f"To leave them out, build a new folder with: --decontaminate {quoted(file)}")

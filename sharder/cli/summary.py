@@ -1,6 +1,5 @@
 """A folder's state in words, for the end of a build and for `info`."""
 
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from sharder import units
@@ -50,6 +49,7 @@ def _removed_by_item_files(manifest: Manifest) -> list[dict[str, object]]:
             "name": each.name,
             "items": each.items,
             "too_short": each.too_short,
+            "with_common_text": each.with_common_text,
             "documents": skipped.get(match_reason(number), 0),
             "first_matches": manifest.first_matches.get(match_reason(number), []),
         }
@@ -58,14 +58,12 @@ def _removed_by_item_files(manifest: Manifest) -> list[dict[str, object]]:
 
 
 def _left_out_lines(manifest: Manifest) -> list[str]:
-    skipped: Counter[str] = Counter()
-    for reason, count in manifest.skipped.items():
-        skipped[_REASONS.get(reason, reason) if item_file_of(reason) is None else "with a benchmark's text"] += count
-    counts = [f"{units.plural(count, 'row')} {words}" for words, count in skipped.items()]
+    others = {reason: count for reason, count in manifest.skipped.items() if item_file_of(reason) is None}
+    counts = [f"{units.plural(count, 'row')} {_REASONS.get(reason, reason)}" for reason, count in others.items()]
     lines = [f"Left out: {', '.join(counts)}."] if counts else []
     for number, each in enumerate(manifest.item_files):
         reason = match_reason(number)
-        lines.append(f"Removed {units.plural(manifest.skipped.get(reason, 0), 'document')} for {each}.")
+        lines.append(f"Left out {units.plural(manifest.skipped.get(reason, 0), 'document')} for {each}")
         lines += [f"  {match}" for match in manifest.first_matches.get(reason, [])[:_MATCHES_SHOWN]]
     return lines
 

@@ -58,7 +58,7 @@ def _item_file_without_paths(item_file: ItemFile) -> ItemFile:
     if item_file.source.kind != "local":
         return item_file
     source = _source_without_paths(item_file.source)
-    return replace(item_file, name=units.some(_last_part(file.path) for file in source.files), source=source)
+    return replace(item_file, name=_last_part(item_file.name.rstrip("/\\")), source=source)
 
 
 def _source_without_paths(source: Source) -> Source:

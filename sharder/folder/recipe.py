@@ -99,12 +99,20 @@ class ItemFile:
     source: Source
     items: int
     too_short: int  # of those, which match nothing
+    with_common_text: int  # likewise, which have text that many share
 
     def __str__(self) -> str:
-        text = f"{self.name}, {plural(self.items, 'item')}"
-        if self.too_short:
-            text += f", of which {self.too_short:,} cannot be looked for: too short, without what many items share"
-        return text
+        return f"{self.name}, {plural(self.items, 'item')}.{not_looked_for(self.too_short, self.with_common_text)}"
+
+
+def not_looked_for(num_too_short: int, num_with_common_text: int) -> str:
+    """Sentences that follow a count of items."""
+    text = ""
+    if num_with_common_text:
+        text += f" Text that many share is not looked for; {num_with_common_text:,} of them have some."
+    if num_too_short:
+        text += f" Too short to be looked for: {plural(num_too_short, 'item')}."
+    return text
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,12 @@ def as_record(content: object) -> Record:
     return content
 
 
-def texts_in(value: object) -> list[str]:
-    """Every string in a record, however it is nested, the outer ones first. Keys are none."""
-    texts, values = [], [value]
+def texts_in(value: object) -> list[str | bytes]:
+    """Every string and all bytes in a record, however it is nested, the outer ones first. Keys are none."""
+    texts: list[str | bytes] = []
+    values = [value]
     for each in values:  # which grows
-        if isinstance(each, str):
+        if isinstance(each, (str, bytes)):
             texts.append(each)
         elif isinstance(each, dict):
             values += each.values()

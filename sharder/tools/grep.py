@@ -26,6 +26,7 @@ log = get_logger(__name__)
 
 _CONTEXT_BYTES = 120
 _MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern
+_LEAST_LINE_BYTES = 12  # a shorter line, such as "A" or "else:", is in any text
 _CASED_BELOW = 0x1F000  # no character from here up has another case
 
 
@@ -62,7 +63,7 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
     except UnicodeEncodeError:
         raise UsageError(f"{text!r:.60} is not valid text. Check the encoding of your terminal or script.") from None
     found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
-    lines = [line.strip() for line in text.splitlines() if any(map(str.isalnum, line))]
+    lines = [line.strip() for line in text.splitlines() if len(line.strip().encode()) >= _LEAST_LINE_BYTES]
     if found.matches or not lines or text.splitlines() == [text]:
         return found
     # It may be a list of questions, or have other line ends than the documents. Neither makes the folder clean.

@@ -1,17 +1,19 @@
 """Finding a file's items in a folder's documents, by the rule of --decontaminate."""
 
 import codecs
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from sharder.folder.manifest import Split
 from sharder.reading.documents import check_indexed
 from sharder.reading.stream import Stream
-from sharder.sources.items.files import locate_items, pinned, read_items
-from sharder.sources.items.index import ItemIndex, Match, index_of
+from sharder.sources.items.files import locate_items, pinned, read_index
+from sharder.sources.items.index import ItemIndex, Match
 from sharder.sources.readers.text import overlap_of
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
@@ -40,6 +42,7 @@ class FoundItems:
     items_found: int
     items_too_short: int  # which were not looked for
     first_too_short: list[str]
+    items_with_common_text: int  # which was not looked for either
     documents: int  # that have any
     documents_by_split: dict[Split, int]
     found: list[FoundItem]  # in the file's order. Rows that are equal come once
@@ -47,7 +50,7 @@ class FoundItems:
 
 
 def grep_items(folder: Path, file: str) -> FoundItems:
-    index = index_of([read_items(pinned(locate_items(file)))])
+    index = read_index([pinned(locate_items(file))])
     return scanning.with_whole_stream(folder, partial(_grep_items, index=index))
 
 
@@ -57,19 +60,25 @@ def _grep_items(stream: Stream, index: ItemIndex) -> FoundItems:
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents: Counter[int] = Counter()  # by item
     firsts: dict[int, FoundItem] = {}
+    holders = defaultdict(list)  # of each field
+    for item, field in index.holdings.tolist():
+        holders[field].append(item)
     for batch, matches in scanning.scan(stream, search, "searching"):
         by_split[batch.split] += len({match.text for match, _ in matches})
-        for match, text in matches:
-            num_documents[match.item] += 1
-            if match.item not in firsts:
-                document = None if batch.first_number is None else batch.first_number + match.text
-                shared = index.shared_text(text, match)
-                firsts[match.item] = FoundItem(index.places[match.item], 0, batch.split, document, shared)
+        pairs = {
+            (match.text, item): (match, text) for match, text in reversed(matches) for item in holders[match.field]
+        }
+        for (number, item), (match, text) in sorted(pairs.items()):
+            num_documents[item] += 1
+            if item not in firsts:
+                document = None if batch.first_number is None else batch.first_number + number
+                firsts[item] = FoundItem(index.places[item], 0, batch.split, document, index.shared_text(text, match))
     return FoundItems(
-        items=index.num_items(0),
-        items_found=int(index.rows[list(firsts)].sum()),
-        items_too_short=index.num_too_short(0),
-        first_too_short=[index.places[item] for item in index.too_short(0)[:_NUM_TOO_SHORT_SHOWN]],
+        items=index.num_rows(index.items_of(0)),
+        items_found=index.num_rows(np.array(list(firsts), np.int64)),
+        items_too_short=index.num_rows(index.too_short(0)),
+        first_too_short=[index.places[item] for item in index.too_short(0)[:_NUM_TOO_SHORT_SHOWN].tolist()],
+        items_with_common_text=index.num_rows(index.with_common_text(0)),
         documents=by_split.total(),
         documents_by_split=dict(by_split),
         found=[replace(first, documents=num_documents[item]) for item, first in sorted(firsts.items())],
@@ -80,13 +89,13 @@ def _grep_items(stream: Stream, index: ItemIndex) -> FoundItems:
 def _search(
     stream: Stream, detokenizer: Detokenizer, index: ItemIndex, batch: DocumentRun
 ) -> list[tuple[Match, bytes]]:
-    """The first match of each document with each item, and the text in which it lies."""
+    """The first match of each document with each field, and the text in which it lies."""
     if not batch.is_one_document:
         texts = texts_of(stream, batch, detokenizer).to_pylist()
         return [(match, texts[match.text]) for match in index.matches(texts)]
     firsts: dict[int, tuple[Match, bytes]] = {}
     for text in _overlapping(detokenizer.parts(scanning.read_text_in_parts(stream, batch.tokens))):
-        firsts = {match.item: (match, text) for match in index.matches([text])} | firsts
+        firsts = {match.field: (match, text) for match in index.matches([text])} | firsts
     return list(firsts.values())
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from sharder import SharderError
 from sharder.sources.items import files, letters
-from sharder.sources.items.files import locate_items, pinned, read_items
-from sharder.sources.items.index import Item, index_of
+from sharder.sources.items.files import locate_items, pinned, read_index, read_items
+from sharder.sources.items.indexing import Item, index_of
 from sharder.sources.readers.parquet import row_groups
 from tests import benchmark_text as model
 from tests.benchmark_text import QUESTIONS, disguised, questions, write_rows
@@ -36,7 +36,9 @@ def index_over(*item_files):
 
 
 def found_in(index, *texts):
-    return [(match.text, *index.places[match.item]) for match in index.matches([text.encode() for text in texts])]
+    matches = index.matches([text.encode() for text in texts])
+    pairs = [(match.text, item) for match in matches for item, field in index.holdings.tolist() if field == match.field]
+    return sorted({(text, *index.places[item]) for text, item in pairs})
 
 
 def items_in(name):
@@ -88,13 +90,22 @@ def test_an_instruction_matches_nothing_whatever_follows_it(length):
     assert found_in(index, *(f"{instruction} {each}" for each in questions(200, seed=1))) == []
     assert found_in(index, *asked) == [(number, 0, number) for number in range(200)]
     as_a_field = index_over([[instruction * 2, f"What is {number}?"] for number in range(10)])
-    assert found_in(as_a_field, instruction * 2) == [] and as_a_field.num_too_short(0) == 10
+    assert (
+        found_in(as_a_field, instruction * 2) == []
+        and len(as_a_field.too_short(0)) == len(as_a_field.with_common_text(0)) == 10
+    )
 
 
 def test_a_row_that_is_repeated_or_is_in_many_files_is_not_common():
     row = [QUESTIONS["English"]]
     assert found_in(index_over([row] * 200), row[0]) == [(0, 0, 0)]
     assert found_in(index_over(*[[row]] * 12), row[0]) == [(0, file, 0) for file in range(12)]
+
+
+def test_a_question_with_many_answers_is_looked_for():
+    asked, answers = questions(30), questions(360, seed=1)
+    index = index_over([[asked[row // 12], answers[row]] for row in range(360)])
+    assert found_in(index, asked[1]) == [(0, 0, row) for row in range(12, 24)]
 
 
 @given(st.integers(0, 10**6))
@@ -115,7 +126,8 @@ def test_the_matches_are_the_models(seed):
             (at, file, items.index(items[row])) for at, each in enumerate(texts) for row in model.rows_in(each, telling)
         }
         assert {each for each in found_in(index, *texts) if each[1] == file} == expected
-        assert (index.num_items(file), index.num_too_short(file)) == (len(rows), telling.count(set()))
+        assert index.num_rows(index.items_of(file)) == len(rows)
+        assert index.num_rows(index.too_short(file)) == telling.count(set())
 
 
 ASKED, ANSWERS = questions(30), questions(30, seed=1)
@@ -134,6 +146,15 @@ WRITERS = {
     "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=1), "utf-16"),
     "lists.json": lambda path: path.write_text(json.dumps([[ASKED[n], ANSWERS[n]] for n in range(30)])),
     "object.json": lambda path: path.write_text(json.dumps({"version": "1", "examples": ROWS}, indent=1)),
+    "deep.json": lambda path: path.write_text(json.dumps({"data": {"test": ROWS[:15], "dev": ROWS[15:], "n": 2}})),
+    "by_id.json": lambda path: path.write_text(json.dumps({f"q{n}": ROWS[n] for n in range(30)})),
+    "columns.json": lambda path: path.write_text(json.dumps({"q": ASKED, "a": ANSWERS})),
+    "addresses.jsonl": lambda path: write_rows(
+        path, [row | {"url": f"https://example.org/{'a' * 60}"} for row in ROWS]
+    ),
+    "binary.parquet": lambda path: pq.write_table(
+        pa.table({"q": [each.encode() for each in ASKED], "image": [b"\x89PNG" * 40] * 30, "a": ANSWERS}), path
+    ),
     "a.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=7),
     "a.arrow": lambda path: pa.feather.write_feather(pa.Table.from_pylist(ROWS), path),
     "a.csv": lambda path: write_table(path, [["question", "a", "a", "answer"]]),
@@ -147,6 +168,12 @@ WRITERS = {
 def test_every_text_field_of_a_row_counts(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert [item.fields for item in items_in(tmp_path / name)] == FIELDS
+
+
+def test_no_row_of_a_table_without_a_header_is_lost(tmp_path):
+    for rows in ([f"{ASKED[0]},,", *(f"{each},x,y" for each in ASKED[1:])], [f"{ASKED[0]},x"]):
+        (tmp_path / "a.csv").write_text("\n".join(rows))
+        assert [item.fields for item in items_in(tmp_path / "a.csv")] == [each[:1] for each in FIELDS[: len(rows)]]
 
 
 def test_a_large_row_group_gives_its_nested_fields(tmp_path, monkeypatch):
@@ -178,15 +205,25 @@ def test_a_data_set_gives_all_its_splits(tmp_path, hub):
     ("name", "content", "message"),
     [
         ("a.jsonl", json.dumps(ROWS[0]).encode() + b"\n{oops\n", r"a.jsonl, line 2: it is not valid JSON"),
-        ("a.txt", QUESTIONS["German"].encode("cp1252"), r"a.txt, line 1: the text is not valid UTF-8. Correct"),
-        ("a.txt", b"What is 2 + 2?\nWho?\n", "has 2 items, and none has a text of 50 letters"),
+        (
+            "a.txt",
+            QUESTIONS["German"].encode("cp1252"),
+            r"a.txt, line 1: the text is not valid UTF-8.*Save the items as UTF-8",
+        ),
+        ("a.txt", b"What is 2 + 2?\nWho?\n", "has 2 items, and none has a text of its own with 50 letters"),
+        ("a.txt", "".join(f"{ASKED[0]} {n}\n" for n in range(10)).encode(), "has 10 items, and none"),
         ("a.jsonl", b"", "has 0 items"),
     ],
 )
 def test_a_file_that_cannot_serve_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SharderError, match=message):
-        items_in(tmp_path / name)
+        read_index([locate_items(str(tmp_path / name))])
+
+
+def test_an_empty_name_is_not_this_folder():
+    with pytest.raises(SharderError, match="is empty"):
+        locate_items("")
 
 
 def test_a_corpus_given_as_items_is_refused(tmp_path, monkeypatch):

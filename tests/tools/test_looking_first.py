@@ -35,7 +35,10 @@ def test_grep_finds_the_models_items_and_decontaminate_removes_those_documents(t
         (f"q.jsonl, line {row + 1}", each[0], len(each)) for row, each in enumerate(having[:20]) if each
     ]
     assert all(each["text"] in " ".join(texts[each["document"]].split()) for each in found["found"])
-    assert "1 item could not be looked for" in cli_here("grep", folder, "--file", items).stdout
+    assert (
+        "Too short to be looked for: 1 item. The first is at q.jsonl, line 22."
+        in cli_here("grep", folder, "--file", items).stdout
+    )
 
     clean = sharder.build(iter(texts), out=tmp_path / "b", decontaminate=items, **options)
     assert as_json("info", clean)["skipped"] == {"contaminated:0": found["documents"]}
@@ -49,7 +52,7 @@ def test_a_text_of_several_lines_does_not_look_clean_if_one_occurs(out):
         shown = cli_here("grep", out, text).stdout
         assert "its lines do: 1 match" in shown and "--file" in shown and "No match" not in shown
     assert as_json("grep", out, f"{second}\n{third}")["by_line"] is False
-    assert cli_here("grep", out, "Nothing has this.\nOr this.", status=1).stdout.startswith("No match")
+    assert cli_here("grep", out, "Nothing has this.\nSo\na", status=1).stdout.startswith("No match")
     assert "or --file" in cli_here("grep", out, status=2).stderr
 
 

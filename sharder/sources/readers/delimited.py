@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
@@ -98,6 +99,7 @@ class DelimitedFile:
         self.ahead = self._stream.ahead
         self._table: Table | None = None
         self.column: TextColumn | None = None
+        self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line
         head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > HEAD_ROWS)
         header = find_header(head, reading, is_tsv)
         if header is None:
@@ -106,6 +108,8 @@ class DelimitedFile:
             return
         if re.search("[\udc80-\udcff]", "".join(header.names)):
             raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}.")
+        top = takewhile(lambda record: record[0].start <= header.line, header.dialect.records(head))
+        self.top_rows = [(lines.start, cells) for lines, cells in top]
         found = [Column((name,)) for name in header.names]
         text_at, kept_at = None, {}
         if reading.whole_rows:

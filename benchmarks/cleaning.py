@@ -48,9 +48,9 @@ def compare_builds(bench: Bench, items: Path, rounds: int) -> None:
         "--decontaminate, 100,000 items": (["--decontaminate", items], 2),
     }
     runs = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, (flags, _) in cases.items():
-            runs[name].append(bench.sharder(*bench.build, *flags))
+    for number in range(rounds):
+        for name in random.Random(number).sample(list(cases), len(cases)):  # a run's time depends on the one before
+            runs[name].append(bench.sharder(*bench.build, *cases[name][0]))
     plain = typical(runs["--dedup none"])
     for name, (_, most) in cases.items():
         run = typical(runs[name])
@@ -79,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Parquet files of web text")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the corpus and the items, for a peer")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -14,7 +14,7 @@ from sharder.sources.origins import Origin
 from sharder.tokenizing.cuts import Cutter
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool
-from sharder.workers.resources import default_workers
+from sharder.workers.resources import default_workers, release_freed_memory
 
 _WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet.decoder", "gigatoken")
 _INDEX_BYTES_PER_BYTE = 8  # of a file of items, in each worker
@@ -36,6 +36,7 @@ def on_this_machine(
     """
     with closing(Pool(num_workers or _enough_workers(origin, item_sources), _WORKER_IMPORTS)) as pool:
         items = read_index(item_sources) if item_sources else None
+        release_freed_memory()
         tokenizer = load_tokenizer()
         fetching = Fetching(min(CONNECTIONS_FOR_A_WORKER * pool.num_workers, MOST_CONNECTIONS), patient)
         with origin.open(reading, Cutter(tokenizer), fetching) as feed:

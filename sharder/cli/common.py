@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from sharder import progress
+from sharder.errors import UsageError
 from sharder.folder.records import as_dict
 from sharder.options import Flag, check_options, flags_of
 from sharder.paths import parse_path
@@ -48,6 +49,15 @@ def describe_skipped(skipped: "Skipped") -> list[str]:
             "or pull command again, without --max-disk if it had that."
         )
     return lines
+
+
+def parse_weights(text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(each) for each in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--weights must be numbers between commas, such as 0.7,0.3; got {text!r}.") from None
 
 
 def _keyword(name: str, kind: object, default: object, option: object) -> inspect.Parameter:

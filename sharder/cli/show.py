@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from sharder import terminal, units
-from sharder.cli.common import Folder, Result
+from sharder.cli.common import Folder, Result, parse_weights
 from sharder.errors import UsageError
 from sharder.options import Flag, Strings, as_strings
 from sharder.paths import parse_path
@@ -142,7 +142,7 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
         units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1),
         options["pack"],
     )
-    return steps.mixture_from_flags(folders, _parse_weights(options["weights"]), split, settings)
+    return steps.mixture_from_flags(folders, parse_weights(options["weights"]), split, settings)
 
 
 def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
@@ -153,15 +153,6 @@ def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> N
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _parse_weights(text: str | None) -> list[float] | None:
-    if text is None:
-        return None
-    try:
-        return [float(each) for each in text.split(",")]
-    except ValueError:
-        raise UsageError(f"--weights must be numbers between commas, such as 0.7,0.3; got {text!r}.") from None
 
 
 def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:

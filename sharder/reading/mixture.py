@@ -50,7 +50,7 @@ class Mixture:
             for name in self.names
         ]
         for one, other in pairwise(self.tracks):
-            _check_same_tokenizer(one.stream, other.stream)
+            check_same_tokenizer(one.stream, other.stream)
 
     def tracks_at(self, position: int) -> list[tuple[Track, int]]:
         """Each track, with its own position."""
@@ -185,7 +185,7 @@ def _ratio(weights: tuple[int, ...]) -> str:
     return ":".join(map(str, weights))
 
 
-def _check_same_tokenizer(one: Stream, other: Stream) -> None:
+def check_same_tokenizer(one: Stream, other: Stream) -> None:
     if _tokenizer_facts(one) != _tokenizer_facts(other):
         raise SharderError(
             f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. "

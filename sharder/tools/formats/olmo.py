@@ -29,20 +29,19 @@ def export(tokens: ExportedStream, create: Create, out: Path) -> str:
 
 def _file_spans(tokens: ExportedStream, split: range) -> list[range]:
     """A file begins with the first document of each shard."""
-    starts = {tokens.document_start_from(start) for start in tokens.stream.starts if start in split}
+    starts = {tokens.document_start_from(start) for start in tokens.source.shard_starts if start in split}
     cuts = sorted({split.start, split.stop} | {start for start in starts if start in split})
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
 def _write_sidecar(file: BinaryIO, tokens: ExportedStream, span: range) -> None:
     """A row for each document: start, end, id, source file, and its row there counted from 1, or else its byte."""
-    recipe = tokens.manifest.recipe
     with gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0) as packed:
         for numbers, bounds in tokens.bounds(span):
-            entries = tokens.documents.entries(numbers)
+            entries = tokens.source.documents.entries(numbers)
             sources = entries["file"].tolist()
             rows = (entries["row"] % index.BYTE_ROW).tolist()
-            names = {source: _cell(recipe.source.files[source].path if recipe else "") for source in set(sources)}
+            names = {source: _cell(tokens.source.source_paths[source]) for source in set(sources)}
             lines = [
                 f"{start},{end},{source}-{row},{names[source]},{row + 1}\n"
                 for (start, end), source, row in zip(pairwise(bounds.tolist()), sources, rows, strict=True)

@@ -7,10 +7,10 @@ value the form that its flag would. What a value means, such as "100M" for a cou
 import difflib
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Annotated, SupportsFloat, SupportsIndex, TypedDict, TypeVar, cast, get_args, get_type_hints
+from typing import Annotated, Any, SupportsFloat, SupportsIndex, TypedDict, TypeVar, cast, get_args, get_type_hints
 
 from sharder.doubts import WORDS, Word
 from sharder.errors import UsageError
@@ -50,7 +50,14 @@ class AllowOptions(TypedDict, total=False):
     ]
 
 
-class RowOptions(AllowOptions, total=False):
+class MapOptions(TypedDict, total=False):
+    map: Annotated[
+        str | Callable[[dict[str, Any]], str | None] | None,
+        OfText("FILE.py:FUNCTION", "Your function from a row, as a dict, to its text, or to None to drop it."),
+    ]
+
+
+class RowOptions(AllowOptions, MapOptions, total=False):
     """Which rows of a source count."""
 
     revision: Annotated[
@@ -82,7 +89,11 @@ class SourceOptions(RowOptions, total=False):
     ]
     column: Annotated[
         str | Iterable[str | int] | None,
-        OfText("NAME", "The text's column, or a path such as data.text. Repeat it if files differ.", repeatable=True),
+        OfText(
+            "NAME",
+            "The text's column, or a path such as data.text. Repeat it if files differ, or for each that --map needs.",
+            repeatable=True,
+        ),
     ]
     lines: Annotated[bool, OfText(None, "In text files, each line is a document.", False)]
     separator: Annotated[str | None, OfText("TEXT", r"Split text files into documents at this text; \n is a line end.")]
@@ -117,7 +128,7 @@ class PerRunOptions(LimitOptions, total=False):
     ray: Annotated[str | None, OfRun("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
 
 
-class ResumeOptions(PerRunOptions, total=False):
+class ResumeOptions(PerRunOptions, MapOptions, total=False):
     """The keywords of `sharder.resume`."""
 
     on_error: Annotated[str, OfText("fail|skip", "Stop at a bad record, or count it and go on. Skip stays on.", "fail")]
@@ -227,6 +238,8 @@ def _as_flag_value(name: str, flag: Flag, value: object) -> object:
     if name == "data_files" and isinstance(value, Mapping):  # by split
         return {split: _as_flag_value(name, flag, files) for split, files in value.items()}
     if name == "tokenizer" and not isinstance(value, str | os.PathLike):  # which is checked when it is loaded
+        return value
+    if name == "map" and callable(value):
         return value
     if flag.repeatable and isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return [_as_text(name, item) for item in value]

@@ -1,5 +1,6 @@
 """Paths as people type them, and as a shell must be given them."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -38,3 +39,12 @@ def quoted(path: object) -> str:
     if re.search(r"""[$`%"]""", text):  # which double quotes do not keep as text. These are PowerShell's
         return "'" + text.replace("'", "''") + "'"
     return f'"{text}"' if re.search(r"[^\w\\/:.-]", text) else text
+
+
+def place_in_users_cache(folder: Path) -> Path:
+    """For what is known of a folder, and cannot or must not lie in it."""
+    try:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    except RuntimeError as error:  # a container's user may have no home
+        raise FileNotFoundError(error) from error
+    return cache / "sharder" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]

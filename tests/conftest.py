@@ -45,6 +45,15 @@ def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """The user's cache folder, for what sharder keeps there. The Hub's files stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _gpt2_is_cached():
     gpt2_files()

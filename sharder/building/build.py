@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from sharder import doubts, units
-from sharder.building import cluster, decontamination, drafters, earlier_rules, maintenance, preview
+from sharder.building import cluster, decontamination, drafters, earlier_rules, given_functions, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import (
     Present,
     Work,
     decide,
+    has_another_function,
+    how_to_add_files,
     shards_to_make,
     shards_to_push,
     with_mended_file,
@@ -34,6 +36,7 @@ from sharder.folder.lock import Hold, locked, while_busy
 from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Reading
 from sharder.safe_text import get_logger
+from sharder.sources import finding
 from sharder.sources.items.files import ItemSource
 from sharder.sources.origins import Origin
 from sharder.tokenizing.for_transformers import keep_copy
@@ -71,7 +74,7 @@ def _try_to_build(request: Request) -> Outcome:
     if work is None:
         return _do_nothing(request, ledger)
     if request.dry_run:
-        with _open(request, ledger, work) as opened:
+        with _open(_with_function(request, ledger), ledger, work) as opened:
             return Outcome(opened.ledger, _plan(request, opened))
     with files.explaining_disk_errors(request.folder), locked(request.folder) as hold:
         request, ledger, work = _look_and_decide(request)  # again: another process may have got there first
@@ -89,6 +92,18 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
     return request, ledger, decide(request, ledger, present)
 
 
+def _with_function(request: Request, ledger: Ledger | None) -> Request:
+    """`resume` needs no --map where this user has given it before."""
+    if ledger is None or request.function or not request.reading.whole_rows:
+        return request
+    return replace(request, reading=replace(request.reading, function=given_functions.recall(ledger)))
+
+
+def _remember_function(request: Request, ledger: Ledger) -> None:
+    if request.function and not request.dry_run:
+        given_functions.remember(ledger, request.function)
+
+
 def _list_files(folder: Path) -> Present:
     sizes = {}
     for prefix in ("", "index/", "tokenizer/"):
@@ -101,6 +116,7 @@ def _list_files(folder: Path) -> Present:
 
 def _do_nothing(request: Request, ledger: Ledger | None) -> Outcome:
     assert ledger
+    _remember_function(request, ledger)
     for doubt in request.origin.doubts:
         if doubt.word not in request.run.allow:
             log.warning("%s is built already. %s", request.folder, doubt.message)
@@ -160,7 +176,9 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
     item_sources = decontamination.pinned_sources(request.item_sources, manifest.item_files)
     ledger.max_disk = request.max_disk
     ledger.note_run(request.run_options_for(manifest))
-    reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
+    reading = replace(
+        manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow, function=request.function
+    )
     with _start_drafter(
         request, origin, reading, item_sources, partial(_folders_tokenizer, request, ledger)
     ) as drafter:
@@ -182,13 +200,15 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     if known and _changes_only_the_limit(request, known, work):
         return _record_limit(request, known)
     files.check_can_rewrite(request.folder)
+    request = _with_function(request, known)
     if known and not work.afresh:
         refuse_budget_under_readers(known, request.max_disk)
     with _open(request, known, work) as opened, pushing_beside(opened.ledger, request.push) as pusher:
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
-        if work.add or builder.room:
+        if work.add or builder.room or has_another_function(request, ledger.manifest):
             builder.try_doubtful_shards()
+        _remember_function(request, ledger)
         if builder.room and not work.afresh:
             if pusher:
                 pusher.catch_up()  # before any shard is evicted
@@ -215,7 +235,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
 
 
 def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:
-    if work != Work() or request.max_disk or ledger.max_disk:
+    if work != Work() or request.max_disk or ledger.max_disk or has_another_function(request, ledger.manifest):
         return False
     assert ledger.manifest.tokenizer
     return (ledger.folder / ledger.manifest.tokenizer.file).exists()
@@ -223,6 +243,7 @@ def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> boo
 
 def _record_limit(request: Request, ledger: Ledger) -> Outcome:
     """This keeps what a build that ended early has made. It needs no source, whose loss may have ended that build."""
+    _remember_function(request, ledger)
     ledger.note_run(request.run_options_for(ledger.manifest))
     ledger.last_run = replace(ledger.last_run, is_running=False, error=None)
     ledger.save()
@@ -231,9 +252,13 @@ def _record_limit(request: Request, ledger: Ledger) -> Outcome:
 
 
 def _warn_before_work(request: Request, ledger: Ledger) -> None:
+    manifest = ledger.manifest
+    source = manifest.own_recipe.source
+    is_unseen = request.is_from_manifest and source.kind == "local" and source.can_be_read_again
+    if is_unseen and (added := finding.added_since(source, request.reading, request.folder)):
+        log.warning("The source now also has %s. %s", units.some(added, 3), how_to_add_files(request.folder))
     if not request.max_disk:
         return
-    manifest = ledger.manifest
     max_shards = request.run_options_for(manifest).max_shards
     if max_shards is not None and max_shards < len(manifest.shards):
         log.warning(

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from sharder import threads, units
-from sharder.building import decontamination, withdrawal
+from sharder.building import decontamination, given_functions, withdrawal
 from sharder.building.decide import ShardRun, Work
 from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
@@ -32,6 +32,7 @@ from sharder.remote.file_errors import DamagedFileError, SourceFileError
 from sharder.safe_text import get_logger
 from sharder.sources.kinds import compression
 from sharder.sources.origins import Origin, describe, origin_of
+from sharder.sources.row_function import RowFunction
 from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
 from sharder.tokenizing.for_transformers import keep_copy
 
@@ -76,6 +77,7 @@ class Builder:
         self._engine: EngineReport | None = None
         self._saver = Saver(hold, ledger)
         self._earlier = EarlierDocuments(self._folder, self._manifest)
+        self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
         self._reached_files: set[int] = set()
         self.room = Room(ledger, self) if ledger.max_disk else None
         self.made: list[int] = []
@@ -112,11 +114,25 @@ class Builder:
         if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
             self._try(ShardRun(0, earlier.num_shards))
         self._manifest.earlier_rules = None
+        self._try_another_function()
         # In a compressed download, a bad record can be the first sign of damage that began in earlier shards.
         failed = self._ledger.last_run.failed_file
         if failed and self._origin.is_remote and compression(failed):
             self._try_shards_of_failed_file(failed)
         self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
+
+    def _try_another_function(self) -> None:
+        """If it gives every recorded shard, the folder is just what it alone would have made."""
+        function, recipe = self._reading.function, self._manifest.own_recipe
+        if not isinstance(function, RowFunction) or not recipe.map or function.fingerprint == recipe.map.fingerprint:
+            return
+        log.warning("--map %s, or what it uses, has changed. So all recorded shards are tried with it.", function.name)
+        if self._manifest.shards:
+            self._try(ShardRun(0, len(self._manifest.shards)))
+        self._is_function_tried = True
+        self._manifest.recipe = replace(recipe, map=function.record())
+        self._saver.save()
+        given_functions.remember(self._ledger, function)
 
     def _try_shards_of_failed_file(self, name: str) -> None:
         if (first := withdrawal.first_shard_of_failed_file(self._ledger)) is None:
@@ -144,6 +160,9 @@ class Builder:
     def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
+        if self._reading.function and not self._is_function_tried and shards.first == len(self._manifest.shards):
+            self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a file that it reads, for one
+            self._is_function_tried = True
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
 
     def _run(
@@ -252,7 +271,7 @@ class Builder:
         if number == 0:
             source = describe(self._origin.source)
             raise SharderError(
-                f"There are no documents in {source}. Check the source, --column, --where and --decontaminate."
+                f"There are no documents in {source}. Check the source, --column, --where, --map and --decontaminate."
             )
         self._manifest.status = "complete"
         self._saver.save()
@@ -267,6 +286,11 @@ class Builder:
             f"The source has changed, or the tokenizer libraries have (they were "
             f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
         )
+        if recorded := self._manifest.own_recipe.map:
+            why = (
+                f"The function of --map gives other text than {recorded.name} did, or else the source has changed. "
+                "Restore it, or build into a new folder."
+            )
         if (earlier := self._manifest.earlier_rules) and number < earlier.num_shards:
             why = f"It was made by {earlier}. That could give wrong data, so build into a new folder."
         name = self._manifest.shards[number].file

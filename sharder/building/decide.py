@@ -14,6 +14,7 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.options import changed_flags
 from sharder.paths import quoted
+from sharder.sources.origins import ADDED_FILES
 from sharder.tokenizing import from_tiktoken
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
@@ -151,8 +152,18 @@ def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
     return False
 
 
+def has_another_function(request: Request, manifest: Manifest) -> bool:
+    """For --map. It may give the same text all the same."""
+    recorded = manifest.own_recipe.map
+    return bool(request.function and recorded and request.function.fingerprint != recorded.fingerprint)
+
+
 def _must_record(request: Request, ledger: Ledger) -> bool:
     """Whether the ledger must change although no shard is made."""
+    if has_another_function(
+        request, ledger.manifest
+    ):  # then its shards must be tried, also if there are no more to add
+        return True
     if request.push and request.max_disk:  # which may have evicted shards to make again
         return True
     if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
@@ -197,10 +208,20 @@ def _refuse_another_build(request: Request, ledger: Ledger) -> None:
         way_on = "To continue it, repeat the earlier call"
         if ledger.manifest.can_be_made_again:
             way_on = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
+        if len(differences) == 1 and differences[0].startswith(ADDED_FILES):
+            raise SharderError(f"{folder} was built already, and {differences[0]}. {how_to_add_files(folder)} {way_on}")
         raise SharderError(
             f"{folder} was built from another recipe: {'; '.join(differences)}. "
             f"For the new one, choose another folder with --out. {way_on}"
         )
+
+
+def how_to_add_files(folder: Path) -> str:
+    return (
+        "A folder keeps the files that it was begun with. To train on the new ones too and keep a run's checkpoint, "
+        f"build just those into a second folder, and mix it in: open Loader({{{str(folder)!r}: 1, 'NEW': 0}}), restore "
+        "its state, and call set_weights."
+    )
 
 
 def _was_found_by(typed: str, recorded: str) -> bool:
@@ -237,6 +258,8 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
         format=(manifest.format, request.format),
         shard_size=(manifest.shard_size, request.shard_size),
     )
+    if before.whole_rows != now.whole_rows or (request.function and not recipe.map):
+        yield from changed_flags(map=(recipe.map and recipe.map.name, request.function and request.function.name))
     if request.item_sources is not None:
         yield from decontamination.differences(request.item_sources, recipe.decontaminate)
     if request.val_tokens is not None:

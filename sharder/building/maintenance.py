@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from sharder import threads
-from sharder.building import decontamination, drafters, earlier_rules
+from sharder.building import decontamination, drafters, earlier_rules, given_functions
 from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs
+from sharder.building.function_check import identified
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
 from sharder.doubts import refuse
@@ -21,6 +22,7 @@ from sharder.folder.lock import Hold, ReplacedError, locked
 from sharder.folder.manifest import Manifest
 from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin, origin_of
+from sharder.sources.row_function import RowFunction
 from sharder.tokenizing import loading
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_tokenizer
@@ -28,8 +30,8 @@ from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_to
 log = get_logger(__name__)
 
 
-def repair(folder: Path, numbers: Iterable[int]) -> None:
-    """Make those shards and their indexes again, and the copy of the tokenizer if it needs it."""
+def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None) -> None:
+    """Make those shards and their indexes again, and the tokenizer's copy if it needs it. `function` is --map."""
     numbers = sorted(numbers)
     with files.explaining_disk_errors(folder), locked(folder) as hold:
         ledger = Ledger.load(folder)
@@ -38,13 +40,16 @@ def repair(folder: Path, numbers: Iterable[int]) -> None:
             return
         _refuse_if_unrepairable(ledger)
         files.check_can_rewrite(folder)
+        function = (
+            identified(function) if function and ledger.manifest.own_recipe.map else given_functions.recall(ledger)
+        )
         lost = document_hashes.first_lost(folder, ledger.manifest, range(numbers[-1]))
         to_hash = () if lost is None else range(lost, layout.num_hashed_shards(ledger.manifest, numbers[-1]))
         needed = source_files_of(ledger.manifest, [*to_hash, *numbers])
         origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
         _restore_tokenizer(ledger)
         with _open_builder(
-            hold, ledger, origin, RunOptions(allow=ledger.last_run.options.allow), is_in_background=False
+            hold, ledger, origin, RunOptions(allow=ledger.last_run.options.allow), function, is_in_background=False
         ) as builder:
             try:
                 builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
@@ -71,9 +76,12 @@ def build_for_loaders(hold: Hold) -> None:
         origin = _confirm_source(ledger)
         if not ledger.is_finished:
             refuse(origin.recorded_doubts(ledger.manifest.own_recipe.reading), ledger.last_run.options.allow)
+        function = given_functions.recall(ledger)
         while True:
             try:
-                with _open_builder(hold, ledger, origin, ledger.last_run.options, is_in_background=True) as builder:
+                with _open_builder(
+                    hold, ledger, origin, ledger.last_run.options, function, is_in_background=True
+                ) as builder:
                     assert builder.room
                     return demand.serve_loaders(ledger, builder.room, builder, watch)
             except SharderError:
@@ -91,10 +99,17 @@ def _confirm_source(ledger: Ledger) -> Origin:
 
 @contextmanager
 def _open_builder(
-    hold: Hold, ledger: Ledger, origin: Origin, options: RunOptions, is_in_background: bool
+    hold: Hold,
+    ledger: Ledger,
+    origin: Origin,
+    options: RunOptions,
+    function: RowFunction | None,
+    is_in_background: bool,
 ) -> Iterator[Builder]:
     earlier_rules.record_guessed_column(ledger.manifest, origin)
-    reading = replace(ledger.manifest.own_recipe.reading, on_error=options.on_error, allow=options.allow)
+    reading = replace(
+        ledger.manifest.own_recipe.reading, on_error=options.on_error, allow=options.allow, function=function
+    )
     load_tokenizer = partial(load_folder_tokenizer, ledger)
     items = decontamination.confirmed_sources(ledger.manifest.item_files)
     with drafters.on_this_machine(origin, reading, items, load_tokenizer, options.workers, is_in_background) as drafter:

@@ -1,6 +1,9 @@
 """A new folder's manifest, from a look at the start of its source: what was chosen, and how large the whole is."""
 
+from collections.abc import Iterable
+
 from sharder import units
+from sharder.building.function_check import first_answers
 from sharder.building.job import Drafter
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
@@ -11,6 +14,7 @@ from sharder.folder.recipe import ItemFile, Recipe
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.feed import Feed
+from sharder.sources.row_function import RowFunction
 from sharder.terminal import opening_words
 
 log = get_logger(__name__)
@@ -24,10 +28,10 @@ _OPENING_BYTES = 1000
 def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile, ...]) -> Manifest:
     """The source's size is estimated by tokenizing a sample, unless it is known. For a small source, that is exact."""
     source, tokenizer = drafter.feed.source, drafter.tokenizer
-    preset = request.preset if request.tokenizer == "gpt2" and not request.reading.where else None
+    preset = request.preset if request.tokenizer == "gpt2" and not (request.reading.where or request.function) else None
     with showing_download(drafter.feed):
         sample, share = _take_sample(drafter.feed, most_chunks=1 if preset else None)
-    chosen = _inspect(sample, drafter)
+    chosen = _inspect(sample, drafter, request.function)
     if preset:
         num_tokens = round(source.size * preset.tokens_per_byte)
         num_documents = round(source.size * preset.documents_per_byte)
@@ -59,6 +63,7 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
             val_tokens,
             request.delimiter,
             decontaminate=item_files,
+            map=request.function.record() if request.function else None,
         ),
         estimated_tokens=num_tokens if share else None,
         estimated_documents=num_documents if share else None,
@@ -84,9 +89,13 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
     return list(feed.fetch(chunks)), share
 
 
-def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
+def _inspect(sample: list[Chunk], drafter: Drafter, function: RowFunction | None) -> Chosen:
     """What the sample shows of the choices."""
-    opening = _opening_of(sample, drafter.feed)
+    reading = drafter.feed.reading
+    if function:
+        opening = _opening_of(answer.text for answer in first_answers(function, reading, sample))
+    else:
+        opening = _opening_of(text for chunk in sample for _, text in documents(chunk, reading))
     _release_arrows_memory()
     for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):
         log.warning("%s", warning)
@@ -99,11 +108,10 @@ def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
     )
 
 
-def _opening_of(sample: list[Chunk], feed: Feed) -> str | None:
-    for chunk in sample:
-        for _, text in documents(chunk, feed.reading):
-            if isinstance(text, bytes) and text.strip():
-                return opening_words(text.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
+def _opening_of(texts: Iterable[object]) -> str | None:
+    for text in texts:
+        if isinstance(text, bytes) and text.strip():
+            return opening_words(text.lstrip()[:_OPENING_BYTES].decode(errors="ignore"))
     return None
 
 

@@ -4,9 +4,10 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 from sharder import units
+from sharder.building.function_check import identified
 from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc
@@ -22,6 +23,7 @@ from sharder.sources.items.files import ItemSource, locate_items
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
+from sharder.sources.row_function import RowFunction
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -59,6 +61,11 @@ class Request:
     dry_run: bool
     quiet: bool
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
+
+    @property
+    def function(self) -> RowFunction | None:
+        """Of --map, if it was given."""
+        return cast(RowFunction | None, self.reading.function)
 
     def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
@@ -139,7 +146,7 @@ def resume_request(folder: Path, given: ResumeOptions) -> Request:
         options["max_disk"] = ledger.max_disk
     asked = parse_reading(options)
     on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
-    reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
+    reading = replace(recipe.reading, on_error=on_error, allow=asked.allow, function=asked.function)
     request = _make_request(folder, origin, reading, options, None)
     request = replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256)
     return replace(request, is_from_manifest=True, item_sources=None)
@@ -193,6 +200,8 @@ def _make_request(
         quiet=bool(options["quiet"]),
     )
     _check(request)
+    if request.function:
+        return replace(request, reading=replace(reading, function=identified(request.function)))
     return request
 
 

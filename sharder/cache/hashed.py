@@ -16,6 +16,7 @@ from typing import NamedTuple
 from sharder.folder import files, index
 from sharder.folder.files import Stamp
 from sharder.folder.manifest import Shard
+from sharder.paths import place_in_users_cache
 
 _RECORD = "hashed"
 _SLOT_BYTES = 8
@@ -83,7 +84,7 @@ def open_to_write(folder: Path, name: str) -> FileIO:
     with suppress(OSError):
         (folder / files.PRIVATE).mkdir(exist_ok=True)  # never the folder itself, which may have been deleted
         return FileIO(folder / files.PRIVATE / name, "r+", opener=_create_if_absent)
-    place = _place_in_users_cache(folder)
+    place = place_in_users_cache(folder)
     place.mkdir(parents=True, exist_ok=True)
     return FileIO(place / name, "r+", opener=_create_if_absent)
 
@@ -93,19 +94,11 @@ def _create_if_absent(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
 
-def _place_in_users_cache(folder: Path) -> Path:
-    try:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    except RuntimeError as error:  # a container's user may have no home
-        raise FileNotFoundError(error) from error
-    return cache / "sharder" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-
-
 def _read_records(folder: Path, slots: range) -> Iterator[bytes]:
     with suppress(OSError):
         yield _read_slots(folder / files.PRIVATE, slots)
     with suppress(OSError):
-        yield _read_slots(_place_in_users_cache(folder), slots)
+        yield _read_slots(place_in_users_cache(folder), slots)
 
 
 def _read_slots(place: Path, slots: range) -> bytes:

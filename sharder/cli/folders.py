@@ -1,12 +1,12 @@
 """info and verify."""
 
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated
 
 from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.folder.manifest import Chosen, Shard
 from sharder.folder.records import as_dict
-from sharder.options import Flag
+from sharder.options import Flag, MapOptions
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def _recipe_lines(ledger: "Ledger") -> list[str]:
     if recipe := manifest.recipe:
         facts["source"] = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
         facts["where"] = " and ".join(recipe.reading.where)
+        facts["map"] = recipe.map.name if recipe.map else ""
         facts["dedup"] = recipe.reading.dedup
     if manifest.tokenizer:
         facts["tokenizer"] = f"{manifest.tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}"
@@ -85,7 +86,7 @@ def _shard_lines(shards: list[Shard], states: list["State"]) -> list[str]:
     return lines
 
 
-class VerifyOptions(TypedDict):
+class VerifyOptions(MapOptions):
     repair: Annotated[bool, Flag(None, "Make the damaged shards again from the source, or download them again.", False)]
 
 
@@ -98,9 +99,10 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
         sharder verify fineweb10B --repair
     """
     from sharder.cache import presence
+    from sharder.sources.row_function import parse_function
     from sharder.tools import verify as tool
 
-    verdict = tool.verify(folder, options["repair"])
+    verdict = tool.verify(folder, options["repair"], parse_function(options["map"]) if options["map"] else None)
     num_evicted = presence.states(verdict.ledger).count("evicted")
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in verdict.repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in verdict.problems]

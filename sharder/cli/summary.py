@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _REASONS = {
     "filtered": "dropped by --where",
+    "dropped": "dropped by --map",
     "null": "with null text",
     "bad": "that could not be read",
     COPY_REASONS["all"]: "equal to an earlier one",

@@ -120,9 +120,10 @@ def synced_draft(folder: Path, data: bytes) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
     """For a note between living processes: it appears whole, and need not survive a power cut."""
     draft = path.with_suffix(".draft")
+    draft.touch(mode)
     draft.write_text(text)
     retry_while_in_use(lambda: draft.replace(path))
 

@@ -56,6 +56,8 @@ def _check_recipe(manifest: Manifest, recipe: Recipe) -> None:
         raise ValueError(f"the prefix {recipe.prefix!r} reaches outside the folder")
     if not (manifest.shard_size and manifest.tokenizer and manifest.vocab_size and recipe.source.files):
         raise ValueError("the recipe is incomplete")
+    if recipe.reading.whole_rows != (recipe.map is not None):
+        raise ValueError("the recipe reads whole rows and has no function for them, or the reverse")
     if manifest.delimiter is None or manifest.format == "raw":
         raise ValueError("the recipe has no delimiter, or a format that sharder does not build")
 

@@ -80,6 +80,7 @@ def card(manifest: Manifest, url: str) -> str:
         facts = {"source": source.root, "revision": source.revision, "config": source.selection.config}
         facts |= {"files": len(source.files), "where": " and ".join(reading.where)}
         facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "the source's"
+        facts["map"] = recipe.map and recipe.map.name
         facts["dedup"] = reading.dedup
         facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
     facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.name

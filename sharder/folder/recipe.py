@@ -1,6 +1,6 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -10,6 +10,8 @@ from sharder.units import plural
 OnError = Literal["fail", "skip"]
 Dedup = Literal["all", "val", "none"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
+# What --as says. The last is train-tokenizer's: each file by its ending, and any other as text.
+GivenType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow", "known or text"]
 RANKS_FILE = "tokenizer/ranks.tiktoken"
 JSON_FILE = "tokenizer/tokenizer.json"
 
@@ -70,7 +72,7 @@ class Reading:
     lines: bool = False
     separator: str | None = None
     encoding: str | None = None
-    file_type: FileType | None = None
+    file_type: GivenType | None = None
     quotes: bool = True
     shuffle: bool = False
     seed: int = 0
@@ -80,11 +82,12 @@ class Reading:
     # Of one run, and never in a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
+    function: Callable[[dict[str, object]], str | None] | None = None  # of --map
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("whole_rows", "on_error", "allow")
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("whole_rows", "on_error", "allow", "function")
 
     def as_recorded(self) -> Self:
-        return replace(self, on_error="fail", allow=())
+        return replace(self, on_error="fail", allow=(), function=None)
 
     def for_recorded_rows(self) -> Self:
         """Whatever was bad or doubtful among them was let through when their shard was made."""
@@ -116,6 +119,14 @@ def not_looked_for(num_too_short: int, num_with_common_text: int) -> str:
 
 
 @dataclass(frozen=True)
+class MapRecord:
+    """Which function of --map made the shards. It holds no code."""
+
+    name: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What a folder was built from. The manifest has the rest: the tokenizer, the format and the shard size."""
 
@@ -126,6 +137,7 @@ class Recipe:
     delimiter: str | None = None  # as it was given; the manifest has its id
     guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
     decontaminate: tuple[ItemFile, ...] = ()
+    map: MapRecord | None = None
 
 
 @dataclass(frozen=True)

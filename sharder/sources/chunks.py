@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
 from sharder.remote.file_errors import BadRecordError
 from sharder.remote.storage import File
+from sharder.sources.row_function import FunctionError
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.joined import Joined
 
@@ -229,6 +231,25 @@ def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str
 
 def documents_and_runs(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | Joined | str]]:
     """The same, but a run of rows whose texts are joined already stays so, under the number of its first."""
+    for number, content in rows_that_count(chunk, reading):
+        if reading.function and not isinstance(content, str):
+            text = mapped(reading.function, as_record(content), chunk, number)
+            yield number, "dropped" if text is None else _unless_bad(text, chunk, number, reading)
+        else:
+            assert not isinstance(content, dict)
+            yield number, content
+
+
+def mapped(function: Callable[[Record], str | None], record: Record, chunk: Chunk, row: int) -> bytes | Bad | None:
+    """A failure of the function is never a bad record to skip, which would hide a mistake in the user's code."""
+    try:
+        return as_text(function(record))
+    except FunctionError as error:
+        raise SharderError(f"{chunk.place_of(row)}: {error}") from None
+
+
+def rows_that_count(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | Joined | Record | str]]:
+    """As `documents_and_runs`, before --map."""
     conditions = parse_conditions(reading.where)
     for number, text, values in chunk.decode():
         if isinstance(text, Joined):
@@ -246,12 +267,15 @@ def documents_and_runs(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, by
                     continue
             except ValueError as error:
                 text = Bad(str(error))
-        assert not isinstance(text, dict)
-        if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
-            text = TOO_LONG
-        if isinstance(text, Bad):
-            if reading.on_error == "fail":
-                raise bad_record(chunk.name, chunk.place_of(number), text)
-            yield number, "bad"
+        if isinstance(text, (bytes, Bad)):
+            yield number, _unless_bad(text, chunk, number, reading)
         else:
             yield number, "null" if text is None else text
+
+
+def _unless_bad(text: bytes | Bad, chunk: Chunk, row: int, reading: Reading) -> bytes | str:
+    if isinstance(text, bytes) and len(text) <= MAX_RECORD_BYTES:
+        return text
+    if reading.on_error == "fail":
+        raise bad_record(chunk.name, chunk.place_of(row), text if isinstance(text, Bad) else TOO_LONG)
+    return "bad"

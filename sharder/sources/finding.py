@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -53,6 +54,25 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
         return search.result(names)
     except OSError as error:
         raise unreadable(error.filename, error) from error
+
+
+def added_since(source: Source, reading: Reading, out: Path) -> list[Path]:
+    """The files that a recorded local source's arguments would take in now, besides its own.
+
+    Where they were typed is not recorded. It is taken to be the nearest folder from which they lead to its first file.
+    """
+    known = [Path(source.root, file.path) for file in source.files]
+    if not known[0].is_file():
+        return []
+    for start in known[0].parents:
+        search = _Search(source.selection, reading, out.resolve())
+        with suppress(SharderError, OSError):
+            for name in source.names:
+                search.add(str(start / Path(name).expanduser()))
+            search.drop_dead_files()
+        if known[0] in search.chosen:
+            return sorted(search.chosen.keys() - set(known))
+    return []
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from sharder.folder.recipe import FileType
+from sharder.folder.recipe import FileType, GivenType
 
 _TYPES: dict[str, FileType] = {
     ".parquet": "parquet",
@@ -38,14 +38,16 @@ def unpacked_name(name: str) -> str:
     return name[: name.rfind(".")] if compression(name) else name
 
 
-def file_type(name: str, given: FileType | None = None) -> FileType | None:
+def file_type(name: str, given: GivenType | None = None) -> FileType | None:
     """None for a file that sharder does not read. `given` is what --as says."""
     if _ARCHIVE.fullmatch(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
-    if not compression(name):
-        return given or _TYPES.get(_ending(name))
-    packed = given or _TYPES.get(_ending(unpacked_name(name)))
-    return packed if packed in TEXT_FORMATS else None
+    found = _TYPES.get(_ending(unpacked_name(name)))
+    if given == "known or text":
+        found = found or "text"
+    elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
+        found = given
+    return found if found in TEXT_FORMATS or not compression(name) else None
 
 
 def is_about_the_data(name: str) -> bool:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
 
+ADDED_FILES = "the source now also has"
+
 
 @dataclass(frozen=True)
 class Origin(ABC):
@@ -142,7 +144,7 @@ class LocalOrigin(Origin):
         if before - now:
             yield f"the source no longer has {some(sorted(before - now), 3)}"
         if now - before:
-            yield f"the source now also has {some(sorted(now - before), 3)}"
+            yield f"{ADDED_FILES} {some(sorted(now - before), 3)}"
         if before == now:
             yield "the source files are in another order"
 

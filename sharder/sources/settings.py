@@ -7,6 +7,7 @@ from typing import get_args
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, allowed_words, as_strings, choice
+from sharder.sources.row_function import parse_function
 from sharder.sources.where import parse_conditions
 from sharder.units import some
 
@@ -47,7 +48,9 @@ def parse_reading(options: SourceOptions) -> Reading:
         on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
+        whole_rows=options["map"] is not None,
         allow=allowed_words(options["allow"]),
+        function=None if options["map"] is None else parse_function(options["map"]),
     )
 
 

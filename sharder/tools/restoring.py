@@ -10,18 +10,19 @@ from sharder.cache.room import NoRoomError
 from sharder.folder import files
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold, ReplacedError, locked
+from sharder.sources.row_function import RowFunction
 
 if TYPE_CHECKING:
     from sharder.tools.pulling.puller import Puller
 
 
-def repair(ledger: Ledger, numbers: list[int]) -> None:
+def repair(ledger: Ledger, numbers: list[int], function: RowFunction | None) -> None:
     """Those shards and their indexes, and the copy of the tokenizer if it needs it."""
     folder = ledger.folder
     if ledger.pulled is None:
         from sharder.building import maintenance
 
-        maintenance.repair(folder, numbers)
+        maintenance.repair(folder, numbers, function)
         return
     with files.explaining_disk_errors(folder), locked(folder) as hold, _open_puller(hold, is_patient=False) as puller:
         puller.keep_tokenizer(over_damage=True)

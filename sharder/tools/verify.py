@@ -13,6 +13,7 @@ from sharder.folder import files, index, layout, published
 from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
+from sharder.sources.row_function import RowFunction
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,8 @@ class Verdict:
         return published.compare(self.ledger.manifest, frozenset(problem.file for problem in self.problems))
 
 
-def verify(folder: Path, repair: bool) -> Verdict:
-    """With `repair`, what is damaged is made again and checked again."""
+def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> Verdict:
+    """With `repair`, what is damaged is made again and checked again, with that `function` of --map if one is given."""
     ledger = Ledger.load(folder)
     problems = find_problems(ledger)
     damage = [problem for problem in problems if problem.kind != "stray"]
@@ -97,7 +98,7 @@ def verify(folder: Path, repair: bool) -> Verdict:
         return Verdict(ledger, problems, [])
     from sharder.tools import restoring
 
-    restoring.repair(ledger, sorted({problem.shard for problem in damage if problem.shard is not None}))
+    restoring.repair(ledger, sorted({problem.shard for problem in damage if problem.shard is not None}), function)
     return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 

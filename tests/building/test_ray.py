@@ -176,3 +176,14 @@ def test_same_bytes_without_copies_and_benchmark_text(cluster, tmp_path, out, fl
     cli(*build, "--out", out, "--ray", cluster.address)
     assert_same_folder(out, tmp_path / "local")
     assert manifest_of(out)["skipped"]["contaminated:0"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
+def test_same_bytes_with_a_function(cluster, corpus, tmp_path, out):
+    (tmp_path / "prepare.py").write_text("def to_text(row): return row['text'].upper() if row['int_score'] else None")
+    build = ["build", corpus.repo, "--shard-size", 100_000, "--map", f"{tmp_path / 'prepare.py'}:to_text"]
+    cli(*build, "--out", tmp_path / "local")
+    cli(*build, "--out", out, "--ray", cluster.address, "--max-shards", 3)
+    cli("resume", out, "--ray", cluster.address, "--max-shards", 99)
+    assert_same_folder(out, tmp_path / "local")

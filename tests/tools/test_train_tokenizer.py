@@ -124,3 +124,19 @@ def test_text_without_spaces_is_cut_up_and_capped(tmp_path, monkeypatch):
     sample, texts = sampled(tmp_path / "a.txt", 10**9)
     assert sample.is_too_varied and 100_000 < sample.num_bytes < 400_000
     assert max(len(text.decode().encode()) for text in texts) <= 1024
+
+
+def test_it_takes_a_function_and_parquet_beside_code(tmp_path):
+    def learnt(name, *arguments):
+        cli_here("train-tokenizer", *arguments, "--vocab-size", 275, "--out", tmp_path / name)
+        return json.loads((tmp_path / name / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+
+    table = write_parquet(tmp_path / "a.parquet", [f"harbour\n{n}" for n in range(200)])
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/a.py").write_text("".join(f"lambda\n{n}\n" for n in range(200)))
+    for name, arguments in enumerate(
+        [[tmp_path / "code"], [tmp_path / "code/*.py"], [tmp_path / "code", "--as", "text"]]
+    ):
+        assert {"harbour", "lambda"} <= learnt(str(name), table, *arguments).keys()
+    (tmp_path / "prepare.py").write_text("def to_text(row): return row['text'].upper()")
+    assert "HARBOUR" in learnt("mapped", table, "--map", f"{tmp_path / 'prepare.py'}:to_text")

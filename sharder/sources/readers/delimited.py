@@ -10,11 +10,14 @@ from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.remote.storage import File
+from sharder.safe_text import get_logger
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
 from sharder.sources.readers.dialect import HEAD_ROWS, QUOTES_ADVICE, UNCLOSED_QUOTE, Dialect, Header, find_header
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
+
+log = get_logger(__name__)
 
 
 @cache
@@ -113,6 +116,8 @@ class DelimitedFile:
         found = [Column((name,)) for name in header.names]
         text_at, kept_at = None, {}
         if reading.whole_rows:
+            if header.is_below_a_full_row and reading.function:
+                log.warning("%s", _about_titles(file.name, header))
             kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
         else:
             self.column = _text_column(file.name, reading, header)
@@ -143,10 +148,11 @@ def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
             "header above it that names the text's column."
         )
         raise SharderError(f"{error} {advice}") from None
-    if header.is_below_a_full_row:
-        note = f"In {name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
-        return replace(column, warning=note)
-    return column
+    return replace(column, warning=_about_titles(name, header)) if header.is_below_a_full_row else column
+
+
+def _about_titles(name: str, header: Header) -> str:
+    return f"In {name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
 
 
 def _places_by_name(names: list[str], kept: tuple[Column, ...]) -> dict[str, int]:

@@ -108,6 +108,16 @@ class _Whole(TextDecoder):
         yield 0, text if _is_utf8(text) else _mended_or_bad(text), ()
 
 
+class _Uncut(_Whole):
+    """Keeps the one document in one chunk, for --map."""
+
+    def place(self, row: int) -> str:
+        return f"{self.name} (which --map would get whole; try --lines or --separator)"
+
+    def cut(self, window: Window) -> Cut:
+        return Cut(len(window.data) if window.is_last else 0, 0)
+
+
 @dataclass(frozen=True)
 class _Parts(_Whole):
     """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
@@ -155,6 +165,8 @@ class TextFile:
             return self._stream.chunks(
                 _Separated(self._name, unix_lines(self._reading.separator.encode())), start, chunk_bytes
             )
+        if self._reading.whole_rows:
+            return self._as_one_document(self._stream.chunks(_Uncut(self._name), start))
         # A document in several parts cannot be left out once its first part is in a shard.
         parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
         return self._as_one_document(self._stream.chunks(parts, start))

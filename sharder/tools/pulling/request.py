@@ -51,8 +51,8 @@ def request_to_resume(folder: Path, given: ResumeOptions) -> PullRequest | None:
     options, ledger = check_options(ResumeOptions, given), Ledger.load(folder)
     if ledger.pulled is None:
         return None
-    if options["push"] or options["ray"]:
-        raise UsageError(f"{folder} was pulled, so --push and --ray do not apply. `sharder push` sends it on.")
+    if options["push"] or options["ray"] or options["map"]:
+        raise UsageError(f"{folder} was pulled, so --push, --ray and --map do not apply. `sharder push` sends it on.")
     limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}
     request = pull_request(ledger.pulled.url, check_options(PullOptions, limits | {"out": folder}))
     if request.max_shards is None and request.max_tokens is None:

@@ -52,7 +52,7 @@ class Trained:
 def train(source: object, options: SourceOptions, out: Path, wanted: Wanted) -> Trained:
     special = list(dict.fromkeys([END_OF_TEXT, *wanted.special]))
     _check_can_train(out, wanted, special)
-    with files.explaining_disk_errors(out), locked(out), open_for_text(source, options, out) as feed:
+    with files.explaining_disk_errors(out), locked(out), open_for_text(source, options, out, takes_code=True) as feed:
         sample = TrainingText(feed, wanted.max_bytes, wanted.pattern, wanted.seed)
         tokens = list(dict.fromkeys(learn(sample, wanted.vocab_size - len(special), wanted.pattern)))
         if len(tokens) + len(special) < wanted.vocab_size:

@@ -1,0 +1,80 @@
+"""Which --map function this user has given for a folder on this machine.
+
+It is kept in the user's cache folder. A folder can come from anywhere, so no code is ever run on its word.
+"""
+
+import base64
+import json
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sharder.building.function_check import identified
+from sharder.errors import SharderError
+from sharder.folder import files, records
+from sharder.folder.ledger import Ledger
+from sharder.paths import place_in_users_cache, quoted
+from sharder.safe_text import get_logger
+from sharder.sources.row_function import RowFunction
+
+log = get_logger(__name__)
+
+_PYTHON = sys.implementation.cache_tag
+
+
+@dataclass(frozen=True)
+class _Given:
+    fingerprint: str  # that the folder had
+    python: str | None  # whose bytecode it is
+    name: str
+    code: str  # in Base64
+    path: str | None
+    imports_from: str
+    own_digest: str
+
+
+def _place_for(folder: Path) -> Path:
+    return place_in_users_cache(folder).with_suffix(".map")
+
+
+def _given_for(folder: Path) -> _Given | None:
+    with suppress(OSError, ValueError):
+        return records.load(_Given, json.loads(_place_for(folder).read_bytes()))
+    return None
+
+
+def remember(ledger: Ledger, function: RowFunction) -> None:
+    """Of a function that is known to make the folder's shards. Only this user can read it: it may hold a secret."""
+    code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
+    given = _Given(
+        function.fingerprint, python, function.name, code, function.path, function.imports_from, function.own_digest
+    )
+    if (known := _given_for(ledger.folder)) and replace(known, code=code) == given:  # as every rank of a run gives it
+        return
+    try:
+        place = _place_for(ledger.folder)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        files.replace_text(place, records.dumps(given), mode=0o600)
+    except OSError as error:
+        problem = f"The function cannot be kept in the cache folder ({error}). Set XDG_CACHE_HOME to another"
+        if ledger.max_disk:
+            raise SharderError(f"{problem}: --max-disk needs it to make shards again.") from error
+        log.warning("%s, or give --map to `resume` too.", problem)
+
+
+def recall(ledger: Ledger) -> RowFunction | None:
+    """None for a folder without --map."""
+    recorded = ledger.manifest.own_recipe.map
+    if recorded is None:
+        return None
+    given = _given_for(ledger.folder)
+    if given is None or given.fingerprint != recorded.fingerprint or given.python not in (None, _PYTHON):
+        raise SharderError(
+            f"{ledger.folder} is made with --map {recorded.name}, which you have not given for it on this machine and "
+            f"under this Python. Sharder runs no code on a folder's word. Add --map FILE.py:FUNCTION, as in: sharder "
+            f"resume {quoted(ledger.folder)} --map FILE.py:FUNCTION. In Python, pass map=."
+        )
+    return identified(
+        RowFunction(given.name, base64.b64decode(given.code), given.path, given.imports_from, given.own_digest)
+    )

@@ -1,0 +1,222 @@
+"""--map."""
+
+import csv
+import json
+import random
+import re
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+import sharder
+from sharder import Loader, SharderError
+from sharder.sources.readers import stream
+from sharder.sources.readers.parquet import row_groups
+from tests.benchmark_text import write_rows
+from tests.helpers import (
+    FINEWEB,
+    assert_same_folder,
+    cli,
+    cli_here,
+    make_texts,
+    manifest_of,
+    num_shards,
+    same_batches,
+    stream_of,
+    tokens_in,
+)
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+PREPARE = """
+def to_text(row):
+    return None if int(row["n"]) % 7 == 3 else f"{row['question']}\\n{row['answer']}"
+"""
+ROWS = [{"n": n, "question": f"Why {n}?", "answer": text} for n, text in enumerate(make_texts(300))]
+TEXTS = [f"{row['question']}\n{row['answer']}" for row in ROWS if row["n"] % 7 != 3]
+SIZES = {"shard_size": 10_000, "val_tokens": 10_000}
+
+
+@pytest.fixture
+def qa(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "qa.parquet", row_group_size=20)
+    (script := tmp_path / "prepare.py").write_text(PREPARE)
+
+    def build(out, **options):
+        return sharder.build(tmp_path / "qa.parquet", out=out, **{"map": f"{script}:to_text"} | SIZES | options)
+
+    return SimpleNamespace(path=tmp_path / "qa.parquet", script=script, map=f"{script}:to_text", build=build)
+
+
+def write_csv(path):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
+
+
+WRITERS = {
+    "a.jsonl": lambda path: write_rows(path, ROWS),
+    "a.csv": write_csv,
+    "a.arrow": lambda path: pa.feather.write_feather(pa.Table.from_pylist(ROWS), path),
+    "large.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_type_of_file_gives_its_rows(qa, tmp_path, out, name, monkeypatch):
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 10_000)
+    WRITERS[name](tmp_path / name)
+    shown = cli_here("build", tmp_path / name, "--map", qa.map, "--where", "n<200", "--out", out)
+    assert np.array_equal(tokens_in(out), stream_of(TEXTS[:171])) and "First text: 'Why 0?" in shown.stderr
+    assert "29 rows dropped by --map, 100 rows dropped by --where" in shown.stdout
+
+
+def test_plain_text_comes_whole_and_python_objects_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "CHUNK_BYTES", 500)
+    (tmp_path / "a.txt").write_bytes(TEXTS[0].encode() * 20)
+    sharder.build(tmp_path / "a.txt", out=tmp_path / "a", map=lambda row: row["text"][::-1], val_tokens=0)
+    assert np.array_equal(tokens_in(tmp_path / "a"), stream_of([(TEXTS[0] * 20)[::-1]]))
+    sharder.build(iter(ROWS), out=tmp_path / "b", map=lambda row: row.pop("question"), val_tokens=0)
+    assert np.array_equal(tokens_in(tmp_path / "b"), stream_of([row["question"] for row in ROWS]))
+
+
+def test_only_the_named_columns_are_fetched(hub, tmp_path, out):
+    noise = [random.Random(n).randbytes(30_000) for n in range(100)]
+    table = pa.table({"noise": noise, "a": ["x"] * 100, "meta": [{"tags": ["y", str(n)]} for n in range(100)]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    hub.publish("owner/wide", {"data/train.parquet": tmp_path / "a.parquet"})
+    sharder.build("owner/wide", out=out, column=["a", "meta.tags"], map=json.dumps, val_tokens=0)
+    assert np.array_equal(
+        tokens_in(out), stream_of([json.dumps({"a": "x", "meta": {"tags": ["y", str(n)]}}) for n in range(100)])
+    )
+    assert hub.bytes_sent < 500_000
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_same_bytes_for_any_stops_and_workers_and_after_a_repair(qa, tmp_path, out, shuffle):
+    whole = qa.build(tmp_path / "whole", shuffle=shuffle, workers=1)
+    assert sorted(tokens_in(whole)) == sorted(stream_of(TEXTS))
+    qa.build(out, shuffle=shuffle, max_shards=2, workers=2)
+    qa.script.unlink()  # its copy is kept
+    assert_same_folder(sharder.resume(out, max_shards=99), whole)
+    (out / "data_train_000003.npy").write_bytes(b"")
+    cli_here("verify", out, "--repair")
+    assert_same_folder(out, whole)
+
+
+def test_a_closure_goes_on_under_a_budget(qa, tmp_path, out):
+    separator = "\n"
+
+    def to_text(row):
+        return None if row["n"] % 7 == 3 else row["question"] + separator + row["answer"]
+
+    qa.build(out, map=to_text, max_disk="1.1MB", workers=1)
+    loader, expected = (Loader(each, 8, 1024, shuffle_group=1) for each in (out, qa.build(tmp_path / "whole")))
+    same_batches(loader, expected, 15)
+    assert manifest_of(out)["shards"] == manifest_of(tmp_path / "whole")["shards"]
+
+
+def test_a_script_needs_no_guard_and_may_move_its_lines(qa, tmp_path, out):
+    script = tmp_path / "train.py"
+    for padding, limit in (("", 2), ("\n\n", 99)):
+        script.write_text(
+            f"import sharder{padding}\nSEP = '\\n'\n"
+            f"sharder.build({str(qa.path)!r}, out={str(out)!r}, max_shards={limit}, workers=1, **{SIZES},\n"
+            "    map=lambda row: None if row['n'] % 7 == 3 else row['question'] + SEP + row['answer'])"
+        )
+        assert "has changed" not in cli(script, command=[sys.executable]).stderr
+    assert np.array_equal(tokens_in(out), stream_of(TEXTS))
+
+
+def test_an_exception_names_the_row_and_shows_the_users_traceback(qa, out):
+    qa.script.write_text(PREPARE.replace("    return", '    1 / (row["n"] - 250)\n    return'))
+    shown = cli_here("build", qa.path, "--map", qa.map, "--out", out, "--on-error", "skip", status=1).stderr
+    assert "qa.parquet, row 250: --map prepare.py:to_text has failed" in shown and "row_function" not in shown
+    assert re.search(r'prepare.py", line 3, in to_text\n +1 / \(row.*ZeroDivisionError', shown, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def to_text(row): return row", "must return the text, or None"),
+        ("def other(row): pass", "has no function to_text"),
+        ("def to_text(row) pass", "cannot be loaded:.*SyntaxError"),
+        ("import random\ndef to_text(row): return str(random.random())", "row 0: .* different answers"),
+        ("import random\nrandom.seed(0)\ndef to_text(row): return str(random.random())", "different answers"),
+        ("def to_text(row): return ' '.join(set(row['answer'].split()))", "different answers"),
+        ("seen = set()\ndef to_text(row): return None if row['n'] in seen else seen.add(row['n']) or 'a'", "different"),
+    ],
+)
+def test_a_function_that_cannot_serve_is_found_at_the_start(qa, out, code, message, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    qa.script.write_text(code)
+    with pytest.raises(SharderError, match=f"(?s){message}"):
+        qa.build(out)
+    assert num_shards(out) == 0
+
+
+@pytest.mark.parametrize("max_shards", [3, None])
+@pytest.mark.real_workers
+def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out, max_shards):
+    (helper := tmp_path / f"helper{max_shards}.py").write_text("FIRST = None")
+    code = f"from {helper.stem} import FIRST\n" + PREPARE.replace(
+        "    return", '    if row["n"] == FIRST: return "x"\n    return'
+    )
+    qa.script.write_text(code)
+    before = manifest_of(qa.build(out, max_shards=max_shards))
+    qa.script.write_text(code.replace("== FIRST", "== 1"))  # which changes one row of the first shard
+    with pytest.raises(SharderError, match="gives other text than prepare.py:to_text did"):
+        qa.build(out)
+    with pytest.raises(SharderError, match="--map was prepare.py:to_text and is now not given"):
+        qa.build(out, map=None)
+    assert manifest_of(out) == before
+    qa.script.write_text(code + "# A comment.")
+    assert np.array_equal(tokens_in(qa.build(out)), stream_of(TEXTS))
+    helper.write_text("FIRST = 1")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out)
+
+
+def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, tmp_path, out):
+    (suffix := tmp_path / "suffix.txt").write_text("one")
+    qa.script.write_text(f"def to_text(row): return row['answer'] + open({str(suffix)!r}).read()")
+    qa.build(out, max_shards=2)
+    suffix.write_text("two")
+    with pytest.raises(SharderError, match="gives other text"):
+        sharder.resume(out, max_shards=3)
+    assert num_shards(out) == 2
+
+
+def test_no_code_runs_on_a_folders_word(qa, tmp_path, out):
+    whole = qa.build(tmp_path / "whole")
+    qa.build(tmp_path / "begun", max_shards=3)
+    shutil.copytree(tmp_path / "begun", out)
+    (out / "data_train_000001.npy").unlink()
+    qa.script.write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{PREPARE}")
+    for arguments in (["resume", out, "--max-shards", 99], ["verify", out, "--repair"]):
+        assert "Add --map FILE.py:FUNCTION" in cli_here(*arguments, status=1).stderr
+    assert not (tmp_path / "ran").exists() and str(qa.script) not in (out / "manifest.json").read_text()
+    cli_here("verify", out, "--repair", "--map", qa.map)
+    cli_here("resume", out, "--max-shards", 4, "--map", qa.map)
+    assert_same_folder(sharder.resume(out, max_shards=99), whole)
+
+    sharder.push(whole, tmp_path / "remote")
+    assert_same_folder(sharder.pull(tmp_path / "remote", out=tmp_path / "pulled"), whole)
+    assert "Why 0?" in cli_here("show", whole, "--split", "val", "--document", 0, "--source").stdout
+
+    manifest = manifest_of(out)
+    manifest["recipe"]["reading"]["function"] = {"name": "a.py:f", "code": "", "path": str(qa.script)}
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    assert "is damaged" in cli_here("resume", out, status=1).stderr
+
+
+def test_a_preset_takes_a_function(hub, corpus, out):
+    sharder.fineweb(out=out, shard_size=50_000, map=lambda row: row["text"] if row["int_score"] else None)
+    assert np.array_equal(tokens_in(out), stream_of([text for row, text in enumerate(corpus.texts) if row % 5]))
+    assert manifest_of(out)["recipe"]["source"]["root"] == FINEWEB

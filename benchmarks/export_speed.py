@@ -8,6 +8,8 @@ from pathlib import Path
 
 from measuring import SHARDER, judge, measure, show, typical
 
+from sharder.folder.ledger import Ledger
+
 COPY = """
 import os, pathlib, shutil, sys
 os.mkdir(sys.argv[2])
@@ -27,6 +29,9 @@ def main() -> None:
         commands = {f"copy, {how}": [sys.executable, "-c", COPY, folder, out, how] for how in ("synced", "not synced")}
         for format in ("llmc", "nanogpt", "megatron", "olmo"):
             commands[format] = [*SHARDER, "export", folder, "--format", format, "--out", out]
+        # With as many tokens. It takes a part of each folder, and hashes whole shards.
+        twin, num_tokens = shutil.copytree(folder, Path(work, "twin")), Ledger.load(folder).manifest.tokens_in("train")
+        commands["a mix, llmc"] = [*commands["llmc"], "--mix", twin, "--weights", "0.7,0.3", "--max-tokens", num_tokens]
 
         def run(command):
             shutil.rmtree(out, ignore_errors=True)
@@ -36,7 +41,9 @@ def main() -> None:
         runs = dict(zip(commands, map(typical, zip(*rounds, strict=True)), strict=True))
         for name, each in runs.items():
             show(name, each)
-            if not name.startswith("copy"):
+            if name.startswith("a mix"):
+                judge("time over a plain export's", each.seconds / runs["llmc"].seconds, at_most=2)
+            elif not name.startswith("copy"):
                 judge("time over the synced copy's", each.seconds / runs["copy, synced"].seconds, at_most=2)
 
 

@@ -1,8 +1,9 @@
 """A new folder's manifest, from a look at the start of its source: what was chosen, and how large the whole is."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from sharder import units
+from sharder import threads, units
 from sharder.building.function_check import first_answers
 from sharder.building.job import Drafter
 from sharder.building.meter import showing_download
@@ -14,7 +15,6 @@ from sharder.folder.recipe import ItemFile, Recipe
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.feed import Feed
-from sharder.sources.row_function import RowFunction
 from sharder.terminal import opening_words
 
 log = get_logger(__name__)
@@ -31,7 +31,8 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
     preset = request.preset if request.tokenizer == "gpt2" and not (request.reading.where or request.function) else None
     with showing_download(drafter.feed):
         sample, share = _take_sample(drafter.feed, most_chunks=1 if preset else None)
-    chosen = _inspect(sample, drafter, request.function)
+    chosen = _inspect(sample, drafter)
+    answers = threads.start(first_answers, request.function, request.reading, sample) if request.function else None
     if preset:
         num_tokens = round(source.size * preset.tokens_per_byte)
         num_documents = round(source.size * preset.documents_per_byte)
@@ -40,6 +41,8 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
         Watch(drafter.feed, tokenizer).see_sample(summaries)
         num_tokens = round(sum(summary.num_tokens for summary in summaries) / (share or 1))
         num_documents = round(sum(summary.num_documents for summary in summaries) / (share or 1))
+    if answers:
+        chosen = replace(chosen, first_document=_opening_of(answer.text for answer in threads.result(answers)))
     val_tokens = request.val_tokens
     if val_tokens is None:
         val_tokens = min(request.shard_size, int(float(f"{num_tokens // 100:.2g}")))  # 1%, to two digits
@@ -89,12 +92,10 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
     return list(feed.fetch(chunks)), share
 
 
-def _inspect(sample: list[Chunk], drafter: Drafter, function: RowFunction | None) -> Chosen:
-    """What the sample shows of the choices."""
-    reading = drafter.feed.reading
-    if function:
-        opening = _opening_of(answer.text for answer in first_answers(function, reading, sample))
-    else:
+def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
+    """What the sample shows of the choices. A function of --map is never run in this process."""
+    reading, opening = drafter.feed.reading, None
+    if not reading.function:
         opening = _opening_of(text for chunk in sample for _, text in documents(chunk, reading))
     _release_arrows_memory()
     for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):

@@ -180,12 +180,13 @@ class MixedTokens:
         within = np.flatnonzero(np.diff(cut))
         owners, lengths = order.owners[within], np.diff(cut)[within]
         starts = order.entries["offset"][within].astype(np.int64) + (cut - order.bounds)[within]
-        ids = np.empty(len(span), self.manifest.dtype)
-        owner_of_token = np.repeat(owners.astype(np.min_scalar_type(len(stretch.numbers))), lengths)
+        read = {}
         for owner, (folder, _) in enumerate(stretch.numbers):
             if len(own := np.flatnonzero(owners == owner)):
-                ids[owner_of_token == owner] = folder.read(range(starts[own[0]], starts[own[-1]] + lengths[own[-1]]))
-        return ids
+                read[owner] = folder.read(range(starts[own[0]], starts[own[-1]] + lengths[own[-1]]))
+                starts[own] -= starts[own[0]]
+        pieces = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.concatenate([read[owner][start:stop] for owner, start, stop in pieces])
 
     @property
     def documents(self) -> "MixedTokens":

@@ -24,7 +24,7 @@ _LABEL = re.compile(
 _CHATS_AND_TOKENS = ("messages", "conversation", "conversations", "input_ids")
 _ONLY_PLAIN_TEXT = (
     "Sharder builds from plain text, and not from lists such as chat turns, token ids or further records: "
-    "write each document as one string, in a record of its own."
+    "make one string of each row with --map, or write each document as one string in a record of its own."
 )
 
 Holds = Literal["strings", "lists", "columns", "other", "nulls"]
@@ -114,7 +114,7 @@ def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
         chosen, *others = present.values()
         message = (
             f"{file} has several of the --column names. Only {chosen!r} would be read, and not "
-            f"{some(map(repr, others))}: the names are alternatives. To have them all, join them into one column first."
+            f"{some(map(repr, others))}: the names are alternatives. To have them all, join them with --map."
         )
         refuse([Doubt("several-columns", message)], reading.allow)
 

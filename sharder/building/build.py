@@ -121,7 +121,7 @@ def _do_nothing(request: Request, ledger: Ledger | None) -> Outcome:
         if doubt.word not in request.run.allow:
             log.warning("%s is built already. %s", request.folder, doubt.message)
     _warn_before_work(request, ledger)
-    _warn_of_a_shortfall(request, ledger)
+    presence.warn_of_a_shortfall(ledger, request.max_tokens)
     return Outcome(ledger)
 
 
@@ -230,7 +230,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
         if pusher:
             pusher.catch_up()
     _warn_of_surprises(ledger)
-    _warn_of_a_shortfall(request, ledger)
+    presence.warn_of_a_shortfall(ledger, request.max_tokens)
     return Outcome(ledger, plan, tuple(builder.made), outcome_of(pusher.mirror) if pusher else None)
 
 
@@ -292,14 +292,6 @@ def _start_drafter(
     if request.ray and not request.dry_run:
         return drafters.on_ray(origin, reading, item_sources, load_tokenizer(), workers, request.ray, request.folder)
     return drafters.on_this_machine(origin, reading, item_sources, load_tokenizer, workers)
-
-
-def _warn_of_a_shortfall(request: Request, ledger: Ledger) -> None:
-    manifest = ledger.manifest
-    train_tokens = manifest.tokens_in("train")
-    if request.max_tokens and manifest.is_complete and train_tokens < request.max_tokens:
-        log.warning("The source has only %s training tokens, which is less than --max-tokens.", f"{train_tokens:,}")
-    presence.warn_of_absent_shards(ledger)
 
 
 def _warn_of_surprises(ledger: Ledger) -> None:

@@ -239,14 +239,9 @@ class Builder:
             hashed.listed_shard(draft.shard, draft.number): draft.shard_path,
         }
         self._hold.check()
-        if not over_damage:
-            for listed in drafts:
-                files.check_replaceable(self._folder / listed.name, listed.sha256)
         if draft.hashes_path:
             files.publish(draft.hashes_path, self._folder / document_hashes.name(draft.number))
-        for listed, draft_path in drafts.items():
-            files.publish(draft_path, self._folder / listed.name)
-            hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
+        hashed.publish(self._folder, drafts, over_damage)
 
     def _record_new(self, draft: Draft) -> None:
         manifest, tokenizer = self._manifest, self._drafter.tokenizer

@@ -8,7 +8,7 @@ from sharder import units
 from sharder.building import decontamination
 from sharder.building.request import Request
 from sharder.cache import sizes
-from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.errors import DamagedError, SharderError
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
@@ -192,12 +192,7 @@ def _refuse_small_budget(request: Request, ledger: Ledger, present: Present) -> 
     manifest = ledger.manifest
     assert manifest.tokenizer
     max_shards = ledger.options_after(request.run_options_for(manifest)).max_shards
-    least = sizes.smallest(manifest, present.get(manifest.tokenizer.file, 0), max_shards)
-    if request.max_disk < least:
-        raise UsageError(
-            f"--max-disk {units.size(request.max_disk)} cannot hold validation and two training shards. "
-            f"The smallest that works is --max-disk {units.size_at_least(least)}; or choose a smaller --shard-size."
-        )
+    sizes.refuse_small_budget(manifest, request.max_disk, present.get(manifest.tokenizer.file, 0), max_shards)
 
 
 def _refuse_another_build(request: Request, ledger: Ledger) -> None:

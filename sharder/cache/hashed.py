@@ -110,3 +110,14 @@ def _read_slots(place: Path, slots: range) -> bytes:
 def _entry(listed: Listed, stamp: Stamp, matches: bool) -> bytes:
     facts = " ".join(map(str, [listed.sha256, *stamp, matches]))
     return hashlib.blake2b(facts.encode(errors="replace"), digest_size=_SLOT_BYTES).digest()
+
+
+def publish(folder: Path, drafts: dict[Listed, Path], over_damage: bool) -> None:
+    """Give drafts that have their hashes their names, in that order. Only a repair replaces a file with other bytes."""
+    if not over_damage:
+        for listed in drafts:
+            files.check_replaceable(folder / listed.name, listed.sha256)
+    for listed, draft in drafts.items():
+        (folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
+        files.publish(draft, folder / listed.name)
+        note(folder, listed, files.stamp(folder / listed.name))

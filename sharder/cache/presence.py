@@ -50,7 +50,7 @@ def absence(ledger: Ledger, number: int, path: Path) -> SharderError:
     return DamagedError(f"{path} is missing{expected}. {ledger.remedy}")
 
 
-def warn_of_absent_shards(ledger: Ledger) -> None:
+def _warn_of_absent_shards(ledger: Ledger) -> None:
     """After a run whose limit was below what the manifest lists."""
     if not ledger.max_disk and (num_absent := len(absent(ledger))):
         log.warning(
@@ -60,3 +60,13 @@ def warn_of_absent_shards(ledger: Ledger) -> None:
             num_absent,
             quoted(ledger.folder),
         )
+
+
+def warn_of_a_shortfall(ledger: Ledger, max_tokens: int | None) -> None:
+    """At the end of a build or a pull."""
+    train_tokens = ledger.manifest.tokens_in("train")
+    has_all = ledger.is_finished if ledger.pulled else ledger.manifest.is_complete
+    if max_tokens and has_all and train_tokens < max_tokens:
+        place = "remote" if ledger.pulled else "source"
+        log.warning("The %s has only %s training tokens, which is less than --max-tokens.", place, f"{train_tokens:,}")
+    _warn_of_absent_shards(ledger)

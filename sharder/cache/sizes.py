@@ -1,9 +1,10 @@
 """What fits in a --max-disk folder. Its builder and its loaders must reckon alike, so both do it here."""
 
+from sharder.errors import UsageError
 from sharder.folder import document_hashes, files, index, layout, records
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
-from sharder.units import divide_up
+from sharder.units import divide_up, size, size_at_least
 
 SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
@@ -52,6 +53,15 @@ def smallest_for(ledger: Ledger, group_size: int) -> int:
     tokenizer = ledger.manifest.tokenizer
     stamp = files.stamp(ledger.folder / tokenizer.file) if tokenizer else None
     return smallest(ledger.manifest, stamp.size if stamp else 0, ledger.max_shards, group_size)
+
+
+def refuse_small_budget(manifest: Manifest, max_disk: int, tokenizer_bytes: int, max_shards: int | None) -> None:
+    if max_disk < (least := smallest(manifest, tokenizer_bytes, max_shards)):
+        other_way = "; or choose a smaller --shard-size" if manifest.can_be_made_again else ""
+        raise UsageError(
+            f"--max-disk {size(max_disk)} cannot hold validation and two training shards. "
+            f"The smallest that works is --max-disk {size_at_least(least)}{other_way}."
+        )
 
 
 def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int = 1) -> int:

@@ -8,7 +8,7 @@ from sharder.building.decide import FIRST_TRAIN_SHARDS
 from sharder.building.plan import free_bytes_in
 from sharder.cache import presence, sizes
 from sharder.cache.room import refuse_budget_under_readers
-from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index, layout, publishing, tokenizer_copy
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.local import LastRun, RunOptions
@@ -71,7 +71,7 @@ def pull_folder(request: PullRequest, wait: bool) -> Outcome:
         raise SharderError(f"{request.folder} is a file. Choose a folder with --out.")
     outcome = while_busy(request.folder, lambda: _pull(request), wait)
     if not request.dry_run:
-        _warn_of_a_shortfall(request, outcome.ledger)
+        presence.warn_of_a_shortfall(outcome.ledger, request.max_tokens)
     return outcome
 
 
@@ -128,7 +128,7 @@ def _decide(request: PullRequest, before: Ledger | None, remote: Remote) -> _Dec
     last_run = LastRun(RunOptions(max_shards=limit, allow=allowed))
     ledger = Ledger(request.folder, manifest, last_run, request.max_disk, offer.pulled, before.stamps if before else ())
     if ledger.max_disk:
-        _refuse_small_budget(ledger, ledger.max_disk, _tokenizer_bytes(ledger, offer, remote))
+        sizes.refuse_small_budget(manifest, ledger.max_disk, _tokenizer_bytes(ledger, offer, remote), limit)
     return _Decision(before, ledger, offer, _missing(ledger, num_asked))
 
 
@@ -182,14 +182,6 @@ def _tokenizer_bytes(ledger: Ledger, offer: Offer, remote: Remote) -> int:
     return found.size if found else 0
 
 
-def _refuse_small_budget(ledger: Ledger, max_disk: int, tokenizer_bytes: int) -> None:
-    if max_disk < (least := sizes.smallest(ledger.manifest, tokenizer_bytes, ledger.max_shards)):
-        raise UsageError(
-            f"--max-disk {units.size(max_disk)} cannot hold validation and two training shards. "
-            f"The smallest that works is --max-disk {units.size_at_least(least)}."
-        )
-
-
 def _plan(decision: _Decision) -> Plan:
     ledger, offered = decision.ledger, decision.offer.manifest
     shards = [offered.shards[number] for number in decision.numbers]
@@ -225,13 +217,3 @@ def _carry_out(decision: _Decision, remote: Remote, hold: Hold) -> Outcome:
     if not decision.offer.has_own_manifest:
         adopt.warn_of_oddities(ledger.manifest)
     return Outcome(ledger, plan, tuple(puller.brought))
-
-
-def _warn_of_a_shortfall(request: PullRequest, ledger: Ledger) -> None:
-    manifest = ledger.manifest
-    if request.max_tokens and ledger.is_finished and manifest.tokens_in("train") < request.max_tokens:
-        log.warning(
-            "The remote has only %s training tokens, which is less than --max-tokens.",
-            f"{manifest.tokens_in('train'):,}",
-        )
-    presence.warn_of_absent_shards(ledger)

@@ -171,13 +171,7 @@ class Puller:
 
     def _publish(self, number: int, paths: dict[str, Path], over_damage: bool) -> None:
         self._hold.check()
-        if not over_damage:
-            for listed in self._listed(number):
-                files.check_replaceable(self._folder / listed.name, listed.sha256)
-        for listed in self._listed(number):
-            (self._folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
-            files.publish(paths[listed.name], self._folder / listed.name)
-            hashed.note(self._folder, listed, files.stamp(self._folder / listed.name))
+        hashed.publish(self._folder, {listed: paths[listed.name] for listed in self._listed(number)}, over_damage)
 
     def _record(self, number: int, shard: Shard) -> None:
         if number == len(self._manifest.shards):

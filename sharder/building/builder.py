@@ -128,7 +128,7 @@ class Builder:
             return
         log.warning("--map %s, or what it uses, has changed. So all recorded shards are tried with it.", function.name)
         if self._manifest.shards:
-            self._try(ShardRun(0, len(self._manifest.shards)))
+            self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
         self._is_function_tried = True
         self._manifest.recipe = replace(recipe, map=function.record())
         self._saver.save()
@@ -272,6 +272,8 @@ class Builder:
         self._saver.save()
 
     def _check_as_recorded(self, draft: Draft) -> None:
+        if draft.number == len(self._manifest.shards):  # where the source was complete
+            raise self._not_as_recorded(draft.number - 1)
         shard = self._manifest.shards[draft.number]
         if (draft.shard.sha256, draft.shard.index_sha256) != (shard.sha256, shard.index_sha256):
             raise self._not_as_recorded(draft.number)
@@ -281,9 +283,9 @@ class Builder:
             f"The source has changed, or the tokenizer libraries have (they were "
             f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
         )
-        if recorded := self._manifest.own_recipe.map:
+        if self._manifest.own_recipe.map:
             why = (
-                f"The function of --map gives other text than {recorded.name} did, or else the source has changed. "
+                "The function of --map gives other text than when that was made, or else the source has changed. "
                 "Restore it, or build into a new folder."
             )
         if (earlier := self._manifest.earlier_rules) and number < earlier.num_shards:

@@ -160,9 +160,7 @@ def has_another_function(request: Request, manifest: Manifest) -> bool:
 
 def _must_record(request: Request, ledger: Ledger) -> bool:
     """Whether the ledger must change although no shard is made."""
-    if has_another_function(
-        request, ledger.manifest
-    ):  # then its shards must be tried, also if there are no more to add
+    if has_another_function(request, ledger.manifest):  # whose shards must be tried, even with none to add
         return True
     if request.push and request.max_disk:  # which may have evicted shards to make again
         return True

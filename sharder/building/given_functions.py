@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sharder.building.function_check import identified
+from sharder.building.fingerprints import identified
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
@@ -30,8 +30,8 @@ class _Given:
     name: str
     code: str  # in Base64
     path: str | None
-    imports_from: str
-    own_digest: str
+    working_folder: str
+    import_folders: tuple[str, ...]
 
 
 def _place_for(folder: Path) -> Path:
@@ -48,7 +48,13 @@ def remember(ledger: Ledger, function: RowFunction) -> None:
     """Of a function that is known to make the folder's shards. Only this user can read it: it may hold a secret."""
     code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
     given = _Given(
-        function.fingerprint, python, function.name, code, function.path, function.imports_from, function.own_digest
+        function.fingerprint,
+        python,
+        function.name,
+        code,
+        function.path,
+        function.working_folder,
+        function.import_folders,
     )
     if (known := _given_for(ledger.folder)) and replace(known, code=code) == given:  # as every rank of a run gives it
         return
@@ -75,6 +81,7 @@ def recall(ledger: Ledger) -> RowFunction | None:
             f"under this Python. Sharder runs no code on a folder's word. Add --map FILE.py:FUNCTION, as in: sharder "
             f"resume {quoted(ledger.folder)} --map FILE.py:FUNCTION. In Python, pass map=."
         )
-    return identified(
-        RowFunction(given.name, base64.b64decode(given.code), given.path, given.imports_from, given.own_digest)
-    )
+    code = base64.b64decode(given.code)
+    if given.path and Path(given.path).is_file() and Path(given.path).read_bytes() != code:
+        log.warning("%s has been edited. This run uses it as it was; to use it as it is, give --map.", given.path)
+    return identified(RowFunction(given.name, code, given.path, given.working_folder, given.import_folders))

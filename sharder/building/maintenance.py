@@ -10,7 +10,7 @@ from sharder import threads
 from sharder.building import decontamination, drafters, earlier_rules, given_functions
 from sharder.building.builder import Builder, source_files_of
 from sharder.building.decide import Work, in_runs
-from sharder.building.function_check import identified
+from sharder.building.fingerprints import identified
 from sharder.cache import demand
 from sharder.cache.room import NoRoomError
 from sharder.doubts import refuse
@@ -55,6 +55,8 @@ def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None) -
                 builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
             except NoRoomError:
                 _repair_without_room(builder, ledger.manifest, [each for each in numbers if each not in builder.made])
+        if function and function.record() == ledger.manifest.own_recipe.map:
+            given_functions.remember(ledger, function)
 
 
 def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int]) -> None:

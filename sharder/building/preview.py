@@ -1,10 +1,11 @@
 """A new folder's manifest, from a look at the start of its source: what was chosen, and how large the whole is."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 
-from sharder import threads, units
-from sharder.building.function_check import first_answers
+from sharder import units
+from sharder.building.function_check import trying
 from sharder.building.job import Drafter
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
@@ -15,6 +16,7 @@ from sharder.folder.recipe import ItemFile, Recipe
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk, documents
 from sharder.sources.feed import Feed
+from sharder.sources.presets import Preset
 from sharder.terminal import opening_words
 
 log = get_logger(__name__)
@@ -32,17 +34,13 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
     with showing_download(drafter.feed):
         sample, share = _take_sample(drafter.feed, most_chunks=1 if preset else None)
     chosen = _inspect(sample, drafter)
-    answers = threads.start(first_answers, request.function, request.reading, sample) if request.function else None
-    if preset:
-        num_tokens = round(source.size * preset.tokens_per_byte)
-        num_documents = round(source.size * preset.documents_per_byte)
-    else:
-        summaries = drafter.summarize(sample)
-        Watch(drafter.feed, tokenizer).see_sample(summaries)
-        num_tokens = round(sum(summary.num_tokens for summary in summaries) / (share or 1))
-        num_documents = round(sum(summary.num_documents for summary in summaries) / (share or 1))
-    if answers:
-        chosen = replace(chosen, first_document=_opening_of(answer.text for answer in threads.result(answers)))
+    with ExitStack() as stack:
+        answers = None
+        if request.function:
+            answers = stack.enter_context(trying(request.function, request.callers_function, request.reading, sample))
+        num_tokens, num_documents = _estimate(drafter, sample, share, preset)
+        if answers:
+            chosen = replace(chosen, first_document=_opening_of(answer.text for answer in answers()))
     val_tokens = request.val_tokens
     if val_tokens is None:
         val_tokens = min(request.shard_size, int(float(f"{num_tokens // 100:.2g}")))  # 1%, to two digits
@@ -73,6 +71,18 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
     )
 
 
+def _estimate(drafter: Drafter, sample: list[Chunk], share: float | None, preset: Preset | None) -> tuple[int, int]:
+    """The tokens and the documents in the whole source."""
+    if preset:
+        size = drafter.feed.source.size
+        return round(size * preset.tokens_per_byte), round(size * preset.documents_per_byte)
+    summaries = drafter.summarize(sample)
+    Watch(drafter.feed, drafter.tokenizer).see_sample(summaries)
+    num_tokens = sum(summary.num_tokens for summary in summaries)
+    num_documents = sum(summary.num_documents for summary in summaries)
+    return round(num_tokens / (share or 1)), round(num_documents / (share or 1))
+
+
 def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], float | None]:
     """The first chunks with their bytes, and their share of the source, which is None if its size is unknown."""
     source = SourceMap(feed.source)
@@ -93,7 +103,7 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
 
 
 def _inspect(sample: list[Chunk], drafter: Drafter) -> Chosen:
-    """What the sample shows of the choices. A function of --map is never run in this process."""
+    """What the sample shows of the choices. Under --map, the first text comes from trying the function."""
     reading, opening = drafter.feed.reading, None
     if not reading.function:
         opening = _opening_of(text for chunk in sample for _, text in documents(chunk, reading))

@@ -10,8 +10,8 @@ from sharder.units import plural
 OnError = Literal["fail", "skip"]
 Dedup = Literal["all", "val", "none"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
-# What --as says. The last is train-tokenizer's: each file by its ending, and any other as text.
-GivenType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow", "known or text"]
+# What --as says. The last is train-tokenizer's: each file by its ending, and source code as text.
+GivenType = Literal[FileType, "known or code"]
 RANKS_FILE = "tokenizer/ranks.tiktoken"
 JSON_FILE = "tokenizer/tokenizer.json"
 

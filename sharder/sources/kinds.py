@@ -18,6 +18,10 @@ _TYPES: dict[str, FileType] = {
     ".md": "text",
 }
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_CODE = re.compile(
+    r"\.(pyi?|[ch](pp|xx)?|cc|cuh?|cs|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|pl|lua|r|jl|hs|ml|lean|sh|sql|html?|css|"
+    r"tex|rst)"
+)
 _ARCHIVE = re.compile(r".*\.(zip|7z|rar|tgz|tar(\.\w+)?)", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(
     r"(readme|license|licence)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
@@ -38,13 +42,17 @@ def unpacked_name(name: str) -> str:
     return name[: name.rfind(".")] if compression(name) else name
 
 
+def is_code(name: str) -> bool:
+    return bool(_CODE.fullmatch(_ending(unpacked_name(name))))
+
+
 def file_type(name: str, given: GivenType | None = None) -> FileType | None:
     """None for a file that sharder does not read. `given` is what --as says."""
     if _ARCHIVE.fullmatch(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
-    if given == "known or text":
-        found = found or "text"
+    if given == "known or code":
+        found = "text" if is_code(name) else found
     elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
         found = given
     return found if found in TEXT_FORMATS or not compression(name) else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from sharder.errors import UsageError
@@ -82,26 +83,25 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
 def open_for_text(source: object, options: SourceOptions, out: Path | None, takes_code: bool = False) -> Iterator[Feed]:
     """A source for those who want its text and build no shards. A long text file comes in parts of whole words.
 
-    With `takes_code`, an argument that has no file of a known type is taken for text, such as *.py beside Parquet.
+    With `takes_code`, local source code is read as text, such as *.py beside Parquet.
     """
     from sharder.sources.readers.text import between_words
 
     reading = parse_reading(options)
-    if takes_code and not reading.file_type and any(map(_has_only_unknown_files, _as_names(source) or ())):
-        reading = replace(reading, file_type="known or text")
+    if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
+        reading = replace(reading, file_type="known or code")
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
     origin.refuse_doubts(reading)
     with origin.open(reading, between_words, Fetching()) as feed:
         yield feed
 
 
-def _has_only_unknown_files(name: str) -> bool:
+def _has_code(name: str) -> bool:
     found = [] if is_address(name) else patterns.matches(name)
     below = (
         path for top in found if top.is_dir() for each in patterns.folders_from(top) for path in patterns.entries(each)
     )
-    names = [path.name for path in (*found, *below) if path.is_file() and not kinds.is_about_the_data(path.name)]
-    return bool(names) and not any(map(kinds.file_type, names))
+    return any(kinds.is_code(path.name) for path in chain(found, below))
 
 
 def _as_names(source: object) -> list[str] | None:

@@ -1,12 +1,13 @@
 """--map: the user's function from a row to its text, in a form that any process can be sent."""
 
-import hashlib
 import io
 import linecache
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.util import decode_source
@@ -15,21 +16,26 @@ from types import ModuleType
 from typing import cast
 
 from sharder.errors import SharderError, UsageError
+from sharder.folder.files import sha256
 from sharder.folder.recipe import MapRecord
 
-Function = Callable[[dict[str, object]], object]
+Function = Callable[[dict[str, object]], str | None]
+
+_MOST_HASHED_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
 class RowFunction:
-    """It is a copy, so that editing the file or the notebook during a run changes nothing."""
+    """It is a copy, so that editing its file or its notebook during a run changes nothing."""
 
     name: str  # FILE.py:FUNCTION without the folder, or the function's own
     code: bytes = field(repr=False)  # the file, or what dill has made of the function
     path: str | None  # of the file
-    imports_from: str  # the folder of the user's own modules
-    own_digest: str  # of the file, or of the function and what it has captured
-    fingerprint: str = ""  # of that and of what it imports, once building/function_check.py has looked
+    working_folder: str  # in which it was given, so that it finds its files in a later run too
+    import_folders: tuple[str, ...]  # of the user's own modules
+    # These two are known once building/fingerprints.py has looked.
+    files: tuple[tuple[str, str], ...] = ()  # the user's own that it imports, or opens when loaded, with their digests
+    fingerprint: str = ""
 
     def record(self) -> MapRecord:
         return MapRecord(self.name, self.fingerprint)
@@ -38,7 +44,7 @@ class RowFunction:
         """Raises FunctionError."""
         function = load(self)
         try:
-            text = function(row)
+            text: object = function(row)
         except (Exception, SystemExit) as error:
             raise FunctionError(f"--map {self.name} has failed:\n\n{_users_traceback(error)}") from None
         if text is not None and not isinstance(text, str):
@@ -62,38 +68,48 @@ def parse_function(given: object) -> RowFunction:
         code = path.read_bytes()
     except OSError as error:
         raise UsageError(f"--map cannot read {path}: {error.strerror}. Check the path.") from None
-    return RowFunction(f"{path.name}:{name}", code, str(path), str(path.parent), _digest(code, name.encode()))
+    return RowFunction(f"{path.name}:{name}", code, str(path), str(Path.cwd()), (str(path.parent),))
 
 
 def _from_object(function: Callable[..., object]) -> RowFunction:
     import dill
-    from datasets.fingerprint import Hasher  # which, unlike dill, minds neither line numbers nor a notebook's cells
 
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
-        code, fingerprint = dill.dumps(function, recurse=True), Hasher.hash(function)
+        code = dill.dumps(function, recurse=True)
     except Exception as error:
         raise UsageError(
             f"The function {name} cannot be sent to the workers ({error}). Have it open what it needs by itself, "
             "and not use an open connection or generator from outside."
         ) from error
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    if not (getattr(module, "__file__", None) and "." not in getattr(module, "__name__", "")):
-        module = sys.modules["__main__"]
-    script = getattr(module, "__file__", None)
-    folder = Path(script).resolve().parent if script else Path.cwd()
-    return RowFunction(name, code, None, os.fspath(folder), _digest(fingerprint.encode()))
+    return RowFunction(name, code, None, str(Path.cwd()), own_import_folders())
 
 
-def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()
+def own_import_folders() -> tuple[str, ...]:
+    return tuple(str(path) for path in (Path(entry).absolute() for entry in sys.path) if not is_installed(path))
+
+
+def is_installed(path: Path) -> bool:
+    """Whether it is Python's, a library's, the system's or sharder's, and not the user's own."""
+    folders = (
+        Path(sysconfig.get_path("stdlib")),
+        Path(sys.base_prefix, "DLLs"),
+        Path(__file__).parent.parent,
+        Path("/sys"),
+    )
+    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, folders))
+
+
+def digest_of(path: Path) -> str:
+    """A large file, such as a model's weights, is known by its size."""
+    size = path.stat().st_size
+    return sha256(path) if size <= _MOST_HASHED_BYTES else str(size)
 
 
 @lru_cache(maxsize=1)
 def load(function: RowFunction) -> Function:
     """Once in each process. This runs the user's file."""
-    if function.imports_from not in sys.path:
-        sys.path.append(function.imports_from)  # last, so that no module of theirs stands in for Python's
+    _enter_its_surroundings(function)
     try:
         if function.path is None:
             import dill
@@ -110,6 +126,17 @@ def load(function: RowFunction) -> Function:
     if not callable(found := vars(module).get(name)):
         raise UsageError(f"{function.path} has no function {name}. Correct --map.")
     return cast(Function, found)
+
+
+def _enter_its_surroundings(function: RowFunction) -> None:
+    for name, digest in function.files:  # a worker can be started at any time
+        if Path(name).is_file() and digest_of(Path(name)) != digest:
+            raise SharderError(f"{name}, which --map uses, has changed during this run. Run the same command again.")
+    # After Python's own modules, so that none of the user's stands in for one, but before the working folder's.
+    at = len(sys.path) - 1 if sys.path[-1] == str(Path.cwd()) else len(sys.path)
+    sys.path[at:at] = [folder for folder in function.import_folders if folder not in sys.path]
+    with suppress(OSError):
+        os.chdir(function.working_folder)
 
 
 def _users_traceback(error: BaseException) -> str:

@@ -26,7 +26,7 @@ from sharder.tools.formats.mixed_tokens import MixedTokens, Share
 
 log = get_logger(__name__)
 
-
+_MOST_SHARE_ERROR = 0.02
 EXPORTERS = {
     "npy": shards.export_npy,
     "llmc": shards.export_llmc,
@@ -103,9 +103,8 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: Mi
 
 
 def _open_folder(folder: Path) -> FolderTokens:
-    return FolderTokens(
-        open_stream(folder, split=None, verify=False)
-    )  # it hashes all that it copies, whatever is known
+    """An export hashes all that it copies, whatever is known of it."""
+    return FolderTokens(open_stream(folder, split=None, verify=False))
 
 
 def _open_mix(first: FolderTokens, mix: Mix, notes: list[str]) -> MixedTokens:
@@ -123,6 +122,9 @@ def _open_mix(first: FolderTokens, mix: Mix, notes: list[str]) -> MixedTokens:
     with_val = [share.folder for share in mixed.shares if share.split == "val"]
     if with_val and len(with_val) < len(used):
         notes.append(f"Validation is of {units.some(with_val)} alone, because the others have none.")
+    for split, error in mixed.share_errors.items():
+        if error > _MOST_SHARE_ERROR:
+            notes.append(f"The shares in {split} are up to {error:.0%} off the weights, because it has few documents.")
     return mixed
 
 

@@ -1,6 +1,7 @@
 """--map."""
 
 import csv
+import importlib
 import json
 import random
 import re
@@ -16,8 +17,10 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
+from sharder.building.fingerprints import identified
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import row_groups
+from sharder.sources.row_function import parse_function
 from tests.benchmark_text import write_rows
 from tests.helpers import (
     FINEWEB,
@@ -126,9 +129,10 @@ def test_a_script_needs_no_guard_and_may_move_its_lines(qa, tmp_path, out):
     script = tmp_path / "train.py"
     for padding, limit in (("", 2), ("\n\n", 99)):
         script.write_text(
-            f"import sharder{padding}\nSEP = '\\n'\n"
+            f"import sharder{padding}\nSEP, A, B = '\\n', '', ''\n"
             f"sharder.build({str(qa.path)!r}, out={str(out)!r}, max_shards={limit}, workers=1, **{SIZES},\n"
-            "    map=lambda row: None if row['n'] % 7 == 3 else row['question'] + SEP + row['answer'])"
+            "    map=lambda row: None if str(row['n'] % 7) in {'3', 'a', 'b', 'c', 'd'} else\n"
+            "    row['question'] + SEP + A + B + row['answer'])"
         )
         assert "has changed" not in cli(script, command=[sys.executable]).stderr
     assert np.array_equal(tokens_in(out), stream_of(TEXTS))
@@ -171,7 +175,7 @@ def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out,
     qa.script.write_text(code)
     before = manifest_of(qa.build(out, max_shards=max_shards))
     qa.script.write_text(code.replace("== FIRST", "== 1"))  # which changes one row of the first shard
-    with pytest.raises(SharderError, match="gives other text than prepare.py:to_text did"):
+    with pytest.raises(SharderError, match="gives other text than when"):
         qa.build(out)
     with pytest.raises(SharderError, match="--map was prepare.py:to_text and is now not given"):
         qa.build(out, map=None)
@@ -191,6 +195,61 @@ def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, tmp_pa
     with pytest.raises(SharderError, match="gives other text"):
         sharder.resume(out, max_shards=3)
     assert num_shards(out) == 2
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("def to_text(row):\n    import late\n    return 'x' if row['n'] == late.ROW else row['answer']", "late.py"),
+        (
+            "ROW = int(open('row.txt').read()[6:])\nto_text = lambda row: 'x' if row['n'] == ROW else row['answer']",
+            "row.txt",
+        ),
+    ],
+)
+def test_a_late_import_and_a_file_that_is_loaded_are_part_of_the_function(qa, tmp_path, out, code, name, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    qa.script.write_text(code)
+    (tmp_path / name).write_text("ROW = 1")
+    qa.build(out, max_shards=3, workers=1)
+    monkeypatch.chdir(out)  # from where it would not find them
+    sharder.resume(out, max_shards=4)
+    (tmp_path / name).write_text("ROW = 2 ")
+    with pytest.raises(SharderError, match="gives other text"):
+        sharder.resume(out, max_shards=5)
+
+
+def test_a_worker_that_starts_after_an_edit_refuses(qa, tmp_path):
+    (tmp_path / "edited.py").write_text("A = 1")
+    qa.script.write_text(f"import edited\n{PREPARE}")
+    function = identified(parse_function(qa.map))
+    (tmp_path / "edited.py").write_text("A = 2")
+    with pytest.raises(SharderError, match="edited.py, which --map uses, has changed during this run"):
+        function(ROWS[0])
+
+
+@pytest.mark.real_workers
+def test_a_function_that_is_not_as_in_its_file_is_refused(qa, tmp_path, out, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/prefixing.py").write_text("PREFIX = 'A'\ndef to_text(row): return PREFIX + row['answer']")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "lib")
+        prefixing = importlib.import_module("prefixing")
+        qa.build(out, map=prefixing.to_text, max_shards=2, workers=1)
+        prefixing.PREFIX = "B"
+        with pytest.raises(SharderError, match="here and in a worker"):
+            qa.build(tmp_path / "other", map=prefixing.to_text, workers=1)
+    assert np.array_equal(
+        tokens_in(sharder.resume(out, max_shards=99)), stream_of(["A" + row["answer"] for row in ROWS])
+    )
+
+
+def test_a_function_that_keeps_more_rows_does_not_leave_a_folder_complete(qa, out):
+    sizes = {"shard_size": len(stream_of([ROWS[0]["answer"]])), "val_tokens": 0}
+    qa.build(out, map=lambda row: None if row["n"] else row["answer"], **sizes)
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, map=lambda row: row["answer"], **sizes)
 
 
 def test_no_code_runs_on_a_folders_word(qa, tmp_path, out):

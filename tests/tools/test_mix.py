@@ -124,6 +124,9 @@ def test_every_format_gets_the_same_mix(two, tmp_path):
 def test_a_plain_export_to_npy_has_the_folders_own_bytes(two, out):
     for name in export(two[0], "npy", out).files:
         assert (out / name).read_bytes() == (two[0] / name).read_bytes()
+    (out / name).rename(out / "earlier_train_000009.npy")
+    with pytest.raises(sharder.SharderError, match="holds other shards"):
+        export(two[0], "npy", out)
 
 
 def test_what_cannot_be_mixed_is_refused(two, tmp_path, out):

@@ -134,6 +134,7 @@ def test_it_takes_a_function_and_parquet_beside_code(tmp_path):
     table = write_parquet(tmp_path / "a.parquet", [f"harbour\n{n}" for n in range(200)])
     (tmp_path / "code").mkdir()
     (tmp_path / "code/a.py").write_text("".join(f"lambda\n{n}\n" for n in range(200)))
+    (tmp_path / "code/requirements.txt").write_text("numpy")
     for name, arguments in enumerate(
         [[tmp_path / "code"], [tmp_path / "code/*.py"], [tmp_path / "code", "--as", "text"]]
     ):

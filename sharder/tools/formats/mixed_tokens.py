@@ -107,6 +107,7 @@ class MixedTokens:
         self.source_paths: Sequence[str] = [path for each in folders for path in each.source.source_paths]
         self.ends_with_a_document = True
         self.shares: list[Share] = []
+        self.share_errors: dict[str, float] = {}  # by split, the largest
         self._stretches: list[_Stretch] = []
         first_files = list(accumulate((len(each.source.source_paths) for each in folders), initial=0))
         spans = list(map(_whole_documents, folders))
@@ -141,6 +142,10 @@ class MixedTokens:
             numbers = [(each, range(*counts[at : at + 2])) for each, counts in zip(folders, due, strict=True)]
             if num_tokens := sum(own[at + 1] - own[at] for own in starts):
                 self._stretches.append(_Stretch([pair for pair in numbers if pair[1]], num_tokens))
+        total = sum(own[-1] for own in starts)
+        self.share_errors[split] = max(
+            abs(own[-1] / total - each.share) for each, own in zip(folders, starts, strict=True)
+        )
         for each, own in zip(folders, starts, strict=True):
             if len(folders) > 1 and np.diff(own).max() > _MOST_DOCUMENT_TOKENS:
                 raise SharderError(

@@ -1,24 +1,29 @@
 """Shards with a header, and the delimiter before each document: build-nanogpt's .npy, and llm.c's .bin."""
 
+from collections.abc import Container
 from pathlib import Path
 
+from sharder.errors import SharderError
 from sharder.folder import layout, llmc
 from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
 from sharder.tools.formats.convert import Create, ExportedStream, Part
+from sharder.units import some
 
 _USUAL_SHARD_SIZE = 100_000_000
 
 
 def export_npy(tokens: ExportedStream, create: Create, out: Path) -> str:
-    _write_shards(tokens, create, _prefix(tokens.manifest), "npy")
+    _refuse_other_shards(out, "*.npy", _write_shards(tokens, create, _prefix(tokens.manifest), "npy"))
     return f"data_root = {str(out)!r}"
 
 
 def export_llmc(tokens: ExportedStream, create: Create, out: Path) -> str:
     dtype = tokens.narrowest_dtype()
     prefix = _prefix(tokens.manifest).replace("edufineweb", "edu_fineweb")  # as llm.c's scripts spell it
-    tokens.notes += llmc.warnings(_write_shards(tokens, create, prefix, "llmc"), dtype)
+    sizes = _write_shards(tokens, create, prefix, "llmc")
+    _refuse_other_shards(out, f"{prefix}_*.bin", sizes)
+    tokens.notes += llmc.warnings(sizes, dtype)
     train = quoted(out / f"{prefix}_train_*.bin")
     val = quoted(out / f"{prefix}_val_*.bin")
     if dtype == "uint16":
@@ -43,6 +48,14 @@ def _write_shards(tokens: ExportedStream, create: Create, prefix: str, format: s
                 file.write(layout.HEADERS[format](dtype, sizes[name]))
                 tokens.write(file, Part(range(max(start, span.start), stop), prepend=start < span.start), dtype)
     return sizes
+
+
+def _refuse_other_shards(out: Path, pattern: str, own: Container[str]) -> None:
+    if others := layout.strays((path.name for path in out.glob(pattern) if path.name not in own), None):
+        raise SharderError(
+            f"{out} holds other shards, which the trainer would read too: {some(others, 3)}. They were left alone. "
+            "Choose another folder with --out."
+        )
 
 
 def _prefix(manifest: Manifest) -> str:

@@ -62,7 +62,8 @@ class Bench:
     def __init__(self, folder: Path, work: Path, num_workers: int) -> None:
         self.folder, self.work, self.num_workers = folder, work, num_workers
         self.paths, self.ranks, self.out = parquet_files(folder), work / "ranks", work / "out"
-        self.build = ["build", *self.paths, "--val-tokens", SHARD_TOKENS]
+        self.by_default = ["build", *self.paths, "--val-tokens", SHARD_TOKENS]
+        self.build = [*self.by_default, "--dedup", "none"]  # for the bytes of build-nanogpt's method
         self.ranks.write_bytes(load("gpt2").data)
 
     def sharder(self, *arguments, command=SHARDER, env=None) -> Run:
@@ -126,7 +127,7 @@ def compare_memory(bench: Bench, ours: Run) -> None:
         "sharder.cli.main()"
     )
     for name, run in (
-        ("ten times the input", bench.sharder("build", *links)),
+        ("ten times the input", bench.sharder("build", *links, "--dedup", "none")),
         ("behind a disk of 20 MB/s", bench.sharder(*bench.build, command=[sys.executable, "-c", slowed])),
     ):
         show(name, run)

@@ -50,7 +50,7 @@ def compare_builds(bench: Bench, items: Path, rounds: int) -> None:
     runs = {name: [] for name in cases}
     for number in range(rounds):
         for name in random.Random(number).sample(list(cases), len(cases)):  # a run's time depends on the one before
-            runs[name].append(bench.sharder(*bench.build, *cases[name][0]))
+            runs[name].append(bench.sharder(*bench.by_default, *cases[name][0]))
     plain = typical(runs["--dedup none"])
     for name, (_, most) in cases.items():
         run = typical(runs[name])
@@ -93,7 +93,7 @@ def main() -> None:
                 write_items(given.folder, path, count)
         bench = Bench(data / "corpus", work, given.workers)
         compare_builds(bench, item_files[100_000], given.rounds)
-        bench.sharder(*bench.build, "--dedup", "none")
+        bench.sharder(*bench.build)
         compare_greps(bench.out, item_files, given.rounds)
 
 

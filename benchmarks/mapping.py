@@ -43,7 +43,7 @@ def main() -> None:
         runs, hashes = {name: [] for name in cases}, set()
         for _ in range(given.rounds):
             for name, flags in cases.items():
-                runs[name].append(bench.sharder(*bench.build, "--dedup", "none", *flags))
+                runs[name].append(bench.sharder(*bench.build, *flags))
                 shards = json.loads((bench.out / "manifest.json").read_text())["shards"]
                 hashes.add(tuple(shard["sha256"] for shard in shards))
         if len(hashes) > 1:

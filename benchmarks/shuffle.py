@@ -27,7 +27,8 @@ class Bench:
 
     def build(self, *arguments, env=None) -> Run:
         shutil.rmtree(self.out, ignore_errors=True)
-        return measure([*SHARDER, *arguments, "--out", self.out, "--workers", 2, "--quiet", "--json"], env)
+        options = ["--dedup", "none", "--out", self.out, "--workers", 2, "--quiet", "--json"]
+        return measure([*SHARDER, *arguments, *options], env)
 
     def compare(self, name: str, *arguments, env=None) -> Run:
         """Leaves the shuffled folder."""

@@ -27,7 +27,7 @@ def main() -> None:
 
         def build(*arguments):
             shutil.rmtree(out, ignore_errors=True)
-            return measure([*SHARDER, "build", *arguments, "--out", out, "--workers", 2, "--quiet"])
+            return measure([*SHARDER, "build", *arguments, "--dedup", "none", "--out", out, "--workers", 2, "--quiet"])
 
         cases = {  # the arguments, and the target for the time over the first case's
             "Parquet": ([given.folder], None),

@@ -30,7 +30,7 @@ from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_to
 log = get_logger(__name__)
 
 
-def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None) -> None:
+def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None = None) -> None:
     """Make those shards and their indexes again, and the tokenizer's copy if it needs it. `function` is --map."""
     numbers = sorted(numbers)
     with files.explaining_disk_errors(folder), locked(folder) as hold:

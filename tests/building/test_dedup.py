@@ -12,8 +12,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given
-from hypothesis import strategies as st
 
 import sharder
 from sharder import Loader, SharderError
@@ -75,9 +73,12 @@ def small_pieces(chunk_bytes):
     return patches
 
 
-@given(st.integers(0, 10**6), st.sampled_from(["all", "val", "none"]), st.booleans(), st.booleans())
-def test_the_stream_is_the_models_however_it_is_made(tmp_path_factory, seed, dedup, shuffle, as_text_files):
-    rng, root = random.Random(seed), tmp_path_factory.mktemp("model")
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("dedup", ["all", "val", "none"])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("as_text_files", [False, True])
+def test_the_stream_is_the_models_however_it_is_made(tmp_path, seed, dedup, shuffle, as_text_files):
+    rng, root = random.Random(f"{seed} {dedup} {shuffle} {as_text_files}"), tmp_path
     asked = [*questions(4, seed), QUESTIONS["Russian"]]
     distinct = make_texts(20, seed, words=rng.choice([3, 40]))
     distinct += [f"{rng.choice(distinct)} {disguised(each, rng)} {rng.choice(distinct)}" for each in asked[1:]]

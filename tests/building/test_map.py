@@ -88,6 +88,7 @@ def test_plain_text_comes_whole_and_python_objects_as_they_are(tmp_path, monkeyp
     assert np.array_equal(tokens_in(tmp_path / "b"), stream_of([row["question"] for row in ROWS]))
 
 
+@pytest.mark.slow
 def test_only_the_named_columns_are_fetched(hub, tmp_path, out):
     noise = [random.Random(n).randbytes(30_000) for n in range(100)]
     table = pa.table({"noise": noise, "a": ["x"] * 100, "meta": [{"tags": ["y", str(n)]} for n in range(100)]})
@@ -102,6 +103,7 @@ def test_only_the_named_columns_are_fetched(hub, tmp_path, out):
 
 @pytest.mark.real_workers
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.slow
 def test_same_bytes_for_any_stops_and_workers_and_after_a_repair(qa, tmp_path, out, shuffle):
     whole = qa.build(tmp_path / "whole", shuffle=shuffle, workers=1)
     assert sorted(tokens_in(whole)) == sorted(stream_of(TEXTS))
@@ -113,6 +115,7 @@ def test_same_bytes_for_any_stops_and_workers_and_after_a_repair(qa, tmp_path, o
     assert_same_folder(out, whole)
 
 
+@pytest.mark.slow
 def test_a_closure_goes_on_under_a_budget(qa, tmp_path, out):
     separator = "\n"
 
@@ -125,6 +128,7 @@ def test_a_closure_goes_on_under_a_budget(qa, tmp_path, out):
     assert manifest_of(out)["shards"] == manifest_of(tmp_path / "whole")["shards"]
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_may_move_its_lines(qa, tmp_path, out):
     script = tmp_path / "train.py"
     for padding, limit in (("", 2), ("\n\n", 99)):
@@ -157,6 +161,7 @@ def test_an_exception_names_the_row_and_shows_the_users_traceback(qa, out):
         ("seen = set()\ndef to_text(row): return None if row['n'] in seen else seen.add(row['n']) or 'a'", "different"),
     ],
 )
+@pytest.mark.slow
 def test_a_function_that_cannot_serve_is_found_at_the_start(qa, out, code, message, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     qa.script.write_text(code)
@@ -187,6 +192,7 @@ def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out,
         qa.build(out)
 
 
+@pytest.mark.slow
 def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, tmp_path, out):
     (suffix := tmp_path / "suffix.txt").write_text("one")
     qa.script.write_text(f"def to_text(row): return row['answer'] + open({str(suffix)!r}).read()")
@@ -208,6 +214,7 @@ def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, tmp_pa
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_late_import_and_a_file_that_is_loaded_are_part_of_the_function(qa, tmp_path, out, code, name, monkeypatch):
     monkeypatch.chdir(tmp_path)
     qa.script.write_text(code)
@@ -230,6 +237,7 @@ def test_a_worker_that_starts_after_an_edit_refuses(qa, tmp_path):
 
 
 @pytest.mark.real_workers
+@pytest.mark.slow
 def test_a_function_that_is_not_as_in_its_file_is_refused(qa, tmp_path, out, monkeypatch):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/prefixing.py").write_text("PREFIX = 'A'\ndef to_text(row): return PREFIX + row['answer']")
@@ -245,6 +253,7 @@ def test_a_function_that_is_not_as_in_its_file_is_refused(qa, tmp_path, out, mon
     )
 
 
+@pytest.mark.slow
 def test_a_function_that_keeps_more_rows_does_not_leave_a_folder_complete(qa, out):
     sizes = {"shard_size": len(stream_of([ROWS[0]["answer"]])), "val_tokens": 0}
     qa.build(out, map=lambda row: None if row["n"] else row["answer"], **sizes)
@@ -275,6 +284,7 @@ def test_no_code_runs_on_a_folders_word(qa, tmp_path, out):
     assert "is damaged" in cli_here("resume", out, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_preset_takes_a_function(hub, corpus, out):
     sharder.fineweb(out=out, shard_size=50_000, map=lambda row: row["text"] if row["int_score"] else None)
     assert np.array_equal(tokens_in(out), stream_of([text for row, text in enumerate(corpus.texts) if row % 5]))

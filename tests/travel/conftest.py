@@ -112,7 +112,7 @@ def on_path(tmp_path):
     return OnPath(tmp_path / "a volume")
 
 
-@pytest.fixture(params=["on_path", "on_hub", "bucket"])
+@pytest.fixture(params=["on_path", "on_hub", pytest.param("bucket", marks=pytest.mark.slow)])
 def remote(request):
     return request.getfixturevalue(request.param)
 

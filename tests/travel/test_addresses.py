@@ -42,7 +42,7 @@ def web(tmp_path, monkeypatch):
         assert not any("Authorization" in seen.headers for seen in hub.seen)
 
 
-@pytest.fixture(params=["web", "bucket"])
+@pytest.fixture(params=["web", pytest.param("bucket", marks=pytest.mark.slow)])
 def place(request, corpus):
     """With the corpus's files, and the `source` that names them."""
     place = request.getfixturevalue(request.param)

@@ -156,7 +156,7 @@ def test_a_budget_that_is_too_small_names_the_smallest(url, out):
     assert len(list(out.glob("*.npy"))) == 3
 
 
-@pytest.mark.parametrize("kind", ["on_path", "bucket"])
+@pytest.mark.parametrize("kind", ["on_path", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_the_only_good_copy_is_not_evicted(request, kind, corpus, out):
     remote = request.getfixturevalue(kind)
     sharder.push(corpus.built, remote.url)

@@ -99,7 +99,7 @@ def test_two_pushes_at_once(remote, corpus, other, out, monkeypatch, is_same_dat
         assert assert_whole(remote) == sum(len(manifest_of(folder)["shards"]) for folder in winners)
 
 
-@pytest.mark.parametrize("kind", ["on_path", "bucket"])
+@pytest.mark.parametrize("kind", ["on_path", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_a_push_that_is_under_way_keeps_other_data_out(request, kind, built, other, monkeypatch):
     remote, publish, refusals = request.getfixturevalue(kind), Store.publish, []
 

@@ -1,5 +1,6 @@
 """Corpora, the reference tokenizer and ways to run the command."""
 
+import gc
 import io
 import json
 import os
@@ -24,6 +25,7 @@ from sharder import units
 from sharder.folder import index
 from sharder.folder.files import retry_while_in_use, sha256
 from sharder.folder.ledger import Ledger
+from sharder.folder.lock import has_writer
 from sharder.folder.recipe import Selection
 from sharder.options import SourceOptions, check_options
 from sharder.sources import finding, local
@@ -239,6 +241,12 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return found
+
+
+def wait_until_its_builder_ends(folder):
+    """After its loaders were dropped. A traceback's frames can keep one, and its lease, until they are collected."""
+    gc.collect()
+    wait_for(lambda: not has_writer(folder))
 
 
 def num_shards(folder):

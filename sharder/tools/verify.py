@@ -1,6 +1,7 @@
 """Checking every file of a folder against its manifest."""
 
 import stat
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
 from sharder.sources.row_function import RowFunction
+
+_refreshing = threading.Lock()  # of two threads that reload a growing manifest, one would find it shorter than it was
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ def _check(ledger: Ledger, expected: _Expected) -> Problem | None:
             return None
     except FileNotFoundError:
         if number is not None:
-            is_evicted = isinstance(presence.absence(ledger, number, path), presence.EvictedError)
+            with _refreshing:
+                is_evicted = isinstance(presence.absence(ledger, number, path), presence.EvictedError)
             if is_evicted or path.exists():  # a builder may have made it again meanwhile
                 return None
         return Problem(name, "missing", "the manifest lists it", number)

@@ -25,7 +25,7 @@ from tests.helpers import (
     manifest_of,
     stream_of,
     tokens_in,
-    wait_for,
+    wait_until_its_builder_ends,
     write_jsonl,
 )
 
@@ -73,7 +73,7 @@ def test_a_small_disks_builder_gets_the_flag_from_a_rerun_and_keeps_it(tmp_path,
     sharder.build(tmp_path / "in", max_disk="1GB", on_error="skip", **options)
     sharder.build(tmp_path / "in", max_disk="2GB", **options)
     assert np.array_equal(sharder.Loader(out, 1, 100, shuffle=False).batch(45)[0][0], stream_of(TEXTS)[2500:2600])
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def test_a_lower_max_shards_gives_up_no_recorded_shard(corpus, out):
@@ -85,7 +85,7 @@ def test_a_lower_max_shards_gives_up_no_recorded_shard(corpus, out):
     step = (len(manifest_of(out)["shards"]) - 3) * corpus.shard_size // 100 + 1
     batches = [sharder.Loader(folder, 1, 100, shuffle=False).batch(step)[0] for folder in (out, corpus.built)]
     assert np.array_equal(*batches)
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 WRONG_ON_ONE_WORD = """
@@ -148,4 +148,4 @@ def test_other_workers_do_not_make_a_call_wait_for_its_own_loader(out):
     assert has_writer(out) and threads.start(sharder.build, SAMPLE, workers=1, **options).result(30) == out
     assert last_run_of(out).options.workers == 1
     del loader
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)

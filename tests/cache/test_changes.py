@@ -16,7 +16,6 @@ from sharder import Loader
 from sharder.cache.shard_files import ShardFiles
 from sharder.folder import files, manifest_json
 from sharder.folder.ledger import Ledger
-from sharder.folder.lock import has_writer
 from sharder.tools.verify import verify
 from tests.helpers import (
     Source,
@@ -31,6 +30,7 @@ from tests.helpers import (
     posix_only,
     same_batches,
     wait_for,
+    wait_until_its_builder_ends,
 )
 
 ROWS, LENGTH = 20, 500  # a batch is half a shard
@@ -44,8 +44,7 @@ def shared_source(tmp_path_factory):
 @pytest.fixture
 def source(shared_source, out):
     yield shared_source
-    gc.collect()
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def open_loader(folder):

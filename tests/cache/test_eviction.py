@@ -10,8 +10,15 @@ import sharder
 from sharder import Loader, SharderError
 from sharder.cache import background, leases
 from sharder.folder.ledger import Ledger
-from sharder.folder.lock import has_writer
-from tests.helpers import FINEWEB, SAMPLE, assert_true_manifest, cli_here, contents, same_batches, wait_for
+from tests.helpers import (
+    FINEWEB,
+    SAMPLE,
+    assert_true_manifest,
+    cli_here,
+    contents,
+    same_batches,
+    wait_until_its_builder_ends,
+)
 
 BUDGET = "1.3MB"
 
@@ -43,7 +50,7 @@ def test_a_loaders_builder_evicts_nothing_whose_source_is_gone(hub, fineweb, out
     with pytest.raises(SharderError, match="its builder failed: .* was not found"):
         Loader(out, 1, 100, shuffle=False).batch(2000)
     assert contents(out) == before
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def test_resume_takes_a_budget_and_keeps_it(hub, corpus, fineweb, out):
@@ -65,7 +72,7 @@ def test_a_budgeted_folders_manifest_alone_gets_its_training_shards(hub, corpus,
     assert_true_manifest(moved)
     assert contents(moved) == contents(out)
     same_batches(*(Loader(folder, 8, 500, shuffle=False) for folder in (moved, corpus.built)), 80 if options else 3)
-    wait_for(lambda: not has_writer(moved))
+    wait_until_its_builder_ends(moved)
 
 
 def test_a_lease_lives_where_a_folder_has_no_time(tmp_path, monkeypatch):

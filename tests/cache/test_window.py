@@ -1,6 +1,5 @@
 """A folder as a moving window over the data, and a loader that follows a running build."""
 
-import gc
 import hashlib
 import json
 import re
@@ -15,7 +14,6 @@ import pytest
 import sharder
 from sharder import Loader
 from sharder.folder.ledger import Ledger
-from sharder.folder.lock import has_writer
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,
@@ -31,6 +29,7 @@ from tests.helpers import (
     same_batches,
     start,
     wait_for,
+    wait_until_its_builder_ends,
     write_jsonl,
     write_parquet,
 )
@@ -118,7 +117,7 @@ def test_two_ranks_get_a_full_folders_batches_through_kills(hub, large, out):
         for rank in train(steps // 4, steps, state)[0]:
             finish(rank)
     assert expected[0].epoch == 1
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
     assert (out / "fineweb_val_000000.npy").exists() and not list(out.glob(".sharder/leases/*"))
 
 
@@ -130,8 +129,7 @@ def window(hub, corpus, out):
         sharder.fineweb(max_disk="1MB", **options)
     assert not out.exists()
     yield sharder.fineweb(max_disk=re.search(r"is --max-disk (\S+);", str(caught.value))[1], **options)
-    gc.collect()
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus, window, fineweb):
@@ -142,7 +140,7 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     assert np.array_equal(next(Loader(window, 1, 8, "val"))[0][0], corpus.stream[:8])
     with staying_within(window, Ledger.load(window).max_disk):
         same_batches(*(Loader(folder, 64, 500, shuffle=False) for folder in (window, corpus.built)), 16)
-    wait_for(lambda: not has_writer(window))
+    wait_until_its_builder_ends(window)
     states = {each["file"]: each["state"] for each in json.loads(cli_here("info", window, "--json").stdout)["shards"]}
     evicted = [name for name, state in states.items() if state == "evicted"]
     assert len(evicted) >= len(states) - 4 and "lost" not in states.values()
@@ -171,7 +169,7 @@ def test_a_state_restores_anywhere_and_makes_only_what_it_needs(hub, corpus, win
             each.load_state_dict(state)
         same_batches(loader, expected, 3)
         del loader, each
-        wait_for(lambda: not has_writer(window))
+        wait_until_its_builder_ends(window)
     assert sum(seen.sent for seen in hub.seen if "000_00000" in seen.path) <= 1  # which shows that it is still there
 
 

@@ -10,7 +10,6 @@ import sharder
 from sharder import Loader, SharderError
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun, RunOptions
-from sharder.folder.lock import has_writer
 from tests.helpers import (
     ROOT,
     SAMPLE,
@@ -24,7 +23,7 @@ from tests.helpers import (
     num_shards,
     same_batches,
     tokens_in,
-    wait_for,
+    wait_until_its_builder_ends,
 )
 
 MANIFESTS = ROOT / "tests/fixtures/manifests"
@@ -72,7 +71,7 @@ def test_a_budget_and_the_last_runs_options_carry_over(begun, out, tmp_path, nam
     same_batches(*(Loader(folder, 4, 50, shuffle_group=1) for folder in (out, full)), 20)
     hashes = [shard["sha256"] for shard in manifest_of(out)["shards"]]
     assert hashes[: len(old["shards"])] == [shard["sha256"] for shard in old["shards"]]
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def test_a_guessed_column_becomes_the_flag(begun, out):

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader, SharderError, UsageError
 from sharder.doubts import WORDS
-from sharder.folder.lock import has_writer
 from sharder.sources.readers import stream
 from tests.helpers import (
     ROOT,
@@ -27,7 +26,7 @@ from tests.helpers import (
     num_shards,
     stream_of,
     tokens_in,
-    wait_for,
+    wait_until_its_builder_ends,
     write_jsonl,
     write_parquet,
 )
@@ -188,7 +187,7 @@ def test_a_budgets_builder_refuses_too_and_resume_allows(late_doubt, out):
         Loader(out, 1, 100, shuffle=False).batch(110)
     sharder.resume(out, allow="quoted-rows")
     assert Loader(out, 1, 100, shuffle=False).batch(110)[0].shape == (1, 100)
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
 
 
 def test_a_large_source_with_a_new_time_can_be_allowed(tmp_path, out, monkeypatch):

@@ -1,7 +1,6 @@
 """pull, from each kind of remote, and training from a pulled folder."""
 
 import errno
-import gc
 import json
 import os
 import shutil
@@ -14,7 +13,6 @@ import pytest
 import sharder
 from sharder import DamagedError, Loader, SharderError, UsageError
 from sharder.folder import files
-from sharder.folder.lock import has_writer
 from sharder.remote import read_ahead
 from sharder.tools.pulling.download import Download
 from tests.helpers import (
@@ -30,6 +28,7 @@ from tests.helpers import (
     posix_only,
     start,
     wait_for,
+    wait_until_its_builder_ends,
 )
 from tests.travel.checks import build_corpus
 
@@ -144,8 +143,7 @@ def test_batches_and_states_under_a_budget_are_those_of_the_original(url, corpus
     theirs.load_state_dict(ours.state_dict())
     assert np.array_equal(batches(ours, 3), batches(theirs, 3))
     del ours
-    gc.collect()
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)
     assert_same_folder(sharder.pull(url, out=out), corpus.built)
 
 
@@ -284,4 +282,4 @@ def test_the_loaders_process_needs_no_client(url, out):
         "assert not {'obstore', 'requests', 'huggingface_hub', 'sharder.remote'} & sys.modules.keys()"
     )
     cli(out, command=[sys.executable, "-c", code])
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)

@@ -1,6 +1,5 @@
 """Token files that have no manifest, in look-alikes of the sets that modded-nanogpt and llm.c start from."""
 
-import gc
 import os
 from itertools import islice
 
@@ -10,8 +9,7 @@ import pytest
 import sharder
 from sharder import DamagedError, Loader, SharderError, UsageError
 from sharder.folder import llmc
-from sharder.folder.lock import has_writer
-from tests.helpers import assert_same_folder, cli_here, manifest_of, wait_for
+from tests.helpers import assert_same_folder, cli_here, manifest_of, wait_until_its_builder_ends
 
 
 def llmc_files(ids, sizes, prefix="fineweb"):
@@ -133,5 +131,4 @@ def test_files_of_any_sizes_give_the_same_batches_under_a_budget(on_path, corpus
         assert np.array_equal(next(ours), next(theirs)) and ours.state_dict() == theirs.state_dict()
     assert len(list(out.glob("*.bin"))) < len(files)
     del ours
-    gc.collect()
-    wait_for(lambda: not has_writer(out))
+    wait_until_its_builder_ends(out)

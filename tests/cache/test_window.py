@@ -55,7 +55,9 @@ def large(tmp_path_factory):
     files = {}
     for number in range(8):
         files[f"sample/10BT/{number}.parquet"] = write_parquet(root / f"repo/{number}.parquet", texts[number:], 500)
-    full = sharder.build(root / "repo", out=root / "full", prefix="fineweb", shard_size=SHARD, val_tokens=SHARD)
+    full = sharder.build(
+        root / "repo", out=root / "full", prefix="fineweb", shard_size=SHARD, val_tokens=SHARD, dedup="none"
+    )
     assert 2 * manifest_of(full)["total_tokens"] > 20 * BUDGET
     return files, full
 

@@ -395,7 +395,7 @@ def test_ten_shards_of_25000_files_take_few_resolves(hub, tmp_path, out):
     path = write_parquet(tmp_path / "a.parquet", make_texts(10))
     hub.publish(FINEWEB, {f"data/{number // 250:03d}/{number:05d}.parquet": path for number in range(25_000)})
     hub.page_size = 1000
-    sharder.fineweb("full", out=out, shuffle=True, shard_size=30_000, max_shards=10, workers=1)
+    sharder.fineweb("full", out=out, shuffle=True, shard_size=30_000, max_shards=10, workers=1, dedup="none")
     assert len(hub.requests("resolve")) < 500
     assert len({number // 2500 for number in np.load(out / "index/000000.npy")["file"]}) == 10
 

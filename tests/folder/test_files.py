@@ -1,14 +1,17 @@
 """What sharder needs of a file system."""
 
 import errno
+import gc
 import io
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import sharder
-from sharder.folder import files
+from sharder import threads
+from sharder.folder import files, npy
 from tests.helpers import posix_only
 
 
@@ -52,3 +55,26 @@ def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch, is_supp
         patch.setattr("os.fsync", lambda _: calls.append("fsync"))
         files.sync(file)
     assert calls == ([51] if is_supported else [51, "fsync"])
+
+
+def test_threads_can_read_npy_headers_at_once():
+    """Python 3.11's parser fails if a collection's finalizer lets another thread into it."""
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1e-5)
+
+    def read_many(depth):
+        if depth:
+            return read_many(depth - 1)
+        return {(Garbage(), npy.read_header(io.BytesIO(npy.header("uint16", 7))))[1] for _ in range(300)}
+
+    before = gc.get_threshold()
+    gc.set_threshold(10)
+    try:
+        assert all(threads.result(each) == {("uint16", 7)} for each in [threads.start(read_many, n) for n in range(4)])
+    finally:
+        gc.set_threshold(*before)

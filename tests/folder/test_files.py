@@ -58,23 +58,23 @@ def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch, is_supp
 
 
 def test_threads_can_read_npy_headers_at_once():
-    """Python 3.11's parser fails if a collection's finalizer lets another thread into it."""
+    """Python 3.11's parser fails if a collection, by running Python code, lets another thread into it."""
 
-    class Garbage:
-        def __init__(self):
-            self.cycle = self
-
-        def __del__(self):
-            time.sleep(1e-5)
+    def let_others_run(phase, info):
+        time.sleep(1e-5)
 
     def read_many(depth):
         if depth:
             return read_many(depth - 1)
-        return {(Garbage(), npy.read_header(io.BytesIO(npy.header("uint16", 7))))[1] for _ in range(300)}
+        return {npy.read_header(io.BytesIO(npy.header("uint16", 7))) for _ in range(200)}
 
     before = gc.get_threshold()
-    gc.set_threshold(10)
+    gc.callbacks.append(let_others_run)
     try:
-        assert all(threads.result(each) == {("uint16", 7)} for each in [threads.start(read_many, n) for n in range(4)])
+        for threshold in range(5, 45, 5):
+            gc.set_threshold(threshold, 10**6, 10**6)
+            started = [threads.start(read_many, 3 * number) for number in range(4)]
+            assert all(threads.result(each) == {("uint16", 7)} for each in started)
     finally:
+        gc.callbacks.remove(let_others_run)
         gc.set_threshold(*before)

@@ -28,5 +28,6 @@ class HashSet:
         """It is fastest if they are sorted."""
         found = np.zeros(len(hashes), np.bool_)
         for each in self._sorted:
-            found |= each.take(np.searchsorted(each, hashes), mode="clip") == hashes
+            nearest = each.take(np.searchsorted(each, hashes), mode="clip")
+            found[nearest == hashes] = True
         return found

@@ -34,3 +34,7 @@ def missing_extra(feature: str, package: str, extra: str) -> SharderError:
     return SharderError(
         f'{feature} needs {package}. Install it with: pip install {package}  (it is the extra "{extra}")'
     )
+
+
+def cannot_read(path: object, error: OSError) -> SharderError:
+    return SharderError(f"Cannot read {path}: {error.strerror}. Make it readable at that path, then run this again.")

@@ -70,6 +70,11 @@ def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None,
         yield waiting.popleft()
 
 
+def mapped(function: Callable[[T], R], items: Iterable[T], depth: Callable[[], int]) -> Iterator[R]:
+    """The results in order. Each call has a thread of its own, and `depth` of them are begun early."""
+    return map(result, buffered((start(function, item) for item in items), depth))
+
+
 def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Like `buffered`, in a thread of its own, so that a slow source never holds back items that are ready."""
     waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)  # each item in a tuple, and None for the end

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Cursor
-from sharder.remote.storage import Fetching
 from sharder.sources.origins import Origin
 from sharder.sources.readers.columns import DoubtfulColumnError
 
@@ -14,10 +13,8 @@ def record_guessed_column(manifest: Manifest, origin: Origin) -> None:
     earlier, recipe = manifest.earlier_rules, manifest.own_recipe
     if earlier is None or "column" not in earlier.rules:
         return
-    from sharder.sources.readers.text import between_words  # which loads Arrow
-
     usual, guessed = [], []
-    with origin.open(recipe.reading.for_recorded_rows(), between_words, Fetching()) as feed:
+    with origin.open_for_text(recipe.reading.for_recorded_rows()) as feed:
         for file in range(1 if origin.is_remote else len(recipe.source.files)):
             try:
                 if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:

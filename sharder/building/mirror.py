@@ -1,6 +1,7 @@
 """Bringing a remote up to a folder: the shards first and the manifest last, so that a reader sees a whole one."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from sharder import threads
 from sharder.errors import DamagedError, SharderError
@@ -8,7 +9,7 @@ from sharder.folder import files, index, layout, manifest_json, publishing
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.remote.manifests import is_shard_name, read_manifest
-from sharder.remote.remote import Entry, OvertakenError, Upload, WritableRemote
+from sharder.remote.remote import Entry, OvertakenError, Publication, Upload, WritableRemote
 
 _SHARDS_AT_ONCE = 48  # with their indexes and three other files, within the 100 that the Hub wants in a commit
 _CHECKED_AT_ONCE = 8
@@ -33,12 +34,11 @@ class Mirror:
         theirs, their_entry = self._remotes_manifest(manifest)
         if theirs and their_entry:
             listed = range(min(len(manifest.shards), len(theirs.shards)))
-            checks = (threads.start(self._has_shard, manifest, number, their_entry) for number in listed)
-            verdicts = map(threads.result, threads.buffered(checks, lambda: _CHECKED_AT_ONCE))
+            verdicts = threads.mapped(partial(self._has_shard, manifest, their_entry), listed, lambda: _CHECKED_AT_ONCE)
             self._found_there = {number for number, is_there in zip(listed, verdicts, strict=True) if is_there}
             self.num_listed = min(set(range(len(listed) + 1)) - self._found_there)
 
-    def _has_shard(self, manifest: Manifest, number: int, their_manifest: Entry) -> bool:
+    def _has_shard(self, manifest: Manifest, their_manifest: Entry, number: int) -> bool:
         """On a path, where that would mean reading it, a shard of its size that is older than the manifest passes."""
         shard = manifest.shards[number]
         for upload in self._uploads_of(manifest, range(number, number + 1)):
@@ -108,7 +108,7 @@ class Mirror:
             public = theirs  # which only lacks some files
         self._check_hashes(missing)
         text, card = manifest_json.dumps(public).encode(), publishing.card(public, self.remote.url)
-        self.remote.publish(missing, text, before, card, on_sent)
+        self.remote.publish(Publication(missing, text, before, card), on_sent)
         self.num_sent += len({upload.name for upload in missing} & {shard.file for shard in manifest.shards})
         self.bytes_sent += sum(upload.path.stat().st_size for upload in missing)
 
@@ -151,4 +151,6 @@ class Mirror:
                 theirs, before = found
                 if manifest.distrust or len(theirs.shards) > len(manifest.shards):
                     public = publishing.without_paths(publishing.start_of(manifest, len(theirs.shards)))
-                    self.remote.publish([], manifest_json.dumps(public).encode(), before, "", lambda _: None)
+                    self.remote.publish(
+                        Publication([], manifest_json.dumps(public).encode(), before, ""), lambda _: None
+                    )

@@ -14,7 +14,7 @@ from io import FileIO
 from sharder import progress, threads, units
 from sharder.cache import hashed
 from sharder.cache.hashed import Listed
-from sharder.errors import DamagedError, SharderError
+from sharder.errors import DamagedError, cannot_read
 from sharder.folder.files import Stamp
 from sharder.folder.ledger import Ledger
 from sharder.safe_text import get_logger
@@ -85,7 +85,7 @@ class _Check:
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
+            raise cannot_read(path, error) from error
         self._ledger.refresh()  # which raises if the cause is that the folder was built anew
         raise DamagedError(f"{path} is altered: its SHA-256 is not the recorded one. {self._ledger.remedy}")
 

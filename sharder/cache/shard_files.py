@@ -10,7 +10,7 @@ from sharder.cache import first_check, hashed, presence
 from sharder.cache.hashed import Listed
 from sharder.cache.in_use import InUse
 from sharder.cache.presence import EvictedError
-from sharder.errors import DamagedError, SharderError
+from sharder.errors import DamagedError, SharderError, cannot_read
 from sharder.folder import files, index, layout
 from sharder.folder.files import Stamp
 from sharder.folder.ledger import Ledger, has_manifest
@@ -128,7 +128,7 @@ class ShardFiles:
             self.ledger.refresh()
             raise DamagedError(f"{path} {flaw}. {self.ledger.remedy}") from None
         except OSError as error:
-            raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
+            raise cannot_read(path, error) from error
 
     def _check_hash(self, listed: Listed, file: BufferedReader) -> None:
         stamp = files.stamp(file.fileno())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from sharder import units
-from sharder.errors import DamagedError, SharderError
+from sharder.errors import DamagedError, SharderError, cannot_read
 from sharder.folder import files, manifest_json, migration, records
 from sharder.folder.local import LastRun, Local, Pulled, RunOptions
 from sharder.folder.manifest import Manifest
@@ -160,7 +160,7 @@ def json_of(path: Path | str, read: Callable[[], bytes], advice: str) -> Iterato
             raise ValueError("it is no JSON object")
         yield content
     except OSError as error:
-        raise SharderError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from error
+        raise cannot_read(error.filename or path, error) from error
     except MemoryError:
         raise SharderError(f"There is too little memory to read {path}. Check that it is sharder's.") from None
     except (ValueError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sharder.folder.ledger import MANIFEST
@@ -28,11 +27,11 @@ class _BucketRanges(Ranges):
     def __init__(self, url: str, fetching: Fetching) -> None:
         self.client = BucketClient(url, fetching.patient)
         super().__init__(self.client.patience, fetching)
-        self._url, self._fetching = url, fetching
+        self._url = url
 
     def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
         """Sent to another machine, as it is with each file, it uses that machine's keys."""
-        return _BucketRanges, (self._url, replace(self._fetching, patient=True))
+        return _BucketRanges, (self._url, self.fetching_of_copy)
 
     def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
         key, num_left = file.url.removeprefix(f"{self.client.name}/"), len(wanted)
@@ -71,12 +70,11 @@ class BucketRemote(Store):
 
     def __init__(self, url: str, fetching: Fetching) -> None:
         super().__init__(url)
-        self._fetching = fetching
         self._ranges = _BucketRanges(url, fetching)
         self._client = self._ranges.client
 
     def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        return BucketRemote, (self.url, replace(self._fetching, patient=True))
+        return BucketRemote, (self.url, self._ranges.fetching_of_copy)
 
     def _key(self, name: str) -> str:
         return self.url_of(name).removeprefix(self._client.name).removeprefix("/")

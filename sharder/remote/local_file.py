@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sharder.errors import SharderError
+from sharder.errors import SharderError, cannot_read
 from sharder.remote.storage import File
 
 
@@ -21,11 +21,7 @@ class LocalFile(File):
                 data = file.read(end - start)
                 now = os.fstat(file.fileno())
         except OSError as error:
-            raise unreadable(self.name, error) from error
+            raise cannot_read(self.name, error) from error
         if (now.st_size, now.st_mtime_ns) != (self.size, self.mtime_ns):
             raise SharderError(f"{self.name} changed while it was being read. Restore it, or build into a new folder.")
         return data
-
-
-def unreadable(path: object, error: OSError) -> SharderError:
-    return SharderError(f"Cannot read {path}: {error.strerror}. Make it readable at that path, then run this again.")

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sharder.errors import SharderError
+from sharder.errors import SharderError, cannot_read
 from sharder.folder import files
 from sharder.folder.ledger import LOCAL, MANIFEST
-from sharder.remote.local_file import LocalFile, unreadable
+from sharder.remote.local_file import LocalFile
 from sharder.remote.ranges import ChangedError
 from sharder.remote.remote import Entry, OvertakenError, Upload
 from sharder.remote.storage import RANGE_BYTES, File
@@ -46,7 +46,7 @@ class PathRemote(Store):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise unreadable(path, error) from error
+            raise cannot_read(path, error) from error
         return Entry(name, status.st_size if path.is_file() else 0, mtime_ns=status.st_mtime_ns)
 
     def listing(self, folder: str = "") -> list[Entry]:

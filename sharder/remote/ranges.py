@@ -5,7 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -76,6 +76,7 @@ class Ranges(ABC):
 
     def __init__(self, patience: Patience, fetching: Fetching) -> None:
         self.patience = patience
+        self.fetching_of_copy = replace(fetching, patient=True)  # which is made once the network is known to work
         self._link = Link(fetching.most_connections)
         self._buffers = _Buffers()
 

@@ -79,6 +79,16 @@ class Upload:
     sha256: str
 
 
+@dataclass(frozen=True)
+class Publication:
+    """One step of a push: some files, and then the manifest that lists them."""
+
+    uploads: Sequence[Upload]
+    manifest: bytes
+    before: Entry | None  # the manifest that it replaces
+    card: str  # for a service that shows one
+
+
 class OvertakenError(SharderError):
     """Another push has changed the remote since it was looked at. Nothing was replaced."""
 
@@ -102,15 +112,5 @@ class WritableRemote(Remote):
         """Raises if another push is about to give one of those names another hash. Within it, look afresh."""
 
     @abstractmethod
-    def publish(
-        self,
-        uploads: Sequence[Upload],
-        manifest: bytes,
-        before: Entry | None,
-        card: str,
-        on_sent: Callable[[Upload], None],
-    ) -> None:
-        """Send those files, and then the manifest in place of `before`, or raise OvertakenError.
-
-        The card is for a service that shows one.
-        """
+    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
+        """Raises OvertakenError if the manifest there is no longer the one that it replaces."""

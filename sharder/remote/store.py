@@ -8,13 +8,13 @@ claim is deleted once the manifest lists its files, so a push that sees no claim
 import json
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from sharder.errors import SharderError
 from sharder.folder.files import PRIVATE
 from sharder.remote.ranges import ChangedError
-from sharder.remote.remote import Entry, Upload, WritableRemote
+from sharder.remote.remote import Entry, Publication, Upload, WritableRemote
 
 CLAIMS = f"{PRIVATE}/claims"
 _MOST_CLAIM_BYTES = 1_000_000
@@ -69,18 +69,11 @@ class Store(WritableRemote):
                 if isinstance(content, dict):
                     yield entry.path, content
 
-    def publish(
-        self,
-        uploads: Sequence[Upload],
-        manifest: bytes,
-        before: Entry | None,
-        card: str,
-        on_sent: Callable[[Upload], None],
-    ) -> None:
+    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
         self._has_sent = True
-        for upload in uploads:
+        for upload in news.uploads:
             self._put(upload)
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check the store.")
             on_sent(upload)
-        self._put_manifest(manifest, before)
+        self._put_manifest(news.manifest, news.before)

@@ -1,7 +1,6 @@
 """A remote at an https address. It can only be read, has no listing, and is sent no token or password."""
 
 import re
-from dataclasses import replace
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -40,11 +39,11 @@ class _WebConnection(Connection):
 class _WebRanges(HttpRanges):
     def __init__(self, host: str, fetching: Fetching) -> None:
         super().__init__(_WebConnection(HubEnvironment(host), fetching.patient), fetching)
-        self._host, self._fetching = host, fetching
+        self._host = host
 
     def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
         """Sent to another process, as it is with each file, it opens connections of its own."""
-        return _WebRanges, (self._host, replace(self._fetching, patient=True))
+        return _WebRanges, (self._host, self.fetching_of_copy)
 
     def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
         try:

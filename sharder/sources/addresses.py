@@ -3,6 +3,7 @@
 import posixpath
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 from urllib.parse import quote, unquote
 
@@ -15,7 +16,7 @@ from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.remote.locations import open_remote
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import Fetching, File
-from sharder.sources.dead_files import BOOKKEEPING_FOLDERS
+from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubt_about_table
 from sharder.sources.remote_names import to_read
 
 _FOUND_AT_ONCE = 8
@@ -50,8 +51,8 @@ def resolve(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
     entries: dict[str, Entry] = {}
     doubts: list[Doubt] = []
     with closing(open_remote(host, Fetching())) as remote:
-        finding = (threads.start(_on_the_web if is_web else _in_a_bucket, remote, name) for name in names)
-        for found, their_doubts in map(threads.result, threads.buffered(finding, lambda: _FOUND_AT_ONCE)):
+        find = partial(_on_the_web if is_web else _in_a_bucket, remote)
+        for found, their_doubts in threads.mapped(find, names, lambda: _FOUND_AT_ONCE):
             entries |= {entry.path: entry for entry in found}
             doubts += their_doubts
     shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
@@ -82,11 +83,7 @@ def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
     if not found:
         raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
     if any(mark in entry.path for entry in listed for mark in _TABLE_MARKS):
-        message = (
-            f"{remote.url_of(folder)} has a table, whose files can hold earlier versions and deleted rows. Export its "
-            "current rows to plain Parquet files, and build from those."
-        )
-        return found, [Doubt("dead-files", message)]
+        return found, [doubt_about_table(remote.url_of(folder), "a table")]
     return found, []
 
 

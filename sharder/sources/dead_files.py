@@ -27,12 +27,7 @@ def sort_out(paths: Iterable[Path]) -> tuple[list[Path], list[Doubt]]:
                 tables.append("a Delta table")
             else:
                 dead += [path for path in parquet_files if path.is_relative_to(folder) and path not in live]
-        for table in tables:
-            message = (
-                f"{folder} is {table}, whose files can hold earlier versions and deleted rows. Export its current "
-                "rows to plain Parquet files, and build from those."
-            )
-            doubts.append(Doubt("dead-files", message))
+        doubts += [doubt_about_table(folder, table) for table in tables]
     return dead, doubts
 
 
@@ -53,3 +48,11 @@ def _live_in_delta_table(folder: Path) -> set[Path] | None:
     except (ValueError, LookupError, AttributeError):
         return None
     return live
+
+
+def doubt_about_table(place: object, table: str) -> Doubt:
+    return Doubt(
+        "dead-files",
+        f"{place} is {table}, whose files can hold earlier versions and deleted rows. Export its current rows to plain "
+        "Parquet files, and build from those.",
+    )

@@ -83,9 +83,8 @@ class FileFeed(Feed):
         """A byte of each. Of very many a spread will do, since each counts against the Hub's quota."""
         if self.is_remote:
             spread = file_numbers[:: divide_up(len(file_numbers), _MOST_FILES_TRIED) or 1]
-            tries = (threads.start(file.read, 0, min(1, file.size)) for file in map(self.file, spread))
-            for each in threads.buffered(tries, lambda: _FILES_TRIED_AT_ONCE):
-                threads.result(each)
+            files = map(self.file, spread)
+            list(threads.mapped(lambda file: file.read(0, min(1, file.size)), files, lambda: _FILES_TRIED_AT_ONCE))
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         assert not self.reading.shuffle
@@ -109,7 +108,7 @@ class FileFeed(Feed):
 
         if are_all_wanted:
             return opened_in_line((partial(self.open, number) for number in numbers), num_early)
-        return map(threads.result, threads.buffered((threads.start(self.open, each) for each in numbers), num_early))
+        return threads.mapped(self.open, numbers, num_early)
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Fetch remote chunks' bytes, several ranges at a time. Workers read local ones themselves."""

@@ -10,11 +10,10 @@ from functools import cache
 from pathlib import Path
 
 from sharder.doubts import Doubt
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError, UsageError, cannot_read
 from sharder.folder.files import PRIVATE
 from sharder.folder.ledger import has_manifest
 from sharder.folder.recipe import Reading, Selection, Source
-from sharder.remote.local_file import unreadable
 from sharder.safe_text import get_logger
 from sharder.sources import dead_files, declared, kinds, local, name_doubts, patterns
 from sharder.units import plural, some
@@ -53,7 +52,7 @@ def find(names: Sequence[str], selection: Selection, reading: Reading, out: Path
         search.warn()
         return search.result(names)
     except OSError as error:
-        raise unreadable(error.filename, error) from error
+        raise cannot_read(error.filename, error) from error
 
 
 def added_since(source: Source, reading: Reading, out: Path) -> list[Path]:

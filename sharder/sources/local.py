@@ -7,9 +7,9 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from sharder.errors import SharderError
+from sharder.errors import SharderError, cannot_read
 from sharder.folder.recipe import Source, SourceFile
-from sharder.remote.local_file import LocalFile, unreadable
+from sharder.remote.local_file import LocalFile
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16
@@ -58,7 +58,7 @@ def confirm(source: Source, numbers: Iterable[int], trust_ends: bool = False) ->
         try:
             files[number] = fingerprint(path, before.path, before.digest.startswith("whole:"))
         except OSError as error:
-            raise unreadable(path, error) from error
+            raise cannot_read(path, error) from error
         if how := change(before, files[number], trust_ends):
             raise SharderError(
                 f"{path} has changed since the build began: {how}. Restore it, or build into a new folder."

@@ -13,7 +13,6 @@ from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
 from sharder.remote.locations import parse_address
-from sharder.remote.storage import Fetching
 from sharder.safe_text import get_logger
 from sharder.sources import finding, kinds, patterns
 from sharder.sources.datasets_objects import fingerprint
@@ -81,18 +80,16 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
 
 @contextmanager
 def open_for_text(source: object, options: SourceOptions, out: Path | None, takes_code: bool = False) -> Iterator[Feed]:
-    """A source for those who want its text and build no shards. A long text file comes in parts of whole words.
+    """A source for those who want its text and build no shards.
 
     With `takes_code`, local source code is read as text, such as *.py beside Parquet.
     """
-    from sharder.sources.readers.text import between_words
-
     reading = parse_reading(options)
     if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
         reading = replace(reading, file_type="known or code")
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
     origin.refuse_doubts(reading)
-    with origin.open(reading, between_words, Fetching()) as feed:
+    with origin.open_for_text(reading) as feed:
         yield feed
 
 

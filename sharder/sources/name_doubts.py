@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from sharder.doubts import Doubt
-from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.folder.recipe import Reading, SourceFile
 from sharder.sources import kinds
 from sharder.units import some
 
@@ -36,11 +36,8 @@ def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
         )
 
 
-def of_hub_source(source: Source, reading: Reading) -> list[Doubt]:
-    doubts = list(copies(source.files, reading))
-    if source.selection.data_files:  # or else its card has said which are the split's
-        doubts += held_out([file.path for file in source.files], reading)
-    return doubts
+def about_files(files: Sequence[SourceFile], reading: Reading) -> list[Doubt]:
+    return [*held_out([file.path for file in files], reading), *copies(files, reading)]
 
 
 def named_as_held_out(paths: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,8 @@ from sharder.sources.feed import Feed
 from sharder.units import some
 
 if TYPE_CHECKING:
+    from sharder.remote.hub.downloads import Downloads
+    from sharder.sources.addresses import RemoteFiles
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
 
@@ -67,6 +69,12 @@ class Origin(ABC):
     @abstractmethod
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
 
+    def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
+        """For those who have no tokenizer. A long text file comes in parts of whole words."""
+        from sharder.sources.readers.text import between_words
+
+        return self.open(reading, between_words, Fetching())
+
     @abstractmethod
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
@@ -110,12 +118,10 @@ class LocalOrigin(Origin):
     excluded: frozenset[str] = frozenset()
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        files = self.source.files
-        paths = [file.path for file in files]
-        dead, doubts = dead_files.sort_out(Path(self.source.root, path) for path in paths)
+        dead, doubts = dead_files.sort_out(Path(self.source.root, file.path) for file in self.source.files)
         if dead:
             doubts.append(Doubt("dead-files", f"Their table has removed {some(dead, 3)}. Build into a new folder."))
-        return [*name_doubts.held_out(paths, reading), *name_doubts.copies(files, reading), *doubts]
+        return [*name_doubts.about_files(self.source.files, reading), *doubts]
 
     def excludes(self, file: SourceFile) -> bool:
         return file.path in self.excluded
@@ -150,34 +156,52 @@ class LocalOrigin(Origin):
 
 
 @dataclass(frozen=True)
-class HubOrigin(Origin):
-    """A Hub data set. Once pinned to a commit, it cannot change."""
+class _DownloadedOrigin(Origin):
+    """Files that lie elsewhere. They are listed once, and a recorded source needs no network."""
 
-    is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
     is_remote = True
 
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        return name_doubts.of_hub_source(self.source, reading)
+    @abstractmethod
+    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]: ...
+
+    @abstractmethod
+    def _connect(self, fetching: Fetching) -> "Downloads | RemoteFiles": ...
 
     def excludes(self, file: SourceFile) -> bool:
         return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
 
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded or self.source.files:
-            return HubOrigin(recorded or self.source)
-        from sharder.sources.resolving import resolve
-
-        source, doubts = resolve(self.source, reading, self.is_preset)
-        return HubOrigin(source, doubts=tuple(doubts))
+            return origin_of(recorded or self.source)
+        source, doubts = self._list_files(reading)
+        return replace(self, source=source, doubts=(*doubts, *origin_of(source).recorded_doubts(reading)))
 
     @contextmanager
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
-        from sharder.remote.hub.connection import HubEnvironment
+        with closing(self._connect(fetching)) as client:
+            yield _feed_class(reading)(self.source, reading, cutter, client.open_file, client.bytes_received)
+
+
+@dataclass(frozen=True)
+class HubOrigin(_DownloadedOrigin):
+    """A Hub data set. Once pinned to a commit, it cannot change."""
+
+    is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
+
+    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
+        from sharder.sources.resolving import resolve
+
+        return resolve(self.source, reading, self.is_preset)
+
+    def _connect(self, fetching: Fetching) -> "Downloads":
         from sharder.remote.hub.downloads import Downloads
 
-        downloads = Downloads(HubEnvironment.read(), fetching)
-        with closing(downloads):
-            yield _feed_class(reading)(self.source, reading, cutter, downloads.open_file, downloads.bytes_received)
+        return Downloads(fetching=fetching)
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        if self.source.selection.data_files:
+            return name_doubts.about_files(self.source.files, reading)
+        return list(name_doubts.copies(self.source.files, reading))  # its card has said which are the split's
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
@@ -205,32 +229,21 @@ class HubOrigin(Origin):
 
 
 @dataclass(frozen=True)
-class RemoteOrigin(Origin):
+class RemoteOrigin(_DownloadedOrigin):
     """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read of it must show."""
 
-    is_remote = True
-
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        files = self.source.files
-        return [*name_doubts.held_out([file.path for file in files], reading), *name_doubts.copies(files, reading)]
-
-    def excludes(self, file: SourceFile) -> bool:
-        return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
-
-    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
-        if recorded or self.source.files:
-            return RemoteOrigin(recorded or self.source)
+    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
         from sharder.sources.addresses import resolve
 
-        source, doubts = resolve(self.source, reading)
-        return RemoteOrigin(source, doubts=(*doubts, *RemoteOrigin(source).recorded_doubts(reading)))
+        return resolve(self.source, reading)
 
-    @contextmanager
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
+    def _connect(self, fetching: Fetching) -> "RemoteFiles":
         from sharder.sources.addresses import RemoteFiles
 
-        with closing(RemoteFiles(self.source.root, fetching)) as files:
-            yield _feed_class(reading)(self.source, reading, cutter, files.open_file, files.bytes_received)
+        return RemoteFiles(self.source.root, fetching)
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        return name_doubts.about_files(self.source.files, reading)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):

@@ -6,7 +6,9 @@ from pathlib import Path, PurePath
 
 from wcmatch import glob
 
+from sharder.doubts import Doubt
 from sharder.folder.files import PRIVATE
+from sharder.sources.name_doubts import unused_excludes
 
 
 def entries(folder: Path) -> list[Path]:
@@ -65,3 +67,11 @@ def is_excluded(path: PurePath, base: PurePath, patterns: Iterable[str]) -> bool
         if matches_from_the_start(path, pattern) or matches_from_the_start(path.relative_to(base), f"**/{pattern}"):
             return True
     return False
+
+
+def without_excluded(names: Sequence[str], base: PurePath, patterns: Sequence[str]) -> tuple[list[str], list[Doubt]]:
+    """Of the names below `base`. A pattern that leaves out none is a doubt."""
+    excluded = {each: {name for name in names if is_excluded(base / name, base, [each])} for each in patterns}
+    left_out = set().union(*excluded.values())
+    unused = [each for each, matching in excluded.items() if not matching]
+    return [name for name in names if name not in left_out], list(unused_excludes(unused))

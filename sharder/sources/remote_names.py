@@ -6,7 +6,8 @@ from sharder.doubts import Doubt
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
 from sharder.safe_text import get_logger
-from sharder.sources import kinds, name_doubts, patterns
+from sharder.sources import kinds
+from sharder.sources.patterns import without_excluded
 from sharder.units import some
 
 log = get_logger(__name__)
@@ -14,9 +15,7 @@ log = get_logger(__name__)
 
 def to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str) -> tuple[list[str], list[Doubt]]:
     """Those that are not excluded and that sharder has a reader for. `place` is for a message."""
-    excluded = {pattern: _matching(pattern, paths) for pattern in exclude}
-    left_out = set().union(*excluded.values())
-    kept = [path for path in paths if path not in left_out]
+    kept, doubts = without_excluded(paths, PurePosixPath(), exclude)
     if paths and not kept:
         raise SharderError("Nothing to read: --exclude leaves out every file.")
     unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
@@ -28,8 +27,4 @@ def to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place:
         log.warning(
             "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
         )
-    return readable, list(name_doubts.unused_excludes(pattern for pattern, found in excluded.items() if not found))
-
-
-def _matching(pattern: str, paths: list[str]) -> set[str]:
-    return {path for path in paths if patterns.is_excluded(PurePosixPath(path), PurePosixPath(), [pattern])}
+    return readable, doubts

@@ -4,7 +4,6 @@ from contextlib import closing
 
 from sharder.doubts import Doubt
 from sharder.folder.recipe import Reading, Source
-from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
 from sharder.sources import name_doubts
@@ -15,7 +14,7 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[
     """The source with its revision pinned and its files listed, and what is doubtful about those."""
     selection = wanted.selection
     by_lines: list[str] = []
-    with closing(Downloads(HubEnvironment.read())) as downloads:
+    with closing(Downloads()) as downloads:
         repository = HubRepository.pin(downloads, wanted.root, selection.revision)
         if is_preset:  # its folder is known, which saves importing `datasets`
             listed = repository.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
@@ -27,4 +26,4 @@ def resolve(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[
     paths, doubts = to_read(paths, selection.exclude, reading, f"{wanted.root} at {repository.commit[:10]}")
     source = Source("hub", wanted.root, repository.commit, selection, tuple(repository.files[path] for path in paths))
     whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(paths)))
-    return source, [*doubts, *name_doubts.of_hub_source(source, reading), *whole_files]
+    return source, [*doubts, *whole_files]

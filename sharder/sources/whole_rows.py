@@ -6,17 +6,15 @@ from dataclasses import replace
 from functools import lru_cache
 
 from sharder.folder.recipe import Cursor, Recipe
-from sharder.remote.storage import Fetching
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.origins import origin_of
-from sharder.sources.readers.text import between_words
 
 
 @contextmanager
 def open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
     """A function from a file, a row and a cursor before them to the row and the file's address."""
     origin = origin_of(recipe.source)
-    with origin.open(recipe.reading.for_recorded_rows(), between_words, Fetching()) as feed:
+    with origin.open_for_text(recipe.reading.for_recorded_rows()) as feed:
         assert isinstance(feed, FileFeed)
 
         @lru_cache(maxsize=1)

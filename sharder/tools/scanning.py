@@ -85,11 +85,10 @@ def skipped_in(stream: Stream) -> Skipped:
 
 def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
     """Each batch of the shards that are on disk, in order, with the result of its work."""
-    started = ((batch, threads.start(work, batch)) for batch in _batches(stream))
     depth = min(num_cpus(), _MOST_THREADS)
     with progress.bar(title, stream.num_tokens - skipped_in(stream).tokens, " tokens", leave=False) as bar:
-        for batch, future in threads.buffered(started, lambda: depth):
-            yield batch, threads.result(future)
+        for batch, result in threads.mapped(lambda each: (each, work(each)), _batches(stream), lambda: depth):
+            yield batch, result
             bar.update(len(batch.tokens))
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import UsageError, cannot_read
 from sharder.reading import state as states
 from sharder.reading.mixture import Mixture
 from sharder.reading.order import Settings
@@ -88,7 +88,7 @@ def _load_state(path: Path) -> states.State:
     try:
         return states.from_dict(json.loads(path.read_bytes()))
     except OSError as error:
-        raise SharderError(f"Cannot read {path}: {error.strerror}.") from error
+        raise cannot_read(path, error) from error
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
     except ValueError as error:

@@ -4,6 +4,7 @@ import stat
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -108,11 +109,11 @@ def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> V
 
 def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[Problem]:
     expected = [each for each in _expected(ledger.manifest) if only is None or each.shard in only]
-    checks = (threads.start(_check, ledger, each) for each in expected)
+    findings = threads.mapped(partial(_check, ledger), expected, lambda: first_check.NUM_THREADS)
     problems = []
     with progress.bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
-        for each, check in zip(expected, threads.buffered(checks, lambda: first_check.NUM_THREADS), strict=True):
-            if problem := threads.result(check):
+        for each, problem in zip(expected, findings, strict=True):
+            if problem:
                 problems.append(problem)
             bar.update(each.size or 0)
     # Before the manifest, which then lists all of them but a builder's newest.

@@ -5,7 +5,6 @@ huggingface_hub's own reads accept a cut body or an ignored Range, and resolve t
 
 import threading
 from collections import defaultdict
-from dataclasses import replace
 from urllib.parse import quote
 
 import requests
@@ -50,14 +49,12 @@ class _Addresses:
 class Downloads(HttpRanges):
     """Reads ranges of Hub files. Sent to another process, it opens connections of its own."""
 
-    def __init__(self, settings: HubEnvironment, fetching: Fetching = Fetching()) -> None:  # noqa: B008
-        super().__init__(Connection(settings, fetching.patient, fetching.pause_file), fetching)
-        self._fetching = fetching
+    def __init__(self, settings: HubEnvironment | None = None, fetching: Fetching = Fetching()) -> None:  # noqa: B008
+        super().__init__(Connection(settings or HubEnvironment.read(), fetching.patient, fetching.pause_file), fetching)
         self._addresses = _Addresses(self.connection)
 
     def __reduce__(self) -> tuple[type, tuple[HubEnvironment, Fetching]]:
-        """A copy is patient: it is made once the network is known to work."""
-        return Downloads, (self.connection.settings, replace(self._fetching, patient=True))
+        return Downloads, (self.connection.settings, self.fetching_of_copy)
 
     def open_file(self, source: Source, file: SourceFile) -> RemoteFile:
         url = f"{self.connection.settings.endpoint}/datasets/{source.root}/resolve/{source.revision}/{quote(file.path)}"

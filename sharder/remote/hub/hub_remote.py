@@ -1,18 +1,17 @@
 """A remote that is a data set on the Hub, or a folder of one. A commit changes it at once, so it needs no claims."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
 from sharder.errors import SharderError
 from sharder.folder.ledger import MANIFEST
-from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
 from sharder.remote.hub.uploads import Uploader
-from sharder.remote.remote import Entry, Upload, WritableRemote
+from sharder.remote.remote import Entry, Publication, Upload, WritableRemote
 from sharder.remote.storage import Fetching, File
 
 _CARD = "README.md"
@@ -32,7 +31,7 @@ class HubRemote(WritableRemote):
         super().__init__(url)
         self._repo, self._revision, self._folder = repo, revision, folder
         self._prefix = f"{folder}/" if folder else ""
-        self._downloads = Downloads(HubEnvironment.read(), fetching)
+        self._downloads = Downloads(fetching=fetching)
         self._pinned = HubRepository(self._downloads, repo, commit) if commit else None
         self._commit_times: list[float] = []
 
@@ -90,20 +89,13 @@ class HubRemote(WritableRemote):
             repository.files_in(self._folder, recursive=True)
             self._pinned = repository
 
-    def publish(
-        self,
-        uploads: Sequence[Upload],
-        manifest: bytes,
-        before: Entry | None,
-        card: str,
-        on_sent: Callable[[Upload], None],
-    ) -> None:
-        texts = {MANIFEST: manifest}
-        if before is None and self.find(_CARD) is None:
-            texts[_CARD] = card.encode()
-        self._uploader.commit(self._prefix, uploads, texts, parent=self.commit, on_sent=on_sent)
+    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
+        texts = {MANIFEST: news.manifest}
+        if news.before is None and self.find(_CARD) is None:
+            texts[_CARD] = news.card.encode()
+        self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
         self._commit_times.append(time.monotonic())
         self._pin_again()
-        for upload in uploads:
+        for upload in news.uploads:
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")

@@ -8,7 +8,6 @@ from itertools import chain, islice
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
-from sharder.remote.storage import Fetching
 from sharder.sources import kinds
 from sharder.sources.chunks import Bad, as_record, texts_in
 from sharder.sources.feed import Feed
@@ -23,14 +22,12 @@ _LEAST_MEMBERS = 10  # of a list or object that holds a file's items
 
 def rows_of(origin: Origin, reading: Reading) -> Iterator[tuple[str, list[str]]]:
     """The place of each, and its texts."""
-    from sharder.sources.readers.text import between_words  # which loads Arrow
-
     files = origin.source.files
     for file in files:
         if len(files) > 1 and kinds.is_about_the_data(file.path):
             continue
         alone = replace(origin, source=replace(origin.source, files=(file,)))
-        with alone.open(reading, between_words, Fetching()) as feed:
+        with alone.open_for_text(reading) as feed:
             rows = _records_of(feed, file.path)
             first = list(islice(rows, 2))
             if kinds.file_type(file.path) in ("csv", "tsv"):

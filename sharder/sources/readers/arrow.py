@@ -196,3 +196,13 @@ class ArrowFile:
 
     def record(self, at: Cursor) -> dict[str, object]:
         return nth_record(self._batches, at.row)
+
+
+def is_utf8(data: bytes | memoryview) -> bool:
+    """Arrow checks this several times as fast as decoding does."""
+    offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True

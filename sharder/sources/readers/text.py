@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
-
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
 from sharder.remote.storage import File
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
+from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
 
 _OVERLAP_BYTES = 1 << 14
@@ -35,18 +34,8 @@ def overlap_of(part: bytes) -> bytes:
     return part[-_OVERLAP_BYTES:].decode(errors="ignore").encode()
 
 
-def _is_utf8(data: bytes) -> bool:
-    """Arrow checks this several times as fast as decoding does."""
-    offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))
-    try:
-        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
 def _first_invalid(data: bytes) -> int | None:
-    """The offset of the first byte that is not UTF-8. Unlike _is_utf8, this lets surrogates pass."""
+    """The offset of the first byte that is not UTF-8. Unlike is_utf8, this lets surrogates pass."""
     try:
         data.decode("utf-8", "surrogatepass")
     except UnicodeDecodeError as error:
@@ -63,7 +52,7 @@ class _EachLine(TextDecoder):
     """Decodes each line as a document, for --lines. A blank line is no document."""
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = _is_utf8(data)
+        valid = is_utf8(data)
         for number, line in zip(chunk.rows, data.splitlines(), strict=True):
             if line.strip():
                 yield number, line if valid else _mended_or_bad(line), ()
@@ -89,7 +78,7 @@ class _Separated(TextDecoder):
         return Cut(ends[-1] if ends else 0, len(ends))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = _is_utf8(data)
+        valid = is_utf8(data)
         texts = unix_lines(data).split(self.separator)
         texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
         for number, text in zip(chunk.rows, texts, strict=False):
@@ -105,7 +94,7 @@ class _Whole(TextDecoder):
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         text = unix_lines(data)
-        yield 0, text if _is_utf8(text) else _mended_or_bad(text), ()
+        yield 0, text if is_utf8(text) else _mended_or_bad(text), ()
 
 
 class _Uncut(_Whole):
@@ -131,7 +120,7 @@ class _Parts(_Whole):
     def cut(self, window: Window) -> Cut:
         data = window.data
         end = len(data) if window.is_last else self.cutter(data)
-        if not self.skippable and not _is_utf8(data[:end]):
+        if not self.skippable and not is_utf8(data[:end]):
             invalid_at = _first_invalid(data[:end])
             if invalid_at is not None:  # or else it only has surrogates, which as_text mends
                 raise FlawError(invalid_at, NOT_UTF8.reason)

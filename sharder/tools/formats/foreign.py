@@ -17,8 +17,7 @@ from sharder.folder import layout, npy
 from sharder.folder.manifest import Dtype, Format, Manifest, Split
 from sharder.folder.manifest_json import is_inside
 from sharder.reading.stream import TokenArray
-from sharder.sources.name_doubts import unused_excludes
-from sharder.sources.patterns import is_excluded
+from sharder.sources.patterns import without_excluded
 from sharder.tools.formats import foreign_doubts
 from sharder.units import divide_up
 
@@ -44,13 +43,10 @@ def choose(
     base: PurePath, place: str, names: list[str], exclude: Sequence[str], allowed: Sequence[str], are_all_meant: bool
 ) -> list[str]:
     """Of the names below `base`, those that are not excluded, with validation first. `place` is for messages."""
-    excluded = {each: {name for name in names if is_excluded(base / name, base, [each])} for each in exclude}
-    left_out = set().union(*excluded.values())
-    names = [name for name in names if name not in left_out]
+    but = " but excluded ones" if names else ""
+    names, doubts = without_excluded(names, base, exclude)
     if not names:
-        but = " but excluded ones" if left_out else ""
         raise SharderError(f"There are no .npy or .bin files{but} in {place}. Give the folder that holds the shards.")
-    doubts = list(unused_excludes(each for each, matching in excluded.items() if not matching))
     if not are_all_meant:
         doubts += foreign_doubts.about_names(names, split_of)
     refuse(doubts, allowed)

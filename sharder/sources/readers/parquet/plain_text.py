@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import cramjam
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.parquet import page_headers as headers
 from sharder.sources.readers.parquet.page_headers import DATA_V1, DATA_V2, DICTIONARY, PageHeader
 from sharder.tokenizing.joined import MARKER, MARKER_BYTES, Joined
@@ -127,9 +127,7 @@ def _marked(values: memoryview, num_texts: int) -> Joined:
         end += MARKER_BYTES + length
         bounds.append(end)
     _expect(end == len(values))
-    # As one string, in which a character that a text's end has cut meets a marker.
-    buffers = [None, pa.py_buffer(np.array([0, end], np.int32)), pa.py_buffer(values)]
-    pa.Array.from_buffers(pa.string(), 1, buffers).validate(full=True)
+    _expect(is_utf8(values))  # as one string, in which a character that a text's end has cut meets a marker
     return Joined(values, np.array(bounds, np.int64))
 
 

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
-    from sharder.building.api import build, fineweb, fineweb_edu
     from sharder.reading.loader import Loader
     from sharder.reading.shards import Shards, Windows
+    from sharder.tools.api import build, fineweb, fineweb_edu, pull, push, resume
     from sharder.tools.calibration import calibration
     from sharder.tools.load_tokenizer import load_tokenizer
-    from sharder.tools.travel import pull, push, resume
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,14 +35,14 @@ _MODULES = {
     "Loader": "reading.loader",
     "Shards": "reading.shards",
     "Windows": "reading.shards",
-    "build": "building.api",
+    "build": "tools.api",
     "calibration": "tools.calibration",
-    "fineweb": "building.api",
-    "fineweb_edu": "building.api",
+    "fineweb": "tools.api",
+    "fineweb_edu": "tools.api",
     "load_tokenizer": "tools.load_tokenizer",
-    "pull": "tools.travel",
-    "push": "tools.travel",
-    "resume": "tools.travel",
+    "pull": "tools.api",
+    "push": "tools.api",
+    "resume": "tools.api",
 }
 
 

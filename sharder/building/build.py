@@ -22,19 +22,19 @@ from sharder.building.decide import (
     with_recorded_dedup,
     without_excluded_files,
 )
+from sharder.building.filling import Outcome
 from sharder.building.job import Drafter
 from sharder.building.plan import Plan, make_plan
-from sharder.building.pushing import Pushed, outcome_of, push_folder, pushing_beside
+from sharder.building.pushing import outcome_of, push_folder, pushing_beside
 from sharder.building.request import Request
-from sharder.cache import presence
 from sharder.cache.room import refuse_budget_under_readers
-from sharder.errors import SharderError
 from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun
-from sharder.folder.lock import Hold, locked, while_busy
+from sharder.folder.lock import Hold, locked
 from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Reading
+from sharder.folder.saving import Saver
 from sharder.safe_text import get_logger
 from sharder.sources import finding
 from sharder.sources.items.files import ItemSource
@@ -45,30 +45,17 @@ from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 log = get_logger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What a call of `build_folder` came to."""
-
-    ledger: Ledger
-    plan: Plan | None = None  # None if there was nothing to do
-    made: tuple[int, ...] = ()  # the numbers of the shards that this call wrote
-    pushed: Pushed | None = None
-
-
-def build_folder(request: Request, wait: bool) -> Outcome:
-    """Bring the folder to what was asked. With `wait`, another process that is writing it is waited for."""
-    folder = request.folder
-    if folder.exists() and not folder.is_dir():
-        raise SharderError(f"{folder} is a file. Choose a folder with --out.")
+def build_folder(request: Request) -> Outcome:
+    """Bring the folder to what was asked, or raise BusyError."""
     if request.ray:
         cluster.check_installed()
-    outcome = while_busy(folder, partial(_try_to_build, request), wait)
+    outcome = _build_if_needed(request)
     if request.push and not request.dry_run and outcome.pushed is None:  # as no shard had to be made
-        return replace(outcome, pushed=push_folder(folder, request.push))
+        return replace(outcome, pushed=push_folder(request.folder, request.push))
     return outcome
 
 
-def _try_to_build(request: Request) -> Outcome:
+def _build_if_needed(request: Request) -> Outcome:
     # First without the lock, which would leave a trace, and which a builder may hold.
     request, ledger, work = _look_and_decide(request)
     if work is None:
@@ -121,7 +108,6 @@ def _do_nothing(request: Request, ledger: Ledger | None) -> Outcome:
         if doubt.word not in request.run.allow:
             log.warning("%s is built already. %s", request.folder, doubt.message)
     _warn_before_work(request, ledger)
-    presence.warn_of_a_shortfall(ledger, request.max_tokens)
     return Outcome(ledger)
 
 
@@ -219,7 +205,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
                 return shards_to_push(ledger, _list_files(request.folder), pusher.mirror.num_listed)
             return work
 
-        with builder.running():
+        with Saver(hold, ledger).running(partial(_bytes_lacking, opened)):
             num_val_shards = layout.num_val_shards(ledger.manifest)
             builder.carry_out(with_push(opened.work))
             if layout.num_val_shards(ledger.manifest) != num_val_shards:  # as a shuffled folder's can turn out
@@ -230,8 +216,12 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
         if pusher:
             pusher.catch_up()
     _warn_of_surprises(ledger)
-    presence.warn_of_a_shortfall(ledger, request.max_tokens)
-    return Outcome(ledger, plan, tuple(builder.made), outcome_of(pusher.mirror) if pusher else None)
+    return Outcome(ledger, plan, tuple(builder.brought), outcome_of(pusher.mirror) if pusher else None)
+
+
+def _bytes_lacking(opened: _Opened) -> int | None:
+    plan = make_plan(opened.ledger, opened.origin, remake=())
+    return plan.write_bytes - plan.free_bytes if plan.write_bytes else None
 
 
 def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:

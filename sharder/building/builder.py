@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 from sharder import threads, units
 from sharder.building import decontamination, given_functions, withdrawal
-from sharder.building.decide import ShardRun, Work
+from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
-from sharder.building.plan import make_plan
 from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
 from sharder.cache import hashed
+from sharder.cache.restorer import Restorer
 from sharder.cache.room import NoRoomError, Room
 from sharder.errors import SharderError
 from sharder.folder import document_hashes, files, layout
@@ -27,7 +27,6 @@ from sharder.folder.layout import Slot
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Manifest
-from sharder.folder.saving import Saver
 from sharder.remote.file_errors import DamagedFileError, SourceFileError
 from sharder.safe_text import get_logger
 from sharder.sources.kinds import compression
@@ -56,31 +55,21 @@ def source_files_of(manifest: Manifest, shard_numbers: Iterable[int]) -> list[in
     return sorted(file_numbers)
 
 
-class Builder:
-    """Makes and records the shards of one folder, whose lock the caller holds. It is the cache's Restorer.
-
-    A build, a repair and the background builder of a budget each use one. Whenever they are killed,
-    the manifest on disk is true, and every shard that it lists is whole.
-    """
+class Builder(Restorer):
+    """Makes and records the shards of one folder, for a build, a repair or the background process of a budget."""
 
     def __init__(
         self, hold: Hold, ledger: Ledger, origin: Origin, drafter: Drafter, pusher: "Pusher | None" = None
     ) -> None:
-        self._hold = hold
-        self._ledger = ledger
-        self._folder = ledger.folder
-        self._manifest = ledger.manifest
+        super().__init__(hold, ledger)
         self._origin = origin
         self._drafter = drafter
         self._pusher = pusher
         self._reading = drafter.feed.reading
         self._engine: EngineReport | None = None
-        self._saver = Saver(hold, ledger)
         self._earlier = EarlierDocuments(self._folder, self._manifest)
         self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
         self._reached_files: set[int] = set()
-        self.room = Room(ledger, self) if ledger.max_disk else None
-        self.made: list[int] = []
 
     def confirm(self, numbers: Sequence[int]) -> None:
         file_numbers = source_files_of(self._manifest, numbers)
@@ -100,12 +89,14 @@ class Builder:
         num_recorded = len(self._manifest.shards)
         self._make(ShardRun(first, num_recorded if first < num_recorded else self._ledger.max_shards), go_on=go_on)
 
+    def _bring_over_damage(self, numbers: list[int]) -> None:
+        for shards in in_runs(numbers):
+            self._make(shards, over_damage=True)
+
     def carry_out(self, work: Work) -> None:
-        if self.room and not work.over_damage:  # the budget may be new
-            self.room.evict_lone_indexes()
-            self.room.make_room()
+        self.fit_budget()
         for shards in work.remake:
-            self._make(shards, over_damage=work.over_damage)
+            self._make(shards)
         if work.add:
             self._make(work.add)
 
@@ -228,7 +219,7 @@ class Builder:
         else:
             self._publish(draft, over_damage)
             self._record_new(draft)
-        self.made.append(draft.number)
+        self.brought.append(draft.number)
         if self._pusher:
             self._pusher.offer()
         meter.note_recorded(draft.number, draft.shard, draft.is_last)
@@ -328,10 +319,3 @@ class Builder:
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)
-
-    def running(self) -> AbstractContextManager[None]:
-        return self._saver.running(self._bytes_lacking)
-
-    def _bytes_lacking(self) -> int | None:
-        plan = make_plan(self._ledger, self._origin, remake=())
-        return plan.write_bytes - plan.free_bytes if plan.write_bytes else None

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from sharder import units
 from sharder.building import decontamination
+from sharder.building.filling import FIRST_TRAIN_SHARDS, num_kept_under_budget
 from sharder.building.request import Request
 from sharder.cache import sizes
 from sharder.errors import DamagedError, SharderError
@@ -19,8 +20,6 @@ from sharder.tokenizing import from_tiktoken
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
 Present = Mapping[str, int]
-
-FIRST_TRAIN_SHARDS = 2  # under a budget; its loaders have the rest made
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
-    over_damage: bool = False  # a repair: files that differ are replaced
 
 
 def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | None:
@@ -107,10 +105,8 @@ def shards_to_make(request: Request, ledger: Ledger, present: Present) -> Work:
     max_shards = request.run_options_for(manifest).max_shards
     keep_up_to = add_up_to = max_shards
     if request.max_disk:
-        num_val = layout.num_val_shards(manifest)
-        keep_up_to = add_up_to = _at_most(num_val + FIRST_TRAIN_SHARDS, max_shards)
-        if any(shard.file in present for shard in manifest.shards[num_val:]):  # its loaders have moved on
-            keep_up_to = _at_most(num_val, max_shards)
+        keep_up_to = _at_most(num_kept_under_budget(manifest, present.__contains__), max_shards)
+        add_up_to = _at_most(layout.num_val_shards(manifest) + FIRST_TRAIN_SHARDS, max_shards)
     wanted = range(_at_most(len(manifest.shards), keep_up_to))
     missing = [number for number in wanted if _is_missing(ledger, number, present)]
     add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
@@ -173,7 +169,7 @@ def _must_record(request: Request, ledger: Ledger) -> bool:
 
 
 def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
-    shards = [name for name in layout.strays(present, manifest) if name.endswith(tuple(layout.SUFFIXES.values()))]
+    shards = layout.stray_shards(present, manifest)
     if manifest:  # those that a kill has left are made again and compared
         shards = sorted(set(shards).difference(layout.unrecorded(manifest, present)))
     if shards:

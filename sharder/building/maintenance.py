@@ -1,25 +1,21 @@
 """The two runs that take everything from the folder: a repair, and the background builder of a budget."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from sharder import threads
 from sharder.building import decontamination, drafters, earlier_rules, given_functions
 from sharder.building.builder import Builder, source_files_of
-from sharder.building.decide import Work, in_runs
 from sharder.building.fingerprints import identified
 from sharder.cache import demand
-from sharder.cache.room import NoRoomError
 from sharder.doubts import refuse
 from sharder.errors import SharderError
 from sharder.folder import document_hashes, files, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
-from sharder.folder.lock import Hold, ReplacedError, locked
-from sharder.folder.manifest import Manifest
+from sharder.folder.lock import Hold
 from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin, origin_of
 from sharder.sources.row_function import RowFunction
@@ -30,68 +26,43 @@ from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_to
 log = get_logger(__name__)
 
 
-def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None = None) -> None:
+def repair(hold: Hold, ledger: Ledger, numbers: list[int], function: RowFunction | None) -> None:
     """Make those shards and their indexes again, and the tokenizer's copy if it needs it. `function` is --map."""
-    numbers = sorted(numbers)
-    with files.explaining_disk_errors(folder), locked(folder) as hold:
-        ledger = Ledger.load(folder)
-        if not numbers:
-            _restore_tokenizer(ledger)
-            return
-        _refuse_if_unrepairable(ledger)
-        files.check_can_rewrite(folder)
-        function = (
-            identified(function) if function and ledger.manifest.own_recipe.map else given_functions.recall(ledger)
-        )
-        lost = document_hashes.first_lost(folder, ledger.manifest, range(numbers[-1]))
-        to_hash = () if lost is None else range(lost, layout.num_hashed_shards(ledger.manifest, numbers[-1]))
-        needed = source_files_of(ledger.manifest, [*to_hash, *numbers])
-        origin = origin_of(ledger.manifest.own_recipe.source).confirm(needed, trust_ends=True)
+    if not numbers:
         _restore_tokenizer(ledger)
-        with _open_builder(
-            hold, ledger, origin, RunOptions(allow=ledger.last_run.options.allow), function, is_in_background=False
-        ) as builder:
-            try:
-                builder.carry_out(Work(remake=in_runs(numbers), over_damage=True))
-            except NoRoomError:
-                _repair_without_room(builder, ledger.manifest, [each for each in numbers if each not in builder.made])
-        if function and function.record() == ledger.manifest.own_recipe.map:
-            given_functions.remember(ledger, function)
+        return
+    _refuse_if_unrepairable(ledger)
+    files.check_can_rewrite(ledger.folder)
+    manifest = ledger.manifest
+    function = identified(function) if function and manifest.own_recipe.map else given_functions.recall(ledger)
+    lost = document_hashes.first_lost(ledger.folder, manifest, range(numbers[-1]))
+    to_hash = () if lost is None else range(lost, layout.num_hashed_shards(manifest, numbers[-1]))
+    needed = source_files_of(manifest, [*to_hash, *numbers])
+    origin = origin_of(manifest.own_recipe.source).confirm(needed, trust_ends=True)
+    _restore_tokenizer(ledger)
+    options = RunOptions(allow=ledger.last_run.options.allow)
+    with _open_builder(hold, ledger, origin, options, function, is_in_background=False) as builder:
+        builder.repair(numbers)
+    if function and function.record() == manifest.own_recipe.map:
+        given_functions.remember(ledger, function)
 
 
-def _repair_without_room(builder: Builder, manifest: Manifest, numbers: list[int]) -> None:
-    """Damaged shards can fill a small budget. The training ones are evicted, to be made when a loader needs them."""
-    assert builder.room
-    builder.room.evict_damaged([number for number in numbers if manifest.shards[number].split == "train"])
-    validation = [number for number in numbers if manifest.shards[number].split == "val"]
-    builder.carry_out(Work(remake=in_runs(validation), over_damage=True))
-
-
-def build_for_loaders(hold: Hold) -> None:
-    """Make shards for as long as the folder has loaders. The caller turns SIGTERM into Ctrl-C."""
-    with suppress(KeyboardInterrupt, ReplacedError), files.explaining_disk_errors(hold.folder):
-        watch = threads.start(demand.interrupt_when_unneeded, hold)
-        ledger = Ledger.load(hold.folder)
-        if not ledger.max_disk:
-            return
-        _refuse_if_unrepairable(ledger)
-        origin = _confirm_source(ledger)
-        if not ledger.is_finished:
-            refuse(origin.recorded_doubts(ledger.manifest.own_recipe.reading), ledger.last_run.options.allow)
-        function = given_functions.recall(ledger)
-        while True:
-            try:
-                with _open_builder(
-                    hold, ledger, origin, ledger.last_run.options, function, is_in_background=True
-                ) as builder:
-                    assert builder.room
-                    return demand.serve_loaders(ledger, builder.room, builder, watch)
-            except SharderError:
-                # Reading stops at a file that has a new time. If its hash shows that it was only touched, go on.
-                hold.check()
-                before, origin = origin, _confirm_source(ledger)
-                if origin.source == before.source:
-                    raise
+def build_for_loaders(hold: Hold, ledger: Ledger, watch: Future[None]) -> None:
+    _refuse_if_unrepairable(ledger)
+    origin, options = _confirm_source(ledger), ledger.last_run.options
+    if not ledger.is_finished:
+        refuse(origin.recorded_doubts(ledger.manifest.own_recipe.reading), options.allow)
+    function = given_functions.recall(ledger)
+    while True:
+        try:
+            with _open_builder(hold, ledger, origin, options, function, is_in_background=True) as builder:
+                return demand.serve_loaders(ledger, builder, watch)
+        except SharderError:
+            # Reading stops at a file that has a new time. If its hash shows that it was only touched, go on.
+            hold.check()
+            before, origin = origin, _confirm_source(ledger)
+            if origin.source == before.source:
+                raise
 
 
 def _confirm_source(ledger: Ledger) -> Origin:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from sharder import units
+from sharder.building.filling import Limits, parse_limits
 from sharder.building.fingerprints import identified
 from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
@@ -32,7 +33,7 @@ _FORMATS: tuple[Format, ...] = ("npy", "llmc")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Limits):
     """One call of a build command or function."""
 
     folder: Path
@@ -54,13 +55,9 @@ class Request:
     delimiter: str | None
 
     # This run.
-    run: RunOptions  # without what max_tokens comes to: see `run_options_for`
-    max_tokens: int | None
-    max_disk: int | None
+    run: RunOptions  # without its limit: see `run_options_for`
     push: str | None
     ray: str | None
-    dry_run: bool
-    quiet: bool
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
 
     @property
@@ -71,7 +68,7 @@ class Request:
     def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
         if self.max_tokens is None:
-            return self.run
+            return replace(self.run, max_shards=self.max_shards)
         num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
@@ -116,11 +113,10 @@ def build_request(source: object, given: BuildOptions) -> Request:
     return _make_request(folder, locate(source, selection, reading, folder), reading, options, None)
 
 
-def resume_request(folder: Path, given: ResumeOptions) -> Request:
+def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
     """The recipe is the folder's own. So are the limit and the budget, unless others are given."""
-    options = check_options(BuildOptions, check_options(ResumeOptions, given))
-    ledger = Ledger.load(folder)
-    manifest = ledger.manifest
+    options = check_options(BuildOptions, given)
+    folder, manifest = ledger.folder, ledger.manifest
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
@@ -193,29 +189,17 @@ def _make_request(
         tokenizer_sha256=tokenizer_sha256,
         tokenizer_object=tokenizer_object,
         delimiter=delimiter,
-        run=_parse_run(options, reading),
-        max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
-        max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
+        run=RunOptions(
+            None, reading.on_error, units.parse_optional_count(options["workers"], "--workers", 1), reading.allow
+        ),
         push=None if options["push"] is None else parse_address(options["push"]),
         ray=options["ray"] or None,
-        dry_run=bool(options["dry_run"]),
-        quiet=bool(options["quiet"]),
+        **vars(parse_limits(options)),
     )
     _check(request)
     if request.function:
         return replace(request, reading=replace(reading, function=identified(request.function)))
     return request
-
-
-def _parse_run(options: BuildOptions, reading: Reading) -> RunOptions:
-    if options["max_shards"] is not None and options["max_tokens"] is not None:
-        raise UsageError("Give --max-shards or --max-tokens, not both.")
-    return RunOptions(
-        max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
-        on_error=reading.on_error,
-        allow=reading.allow,
-        workers=units.parse_optional_count(options["workers"], "--workers", 1),
-    )
 
 
 def _check(request: Request) -> None:

@@ -19,8 +19,10 @@ _WATCH_EVERY_SECONDS = 0.1
 _END_AFTER_IDLE_SECONDS = 1
 
 
-def serve_loaders(ledger: Ledger, room: Room, restorer: Restorer, watch: Future[None]) -> None:
+def serve_loaders(ledger: Ledger, restorer: Restorer, watch: Future[None]) -> None:
     """Only an interrupt or an error ends it. `watch` is the thread of `interrupt_when_unneeded`."""
+    room = restorer.room
+    assert room
     demand = _Demand(ledger, room)
 
     def wait_for_demand() -> int:

@@ -1,7 +1,7 @@
 """Keeping a folder within its budget, by evicting shards that can be had again."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from sharder import units
 from sharder.cache import hashed, sizes
 from sharder.cache.in_use import is_in_use
 from sharder.cache.leases import live_needs
-from sharder.cache.restorer import Restorer
 from sharder.errors import SharderError
 from sharder.folder import files, index, layout
 from sharder.folder.files import Stamp
@@ -48,13 +47,14 @@ class Room:
     It evicts only a shard that has its recorded bytes, that the restorer can bring again, and that no loader holds.
     """
 
-    def __init__(self, ledger: Ledger, restorer: Restorer) -> None:
+    def __init__(self, ledger: Ledger, confirm: Callable[[Sequence[int]], None]) -> None:
+        """`confirm` is the restorer's."""
         assert ledger.max_disk
         self.limit = ledger.max_disk
         self._ledger = ledger
         self._folder = ledger.folder
         self._manifest = manifest = ledger.manifest
-        self._restorer = restorer
+        self._confirm = confirm
         self._spared: Sequence[int] = ()
         self._wanted: Sequence[int] = ()
         self._altered: dict[int, Stamp | None] = {}  # shards with a wrong hash, as they were when hashed
@@ -108,7 +108,7 @@ class Room:
                 bytes_lacking -= self.cost(number)
             if not chosen:
                 raise self._no_room(num_bytes)
-            self._restorer.confirm(chosen)
+            self._confirm(chosen)
             for number in chosen:
                 self._delete_unless_held(number)
             self._used_bytes = self._measure()
@@ -116,7 +116,7 @@ class Room:
     def confirm_if_too_full(self) -> None:
         """Before a new budget is recorded, so that the folder stays as it was if its shards cannot be had again."""
         if self._measure() > self.limit:
-            self._restorer.confirm(sorted(self.recorded_training_shards_on_disk()))
+            self._confirm(sorted(self.recorded_training_shards_on_disk()))
 
     def evict_lone_indexes(self) -> None:
         """A run that is stopped while it records or evicts a shard can leave its index, which would take room for ever.
@@ -127,14 +127,14 @@ class Room:
         evicted = {*range(layout.num_val_shards(self._manifest), len(shards))} - self.training_shards_on_disk()
         paths = {number: self._folder / index.name(number) for number in sorted(evicted)}
         if lone := [number for number, path in paths.items() if files.has_hash(path, shards[number].index_sha256)]:
-            self._restorer.confirm(lone)
+            self._confirm(lone)
             for number in lone:
                 with suppress(PermissionError):  # on Windows, someone has it open
                     paths[number].unlink()
 
     def evict_damaged(self, numbers: list[int]) -> None:
         """Only for a repair, which the user has asked to replace those files."""
-        self._restorer.confirm(numbers)
+        self._confirm(numbers)
         for number in numbers:
             (self._folder / self._manifest.shards[number].file).unlink(missing_ok=True)
             (self._folder / index.name(number)).unlink(missing_ok=True)

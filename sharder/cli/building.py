@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sharder import units
 from sharder.cli.common import Folder, Result
 from sharder.options import GROUPS, BuildOptions, ResumeOptions, ShardOptions
 from sharder.sources import presets
 
 if TYPE_CHECKING:
     from sharder.building.request import Request
+    from sharder.tools.pulling.request import PullRequest
 
 Size = Annotated[
     str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0])
@@ -33,7 +33,7 @@ def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return _run(preset_request(presets.FINEWEB, size, options))
+    return run_request(preset_request(presets.FINEWEB, size, options))
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
@@ -46,7 +46,7 @@ def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return _run(preset_request(presets.FINEWEB_EDU, size, options))
+    return run_request(preset_request(presets.FINEWEB_EDU, size, options))
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
@@ -62,7 +62,7 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     from sharder.building.request import build_request
     from sharder.sources.locate import Names
 
-    return _run(build_request(Names(sources), options))
+    return run_request(build_request(Names(sources), options))
 
 
 def resume(folder: Folder, options: ResumeOptions) -> Result:
@@ -73,44 +73,36 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
         sharder resume fineweb10B
         sharder resume fineweb10B --max-tokens 5B
     """
-    from sharder.building.request import resume_request
-    from sharder.cli.travel import run_pull
-    from sharder.tools.pulling.request import request_to_resume
+    from sharder.tools.api import request_to_resume
 
-    if pulling := request_to_resume(folder, options):
-        return run_pull(pulling)
-    return _run(resume_request(folder, options))
+    return run_request(request_to_resume(folder, options))
 
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
-    from sharder.building.builder_process import run_builder
     from sharder.tools.restoring import serve_loaders
 
-    run_builder(folder, serve_loaders)
+    serve_loaders(folder)
     return Result("", {})
 
 
-def _run(request: "Request") -> Result:
-    from sharder.building.build import build_folder
-    from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals
+def run_request(request: "Request | PullRequest") -> Result:
+    from sharder.building.request import Request
+    from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals, work_done
+    from sharder.tools.api import fill
 
     started = time.monotonic()
-    outcome = build_folder(request, wait=False)
+    outcome = fill(request, wait=False)
     if request.dry_run and outcome.plan:
         return Result(str(outcome.plan), vars(outcome.plan))
     seconds = time.monotonic() - started
     manifest = outcome.ledger.manifest
-    work = "No shard had to be written." if outcome.plan else "Nothing to do."
-    if outcome.made:
-        rate = units.count(sum(manifest.shards[number].tokens for number in outcome.made) / seconds)
-        work = f"Wrote {units.plural(len(outcome.made), 'shard')} in {units.duration(seconds)}, {rate} tokens/s."
-    lines = [work, *summary(outcome.ledger)]
-    if len(manifest.shards) - 1 in outcome.made:
+    lines = [work_done(outcome, seconds), *summary(outcome.ledger)]
+    if len(manifest.shards) - 1 in outcome.written:
         lines += short_last_shard(manifest)
-    if request.preset and manifest.dedup == "none" and not request.is_dedup_given:
+    if isinstance(request, Request) and request.preset and manifest.dedup == "none" and not request.is_dedup_given:
         lines.append("Training may hold copies of validation documents. In a new folder, --dedup val leaves them out.")
-    content = totals(outcome.ledger) | {"written": len(outcome.made), "seconds": seconds}
+    content = totals(outcome.ledger) | {"written": len(outcome.written), "seconds": seconds}
     if outcome.pushed:
         lines += pushed_lines(outcome.pushed)
         content["pushed"] = outcome.pushed

@@ -10,6 +10,7 @@ from sharder.folder.manifest import COPY_REASONS, Manifest, item_file_of, match_
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
+    from sharder.building.filling import Outcome
     from sharder.building.pushing import Pushed
 
 _REASONS = {
@@ -133,6 +134,18 @@ def _what_next(ledger: Ledger) -> list[str]:
     if not manifest.is_shuffled:
         lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
     return [*lines, f"For more, raise --max-shards or --max-tokens, or: {resume} --max-shards N"]
+
+
+def work_done(outcome: "Outcome", seconds: float) -> str:
+    if not outcome.plan:
+        return "Nothing to do."
+    if not outcome.written:
+        return f"No shard had to be {'downloaded' if outcome.ledger.pulled else 'written'}."
+    amount = f"{units.plural(len(outcome.written), 'shard')} in {units.duration(seconds)}"
+    if outcome.ledger.pulled:
+        return f"Downloaded {amount}."
+    num_tokens = sum(outcome.ledger.manifest.shards[number].tokens for number in outcome.written)
+    return f"Wrote {amount}, {units.count(num_tokens / seconds)} tokens/s."
 
 
 def pushed_lines(pushed: "Pushed") -> list[str]:

@@ -1,16 +1,12 @@
 """push and pull."""
 
-import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from sharder import units
+from sharder.cli.building import run_request
 from sharder.cli.common import Folder, Result
 from sharder.options import PullOptions, PushOptions
-
-if TYPE_CHECKING:
-    from sharder.tools.pulling.request import PullRequest
 
 _ADDRESSES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
 Target = Annotated[str, typer.Argument(metavar="URL", help=f"{_ADDRESSES}.", show_default=False)]
@@ -43,20 +39,4 @@ def pull(url: Remote, options: PullOptions) -> Result:
     """
     from sharder.tools.pulling.request import pull_request
 
-    return run_pull(pull_request(url, options))
-
-
-def run_pull(request: "PullRequest") -> Result:
-    from sharder.cli.summary import summary, totals
-    from sharder.tools.pulling.pull import pull_folder
-
-    started = time.monotonic()
-    outcome = pull_folder(request, wait=False)
-    if request.dry_run and outcome.plan:
-        return Result(str(outcome.plan), vars(outcome.plan))
-    seconds = time.monotonic() - started
-    work = "No shard had to be downloaded." if outcome.plan else "Nothing to do."
-    if outcome.brought:
-        work = f"Downloaded {units.plural(len(outcome.brought), 'shard')} in {units.duration(seconds)}."
-    content = totals(outcome.ledger) | {"written": len(outcome.brought), "seconds": seconds}
-    return Result("\n".join([work, *summary(outcome.ledger)]), content)
+    return run_request(pull_request(url, options))

@@ -145,3 +145,8 @@ def strays(names: Iterable[str], manifest: Manifest | None) -> list[str]:
     if manifest.format != "npy":  # only build-nanogpt ignores endings
         found = {name for name in found if name.endswith(llmc.SUFFIX)}
     return sorted(found - {shard.file.split("/")[0] for shard in manifest.shards})
+
+
+def stray_shards(names: Iterable[str], manifest: Manifest | None) -> list[str]:
+    """Those of the strays that are named as shards are."""
+    return [name for name in strays(names, manifest) if name.endswith(tuple(SUFFIXES.values()))]

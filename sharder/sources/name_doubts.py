@@ -37,7 +37,7 @@ def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
 
 
 def about_files(files: Sequence[SourceFile], reading: Reading) -> list[Doubt]:
-    return [*held_out([file.path for file in files], reading), *copies(files, reading)]
+    return [*copies(files, reading), *held_out([file.path for file in files], reading)]
 
 
 def named_as_held_out(paths: Sequence[str]) -> list[str]:

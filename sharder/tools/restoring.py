@@ -1,66 +1,75 @@
 """A repair, and a budget's background process. Their shards come from the source, or from a remote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import psutil
 
 from sharder import threads
 from sharder.cache import demand
-from sharder.cache.room import NoRoomError
+from sharder.cache.background import reporting
 from sharder.folder import files
-from sharder.folder.ledger import Ledger
-from sharder.folder.lock import Hold, ReplacedError, locked
+from sharder.folder.ledger import Ledger, has_manifest
+from sharder.folder.lock import BusyError, Hold, ReplacedError, locked, locked_in_background
 from sharder.sources.row_function import RowFunction
 
 if TYPE_CHECKING:
     from sharder.tools.pulling.puller import Puller
 
 
-def repair(ledger: Ledger, numbers: list[int], function: RowFunction | None) -> None:
-    """Those shards and their indexes, and the copy of the tokenizer if it needs it."""
-    folder = ledger.folder
-    if ledger.pulled is None:
-        from sharder.building import maintenance
+_NICENESS = 10
 
-        maintenance.repair(folder, numbers, function)
+
+def repair(folder: Path, numbers: Iterable[int], function: RowFunction | None = None) -> None:
+    """Those shards and their indexes, and the copy of the tokenizer if it needs it. `function` is --map."""
+    with files.explaining_disk_errors(folder), locked(folder) as hold:
+        ledger = Ledger.load(folder)
+        if ledger.pulled:
+            with _open_puller(hold, ledger, is_patient=False) as puller:
+                puller.keep_tokenizer(over_damage=True)
+                puller.repair(sorted(numbers))
+        else:
+            from sharder.building import maintenance
+
+            maintenance.repair(hold, ledger, sorted(numbers), function)
+
+
+def serve_loaders(folder: Path) -> None:
+    """Bring shards for as long as the folder has loaders, at low priority. The caller turns SIGTERM into Ctrl-C."""
+    with suppress(psutil.Error):
+        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
+    if not has_manifest(folder):
         return
-    with files.explaining_disk_errors(folder), locked(folder) as hold, _open_puller(hold, is_patient=False) as puller:
-        puller.keep_tokenizer(over_damage=True)
-        try:
-            puller.download(numbers, over_damage=True)
-        except NoRoomError:  # damaged shards can fill a small budget. Those for training come when they are needed
-            assert puller.room
-            left = [number for number in numbers if number not in puller.brought]
-            puller.room.evict_damaged([number for number in left if ledger.manifest.shards[number].split == "train"])
-            puller.download(
-                [number for number in left if ledger.manifest.shards[number].split == "val"], over_damage=True
-            )
+    # Another rank's process may be there first, so little is imported until this one has the lock.
+    with suppress(BusyError), locked_in_background(folder) as hold, reporting(hold):
+        _serve_until_interrupted(hold)
 
 
-def serve_loaders(hold: Hold) -> None:
-    """Bring shards for as long as the folder has loaders. The caller turns SIGTERM into Ctrl-C."""
-    if Ledger.load(hold.folder).pulled is None:
-        from sharder.building import maintenance
-
-        maintenance.build_for_loaders(hold)
-        return
+def _serve_until_interrupted(hold: Hold) -> None:
     with suppress(KeyboardInterrupt, ReplacedError), files.explaining_disk_errors(hold.folder):
+        ledger = Ledger.load(hold.folder)
+        if not ledger.max_disk:
+            return
         watch = threads.start(demand.interrupt_when_unneeded, hold)
-        with _open_puller(hold, is_patient=True) as puller:
-            if puller.room:
-                demand.serve_loaders(puller.ledger, puller.room, puller, watch)
+        if ledger.pulled:
+            with _open_puller(hold, ledger, is_patient=True) as puller:
+                demand.serve_loaders(ledger, puller, watch)
+        else:
+            from sharder.building import maintenance
+
+            maintenance.build_for_loaders(hold, ledger, watch)
 
 
 @contextmanager
-def _open_puller(hold: Hold, is_patient: bool) -> Iterator["Puller"]:
+def _open_puller(hold: Hold, ledger: Ledger, is_patient: bool) -> Iterator["Puller"]:
     from sharder.remote.locations import open_remote
     from sharder.remote.storage import MOST_CONNECTIONS, Fetching
     from sharder.tools.pulling.offer import as_pinned
     from sharder.tools.pulling.puller import Puller
 
-    ledger = Ledger.load(hold.folder)
     assert ledger.pulled
-    with closing(
-        open_remote(ledger.pulled.url, Fetching(MOST_CONNECTIONS, is_patient), ledger.pulled.commit)
-    ) as remote:
+    fetching = Fetching(MOST_CONNECTIONS, is_patient)
+    with closing(open_remote(ledger.pulled.url, fetching, ledger.pulled.commit)) as remote:
         yield Puller(hold, ledger, remote, as_pinned(remote, ledger))

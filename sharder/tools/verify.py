@@ -103,7 +103,7 @@ def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> V
         return Verdict(ledger, problems, [])
     from sharder.tools import restoring
 
-    restoring.repair(ledger, sorted({problem.shard for problem in damage if problem.shard is not None}), function)
+    restoring.repair(folder, {problem.shard for problem in damage if problem.shard is not None}, function)
     return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.building.maintenance import repair
 from sharder.tools.adopt import adopt
 from sharder.tools.formats.identify import Known
+from sharder.tools.restoring import repair
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, contents, manifest_of
 
 TOKENIZER = Path(__file__).parents[1] / "fixtures/v1/folder/tokenizer/tokenizer.json"

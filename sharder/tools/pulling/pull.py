@@ -4,15 +4,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from sharder import units
-from sharder.building.decide import FIRST_TRAIN_SHARDS
+from sharder.building.filling import Outcome, num_kept_under_budget
 from sharder.building.plan import free_bytes_in
-from sharder.cache import presence, sizes
+from sharder.cache import sizes
 from sharder.cache.room import refuse_budget_under_readers
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index, layout, publishing, tokenizer_copy
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.local import LastRun, RunOptions
-from sharder.folder.lock import Hold, locked, while_busy
+from sharder.folder.lock import Hold, locked
 from sharder.folder.saving import Saver
 from sharder.remote.locations import open_remote
 from sharder.remote.remote import Remote
@@ -29,7 +29,7 @@ log = get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class PullPlan:
     """What --dry-run prints; the fields are its JSON keys."""
 
     url: str
@@ -46,13 +46,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    ledger: Ledger
-    plan: Plan | None = None  # None if there was nothing to do
-    brought: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class _Decision:
     before: Ledger | None
     ledger: Ledger  # with what is asked, and not saved yet
@@ -65,17 +58,8 @@ class _Decision:
         return not self.numbers and before is not None and before == ledger and _has_tokenizer(ledger)
 
 
-def pull_folder(request: PullRequest, wait: bool) -> Outcome:
-    """With `wait`, another process that is writing the folder is waited for."""
-    if request.folder.exists() and not request.folder.is_dir():
-        raise SharderError(f"{request.folder} is a file. Choose a folder with --out.")
-    outcome = while_busy(request.folder, lambda: _pull(request), wait)
-    if not request.dry_run:
-        presence.warn_of_a_shortfall(outcome.ledger, request.max_tokens)
-    return outcome
-
-
-def _pull(request: PullRequest) -> Outcome:
+def pull_folder(request: PullRequest) -> Outcome:
+    """Bring the folder to what was asked, or raise BusyError."""
     folder = request.folder
     before = Ledger.load_if_present(folder)
     if before and _has_what_is_asked(request, before):  # which needs no network
@@ -141,12 +125,8 @@ def _num_here(request: PullRequest, offer: Offer) -> int:
 
 
 def _missing(ledger: Ledger, num_asked: int) -> list[int]:
-    """Under a budget, validation and the first shards, unless its loaders have moved on. They bring the rest."""
-    manifest = ledger.manifest
     if ledger.max_disk:
-        num_val = layout.num_val_shards(manifest)
-        has_begun = any((ledger.folder / shard.file).exists() for shard in manifest.shards[num_val:])
-        num_asked = min(num_asked, num_val if has_begun else num_val + FIRST_TRAIN_SHARDS)
+        num_asked = min(num_asked, num_kept_under_budget(ledger.manifest, lambda name: (ledger.folder / name).exists()))
     return [number for number in range(num_asked) if _is_missing(ledger, number)]
 
 
@@ -165,8 +145,7 @@ def _is_missing(ledger: Ledger, number: int) -> bool:
 
 
 def _refuse_foreign_files(request: PullRequest, offer: Offer) -> None:
-    strays = layout.strays(layout.entry_names(request.folder), offer.manifest)
-    if shards := [name for name in strays if name.endswith(tuple(layout.SUFFIXES.values()))]:
+    if shards := layout.stray_shards(layout.entry_names(request.folder), offer.manifest):
         raise SharderError(
             f"{request.folder} holds shards that {request.url} does not have: {units.some(shards, 3)}. They were left "
             "alone. Choose another folder with --out, or move them away."
@@ -182,11 +161,11 @@ def _tokenizer_bytes(ledger: Ledger, offer: Offer, remote: Remote) -> int:
     return found.size if found else 0
 
 
-def _plan(decision: _Decision) -> Plan:
+def _plan(decision: _Decision) -> PullPlan:
     ledger, offered = decision.ledger, decision.offer.manifest
     shards = [offered.shards[number] for number in decision.numbers]
     num_bytes = sum(sizes.shard_cost(offered, shard.tokens, shard.documents or None) for shard in shards)
-    return Plan(decision.offer.pulled.url, str(ledger.folder), len(shards), num_bytes, free_bytes_in(ledger.folder))
+    return PullPlan(decision.offer.pulled.url, str(ledger.folder), len(shards), num_bytes, free_bytes_in(ledger.folder))
 
 
 def _carry_out(decision: _Decision, remote: Remote, hold: Hold) -> Outcome:
@@ -210,9 +189,7 @@ def _carry_out(decision: _Decision, remote: Remote, hold: Hold) -> Outcome:
     with Saver(hold, ledger).running(bytes_lacking):
         puller.keep_tokenizer()
         puller.take_up_what_is_here(ledger.max_shards or 0)
-        if puller.room:
-            puller.room.evict_lone_indexes()
-            puller.room.make_room()
+        puller.fit_budget()
         puller.download([number for number in decision.numbers if _is_missing(ledger, number)])
     if not decision.offer.has_own_manifest:
         adopt.warn_of_oddities(ledger.manifest)

@@ -1,4 +1,4 @@
-"""The one operation of a pull: download a run of shards, and record them. It is such a folder's Restorer."""
+"""The one operation of a pull: download a run of shards, and record them."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +9,13 @@ from sharder import progress, units
 from sharder.building.maintenance import load_tokenizer_again
 from sharder.cache import hashed
 from sharder.cache.hashed import Listed
-from sharder.cache.room import Room
+from sharder.cache.restorer import Restorer
 from sharder.doubts import refuse
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Shard
-from sharder.folder.saving import Saver
 from sharder.remote.ranges import ChangedError
 from sharder.remote.read_ahead import opened_in_line
 from sharder.remote.remote import Entry, Remote
@@ -36,20 +35,14 @@ _MOST_TOKENIZER_BYTES = 200_000_000
 _TO_MEND = "Delete what is there under that name, and push or copy it again."
 
 
-class Puller:
-    """For a folder whose lock the caller holds. Whenever it is killed, every file that has its name is whole."""
+class Puller(Restorer):
+    """Downloads and records the shards of one folder."""
 
     def __init__(self, hold: Hold, ledger: Ledger, remote: Remote, offer: Offer) -> None:
-        self._hold = hold
-        self.ledger = ledger
-        self._folder = ledger.folder
-        self._manifest = ledger.manifest
+        super().__init__(hold, ledger)
         self._remote = remote
         self._offer = offer
         self._allowed = ledger.last_run.options.allow
-        self._saver = Saver(hold, ledger)
-        self.room = Room(ledger, self) if ledger.max_disk else None
-        self.brought: list[int] = []
 
     def confirm(self, numbers: Sequence[int]) -> None:
         """A byte of each shows that it can still be read with today's keys."""
@@ -65,7 +58,10 @@ class Puller:
             raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
 
     def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
-        self.download(range(first, self.ledger.max_shards or len(self._offer.manifest.shards)), go_on=go_on)
+        self.download(range(first, self._ledger.max_shards or len(self._offer.manifest.shards)), go_on=go_on)
+
+    def _bring_over_damage(self, numbers: list[int]) -> None:
+        self.download(numbers, over_damage=True)
 
     def download(
         self, numbers: Sequence[int], *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
@@ -193,7 +189,7 @@ class Puller:
         if record is None or files.has_hash(self._folder / record.file, record.sha256):
             return
         if not self._offer.has_own_manifest:  # so it is one that the user has named, or GPT-2's
-            keep_copy(self._folder, self._offer.tokenizer or load_tokenizer_again(self.ledger), over_damage)
+            keep_copy(self._folder, self._offer.tokenizer or load_tokenizer_again(self._ledger), over_damage)
             return
         entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))
         path = Download(self._remote, self._folder, entry, record.sha256).finish(lambda _: None)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sharder import units
+from sharder.building.filling import Limits, parse_limits
 from sharder.errors import UsageError
 from sharder.folder.ledger import Ledger
 from sharder.options import LimitOptions, PullOptions, ResumeOptions, check_options, flags_of
@@ -14,43 +14,26 @@ from sharder.tools.formats.identify import Known
 
 
 @dataclass(frozen=True, kw_only=True)
-class PullRequest:
+class PullRequest(Limits):
     url: str
     folder: Path
     known: Known
-    max_shards: int | None
-    max_tokens: int | None
-    max_disk: int | None
-    dry_run: bool
-    quiet: bool
     keeps_pin: bool = False  # whether the remote is taken as it was last seen, and not looked at for more
 
 
 def pull_request(address: object, given: PullOptions) -> PullRequest:
     options, url = check_options(PullOptions, given), parse_address(address)
-    if options["max_shards"] is not None and options["max_tokens"] is not None:
-        raise UsageError("Give --max-shards or --max-tokens, not both.")
     last_part = re.split(r"[/\\]", url)[-1].partition("@")[0]
     folder = parse_path(options["out"] or re.sub(r"[^\w.-]", "_", last_part).lstrip(".") or "shards", "--out")
     if not is_address(url) and folder.resolve().is_relative_to(Path(url).resolve()):
         raise UsageError(f"{folder} is the remote itself, or lies within it. Choose another folder with --out.")
-    return PullRequest(
-        url=url,
-        folder=folder,
-        known=Known.of(options),
-        max_shards=units.parse_optional_count(options["max_shards"], "--max-shards", 1),
-        max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
-        max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
-        dry_run=bool(options["dry_run"]),
-        quiet=bool(options["quiet"]),
-    )
+    return PullRequest(url=url, folder=folder, known=Known.of(options), **vars(parse_limits(options)))
 
 
-def request_to_resume(folder: Path, given: ResumeOptions) -> PullRequest | None:
-    """None if the folder was not pulled. Its limit and its budget hold, unless others are given."""
-    options, ledger = check_options(ResumeOptions, given), Ledger.load(folder)
-    if ledger.pulled is None:
-        return None
+def resume_pull_request(ledger: Ledger, options: ResumeOptions) -> PullRequest:
+    """The folder's limit and its budget hold, unless others are given."""
+    folder = ledger.folder
+    assert ledger.pulled
     if options["push"] or options["ray"] or options["map"]:
         raise UsageError(f"{folder} was pulled, so --push, --ray and --map do not apply. `sharder push` sends it on.")
     limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}

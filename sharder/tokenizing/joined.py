@@ -39,6 +39,9 @@ class Joined:
     def __iter__(self) -> Iterator[bytes]:
         return (bytes(self.data[start + MARKER_BYTES : end]) for start, end in pairwise(self.bounds.tolist()))
 
+    def strings(self) -> Iterator[str]:
+        return (str(self.data[start + MARKER_BYTES : end], "utf-8") for start, end in pairwise(self.bounds.tolist()))
+
     def part(self, first: int, stop: int) -> "Joined":
         """Those texts, without a copy."""
         if stop - first == len(self):

@@ -41,9 +41,10 @@ def write(path, texts, kind=None, nullable=True, **writer):
     return path
 
 
-def chunks_of(path):
+def chunks_of(path, **reading):
     """With their bytes."""
-    for chunk in feed_of(path).chunks(Cursor()):
+    feed = feed_of(path)
+    for chunk in feed.with_reading(replace(feed.reading, **reading)).chunks(Cursor()):
         unread = chunk.content
         yield replace(chunk, content=Undecoded(unread.decoder, unread.file.read(unread.start, unread.end)))
 
@@ -79,6 +80,26 @@ def test_it_takes_every_usual_file_and_gives_its_rows(tmp_path_factory, texts, w
     assert found == [(row, text.encode()) for row, text in enumerate(texts)][first_row:]
     # Each group of such an array stores its whole dictionary, and Arrow may add a page without rows.
     assert pa.types.is_dictionary(kind) or all(map(is_tuned, chunks))
+
+
+@settings(max_examples=100)
+@given(
+    texts=TEXTS,
+    writer=st.fixed_dictionaries(WRITER),
+    kind=st.sampled_from([pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]),
+    column=st.sampled_from([(), ("text",), ("text", "number")]),
+    where=st.sampled_from([(), ("number>0",), ("text!='a'",)]),
+)
+def test_whole_rows_are_as_arrow_reads_them(tmp_path_factory, texts, writer, kind, column, where):
+    path = write(tmp_path_factory.mktemp("whole") / "a.parquet", [text * 9 for text in texts], kind, **writer)
+    table = pq.read_table(path)
+    records = table.select([name for name in table.column_names if name in column or not column]).to_pylist()
+    chunks = list(chunks_of(path, whole_rows=True, column=column, where=where))
+    rows = [row for chunk in chunks for row in chunk.decode()]
+    assert [list(record.items()) for _, record, _ in rows] == [list(record.items()) for record in records]
+    assert rows == [row for chunk in chunks for row in by_arrow(chunk).decode()]
+    if kind == pa.string() and column == ("text",) and where != ("text!='a'",):
+        assert all(map(is_tuned, chunks))
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])

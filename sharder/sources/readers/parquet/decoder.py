@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import pyarrow as pa
 
 from sharder.sources.chunks import Chunk, Decoder, Row
-from sharder.sources.readers.arrow import BATCH_ROWS, Needed, unreadable
+from sharder.sources.readers.arrow import BATCH_ROWS, Needed, array_of, unreadable
+from sharder.sources.readers.columns import Column
 from sharder.sources.readers.parquet.plain_text import PlainColumn, texts_of
+from sharder.tokenizing.joined import Joined
 
 
 @dataclass(frozen=True)
@@ -16,26 +19,37 @@ class GroupDecoder(Decoder):
 
     needed: Needed
     footer: bytes  # of their own
-    plain: tuple[PlainColumn, ...]  # one for each group, if the text is all that is needed and may take the tuned path
+    main: Column  # the text's, or of whole rows the largest
+    plain: tuple[PlainColumn, ...]  # that column of each group, if it may take the tuned path
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        if self.plain and (pages := texts_of(data, self.plain)) is not None:
+        pages = texts_of(data, self.plain) if self.plain else None
+        if pages is None:
+            yield from self._rows_by_arrow(data, chunk.rows, left_null=None)
+        elif self.needed.text:
             row = chunk.rows.start
             for texts in pages:
                 yield row, texts, ()
                 row += len(texts)
         else:
-            yield from self._rows_by_arrow(data, chunk.rows)
+            name, others = self.main.name, self._rows_by_arrow(data, chunk.rows, left_null=self.main)
+            for (row, record, tested), text in zip(
+                others, chain.from_iterable(map(Joined.strings, pages)), strict=True
+            ):
+                if isinstance(record, dict):
+                    record[name] = text
+                yield row, record, tested
 
-    def _rows_by_arrow(self, data: bytes, rows: range) -> Iterator[Row]:
+    def _rows_by_arrow(self, data: bytes, rows: range, left_null: Column | None) -> Iterator[Row]:
         from sharder.sources.readers.parquet.footers import open_with  # 17 MB, which most workers never need
 
-        row = rows.start
-        names = list(dict.fromkeys(column.name for column in self.needed.columns))
+        row, columns = rows.start, self.needed.columns
+        names = list(dict.fromkeys(column.name for column in columns if column != left_null))
         try:
             file = open_with(self.footer, pa.BufferReader(data))
             for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
-                yield from self.needed.rows_of(batch, row)
+                arrays = [pa.nulls(len(batch)) if each == left_null else array_of(batch, each) for each in columns]
+                yield from self.needed.rows(arrays, row)
                 row += batch.num_rows
             if row != rows.stop:
                 raise pa.ArrowInvalid("rows are missing")

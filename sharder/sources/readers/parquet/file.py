@@ -92,8 +92,13 @@ class ParquetFile:
         self.groups = row_groups.describe(metadata, leaves.numbers, file.size)
         text = stored.column(leaves.numbers[0])
         is_flat = len(self._main.path) == 1 and paths.count(text.path) == 1 and not text.max_repetition_level
-        is_alone = self.column is not None and len(leaves.numbers) == 1
-        self._is_only_text = is_alone and is_flat and text.physical_type == "BYTE_ARRAY"
+        self._is_only_text = self.column is not None and len(leaves.numbers) == 1
+        is_text_of_rows = (
+            self.column is None and self._main.holds == "strings" and self._main not in self._needed.tested
+        )
+        self._has_plain_text = (
+            (self._is_only_text or is_text_of_rows) and is_flat and text.physical_type == "BYTE_ARRAY"
+        )
         self._text_has_levels = bool(text.max_definition_level)
 
     def _groups_before(self, row: int) -> int:
@@ -133,7 +138,7 @@ class ParquetFile:
     def _can_be_cut(self, group: RowGroup) -> bool:
         """At its pages, as far as the footer tells."""
         has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
-        return self._is_only_text and has_usual_rows
+        return self._is_only_text and self._has_plain_text and has_usual_rows
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """The footer and the pages decide their sizes, whatever `chunk_bytes` is."""
@@ -199,11 +204,12 @@ class ParquetFile:
         """Each group is its number of rows and its columns. The decoder gets the file's bytes from `start` on."""
         plain = []
         for num_rows, (text, *_) in groups:
-            if self._is_only_text and text.codec in plain_text.CODECS and text.num_values == num_rows:
+            if self._has_plain_text and text.codec in plain_text.CODECS and text.num_values == num_rows:
                 span = range(text.span.start - start, text.span.stop - start)
                 plain.append(PlainColumn(span, num_rows, text.codec, self._text_has_levels))
         footer = self._footers.footer_for(groups, start)
-        return GroupDecoder(self._file.name, self._needed, footer, tuple(plain) if len(plain) == len(groups) else ())
+        of_each_group = tuple(plain) if len(plain) == len(groups) else ()
+        return GroupDecoder(self._file.name, self._needed, footer, self._main, of_each_group)
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
         """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""

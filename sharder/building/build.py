@@ -14,7 +14,6 @@ from sharder.building.decide import (
     Present,
     Work,
     decide,
-    has_another_function,
     how_to_add_files,
     shards_to_make,
     shards_to_push,
@@ -36,9 +35,8 @@ from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Reading
 from sharder.folder.saving import Saver
 from sharder.safe_text import get_logger
-from sharder.sources import finding
 from sharder.sources.items.files import ItemSource
-from sharder.sources.origins import Origin
+from sharder.sources.origins import Origin, origin_of
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
 
@@ -61,6 +59,8 @@ def _build_if_needed(request: Request) -> Outcome:
     if work is None:
         return _do_nothing(request, ledger)
     if request.dry_run:
+        if request.has_another_function and not work.afresh:
+            log.warning("--map, or what it uses, has changed. A run would first try all recorded shards with it.")
         with _open(_with_function(request, ledger), ledger, work) as opened:
             return Outcome(opened.ledger, _plan(request, opened))
     with files.explaining_disk_errors(request.folder), locked(request.folder) as hold:
@@ -75,6 +75,7 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         ledger.manifest = without_excluded_files(request, ledger.manifest)
         ledger.manifest = with_mended_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
+        request = replace(request, has_another_function=given_functions.has_changed(ledger, request.function))
     request = request.with_remembered(ledger)
     return request, ledger, decide(request, ledger, present)
 
@@ -192,7 +193,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     with _open(request, known, work) as opened, pushing_beside(opened.ledger, request.push) as pusher:
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
-        if work.add or builder.room or has_another_function(request, ledger.manifest):
+        if work.add or builder.room or request.has_another_function:
             builder.try_doubtful_shards()
         _remember_function(request, ledger)
         if builder.room and not work.afresh:
@@ -225,7 +226,7 @@ def _bytes_lacking(opened: _Opened) -> int | None:
 
 
 def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:
-    if work != Work() or request.max_disk or ledger.max_disk or has_another_function(request, ledger.manifest):
+    if work != Work() or request.max_disk or ledger.max_disk or request.has_another_function:
         return False
     assert ledger.manifest.tokenizer
     return (ledger.folder / ledger.manifest.tokenizer.file).exists()
@@ -244,8 +245,8 @@ def _record_limit(request: Request, ledger: Ledger) -> Outcome:
 def _warn_before_work(request: Request, ledger: Ledger) -> None:
     manifest = ledger.manifest
     source = manifest.own_recipe.source
-    is_unseen = request.is_from_manifest and source.kind == "local" and source.can_be_read_again
-    if is_unseen and (added := finding.added_since(source, request.reading, request.folder)):
+    is_unseen = source.can_be_read_again and (request.is_from_manifest or request.origin.is_remote)
+    if is_unseen and (added := origin_of(source).files_added_since(request.reading, request.folder)):
         log.warning("The source now also has %s. %s", units.some(added, 3), how_to_add_files(request.folder))
     if not request.max_disk:
         return

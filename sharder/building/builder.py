@@ -69,6 +69,7 @@ class Builder(Restorer):
         self._engine: EngineReport | None = None
         self._earlier = EarlierDocuments(self._folder, self._manifest)
         self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
+        self._opened_files: set[str] = set()  # by that function
         self._reached_files: set[int] = set()
 
     def confirm(self, numbers: Sequence[int]) -> None:
@@ -115,7 +116,7 @@ class Builder(Restorer):
     def _try_another_function(self) -> None:
         """If it gives every recorded shard, the folder is just what it alone would have made."""
         function, recipe = self._reading.function, self._manifest.own_recipe
-        if not isinstance(function, RowFunction) or not recipe.map or function.fingerprint == recipe.map.fingerprint:
+        if not (isinstance(function, RowFunction) and given_functions.has_changed(self._ledger, function)):
             return
         log.warning("--map %s, or what it uses, has changed. So all recorded shards are tried with it.", function.name)
         if self._manifest.shards:
@@ -123,7 +124,8 @@ class Builder(Restorer):
         self._is_function_tried = True
         self._manifest.recipe = replace(recipe, map=function.record())
         self._saver.save()
-        given_functions.remember(self._ledger, function)
+        given_functions.remember(self._ledger, function, is_proven=True)
+        given_functions.note_opened(self._ledger, self._opened_files)
 
     def _try_shards_of_failed_file(self, name: str) -> None:
         if (first := withdrawal.first_shard_of_failed_file(self._ledger)) is None:
@@ -152,7 +154,7 @@ class Builder(Restorer):
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
         if self._reading.function and not self._is_function_tried and shards.first == len(self._manifest.shards):
-            self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a file that it reads, for one
+            self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a library, for one
             self._is_function_tried = True
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
 
@@ -316,6 +318,9 @@ class Builder(Restorer):
     def _note_chunk(self, meter: Meter, watch: Watch, summary: Summary) -> None:
         meter.note_chunk(summary)
         watch.see(summary)
+        if not summary.opened_files <= self._opened_files:
+            self._opened_files |= summary.opened_files
+            given_functions.note_opened(self._ledger, summary.opened_files)
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)

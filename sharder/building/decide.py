@@ -15,7 +15,6 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.options import changed_flags
 from sharder.paths import quoted
-from sharder.sources.origins import ADDED_FILES
 from sharder.tokenizing import from_tiktoken
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
@@ -148,15 +147,9 @@ def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
     return False
 
 
-def has_another_function(request: Request, manifest: Manifest) -> bool:
-    """For --map. It may give the same text all the same."""
-    recorded = manifest.own_recipe.map
-    return bool(request.function and recorded and request.function.fingerprint != recorded.fingerprint)
-
-
 def _must_record(request: Request, ledger: Ledger) -> bool:
     """Whether the ledger must change although no shard is made."""
-    if has_another_function(request, ledger.manifest):  # whose shards must be tried, even with none to add
+    if request.has_another_function:  # whose shards must be tried, even with none to add
         return True
     if request.push and request.max_disk:  # which may have evicted shards to make again
         return True
@@ -197,7 +190,7 @@ def _refuse_another_build(request: Request, ledger: Ledger) -> None:
         way_on = "To continue it, repeat the earlier call"
         if ledger.manifest.can_be_made_again:
             way_on = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
-        if len(differences) == 1 and differences[0].startswith(ADDED_FILES):
+        if len(differences) == 1 and request.origin.only_adds_to(ledger.manifest.recipe.source):
             raise SharderError(f"{folder} was built already, and {differences[0]}. {how_to_add_files(folder)} {way_on}")
         raise SharderError(
             f"{folder} was built from another recipe: {'; '.join(differences)}. "

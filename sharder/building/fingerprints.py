@@ -6,7 +6,6 @@ builder must try.
 
 import hashlib
 import io
-import os
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,7 +13,8 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from sharder.sources.row_function import RowFunction, digest_of, is_installed, load, own_import_folders
+from sharder.building import opened_files
+from sharder.sources.row_function import RowFunction, digest_of, load, own_import_folders
 from sharder.workers.pool import Pool, Task
 
 
@@ -26,17 +26,9 @@ def identified(function: RowFunction) -> RowFunction:
 
 
 def _identify(function: RowFunction) -> RowFunction:
-    opened: set[Path] = set()
-
-    def note_reading(event: str, arguments: tuple[object, ...]) -> None:
-        match event, arguments:
-            case "open", (str() | Path() as path, _, int(flags)) if not flags & (os.O_WRONLY | os.O_RDWR):
-                opened.add(Path(path))
-
-    modules_before = set(sys.modules)
-    sys.addaudithook(note_reading)
+    opened, modules_before = opened_files.watch(), set(sys.modules)
     loaded = load(function)
-    paths = {path for path in opened.copy() if path.suffix != ".pyc"}
+    paths = set(map(Path, opened))
     modules = [sys.modules[name] for name in set(sys.modules) - modules_before]
     paths |= {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
     if function.path:
@@ -52,8 +44,7 @@ def _identify(function: RowFunction) -> RowFunction:
 
 
 def _own_among(paths: set[Path]) -> set[Path]:
-    """Files that are empty, as those of /proc claim to be, say nothing."""
-    return {path.absolute() for path in paths if path.is_file() and path.stat().st_size and not is_installed(path)}
+    return set(filter(opened_files.is_own_file, map(Path.absolute, paths)))
 
 
 def _imported_by(codes: list[CodeType]) -> set[Path]:

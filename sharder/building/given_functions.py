@@ -6,8 +6,9 @@ It is kept in the user's cache folder. A folder can come from anywhere, so no co
 import base64
 import json
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sharder.building.fingerprints import identified
@@ -16,7 +17,7 @@ from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import place_in_users_cache, quoted
 from sharder.safe_text import get_logger
-from sharder.sources.row_function import RowFunction
+from sharder.sources.row_function import RowFunction, digest_of
 
 log = get_logger(__name__)
 
@@ -32,6 +33,7 @@ class _Given:
     path: str | None
     working_folder: str
     import_folders: tuple[str, ...]
+    opened: dict[str, str] = field(default_factory=dict)  # the files that it has read, with their digests then
 
 
 def _place_for(folder: Path) -> Path:
@@ -44,8 +46,9 @@ def _given_for(folder: Path) -> _Given | None:
     return None
 
 
-def remember(ledger: Ledger, function: RowFunction) -> None:
-    """Of a function that is known to make the folder's shards. Only this user can read it: it may hold a secret."""
+def remember(ledger: Ledger, function: RowFunction, is_proven: bool = False) -> None:
+    """Of the folder's function. With `is_proven`, it has just given every shard, with its files as they are."""
+    known = _given_for(ledger.folder)
     code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
     given = _Given(
         function.fingerprint,
@@ -55,9 +58,34 @@ def remember(ledger: Ledger, function: RowFunction) -> None:
         function.path,
         function.working_folder,
         function.import_folders,
+        known.opened if known and ledger.manifest.shards and not is_proven else {},
     )
-    if (known := _given_for(ledger.folder)) and replace(known, code=code) == given:  # as every rank of a run gives it
-        return
+    if not (known and replace(known, code=code) == given):  # as every rank of a run gives it
+        _keep(ledger, given)
+
+
+def note_opened(ledger: Ledger, paths: Iterable[str]) -> None:
+    """A file that the function opens only when it is called is in no fingerprint."""
+    if given := _given_for(ledger.folder):
+        new = {path: digest_of(Path(path)) for path in paths if path not in given.opened and Path(path).is_file()}
+        if new:
+            _keep(ledger, replace(given, opened=given.opened | new))
+
+
+def has_changed(ledger: Ledger, function: RowFunction | None) -> bool:
+    """Whether it, or a file that it has read, is not as when the shards were made. It may give the same text still."""
+    recipe = ledger.manifest.recipe
+    if not (function and recipe and recipe.map):
+        return False
+    if function.fingerprint != recipe.map.fingerprint:
+        return True
+    given = _given_for(ledger.folder)
+    opened = given.opened if given and ledger.manifest.shards else {}
+    return any(Path(path).is_file() and digest_of(Path(path)) != digest for path, digest in opened.items())
+
+
+def _keep(ledger: Ledger, given: _Given) -> None:
+    """Only this user can read it: it may hold a secret."""
     try:
         place = _place_for(ledger.folder)
         place.parent.mkdir(parents=True, exist_ok=True)

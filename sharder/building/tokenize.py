@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from sharder.building import opened_files
 from sharder.building.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 from sharder.doubts import refuse
 from sharder.folder.document_hashes import NO_HASH, hashes_of
@@ -43,6 +44,7 @@ class Tokenize:
         # A text file is looked at all through. A column shows what it holds at its start.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW
+        opened = opened_files.watch() if self.reading.function else set()
         rows = _Rows(chunk)
         parts: list[Encoded] = []
         text_bytes, first_lost = 0, ""
@@ -87,6 +89,7 @@ class Tokenize:
                 text_bytes=text_bytes,
                 lost_bytes=len(rows.left_out.get(LOST, ())),
                 first_lost=first_lost,
+                opened_files=frozenset(opened),
             ),
         )
 

@@ -41,6 +41,7 @@ class Summary:
     text_bytes: int
     lost_bytes: int  # of those, which the tokenizer has dropped
     first_lost: str  # a few of their characters
+    opened_files: frozenset[str] = frozenset()  # by the function of --map in that worker, so far
 
 
 @dataclass(frozen=True)

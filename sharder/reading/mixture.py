@@ -189,7 +189,7 @@ def check_same_tokenizer(one: Stream, other: Stream) -> None:
     if _tokenizer_facts(one) != _tokenizer_facts(other):
         raise SharderError(
             f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. "
-            "Build both with one --tokenizer. If they have one, adopt them with the same flags."
+            "Build both with one --tokenizer and one --delimiter, or adopt them with the same flags."
         )
 
 

@@ -18,7 +18,10 @@ from sharder.units import divide_up
 def whole_weights(weights: Sequence[object]) -> tuple[int, ...]:
     """The same proportions in lowest terms: 0.7 and 0.3 become 7 and 3."""
     if not all(map(_is_weight, weights)) or not any(weights):
-        raise UsageError(f"A mix needs a positive weight or 0 for each folder, and not 0 for all; got {list(weights)}.")
+        raise UsageError(
+            "A mix needs a positive weight or 0 for each folder, and not 0 for all. A positive one must lie between "
+            f"1e-9 and 1e18; got {list(weights)}."
+        )
     fractions = [Fraction(str(weight)).limit_denominator(10**9) for weight in weights]
     scale = math.lcm(*(each.denominator for each in fractions))
     numbers = [int(each * scale) for each in fractions]

@@ -13,10 +13,11 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from sharder.doubts import Doubt, refuse
+from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.remote.storage import Fetching
-from sharder.sources import dead_files, flag_doubts, local, name_doubts, patterns
+from sharder.sources import dead_files, finding, flag_doubts, local, name_doubts, patterns
 from sharder.sources.feed import Feed
 from sharder.units import some
 
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from sharder.sources.addresses import RemoteFiles
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
-
-ADDED_FILES = "the source now also has"
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,14 @@ class Origin(ABC):
 
     @abstractmethod
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+
+    def only_adds_to(self, recorded: Source) -> bool:
+        """Whether it has all the files of a folder's source, and more."""
+        return False
+
+    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        """Of a recorded source: those that its arguments would take in now too. A Hub commit never gains any."""
+        return []
 
     def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
         """For those who have no tokenizer. A long text file comes in parts of whole words."""
@@ -111,6 +118,12 @@ def _another_source(recorded: Source, source: Source) -> str:
     return f"the source was {recorded.root} and is now {source.root}"
 
 
+def _full_paths(source: Source) -> set[str]:
+    if source.kind == "local":
+        return {os.path.normpath(Path(source.root, file.path)) for file in source.files}
+    return {f"{source.root}/{file.path}" for file in source.files}
+
+
 @dataclass(frozen=True)
 class LocalOrigin(Origin):
     """Files on this machine. They are known by their content, so they may move together."""
@@ -143,16 +156,19 @@ class LocalOrigin(Origin):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
-        def full_paths(source: Source) -> set[str]:
-            return {os.path.normpath(Path(source.root, file.path)) for file in source.files}
-
-        before, now = full_paths(recorded), full_paths(self.source)
+        before, now = _full_paths(recorded), _full_paths(self.source)
         if before - now:
             yield f"the source no longer has {some(sorted(before - now), 3)}"
         if now - before:
-            yield f"{ADDED_FILES} {some(sorted(now - before), 3)}"
+            yield f"the source now also has {some(sorted(now - before), 3)}"
         if before == now:
             yield "the source files are in another order"
+
+    def only_adds_to(self, recorded: Source) -> bool:
+        return _full_paths(recorded) < _full_paths(self.source)
+
+    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        return list(map(str, finding.added_since(self.source, reading, out)))
 
 
 @dataclass(frozen=True)
@@ -244,6 +260,14 @@ class RemoteOrigin(_DownloadedOrigin):
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         return name_doubts.about_files(self.source.files, reading)
+
+    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        if self.source.root.startswith("https:"):  # where each file is named
+            return []
+        try:
+            return sorted(_full_paths(self._list_files(reading)[0]) - _full_paths(self.source))
+        except SharderError:  # a folder that has what is asked needs no source
+            return []
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):

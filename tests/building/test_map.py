@@ -192,15 +192,39 @@ def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out,
         qa.build(out)
 
 
+@pytest.mark.real_workers
 @pytest.mark.slow
-def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, tmp_path, out):
-    (suffix := tmp_path / "suffix.txt").write_text("one")
-    qa.script.write_text(f"def to_text(row): return row['answer'] + open({str(suffix)!r}).read()")
-    qa.build(out, max_shards=2)
-    suffix.write_text("two")
+def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, out, monkeypatch):
+    qa.script.write_text("import os\ndef to_text(row): return row['answer'] + os.environ['SUFFIX']")
+    monkeypatch.setenv("SUFFIX", "one")
+    qa.build(out, max_shards=2, workers=1)
+    monkeypatch.setenv("SUFFIX", "two")
     with pytest.raises(SharderError, match="gives other text"):
         sharder.resume(out, max_shards=3)
     assert num_shards(out) == 2
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize("max_shards", [3, None])
+@pytest.mark.slow
+def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, out, max_shards):
+    (word := tmp_path / "word.txt").write_text("one")
+    qa.script.write_text(
+        f"def to_text(row):\n    open({str(tmp_path / 'log.txt')!r}, 'a').write('.')\n"
+        f"    return open({str(word)!r}).read().strip() if row['n'] == 1 else row['answer']"
+    )
+    before = manifest_of(qa.build(out, max_shards=max_shards, workers=1))
+    word.write_text("two")  # which changes the first shard alone
+    command = ["build", qa.path, "--map", qa.map, "--out", out, "--shard-size", 10_000, "--workers", 1]
+    assert "would first try all" in cli_here(*command, "--dry-run").stderr
+    for _ in range(2):
+        assert "gives other text" in cli_here(*command, status=1).stderr
+    assert manifest_of(out) == before
+    word.write_text("one\n")
+    assert "has changed" in cli_here(*command).stderr
+    assert "Nothing to do" in cli_here(*command).stdout
+    word.write_text("two")
+    assert "gives other text" in cli_here(*command, status=1).stderr
 
 
 @pytest.mark.real_workers

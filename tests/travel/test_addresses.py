@@ -142,3 +142,13 @@ def test_a_pull_from_https(web, on_path, corpus, out, fault):
     web.hub.refusal = lambda seen: (401, {})
     with pytest.raises(SharderError, match="answered 401"):
         sharder.pull(web.url, out=out)
+
+
+def test_files_that_are_added_to_a_bucket_are_named_with_the_way_on(bucket, out):
+    bucket.put("in/a/1.jsonl", b'{"text": "one"}')
+    commands = [["build", f"{bucket.url}/in/", "--out", out], ["resume", out]]
+    assert "now also has" not in cli_here(*commands[0]).stderr + cli_here(*commands[1]).stderr
+    bucket.put("in/b/2.jsonl", b'{"text": "two"}')
+    for command in commands:
+        assert f"now also has {bucket.url}/in/b/2.jsonl. A folder keeps" in cli_here(*command).stderr
+    assert np.array_equal(tokens_in(out), stream_of(["one"]))

@@ -283,11 +283,15 @@ def choice(value: object, name: str, choices: Sequence[Choice]) -> Choice:
     raise UsageError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
 def changed_flags(**before_and_now: tuple[object, object]) -> Iterator[str]:
     """A clause for each flag whose two values differ."""
     for name, (before, now) in before_and_now.items():
         if before != now:
-            yield f"--{name.replace('_', '-')} was {_flag_value(before)} and is now {_flag_value(now)}"
+            yield f"{flag_of(name)} was {_flag_value(before)} and is now {_flag_value(now)}"
 
 
 def _flag_value(value: object) -> str:

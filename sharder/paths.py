@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from sharder.errors import UsageError
@@ -19,6 +20,11 @@ def parse_path(value: object, name: str) -> Path:
         raise UsageError(f"{name} must be a path; got {value!r:.60}.")
     refuse_address(text, f"Give {name} a local path. `sharder push` and `sharder pull` move a folder.")
     return Path(text).expanduser()
+
+
+def refuse_repeats(folders: Sequence[Path]) -> None:
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UsageError("A folder is given twice. Give each once.")
 
 
 def is_address(text: str) -> bool:

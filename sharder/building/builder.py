@@ -227,10 +227,9 @@ class Builder(Restorer):
         meter.note_recorded(draft.number, draft.shard, draft.is_last)
 
     def _publish(self, draft: Draft, over_damage: bool) -> None:
-        drafts = {
-            hashed.listed_index(draft.shard, draft.number): draft.index_path,
-            hashed.listed_shard(draft.shard, draft.number): draft.shard_path,
-        }
+        drafts = dict(
+            zip(hashed.listed_files(draft.shard, draft.number), (draft.index_path, draft.shard_path), strict=True)
+        )
         self._hold.check()
         if draft.hashes_path:
             files.publish(draft.hashes_path, self._folder / document_hashes.name(draft.number))

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from sharder import threads
+from sharder.cache.hashed import listed_files
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, index, layout, manifest_json, publishing
+from sharder.folder import files, layout, manifest_json, publishing
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.remote.manifests import is_shard_name, read_manifest
@@ -115,10 +116,7 @@ class Mirror:
     def _uploads_of(self, manifest: Manifest, numbers: range) -> Iterator[Upload]:
         hashes = {manifest.tokenizer.file: manifest.tokenizer.sha256} if manifest.tokenizer and 0 in numbers else {}
         for number in numbers:
-            shard = manifest.shards[number]
-            if shard.index_sha256:
-                hashes[index.name(number)] = shard.index_sha256
-            hashes[shard.file] = shard.sha256
+            hashes |= {each.name: each.sha256 for each in listed_files(manifest.shards[number], number)}
         return (Upload(name, self._folder / name, sha256) for name, sha256 in hashes.items())
 
     def _is_missing(self, upload: Upload) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sharder import units
+from sharder.cache.hashed import listed_files
 from sharder.errors import SharderError
 from sharder.folder import files, index, layout
 from sharder.folder.ledger import Ledger
@@ -45,7 +46,7 @@ def withdraw(ledger: Ledger, first: int, cause: str) -> SharderError:
     withdrawn = manifest.shards[first:]
     # The files go first. The other way round, a kill would leave them in the way of the right ones.
     for number, shard in enumerate(withdrawn, first):
-        for name, sha256 in ((shard.file, shard.sha256), (index.name(number), shard.index_sha256)):
+        for name, sha256, _ in reversed(listed_files(shard, number)):
             if files.has_hash(folder / name, sha256):
                 files.retry_while_in_use((folder / name).unlink)
     if first < layout.num_val_shards(manifest):

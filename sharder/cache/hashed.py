@@ -42,6 +42,12 @@ def listed_index(shard: Shard, number: int) -> Listed:
     return Listed(index.name(number), shard.index_sha256, 2 * number + 1)
 
 
+def listed_files(shard: Shard, number: int) -> list[Listed]:
+    """Its index if it has one, and then itself, which is the order in which they get their names."""
+    indexes = [listed_index(shard, number)] if shard.index_sha256 else []
+    return [*indexes, listed_shard(shard, number)]
+
+
 def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
     """Those of the files that have matched with these stamps, and have not failed since."""
     if not stamps:

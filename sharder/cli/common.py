@@ -15,7 +15,7 @@ import typer
 from sharder import progress
 from sharder.errors import UsageError
 from sharder.folder.records import as_dict
-from sharder.options import Flag, check_options, flags_of
+from sharder.options import Flag, check_options, flag_of, flags_of
 from sharder.paths import parse_path
 from sharder.safe_text import printable
 from sharder.terminal import fitted
@@ -66,7 +66,7 @@ def _keyword(name: str, kind: object, default: object, option: object) -> inspec
 
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
-    spelled = flag.spelling or f"--{name.replace('_', '-')}"
+    spelled = flag.spelling or flag_of(name)
     if flag.metavar is None:
         return _keyword(name, bool, False, typer.Option(spelled, help=flag.help, rich_help_panel=flag.group))
     kind = list[str] | None if flag.repeatable else str | None

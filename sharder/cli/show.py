@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypedDict
 from sharder import terminal, units
 from sharder.cli.common import Folder, Result, parse_weights
 from sharder.errors import UsageError
-from sharder.options import Flag, Strings, as_strings
+from sharder.options import Flag, Strings, as_strings, flag_of
 from sharder.paths import parse_path
 from sharder.safe_text import get_logger
 
@@ -74,7 +74,7 @@ def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
     if options["random"] is not None and options["grep"] is not None:
         raise UsageError("--random draws from all documents. To find those with a text, use `sharder grep`.")
     if idle := [
-        _flag(name) for name in (*_RUN_OPTIONS, "tokens_per_step", "state", "mix", "order") if options.get(name)
+        flag_of(name) for name in (*_RUN_OPTIONS, "tokens_per_step", "state", "mix", "order") if options.get(name)
     ]:
         log.warning("%s: without --step, that does nothing.", ", ".join(idle))
     viewer = Viewer(open_stream(folder, split))
@@ -148,11 +148,7 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
 def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
     for name in names:
         if options.get(name):
-            raise UsageError(f"{flag} says which rows the step had, so leave out {_flag(name)}.")
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+            raise UsageError(f"{flag} says which rows the step had, so leave out {flag_of(name)}.")
 
 
 def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:

@@ -1,20 +1,20 @@
 """A loader's folders as one sequence of rows: the schedule says whose turn it is, and that folder's track serves it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from sharder.errors import SharderError, UsageError
-from sharder.paths import parse_path
+from sharder.paths import parse_path, refuse_repeats
 from sharder.reading.order import Settings
 from sharder.reading.schedule import Phase, Schedule, whole_weights
 from sharder.reading.state import State
 from sharder.reading.stream import Stream, TokenArray
 from sharder.reading.track import Track, TrackSpec, open_track
-from sharder.units import some
+from sharder.units import plural, some
 
 FolderName = str | Path  # as the caller wrote it
 Weights = Mapping[str, float] | Mapping[Path, float]
@@ -183,6 +183,13 @@ def _absolute(name: FolderName) -> Path:
 
 def _ratio(weights: tuple[int, ...]) -> str:
     return ":".join(map(str, weights))
+
+
+def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
+    """Of a command's DIR, --mix and --weights."""
+    if len(weights) != len(folders):
+        raise UsageError(f"--weights needs a number for each of the {plural(len(folders), 'folder')}, such as 0.7,0.3.")
+    refuse_repeats(folders)
 
 
 def check_same_tokenizer(one: Stream, other: Stream) -> None:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing.settings import piece_ids
-from sharder.tokenizing.tokenizer import IN_BRACKETS, Tokenizer, find_token_id, token_id
-from sharder.units import some
+from sharder.tokenizing.tokenizer import IN_BRACKETS, Tokenizer, find_token_id, how_to_choose_delimiter, token_id
 
 # The files that can name BOS and EOS, in the order in which they count, with how their keys end.
 _CONFIG_FILES = {"tokenizer_config.json": "_token", "special_tokens_map.json": "_token", "config.json": "_token_id"}
@@ -55,10 +54,7 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
     named = roles()
     texts = {number: text for text, number in ids.items()}
     special = [token["content"] for token in added if token.get("special")]
-    how_to_choose = (
-        "Choose the token to put before each document with --delimiter, by text or id. Its special tokens are: "
-        f"{some(special, 6) or 'none'}."
-    )
+    how_to_choose = how_to_choose_delimiter(special)
 
     def id_of(role: str | None) -> int | None:
         found = None if role is None else find_token_id(role, ids, vocab_size)

@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING
 
 from sharder.errors import SharderError, UsageError
 from sharder.tokenizing import hub_files
-from sharder.tokenizing.tokenizer import END_OF_TEXT, GPT2_PATTERN, Tokenizer, byte_alphabet, dump_ranks, token_id
-from sharder.units import some
+from sharder.tokenizing.tokenizer import (
+    END_OF_TEXT,
+    GPT2_PATTERN,
+    Tokenizer,
+    byte_alphabet,
+    dump_ranks,
+    how_to_choose_delimiter,
+    token_id,
+)
 
 if TYPE_CHECKING:
     import tiktoken
@@ -49,10 +56,7 @@ def _from_ranks(
     vocab_size = max([*ranks.values(), *special.values()]) + 1
     markers = [text for text in (*_BOS_NAMES, *_EOS_NAMES) if text in special]
     if not (delimiter or markers):
-        raise UsageError(
-            f"{name} has no token that is known for BOS or EOS. Choose the token to put before each document with "
-            f"--delimiter, by text or id. Its special tokens are: {some(special, 6) or 'none'}."
-        )
+        raise UsageError(f"{name} has no token that is known for BOS or EOS. {how_to_choose_delimiter(special)}")
     delimiter = delimiter or markers[0]
     ids = dict(special)
     if delimiter.encode() in ranks:

@@ -3,7 +3,7 @@
 import binascii
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from sharder.errors import DamagedError, SharderError, UsageError
@@ -12,6 +12,7 @@ from sharder.folder.manifest import Dtype, Manifest
 from sharder.folder.recipe import TokenizerRecord
 from sharder.paths import quoted
 from sharder.tokenizing.settings import TokenizerJson, parse
+from sharder.units import some
 
 # tiktoken's split patterns, and gigatoken's name for each.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -73,6 +74,13 @@ def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, fla
     if found is None:
         raise UsageError(f"{token!r} is no token of {name}. Give {flag} one token, or an id below {vocab_size:,}.")
     return found
+
+
+def how_to_choose_delimiter(special: Iterable[str]) -> str:
+    return (
+        "Choose the token to put before each document with --delimiter, by text or id. Its special tokens are: "
+        f"{some(special, 6) or 'none'}."
+    )
 
 
 def dump_ranks(ranks: dict[bytes, int]) -> bytes:

@@ -13,7 +13,7 @@ from sharder.errors import UsageError
 from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import locked
-from sharder.reading.mixture import check_same_tokenizer
+from sharder.reading.mixture import check_mix, check_same_tokenizer
 from sharder.reading.schedule import whole_weights
 from sharder.reading.stream import open_stream
 from sharder.safe_text import get_logger
@@ -109,10 +109,7 @@ def _open_folder(folder: Path) -> FolderTokens:
 
 def _open_mix(first: FolderTokens, mix: Mix, notes: list[str]) -> MixedTokens:
     folders = [first, *map(_open_folder, mix.others)]
-    if len(mix.weights) != len(folders):
-        raise UsageError(f"--weights needs a number for each of the {len(folders)} folders, such as 0.7,0.3 for two.")
-    if len({each.stream.folder.resolve() for each in folders}) < len(folders):
-        raise UsageError("A folder is given twice. Give it once, with a larger weight.")
+    check_mix([each.stream.folder for each in folders], mix.weights)
     for other in folders[1:]:
         check_same_tokenizer(first.stream, other.stream)
     weights = whole_weights(mix.weights)

@@ -170,7 +170,7 @@ class _Searcher:
         self._detokenizer = detokenizer_for(tokenizer)
         self._pattern = pattern
         self._num_shown = num_shown
-        self._val_end = stream.starts[len(stream.manifest.numbers("val"))]
+        self._val_end = stream.manifest.tokens_in("val")
 
     def search(self, batch: DocumentRun) -> _Hits:
         if batch.is_one_document:

@@ -12,8 +12,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from sharder import units
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError
 from sharder.folder.manifest import Split
+from sharder.paths import refuse_repeats
 from sharder.reading.documents import check_indexed, is_indexed
 from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.token_texts import token_bytes
@@ -92,8 +93,7 @@ class Stats:
 
 
 def stats(folders: Sequence[Path]) -> list[Stats]:
-    if len({folder.resolve() for folder in folders}) < len(folders):
-        raise UsageError("A folder is given twice. Give each once.")
+    refuse_repeats(folders)
     return scanning.with_whole_streams(folders, _stats_of)
 
 

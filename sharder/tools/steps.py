@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sharder.errors import UsageError, cannot_read
 from sharder.reading import state as states
-from sharder.reading.mixture import Mixture
+from sharder.reading.mixture import Mixture, check_mix
 from sharder.reading.order import Settings
 from sharder.reading.stream import open_stream
 from sharder.reading.track import Track
@@ -56,13 +56,7 @@ class Step:
 
 
 def mixture_from_flags(folders: list[Path], weights: list[float] | None, split: str, settings: Settings) -> Mixture:
-    if weights is None and len(folders) == 1:
-        weights = [1]
-    if weights is None or len(weights) != len(folders):
-        raise UsageError(
-            f"--weights needs a number for each of the {plural(len(folders), 'folder')}, as in --weights 0.7,0.3."
-        )
-    return _open_mixture(folders, weights, split, settings)
+    return _open_mixture(folders, weights or [1], split, settings)
 
 
 def mixture_from_state(folders: list[Path], split: str, path: Path) -> Mixture:
@@ -79,8 +73,7 @@ def mixture_from_state(folders: list[Path], split: str, path: Path) -> Mixture:
 
 
 def _open_mixture(folders: list[Path], weights: list[float], split: str, settings: Settings) -> Mixture:
-    if len(set(folders)) < len(folders):
-        raise UsageError("A folder is given twice. Name the first as DIR, and only the others with --mix.")
+    check_mix(folders, weights)
     return Mixture(dict(zip(folders, weights, strict=True)), split, settings, is_passive=True)
 
 

@@ -65,6 +65,10 @@ class HubEnvironment:
             withholds_token=withholds_token,
         )
 
+    def refuse_if_offline(self) -> None:
+        if self.is_offline:
+            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.endpoint}. Unset it.")
+
     @property
     def authorization(self) -> str | None:
         return self.login or (self.token and f"Bearer {self.token}")
@@ -167,8 +171,7 @@ class Connection:
         raise TransientError(host_of(url), "too many redirects")
 
     def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
-        if self.settings.is_offline:
-            raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {self.settings.endpoint}. Unset it.")
+        self.settings.refuse_if_offline()
         host = host_of(url)
         is_known = self.patience.waits_long_for(host)
         read_seconds = self.settings.read_seconds if is_known else min(self.settings.read_seconds, _FIRST_READ_SECONDS)

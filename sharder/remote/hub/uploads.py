@@ -84,8 +84,7 @@ class Uploader:
 
         def attempt() -> T:
             settings = HubEnvironment.read()  # a token may have been renewed
-            if settings.is_offline:
-                raise SharderError(f"HF_HUB_OFFLINE is set, and this needs {settings.endpoint}. Unset it.")
+            settings.refuse_if_offline()
             headers = {"authorization": settings.login} if settings.login else None
             try:
                 result = action(HfApi(settings.endpoint, token=settings.token or False, headers=headers))

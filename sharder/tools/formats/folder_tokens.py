@@ -56,7 +56,7 @@ class FolderTokens:
         self.stream = stream
         self.name = str(stream.folder)
         self.manifest = manifest = stream.manifest
-        self.val_tokens = stream.starts[len(manifest.numbers("val"))]
+        self.val_tokens = manifest.tokens_in("val")
         self.shard_starts: Sequence[int] = stream.starts
         self.source_paths: Sequence[str] = (
             [file.path for file in manifest.recipe.source.files] if manifest.recipe else [""]

@@ -85,11 +85,9 @@ class Puller(Restorer):
         return (self._manifest if number < len(self._manifest.shards) else self._offer.manifest).shards[number]
 
     def _hashes_of(self, number: int) -> dict[str, str]:
-        """Of the files that are downloaded for that shard. A token file's is empty until it is recorded."""
-        shard = self._offered(number)
-        if self._offer.has_own_manifest and shard.index_sha256:
-            return {index.name(number): shard.index_sha256, shard.file: shard.sha256}
-        return {shard.file: shard.sha256}
+        """Of the files that are downloaded. A token file has no index there, and no hash until it is recorded."""
+        listed = self._listed(number)
+        return {each.name: each.sha256 for each in (listed if self._offer.has_own_manifest else listed[-1:])}
 
     def _entry(self, number: int, name: str) -> Entry:
         if not self._offer.has_own_manifest:
@@ -161,9 +159,7 @@ class Puller(Restorer):
         draft.unlink(missing_ok=True)
 
     def _listed(self, number: int) -> list[Listed]:
-        shard = self._offered(number)
-        indexes = [hashed.listed_index(shard, number)] if shard.index_sha256 else []
-        return [*indexes, hashed.listed_shard(shard, number)]
+        return hashed.listed_files(self._offered(number), number)
 
     def _publish(self, number: int, paths: dict[str, Path], over_damage: bool) -> None:
         self._hold.check()

@@ -28,7 +28,7 @@ _BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short
 
 _load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
 
-Batch = list[bytes] | Joined
+TextBatch = list[bytes] | Joined
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class _Rows:
         self.left_out: dict[str, list[int]] = defaultdict(list)  # by reason
         self.examples: dict[str, list[str]] = defaultdict(list)
 
-    def batches(self, rows: Iterator[tuple[int, bytes | Joined | str]]) -> Iterator[Batch]:
+    def batches(self, rows: Iterator[tuple[int, bytes | Joined | str]]) -> Iterator[TextBatch]:
         """At least one. Each is of the last rows that have been kept."""
         batch: list[bytes] = []
         num_bytes = 0
@@ -126,7 +126,7 @@ class _Rows:
                     batch, num_bytes = [], 0
         yield batch
 
-    def without_matches(self, batch: Batch, items: ItemIndex) -> Batch:
+    def without_matches(self, batch: TextBatch, items: ItemIndex) -> TextBatch:
         """A text counts for the first file that has an item of it."""
         texts = list(batch)
         searched = [self._chunk.text_before + text for text in texts]

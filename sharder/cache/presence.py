@@ -11,7 +11,7 @@ from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
 
-State = Literal["present", "evicted", "lost"]
+Presence = Literal["present", "evicted", "lost"]
 
 
 class EvictedError(SharderError):
@@ -26,9 +26,9 @@ def may_be_evicted(ledger: Ledger, number: int) -> bool:
     return ledger.max_disk is not None and ledger.manifest.shards[number].split == "train"
 
 
-def states(ledger: Ledger) -> list[State]:
+def states(ledger: Ledger) -> list[Presence]:
     """Of each shard."""
-    found: list[State] = ["present"] * len(ledger.manifest.shards)
+    found: list[Presence] = ["present"] * len(ledger.manifest.shards)
     for number in absent(ledger):
         found[number] = "evicted" if may_be_evicted(ledger, number) else "lost"
     return found

@@ -10,7 +10,7 @@ from sharder.options import Flag, MapOptions
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
-    from sharder.cache.presence import State
+    from sharder.cache.presence import Presence
     from sharder.folder.ledger import Ledger
     from sharder.tools.verify import Verdict
 
@@ -73,7 +73,7 @@ def _recipe_lines(ledger: "Ledger") -> list[str]:
     return [f"{name:10}  {fact}" for name, fact in facts.items() if fact]
 
 
-def _shard_lines(shards: list[Shard], states: list["State"]) -> list[str]:
+def _shard_lines(shards: list[Shard], states: list["Presence"]) -> list[str]:
     width = max((len(shard.file) for shard in shards), default=0)
     left_out = range(_NUM_FIRST, len(shards) - _NUM_LAST) if len(shards) > _MOST_SHARDS_LISTED else range(0)
     lines = [f"{'shard':{width}} {'tokens':>14} {'documents':>10}  SHA-256"]

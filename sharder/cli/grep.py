@@ -16,7 +16,7 @@ from sharder.options import Flag
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
-    from sharder.tools.grep import Match
+    from sharder.tools.grep import Occurrence
     from sharder.tools.grep_items import FoundItem
 
 Text = Annotated[
@@ -97,7 +97,7 @@ def _grep_items(folder: Path, file: str, num_shown: int) -> Result:
     return Result("\n".join(lines + describe_skipped(found.skipped)), vars(found), status=0 if found.items_found else 1)
 
 
-def _how_to_read(folder: Path, matches: "Sequence[Match | FoundItem]") -> list[str]:
+def _how_to_read(folder: Path, matches: "Sequence[Occurrence | FoundItem]") -> list[str]:
     return [
         f"Read one with: sharder show {quoted(folder)} --split {match.split} --document {match.document}"
         for match in matches
@@ -105,7 +105,7 @@ def _how_to_read(folder: Path, matches: "Sequence[Match | FoundItem]") -> list[s
     ][:1]
 
 
-def _line(match: "Match", width: int) -> str:
+def _line(match: "Occurrence", width: int) -> str:
     """The match in brackets, with as much on each side as fits."""
     place = f"{match.split:5} {'-' if match.document is None else match.document:>9}  "
     room = width - len(place)

@@ -10,7 +10,7 @@ from sharder.options import PullOptions, PushOptions
 
 _ADDRESSES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
 Target = Annotated[str, typer.Argument(metavar="URL", help=f"{_ADDRESSES}.", show_default=False)]
-Remote = Annotated[str, typer.Argument(metavar="URL", help=f"https://..., {_ADDRESSES}.", show_default=False)]
+Address = Annotated[str, typer.Argument(metavar="URL", help=f"https://..., {_ADDRESSES}.", show_default=False)]
 
 
 def push(folder: Folder, url: Target, options: PushOptions) -> Result:
@@ -29,7 +29,7 @@ def push(folder: Folder, url: Target, options: PushOptions) -> Result:
     return Result("\n".join(pushed_lines(pushed)), vars(pushed))
 
 
-def pull(url: Remote, options: PullOptions) -> Result:
+def pull(url: Address, options: PullOptions) -> Result:
     """Download a pushed folder, or ready-made token files.
 
     Each file is checked against its hash. Run it again to go on after an interruption, or for what has been added.

@@ -17,9 +17,9 @@ from sharder.reading.passes import Passes
 from sharder.reading.ranks import Ranks
 from sharder.reading.tensors import Batch
 
-Format = Literal["xy", "hf"]
-FORMATS: tuple[Format, ...] = ("xy", "hf")
-Row = dict[str, NDArray[np.generic]]
+DatasetFormat = Literal["xy", "hf"]
+FORMATS: tuple[DatasetFormat, ...] = ("xy", "hf")
+TrainerRow = dict[str, NDArray[np.generic]]
 _NO_TARGET = -100
 _SECOND_PASS = (
     "A second pass over as_dataset() would repeat the batches of the first, which read from a copy of the Loader, as "
@@ -36,7 +36,7 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     than a GPU uses them, and this way there is one state, and one lease under --max-disk.
     """
 
-    def __init__(self, batches: Batches, passes: Passes, format: Format) -> None:
+    def __init__(self, batches: Batches, passes: Passes, format: DatasetFormat) -> None:
         self._batches = batches
         self._passes = passes
         self._format = format
@@ -59,11 +59,11 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     def _may_repeat(self, caller: Caller) -> bool:
         return self._batches.split == "val" or caller.is_evaluating
 
-    def __iter__(self) -> Iterator[Batch | Row]:
+    def __iter__(self) -> Iterator[Batch | TrainerRow]:
         self._copy, self._num_rows_left = None, 0
         return self._serve() if _is_serving_process() else iter(())
 
-    def _serve(self) -> Iterator[Batch | Row]:
+    def _serve(self) -> Iterator[Batch | TrainerRow]:
         batches, is_in_worker = self._batches, get_worker_info() is not None
         caller = self._parents_caller or find_caller()
         batches.look_again()
@@ -102,7 +102,7 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     def _read_from_copy(self, caller: Caller) -> Iterator[XAndY]:
         return self._passes.read(self._copy_for(caller), self._batches, caller, self._may_repeat(caller))
 
-    def _rows(self, caller: Caller) -> Iterator[Row]:
+    def _rows(self, caller: Caller) -> Iterator[TrainerRow]:
         if self._may_repeat(caller):  # an evaluation must end
             source = self._copy_for(caller).once(None, _NO_TARGET)
         else:

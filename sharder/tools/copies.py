@@ -24,7 +24,7 @@ _IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)  # by a documen
 _WEIGHTS = mix(np.arange(1, 2 * MOST_SHORT_TOKENS + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
 
 
-def hashes_of(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
+def hashes_between(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
     """Of the documents between those places."""
     hashes = np.empty(len(starts), np.uint64)
     is_short = stops - starts <= MOST_SHORT_TOKENS

@@ -31,7 +31,7 @@ _CASED_BELOW = 0x1F000  # no character from here up has another case
 
 
 @dataclass(frozen=True)
-class Match:
+class Occurrence:
     """One occurrence, with the text around it. The fields are keys of `grep --json`."""
 
     split: Split  # where its document begins
@@ -48,7 +48,7 @@ class Found:
     matches: int
     documents: int  # that have any
     matches_by_split: dict[Split, int]  # by where each match ends
-    first_matches: list[Match]
+    first_matches: list[Occurrence]
     skipped: Skipped
     by_line: bool  # whether these are matches of the text's lines, because the whole has none
 
@@ -78,7 +78,7 @@ def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
     searcher = _Searcher(stream, tokenizer, pattern, num_shown)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents = 0
-    first_matches: list[Match] = []
+    first_matches: list[Occurrence] = []
     for _, hits in scanning.scan(stream, searcher.search, "searching"):
         by_split.update(hits.by_split)
         num_documents += hits.num_documents
@@ -159,7 +159,7 @@ class _Hits:
 
     by_split: dict[Split, int]
     num_documents: int
-    first_matches: list[Match]
+    first_matches: list[Occurrence]
 
 
 class _Searcher:
@@ -200,6 +200,6 @@ class _Searcher:
         return self._pattern.occurrences(self._detokenizer.parts(scanning.read_text_in_parts(self._stream, document)))
 
 
-def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Match:
+def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Occurrence:
     before, text, after = (each.decode(errors="ignore") for each in occurrence)  # the context may cut a character
-    return Match(split, document, before, text, after)
+    return Occurrence(split, document, before, text, after)

@@ -20,7 +20,7 @@ from sharder.reading.stream import Stream, TokenArray
 from sharder.tokenizing.token_texts import token_bytes
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 from sharder.tools import scanning
-from sharder.tools.copies import MOST_SHORT_TOKENS, Copies, hashes_of, num_passes_for
+from sharder.tools.copies import MOST_SHORT_TOKENS, Copies, hashes_between, num_passes_for
 from sharder.tools.scanning import DocumentRun, Skipped
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
@@ -192,10 +192,10 @@ def _measure(
             num_tokens += len(ids)
             num_bytes += _text_bytes(ids, lengths)
         if num_tokens <= MOST_SHORT_TOKENS:
-            return _Measured(hashes_of(opening, np.array([0]), np.array([num_tokens])), num_tokens, num_bytes)
+            return _Measured(hashes_between(opening, np.array([0]), np.array([num_tokens])), num_tokens, num_bytes)
         return _Measured(np.array([digest.intdigest()], np.uint64), num_tokens, num_bytes)
     texts = scanning.read_texts(stream, batch)
-    hashes = hashes_of(texts.ids.astype(dtype, copy=False), texts.starts, texts.stops)
+    hashes = hashes_between(texts.ids.astype(dtype, copy=False), texts.starts, texts.stops)
     num_bytes = _text_bytes(texts.ids, lengths) - _text_bytes(texts.ids[texts.delimiters], lengths)
     return _Measured(hashes, len(texts.ids) - len(texts.delimiters), num_bytes)
 

@@ -23,7 +23,7 @@ from sharder.sources.items.runs import (
     SLACK,
     bits_of,
     buckets_of,
-    hashes_of,
+    run_hashes,
     sums,
     words_of,
 )
@@ -114,7 +114,7 @@ class ItemIndex:
     def _likely_probes(self, letters: Letters) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Where the short runs begin that pass the masks, and their buckets."""
         words = letters[: len(letters) // _STRIDE * _STRIDE].view("<u8")
-        hashes = hashes_of(words[:-2:2], words[1:-2:2], words[2::2], words[3::2])
+        hashes = run_hashes(words[:-2:2], words[1:-2:2], words[2::2], words[3::2])
         buckets, bits = buckets_of(hashes, len(self.masks)), bits_of(hashes)
         passed = np.flatnonzero(self.masks.take(buckets) & bits == bits)
         return passed * _STRIDE, buckets[passed]

@@ -22,8 +22,8 @@ from sharder.sources.items.runs import (
     SLACK,
     bits_of,
     buckets_of,
-    hashes_of,
     places_of,
+    run_hashes,
     sums,
     words_of,
 )
@@ -134,7 +134,7 @@ def _sorted_keys(letters: Letters) -> NDArray[np.uint64]:
     for start in range(0, len(is_run), _RUNS_AT_ONCE):
         runs = np.flatnonzero(is_run[start : start + _RUNS_AT_ONCE])
         words = words_of(letters)[start : start + _RUNS_AT_ONCE + SHORT_RUN_LETTERS - 8].copy()
-        hashes = hashes_of(words[:-24], words[8:-16], words[16:-8], words[24:])[runs]
+        hashes = run_hashes(words[:-24], words[8:-16], words[16:-8], words[24:])[runs]
         keys[filled : filled + len(runs)] = hashes & ~PLACE_MASK | (start + runs).astype(np.uint64)
         filled += len(runs)
     keys.sort()
@@ -161,7 +161,7 @@ def _are_common(
         return is_common
     crowded = np.flatnonzero(sums(np.pad(begins_crowd, _MANY_ITEMS - 1), _MANY_ITEMS))
     places = places_of(keys[crowded])
-    hashes = hashes_of(*(mix(words_of(letters)[places + offset]) for offset in range(0, SHORT_RUN_LETTERS, 8)))
+    hashes = run_hashes(*(mix(words_of(letters)[places + offset]) for offset in range(0, SHORT_RUN_LETTERS, 8)))
     order = np.argsort(hashes, kind="stable")
     hashes, items = hashes[order], first_items[np.searchsorted(field_starts, places[order], "right") - 1]
     begins_group = _changes(hashes) | _changes(np.searchsorted(file_starts, items, "right"))

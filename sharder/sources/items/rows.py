@@ -14,7 +14,7 @@ from sharder.sources.feed import Feed
 from sharder.sources.items.runs import MATCH_LETTERS
 from sharder.sources.origins import Origin
 
-Row = tuple[str, object]  # its place, and its content
+PlacedContent = tuple[str, object]  # its place, and its content
 
 _ADDRESS = re.compile(r"https?://\S+")
 _LEAST_MEMBERS = 10  # of a list or object that holds a file's items
@@ -49,7 +49,7 @@ def _texts_of(content: object) -> list[str]:
     return texts
 
 
-def _records_of(feed: Feed, name: str) -> Iterator[Row]:
+def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
     for chunk in feed.fetch(feed.chunks(Cursor())):
         for row, content, _ in chunk.decode():
             place = chunk.place_of(row)
@@ -58,7 +58,7 @@ def _records_of(feed: Feed, name: str) -> Iterator[Row]:
             yield name + place.removeprefix(chunk.name), as_record(content)
 
 
-def _rows_above_the_data(feed: Feed, name: str) -> list[Row]:
+def _rows_above_the_data(feed: Feed, name: str) -> list[PlacedContent]:
     """What is taken for a table's header or titles may be items: MMLU's tables, for one, have no header."""
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.delimited import DelimitedFile
@@ -73,9 +73,9 @@ def _has_long_text(content: object) -> bool:
     return any(len(text.encode(errors="ignore")) >= MATCH_LETTERS for text in _texts_of(content))
 
 
-def _rows_within(name: str, place: str, record: object) -> list[Row]:
+def _rows_within(name: str, place: str, record: object) -> list[PlacedContent]:
     """A file that is one object, such as {"data": {"test": [...]}}, has its items in the outermost long collections."""
-    rows: list[Row] = []
+    rows: list[PlacedContent] = []
     rest = []
     parts = [("", record)]
     for path, part in parts:  # which grows

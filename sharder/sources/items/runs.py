@@ -33,7 +33,7 @@ def words_of(letters: Letters) -> NDArray[np.uint64]:
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=1)
 
 
-def hashes_of(*words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def run_hashes(*words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Of short runs, from their four words. Its top bits are good enough to choose a bucket."""
     hashes: NDArray[np.uint64] = words[0] * _FACTORS[0]
     for each, factor in zip(words[1:], _FACTORS[1:], strict=True):

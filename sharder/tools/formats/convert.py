@@ -19,7 +19,7 @@ BLOCK_DOCUMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Part:
+class FileContent:
     """What goes into one output file: a span of the stream, perhaps with a delimiter put before or after it."""
 
     span: range
@@ -99,22 +99,22 @@ class ExportedStream:
                 bounds[-1] = len(part.span) + 1 if part.append else len(part.span)
             yield block, bounds
 
-    def with_delimiter_first(self, span: range) -> Part:
+    def with_delimiter_first(self, span: range) -> FileContent:
         if self.manifest.delimiter is None or self.manifest.delimiter_first:
-            return Part(span)
+            return FileContent(span)
         if self.is_delimiter(span[-1]):
             span = span[:-1]
-        return Part(span, prepend=True)
+        return FileContent(span, prepend=True)
 
-    def with_delimiter_last(self, span: range) -> Part:
+    def with_delimiter_last(self, span: range) -> FileContent:
         if self.manifest.delimiter is None or not self.manifest.delimiter_first:
-            return Part(span)
+            return FileContent(span)
         ends_document = span.stop == self.num_tokens or self.is_delimiter(span.stop)
         if self.is_delimiter(span[0]):
             span = span[1:]
-        return Part(span, append=bool(ends_document))
+        return FileContent(span, append=bool(ends_document))
 
-    def write(self, output: BinaryIO, part: Part, dtype: str) -> None:
+    def write(self, output: BinaryIO, part: FileContent, dtype: str) -> None:
         target = np.dtype(dtype).newbyteorder("<")
         if part.prepend:
             output.write(np.array([self.delimiter], target).data)

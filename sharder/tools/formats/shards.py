@@ -7,7 +7,7 @@ from sharder.errors import SharderError
 from sharder.folder import layout, llmc
 from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
-from sharder.tools.formats.convert import Create, ExportedStream, Part
+from sharder.tools.formats.convert import Create, ExportedStream, FileContent
 from sharder.units import some
 
 _USUAL_SHARD_SIZE = 100_000_000
@@ -46,7 +46,7 @@ def _write_shards(tokens: ExportedStream, create: Create, prefix: str, format: s
             sizes[name] = stop - start
             with create(name) as file:
                 file.write(layout.HEADERS[format](dtype, sizes[name]))
-                tokens.write(file, Part(range(max(start, span.start), stop), prepend=start < span.start), dtype)
+                tokens.write(file, FileContent(range(max(start, span.start), stop), prepend=start < span.start), dtype)
     return sizes
 
 

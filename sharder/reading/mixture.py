@@ -9,6 +9,7 @@ import numpy as np
 
 from sharder.errors import SharderError, UsageError
 from sharder.paths import parse_path, refuse_repeats
+from sharder.reading import reopening
 from sharder.reading.order import Settings
 from sharder.reading.schedule import Phase, Schedule, whole_weights
 from sharder.reading.state import State
@@ -64,13 +65,13 @@ class Mixture:
     def agree_with_other_ranks(self, position: int) -> None:
         for number, (track, own) in enumerate(self.tracks_at(position)):
             if track.basis == "found":
-                self.tracks[number] = track.agreed_with_other_ranks(own)
+                self.tracks[number] = reopening.agreed_with_other_ranks(track, own)
 
     def look_again(self, position: int, has_other_ranks: bool) -> None:
         """Just before the first batch. A build may have ended by now, and other ranks may have opened later."""
         for number, (track, own) in enumerate(self.tracks_at(position)):
             if track.basis == "cut short" or (track.basis == "found" and has_other_ranks):
-                self.tracks[number] = track.as_it_is_now(own)
+                self.tracks[number] = reopening.as_it_is_now(track, own)
 
     @property
     def cut_short(self) -> list[Track]:
@@ -133,7 +134,7 @@ class Mixture:
     def reset(self) -> None:
         self.schedule = Schedule(self.schedule.phases[:1])
         for track in self.tracks:
-            track.forget_growths()
+            track.set_growths(())
 
     def state_at(self, position: int) -> State:
         data = tuple(track.state_at(own) for track, own in self.tracks_at(position))
@@ -148,9 +149,11 @@ class Mixture:
         schedule = saved.schedule.with_folders(len(self.tracks))
         self._check_same_mix(schedule)
         parts = zip(self.tracks, saved.data, schedule.counts(saved.position), strict=False)
-        self.tracks[: len(saved.data)] = [track.restored(track_state, own) for track, track_state, own in parts]
+        self.tracks[: len(saved.data)] = [
+            reopening.restored(track, track_state, own) for track, track_state, own in parts
+        ]
         for track in self.tracks[len(saved.data) :]:
-            track.forget_growths()
+            track.set_growths(())
         self.schedule = schedule
 
     def _check_same_settings(self, saved: State) -> None:

@@ -1,6 +1,5 @@
 """One folder's part in a loader."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +11,7 @@ import numpy as np
 
 from sharder.cache.choosing import choose_limit, open_passive_supply, open_supply
 from sharder.cache.supply import Supply
-from sharder.errors import SharderError, UsageError
-from sharder.reading import ranks
+from sharder.errors import UsageError
 from sharder.reading.cold_pages import ColdPages
 from sharder.reading.documents import check_indexed
 from sharder.reading.groups import Boundaries, Growth
@@ -91,8 +89,8 @@ class Track:
         self.stream = stream
         self.basis = basis
         self.supply = spec.open_supply(stream, limit)
-        self._spec = spec
-        self._limit = limit
+        self.spec = spec
+        self.limit = limit
         self._growths = growths
         self._packed_rows = PackedRows(stream, self.supply, spec.settings) if spec.settings.pack else None
         self._has_noted_repeats = False
@@ -105,9 +103,9 @@ class Track:
     def _make_order(self) -> None:
         self._order_has_end = self.supply.has_ended
         if self._order_has_end:
-            self.stream.check_long_enough(self._spec.settings.seq_len)
+            self.stream.check_long_enough(self.spec.settings.seq_len)
         num_shards = len(self.stream.shards) if self._order_has_end else None
-        self._order = self._spec.order(self.stream, num_shards, self._growths)
+        self._order = self.spec.order(self.stream, num_shards, self._growths)
         self._stretch = _NO_STRETCH  # the one that was read last
         self._upcoming: Stretch | None = None  # in a packed run, the next hand, once it is certain
 
@@ -117,7 +115,7 @@ class Track:
         if self.supply.has_ended and not self._order_has_end:
             self._make_order()
 
-    def _wait_for_length(self, num_shards: int) -> None:
+    def wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
     def _final_stretch_at(self, position: int) -> Stretch:
@@ -132,13 +130,13 @@ class Track:
         """The same for a number of shards that the order gives."""
         while True:
             num_shards = needed()
-            self._wait_for_length(num_shards)
+            self.wait_for_length(num_shards)
             if needed() == num_shards:
                 return num_shards
 
     def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[RowPieces]]]:
         """Where the rows at those positions are, a stretch at a time."""
-        seq_len = self._spec.settings.seq_len
+        seq_len = self.spec.settings.seq_len
         while positions:
             if positions.start not in self._stretch.positions:
                 self._stretch = self._final_stretch_at(positions.start)
@@ -173,7 +171,7 @@ class Track:
     def num_tokens_up_to(self, most: int) -> int:
         """That many, unless the split ends sooner."""
         while self.stream.num_tokens < most and not self.supply.has_ended:
-            self._wait_for_length(len(self.stream.shards) + 1)
+            self.wait_for_length(len(self.stream.shards) + 1)
         return min(most, self.stream.num_tokens)
 
     def read_tokens(self, tokens: range) -> TokenArray:
@@ -192,7 +190,7 @@ class Track:
             return
         self.supply.expect(self._stretch.shards)
         is_within_stretch = positions and positions[-1] in self._stretch.positions
-        if self._spec.settings.shuffle and self._cold_pages.are_likely() and is_within_stretch:
+        if self.spec.settings.shuffle and self._cold_pages.are_likely() and is_within_stretch:
             ((stretch, pieces),) = self._pieces(positions)
             self._foreseen = _Foreseen(positions, stretch, pieces)
             self._cold_pages.ask_for(pieces)
@@ -234,108 +232,28 @@ class Track:
         self.epoch_at(position - 1)  # which makes the order final that far
         group = self._order.groups.group_at(position - 1)
         num_served = group.windows.start + position - group.positions.start
-        num_tokens = self.stream.num_tokens if self._order_has_end else self.stream.likely_tokens(self._limit)
-        return group.epoch + num_served / ((num_tokens - 1) // self._spec.settings.seq_len)
+        num_tokens = self.stream.num_tokens if self._order_has_end else self.stream.likely_tokens(self.limit)
+        return group.epoch + num_served / ((num_tokens - 1) // self.spec.settings.seq_len)
 
-    def forget_growths(self) -> None:
-        if self._growths:
-            self._growths = ()
+    def set_growths(self, growths: tuple[Growth, ...]) -> None:
+        if growths != self._growths:
+            self._growths = growths
             self._make_order()
 
     def state_at(self, position: int) -> TrackState:
         num_shards = self._final_length(lambda: self._order.groups.num_shards_relied_on(position))
         return TrackState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
 
-    def restored(self, state: TrackState, position: int) -> "Track":
-        """A track that goes on from a state, in the folder as it is now."""
-        stream = self._spec.open_stream()
-        group_size = self._spec.settings.group_size
-        if group_size is not None or (position == 0 and stream.is_unfinished):
-            track = _as_found(self._spec, stream)
-            track._take_up(state, position)
-            return track
-        _check_same_data(stream, state)
-        if len(stream.shards) > state.shards:
-            log.warning(
-                "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go on "
-                "into new ones.",
-                stream.folder,
-                len(stream.shards),
-                stream.split,
-                state.shards,
-            )
-        return Track(self._spec, stream, state.shards, "shared")
-
-    def _take_up(self, state: TrackState, position: int) -> None:
-        self._wait_for_length(1)
-        if state.first == self.stream.digest(1):  # else it is not worth reading the source that far
-            self._wait_for_length(state.shards)
-        _check_same_data(self.stream, state)
-        self._growths = state.growths
-        if self._has_relied_on_an_end(state, position):
-            self._wait_for_length(state.shards + 1)
-            if len(self.stream.shards) > state.shards:
-                self._growths += (Growth(position, state.shards),)
-        self._make_order()
-
-    def _has_relied_on_an_end(self, state: TrackState, position: int) -> bool:
-        """Whether the order before that position would have been another, had the split gone on.
-
-        With groups of two and five shards, it has once shard 4 is begun: that was shuffled alone, and not with shard 5.
-        """
-        if position == 0 or self._spec.settings.group_size is None:
-            return False
-        first_length = state.growths[0].shards if state.growths else state.shards
-        if self.stream.starts[first_length] <= self._spec.settings.seq_len:
-            raise UsageError("This is no loader state: its shards hold no window. Pass what state_dict() returned.")
-        ended = self._spec.order(self.stream, state.shards, state.growths)
-        endless = self._spec.order(self.stream, None, state.growths)
-        return ended.groups.group_at(position - 1) != endless.groups.group_at(position - 1)
-
-    def agreed_with_other_ranks(self, position: int) -> "Track":
-        """Ranks that open a growing folder at different moments find different limits. They all take the first's."""
-        self._wait_for_length(1)
-        subject = f"{self.stream.digest(1)} {self._spec.split} {self._spec.settings} {position}"
-        limit = json.loads(ranks.agree(subject, json.dumps(self._limit)))
-        if limit == self._limit:
-            self.basis = "shared"
-            return self
-        stream = self._spec.open_stream()
-        if limit is not None and len(stream.shards) < limit and self._spec.settings.group_size is None:
-            raise SharderError(
-                f"Another rank shuffles {limit} {stream.split} shards, and {stream.folder} has only "
-                f"{len(stream.shards)} here, so their windows would overlap. Build the rest first."
-            )
-        if limit is not None and len(stream.shards) > limit:
-            log.warning(
-                "This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder
-            )
-        return self._succeeded_by(Track(self._spec, stream, limit, "shared"), position)
-
-    def as_it_is_now(self, position: int) -> "Track":
-        """With the limit that the folder gives now, if that has changed since it was opened."""
-        ledger = self.stream.ledger
-        ledger.refresh()
-        is_same = ledger.is_finished and len(ledger.manifest.numbers(self._spec.split)) == self._limit
-        if is_same and self.basis == "found":
-            return self
-        return self._succeeded_by(open_track(self._spec), position)
-
-    def _succeeded_by(self, track: "Track", position: int) -> "Track":
-        if self._spec.settings.group_size is not None and position:
-            track._take_up(self.state_at(position), position)
-        return track
-
     def __reduce__(self) -> tuple[object, ...]:
         num_shards = len(self.stream.shards)
-        return _reopen, (self._spec, self._limit, self.basis, self._growths, num_shards, self.stream.digest(num_shards))
+        return _reopen, (self.spec, self.limit, self.basis, self._growths, num_shards, self.stream.digest(num_shards))
 
 
 def open_track(spec: TrackSpec) -> Track:
-    return _as_found(spec, spec.open_stream())
+    return as_found(spec, spec.open_stream())
 
 
-def _as_found(spec: TrackSpec, stream: Stream) -> Track:
+def as_found(spec: TrackSpec, stream: Stream) -> Track:
     limit = choose_limit(stream.files, spec.settings.group_size)
     return Track(spec, stream, limit, "cut short" if stream.is_unfinished and limit == len(stream.shards) else "found")
 
@@ -346,16 +264,3 @@ def _reopen(
     stream = spec.open_stream()
     stream.check_digest(num_shards, digest)
     return Track(spec, stream, limit, basis, growths)
-
-
-def _check_same_data(stream: Stream, state: TrackState) -> None:
-    if state.first == stream.digest(1) and len(stream.shards) < state.shards:
-        raise SharderError(
-            f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
-            f"{len(stream.shards)}. Build the rest first."
-        )
-    if state.digest != stream.digest(state.shards):
-        raise SharderError(
-            f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
-            "differ. Point the loader at the folder and split that it was saved from."
-        )

@@ -14,7 +14,7 @@ from sharder.sources.feed import Feed
 from sharder.sources.items.runs import MATCH_LETTERS
 from sharder.sources.origins import Origin
 
-PlacedContent = tuple[str, object]  # its place, and its content
+PlacedContent = tuple[str, object]
 
 _ADDRESS = re.compile(r"https?://\S+")
 _LEAST_MEMBERS = 10  # of a list or object that holds a file's items

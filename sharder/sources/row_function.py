@@ -18,6 +18,7 @@ from typing import cast
 from sharder.errors import SharderError, UsageError
 from sharder.folder.files import sha256
 from sharder.folder.recipe import MapRecord
+from sharder.units import some
 
 Function = Callable[[dict[str, object]], str | None]
 
@@ -46,7 +47,8 @@ class RowFunction:
         try:
             text: object = function(row)
         except (Exception, SystemExit) as error:
-            raise FunctionError(f"--map {self.name} has failed:\n\n{_users_traceback(error)}") from None
+            keys = f"\n\nThe row's keys are: {some(map(repr, row), 40)}." if isinstance(error, KeyError) else ""
+            raise FunctionError(f"--map {self.name} has failed:\n\n{_users_traceback(error)}{keys}") from None
         if text is not None and not isinstance(text, str):
             raise FunctionError(f"--map {self.name} must return the text, or None to drop the row; got {text!r:.80}")
         return text

@@ -79,6 +79,12 @@ def test_each_type_of_file_gives_its_rows(qa, tmp_path, out, name, monkeypatch):
     assert "29 rows dropped by --map, 100 rows dropped by --where" in shown.stdout
 
 
+def test_a_header_with_spaces_gives_its_names_and_one_with_capitals_is_shown(qa, tmp_path, out):
+    (table := tmp_path / "a.csv").write_text("n,question , Answer\n1,Why?,So.\n")
+    with pytest.raises(SharderError, match="(?s)KeyError: 'answer'.*keys are: 'n', 'question', 'Answer'"):
+        sharder.build(table, out=out, map=qa.map)
+
+
 def test_plain_text_comes_whole_and_python_objects_as_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "CHUNK_BYTES", 500)
     (tmp_path / "a.txt").write_bytes(TEXTS[0].encode() * 20)

@@ -153,7 +153,7 @@ def test_documents_have_equal_hashes_just_if_they_are_equal(dtype):
     hashes = []
     for batch in (documents[:1], documents[1:3], documents[3:]):
         stops = np.cumsum(list(map(len, batch)))
-        hashes += copies.hashes_of(np.concatenate(batch), stops - list(map(len, batch)), stops).tolist()
+        hashes += copies.hashes_between(np.concatenate(batch), stops - list(map(len, batch)), stops).tolist()
     contents = [each.tobytes() for each in documents]
     assert 1000 < len(set(contents)) == len(set(hashes)) == len(set(zip(contents, hashes, strict=True))) < 6000
 

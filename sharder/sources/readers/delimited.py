@@ -156,10 +156,11 @@ def _about_titles(name: str, header: Header) -> str:
 
 
 def _places_by_name(names: list[str], kept: tuple[Column, ...]) -> dict[str, int]:
-    """A name that comes again gets its column's number, as in "answer.3", so that no cell is lost."""
+    """Without outer spaces. A name that comes again gets its column's number, as in "answer.3", so that no cell is lost."""
     wanted = {column.name for column in kept}
     places: dict[str, int] = {}
     for at, name in enumerate(names):
         if name in wanted:
-            places[f"{name}.{at}" if name in places else name] = at
+            key = name.strip()
+            places[f"{key}.{at}" if key in places else key] = at
     return places

@@ -59,9 +59,10 @@ def _build_if_needed(request: Request) -> Outcome:
     if work is None:
         return _do_nothing(request, ledger)
     if request.dry_run:
-        if request.has_another_function and not work.afresh:
+        request = _with_function(request, ledger)
+        if ledger and given_functions.has_changed(ledger, request.function, is_about_to_run=bool(work.add)):
             log.warning("--map, or what it uses, has changed. A run would first try all recorded shards with it.")
-        with _open(_with_function(request, ledger), ledger, work) as opened:
+        with _open(request, ledger, work) as opened:
             return Outcome(opened.ledger, _plan(request, opened))
     with files.explaining_disk_errors(request.folder), locked(request.folder) as hold:
         request, ledger, work = _look_and_decide(request)  # again: another process may have got there first
@@ -75,7 +76,8 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         ledger.manifest = without_excluded_files(request, ledger.manifest)
         ledger.manifest = with_mended_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
-        request = replace(request, has_another_function=given_functions.has_changed(ledger, request.function))
+        is_stale = given_functions.has_changed(ledger, request.function, is_about_to_run=False)
+        request = replace(request, has_another_function=is_stale)
     request = request.with_remembered(ledger)
     return request, ledger, decide(request, ledger, present)
 

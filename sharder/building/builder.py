@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sharder import threads, units
 from sharder.building import decontamination, given_functions, withdrawal
@@ -15,6 +15,7 @@ from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
 from sharder.building.meter import TICK_SECONDS, Meter
+from sharder.building.opened_files import OpenedFile
 from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
@@ -66,10 +67,12 @@ class Builder(Restorer):
         self._drafter = drafter
         self._pusher = pusher
         self._reading = drafter.feed.reading
+        self._function = cast(RowFunction | None, self._reading.function)
         self._engine: EngineReport | None = None
         self._earlier = EarlierDocuments(self._folder, self._manifest)
         self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
-        self._opened_files: set[str] = set()  # by that function
+        self._opened_files: set[OpenedFile] = set()  # by that function
+        self._num_opened_noted = 0
         self._reached_files: set[int] = set()
 
     def confirm(self, numbers: Sequence[int]) -> None:
@@ -115,17 +118,16 @@ class Builder(Restorer):
 
     def _try_another_function(self) -> None:
         """If it gives every recorded shard, the folder is just what it alone would have made."""
-        function, recipe = self._reading.function, self._manifest.own_recipe
-        if not (isinstance(function, RowFunction) and given_functions.has_changed(self._ledger, function)):
+        function = self._function
+        if not (function and given_functions.has_changed(self._ledger, function, is_about_to_run=True)):
             return
         log.warning("--map %s, or what it uses, has changed. So all recorded shards are tried with it.", function.name)
-        if self._manifest.shards:
-            self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
+        self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
         self._is_function_tried = True
-        self._manifest.recipe = replace(recipe, map=function.record())
-        self._saver.save()
+        self._manifest.recipe = replace(self._manifest.own_recipe, map=function.record())
         given_functions.remember(self._ledger, function, is_proven=True)
-        given_functions.note_opened(self._ledger, self._opened_files)
+        given_functions.note_opened(self._ledger, function, self._opened_files)
+        self._saver.save()
 
     def _try_shards_of_failed_file(self, name: str) -> None:
         if (first := withdrawal.first_shard_of_failed_file(self._ledger)) is None:
@@ -153,7 +155,7 @@ class Builder(Restorer):
     def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
-        if self._reading.function and not self._is_function_tried and shards.first == len(self._manifest.shards):
+        if self._function and not self._is_function_tried and shards.first == len(self._manifest.shards):
             self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a library, for one
             self._is_function_tried = True
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
@@ -185,7 +187,7 @@ class Builder(Restorer):
             feed=feed,
             earlier=self._earlier,
             go_on=go_on,
-            on_chunk=partial(self._note_chunk, meter, Watch(feed, self._drafter.tokenizer)),
+            on_chunk=partial(self._note_chunk, meter, Watch(feed, self._drafter.tokenizer), is_remaking),
             before_write=partial(before_write, meter),
             record=partial(record, meter),
             end_validation=self._end_validation,
@@ -314,12 +316,13 @@ class Builder(Restorer):
                     raise
         room.reserve(slot, num_tokens, num_documents)
 
-    def _note_chunk(self, meter: Meter, watch: Watch, summary: Summary) -> None:
+    def _note_chunk(self, meter: Meter, watch: Watch, is_remaking: bool, summary: Summary) -> None:
         meter.note_chunk(summary)
         watch.see(summary)
-        if not summary.opened_files <= self._opened_files:
-            self._opened_files |= summary.opened_files
-            given_functions.note_opened(self._ledger, summary.opened_files)
+        self._opened_files |= summary.opened_files
+        if self._function and not is_remaking and len(self._opened_files) > self._num_opened_noted:
+            given_functions.note_opened(self._ledger, self._function, self._opened_files)
+            self._num_opened_noted = len(self._opened_files)
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)

@@ -28,7 +28,7 @@ def identified(function: RowFunction) -> RowFunction:
 def _identify(function: RowFunction) -> RowFunction:
     opened, modules_before = opened_files.watch(), set(sys.modules)
     loaded = load(function)
-    paths = set(map(Path, opened))
+    paths = {Path(path) for path, _ in opened}
     modules = [sys.modules[name] for name in set(sys.modules) - modules_before]
     paths |= {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
     if function.path:
@@ -44,7 +44,7 @@ def _identify(function: RowFunction) -> RowFunction:
 
 
 def _own_among(paths: set[Path]) -> set[Path]:
-    return set(filter(opened_files.is_own_file, map(Path.absolute, paths)))
+    return {path.absolute() for path in paths if path.is_file() and opened_files.is_own(path)}
 
 
 def _imported_by(codes: list[CodeType]) -> set[Path]:

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sharder.building.fingerprints import identified
+from sharder.building.opened_files import OpenedFile
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import place_in_users_cache, quoted
 from sharder.safe_text import get_logger
-from sharder.sources.row_function import RowFunction, digest_of
+from sharder.sources.row_function import RowFunction, changed_during_run, digest_of
 
 log = get_logger(__name__)
 
@@ -64,24 +65,34 @@ def remember(ledger: Ledger, function: RowFunction, is_proven: bool = False) -> 
         _keep(ledger, given)
 
 
-def note_opened(ledger: Ledger, paths: Iterable[str]) -> None:
-    """A file that the function opens only when it is called is in no fingerprint."""
-    if given := _given_for(ledger.folder):
-        new = {path: digest_of(Path(path)) for path in paths if path not in given.opened and Path(path).is_file()}
-        if new:
-            _keep(ledger, replace(given, opened=given.opened | new))
+def note_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> None:
+    """Before what the function has made of those files goes into a shard. Raises if one was otherwise earlier."""
+    given, recipe = _given_for(ledger.folder), ledger.manifest.own_recipe
+    digests = dict(given.opened) if given else {}
+    for path, digest in opened:
+        if digests.setdefault(path, digest) != digest:
+            raise changed_during_run(path)
+    if given and digests != given.opened:
+        _keep(ledger, replace(given, opened=digests))
+    if digests.keys() - dict(function.files).keys():
+        ledger.manifest.recipe = replace(recipe, map=replace(function.record(), opens_files=True))
 
 
-def has_changed(ledger: Ledger, function: RowFunction | None) -> bool:
-    """Whether it, or a file that it has read, is not as when the shards were made. It may give the same text still."""
+def has_changed(ledger: Ledger, function: RowFunction | None, is_about_to_run: bool) -> bool:
+    """Whether it, or a file that it has read, may not be as when the shards were made. Its text may be the same still.
+
+    A file that is gone or unknown counts only if the function is about to run: a finished folder needs no source.
+    """
     recipe = ledger.manifest.recipe
-    if not (function and recipe and recipe.map):
+    if not (function and recipe and recipe.map and ledger.manifest.shards):
         return False
     if function.fingerprint != recipe.map.fingerprint:
         return True
-    given = _given_for(ledger.folder)
-    opened = given.opened if given and ledger.manifest.shards else {}
-    return any(Path(path).is_file() and digest_of(Path(path)) != digest for path, digest in opened.items())
+    opened = given.opened if (given := _given_for(ledger.folder)) else {}
+    if recipe.map.opens_files and not opened:  # as in a folder that has moved
+        return is_about_to_run
+    changes = [now for path, before in opened.items() if (now := digest_of(Path(path))) != before]
+    return bool(changes) if is_about_to_run else any(changes)
 
 
 def _keep(ledger: Ledger, given: _Given) -> None:

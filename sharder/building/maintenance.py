@@ -43,7 +43,7 @@ def repair(hold: Hold, ledger: Ledger, numbers: list[int], function: RowFunction
     options = RunOptions(allow=ledger.last_run.options.allow)
     with _open_builder(hold, ledger, origin, options, function, is_in_background=False) as builder:
         builder.repair(numbers)
-    if function and function.record() == manifest.own_recipe.map:
+    if function and manifest.own_recipe.map and function.fingerprint == manifest.own_recipe.map.fingerprint:
         given_functions.remember(ledger, function)
 
 

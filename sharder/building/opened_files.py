@@ -1,40 +1,61 @@
-"""Which of the user's own files a --map function reads, when it is loaded or on any row."""
+"""Which of the user's own files a --map function reads, when it is loaded or on any row, and what they hold then."""
 
 import inspect
 import os
 import sys
+import time
 import traceback
 from functools import cache
 from pathlib import Path
 
 from sharder.folder import files
-from sharder.sources.row_function import RowFunction, is_installed
+from sharder.folder.files import Stamp
+from sharder.sources.row_function import RowFunction, digest_of, is_installed
+
+OpenedFile = tuple[str, str]  # its path and its digest
 
 _MOST_FILES = 1000  # a function may open one for each row
 
 
 @cache
-def watch() -> set[str]:
-    """In a worker. The set gains each such file from the first call on, since a hook cannot be removed."""
-    paths: set[str] = set()
+def watch() -> set[OpenedFile]:
+    """In a worker. The set grows from the first call on, since a hook cannot be removed. An edit adds an entry."""
+    watcher = _Watcher()
+    sys.addaudithook(watcher.note_event)
+    return watcher.opened
 
-    def note(event: str, arguments: tuple[object, ...]) -> None:
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.opened: set[OpenedFile] = set()
+        self._stamps: dict[Path, Stamp | None] = {}
+        self._began_ns = time.time_ns()
+
+    def note_event(self, event: str, arguments: tuple[object, ...]) -> None:
         match event, arguments:
-            case "open", (str() | Path() as name, _, int(flags)) if not flags & (os.O_WRONLY | os.O_RDWR):
-                if len(paths) < _MOST_FILES and is_own_file(path := Path(name).absolute()) and _is_in_function():
-                    paths.add(str(path))
+            case "open", (str() | Path() as name, _, int(flags)) if not flags & (os.O_WRONLY | os.O_CREAT):
+                self._note_reading(Path(name).absolute())
 
-    sys.addaudithook(note)
-    return paths
+    def _note_reading(self, path: Path) -> None:
+        stamp = files.stamp(path)
+        if path in self._stamps:
+            is_news = stamp != self._stamps[path]
+        else:
+            is_scratch = stamp is not None and self._began_ns < stamp.mtime_ns <= time.time_ns()  # made by the function
+            is_news = len(self._stamps) < _MOST_FILES and not is_scratch and is_own(path) and _is_in_users_code()
+        if is_news:
+            self._stamps[path] = stamp  # first, since the digest opens it too
+            self.opened.add((str(path), digest_of(path)))
 
 
-def is_own_file(path: Path) -> bool:
-    """Files that are empty, as those of /proc claim to be, say nothing."""
-    stamp = files.stamp(path)
-    return bool(stamp and stamp.size) and path.suffix != ".pyc" and path.is_file() and not is_installed(path)
+def is_own(path: Path) -> bool:
+    return path.suffix != ".pyc" and not is_installed(path)
 
 
-def _is_in_function() -> bool:
-    """As opposed to sharder's own reading of the source."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_globals.get("__name__") == RowFunction.__module__ for frame, _ in frames)
+def _is_in_users_code() -> bool:
+    """Whether sharder's last call on this stack was of the function. A thread of the function's own has none."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("sharder.") and module != __name__:
+            return module == RowFunction.__module__
+    return True

@@ -191,7 +191,9 @@ def _make_request(
         tokenizer_object=tokenizer_object,
         delimiter=delimiter,
         run=RunOptions(
-            None, reading.on_error, units.parse_optional_count(options["workers"], "--workers", 1), reading.allow
+            on_error=reading.on_error,
+            allow=reading.allow,
+            workers=units.parse_optional_count(options["workers"], "--workers", 1),
         ),
         push=None if options["push"] is None else parse_address(options["push"]),
         ray=options["ray"] or None,

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder.building.opened_files import OpenedFile
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import InRound, TextColumn
@@ -41,7 +42,7 @@ class Summary:
     text_bytes: int
     lost_bytes: int  # of those, which the tokenizer has dropped
     first_lost: str  # a few of their characters
-    opened_files: frozenset[str] = frozenset()  # by the function of --map in that worker, so far
+    opened_files: frozenset[OpenedFile] = frozenset()  # by the function of --map in that worker, so far
 
 
 @dataclass(frozen=True)

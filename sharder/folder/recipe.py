@@ -124,6 +124,7 @@ class MapRecord:
 
     name: str
     fingerprint: str
+    opens_files: bool = False  # that the fingerprint does not cover
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class Ranges(ABC):
 
     def __init__(self, patience: Patience, fetching: Fetching) -> None:
         self.patience = patience
-        self.fetching_of_copy = replace(fetching, patient=True)  # which is made once the network is known to work
+        # A copy for another process is made once the network is known to work, so it waits even for its first answer.
+        self.fetching_of_copy = replace(fetching, patient=True)
         self._link = Link(fetching.most_connections)
         self._buffers = _Buffers()
 

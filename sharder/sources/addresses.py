@@ -1,7 +1,7 @@
 """From the addresses of files in a bucket or on an https host to a pinned list of them."""
 
 import posixpath
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -20,6 +20,7 @@ from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubt_about_table
 from sharder.sources.remote_names import to_read
 
 _FOUND_AT_ONCE = 8
+_QUICK_SECONDS = 2
 _TABLE_MARKS = ("_delta_log/", "_spark_metadata/", ".hoodie/", ".metadata.json")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "_success")
 
@@ -42,19 +43,34 @@ class RemoteFiles:
 
 def resolve(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
     """The source with the folder that its addresses share as its root, and with its files."""
-    hosts = {"/".join(address.split("/")[:3]) for address in wanted.names}
+    with closing(open_remote(_host_of(wanted), Fetching())) as remote:
+        return _resolve_on(remote, wanted, reading)
+
+
+def resolve_if_quick(wanted: Source, reading: Reading) -> Source | None:
+    """For a run that may need no source, and so must not wait for one, or fail."""
+    with suppress(SharderError, TimeoutError), closing(open_remote(_host_of(wanted), Fetching())) as remote:
+        return threads.start(_resolve_on, remote, wanted, reading).result(_QUICK_SECONDS)[0]
+    return None
+
+
+def _host_of(source: Source) -> str:
+    hosts = {"/".join(address.split("/")[:3]) for address in source.names}
     if len(hosts) > 1:
         raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
-    host = hosts.pop()
+    return hosts.pop()
+
+
+def _resolve_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
+    host = remote.url
     is_web = host.startswith("https:")
     names = [address.removeprefix(host).removeprefix("/") for address in wanted.names]
     entries: dict[str, Entry] = {}
     doubts: list[Doubt] = []
-    with closing(open_remote(host, Fetching())) as remote:
-        find = partial(_on_the_web if is_web else _in_a_bucket, remote)
-        for found, their_doubts in threads.mapped(find, names, lambda: _FOUND_AT_ONCE):
-            entries |= {entry.path: entry for entry in found}
-            doubts += their_doubts
+    find = partial(_on_the_web if is_web else _in_a_bucket, remote)
+    for found, their_doubts in threads.mapped(find, names, lambda: _FOUND_AT_ONCE):
+        entries |= {entry.path: entry for entry in found}
+        doubts += their_doubts
     shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
     by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
     root = "/".join([host, *(map(quote, shared) if is_web else shared)])

@@ -13,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from sharder.doubts import Doubt, refuse
-from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.remote.storage import Fetching
@@ -262,12 +261,12 @@ class RemoteOrigin(_DownloadedOrigin):
         return name_doubts.about_files(self.source.files, reading)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        from sharder.sources.addresses import resolve_if_quick
+
         if self.source.root.startswith("https:"):  # where each file is named
             return []
-        try:
-            return sorted(_full_paths(self._list_files(reading)[0]) - _full_paths(self.source))
-        except SharderError:  # a folder that has what is asked needs no source
-            return []
+        now = resolve_if_quick(self.source, reading) or self.source
+        return sorted(_full_paths(now) - _full_paths(self.source))
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):

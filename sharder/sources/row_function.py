@@ -97,15 +97,22 @@ def is_installed(path: Path) -> bool:
         Path(sysconfig.get_path("stdlib")),
         Path(sys.base_prefix, "DLLs"),
         Path(__file__).parent.parent,
-        Path("/sys"),
+        *map(Path, ("/sys", "/proc", "/dev")),
     )
     return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, folders))
 
 
 def digest_of(path: Path) -> str:
-    """A large file, such as a model's weights, is known by its size."""
-    size = path.stat().st_size
-    return sha256(path) if size <= _MOST_HASHED_BYTES else str(size)
+    """Empty if it cannot be read. A large file, such as a model's weights, is known by its size."""
+    with suppress(OSError):
+        if path.is_file():
+            size = path.stat().st_size
+            return sha256(path) if size <= _MOST_HASHED_BYTES else str(size)
+    return ""
+
+
+def changed_during_run(path: str) -> SharderError:
+    return SharderError(f"{path}, which --map uses, has changed during this run. Run the same command again.")
 
 
 @lru_cache(maxsize=1)
@@ -132,8 +139,8 @@ def load(function: RowFunction) -> Function:
 
 def _enter_its_surroundings(function: RowFunction) -> None:
     for name, digest in function.files:  # a worker can be started at any time
-        if Path(name).is_file() and digest_of(Path(name)) != digest:
-            raise SharderError(f"{name}, which --map uses, has changed during this run. Run the same command again.")
+        if digest_of(Path(name)) not in (digest, ""):
+            raise changed_during_run(name)
     # After Python's own modules, so that none of the user's stands in for one, but before the working folder's.
     at = len(sys.path) - 1 if sys.path[-1] == str(Path.cwd()) else len(sys.path)
     sys.path[at:at] = [folder for folder in function.import_folders if folder not in sys.path]

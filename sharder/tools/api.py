@@ -87,7 +87,7 @@ def fill(request: Request | PullRequest, wait: bool) -> Outcome:
         outcome = while_busy(request.folder, partial(pull_folder, request), wait)
     else:
         outcome = while_busy(request.folder, partial(build_folder, request), wait)
-    if not request.dry_run:
+    if not (request.dry_run and outcome.plan):
         presence.warn_of_a_shortfall(outcome.ledger, request.max_tokens)
     return outcome
 

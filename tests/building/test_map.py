@@ -233,6 +233,75 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
     assert "gives other text" in cli_here(*command, status=1).stderr
 
 
+DROP_LISTED = """
+from concurrent.futures import ThreadPoolExecutor
+def listed():
+    try:
+        return open("list.txt", "r+").read().split()
+    except FileNotFoundError:
+        return []
+def to_text(row):
+    return None if str(row["n"]) in ThreadPoolExecutor().submit(listed).result() else row["answer"]
+"""
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize(
+    ("before", "after", "moves"), [("", "1", False), (None, "1", False), ("1", None, False), ("2", "1", True)]
+)
+@pytest.mark.slow
+def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, monkeypatch, before, after, moves):
+    monkeypatch.chdir(tmp_path)
+    qa.script.write_text(DROP_LISTED)
+    listing = tmp_path / "list.txt"
+    if before is not None:
+        listing.write_text(before)
+    qa.build(out, max_shards=3, workers=1)
+    listing.unlink(missing_ok=True)
+    if after is not None:
+        listing.write_text(after)
+    if moves:
+        out = qa.build(out.rename(tmp_path / "moved"), max_shards=3)
+    assert "would first try all" in cli_here("resume", out, "--max-shards", 4, "--dry-run").stderr
+    with pytest.raises(SharderError, match="gives other text"):
+        sharder.resume(out, max_shards=4)
+    assert num_shards(out) == 3
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_an_edit_during_a_run_stops_it_and_the_functions_scratch_file_does_not(qa, tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
+    monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
+    (tmp_path / "word.txt").write_text("one")
+    code = """
+from pathlib import Path
+import os
+def to_text(row):
+    (scratch := Path(f"scratch{os.getpid()}")).write_text(row["answer"], "utf-8")
+    if row["n"] == EDITED_AT:
+        Path("word.txt").write_text("two")
+    return scratch.read_text("utf-8") + Path("word.txt").read_text()
+"""
+    qa.script.write_text(code.replace("EDITED_AT", "-1"))
+    whole = qa.build(tmp_path / "whole", workers=1)
+    qa.script.write_text(code.replace("EDITED_AT", "250"))
+    with pytest.raises(SharderError, match="word.txt, which --map uses, has changed during this run"):
+        qa.build(out, workers=1)
+    made = manifest_of(out)["shards"]
+    assert made and made == manifest_of(whole)["shards"][: len(made)]
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, workers=1)
+
+
+@pytest.mark.parametrize("names", [["text", "text"], ["m", "m.t"]])
+def test_columns_of_one_name_are_refused(tmp_path, out, names):
+    pq.write_table(pa.table([[{"t": "a"}], ["b"]], names=names), tmp_path / "a.parquet")
+    with pytest.raises(SharderError, match=f"several columns that are named '{names[1]}'"):
+        sharder.build(tmp_path / "a.parquet", out=out, map=str)
+
+
 @pytest.mark.real_workers
 @pytest.mark.parametrize(
     ("code", "name"),

@@ -62,6 +62,7 @@ def test_new_shards_go_by_the_flag_of_their_own_run(tmp_path, out):
     assert np.array_equal(tokens_in(out), stream_of(TEXTS)[:1000])
 
 
+@pytest.mark.slow
 def test_a_small_disks_builder_gets_the_flag_from_a_rerun_and_keeps_it(tmp_path, out):
     for number in range(200):  # the estimate sees only these
         write_jsonl(tmp_path / f"in/{number:03d}.jsonl", ["a b c d e f g h i"])
@@ -119,6 +120,7 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed_served_or_
     assert "may hold wrong token ids" in cli_here(*export, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_failed_spot_check_casts_no_doubt_on_shards_from_another_engine(tmp_path, out):
     build = ["build", write_jsonl(tmp_path / "a.jsonl", ["a zebra"] * 50), "--out", out]
     cli(*build, env={"SHARDER_ENGINE": "reference"})

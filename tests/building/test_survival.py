@@ -182,6 +182,7 @@ def test_a_full_disk_stops_cleanly_and_says_how_much_is_needed(hub, corpus, smal
     assert_same_folder(disk / "out", corpus.built)
 
 
+@pytest.mark.slow
 def test_a_second_command_is_told_who_holds_the_folder_and_python_waits(corpus, fineweb, out, gate):
     process = caught_midway(fineweb, out)
     assert f"process {process.pid} " in cli(*fineweb, status=1).stderr
@@ -194,6 +195,7 @@ def test_a_second_command_is_told_who_holds_the_folder_and_python_waits(corpus, 
     assert_same_folder(out, corpus.built)
 
 
+@pytest.mark.slow
 def test_eight_ranks_at_once_build_once(hub, corpus, out):
     code = f"import sharder; print(sharder.fineweb(out={str(out)!r}, shard_size={corpus.shard_size}))"
     ranks = [start(command=[sys.executable, "-c", code]) for _ in range(8)]
@@ -254,6 +256,7 @@ def test_invalid_utf8_is_named_and_encoded_surrogates_are_replaced(tmp_path, out
     assert manifest_of(out)["skipped"] == {"bad": 1}
 
 
+@pytest.mark.slow
 def test_a_huge_record_in_a_small_file_is_refused_by_row(tmp_path, out):
     huge = "a" * 64_000_100
     packed = tmp_path / "a.jsonl.gz"

@@ -119,6 +119,7 @@ def test_torchs_mpi_backend_gives_ranks_without_a_store(folder, monkeypatch):
     assert next(Loader(folder, 1, 4, shuffle=False))[0][0, 0] == 4
 
 
+@pytest.mark.slow
 def test_spawned_ranks_find_themselves_and_agree_on_a_growing_folder(tmp_path):
     pytest.importorskip("torch")
     counting_folder(tmp_path / "fixed", [100])

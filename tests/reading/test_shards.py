@@ -68,6 +68,7 @@ def test_a_damaged_shard_fails_at_opening(corpus, out, damage, named):
 
 
 @posix_only
+@pytest.mark.slow
 def test_open_files_stay_bounded(tmp_path):
     shards = sharder.Shards(counting_folder(tmp_path, [5] * 2500))
     before = psutil.Process().num_fds()
@@ -83,6 +84,7 @@ def test_a_pickle_is_small_and_keeps_its_length(tmp_path):
     assert len(data) < 500 and len(pickle.loads(data)) == len(windows) == 199
 
 
+@pytest.mark.slow
 def test_windows_work_in_a_dataloader_with_spawned_workers(corpus):
     torch = pytest.importorskip("torch")
     windows = sharder.Windows(corpus.built, 1000, "val")

@@ -181,6 +181,7 @@ def test_a_folder_that_was_begun_without_the_refusal_is_not_extended_by_resume(t
         sharder.resume(out, max_shards=3)
 
 
+@pytest.mark.slow
 def test_a_budgets_builder_refuses_too_and_resume_allows(late_doubt, out):
     sharder.build(late_doubt, out=out, shard_size=1000, val_tokens=0, max_disk="1GB")
     with pytest.raises(SharderError, match="its builder failed.*--allow quoted-rows.*sharder resume"):

@@ -29,6 +29,7 @@ from tests.helpers import (
 from tests.hub import FAULTS
 
 
+@pytest.mark.slow
 def test_datasets_can_stream_from_the_stand_in(hub, corpus, tmp_path):
     code = (
         "import datasets, json; datasets.config.USE_PARQUET_EXPORT = False\n"

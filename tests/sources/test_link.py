@@ -196,6 +196,7 @@ def test_a_group_that_is_cut_at_its_pages_gives_its_rows(tmp_path_factory, lengt
     where=st.sampled_from([None, "score>=0"]),
     first_row=st.integers(0, 1000),
 )
+@pytest.mark.slow
 def test_any_mix_of_groups_comes_from_any_row(
     hub, tmp_path_factory, group_rows, other_bytes, has_hash, is_text_first, where, first_row
 ):

@@ -1,6 +1,7 @@
 """Sources in a bucket and at https addresses, and pulling from https."""
 
 import gzip
+import socket
 
 import numpy as np
 import pytest
@@ -103,6 +104,7 @@ def test_one_compressed_file(place, tmp_path, out):
         sharder.build(f"{place.url}/none.jsonl")
 
 
+@pytest.mark.slow
 def test_which_files_of_a_bucket_are_read(bucket, out):
     for name in (
         "a/1.jsonl",
@@ -144,6 +146,7 @@ def test_a_pull_from_https(web, on_path, corpus, out, fault):
         sharder.pull(web.url, out=out)
 
 
+@pytest.mark.slow
 def test_files_that_are_added_to_a_bucket_are_named_with_the_way_on(bucket, out):
     bucket.put("in/a/1.jsonl", b'{"text": "one"}')
     commands = [["build", f"{bucket.url}/in/", "--out", out], ["resume", out]]
@@ -152,3 +155,17 @@ def test_files_that_are_added_to_a_bucket_are_named_with_the_way_on(bucket, out)
     for command in commands:
         assert f"now also has {bucket.url}/in/b/2.jsonl. A folder keeps" in cli_here(*command).stderr
     assert np.array_equal(tokens_in(out), stream_of(["one"]))
+
+
+@pytest.mark.slow
+def test_a_finished_folder_does_not_wait_for_a_silent_bucket(bucket, out, monkeypatch):
+    bucket.put("in/1.jsonl", b'{"text": "one"}')
+    sharder.build(f"{bucket.url}/in/", out=out)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        done = cli("build", f"{bucket.url}/in/", "--out", out)
+        silent.settimeout(0)
+        silent.accept()[0].close()
+        with pytest.raises(BlockingIOError):  # there was no second try
+            silent.accept()
+    assert "Nothing to do" in done.stdout and not done.stderr

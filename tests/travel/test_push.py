@@ -117,6 +117,7 @@ def test_a_push_that_is_under_way_keeps_other_data_out(request, kind, built, oth
     assert refusals and assert_whole(remote) == len(manifest_of(built)["shards"])
 
 
+@pytest.mark.slow
 def test_a_store_without_conditional_puts(bucket, corpus, out, monkeypatch):
     settings = bucket_client._s3_settings
     monkeypatch.setattr(bucket_client, "_s3_settings", lambda: settings() | {"conditional_put": "disabled"})
@@ -264,6 +265,7 @@ def test_evicted_shards_are_made_again_to_be_pushed(on_path, corpus, built):
     assert_same_folder(sharder.pull(on_path.url), corpus.built)
 
 
+@pytest.mark.slow
 def test_a_failing_push_ends_the_build_and_nothing_is_evicted(bucket, corpus, out, monkeypatch):
     def refuse(*_):
         raise SharderError("It has refused the keys.")

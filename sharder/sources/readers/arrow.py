@@ -1,5 +1,6 @@
 """Arrow batches as rows, and Arrow files in both the stream and the file layout."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
@@ -49,6 +50,7 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mappin
     found = [Column(path, _holds(kind), sizes.get(path[0], 0)) for path, kind in _nested_types(schema, ())]
     if reading.whole_rows:
         choice, kept = None, columns.kept_columns(name, reading, found)
+        _refuse_clashing_names(name, kept, found)
     else:
         choice = columns.text_column(name, reading, found)
         text = columns.by_name(choice.name, found)
@@ -66,6 +68,15 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mappin
                 f"Name a single value, as in {column.name}.KEY."
             )
     return Needed(choice, kept, tested)
+
+
+def _refuse_clashing_names(name: str, kept: Sequence[Column], found: Sequence[Column]) -> None:
+    """A struct `a` with a field `b` has the name of a column `a.b` too."""
+    counts, outermost = Counter(column.name for column in found), {column.name for column in kept}
+    if clashing := [column.name for column in found if counts[column.name] > 1 and column.path[0] in outermost]:
+        raise SharderError(
+            f"{name} has several columns that are named {clashing[0]!r}. Rename one, or name only others with --column."
+        )
 
 
 def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:

@@ -156,7 +156,7 @@ def _about_titles(name: str, header: Header) -> str:
 
 
 def _places_by_name(names: list[str], kept: tuple[Column, ...]) -> dict[str, int]:
-    """Without outer spaces. A name that comes again gets its column's number, as in "answer.3", so that no cell is lost."""
+    """Without outer spaces. A name that comes again gets its column's number, as in "answer.3"."""
     wanted = {column.name for column in kept}
     places: dict[str, int] = {}
     for at, name in enumerate(names):

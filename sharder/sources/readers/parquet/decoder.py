@@ -25,30 +25,31 @@ class GroupDecoder(Decoder):
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         pages = texts_of(data, self.plain) if self.plain else None
         if pages is None:
-            yield from self._rows_by_arrow(data, chunk.rows, left_null=None)
+            yield from self._rows_by_arrow(data, chunk.rows, unread_column=None)
         elif self.needed.text:
             row = chunk.rows.start
             for texts in pages:
                 yield row, texts, ()
                 row += len(texts)
         else:
-            name, others = self.main.name, self._rows_by_arrow(data, chunk.rows, left_null=self.main)
+            name, others = self.main.name, self._rows_by_arrow(data, chunk.rows, unread_column=self.main)
             for (row, record, tested), text in zip(
                 others, chain.from_iterable(map(Joined.strings, pages)), strict=True
             ):
-                if isinstance(record, dict):
+                if isinstance(record, dict):  # or else it is Bad
                     record[name] = text
                 yield row, record, tested
 
-    def _rows_by_arrow(self, data: bytes, rows: range, left_null: Column | None) -> Iterator[Row]:
+    def _rows_by_arrow(self, data: bytes, rows: range, unread_column: Column | None) -> Iterator[Row]:
+        """The unread column comes as nulls, which keep its place among a record's keys."""
         from sharder.sources.readers.parquet.footers import open_with  # 17 MB, which most workers never need
 
         row, columns = rows.start, self.needed.columns
-        names = list(dict.fromkeys(column.name for column in columns if column != left_null))
+        names = list(dict.fromkeys(column.name for column in columns if column != unread_column))
         try:
             file = open_with(self.footer, pa.BufferReader(data))
             for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
-                arrays = [pa.nulls(len(batch)) if each == left_null else array_of(batch, each) for each in columns]
+                arrays = [pa.nulls(len(batch)) if each == unread_column else array_of(batch, each) for each in columns]
                 yield from self.needed.rows(arrays, row)
                 row += batch.num_rows
             if row != rows.stop:

@@ -1,7 +1,7 @@
 """The main job's tuned path: a column of text, from its pages straight to the form that the engine takes.
 
 A plain page holds a length of 4 bytes and a text, again and again. The engine's marker has 4 bytes too, and is written
-over each length. Snappy is unpacked twice as fast as by Arrow, and no text is copied out on its own.
+over each length. Snappy is unpacked twice as fast as by Arrow, and no text is copied out on its own, but for --map.
 
 Whatever is unusual or wrong is left to Arrow, which reads it or names the fault: nulls, other encodings, bad UTF-8.
 """

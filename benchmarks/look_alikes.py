@@ -38,6 +38,7 @@ def main() -> None:
             hub.seen = []
             config = ["--config", look_alike.config] if look_alike.config else []
             command = [*SHARDER, "build", look_alike.repo, *config, *arguments, "--out", work / "out", "--quiet"]
+            command += ["--allow", "copies", "--dedup", "none"]  # all files of a look-alike are the same one
             return measure(command, {"HF_ENDPOINT": hub.url, "HF_TOKEN": ""})
 
         for look_alike in LOOK_ALIKES:

@@ -28,7 +28,7 @@ def identified(function: RowFunction) -> RowFunction:
 def _identify(function: RowFunction) -> RowFunction:
     opened, modules_before = opened_files.watch(), set(sys.modules)
     loaded = load(function)
-    paths = {Path(path) for path, _ in opened}
+    paths = {Path(each.path) for each in opened if not each.is_new}
     modules = [sys.modules[name] for name in set(sys.modules) - modules_before]
     paths |= {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
     if function.path:

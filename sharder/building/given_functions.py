@@ -69,8 +69,10 @@ def note_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFi
     """Before what the function has made of those files goes into a shard. Raises if one was otherwise earlier."""
     given, recipe = _given_for(ledger.folder), ledger.manifest.own_recipe
     digests = dict(given.opened) if given else {}
-    for path, digest in opened:
-        if digests.setdefault(path, digest) != digest:
+    for path, digest, is_new in sorted(opened, key=lambda each: each.is_new):
+        if not is_new:
+            digests.setdefault(path, digest)
+        if digests.get(path, digest) != digest:
             raise changed_during_run(path)
     if given and digests != given.opened:
         _keep(ledger, replace(given, opened=digests))

@@ -7,14 +7,19 @@ import time
 import traceback
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from sharder.folder import files
 from sharder.folder.files import Stamp
 from sharder.sources.row_function import RowFunction, digest_of, is_installed
 
-OpenedFile = tuple[str, str]  # its path and its digest
-
 _MOST_FILES = 1000  # a function may open one for each row
+
+
+class OpenedFile(NamedTuple):
+    path: str
+    digest: str
+    is_new: bool  # written since the worker began. It is the function's scratch file, unless it is known from earlier
 
 
 @cache
@@ -29,6 +34,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.opened: set[OpenedFile] = set()
         self._stamps: dict[Path, Stamp | None] = {}
+        self._new: set[Path] = set()
         self._began_ns = time.time_ns()
 
     def note_event(self, event: str, arguments: tuple[object, ...]) -> None:
@@ -37,15 +43,21 @@ class _Watcher:
                 self._note_reading(Path(name).absolute())
 
     def _note_reading(self, path: Path) -> None:
+        """A path is entered before its digest is taken, which opens it too."""
         stamp = files.stamp(path)
         if path in self._stamps:
-            is_news = stamp != self._stamps[path]
-        else:
-            is_scratch = stamp is not None and self._began_ns < stamp.mtime_ns <= time.time_ns()  # made by the function
-            is_news = len(self._stamps) < _MOST_FILES and not is_scratch and is_own(path) and _is_in_users_code()
-        if is_news:
-            self._stamps[path] = stamp  # first, since the digest opens it too
-            self.opened.add((str(path), digest_of(path)))
+            if stamp != self._stamps[path]:
+                self._stamps[path] = stamp
+                self.opened.add(OpenedFile(str(path), digest_of(path), is_new=False))
+            return
+        is_new = stamp is not None and self._began_ns < stamp.mtime_ns <= time.time_ns()
+        has_room = len(self._new if is_new else self._stamps) < _MOST_FILES
+        if has_room and path not in self._new and is_own(path) and _is_in_users_code():
+            if is_new:
+                self._new.add(path)
+            else:
+                self._stamps[path] = stamp
+            self.opened.add(OpenedFile(str(path), digest_of(path), is_new))
 
 
 def is_own(path: Path) -> bool:

@@ -172,7 +172,7 @@ class LocalOrigin(Origin):
 
 @dataclass(frozen=True)
 class _DownloadedOrigin(Origin):
-    """Files that lie elsewhere. They are listed once, and a recorded source needs no network."""
+    """Files that lie elsewhere. The first run pins their list, so a recorded source needs no network."""
 
     is_remote = True
 

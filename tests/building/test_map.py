@@ -295,6 +295,28 @@ def to_text(row):
         qa.build(out, workers=1)
 
 
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_an_edit_before_a_workers_first_look_at_a_known_file_stops_the_run(qa, tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
+    monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
+    (tmp_path / "word.txt").write_text("one")
+    qa.script.write_text("""
+import time
+from pathlib import Path
+def to_text(row):
+    if row["n"] == 280:
+        time.sleep(0.05)
+        Path("word.txt").write_text("two")
+    return Path("word.txt").read_text() if row["n"] in (1, 290) else row["answer"]
+""")
+    qa.build(out, max_shards=3, workers=1)
+    assert (tmp_path / "word.txt").read_text() == "one"
+    with pytest.raises(SharderError, match="word.txt, which --map uses, has changed during this run"):
+        qa.build(out, workers=1)
+
+
 @pytest.mark.parametrize("names", [["text", "text"], ["m", "m.t"]])
 def test_columns_of_one_name_are_refused(tmp_path, out, names):
     pq.write_table(pa.table([[{"t": "a"}], ["b"]], names=names), tmp_path / "a.parquet")

@@ -32,10 +32,9 @@ class GroupDecoder(Decoder):
                 yield row, texts, ()
                 row += len(texts)
         else:
-            name, others = self.main.name, self._rows_by_arrow(data, chunk.rows, unread_column=self.main)
-            for (row, record, tested), text in zip(
-                others, chain.from_iterable(map(Joined.strings, pages)), strict=True
-            ):
+            others = self._rows_by_arrow(data, chunk.rows, unread_column=self.main)
+            name, strings = self.main.name, chain.from_iterable(map(Joined.strings, pages))
+            for (row, record, tested), text in zip(others, strings, strict=True):
                 if isinstance(record, dict):  # or else it is Bad
                     record[name] = text
                 yield row, record, tested

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sharder import doubts, units
-from sharder.building import cluster, decontamination, drafters, earlier_rules, given_functions, maintenance, preview
+from sharder.building import cluster, decontamination, drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import (
     Present,
@@ -23,6 +23,7 @@ from sharder.building.decide import (
 )
 from sharder.building.filling import Outcome
 from sharder.building.job import Drafter
+from sharder.building.mapping import given_functions
 from sharder.building.plan import Plan, make_plan
 from sharder.building.pushing import outcome_of, push_folder, pushing_beside
 from sharder.building.request import Request

@@ -10,12 +10,13 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, cast
 
 from sharder import threads, units
-from sharder.building import decontamination, given_functions, withdrawal
+from sharder.building import decontamination, withdrawal
 from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
+from sharder.building.mapping import given_functions
+from sharder.building.mapping.opened_files import OpenedFile
 from sharder.building.meter import TICK_SECONDS, Meter
-from sharder.building.opened_files import OpenedFile
 from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft

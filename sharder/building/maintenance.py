@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from sharder.building import decontamination, drafters, earlier_rules, given_functions
+from sharder.building import decontamination, drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
-from sharder.building.fingerprints import identified
+from sharder.building.mapping import given_functions
+from sharder.building.mapping.fingerprints import identified
 from sharder.cache import demand
 from sharder.doubts import refuse
 from sharder.errors import SharderError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.decide import ShardRun
-from sharder.building.hash_set import MOST_BYTES_EACH
+from sharder.building.earlier_documents import MOST_BYTES_EACH
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from sharder import units
-from sharder.building.function_check import trying
 from sharder.building.job import Drafter
+from sharder.building.mapping.function_check import trying
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
 from sharder.building.request import Request

@@ -8,7 +8,7 @@ from typing import cast, get_args
 
 from sharder import units
 from sharder.building.filling import Limits, parse_limits
-from sharder.building.fingerprints import identified
+from sharder.building.mapping.fingerprints import identified
 from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc

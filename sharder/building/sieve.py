@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.hash_set import HashSet
+from sharder.building.earlier_documents import HashSet
 from sharder.building.job import Job
 from sharder.building.tokens import Outline, Tokens
 from sharder.folder import layout

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sharder.building import opened_files
+from sharder.building.mapping import opened_files
 from sharder.building.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 from sharder.doubts import refuse
 from sharder.folder.document_hashes import NO_HASH, hashes_of

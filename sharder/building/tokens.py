@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.opened_files import OpenedFile
+from sharder.building.mapping.opened_files import OpenedFile
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import InRound, TextColumn

@@ -11,10 +11,9 @@ from pathlib import Path
 from sharder.errors import SharderError, cannot_read
 from sharder.folder import files
 from sharder.folder.ledger import LOCAL, MANIFEST
-from sharder.remote.local_file import LocalFile
 from sharder.remote.ranges import ChangedError
 from sharder.remote.remote import Entry, OvertakenError, Upload
-from sharder.remote.storage import RANGE_BYTES, File
+from sharder.remote.storage import RANGE_BYTES, File, LocalFile
 from sharder.remote.store import Store
 
 _DRAFTS = f"{files.PRIVATE}/arriving"

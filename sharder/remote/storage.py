@@ -1,11 +1,13 @@
 """Source bytes behind one seam, whether they lie on this disk or on the Hub."""
 
+import os
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sharder import threads
+from sharder.errors import SharderError, cannot_read
 from sharder.remote.checksum import Checksum
 
 # What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
@@ -45,6 +47,25 @@ class File(ABC):
     def view(self, start: int, end: int) -> memoryview:
         """The same without a copy."""
         return memoryview(self.read(start, end))
+
+
+@dataclass(frozen=True)
+class LocalFile(File):
+    """A file on this disk. Each read checks that it is still the file that was recorded."""
+
+    mtime_ns: int
+
+    def read(self, start: int, end: int) -> bytes:
+        try:
+            with Path(self.name).open("rb") as file:
+                file.seek(start)
+                data = file.read(end - start)
+                now = os.fstat(file.fileno())
+        except OSError as error:
+            raise cannot_read(self.name, error) from error
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.mtime_ns):
+            raise SharderError(f"{self.name} changed while it was being read. Restore it, or build into a new folder.")
+        return data
 
 
 def begin_fetching(file: File, wanted: range, before: Future[memoryview] | None) -> Future[memoryview]:

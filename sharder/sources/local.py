@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sharder.errors import SharderError, cannot_read
 from sharder.folder.recipe import Source, SourceFile
-from sharder.remote.local_file import LocalFile
+from sharder.remote.storage import LocalFile
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16

@@ -1,4 +1,4 @@
-"""What the names of a source's files give away: data that is held out, and data that is there twice."""
+"""What the names of a source's files give away: idle flags, data that is held out, and data that is there twice."""
 
 import re
 from collections import defaultdict
@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from sharder.doubts import Doubt
-from sharder.folder.recipe import Reading, SourceFile
+from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.safe_text import get_logger
 from sharder.sources import kinds
 from sharder.units import some
+
+log = get_logger(__name__)
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?![a-z])")
 _CODE_ENDINGS = {
@@ -24,6 +27,30 @@ _LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
 def unused_excludes(patterns: Iterable[str]) -> Iterator[Doubt]:
     for pattern in patterns:
         yield Doubt("unused-exclude", f"--exclude {pattern} leaves out no file. Correct it, or leave it out.")
+
+
+def idle_flags(source: Source, reading: Reading) -> list[Doubt]:
+    """Those that apply to no file. One that asks for what is so anyway gets only a warning."""
+    types = {kinds.file_type(file.path, reading.file_type) for file in source.files}
+    if not source.can_be_read_again:
+        types = {None}
+    has_records_on_lines = bool(types & {"jsonl", "csv", "tsv"})
+    doubts = []
+    for flag, is_given, applies, purpose, is_harmless in (
+        ("--lines", reading.lines, types & {"text"}, "plain text files", has_records_on_lines),
+        ("--separator", reading.separator, types & {"text"}, "plain text files", False),
+        ("--column", reading.column, types - {"text"}, "files that have columns", reading.column == ("text",)),
+        ("--no-quotes", not reading.quotes, types & {"csv", "tsv"}, "CSV and TSV files", True),
+        ("--encoding", reading.encoding, types & set(kinds.TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
+        ("--as", reading.file_type, types - {None}, "files", True),
+    ):
+        if is_given and not applies:
+            message = f"{flag} does nothing here: it is for {purpose}, and this source has none."
+            if is_harmless:
+                log.warning("%s", message)
+            else:
+                doubts.append(Doubt("unused-flag", f"{message} Leave it out, or name the files' type with --as."))
+    return doubts
 
 
 def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:

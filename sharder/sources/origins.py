@@ -16,15 +16,15 @@ from sharder.doubts import Doubt, refuse
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.remote.storage import Fetching
-from sharder.sources import dead_files, finding, flag_doubts, local, name_doubts, patterns
+from sharder.sources import dead_files, finding, local, name_doubts, patterns
 from sharder.sources.feed import Feed
 from sharder.units import some
 
 if TYPE_CHECKING:
     from sharder.remote.hub.downloads import Downloads
-    from sharder.sources.addresses import RemoteFiles
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
+    from sharder.sources.remote_files import RemoteFiles
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Origin(ABC):
 
     def refuse_doubts(self, reading: Reading) -> None:
         """Once it is pinned, and before anything is read."""
-        refuse([*self.doubts, *flag_doubts.idle_flags(self.source, reading)], reading.allow)
+        refuse([*self.doubts, *name_doubts.idle_flags(self.source, reading)], reading.allow)
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         """Those that its list of files shows, for a folder that was begun without their being raised."""
@@ -204,9 +204,9 @@ class HubOrigin(_DownloadedOrigin):
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
 
     def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
-        from sharder.sources.resolving import resolve
+        from sharder.sources.remote_files import list_hub_files
 
-        return resolve(self.source, reading, self.is_preset)
+        return list_hub_files(self.source, reading, self.is_preset)
 
     def _connect(self, fetching: Fetching) -> "Downloads":
         from sharder.remote.hub.downloads import Downloads
@@ -248,12 +248,12 @@ class RemoteOrigin(_DownloadedOrigin):
     """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read of it must show."""
 
     def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
-        from sharder.sources.addresses import resolve
+        from sharder.sources.remote_files import list_addresses
 
-        return resolve(self.source, reading)
+        return list_addresses(self.source, reading)
 
     def _connect(self, fetching: Fetching) -> "RemoteFiles":
-        from sharder.sources.addresses import RemoteFiles
+        from sharder.sources.remote_files import RemoteFiles
 
         return RemoteFiles(self.source.root, fetching)
 
@@ -261,11 +261,11 @@ class RemoteOrigin(_DownloadedOrigin):
         return name_doubts.about_files(self.source.files, reading)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        from sharder.sources.addresses import resolve_if_quick
+        from sharder.sources.remote_files import list_addresses_if_quick
 
         if self.source.root.startswith("https:"):  # where each file is named
             return []
-        now = resolve_if_quick(self.source, reading) or self.source
+        now = list_addresses_if_quick(self.source, reading) or self.source
         return sorted(_full_paths(now) - _full_paths(self.source))
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:

@@ -34,7 +34,7 @@ class RowFunction:
     path: str | None  # of the file
     working_folder: str  # in which it was given, so that it finds its files in a later run too
     import_folders: tuple[str, ...]  # of the user's own modules
-    # These two are known once building/fingerprints.py has looked.
+    # These two are known once building/mapping/fingerprints.py has looked.
     files: tuple[tuple[str, str], ...] = ()  # the user's own that it imports, or opens when loaded, with their digests
     fingerprint: str = ""
 

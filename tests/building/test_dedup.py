@@ -15,7 +15,7 @@ import xxhash
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building.hash_set import HashSet
+from sharder.building.earlier_documents import HashSet
 from sharder.folder import document_hashes
 from sharder.sources import chunks
 from sharder.sources.readers import stream

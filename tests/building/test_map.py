@@ -17,7 +17,7 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building.fingerprints import identified
+from sharder.building.mapping.fingerprints import identified
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import row_groups
 from sharder.sources.row_function import parse_function

@@ -19,7 +19,7 @@ from sharder.remote import patience
 from sharder.remote.hub import connection
 from sharder.sources import file_feed
 from sharder.sources.readers.parquet import file as parquet
-from sharder.sources.resolving import resolve
+from sharder.sources.remote_files import resolve
 from tests.helpers import (
     FINEWEB,
     TINY_TOKENIZER,

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sharder.building.fingerprints import identified
-from sharder.building.opened_files import OpenedFile
+from sharder.building.mapping.fingerprints import identified
+from sharder.building.mapping.opened_files import OpenedFile
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger

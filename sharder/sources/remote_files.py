@@ -1,4 +1,4 @@
-"""From the addresses of files in a bucket or on an https host to a pinned list of them."""
+"""From a Hub id, or the addresses of files in a bucket or on an https host, to a pinned list of files."""
 
 import posixpath
 from contextlib import closing, suppress
@@ -13,11 +13,18 @@ from sharder import threads
 from sharder.doubts import Doubt
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Reading, Source, SourceFile
+from sharder.remote.hub.downloads import Downloads
+from sharder.remote.hub.repository import HubRepository
 from sharder.remote.locations import open_remote
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import Fetching, File
+from sharder.safe_text import get_logger
+from sharder.sources import kinds, name_doubts
 from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubt_about_table
-from sharder.sources.remote_names import to_read
+from sharder.sources.patterns import without_excluded
+from sharder.units import some
+
+log = get_logger(__name__)
 
 _FOUND_AT_ONCE = 8
 _QUICK_SECONDS = 2
@@ -41,13 +48,32 @@ class RemoteFiles:
         self._remote.close()
 
 
-def resolve(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
+def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[Source, list[Doubt]]:
+    """The source with its revision pinned and its files listed, and what is doubtful about those."""
+    selection = wanted.selection
+    by_lines: list[str] = []
+    with closing(Downloads()) as downloads:
+        repository = HubRepository.pin(downloads, wanted.root, selection.revision)
+        if is_preset:  # its folder is known, which saves importing `datasets`
+            listed = repository.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
+            paths = sorted(path for path in listed if path.endswith(".parquet"))
+        else:
+            from sharder.sources import configs
+
+            paths, by_lines = configs.selected_files(repository, selection, reading, "name its files with --data-files")
+    paths, doubts = _to_read(paths, selection.exclude, reading, f"{wanted.root} at {repository.commit[:10]}")
+    source = Source("hub", wanted.root, repository.commit, selection, tuple(repository.files[path] for path in paths))
+    whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(paths)))
+    return source, [*doubts, *whole_files]
+
+
+def list_addresses(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
     """The source with the folder that its addresses share as its root, and with its files."""
     with closing(open_remote(_host_of(wanted), Fetching())) as remote:
         return _resolve_on(remote, wanted, reading)
 
 
-def resolve_if_quick(wanted: Source, reading: Reading) -> Source | None:
+def list_addresses_if_quick(wanted: Source, reading: Reading) -> Source | None:
     """For a run that may need no source, and so must not wait for one, or fail."""
     with suppress(SharderError, TimeoutError), closing(open_remote(_host_of(wanted), Fetching())) as remote:
         return threads.start(_resolve_on, remote, wanted, reading).result(_QUICK_SECONDS)[0]
@@ -74,7 +100,7 @@ def _resolve_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Sourc
     shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
     by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
     root = "/".join([host, *(map(quote, shared) if is_web else shared)])
-    paths, more_doubts = to_read(list(by_path), wanted.selection.exclude, reading, root)
+    paths, more_doubts = _to_read(list(by_path), wanted.selection.exclude, reading, root)
     files = tuple(replace(by_path[path], path=path) for path in paths)
     return replace(wanted, root=root, files=files), [*doubts, *more_doubts]
 
@@ -106,3 +132,20 @@ def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
 def _is_data(path: PurePosixPath) -> bool:
     is_hidden = any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
     return not is_hidden and path.stem.lower() not in _NOT_DATA
+
+
+def _to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str) -> tuple[list[str], list[Doubt]]:
+    """Those that are not excluded and that sharder has a reader for. `place` is for a message."""
+    kept, doubts = without_excluded(paths, PurePosixPath(), exclude)
+    if paths and not kept:
+        raise SharderError("Nothing to read: --exclude leaves out every file.")
+    unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
+    readable = [path for path in kept if kinds.file_type(path, reading.file_type)]
+    if not readable:
+        why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
+        raise SharderError(f"Nothing to read in {place}. {why}")
+    if unread:
+        log.warning(
+            "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
+        )
+    return readable, doubts

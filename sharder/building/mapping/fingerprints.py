@@ -13,7 +13,7 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from sharder.building import opened_files
+from sharder.building.mapping import opened_files
 from sharder.sources.row_function import RowFunction, digest_of, load, own_import_folders
 from sharder.workers.pool import Pool, Task
 

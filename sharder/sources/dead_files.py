@@ -14,6 +14,7 @@ _OTHER_TABLES = {
     ".hoodie": "a Hudi table",
     "_spark_metadata": "a table of Spark's streaming",
 }
+_MARKS_IN_A_LISTING = ("_delta_log/", "_spark_metadata/", ".hoodie/", ".metadata.json")
 
 
 def sort_out(paths: Iterable[Path]) -> tuple[list[Path], list[Doubt]]:
@@ -27,7 +28,7 @@ def sort_out(paths: Iterable[Path]) -> tuple[list[Path], list[Doubt]]:
                 tables.append("a Delta table")
             else:
                 dead += [path for path in parquet_files if path.is_relative_to(folder) and path not in live]
-        doubts += [doubt_about_table(folder, table) for table in tables]
+        doubts += [_doubt_about_table(folder, table) for table in tables]
     return dead, doubts
 
 
@@ -50,7 +51,13 @@ def _live_in_delta_table(folder: Path) -> set[Path] | None:
     return live
 
 
-def doubt_about_table(place: object, table: str) -> Doubt:
+def doubts_about_listing(place: str, paths: Iterable[str]) -> list[Doubt]:
+    """Of a bucket, where no table's log is read."""
+    is_table = any(mark in path for path in paths for mark in _MARKS_IN_A_LISTING)
+    return [_doubt_about_table(place, "a table")] if is_table else []
+
+
+def _doubt_about_table(place: object, table: str) -> Doubt:
     return Doubt(
         "dead-files",
         f"{place} is {table}, whose files can hold earlier versions and deleted rows. Export its current rows to plain "

@@ -244,11 +244,7 @@ class _Search:
         )
 
     def warn(self) -> None:
-        if names := [path.name for path in dict.fromkeys(self.unread) if _resolved(path) not in self.chosen]:
-            others = [name for name in names if not kinds.is_about_the_data(name)]
-            advice = f" {kinds.advice_for_unread(others)}" if others else ""
-            count = plural(len(names), "file")
-            log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
+        kinds.warn_of_unread([path.name for path in dict.fromkeys(self.unread) if _resolved(path) not in self.chosen])
         self.beside_output = [path for path in dict.fromkeys(self.beside_output) if _resolved(path) not in self.chosen]
         if self.beside_output:
             log.warning("%s", self._about_files_beside_output())

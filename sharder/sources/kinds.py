@@ -4,6 +4,10 @@ import re
 from pathlib import PurePath
 
 from sharder.folder.recipe import FileType, GivenType
+from sharder.safe_text import get_logger
+from sharder.units import plural, some
+
+log = get_logger(__name__)
 
 _TYPES: dict[str, FileType] = {
     ".parquet": "parquet",
@@ -61,6 +65,14 @@ def file_type(name: str, given: GivenType | None = None) -> FileType | None:
 def is_about_the_data(name: str) -> bool:
     """Whether it is a file that comes with a data set, and is no part of its text."""
     return bool(_ABOUT_THE_DATA.fullmatch(PurePath(name).name))
+
+
+def warn_of_unread(names: list[str]) -> None:
+    if names:
+        others = [name for name in names if not is_about_the_data(name)]
+        advice = f" {advice_for_unread(others)}" if others else ""
+        count = plural(len(names), "file")
+        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
 
 
 def advice_for_unread(names: list[str]) -> str:

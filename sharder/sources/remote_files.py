@@ -18,18 +18,13 @@ from sharder.remote.hub.repository import HubRepository
 from sharder.remote.locations import open_remote
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import Fetching, File
-from sharder.safe_text import get_logger
 from sharder.sources import kinds, name_doubts
-from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubt_about_table
+from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubts_about_listing
 from sharder.sources.patterns import without_excluded
 from sharder.units import some
 
-log = get_logger(__name__)
-
 _FOUND_AT_ONCE = 8
 _QUICK_SECONDS = 2
-_TABLE_MARKS = ("_delta_log/", "_spark_metadata/", ".hoodie/", ".metadata.json")
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "_success")
 
 
 class RemoteFiles:
@@ -119,19 +114,18 @@ def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
         return [entry], []
     folder = name.partition("*")[0].rpartition("/")[0] if "*" in name else name
     listed = remote.listing(folder)
-    found = [entry for entry in listed if _is_data(PurePosixPath(entry.path).relative_to(folder))]
+    found = [entry for entry in listed if not _is_hidden(PurePosixPath(entry.path).relative_to(folder))]
     if "*" in name:
         found = [entry for entry in found if glob.globmatch(entry.path, name, flags=glob.CASE | glob.GLOBSTAR)]
+    kinds.warn_of_unread([entry.path for entry in found if kinds.is_about_the_data(entry.path)])
+    found = [entry for entry in found if not kinds.is_about_the_data(entry.path)]
     if not found:
         raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
-    if any(mark in entry.path for entry in listed for mark in _TABLE_MARKS):
-        return found, [doubt_about_table(remote.url_of(folder), "a table")]
-    return found, []
+    return found, doubts_about_listing(remote.url_of(folder), [entry.path for entry in listed])
 
 
-def _is_data(path: PurePosixPath) -> bool:
-    is_hidden = any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
-    return not is_hidden and path.stem.lower() not in _NOT_DATA
+def _is_hidden(path: PurePosixPath) -> bool:
+    return any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
 
 
 def _to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str) -> tuple[list[str], list[Doubt]]:
@@ -144,8 +138,5 @@ def _to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place
     if not readable:
         why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
         raise SharderError(f"Nothing to read in {place}. {why}")
-    if unread:
-        log.warning(
-            "Passed over files that sharder does not read: %s. %s", some(unread), kinds.advice_for_unread(unread)
-        )
+    kinds.warn_of_unread(unread)
     return readable, doubts

@@ -132,6 +132,19 @@ def test_which_files_of_a_bucket_are_read(bucket, out):
         sharder.build([f"{bucket.url}/a/1.jsonl", "s3://another/1.jsonl"])
 
 
+@pytest.mark.slow
+def test_a_prefix_passes_over_what_a_local_folder_does_and_says_so(bucket, tmp_path, out, caplog):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("README.md", "a.jsonl", "dataset_info.json", "license.jsonl", "readme.jsonl", "state.json"):
+        (folder / name).write_bytes(b'{"text": "%s"}\n' % name.encode())
+        bucket.put(f"data/{name}", (folder / name).read_bytes())
+    for number, source in enumerate((folder, f"{bucket.url}/data")):
+        caplog.clear()
+        built = sharder.build(source, out=out / str(number), val_tokens=0)
+        assert np.array_equal(tokens_in(built), stream_of(["a.jsonl", "license.jsonl", "readme.jsonl"]))
+        assert "Passed over 3 files" in caplog.text and "state.json" in caplog.text
+
+
 @pytest.mark.parametrize("fault", [None, "ignore-range"])
 def test_a_pull_from_https(web, on_path, corpus, out, fault):
     with pytest.raises(SharderError, match="has no manifest.json, and an https address cannot be listed"):

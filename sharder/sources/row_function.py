@@ -1,5 +1,6 @@
 """--map: the user's function from a row to its text, in a form that any process can be sent."""
 
+import hashlib
 import io
 import linecache
 import os
@@ -15,14 +16,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import cast
 
+import xxhash
+
 from sharder.errors import SharderError, UsageError
-from sharder.folder.files import sha256
 from sharder.folder.recipe import MapRecord
 from sharder.units import some
 
 Function = Callable[[dict[str, object]], str | None]
-
-_MOST_HASHED_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,11 @@ def is_installed(path: Path) -> bool:
 
 
 def digest_of(path: Path) -> str:
-    """Empty if it cannot be read. A large file, such as a model's weights, is known by its size."""
+    """Empty if it cannot be read. Each worker hashes a model's weights too, so the hash is a fast one."""
     with suppress(OSError):
         if path.is_file():
-            size = path.stat().st_size
-            return sha256(path) if size <= _MOST_HASHED_BYTES else str(size)
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     return ""
 
 

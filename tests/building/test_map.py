@@ -233,6 +233,19 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
     assert "gives other text" in cli_here(*command, status=1).stderr
 
 
+@pytest.mark.slow
+def test_a_large_file_that_keeps_its_size_is_known_by_its_content(qa, tmp_path, out):
+    scores = np.lib.format.open_memmap(tmp_path / "scores.npy", "w+", np.uint8, (150_000_000,))
+    qa.script.write_text(
+        f"import numpy\nscores = numpy.load({str(tmp_path / 'scores.npy')!r}, 'r')[70_000_000:]\n"
+        "def to_text(row):\n    return None if scores[row['n']] else row['answer']"
+    )
+    qa.build(out)
+    scores[70_000_001] = 1
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out)
+
+
 DROP_LISTED = """
 from concurrent.futures import ThreadPoolExecutor
 def listed():

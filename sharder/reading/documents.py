@@ -1,6 +1,8 @@
 """Where a split's documents begin and end, and where they came from, by the folder's index."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -73,18 +75,21 @@ def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
     return found[np.searchsorted(found, tokens.start) : np.searchsorted(found, tokens.stop)]
 
 
-class Documents:
-    """A split's documents are those that begin in it. Number -1 is what comes before the first of them."""
+class DocumentIndex:
+    """Where documents begin in a stream that is indexed in parts. Number -1 is what comes before the first of them."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        # The number of each shard's first document, and then their total.
-        self._firsts = list(accumulate((shard.documents for shard in stream.shards), initial=0))
+    def __init__(
+        self, starts: Sequence[int], counts: Iterable[int], index_of: Callable[[int], NDArray[np.void]]
+    ) -> None:
+        """Of each part: its first token, how many documents begin in it, and their entries. `starts` has the end too."""
+        self._starts = starts
+        self._firsts = list(accumulate(counts, initial=0))  # the number of each part's first document, then their total
+        self._index_of = index_of
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def _shard_of(self, number: int) -> int:
+    def _part_of(self, number: int) -> int:
         return bisect_right(self._firsts, number) - 1
 
     def start(self, number: int) -> int:
@@ -92,21 +97,42 @@ class Documents:
         if number < 0:
             return 0
         if number >= len(self):
-            return self._stream.num_tokens
-        at = self._shard_of(number)
-        return self._stream.starts[at] + int(_index_of(self._stream, at)["offset"][number - self._firsts[at]])
+            return self._starts[-1]
+        at = self._part_of(number)
+        return self._starts[at] + int(self._index_of(at)["offset"][number - self._firsts[at]])
+
+    def span(self, number: int) -> range:
+        """Its tokens in the stream."""
+        return range(self.start(number), self.start(number + 1))
+
+    def at(self, token: int) -> int:
+        """The number of the document that holds that token."""
+        at = bisect_right(self._starts, token) - 1
+        return self._firsts[at] + bisect_right(self._index_of(at)["offset"], token - self._starts[at]) - 1
+
+    def under(self, tokens: range) -> range:
+        """The numbers of the documents that hold those tokens."""
+        return range(self.at(tokens.start), self.at(tokens.stop - 1) + 1)
 
     def entries(self, numbers: range) -> NDArray[np.void]:
         """Their index entries, with offsets that count from the start of the stream."""
         parts = []
         if numbers.start < 0:
             parts.append(np.zeros(1, index.DTYPE))
-        for at in range(max(0, self._shard_of(numbers.start)), self._shard_of(numbers.stop - 1) + 1):
+        for at in range(max(0, self._part_of(numbers.start)), self._part_of(numbers.stop - 1) + 1):
             first = self._firsts[at]
-            part = np.array(_index_of(self._stream, at)[max(0, numbers.start - first) : numbers.stop - first])
-            part["offset"] += self._stream.starts[at]
+            part = np.array(self._index_of(at)[max(0, numbers.start - first) : numbers.stop - first])
+            part["offset"] += self._starts[at]
             parts.append(part)
         return np.concatenate(parts) if parts else np.empty(0, index.DTYPE)
+
+
+class Documents(DocumentIndex):
+    """A split's documents are those that begin in it. Its parts are its shards."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream.starts, (shard.documents for shard in stream.shards), partial(_index_of, stream))
+        self._stream = stream
 
     def on_disk(self) -> list[range]:
         """The numbers of those that lie in shards that are not evicted, and whose end is known."""
@@ -119,14 +145,10 @@ class Documents:
             found.append(numbers if is_last_whole else numbers[:-1])
         return found
 
-    def span(self, number: int) -> range:
-        """Its tokens in the stream."""
-        return range(self.start(number), self.start(number + 1))
-
     def shards_of(self, number: int) -> range:
         """Those that are read for its span and its tokens. This reads nothing itself."""
-        last = min(self._shard_of(number + 1), len(self._stream.shards) - 1)
-        return range(max(0, self._shard_of(number)), last + 1)
+        last = min(self._part_of(number + 1), len(self._stream.shards) - 1)
+        return range(max(0, self._part_of(number)), last + 1)
 
     def origin(self, number: int) -> tuple[int, int]:
         """Its source file and row."""
@@ -135,14 +157,3 @@ class Documents:
             return (cursor.file, cursor.row) if cursor else (0, 0)
         _, file, row = self.entries(range(number, number + 1))[0].item()
         return file, row
-
-    def under(self, tokens: range) -> range:
-        """The numbers of the documents that hold those tokens."""
-        return range(self.at(tokens.start), self.at(tokens.stop - 1) + 1)
-
-    def at(self, token: int) -> int:
-        """The number of the document that holds that token."""
-        at = self._stream.shard_at(token)
-        return (
-            self._firsts[at] + bisect_right(_index_of(self._stream, at)["offset"], token - self._stream.starts[at]) - 1
-        )

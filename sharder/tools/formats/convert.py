@@ -77,15 +77,12 @@ class ExportedStream:
         documents = self.source.documents
         return documents.start(documents.at(token - 1) + 1) if token else 0
 
-    def documents_under(self, span: range) -> range:
-        return range(self.source.documents.at(span.start), self.source.documents.at(span[-1]) + 1)
-
     def bounds(self, span: range) -> Iterator[tuple[range, NDArray[np.int64]]]:
         """For a run of whole documents, in blocks: their numbers, and each one's start and then the last one's end.
 
         These are places in a file of that span, with the delimiter last.
         """
-        numbers = self.documents_under(span)
+        numbers = self.source.documents.under(span)
         part = self.with_delimiter_last(span)
         # With the delimiter first, a document comes to end just after the next one's.
         shift = (1 if self.manifest.delimiter_first else 0) - part.span.start

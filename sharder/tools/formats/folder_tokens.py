@@ -5,27 +5,14 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sharder.errors import DamagedError
 from sharder.folder import files, index
 from sharder.folder.manifest import Manifest
-from sharder.reading.documents import Documents, check_indexed, delimiters_in
+from sharder.reading.documents import DocumentIndex, Documents, check_indexed, delimiters_in
 from sharder.reading.stream import Stream, TokenArray
 
 BLOCK_TOKENS = 1 << 21
-
-
-class DocumentPlaces(Protocol):
-    """As `Documents` has them."""
-
-    def __len__(self) -> int: ...
-
-    def start(self, number: int) -> int: ...
-
-    def at(self, token: int) -> int: ...
-
-    def entries(self, numbers: range) -> NDArray[np.void]: ...
 
 
 class SourceTokens(Protocol):
@@ -39,7 +26,7 @@ class SourceTokens(Protocol):
     ends_with_a_document: bool
 
     @property
-    def documents(self) -> DocumentPlaces: ...
+    def documents(self) -> DocumentIndex: ...
 
     def blocks(self, span: range, delimiter: int | None) -> Iterator[TokenArray]:
         """Those tokens, with that id for each document's delimiter."""

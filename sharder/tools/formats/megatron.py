@@ -17,7 +17,7 @@ _PATH_FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}
 
 def _write_index(file: BinaryIO, tokens: ExportedStream, span: range, dtype: str) -> None:
     """A header, and three arrays: each sequence's length, its byte offset, and each document's first sequence."""
-    count = len(tokens.documents_under(span))
+    count = len(tokens.source.documents.under(span))
     file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1))
     for _, bounds in tokens.bounds(span):
         if (lengths := np.diff(bounds)).max() >= 2**31:

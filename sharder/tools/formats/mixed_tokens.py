@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError, UsageError
+from sharder.reading.documents import DocumentIndex
 from sharder.reading.stream import TokenArray
 from sharder.tools.formats.convert import ExportedStream
 from sharder.tools.formats.folder_tokens import BLOCK_TOKENS
@@ -45,7 +46,7 @@ class _Laps:
         self.tokens = tokens
         self.span = span
         self.share = share
-        self._numbers = tokens.documents_under(span)
+        self._numbers = tokens.source.documents.under(span)
         self._first_file = first_file  # among the source files of all folders
 
     def num_due_before(self, time: Fraction) -> int:
@@ -93,7 +94,8 @@ class _Stretch:
 class _Order:
     """A stretch's documents, in the order of the mix."""
 
-    entries: NDArray[np.void]  # whose offsets count in their own folder's laps
+    index: NDArray[np.void]  # as a shard has it
+    own_starts: NDArray[np.int64]  # in their own folder's laps
     owners: NDArray[np.intp]  # places in the stretch's `numbers`
     bounds: NDArray[np.int64]  # in the mix: the start of each, and then the last one's end
 
@@ -121,7 +123,8 @@ class MixedTokens:
             if laps:
                 self._add_split(split, laps, max_tokens if split == "train" else None)
         self._starts = list(accumulate((stretch.num_tokens for stretch in self._stretches), initial=0))
-        self._firsts = list(accumulate((stretch.num_documents for stretch in self._stretches), initial=0))
+        counts = (stretch.num_documents for stretch in self._stretches)
+        self.documents = DocumentIndex(self._starts, counts, lambda at: self._order_of(at).index)
         size, end = self.manifest.shard_size, self._starts[-1]
         self.shard_starts: Sequence[int] = [*range(0, self.val_tokens, size), *range(self.val_tokens, end, size), end]
         self._order_of = lru_cache(maxsize=2)(self._work_out_order)
@@ -163,8 +166,11 @@ class MixedTokens:
             times.append(starts / float(folder.share))
         order = np.argsort(np.concatenate(times), kind="stable")
         owners = np.repeat(np.arange(len(entries)), list(map(len, entries)))
-        bounds = self._starts[at] + np.append(0, np.cumsum(np.concatenate(lengths)[order]))
-        return _Order(np.concatenate(entries)[order], owners[order], bounds)
+        bounds = np.append(0, np.cumsum(np.concatenate(lengths)[order]))
+        index = np.concatenate(entries)[order]
+        own_starts = index["offset"].astype(np.int64)
+        index["offset"] = bounds[:-1]
+        return _Order(index, own_starts, owners[order], self._starts[at] + bounds)
 
     def blocks(self, span: range, delimiter: int | None) -> Iterator[TokenArray]:
         assert delimiter is not None
@@ -184,7 +190,7 @@ class MixedTokens:
         cut = order.bounds.clip(span.start, span.stop)
         within = np.flatnonzero(np.diff(cut))
         owners, lengths = order.owners[within], np.diff(cut)[within]
-        starts = order.entries["offset"][within].astype(np.int64) + (cut - order.bounds)[within]
+        starts = order.own_starts[within] + (cut - order.bounds)[within]
         read = {}
         for owner, (folder, _) in enumerate(stretch.numbers):
             if len(own := np.flatnonzero(owners == owner)):
@@ -192,33 +198,6 @@ class MixedTokens:
                 starts[own] -= starts[own[0]]
         pieces = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
         return np.concatenate([read[owner][start:stop] for owner, start, stop in pieces])
-
-    @property
-    def documents(self) -> "MixedTokens":
-        """It is its own DocumentPlaces."""
-        return self
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def start(self, number: int) -> int:
-        if number >= len(self):
-            return self._starts[-1]
-        at = bisect_right(self._firsts, number) - 1
-        return int(self._order_of(at).bounds[number - self._firsts[at]])
-
-    def at(self, token: int) -> int:
-        at = bisect_right(self._starts, token) - 1
-        return self._firsts[at] + int(np.searchsorted(self._order_of(at).bounds, token, "right")) - 1
-
-    def entries(self, numbers: range) -> NDArray[np.void]:
-        parts = []
-        for at in range(bisect_right(self._firsts, numbers.start) - 1, bisect_right(self._firsts, numbers[-1])):
-            order = self._order_of(at)
-            part = order.entries.copy()
-            part["offset"] = order.bounds[:-1]
-            parts.append(part[max(0, numbers.start - self._firsts[at]) : numbers.stop - self._firsts[at]])
-        return np.concatenate(parts)
 
 
 def _whole_documents(tokens: ExportedStream) -> dict[str, range]:

@@ -77,10 +77,9 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         ledger.manifest = without_excluded_files(request, ledger.manifest)
         ledger.manifest = with_mended_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
-        is_stale = given_functions.has_changed(ledger, request.function, is_about_to_run=False)
-        request = replace(request, has_another_function=is_stale)
     request = request.with_remembered(ledger)
-    return request, ledger, decide(request, ledger, present)
+    has_changed = ledger is not None and given_functions.has_changed(ledger, request.function, is_about_to_run=False)
+    return request, ledger, decide(request, ledger, present, has_changed)
 
 
 def _with_function(request: Request, ledger: Ledger | None) -> Request:
@@ -196,7 +195,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     with _open(request, known, work) as opened, pushing_beside(opened.ledger, request.push) as pusher:
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
-        if work.add or builder.room or request.has_another_function:
+        if work.add or builder.room or work.tries_function:
             builder.try_doubtful_shards()
         _remember_function(request, ledger)
         if builder.room and not work.afresh:
@@ -229,7 +228,7 @@ def _bytes_lacking(opened: _Opened) -> int | None:
 
 
 def _changes_only_the_limit(request: Request, ledger: Ledger, work: Work) -> bool:
-    if work != Work() or request.max_disk or ledger.max_disk or request.has_another_function:
+    if work != Work() or request.max_disk or ledger.max_disk:
         return False
     assert ledger.manifest.tokenizer
     return (ledger.folder / ledger.manifest.tokenizer.file).exists()

@@ -36,9 +36,12 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
+    tries_function: bool = False  # --map has changed, so the recorded shards are tried with it even with none to add
 
 
-def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | None:
+def decide(
+    request: Request, ledger: Ledger | None, present: Present, has_function_changed: bool = False
+) -> Work | None:
     """The work that gives the folder what was asked, or None if it has that already. A refusal is raised."""
     if ledger and ledger.pulled:
         raise SharderError(
@@ -52,10 +55,10 @@ def decide(request: Request, ledger: Ledger | None, present: Present) -> Work | 
     manifest = ledger.manifest
     _refuse_another_build(request, ledger)
     ledger.refuse_if_distrusted()
-    work = shards_to_make(request, ledger, present)
+    work = replace(shards_to_make(request, ledger, present), tries_function=has_function_changed)
     assert manifest.tokenizer
     needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
-    if not (work.remake or work.add or needs_tokenizer or _must_record(request, ledger)):
+    if work == Work() and not needs_tokenizer and not _must_record(request, ledger):
         return None
     _refuse_foreign_shards(request.folder, manifest, present)
     return work
@@ -149,8 +152,6 @@ def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
 
 def _must_record(request: Request, ledger: Ledger) -> bool:
     """Whether the ledger must change although no shard is made."""
-    if request.has_another_function:  # whose shards must be tried, even with none to add
-        return True
     if request.push and request.max_disk:  # which may have evicted shards to make again
         return True
     if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for

@@ -58,7 +58,6 @@ class Request(Limits):
     run: RunOptions  # without its limit: see `run_options_for`
     push: str | None
     ray: str | None
-    has_another_function: bool = False  # than the folder, once that has been looked at
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
 
     @property

@@ -24,15 +24,9 @@ from sharder.tokenizing.tokenizer import Tokenizer
 class Drafter(Protocol):
     """An open source, and workers that tokenize it."""
 
-    @property
-    def feed(self) -> Feed: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    @property
-    def items(self) -> ItemIndex | None:
-        """Of --decontaminate."""
+    feed: Feed
+    tokenizer: Tokenizer
+    items: ItemIndex | None  # of --decontaminate
 
     def make_shards(self, job: "Job") -> None:
         """Commit a draft for each of the job's slots in turn, for as long as there are tokens."""

@@ -25,7 +25,7 @@ from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool, Task
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalDrafter:
     """Worker processes tokenize, this thread deals the tokens out, and a thread for each shard writes it."""
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import xxhash
 
@@ -48,8 +47,8 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
                 _append(hashes_path, part.hashes.data)
             left_out += part.left_out
             num_empty += part.num_empty
-        _finish(shard_file, slot.header(part.tokens_so_far))
-        _finish(index_file, index.header(part.documents_so_far))
+        files.finish(shard_file, slot.header(part.tokens_so_far))
+        files.finish(index_file, index.header(part.documents_so_far))
     lost_bytes = left_out.counts.pop(LOST, 0)
     is_full = part.tokens_so_far == slot.capacity
     shard = Shard(
@@ -72,9 +71,3 @@ def write_draft(slot: Slot, folder: Path, parts: Iterable[ShardPart]) -> Draft:
 def _append(path: Path, data: bytes | memoryview) -> None:
     with path.open("ab") as file:
         file.write(data)
-
-
-def _finish(file: BinaryIO, header: bytes) -> None:
-    file.seek(0)
-    file.write(header)
-    files.sync(file)

@@ -40,7 +40,7 @@ def info(folder: Folder) -> Result:
     content = totals(ledger) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
     content |= {"max_disk": ledger.max_disk, "recipe": None, "chosen": manifest.chosen or Chosen()}
     if recipe := manifest.recipe:
-        reading = as_dict(recipe.reading) | {"on_error": ledger.last_run.options.on_error, "strict": True}
+        reading = as_dict(recipe.reading) | {"on_error": ledger.last_run.options.on_error}
         content["recipe"] = vars(recipe) | {"reading": reading}
     content["pulled"] = ledger.pulled and {"url": ledger.pulled.url, "commit": ledger.pulled.commit}
     content["allow"] = ledger.last_run.options.allow

@@ -66,6 +66,13 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
+def finish(file: BinaryIO, header: bytes) -> None:
+    """Give a draft its true header, which has the length, and sync it."""
+    file.seek(0)
+    file.write(header)
+    sync(file)
+
+
 def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)

@@ -9,7 +9,7 @@ from typing import Any
 from sharder.errors import SharderError
 from sharder.tokenizing.from_json import as_utf8, read_config
 from sharder.tokenizing.hub_files import UnreachableError
-from sharder.tokenizing.settings import AddedToken, piece_ids, plain_token
+from sharder.tokenizing.settings import AddedToken, all_ids, plain_token
 
 _RULES = ("special", "normalized", "single_word", "lstrip", "rstrip")
 
@@ -19,7 +19,7 @@ def with_added_tokens(name: str, data: bytes, find: Callable[[str], Path | None]
     try:
         settings = json.loads(as_utf8(data))
         added = settings.get("added_tokens") or []
-        ids = piece_ids(settings) | {token["content"]: token["id"] for token in added}
+        ids = all_ids(settings)
     except (ValueError, LookupError, TypeError, AttributeError):
         return data
     known = {token["content"] for token in added}

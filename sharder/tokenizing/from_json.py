@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sharder.errors import SharderError, UsageError
-from sharder.tokenizing.settings import piece_ids
+from sharder.tokenizing.settings import all_ids
 from sharder.tokenizing.tokenizer import IN_BRACKETS, Tokenizer, find_token_id, how_to_choose_delimiter, token_id
 
 # The files that can name BOS and EOS, in the order in which they count, with how their keys end.
@@ -45,9 +45,8 @@ def parse(name: str, data: bytes, roles: Callable[[], Roles], delimiter: str | N
     try:
         data = as_utf8(data)
         settings = json.loads(data)
-        ids = piece_ids(settings)
+        ids = all_ids(settings)
         added = settings.get("added_tokens") or []
-        ids |= {token["content"]: token["id"] for token in added}
         vocab_size = max(ids.values()) + 1
     except (ValueError, LookupError, TypeError) as error:
         raise not_a_tokenizer_json(name, data, f"{type(error).__name__}: {error}") from error

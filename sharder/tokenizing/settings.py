@@ -56,6 +56,10 @@ def piece_ids(settings: TokenizerJson) -> dict[str, int]:
     return {str(entry[0]): number for number, entry in enumerate(vocab)}
 
 
+def all_ids(settings: TokenizerJson) -> dict[str, int]:
+    return piece_ids(settings) | {token["content"]: token["id"] for token in settings.get("added_tokens") or []}
+
+
 def normalizers(settings: TokenizerJson) -> list[Stage]:
     return _flattened(settings.get("normalizer"), "normalizers")
 

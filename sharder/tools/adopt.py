@@ -171,9 +171,7 @@ def scan_file(
             num_tokens += len(ids)
             last_id = int(ids[-1])
             on_read(ids.nbytes)
-        file.seek(0)
-        file.write(index.header(num_documents))
-        files.sync(file)
+        files.finish(file, index.header(num_documents))
     index_sha256 = None if manifest.delimiter is None else files.sha256(draft)
     return Shard(name, foreign.split_of(name), num_tokens, digest.hexdigest(), num_documents, index_sha256), last_id
 

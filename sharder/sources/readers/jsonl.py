@@ -13,7 +13,7 @@ from sharder.folder.recipe import Cursor, Reading
 from sharder.remote.storage import File
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row
 from sharder.sources.readers.line_slices import slice_of_lines
-from sharder.sources.readers.records import Keys, WholeKeys, choose_keys
+from sharder.sources.readers.records import Keys, choose_keys
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, unix_lines
 
 _JSON = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only one thing
@@ -42,7 +42,7 @@ def _parse(source: bytes) -> object:
 class _JsonLines(TextDecoder):
     """Decodes a record from each line that is not blank."""
 
-    keys: Keys | WholeKeys
+    keys: Keys
 
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
         """Each record's row and bytes."""

@@ -19,39 +19,27 @@ _PRECEDENCE: tuple[Holds, ...] = ("nulls", "other", "columns", "lists", "strings
 
 @dataclass(frozen=True)
 class Keys:
-    """Where in a record the text is, and the values that --where tests."""
+    """What is read of a record: its text or the whole row, and the values that --where tests."""
 
-    text: tuple[str, ...]  # the names that it may go by; the first that a record has counts
+    kept: tuple[
+        str, ...
+    ]  # the names that the text may go by, of which the first counts; or the row's, and none for all
     tested: tuple[str, ...]
-    column: TextColumn | None = None  # None if the first records are bare strings
+    whole_rows: bool
+    column: TextColumn | None = None  # None for whole rows, or if the first records are bare strings
 
     def row(self, number: int, record: object) -> Row:
         if isinstance(record, Bad):
             return number, record, ()
         if not isinstance(record, dict):
-            return number, as_text(record), [None] * len(self.tested)
+            return number, {"text": record} if self.whole_rows else as_text(record), [None] * len(self.tested)
         values = [_look_up(record, name, otherwise=None) for name in self.tested]
-        for name in self.text:
+        if self.whole_rows:
+            return number, {name: record.get(name) for name in self.kept} if self.kept else record, values
+        for name in self.kept:
             if (text := _look_up(record, name, otherwise=_ABSENT)) is not _ABSENT:
                 return number, as_text(text), values
-        return number, Bad(f"the record has no {self.text[0]!r}"), values
-
-
-@dataclass(frozen=True)
-class WholeKeys:
-    """Which keys of a record are kept, where whole rows are read."""
-
-    kept: tuple[str, ...]  # none for all
-    tested: tuple[str, ...]
-    column = None
-
-    def row(self, number: int, record: object) -> Row:
-        if isinstance(record, Bad):
-            return number, record, ()
-        if not isinstance(record, dict):
-            return number, {"text": record}, [None] * len(self.tested)
-        values = [_look_up(record, name, otherwise=None) for name in self.tested]
-        return number, {name: record.get(name) for name in self.kept} if self.kept else record, values
+        return number, Bad(f"the record has no {self.kept[0]!r}"), values
 
 
 def _look_up(record: dict[object, object], name: str, otherwise: object) -> object:
@@ -71,16 +59,17 @@ def _look_up(record: dict[object, object], name: str, otherwise: object) -> obje
     return otherwise
 
 
-def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys | WholeKeys:
+def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
     """Choose the text's key and those that --where tests, judging by a sample of the first records."""
     objects = [record for record in sample if isinstance(record, dict)]
     if not objects and not (sample and reading.where):
         named = tuple(each.column for each in parse_conditions(reading.where))
-        return WholeKeys(reading.column, named) if reading.whole_rows else Keys(reading.column or ("text",), named)
+        by_default = () if reading.whole_rows else ("text",)
+        return Keys(reading.column or by_default, named, reading.whole_rows)
     found = _columns_of(objects)
     if reading.whole_rows:
         kept = columns.kept_columns(name, reading, found) if reading.column else ()
-        return WholeKeys(_names(kept), _names(columns.tested_columns(name, reading, found)))
+        return Keys(_names(kept), _names(columns.tested_columns(name, reading, found)), whole_rows=True)
     text = columns.text_column(name, reading, found, are_keys=True)
     if len(reading.column) > 1:
         for record in objects:
@@ -88,7 +77,8 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys |
             columns.refuse_rivals(name, reading, filled)
     if reading.on_error == "fail":  # otherwise later records may still hold text there
         columns.check_holds_text(name, columns.by_name(text.name, found), found)
-    return Keys((text.name, *reading.column), _names(columns.tested_columns(name, reading, found)), text)
+    tested = _names(columns.tested_columns(name, reading, found))
+    return Keys((text.name, *reading.column), tested, whole_rows=False, column=text)
 
 
 def _names(found: Iterable[Column]) -> tuple[str, ...]:

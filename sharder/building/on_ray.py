@@ -33,6 +33,7 @@ from sharder.folder.manifest import COPY_REASONS
 from sharder.folder.recipe import Cursor, Reading
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import Chunk
+from sharder.sources.feed import Feed
 from sharder.sources.file_feed import FileFeed, in_ranges
 from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -52,7 +53,7 @@ class RayDrafter:
     def __init__(
         self, feed: FileFeed, tokenizer: Tokenizer, items: ItemIndex | None, downloads: bool, most_tasks: int | None
     ) -> None:
-        self.feed = feed
+        self.feed: Feed = feed
         self.tokenizer = tokenizer
         self.items = items
         # The feed's Hub token travels through the object store, and so stays out of Ray's logs.

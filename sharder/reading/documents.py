@@ -81,7 +81,7 @@ class DocumentIndex:
     def __init__(
         self, starts: Sequence[int], counts: Iterable[int], index_of: Callable[[int], NDArray[np.void]]
     ) -> None:
-        """Of each part: its first token, how many documents begin in it, and their entries. `starts` has the end too."""
+        """By part: its first token, how many documents begin in it, and their entries. `starts` has the end too."""
         self._starts = starts
         self._firsts = list(accumulate(counts, initial=0))  # the number of each part's first document, then their total
         self._index_of = index_of

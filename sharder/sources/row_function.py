@@ -107,7 +107,7 @@ def digest_of(path: Path) -> str:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return ""
 
 

@@ -103,6 +103,7 @@ def on_hub(monkeypatch):
     with Hub() as hub:
         hub.token = "hf_s3cr3t"
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)  # which has read the variable at import
         monkeypatch.setenv("HF_TOKEN", hub.token)
         yield OnHub(hub)
 

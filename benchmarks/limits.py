@@ -32,6 +32,14 @@ def main(work: Path) -> None:
         show(f"new words: {count:,} records of {length:,} bytes", words)
         judge("memory in GB", words.peak_bytes / 1e9, at_most=1.5)
 
+    peaks = []
+    for length in (10_000_000, 30_000_000):
+        word = letters[rng.integers(26, size=length, dtype=np.uint8)].tobytes()
+        (work / "word.jsonl").write_bytes(b'{"text": "%s"}\n' % word)
+        options = ["--out", work / f"word{length}", "--val-tokens", 0, "--workers", 1, "--quiet"]
+        peaks.append(measure([*SHARDER, "build", work / "word.jsonl", *options]).peak_bytes)
+    print(f"one endless word: {(peaks[1] - peaks[0]) / 20_000_000:.0f} bytes of memory for each further byte")
+
     verify, started = measure([*SHARDER, "verify", work / "words"]), time.perf_counter()
     for path in (work / "words").glob("*.npy"):
         sha256(path)

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 import time
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from timeit import timeit
 
@@ -126,29 +125,6 @@ def slowest(step, count: int) -> float:
     return np.diff(times).max()
 
 
-def measure_packing(folder: Path, seq_len: int) -> None:
-    """On the documents of the first training shard."""
-    manifest = Ledger.load(folder).manifest
-    number = manifest.numbers("train")[0]
-    lengths = np.diff(np.load(folder / index.name(number))["offset"].astype(np.int64))
-    num_batches = (manifest.shards[number].tokens - 1) // seq_len // 4
-    results = []
-    for pack in (False, True):
-        loader = sharder.Loader(folder, 4, seq_len, shuffle_group=1, pack=pack)
-        num_whole = num_aligned = 0
-        for x, y in islice(loader, num_batches):
-            edges = loader.cu_seqlens(x)
-            has_start = x.ravel()[edges[:-1]] == manifest.delimiter
-            has_end = y.ravel()[edges[1:] - 1] == manifest.delimiter
-            num_whole += np.sum(has_start & has_end)
-            num_aligned += np.sum(x[:, 0] == manifest.delimiter)
-        results.append((1 - num_whole / np.sum(lengths <= seq_len), num_aligned / (num_batches * 4)))
-    possible = 1 - np.sum((lengths - 1) // seq_len) * seq_len / lengths.sum()
-    (plain_cut, _), (cut, aligned) = results
-    print(f"rows of {seq_len}: of the documents that fit, {plain_cut:.1%} are cut in windows and {cut:.2%} packed")
-    print(f"  {aligned:.1%} of packed rows begin at a delimiter, and at most {possible:.1%} could")
-
-
 def time_restores(folder: Path, pack: bool) -> None:
     times = []
     for position in (0, 12_345_678, 10**12):
@@ -189,8 +165,6 @@ def main() -> None:
     if hasattr(os, "posix_fadvise"):
         time_cold_batches(folder)
     time_batches(folder)
-    for seq_len in (512, 1024, 2048, 8192):
-        measure_packing(folder, seq_len)
 
 
 if __name__ == "__main__":

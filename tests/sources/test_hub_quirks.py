@@ -19,7 +19,7 @@ from sharder.remote import patience
 from sharder.remote.hub import connection
 from sharder.sources import file_feed
 from sharder.sources.readers.parquet import file as parquet
-from sharder.sources.remote_files import resolve
+from sharder.sources.remote_files import list_hub_files
 from tests.helpers import (
     FINEWEB,
     TINY_TOKENIZER,
@@ -38,7 +38,7 @@ from tests.look_alikes import LOOK_ALIKES, publish
 
 
 def files_of(repo, **selection):
-    return [file.path for file in resolve(Source("hub", repo, None, Selection(**selection)), Reading())[0].files]
+    return [file.path for file in list_hub_files(Source("hub", repo, None, Selection(**selection)), Reading())[0].files]
 
 
 def test_one_address_for_a_file_and_connections_that_stay_open(hub, corpus, out, monkeypatch):

@@ -1,6 +1,7 @@
 """Files that a table's or a job's writer has left behind, and no longer counts as its data."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ _OTHER_TABLES = {
     ".hoodie": "a Hudi table",
     "_spark_metadata": "a table of Spark's streaming",
 }
-_MARKS_IN_A_LISTING = ("_delta_log/", "_spark_metadata/", ".hoodie/", ".metadata.json")
+_TABLE_IN_A_LISTING = re.compile(r"(^|/)(_delta_log/|_spark_metadata/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 
 
 def sort_out(paths: Iterable[Path]) -> tuple[list[Path], list[Doubt]]:
@@ -53,8 +54,7 @@ def _live_in_delta_table(folder: Path) -> set[Path] | None:
 
 def doubts_about_listing(place: str, paths: Iterable[str]) -> list[Doubt]:
     """Of a bucket, where no table's log is read."""
-    is_table = any(mark in path for path in paths for mark in _MARKS_IN_A_LISTING)
-    return [_doubt_about_table(place, "a table")] if is_table else []
+    return [_doubt_about_table(place, "a table")] if any(map(_TABLE_IN_A_LISTING.search, paths)) else []
 
 
 def _doubt_about_table(place: object, table: str) -> Doubt:

@@ -1,4 +1,4 @@
-"""What the names of a source's files give away: idle flags, data that is held out, and data that is there twice."""
+"""What the names of a source's files give away: unused flags, data that is held out, and data that is there twice."""
 
 import re
 from collections import defaultdict
@@ -29,7 +29,7 @@ def unused_excludes(patterns: Iterable[str]) -> Iterator[Doubt]:
         yield Doubt("unused-exclude", f"--exclude {pattern} leaves out no file. Correct it, or leave it out.")
 
 
-def idle_flags(source: Source, reading: Reading) -> list[Doubt]:
+def unused_flags(source: Source, reading: Reading) -> list[Doubt]:
     """Those that apply to no file. One that asks for what is so anyway gets only a warning."""
     types = {kinds.file_type(file.path, reading.file_type) for file in source.files}
     if not source.can_be_read_again:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sharder.remote.hub.downloads import Downloads
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
-    from sharder.sources.remote_files import RemoteFiles
+    from sharder.sources.remote_files import AddressedFiles
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Origin(ABC):
 
     def refuse_doubts(self, reading: Reading) -> None:
         """Once it is pinned, and before anything is read."""
-        refuse([*self.doubts, *name_doubts.idle_flags(self.source, reading)], reading.allow)
+        refuse([*self.doubts, *name_doubts.unused_flags(self.source, reading)], reading.allow)
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         """Those that its list of files shows, for a folder that was begun without their being raised."""
@@ -180,7 +180,7 @@ class _DownloadedOrigin(Origin):
     def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]: ...
 
     @abstractmethod
-    def _connect(self, fetching: Fetching) -> "Downloads | RemoteFiles": ...
+    def _connect(self, fetching: Fetching) -> "Downloads | AddressedFiles": ...
 
     def excludes(self, file: SourceFile) -> bool:
         return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
@@ -252,10 +252,10 @@ class RemoteOrigin(_DownloadedOrigin):
 
         return list_addresses(self.source, reading)
 
-    def _connect(self, fetching: Fetching) -> "RemoteFiles":
-        from sharder.sources.remote_files import RemoteFiles
+    def _connect(self, fetching: Fetching) -> "AddressedFiles":
+        from sharder.sources.remote_files import AddressedFiles
 
-        return RemoteFiles(self.source.root, fetching)
+        return AddressedFiles(self.source.root, fetching)
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         return name_doubts.about_files(self.source.files, reading)

@@ -1,6 +1,8 @@
 """From a Hub id, or the addresses of files in a bucket or on an https host, to a pinned list of files."""
 
 import posixpath
+import re
+from collections.abc import Container
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,10 +27,11 @@ from sharder.units import some
 
 _FOUND_AT_ONCE = 8
 _QUICK_SECONDS = 2
+_GLOB_FLAGS = glob.CASE | glob.GLOBSTAR
 
 
-class RemoteFiles:
-    """Opens a source's files. Sent to another process, it opens connections of its own."""
+class AddressedFiles:
+    """Opens the files in a bucket or on the web. Sent to another process, it opens connections of its own."""
 
     def __init__(self, root: str, fetching: Fetching) -> None:
         self._remote = open_remote(root, fetching)
@@ -65,13 +68,13 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
 def list_addresses(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
     """The source with the folder that its addresses share as its root, and with its files."""
     with closing(open_remote(_host_of(wanted), Fetching())) as remote:
-        return _resolve_on(remote, wanted, reading)
+        return _list_on(remote, wanted, reading)
 
 
 def list_addresses_if_quick(wanted: Source, reading: Reading) -> Source | None:
     """For a run that may need no source, and so must not wait for one, or fail."""
     with suppress(SharderError, TimeoutError), closing(open_remote(_host_of(wanted), Fetching())) as remote:
-        return threads.start(_resolve_on, remote, wanted, reading).result(_QUICK_SECONDS)[0]
+        return threads.start(_list_on, remote, wanted, reading).result(_QUICK_SECONDS)[0]
     return None
 
 
@@ -82,7 +85,7 @@ def _host_of(source: Source) -> str:
     return hosts.pop()
 
 
-def _resolve_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
+def _list_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
     host = remote.url
     is_web = host.startswith("https:")
     names = [address.removeprefix(host).removeprefix("/") for address in wanted.names]
@@ -95,7 +98,8 @@ def _resolve_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Sourc
     shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
     by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
     root = "/".join([host, *(map(quote, shared) if is_web else shared)])
-    paths, more_doubts = _to_read(list(by_path), wanted.selection.exclude, reading, root)
+    passed_over = {path for path, entry in by_path.items() if _is_passed_over(entry.path, names)}
+    paths, more_doubts = _to_read(list(by_path), wanted.selection.exclude, reading, root, passed_over)
     files = tuple(replace(by_path[path], path=path) for path in paths)
     return replace(wanted, root=root, files=files), [*doubts, *more_doubts]
 
@@ -109,32 +113,40 @@ def _on_the_web(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
 
 
 def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
-    """One file, a glob's, or all below a folder."""
+    """One file, or all below a folder, or a glob's files with all below its folders."""
     if name and "*" not in name and (entry := remote.find(name)):
         return [entry], []
-    folder = name.partition("*")[0].rpartition("/")[0] if "*" in name else name
+    fixed_start, *wildcards = re.split(r"[*\[]", name, maxsplit=1)
+    folder = fixed_start.rpartition("/")[0] if wildcards else name
     listed = remote.listing(folder)
     found = [entry for entry in listed if not _is_hidden(PurePosixPath(entry.path).relative_to(folder))]
-    if "*" in name:
-        found = [entry for entry in found if glob.globmatch(entry.path, name, flags=glob.CASE | glob.GLOBSTAR)]
-    kinds.warn_of_unread([entry.path for entry in found if kinds.is_about_the_data(entry.path)])
-    found = [entry for entry in found if not kinds.is_about_the_data(entry.path)]
+    if wildcards:
+        globs = [name, f"{name}/**", f"{glob.escape(name)}/**"]
+        found = [entry for entry in found if glob.globmatch(entry.path, globs, flags=_GLOB_FLAGS)]
     if not found:
         raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
     return found, doubts_about_listing(remote.url_of(folder), [entry.path for entry in listed])
+
+
+def _is_passed_over(path: str, names: list[str]) -> bool:
+    """As on this disk, a README or the like is read only if an argument or a glob names it."""
+    naming = [each for name in names if not name.endswith("**") for each in (name, glob.escape(unquote(name)))]
+    return kinds.is_about_the_data(path) and not glob.globmatch(path, naming, flags=_GLOB_FLAGS)
 
 
 def _is_hidden(path: PurePosixPath) -> bool:
     return any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
 
 
-def _to_read(paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str) -> tuple[list[str], list[Doubt]]:
-    """Those that are not excluded and that sharder has a reader for. `place` is for a message."""
+def _to_read(
+    paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str, passed_over: Container[str] = ()
+) -> tuple[list[str], list[Doubt]]:
+    """Those that are not left out and that sharder has a reader for. `place` is for a message."""
     kept, doubts = without_excluded(paths, PurePosixPath(), exclude)
     if paths and not kept:
         raise SharderError("Nothing to read: --exclude leaves out every file.")
-    unread = [path for path in kept if not kinds.file_type(path, reading.file_type)]
-    readable = [path for path in kept if kinds.file_type(path, reading.file_type)]
+    unread = [path for path in kept if path in passed_over or not kinds.file_type(path, reading.file_type)]
+    readable = [path for path in kept if path not in passed_over and kinds.file_type(path, reading.file_type)]
     if not readable:
         why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
         raise SharderError(f"Nothing to read in {place}. {why}")

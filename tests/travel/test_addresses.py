@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+from itertools import product
 
 import numpy as np
 import pytest
@@ -133,16 +134,25 @@ def test_which_files_of_a_bucket_are_read(bucket, out):
 
 
 @pytest.mark.slow
-def test_a_prefix_passes_over_what_a_local_folder_does_and_says_so(bucket, tmp_path, out, caplog):
-    (folder := tmp_path / "data").mkdir()
-    for name in ("README.md", "a.jsonl", "dataset_info.json", "license.jsonl", "readme.jsonl", "state.json"):
-        (folder / name).write_bytes(b'{"text": "%s"}\n' % name.encode())
-        bucket.put(f"data/{name}", (folder / name).read_bytes())
-    for number, source in enumerate((folder, f"{bucket.url}/data")):
+def test_a_bucket_gives_the_files_that_a_local_folder_does(bucket, tmp_path, out, caplog):
+    data = ["a.metadata.json", "license.jsonl", "p1/a.jsonl", "p2/a.jsonl", "v[1]/a.jsonl"]
+    for name in [*data, "p1/README.md", "p2/state.json"]:
+        (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b'{"text": "%s"}\n' % name.encode())
+        bucket.put(f"data/{name}", path.read_bytes())
+    cases = [
+        ("", None, data, "README.md"),
+        ("*", None, data, "state.json"),
+        ("**", "README.md", data, "state.json"),
+        ("p[2-9]", "state.json", ["p2/a.jsonl"], None),
+        ("v[1]", None, ["v[1]/a.jsonl"], None),
+        ("p2/*.json*", None, ["p2/a.jsonl", "p2/state.json"], None),
+    ]
+    for number, (top, (name, exclude, read, warned)) in enumerate(product((tmp_path, bucket.url), cases)):
         caplog.clear()
-        built = sharder.build(source, out=out / str(number), val_tokens=0)
-        assert np.array_equal(tokens_in(built), stream_of(["a.jsonl", "license.jsonl", "readme.jsonl"]))
-        assert "Passed over 3 files" in caplog.text and "state.json" in caplog.text
+        built = sharder.build(f"{top}/data/{name}", out=out / str(number), exclude=exclude, val_tokens=0)
+        assert np.array_equal(tokens_in(built), stream_of(read)), (top, name)
+        assert warned in caplog.text if warned else "Passed over" not in caplog.text
 
 
 @pytest.mark.parametrize("fault", [None, "ignore-range"])

@@ -61,8 +61,8 @@ def _build_if_needed(request: Request) -> Outcome:
         return _do_nothing(request, ledger)
     if request.dry_run:
         request = _with_function(request, ledger)
-        if ledger and given_functions.has_changed(ledger, request.function, is_about_to_run=bool(work.add)):
-            log.warning("--map, or what it uses, has changed. A run would first try all recorded shards with it.")
+        if work.tries_function or (ledger and given_functions.has_changed(ledger, request.function, bool(work.add))):
+            log.warning("--map, or what it uses, may have changed. A run would first try all recorded shards with it.")
         with _open(request, ledger, work) as opened:
             return Outcome(opened.ledger, _plan(request, opened))
     with files.explaining_disk_errors(request.folder), locked(request.folder) as hold:
@@ -78,8 +78,10 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         ledger.manifest = with_mended_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
     request = request.with_remembered(ledger)
-    has_changed = ledger is not None and given_functions.has_changed(ledger, request.function, is_about_to_run=False)
-    return request, ledger, decide(request, ledger, present, has_changed)
+    # For a mere doubt, a finished folder neither needs its source nor downloads it again.
+    is_source_here = not (request.is_from_manifest or request.origin.is_remote)
+    tries_function = given_functions.has_changed(ledger, request.function, is_source_here) if ledger else False
+    return request, ledger, decide(request, ledger, present, tries_function)
 
 
 def _with_function(request: Request, ledger: Ledger | None) -> Request:

@@ -110,24 +110,24 @@ class Builder(Restorer):
         if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
             self._try(ShardRun(0, earlier.num_shards))
         self._manifest.earlier_rules = None
-        self._try_another_function()
+        if self._function and given_functions.has_changed(self._ledger, self._function, if_in_doubt=True):
+            self._try_all_shards_with(self._function)
         # In a compressed download, a bad record can be the first sign of damage that began in earlier shards.
         failed = self._ledger.last_run.failed_file
         if failed and self._origin.is_remote and compression(failed):
             self._try_shards_of_failed_file(failed)
         self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
 
-    def _try_another_function(self) -> None:
+    def _try_all_shards_with(self, function: RowFunction) -> None:
         """If it gives every recorded shard, the folder is just what it alone would have made."""
-        function = self._function
-        if not (function and given_functions.has_changed(self._ledger, function, is_about_to_run=True)):
-            return
-        log.warning("--map %s, or what it uses, has changed. So all recorded shards are tried with it.", function.name)
+        log.warning(
+            "--map %s, or what it uses, may have changed. So all recorded shards are tried with it.", function.name
+        )
         self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
         self._is_function_tried = True
         self._manifest.recipe = replace(self._manifest.own_recipe, map=function.record())
         given_functions.remember(self._ledger, function, is_proven=True)
-        given_functions.note_opened(self._ledger, function, self._opened_files)
+        given_functions.record_opened(self._ledger, function, self._opened_files)
         self._saver.save()
 
     def _try_shards_of_failed_file(self, name: str) -> None:
@@ -159,6 +159,8 @@ class Builder(Restorer):
         if self._function and not self._is_function_tried and shards.first == len(self._manifest.shards):
             self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a library, for one
             self._is_function_tried = True
+            if given_functions.has_opened_others(self._ledger, self._function, self._opened_files):
+                self._try_all_shards_with(self._function)
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
 
     def _run(
@@ -322,7 +324,7 @@ class Builder(Restorer):
         watch.see(summary)
         self._opened_files |= summary.opened_files
         if self._function and not is_remaking and len(self._opened_files) > self._num_opened_noted:
-            given_functions.note_opened(self._ledger, self._function, self._opened_files)
+            given_functions.record_opened(self._ledger, self._function, self._opened_files)
             self._num_opened_noted = len(self._opened_files)
         if self._engine is None:
             self._engine = summary.engine

@@ -39,9 +39,7 @@ class Work:
     tries_function: bool = False  # --map has changed, so the recorded shards are tried with it even with none to add
 
 
-def decide(
-    request: Request, ledger: Ledger | None, present: Present, has_function_changed: bool = False
-) -> Work | None:
+def decide(request: Request, ledger: Ledger | None, present: Present, tries_function: bool = False) -> Work | None:
     """The work that gives the folder what was asked, or None if it has that already. A refusal is raised."""
     if ledger and ledger.pulled:
         raise SharderError(
@@ -55,7 +53,7 @@ def decide(
     manifest = ledger.manifest
     _refuse_another_build(request, ledger)
     ledger.refuse_if_distrusted()
-    work = replace(shards_to_make(request, ledger, present), tries_function=has_function_changed)
+    work = replace(shards_to_make(request, ledger, present), tries_function=tries_function)
     assert manifest.tokenizer
     needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
     if work == Work() and not needs_tokenizer and not _must_record(request, ledger):

@@ -44,7 +44,7 @@ class Tokenize:
         # A text file is looked at all through. A column shows what it holds at its start.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW
-        opened = opened_files.watch() if self.reading.function else set()
+        watcher = opened_files.watcher() if self.reading.function else None
         rows = _Rows(chunk)
         parts: list[Encoded] = []
         text_bytes, first_lost = 0, ""
@@ -89,7 +89,7 @@ class Tokenize:
                 text_bytes=text_bytes,
                 lost_bytes=len(rows.left_out.get(LOST, ())),
                 first_lost=first_lost,
-                opened_files=frozenset(opened),
+                opened_files=watcher.opened() if watcher else frozenset(),
             ),
         )
 

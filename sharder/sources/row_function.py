@@ -24,6 +24,8 @@ from sharder.units import some
 
 Function = Callable[[dict[str, object]], str | None]
 
+UNREADABLE = ""  # in place of a file's digest
+
 
 @dataclass(frozen=True)
 class RowFunction:
@@ -88,27 +90,29 @@ def _from_object(function: Callable[..., object]) -> RowFunction:
 
 
 def own_import_folders() -> tuple[str, ...]:
-    return tuple(str(path) for path in (Path(entry).absolute() for entry in sys.path) if not is_installed(path))
+    return tuple(str(path) for path in (Path(entry).absolute() for entry in sys.path) if is_users_own(path))
 
 
-def is_installed(path: Path) -> bool:
-    """Whether it is Python's, a library's, the system's or sharder's, and not the user's own."""
+def is_users_own(path: Path) -> bool:
+    """As opposed to Python's, a library's, the system's or sharder's."""
     folders = (
         Path(sysconfig.get_path("stdlib")),
         Path(sys.base_prefix, "DLLs"),
         Path(__file__).parent.parent,
-        *map(Path, ("/sys", "/proc", "/dev")),
+        Path("/sys"),
+        Path("/proc"),
     )
-    return bool({"site-packages", "dist-packages"} & {*path.parts}) or any(map(path.is_relative_to, folders))
+    is_installed = {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, folders))
+    return not is_installed and path.suffix != ".pyc"
 
 
 def digest_of(path: Path) -> str:
-    """Empty if it cannot be read. Each worker hashes a model's weights too, so the hash is a fast one."""
+    """Each worker hashes a model's weights too, so the hash is a fast one."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
                 return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    return ""
+    return UNREADABLE
 
 
 def changed_during_run(path: str) -> SharderError:
@@ -139,7 +143,7 @@ def load(function: RowFunction) -> Function:
 
 def _enter_its_surroundings(function: RowFunction) -> None:
     for name, digest in function.files:  # a worker can be started at any time
-        if digest_of(Path(name)) not in (digest, ""):
+        if digest_of(Path(name)) not in (digest, UNREADABLE):
             raise changed_during_run(name)
     # After Python's own modules, so that none of the user's stands in for one, but before the working folder's.
     at = len(sys.path) - 1 if sys.path[-1] == str(Path.cwd()) else len(sys.path)

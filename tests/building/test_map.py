@@ -227,7 +227,7 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
         assert "gives other text" in cli_here(*command, status=1).stderr
     assert manifest_of(out) == before
     word.write_text("one\n")
-    assert "has changed" in cli_here(*command).stderr
+    assert "may have changed" in cli_here(*command).stderr
     assert "Nothing to do" in cli_here(*command).stdout
     word.write_text("two")
     assert "gives other text" in cli_here(*command, status=1).stderr
@@ -244,6 +244,69 @@ def test_a_large_file_that_keeps_its_size_is_known_by_its_content(qa, tmp_path, 
     scores[70_000_001] = 1
     with pytest.raises(SharderError, match="gives other text"):
         qa.build(out)
+
+
+KEEPS_FILES_OPEN = """
+import os, subprocess, sys
+scores, cache = open("scores", "rb", 0), open("cache").read()
+def to_text(row):
+    if row["n"] == 599:  # beyond the rows that are tried first
+        open("cache", "a").write(".")
+        subprocess.run([sys.executable, "-c", os.environ["MEANWHILE"]])
+    scores.seek(0)
+    return scores.read().decode()
+"""
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_an_edit_of_a_file_that_stays_open_stops_the_run_but_not_the_functions_own_cache(qa, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "a.jsonl", [{"n": n} for n in range(600)])
+    qa.script.write_text(KEEPS_FILES_OPEN)
+    for name in ("scores", "cache"):
+        (tmp_path / name).write_text("0")
+    monkeypatch.setenv("MEANWHILE", "")
+    assert np.array_equal(tokens_in(sharder.build("a.jsonl", out="a", map=qa.map)), stream_of(["0"] * 600))
+    monkeypatch.setenv("MEANWHILE", "open('scores', 'r+').write('1')")
+    with pytest.raises(SharderError, match="scores, which --map uses, has changed during this run"):
+        sharder.build("a.jsonl", out="b", map=qa.map)
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_further_file_that_the_function_finds_has_all_shards_tried(qa, tmp_path, out, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    qa.script.write_text(
+        "import glob\ndef to_text(row):\n    listed = [open(name).read() for name in glob.glob('block*')]\n"
+        "    return None if str(row['n']) in listed else row['answer']"
+    )
+    (tmp_path / "block1").write_text("1")
+    qa.build(out, max_shards=3)
+    qa.build(out, max_shards=4)
+    assert "all recorded shards" not in caplog.text
+    (tmp_path / "block2").write_text("2")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out)
+    assert num_shards(out) == 4
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize("dropped", ["first", "open('a').read()"])
+@pytest.mark.slow
+def test_a_finished_folder_that_has_moved_notices_files_that_are_swapped(qa, tmp_path, out, monkeypatch, dropped):
+    monkeypatch.chdir(tmp_path)
+    loads = "first, second = open('a').read(), open('b').read()" if dropped == "first" else ""
+    qa.script.write_text(
+        f"{loads}\ndef to_text(row):\n    return None if str(row['n']) == {dropped} else row['answer']"
+    )
+    (tmp_path / "a").write_text("1")
+    (tmp_path / "b").write_text("2")
+    moved = qa.build(out).rename(tmp_path / "moved")
+    (tmp_path / "a").write_text("2")
+    (tmp_path / "b").write_text("1")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(moved)
 
 
 DROP_LISTED = """

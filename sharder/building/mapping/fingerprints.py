@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 from sharder.building.mapping import opened_files
-from sharder.sources.row_function import RowFunction, digest_of, load, own_import_folders
+from sharder.sources.row_function import RowFunction, digest_of, is_users_own, load, own_import_folders
 from sharder.workers.pool import Pool, Task
 
 
@@ -26,9 +26,9 @@ def identified(function: RowFunction) -> RowFunction:
 
 
 def _identify(function: RowFunction) -> RowFunction:
-    opened, modules_before = opened_files.watch(), set(sys.modules)
+    watcher, modules_before = opened_files.watcher(), set(sys.modules)
     loaded = load(function)
-    paths = {Path(each.path) for each in opened if not each.is_new}
+    paths = {Path(each.path) for each in watcher.opened() if not each.may_be_scratch}
     modules = [sys.modules[name] for name in set(sys.modules) - modules_before]
     paths |= {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
     if function.path:
@@ -39,12 +39,12 @@ def _identify(function: RowFunction) -> RowFunction:
     codes += [compile(path.read_bytes(), "", "exec") for path in paths if path.suffix == ".py"]
     paths |= _own_among(_imported_by(codes))
     files = tuple((str(path), digest_of(path)) for path in sorted(paths) if str(path) != function.path)
-    digests = "".join(sorted(digest for _, digest in files))  # without their paths, which differ between machines
+    digests = "".join(digest for _, digest in files)  # without their paths, which differ between machines
     return replace(function, files=files, fingerprint=hashlib.sha256(own + digests.encode()).hexdigest())
 
 
 def _own_among(paths: set[Path]) -> set[Path]:
-    return {path.absolute() for path in paths if path.is_file() and opened_files.is_own(path)}
+    return {path.absolute() for path in paths if path.is_file() and is_users_own(path)}
 
 
 def _imported_by(codes: list[CodeType]) -> set[Path]:

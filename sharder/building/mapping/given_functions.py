@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sharder.building.mapping.fingerprints import identified
-from sharder.building.mapping.opened_files import OpenedFile
+from sharder.building.mapping.opened_files import MOST_FILES, OpenedFile
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import place_in_users_cache, quoted
 from sharder.safe_text import get_logger
-from sharder.sources.row_function import RowFunction, changed_during_run, digest_of
+from sharder.sources.row_function import UNREADABLE, RowFunction, changed_during_run, digest_of
 
 log = get_logger(__name__)
 
@@ -65,12 +65,15 @@ def remember(ledger: Ledger, function: RowFunction, is_proven: bool = False) -> 
         _keep(ledger, given)
 
 
-def note_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> None:
-    """Before what the function has made of those files goes into a shard. Raises if one was otherwise earlier."""
+def record_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> None:
+    """Keep those files' digests, and mark the recipe as resting on some. Raises if one had another digest before.
+
+    Call it before what the function has made of them goes into a shard.
+    """
     given, recipe = _given_for(ledger.folder), ledger.manifest.own_recipe
     digests = dict(given.opened) if given else {}
-    for path, digest, is_new in sorted(opened, key=lambda each: each.is_new):
-        if not is_new:
+    for path, digest, may_be_scratch in sorted(opened, key=lambda each: each.may_be_scratch):
+        if not may_be_scratch:
             digests.setdefault(path, digest)
         if digests.get(path, digest) != digest:
             raise changed_during_run(path)
@@ -80,21 +83,32 @@ def note_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFi
         ledger.manifest.recipe = replace(recipe, map=replace(function.record(), opens_files=True))
 
 
-def has_changed(ledger: Ledger, function: RowFunction | None, is_about_to_run: bool) -> bool:
-    """Whether it, or a file that it has read, may not be as when the shards were made. Its text may be the same still.
+def has_opened_others(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> bool:
+    """Whether it now reads files for recorded rows that it did not read then, as when a glob finds one more."""
+    known = _opened_before(ledger) | dict(function.files)
+    return len(known) < MOST_FILES and any(each.path not in known and not each.may_be_scratch for each in opened)
 
-    A file that is gone or unknown counts only if the function is about to run: a finished folder needs no source.
+
+def _opened_before(ledger: Ledger) -> dict[str, str]:
+    given = _given_for(ledger.folder)
+    return given.opened if given else {}
+
+
+def has_changed(ledger: Ledger, function: RowFunction | None, if_in_doubt: bool) -> bool:
+    """Whether it, or a file that it has read, is not as when the shards were made. Its text may be the same still.
+
+    `if_in_doubt` is the answer where such a file is gone, or where they are unknown, as for a folder that has moved.
     """
     recipe = ledger.manifest.recipe
     if not (function and recipe and recipe.map and ledger.manifest.shards):
         return False
     if function.fingerprint != recipe.map.fingerprint:
         return True
-    opened = given.opened if (given := _given_for(ledger.folder)) else {}
-    if recipe.map.opens_files and not opened:  # as in a folder that has moved
-        return is_about_to_run
-    changes = [now for path, before in opened.items() if (now := digest_of(Path(path))) != before]
-    return bool(changes) if is_about_to_run else any(changes)
+    opened = _opened_before(ledger)
+    others = {now for path, before in opened.items() if (now := digest_of(Path(path))) != before}
+    if others - {UNREADABLE}:
+        return True
+    return if_in_doubt and (UNREADABLE in others or (recipe.map.opens_files and not opened))
 
 
 def _keep(ledger: Ledger, given: _Given) -> None:

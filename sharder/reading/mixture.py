@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sharder.errors import SharderError, UsageError
-from sharder.paths import parse_path, refuse_repeats
+from sharder.paths import parse_path, quoted, refuse_repeats
 from sharder.reading import reopening
 from sharder.reading.order import Settings
 from sharder.reading.schedule import Phase, Schedule, whole_weights
@@ -197,16 +197,21 @@ def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
 
 def check_same_tokenizer(one: Stream, other: Stream) -> None:
     if _tokenizer_facts(one) != _tokenizer_facts(other):
-        raise SharderError(
-            f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. "
-            "Build both with one --tokenizer and one --delimiter, or adopt them with the same flags."
+        advice = "Build both with one --tokenizer and one --delimiter, or adopt them with the same flags."
+    elif one.manifest.delimiter_first != other.manifest.delimiter_first:
+        folder = other.folder if one.manifest.delimiter_first else one.folder
+        advice = (
+            f"To move its delimiter, adopt what this writes: sharder export {quoted(folder)} --format npy --out NEW"
         )
+    else:
+        return
+    raise SharderError(f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. {advice}")
 
 
 def _tokenizer_facts(stream: Stream) -> tuple[object, ...]:
     manifest = stream.manifest
     sha256 = manifest.tokenizer.sha256 if manifest.tokenizer else None
-    return sha256, manifest.vocab_size, manifest.dtype, manifest.delimiter, manifest.delimiter_first
+    return sha256, manifest.vocab_size, manifest.dtype, manifest.delimiter
 
 
 def _describe_tokenizer(stream: Stream) -> str:

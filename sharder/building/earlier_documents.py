@@ -10,7 +10,7 @@ from sharder.folder import document_hashes, layout
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.manifest import Manifest
 
-MOST_BYTES_EACH = 16
+MOST_BYTES_PER_HASH = 16
 _GROWTH = 4
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.decide import ShardRun
-from sharder.building.earlier_documents import MOST_BYTES_EACH
+from sharder.building.earlier_documents import MOST_BYTES_PER_HASH
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
@@ -84,7 +84,7 @@ class Plan:
     def _about_copies(self) -> str:
         if self.dedup == "val":
             return "Copies: training's copies of validation documents are left out."
-        memory = f"{MOST_BYTES_EACH} bytes of memory for each document"
+        memory = f"{MOST_BYTES_PER_HASH} bytes of memory for each document"
         if self.dedup_memory_bytes is not None:
             memory = f"up to {units.size(self.dedup_memory_bytes)} of memory for the whole source"
         return f"Copies: all are left out, which takes {memory}."
@@ -150,7 +150,7 @@ def _dedup_memory_bytes(manifest: Manifest) -> int | None:
     if manifest.estimated_documents is None or manifest.estimated_tokens is None:
         return None
     shares = {"all": 1, "val": min(1, manifest.val_tokens / (manifest.estimated_tokens or 1)), "none": 0}
-    return round(MOST_BYTES_EACH * manifest.estimated_documents * shares[manifest.dedup])
+    return round(MOST_BYTES_PER_HASH * manifest.estimated_documents * shares[manifest.dedup])
 
 
 def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:

@@ -19,11 +19,13 @@ _PRECEDENCE: tuple[Holds, ...] = ("nulls", "other", "columns", "lists", "strings
 
 @dataclass(frozen=True)
 class Keys:
-    """What is read of a record: its text or the whole row, and the values that --where tests."""
+    """What is read of a record: its text or the whole row, and the values that --where tests.
 
-    kept: tuple[
-        str, ...
-    ]  # the names that the text may go by, of which the first counts; or the row's, and none for all
+    Of a text, `kept` has the names that it may go by, and the first that a record has counts. Of whole rows, it has
+    their keys, or none for all.
+    """
+
+    kept: tuple[str, ...]
     tested: tuple[str, ...]
     whole_rows: bool
     column: TextColumn | None = None  # None for whole rows, or if the first records are bare strings

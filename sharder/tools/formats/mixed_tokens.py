@@ -1,7 +1,7 @@
 """Several folders as one stream of whole documents, in which every stretch has each folder's share of the tokens.
 
 A document is due when its folder's tokens before it, over its folder's share, have gone by. The documents come in the
-order in which they are due. So a stretch of the mix follows from a few entries of the indexes, and none is kept.
+order in which they are due. So a period of the mix follows from a few entries of the indexes, and none is kept.
 
     web, 2/3      a a a a b b c c c c      due at 0, 6 and 9
     code, 1/3     x x y y y                due at 0 and 6
@@ -79,7 +79,7 @@ def _by_lap(counted_on: range, lap: range) -> Iterator[tuple[int, range]]:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Period:
     """The documents that are due within BLOCK_TOKENS of time."""
 
     numbers: list[tuple[_Laps, range]]
@@ -92,11 +92,11 @@ class _Stretch:
 
 @dataclass(frozen=True)
 class _Order:
-    """A stretch's documents, in the order of the mix."""
+    """A period's documents, in the order of the mix."""
 
-    index: NDArray[np.void]  # as a shard has it
+    index: NDArray[np.void]  # whose offsets count from the period's start
     own_starts: NDArray[np.int64]  # in their own folder's laps
-    owners: NDArray[np.intp]  # places in the stretch's `numbers`
+    owners: NDArray[np.intp]  # places in the period's `numbers`
     bounds: NDArray[np.int64]  # in the mix: the start of each, and then the last one's end
 
 
@@ -110,11 +110,11 @@ class MixedTokens:
         self.ends_with_a_document = True
         self.shares: list[Share] = []
         self.share_errors: dict[str, float] = {}  # by split, the largest
-        self._stretches: list[_Stretch] = []
+        self._periods: list[_Period] = []
         first_files = list(accumulate((len(each.source.source_paths) for each in folders), initial=0))
         spans = list(map(_whole_documents, folders))
         for split in ("val", "train"):
-            self.val_tokens = sum(stretch.num_tokens for stretch in self._stretches)
+            self.val_tokens = sum(period.num_tokens for period in self._periods)
             having = [at for at in range(len(folders)) if split in spans[at]]
             total = sum(weights[at] for at in having)
             laps = [
@@ -122,8 +122,8 @@ class MixedTokens:
             ]
             if laps:
                 self._add_split(split, laps, max_tokens if split == "train" else None)
-        self._starts = list(accumulate((stretch.num_tokens for stretch in self._stretches), initial=0))
-        counts = (stretch.num_documents for stretch in self._stretches)
+        self._starts = list(accumulate((period.num_tokens for period in self._periods), initial=0))
+        counts = (period.num_documents for period in self._periods)
         self.documents = DocumentIndex(self._starts, counts, lambda at: self._order_of(at).index)
         size, end = self.manifest.shard_size, self._starts[-1]
         self.shard_starts: Sequence[int] = [*range(0, self.val_tokens, size), *range(self.val_tokens, end, size), end]
@@ -144,7 +144,7 @@ class MixedTokens:
         for at in range(len(times) - 1):
             numbers = [(each, range(*counts[at : at + 2])) for each, counts in zip(folders, due, strict=True)]
             if num_tokens := sum(own[at + 1] - own[at] for own in starts):
-                self._stretches.append(_Stretch([pair for pair in numbers if pair[1]], num_tokens))
+                self._periods.append(_Period([pair for pair in numbers if pair[1]], num_tokens))
         total = sum(own[-1] for own in starts)
         self.share_errors[split] = max(
             abs(own[-1] / total - each.share) for each, own in zip(folders, starts, strict=True)
@@ -159,7 +159,7 @@ class MixedTokens:
 
     def _work_out_order(self, at: int) -> _Order:
         entries, lengths, times = [], [], []
-        for folder, numbers in self._stretches[at].numbers:
+        for folder, numbers in self._periods[at].numbers:
             entries.append(np.concatenate(list(folder.entries(numbers))))
             starts = entries[-1]["offset"].astype(np.int64)
             lengths.append(np.diff(starts, append=folder.start(numbers.stop)))
@@ -179,20 +179,20 @@ class MixedTokens:
             at = bisect_right(self._starts, start) - 1
             stop = min(span.stop, self._starts[at + 1], start + 2 * BLOCK_TOKENS)
             order = self._order_of(at)
-            ids = self._read(self._stretches[at], order, range(start, stop))
+            ids = self._read(self._periods[at], order, range(start, stop))
             places = (order.bounds[:-1] if self.manifest.delimiter_first else order.bounds[1:] - 1) - start
             ids[places[(places >= 0) & (places < len(ids))]] = delimiter
             yield ids
             start = stop
 
-    def _read(self, stretch: _Stretch, order: _Order, span: range) -> TokenArray:
+    def _read(self, period: _Period, order: _Order, span: range) -> TokenArray:
         """What a folder has of any span of the mix is consecutive in that folder, so it is read at once."""
         cut = order.bounds.clip(span.start, span.stop)
         within = np.flatnonzero(np.diff(cut))
         owners, lengths = order.owners[within], np.diff(cut)[within]
         starts = order.own_starts[within] + (cut - order.bounds)[within]
         read = {}
-        for owner, (folder, _) in enumerate(stretch.numbers):
+        for owner, (folder, _) in enumerate(period.numbers):
             if len(own := np.flatnonzero(owners == owner)):
                 read[owner] = folder.read(range(starts[own[0]], starts[own[-1]] + lengths[own[-1]]))
                 starts[own] -= starts[own[0]]

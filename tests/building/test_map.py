@@ -248,10 +248,10 @@ def test_a_large_file_that_keeps_its_size_is_known_by_its_content(qa, tmp_path, 
 
 KEEPS_FILES_OPEN = """
 import os, subprocess, sys
-scores, cache = open("scores", "rb", 0), open("cache").read()
+scores, answers = open("scores", "rb", 0), open("answers").read()
 def to_text(row):
     if row["n"] == 599:  # beyond the rows that are tried first
-        open("cache", "a").write(".")
+        open("answers", "a").write(".")
         subprocess.run([sys.executable, "-c", os.environ["MEANWHILE"]])
     scores.seek(0)
     return scores.read().decode()
@@ -264,10 +264,11 @@ def test_an_edit_of_a_file_that_stays_open_stops_the_run_but_not_the_functions_o
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "a.jsonl", [{"n": n} for n in range(600)])
     qa.script.write_text(KEEPS_FILES_OPEN)
-    for name in ("scores", "cache"):
+    for name in ("scores", "answers"):
         (tmp_path / name).write_text("0")
     monkeypatch.setenv("MEANWHILE", "")
-    assert np.array_equal(tokens_in(sharder.build("a.jsonl", out="a", map=qa.map)), stream_of(["0"] * 600))
+    built = sharder.build("a.jsonl", out="a", map=qa.map, val_tokens=0)
+    assert np.array_equal(tokens_in(built), stream_of(["0"] * 600))
     monkeypatch.setenv("MEANWHILE", "open('scores', 'r+').write('1')")
     with pytest.raises(SharderError, match="scores, which --map uses, has changed during this run"):
         sharder.build("a.jsonl", out="b", map=qa.map)
@@ -336,8 +337,10 @@ def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, mo
     listing.unlink(missing_ok=True)
     if after is not None:
         listing.write_text(after)
-    if moves:
+    if moves:  # and is given its function while the source is away
+        away = qa.path.rename(tmp_path / "away")
         out = qa.build(out.rename(tmp_path / "moved"), max_shards=3)
+        away.rename(qa.path)
     assert "would first try all" in cli_here("resume", out, "--max-shards", 4, "--dry-run").stderr
     with pytest.raises(SharderError, match="gives other text"):
         sharder.resume(out, max_shards=4)

@@ -129,6 +129,19 @@ def test_a_plain_export_to_npy_has_the_folders_own_bytes(two, out):
         export(two[0], "npy", out)
 
 
+def test_a_folder_whose_delimiter_comes_last_is_mixed_in_as_the_error_says(two, tmp_path, out):
+    web, code, texts = two
+    cli_here("export", code, "--format", "nanogpt", "--out", tmp_path / "last")
+    cli_here("adopt", tmp_path / "last", "--dtype", "uint16")
+    mix = ["export", web, "--weights", "1,1", "--format", "npy", "--out", out, "--mix"]
+    assert re.search("sharder export .*last.? --format npy", cli_here(*mix, tmp_path / "last", status=1).stderr)
+    cli_here("export", tmp_path / "last", "--format", "npy", "--out", tmp_path / "first")
+    cli_here("adopt", tmp_path / "first")
+    cli_here(*mix, tmp_path / "first")
+    mixed = stream_in(out, "npy").tobytes()
+    assert stream_of(texts["code"][-1:]).astype("<u2").tobytes() in mixed
+
+
 def test_what_cannot_be_mixed_is_refused(two, tmp_path, out):
     web, code, _ = two
     other = sharder.build(

@@ -79,7 +79,7 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         request = with_recorded_dedup(request, ledger)
     request = request.with_remembered(ledger)
     # For a mere doubt, a finished folder neither needs its source nor downloads it again.
-    is_source_here = not (request.is_from_manifest or request.origin.is_remote)
+    is_source_here = request.origin.is_on_this_disk()
     tries_function = given_functions.has_changed(ledger, request.function, is_source_here) if ledger else False
     return request, ledger, decide(request, ledger, present, tries_function)
 

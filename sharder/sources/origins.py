@@ -40,6 +40,9 @@ class Origin(ABC):
         """The size of its files, or None if it has no files."""
         return self.source.size if self.source.can_be_read_again else None
 
+    def is_on_this_disk(self) -> bool:
+        return False
+
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
         """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
         return self
@@ -128,6 +131,9 @@ class LocalOrigin(Origin):
     """Files on this machine. They are known by their content, so they may move together."""
 
     excluded: frozenset[str] = frozenset()
+
+    def is_on_this_disk(self) -> bool:
+        return Path(self.source.root, self.source.files[0].path).exists()
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         dead, doubts = dead_files.sort_out(Path(self.source.root, file.path) for file in self.source.files)

@@ -116,13 +116,13 @@ def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
     """One file, or all below a folder, or a glob's files with all below its folders."""
     if name and "*" not in name and (entry := remote.find(name)):
         return [entry], []
-    fixed_start, *wildcards = re.split(r"[*\[]", name, maxsplit=1)
-    folder = fixed_start.rpartition("/")[0] if wildcards else name
-    listed = remote.listing(folder)
-    found = [entry for entry in listed if not _is_hidden(PurePosixPath(entry.path).relative_to(folder))]
-    if wildcards:
-        globs = [name, f"{name}/**", f"{glob.escape(name)}/**"]
-        found = [entry for entry in found if glob.globmatch(entry.path, globs, flags=_GLOB_FLAGS)]
+    for wildcard in (r"\*", r"[*\[]"):  # a folder that is there is taken as it is, whatever brackets it has
+        start, *rest = re.split(wildcard, name, maxsplit=1)
+        folder = start.rpartition("/")[0] if rest else name
+        if listed := remote.listing(folder):
+            break
+    pattern = name.removeprefix(folder).removeprefix("/") or "*"
+    found = [entry for entry in listed if _is_taken_in(PurePosixPath(entry.path).relative_to(folder), pattern)]
     if not found:
         raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
     return found, doubts_about_listing(remote.url_of(folder), [entry.path for entry in listed])
@@ -134,8 +134,9 @@ def _is_passed_over(path: str, names: list[str]) -> bool:
     return kinds.is_about_the_data(path) and not glob.globmatch(path, naming, flags=_GLOB_FLAGS)
 
 
-def _is_hidden(path: PurePosixPath) -> bool:
-    return any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
+def _is_taken_in(path: PurePosixPath, pattern: str) -> bool:
+    is_hidden = any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
+    return not is_hidden and glob.globmatch(str(path), [pattern, f"{pattern}/**"], flags=_GLOB_FLAGS)
 
 
 def _to_read(

@@ -116,7 +116,10 @@ def digest_of(path: Path) -> str:
 
 
 def changed_during_run(path: str) -> SharderError:
-    return SharderError(f"{path}, which --map uses, has changed during this run. Run the same command again.")
+    return SharderError(
+        f"{path}, which --map uses, has changed during this run. Run the same command again. If the "
+        "function itself writes to it, have it write to a file that it does not read."
+    )
 
 
 @lru_cache(maxsize=1)

@@ -308,6 +308,44 @@ def test_a_finished_folder_that_has_moved_notices_files_that_are_swapped(qa, tmp
     (tmp_path / "b").write_text("1")
     with pytest.raises(SharderError, match="gives other text"):
         qa.build(moved)
+    with pytest.raises(SharderError, match="gives other text"):
+        sharder.resume(moved, map=qa.map)
+
+
+WRITES_ITS_OWN_FILES = """
+import json, os, shutil, tempfile
+from functools import cache
+with tempfile.TemporaryDirectory() as folder:
+    end = open(shutil.copy2("end.txt", folder)).read()
+@cache
+def known():
+    return json.load(open("known.json"))
+def to_text(row):
+    with tempfile.TemporaryDirectory() as folder:
+        with open(os.path.join(folder, "text"), "wb") as file:
+            file.write(row["answer"].encode())
+        with open(file.name, "rb") as file:
+            text = file.read().decode()
+        with open(draft := os.path.join(folder, "known"), "w") as file:
+            json.dump(known(), file)
+        shutil.move(shutil.move(draft, os.path.basename(folder)), "known.json")
+    return text + end
+"""
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_functions_temporary_files_neither_stop_a_run_nor_have_all_shards_tried(
+    qa, tmp_path, out, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "end.txt").write_text(".")
+    (tmp_path / "known.json").write_text("{}")
+    qa.script.write_text(WRITES_ITS_OWN_FILES)
+    for max_shards in (2, 3, None, None):
+        qa.build(out, max_shards=max_shards, workers=2)
+    assert np.array_equal(tokens_in(out), stream_of([row["answer"] + "." for row in ROWS]))
+    assert caplog.text.count("all recorded shards") <= 1  # when known.json turns out to be more than a scratch file
 
 
 DROP_LISTED = """

@@ -135,7 +135,7 @@ def test_which_files_of_a_bucket_are_read(bucket, out):
 
 @pytest.mark.slow
 def test_a_bucket_gives_the_files_that_a_local_folder_does(bucket, tmp_path, out, caplog):
-    data = ["a.metadata.json", "license.jsonl", "p1/a.jsonl", "p2/a.jsonl", "v[1]/a.jsonl"]
+    data = ["a.metadata.json", "license.jsonl", "p1/a.jsonl", "p2/a.jsonl", "v1/a.jsonl", "v[1]/a.jsonl"]
     for name in [*data, "p1/README.md", "p2/state.json"]:
         (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b'{"text": "%s"}\n' % name.encode())
@@ -146,6 +146,7 @@ def test_a_bucket_gives_the_files_that_a_local_folder_does(bucket, tmp_path, out
         ("**", "README.md", data, "state.json"),
         ("p[2-9]", "state.json", ["p2/a.jsonl"], None),
         ("v[1]", None, ["v[1]/a.jsonl"], None),
+        ("v[1]/*.jsonl", None, ["v[1]/a.jsonl"], None),
         ("p2/*.json*", None, ["p2/a.jsonl", "p2/state.json"], None),
     ]
     for number, (top, (name, exclude, read, warned)) in enumerate(product((tmp_path, bucket.url), cases)):

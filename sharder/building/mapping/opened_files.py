@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from sharder.folder import files
 from sharder.sources.row_function import RowFunction, digest_of, is_users_own
 
@@ -18,7 +20,7 @@ MOST_FILES = 1000  # a function may open one for each row
 class OpenedFile(NamedTuple):
     path: str
     digest: str
-    may_be_scratch: bool  # since it was written after the worker began. It is none if it is known from earlier
+    may_be_scratch: bool  # since it was written during the run. It is none if it is known from earlier
 
 
 @cache
@@ -32,15 +34,19 @@ def watcher() -> "Watcher":
 class Watcher:
     def __init__(self) -> None:
         self._opened: set[OpenedFile] = set()
-        self._stamps: dict[Path, files.Stamp | None] = {}
+        self._stamps: dict[Path, files.Stamp | None] = {}  # of its inputs
+        self._may_be_open: set[Path] = set()  # of those, and not for the function's own writing
+        self._written: set[Path] = set()
         self._scratch: set[Path] = set()
-        self._written: set[Path] = set()  # of those with stamps, by the function itself, as a cache of its answers is
         self._began_ns = time.time_ns()
 
     def opened(self) -> frozenset[OpenedFile]:
-        """So far, and once more for each edit. A file that stays open or mapped shows its edits only here."""
-        for path in self._stamps.copy().keys() - self._written:  # a copy, as the function may have threads
-            self._note_any_edit(path)
+        """So far, and once more for each edit that the function may have seen, as in a file that it has mapped."""
+        for path in self._may_be_open.copy():  # a copy, as the function may have threads
+            if files.stamp(path) != self._stamps[path]:
+                self._may_be_open.discard(path)
+                if str(path.resolve()) in [each.path for each in psutil.Process().open_files()]:
+                    self._note_input(path)
         return frozenset(self._opened)
 
     def note_event(self, event: str, arguments: tuple[object, ...]) -> None:
@@ -48,29 +54,35 @@ class Watcher:
             case "open", (str() | Path() as name, _, int(flags)):
                 path = Path(name).absolute()
                 if flags & (os.O_WRONLY | os.O_CREAT):
-                    self._written |= self._stamps.keys() & {path}
-                elif path in self._stamps:
-                    self._note_any_edit(path)
-                else:
+                    self._note_writing(path)
+                elif path not in self._stamps:
                     self._note_first_reading(path)
+                elif files.stamp(path) != self._stamps[path]:
+                    self._note_input(path)
 
-    # In both of these, a path is entered before its digest is taken, which opens it too.
-
-    def _note_any_edit(self, path: Path) -> None:
-        if (stamp := files.stamp(path)) != self._stamps[path]:
-            self._stamps[path] = stamp
-            self._opened.add(OpenedFile(str(path), digest_of(path), may_be_scratch=False))
+    def _note_writing(self, path: Path) -> None:
+        self._may_be_open.discard(path)
+        if len(self._written) < MOST_FILES:
+            self._written.add(path)
 
     def _note_first_reading(self, path: Path) -> None:
         stamp = files.stamp(path)
-        may_be_scratch = stamp is not None and self._began_ns < stamp.mtime_ns <= time.time_ns()
-        has_room = len(self._scratch if may_be_scratch else self._stamps) < MOST_FILES
-        if has_room and path not in self._scratch and is_users_own(path) and _is_in_users_code():
-            if may_be_scratch:
-                self._scratch.add(path)
-            else:
-                self._stamps[path] = stamp
-            self._opened.add(OpenedFile(str(path), digest_of(path), may_be_scratch))
+        is_fresh = stamp is not None and self._began_ns < max(stamp.mtime_ns, stamp.ctime_ns) <= time.time_ns()
+        may_be_scratch = is_fresh or path in self._written
+        if len(self._scratch if may_be_scratch else self._stamps) >= MOST_FILES or path in self._scratch:
+            return
+        if not (is_users_own(path) and _is_in_users_code()) or (stamp and not path.is_file()):
+            return
+        if may_be_scratch:
+            self._scratch.add(path)  # first, since taking its digest opens it too
+            self._opened.add(OpenedFile(str(path), digest_of(path), may_be_scratch=True))
+        else:
+            self._note_input(path)
+            self._may_be_open.add(path)
+
+    def _note_input(self, path: Path) -> None:
+        self._stamps[path] = files.stamp(path)  # likewise
+        self._opened.add(OpenedFile(str(path), digest_of(path), may_be_scratch=False))
 
 
 def _is_in_users_code() -> bool:

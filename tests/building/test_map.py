@@ -385,13 +385,18 @@ def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, mo
     assert num_shards(out) == 3
 
 
-@pytest.mark.real_workers
-@pytest.mark.slow
-def test_an_edit_during_a_run_stops_it_and_the_functions_scratch_file_does_not(qa, tmp_path, out, monkeypatch):
+@pytest.fixture
+def word_file_and_small_chunks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
     monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
     (tmp_path / "word.txt").write_text("one")
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+@pytest.mark.usefixtures("word_file_and_small_chunks")
+def test_an_edit_during_a_run_stops_it_and_the_functions_scratch_file_does_not(qa, tmp_path, out):
     code = """
 from pathlib import Path
 import os
@@ -414,11 +419,8 @@ def to_text(row):
 
 @pytest.mark.real_workers
 @pytest.mark.slow
-def test_an_edit_before_a_workers_first_look_at_a_known_file_stops_the_run(qa, tmp_path, out, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
-    monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
-    (tmp_path / "word.txt").write_text("one")
+@pytest.mark.usefixtures("word_file_and_small_chunks")
+def test_an_edit_before_a_workers_first_look_at_a_known_file_stops_the_run(qa, tmp_path, out):
     qa.script.write_text("""
 import time
 from pathlib import Path

@@ -20,7 +20,7 @@ MOST_FILES = 1000  # a function may open one for each row
 class OpenedFile(NamedTuple):
     path: str
     digest: str
-    may_be_scratch: bool  # since it was written during the run. It is none if it is known from earlier
+    may_be_scratch: bool  # it was written during the run. If it is known from earlier, it is an input all the same
 
 
 @cache
@@ -32,6 +32,8 @@ def watcher() -> "Watcher":
 
 
 class Watcher:
+    """Sees each `open` in its process, and sorts the function's files into its inputs and its own scratch files."""
+
     def __init__(self) -> None:
         self._opened: set[OpenedFile] = set()
         self._stamps: dict[Path, files.Stamp | None] = {}  # of its inputs

@@ -1,6 +1,6 @@
 """A remote's manifest. It is a stranger's input, so it may name nothing but shards within its folder."""
 
-from pathlib import PureWindowsPath
+import re
 
 from sharder.folder import layout, ledger
 from sharder.folder.manifest import Manifest
@@ -10,6 +10,8 @@ from sharder.remote.remote import Entry, Remote
 
 _ATTEMPTS = 5  # a running push can replace it between finding and reading
 _MOST_VAL_SHARDS = 100_000
+# Windows takes these names for devices, whatever their ending. Python's own test for them differs between versions.
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?")
 
 
 def read_manifest(remote: Remote) -> tuple[Manifest, Entry] | None:
@@ -54,4 +56,4 @@ def is_shard_name(name: str) -> bool:
     if parts[0].rstrip(". ") in ("index", "tokenizer", ledger.MANIFEST) or not name.lower().endswith((".npy", ".bin")):
         return False
     # On Windows, SHARDE~1 is another name for .sharder.
-    return not any(part.startswith(".") or "~" in part or PureWindowsPath(part).is_reserved() for part in parts)
+    return not any(part.startswith(".") or "~" in part or _WINDOWS_DEVICE.fullmatch(part) for part in parts)

@@ -271,8 +271,10 @@ def allowed_words(value: Strings | None) -> tuple[Word, ...]:
 
 def whole_number(value: object, name: str, least: int) -> int:
     """An int, or one of numpy's or torch's."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not least <= operator.index(value) < 2**63:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
         raise UsageError(f"{name} must be an integer of at least {least}; got {value!r}.")
+    if operator.index(value) >= 2**63:
+        raise UsageError(f"{name} must be an integer below 2**63; got {value!r}. Use a smaller one.")
     return operator.index(value)
 
 

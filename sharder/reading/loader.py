@@ -198,7 +198,7 @@ class Loader:
 
     def reset(self) -> None:
         """Go back to the first batch, and to the weights that the loader was opened with."""
-        has_moved = self._batches.position > 0 or len(self._mixture.schedule.phases) > 1
+        has_moved = self._batches.position > 0 or self._mixture.schedule is not self._mixture.opening_schedule
         self._batches.move_to(0)
         self._batches.was_placed = True
         self._mixture.reset()

@@ -45,7 +45,7 @@ class Mixture:
         else:
             self.names = [path if isinstance(path, str | Path) else parse_path(path, "the folder")]
             weights = (1,)
-        self.schedule = Schedule([Phase(0, weights)])
+        self.schedule = self.opening_schedule = Schedule([Phase(0, weights)])
         self.tracks = [
             open_track(TrackSpec(_absolute(name), split, settings, len(self.names), verify, is_passive))
             for name in self.names
@@ -132,9 +132,9 @@ class Mixture:
         )
 
     def reset(self) -> None:
-        self.schedule = Schedule(self.schedule.phases[:1])
-        for track in self.tracks:
-            track.set_growths(())
+        """Forget all changes of weight, and all that a restored state has set."""
+        self.schedule = self.opening_schedule
+        self.tracks = [reopening.without_state(track) for track in self.tracks]
 
     def state_at(self, position: int) -> State:
         data = tuple(track.state_at(own) for track, own in self.tracks_at(position))
@@ -171,7 +171,7 @@ class Mixture:
 
     def _check_same_mix(self, saved: Schedule) -> None:
         """A script that resumes may open the loader with its first weights, or with those that it has come to."""
-        opening = self.schedule.weights_at(0)
+        opening = self.opening_schedule.weights_at(0)
         if all(phase.weights != opening for phase in saved.phases):
             raise SharderError(
                 f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, and this loader has "

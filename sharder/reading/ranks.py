@@ -1,8 +1,10 @@
 """Which of a job's processes this is, and how they agree. torch and JAX are used only if the caller has them."""
 
+import json
 import os
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
 
 from sharder.errors import UsageError
@@ -17,6 +19,7 @@ _LAUNCHERS = {
 }
 
 _shares_parents_store = False
+_folders_by_first_shard: dict[str, list[Path]] = {}  # in the order in which this process has opened them
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,20 @@ def agree(subject: str, proposal: str) -> str:
         return str(store.compare_set(f"sharder {subject}", "", proposal).decode()) or proposal
     except RuntimeError:  # a store need not have this operation
         return proposal
+
+
+def agree_on_folder_name(folder: Path, first_shard_digest: str) -> str:
+    """Return the name by which all ranks of this job know a folder.
+
+    That name is normally the folder's path. But each machine may keep the folder at another path. So if another rank
+    has opened a path that does not exist here, at the same turn and with the same first shard, it is the same folder.
+    """
+    opened = _folders_by_first_shard.setdefault(first_shard_digest, [])
+    if folder not in opened:
+        opened.append(folder)
+    own_name = json.dumps(str(folder))  # which any file name survives
+    first_name = agree(f"folder {opened.index(folder)} with {first_shard_digest}", own_name)
+    return own_name if os.path.exists(json.loads(first_name)) else first_name  # noqa: PTH110 (Path's can raise)
 
 
 def _note_fork() -> None:

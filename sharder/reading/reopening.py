@@ -34,6 +34,14 @@ def restored(track: Track, state: TrackState, position: int) -> Track:
     return Track(track.spec, stream, state.shards, "shared")
 
 
+def without_state(track: Track) -> Track:
+    """Return a track that serves what a new loader would serve, even if a state has limited it to the first shards."""
+    if track.spec.settings.group_size is None and track.limit != len(track.stream.manifest.numbers(track.spec.split)):
+        return open_track(track.spec)
+    track.set_growths(())
+    return track
+
+
 def _take_up(track: Track, state: TrackState, position: int) -> None:
     track.wait_for_length(1)
     if state.first == track.stream.digest(1):  # else it is not worth reading the source that far
@@ -65,7 +73,9 @@ def _has_relied_on_an_end(track: Track, state: TrackState, position: int) -> boo
 def agreed_with_other_ranks(track: Track, position: int) -> Track:
     """Ranks that open a growing folder at different moments find different limits. They all take the first's."""
     track.wait_for_length(1)
-    subject = f"{track.stream.digest(1)} {track.spec.split} {track.spec.settings} {position}"
+    # Two folders that were built from one source can share their first shard, so that shard alone names no folder.
+    folder_name = ranks.agree_on_folder_name(track.spec.folder, track.stream.digest(1))
+    subject = f"{folder_name} {track.stream.digest(1)} {track.spec.split} {track.spec.settings} {position}"
     limit = json.loads(ranks.agree(subject, json.dumps(track.limit)))
     if limit == track.limit:
         track.basis = "shared"

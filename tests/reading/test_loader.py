@@ -300,3 +300,8 @@ def test_the_example_learns_on_two_ranks_and_resumes_on_one(tmp_path):
             loader.set_weights({folder: 3, better: 7})
         expected.append((str(step), str(next(loader)[0].sum())))
     assert re.findall(r"step (\d+) loss \S+ checksum (\d+)", printed) == expected
+
+
+def test_a_seed_that_is_too_large_is_told_the_limit(tmp_path):
+    with pytest.raises(sharder.UsageError, match=r"seed must be an integer below 2\*\*63"):
+        Loader(counting_folder(tmp_path, [41]), 2, 4, seed=2**63)

@@ -134,3 +134,17 @@ def test_folders_with_other_vocabularies_do_not_mix(tmp_path):
         (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"vocab_size": vocab_size}))
     with pytest.raises(sharder.SharderError, match="cannot be mixed.*vocabulary of 1,024.*vocabulary of 8,192"):
         Loader(mix, 2, 4)
+
+
+def test_reset_after_a_restored_state_gives_the_batches_of_a_new_loader(tmp_path):
+    one, other = counting_folder(tmp_path / "one", [41] * 2), counting_folder(tmp_path / "other", [41], first=1000)
+    earlier_run = Loader({one: 1, other: 1}, 4, 4)
+    next(earlier_run)
+    earlier_run.set_weights({one: 3, other: 1})
+    next(earlier_run)
+    counting_folder(one, [41] * 5)
+    resumed, new = (Loader({one: 3, other: 1}, 4, 4) for _ in range(2))
+    resumed.load_state_dict(earlier_run.state_dict())
+    resumed.reset()
+    assert rows_served([resumed], 20) == rows_served([new], 20)
+    assert resumed.state_dict() == new.state_dict()

@@ -212,3 +212,33 @@ def test_a_folder_built_again_from_the_same_data_goes_on(folder, tmp_path):
     shutil.rmtree(folder)
     counting_folder(folder, [40, 40, 40, 21])
     same_batches(loader, expected, 20)
+
+
+class SharedStore:
+    """Stands in for the store of a torch.distributed job, for ranks that take turns in this process."""
+
+    def __init__(self, monkeypatch):
+        self.values, self.opened = {}, {0: {}, 1: {}}
+        self.monkeypatch = monkeypatch
+        monkeypatch.setattr("sharder.reading.ranks.can_agree", lambda: True)
+        monkeypatch.setattr("sharder.reading.ranks.agree", self.values.setdefault)
+
+    def shards_served(self, rank, folder):
+        self.monkeypatch.setattr("sharder.reading.ranks._folders_by_first_shard", self.opened[rank])
+        return Loader(folder, 2, 4, rank=rank, world_size=2).state_dict()["data"][0]["shards"]
+
+
+@pytest.mark.parametrize("second_ranks_order", [["small", "large"], ["large", "small"], ["large"]])
+def test_a_small_folder_does_not_limit_a_larger_one_from_the_same_source(tmp_path, monkeypatch, second_ranks_order):
+    lengths, store = {"small": 2, "large": 7}, SharedStore(monkeypatch)
+    for name, length in lengths.items():
+        counting_folder(tmp_path / name, [40] * length)
+    for rank, names in enumerate([["small", "large"], second_ranks_order]):
+        assert [store.shards_served(rank, tmp_path / name) for name in names] == [lengths[name] for name in names]
+
+
+def test_machines_agree_on_a_folder_that_they_keep_at_different_paths(tmp_path, monkeypatch):
+    store = SharedStore(monkeypatch)
+    assert store.shards_served(0, counting_folder(tmp_path / "on_one_machine", [40] * 2)) == 2
+    shutil.rmtree(tmp_path / "on_one_machine")
+    assert store.shards_served(1, counting_folder(tmp_path / "on_another", [40] * 3)) == 2

@@ -17,6 +17,11 @@ _CHECKED_AT_ONCE = 8
 _ATTEMPTS = 8  # when other pushes keep changing the remote
 
 
+def _progress_of(manifest: Manifest) -> tuple[int, bool, bool]:
+    """Return a key by which a later manifest of the same data sorts after an earlier one."""
+    return len(manifest.shards), manifest.is_complete, manifest.is_finished
+
+
 class Mirror:
     """A remote that holds the start of one folder's data, or nothing yet. One thread at a time may push."""
 
@@ -103,7 +108,7 @@ class Mirror:
         theirs, before = self._remotes_manifest(manifest)
         public = publishing.without_paths(publishing.start_of(manifest, num_shards))
         missing = [upload for upload in uploads if self._is_missing(upload)]
-        if theirs and (len(theirs.shards), theirs.is_complete) >= (num_shards, public.is_complete):
+        if theirs and _progress_of(theirs) >= _progress_of(public):
             if not missing:
                 return
             public = theirs  # which only lacks some files

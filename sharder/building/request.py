@@ -136,7 +136,8 @@ def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
         )
     options.update({"prefix": recipe.prefix, "delimiter": recipe.delimiter, "val_tokens": recipe.val_tokens})
     options.update({"format": manifest.format, "shard_size": manifest.shard_size})
-    keeps_limit = not (options["max_disk"] and ledger.last_run.is_assumed)  # a budget makes shards as training goes
+    # A finished manifest that has come alone has no limit under a new budget, which makes shards as training goes.
+    keeps_limit = not (options["max_disk"] and ledger.last_run.is_assumed and ledger.is_finished)
     if options["max_shards"] is None and options["max_tokens"] is None and keeps_limit:
         options["max_shards"] = ledger.max_shards
     if options["max_disk"] is None:

@@ -77,7 +77,7 @@ class BackgroundBuilder:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
             self.relay_report()
-            if self._ledger.max_disk and not self._is_running() and not lock.has_writer(self._folder):
+            if self._ledger.has_background_builder and not self._is_running() and not lock.has_writer(self._folder):
                 self.start()
 
     def forget_failures(self) -> None:

@@ -1,5 +1,7 @@
 """The loader's side of --max-disk: say which shards it needs, and see that a builder is there to make them.
 
+A loader that follows an unfinished pull works in the same way, even without a budget.
+
 demand.py is the other side. The two meet only in the folder's leases.
 """
 
@@ -54,6 +56,7 @@ class BudgetSupply(BuildSupply):
 
     def _fit_to_budget(self) -> None:
         self._budget = self._ledger.max_disk
+        self._num_ahead = _MOST_SHARDS_AHEAD
         if self._budget:
             most_in_group = _check_group_fits(self._ledger, self._group_size)
             self._num_ahead = min(_MOST_SHARDS_AHEAD, 2 * most_in_group + 2)
@@ -118,7 +121,7 @@ class BudgetSupply(BuildSupply):
         self._builder.relay_report()
 
     def _find_writer(self) -> str | None:
-        return self._builder.start() if self._ledger.max_disk else super()._find_writer()
+        return self._builder.start() if self._ledger.has_background_builder else super()._find_writer()
 
     def _let_go(self) -> None:
         self._files.maps.clear()  # Windows cannot delete a mapped file, and elsewhere its space would stay in use

@@ -9,7 +9,7 @@ from sharder.folder.ledger import Ledger
 def choose_limit(files: ShardFiles, group_size: int | None) -> int | None:
     """The shards that there are, unless more are on their way and the order can go on into them."""
     ledger = files.ledger
-    if ledger.is_finished or not (files.is_under_budget or (group_size and is_being_built(ledger))):
+    if ledger.is_finished or not (_starts_a_builder(files, group_size) or (group_size and is_being_built(ledger))):
         return len(files.shards)
     num_val = layout.num_val_shards(ledger.manifest)
     if ledger.max_shards is None:
@@ -20,7 +20,7 @@ def choose_limit(files: ShardFiles, group_size: int | None) -> int | None:
 
 
 def open_supply(files: ShardFiles, limit: int | None, group_size: int | None) -> Supply:
-    if files.is_under_budget and limit != 0:
+    if _starts_a_builder(files, group_size) and limit != 0:
         from sharder.cache.budgeted import BudgetSupply
 
         return BudgetSupply(files, limit, group_size)
@@ -29,6 +29,13 @@ def open_supply(files: ShardFiles, limit: int | None, group_size: int | None) ->
     from sharder.cache.growing import BuildSupply
 
     return BuildSupply(files, limit)
+
+
+def _starts_a_builder(files: ShardFiles, group_size: int | None) -> bool:
+    """Return whether this loader has its missing shards brought by a background process."""
+    if files.is_under_budget:
+        return True
+    return files.split == "train" and group_size is not None and files.ledger.has_background_builder
 
 
 def open_passive_supply(files: ShardFiles, limit: int | None) -> Supply:

@@ -120,7 +120,9 @@ class BuildSupply(Supply):
         if time.monotonic() < self._next_note:
             return
         self._next_note = time.monotonic() + _NOTE_EVERY_SECONDS
-        if (num_earlier := missing - len(self._files.shards)) > 0:
+        if self._ledger.pulled:
+            reason = "the download is slower than training, or the shard has not been pushed yet"
+        elif (num_earlier := missing - len(self._files.shards)) > 0:
             reason = f"the source must first be read through {units.plural(num_earlier, 'earlier shard')}"
         else:
             reason = f"{lock.holder(self._ledger.folder)} is starting, or the source is slower than training"

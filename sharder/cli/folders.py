@@ -93,7 +93,8 @@ class VerifyOptions(MapOptions):
 def verify(folder: Folder, options: VerifyOptions) -> Result:
     """Check every shard and index against the manifest.
 
-    The exit status is 1 if anything is damaged, or if there is a stray file that a trainer would load.
+    The exit status is 1 if anything is damaged, if the folder is unfinished, or if there is a stray file that a
+    trainer would load.
 
         sharder verify fineweb10B
         sharder verify fineweb10B --repair
@@ -121,8 +122,10 @@ def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
     kinds = {problem.kind for problem in verdict.problems}
     if manifest.distrust:
         lines = ["It cannot be repaired."]
-    elif kinds - {"stray"}:
+    elif kinds - {"stray", "unfinished"}:
         lines = [verdict.ledger.remedy]
+    elif "unfinished" in kinds:
+        lines = ["No shard is damaged.", verdict.ledger.how_to_finish]
     else:
         checked = units.plural(len(manifest.shards) - num_evicted, "shard")
         lines = [f"Whole: {checked} in {folder} checked against the manifest."]

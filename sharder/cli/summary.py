@@ -29,6 +29,7 @@ def totals(ledger: Ledger) -> dict[str, object]:
     return {
         "folder": str(ledger.folder),
         "status": ledger.status,
+        "finished": ledger.is_finished,
         "num_shards": len(manifest.shards),
         "total_tokens": manifest.total_tokens,
         "train_tokens": manifest.tokens_in("train"),

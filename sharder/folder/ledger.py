@@ -36,6 +36,9 @@ class Ledger:
     pulled: Pulled | None = None
     stamps: _Stamps = ()  # of the two files, from before they were read
 
+    def __post_init__(self) -> None:
+        self.manifest.requested_shards = self.max_shards
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         stamps = _stamps_in(folder)
@@ -114,6 +117,7 @@ class Ledger:
 
     def note_run(self, run: RunOptions) -> None:
         self.last_run = replace(self.last_run, options=self.options_after(run), is_assumed=False)
+        self.manifest.requested_shards = self.max_shards
 
     def refuse_if_distrusted(self) -> None:
         if distrust := self.manifest.distrust:
@@ -128,6 +132,26 @@ class Ledger:
     def can_be_restored(self) -> bool:
         """Whether a shard that is gone can be had again, from the source or from a remote."""
         return self.pulled is not None or self.manifest.can_be_made_again
+
+    @property
+    def has_background_builder(self) -> bool:
+        """Whether loaders start a process that brings missing shards: under a budget, or to finish a pull."""
+        return self.max_disk is not None or (self.pulled is not None and not self.is_finished)
+
+    @property
+    def how_to_finish(self) -> str:
+        """The lines that follow the statement that this folder is unfinished."""
+        recipe, num_shards = self.manifest.recipe, len(self.manifest.shards)
+        resume = f"sharder resume {quoted(self.folder)}"
+        if self.can_be_restored:
+            lines = [f"To finish it, run: {resume}"]
+        elif recipe and not recipe.source.is_detached:
+            lines = ["To finish it, repeat the call of sharder.build."]
+        else:
+            lines = [f"To finish it, run: sharder pull URL --out {quoted(self.folder)}"]
+        if num_shards and (recipe or self.pulled):
+            lines.append(f"To keep only the shards that it has, run: {resume} --max-shards {num_shards}")
+        return "\n".join(lines)
 
     @property
     def remedy(self) -> str:
@@ -195,8 +219,8 @@ def _version_of(place: Path | str, content: dict[str, object]) -> int:
 
 
 def _load_local(folder: Path, manifest: Manifest) -> Local:
-    if not (folder / LOCAL).exists():  # then it is asked for just the shards that it lists
-        return Local(None, LastRun(RunOptions(max_shards=len(manifest.shards) or None), is_assumed=True))
+    if not (folder / LOCAL).exists():
+        return Local(None, LastRun(RunOptions(max_shards=manifest.requested_shards), is_assumed=True))
     with _json_in(folder / LOCAL, "Delete it, and run the build command again.") as content:
         local = records.load(Local, content)
     return local if local.pulled or manifest.can_be_made_again else replace(local, max_disk=None)

@@ -88,6 +88,7 @@ class Manifest:
     dtype: Dtype
     shard_size: int
     shards: list[Shard]
+    requested_shards: int | None = None  # how many the folder is meant to have. None means all that the source fills
     format: Format = "npy"
     vocab_size: int | None = None
     delimiter: int | None = None
@@ -177,6 +178,11 @@ class Manifest:
     def is_complete(self) -> bool:
         """Whether the source has ended. Then no run can add a shard."""
         return self.status == "complete"
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all requested shards are recorded. Only then may a reader take the shards for the whole data."""
+        return self.is_finished_at(self.requested_shards)
 
     def is_finished_at(self, max_shards: int | None) -> bool:
         """Whether a run with that limit has no shard to add."""

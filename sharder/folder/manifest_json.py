@@ -14,6 +14,7 @@ def dumps(manifest: Manifest) -> str:
     head = {
         "version": VERSION,
         "status": manifest.status,
+        "finished": manifest.is_finished,
         "total_tokens": manifest.total_tokens,
         "total_documents": manifest.total_documents,
         "skipped": manifest.skipped,
@@ -27,6 +28,8 @@ def dumps(manifest: Manifest) -> str:
 def parse(content: dict[str, object]) -> Manifest:
     """A ValueError says what is wrong with it."""
     manifest = records.load(Manifest, content)
+    if "requested_shards" not in content:  # release 0.1.0 did not record it, and its manifests count as finished
+        manifest.requested_shards = len(manifest.shards) or None
     if content.get("total_tokens") != manifest.total_tokens:
         raise ValueError("total_tokens is not the sum of the shards")
     check(manifest)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sharder import units
+from sharder.folder import layout
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import ItemFile, Selection, Source
 from sharder.safe_text import printable
@@ -14,9 +15,16 @@ _LOCAL_ROOT = "local files"
 
 
 def start_of(manifest: Manifest, num_shards: int) -> Manifest:
-    """As it was when it had just that many shards."""
-    is_whole = num_shards >= len(manifest.shards)
-    return replace(manifest, status=manifest.status if is_whole else "stopped", shards=manifest.shards[:num_shards])
+    """Return the manifest as it was when it had just that many shards. Without all its shards, it is unfinished."""
+    start = replace(manifest, shards=manifest.shards[:num_shards])
+    if num_shards >= len(manifest.shards):
+        return start
+    start.status = "stopped"
+    if manifest.is_finished:
+        start.requested_shards = len(manifest.shards)
+    if manifest.recipe is None:  # so only the shards, of which some are cut off, say how long validation is
+        start.val_shards, start.val_end = layout.num_val_shards(manifest), manifest.val_tokens
+    return start
 
 
 def first_difference(one: Manifest, other: Manifest) -> str | None:

@@ -80,22 +80,24 @@ class Stream:
 
     def unfinished_error(self) -> SharderError:
         """For a reader that would take the shards made so far for all."""
-        ledger, resume = self.ledger, f"sharder resume {quoted(self.folder)}"
+        ledger = self.ledger
         num_shards = len(self.manifest.shards)
         so_far = f"it has only the first {plural(num_shards, 'shard')}"
-        keep = f"\nTo keep to what there is, run: {resume} --max-shards {num_shards}" if num_shards else ""
         if self.split != "val" and ledger.max_disk:
             return SharderError(
                 f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the "
-                f"{ledger.command} command without --max-disk.{keep}"
+                f"{ledger.command} command without --max-disk.\nTo keep only the shards that it has, run: "
+                f"sharder resume {quoted(self.folder)} --max-shards {num_shards}"
             )
         if is_being_built(ledger):
             return SharderError(
                 f"{self.folder} is still being built, and {so_far}. Wait for the build to end; or follow it with a "
                 "Loader that has shuffle_group."
             )
-        finish = f"run: {resume}" if ledger.can_be_restored else "repeat the call of sharder.build."
-        return SharderError(f"The build of {self.folder} ended early, and {so_far}.\nTo finish it, {finish}{keep}")
+        follow = " A Loader that has shuffle_group downloads the rest as it trains." if ledger.pulled else ""
+        return SharderError(
+            f"The {ledger.command} of {self.folder} ended early, and {so_far}.{follow}\n{ledger.how_to_finish}"
+        )
 
     def known_delimiter(self) -> int:
         if self.manifest.delimiter is None:

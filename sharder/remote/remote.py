@@ -40,6 +40,9 @@ class Remote(ABC):
     def close(self) -> None:  # noqa: B027
         pass
 
+    def refresh(self) -> None:  # noqa: B027
+        """From now on, show the newest files. Only the Hub needs this, because it otherwise stays at one commit."""
+
     def bytes_received(self) -> int:
         return 0
 

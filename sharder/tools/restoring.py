@@ -50,12 +50,15 @@ def serve_loaders(folder: Path) -> None:
 def _serve_until_interrupted(hold: Hold) -> None:
     with suppress(KeyboardInterrupt, ReplacedError), files.explaining_disk_errors(hold.folder):
         ledger = Ledger.load(hold.folder)
-        if not ledger.max_disk:
+        if not ledger.has_background_builder:
             return
         watch = threads.start(demand.interrupt_when_unneeded, hold)
         if ledger.pulled:
             with _open_puller(hold, ledger, is_patient=True) as puller:
-                demand.serve_loaders(ledger, puller, watch)
+                if ledger.max_disk:
+                    demand.serve_loaders(ledger, puller, watch)
+                else:
+                    puller.download_the_rest()
         else:
             from sharder.building import maintenance
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from sharder import progress, threads
+from sharder import progress, threads, units
 from sharder.cache import first_check, hashed, presence
 from sharder.cache.hashed import Listed
 from sharder.folder import files, index, layout, published
@@ -25,7 +25,7 @@ class Problem:
     """One file that is not as it should be. The fields are keys of `verify --json`."""
 
     file: str
-    kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted"]
+    kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted", "unfinished"]
     detail: str
     shard: int | None = None  # the shard whose rebuilding mends it
 
@@ -98,7 +98,7 @@ def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> V
     """With `repair`, what is damaged is made again and checked again, with that `function` of --map if one is given."""
     ledger = Ledger.load(folder)
     problems = find_problems(ledger)
-    damage = [problem for problem in problems if problem.kind != "stray"]
+    damage = [problem for problem in problems if problem.kind not in ("stray", "unfinished")]
     if not repair or not damage or ledger.manifest.distrust:
         return Verdict(ledger, problems, [])
     from sharder.tools import restoring
@@ -125,5 +125,8 @@ def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[P
         names.difference_update(layout.unrecorded(manifest, names))
     if manifest.distrust:
         problems.append(Problem(MANIFEST, "distrusted", f"when the folder was built, {manifest.distrust}"))
+    if not (ledger.is_finished or ledger.max_disk):  # under a budget, the other shards come when they are needed
+        so_far = f"the folder has only the first {units.plural(len(manifest.shards), 'shard')}"
+        problems.append(Problem(MANIFEST, "unfinished", so_far))
     detail = "the manifest does not list it, and a trainer would load it"
     return problems + [Problem(name, "stray", detail) for name in layout.strays(names, manifest)]

@@ -139,7 +139,7 @@ def test_a_repair_leaves_the_status_and_takes_no_earlier_runs_workers(tmp_path, 
     (out / "data_train_000001.npy").unlink()
     sizes = []
     monkeypatch.setattr(drafters, "Pool", lambda size, imports: sizes.append(size) or Pool(size, imports))
-    assert not verify(out, repair=True).problems
+    assert [problem.kind for problem in verify(out, repair=True).problems] == ["unfinished"]
     assert (manifest_of(out), last_run_of(out)) == before and "line 51" in before[1].error and sizes == [1]
 
 

@@ -80,10 +80,10 @@ class HubRemote(WritableRemote):
 
     @contextmanager
     def claiming(self, hashes: Mapping[str, str]) -> Iterator[None]:
-        self._pin_again()
+        self.refresh()
         yield
 
-    def _pin_again(self) -> None:
+    def refresh(self) -> None:
         repository = HubRepository.pin(self._downloads, self._repo, self._revision)
         if self._pinned is None or repository.commit != self._pinned.commit:
             repository.files_in(self._folder, recursive=True)
@@ -95,7 +95,7 @@ class HubRemote(WritableRemote):
             texts[_CARD] = news.card.encode()
         self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
         self._commit_times.append(time.monotonic())
-        self._pin_again()
+        self.refresh()
         for upload in news.uploads:
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")

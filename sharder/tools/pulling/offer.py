@@ -37,19 +37,42 @@ class Offer:
     def has_own_manifest(self) -> bool:
         return not self.pulled.token_files
 
-    def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int:
-        shards = self.manifest.shards
+    def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int | None:
+        """Return how many shards a folder with these limits is meant to have.
+
+        If the remote is unfinished, that can be more than it has yet, or None for all that it will get.
+        """
+        manifest = self.manifest
         if max_tokens is not None:
-            trained = accumulate(shard.tokens if shard.split == "train" else 0 for shard in shards)
-            max_shards = next((number + 1 for number, total in enumerate(trained) if total >= max_tokens), None)
-        return min(len(shards), max_shards or len(shards))
+            max_shards = self._num_shards_holding(max_tokens)
+        final_num_shards = len(manifest.shards) if manifest.is_finished else manifest.requested_shards
+        return min(filter(None, [max_shards, final_num_shards]), default=None)
+
+    def _num_shards_holding(self, train_tokens: int) -> int:
+        """Count the shards up to that many training tokens. Shards that are still to come are taken to be full."""
+        manifest = self.manifest
+        trained = accumulate(shard.tokens if shard.split == "train" else 0 for shard in manifest.shards)
+        for number, total in enumerate(trained):
+            if total >= train_tokens:
+                return number + 1
+        num_further = units.divide_up(train_tokens - manifest.tokens_in("train"), manifest.shard_size)
+        return max(len(manifest.shards), layout.num_val_shards(manifest)) + num_further
 
 
 def as_pinned(remote: Remote, ledger: Ledger) -> Offer:
-    """For a run that goes on with what the last has seen."""
+    """Return what the last run has seen. If that was too little to finish the folder, look for newer shards."""
     assert ledger.pulled
     if ledger.pulled.token_files:
         return _of_token_files(ledger.manifest, ledger.pulled, None)
+    offer = as_it_is(remote, ledger, Known())
+    if offer.manifest.is_finished_at(ledger.max_shards):
+        return offer
+    return with_newest_shards(remote, ledger)
+
+
+def with_newest_shards(remote: Remote, ledger: Ledger) -> Offer:
+    """Look again at a remote that is still being pushed."""
+    remote.refresh()
     return as_it_is(remote, ledger, Known())
 
 

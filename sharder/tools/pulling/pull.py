@@ -59,7 +59,11 @@ class _Decision:
 
 
 def pull_folder(request: PullRequest) -> Outcome:
-    """Bring the folder to what was asked, or raise BusyError."""
+    """Bring the folder to what was asked, or raise BusyError.
+
+    If the remote is unfinished, this downloads the shards that it has and then raises. A trainer that reads the files
+    by itself could not tell that most of the data is missing.
+    """
     folder = request.folder
     before = Ledger.load_if_present(folder)
     if before and _has_what_is_asked(request, before):  # which needs no network
@@ -68,13 +72,33 @@ def pull_folder(request: PullRequest) -> Outcome:
     with closing(open_remote(request.url, Fetching(MOST_CONNECTIONS), commit)) as remote:
         decision = _decide(request, before, remote)
         if decision.changes_nothing:
-            return Outcome(decision.ledger)
-        if request.dry_run:
-            return Outcome(decision.ledger, _plan(decision))
-        with files.explaining_disk_errors(folder), locked(folder) as hold:
-            if before.is_outdated if before else has_manifest(folder):  # another process has got there first
-                decision = _decide(request, Ledger.load_if_present(folder), remote)
-            return _carry_out(decision, remote, hold)
+            outcome = Outcome(decision.ledger)
+        elif request.dry_run:
+            outcome = Outcome(decision.ledger, _plan(decision))
+        else:
+            with files.explaining_disk_errors(folder), locked(folder) as hold:
+                if before.is_outdated if before else has_manifest(folder):  # another process has got there first
+                    decision = _decide(request, Ledger.load_if_present(folder), remote)
+                outcome = _carry_out(decision, remote, hold)
+    if not decision.offer.manifest.is_finished_at(decision.ledger.max_shards):
+        _report_unfinished_remote(request, decision)
+    return outcome
+
+
+def _report_unfinished_remote(request: PullRequest, decision: _Decision) -> None:
+    """Raise, unless the folder has a budget. Only a Loader can train on such a folder, and it waits for the rest."""
+    num_shards = units.plural(len(decision.offer.manifest.shards), "shard")
+    problem = (
+        f"{request.url} is unfinished: it has only the first {num_shards}. Its build or push is still running, or has "
+        "ended early."
+    )
+    if request.max_disk or request.dry_run:
+        log.warning("%s A Loader that has shuffle_group will wait for the rest.", problem)
+        return
+    raise SharderError(
+        f"{problem} So {request.folder} is unfinished too, until the rest has been pushed and pulled. To train in the "
+        f"meantime, pull with --max-disk and give the Loader a shuffle_group.\n{decision.ledger.how_to_finish}"
+    )
 
 
 def _has_what_is_asked(request: PullRequest, ledger: Ledger) -> bool:
@@ -102,10 +126,12 @@ def _decide(request: PullRequest, before: Ledger | None, remote: Remote) -> _Dec
     else:
         offer = offers.as_it_is(remote, before, replace(request.known, allow=allowed))
     _refuse_foreign_files(request, offer)
-    num_asked = offer.num_shards_for(request.max_shards, request.max_tokens)
+    limit = offer.num_shards_for(request.max_shards, request.max_tokens)
+    num_asked = len(offer.manifest.shards[:limit])
     recorded = list(before.manifest.shards) if before and before.pulled else []  # a copy's are checked one by one
     # What is asked is downloaded. The folder's limit is higher if it lists or holds more: its manifest only grows.
-    limit = max(num_asked, len(recorded), _num_here(request, offer))
+    if limit is not None:
+        limit = max(limit, len(recorded), _num_here(request, offer))
     if request.max_disk and offer.has_own_manifest:  # so that a loader can begin anywhere
         recorded = offer.manifest.shards[:limit]
     manifest = replace(publishing.start_of(offer.manifest, len(recorded)), shards=recorded)
@@ -188,7 +214,7 @@ def _carry_out(decision: _Decision, remote: Remote, hold: Hold) -> Outcome:
 
     with Saver(hold, ledger).running(bytes_lacking):
         puller.keep_tokenizer()
-        puller.take_up_what_is_here(ledger.max_shards or 0)
+        puller.take_up_what_is_here()
         puller.fit_budget()
         puller.download([number for number in decision.numbers if _is_missing(ledger, number)])
     if not decision.offer.has_own_manifest:

@@ -12,8 +12,9 @@ from sharder.cache.hashed import Listed
 from sharder.cache.restorer import Restorer
 from sharder.doubts import refuse
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, index, layout
+from sharder.folder import files, index, layout, publishing
 from sharder.folder.ledger import Ledger
+from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Shard
 from sharder.remote.ranges import ChangedError
@@ -25,13 +26,16 @@ from sharder.tokenizing.tokenizer import as_in_folder
 from sharder.tools import adopt
 from sharder.tools.formats import foreign_doubts
 from sharder.tools.pulling.download import Download, clear_parts
-from sharder.tools.pulling.offer import Offer
+from sharder.tools.pulling.offer import Offer, with_newest_shards
 
 log = get_logger(__name__)
 
 _FILES_OPENED_EARLY = 8
 _MOST_HEADER_BYTES = 1 << 16  # more than the usual one, in a shard that was adopted
 _MOST_TOKENIZER_BYTES = 200_000_000
+_WAIT_FOR_PUSH_SECONDS = 30 * 60  # a shard of 200 MB takes 27 minutes at 1 Mbit/s
+_MOST_SECONDS_BETWEEN_LOOKS = 30
+_PAUSE_SECONDS = 0.2
 _TO_MEND = "Delete what is there under that name, and push or copy it again."
 
 
@@ -43,6 +47,8 @@ class Puller(Restorer):
         self._remote = remote
         self._offer = offer
         self._allowed = ledger.last_run.options.allow
+        self._next_look = 0.0  # at a remote that is still being pushed
+        self._seconds_without_news = 0.0
 
     def confirm(self, numbers: Sequence[int]) -> None:
         """A byte of each shows that it can still be read with today's keys."""
@@ -58,7 +64,51 @@ class Puller(Restorer):
             raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
 
     def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
-        self.download(range(first, self._ledger.max_shards or len(self._offer.manifest.shards)), go_on=go_on)
+        """If the remote does not have that shard yet, this returns without it, so that other shards can be brought."""
+        if first < self._num_offered:
+            self.download(range(first, self._num_offered), go_on=go_on)
+        elif time.monotonic() >= self._next_look:
+            self._look_for_new_shards()
+        else:
+            time.sleep(_PAUSE_SECONDS)
+
+    def download_the_rest(self) -> None:
+        """Finish a folder that has no budget, waiting for shards that have not been pushed yet."""
+        self.keep_tokenizer()
+        self.take_up_what_is_here()
+        while not self._ledger.is_finished:
+            self._saver.save()
+            self.bring(len(self._manifest.shards), go_on=lambda _: True)
+        self._saver.save()
+
+    @property
+    def _num_offered(self) -> int:
+        """How many shards the remote has, within the folder's limit."""
+        return len(self._offer.manifest.shards[: self._ledger.max_shards])
+
+    def _look_for_new_shards(self) -> None:
+        """Read the remote's manifest again. The longer it has not grown, the less often this is done."""
+        ledger, num_before = self._ledger, self._num_offered
+        self._offer = with_newest_shards(self._remote, ledger)
+        ledger.pulled = self._offer.pulled
+        ledger.note_run(RunOptions(max_shards=self._offer.num_shards_for(ledger.max_shards, None)))
+        recorded = self._manifest.shards
+        if self.room and len(recorded) >= layout.num_val_shards(self._manifest):  # so that a loader can begin anywhere
+            recorded += self._offer.manifest.shards[len(recorded) : self._num_offered]
+        offered = publishing.start_of(self._offer.manifest, len(recorded))
+        self._manifest.status, self._manifest.val_end = offered.status, offered.val_end
+        self._saver.save()
+
+        if self._num_offered > num_before or ledger.is_finished:
+            self._seconds_without_news = 0
+        if self._seconds_without_news > _WAIT_FOR_PUSH_SECONDS:
+            raise SharderError(
+                f"{self._remote.url} is unfinished, and has got no new shard for {_WAIT_FOR_PUSH_SECONDS // 60} "
+                "minutes. Run its build or push again where it stopped."
+            )
+        seconds = min(1 + self._seconds_without_news / 10, _MOST_SECONDS_BETWEEN_LOOKS)
+        self._seconds_without_news += seconds  # counted, so that no time passes while this machine sleeps
+        self._next_look = time.monotonic() + seconds
 
     def _bring_over_damage(self, numbers: list[int]) -> None:
         self.download(numbers, over_damage=True)
@@ -172,9 +222,9 @@ class Puller(Restorer):
                 self._manifest.status = self._offer.manifest.status
             self._saver.save_when_due()
 
-    def take_up_what_is_here(self, end: int) -> None:
+    def take_up_what_is_here(self) -> None:
         """Record the next shards that have their hashes already, as after a kill or in a copy made by other means."""
-        while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < end:
+        while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < self._num_offered:
             is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
             if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
                 return

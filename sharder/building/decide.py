@@ -36,7 +36,7 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder needs a new manifest first, and `shards_to_make` then says the rest
-    tries_function: bool = False  # --map has changed, so the recorded shards are tried with it even with none to add
+    tries_function: bool = False  # the recorded shards are tried with --map, even with none to add
 
 
 def decide(request: Request, ledger: Ledger | None, present: Present, tries_function: bool = False) -> Work | None:
@@ -223,17 +223,8 @@ def _recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
     before, now = recipe.reading, request.reading
     if not request.is_from_manifest:
         yield from request.origin.differences(recipe.source, trust_ends="touched-source" in now.allow)
+    yield from before.differences(replace(now, column=now.column or recipe.guessed_column))
     yield from changed_flags(
-        column=(before.column, now.column or recipe.guessed_column),
-        where=(before.where, now.where),
-        lines=(before.lines, now.lines),
-        separator=(before.separator, now.separator),
-        encoding=(before.encoding, now.encoding),
-        shuffle=(before.shuffle, now.shuffle),
-        seed=(before.seed, now.seed),
-        dedup=(before.dedup, now.dedup),
-        no_quotes=(not before.quotes, not now.quotes),
-        **{"as": (before.file_type, now.file_type)},
         prefix=(recipe.prefix, request.prefix),
         delimiter=(recipe.delimiter, request.delimiter),
         format=(manifest.format, request.format),

@@ -1,5 +1,6 @@
 """Bringing a remote up to a folder: the shards first and the manifest last, so that a reader sees a whole one."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,7 +13,10 @@ from sharder.folder.manifest import Manifest
 from sharder.remote.manifests import is_shard_name, read_manifest
 from sharder.remote.remote import Entry, OvertakenError, Publication, Upload, WritableRemote
 
-_SHARDS_AT_ONCE = 48  # with their indexes and three other files, within the 100 that the Hub wants in a commit
+# Readers see a shard only once a manifest lists it. So a manifest follows about every two minutes, even on a slow link.
+_SECONDS_BETWEEN_MANIFESTS = 120
+_FIRST_BYTES_AT_ONCE = 100_000_000  # before the link's rate is known
+_MOST_AT_ONCE = 48  # shards. With their indexes and three other files, that is within the Hub's 100 for a commit
 _CHECKED_AT_ONCE = 8
 _ATTEMPTS = 8  # when other pushes keep changing the remote
 
@@ -30,6 +34,7 @@ class Mirror:
         self.num_listed = 0  # of the folder's first shards, that the remote is seen to list and to hold
         self._found_there: set[int] = set()  # at the first look, also beyond a shard that the remote has lost
         self.num_sent = self.bytes_sent = 0
+        self._bytes_at_once = _FIRST_BYTES_AT_ONCE
         self._ledger = ledger
         self._folder = ledger.folder
 
@@ -70,7 +75,8 @@ class Mirror:
             return None, None
         theirs = found[0]
         difference = theirs.distrust and "its ids are marked as wrong"
-        if difference := difference or publishing.first_difference(ours, theirs):
+        difference = difference or publishing.first_difference(ours, theirs)
+        if difference := difference or publishing.difference_in_later_shards(ours, theirs):
             raise SharderError(
                 f"{self.remote.url} holds other data than {self._folder}: {difference}. Nothing there was replaced. "
                 "Push to another address."
@@ -87,7 +93,8 @@ class Mirror:
     def push_next(self, manifest: Manifest, on_sent: Callable[[Upload], None]) -> None:
         """Some of the shards that are ready. With none, the manifest alone may have news, such as that it is whole."""
         self._refuse_unfit(manifest)
-        numbers = range(self.num_listed, self.num_ready(manifest))[:_SHARDS_AT_ONCE]
+        num_at_once = min(1 + self._bytes_at_once // layout.shard_bytes(manifest, manifest.shard_size), _MOST_AT_ONCE)
+        numbers = range(self.num_listed, self.num_ready(manifest))[:num_at_once]
         uploads = list(self._uploads_of(manifest, numbers))
         # With the shards' places too, since two data sets need share no name.
         claims = {upload.name: upload.sha256 for upload in uploads}
@@ -106,17 +113,20 @@ class Mirror:
         self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[Upload], None]
     ) -> None:
         theirs, before = self._remotes_manifest(manifest)
-        public = publishing.without_paths(publishing.start_of(manifest, num_shards))
+        public = publishing.for_publishing(publishing.start_of(manifest, num_shards))
         missing = [upload for upload in uploads if self._is_missing(upload)]
         if theirs and _progress_of(theirs) >= _progress_of(public):
-            if not missing:
+            public = publishing.for_publishing(theirs)  # release 0.1.0 published the start of the first document
+            if not missing and public == theirs:
                 return
-            public = theirs  # which only lacks some files
         self._check_hashes(missing)
         text, card = manifest_json.dumps(public).encode(), publishing.card(public, self.remote.url)
+        started = time.monotonic()
         self.remote.publish(Publication(missing, text, before, card), on_sent)
+        num_bytes, seconds = sum(upload.path.stat().st_size for upload in missing), time.monotonic() - started
+        self._bytes_at_once = max(_FIRST_BYTES_AT_ONCE, int(num_bytes * _SECONDS_BETWEEN_MANIFESTS / max(seconds, 1)))
         self.num_sent += len({upload.name for upload in missing} & {shard.file for shard in manifest.shards})
-        self.bytes_sent += sum(upload.path.stat().st_size for upload in missing)
+        self.bytes_sent += num_bytes
 
     def _uploads_of(self, manifest: Manifest, numbers: range) -> Iterator[Upload]:
         hashes = {manifest.tokenizer.file: manifest.tokenizer.sha256} if manifest.tokenizer and 0 in numbers else {}
@@ -153,7 +163,7 @@ class Mirror:
             if (found := read_manifest(self.remote)) and not publishing.first_difference(manifest, found[0]):
                 theirs, before = found
                 if manifest.distrust or len(theirs.shards) > len(manifest.shards):
-                    public = publishing.without_paths(publishing.start_of(manifest, len(theirs.shards)))
+                    public = publishing.for_publishing(publishing.start_of(manifest, len(theirs.shards)))
                     self.remote.publish(
                         Publication([], manifest_json.dumps(public).encode(), before, ""), lambda _: None
                     )

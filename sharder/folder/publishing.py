@@ -1,17 +1,20 @@
-"""What of a folder leaves this machine: a manifest without its paths, and a card for people."""
+"""What of a folder leaves this machine: a manifest without paths or document text, and a card for people."""
 
 import re
 import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sharder import units
 from sharder.folder import layout
 from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import ItemFile, Selection, Source
+from sharder.folder.recipe import ItemFile, Selection, Source, SourceFile
+from sharder.options import changed_flags
 from sharder.safe_text import printable
 
 _LOCAL_ROOT = "local files"
+_DISTRUST = "a spot check found wrong token ids. Build it again in a new folder, with SHARDER_ENGINE=reference."
 
 
 def start_of(manifest: Manifest, num_shards: int) -> Manifest:
@@ -27,32 +30,82 @@ def start_of(manifest: Manifest, num_shards: int) -> Manifest:
     return start
 
 
-def first_difference(one: Manifest, other: Manifest) -> str | None:
-    """None if one is the start of the other."""
+def first_difference(ours: Manifest, theirs: Manifest) -> str | None:
+    """Say how two manifests differ. Return None if they have one recipe, and one is the start of the other."""
     for fact in ("dtype", "format", "delimiter", "delimiter_first"):
-        if getattr(one, fact) != getattr(other, fact):
+        if getattr(ours, fact) != getattr(theirs, fact):
             return f"they differ in their {fact.replace('_', ' ')}"
-    if one.tokenizer and other.tokenizer and one.tokenizer.sha256 != other.tokenizer.sha256:
+    if ours.tokenizer and theirs.tokenizer and ours.tokenizer.sha256 != theirs.tokenizer.sha256:
         return "they differ in their tokenizer"
-    for ours, theirs in zip(one.shards, other.shards, strict=False):
-        if (ours.file, ours.sha256, ours.index_sha256) != (theirs.file, theirs.sha256, theirs.index_sha256):
-            return f"they differ from {ours.file} on"
-    shorter, longer = sorted((one, other), key=lambda manifest: len(manifest.shards))
+    for one, other in zip(ours.shards, theirs.shards, strict=False):
+        if (one.file, one.sha256, one.index_sha256) != (other.file, other.sha256, other.index_sha256):
+            return f"they differ from {one.file} on"
+    shorter, longer = sorted((ours, theirs), key=lambda manifest: len(manifest.shards))
     if shorter.is_complete and shorter.recipe and len(shorter.shards) < len(longer.shards):
         return "one ends where the other goes on"
+    if ours.recipe and theirs.recipe:
+        return next(_recipe_differences(ours, theirs), None)
     return None
 
 
-def without_paths(manifest: Manifest) -> Manifest:
-    public = replace(manifest)
-    if (tokenizer := manifest.tokenizer) and (
-        path := PureWindowsPath(tokenizer.name)
-    ).root:  # with either kind of slash
-        public.tokenizer = replace(tokenizer, name=f"a local {'tokenizer.json' if path.suffix else 'tokenizer'}")
+def _recipe_differences(ours: Manifest, theirs: Manifest) -> Iterator[str]:
+    """Two recipes can give the same first shards, as when a filter drops only a late row."""
+    here, there = ours.own_recipe, theirs.own_recipe
+    yield from there.reading.differences(here.reading)
+    yield from changed_flags(
+        prefix=(there.prefix, here.prefix),
+        shard_size=(theirs.shard_size, ours.shard_size),
+        val_tokens=(there.val_tokens, here.val_tokens),
+    )
+    if bool(there.map) != bool(here.map):
+        yield from changed_flags(map=(there.map and there.map.name, here.map and here.map.name))
+    benchmark_files = (
+        [file for each in recipe.decontaminate for file in each.source.files] for recipe in (here, there)
+    )
+    if not _are_same_files(*benchmark_files):
+        yield "they differ in the files of --decontaminate"
+
+
+def difference_in_later_shards(ours: Manifest, theirs: Manifest) -> str | None:
+    """Say why their shards beyond our limit may not be the ones that our recipe would give.
+
+    During its life, a folder can get a corrected function, or lose a bad file that it has not reached. So these parts
+    of a recipe matter only where the hashes of some shards will never be compared.
+    """
+    here, there = ours.recipe, theirs.recipe
+    if not (here and there) or ours.requested_shards is None or ours.requested_shards >= len(theirs.shards):
+        return None
+    if not _are_same_files(here.source.files, there.source.files):
+        return "they differ in their source files"
+    if here.map and there.map and here.map.fingerprint != there.map.fingerprint:
+        return "they differ in the function of --map"
+    return None
+
+
+def _are_same_files(ours: Sequence[SourceFile], theirs: Sequence[SourceFile]) -> bool:
+    """Compare files by size, and by digest where both digests are of one kind. Their paths may differ."""
+    if [file.size for file in ours] != [file.size for file in theirs]:
+        return False
+    digests = (
+        (one.digest.partition(":"), other.digest.partition(":")) for one, other in zip(ours, theirs, strict=True)
+    )
+    return all(one == other for one, other in digests if one[0] == other[0])
+
+
+def for_publishing(manifest: Manifest) -> Manifest:
+    """Return the manifest without any path of this machine, and without any text of a document or a benchmark."""
+    public = replace(manifest, first_matches={})
+    if manifest.chosen:
+        public.chosen = replace(manifest.chosen, first_document=None)
+    if manifest.distrust:  # which quotes the text on which the check failed
+        public.distrust = _DISTRUST
+    if tokenizer := manifest.tokenizer:
+        path = PureWindowsPath(tokenizer.name)  # which takes either kind of slash
+        if path.root:
+            public.tokenizer = replace(tokenizer, name=f"a local {'tokenizer.json' if path.suffix else 'tokenizer'}")
     if recipe := manifest.recipe:
         item_files = tuple(map(_item_file_without_paths, recipe.decontaminate))
         public.recipe = replace(recipe, source=_source_without_paths(recipe.source), decontaminate=item_files)
-        public.first_matches = {}  # which quote the items, and a benchmark may be a secret
         if recipe.source.kind == "local":
             public.first_bad_records = [_last_part(place) for place in manifest.first_bad_records]
     return public
@@ -81,7 +134,7 @@ def _source_without_paths(source: Source) -> Source:
 
 
 def card(manifest: Manifest, url: str) -> str:
-    """Of a manifest without paths. All that a user has typed stands in indented blocks, where it stays text."""
+    """Write the card of a published manifest. What a user has typed stands in indented blocks, so it stays text."""
     facts: dict[str, object] = {"source": "made elsewhere"}
     if recipe := manifest.recipe:
         source, reading = recipe.source, recipe.reading

@@ -1,10 +1,11 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from sharder.doubts import WORDS
+from sharder.options import changed_flags
 from sharder.units import plural
 
 OnError = Literal["fail", "skip"]
@@ -88,6 +89,21 @@ class Reading:
 
     def as_recorded(self) -> Self:
         return replace(self, on_error="fail", allow=(), function=None)
+
+    def differences(self, now: "Reading") -> Iterator[str]:
+        """Yield a clause for each recorded flag that has another value in `now`."""
+        yield from changed_flags(
+            column=(self.column, now.column),
+            where=(self.where, now.where),
+            lines=(self.lines, now.lines),
+            separator=(self.separator, now.separator),
+            encoding=(self.encoding, now.encoding),
+            shuffle=(self.shuffle, now.shuffle),
+            seed=(self.seed, now.seed),
+            dedup=(self.dedup, now.dedup),
+            no_quotes=(not self.quotes, not now.quotes),
+            **{"as": (self.file_type, now.file_type)},
+        )
 
     def for_recorded_rows(self) -> Self:
         """Whatever was bad or doubtful among them was let through when their shard was made."""

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -176,8 +177,12 @@ def test_commits_keep_to_the_hubs_limits(on_hub, corpus, out, monkeypatch):
     sharder.build(corpus.repo, out=out, shard_size=100, max_shards=150)
     monkeypatch.setattr(hub_remote, "_QUICK_COMMITS", 2)
     monkeypatch.setattr(hub_remote, "_SECONDS_BETWEEN_COMMITS", 1)
+    times, publish = [], hub_remote.HubRemote.publish
+    monkeypatch.setattr(
+        hub_remote.HubRemote, "publish", lambda *given: times.append(time.monotonic()) or publish(*given)
+    )
     sharder.push(out, on_hub.url)
-    times = [seen.time for seen in on_hub.hub.seen if "/commit/" in seen.path]
+    assert len([seen for seen in on_hub.hub.seen if "/commit/" in seen.path]) == len(times)
     assert assert_whole(on_hub) == 150 and len(times) == 4 and times[2] - times[1] >= 1 <= times[3] - times[2]
     monkeypatch.setattr(hub_remote.HubRemote, "most_shards", 149)
     with pytest.raises(SharderError, match="at most 149 shards"):

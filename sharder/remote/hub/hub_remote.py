@@ -93,8 +93,8 @@ class HubRemote(WritableRemote):
         texts = {MANIFEST: news.manifest}
         if news.before is None and self.find(_CARD) is None:
             texts[_CARD] = news.card.encode()
+        self._commit_times.append(time.monotonic())  # so that a slow upload counts as part of the wait for the next
         self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
-        self._commit_times.append(time.monotonic())
         self.refresh()
         for upload in news.uploads:
             if not self.holds(upload.name, upload.sha256):

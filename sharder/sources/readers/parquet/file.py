@@ -100,6 +100,7 @@ class ParquetFile:
             (self._is_only_text or is_text_of_rows) and is_flat and text.physical_type == "BYTE_ARRAY"
         )
         self._text_has_levels = bool(text.max_definition_level)
+        self._main_is_a_leaf = self._main.name in paths  # as opposed to a list or a struct
 
     def _groups_before(self, row: int) -> int:
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
@@ -260,7 +261,7 @@ class ParquetFile:
 
     def _dictionaries_in(self, group: RowGroup) -> list[str]:
         """The columns to keep as dictionaries, because their rows may come to far more than the group."""
-        return [self._main.name] if group.is_repetitive else []
+        return [self._main.name] if group.is_repetitive and self._main_is_a_leaf else []
 
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]

@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import sharder
 from sharder.building import drafters
+from sharder.building.mapping import dependencies
+from sharder.building.mapping.dependencies import Watcher
 from sharder.workers.pool import Pool
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
@@ -67,7 +69,7 @@ class PoolInThisProcess:
 
     def map(self, function, tasks, in_thread=True, meanwhile=None):
         for task in tasks:
-            yield task.known or pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task.item, 5)))))
+            yield task.known or pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(task.item, 5))), 5))
 
     def close(self):
         pass
@@ -75,7 +77,8 @@ class PoolInThisProcess:
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_workers_by_default():
-    with mock.patch.object(drafters, "Pool", PoolInThisProcess):
+    # The real watcher of --map would hook into this process for good.
+    with mock.patch.object(drafters, "Pool", PoolInThisProcess), mock.patch.object(dependencies, "watcher", Watcher):
         yield
 
 

@@ -61,7 +61,7 @@ def _build_if_needed(request: Request) -> Outcome:
         return _do_nothing(request, ledger)
     if request.dry_run:
         request = _with_function(request, ledger)
-        if work.tries_function or (ledger and given_functions.has_changed(ledger, request.function, bool(work.add))):
+        if _may_have_changed(request, ledger, adds_shards=bool(work.add)):
             log.warning("--map, or what it uses, may have changed. A run would first try all recorded shards with it.")
         with _open(request, ledger, work) as opened:
             return Outcome(opened.ledger, _plan(request, opened))
@@ -78,10 +78,22 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
         ledger.manifest = with_mended_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
     request = request.with_remembered(ledger)
-    # For a mere doubt, a finished folder neither needs its source nor downloads it again.
-    is_source_here = request.origin.is_on_this_disk()
-    tries_function = given_functions.has_changed(ledger, request.function, is_source_here) if ledger else False
+    tries_function = _is_quick_to_check(request, ledger) or _may_have_changed(request, ledger, adds_shards=False)
     return request, ledger, decide(request, ledger, present, tries_function)
+
+
+def _may_have_changed(request: Request, ledger: Ledger | None, adds_shards: bool) -> bool:
+    """A finished folder neither needs its source nor downloads it again just because too little is known of --map."""
+    if ledger is None or request.function is None:
+        return False
+    return given_functions.may_have_changed(ledger, request.function, adds_shards or request.origin.is_on_this_disk())
+
+
+def _is_quick_to_check(request: Request, ledger: Ledger | None) -> bool:
+    """Return whether this run checks all recorded shards with --map, although it knows of no change."""
+    if ledger is None or request.function is None or request.dry_run or not os.access(request.folder, os.W_OK):
+        return False
+    return request.origin.is_on_this_disk() and given_functions.is_quick_to_check(ledger)
 
 
 def _with_function(request: Request, ledger: Ledger | None) -> Request:
@@ -160,7 +172,7 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
     counts_on_source = bool(work.add or request.max_disk)  # for more than the shards whose hashes are known
     if counts_on_source and not manifest.is_complete:
         doubts.refuse(request.origin.doubts or origin.recorded_doubts(request.reading), request.run.allow)
-    if request.is_from_manifest and (counts_on_source or work.remake):
+    if request.is_from_manifest and (counts_on_source or work.remake or work.tries_function):
         trust_ends = not counts_on_source or "touched-source" in request.run.allow
         origin = origin.confirm(range(len(source.files)), trust_ends)
     earlier_rules.record_guessed_column(manifest, origin)

@@ -15,7 +15,6 @@ from sharder.building.decide import ShardRun, Work, in_runs
 from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
 from sharder.building.mapping import given_functions
-from sharder.building.mapping.opened_files import OpenedFile
 from sharder.building.meter import TICK_SECONDS, Meter
 from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
@@ -72,8 +71,7 @@ class Builder(Restorer):
         self._engine: EngineReport | None = None
         self._earlier = EarlierDocuments(self._folder, self._manifest)
         self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
-        self._opened_files: set[OpenedFile] = set()  # by that function
-        self._num_opened_noted = 0
+        self._dependencies = given_functions.DependencyRecorder(ledger, self._function) if self._function else None
         self._reached_files: set[int] = set()
 
     def confirm(self, numbers: Sequence[int]) -> None:
@@ -110,24 +108,32 @@ class Builder(Restorer):
         if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
             self._try(ShardRun(0, earlier.num_shards))
         self._manifest.earlier_rules = None
-        if self._function and given_functions.has_changed(self._ledger, self._function, if_in_doubt=True):
-            self._try_all_shards_with(self._function)
+        if function := self._function:
+            if given_functions.may_have_changed(self._ledger, function, if_unknown=True):
+                self._warn_and_try_all_shards()
+            elif self._origin.is_on_this_disk() and given_functions.is_quick_to_check(self._ledger):
+                self._try_all_shards()
         # In a compressed download, a bad record can be the first sign of damage that began in earlier shards.
         failed = self._ledger.last_run.failed_file
         if failed and self._origin.is_remote and compression(failed):
             self._try_shards_of_failed_file(failed)
         self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
 
-    def _try_all_shards_with(self, function: RowFunction) -> None:
-        """If it gives every recorded shard, the folder is just what it alone would have made."""
+    def _warn_and_try_all_shards(self) -> None:
+        assert self._function
         log.warning(
-            "--map %s, or what it uses, may have changed. So all recorded shards are tried with it.", function.name
+            "--map %s, or what it uses, may have changed. So all recorded shards are tried with it.",
+            self._function.name,
         )
+        self._try_all_shards()
+
+    def _try_all_shards(self) -> None:
+        """If the function gives every recorded shard, the folder is just what it alone would have made."""
+        assert self._function and self._dependencies
         self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
         self._is_function_tried = True
-        self._manifest.recipe = replace(self._manifest.own_recipe, map=function.record())
-        given_functions.remember(self._ledger, function, is_proven=True)
-        given_functions.record_opened(self._ledger, function, self._opened_files)
+        self._manifest.recipe = replace(self._manifest.own_recipe, map=self._function.record())
+        self._dependencies.save_as_all_dependencies()
         self._saver.save()
 
     def _try_shards_of_failed_file(self, name: str) -> None:
@@ -156,12 +162,15 @@ class Builder(Restorer):
     def _make(
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
-        if self._function and not self._is_function_tried and shards.first == len(self._manifest.shards):
-            self._try(ShardRun(shards.first - 1, shards.first))  # a fingerprint misses a library, for one
+        adds_shards = shards.first == len(self._manifest.shards)
+        if self._dependencies and not self._is_function_tried and adds_shards:
+            self._try(ShardRun(shards.first - 1, shards.first))  # nothing tracks an environment variable, for one
             self._is_function_tried = True
-            if given_functions.has_opened_others(self._ledger, self._function, self._opened_files):
-                self._try_all_shards_with(self._function)
+            if self._dependencies.has_opened_new_files():
+                self._warn_and_try_all_shards()
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
+        if self._dependencies and adds_shards:
+            self._dependencies.save()  # for the time that the run took
 
     def _run(
         self,
@@ -322,10 +331,10 @@ class Builder(Restorer):
     def _note_chunk(self, meter: Meter, watch: Watch, is_remaking: bool, summary: Summary) -> None:
         meter.note_chunk(summary)
         watch.see(summary)
-        self._opened_files |= summary.opened_files
-        if self._function and not is_remaking and len(self._opened_files) > self._num_opened_noted:
-            given_functions.record_opened(self._ledger, self._function, self._opened_files)
-            self._num_opened_noted = len(self._opened_files)
+        if self._dependencies:
+            self._dependencies.note_chunk(summary.usage, summary.seconds, summary.num_tokens)
+            if not is_remaking:
+                self._dependencies.save_if_grown()
         if self._engine is None:
             self._engine = summary.engine
             log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)

@@ -9,7 +9,6 @@ from functools import partial
 from sharder.building import decontamination, drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
 from sharder.building.mapping import given_functions
-from sharder.building.mapping.fingerprints import identified
 from sharder.cache import demand
 from sharder.doubts import refuse
 from sharder.errors import SharderError
@@ -35,7 +34,8 @@ def repair(hold: Hold, ledger: Ledger, numbers: list[int], function: RowFunction
     _refuse_if_unrepairable(ledger)
     files.check_can_rewrite(ledger.folder)
     manifest = ledger.manifest
-    function = identified(function) if function and manifest.own_recipe.map else given_functions.recall(ledger)
+    if not (function and manifest.own_recipe.map):
+        function = given_functions.recall(ledger)
     lost = document_hashes.first_lost(ledger.folder, manifest, range(numbers[-1]))
     to_hash = () if lost is None else range(lost, layout.num_hashed_shards(manifest, numbers[-1]))
     needed = source_files_of(manifest, [*to_hash, *numbers])

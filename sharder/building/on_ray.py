@@ -8,7 +8,7 @@ knows which tokens make up each shard. A task that runs twice only leaves a seco
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, count
 from pathlib import Path
@@ -61,6 +61,7 @@ class RayDrafter:
         self._most_tasks = most_tasks
         num_cpus = 0.5 if downloads else 1  # half the time goes to fetching
         self._tokenize = ray.remote(num_returns=2, num_cpus=num_cpus)(_tokenize_range)
+        self._summarize = ray.remote(num_cpus=num_cpus)(_summarize_sample)
         # These must not queue: the driver waits for two of them, and the third frees room in the store.
         self._mix = ray.remote(num_returns=2, num_cpus=0)(_mix_round)
         self._join = ray.remote(num_returns=2, num_cpus=0)(_join_parts)
@@ -119,19 +120,22 @@ class RayDrafter:
         planner = self._planner
         _get(planner.begin.remote(context, start, job.stop), type(None))
         submitted = (self._tokenize.remote(context, planner.next_range.remote()) for _ in count())
-        for outcome_reference, tokens in threads.buffered(submitted, lambda: most_in_flight - 1):
-            job.commit_finished()
-            while not _is_ready(outcome_reference, seconds=0.1):
-                job.commit_finished()  # so that a stalled source holds back no shard that is written
-            outcome = _get(outcome_reference, _Outcome)
-            if outcome.is_past_the_end:
-                return
-            for summary in outcome.summaries:
-                job.on_chunk(summary)
-            if outcome.summaries:
-                yield _Range(tokens, outcome.outlines, outcome.summaries[-1])
-            if outcome.error:
-                raise outcome.error
+        for task in threads.buffered(submitted, lambda: most_in_flight - 1):
+            while task:
+                outcome_reference, tokens = task
+                job.commit_finished()
+                while not _is_ready(outcome_reference, seconds=0.1):
+                    job.commit_finished()  # so that a stalled source holds back no shard that is written
+                outcome = _get(outcome_reference, _Outcome)
+                if outcome.is_past_the_end:
+                    return
+                for summary in outcome.summaries:
+                    job.on_chunk(summary)
+                if outcome.summaries:
+                    yield _Range(tokens, outcome.outlines, outcome.summaries[-1])
+                if outcome.error:
+                    raise outcome.error
+                task = self._tokenize.remote(context, outcome.rest) if outcome.rest else None
 
     def _mixed_rounds(self, job: Job, ranges: Iterator["_Range"]) -> Iterator["_Range"]:
         """shuffling.shuffled, with a task for each round."""
@@ -162,14 +166,10 @@ class RayDrafter:
             yield _Sifted(tokens, sieve.position - before)
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
-        outcome_reference, _ = self._tokenize.remote(_Context(self._stored, self.feed.reading), chunks)
         try:
-            outcome = _get(outcome_reference, _Outcome)
+            return _get(self._summarize.remote(_Context(self._stored, self.feed.reading), chunks), list[Summary])
         except ray.exceptions.RayError as error:
             raise SharderError(f"Ray failed on the start of the source ({_reason(error)}). {_ADVICE}") from error
-        if outcome.error:
-            raise outcome.error
-        return outcome.summaries
 
     def close(self) -> None:
         """The few tasks in flight are left to end, at the latest with the driver.
@@ -295,19 +295,29 @@ class _Outcome:
     outlines: list[Outline]
     error: SharderError | None
     is_past_the_end: bool
+    rest: list[Chunk]  # for another task, where --map has made too many tokens for one
 
 
 def _tokenize_range(context: _Context, chunks: list[Chunk] | None) -> tuple[_Outcome, list[Tokens]]:
     feed, tokenize = context.load()
     done: list[Tokens] = []
-    failure = None
+    failure, rest = None, []
     try:
         for chunk in feed.fetch(chunks or ()):
-            done.append(tokenize(chunk))
+            tokens = tokenize(chunk)
+            done.append(replace(tokens, rest=()))
+            if chunks and tokens.rest:
+                rest = [*tokens.rest, *chunks[len(done) :]]
+                break
     except SharderError as error:
         failure = error
     summaries, outlines = [tokens.summary for tokens in done], [tokens.outline for tokens in done]
-    return _Outcome(summaries, outlines, failure, is_past_the_end=chunks is None), done
+    return _Outcome(summaries, outlines, failure, is_past_the_end=chunks is None, rest=rest), done
+
+
+def _summarize_sample(context: _Context, chunks: list[Chunk]) -> list[Summary]:
+    feed, tokenize = context.load()
+    return [tokenize(chunk).summary_of_whole_chunk for chunk in feed.fetch(chunks)]
 
 
 def _mix_round(seed: int, start: Cursor, *ranges: list[Tokens]) -> tuple[list[Outline], list[Tokens]]:

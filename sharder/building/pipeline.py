@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 
 from sharder import threads
 from sharder.building.job import Job
@@ -23,6 +24,8 @@ from sharder.sources.feed import Feed
 from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
 from sharder.workers.pool import Pool, Task
+
+_MOST_SAMPLED_TOKENS = 32_000_000  # that are kept for the run that follows
 
 
 @dataclass
@@ -56,9 +59,21 @@ class LocalDrafter:
             meanwhile=job.commit_finished,  # so that a stalled source holds back no shard that is written
         )
         with closing(results):
-            for tokens in results:
-                job.on_chunk(tokens.summary)
-                yield tokens
+            for first in results:
+                for tokens in self._with_rest(job, first):
+                    job.on_chunk(tokens.summary)
+                    yield tokens
+
+    def _with_rest(self, job: Job, tokens: Tokens) -> Iterator[Tokens]:
+        """Yield those tokens, and then the tokens of the rest of their chunk, which the workers share."""
+        while parts := tokens.rest:
+            yield replace(tokens, rest=())
+            function = self._function_for(job.feed.reading)
+            with closing(self.pool.map(function, map(_as_task, parts), meanwhile=job.commit_finished)) as results:
+                for each in islice(results, len(parts) - 1):
+                    yield from self._with_rest(job, each)
+                tokens = next(results)  # the last part can be long, so its rest is left to this loop
+        yield tokens
 
     def _function_for(self, reading: Reading) -> Tokenize:
         """The same object each time, so that the workers are sent the items once."""
@@ -88,9 +103,15 @@ class LocalDrafter:
 
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         chunks = list(self.feed.fetch(chunks))
-        results = list(self.pool.map(self._function_for(self.feed.reading), map(_as_task, chunks)))
-        self._sampled[:] = zip(chunks, results, strict=True)
-        return [tokens.summary for tokens in results]
+        results = self.pool.map(self._function_for(self.feed.reading), map(_as_task, chunks))
+        self._sampled.clear()
+        summaries, num_tokens = [], 0
+        for chunk, tokens in zip(chunks, results, strict=True):
+            summaries.append(tokens.summary_of_whole_chunk)
+            num_tokens += len(tokens.ids)
+            if num_tokens <= _MOST_SAMPLED_TOKENS:
+                self._sampled.append((chunk, tokens))
+        return summaries
 
 
 def _in_order(tokenized: Iterator[Tokens], job: Job) -> Iterator[Tokens]:

@@ -37,7 +37,7 @@ def new_manifest(request: Request, drafter: Drafter, item_files: tuple[ItemFile,
     with ExitStack() as stack:
         answers = None
         if request.function:
-            answers = stack.enter_context(trying(request.function, request.callers_function, request.reading, sample))
+            answers = stack.enter_context(trying(request.function, request.reading, sample))
         num_tokens, num_documents = _estimate(drafter, sample, share, preset)
         if answers:
             chosen = replace(chosen, first_document=_opening_of(answer.text for answer in answers()))

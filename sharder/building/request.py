@@ -8,7 +8,6 @@ from typing import cast, get_args
 
 from sharder import units
 from sharder.building.filling import Limits, parse_limits
-from sharder.building.mapping.fingerprints import identified
 from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc
@@ -24,7 +23,7 @@ from sharder.sources.items.files import ItemSource, locate_items
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
-from sharder.sources.row_function import Function, RowFunction
+from sharder.sources.row_function import RowFunction
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
@@ -42,7 +41,6 @@ class Request(Limits):
     # The data, which a folder keeps for good.
     origin: Origin
     reading: Reading
-    callers_function: Function | None  # if --map is an object, which `reading` has a copy of
     is_dedup_given: bool  # or else `reading` has the default for a new folder
     item_sources: tuple[ItemSource, ...] | None  # of --decontaminate. None for the recorded ones
     prefix: str
@@ -179,7 +177,6 @@ def _make_request(
         preset=preset,
         origin=origin,
         reading=reading,
-        callers_function=options["map"] if callable(options["map"]) else None,
         is_dedup_given=options["dedup"] is not None,
         item_sources=tuple(map(locate_items, dict.fromkeys(as_strings(options["decontaminate"])))),
         prefix=options["prefix"],
@@ -200,8 +197,6 @@ def _make_request(
         **vars(parse_limits(options)),
     )
     _check(request)
-    if request.function:
-        return replace(request, reading=replace(reading, function=identified(request.function)))
     return request
 
 

@@ -4,7 +4,12 @@ sources/shuffle/ says which documents a round has. Their order is a released for
 """
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from tempfile import TemporaryFile
+from typing import IO, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +20,9 @@ from sharder.building.tokens import LeftOut, Tokens
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor
 from sharder.folder.splitmix import mix
+from sharder.tokenizing.engine import Ids
 
+_MOST_MAPPED_BYTES_IN_MEMORY = 200_000_000  # of a round's ids
 _BLOCK_TOKENS = 2_000_000
 _BLOCK_DOCUMENTS = 20_000  # each takes some 200 bytes while its block is put together
 
@@ -30,14 +37,45 @@ def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
     """The same documents, a round at a time in their shuffled order, from the one that holds the job's start."""
     start = job.start
     parts: list[Tokens] = []
-    for tokens in tokenized:
-        parts.append(tokens)
-        assert tokens.summary.round
-        if tokens.summary.round.is_last:
-            mixed = MixedRound(parts, job.feed.reading.seed, start)
-            parts = []
-            yield from mixed.blocks()
-            del mixed  # before the next is gathered
+    num_bytes = 0
+    with ExitStack() as stack:
+        overflow: IO[bytes] | None = None
+        for tokens in tokenized:
+            num_bytes += tokens.ids.nbytes
+            if job.feed.reading.function and num_bytes > _MOST_MAPPED_BYTES_IN_MEMORY:
+                # The system's temporary folder may be in memory, but a budget has no room for this file.
+                overflow = overflow or stack.enter_context(TemporaryFile(dir=None if job.has_budget else job.folder))
+                tokens = replace(tokens, ids=cast(Ids, _IdsOnDisk(overflow, tokens.ids)))
+            parts.append(tokens)
+            assert tokens.summary.round
+            if tokens.summary.round.is_last:
+                mixed = MixedRound(parts, job.feed.reading.seed, start)
+                parts, num_bytes = [], 0
+                yield from mixed.blocks()
+                del mixed  # before the next is gathered
+                stack.close()
+                overflow = None
+
+
+class _IdsOnDisk:
+    """Stands in for an array of ids, as far as MixedRound needs one: its length, and slices of it.
+
+    A round is cut by the size of the source, and --map can turn that into more tokens than fit in memory. A memory map
+    of the file would count as the process's memory.
+    """
+
+    def __init__(self, file: IO[bytes], ids: Ids) -> None:
+        self._file, self._dtype, self._length = file, ids.dtype, len(ids)
+        self._byte_offset = file.seek(0, os.SEEK_END)
+        file.write(ids.tobytes())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, part: slice) -> Ids:
+        wanted = range(self._length)[part]
+        self._file.seek(self._byte_offset + wanted.start * self._dtype.itemsize)
+        return np.frombuffer(self._file.read(len(wanted) * self._dtype.itemsize), self._dtype)
 
 
 class MixedRound:

@@ -1,14 +1,15 @@
 """What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
 
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
-from sharder.building.mapping import opened_files
+from sharder.building.mapping import dependencies
 from sharder.building.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 from sharder.doubts import refuse
 from sharder.folder.document_hashes import NO_HASH, hashes_of
@@ -25,6 +26,9 @@ from sharder.tokenizing.tokenizer import Tokenizer
 
 _LOST_BYTES_SHOWN = 12
 _BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short
+# --map can turn a short row into a long text. A task ends after this many tokens, and returns the rest of its chunk.
+MOST_MAPPED_TOKENS = 8_000_000
+_MOST_PARTS = 32
 
 _load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
 
@@ -41,13 +45,15 @@ class Tokenize:
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _load_engine(self.tokenizer)
+        started = time.monotonic()
         # A text file is looked at all through. A column shows what it holds at its start.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
-        is_at_start = not chunk.rows.start % BYTE_ROW
-        watcher = opened_files.watcher() if self.reading.function else None
+        is_at_start = not chunk.rows.start % BYTE_ROW and chunk.stop_row is None
+        watcher = dependencies.watcher() if self.reading.function else None
         rows = _Rows(chunk)
         parts: list[Encoded] = []
         text_bytes, first_lost = 0, ""
+        rest: tuple[Chunk, ...] = ()
         for batch in rows.batches((documents if is_at_start else documents_and_runs)(chunk, self.reading)):
             if is_plain or (is_at_start and not parts):
                 refuse(doubts_about(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow)
@@ -58,6 +64,9 @@ class Tokenize:
                 first_lost = first_lost or lost[:_LOST_BYTES_SHOWN].decode(errors="ignore")
             text_bytes += batch.text_bytes if isinstance(batch, Joined) else sum(map(len, batch))
             parts.append(engine.encode(batch))
+            if self.reading.function and sum(len(part.ids) for part in parts) >= MOST_MAPPED_TOKENS:
+                rest = chunk.parts_from(rows.latest + 1, _MOST_PARTS)
+                break
         encoded, kept = concatenate(parts), np.array(rows.kept, np.int64)
         bounds = np.append(encoded.starts, len(encoded.ids))
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
@@ -84,13 +93,15 @@ class Tokenize:
                 stored_offset=chunk.stored_offset,
                 engine=engine.report,
                 column=chunk.column,
-                round=chunk.round,
+                round=replace(chunk.round, is_last=False) if chunk.round and rest else chunk.round,
                 part=part,
                 text_bytes=text_bytes,
                 lost_bytes=len(rows.left_out.get(LOST, ())),
                 first_lost=first_lost,
-                opened_files=watcher.opened() if watcher else frozenset(),
+                usage=watcher.usage() if watcher else dependencies.Usage(),
+                seconds=time.monotonic() - started,
             ),
+            rest=rest,
         )
 
 
@@ -100,6 +111,7 @@ class _Rows:
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = chunk
         self.kept = array("q")
+        self.latest = 0  # the last row that has been looked at
         self.left_out: dict[str, list[int]] = defaultdict(list)  # by reason
         self.examples: dict[str, list[str]] = defaultdict(list)
 
@@ -108,6 +120,7 @@ class _Rows:
         batch: list[bytes] = []
         num_bytes = 0
         for row, text_or_reason in rows:
+            self.latest = row
             if isinstance(text_or_reason, Joined):  # and so is all of the chunk
                 for part in text_or_reason.parts(BATCH_BYTES):
                     self.kept.extend(range(row, row + len(part)))

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.mapping.opened_files import OpenedFile
+from sharder.building.mapping.dependencies import Usage
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
-from sharder.sources.chunks import InRound, TextColumn
+from sharder.sources.chunks import Chunk, InRound, TextColumn
 from sharder.tokenizing.engine import EngineReport, Ids
 
 MOST_EXAMPLES = 5
@@ -42,7 +42,8 @@ class Summary:
     text_bytes: int
     lost_bytes: int  # of those, which the tokenizer has dropped
     first_lost: str  # a few of their characters
-    opened_files: frozenset[OpenedFile] = frozenset()  # by the function of --map in that worker, so far
+    usage: Usage  # by the function of --map in that worker, so far
+    seconds: float  # that the worker took
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,18 @@ class Tokens:
     examples: dict[str, tuple[str, ...]]  # of the first of those
     beginning: Cursor  # of the chunk
     summary: Summary
+    rest: tuple[Chunk, ...] = ()  # of the chunk, where --map has made too many tokens of it for one task
+
+    @property
+    def summary_of_whole_chunk(self) -> Summary:
+        """Estimate what the chunk comes to with its rest. The chunk must have been read from its first row."""
+        if not self.rest:
+            return self.summary
+        rows, summary = self.rest[0].rows, self.summary
+        factor = max(1, len(rows) / (self.rest[0].first_row - rows.start))
+        return replace(
+            summary, num_tokens=round(summary.num_tokens * factor), num_documents=round(summary.num_documents * factor)
+        )
 
     @property
     def outline(self) -> Outline:

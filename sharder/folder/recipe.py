@@ -140,7 +140,6 @@ class MapRecord:
 
     name: str
     fingerprint: str
-    opens_files: bool = False  # that the fingerprint does not cover
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
@@ -134,7 +134,8 @@ class Chunk:
     text_before: bytes = b""  # the end of the chunk that it continues
     file: int = 0  # its number among the source's files
     column: TextColumn | None = None  # None for plain text
-    first_row: int = 0  # the rows before it are in earlier shards
+    first_row: int = 0  # the rows before it are in earlier shards, or in earlier parts of this chunk
+    stop_row: int | None = None  # the rows from it on are in later parts of this chunk
     round: InRound | None = None
 
     @property
@@ -150,6 +151,18 @@ class Chunk:
                 return decoder.rows(bytes(data), self)
             case Decoded(_, rows):
                 return iter(rows)
+
+    def parts_from(self, row: int, most_parts: int) -> tuple["Chunk", ...]:
+        """Cut the rows from `row` on into chunks, given that the rows before it were just too much for one task.
+
+        The last part takes all the rows that are left over.
+        """
+        step = max(1, (row - max(self.first_row, self.rows.start)) * 3 // 4)
+        stop = self.rows.stop if self.stop_row is None else self.stop_row
+        *starts, last_start = range(row, max(stop, row + 1), step)[:most_parts]
+        within_round = self.round and replace(self.round, is_last=False)
+        parts = [replace(self, first_row=start, stop_row=start + step, round=within_round) for start in starts]
+        return *parts, replace(self, first_row=last_start)
 
     def num_bytes(self) -> int:
         """Roughly how much it holds, if that is more than usual."""
@@ -258,6 +271,8 @@ def rows_that_count(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes
             continue
         if number < chunk.first_row:
             continue
+        if chunk.stop_row is not None and number >= chunk.stop_row:
+            return
         if conditions and not isinstance(text, Bad):
             try:
                 # Each is tested, so that one that cannot be is found whatever the others say.

@@ -5,7 +5,6 @@ import io
 import linecache
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,36 +15,36 @@ from pathlib import Path
 from types import ModuleType
 from typing import cast
 
-import xxhash
-
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import MapRecord
+from sharder.sources import function_pickle
 from sharder.units import some
+from sharder.workers.pool import report_progress
 
 Function = Callable[[dict[str, object]], str | None]
-
-UNREADABLE = ""  # in place of a file's digest
 
 
 @dataclass(frozen=True)
 class RowFunction:
-    """It is a copy, so that editing its file or its notebook during a run changes nothing."""
+    """A copy of the user's function, so that editing its file or its notebook during a run changes nothing."""
 
     name: str  # FILE.py:FUNCTION without the folder, or the function's own
-    code: bytes = field(repr=False)  # the file, or what dill has made of the function
+    code: bytes = field(repr=False)  # the file, or the pickled function
+    fingerprint: str  # of the function itself. building/mapping/ tracks what it imports and opens
     path: str | None  # of the file
     working_folder: str  # in which it was given, so that it finds its files in a later run too
     import_folders: tuple[str, ...]  # of the user's own modules
-    # These two are known once building/mapping/fingerprints.py has looked.
-    files: tuple[tuple[str, str], ...] = ()  # the user's own that it imports, or opens when loaded, with their digests
-    fingerprint: str = ""
+    original: Function | None = field(default=None, compare=False)  # the caller's object, in the caller's process only
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"original": None}
 
     def record(self) -> MapRecord:
         return MapRecord(self.name, self.fingerprint)
 
     def __call__(self, row: dict[str, object]) -> str | None:
         """Raises FunctionError."""
-        function = load(self)
+        function = _load(self) if self.original is None else self.original
         try:
             text: object = function(row)
         except (Exception, SystemExit) as error:
@@ -53,6 +52,7 @@ class RowFunction:
             raise FunctionError(f"--map {self.name} has failed:\n\n{_users_traceback(error)}{keys}") from None
         if text is not None and not isinstance(text, str):
             raise FunctionError(f"--map {self.name} must return the text, or None to drop the row; got {text!r:.80}")
+        report_progress()
         return text
 
 
@@ -72,65 +72,32 @@ def parse_function(given: object) -> RowFunction:
         code = path.read_bytes()
     except OSError as error:
         raise UsageError(f"--map cannot read {path}: {error.strerror}. Check the path.") from None
-    return RowFunction(f"{path.name}:{name}", code, str(path), str(Path.cwd()), (str(path.parent),))
+    fingerprint = hashlib.sha256(code + name.encode()).hexdigest()
+    return RowFunction(f"{path.name}:{name}", code, fingerprint, str(path), str(Path.cwd()), (str(path.parent),))
 
 
-def _from_object(function: Callable[..., object]) -> RowFunction:
-    import dill
-
+def _from_object(function: Function) -> RowFunction:
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
-        code = dill.dumps(function, recurse=True)
+        code, fingerprint = function_pickle.dumps(function)
     except Exception as error:
         raise UsageError(
             f"The function {name} cannot be sent to the workers ({error}). Have it open what it needs by itself, "
-            "and not use an open connection or generator from outside."
+            "and not use an open connection, a lock or a generator from outside. Or give it as "
+            "map='FILE.py:FUNCTION', so that each worker runs that file."
         ) from error
-    return RowFunction(name, code, None, str(Path.cwd()), own_import_folders())
-
-
-def own_import_folders() -> tuple[str, ...]:
-    return tuple(str(path) for path in (Path(entry).absolute() for entry in sys.path) if is_users_own(path))
-
-
-def is_users_own(path: Path) -> bool:
-    """As opposed to Python's, a library's, the system's or sharder's."""
-    folders = (
-        Path(sysconfig.get_path("stdlib")),
-        Path(sys.base_prefix, "DLLs"),
-        Path(__file__).parent.parent,
-        Path("/sys"),
-        Path("/proc"),
-    )
-    is_installed = {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, folders))
-    return not is_installed and path.suffix != ".pyc"
-
-
-def digest_of(path: Path) -> str:
-    """Each worker hashes a model's weights too, so the hash is a fast one."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    return UNREADABLE
-
-
-def changed_during_run(path: str) -> SharderError:
-    return SharderError(
-        f"{path}, which --map uses, has changed during this run. Run the same command again. If the "
-        "function itself writes to it, have it write to a file that it does not read."
-    )
+    folders = (Path(entry).absolute() for entry in sys.path)
+    import_folders = tuple(str(folder) for folder in folders if function_pickle.is_users_own(folder))
+    return RowFunction(name, code, fingerprint, None, str(Path.cwd()), import_folders, function)
 
 
 @lru_cache(maxsize=1)
-def load(function: RowFunction) -> Function:
-    """Once in each process. This runs the user's file."""
+def _load(function: RowFunction) -> Function:
+    """Run the user's file or unpickle the function, once in each process."""
     _enter_its_surroundings(function)
     try:
         if function.path is None:
-            import dill
-
-            return cast(Function, dill.loads(function.code))
+            return cast(Function, function_pickle.loads(function.code))
         module = sys.modules["_sharder_map"] = ModuleType("_sharder_map")
         module.__file__ = function.path
         lines = io.StringIO(decode_source(function.code)).readlines()
@@ -145,9 +112,6 @@ def load(function: RowFunction) -> Function:
 
 
 def _enter_its_surroundings(function: RowFunction) -> None:
-    for name, digest in function.files:  # a worker can be started at any time
-        if digest_of(Path(name)) not in (digest, UNREADABLE):
-            raise changed_during_run(name)
     # After Python's own modules, so that none of the user's stands in for one, but before the working folder's.
     at = len(sys.path) - 1 if sys.path[-1] == str(Path.cwd()) else len(sys.path)
     sys.path[at:at] = [folder for folder in function.import_folders if folder not in sys.path]

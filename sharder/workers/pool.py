@@ -9,6 +9,7 @@ import importlib
 import os
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -27,7 +28,8 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 ATTEMPTS = 3
-STUCK_SECONDS = 600
+STUCK_SECONDS = 600  # without a result or a report of progress
+_REPORT_EVERY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,9 @@ class _Worker:
         try:
             self.child.channel().send((None if function is self._function else function, item))
             self._function = function
-            return self.child.channel().receive()
+            while isinstance(answer := self.child.channel().receive(), _Progress):
+                self._seconds_on_task = 0
+            return answer
         except PeerGoneError:
             reason = "it was stuck" if self._seconds_on_task > STUCK_SECONDS else self.child.cause_of_death()
             return _Failure(reason, "", None, is_crash=True)
@@ -185,8 +189,26 @@ class _Worker:
             self._seconds_on_task = None
 
 
+class _Progress:
+    """A worker's message that its task is slow, and not stuck."""
+
+
+_channel_to_parent: Channel | None = None  # in a worker process
+_next_report = 0.0
+
+
+def report_progress() -> None:
+    """Tell the pool that the running task has done a further step, such as a row. Outside a worker, do nothing."""
+    global _next_report
+    if _channel_to_parent and time.monotonic() >= _next_report:
+        _next_report = time.monotonic() + _REPORT_EVERY_SECONDS
+        _channel_to_parent.send(_Progress())
+
+
 def _serve(imports: Sequence[str], channel: Channel) -> None:
     """In a worker process: answer each call in turn."""
+    global _channel_to_parent
+    _channel_to_parent = channel
     gc.set_threshold(100_000)  # little here makes cycles, and collecting would take a tenth of the start
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as fast as Arrow's own, which holds 40 MB more

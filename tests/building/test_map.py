@@ -1,8 +1,9 @@
 """--map."""
 
+import compileall
 import csv
-import importlib
 import json
+import os
 import random
 import re
 import shutil
@@ -17,10 +18,9 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building.mapping.fingerprints import identified
+from sharder.building import shuffling, tokenize
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import row_groups
-from sharder.sources.row_function import parse_function
 from tests.benchmark_text import write_rows
 from tests.helpers import (
     FINEWEB,
@@ -44,6 +44,12 @@ def to_text(row):
 ROWS = [{"n": n, "question": f"Why {n}?", "answer": text} for n, text in enumerate(make_texts(300))]
 TEXTS = [f"{row['question']}\n{row['answer']}" for row in ROWS if row["n"] % 7 != 3]
 SIZES = {"shard_size": 10_000, "val_tokens": 10_000}
+
+
+@pytest.fixture(autouse=True)
+def _as_for_a_large_source(monkeypatch):
+    """All shards of a small source are always checked, which would hide whether a change is tracked."""
+    monkeypatch.setattr("sharder.building.mapping.given_functions._QUICK_CHECK_SECONDS", 0)
 
 
 @pytest.fixture
@@ -233,6 +239,7 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
     assert "gives other text" in cli_here(*command, status=1).stderr
 
 
+@pytest.mark.real_workers
 @pytest.mark.slow
 def test_a_large_file_that_keeps_its_size_is_known_by_its_content(qa, tmp_path, out):
     scores = np.lib.format.open_memmap(tmp_path / "scores.npy", "w+", np.uint8, (150_000_000,))
@@ -269,7 +276,7 @@ def test_an_edit_of_a_file_that_stays_open_stops_the_run_but_not_the_functions_o
     monkeypatch.setenv("MEANWHILE", "")
     built = sharder.build("a.jsonl", out="a", map=qa.map, val_tokens=0)
     assert np.array_equal(tokens_in(built), stream_of(["0"] * 600))
-    monkeypatch.setenv("MEANWHILE", "open('scores', 'r+').write('1')")
+    monkeypatch.setenv("MEANWHILE", "import time; time.sleep(4); open('scores', 'r+').write('1')")
     with pytest.raises(SharderError, match="scores, which --map uses, has changed during this run"):
         sharder.build("a.jsonl", out="b", map=qa.map)
 
@@ -467,32 +474,6 @@ def test_a_late_import_and_a_file_that_is_loaded_are_part_of_the_function(qa, tm
         sharder.resume(out, max_shards=5)
 
 
-def test_a_worker_that_starts_after_an_edit_refuses(qa, tmp_path):
-    (tmp_path / "edited.py").write_text("A = 1")
-    qa.script.write_text(f"import edited\n{PREPARE}")
-    function = identified(parse_function(qa.map))
-    (tmp_path / "edited.py").write_text("A = 2")
-    with pytest.raises(SharderError, match="edited.py, which --map uses, has changed during this run"):
-        function(ROWS[0])
-
-
-@pytest.mark.real_workers
-@pytest.mark.slow
-def test_a_function_that_is_not_as_in_its_file_is_refused(qa, tmp_path, out, monkeypatch):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/prefixing.py").write_text("PREFIX = 'A'\ndef to_text(row): return PREFIX + row['answer']")
-    with monkeypatch.context() as patch:
-        patch.syspath_prepend(tmp_path / "lib")
-        prefixing = importlib.import_module("prefixing")
-        qa.build(out, map=prefixing.to_text, max_shards=2, workers=1)
-        prefixing.PREFIX = "B"
-        with pytest.raises(SharderError, match="here and in a worker"):
-            qa.build(tmp_path / "other", map=prefixing.to_text, workers=1)
-    assert np.array_equal(
-        tokens_in(sharder.resume(out, max_shards=99)), stream_of(["A" + row["answer"] for row in ROWS])
-    )
-
-
 @pytest.mark.slow
 def test_a_function_that_keeps_more_rows_does_not_leave_a_folder_complete(qa, out):
     sizes = {"shard_size": len(stream_of([ROWS[0]["answer"]])), "val_tokens": 0}
@@ -529,3 +510,140 @@ def test_a_preset_takes_a_function(hub, corpus, out):
     sharder.fineweb(out=out, shard_size=50_000, map=lambda row: row["text"] if row["int_score"] else None)
     assert np.array_equal(tokens_in(out), stream_of([text for row, text in enumerate(corpus.texts) if row % 5]))
     assert manifest_of(out)["recipe"]["source"]["root"] == FINEWEB
+
+
+def install_library(folder, version, returned):
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / f"fixer-{version}.dist-info").mkdir(parents=True)
+    (folder / f"fixer-{version}.dist-info/METADATA").write_text(f"Name: fixer\nVersion: {version}\n")
+    (folder / f"fixer-{version}.dist-info/top_level.txt").write_text("fixer\n")
+    (folder / "fixer.py").write_text(f"def fix(row): return {returned}")
+
+
+USES_A_LIBRARY_IF_INSTALLED = """
+try:
+    from fixer import fix as to_text
+except ImportError:
+    to_text = lambda row: row["answer"]
+"""
+
+
+@pytest.mark.real_workers
+@pytest.mark.parametrize("is_installed_at_first", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_another_version_of_a_library_has_all_shards_checked(qa, tmp_path, out, monkeypatch, is_installed_at_first):
+    (packages := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(packages)
+    if is_installed_at_first:
+        install_library(packages, "1.0", "row['answer']")
+    qa.script.write_text(USES_A_LIBRARY_IF_INSTALLED)
+    qa.build(out, max_shards=3, workers=1)
+    install_library(packages, "2.0", "row['answer'] if row['n'] else 'Only the first row differs.'")
+    os.utime(packages, (0, 0))  # Python remembers a folder's listing by its time
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, workers=1)
+    assert num_shards(out) == 3
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_late_import_from_cached_bytecode_is_a_dependency(qa, tmp_path, out):
+    (helper := tmp_path / "helpers/clean.py").parent.mkdir()
+    helper.write_text("def clean(text): return text")
+    compileall.compile_dir(helper.parent, quiet=1)
+    qa.script.write_text("def to_text(row):\n    from helpers.clean import clean\n    return clean(row['answer'])")
+    qa.build(out, workers=1)
+    helper.write_text("def clean(text): return text.upper()")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, workers=1)
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+@pytest.mark.parametrize("test", ["os.path.exists('blocklist')", "pathlib.Path('blocklist').is_file()"])
+def test_an_optional_file_that_appears_is_a_change(qa, tmp_path, out, monkeypatch, test):
+    monkeypatch.chdir(tmp_path)
+    qa.script.write_text(f"import os, pathlib\ndef to_text(row): return 'blocked' if {test} else row['answer']")
+    command = ["build", qa.path, "--map", qa.map, "--out", out, "--workers", 1]
+    cli_here(*command)
+    assert "Nothing to do" in cli_here(*command).stdout
+    (tmp_path / "blocklist").touch()
+    assert "gives other text" in cli_here(*command, status=1).stderr
+
+
+def test_all_shards_of_a_small_local_source_are_always_checked(qa, out, monkeypatch, caplog):
+    monkeypatch.setattr("sharder.building.mapping.given_functions._QUICK_CHECK_SECONDS", 10)
+    qa.script.write_text("import os\ndef to_text(row): return row['answer'] if row['n'] else os.environ['FIRST']")
+    monkeypatch.setenv("FIRST", "one")
+    before = manifest_of(qa.build(out))
+    assert manifest_of(qa.build(out)) == before and "may have changed" not in caplog.text
+    monkeypatch.setenv("FIRST", "two")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out)
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_python_file_that_is_read_as_data_is_not_compiled(qa, tmp_path, out):
+    (template := tmp_path / "template.py").write_text("def {{name}}():")
+    qa.script.write_text(f"START = open({str(template)!r}).read()\ndef to_text(row): return START + row['question']")
+    assert np.array_equal(tokens_in(qa.build(out)), stream_of(["def {{name}}():" + row["question"] for row in ROWS]))
+
+
+LIST_COLUMNS = {
+    "token ids": [[number % 5] * 300 for number in range(100)],
+    "chat turns": [[{"role": "user", "content": f"Hello {number % 2}."}] * 30 for number in range(100)],
+    "a struct": [{"turns": ["Hello."] * 30} for _ in range(100)],
+}
+
+
+@pytest.mark.parametrize("name", LIST_COLUMNS)
+def test_a_parquet_file_with_a_list_column_whose_values_repeat(tmp_path, out, name, monkeypatch):
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 100)
+    pq.write_table(pa.table({"items": LIST_COLUMNS[name]}), tmp_path / "a.parquet")
+    texts = [json.dumps({"items": each}) for each in LIST_COLUMNS[name]]
+    sharder.build(tmp_path / "a.parquet", out=out, map=json.dumps, val_tokens=0)
+    assert np.array_equal(tokens_in(out), stream_of(texts))
+    assert "items" in cli_here("show", out, "--document", 3, "--source").stdout
+
+
+def test_a_benchmark_with_a_list_column(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 100)
+    question = "Which harbour holds the copper lamp in winter, and why does its keeper never light it?"
+    pq.write_table(pa.table({"turns": [[question, "Yes."]] + [["No."] * 50] * 99}), tmp_path / "quiz.parquet")
+    source = write_rows(tmp_path / "a.jsonl", [{"text": "An ordinary text."}, {"text": question}])
+    whole = sharder.build(source, out=tmp_path / "whole", val_tokens=0)
+    assert json.loads(cli_here("grep", whole, "--file", tmp_path / "quiz.parquet", "--json").stdout)["documents"] == 1
+    sharder.build(source, out=out, decontaminate=tmp_path / "quiz.parquet", val_tokens=0)
+    assert np.array_equal(tokens_in(out), stream_of(["An ordinary text."]))
+
+
+@pytest.mark.parametrize(("name", "shuffle"), [("a.jsonl", False), ("a.csv", True), ("large.parquet", True)])
+def test_a_chunk_with_too_much_output_is_made_in_parts_with_the_same_bytes(
+    qa, tmp_path, out, monkeypatch, name, shuffle
+):
+    WRITERS[name](tmp_path / name)
+    options = {"map": qa.map, "shuffle": shuffle, "where": "n!=5", "dedup": "all"} | SIZES
+    whole = sharder.build(tmp_path / name, out=tmp_path / "whole", **options)
+    monkeypatch.setattr(tokenize, "MOST_MAPPED_TOKENS", 1500)
+    monkeypatch.setattr(tokenize, "BATCH_BYTES", 1)
+    monkeypatch.setattr(shuffling, "_MOST_MAPPED_BYTES_IN_MEMORY", 20_000)
+    sizes, call = [], tokenize.Tokenize.__call__
+
+    def noting_size(*given):
+        sizes.append((tokens := call(*given)).summary.num_tokens)
+        return tokens
+
+    monkeypatch.setattr(tokenize.Tokenize, "__call__", noting_size)
+    sharder.build(tmp_path / name, out=out, max_shards=3, **options)
+    assert_same_folder(sharder.resume(out, max_shards=99), whole)
+    assert max(sizes) < 1500 + max(len(stream_of([text])) for text in TEXTS)
+    assert manifest_of(out)["estimated_tokens"] == pytest.approx(manifest_of(whole)["total_tokens"], rel=0.7)
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_slow_function_is_not_taken_for_a_stuck_one(qa, out, monkeypatch, caplog):
+    monkeypatch.setattr("sharder.workers.pool.STUCK_SECONDS", 4)
+    qa.script.write_text("import time\ndef to_text(row): return time.sleep(0.025) or row['question']")
+    assert np.array_equal(tokens_in(qa.build(out, workers=1)), stream_of([row["question"] for row in ROWS]))
+    assert "stuck" not in caplog.text

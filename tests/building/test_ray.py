@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -31,6 +32,8 @@ from tests.helpers import (
     patched,
     plant_modules,
     start,
+    stream_of,
+    tokens_in,
     wait_for,
     write_jsonl,
 )
@@ -187,3 +190,18 @@ def test_same_bytes_with_a_function(cluster, corpus, tmp_path, out):
     cli(*build, "--out", out, "--ray", cluster.address, "--max-shards", 3)
     cli("resume", out, "--ray", cluster.address, "--max-shards", 99)
     assert_same_folder(out, tmp_path / "local")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
+def test_a_function_with_too_much_output_for_one_task(cluster, tmp_path, out):
+    (tmp_path / "prepare.py").write_text("def to_text(row): return row['text'] + ' and so on' * 30_000")
+    texts = [f"Row {number}" for number in range(300)]
+    build = ["build", write_jsonl(tmp_path / "a.jsonl", texts), "--map", f"{tmp_path / 'prepare.py'}:to_text"]
+    cli(*build, "--shard-size", "10M", "--out", out, "--ray", cluster.address)
+    cli(*build, "--shard-size", "10M", "--out", tmp_path / "here", "--workers", 2)
+    assert_same_folder(out, tmp_path / "here")
+    so_on = stream_of([" and so on" * 30_000])[1:]
+    assert np.array_equal(
+        tokens_in(out), np.concatenate([part for text in texts for part in (stream_of([text]), so_on)])
+    )

@@ -1,6 +1,5 @@
 """What keeps a folder from being half one --map function and half another. sources/row_function.py runs the function.
 
-function_check.py tries it on the first rows. fingerprints.py says what it is, with the files that opened_files.py sees
-it read. given_functions.py keeps it for later runs, and says whether it has changed. If so, the builder makes all
-recorded shards again on trial, and otherwise the last.
+function_check.py tries the function on the first rows. dependencies.py sees what it imports and opens in the workers.
+given_functions.py keeps both for later runs, and says when the recorded shards must be made again and compared.
 """

@@ -1,28 +1,37 @@
-"""Which --map function this user has given for a folder on this machine.
+"""The --map function that this user has given for a folder on this machine, and what that function depends on.
 
-It is kept in the user's cache folder. A folder can come from anywhere, so no code is ever run on its word.
+Both are kept in the user's cache folder. A shard folder can come from anywhere, so sharder never runs code from it.
 """
 
 import base64
 import json
+import os
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sharder.building.mapping.fingerprints import identified
-from sharder.building.mapping.opened_files import MOST_FILES, OpenedFile
+from sharder.building.mapping.dependencies import MOST_FILES, UNREADABLE, Usage, digest_of, versions_of
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import place_in_users_cache, quoted
 from sharder.safe_text import get_logger
-from sharder.sources.row_function import UNREADABLE, RowFunction, changed_during_run, digest_of
+from sharder.sources.row_function import RowFunction
 
 log = get_logger(__name__)
 
 _PYTHON = sys.implementation.cache_tag
+_QUICK_CHECK_SECONDS = 10  # of one worker
+
+
+@dataclass(frozen=True)
+class _Dependencies:
+    """What the function has used for the recorded shards."""
+
+    files: dict[str, str] = field(default_factory=dict)  # the digest of each
+    absent_paths: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)  # of each package
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,9 @@ class _Given:
     path: str | None
     working_folder: str
     import_folders: tuple[str, ...]
-    opened: dict[str, str] = field(default_factory=dict)  # the files that it has read, with their digests then
+    dependencies: _Dependencies | None = None  # None if the shards were made elsewhere, or by release 0.1.0
+    milliseconds: int = 0  # that the workers of the last run took
+    num_tokens: int = 0  # that they made in that time
 
 
 def _place_for(folder: Path) -> Path:
@@ -47,72 +58,8 @@ def _given_for(folder: Path) -> _Given | None:
     return None
 
 
-def remember(ledger: Ledger, function: RowFunction, is_proven: bool = False) -> None:
-    """Of the folder's function. With `is_proven`, it has just given every shard, with its files as they are."""
-    known = _given_for(ledger.folder)
-    code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
-    given = _Given(
-        function.fingerprint,
-        python,
-        function.name,
-        code,
-        function.path,
-        function.working_folder,
-        function.import_folders,
-        known.opened if known and ledger.manifest.shards and not is_proven else {},
-    )
-    if not (known and replace(known, code=code) == given):  # as every rank of a run gives it
-        _keep(ledger, given)
-
-
-def record_opened(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> None:
-    """Keep those files' digests, and mark the recipe as resting on some. Raises if one had another digest before.
-
-    Call it before what the function has made of them goes into a shard.
-    """
-    given, recipe = _given_for(ledger.folder), ledger.manifest.own_recipe
-    digests = dict(given.opened) if given else {}
-    for path, digest, may_be_scratch in sorted(opened, key=lambda each: each.may_be_scratch):
-        if not may_be_scratch:
-            digests.setdefault(path, digest)
-        if digests.get(path, digest) != digest:
-            raise changed_during_run(path)
-    if given and digests != given.opened:
-        _keep(ledger, replace(given, opened=digests))
-    if digests.keys() - dict(function.files).keys():
-        ledger.manifest.recipe = replace(recipe, map=replace(function.record(), opens_files=True))
-
-
-def has_opened_others(ledger: Ledger, function: RowFunction, opened: Iterable[OpenedFile]) -> bool:
-    """Whether it now reads files for recorded rows that it did not read then, as when a glob finds one more."""
-    known = _opened_before(ledger) | dict(function.files)
-    return len(known) < MOST_FILES and any(each.path not in known and not each.may_be_scratch for each in opened)
-
-
-def _opened_before(ledger: Ledger) -> dict[str, str]:
-    given = _given_for(ledger.folder)
-    return given.opened if given else {}
-
-
-def has_changed(ledger: Ledger, function: RowFunction | None, if_in_doubt: bool) -> bool:
-    """Whether it, or a file that it has read, is not as when the shards were made. Its text may be the same still.
-
-    `if_in_doubt` is the answer where such a file is gone, or where they are unknown, as for a folder that has moved.
-    """
-    recipe = ledger.manifest.recipe
-    if not (function and recipe and recipe.map and ledger.manifest.shards):
-        return False
-    if function.fingerprint != recipe.map.fingerprint:
-        return True
-    opened = _opened_before(ledger)
-    others = {now for path, before in opened.items() if (now := digest_of(Path(path))) != before}
-    if others - {UNREADABLE}:
-        return True
-    return if_in_doubt and (UNREADABLE in others or (recipe.map.opens_files and not opened))
-
-
 def _keep(ledger: Ledger, given: _Given) -> None:
-    """Only this user can read it: it may hold a secret."""
+    """Write the record so that only this user can read it, because the function may hold a secret."""
     try:
         place = _place_for(ledger.folder)
         place.parent.mkdir(parents=True, exist_ok=True)
@@ -124,8 +71,31 @@ def _keep(ledger: Ledger, given: _Given) -> None:
         log.warning("%s, or give --map to `resume` too.", problem)
 
 
+def remember(ledger: Ledger, function: RowFunction) -> None:
+    """Keep the folder's function for later runs. What is known of its dependencies stays, unless the folder is new."""
+    known = _given_for(ledger.folder)
+    code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
+    given = _Given(
+        function.fingerprint,
+        python,
+        function.name,
+        code,
+        function.path,
+        function.working_folder,
+        function.import_folders,
+    )
+    if not ledger.manifest.shards:
+        given = replace(given, dependencies=_Dependencies())
+    elif known and known.fingerprint == function.fingerprint:
+        given = replace(
+            given, dependencies=known.dependencies, milliseconds=known.milliseconds, num_tokens=known.num_tokens
+        )
+    if not (known and replace(known, code=code) == given):  # every rank of a training run gives the function again
+        _keep(ledger, given)
+
+
 def recall(ledger: Ledger) -> RowFunction | None:
-    """None for a folder without --map."""
+    """Return the function that this user has last given for the folder, or None for a folder without --map."""
     recorded = ledger.manifest.own_recipe.map
     if recorded is None:
         return None
@@ -133,10 +103,93 @@ def recall(ledger: Ledger) -> RowFunction | None:
     if given is None or given.fingerprint != recorded.fingerprint or given.python not in (None, _PYTHON):
         raise SharderError(
             f"{ledger.folder} is made with --map {recorded.name}, which you have not given for it on this machine and "
-            f"under this Python. Sharder runs no code on a folder's word. Add --map FILE.py:FUNCTION, as in: sharder "
-            f"resume {quoted(ledger.folder)} --map FILE.py:FUNCTION. In Python, pass map=."
+            "under this Python. Sharder never runs code that it finds in a folder. Add --map FILE.py:FUNCTION, as in: "
+            f"sharder resume {quoted(ledger.folder)} --map FILE.py:FUNCTION. In Python, pass map=."
         )
     code = base64.b64decode(given.code)
     if given.path and Path(given.path).is_file() and Path(given.path).read_bytes() != code:
         log.warning("%s has been edited. This run uses it as it was; to use it as it is, give --map.", given.path)
-    return identified(RowFunction(given.name, code, given.path, given.working_folder, given.import_folders))
+    return RowFunction(given.name, code, given.fingerprint, given.path, given.working_folder, given.import_folders)
+
+
+def may_have_changed(ledger: Ledger, function: RowFunction, if_unknown: bool) -> bool:
+    """Return whether the function or a dependency is not as when the shards were made. The text may still be the same.
+
+    `if_unknown` is the answer if a file that it read is gone, or if its dependencies are unknown, as after a move.
+    """
+    recipe = ledger.manifest.recipe
+    if not (recipe and recipe.map and ledger.manifest.shards):
+        return False
+    if function.fingerprint != recipe.map.fingerprint:
+        return True
+    given = _given_for(ledger.folder)
+    if given is None or given.fingerprint != function.fingerprint or (before := given.dependencies) is None:
+        return if_unknown
+    if (
+        any(map(os.path.lexists, before.absent_paths))
+        or not before.versions.items() <= versions_of(before.versions).items()
+    ):
+        return True
+    new_digests = {now for path, digest in before.files.items() if (now := digest_of(Path(path))) != digest}
+    return if_unknown if new_digests == {UNREADABLE} else bool(new_digests)
+
+
+def is_quick_to_check(ledger: Ledger) -> bool:
+    """Return whether making all recorded shards again would take only seconds, going by the last run."""
+    given, manifest = _given_for(ledger.folder), ledger.manifest
+    if not (given and manifest.recipe and manifest.recipe.map and manifest.shards):
+        return False
+    times_the_last_run = max(1, manifest.total_tokens / max(1, given.num_tokens))
+    return given.milliseconds * times_the_last_run < 1000 * _QUICK_CHECK_SECONDS
+
+
+class DependencyRecorder:
+    """Gathers what the workers report during one run, and adds it to the record in the user's cache folder."""
+
+    def __init__(self, ledger: Ledger, function: RowFunction) -> None:
+        self._ledger = ledger
+        self._function = function
+        self._usage = self._saved_usage = Usage()
+        self._seconds, self._num_tokens = 0.0, 0
+
+    def note_chunk(self, usage: Usage, seconds: float, num_tokens: int) -> None:
+        self._usage |= usage
+        self._seconds += seconds
+        self._num_tokens += num_tokens
+
+    def has_opened_new_files(self) -> bool:
+        """Return whether recorded rows now need a file that they did not need before, as when a glob finds one more."""
+        given = _given_for(self._ledger.folder)
+        known = given.dependencies.files if given and given.dependencies else {}
+        opened = self._usage.opened_files
+        return len(known) < MOST_FILES and any(each.path not in known and not each.may_be_scratch for each in opened)
+
+    def save_if_grown(self) -> None:
+        """Call this before the tokens of the noted chunks go into a new shard."""
+        if self._usage != self._saved_usage:
+            self.save()
+
+    def save_as_all_dependencies(self) -> None:
+        """Forget the earlier dependencies, because the function has just made every recorded shard."""
+        remember(self._ledger, self._function)
+        self.save(known=_Dependencies())
+
+    def save(self, known: _Dependencies | None = None) -> None:
+        """Raise if the function has seen two versions of one file."""
+        given = _given_for(self._ledger.folder)
+        known = known or (given and given.dependencies) or _Dependencies()
+        digests = dict(known.files)
+        for path, digest, may_be_scratch in sorted(self._usage.opened_files, key=lambda each: each.may_be_scratch):
+            if not may_be_scratch:
+                digests.setdefault(path, digest)
+            if digests.get(path, digest) != digest:
+                raise SharderError(
+                    f"{path}, which --map uses, has changed during this run. Run the same command again. If the "
+                    "function itself writes to it, have it write to a file that it does not read."
+                )
+        self._saved_usage = self._usage
+        if given:
+            absent_paths = tuple(sorted(self._usage.absent_paths.union(known.absent_paths)))
+            versions = versions_of(self._usage.packages - known.versions.keys()) | known.versions
+            given = replace(given, dependencies=_Dependencies(digests, absent_paths, versions))
+            _keep(self._ledger, replace(given, milliseconds=round(1000 * self._seconds), num_tokens=self._num_tokens))

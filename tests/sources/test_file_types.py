@@ -17,6 +17,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sharder
 from sharder import SharderError, UsageError
 from sharder.folder.recipe import Cursor
 from sharder.sources import chunks
@@ -24,7 +25,7 @@ from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
 from sharder.sources.where import parse_conditions
-from tests.helpers import feed_of, write_parquet
+from tests.helpers import feed_of, stream_of, tokens_in, write_parquet
 
 PACKERS = {
     "": bytes,
@@ -313,3 +314,13 @@ def test_a_chunk_is_no_larger_for_the_other_row_groups_of_its_file(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", ["some text"] * 3000, group_rows=1)
     with mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 1):
         assert len(pickle.dumps(next(feed_of(path).chunks(Cursor(row=1500))))) < 3000
+
+
+@pytest.mark.parametrize("num_zeros", [1, 512, 200_000])
+def test_gzip_may_end_in_zero_padding(tmp_path, out, num_zeros):
+    path, padded = tmp_path / "a.txt.gz", gzip.compress(b"One.\n") + gzip.compress(b"Two.\n") + bytes(num_zeros)
+    path.write_bytes(padded)
+    assert tokens_in(sharder.build(path, out=out, lines=True)).tolist() == stream_of(["One.", "Two."]).tolist()
+    for damaged in (padded + b"more", gzip.compress(b"One. Two.\n")[:-10] + bytes(num_zeros), bytes(num_zeros)):
+        with pytest.raises(SharderError, match="cut short, damaged"):
+            read(tmp_path / "b.txt.gz", damaged, lines=True)

@@ -3,6 +3,7 @@
 import io
 import lzma
 import sys
+import zlib
 from collections.abc import Callable
 from functools import partial
 
@@ -18,7 +19,9 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# The block sizes decide how much of a file a sample has used. A new size would change the default size of validation.
 _PACKED_BLOCK_BYTES = 1 << 18
+_GZIP_BLOCK_BYTES = 1 << 16
 _LONGEST_WINDOW = 31  # as a power of two: zstd --long=31. Arrow's zstd stops at 27
 
 
@@ -43,7 +46,7 @@ class Unpacked(io.BufferedIOBase):
             return data
         try:
             return bytes(self._content.read(size))
-        except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
             raise self._damaged(error) from error
 
     def read1(self, size: int = -1) -> bytes:
@@ -61,6 +64,8 @@ class Unpacked(io.BufferedIOBase):
 def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.CompressedInputStream":
     if compression is None:
         return stored
+    if compression == "gzip":
+        return _Streams(stored, _GzipDecompressor, padding=b"\0", block_bytes=_GZIP_BLOCK_BYTES)
     if compression == "xz":
         return _Streams(stored, lzma.LZMADecompressor, padding=b"\0")
     if compression == "zstd":
@@ -69,15 +74,36 @@ def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.Co
     return pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression)
 
 
+class _GzipDecompressor:
+    """Gives zlib the interface that the decompressors for xz and zstd have."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 accepts the header of either gzip or zlib
+        self.needs_input = True
+        self.eof = False
+        self.unused_data = b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        unpacked = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        self.needs_input = len(unpacked) < max_length
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        return unpacked
+
+
 class _Streams:
     """Compressed streams that follow one another in a file, as after `cat` or a parallel packer."""
 
     def __init__(
-        self, stored: Reader, begin: Callable[[], lzma.LZMADecompressor | zstd.ZstdDecompressor], padding: bytes
+        self,
+        stored: Reader,
+        begin: Callable[[], _GzipDecompressor | lzma.LZMADecompressor | zstd.ZstdDecompressor],
+        padding: bytes,
+        block_bytes: int = _PACKED_BLOCK_BYTES,
     ) -> None:
         self._stored = stored
         self._begin = begin
-        self._padding = padding  # the byte that may stand between streams
+        self._padding = padding  # the byte that may stand between streams, and after the last stream
+        self._block_bytes = block_bytes
         self._stream = begin()
 
     def read(self, size: int) -> bytes:
@@ -93,14 +119,14 @@ class _Streams:
             return self._begin_next_stream()
         if not self._stream.needs_input:
             return b""
-        if packed := self._stored.read(_PACKED_BLOCK_BYTES):
+        if packed := self._stored.read(self._block_bytes):
             return packed
         raise EOFError("it ends within a stream")
 
     def _begin_next_stream(self) -> bytes | None:
         packed = self._stream.unused_data
         while not (packed := packed.lstrip(self._padding)):
-            if not (packed := self._stored.read(_PACKED_BLOCK_BYTES)):
+            if not (packed := self._stored.read(self._block_bytes)):
                 return None
         self._stream = self._begin()
         return packed

@@ -26,8 +26,10 @@ class Bad:
 
 
 TOO_LONG = Bad(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB")
+ENCODING_CAVEAT = "--encoding applies to all files, so use it only if they all have the same encoding"
 NOT_UTF8 = Bad(
-    "the text is not valid UTF-8 (name another encoding, as in --encoding cp1252, or --exclude a binary file)"
+    "the text is not valid UTF-8 (convert this file to UTF-8, for example with iconv, or leave it out with --exclude; "
+    f"{ENCODING_CAVEAT})"
 )
 
 Record = dict[str, object]  # a whole row, by column

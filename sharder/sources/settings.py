@@ -59,4 +59,4 @@ def _canonical_encoding(name: str) -> str:
         "a".encode(name)  # which also refuses a codec that is not for text, such as "hex"
         return codecs.lookup(name).name.removesuffix("-sig")
     except LookupError:
-        raise UsageError(f"--encoding {name} is unknown. Try cp1252, latin-1 or utf-16-le.") from None
+        raise UsageError(f"--encoding {name} is unknown. Use a name from Python's list of codecs.") from None

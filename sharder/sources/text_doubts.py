@@ -7,7 +7,7 @@ from pathlib import PurePath
 from sharder.doubts import Doubt
 from sharder.paths import quoted
 from sharder.sources import kinds
-from sharder.sources.chunks import Chunk
+from sharder.sources.chunks import ENCODING_CAVEAT, Chunk
 
 _COMMON_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<eos>")
 _AS_IN_A_MENTION = rb"""["'`)\]>.,;:?!\\|*]| +[a-z(=,"'`#|-]"""  # what follows a token that a sentence or code names
@@ -25,7 +25,8 @@ def doubts_about(texts: Sequence[bytes], chunk: Chunk, is_plain: bool, markers: 
         yield Doubt(
             "binary",
             f"{chunk.name} is full of NULs and other control characters, as a binary file is, or UTF-16 without a "
-            "byte-order mark. Leave it out with --exclude, or add --encoding utf-16-le.",
+            "byte-order mark. Convert the file to UTF-8, leave it out with --exclude, or add --encoding utf-16-le "
+            f"({ENCODING_CAVEAT}).",
         )
     if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
         yield Doubt("addresses", f"In {chunk.name}, the column {chunk.column.name!r} holds addresses. Check --column.")

@@ -180,10 +180,10 @@ def test_cut_parquet_and_arrow_are_errors(tmp_path):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', {}, "line 3: it is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', {}, "line 2: the text is not a string"),
         ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}', {}, "line 2: the record has no 'text'"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*--encoding cp1252"),
-        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*--encoding cp1252"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*convert this file"),
+        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*convert this file"),
         ("a.csv", "id,text\n1,a\n2,b, and more\n3,c", {}, "line 3: the row has 3 cells"),
-        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*--encoding cp1252"),
+        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*convert this file"),
     ],
 )
 def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
@@ -199,7 +199,7 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
         ("a.csv", "id;words\n1;b\n2;c", "Its columns are: id, words.*--column"),
         ("a.jsonl", '{"a": "x", "b": "y"}', "Its columns are: a, b.*--column"),
         ("a.txt", "hello".encode("utf-16-le"), "--encoding utf-16-le"),
-        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*--encoding cp1252"),
+        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*convert this file"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}\n{text}]', "line 3: the JSON is"),
     ],
 )
@@ -324,3 +324,14 @@ def test_gzip_may_end_in_zero_padding(tmp_path, out, num_zeros):
     for damaged in (padded + b"more", gzip.compress(b"One. Two.\n")[:-10] + bytes(num_zeros), bytes(num_zeros)):
         with pytest.raises(SharderError, match="cut short, damaged"):
             read(tmp_path / "b.txt.gz", damaged, lines=True)
+
+
+def test_a_file_that_is_not_utf8_is_named_and_no_encoding_is_guessed(tmp_path, out):
+    texts = ["Le théâtre est fermé.", "Лодка шла к берегу."]
+    (tmp_path / "a.txt").write_bytes(texts[0].encode())
+    (tmp_path / "b.txt").write_bytes(texts[1].encode("cp1251"))
+    with pytest.raises(SharderError, match="b.txt, line 1: .*convert.*--exclude; --encoding applies to all") as caught:
+        sharder.build(tmp_path, out=out)
+    assert "cp125" not in str(caught.value)
+    (tmp_path / "b.txt").write_bytes(texts[1].encode())
+    assert tokens_in(sharder.build(tmp_path, out=out)).tolist() == stream_of(texts).tolist()

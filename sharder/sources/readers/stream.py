@@ -16,6 +16,7 @@ from sharder.remote.storage import File
 from sharder.sources import kinds
 from sharder.sources.chunks import (
     CHUNK_BYTES,
+    ENCODING_CAVEAT,
     MAX_RECORD_BYTES,
     TOO_LONG,
     Bad,
@@ -95,7 +96,7 @@ def _encoding_of(name: str, head: bytes, given: str | None) -> str:
     if given is None and detected != "utf-8" and json.detect_encoding(head[4:] or head) != "utf-8":  # not one stray NUL
         raise SharderError(
             f"{name} is binary, or is {detected.upper()} without a byte-order mark. "
-            f"Add --encoding {detected}, or leave the file out with --exclude."
+            f"Convert the file to UTF-8, leave it out with --exclude, or add --encoding {detected} ({ENCODING_CAVEAT})."
         )
     return given or "utf-8"
 
@@ -130,7 +131,10 @@ class TextStream:
             return self._decoded.read(amount).encode("utf-8", "surrogatepass")
         except UnicodeError as error:
             place = f"{self._file.name}, line {self._undecodable_line(encoding)}"
-            raise SharderError(f"{place}: the text is cut short or not {encoding}. Check --encoding.") from error
+            raise SharderError(
+                f"{place}: the text is cut short or not {encoding}. Convert this file, leave it out with --exclude, or "
+                f"check --encoding ({ENCODING_CAVEAT})."
+            ) from error
 
     def _undecodable_line(self, encoding: str) -> int:
         """Only an error needs this, so the file is read again."""

@@ -17,6 +17,7 @@ Word = Literal[
     "large-pages",
     "lost-text",
     "not-tokens",
+    "open-quote",
     "quoted-rows",
     "several-columns",
     "several-folders",

@@ -76,6 +76,7 @@ def jsonl(*texts):
         ({"a.png": bytes(range(256)) * 9}, {"file_type": "text", "encoding": "latin-1"}, "binary", "a.png"),
         ({"a.tsv": 'title\ttext\n"A\ta\nB"\tb\n'}, {}, "quoted-rows", "line 2: a quoted cell runs on"),
         ({"a.csv": 'n,text\n0,x\n1,"a\n2,b\n3",c\n'}, {"on_error": "skip"}, "quoted-rows", "line 3"),
+        ({"a.csv": 'n,text\n0,x\n1,"a\n2,b\n'}, {"on_error": "skip"}, "open-quote", "line 3"),
         ({"a.csv": "q,a\n1,2\n"}, {"column": ["q", "a"]}, "several-columns", "Only 'q' would be read"),
         ({"a.jsonl": '{"q": "x", "a": "y"}'}, {"column": ["q", "a"]}, "several-columns", "and not 'a'"),
         ({"a.jsonl": '{"title": "https://example.org"}\n' * 2}, {}, "addresses", "'title' holds addresses"),
@@ -235,13 +236,30 @@ def test_sparks_unfinished_attempts_are_passed_over(tmp_path, out):
     cells=st.lists(st.sampled_from(["a", '"b\nc"', '"open', 'in"side', '"x"y']), min_size=1, max_size=12),
     chunk_bytes=st.integers(4, 60),
 )
-def test_an_open_quote_spoils_its_own_line_alone(tmp_path_factory, cells, chunk_bytes):
+def test_an_allowed_open_quote_spoils_its_own_line_alone(tmp_path_factory, cells, chunk_bytes):
     path = tmp_path_factory.mktemp("table") / "a.csv"
     path.write_bytes(("n,text\n" + "1,a\n" * 20 + "".join(f"1,{cell}\n" for cell in cells)).encode())
     texts = {"a": "a", '"b\nc"': "b\nc", 'in"side': 'in"side'}
     expected = ["a"] * 20 + [texts.get(cell, ["bad"]) for cell in cells]
     with mock.patch.object(stream, "CHUNK_BYTES", chunk_bytes):
-        assert read(path, on_error="skip") == expected
+        assert read(path, on_error="skip", allow="open-quote") == expected
+
+
+@pytest.mark.parametrize("start", ['"The cell begins', '"It said "go" and', '5" nail,"It begins'])
+@pytest.mark.parametrize("rest", ["", "3,last\n", '3,"quoted"\n', '3,"two\nlines"\n'])
+def test_no_piece_of_a_cell_without_its_closing_quote_becomes_a_document(tmp_path, start, rest):
+    table = "n,text\n" + "1,a\n" * 20 + f"2,{start}\nand goes on, still open\n{rest}"
+    for chunk_bytes in (4, 120, 1000):
+        with (
+            mock.patch.object(stream, "CHUNK_BYTES", chunk_bytes),
+            pytest.raises(SharderError, match="a.csv, line 22: .*closing quote.*--allow open-quote"),
+        ):
+            read(tmp_path / "a.csv", table, on_error="skip")
+
+
+def test_a_bad_quote_that_can_leave_no_pieces_is_skipped(tmp_path, out):
+    planted(tmp_path, {"a.csv": 'n,text\n1,One\n2,"Go" he said\n3,Two\n4,"The file is cut sho'})
+    assert np.array_equal(tokens_in(sharder.build(tmp_path, out=out, on_error="skip")), stream_of(["One", "Two"]))
 
 
 @pytest.mark.parametrize("separator", [",", ";"])

@@ -9,12 +9,21 @@ from itertools import takewhile
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.file_errors import BadRecordError
 from sharder.remote.storage import File
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.dialect import HEAD_ROWS, QUOTES_ADVICE, UNCLOSED_QUOTE, Dialect, Header, find_header
+from sharder.sources.readers.dialect import (
+    HEAD_ROWS,
+    OPEN_QUOTE,
+    QUOTES_ADVICE,
+    UNCLOSED_QUOTE,
+    Dialect,
+    Header,
+    find_header,
+)
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
 
 log = get_logger(__name__)
@@ -59,6 +68,8 @@ class Table(TextDecoder):
             number = chunk.rows.start + lines.start
             if number <= self.header.line:
                 continue
+            if cells is OPEN_QUOTE and number >= chunk.first_row:
+                self._refuse_open_quote(number)
             row = self._row(number, cells)
             # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
             is_suspect = is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
@@ -80,6 +91,16 @@ class Table(TextDecoder):
             return number, {name: cells[at].encode().decode() for name, at in self.kept_at.items()}, tested
         except UnicodeEncodeError:
             return number, NOT_UTF8, ()
+
+    def _refuse_open_quote(self, number: int) -> None:
+        """Stop even under --on-error skip, because the rest of the cell would be read as rows."""
+        doubt = Doubt(
+            "open-quote",
+            f"{self.place(number)}: {OPEN_QUOTE.reason}. Add the closing quote. --on-error skip could leave out only "
+            "this line, and would read any further lines of the cell as rows.",
+        )
+        if doubt.word not in self.allowed:
+            raise BadRecordError(self.name, str(doubt))
 
     def _refuse_swallowed_rows(self, number: int, lines: list[bytes]) -> None:
         """Of one record's lines. Code that is indented with tabs looks like no row, since it has no first cell."""

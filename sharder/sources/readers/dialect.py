@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import MAX_RECORD_BYTES, Bad
@@ -15,6 +15,8 @@ from sharder.sources.readers.stream import unix_lines
 HEAD_ROWS = 40  # the header is among the first half of these, and is held against the rest
 UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
 QUOTES_ADVICE = "if quotes are text, add --no-quotes"
+# The first line of a cell that may have more lines. Nothing shows which of the following lines belong to the cell.
+OPEN_QUOTE = Bad(f"{UNCLOSED_QUOTE} ({QUOTES_ADVICE})")
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel's first line
 _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
 _TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
@@ -49,7 +51,7 @@ class Dialect:
     def records(self, data: bytes) -> Iterator[tuple[range, list[str] | Bad]]:
         """The lines and cells of each row that is not blank. Bytes that are not UTF-8 come out as surrogates.
 
-        A quote that is never properly closed spoils its own line alone.
+        A row with a misplaced or missing quote gives a Bad for its first line, and reading goes on at the next line.
         """
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
         lines = io.TextIOWrapper(io.BytesIO(unix_lines(data)), "utf-8", "surrogateescape", newline="\n").readlines()
@@ -57,7 +59,7 @@ class Dialect:
         while first < len(lines):
             start = first
             reader = csv.reader(
-                map(lines.__getitem__, range(start, len(lines))),
+                chain(map(lines.__getitem__, range(start, len(lines))), ["\n"]),  # an open cell always has a next line
                 delimiter=self.separator,
                 quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
                 skipinitialspace=self.is_spaced,
@@ -69,7 +71,9 @@ class Dialect:
                         yield range(first, start + reader.line_num), cells
                     first = start + reader.line_num
             except csv.Error as error:
-                yield range(first, first + 1), Bad(f"{UNCLOSED_QUOTE} ({error}; {QUOTES_ADVICE})")
+                is_open = start + reader.line_num > first + 1 or lines[first].count('"') % 2 == 1
+                bad = Bad(f"{UNCLOSED_QUOTE} ({error}; {QUOTES_ADVICE})")
+                yield range(first, first + 1), OPEN_QUOTE if is_open and lines[first].endswith("\n") else bad
                 first += 1
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import PurePosixPath
 
 from sharder.doubts import Doubt
@@ -13,12 +14,14 @@ from sharder.units import some
 
 log = get_logger(__name__)
 
-_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?![a-z])")
+_HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
+_LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
+_HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
+_NUMBER_IN_A_NAME = re.compile(r"[-_. ]*\d+([kmb](?![a-z])|-of-\d+(-[0-9a-f]{16})?)?")
 _CODE_ENDINGS = {
     *(".c", ".cc", ".cpp", ".cs", ".cu", ".go", ".h", ".ipynb", ".java", ".jl", ".js", ".json", ".kt", ".lua", ".m"),
     *(".php", ".py", ".pyc", ".r", ".rb", ".rs", ".scala", ".sh", ".swift", ".toml", ".ts", ".yaml", ".yml"),
 }
-_NOTE_OR_REQUIREMENTS = re.compile(" |requirements")
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
 _LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
@@ -75,24 +78,25 @@ def named_as_held_out(paths: Sequence[str]) -> list[str]:
 
 
 def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
-    """The paths count from the folder that they share. Test data alone is taken to be meant."""
-    named = named_as_held_out(paths)
-    if len(named) in (0, len(paths)):
+    """Find test or validation data beside other data. The paths count from the folder that they share.
+
+    A matching name with "train" is a sure sign. Without that sign, a word such as "test" counts only for a file of many
+    documents, because a single document often has such a word in its title.
+    """
+    named = set(named_as_held_out(paths))
+    if len(named) == len(paths):  # test data alone is taken to be meant
         return
-    lowered = {path: PurePosixPath(kinds.unpacked_name(path.lower())) for path in paths}
-    everything = {str(each) for path in lowered.values() for each in (path, *path.parents)}
-    has_code = any(path.suffix in _CODE_ENDINGS for path in lowered.values())
+    training = {name for path in paths if "train" in path.lower() for name in _plain_names(path)}
 
-    def is_data(path: PurePosixPath) -> bool:
-        """Files that are one document each, such as code and notes, often have these words for other reasons."""
-        if kinds.file_type(path.name, reading.file_type) != "text" or reading.lines or reading.separator:
-            return True
-        if path.suffix in _CODE_ENDINGS:
+    def is_held_out(path: str) -> bool:
+        lowered = PurePosixPath(kinds.unpacked_name(path.lower()))
+        is_text = kinds.file_type(path, reading.file_type) == "text"
+        is_one_document = is_text and not reading.lines and not reading.separator
+        if "tests" in lowered.parts or (is_one_document and lowered.suffix in _CODE_ENDINGS):
             return False
-        is_a_corpus = path.suffix == ".txt" and not has_code and not _NOTE_OR_REQUIREMENTS.search(str(path))
-        return is_a_corpus or _has_a_training_twin(path, everything)
+        return (path in named and not is_one_document) or (bool(training) and _has_a_training_twin(path, training))
 
-    if found := [path for path in named if "tests" not in lowered[path].parts and is_data(lowered[path])]:
+    if found := [path for path in paths if (training or path in named) and is_held_out(path)]:
         yield Doubt(
             "held-out",
             f"These are named as test or validation data, and would go into training: {some(found)}. "
@@ -100,10 +104,21 @@ def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
         )
 
 
-def _has_a_training_twin(path: PurePosixPath, everything: set[str]) -> bool:
-    """As test.en has in train.en, or test/a.md in train/."""
-    named = [str(each) for each in (path, *path.parents) if _HELD_OUT.search(each.name)]
-    return any(_HELD_OUT.sub(word, each) in everything for each in named for word in ("train", "training"))
+def _plain_names(path: str) -> list[str]:
+    """Return the path and its folders in lower case, without the numbers and the file type in which twins may differ."""
+    return list(accumulate(_NUMBER_IN_A_NAME.sub("", _without_type(path.lower())).split("/"), "{}/{}".format))
+
+
+def _has_a_training_twin(path: str, training: set[str]) -> bool:
+    """Check for a pair such as testset.jsonl and trainset.jsonl, or test/a.md and train/."""
+    return any(
+        training_word.join(parts) in training
+        for name in _plain_names(path)
+        for word in _HELD_OUT_WORDS
+        if word in name
+        for parts in (name.split(word), name.rsplit(word, 1))
+        for training_word in ("train", "training")
+    )
 
 
 def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:

@@ -56,8 +56,11 @@ def jsonl(*texts):
         ({"web.jsonl": ROW, "eval/a.jsonl.gz": ROW}, {}, "held-out", "eval/a.jsonl.gz"),
         ({"Tales-train.txt": "a", "Tales-valid.txt": "b"}, {}, "held-out", "Tales-valid.txt"),
         ({"wiki.train.raw": "a", "wiki.test.raw": "b"}, {"file_type": "text"}, "held-out", "wiki.test.raw"),
-        ({"books.txt": "a", "val.txt": "b"}, {}, "held-out", "val.txt"),
-        ({"corpus.txt": "a", "corpus_test.txt": "b"}, {}, "held-out", "corpus_test.txt"),
+        ({"books.txt": "a", "val.txt": "b"}, {"lines": True}, "held-out", "val.txt"),
+        ({"trainset.jsonl": ROW, "testset.jsonl": ROW}, {}, "held-out", "training: testset.jsonl"),
+        ({"web.jsonl": ROW, "devset.jsonl": ROW}, {}, "held-out", "training: devset.jsonl"),
+        ({"MyTrainingData_10k.txt": "a", "MyTestData_1k.txt.gz": "b"}, {}, "held-out", "training: MyTestData_1k"),
+        ({"traindata/1.txt": "a", "valdata/b.txt": "b"}, {}, "held-out", "training: valdata/b.txt"),
         ({"train.en": "a", "test.en": "b"}, {"file_type": "text"}, "held-out", "test.en"),
         ({"train/a.md": "a", "test/b.md": "b"}, {}, "held-out", "test/b.md"),
         ({"dev_train.jsonl": ROW, "dev_test.jsonl": ROW}, {}, "held-out", "training: dev_test.jsonl"),
@@ -118,6 +121,18 @@ def test_doubtful_input_is_refused_until_its_word_is_allowed(tmp_path, out, file
 )
 def test_ordinary_input_needs_no_flag(tmp_path, out, files, options):
     assert num_shards(sharder.build(planted(tmp_path / "in", files), out=out, **options))
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        (["Hugo.txt", "Trains.txt", "Valéry.txt", "a-first-test/output.txt", "val.txt"], {}),
+        (["Hugo.txt", "Valéry.txt", "latest.txt", "testament.txt", "train.txt"], {"lines": True}),
+    ],
+)
+def test_ordinary_names_are_not_taken_for_held_out_data(tmp_path, out, names, options):
+    source = planted(tmp_path / "in", {name: f"From {name}" for name in names})
+    assert np.array_equal(tokens_in(sharder.build(source, out=out, **options)), stream_of(f"From {n}" for n in names))
 
 
 def test_files_that_a_shell_has_named_are_doubted_too_and_all_doubts_come_at_once(tmp_path, out):

@@ -21,6 +21,7 @@ Word = Literal[
     "quoted-rows",
     "several-columns",
     "several-folders",
+    "short-column",
     "special-text",
     "stray-column",
     "touched-source",

@@ -105,7 +105,7 @@ def held_out(paths: Sequence[str], reading: Reading) -> Iterator[Doubt]:
 
 
 def _plain_names(path: str) -> list[str]:
-    """Return the path and its folders in lower case, without the numbers and the file type in which twins may differ."""
+    """Return the path and its folders in lower case, without numbers or a file type, in which twins may differ."""
     return list(accumulate(_NUMBER_IN_A_NAME.sub("", _without_type(path.lower())).split("/"), "{}/{}".format))
 
 

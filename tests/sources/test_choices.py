@@ -62,6 +62,39 @@ def test_a_short_string_is_not_taken_beside_a_column_that_holds_more(table, othe
         read(table([{"title": "Tide"} | other]))
 
 
+COURSES = [{"code": f"CS{n}", "title": f"Course {n}", "description": f"{n}. {PROSE[0]}"} for n in range(20)]
+
+
+@pytest.mark.parametrize("kind", ["a.csv", "a.jsonl", "a.parquet", "a.feather", "dicts", "frame"])
+def test_a_guessed_column_is_refused_if_another_holds_far_more_text(tmp_path, out, kind):
+    import pandas
+
+    source = COURSES if kind == "dicts" else pandas.DataFrame(COURSES)
+    if kind == "a.csv":
+        source.to_csv(tmp_path / kind, index=False)
+        source = tmp_path / kind
+    elif "." in kind:
+        source = save(tmp_path / kind, COURSES)
+    with pytest.raises(SharderError, match="column 'code', but 'description' holds far more text.*--column"):
+        sharder.build(source, out=out)
+    for name, options in (("description", {"column": "description"}), ("code", {"allow": "short-column"})):
+        built = sharder.build(source, out=tmp_path / name, **options)
+        assert np.array_equal(tokens_in(built), stream_of(course[name] for course in COURSES))
+
+
+def test_text_in_a_nested_column_or_a_list_counts_and_numbers_do_not(table):
+    with pytest.raises(SharderError, match="'page.words' holds far more"):
+        read(table([{"code": each["code"], "page": {"n": 1, "words": each["description"]}} for each in COURSES]))
+    with pytest.raises(SharderError, match="'turns' holds far more"):
+        read(table([{"code": each["code"], "turns": [{"says": each["description"]}]} for each in COURSES]))
+    numbers = [number / 7 for number in range(900)]
+    assert read(table([{"body": text, "v": numbers, "m": {"v": numbers, "by": "me"}} for text in PROSE])) == PROSE
+
+
+def test_a_column_named_text_is_no_guess(table):
+    assert read(table([{"text": "Tide", "html": PROSE[0] * 9}])) == ["Tide"]
+
+
 def test_one_column_of_prose_is_taken(table):
     assert read(table([{"n": 1, "verse": text, "tags": ["a"]} for text in PROSE])) == PROSE
 

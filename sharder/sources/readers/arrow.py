@@ -45,9 +45,12 @@ class Needed:
 
 
 def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> Needed:
-    """`sizes` has the bytes of each top-level column in the file's first rows."""
+    """Choose the columns to read. `sizes` has the bytes of each column in the file's first rows, by its name."""
     types = dict(_nested_types(schema, ()))
-    found = [Column(path, _holds(kind), sizes.get(path[0], 0)) for path, kind in _nested_types(schema, ())]
+    found = [
+        Column(path, _holds(kind), sizes.get(".".join(path), 0), _holds(kind) == "lists" and _has_strings(kind))
+        for path, kind in _nested_types(schema, ())
+    ]
     if reading.whole_rows:
         choice, kept = None, columns.kept_columns(name, reading, found)
         _refuse_clashing_names(name, kept, found)
@@ -95,6 +98,18 @@ def _holds(kind: pa.DataType) -> Holds:
     if pa.types.is_nested(kind):
         return "lists"
     return "strings" if kind in _AS_BYTES else "other"
+
+
+def _has_strings(kind: pa.DataType) -> bool:
+    return _holds(kind) == "strings" or any(_has_strings(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _sizes_of(fields: Iterable[pa.Field], arrays: Iterable[pa.Array], outer: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the name and the bytes of each column, and of the columns that are nested in it."""
+    for field, array in zip(fields, arrays, strict=True):
+        yield outer + field.name, array.nbytes
+        if pa.types.is_struct(field.type):
+            yield from _sizes_of(field.type, array.flatten(), f"{outer}{field.name}.")
 
 
 def array_of(batch: pa.RecordBatch, column: Column) -> pa.Array:
@@ -170,7 +185,7 @@ class ArrowFile:
         sizes = {}
         self._batches = batches
         if first is not None:
-            sizes = {name: array.nbytes for name, array in zip(schema.names, first.columns, strict=True)}
+            sizes = dict(_sizes_of(schema, first.columns))
             self._batches = chain([first], batches)
         self._needed = needed_columns(file.name, schema, reading, sizes)
         self.column = self._needed.text

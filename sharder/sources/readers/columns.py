@@ -21,6 +21,9 @@ _LABEL = re.compile(
     "category|tag|lang|language|license|licence|author|user|role|model|meta|metadata|date|time|datetime|timestamp|"
     "created|updated|added|at)s?"
 )
+# A guessed column is refused if another column has this many times its text, and these bytes more.
+_FAR_MORE_TIMES = 4
+_FAR_MORE_BYTES = 50
 _CHATS_AND_TOKENS = ("messages", "conversation", "conversations", "input_ids")
 _ONLY_PLAIN_TEXT = (
     "Sharder builds from plain text, and not from lists such as chat turns, token ids or further records: "
@@ -37,6 +40,7 @@ class Column:
     path: tuple[str, ...]  # its name, after those of the columns that it is nested in
     holds: Holds = "other"
     num_bytes: int = 0  # in the file's first rows, with all that is nested in it
+    is_list_of_text: bool = False
 
     @property
     def name(self) -> str:
@@ -81,6 +85,8 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], are_keys
     if found:
         if not are_keys:
             refuse_rivals(file, reading, names)
+        if not reading.column and not named("text", found):
+            _refuse_short_column(file, reading, by_name(found[0], columns), columns)
         return TextColumn(found[0])
     strings = [column for column in columns if column.holds == "strings" and len(column.path) == 1]
     if len(strings) != 1 or reading.column:
@@ -117,6 +123,18 @@ def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
             f"{some(map(repr, others))}: the names are alternatives. To have them all, join them with --map."
         )
         refuse([Doubt("several-columns", message)], reading.allow)
+
+
+def _refuse_short_column(file: str, reading: Reading, guessed: Column, columns: Sequence[Column]) -> None:
+    """Refuse a column that has a likely name, such as `code`, if the text seems to be in another column."""
+    others = [each for each in columns if each.holds == "strings" or each.is_list_of_text]
+    longest = max(others, key=lambda column: column.num_bytes, default=guessed)
+    if longest.num_bytes > _FAR_MORE_TIMES * guessed.num_bytes + _FAR_MORE_BYTES:
+        message = (
+            f"{file} would be read from its column {guessed.name!r}, but {longest.name!r} holds far more text in the "
+            "first rows. Name the column that you want with --column."
+        )
+        refuse([Doubt("short-column", message)], reading.allow)
 
 
 def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:

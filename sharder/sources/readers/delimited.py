@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
@@ -27,6 +27,8 @@ from sharder.sources.readers.dialect import (
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
 
 log = get_logger(__name__)
+
+_ROWS_MEASURED = 500
 
 
 @cache
@@ -141,7 +143,7 @@ class DelimitedFile:
                 log.warning("%s", _about_titles(file.name, header))
             kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
         else:
-            self.column = _text_column(file.name, reading, header)
+            self.column = _text_column(file.name, reading, header, head)
             text_at = header.names.index(self.column.name)
         tested_at = tuple(found.index(column) for column in columns.tested_columns(file.name, reading, found))
         self._table = Table(file.name, header, text_at, kept_at, tested_at, reading.allow)
@@ -158,11 +160,13 @@ class DelimitedFile:
         return {} if isinstance(cells, Bad) else dict(zip(header.names, cells, strict=False))
 
 
-def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
+def _text_column(name: str, reading: Reading, header: Header, head: bytes) -> TextColumn:
+    has_likely_name = bool(columns.candidates(reading, header.names))
     try:
-        column = columns.text_column(name, reading, [Column((each,)) for each in header.names])
+        found = _measured_columns(header, head) if has_likely_name else [Column((each,)) for each in header.names]
+        column = columns.text_column(name, reading, found)
     except SharderError as error:
-        if columns.candidates(reading, header.names):  # so it is a header
+        if has_likely_name:  # so it is a header
             raise
         advice = (
             f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
@@ -170,6 +174,20 @@ def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
         )
         raise SharderError(f"{error} {advice}") from None
     return replace(column, warning=_about_titles(name, header)) if header.is_below_a_full_row else column
+
+
+def _measured_columns(header: Header, head: bytes) -> list[Column]:
+    """Return the table's columns, each with the length of its cells at the start of the file."""
+    lengths = [0] * len(header.names)
+    for lines, cells in islice(header.dialect.records(head), _ROWS_MEASURED):
+        if lines.start <= header.line:
+            continue
+        if cells is OPEN_QUOTE:  # the head probably ends within this cell, whose lines are not rows
+            break
+        if not isinstance(cells, Bad):
+            for at, cell in enumerate(cells[: len(lengths)]):
+                lengths[at] += len(cell)
+    return [Column((name,), "strings", length) for name, length in zip(header.names, lengths, strict=True)]
 
 
 def _about_titles(name: str, header: Header) -> str:

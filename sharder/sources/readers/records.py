@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharder.folder.recipe import Reading
-from sharder.sources.chunks import Bad, Row, TextColumn, as_text
+from sharder.sources.chunks import Bad, Row, TextColumn, as_text, texts_in
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
 from sharder.sources.where import parse_conditions
@@ -93,7 +93,8 @@ def _columns_of(records: Iterable[dict[object, object]]) -> list[Column]:
         for column in _columns_in(record, ()):
             if known := merged.get(column.path):
                 holds = max(known.holds, column.holds, key=_PRECEDENCE.index)
-                column = Column(column.path, holds, known.num_bytes + column.num_bytes)
+                is_list_of_text = known.is_list_of_text or column.is_list_of_text
+                column = Column(column.path, holds, known.num_bytes + column.num_bytes, is_list_of_text)
             merged[column.path] = column
     return list(merged.values())
 
@@ -104,10 +105,13 @@ def _columns_in(record: dict[object, object], outer: tuple[str, ...]) -> Iterato
         if isinstance(value, str):
             yield Column(path, "strings", len(value))
         elif isinstance(value, list | tuple | np.ndarray):
-            yield Column(path, "lists", sum(len(str(item)) + 1 for item in value) if np.iterable(value) else 0)
+            items = list(value) if np.iterable(value) else []
+            yield Column(path, "lists", sum(len(str(item)) + 1 for item in items), any(texts_in(items[:1])))
         elif isinstance(value, dict) and len(path) < _MOST_DEPTH:
             inner = list(_columns_in(value, path))
             yield Column(path, "columns", sum(each.num_bytes for each in inner if each.holds != "columns"))
             yield from inner
+        elif isinstance(value, bytes) and not outer:  # which may be the text
+            yield Column(path, "other", len(value))
         else:
             yield Column(path, "nulls" if value is None else "other")

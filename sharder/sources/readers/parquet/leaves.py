@@ -35,7 +35,7 @@ def needed_leaves(
         leaf_bytes = [group.column(leaf).total_uncompressed_size for leaf in range(len(paths))]
     names = set(schema.names)
     owned: dict[str, list[int]] = defaultdict(list)
-    sizes: Counter[str] = Counter()
+    sizes = Counter({path: size for path, size in zip(paths, leaf_bytes, strict=True) if path not in names})
     for leaf, owner in enumerate(paths):
         while owner not in names and "." in owner:
             owner = owner.rpartition(".")[0]

@@ -78,13 +78,21 @@ class Reading:
     seed: int = 0
     dedup: Dedup = "none"
     whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
+    # False in a folder that was begun when --where compared numbers in their stored form. That folder keeps its rule.
+    numbers_as_printed: bool = False
 
     # Of one run, and never in a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
     function: Callable[[dict[str, object]], str | None] | None = None  # of --map
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("whole_rows", "on_error", "allow", "function")
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = (
+        "whole_rows",
+        "numbers_as_printed",
+        "on_error",
+        "allow",
+        "function",
+    )
 
     def as_recorded(self) -> Self:
         return replace(self, on_error="fail", allow=(), function=None)

@@ -263,7 +263,8 @@ def rows_that_count(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes
         if conditions and not isinstance(text, Bad):
             try:
                 # Each is tested, so that one that cannot be is found whatever the others say.
-                verdicts = [each.holds(value) for each, value in zip(conditions, values, strict=True)]
+                tests = zip(conditions, values, strict=True)
+                verdicts = [each.holds(value, reading.numbers_as_printed) for each, value in tests]
                 if not all(verdicts):
                     yield number, "filtered"
                     continue

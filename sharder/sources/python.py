@@ -3,16 +3,21 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from sharder.errors import UsageError
 from sharder.folder.recipe import Cursor, Reading, Source
-from sharder.sources.chunks import Chunk, in_chunks
+from sharder.sources.chunks import Chunk, Row, in_chunks
 from sharder.sources.datasets_objects import has_transform
 from sharder.sources.feed import Feed
+from sharder.sources.readers.arrow import narrow_floats
 from sharder.sources.readers.records import choose_keys
+from sharder.sources.where import NarrowFloat, as_printed
 
 if TYPE_CHECKING:
     import pandas
@@ -58,9 +63,26 @@ class RecordFeed(Feed):
                 "An iterator is read as documents. To read the files that it names, pass sorted(...) of it."
             )
         keys = choose_keys(name, self.reading, sample)
-        rows = (keys.row(number, record) for number, record in enumerate(chain(sample, records), first_row))
+        rows: Iterator[Row] = (
+            keys.row(number, record) for number, record in enumerate(chain(sample, records), first_row)
+        )
+        if self.reading.numbers_as_printed:
+            types = [_narrow_float_of(self._records, column) for column in keys.tested]
+            rows = ((number, text, list(map(as_printed, values, types))) for number, text, values in rows)
         for chunk in in_chunks(rows, name, lambda row: row):
             yield replace(chunk, column=keys.column)
+
+
+def _narrow_float_of(records: Iterable[object], column: str) -> NarrowFloat | None:
+    """Return a column's type if it is float16 or float32. Datasets and DataFrames widen such values in their rows."""
+    fields = list(getattr(getattr(records, "features", None), "arrow_schema", ()))
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(records, pandas.DataFrame):
+        for name, values in records.items():
+            if f"{column}.".startswith(f"{name}."):
+                with suppress(pa.ArrowException, TypeError, OverflowError):  # a column of mixed objects has no type
+                    fields.append(pa.field(str(name), pa.array(values.dropna().head(_FRAME_ROWS_AT_ONCE)).type))
+    return narrow_floats(fields).get(column)
 
 
 def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:

@@ -49,6 +49,7 @@ def parse_reading(options: SourceOptions) -> Reading:
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
         whole_rows=options["map"] is not None,
+        numbers_as_printed=bool(conditions),
         allow=allowed_words(options["allow"]),
         function=None if options["map"] is None else parse_function(options["map"]),
     )

@@ -1,12 +1,16 @@
 """--where: one comparison of a column with a constant."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from functools import cached_property
+
+import numpy as np
 
 from sharder.errors import UsageError
 
@@ -20,6 +24,7 @@ _OPERATORS: dict[str, Callable[..., object]] = {
 }
 _COMPARISON = re.compile(r"""\s*([^<>=!()'"]*?[^<>=!()'"\s])\s*([<>=!]=|[<>=])\s*('[^']*'|"[^"]*"|[^\s<>=!'"()]+)\s*""")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _DAY_AND_HOUR = re.compile(r"\d{4}-\d\d?-\d\d?[ T]+\d\d?\b")
@@ -31,6 +36,28 @@ def _number(text: str) -> float | None:
     with suppress(ValueError):
         return int(text)  # exact, where a float would round a long id
     return float(text)
+
+
+NarrowFloat = type[np.float16] | type[np.float32]
+
+
+def as_printed(value: object, stored_as: NarrowFloat | None = None) -> object:
+    """Return any number as the int or float that it prints as. Other values stay as they are.
+
+    A float32 that prints as 0.7 is 0.699999988 once it is widened, and Decimal("0.7") is above the float 0.7. Both must
+    equal the constant 0.7. `stored_as` is the column's type, for a value that its library has widened already.
+    """
+    if stored_as and isinstance(value, float):
+        with np.errstate(over="ignore"):
+            narrow = stored_as(value)
+        value = narrow if float(narrow) == value else value  # a transform may have made another number of it
+    if isinstance(value, np.floating):
+        return float(np.format_float_scientific(value))
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, Decimal):
+        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+    return value
 
 
 def _time(value: object) -> datetime | None:
@@ -62,8 +89,14 @@ class Condition:
             quote = '"' if "'" in self.constant else "'"
         return f"{self.column}{self.operator}{quote}{self.constant}{quote}"
 
-    def holds(self, value: object) -> bool:
-        """A null or empty value passes no test. Raises ValueError for a value of another kind than the constant."""
+    def holds(self, value: object, numbers_as_printed: bool = True) -> bool:
+        """Test a value. Null, NaN and empty values pass no test. Raise ValueError for a value of the wrong kind."""
+        if numbers_as_printed:
+            if isinstance(value, str) and not isinstance(self.constant, str) and _NOT_FINITE.fullmatch(value.strip()):
+                value = float(value)
+            value = as_printed(value)
+            if isinstance(value, float) and math.isnan(value):
+                return False
         if value is None or (value == "" and (self._names_a_day or not isinstance(self.constant, str))):
             return False
         if isinstance(value, date) or self._names_a_day:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
 
+import numpy as np
 import pyarrow as pa
 
 from sharder.errors import SharderError
@@ -14,9 +15,11 @@ from sharder.remote.storage import File
 from sharder.sources.chunks import Bad, Chunk, Record, Row, TextColumn, as_text, in_chunks
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
+from sharder.sources.where import NarrowFloat, as_printed
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+_NARROW_FLOATS: dict[pa.DataType, NarrowFloat] = {pa.float16(): np.float16, pa.float32(): np.float32}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Needed:
     text: TextColumn | None  # None where whole rows are read
     kept: tuple[Column, ...]  # the text's, or a whole row's
     tested: tuple[Column, ...]  # by --where
+    numbers_as_printed: bool
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -37,11 +41,17 @@ class Needed:
     def rows(self, arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
         """From an array for each of the columns."""
         kept, tested = arrays[: len(self.kept)], arrays[len(self.kept) :]
-        values = zip(*map(_values, tested), strict=True) if tested else repeat(())
+        values = zip(*map(self._values, tested), strict=True) if tested else repeat(())
         if self.text:
             return zip(count(first_row), _texts(kept[0]), values, strict=False)
         batch = pa.RecordBatch.from_arrays(list(kept), [column.name for column in self.kept])
         return zip(count(first_row), _records(batch), values, strict=False)
+
+    def _values(self, array: pa.Array) -> list[object]:
+        stored_as = _narrow_float(array.type)
+        if stored_as and (self.numbers_as_printed or array.type == pa.float32()):  # under both rules, see Reading
+            return [as_printed(value, stored_as) for value in array.to_pylist()]
+        return list(array.to_pylist())
 
 
 def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> Needed:
@@ -70,7 +80,7 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mappin
                 f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
                 f"Name a single value, as in {column.name}.KEY."
             )
-    return Needed(choice, kept, tested)
+    return Needed(choice, kept, tested, reading.numbers_as_printed)
 
 
 def _refuse_clashing_names(name: str, kept: Sequence[Column], found: Sequence[Column]) -> None:
@@ -143,10 +153,14 @@ def _texts(array: pa.Array) -> list[bytes | Bad | None]:
     return values
 
 
-def _values(array: pa.Array) -> list[object]:
-    if pa.types.is_float32(array.type):  # as it prints: widened to a double, 0.7 would be less than 0.7
-        array = array.cast(pa.string()).cast(pa.float64())
-    return list(array.to_pylist())
+def _narrow_float(kind: pa.DataType) -> NarrowFloat | None:
+    return _NARROW_FLOATS.get(kind.value_type if pa.types.is_dictionary(kind) else kind)
+
+
+def narrow_floats(fields: Iterable[pa.Field]) -> dict[str, NarrowFloat]:
+    """Return the float16 and float32 columns by their names, including nested columns."""
+    types = {".".join(path): _narrow_float(kind) for path, kind in _nested_types(fields, ())}
+    return {name: kind for name, kind in types.items() if kind}
 
 
 def interpolate(row: int, rows: range, stored: range) -> int:

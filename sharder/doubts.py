@@ -18,6 +18,7 @@ Word = Literal[
     "lost-text",
     "not-tokens",
     "open-quote",
+    "passed-over",
     "quoted-rows",
     "several-columns",
     "several-folders",

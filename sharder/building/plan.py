@@ -12,7 +12,7 @@ from sharder.building.earlier_documents import MOST_BYTES_PER_HASH
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
-from sharder.folder.recipe import Dedup, ItemFile, Source
+from sharder.folder.recipe import Dedup, ItemFile, PassedOver, Source
 from sharder.sources.origins import Origin, describe
 
 
@@ -40,6 +40,7 @@ class Plan:
     source: str
     source_files: int
     source_bytes: int
+    passed_over: PassedOver | None
     download_bytes: int
     tokens: int | None
     val_tokens: int  # of those
@@ -73,6 +74,8 @@ class Plan:
         if self.max_disk:
             work += f" as training goes, at most {units.size(self.max_disk)} at a time,"
         lines = [f"Source: {source}."]
+        if self.passed_over:
+            lines.append(f"Not read: {self.passed_over}.")
         if self.chosen:
             lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
         if self.dedup != "none":
@@ -131,6 +134,7 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
         source=describe(origin.source),
         source_files=len(origin.source.files),
         source_bytes=origin.num_bytes or 0,
+        passed_over=manifest.passed_over,
         download_bytes=download_bytes,
         tokens=num_tokens,
         val_tokens=val_tokens,

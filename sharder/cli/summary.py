@@ -36,6 +36,7 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "total_documents": manifest.total_documents,
         "empty_documents": manifest.empty_documents,
         "skipped": manifest.skipped,
+        "passed_over": manifest.passed_over,
         "lost_bytes": manifest.lost_bytes,
         "first_bad_records": manifest.first_bad_records,
         "dedup": manifest.dedup,
@@ -83,6 +84,8 @@ def summary(ledger: Ledger) -> list[str]:
     if manifest.empty_documents:
         lines.append(f"It has {units.plural(manifest.empty_documents, 'empty document')}, each a delimiter alone.")
     lines += _left_out_lines(manifest)
+    if manifest.passed_over:
+        lines.append(f"Not read: {manifest.passed_over}.")
     if manifest.lost_bytes:
         lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
     if manifest.first_bad_records:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from sharder.folder.recipe import Cursor, Dedup, ItemFile, Recipe, TokenizerRecord
+from sharder.folder.recipe import Cursor, Dedup, ItemFile, PassedOver, Recipe, TokenizerRecord
 
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
@@ -128,6 +128,10 @@ class Manifest:
     def item_files(self) -> tuple[ItemFile, ...]:
         """Of --decontaminate."""
         return self.recipe.decontaminate if self.recipe else ()
+
+    @property
+    def passed_over(self) -> PassedOver | None:
+        return self.recipe.source.passed_over if self.recipe else None
 
     @property
     def val_tokens(self) -> int:

@@ -1,11 +1,11 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from sharder.doubts import WORDS
-from sharder.units import plural
+from sharder.units import plural, size
 
 OnError = Literal["fail", "skip"]
 Dedup = Literal["all", "val", "none"]
@@ -38,6 +38,21 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class PassedOver:
+    """The files that a source's arguments lead to, but that are not read. This record is for people to check."""
+
+    files: int
+    bytes: int
+    names: tuple[str, ...]  # a few relative paths, with the largest of the files that look like data first
+    look_like_most_data: bool = False
+
+    def __str__(self) -> str:
+        shown = self.names[:3]
+        more = f" and {self.files - len(shown):,} more" if self.files > len(shown) else ""
+        return f"{plural(self.files, 'file')}, {size(self.bytes)} ({', '.join(shown)}{more})"
+
+
+@dataclass(frozen=True)
 class Source:
     """Where the documents come from, pinned to a list of files. A cursor's `file` is a place in that list."""
 
@@ -50,8 +65,9 @@ class Source:
         str, ...
     ] = ()  # of files or addresses, as typed, so that a rerun is recognised when the files are gone
     is_detached: bool = False  # whether this record has come from another machine, and only says what the source was
+    passed_over: PassedOver | None = field(default=None, compare=False)
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached",)
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached", "passed_over")
 
     @property
     def size(self) -> int:

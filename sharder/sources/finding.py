@@ -13,9 +13,9 @@ from sharder.doubts import Doubt
 from sharder.errors import SharderError, UsageError, cannot_read
 from sharder.folder.files import PRIVATE
 from sharder.folder.ledger import has_manifest
-from sharder.folder.recipe import Reading, Selection, Source
+from sharder.folder.recipe import PassedOver, Reading, Selection, Source, SourceFile
 from sharder.safe_text import get_logger
-from sharder.sources import dead_files, declared, kinds, local, name_doubts, patterns
+from sharder.sources import dead_files, declared, kinds, local, name_doubts, passed_over, patterns
 from sharder.units import plural, some
 
 log = get_logger(__name__)
@@ -264,7 +264,14 @@ class _Search:
 
         whole = sum(path.stat().st_size for path in every) <= local.HASH_WHOLE_BYTES
         files = tuple(local.fingerprint(path, name_of(path), whole) for path in self.chosen)
-        source = Source("local", root.as_posix(), selection=self.selection, files=files, names=tuple(names))
+        source = Source(
+            "local",
+            root.as_posix(),
+            selection=self.selection,
+            files=files,
+            names=tuple(names),
+            passed_over=self._passed_over(files, root),
+        )
         undeclared = [name_of(path) for path, candidate in self.chosen.items() if not candidate.is_declared]
         doubts = (
             *name_doubts.unused_excludes(each for each in self.selection.exclude if each not in self.used_excludes),
@@ -274,6 +281,28 @@ class _Search:
             *self.doubts,
         )
         return FoundFiles(source, frozenset(name_of(path) for path in every if path not in self.chosen), doubts)
+
+    def _passed_over(self, read: Sequence[SourceFile], root: Path) -> PassedOver | None:
+        """Record only paths below the source's root, or else bare names, because a manifest may be published."""
+        may_name_a_user = len(root.parts) <= 2  # as the folders in / or in /home do
+        with suppress(RuntimeError):  # a container's user may have no home
+            may_name_a_user |= Path.home().is_relative_to(root)
+
+        def described(paths: list[Path]) -> list[SourceFile]:
+            files = []
+            for path in {*map(_resolved, paths)} - self.chosen.keys():
+                name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+                files.append(SourceFile(path.name if may_name_a_user else name, _size_of(path)))
+            return files
+
+        return passed_over.record(read, described(self.unread), described([*self.beside_output, *self.dead]))
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # such as a broken link, which must not stop a build that does not read it
+        return 0
 
 
 def _resolved(path: Path) -> Path:

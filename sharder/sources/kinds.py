@@ -1,6 +1,7 @@
 """What a file is, going by its name or by --as."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 
 from sharder.folder.recipe import FileType, GivenType
@@ -50,9 +51,13 @@ def is_code(name: str) -> bool:
     return bool(_CODE.fullmatch(_ending(unpacked_name(name))))
 
 
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE.fullmatch(name))
+
+
 def file_type(name: str, given: GivenType | None = None) -> FileType | None:
     """None for a file that sharder does not read. `given` is what --as says."""
-    if _ARCHIVE.fullmatch(name) and not _ending(name).endswith(tuple(_TYPES)):
+    if is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
     if given == "known or code":
@@ -75,7 +80,7 @@ def warn_of_unread(names: list[str]) -> None:
         log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
 
 
-def advice_for_unread(names: list[str]) -> str:
+def advice_for_unread(names: Sequence[str]) -> str:
     """How to have those files read."""
     advice = (
         f"Sharder reads {' '.join(_TYPES)}, and the text formats also as .gz .zst .bz2 .xz. "
@@ -83,6 +88,6 @@ def advice_for_unread(names: list[str]) -> str:
     )
     if any(_ending(name) in (".npy", ".bin") for name in names):
         return f"Files of tokens need no building: `sharder adopt` takes in their folder. {advice}"
-    if any(_ARCHIVE.fullmatch(name) for name in names):
+    if any(map(is_archive, names)):
         return f"It does not look inside tar or zip archives: unpack them first. {advice}"
     return advice

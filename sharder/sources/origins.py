@@ -16,7 +16,7 @@ from sharder.doubts import Doubt, refuse
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.remote.storage import Fetching
-from sharder.sources import dead_files, finding, local, name_doubts, patterns
+from sharder.sources import dead_files, finding, local, name_doubts, passed_over, patterns
 from sharder.sources.feed import Feed
 from sharder.units import some
 
@@ -57,7 +57,8 @@ class Origin(ABC):
 
     def refuse_doubts(self, reading: Reading) -> None:
         """Once it is pinned, and before anything is read."""
-        refuse([*self.doubts, *name_doubts.unused_flags(self.source, reading)], reading.allow)
+        unused_flags = name_doubts.unused_flags(self.source, reading)
+        refuse([*self.doubts, *unused_flags, *passed_over.doubts_about(self.source)], reading.allow)
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
         """Those that its list of files shows, for a folder that was begun without their being raised."""

@@ -20,7 +20,7 @@ from sharder.remote.hub.repository import HubRepository
 from sharder.remote.locations import open_remote
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import Fetching, File
-from sharder.sources import kinds, name_doubts
+from sharder.sources import kinds, name_doubts, passed_over
 from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubts_about_listing
 from sharder.sources.patterns import without_excluded
 from sharder.units import some
@@ -59,9 +59,9 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
             from sharder.sources import configs
 
             paths, by_lines = configs.selected_files(repository, selection, reading, "name its files with --data-files")
-    paths, doubts = _to_read(paths, selection.exclude, reading, f"{wanted.root} at {repository.commit[:10]}")
     source = Source("hub", wanted.root, repository.commit, selection, tuple(repository.files[path] for path in paths))
-    whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(paths)))
+    source, doubts = _to_read(source, reading, f"{wanted.root} at {repository.commit[:10]}")
+    whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(file.path for file in source.files)))
     return source, [*doubts, *whole_files]
 
 
@@ -98,10 +98,10 @@ def _list_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Source, 
     shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
     by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
     root = "/".join([host, *(map(quote, shared) if is_web else shared)])
-    passed_over = {path for path, entry in by_path.items() if _is_passed_over(entry.path, names)}
-    paths, more_doubts = _to_read(list(by_path), wanted.selection.exclude, reading, root, passed_over)
-    files = tuple(replace(by_path[path], path=path) for path in paths)
-    return replace(wanted, root=root, files=files), [*doubts, *more_doubts]
+    unnamed = {path for path, entry in by_path.items() if _is_passed_over(entry.path, names)}
+    files = tuple(replace(entry, path=path) for path, entry in by_path.items())
+    source, more_doubts = _to_read(replace(wanted, root=root, files=files), reading, root, unnamed)
+    return source, [*doubts, *more_doubts]
 
 
 def _on_the_web(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
@@ -139,17 +139,17 @@ def _is_taken_in(path: PurePosixPath, pattern: str) -> bool:
     return not is_hidden and glob.globmatch(str(path), [pattern, f"{pattern}/**"], flags=_GLOB_FLAGS)
 
 
-def _to_read(
-    paths: list[str], exclude: tuple[str, ...], reading: Reading, place: str, passed_over: Container[str] = ()
-) -> tuple[list[str], list[Doubt]]:
-    """Those that are not left out and that sharder has a reader for. `place` is for a message."""
-    kept, doubts = without_excluded(paths, PurePosixPath(), exclude)
-    if paths and not kept:
+def _to_read(listed: Source, reading: Reading, place: str, unnamed: Container[str] = ()) -> tuple[Source, list[Doubt]]:
+    """Keep the files that are not excluded, are not in `unnamed`, and have a reader. `place` is for a message."""
+    files = {file.path: file for file in listed.files}
+    kept, doubts = without_excluded([file.path for file in listed.files], PurePosixPath(), listed.selection.exclude)
+    if files and not kept:
         raise SharderError("Nothing to read: --exclude leaves out every file.")
-    unread = [path for path in kept if path in passed_over or not kinds.file_type(path, reading.file_type)]
-    readable = [path for path in kept if path not in passed_over and kinds.file_type(path, reading.file_type)]
+    unread = [path for path in kept if path in unnamed or not kinds.file_type(path, reading.file_type)]
+    readable = tuple(files[path] for path in kept if path not in unnamed and kinds.file_type(path, reading.file_type))
     if not readable:
         why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
         raise SharderError(f"Nothing to read in {place}. {why}")
     kinds.warn_of_unread(unread)
-    return readable, doubts
+    record = passed_over.record(readable, [files[path] for path in unread])
+    return replace(listed, files=readable, passed_over=record), doubts

@@ -1,5 +1,6 @@
 """Which files a source stands for."""
 
+import json
 import shutil
 
 import numpy as np
@@ -161,3 +162,45 @@ def test_what_sharder_wrote_inside_a_source_is_no_part_of_it(tmp_path, monkeypat
     shutil.copytree("c/first", "c/copy", ignore=shutil.ignore_patterns(".sharder"))
     assert found(name) == ["a.jsonl"]
     assert manifest_of(sharder.build(name, out="second", tokenizer="c/tok"))["total_documents"] == len(texts)
+
+
+def test_files_that_are_not_read_are_recorded_and_shown(tmp_path, out):
+    texts = make_texts(5)
+    write_jsonl(tmp_path / "in/web/a.jsonl", texts)
+    plant(tmp_path / "in", "web/old/a.jsonl.1")
+    plant(tmp_path / "in", ".git/objects/pack/1", *(f"photos/{n:02}.png" for n in range(12)), text="x" * 50_000)
+    names = ["old/a.jsonl.1", *(f"{n:02}.png" for n in range(9))]
+    expected = {"files": 13, "bytes": 600_001, "names": names, "look_like_most_data": False}
+    building = ["build", tmp_path / "in", "--out", out]
+    for command in ([*building, "--dry-run"], building, ["info", out]):
+        assert json.loads(cli_here(*command, "--json").stdout)["passed_over"] == expected
+        assert "Not read: 13 files, 600 kB (old/a.jsonl.1, 00.png, 01.png and 10 more)." in cli_here(*command).stdout
+    assert np.array_equal(tokens_in(out), stream_of(texts))
+
+
+@pytest.mark.parametrize("name", ["part.jsonl.{}", "part.jsonl.{}.gz", "wiki_0{}", "{}.zip"])
+def test_a_source_whose_data_is_mostly_unread_is_refused(tmp_path, out, name):
+    texts = make_texts(20)
+    for each in ("part.jsonl", name.format(1), name.format(2)):
+        write_jsonl(tmp_path / "in" / each, texts)
+    with pytest.raises(SharderError, match="Most of the data.* 2 files.*--as.*--allow passed-over"):
+        sharder.build(tmp_path / "in", out=out)
+    assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", out=out, allow="passed-over")), stream_of(texts))
+    sharder.build(tmp_path / "in", out=tmp_path / "other", exclude=name.format("*"))
+
+
+def test_unread_files_do_not_stop_a_begun_folder(tmp_path, out):
+    texts = make_texts(20)
+    write_jsonl(tmp_path / "in/part.jsonl", texts)
+    sharder.build(tmp_path / "in", out=out, shard_size=1000, max_shards=2)
+    write_jsonl(tmp_path / "in/part.jsonl.1", texts * 2)
+    assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", out=out, shard_size=1000)), stream_of(texts))
+    assert manifest_of(out)["recipe"]["source"]["passed_over"]["names"] == ["part.jsonl.1"]
+
+
+def test_unread_files_on_the_hub_are_refused_too(hub, tmp_path, out):
+    write_jsonl(tmp_path / "in/a.jsonl", ["a"])
+    write_jsonl(tmp_path / "in/more/a.jsonl.1", ["b", "c"])
+    hub.publish("example/set", tmp_path / "in")
+    with pytest.raises(SharderError, match="more/a.jsonl.1.*--allow passed-over"):
+        sharder.build("example/set", data_files="**", out=out)

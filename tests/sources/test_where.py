@@ -70,6 +70,8 @@ def sources_of(folder, printed, make, arrow_type):
         "arrow frame": table.to_pandas(types_mapper=pandas.ArrowDtype),
         "dicts": [{"text": text, "x": x, "meta": {"x": x}} for text, x in zip(texts, values, strict=True)],
     }
+    if make is np.int64:  # pandas itself turns nested integers into floats, if one of them is null
+        yield "arrow frame", with_nested.pop("arrow frame"), "x"
     yield from ((name, source, column) for name, source in with_nested.items() for column in ("x", "meta.x"))
     yield from ((name, folder / name, "x") for name in ("coded.arrow", "a.csv", "a.jsonl"))
     frame = table.drop_columns("meta").to_pandas(integer_object_nulls=True)

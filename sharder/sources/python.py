@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -16,7 +16,7 @@ from sharder.sources.chunks import Chunk, Row, in_chunks
 from sharder.sources.datasets_objects import has_transform
 from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import narrow_floats
-from sharder.sources.readers.records import choose_keys
+from sharder.sources.readers.records import Keys, choose_keys
 from sharder.sources.where import NarrowFloat, as_printed
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class RecordFeed(Feed):
         self.reading = reading
         self._records = records
         self._previewed: list[Chunk] = []
+        self._first_keys: Keys | None = None
         self._rest = self._read(0)
 
     def with_reading(self, reading: Reading) -> "RecordFeed":
@@ -54,23 +55,46 @@ class RecordFeed(Feed):
         previewed, self._previewed = self._previewed, []
         return chain(previewed, self._rest)
 
+    @property
+    def can_skip_rows(self) -> bool:
+        """Check whether `read_rows` can be used, as it can for a Dataset, a DataFrame or a list."""
+        return bool(self.source.revision) or isinstance(self._records, Sequence) or _is_from_pandas(self._records)
+
+    def read_rows(self, rows: range, chunk_bytes: int) -> Iterator[Chunk]:
+        """Read some rows for a sample, after the preview. This does not use up the one pass."""
+        assert self._first_keys
+        records = islice(_iterate(self._records, rows.start), len(rows))
+        return self._in_chunks(self._first_keys, records, rows.start, chunk_bytes)
+
+    @property
+    def _name(self) -> str:
+        return f"The {self.source.root}"
+
     def _read(self, first_row: int) -> Iterator[Chunk]:
-        name = f"The {self.source.root}"
         records = _iterate(self._records, first_row)
         sample = list(islice(records, _SAMPLE_RECORDS))
         if sample and isinstance(sample[0], os.PathLike):
             raise UsageError(
                 "An iterator is read as documents. To read the files that it names, pass sorted(...) of it."
             )
-        keys = choose_keys(name, self.reading, sample)
-        rows: Iterator[Row] = (
-            keys.row(number, record) for number, record in enumerate(chain(sample, records), first_row)
-        )
+        keys = choose_keys(self._name, self.reading, sample)
+        self._first_keys = self._first_keys or keys
+        yield from self._in_chunks(keys, chain(sample, records), first_row)
+
+    def _in_chunks(
+        self, keys: Keys, records: Iterator[object], first_row: int, chunk_bytes: int | None = None
+    ) -> Iterator[Chunk]:
+        rows: Iterator[Row] = (keys.row(number, record) for number, record in enumerate(records, first_row))
         if self.reading.numbers_as_printed:
             types = [_narrow_float_of(self._records, column) for column in keys.tested]
             rows = ((number, text, list(map(as_printed, values, types))) for number, text, values in rows)
-        for chunk in in_chunks(rows, name, lambda row: row):
+        for chunk in in_chunks(rows, self._name, lambda row: row, chunk_bytes):
             yield replace(chunk, column=keys.column)
+
+
+def _is_from_pandas(records: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(records, pandas.DataFrame | pandas.Series)
 
 
 def _narrow_float_of(records: Iterable[object], column: str) -> NarrowFloat | None:
@@ -88,9 +112,14 @@ def _narrow_float_of(records: Iterable[object], column: str) -> NarrowFloat | No
 def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and isinstance(records, pandas.DataFrame):
-        return _rows_of_frame(records)
+        return _rows_of_frame(records.iloc[first_row:])
     if pandas and isinstance(records, pandas.Series):
-        return iter(list(records.astype(object).where(records.notna(), None)))
+        parts = (
+            records.iloc[at : at + _FRAME_ROWS_AT_ONCE] for at in range(first_row, len(records), _FRAME_ROWS_AT_ONCE)
+        )
+        return chain.from_iterable(part.astype(object).where(part.notna(), None) for part in parts)
+    if first_row and isinstance(records, Sequence):
+        return map(records.__getitem__, range(first_row, len(records)))
     if first_row:
         assert isinstance(records, Sized) and hasattr(records, "select")
         records = records.select(range(first_row, len(records)))

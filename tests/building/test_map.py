@@ -389,6 +389,7 @@ def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, mo
 def word_file_and_small_chunks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
+    monkeypatch.setattr("sharder.building.preview._SPREAD_WINDOWS", (0,))  # so that the plan sees no late row
     monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
     (tmp_path / "word.txt").write_text("one")
 

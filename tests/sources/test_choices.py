@@ -224,7 +224,7 @@ def test_the_sampler_gets_through_a_run_of_carriage_returns():
 def test_the_plan_and_info_show_the_choices_and_the_summary_what_is_amiss(tmp_path, out):
     path = tmp_path / "a.jsonl"
     path.write_text('{"verse": ""}\n{"verse": "The tide came in."}\n{oops\n{"verse": ""}\n{"verse": 1}\n')
-    building = ["build", path, "--out", out, "--on-error", "skip", "--shard-size", 3]
+    building = ["build", path, "--out", out, "--on-error", "skip", "--shard-size", 3, "--val-tokens", 0]
     chosen = "Column: 'verse'\nDelimiter: '<|endoftext|>'\nFirst text: 'The tide came in.'"
     assert chosen in cli_here(*building, "--dry-run").stdout
     done = cli_here(*building)

@@ -79,6 +79,8 @@ def difference_in_later_shards(ours: Manifest, theirs: Manifest) -> str | None:
         return "they differ in their source files"
     if here.map and there.map and here.map.fingerprint != there.map.fingerprint:
         return "they differ in the function of --map"
+    if here.reading.numbers_as_printed != there.reading.numbers_as_printed:
+        return "they were begun by releases that compare the numbers of --where differently"
     return None
 
 

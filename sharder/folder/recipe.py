@@ -1,12 +1,12 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from sharder.doubts import WORDS
 from sharder.options import changed_flags
-from sharder.units import plural
+from sharder.units import plural, size
 
 OnError = Literal["fail", "skip"]
 Dedup = Literal["all", "val", "none"]
@@ -39,6 +39,21 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class PassedOver:
+    """The files that a source's arguments lead to, but that are not read. This record is for people to check."""
+
+    files: int
+    bytes: int
+    names: tuple[str, ...]  # a few relative paths, with the largest of the files that look like data first
+    look_like_most_data: bool = False
+
+    def __str__(self) -> str:
+        shown = self.names[:3]
+        more = f" and {self.files - len(shown):,} more" if self.files > len(shown) else ""
+        return f"{plural(self.files, 'file')}, {size(self.bytes)} ({', '.join(shown)}{more})"
+
+
+@dataclass(frozen=True)
 class Source:
     """Where the documents come from, pinned to a list of files. A cursor's `file` is a place in that list."""
 
@@ -51,8 +66,9 @@ class Source:
         str, ...
     ] = ()  # of files or addresses, as typed, so that a rerun is recognised when the files are gone
     is_detached: bool = False  # whether this record has come from another machine, and only says what the source was
+    passed_over: PassedOver | None = field(default=None, compare=False)
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached",)
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached", "passed_over")
 
     @property
     def size(self) -> int:
@@ -79,13 +95,21 @@ class Reading:
     seed: int = 0
     dedup: Dedup = "none"
     whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
+    # False in a folder that was begun when --where compared numbers in their stored form. That folder keeps its rule.
+    numbers_as_printed: bool = False
 
     # Of one run, and never in a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
     function: Callable[[dict[str, object]], str | None] | None = None  # of --map
 
-    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("whole_rows", "on_error", "allow", "function")
+    OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = (
+        "whole_rows",
+        "numbers_as_printed",
+        "on_error",
+        "allow",
+        "function",
+    )
 
     def as_recorded(self) -> Self:
         return replace(self, on_error="fail", allow=(), function=None)

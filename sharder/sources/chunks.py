@@ -26,8 +26,10 @@ class Bad:
 
 
 TOO_LONG = Bad(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB")
+ENCODING_CAVEAT = "--encoding applies to all files, so use it only if they all have the same encoding"
 NOT_UTF8 = Bad(
-    "the text is not valid UTF-8 (name another encoding, as in --encoding cp1252, or --exclude a binary file)"
+    "the text is not valid UTF-8 (convert this file to UTF-8, for example with iconv, or leave it out with --exclude; "
+    f"{ENCODING_CAVEAT})"
 )
 
 Record = dict[str, object]  # a whole row, by column
@@ -276,7 +278,8 @@ def rows_that_count(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes
         if conditions and not isinstance(text, Bad):
             try:
                 # Each is tested, so that one that cannot be is found whatever the others say.
-                verdicts = [each.holds(value) for each, value in zip(conditions, values, strict=True)]
+                tests = zip(conditions, values, strict=True)
+                verdicts = [each.holds(value, reading.numbers_as_printed) for each, value in tests]
                 if not all(verdicts):
                     yield number, "filtered"
                     continue

@@ -49,6 +49,7 @@ def parse_reading(options: SourceOptions) -> Reading:
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
         whole_rows=options["map"] is not None,
+        numbers_as_printed=bool(conditions),
         allow=allowed_words(options["allow"]),
         function=None if options["map"] is None else parse_function(options["map"]),
     )
@@ -59,4 +60,4 @@ def _canonical_encoding(name: str) -> str:
         "a".encode(name)  # which also refuses a codec that is not for text, such as "hex"
         return codecs.lookup(name).name.removesuffix("-sig")
     except LookupError:
-        raise UsageError(f"--encoding {name} is unknown. Try cp1252, latin-1 or utf-16-le.") from None
+        raise UsageError(f"--encoding {name} is unknown. Use a name from Python's list of codecs.") from None

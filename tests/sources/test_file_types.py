@@ -17,6 +17,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sharder
 from sharder import SharderError, UsageError
 from sharder.folder.recipe import Cursor
 from sharder.sources import chunks
@@ -24,7 +25,7 @@ from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
 from sharder.sources.where import parse_conditions
-from tests.helpers import feed_of, write_parquet
+from tests.helpers import feed_of, stream_of, tokens_in, write_parquet
 
 PACKERS = {
     "": bytes,
@@ -179,10 +180,10 @@ def test_cut_parquet_and_arrow_are_errors(tmp_path):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', {}, "line 3: it is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', {}, "line 2: the text is not a string"),
         ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}', {}, "line 2: the record has no 'text'"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*--encoding cp1252"),
-        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*--encoding cp1252"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*convert this file"),
+        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*convert this file"),
         ("a.csv", "id,text\n1,a\n2,b, and more\n3,c", {}, "line 3: the row has 3 cells"),
-        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*--encoding cp1252"),
+        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*convert this file"),
     ],
 )
 def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
@@ -198,7 +199,7 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
         ("a.csv", "id;words\n1;b\n2;c", "Its columns are: id, words.*--column"),
         ("a.jsonl", '{"a": "x", "b": "y"}', "Its columns are: a, b.*--column"),
         ("a.txt", "hello".encode("utf-16-le"), "--encoding utf-16-le"),
-        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*--encoding cp1252"),
+        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*convert this file"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}\n{text}]', "line 3: the JSON is"),
     ],
 )
@@ -313,3 +314,24 @@ def test_a_chunk_is_no_larger_for_the_other_row_groups_of_its_file(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", ["some text"] * 3000, group_rows=1)
     with mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 1):
         assert len(pickle.dumps(next(feed_of(path).chunks(Cursor(row=1500))))) < 3000
+
+
+@pytest.mark.parametrize("num_zeros", [1, 512, 200_000])
+def test_gzip_may_end_in_zero_padding(tmp_path, out, num_zeros):
+    path, padded = tmp_path / "a.txt.gz", gzip.compress(b"One.\n") + gzip.compress(b"Two.\n") + bytes(num_zeros)
+    path.write_bytes(padded)
+    assert tokens_in(sharder.build(path, out=out, lines=True)).tolist() == stream_of(["One.", "Two."]).tolist()
+    for damaged in (padded + b"more", gzip.compress(b"One. Two.\n")[:-10] + bytes(num_zeros), bytes(num_zeros)):
+        with pytest.raises(SharderError, match="cut short, damaged"):
+            read(tmp_path / "b.txt.gz", damaged, lines=True)
+
+
+def test_a_file_that_is_not_utf8_is_named_and_no_encoding_is_guessed(tmp_path, out):
+    texts = ["Le théâtre est fermé.", "Лодка шла к берегу."]
+    (tmp_path / "a.txt").write_bytes(texts[0].encode())
+    (tmp_path / "b.txt").write_bytes(texts[1].encode("cp1251"))
+    with pytest.raises(SharderError, match="b.txt, line 1: .*convert.*--exclude; --encoding applies to all") as caught:
+        sharder.build(tmp_path, out=out)
+    assert "cp125" not in str(caught.value)
+    (tmp_path / "b.txt").write_bytes(texts[1].encode())
+    assert tokens_in(sharder.build(tmp_path, out=out)).tolist() == stream_of(texts).tolist()

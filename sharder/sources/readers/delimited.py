@@ -4,20 +4,31 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading
+from sharder.remote.file_errors import BadRecordError
 from sharder.remote.storage import File
 from sharder.safe_text import get_logger
 from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column
-from sharder.sources.readers.dialect import HEAD_ROWS, QUOTES_ADVICE, UNCLOSED_QUOTE, Dialect, Header, find_header
+from sharder.sources.readers.dialect import (
+    HEAD_ROWS,
+    OPEN_QUOTE,
+    QUOTES_ADVICE,
+    UNCLOSED_QUOTE,
+    Dialect,
+    Header,
+    find_header,
+)
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, count_lines
 
 log = get_logger(__name__)
+
+_ROWS_MEASURED = 500
 
 
 @cache
@@ -59,6 +70,8 @@ class Table(TextDecoder):
             number = chunk.rows.start + lines.start
             if number <= self.header.line:
                 continue
+            if cells is OPEN_QUOTE and number >= chunk.first_row:
+                self._refuse_open_quote(number)
             row = self._row(number, cells)
             # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
             is_suspect = is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
@@ -80,6 +93,16 @@ class Table(TextDecoder):
             return number, {name: cells[at].encode().decode() for name, at in self.kept_at.items()}, tested
         except UnicodeEncodeError:
             return number, NOT_UTF8, ()
+
+    def _refuse_open_quote(self, number: int) -> None:
+        """Stop even under --on-error skip, because the rest of the cell would be read as rows."""
+        doubt = Doubt(
+            "open-quote",
+            f"{self.place(number)}: {OPEN_QUOTE.reason}. Add the closing quote. --on-error skip could leave out only "
+            "this line, and would read any further lines of the cell as rows.",
+        )
+        if doubt.word not in self.allowed:
+            raise BadRecordError(self.name, str(doubt))
 
     def _refuse_swallowed_rows(self, number: int, lines: list[bytes]) -> None:
         """Of one record's lines. Code that is indented with tabs looks like no row, since it has no first cell."""
@@ -120,7 +143,7 @@ class DelimitedFile:
                 log.warning("%s", _about_titles(file.name, header))
             kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
         else:
-            self.column = _text_column(file.name, reading, header)
+            self.column = _text_column(file.name, reading, header, head)
             text_at = header.names.index(self.column.name)
         tested_at = tuple(found.index(column) for column in columns.tested_columns(file.name, reading, found))
         self._table = Table(file.name, header, text_at, kept_at, tested_at, reading.allow)
@@ -137,11 +160,13 @@ class DelimitedFile:
         return {} if isinstance(cells, Bad) else dict(zip(header.names, cells, strict=False))
 
 
-def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
+def _text_column(name: str, reading: Reading, header: Header, head: bytes) -> TextColumn:
+    has_likely_name = bool(columns.candidates(reading, header.names))
     try:
-        column = columns.text_column(name, reading, [Column((each,)) for each in header.names])
+        found = _measured_columns(header, head) if has_likely_name else [Column((each,)) for each in header.names]
+        column = columns.text_column(name, reading, found)
     except SharderError as error:
-        if columns.candidates(reading, header.names):  # so it is a header
+        if has_likely_name:  # so it is a header
             raise
         advice = (
             f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
@@ -149,6 +174,20 @@ def _text_column(name: str, reading: Reading, header: Header) -> TextColumn:
         )
         raise SharderError(f"{error} {advice}") from None
     return replace(column, warning=_about_titles(name, header)) if header.is_below_a_full_row else column
+
+
+def _measured_columns(header: Header, head: bytes) -> list[Column]:
+    """Return the table's columns, each with the length of its cells at the start of the file."""
+    lengths = [0] * len(header.names)
+    for lines, cells in islice(header.dialect.records(head), _ROWS_MEASURED):
+        if lines.start <= header.line:
+            continue
+        if cells is OPEN_QUOTE:  # the head probably ends within this cell, whose lines are not rows
+            break
+        if not isinstance(cells, Bad):
+            for at, cell in enumerate(cells[: len(lengths)]):
+                lengths[at] += len(cell)
+    return [Column((name,), "strings", length) for name, length in zip(header.names, lengths, strict=True)]
 
 
 def _about_titles(name: str, header: Header) -> str:

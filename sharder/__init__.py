@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sharder.tools.calibration import calibration
     from sharder.tools.load_tokenizer import load_tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DamagedError",
     "Loader",

@@ -211,6 +211,8 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
         if work.add or builder.room or work.tries_function:
             builder.try_doubtful_shards()
+        if work.add:  # before the new limit is saved, so that a refusal leaves a finished folder finished
+            builder.check_can_add_shards()
         _remember_function(request, ledger)
         if builder.room and not work.afresh:
             if pusher:

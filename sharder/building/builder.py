@@ -119,6 +119,16 @@ class Builder(Restorer):
             self._try_shards_of_failed_file(failed)
         self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
 
+    def check_can_add_shards(self) -> None:
+        """Raise if new shards would not be made in the same way as the recorded ones."""
+        refuse_another_reference(self._manifest.engines)
+        if self._dependencies and not self._is_function_tried:
+            num_recorded = len(self._manifest.shards)
+            self._try(ShardRun(num_recorded - 1, num_recorded))  # nothing tracks an environment variable, for one
+            self._is_function_tried = True
+            if self._dependencies.has_opened_new_files():
+                self._warn_and_try_all_shards()
+
     def _warn_and_try_all_shards(self) -> None:
         assert self._function
         log.warning(
@@ -163,11 +173,8 @@ class Builder(Restorer):
         self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
     ) -> None:
         adds_shards = shards.first == len(self._manifest.shards)
-        if self._dependencies and not self._is_function_tried and adds_shards:
-            self._try(ShardRun(shards.first - 1, shards.first))  # nothing tracks an environment variable, for one
-            self._is_function_tried = True
-            if self._dependencies.has_opened_new_files():
-                self._warn_and_try_all_shards()
+        if adds_shards:
+            self.check_can_add_shards()
         self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
         if self._dependencies and adds_shards:
             self._dependencies.save()  # for the time that the run took
@@ -187,8 +194,6 @@ class Builder(Restorer):
             )
             self._try(ShardRun(lost, layout.num_hashed_shards(self._manifest, shards.first)))
         is_remaking = shards.first < len(self._manifest.shards)
-        if not is_remaking:
-            refuse_another_reference(self._manifest.engines)
         feed = self._drafter.feed.with_reading(self._reading.for_recorded_rows() if is_remaking else self._reading)
         meter = Meter(self._manifest, shards, feed)
         job = Job(

@@ -16,7 +16,7 @@ import io
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -168,15 +168,20 @@ class _FingerprintPickler(_Pickler):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
         if type(value) is set or type(value) is frozenset:
             return sorted(value, key=repr)
+        if type(value) is dict and "__firstlineno__" in value:  # a class's variables, as its annotations refer to them
+            return _without_class_internals(value)
         if type(value) is str:  # pickle writes a number in full each time, and never refers back to it
             return int.from_bytes(b"s" + value.encode(errors="surrogatepass"))
         return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and self._is_defined_by_user(value):  # cloudpickle gives each class a random id
-            attributes = {name: each for name, each in vars(value).items() if name not in _CLASS_INTERNALS}
-            return list, ((value.__qualname__, value.__bases__),), attributes
+            return list, ((value.__qualname__, value.__bases__),), _without_class_internals(vars(value))
         return super().reducer_override(value)
+
+
+def _without_class_internals(variables: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in variables.items() if name not in _CLASS_INTERNALS}
 
 
 def _is_a_handle(value: object) -> bool:

@@ -213,7 +213,7 @@ def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, out, m
     monkeypatch.setenv("SUFFIX", "two")
     with pytest.raises(SharderError, match="gives other text"):
         sharder.resume(out, max_shards=3)
-    assert num_shards(out) == 2
+    assert num_shards(out) == 2 and manifest_of(out)["finished"]
 
 
 @pytest.mark.real_workers

@@ -44,6 +44,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports se
 @pytest.fixture(scope="module")
 def head():
     """It has no CPUs, so all work is on the nodes that the tests add."""
+    pytest.importorskip("ray")
     with on_loopback(), pytest.MonkeyPatch.context() as patch:
         from ray.cluster_utils import Cluster
 

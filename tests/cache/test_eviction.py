@@ -70,7 +70,7 @@ def test_a_budgeted_folders_manifest_alone_gets_its_training_shards(hub, corpus,
     shutil.copy(out / "manifest.json", moved)
     sharder.resume(moved, **options)
     assert_true_manifest(moved)
-    assert contents(moved) == contents(out)
+    assert contents(moved) == contents(out if options else corpus.built)  # without a budget, it is finished
     same_batches(*(Loader(folder, 8, 500, shuffle=False) for folder in (moved, corpus.built)), 80 if options else 3)
     wait_until_its_builder_ends(moved)
 

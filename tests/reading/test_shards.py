@@ -100,7 +100,7 @@ def test_windows_for_transformers_leave_the_shift_to_the_model(corpus):
 
 def test_reading_imports_numpy_alone(corpus):
     code = (
-        "import sys, numpy; before = set(sys.modules); import sharder\n"
+        "import sys, traceback, numpy; before = set(sys.modules); import sharder\n"
         "next(sharder.Loader(sys.argv[1], 2, 8, shuffle_group=2, pack=True)); sharder.Shards(sys.argv[1]).document(0)\n"
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'numpy'})"
     )

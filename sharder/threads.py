@@ -38,7 +38,7 @@ def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T
 
 
 @contextmanager
-def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
     """Call it that often from another thread, for as long as the block lasts."""
     has_ended = threading.Event()
 

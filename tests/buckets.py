@@ -83,12 +83,21 @@ def s3_server(folder: Path):
 
 
 class Relay:
-    """Passes connections on to a port. A connection's answers end after `cut()` bytes, if that gives a number."""
+    """Passes connections on to a port, and can be slow or faulty in both directions.
 
-    def __init__(self, port, latency=0.0, bytes_per_second=None):
+    `bytes_per_second` limits the answers of each connection. `uplink_bytes_per_second` limits the requests of all
+    connections together, as a home line does. A connection's answers end after `cut()` bytes, if that gives a number.
+    `upload_fault` is given the number of bytes that have gone up. It may give "cut", which closes the connection, or
+    "stall", after which the connection stays open and passes nothing on.
+    """
+
+    def __init__(self, port, latency=0.0, bytes_per_second=None, uplink_bytes_per_second=None):
         self.cut = lambda: None
+        self.upload_fault = lambda bytes_up: None
         self.bytes_up = self.bytes_down = 0
         self.latency, self.bytes_per_second = latency, bytes_per_second
+        self.uplink_bytes_per_second = uplink_bytes_per_second
+        self._uplink, self._uplink_is_free_at = threading.Lock(), 0.0
         relay = self
 
         class Handler(socketserver.BaseRequestHandler):
@@ -108,12 +117,26 @@ class Relay:
 
     def _send_up(self, client, server):
         with suppress(OSError):
-            while data := client.recv(1 << 18):
+            while data := client.recv(1 << 14 if self.uplink_bytes_per_second else 1 << 18):
                 if data.startswith((b"GET ", b"HEAD ")):
                     time.sleep(self.latency)
-                self.bytes_up += len(data)
+                if fault := self._pass_uplink(len(data)):
+                    while fault == "stall" and client.recv(1 << 18):
+                        pass
+                    break
                 server.sendall(data)
             server.shutdown(socket.SHUT_RDWR)
+
+    def _pass_uplink(self, num_bytes):
+        """Wait until the bytes have passed the shared line, and return their fault, if any."""
+        with self._uplink:
+            self.bytes_up += num_bytes
+            fault, due = self.upload_fault(self.bytes_up), 0.0
+            if rate := self.uplink_bytes_per_second:
+                due = self._uplink_is_free_at = max(self._uplink_is_free_at, time.monotonic() - 0.02) + num_bytes / rate
+        if (seconds := due - time.monotonic()) > 0:
+            time.sleep(seconds)
+        return fault
 
     def _send_down(self, server, client):
         left, due = self.cut(), 0.0

@@ -51,6 +51,8 @@ class Hub:
         self.stall_seconds = 2.0
         self.token = None  # the only valid one
         self.gated = set()
+        self.large_file_hash = "lfs"  # or "xet", as in a Xet V2 repository; or "oid", git's own; or None, for no hash
+        self.xet_url = None  # where Xet uploads go, if not straight to the file server
         self.refusal = lambda seen: None  # gives the status and headers to answer a request with, or None
         self.links_to = None  # the host that a listing's next page names, as a mirror's does
         self.signature = 0  # raising it makes every signed address expire
@@ -153,6 +155,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.static("/".join(self.parts[1:]))
         elif self.command in ("POST", "PUT") and answer_write(self):
             pass
+        elif self.parts[0] in ("v1", "v2"):  # of Xet's requests, only uploads are known
+            self.answer(404)
         elif kind == "cdn":
             self.cdn(self.parts[1], "/".join(self.parts[2:]))
         else:
@@ -188,7 +192,12 @@ class _Handler(BaseHTTPRequestHandler):
         files, path = hub.commits[commit], "/".join(rest)
         if action == "revision":
             siblings = [{"rfilename": name} for name in files]
-            return self.answer(200, {"id": repo, "sha": commit, "private": False, "siblings": siblings})
+            is_private = repo in hub.written.private
+            return self.answer(200, {"id": repo, "sha": commit, "private": is_private, "siblings": siblings})
+        if action == "xet-write-token":
+            url, expiry = hub.xet_url or hub.cdn_url, int(time.time()) + 3600
+            headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "s3cr3t", "X-Xet-Token-Expiration": expiry}
+            return self.answer(200, {"casUrl": url, "accessToken": "s3cr3t", "exp": expiry}, headers)
         if action == "paths-info":
             wanted = parse_qs(self.body.decode()).get("paths", [])
             return self.answer(200, [entry for entry in _entries(files, "", True) if entry["path"] in wanted])
@@ -224,11 +233,16 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(200, [self.with_hash(commit, entry) for entry in entries[start:end]], headers)
 
     def with_hash(self, commit, entry):
-        if entry["type"] != "file" or entry["path"] == "README.md":
+        if entry["type"] != "file":
             return entry
-        if self.hub.commits[commit][entry["path"]] in self.hub.written.plain_files:
-            return entry
-        sha256 = self.hub.sha256(commit, entry["path"])
+        hub, path = self.hub, self.hub.commits[commit][entry["path"]]
+        if hub.large_file_hash is None:
+            return {key: value for key, value in entry.items() if key != "oid"}
+        if entry["path"] == "README.md" or path in hub.written.plain_files or hub.large_file_hash == "oid":
+            return entry | {"oid": hashlib.sha1(path.read_bytes()).hexdigest()}
+        sha256 = hub.sha256(commit, entry["path"])
+        if hub.large_file_hash == "xet":
+            return entry | {"xetHash": sha256[::-1]}
         return entry | {"lfs": {"oid": sha256, "size": entry["size"], "pointerSize": 134}}
 
     def static(self, name):

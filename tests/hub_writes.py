@@ -44,6 +44,9 @@ def answer_write(handler):
             hub.written.keep(handler.body)
             handler.answer(200)
         return True
+    if parts[:2] in (["v1", "xorbs"], ["v1", "shards"]):  # Xet's blocks and their list, which are not kept
+        handler.answer(200, {"was_inserted": True, "result": 1})
+        return True
     actions = {"create": _create, "validate-yaml": lambda handler: handler.answer(200, {}), "batch": _plan_uploads}
     action = actions.get(parts[-1]) or {"preupload": _sort_files, "commit": _commit}.get(parts[-2])
     if handler.command != "POST" or action is None:

@@ -79,7 +79,7 @@ class Mirror:
                 return number
         return len(manifest.shards)
 
-    def push_next(self, manifest: Manifest, on_sent: Callable[[Upload], None]) -> None:
+    def push_next(self, manifest: Manifest, on_sent: Callable[[int], None]) -> None:
         """Some of the shards that are ready. With none, the manifest alone may have news, such as that it is whole."""
         self._refuse_unfit(manifest)
         numbers = range(self.num_listed, self.num_ready(manifest))[:_SHARDS_AT_ONCE]
@@ -98,7 +98,7 @@ class Mirror:
         raise SharderError(f"Other pushes keep changing {self.remote.url}. Push again once they have ended.")
 
     def _publish(
-        self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[Upload], None]
+        self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[int], None]
     ) -> None:
         theirs, before = self._remotes_manifest(manifest)
         public = publishing.without_paths(publishing.start_of(manifest, num_shards))

@@ -6,18 +6,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sharder import progress, threads, units
+from sharder import threads, units
 from sharder.building.mirror import Mirror
-from sharder.cache import sizes
+from sharder.building.push_meter import PushMeter
 from sharder.errors import SharderError, UsageError
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.paths import is_address, quoted
 from sharder.remote.locations import open_writable
-from sharder.remote.remote import Upload
-from sharder.safe_text import get_logger
-
-log = get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,17 +44,11 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
     if not manifest.shards:
         raise SharderError(f"{folder} has no shard yet. Build it first.")
     with _open_mirror(ledger, url, is_public) as mirror:
-        end = mirror.num_ready(manifest)
-        ready = manifest.shards[mirror.num_listed : end]
-        num_bytes = sum(sizes.shard_cost(manifest, shard.tokens, shard.documents) for shard in ready)
-        with progress.bar("pushing", num_bytes, "B", leave=False) as bar:
-
-            def note_sent(upload: Upload) -> None:
-                bar.update(upload.path.stat().st_size)
-
+        meter, end = PushMeter(mirror), mirror.num_ready(manifest)
+        with meter.showing(manifest):
             while end:
                 mirror.remote.wait_for_turn(lambda: False)
-                _push_next(mirror, manifest, note_sent)
+                meter.push_next(manifest)
                 if mirror.num_listed >= mirror.num_ready(manifest):
                     break
         if mirror.num_listed < len(manifest.shards):
@@ -79,13 +69,6 @@ def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
     )
 
 
-def _push_next(mirror: Mirror, manifest: Manifest, note_sent: Callable[[Upload], None]) -> None:
-    num_before = mirror.num_listed
-    mirror.push_next(manifest, note_sent)
-    if mirror.num_listed > num_before and not progress.has_bars():
-        log.info("%s now has %s.", mirror.remote.url, units.plural(mirror.num_listed, "shard"))
-
-
 def outcome_of(mirror: Mirror) -> Pushed:
     return Pushed(mirror.remote.url, mirror.num_listed, mirror.num_sent, mirror.bytes_sent)
 
@@ -95,6 +78,7 @@ class Pusher:
 
     def __init__(self, mirror: Mirror, manifest: Manifest) -> None:
         self.mirror = mirror
+        self._meter = PushMeter(mirror)
         self._manifest = manifest
         self._changed = threading.Condition()
         self._offered: Manifest | None = None  # until the remote has all of it that is on disk
@@ -119,7 +103,7 @@ class Pusher:
             if self._is_closed or (offered := self._offered) is None:
                 return
             if self.mirror.num_ready(offered):
-                _push_next(self.mirror, offered, lambda _: None)
+                self._meter.push_next(offered)
             with self._changed:
                 if self._offered is offered and self.mirror.num_listed >= self.mirror.num_ready(offered):
                     self._offered = None
@@ -131,11 +115,16 @@ class Pusher:
 
     def wait_beyond(self, num_listed: int) -> bool:
         """Until the remote has more shards than that. False if it has all that it can get."""
-        with self._changed:
-            while self._offered and self.mirror.num_listed <= num_listed:
-                self._raise_if_failed()
-                self._changed.wait(0.1)
+        self._wait_while(lambda: self.mirror.num_listed <= num_listed)
         return self.mirror.num_listed > num_listed
+
+    def _wait_while(self, is_behind: Callable[[], bool]) -> None:
+        """Show the progress while the condition holds and the remote lacks some of what was offered."""
+        if offered := self._offered:
+            with self._meter.showing(offered), self._changed:
+                while self._offered and is_behind():
+                    self._raise_if_failed()
+                    self._changed.wait(0.1)
 
     def confirm(self, numbers: Sequence[int]) -> None:
         """Before those shards are evicted. One that is not pushed yet lies beyond a gap, and will be made again."""
@@ -146,8 +135,7 @@ class Pusher:
 
     def catch_up(self) -> None:
         self.offer()
-        while self._offered:
-            self.wait_beyond(self.mirror.num_listed)
+        self._wait_while(lambda: True)
 
     def close(self) -> None:
         with self._changed:

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from sharder.folder.ledger import MANIFEST
 from sharder.remote.bucket_client import AbsentError, BucketClient, PreconditionError, UnsupportedError
+from sharder.remote.bucket_upload import BucketUploader
 from sharder.remote.patience import TransientError
 from sharder.remote.ranges import ChangedError, Ranges, RemoteFile
-from sharder.remote.remote import Entry, OvertakenError, Upload
+from sharder.remote.remote import Entry, OvertakenError, SentBytes, Upload
 from sharder.remote.storage import Fetching, File
 from sharder.remote.store import Store
 
 if TYPE_CHECKING:
-    from obstore import PutMode
+    from obstore import ObjectMeta, PutMode
 
 _ETAG = "etag:"
 _HASH_ATTRIBUTE = "sha256"
 _BLOCK_BYTES = 1 << 18
-_PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 8
 
 
 class _BucketRanges(Ranges):
@@ -36,8 +36,8 @@ class _BucketRanges(Ranges):
     def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
         key, num_left = file.url.removeprefix(f"{self.client.name}/"), len(wanted)
         try:
-            with self.client.explaining() as store:
-                answer = store.get(key, options={"range": (wanted.start, wanted.stop)})
+            with self.client.explaining():
+                answer = self.client.store.get(key, options={"range": (wanted.start, wanted.stop)})
                 if (_version_of(answer.meta), answer.meta["size"]) != (file.version, file.size):
                     raise ChangedError(file.name)
                 for block in map(bytes, answer.stream(_BLOCK_BYTES)):
@@ -65,6 +65,15 @@ def _version_of(meta: Mapping[str, Any]) -> str:
     return _ETAG + (meta["e_tag"] or "").strip('"')
 
 
+def _condition(meta: "ObjectMeta | None", is_bare: bool) -> "PutMode":
+    """Return the condition that the object is still that one, or is still absent."""
+    if meta is None:
+        return "create"
+    etag = (meta["e_tag"] or "").strip('"') if is_bare else meta["e_tag"]
+    # GCS goes by the version, and the others by the ETag.
+    return {"e_tag": etag, "version": meta["version"]} if meta["version"] else {"e_tag": etag}
+
+
 class BucketRemote(Store):
     """A prefix in S3 or a store like it, GCS or Azure."""
 
@@ -72,6 +81,8 @@ class BucketRemote(Store):
         super().__init__(url)
         self._ranges = _BucketRanges(url, fetching)
         self._client = self._ranges.client
+        self._uploader = BucketUploader(self._client)
+        self._needs_bare_etag = False
 
     def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
         return BucketRemote, (self.url, self._ranges.fetching_of_copy)
@@ -104,35 +115,40 @@ class BucketRemote(Store):
     def close(self) -> None:
         self._client.patience.cancel()
 
-    def _put(self, upload: Upload) -> None:
-        key, attributes = self._key(upload.name), {_HASH_ATTRIBUTE: upload.sha256}
-        self._client.call(
-            lambda store: store.put(
-                key, upload.path, attributes=attributes, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
-            )
-        )
+    def _put(self, upload: Upload, sent: SentBytes) -> None:
+        self._uploader.put(self._key(upload.name), upload.path, {_HASH_ATTRIBUTE: upload.sha256}, sent)
 
     def _put_claim(self, name: str, data: bytes) -> None:
         self._client.call(lambda store: store.put(self._key(name), data))
 
     def _put_manifest(self, data: bytes, before: Entry | None) -> None:
-        """Where the store has no conditions, two pushes of the same data may leave the shorter one's manifest."""
-        key = self._key(MANIFEST)
+        """Replace the manifest, on the condition that no other push has replaced it.
+
+        Stores that run Ceph refuse an ETag in quotes, even the right ETag. So if the condition is refused although the
+        manifest has not changed, it is tried in the other form.
+        """
+        for is_bare in (self._needs_bare_etag, not self._needs_bare_etag):
+            with suppress(PreconditionError):
+                self._put_manifest_if(data, _condition(self._unchanged_manifest(before), is_bare))
+                self._needs_bare_etag = is_bare and before is not None
+                return
+        raise OvertakenError(self.url)
+
+    def _unchanged_manifest(self, before: Entry | None) -> "ObjectMeta | None":
         try:
-            now = self._client.call(lambda store: store.head(key))
+            now = self._client.call(lambda store: store.head(self._key(MANIFEST)))
         except AbsentError:
             now = None
         if (now and _version_of(now)) != (before and before.digest):
             raise OvertakenError(self.url)
-        mode: PutMode = "create"
-        if now:  # GCS goes by the version, and the others by the ETag
-            mode = {"e_tag": now["e_tag"], "version": now["version"]} if now["version"] else {"e_tag": now["e_tag"]}
+        return now
+
+    def _put_manifest_if(self, data: bytes, condition: "PutMode") -> None:
+        key = self._key(MANIFEST)
         try:
-            self._client.call(lambda store: store.put(key, data, mode=mode))
-        except PreconditionError:
-            raise OvertakenError(self.url) from None
-        except UnsupportedError:
-            self._client.call(lambda store: store.put(key, data))
+            self._client.call(lambda store: store.put(key, data, mode=condition), len(data))
+        except UnsupportedError:  # on such a store, two pushes of the same data may leave the shorter manifest
+            self._client.call(lambda store: store.put(key, data, use_multipart=False), len(data))
 
     def _delete_claim(self, name: str) -> None:
         """Keys that may not delete leave it, where it does no harm."""

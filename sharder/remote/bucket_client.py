@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from sharder import __version__, threads
 from sharder.errors import SharderError, missing_extra
+from sharder.remote import aws_profile
 from sharder.remote.patience import Patience, Service, TransientError
 
 if TYPE_CHECKING:
@@ -26,6 +27,10 @@ _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken")
+_ANSWER_SECONDS = 20
+_SLOWEST_BYTES_PER_SECOND = 62_500  # 0.5 Mbit/s. A body that is sent more slowly looks like a dead connection
+# obstore repeats a single part, for up to three minutes. Once it gives up, the whole file must be sent again.
+_RETRIES, _RETRIES_OF_A_PART = 2, 30
 
 
 class AbsentError(SharderError):
@@ -48,20 +53,35 @@ class BucketClient:
         self.name = f"{self._scheme}://{self._bucket}"
         to_check = f"the network, the bucket's endpoint, and the keys in {_KEYS[self._scheme]}"
         self.patience = Patience(self.name, is_patient, None, Service("the bucket", to_check))
-        self.store = self._open()
+        self._profile: aws_profile.AwsProfile | None = None
+        self._settings: dict[str, Any] | None = None
+        self._stores: dict[int, ObjectStore] = {}  # by their timeout, which obstore cannot set for a single request
+        self.store = self._store_for(body_bytes=0)
 
-    def _open(self) -> "ObjectStore":
+    def _store_for(self, body_bytes: int) -> "ObjectStore":
+        """Return a store whose timeout leaves enough time to send a request of that size over a slow link."""
+        seconds = _ANSWER_SECONDS * (1 + int(body_bytes // (_ANSWER_SECONDS * _SLOWEST_BYTES_PER_SECOND)))
+        if seconds not in self._stores:
+            self._stores[seconds] = self._open(seconds)
+        return self._stores[seconds]
+
+    def _open(self, read_seconds: int) -> "ObjectStore":
         try:
             from obstore.store import from_url
         except ImportError:
             raise missing_extra(self.name, "obstore", "cloud") from None
-        # By default, a whole body must come within 30 s.
-        options = {"timeout": "1h", "read_timeout": "20s", "user_agent": f"sharder/{__version__}", "allow_http": True}
+        options = {
+            "read_timeout": timedelta(seconds=read_seconds),  # this also runs while the request is being sent
+            "timeout": timedelta(hours=1, seconds=read_seconds),  # by default, a whole body must come within 30 s
+            "user_agent": f"sharder/{__version__}",
+            "allow_http": True,
+        }
+        retries = {"max_retries": _RETRIES_OF_A_PART if read_seconds > _ANSWER_SECONDS else _RETRIES}
         try:
-            settings = _s3_settings() if self._scheme == "s3" else {}
-            store: ObjectStore = from_url(
-                self.name, client_options=options, retry_config={"max_retries": 2}, **settings
-            )  # type: ignore[call-overload]
+            if self._settings is None:
+                self._profile = aws_profile.AwsProfile() if self._scheme == "s3" and aws_profile.is_used() else None
+                self._settings = _s3_settings(self._profile) if self._scheme == "s3" else {}
+            store: ObjectStore = from_url(self.name, client_options=options, retry_config=retries, **self._settings)  # type: ignore[call-overload]
         except ImportError:
             raise missing_extra("An AWS profile", "boto3", "cloud") from None
         except Exception as error:  # obstore's and botocore's share no base class
@@ -71,22 +91,28 @@ class BucketClient:
             ) from None
         return store
 
-    def call(self, action: Callable[["ObjectStore"], T]) -> T:
-        """Until it succeeds, or fails for good. It runs in a thread, since obstore is deaf to Ctrl-C."""
+    def call(
+        self, action: Callable[["ObjectStore"], T], body_bytes: int = 0, progress: Callable[[], int] = lambda: 0
+    ) -> T:
+        """Repeat the action until it succeeds or fails for good. It runs in a thread, since obstore ignores Ctrl-C.
+
+        `body_bytes` is the size of the largest request that the action sends.
+        """
+        store = self._store_for(body_bytes)
 
         def attempt() -> T:
-            with self.explaining() as store:
+            with self.explaining():
                 return action(store)
 
-        return threads.result(threads.start(self.patience.retrying, attempt))
+        return threads.result(threads.start(self.patience.retrying, attempt, progress))
 
     @contextmanager
-    def explaining(self) -> Iterator["ObjectStore"]:
+    def explaining(self) -> Iterator[None]:
         """Turn the library's errors into sharder's."""
         from obstore import exceptions
 
         try:
-            yield self.store
+            yield
         except (exceptions.BaseError, FileNotFoundError, NotImplementedError) as error:
             raise self._explain(error) from None
         self.patience.note_answer(self.name)
@@ -114,28 +140,18 @@ class BucketClient:
             )
         if "redirect without LOCATION" in str(error) or code == "AuthorizationHeaderMalformed":
             return SharderError(f"{self.name} is in another region. Name it in AWS_REGION.")
-        if status is None or status in (408, 409, 429) or (status >= 500 and status != 507):
+        if status is None and self._profile and (renewal_error := self._profile.renewal_error()):
+            return renewal_error
+        if status is None or status in (408, 409, 429) or (status >= 500 and status != 507) or code == "RequestTimeout":
             return TransientError(self.name, said)
         return SharderError(f"{self.name} has refused a request ({said}). Check its settings and its quota.")
 
 
-def _s3_settings() -> dict[str, Any]:
-    """obstore reads the variables itself. For a profile it needs boto3, which also renews keys that expire."""
-    settings: dict[str, Any] = {}
-    if endpoint := next(filter(None, map(os.environ.get, _ENDPOINTS)), None):
-        settings["endpoint"] = endpoint
-    if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE") or not _has_profile():
-        return settings
-    import boto3
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    session = boto3.Session()
-    if not endpoint and "amazonaws.com" not in (own := session.client("s3").meta.endpoint_url):
-        settings["endpoint"] = own
-    return settings | {"credential_provider": Boto3CredentialProvider(session)}
-
-
-def _has_profile() -> bool:
-    variables = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
-    paths = (Path(os.environ.get(variable, usual)).expanduser() for variable, usual in variables.items())
-    return bool(os.environ.get("AWS_PROFILE")) or any(path.is_file() for path in paths)
+def _s3_settings(profile: aws_profile.AwsProfile | None) -> dict[str, Any]:
+    """Return the settings that obstore does not find in the variables by itself."""
+    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
+    settings: dict[str, Any] = {"endpoint": endpoint}
+    if profile:
+        endpoint = endpoint or profile.own_endpoint()
+        settings = {"endpoint": endpoint, "region": profile.region, "credential_provider": profile.keys}
+    return {name: value for name, value in settings.items() if value}

@@ -12,7 +12,7 @@ from sharder.errors import SharderError, cannot_read
 from sharder.folder import files
 from sharder.folder.ledger import LOCAL, MANIFEST
 from sharder.remote.ranges import ChangedError
-from sharder.remote.remote import Entry, OvertakenError, Upload
+from sharder.remote.remote import Entry, OvertakenError, SentBytes, Upload
 from sharder.remote.storage import RANGE_BYTES, File, LocalFile
 from sharder.remote.store import Store
 
@@ -71,7 +71,7 @@ class PathRemote(Store):
         with self._writing():
             self.root.mkdir(parents=True, exist_ok=True)
 
-    def _put(self, upload: Upload) -> None:
+    def _put(self, upload: Upload, sent: SentBytes) -> None:
         digest = hashlib.sha256()
 
         def blocks() -> Iterator[bytes]:
@@ -79,6 +79,7 @@ class PathRemote(Store):
                 while block := source.read(RANGE_BYTES):
                     digest.update(block)
                     yield block
+                    sent.reach(source.tell())
             if digest.hexdigest() != upload.sha256:
                 raise SharderError(
                     f"{upload.path} changed while it was being sent. Run `sharder verify` on its folder."

@@ -1,6 +1,7 @@
 """The seam between sharder and a folder that lies elsewhere: list it, read a range, put. locations.py opens one."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -79,6 +80,25 @@ class Upload:
     sha256: str
 
 
+class SentBytes:
+    """Reports how far an upload has come. Bytes that are sent again after a failure are not reported twice."""
+
+    def __init__(self, uploads: Sequence[Upload], on_sent: Callable[[int], None]) -> None:
+        self.total = sum(upload.path.stat().st_size for upload in uploads)
+        self.count = 0
+        self._on_sent = on_sent
+        self._lock = threading.Lock()
+
+    def reach(self, count: int) -> None:
+        with self._lock:
+            if (num_new := min(count, self.total) - self.count) > 0:
+                self.count += num_new
+                self._on_sent(num_new)
+
+    def finish(self) -> None:
+        self.reach(self.total)
+
+
 @dataclass(frozen=True)
 class Publication:
     """One step of a push: some files, and then the manifest that lists them."""
@@ -112,5 +132,8 @@ class WritableRemote(Remote):
         """Raises if another push is about to give one of those names another hash. Within it, look afresh."""
 
     @abstractmethod
-    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
-        """Raises OvertakenError if the manifest there is no longer the one that it replaces."""
+    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
+        """Send the files and then the manifest. `on_sent` is given the number of new bytes as the files are sent.
+
+        Raises OvertakenError if another push has replaced the manifest.
+        """

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from sharder.errors import SharderError
 from sharder.folder.files import PRIVATE
 from sharder.remote.ranges import ChangedError
-from sharder.remote.remote import Entry, Publication, Upload, WritableRemote
+from sharder.remote.remote import Entry, Publication, SentBytes, Upload, WritableRemote
 
 CLAIMS = f"{PRIVATE}/claims"
 _MOST_CLAIM_BYTES = 1_000_000
@@ -26,7 +26,7 @@ class Store(WritableRemote):
     _has_sent = False  # under the present claim
 
     @abstractmethod
-    def _put(self, upload: Upload) -> None:
+    def _put(self, upload: Upload, sent: SentBytes) -> None:
         """It appears whole or not at all."""
 
     @abstractmethod
@@ -69,11 +69,11 @@ class Store(WritableRemote):
                 if isinstance(content, dict):
                     yield entry.path, content
 
-    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
+    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
         self._has_sent = True
         for upload in news.uploads:
-            self._put(upload)
+            self._put(upload, sent := SentBytes([upload], on_sent))
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check the store.")
-            on_sent(upload)
+            sent.finish()
         self._put_manifest(news.manifest, news.before)

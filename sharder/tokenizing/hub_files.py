@@ -1,11 +1,15 @@
 """A tokenizer's files from the Hub, through huggingface_hub and its cache."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError
 from sharder.terminal import excerpt
+
+_XET_TIMEOUT = "HF_XET_CLIENT_READ_TIMEOUT"
 
 
 class UnreachableError(SharderError):
@@ -20,9 +24,10 @@ def fetch(repo: str, name: str) -> Path | None:
         cached = try_to_load_from_cache(repo, name)
         if cached is None:
             endpoint, login = read_endpoint()
-            if login:
-                return Path(hf_hub_download(repo, name, endpoint=endpoint, headers={"authorization": login}))
-            return Path(hf_hub_download(repo, name))
+            with allowing_slow_uploads():  # this download may start the Xet client that a push uses later
+                if login:
+                    return Path(hf_hub_download(repo, name, endpoint=endpoint, headers={"authorization": login}))
+                return Path(hf_hub_download(repo, name))
         return Path(cached) if isinstance(cached, str) else None  # the cache also remembers that a file is missing
     except Exception as error:  # the Hub client's errors share no base class
         status, headers = answer_behind(error)
@@ -37,6 +42,22 @@ def fetch(repo: str, name: str) -> Path | None:
             "gated model needs `hf auth login`. --tokenizer also takes a local tokenizer.json, or a tiktoken encoding "
             "such as gpt2."
         ) from error
+
+
+@contextmanager
+def allowing_slow_uploads() -> Iterator[None]:
+    """Raise the timeout of the Hub's Xet client, unless the user has set it. The client reads it once, when it starts.
+
+    The timeout also runs while a block of 64 MB is being sent, and the client begins with two blocks at once. So its
+    own five minutes need 3.6 Mbit/s, and twenty minutes need 0.9 Mbit/s.
+    """
+    is_given = _XET_TIMEOUT in os.environ
+    os.environ.setdefault(_XET_TIMEOUT, "1200s")
+    try:
+        yield
+    finally:
+        if not is_given:
+            os.environ.pop(_XET_TIMEOUT, None)
 
 
 def answer_behind(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:

@@ -120,7 +120,9 @@ def test_a_push_that_is_under_way_keeps_other_data_out(request, kind, built, oth
 @pytest.mark.slow
 def test_a_store_without_conditional_puts(bucket, corpus, out, monkeypatch):
     settings = bucket_client._s3_settings
-    monkeypatch.setattr(bucket_client, "_s3_settings", lambda: settings() | {"conditional_put": "disabled"})
+    monkeypatch.setattr(
+        bucket_client, "_s3_settings", lambda profile: settings(profile) | {"conditional_put": "disabled"}
+    )
     for limit in (2, 4):
         sharder.push(build_corpus(corpus, out, max_shards=limit), bucket.url)
         assert assert_whole(bucket) == limit
@@ -132,7 +134,7 @@ def test_a_large_shard_goes_in_parts(bucket, built, monkeypatch):
     (folder / "train.bin").write_bytes(b"\x50\xc4" + os.urandom(18_000_000).translate(bytes(range(1, 129)) * 2))
     cli_here("adopt", folder, "--dtype", "uint16")
     sharder.push(folder, bucket.url)
-    assert bucket.client.head_object(Bucket="tests", Key=f"{bucket.prefix}train.bin")["ETag"].strip('"').endswith("-3")
+    assert bucket.client.head_object(Bucket="tests", Key=f"{bucket.prefix}train.bin")["ETag"].strip('"').endswith("-4")
     assert_same_folder(sharder.pull(bucket.url), folder)
 
 

@@ -11,7 +11,7 @@ from sharder.folder.ledger import MANIFEST
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
 from sharder.remote.hub.uploads import Uploader
-from sharder.remote.remote import Entry, Publication, Upload, WritableRemote
+from sharder.remote.remote import Entry, Publication, WritableRemote
 from sharder.remote.storage import Fetching, File
 
 _CARD = "README.md"
@@ -89,7 +89,7 @@ class HubRemote(WritableRemote):
             repository.files_in(self._folder, recursive=True)
             self._pinned = repository
 
-    def publish(self, news: Publication, on_sent: Callable[[Upload], None]) -> None:
+    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
         texts = {MANIFEST: news.manifest}
         if news.before is None and self.find(_CARD) is None:
             texts[_CARD] = news.card.encode()

@@ -11,16 +11,16 @@ from sharder.errors import SharderError
 from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
 from sharder.remote.hub.refusals import LOG_IN
 from sharder.remote.patience import TransientError
-from sharder.remote.remote import OvertakenError, Upload
+from sharder.remote.remote import OvertakenError, SentBytes, Upload
 from sharder.terminal import excerpt
-from sharder.tokenizing.hub_files import answer_behind
+from sharder.tokenizing.hub_files import allowing_slow_uploads, answer_behind
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
 T = TypeVar("T")
 
-_BYTES_AT_ONCE = 500_000_000  # each lot takes two API calls, and is a step of the progress bar
+_BYTES_AT_ONCE = 500_000_000  # each lot takes two API calls
 _LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
 
 
@@ -44,30 +44,33 @@ class Uploader:
         uploads: Sequence[Upload],
         texts: Mapping[str, bytes],
         parent: str,
-        on_sent: Callable[[Upload], None],
+        on_sent: Callable[[int], None],
     ) -> None:
         """All of them or none. The Hub keeps what it has been sent, so a second try sends none of that again."""
         from huggingface_hub import CommitOperationAdd
 
-        def send(additions: list[CommitOperationAdd], api: "HfApi") -> None:
-            # The repository's own .gitignore would have files left out without a word.
-            api.preupload_lfs_files(
-                self._repo,
-                additions,
-                repo_type="dataset",
-                revision=self._revision,
-                gitignore_content="",
-                free_memory=False,
-            )
+        from sharder.remote.hub.upload_progress import followed_additions, following_xet
+
+        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: "HfApi") -> None:
+            with following_xet(sent):
+                # The repository's own .gitignore would have files left out without a word.
+                api.preupload_lfs_files(
+                    self._repo,
+                    additions,
+                    repo_type="dataset",
+                    revision=self._revision,
+                    gitignore_content="",
+                    free_memory=False,
+                )
 
         operations = [CommitOperationAdd(prefix + name, data) for name, data in texts.items()]
-        self._call(partial(send, list(operations)))
+        self._call(partial(send, list(operations), SentBytes([], on_sent)))
         for lot in _in_lots(uploads):
-            additions = [CommitOperationAdd(prefix + upload.name, upload.path) for upload in lot]
-            self._call(partial(send, additions))
+            sent = SentBytes(lot, on_sent)
+            additions = followed_additions(prefix, lot, sent)
+            self._call(partial(send, additions, sent), sent)
+            sent.finish()
             operations += additions
-            for upload in lot:
-                on_sent(upload)
         self._call(
             lambda api: api.create_commit(
                 self._repo,
@@ -79,7 +82,7 @@ class Uploader:
             )
         )
 
-    def _call(self, action: Callable[["HfApi"], T]) -> T:
+    def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
         from huggingface_hub import HfApi
 
         def attempt() -> T:
@@ -93,8 +96,9 @@ class Uploader:
             self._connection.patience.note_answer(host_of(settings.endpoint))
             return result
 
-        with _quiet_client():
-            return threads.result(threads.start(self._connection.patience.retrying, attempt))
+        with _quiet_client(), allowing_slow_uploads():
+            retrying = self._connection.patience.retrying
+            return threads.result(threads.start(retrying, attempt, lambda: sent.count if sent else 0))
 
     def _explain(self, error: Exception, host: str) -> Exception:
         status, headers = answer_behind(error)

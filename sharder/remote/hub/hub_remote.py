@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 from sharder.errors import SharderError
+from sharder.folder import files
 from sharder.folder.ledger import MANIFEST
 from sharder.remote.hub.downloads import Downloads
-from sharder.remote.hub.repository import HubRepository
+from sharder.remote.hub.repository import XET, HubRepository
 from sharder.remote.hub.uploads import Uploader
-from sharder.remote.remote import Entry, Publication, WritableRemote
+from sharder.remote.remote import Entry, Publication, Upload, WritableRemote
 from sharder.remote.storage import Fetching, File
 
 _CARD = "README.md"
@@ -49,12 +49,15 @@ class HubRemote(WritableRemote):
         repository = self._repository
         if not repository.files:
             repository.files_in(self._folder, recursive=True)
-        entry = repository.files.get(self._prefix + name)
-        return entry and replace(entry, path=name)
+        return self._entry(repository, self._prefix + name) if self._prefix + name in repository.files else None
 
     def listing(self, folder: str = "") -> list[Entry]:
-        paths = sorted(self._repository.files_in((self._prefix + folder).rstrip("/"), recursive=True))
-        return [replace(self._repository.files[path], path=path.removeprefix(self._prefix)) for path in paths]
+        repository = self._repository
+        paths = sorted(repository.files_in((self._prefix + folder).rstrip("/"), recursive=True))
+        return [self._entry(repository, path) for path in paths]
+
+    def _entry(self, repository: HubRepository, path: str) -> Entry:
+        return Entry(path.removeprefix(self._prefix), repository.files[path].size, repository.versions[path])
 
     def open(self, entry: Entry) -> File:
         """The commit pins it, and whoever reads it holds it against its hash."""
@@ -93,9 +96,20 @@ class HubRemote(WritableRemote):
         texts = {MANIFEST: news.manifest}
         if news.before is None and self.find(_CARD) is None:
             texts[_CARD] = news.card.encode()
-        self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
+        commit = self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
         self._commit_times.append(time.monotonic())
         self._pin_again()
         for upload in news.uploads:
+            if self.commit == commit:
+                self._note_own_file(upload)
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")
+
+    def _note_own_file(self, upload: Upload) -> None:
+        """Note the SHA-256 of a file that was just sent by Xet, so that it is not downloaded to be checked.
+
+        The Hub's client has made the Xet hash from the local file, so that file must still be unchanged.
+        """
+        entry = self.find(upload.name)
+        if entry and entry.digest.startswith(XET) and files.has_hash(upload.path, upload.sha256):
+            self.note_hash(entry, upload.sha256)

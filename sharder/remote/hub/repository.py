@@ -1,5 +1,6 @@
 """A Hub data set at one commit: its listings and its small files."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
@@ -13,6 +14,8 @@ from sharder.remote.hub.refusals import MissingError
 from sharder.remote.patience import TransientError
 from sharder.remote.ranges import RemoteFile
 
+XET = "xet:"  # how the version of a file begins that is listed by its Xet hash
+
 
 class HubRepository:
     """A listing.Repository. Each folder is listed at most once."""
@@ -20,7 +23,8 @@ class HubRepository:
     def __init__(self, downloads: Downloads, name: str, commit: str) -> None:
         self.name = name
         self.commit = commit
-        self.files: dict[str, SourceFile] = {}  # those listed so far
+        self.files: dict[str, SourceFile] = {}  # those listed so far, as a recipe records them
+        self.versions: dict[str, str] = {}  # for each of those, a text that changes whenever the file's bytes do
         self._downloads = downloads
         self._listed: dict[tuple[str, bool], list[str]] = {}
 
@@ -50,17 +54,18 @@ class HubRepository:
     def _list(self, folder: str, recursive: bool) -> list[str]:
         connection = self._downloads.connection
         url = f"{connection.settings.endpoint}/api/datasets/{self.name}/tree/{self.commit}/{quote(folder, safe='')}"
-        files: dict[str, SourceFile] = {}
+        entries: dict[str, dict[str, Any]] = {}
         try:
             for page in _pages(connection, f"{url.rstrip('/')}?recursive={str(recursive).lower()}", self.name):
                 if not isinstance(page, list):
                     raise SharderError(f"{host_of(url)} gave no listing of {self.name}. Check HF_ENDPOINT.")
-                files |= {entry["path"]: _listed_file(entry) for entry in page if entry["type"] == "file"}
+                entries |= {entry["path"]: entry for entry in page if entry["type"] == "file"}
         except MissingError:
-            if files or not folder:  # only a folder's first page can say that there is no such folder
+            if entries or not folder:  # only a folder's first page can say that there is no such folder
                 raise
-        self.files |= files
-        return list(files)
+        self.versions |= {path: _version_of(entry, self.commit) for path, entry in entries.items()}
+        self.files |= {path: _source_file(path, entry["size"], self.versions[path]) for path, entry in entries.items()}
+        return list(entries)
 
     def open(self, file: SourceFile) -> RemoteFile:
         return self._downloads.open_file(Source("hub", self.name, self.commit), file)
@@ -71,10 +76,23 @@ class HubRepository:
         return file.read(0, file.size)
 
 
-def _listed_file(entry: dict[str, Any]) -> SourceFile:
-    """Only a large file comes with its SHA-256. Of a gated data set, that can be a row of stars."""
-    sha256 = str((entry.get("lfs") or {}).get("oid"))
-    return SourceFile(entry["path"], entry["size"], f"{SHA256}{sha256}" if is_sha256(sha256) else "")
+def _version_of(entry: dict[str, Any], commit: str) -> str:
+    """Return the best hash that the listing gives for a file, or the commit if it gives none.
+
+    A large file has a SHA-256, or in a Xet V2 repository only a Xet hash. A small file has only git's hash. In a gated
+    data set, a hash can be a row of stars.
+    """
+    if is_sha256(sha256 := str((entry.get("lfs") or {}).get("oid"))):
+        return f"{SHA256}{sha256}"
+    for kind, key in ((XET, "xetHash"), ("git:", "oid")):
+        if re.fullmatch("[0-9a-f]{40,}", str(entry.get(key))):
+            return f"{kind}{entry[key]}"
+    return f"commit:{commit}"
+
+
+def _source_file(path: str, size: int, version: str) -> SourceFile:
+    """Keep only a SHA-256, against which a download is checked. A source needs no other hash: its commit pins it."""
+    return SourceFile(path, size, version if version.startswith(SHA256) else "")
 
 
 def _pages(connection: Connection, first_url: str, subject: str) -> Iterator[object]:

@@ -45,8 +45,8 @@ class Uploader:
         texts: Mapping[str, bytes],
         parent: str,
         on_sent: Callable[[int], None],
-    ) -> None:
-        """All of them or none. The Hub keeps what it has been sent, so a second try sends none of that again."""
+    ) -> str:
+        """Commit all of the files or none, and return the commit. The Hub keeps what a failed try has sent."""
         from huggingface_hub import CommitOperationAdd
 
         from sharder.remote.hub.upload_progress import followed_additions, following_xet
@@ -71,7 +71,7 @@ class Uploader:
             self._call(partial(send, additions, sent), sent)
             sent.finish()
             operations += additions
-        self._call(
+        made = self._call(
             lambda api: api.create_commit(
                 self._repo,
                 operations,
@@ -81,6 +81,7 @@ class Uploader:
                 parent_commit=parent,
             )
         )
+        return made.oid
 
     def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
         from huggingface_hub import HfApi

@@ -161,8 +161,10 @@ def _difference_in_files(remote: Remote, ledger: Ledger, offer: Offer) -> str | 
     if not (ledger.pulled and ledger.pulled.token_files):
         return "it has no manifest"
     files = zip(ledger.manifest.shards, ledger.pulled.token_files, offer.pulled.token_files, strict=False)
+    is_same_commit = remote.commit and (remote.url, remote.commit) == (ledger.pulled.url, ledger.pulled.commit)
     for shard, before, now in files:
-        if before != now and not (now.path == shard.file and remote.has_hash(now, shard.sha256)):
+        is_same = before.path == now.path if is_same_commit else before == now  # an older record may have no digest
+        if not is_same and not (now.path == shard.file and remote.has_hash(now, shard.sha256)):
             return f"{before.path} has changed, or another file has come before it"
     ours, theirs = (replace(manifest, shards=[]) for manifest in (ledger.manifest, offer.manifest))
     if ours.vocab_size != theirs.vocab_size:

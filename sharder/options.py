@@ -118,7 +118,13 @@ class LimitOptions(AllowOptions, total=False):
     quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
 
 
-class PerRunOptions(LimitOptions, total=False):
+class PublicOptions(TypedDict, total=False):
+    public: Annotated[
+        bool, OfRun(None, "When pushing, make a new Hub repository public. One that exists stays as it is.", False)
+    ]
+
+
+class PerRunOptions(LimitOptions, PublicOptions, total=False):
     """And how a build runs."""
 
     push: Annotated[PathName | None, OfRun("URL", "Send the shards to a bucket, the Hub or a path as they are made.")]
@@ -199,13 +205,10 @@ class PullOptions(LimitOptions, TokenFileOptions, total=False):
     out: Annotated[PathName | None, Common("DIR", "Output folder. Default: the address's last part.")]
 
 
-class PushOptions(TypedDict, total=False):
+class PushOptions(PublicOptions, total=False):
     """The keywords of `sharder.push`."""
 
-    public: Annotated[
-        bool, Flag(None, "Make a new repository on the Hub public. One that exists stays as it is.", False)
-    ]
-    quiet: Annotated[bool, Flag(None, "Show no progress.", True)]
+    quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
 
 
 @cache

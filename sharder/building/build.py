@@ -24,8 +24,8 @@ from sharder.building.decide import (
 from sharder.building.filling import Outcome
 from sharder.building.job import Drafter
 from sharder.building.mapping import given_functions
-from sharder.building.plan import Plan, make_plan
-from sharder.building.pushing import outcome_of, push_folder, pushing_beside
+from sharder.building.plan import Plan, final_bytes, make_plan
+from sharder.building.pushing import outcome_of, push_folder, pushing_beside, warn_of_storage_limit
 from sharder.building.request import Request
 from sharder.cache.room import refuse_budget_under_readers
 from sharder.folder import files, layout, llmc, published, tokenizer_copy
@@ -50,7 +50,7 @@ def build_folder(request: Request) -> Outcome:
         cluster.check_installed()
     outcome = _build_if_needed(request)
     if request.push and not request.dry_run and outcome.pushed is None:  # as no shard had to be made
-        return replace(outcome, pushed=push_folder(request.folder, request.push))
+        return replace(outcome, pushed=push_folder(request.folder, request.push, request.is_public))
     return outcome
 
 
@@ -184,6 +184,8 @@ def _plan(request: Request, opened: _Opened) -> Plan:
         log.info("%s", plan)
     if not plan.fits:
         log.warning("%s", plan.warning())
+    if request.push:
+        warn_of_storage_limit(request.push, request.is_public, final_bytes(opened.ledger))
     return plan
 
 
@@ -194,7 +196,7 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     request = _with_function(request, known)
     if known and not work.afresh:
         refuse_budget_under_readers(known, request.max_disk)
-    with _open(request, known, work) as opened, pushing_beside(opened.ledger, request.push) as pusher:
+    with _open(request, known, work) as opened, pushing_beside(opened.ledger, request) as pusher:
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
         if work.add or builder.room or work.tries_function:

@@ -109,8 +109,7 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
     manifest = ledger.manifest
     remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
     remade_tokens = sum(shard.tokens for shard in remade)
-    documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
-    bytes_per_token = layout.token_dtype(manifest).itemsize + documents_per_token * index.DTYPE.itemsize
+    bytes_per_token = _bytes_per_token(manifest)
 
     num_tokens = num_shards = write_bytes = None
     download_bytes = 0
@@ -144,6 +143,18 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
         dedup_memory_bytes=_dedup_memory_bytes(manifest),
         decontaminate=manifest.item_files,
     )
+
+
+def final_bytes(ledger: Ledger) -> int:
+    """Estimate the size of all shards and indexes once the folder has reached its limit, evicted ones included."""
+    manifest = ledger.manifest
+    num_tokens = max(manifest.total_tokens, _final_tokens(manifest, ledger.max_shards) or 0)
+    return round(num_tokens * _bytes_per_token(manifest))
+
+
+def _bytes_per_token(manifest: Manifest) -> float:
+    documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
+    return layout.token_dtype(manifest).itemsize + documents_per_token * index.DTYPE.itemsize
 
 
 def _dedup_memory_bytes(manifest: Manifest) -> int | None:

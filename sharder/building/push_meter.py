@@ -1,13 +1,13 @@
 """A push's progress: a bar, or without a terminal a line every 20 seconds."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from sharder import progress, threads, units
 from sharder.building.mirror import Mirror
 from sharder.cache import sizes
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import Manifest, Shard
 from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
@@ -15,6 +15,11 @@ log = get_logger(__name__)
 _TICK_SECONDS = 0.5
 _LINE_SECONDS = 20
 _STALLED_SECONDS = 120  # more than one part of a file may take on a slow link
+
+
+def bytes_of(manifest: Manifest, shards: Iterable[Shard]) -> int:
+    """Return the size of those shards with their indexes."""
+    return sum(sizes.shard_cost(manifest, shard.tokens, shard.documents) for shard in shards)
 
 
 class PushMeter:
@@ -44,7 +49,7 @@ class PushMeter:
         """Show how much has been sent of the shards that are ready now, for as long as the block lasts."""
         start = self._bytes_before_step
         ready = manifest.shards[self._mirror.num_listed : self._mirror.num_ready(manifest)]
-        total = sum(sizes.shard_cost(manifest, shard.tokens, shard.documents) for shard in ready)
+        total = bytes_of(manifest, ready)
 
         def num_done() -> int:
             return min(self._bytes_sent - start, total)  # the total leaves out the tokenizer

@@ -8,12 +8,18 @@ from pathlib import Path
 
 from sharder import threads, units
 from sharder.building.mirror import Mirror
-from sharder.building.push_meter import PushMeter
+from sharder.building.push_meter import PushMeter, bytes_of
+from sharder.building.request import Request
 from sharder.errors import SharderError, UsageError
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.paths import is_address, quoted
-from sharder.remote.locations import open_writable
+from sharder.remote.locations import hub_parts, open_writable
+from sharder.safe_text import get_logger
+
+log = get_logger(__name__)
+
+_FREE_PRIVATE_BYTES = 100 * 10**9  # for all private repositories of a free account on the Hub
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
     if not manifest.shards:
         raise SharderError(f"{folder} has no shard yet. Build it first.")
     with _open_mirror(ledger, url, is_public) as mirror:
+        if mirror.num_listed < len(manifest.shards):
+            warn_of_storage_limit(url, is_public, bytes_of(manifest, manifest.shards))
         meter, end = PushMeter(mirror), mirror.num_ready(manifest)
         with meter.showing(manifest):
             while end:
@@ -54,6 +62,27 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
         if mirror.num_listed < len(manifest.shards):
             raise _absent_error(ledger, mirror)
         return outcome_of(mirror)
+
+
+def warn_of_storage_limit(url: str, is_public: bool, num_bytes: int) -> None:
+    """Warn if a folder of that size would go to a private Hub repository, and is too large for a free account."""
+    if num_bytes <= _FREE_PRIVATE_BYTES or not (parts := hub_parts(url)):
+        return
+    from sharder.remote.hub.repository import is_private
+
+    try:
+        will_be_private = is_private(parts[0])
+    except SharderError:  # in a dry run, the repository may not exist yet
+        will_be_private = not is_public
+    if will_be_private:
+        log.warning(
+            "This push puts about %s in the private repository %s, and a free account on the Hub has %s of private "
+            "storage. Unless your plan has more, push to a bucket, push to a new repository with --public, or make "
+            "this repository public in its settings.",
+            units.size(num_bytes),
+            parts[0],
+            units.size(_FREE_PRIVATE_BYTES),
+        )
 
 
 def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
@@ -152,12 +181,12 @@ class Pusher:
 
 
 @contextmanager
-def pushing_beside(ledger: Ledger, url: str | None) -> Iterator[Pusher | None]:
+def pushing_beside(ledger: Ledger, request: Request) -> Iterator[Pusher | None]:
     """The caller holds the folder's lock."""
-    if url is None:
+    if (url := request.push) is None:
         yield None
         return
-    with _open_mirror(ledger, url, is_public=False) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
+    with _open_mirror(ledger, url, request.is_public) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
         try:
             yield pusher
         except SharderError as error:

@@ -57,6 +57,7 @@ class Request(Limits):
     # This run.
     run: RunOptions  # without its limit: see `run_options_for`
     push: str | None
+    is_public: bool
     ray: str | None
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
 
@@ -195,6 +196,7 @@ def _make_request(
             workers=units.parse_optional_count(options["workers"], "--workers", 1),
         ),
         push=None if options["push"] is None else parse_address(options["push"]),
+        is_public=bool(options["public"]),
         ray=options["ray"] or None,
         **vars(parse_limits(options)),
     )
@@ -205,6 +207,8 @@ def _make_request(
 
 
 def _check(request: Request) -> None:
+    if request.is_public and not request.push:
+        raise UsageError("--public is for a repository that --push makes on the Hub. Add --push, or leave it out.")
     if request.reading.shuffle and not request.origin.source.can_be_read_again:
         raise UsageError("shuffle needs files, which can be read in any order. Save the documents as Parquet first.")
     if request.ray and request.max_disk:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
 from sharder.remote.checksum import SHA256, is_sha256
-from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, host_of
+from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.refusals import MissingError
 from sharder.remote.patience import TransientError
@@ -74,6 +75,13 @@ class HubRepository:
         """The bytes of a file, which must have been listed."""
         file = self.open(self.files[path])
         return file.read(0, file.size)
+
+
+def is_private(name: str) -> bool:
+    """Ask the Hub whether a data set is private."""
+    with closing(Connection(HubEnvironment.read())) as connection:
+        answer = next(_pages(connection, f"{connection.settings.endpoint}/api/datasets/{name}?expand=private", name))
+    return isinstance(answer, dict) and bool(answer.get("private"))
 
 
 def _version_of(entry: dict[str, Any], commit: str) -> str:

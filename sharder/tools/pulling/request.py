@@ -34,8 +34,10 @@ def resume_pull_request(ledger: Ledger, options: ResumeOptions) -> PullRequest:
     """The folder's limit and its budget hold, unless others are given."""
     folder = ledger.folder
     assert ledger.pulled
-    if options["push"] or options["ray"] or options["map"]:
-        raise UsageError(f"{folder} was pulled, so --push, --ray and --map do not apply. `sharder push` sends it on.")
+    if options["push"] or options["public"] or options["ray"] or options["map"]:
+        raise UsageError(
+            f"{folder} was pulled, so --push, --public, --ray and --map do not apply. `sharder push` sends it on."
+        )
     limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}
     request = pull_request(ledger.pulled.url, check_options(PullOptions, limits | {"out": folder}))
     if request.max_shards is None and request.max_tokens is None:

@@ -4,6 +4,7 @@ The background builder of a budget holds the lock for as long as training lasts.
 lock, the *turn*. The builder ends when it sees that, and the loaders start another once the command is done.
 """
 
+import errno
 import os
 import shutil
 import socket
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from sharder import threads
 from sharder.errors import SharderError
@@ -31,6 +32,7 @@ _HOLDER = f"{files.PRIVATE}/holder"
 _PROBE_SECONDS = 0.5  # whoever looks whether a lock is held takes it for an instant
 _BUILDER_ENDS_WITHIN_SECONDS = 15
 _SIGN_OF_LIFE_SECONDS = 1
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class BusyError(SharderError):
@@ -107,15 +109,42 @@ def locked_in_background(folder: Path) -> Iterator[Hold]:
 
 @contextmanager
 def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
-    lock = FileLock(folder / name)
     try:
-        lock.acquire(timeout=seconds)
-    except Timeout:
-        raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.") from None
+        lock = _try_to_lock(folder / name, seconds)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise SharderError(
+            f"Cannot lock {folder}, because its file system has no file locks ({error.strerror}). Use a folder on a "
+            "local disk, or mount this one with locks (for NFS, with a lock service or the option local_lock=all)."
+        ) from error
+    if lock is None:
+        raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.")
     try:
         yield
     finally:
         lock.release()
+
+
+def _try_to_lock(path: Path, seconds: float) -> BaseFileLock | None:
+    """Return the lock, or None if another process holds it. Raise OSError if the file system has no locks."""
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=seconds)
+    except NotImplementedError:  # older versions of filelock raise this for ENOSYS
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS)) from None
+    except Timeout:
+        if sys.platform != "win32":  # older versions take every other failure for a lock that is held
+            import fcntl
+
+            try:
+                with path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in _NO_LOCKS and error.errno != errno.ENOSYS:  # for ENOSYS, newer ones lock by a file
+                    raise
+        return None
+    return lock
 
 
 @contextmanager
@@ -180,9 +209,8 @@ def _is_held(lock_file: Path) -> bool:
     if not lock_file.exists():
         return False
     try:
-        with FileLock(lock_file, timeout=0):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # a folder that is read-only here
+        if lock := _try_to_lock(lock_file, 0):
+            lock.release()
+    except OSError:  # a folder that is read-only here, or that has no locks
         return False
+    return lock is None

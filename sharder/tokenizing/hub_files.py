@@ -1,5 +1,6 @@
 """A tokenizer's files from the Hub, through huggingface_hub and its cache."""
 
+import errno
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from sharder.errors import SharderError
 from sharder.terminal import excerpt
 
 _XET_TIMEOUT = "HF_XET_CLIENT_READ_TIMEOUT"
+_DISK_ERRORS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOLCK)  # which may come without a file name
 
 
 class UnreachableError(SharderError):
@@ -18,7 +20,7 @@ class UnreachableError(SharderError):
 
 def fetch(repo: str, name: str) -> Path | None:
     """None only if the Hub says that the repository has no such file. A cached answer needs no network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(repo, name)
@@ -30,6 +32,12 @@ def fetch(repo: str, name: str) -> Path | None:
                 return Path(hf_hub_download(repo, name))
         return Path(cached) if isinstance(cached, str) else None  # the cache also remembers that a file is missing
     except Exception as error:  # the Hub client's errors share no base class
+        if isinstance(error, OSError) and (error.filename or error.errno in _DISK_ERRORS):
+            cause = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+            raise SharderError(
+                f"Cannot keep {name} of the tokenizer {repo} in the cache folder {constants.HF_HUB_CACHE} ({cause}). "
+                "Set HF_HOME to a folder on a local disk that you can write to, and run this again."
+            ) from error
         status, headers = answer_behind(error)
         # A mirror may answer a bare 404, without the Hub's code for what is missing.
         if status == 404 and headers.get("X-Error-Code") in (None, "EntryNotFound"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -16,6 +17,7 @@ import psutil
 from tests.helpers import ROOT, wait_for
 
 KEY_ID, SECRET = "sharder-tests", "s3cr3t-of-the-tests"
+OTHER_KEY_ID = "short-lived"  # it has the same secret
 WEED = shutil.which("weed", path=os.pathsep.join([str(ROOT / ".venv/seaweedfs/bin"), os.environ.get("PATH", "")]))
 _TWIN = 10_000  # each of its ports has a second one, that much higher
 
@@ -56,7 +58,8 @@ def variables_for(port):
 def s3_server(folder: Path):
     """Gives its port. It has one bucket, called tests."""
     master, volume, filer, s3 = _free_ports(4)
-    identity = {"name": "tests", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
+    keys = [{"accessKey": key_id, "secretKey": SECRET} for key_id in (KEY_ID, OTHER_KEY_ID)]
+    identity = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
     (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
     flags = f"""-dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none
         -master.port={master} -volume.port={volume} -filer.port={filer} -s3 -s3.port={s3} -s3.port.iceberg=0
@@ -88,12 +91,14 @@ class Relay:
     `bytes_per_second` limits the answers of each connection. `uplink_bytes_per_second` limits the requests of all
     connections together, as a home line does. A connection's answers end after `cut()` bytes, if that gives a number.
     `upload_fault` is given the number of bytes that have gone up. It may give "cut", which closes the connection, or
-    "stall", after which the connection stays open and passes nothing on.
+    "stall", after which the connection stays open and passes nothing on. `refusal` is given the head of each request.
+    It may give a status and an error code, with which the relay answers in place of the server.
     """
 
     def __init__(self, port, latency=0.0, bytes_per_second=None, uplink_bytes_per_second=None):
         self.cut = lambda: None
         self.upload_fault = lambda bytes_up: None
+        self.refusal = lambda head: None
         self.bytes_up = self.bytes_down = 0
         self.latency, self.bytes_per_second = latency, bytes_per_second
         self.uplink_bytes_per_second = uplink_bytes_per_second
@@ -120,12 +125,22 @@ class Relay:
             while data := client.recv(1 << 14 if self.uplink_bytes_per_second else 1 << 18):
                 if data.startswith((b"GET ", b"HEAD ")):
                     time.sleep(self.latency)
-                if fault := self._pass_uplink(len(data)):
+                if fault := self._refuse(client, data) or self._pass_uplink(len(data)):
                     while fault == "stall" and client.recv(1 << 18):
                         pass
                     break
                 server.sendall(data)
             server.shutdown(socket.SHUT_RDWR)
+
+    def _refuse(self, client, data):
+        """Answer a request that is to be refused, and return "stall", so that the server gets none of it."""
+        is_head = re.match(rb"(GET|HEAD|PUT|POST|DELETE) /", data)
+        if not is_head or not (refusal := self.refusal(data.partition(b"\r\n\r\n")[0].decode())):
+            return None
+        body = f"<Error><Code>{refusal[1]}</Code></Error>"
+        head = f"HTTP/1.1 {refusal[0]} Refused\r\nConnection: close\r\nContent-Length: {len(body)}"
+        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        return "stall"
 
     def _pass_uplink(self, num_bytes):
         """Wait until the bytes have passed the shared line, and return their fault, if any."""

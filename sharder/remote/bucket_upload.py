@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 _PART_BYTES = 5 << 20  # the smallest part that S3 accepts
 _MOST_PARTS = 10_000  # in one object of S3
 _MOST_BATCH_BYTES = 16 * _PART_BYTES  # a batch is held in memory
-_BATCH_SECONDS = 5  # far below the timeout of a part, so the link can become much slower during a batch
+# A fifth of a part's timeout, so the link may slow down during a batch. With less, a distant bucket that is slow on
+# each connection would never get a second part at once.
+_BATCH_SECONDS = 20
 
 
 class BucketUploader:

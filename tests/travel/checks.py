@@ -1,7 +1,9 @@
 import hashlib
 import json
+import os
 
 import sharder
+from tests.helpers import cli_here
 
 
 def build_corpus(corpus, out, **options):
@@ -20,3 +22,11 @@ def assert_whole(remote):
     for number, shard in enumerate(manifest["shards"]):
         assert (hashes[shard["file"]], hashes[f"index/{number:06d}.npy"]) == (shard["sha256"], shard["index_sha256"])
     return len(manifest["shards"])
+
+
+def one_large_shard(folder, num_bytes):
+    """Make an adopted folder whose only shard, train.bin, has that many random bytes."""
+    folder.mkdir()
+    (folder / "train.bin").write_bytes(b"\x50\xc4" + os.urandom(num_bytes - 2).translate(bytes(range(1, 129)) * 2))
+    cli_here("adopt", folder, "--dtype", "uint16")
+    return folder

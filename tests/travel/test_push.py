@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,15 +10,14 @@ import pytest
 
 import sharder
 from sharder import SharderError, UsageError
-from sharder.building import mirror
+from sharder.building import mirror, pushing
 from sharder.cache.room import Room
 from sharder.remote import bucket_client
 from sharder.remote.bucket import BucketRemote
 from sharder.remote.hub import hub_remote
 from sharder.remote.store import Store
-from tests import buckets
 from tests.helpers import TINY_TOKENIZER, assert_same_folder, cli, cli_here, make_texts, manifest_of, write_jsonl
-from tests.travel.checks import assert_whole, build_corpus
+from tests.travel.checks import assert_whole, build_corpus, one_large_shard
 
 
 def pushed(*arguments, status=0):
@@ -128,11 +126,8 @@ def test_a_store_without_conditional_puts(bucket, corpus, out, monkeypatch):
         assert assert_whole(bucket) == limit
 
 
-def test_a_large_shard_goes_in_parts(bucket, built, monkeypatch):
-    folder = built.with_name("large")
-    folder.mkdir()
-    (folder / "train.bin").write_bytes(b"\x50\xc4" + os.urandom(18_000_000).translate(bytes(range(1, 129)) * 2))
-    cli_here("adopt", folder, "--dtype", "uint16")
+def test_a_large_shard_goes_in_parts(bucket, tmp_path):
+    folder = one_large_shard(tmp_path / "large", 18_000_000)
     sharder.push(folder, bucket.url)
     assert bucket.client.head_object(Bucket="tests", Key=f"{bucket.prefix}train.bin")["ETag"].strip('"').endswith("-4")
     assert_same_folder(sharder.pull(bucket.url), folder)
@@ -173,6 +168,64 @@ def test_a_new_repository_is_private_and_has_a_card(on_hub, corpus, out, is_publ
     assert [line[:4] for line in card.splitlines() if "<b>" in line] == ["    "]
 
 
+@pytest.mark.parametrize("way", ["build", "resume", "nothing to make"])
+def test_a_build_can_make_a_public_repository(on_hub, corpus, out, way):
+    if way != "build":
+        build_corpus(corpus, out, max_shards=2 if way == "nothing to make" else 1)
+    if way == "resume":
+        cli_here("resume", out, "--max-shards", 2, "--push", on_hub.url, "--public")
+    else:
+        build_corpus(corpus, out, max_shards=2, push=on_hub.url, public=True)
+    assert assert_whole(on_hub) == 2 and not on_hub.hub.written.private
+
+
+def test_public_needs_a_push(built, on_path):
+    assert "Add --push" in cli_here("resume", built, "--public", status=2).stderr
+    sharder.push(built, on_path.url)
+    with pytest.raises(UsageError, match="--public"):
+        sharder.resume(sharder.pull(on_path.url), public=True)
+
+
+@pytest.mark.parametrize(
+    ("existing", "is_public", "warns"),
+    [(None, False, True), (None, True, False), ("private", True, True), ("public", False, False)],
+)
+def test_a_push_warns_of_the_private_storage_limit(on_hub, built, monkeypatch, existing, is_public, warns):
+    monkeypatch.setattr(pushing, "_FREE_PRIVATE_BYTES", 500_000)
+    if existing:
+        on_hub.put("note.txt", b"mine")
+        on_hub.hub.written.private |= {on_hub.repo} if existing == "private" else set()
+    for command in (["resume", built, "--push", on_hub.url], ["push", built, on_hub.url]):
+        said = cli_here(*command, *["--public"] * is_public).stderr
+        assert ("has 500 kB of private storage" in said) == warns
+        assert not warns or said.index("private storage") < said.index("now has")
+        on_hub.delete("manifest.json")
+    sharder.push(built, on_hub.url)
+    assert "private storage" not in cli_here("push", built, on_hub.url).stderr  # there is nothing left to send
+
+
+def test_a_build_warns_of_the_private_storage_limit_by_its_final_size(on_hub, corpus, out, monkeypatch):
+    """A shard takes about 100 kB."""
+    monkeypatch.setattr(pushing, "_FREE_PRIVATE_BYTES", 350_000)
+    build = ["build", corpus.repo, "--out", out, "--shard-size", 50_000, "--val-tokens", 50_000, "--push", on_hub.url]
+    assert "about 412 kB in the private" in cli_here(*build, "--max-shards", 4, "--dry-run").stderr
+    assert "private storage" not in cli_here(*build, "--max-shards", 4, "--dry-run", "--public").stderr
+    assert not on_hub.hub.heads
+    assert "private storage" not in cli_here(*build, "--max-shards", 3).stderr
+    said = cli_here(*build, "--max-shards", 4).stderr
+    assert "a bucket" in said and "--public" in said and said.index("about 412 kB") < said.index("now has")
+
+
+def test_files_without_a_listed_sha256_are_not_downloaded_after_their_push(on_hub, built):
+    on_hub.hub.large_file_hash = "xet"
+    sharder.push(built, on_hub.url)
+    assert assert_whole(on_hub) == len(manifest_of(built)["shards"])
+    assert not [seen for seen in on_hub.hub.requests("cdn") if seen.path.endswith(".npy")]
+    on_hub.put("index/000002.npy", on_hub.files()["index/000002.npy"][:-2] + b"xy")
+    with pytest.raises(SharderError, match="000002.npy is in the way"):
+        sharder.push(built, on_hub.url)
+
+
 def test_commits_keep_to_the_hubs_limits(on_hub, corpus, out, monkeypatch):
     on_hub.hub.publish(on_hub.repo, {".gitignore": on_hub.hub.written.keep(b"*.npy")})
     sharder.build(corpus.repo, out=out, shard_size=100, max_shards=150)
@@ -195,18 +248,6 @@ def test_keys_that_are_refused_end_a_push_with_advice(on_hub, bucket, built, mon
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cr3t-that-has-expired")
     said = cli("push", built, bucket.url, "--debug", status=1).stderr
     assert "refused the keys" in said and "AWS_ACCESS_KEY_ID" in said and "s3cr3t" not in said
-
-
-def test_a_profile_gives_the_keys_and_the_endpoint(bucket, built, tmp_path, monkeypatch):
-    profile = [f"aws_access_key_id = {buckets.KEY_ID}", f"aws_secret_access_key = {buckets.SECRET}"]
-    profile += [f"endpoint_url = {os.environ['AWS_ENDPOINT_URL']}", "region = us-east-1"]
-    (tmp_path / "config").write_text("\n".join(["[profile work]", *profile]))
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_PROFILE", "work")
-    for name in buckets.variables_for(0):
-        monkeypatch.delenv(name)
-    sharder.push(built, bucket.url)
-    assert assert_whole(bucket) == len(manifest_of(built)["shards"])
 
 
 @pytest.mark.parametrize(

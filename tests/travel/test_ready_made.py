@@ -1,5 +1,6 @@
 """Token files that have no manifest, in look-alikes of the sets that modded-nanogpt and llm.c start from."""
 
+import json
 import os
 from itertools import islice
 
@@ -100,6 +101,48 @@ def test_damaged_and_changed_files_are_refused(remote, corpus, out):
     put_all(remote, llmc_files(corpus.stream[9:], [4000] * 4))
     with pytest.raises(SharderError, match="holds other data.*000000.bin has changed"):
         sharder.pull(remote.url, out=out)
+
+
+@pytest.mark.parametrize("listed_hash", ["xet", "oid", None])
+def test_files_without_a_listed_sha256_never_come_from_two_commits(on_hub, corpus, out, listed_hash):
+    on_hub.hub.large_file_hash = listed_hash
+    put_all(on_hub, llmc_files(corpus.stream, [4000] * 4))
+    sharder.pull(on_hub.url, out=out, max_shards=2)
+    on_hub.put("README.md", b"another commit with the same data")
+    sharder.pull(on_hub.url, out=out, max_shards=3)
+    put_all(on_hub, llmc_files(corpus.stream[9:], [4000] * 4))
+    with pytest.raises(SharderError, match="holds other data.*000000.bin has changed"):
+        sharder.pull(on_hub.url, out=out)
+    assert np.array_equal(sharder.Shards(out)[:], corpus.stream[4000:12_000])
+
+
+@pytest.mark.parametrize("since", ["no commit", "a new card", "other data"])
+def test_a_folder_that_recorded_no_digests_is_extended_only_with_the_same_data(on_hub, corpus, out, since):
+    on_hub.hub.large_file_hash = "xet"
+    put_all(on_hub, llmc_files(corpus.stream, [4000] * 4))
+    sharder.pull(on_hub.url, out=out, max_shards=2)
+    local = json.loads((out / ".sharder/local.json").read_text())
+    for file in local["pulled"]["token_files"]:
+        file["digest"] = ""
+    (out / ".sharder/local.json").write_text(json.dumps(local))
+    on_hub.hub.seen.clear()
+    if since == "other data":
+        put_all(on_hub, llmc_files(corpus.stream[9:], [4000] * 4))
+        with pytest.raises(SharderError, match="holds other data"):
+            sharder.pull(on_hub.url, out=out)
+        return
+    if since == "a new card":
+        on_hub.put("README.md", b"a card")
+    assert np.array_equal(sharder.Shards(sharder.pull(on_hub.url, out=out))[:], corpus.stream[4000:16_000])
+    assert any("000001.bin" in seen.path for seen in on_hub.hub.seen) == (since == "a new card")
+
+
+def test_a_source_without_a_listed_sha256_is_pinned_by_its_commit(hub, corpus, fineweb, out):
+    hub.large_file_hash = "xet"
+    cli_here(*fineweb, "--max-shards", 2)
+    assert {file["digest"] for file in manifest_of(out)["recipe"]["source"]["files"]} == {""}
+    sharder.resume(out, max_shards=3)
+    assert np.array_equal(sharder.Shards(out)[:], corpus.stream[corpus.shard_size : 3 * corpus.shard_size])
 
 
 def test_the_same_bytes_with_another_time_are_the_same_data(on_path, corpus, out):

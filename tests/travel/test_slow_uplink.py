@@ -42,7 +42,7 @@ def test_a_shard_is_sent_once_with_progress(hurried, tmp_path):
     folder = one_large_shard(tmp_path / "large", SHARD_BYTES)
     shown = megabytes_shown(cli_here("push", folder, hurried.url).stderr)
     assert shown == sorted(shown) and {6.08, 11.3, 16.6, 21.8, 27.1} <= set(shown)  # the tokenizer, and parts
-    assert hurried.relay.bytes_up < 1.01 * SHARD_BYTES
+    assert hurried.relay.bytes_up < SHARD_BYTES + 1_000_000  # with the tokenizer
     assert_same_folder(sharder.pull(hurried.url), folder)
 
 

@@ -90,7 +90,7 @@ class Mirror:
                 return number
         return len(manifest.shards)
 
-    def push_next(self, manifest: Manifest, on_sent: Callable[[Upload], None]) -> None:
+    def push_next(self, manifest: Manifest, on_sent: Callable[[int], None]) -> None:
         """Some of the shards that are ready. With none, the manifest alone may have news, such as that it is whole."""
         self._refuse_unfit(manifest)
         num_at_once = min(1 + self._bytes_at_once // layout.shard_bytes(manifest, manifest.shard_size), _MOST_AT_ONCE)
@@ -110,7 +110,7 @@ class Mirror:
         raise SharderError(f"Other pushes keep changing {self.remote.url}. Push again once they have ended.")
 
     def _publish(
-        self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[Upload], None]
+        self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[int], None]
     ) -> None:
         theirs, before = self._remotes_manifest(manifest)
         public = publishing.for_publishing(publishing.start_of(manifest, num_shards))

@@ -6,18 +6,20 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sharder import progress, threads, units
+from sharder import threads, units
 from sharder.building.mirror import Mirror
-from sharder.cache import sizes
+from sharder.building.push_meter import PushMeter, bytes_of
+from sharder.building.request import Request
 from sharder.errors import SharderError, UsageError
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
 from sharder.paths import is_address, quoted
-from sharder.remote.locations import open_writable
-from sharder.remote.remote import Upload
+from sharder.remote.locations import hub_parts, open_writable
 from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
+
+_FREE_PRIVATE_BYTES = 100 * 10**9  # for all private repositories of a free account on the Hub
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,39 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
     if not manifest.shards:
         raise SharderError(f"{folder} has no shard yet. Build it first.")
     with _open_mirror(ledger, url, is_public) as mirror:
-        end = mirror.num_ready(manifest)
-        ready = manifest.shards[mirror.num_listed : end]
-        num_bytes = sum(sizes.shard_cost(manifest, shard.tokens, shard.documents) for shard in ready)
-        with progress.bar("pushing", num_bytes, "B", leave=False) as bar:
-
-            def note_sent(upload: Upload) -> None:
-                bar.update(upload.path.stat().st_size)
-
+        if mirror.num_listed < len(manifest.shards):
+            warn_of_storage_limit(url, is_public, bytes_of(manifest, manifest.shards))
+        meter, end = PushMeter(mirror), mirror.num_ready(manifest)
+        with meter.showing(manifest):
             while end:
                 mirror.remote.wait_for_turn(lambda: False)
-                _push_next(mirror, manifest, note_sent)
+                meter.push_next(manifest)
                 if mirror.num_listed >= mirror.num_ready(manifest):
                     break
         if mirror.num_listed < len(manifest.shards):
             raise _absent_error(ledger, mirror)
         return outcome_of(mirror)
+
+
+def warn_of_storage_limit(url: str, is_public: bool, num_bytes: int) -> None:
+    """Warn if a folder of that size would go to a private Hub repository, and is too large for a free account."""
+    if num_bytes <= _FREE_PRIVATE_BYTES or not (parts := hub_parts(url)):
+        return
+    from sharder.remote.hub.repository import is_private
+
+    try:
+        will_be_private = is_private(parts[0])
+    except SharderError:  # in a dry run, the repository may not exist yet
+        will_be_private = not is_public
+    if will_be_private:
+        log.warning(
+            "This push puts about %s in the private repository %s, and a free account on the Hub has %s of private "
+            "storage. Unless your plan has more, push to a bucket, push to a new repository with --public, or make "
+            "this repository public in its settings.",
+            units.size(num_bytes),
+            parts[0],
+            units.size(_FREE_PRIVATE_BYTES),
+        )
 
 
 def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
@@ -79,13 +98,6 @@ def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
     )
 
 
-def _push_next(mirror: Mirror, manifest: Manifest, note_sent: Callable[[Upload], None]) -> None:
-    num_before = mirror.num_listed
-    mirror.push_next(manifest, note_sent)
-    if mirror.num_listed > num_before and not progress.has_bars():
-        log.info("%s now has %s.", mirror.remote.url, units.plural(mirror.num_listed, "shard"))
-
-
 def outcome_of(mirror: Mirror) -> Pushed:
     return Pushed(mirror.remote.url, mirror.num_listed, mirror.num_sent, mirror.bytes_sent)
 
@@ -95,6 +107,7 @@ class Pusher:
 
     def __init__(self, mirror: Mirror, manifest: Manifest) -> None:
         self.mirror = mirror
+        self._meter = PushMeter(mirror)
         self._manifest = manifest
         self._changed = threading.Condition()
         self._offered: Manifest | None = None  # until the remote has all of it that is on disk
@@ -119,7 +132,7 @@ class Pusher:
             if self._is_closed or (offered := self._offered) is None:
                 return
             if self.mirror.num_ready(offered):
-                _push_next(self.mirror, offered, lambda _: None)
+                self._meter.push_next(offered)
             with self._changed:
                 if self._offered is offered and self.mirror.num_listed >= self.mirror.num_ready(offered):
                     self._offered = None
@@ -131,11 +144,16 @@ class Pusher:
 
     def wait_beyond(self, num_listed: int) -> bool:
         """Until the remote has more shards than that. False if it has all that it can get."""
-        with self._changed:
-            while self._offered and self.mirror.num_listed <= num_listed:
-                self._raise_if_failed()
-                self._changed.wait(0.1)
+        self._wait_while(lambda: self.mirror.num_listed <= num_listed)
         return self.mirror.num_listed > num_listed
+
+    def _wait_while(self, is_behind: Callable[[], bool]) -> None:
+        """Show the progress while the condition holds and the remote lacks some of what was offered."""
+        if offered := self._offered:
+            with self._meter.showing(offered), self._changed:
+                while self._offered and is_behind():
+                    self._raise_if_failed()
+                    self._changed.wait(0.1)
 
     def confirm(self, numbers: Sequence[int]) -> None:
         """Before those shards are evicted. One that is not pushed yet lies beyond a gap, and will be made again."""
@@ -146,8 +164,7 @@ class Pusher:
 
     def catch_up(self) -> None:
         self.offer()
-        while self._offered:
-            self.wait_beyond(self.mirror.num_listed)
+        self._wait_while(lambda: True)
 
     def close(self) -> None:
         with self._changed:
@@ -164,12 +181,12 @@ class Pusher:
 
 
 @contextmanager
-def pushing_beside(ledger: Ledger, url: str | None) -> Iterator[Pusher | None]:
+def pushing_beside(ledger: Ledger, request: Request) -> Iterator[Pusher | None]:
     """The caller holds the folder's lock."""
-    if url is None:
+    if (url := request.push) is None:
         yield None
         return
-    with _open_mirror(ledger, url, is_public=False) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
+    with _open_mirror(ledger, url, request.is_public) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
         try:
             yield pusher
         except SharderError as error:

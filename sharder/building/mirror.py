@@ -38,6 +38,11 @@ class Mirror:
         self._ledger = ledger
         self._folder = ledger.folder
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether the remote has all the shards that the folder is meant to have."""
+        return self._ledger.is_finished and self.num_listed == len(self._ledger.manifest.shards)
+
     def look(self, manifest: Manifest, is_public: bool = False) -> None:
         """Before anything is sent, or made to be sent: raise if it could not be."""
         self._refuse_unfit(manifest)

@@ -30,6 +30,7 @@ class Pushed:
     num_shards: int  # of the folder's, that the remote now holds
     sent: int  # of those
     bytes_sent: int
+    finished: bool  # whether those are all the shards that the folder is meant to have
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def _absent_error(ledger: Ledger, mirror: Mirror) -> SharderError:
 
 
 def outcome_of(mirror: Mirror) -> Pushed:
-    return Pushed(mirror.remote.url, mirror.num_listed, mirror.num_sent, mirror.bytes_sent)
+    return Pushed(mirror.remote.url, mirror.num_listed, mirror.num_sent, mirror.bytes_sent, mirror.is_finished)
 
 
 class Pusher:

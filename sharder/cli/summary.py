@@ -158,10 +158,10 @@ def pushed_lines(pushed: "Pushed") -> list[str]:
         if pushed.bytes_sent
         else "Nothing had to be sent."
     )
-    return [
-        f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of the folder.",
-        f"To have them elsewhere, run: sharder pull {quoted(pushed.url)}",
-    ]
+    lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of the folder."]
+    if not pushed.finished:
+        lines.append("The folder is unfinished. To make and push the rest, add --push URL to `sharder resume`.")
+    return [*lines, f"To have them elsewhere, run: sharder pull {quoted(pushed.url)}"]
 
 
 def short_last_shard(manifest: Manifest) -> list[str]:

@@ -63,7 +63,8 @@ def test_a_limit_within_an_unfinished_remote_gives_a_finished_folder(on_path, bu
 
 
 def test_a_pushed_folder_under_a_budget_is_unfinished(on_path, corpus, out, tmp_path):
-    sharder.push(build_corpus(corpus, tmp_path / "small", max_disk="1.5MB"), on_path.url)
+    small = build_corpus(corpus, tmp_path / "small", max_disk="1.5MB")
+    assert "The folder is unfinished" in cli_here("push", small, on_path.url).stdout
     cli_here("pull", on_path.url, "--out", out, status=1)
     assert_refused(out, tmp_path)
 

@@ -196,7 +196,10 @@ def _build(request: Request, known: Ledger | None, work: Work, hold: Hold) -> Ou
     request = _with_function(request, known)
     if known and not work.afresh:
         refuse_budget_under_readers(known, request.max_disk)
-    with _open(request, known, work) as opened, pushing_beside(opened.ledger, request) as pusher:
+    with (
+        _open(request, known, work) as opened,
+        pushing_beside(opened.ledger, request.push, request.is_public) as pusher,
+    ):
         ledger, plan = opened.ledger, _plan(request, opened)
         builder = Builder(hold, ledger, opened.origin, opened.drafter, pusher)
         if work.add or builder.room or work.tries_function:

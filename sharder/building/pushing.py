@@ -9,7 +9,6 @@ from pathlib import Path
 from sharder import threads, units
 from sharder.building.mirror import Mirror
 from sharder.building.push_meter import PushMeter, bytes_of
-from sharder.building.request import Request
 from sharder.errors import SharderError, UsageError
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
@@ -181,12 +180,12 @@ class Pusher:
 
 
 @contextmanager
-def pushing_beside(ledger: Ledger, request: Request) -> Iterator[Pusher | None]:
+def pushing_beside(ledger: Ledger, url: str | None, is_public: bool) -> Iterator[Pusher | None]:
     """The caller holds the folder's lock."""
-    if (url := request.push) is None:
+    if url is None:
         yield None
         return
-    with _open_mirror(ledger, url, request.is_public) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
+    with _open_mirror(ledger, url, is_public) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
         try:
             yield pusher
         except SharderError as error:

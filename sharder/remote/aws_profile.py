@@ -60,7 +60,7 @@ class AwsProfile:
 
     def renewal_error(self) -> SharderError | None:
         """Return an error if the keys cannot be renewed, and waiting for the network would not help."""
-        from botocore import exceptions  # type: ignore[import-untyped]
+        from botocore import exceptions
 
         try:
             self.keys()

@@ -186,7 +186,7 @@ def _open_known_folder(request: Request, ledger: Ledger, work: Work) -> Iterator
         request, origin, reading, item_sources, partial(_folders_tokenizer, request, ledger)
     ) as drafter:
         item_files = decontamination.item_files_of(item_sources, drafter.items)
-        manifest.recipe = replace(manifest.own_recipe, source=source, decontaminate=item_files)
+        manifest.revise_recipe(replace(manifest.own_recipe, source=source, decontaminate=item_files))
         yield _Opened(ledger, work, origin, drafter)
 
 

@@ -142,7 +142,7 @@ class Builder(Restorer):
         assert self._function and self._dependencies
         self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
         self._is_function_tried = True
-        self._manifest.recipe = replace(self._manifest.own_recipe, map=self._function.record())
+        self._manifest.revise_recipe(replace(self._manifest.own_recipe, map=self._function.record()))
         self._dependencies.save_as_all_dependencies()
         self._saver.save()
 

@@ -13,6 +13,7 @@ from sharder.errors import DamagedError, SharderError
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import Source
 from sharder.options import changed_flags
 from sharder.paths import quoted
 from sharder.tokenizing import from_tiktoken
@@ -81,7 +82,7 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     excludes_more = files != source.files and set(exclude) > set(source.selection.exclude)
     if excludes_more and files[:num_reached] == source.files[:num_reached]:
         source = replace(source, files=files, selection=replace(source.selection, exclude=exclude))
-        return replace(manifest, recipe=replace(manifest.recipe, source=source))
+        return _with_source(manifest, source)
     return manifest
 
 
@@ -95,7 +96,13 @@ def with_mended_file(request: Request, ledger: Ledger) -> Manifest:
     num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
     later = tuple(mended[0] if file.path == mended[0].path else file for file in source.files[num_reached:])
     source = replace(source, files=source.files[:num_reached] + later)
-    return replace(manifest, recipe=replace(manifest.recipe, source=source))
+    return _with_source(manifest, source)
+
+
+def _with_source(manifest: Manifest, source: Source) -> Manifest:
+    revised = replace(manifest)
+    revised.revise_recipe(replace(manifest.own_recipe, source=source))
+    return revised
 
 
 def shards_to_make(request: Request, ledger: Ledger, present: Present) -> Work:

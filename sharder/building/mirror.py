@@ -21,11 +21,6 @@ _CHECKED_AT_ONCE = 8
 _ATTEMPTS = 8  # when other pushes keep changing the remote
 
 
-def _progress_of(manifest: Manifest) -> tuple[int, bool, bool]:
-    """Return a key by which a later manifest of the same data sorts after an earlier one."""
-    return len(manifest.shards), manifest.is_complete, manifest.is_finished
-
-
 class Mirror:
     """A remote that holds the start of one folder's data, or nothing yet. One thread at a time may push."""
 
@@ -81,7 +76,7 @@ class Mirror:
         theirs = found[0]
         difference = theirs.distrust and "its ids are marked as wrong"
         difference = difference or publishing.first_difference(ours, theirs)
-        if difference := difference or publishing.difference_in_later_shards(ours, theirs):
+        if difference := difference or publishing.difference_in_inputs(ours, theirs):
             raise SharderError(
                 f"{self.remote.url} holds other data than {self._folder}: {difference}. Nothing there was replaced. "
                 "Push to another address."
@@ -120,7 +115,7 @@ class Mirror:
         theirs, before = self._remotes_manifest(manifest)
         public = publishing.for_publishing(publishing.start_of(manifest, num_shards))
         missing = [upload for upload in uploads if self._is_missing(upload)]
-        if theirs and _progress_of(theirs) >= _progress_of(public):
+        if theirs and not self._replaces(public, theirs):
             public = publishing.for_publishing(theirs)  # release 0.1.0 published the start of the first document
             if not missing and public == theirs:
                 return
@@ -132,6 +127,16 @@ class Mirror:
         self._bytes_at_once = max(_FIRST_BYTES_AT_ONCE, int(num_bytes * _SECONDS_BETWEEN_MANIFESTS / max(seconds, 1)))
         self.num_sent += len({upload.name for upload in missing} & {shard.file for shard in manifest.shards})
         self.bytes_sent += num_bytes
+
+    def _replaces(self, ours: Manifest, theirs: Manifest) -> bool:
+        """Return whether our manifest is newer than the remote's manifest of the same data."""
+        if len(ours.shards) != len(theirs.shards):
+            return len(ours.shards) > len(theirs.shards)
+        # With equal shards, this folder says whether more are to come, unless it is only a copy of that remote.
+        pulled = self._ledger.pulled
+        if theirs.is_complete or (pulled and pulled.url == self.remote.url):
+            return False
+        return ours.is_complete or ours.is_finished != theirs.is_finished
 
     def _uploads_of(self, manifest: Manifest, numbers: range) -> Iterator[Upload]:
         hashes = {manifest.tokenizer.file: manifest.tokenizer.sha256} if manifest.tokenizer and 0 in numbers else {}

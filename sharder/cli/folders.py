@@ -93,8 +93,8 @@ class VerifyOptions(MapOptions):
 def verify(folder: Folder, options: VerifyOptions) -> Result:
     """Check every shard and index against the manifest.
 
-    The exit status is 1 if anything is damaged, if the folder is unfinished, or if there is a stray file that a
-    trainer would load.
+    The exit status is 1 if anything is damaged, if the folder is unfinished and not under --max-disk, or if there is
+    a stray file that a trainer would load.
 
         sharder verify fineweb10B
         sharder verify fineweb10B --repair

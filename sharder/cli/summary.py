@@ -160,7 +160,9 @@ def pushed_lines(pushed: "Pushed") -> list[str]:
     )
     lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of the folder."]
     if not pushed.finished:
-        lines.append("The folder is unfinished. To make and push the rest, add --push URL to `sharder resume`.")
+        lines.append(
+            "The folder is unfinished. Finish it and push again, or give --push to the command that builds it."
+        )
     return [*lines, f"To have them elsewhere, run: sharder pull {quoted(pushed.url)}"]
 
 

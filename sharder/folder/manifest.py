@@ -105,7 +105,17 @@ class Manifest:
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
     earlier_rules: EarlierRules | None = None
+    earlier_inputs: tuple[str, ...] = ()  # see `revise_recipe`
     distrust: str | None = None  # why its ids may be wrong
+
+    def revise_recipe(self, recipe: Recipe) -> None:
+        """Take a recipe that gives the same recorded shards, as after a function was fixed or a bad file was excluded.
+
+        The earlier recipe's digest is kept, so that a push still recognises the remote that this folder has begun.
+        """
+        if recipe != self.recipe and (digest := self.own_recipe.digest_of_inputs()) != recipe.digest_of_inputs():
+            self.earlier_inputs = (*self.earlier_inputs, digest)
+        self.recipe = recipe
 
     @property
     def own_recipe(self) -> Recipe:

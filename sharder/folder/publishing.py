@@ -2,14 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sharder import units
 from sharder.folder import layout
 from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import ItemFile, Selection, Source, SourceFile
+from sharder.folder.recipe import ItemFile, Selection, Source
 from sharder.options import changed_flags
 from sharder.safe_text import printable
 
@@ -59,39 +59,25 @@ def _recipe_differences(ours: Manifest, theirs: Manifest) -> Iterator[str]:
     )
     if bool(there.map) != bool(here.map):
         yield from changed_flags(map=(there.map and there.map.name, here.map and here.map.name))
-    benchmark_files = (
-        [file for each in recipe.decontaminate for file in each.source.files] for recipe in (here, there)
-    )
-    if not _are_same_files(*benchmark_files):
+    if [each.source.contents for each in here.decontaminate] != [each.source.contents for each in there.decontaminate]:
         yield "they differ in the files of --decontaminate"
 
 
-def difference_in_later_shards(ours: Manifest, theirs: Manifest) -> str | None:
-    """Say why their shards beyond our limit may not be the ones that our recipe would give.
-
-    During its life, a folder can get a corrected function, or lose a bad file that it has not reached. So these parts
-    of a recipe matter only where the hashes of some shards will never be compared.
-    """
+def difference_in_inputs(ours: Manifest, theirs: Manifest) -> str | None:
+    """Say how the source files or the function differ, unless theirs are an earlier version of our own recipe."""
     here, there = ours.recipe, theirs.recipe
-    if not (here and there) or ours.requested_shards is None or ours.requested_shards >= len(theirs.shards):
+    if not (here and there):
         return None
-    if not _are_same_files(here.source.files, there.source.files):
+    is_our_earlier_recipe = there.digest_of_inputs() in ours.earlier_inputs and len(ours.shards) >= len(theirs.shards)
+    if is_our_earlier_recipe:
+        return None
+    if here.source.contents != there.source.contents:
         return "they differ in their source files"
     if here.map and there.map and here.map.fingerprint != there.map.fingerprint:
         return "they differ in the function of --map"
     if here.reading.numbers_as_printed != there.reading.numbers_as_printed:
         return "they were begun by releases that compare the numbers of --where differently"
     return None
-
-
-def _are_same_files(ours: Sequence[SourceFile], theirs: Sequence[SourceFile]) -> bool:
-    """Compare files by size, and by digest where both digests are of one kind. Their paths may differ."""
-    if [file.size for file in ours] != [file.size for file in theirs]:
-        return False
-    digests = (
-        (one.digest.partition(":"), other.digest.partition(":")) for one, other in zip(ours, theirs, strict=True)
-    )
-    return all(one == other for one, other in digests if one[0] == other[0])
 
 
 def for_publishing(manifest: Manifest) -> Manifest:

@@ -1,5 +1,7 @@
 """What the token stream is a pure function of, and the cursor that names a place in it."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -73,6 +75,11 @@ class Source:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def contents(self) -> list[tuple[int, str]]:
+        """The size and the digest of each file. They stay the same when the files are moved."""
+        return [(file.size, file.digest) for file in self.files]
 
     @property
     def can_be_read_again(self) -> bool:
@@ -178,6 +185,11 @@ class Recipe:
     guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
     decontaminate: tuple[ItemFile, ...] = ()
     map: MapRecord | None = None
+
+    def digest_of_inputs(self) -> str:
+        """Hash the two parts of a recipe that can change during a folder's life: the source files and the function."""
+        inputs = json.dumps([self.source.contents, self.map and self.map.fingerprint])
+        return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

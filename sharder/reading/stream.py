@@ -94,7 +94,9 @@ class Stream:
                 f"{self.folder} is still being built, and {so_far}. Wait for the build to end; or follow it with a "
                 "Loader that has shuffle_group."
             )
-        follow = " A Loader that has shuffle_group downloads the rest as it trains." if ledger.pulled else ""
+        follow = ""
+        if ledger.pulled and self.split == "train":
+            follow = " A Loader that has shuffle_group downloads the rest as it trains."
         return SharderError(
             f"The {ledger.command} of {self.folder} ended early, and {so_far}.{follow}\n{ledger.how_to_finish}"
         )

@@ -14,7 +14,7 @@ from sharder.cache import hashed
 from sharder.doubts import Doubt, refuse
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import files, index, layout
-from sharder.folder.ledger import LOCAL, Ledger
+from sharder.folder.ledger import LOCAL, MANIFEST, Ledger
 from sharder.folder.local import LastRun, RunOptions
 from sharder.folder.lock import locked
 from sharder.folder.manifest import Dtype, Manifest, Shard
@@ -40,6 +40,11 @@ def adopt(folder: Path, known: Known) -> Ledger:
         _refuse_pulled(earlier)
     if before and before.recipe:
         raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
+    if earlier and not earlier.is_finished:
+        raise SharderError(
+            f"{folder} is unfinished: it has only the first shards of a push. {earlier.how_to_finish}\nTo take these "
+            f"shards for the whole data, delete {folder / MANIFEST} and adopt the folder again."
+        )
     run = RunOptions(allow=known.allow)
     allowed = earlier.options_after(run).allow if earlier else run.allow
     names = foreign.find(folder, known.files, known.exclude, allowed)

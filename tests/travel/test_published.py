@@ -59,13 +59,27 @@ def test_another_recipe_is_refused_though_its_first_shards_are_equal(
     assert on_path.files() == before
 
 
-def test_a_source_that_differs_only_in_shards_that_are_not_compared_is_refused(on_path, tmp_path, out):
-    sharder.build(write_jsonl(tmp_path / "a/a.jsonl", TEXTS), out=tmp_path / "whole", push=on_path.url, **SIZES)
-    moved = write_jsonl(tmp_path / "moved/a.jsonl", TEXTS)
-    sharder.build(moved, out=tmp_path / "same", max_shards=2, push=on_path.url, **SIZES)
-    edited = write_jsonl(tmp_path / "b/a.jsonl", [*TEXTS[:-1], ITEM.upper()])
+@pytest.mark.parametrize(("first_limit", "second_limit"), [(None, 2), (2, None)])
+def test_a_source_that_differs_only_in_a_late_row_is_refused(on_path, tmp_path, out, first_limit, second_limit):
+    options = {"push": on_path.url} | SIZES
+    for name in ("first", "moved"):
+        source = write_jsonl(tmp_path / name / "a.jsonl", TEXTS)
+        sharder.build(source, out=tmp_path / f"{name} shards", max_shards=first_limit, **options)
+    edited = write_jsonl(tmp_path / "edited/a.jsonl", [*TEXTS[:-1], ITEM.upper()])
     with pytest.raises(SharderError, match="differ in their source files"):
-        sharder.build(edited, out=out, max_shards=2, push=on_path.url, **SIZES)
+        sharder.build(edited, out=out, max_shards=second_limit, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
+def test_a_changed_function_goes_on_only_from_the_folder_that_began_the_remote(on_path, tmp_path, out):
+    source, options = write_jsonl(tmp_path / "a.jsonl", TEXTS), {"push": on_path.url} | SIZES
+    sharder.build(source, out=out, map=lambda row: row["text"], max_shards=2, **options)
+    options["map"] = lambda row: row["text"].replace("secret", "known")
+    with pytest.raises(SharderError, match="differ in the function of --map"):
+        sharder.build(source, out=tmp_path / "other", **options)
+    sharder.build(source, out=out, **options)
+    assert manifest_of(on_path.root)["shards"] == manifest_of(out)["shards"]
 
 
 def test_a_push_goes_on_after_a_bad_file_was_excluded(on_path, tmp_path, out):

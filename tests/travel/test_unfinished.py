@@ -10,6 +10,7 @@ import pytest
 import sharder
 from sharder import Loader, SharderError
 from sharder.building.mirror import Mirror
+from sharder.cache.leases import Needs
 from sharder.folder.lock import locked
 from sharder.tools import restoring
 from sharder.tools.pulling import puller
@@ -60,6 +61,8 @@ def test_a_limit_within_an_unfinished_remote_gives_a_finished_folder(on_path, bu
     assert manifest_of(out)["requested_shards"] == 4
     sharder.resume(out, max_shards=3)
     assert np.array_equal(sharder.Shards(out)[:], corpus.stream[size : 3 * size])
+    sharder.push(out, on_path.url)
+    assert manifest_of(on_path.root)["finished"] is False
 
 
 def test_a_pushed_folder_under_a_budget_is_unfinished(on_path, corpus, out, tmp_path):
@@ -104,12 +107,15 @@ def test_a_manifest_that_does_not_say_counts_as_finished(failed, on_path, out):
     del manifest["finished"], manifest["requested_shards"]
     on_path.put("manifest.json", json.dumps(manifest).encode())
     assert "Done: 3 shards" in cli_here("pull", on_path.url, "--out", out).stdout
+    sharder.push(failed, on_path.url)  # which corrects it
+    assert "is unfinished" in cli_here("pull", on_path.url, "--out", out, status=1).stderr
 
 
 def test_an_interrupted_push_of_adopted_shards_is_unfinished(on_path, out, tmp_path):
     adopted = counting_folder(tmp_path / "adopted", [40] * 5)
     push_only(adopted, on_path.url, 2)
     cli_here("pull", on_path.url, "--out", out, status=1)
+    assert "is unfinished" in cli_here("adopt", shutil.copytree(on_path.root, tmp_path / "copy"), status=1).stderr
     sharder.push(adopted, on_path.url)
     assert np.array_equal(sharder.Shards(sharder.resume(out))[:], np.arange(200))
 
@@ -135,6 +141,7 @@ def test_a_loader_follows_a_push(remote, corpus, out, tmp_path, budget, is_lengt
     cli_here("verify", out)
 
 
+@pytest.mark.slow
 def test_following_a_push_that_has_died_ends_with_an_error(on_path, built, out, monkeypatch):
     push_only(built, on_path.url, 3)
     cli_here("pull", on_path.url, "--out", out, status=1)
@@ -142,5 +149,8 @@ def test_following_a_push_that_has_died_ends_with_an_error(on_path, built, out, 
     monkeypatch.setattr(
         restoring.demand, "interrupt_when_unneeded", lambda _: None
     )  # no loader is there to keep it running
+    answers = [[Needs(awaited=(3,))], [Needs(ahead=(3,))]]  # at first, the loader still has data
+    monkeypatch.setattr(puller, "live_needs", lambda _: answers.pop())
     with locked(out) as hold, pytest.raises(SharderError, match="is unfinished, and has got no new shard"):
         restoring._serve_until_interrupted(hold)
+    assert not answers

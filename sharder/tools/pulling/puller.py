@@ -9,6 +9,7 @@ from sharder import progress, units
 from sharder.building.maintenance import load_tokenizer_again
 from sharder.cache import hashed
 from sharder.cache.hashed import Listed
+from sharder.cache.leases import live_needs
 from sharder.cache.restorer import Restorer
 from sharder.doubts import refuse
 from sharder.errors import DamagedError, SharderError
@@ -33,7 +34,7 @@ log = get_logger(__name__)
 _FILES_OPENED_EARLY = 8
 _MOST_HEADER_BYTES = 1 << 16  # more than the usual one, in a shard that was adopted
 _MOST_TOKENIZER_BYTES = 200_000_000
-_WAIT_FOR_PUSH_SECONDS = 30 * 60  # a shard of 200 MB takes 27 minutes at 1 Mbit/s
+_WAIT_FOR_PUSH_SECONDS = 60 * 60  # a shard of 200 MB takes 53 minutes at 0.5 Mbit/s
 _MOST_SECONDS_BETWEEN_LOOKS = 30
 _PAUSE_SECONDS = 0.2
 _TO_MEND = "Delete what is there under that name, and push or copy it again."
@@ -48,7 +49,8 @@ class Puller(Restorer):
         self._offer = offer
         self._allowed = ledger.last_run.options.allow
         self._next_look = 0.0  # at a remote that is still being pushed
-        self._seconds_without_news = 0.0
+        self._seconds_between_looks = 1.0
+        self._seconds_waited = 0.0  # by a loader, since the remote last grew
 
     def confirm(self, numbers: Sequence[int]) -> None:
         """A byte of each shows that it can still be read with today's keys."""
@@ -100,15 +102,17 @@ class Puller(Restorer):
         self._saver.save()
 
         if self._num_offered > num_before or ledger.is_finished:
-            self._seconds_without_news = 0
-        if self._seconds_without_news > _WAIT_FOR_PUSH_SECONDS:
+            self._seconds_between_looks, self._seconds_waited = 1, 0
+        if self._seconds_waited > _WAIT_FOR_PUSH_SECONDS:
             raise SharderError(
                 f"{self._remote.url} is unfinished, and has got no new shard for {_WAIT_FOR_PUSH_SECONDS // 60} "
                 "minutes. Run its build or push again where it stopped."
             )
-        seconds = min(1 + self._seconds_without_news / 10, _MOST_SECONDS_BETWEEN_LOOKS)
-        self._seconds_without_news += seconds  # counted, so that no time passes while this machine sleeps
-        self._next_look = time.monotonic() + seconds
+        # Seconds are counted, so that no time passes while this machine sleeps, or while the loaders still have data.
+        is_awaited = any(needs.awaited for needs in live_needs(self._folder))
+        self._seconds_waited = self._seconds_waited + self._seconds_between_looks if is_awaited else 0
+        self._next_look = time.monotonic() + self._seconds_between_looks
+        self._seconds_between_looks = min(1.1 * self._seconds_between_looks, _MOST_SECONDS_BETWEEN_LOOKS)
 
     def _bring_over_damage(self, numbers: list[int]) -> None:
         self.download(numbers, over_damage=True)

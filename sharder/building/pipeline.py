@@ -104,7 +104,6 @@ class LocalDrafter:
     def summarize(self, chunks: list[Chunk]) -> list[Summary]:
         chunks = list(self.feed.fetch(chunks))
         results = self.pool.map(self._function_for(self.feed.reading), map(_as_task, chunks))
-        self._sampled.clear()
         summaries, num_tokens = [], 0
         for chunk, tokens in zip(chunks, results, strict=True):
             summaries.append(tokens.summary_of_whole_chunk)

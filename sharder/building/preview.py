@@ -111,8 +111,8 @@ def _estimate(
     Watch(drafter.feed, drafter.tokenizer).see_sample(summaries)
     num_tokens = sum(summary.num_tokens for summary in summaries)
     num_documents = sum(summary.num_documents for summary in summaries)
-    reading = drafter.feed.reading
-    if is_whole or (num_tokens and not (reading.where or reading.function)):
+    is_filtered = drafter.feed.reading.where or any(summary.has_dropped_rows for summary in summaries)
+    if is_whole or (num_tokens and not is_filtered):
         return _Estimate(round(num_tokens / (share or 1)), round(num_documents / (share or 1)), bool(share))
     spread = _estimate_from_spread(drafter)
     return spread or _Estimate(num_tokens, num_documents, is_of_whole_source=False)

@@ -98,6 +98,7 @@ class Tokenize:
                 text_bytes=text_bytes,
                 lost_bytes=len(rows.left_out.get(LOST, ())),
                 first_lost=first_lost,
+                has_dropped_rows="dropped" in rows.left_out,
                 usage=watcher.usage() if watcher else dependencies.Usage(),
                 seconds=time.monotonic() - started,
             ),

@@ -42,6 +42,7 @@ class Summary:
     text_bytes: int
     lost_bytes: int  # of those, which the tokenizer has dropped
     first_lost: str  # a few of their characters
+    has_dropped_rows: bool = False  # by --map
     usage: Usage = field(default_factory=Usage)  # by the function of --map in that worker, so far
     seconds: float = 0  # that the worker took
 

@@ -110,7 +110,11 @@ def _plain_names(path: str) -> list[str]:
 
 
 def _has_a_training_twin(path: str, training: set[str]) -> bool:
-    """Check for a pair such as testset.jsonl and trainset.jsonl, or test/a.md and train/."""
+    """Check for a pair such as testset.jsonl and trainset.jsonl, test/a.md and train/, or val.txt and train_all.txt."""
+    folder, slash, stem = _plain_names(path)[-1].rpartition("/")
+    starts = tuple(f"{folder}{slash}train{mark}" for mark in "_-.")
+    if stem in _HELD_OUT_WORDS and any(name.startswith(starts) and not kinds.is_code(name) for name in training):
+        return True
     return any(
         training_word.join(parts) in training
         for name in _plain_names(path)

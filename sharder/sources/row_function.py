@@ -103,6 +103,8 @@ def _load(function: RowFunction) -> Function:
         lines = io.StringIO(decode_source(function.code)).readlines()
         linecache.cache[function.path] = (len(function.code), None, lines, function.path)  # for a traceback
         exec(compile(function.code, function.path, "exec"), vars(module))
+    except UsageError:
+        raise
     except (Exception, SystemExit) as error:
         raise SharderError(f"--map {function.name} cannot be loaded:\n\n{_users_traceback(error)}") from None
     name = function.name.rpartition(":")[2]

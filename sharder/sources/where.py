@@ -51,6 +51,8 @@ def as_printed(value: object, stored_as: NarrowFloat | None = None) -> object:
         with np.errstate(over="ignore"):
             narrow = stored_as(value)
         value = narrow if float(narrow) == value else value  # a transform may have made another number of it
+    if isinstance(value, np.float16) and float(value).is_integer():  # 4112 would print as 4.11e+03
+        return float(value)
     if isinstance(value, np.floating):
         return float(np.format_float_scientific(value))
     if isinstance(value, np.integer):

@@ -27,6 +27,7 @@ from tests.helpers import (
     assert_same_folder,
     cli,
     cli_here,
+    count_calls,
     make_texts,
     manifest_of,
     num_shards,
@@ -560,15 +561,46 @@ def test_a_late_import_from_cached_bytecode_is_a_dependency(qa, tmp_path, out):
 
 @pytest.mark.real_workers
 @pytest.mark.slow
-@pytest.mark.parametrize("test", ["os.path.exists('blocklist')", "pathlib.Path('blocklist').is_file()"])
+@pytest.mark.parametrize("test", ["os.path.exists('blocklist')", "pathlib.Path('blocklist').is_dir()"])
 def test_an_optional_file_that_appears_is_a_change(qa, tmp_path, out, monkeypatch, test):
     monkeypatch.chdir(tmp_path)
     qa.script.write_text(f"import os, pathlib\ndef to_text(row): return 'blocked' if {test} else row['answer']")
     command = ["build", qa.path, "--map", qa.map, "--out", out, "--workers", 1]
     cli_here(*command)
     assert "Nothing to do" in cli_here(*command).stdout
-    (tmp_path / "blocklist").touch()
+    (tmp_path / "blocklist").mkdir()
     assert "gives other text" in cli_here(*command, status=1).stderr
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_an_optional_module_that_appears_is_a_change(qa, tmp_path, out):
+    qa.script.write_text(USES_A_LIBRARY_IF_INSTALLED)
+    qa.build(out, workers=1)
+    (tmp_path / "fixer.py").write_text("def fix(row): return row['question']")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, workers=1)
+
+
+@pytest.mark.real_workers
+@pytest.mark.slow
+def test_a_library_that_is_imported_by_its_name_is_a_dependency(qa, tmp_path, out, monkeypatch):
+    install_library(packages := tmp_path / "site-packages", "1.0", "row['answer']")
+    monkeypatch.syspath_prepend(packages)
+    qa.script.write_text("import importlib\nto_text = importlib.import_module('fixer').fix")
+    qa.build(out, workers=1)
+    install_library(packages, "2.0", "row['question']")
+    with pytest.raises(SharderError, match="gives other text"):
+        qa.build(out, workers=1)
+
+
+def test_a_function_that_drops_no_row_is_not_run_on_a_second_sample(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("sharder.building.preview._SAMPLE_CHUNKS", 0)
+    monkeypatch.setattr("sharder.sources.readers.parquet.file.CHUNK_BYTES", 1)
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet", row_group_size=20)
+    chunks = count_calls(monkeypatch, tokenize.Tokenize, "__call__")
+    sharder.build(tmp_path / "a.parquet", out=out, map=lambda row: row["answer"])
+    assert len(chunks) == len(ROWS) // 20
 
 
 def test_all_shards_of_a_small_local_source_are_always_checked(qa, out, monkeypatch, caplog):

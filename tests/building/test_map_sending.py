@@ -52,6 +52,55 @@ def by_database(row):
 def load():
     global MODEL
     MODEL = NAMES
+
+def loading(function):
+    @functools.wraps(function)
+    def wrapper(row):
+        load()
+        return function(row) if MODEL is not None else "The wrapper has other globals."
+    return wrapper
+
+@loading
+def decorated(row):
+    return without(MODEL, row["text"])
+
+def closure(text_key):
+    return lambda row: load() or without(MODEL, row[text_key])
+
+RULES = []
+
+class Rule:
+    def __init_subclass__(cls):
+        RULES.append(cls)
+
+class MaskNames(Rule):
+    @functools.cached_property
+    def names(self):
+        return NAMES
+
+def by_subclasses(row):
+    (rule,) = Rule.__subclasses__()
+    assert RULES == [rule]
+    return without(rule().names, row["text"])
+
+@functools.singledispatch
+def dispatched(row):
+    return globals()["cl" + "".join("ean")](row)
+
+class Scrubber:
+    def __init__(self):
+        self.database, self.names = sqlite3.connect(":memory:"), []
+
+SCRUBBER = Scrubber()
+LAZY_DATABASE = None
+
+def by_object(row):
+    global LAZY_DATABASE
+    LAZY_DATABASE = LAZY_DATABASE or sqlite3.connect(":memory:")
+    return without(SCRUBBER.names, SCRUBBER.database.execute("select ?", [row["text"]]).fetchone()[0])
+
+def by_model(row):
+    return row["text"] if MODEL else "There is no model."
 """
 LATE = """
 def clean(row):
@@ -66,14 +115,20 @@ CASES = {
     "connection": "scrub.NAMES = ['Alice']; function = scrub.by_database",
     "module": "scrub.NAMES = ['Alice']; function = lambda row: scrub.without(scrub.NAMES, row['text'])",
     "global": "scrub.NAMES = ['Alice']; function = lambda row: scrub.load() or scrub.without(scrub.MODEL, row['text'])",
+    "decorator": "scrub.NAMES = ['Alice']; function = scrub.decorated",
+    "closure": "scrub.NAMES = ['Alice']; function = scrub.closure('text')",
+    "subclasses": "scrub.NAMES = ['Alice']; function = scrub.by_subclasses",
+    "dispatch": "scrub.NAMES = ['Alice']; function = scrub.dispatched",
+    "object with a connection": "scrub.SCRUBBER.names = ['Alice']; function = scrub.by_object; function({'text': ''})",
     "late import": "import late; scrub.NAMES = ['Alice']; function = late.clean",
     "edited": "scrub.NAMES = ['Alice']; function = scrub.clean; open('scrub.py', 'a').write('def without(*_): pass')",
     "enum": """
-        import dataclasses, enum
+        import dataclasses, enum, typing
+        T = typing.TypeVar("T")
         class Name(enum.Enum):
             FIRST = "Alice"
         @dataclasses.dataclass
-        class Scrubber:
+        class Scrubber(typing.Generic[T]):
             name: Name
             def __call__(self, row: dict) -> str:
                 return row["text"].replace(self.name.value, "X")
@@ -106,7 +161,7 @@ def test_workers_see_what_the_caller_has_set(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["connection", "late import", "enum"])
+@pytest.mark.parametrize("case", ["connection", "subclasses", "late import", "enum"])
 def test_a_second_run_knows_the_function_and_notices_another_setting(case):
     run_script(CASES[case])
     assert "may have changed" not in run_script("\n\n" + textwrap.dedent(CASES[case]))
@@ -118,6 +173,7 @@ def test_a_second_run_knows_the_function_and_notices_another_setting(case):
 @pytest.mark.parametrize(
     ("setup", "message"),
     [
+        ("scrub.MODEL = scrub.DATABASE; function = scrub.by_model", "scrub.MODEL is a Connection"),
         (
             "import sqlite3; db = sqlite3.connect(''); function = lambda row: db and 'a'",
             "cannot be sent to the workers",

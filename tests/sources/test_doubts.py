@@ -58,6 +58,7 @@ def jsonl(*texts):
         ({"wiki.train.raw": "a", "wiki.test.raw": "b"}, {"file_type": "text"}, "held-out", "wiki.test.raw"),
         ({"books.txt": "a", "val.txt": "b"}, {"lines": True}, "held-out", "val.txt"),
         ({"trainset.jsonl": ROW, "testset.jsonl": ROW}, {}, "held-out", "training: testset.jsonl"),
+        ({"train_all.txt": b"One.", "val.txt": b"Two."}, {}, "held-out", "training: val.txt"),
         ({"web.jsonl": ROW, "devset.jsonl": ROW}, {}, "held-out", "training: devset.jsonl"),
         ({"MyTrainingData_10k.txt": "a", "MyTestData_1k.txt.gz": "b"}, {}, "held-out", "training: MyTestData_1k"),
         ({"traindata/1.txt": "a", "valdata/b.txt": "b"}, {}, "held-out", "training: valdata/b.txt"),

@@ -18,6 +18,7 @@ from sharder.options import SourceOptions, check_options
 from sharder.sources.chunks import documents
 from sharder.sources.python import RecordFeed
 from sharder.sources.settings import parse_reading
+from sharder.sources.where import as_printed
 from tests.helpers import cli_here, feed_of, make_texts, manifest_of, stream_of, tokens_in, write_parquet
 
 SIGNS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -118,3 +119,7 @@ def test_a_folder_that_compared_stored_numbers_is_repaired_and_extended_by_that_
     (out / manifest["shards"][1]["file"]).unlink()
     cli_here("verify", out, "--repair")
     assert np.array_equal(tokens_in(sharder.build(path, where="x<=0.7", **options)), stream_of(texts[::2]))
+
+
+def test_a_whole_number_in_float16_is_compared_exactly():
+    assert as_printed(np.float16(4112)) == 4112 and as_printed(np.float16(0.7)) == 0.7

@@ -4,6 +4,7 @@ The user's own files and modules are known by their content. Libraries are known
 """
 
 import builtins
+import importlib
 import inspect
 import os
 import sys
@@ -77,10 +78,12 @@ def watcher() -> "Watcher":
     """Start watching this worker process. The watch never ends, because an audit hook cannot be removed."""
     only = Watcher()
     sys.addaudithook(only.note_event)
-    # Python has no audit event for these: an import of a loaded module, and a test of whether a file exists.
+    # Python has no audit event for an import of a module that is loaded already, or for a test that a file exists.
     builtins.__import__ = only.noting_imports(builtins.__import__)
-    for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
-        setattr(owner, name, only.noting_absent_paths(getattr(owner, name)))
+    importlib.import_module = only.noting_imports(importlib.import_module)
+    for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+        for name in names:
+            setattr(owner, name, only.noting_absent_paths(getattr(owner, name)))
     return only
 
 
@@ -108,12 +111,19 @@ class Watcher:
 
     def noting_imports(self, usual_import: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(usual_import)
-        def noting_import(
-            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-        ) -> Any:
-            if not level:
-                self._note_import(name)
-            return usual_import(name, globals, locals, fromlist, level)
+        def noting_import(name: str, *arguments: Any, **options: Any) -> Any:
+            package = name.partition(".")[0]
+            is_new = package not in self._packages and package not in sys.stdlib_module_names
+            if is_new and package not in ("", "sharder", "cloudpickle") and _is_in_users_code():
+                self._packages.add(package)
+            try:
+                return usual_import(name, *arguments, **options)
+            except ModuleNotFoundError as error:  # the user may write that module later
+                for folder in sys.path:
+                    missing = Path(folder, *(error.name or name).split("."))
+                    self._note_absent(missing)
+                    self._note_absent(f"{missing}.py")
+                raise
 
         return noting_import
 
@@ -121,19 +131,17 @@ class Watcher:
         @wraps(exists)
         def noting_exists(path: Any, **options: Any) -> bool:
             found = exists(path, **options)
-            if not found and isinstance(path, str | Path) and len(self._absent_paths) < MOST_FILES:
-                absolute = Path(path).absolute()
-                if _is_in_users_code() and is_users_own(absolute) and not os.path.lexists(absolute):
-                    self._absent_paths.add(str(absolute))
+            if not found and isinstance(path, str | Path):
+                self._note_absent(path)
             return found
 
         return noting_exists
 
-    def _note_import(self, name: str) -> None:
-        package = name.partition(".")[0]
-        is_new = package not in self._packages and package not in sys.stdlib_module_names
-        if is_new and package not in ("sharder", "cloudpickle") and _is_in_users_code():
-            self._packages.add(package)
+    def _note_absent(self, name: str | Path) -> None:
+        if len(self._absent_paths) < MOST_FILES and _is_in_users_code():
+            path = Path(name).absolute()
+            if is_users_own(path) and not os.path.lexists(path):
+                self._absent_paths.add(str(path))
 
     def note_event(self, event: str, arguments: tuple[object, ...]) -> None:
         match event, arguments:

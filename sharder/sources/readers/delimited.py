@@ -98,7 +98,8 @@ class Table(TextDecoder):
         """Stop even under --on-error skip, because the rest of the cell would be read as rows."""
         doubt = Doubt(
             "open-quote",
-            f"{self.place(number)}: {OPEN_QUOTE.reason}. Add the closing quote. --on-error skip could leave out only "
+            f"{self.place(number)}: {OPEN_QUOTE.reason}. Add the closing quote, or double a quote inside the cell. "
+            "--on-error skip could leave out only "
             "this line, and would read any further lines of the cell as rows.",
         )
         if doubt.word not in self.allowed:

@@ -132,11 +132,12 @@ class Mirror:
         """Return whether our manifest is newer than the remote's manifest of the same data."""
         if len(ours.shards) != len(theirs.shards):
             return len(ours.shards) > len(theirs.shards)
-        # With equal shards, this folder says whether more are to come, unless it is only a copy of that remote.
-        pulled = self._ledger.pulled
-        if theirs.is_complete or (pulled and pulled.url == self.remote.url):
-            return False
-        return ours.is_complete or ours.is_finished != theirs.is_finished
+        # With equal shards, this folder says whether more are to come, unless it is only a downloaded copy.
+        if ours.is_complete or theirs.is_complete:
+            return not theirs.is_complete
+        recipe = self._ledger.manifest.recipe
+        is_the_original = recipe is not None and not recipe.source.is_detached
+        return is_the_original and ours.is_finished != theirs.is_finished
 
     def _uploads_of(self, manifest: Manifest, numbers: range) -> Iterator[Upload]:
         hashes = {manifest.tokenizer.file: manifest.tokenizer.sha256} if manifest.tokenizer and 0 in numbers else {}

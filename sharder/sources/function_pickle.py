@@ -4,33 +4,32 @@ cloudpickle copies what a script or a notebook defines. It only refers to whatev
 worker imports that module afresh. By itself, that would lose a setting such as `scrub.NAMES = [...]`.
 
 So the pickled function is followed by *assignments*. There is one for each variable that the function's code names in
-the user's own modules, and for the code and the values of the user's functions and classes. The worker imports the
-modules as usual, and then makes the assignments:
+the user's own modules, and for the code and the values of the user's functions and classes:
 
     pickle:   scrub.clean                          by reference
     then:     scrub.clean.__code__ = <code>
               scrub.NAMES = ["Alice"]
 
-Every class and function therefore exists only once in a worker, and a module's top-level code still runs. A value that
-cannot be copied, such as a database connection, stays as the worker's own import has made it.
+The worker imports the modules as usual, and makes only those assignments that change a value. Every class and function
+therefore exists once, and what the caller has not changed stays exactly as the import has made it. So does a value that
+cannot be copied, such as a database connection.
 """
 
 import dis
-import gc
 import hashlib
 import io
 import pickle
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Container, Mapping
-from contextlib import suppress
-from enum import EnumType
+from collections.abc import Container, Mapping
+from contextlib import ExitStack, suppress
 from functools import reduce
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -48,9 +47,6 @@ _SYSTEM_FOLDERS = (
 )
 _CLASS_INTERNALS = ("__dict__", "__weakref__", "__firstlineno__", "__annotate_func__", "_abc_impl")
 
-# The way from an object to a value in it. A string is an attribute, and a tuple holds the key of an item.
-_Steps = tuple[str | tuple[object], ...]
-
 
 def is_users_own(path: Path) -> bool:
     """Return whether a file belongs to the user, and not to Python, an installed library, the system or sharder."""
@@ -60,8 +56,13 @@ def is_users_own(path: Path) -> bool:
 def dumps(function: object) -> tuple[bytes, str]:
     """Return the pickled function, and a fingerprint of all the code and values that it holds."""
     modules, buffer, digest = _users_modules(), io.BytesIO(), hashlib.sha256()
-    _Pickler(buffer, modules).dump_function(function)
-    _FingerprintPickler(SimpleNamespace(write=digest.update), modules).dump_function(function)
+    with ExitStack() as stack:
+        for name, module in modules.copy().items():
+            if getattr(module.__spec__, "_initializing", False):  # importing it would start this build again
+                cloudpickle.register_pickle_by_value(modules.pop(name))
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        _Pickler(buffer, modules).dump_function(function)
+        _FingerprintPickler(SimpleNamespace(write=digest.update), modules).dump_function(function)
     return buffer.getvalue(), digest.hexdigest()
 
 
@@ -70,25 +71,95 @@ def loads(data: bytes) -> object:
     buffer = io.BytesIO(data)
     unpickler = pickle.Unpickler(buffer)
     function = unpickler.load()
+    changes = []
     while buffer.tell() < len(data):
-        action, *arguments = unpickler.load()
-        action(*arguments)
+        place, value = unpickler.load()
+        if isinstance(value, _NotCopied):
+            place.check_type(value.type_name)
+        elif not place.holds(value):
+            changes.append((place, value))
+    for place, value in changes:
+        place.assign(value)
     return function
 
 
 def _users_modules() -> dict[str, ModuleType]:
     """Return the user's imported modules by name. A package with compiled parts is a library, wherever it lies."""
-    files = {
-        name: file
+    paths = {
+        name: str(vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), ""))
         for name, module in sys.modules.copy().items()
-        if type(module) is ModuleType and module.__name__ == name and (file := vars(module).get("__file__"))
+        if type(module) is ModuleType and module.__name__ == name != "__main__"
     }
-    compiled = {name.partition(".")[0] for name, file in files.items() if file.endswith(tuple(EXTENSION_SUFFIXES))}
+    compiled = {name.partition(".")[0] for name, path in paths.items() if path.endswith(tuple(EXTENSION_SUFFIXES))}
     return {
         name: sys.modules[name]
-        for name, file in files.items()
-        if name != "__main__" and name.partition(".")[0] not in compiled and is_users_own(Path(file).absolute())
+        for name, path in paths.items()
+        if path and name.partition(".")[0] not in compiled and is_users_own(Path(path).absolute())
     }
+
+
+# Stored pickles refer to _Place, _NotCopied, _new_function and _variable by name, so those names must stay.
+
+
+class _Place(NamedTuple):
+    """Where a value lies, such as `scrub.SETTINGS["names"]`."""
+
+    owner: object  # a class, a function, or the name of a module
+    steps: tuple[str | tuple[object], ...] = ()  # a string is an attribute, and a tuple holds the key of an item
+
+    def at(self, *steps: str | tuple[object]) -> "_Place":
+        return _Place(self.owner, self.steps + steps)
+
+    def value(self) -> Any:
+        found: Any = import_module(self.owner) if isinstance(self.owner, str) else self.owner
+        for step in self.steps:
+            if not isinstance(step, str):
+                found = found[step[0]]
+            elif isinstance(found, type):
+                found = vars(found)[step]
+            else:
+                found = getattr(found, step)
+        return found
+
+    def holds(self, value: object) -> bool:
+        with suppress(Exception):  # the place may be empty, or hold something that cannot be pickled
+            return self.value() is value or _digest_of(self.value()) == _digest_of(value)
+        return False
+
+    def assign(self, value: object) -> None:
+        parent, step = _Place(self.owner, self.steps[:-1]).value(), self.steps[-1]
+        if not isinstance(step, str):
+            parent[step[0]] = value
+        elif isinstance(parent, type):
+            type.__setattr__(parent, step, value)
+        else:
+            object.__setattr__(parent, step, value)  # which a frozen dataclass allows too
+
+    def check_type(self, type_name: str) -> None:
+        """Raise unless this worker's import has made its own version of a value that cannot be copied."""
+        with suppress(AttributeError, LookupError, ValueError):
+            if type(self.value()).__name__ == type_name:
+                return
+        name = ".".join(map(str, (getattr(self.owner, "__name__", self.owner), *self.steps)))
+        raise UsageError(
+            f"{name} is a {type_name}, which cannot be sent to a worker, and importing your module does not create it. "
+            "Create it at the top of that module, or inside your function."
+        )
+
+
+class _NotCopied(NamedTuple):
+    """Stands for a value that cannot be copied."""
+
+    type_name: str
+
+
+def _new_function(module_name: str, code: CodeType) -> object:
+    """Make a lambda or closure that has the real globals of its module. Assignments then fill in its values."""
+    return FunctionType(code, vars(import_module(module_name)), closure=tuple(CellType() for _ in code.co_freevars))
+
+
+def _variable(module_name: str, name: str) -> object:
+    return getattr(import_module(module_name), name)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -97,54 +168,51 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: object, modules: dict[str, ModuleType]) -> None:
         super().__init__(file)
         self._modules = modules
-        self._reached_modules: set[str] = set()  # which the worker imports
-        self._names_in_code: set[str] = set()
+        self._imported_modules: set[str] = set()  # by the worker
+        self._named_modules: set[str] = set()  # which the code holds as objects, as in `config.NAMES`
+        self._attribute_names: set[str] = set()  # that the code may look up in such a module
         self._names_assigned_in_code: set[str] = set()  # after a `global` statement
-        self._queue: deque[tuple[object, _Steps, object]] = deque()  # an owner, the steps to a value, and that value
-        self._queued_variables: set[tuple[str, str]] = set()
+        self._queue: deque[tuple[_Place, object]] = deque()
+        self._queued_variables: set[_Place] = set()
         self._visited: set[int] = set()  # the ids of the objects whose contents are queued
 
     def dump_function(self, function: object) -> None:
         self.dump(function)
-        self._queue_variables()
-        while self._queue:
+        while True:
+            for module_name in sorted(self._named_modules):
+                self._queue_variables(module_name, self._attribute_names)
+            if not self._queue:
+                return
             while self._queue:
                 self._dump_assignment(*self._queue.popleft())
-            self._queue_variables()
 
-    def _queue_variables(self) -> None:
-        for module_name in sorted(self._reached_modules):
-            module = self._modules[module_name]
-            for name in sorted(self._names_in_code & vars(module).keys()):
-                if not name.startswith("__") and (module_name, name) not in self._queued_variables:
-                    self._queued_variables.add((module_name, name))
-                    self._queue.append((module, (name,), vars(module)[name]))
-
-    def _dump_assignment(self, owner: object, steps: _Steps, value: object) -> None:
+    def _dump_assignment(self, place: _Place, value: Any) -> None:
         """Assign the value. If it cannot be copied as a whole, assign those of its parts that can."""
         if _can_be_copied(value, self._modules):
-            self.dump((_assign, owner, steps, value))
-        elif steps[-1] not in self._names_assigned_in_code:  # or else the function opens it by itself
-            self.dump((_check_type, owner, steps, type(value).__name__))
-            if type(value) is dict and self._is_new(value):
-                self._queue.extend((owner, (*steps, (key,)), item) for key, item in value.items())
-            elif self._is_defined_by_user(value) and self._is_new(value):
-                self.dump((id, type(value)))  # for the variables that its methods name
-                attributes = getattr(value, "__dict__", {})
-                self._queue.extend((owner, (*steps, name), each) for name, each in attributes.items())
+            self.dump((place, value))
+        elif place.steps[-1] not in self._names_assigned_in_code:  # or else the function opens it by itself
+            self.dump((place, _NotCopied(type(value).__name__)))
+            self._queue_wrapped_function(value, place)
+            if isinstance(value, dict) and self._is_new(value):
+                self._queue.extend((place.at((key,)), item) for key, item in value.items())
+            elif self._is_defined_by_user(type(value)) and self._is_new(value):
+                self._queue_class(type(value))
+                names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - {*_CLASS_INTERNALS}
+                self._queue.extend((place.at(name), getattr(value, name, None)) for name in sorted(names))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             self._note_code(value)
         elif isinstance(value, ModuleType):
-            self._reached_modules.update({value.__name__} & self._modules.keys())
+            self._named_modules.update(self._modules.keys() & {value.__name__})
         elif isinstance(value, FunctionType):
             return self._reduce_function(value)
-        elif self._is_defined_by_user(value):
-            if not isinstance(value, type):
-                self._note_wrapped_functions(value)
-            elif _has_a_name(value) and self._is_new(value):
-                self._queue_class(value)
+        elif isinstance(value, type):
+            self._queue_class(value)
+        elif variable := self._variable_that_is(value):
+            return _variable, variable
+        elif self._is_defined_by_user(value) and _has_a_name(value):  # such as a function under functools.cache
+            self._queue_wrapped_function(value, _Place(value))
         return self._reduce_as_usual(value)
 
     def _reduce_as_usual(self, value: Any) -> Any:
@@ -153,64 +221,82 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: FunctionType) -> Any:
         module_name = function.__globals__.get("__name__")
         if self._is_defined_by_user(function) and _has_a_name(function):
-            self._queue_function(function)
-        elif module_name in self._modules and (module_name in self._reached_modules or _uses_its_module(function)):
+            self._queue_function(function, _Place(function))
+        elif module_name in self._modules and (module_name in self._imported_modules or _uses_its_module(function)):
             # A lambda or closure must share its globals with the module's other functions. cloudpickle would copy them.
-            self._queue_function(function)
-            return _new_function, (self._modules[module_name], function.__code__, function.__qualname__)
+            self._queue_function(function, _Place(function))
+            return _new_function, (module_name, function.__code__)
         return self._reduce_as_usual(function)
 
-    def _queue_function(self, function: FunctionType) -> None:
+    def _variable_that_is(self, value: object) -> tuple[str, str] | None:
+        """Name an object of which a copy would not do: a library's own, like `os.environ`, or a marker `object()`."""
+        home = type(value).__module__
+        if type(value) is object:
+            module_names = sorted(self._imported_modules | self._named_modules)
+        elif home == "builtins" or home in self._modules or home in _script_modules() or home not in sys.modules:
+            return None
+        else:
+            module_names = [home]
+        for module_name in module_names:
+            for name, each in vars(sys.modules[module_name]).items():
+                if each is value:
+                    return module_name, name
+        return None
+
+    def _queue_variables(self, module_name: str, names: set[str]) -> None:
+        self._imported_modules.add(module_name)
+        variables = vars(self._modules[module_name])
+        for name in sorted(names & variables.keys()):
+            place = _Place(module_name, (name,))
+            if not name.startswith("__") and place not in self._queued_variables:
+                self._queued_variables.add(place)
+                self._queue.append((place, variables[name]))
+
+    def _queue_function(self, function: FunctionType, place: _Place) -> None:
         if not self._is_new(function):
             return
-        self._note_function(function)
+        self._imported_modules.update(self._modules.keys() & {function.__module__})  # also for a library's wrapper
+        global_names = self._note_code(function.__code__)
+        if (module_name := function.__globals__.get("__name__")) in self._modules:
+            self._queue_variables(module_name, {*function.__globals__} if "globals" in global_names else global_names)
         attributes = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
-        self._queue.extend((function, (name,), value) for name, value in (attributes | vars(function)).items())
+        self._queue.extend((place.at(name), value) for name, value in (attributes | vars(function)).items())
         for number, cell in enumerate(function.__closure__ or ()):
             with suppress(ValueError):  # the cell is empty
-                self._queue.append((function, ("__closure__", (number,), "cell_contents"), cell.cell_contents))
+                self._queue.append((place.at("__closure__", (number,), "cell_contents"), cell.cell_contents))
+
+    def _queue_wrapped_function(self, wrapper: object, place: _Place) -> None:
+        for name in ("__wrapped__", "func"):  # the latter is cached_property's
+            if isinstance(function := getattr(wrapper, "__dict__", {}).get(name), FunctionType):
+                self._queue_function(function, place.at(name))
 
     def _queue_class(self, kind: type) -> None:
-        self._reached_modules.add(kind.__module__)
-        for name, value in vars(kind).items():
-            if name in _CLASS_INTERNALS:
-                continue
-            is_internal = isinstance(kind, EnumType) or name[0] == name[-1] == "_"
-            if isinstance(value, FunctionType) or not (is_internal or hasattr(value, "__get__")):
-                self._queue.append((kind, (name,), value))
-            else:
-                self._note_wrapped_functions(value)
-        for relative in (*kind.__bases__, *type.__subclasses__(kind)):
-            if self._is_defined_by_user(relative) and _has_a_name(relative) and self._is_new(relative):
-                self._queue_class(relative)
+        if not (self._is_defined_by_user(kind) and _has_a_name(kind) and self._is_new(kind)):
+            return
+        self._imported_modules.add(kind.__module__)
+        for name, value in _without_class_internals(vars(kind)).items():
+            if isinstance(value, FunctionType | classmethod | staticmethod) or not name[0] == name[-1] == "_":
+                self._queue.append((_Place(kind, (name,)), value))
+        for relative in (type(kind), *kind.__bases__, *type.__subclasses__(kind)):
+            self._queue_class(relative)
 
-    def _note_wrapped_functions(self, value: object) -> None:
-        """Note the code in a property, or behind a decorator such as functools.cache."""
-        for each in (*gc.get_referents(value), *getattr(value, "__dict__", {}).values()):
-            if isinstance(each, FunctionType) and self._is_defined_by_user(each):
-                self._note_function(each)
-
-    def _note_function(self, function: FunctionType) -> None:
-        self._reached_modules.update(self._modules.keys() & {function.__module__, function.__globals__.get("__name__")})
-        self._note_code(function.__code__)
-        if "globals" in function.__code__.co_names:
-            self._names_in_code.update(function.__globals__)
-
-    def _note_code(self, code: CodeType) -> None:
-        """Note the names that the code uses, and the user's modules that it imports when it runs."""
-        self._names_in_code.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
+    def _note_code(self, code: CodeType) -> set[str]:
+        """Note the names that the code uses and the modules that it imports. Return the globals that it reads."""
+        self._attribute_names.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
+        global_names = set()
         for step in dis.get_instructions(code):
-            if step.opname == "STORE_GLOBAL":
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                global_names.add(step.argval)
+            elif step.opname == "STORE_GLOBAL":
                 self._names_assigned_in_code.add(step.argval)
             elif step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
                 parts = step.argval.split(".")
-                self._reached_modules.update(name for name in self._modules if name.rpartition(".")[2] in parts)
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                self._note_code(inner)
+                self._named_modules.update(name for name in self._modules if name.rpartition(".")[2] in parts)
+        return global_names.union(*(self._note_code(each) for each in code.co_consts if isinstance(each, CodeType)))
 
     def _is_defined_by_user(self, value: object) -> bool:
-        return getattr(value, "__module__", None) in self._modules
+        module_name = getattr(value, "__module__", None)
+        return isinstance(module_name, str) and module_name in self._modules
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._visited
@@ -235,25 +321,37 @@ class _FingerprintPickler(_Pickler):
             return _without_class_internals(value)
         if type(value) is TypeVar:
             return value.__name__
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # whose pickle holds an address
+            return tuple(value.shape), value.detach().cpu().flatten().view(torch.uint8).numpy()
         if type(value) is str:  # pickle writes a number in full each time, and never refers back to it
             return int.from_bytes(b"s" + value.encode(errors="surrogatepass"))
         return None
 
     def _reduce_as_usual(self, value: Any) -> Any:
-        if isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+        if isinstance(value, type) and (value.__module__ in _script_modules() or "<locals>" in value.__qualname__):
             return list, ((value.__qualname__, value.__bases__),), _without_class_internals(vars(value))
         return super()._reduce_as_usual(value)
+
+
+def _script_modules() -> set[str]:
+    """Return the modules whose classes and functions are copied, because a worker cannot import them."""
+    return {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+
+def _digest_of(value: object) -> bytes:
+    digest = hashlib.sha256()
+    _FingerprintPickler(SimpleNamespace(write=digest.update), {}).dump(value)
+    return digest.digest()
 
 
 def _without_class_internals(variables: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in variables.items() if name not in _CLASS_INTERNALS}
 
 
-def _has_a_name(value: FunctionType | type) -> bool:
+def _has_a_name(value: Any) -> bool:
     """Return whether a function or a class can be found again by its module and its name."""
     with suppress(AttributeError, KeyError):
-        found: object = reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__])
-        return found is value
+        return reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__]) is value
     return False
 
 
@@ -290,37 +388,3 @@ def _can_be_copied(value: object, users_modules: Container[str]) -> bool:
     except Exception:
         return False
     return True
-
-
-# The rest runs in the workers, when a pickle is loaded. Stored pickles refer to these functions by name.
-
-
-def _new_function(module: ModuleType, code: CodeType, name: str) -> Callable[..., object]:
-    return FunctionType(code, vars(module), name, closure=tuple(CellType() for _ in code.co_freevars))
-
-
-def _follow(owner: Any, step: str | tuple[object]) -> Any:
-    return getattr(owner, step) if isinstance(step, str) else owner[step[0]]
-
-
-def _assign(owner: object, steps: _Steps, value: object) -> None:
-    *first_steps, last = steps
-    owner = reduce(_follow, first_steps, owner)
-    if not isinstance(last, str):
-        owner[last[0]] = value  # type: ignore[index]
-    elif isinstance(owner, type):
-        type.__setattr__(owner, last, value)
-    else:
-        object.__setattr__(owner, last, value)  # which a frozen dataclass allows too
-
-
-def _check_type(owner: object, steps: _Steps, type_name: str) -> None:
-    """Raise unless this worker's import has made its own version of a value that cannot be copied."""
-    with suppress(AttributeError, LookupError, ValueError):
-        if type(reduce(_follow, steps, owner)).__name__ == type_name:
-            return
-    place = ".".join(str(step) for step in (getattr(owner, "__name__", owner), *steps))
-    raise UsageError(
-        f"{place} is a {type_name}, which cannot be sent to a worker, and importing your module does not create it. "
-        "Create it at the top of that module, or inside your function."
-    )

@@ -99,6 +99,21 @@ def by_object(row):
     LAZY_DATABASE = LAZY_DATABASE or sqlite3.connect(":memory:")
     return without(SCRUBBER.names, SCRUBBER.database.execute("select ?", [row["text"]]).fetchone()[0])
 
+import random
+from random import choice
+MISSING = object()
+
+class Tools:
+    @staticmethod
+    @functools.cache
+    def names(extra=MISSING, names=NAMES):
+        return names if extra is MISSING else []
+
+def by_identity(row):
+    random.seed(1)
+    is_same_generator = choice(range(10**9)) == random.Random(1).choice(range(10**9))
+    return without(Tools.names(), row["text"]) if is_same_generator else "The generator is a copy."
+
 def by_model(row):
     return row["text"] if MODEL else "There is no model."
 """
@@ -120,6 +135,13 @@ CASES = {
     "subclasses": "scrub.NAMES = ['Alice']; function = scrub.by_subclasses",
     "dispatch": "scrub.NAMES = ['Alice']; function = scrub.dispatched",
     "object with a connection": "scrub.SCRUBBER.names = ['Alice']; function = scrub.by_object; function({'text': ''})",
+    "identity": "scrub.NAMES.append('Alice'); function = scrub.by_identity",
+    "package without __init__": """
+        import os; os.makedirs("lib"); open("lib/config.py", "w").write("NAMES = []")
+        import importlib; importlib.invalidate_caches(); import lib.config
+        lib.config.NAMES = ["Alice"]
+        function = lambda row: scrub.without(lib.config.NAMES, row["text"])
+    """,
     "late import": "import late; scrub.NAMES = ['Alice']; function = late.clean",
     "edited": "scrub.NAMES = ['Alice']; function = scrub.clean; open('scrub.py', 'a').write('def without(*_): pass')",
     "enum": """
@@ -186,6 +208,17 @@ def test_a_second_run_knows_the_function_and_notices_another_setting(case):
 )
 def test_what_a_worker_cannot_see_is_refused(setup, message):
     assert message in run_script(setup, status=1)
+
+
+@pytest.mark.slow
+def test_a_module_may_build_while_it_is_being_imported():
+    write_jsonl(Path("a.jsonl"), TEXTS)
+    Path("job.py").write_text(
+        "import sharder\ndef clean(row): return row['text'].replace('Alice', 'X')\n"
+        "sharder.build('a.jsonl', map=clean, val_tokens=0, workers=1)"
+    )
+    cli("-c", "import job", command=[sys.executable])
+    assert np.array_equal(tokens_in(Path("shards")), stream_of(SCRUBBED))
 
 
 def test_a_function_gets_its_own_fingerprint_for_each_value_that_it_holds():

@@ -10,6 +10,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader, default_collate
 
 import sharder
+from tests.reading.jobs import end_job
 
 
 def data_loader(loader, way):
@@ -42,8 +43,7 @@ def train(folder, work, way, steps):
             optimizer.zero_grad()
             print(json.dumps(x.tolist()), file=rows)
     accelerator.save_state(work / "checkpoint")
-    accelerator.wait_for_everyone()
-    accelerator.end_training()
+    end_job(accelerator)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader, IterableDataset
 
 import sharder
+from tests.reading.jobs import end_job
 
 
 class Calling(IterableDataset):
@@ -38,8 +39,7 @@ def main(folder):
     accelerator = Accelerator(cpu=True)  # whose first process reads for both
     next(iter(accelerator.prepare(DataLoader(loader.as_dataset(), batch_size=None))))
     print(refusal_of(loader.state_dict), flush=True)
-    accelerator.wait_for_everyone()
-    accelerator.end_training()
+    end_job(accelerator)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 import transformers
 
 import sharder
+from tests.reading.jobs import end_job
 
 
 def tiny_model(**options):
@@ -28,8 +29,7 @@ def train(folder, work, last_step):
         )
         trainer = transformers.Trainer(model=model, args=args, train_dataset=loader.as_dataset(format="hf"))
         trainer.train(resume_from_checkpoint=is_resumed)
-    trainer.accelerator.wait_for_everyone()
-    trainer.accelerator.end_training()
+    end_job(trainer.accelerator)
 
 
 if __name__ == "__main__":

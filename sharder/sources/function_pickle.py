@@ -45,6 +45,7 @@ _SYSTEM_FOLDERS = (
     Path("/proc"),
     Path("/sys"),
 )
+_LOOKUPS_BY_STRING = ("getattr", "hasattr", "vars", "__dict__", "attrgetter", "eval")
 _CLASS_INTERNALS = ("__dict__", "__weakref__", "__firstlineno__", "__annotate_func__", "_abc_impl")
 
 
@@ -179,8 +180,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def dump_function(self, function: object) -> None:
         self.dump(function)
         while True:
+            may_use_any_name = not self._attribute_names.isdisjoint(_LOOKUPS_BY_STRING)
             for module_name in sorted(self._named_modules):
-                self._queue_variables(module_name, self._attribute_names)
+                names = set(vars(self._modules[module_name])) if may_use_any_name else self._attribute_names
+                self._queue_variables(module_name, names)
             if not self._queue:
                 return
             while self._queue:

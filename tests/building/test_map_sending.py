@@ -129,6 +129,8 @@ CASES = {
     "cache": "scrub.NAMES = ['Alice']; function = scrub.by_cache",
     "connection": "scrub.NAMES = ['Alice']; function = scrub.by_database",
     "module": "scrub.NAMES = ['Alice']; function = lambda row: scrub.without(scrub.NAMES, row['text'])",
+    "getattr": ("scrub.Alice = 'Call X.'; function = lambda row: getattr(scrub, row['text'][5:-1], row['text'])"),
+    "vars": "scrub.Alice = 'Call X.'; function = lambda row: vars(scrub).get(row['text'][5:-1], row['text'])",
     "global": "scrub.NAMES = ['Alice']; function = lambda row: scrub.load() or scrub.without(scrub.MODEL, row['text'])",
     "decorator": "scrub.NAMES = ['Alice']; function = scrub.decorated",
     "closure": "scrub.NAMES = ['Alice']; function = scrub.closure('text')",

@@ -141,17 +141,22 @@ class Ledger:
     @property
     def how_to_finish(self) -> str:
         """The lines that follow the statement that this folder is unfinished."""
-        recipe, num_shards = self.manifest.recipe, len(self.manifest.shards)
-        resume = f"sharder resume {quoted(self.folder)}"
+        recipe = self.manifest.recipe
         if self.can_be_restored:
-            lines = [f"To finish it, run: {resume}"]
+            lines = [f"To finish it, run: sharder resume {quoted(self.folder)}"]
         elif recipe and not recipe.source.is_detached:
             lines = ["To finish it, repeat the call of sharder.build."]
         else:
             lines = [f"To finish it, run: sharder pull URL --out {quoted(self.folder)}"]
-        if num_shards and (recipe or self.pulled):
-            lines.append(f"To keep only the shards that it has, run: {resume} --max-shards {num_shards}")
+        if self.manifest.shards and (recipe or self.pulled):
+            lines.append(self.how_to_end_here)
         return "\n".join(lines)
+
+    @property
+    def how_to_end_here(self) -> str:
+        """The advice for making an unfinished folder count as finished with the shards that it has."""
+        resume = f"sharder resume {quoted(self.folder)} --max-shards {len(self.manifest.shards)}"
+        return f"To keep only the shards that it has, run: {resume}"
 
     @property
     def remedy(self) -> str:

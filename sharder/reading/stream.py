@@ -17,7 +17,7 @@ from sharder.folder import layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import choice
-from sharder.paths import parse_path, quoted
+from sharder.paths import parse_path
 from sharder.units import plural
 
 TokenArray = NDArray[np.unsignedinteger]
@@ -84,10 +84,10 @@ class Stream:
         num_shards = len(self.manifest.shards)
         so_far = f"it has only the first {plural(num_shards, 'shard')}"
         if self.split != "val" and ledger.max_disk:
+            keep = f"\n{ledger.how_to_end_here}" if num_shards else ""
             return SharderError(
                 f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the "
-                f"{ledger.command} command without --max-disk.\nTo keep only the shards that it has, run: "
-                f"sharder resume {quoted(self.folder)} --max-shards {num_shards}"
+                f"{ledger.command} command without --max-disk.{keep}"
             )
         if is_being_built(ledger):
             return SharderError(

@@ -17,7 +17,7 @@ from sharder.building.decide import (
     how_to_add_files,
     shards_to_make,
     shards_to_push,
-    with_mended_file,
+    with_fixed_file,
     with_recorded_dedup,
     without_excluded_files,
 )
@@ -75,7 +75,7 @@ def _look_and_decide(request: Request) -> tuple[Request, Ledger | None, Work | N
     present = _list_files(request.folder)
     if ledger := Ledger.load_if_present(request.folder):
         ledger.manifest = without_excluded_files(request, ledger.manifest)
-        ledger.manifest = with_mended_file(request, ledger)
+        ledger.manifest = with_fixed_file(request, ledger)
         request = with_recorded_dedup(request, ledger)
     request = request.with_remembered(ledger)
     tries_function = _is_quick_to_check(request, ledger) or _may_have_changed(request, ledger, adds_shards=False)
@@ -146,7 +146,7 @@ def _open(request: Request, ledger: Ledger | None, work: Work) -> AbstractContex
 
 @contextmanager
 def _open_new_folder(request: Request, begun: Ledger | None) -> Iterator[_Opened]:
-    """One that is `begun` has no shard yet."""
+    """Read a sample of the source and make a new manifest. `begun` is an earlier start that has no shard yet."""
     origin = request.origin.pin(None, request.reading)
     if request.is_from_manifest:
         origin = origin.confirm(range(len(origin.source.files)))

@@ -104,7 +104,7 @@ class Builder(Restorer):
             self._make(work.add)
 
     def try_doubtful_shards(self) -> None:
-        """Before shards are followed or evicted, make on trial those that might not come out the same."""
+        """Make again and compare the shards that might now come out differently, before any is added or evicted."""
         if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
             self._try(ShardRun(0, earlier.num_shards))
         self._manifest.earlier_rules = None
@@ -213,7 +213,7 @@ class Builder(Restorer):
             with threads.every(TICK_SECONDS, meter.tick), job.committing():
                 self._drafter.make_shards(job)
         except SourceFileError as error:
-            if is_remaking:  # so each shard has been held against its hash
+            if is_remaking:  # so each shard has been checked against its hash
                 raise
             self._hold.check()
             raise withdrawal.note_failure(self._ledger, error) from None

@@ -64,7 +64,7 @@ def decide(request: Request, ledger: Ledger | None, present: Present, tries_func
 
 
 def with_recorded_dedup(request: Request, ledger: Ledger) -> Request:
-    """Without the flag, a folder goes on as it was begun. One without shards may be begun anew, by another recipe."""
+    """Use the folder's recorded --dedup if the flag is not given. A folder without shards may take another recipe."""
     if request.is_dedup_given or ledger.manifest.recipe is None:
         return request
     as_begun = replace(request, reading=replace(request.reading, dedup=ledger.manifest.dedup))
@@ -86,15 +86,15 @@ def without_excluded_files(request: Request, manifest: Manifest) -> Manifest:
     return manifest
 
 
-def with_mended_file(request: Request, ledger: Ledger) -> Manifest:
-    """Let the local file that has stopped a build be mended, if no shard holds any of it."""
+def with_fixed_file(request: Request, ledger: Ledger) -> Manifest:
+    """Let the local file that has stopped a build be fixed, if no shard holds any of it."""
     manifest = ledger.manifest
-    mended = [file for file in request.origin.source.files if file.path == ledger.last_run.failed_file]
-    if not mended or manifest.recipe is None or manifest.is_shuffled:
+    fixed = [file for file in request.origin.source.files if file.path == ledger.last_run.failed_file]
+    if not fixed or manifest.recipe is None or manifest.is_shuffled:
         return manifest
     source = manifest.recipe.source
     num_reached = manifest.cursor_before(len(manifest.shards)).file + 1
-    later = tuple(mended[0] if file.path == mended[0].path else file for file in source.files[num_reached:])
+    later = tuple(fixed[0] if file.path == fixed[0].path else file for file in source.files[num_reached:])
     source = replace(source, files=source.files[:num_reached] + later)
     return _with_source(manifest, source)
 

@@ -121,7 +121,7 @@ def load_tokenizer_again(ledger: Ledger, load: Callable[[], Tokenizer] | None = 
     try:
         tokenizer = load()
     except SharderError as error:
-        raise SharderError(f"{folder} lacks its tokenizer, {record.name}, which cannot be had here. {bring}") from error
+        raise SharderError(f"{folder} lacks its tokenizer, {record.name}, which cannot be loaded. {bring}") from error
     if (tokenizer.record().sha256, tokenizer.pattern) != (record.sha256, record.pattern):
         raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. {bring}")
     return as_in_folder(manifest, tokenizer.data)

@@ -39,7 +39,7 @@ class Mirror:
         return self._ledger.is_finished and self.num_listed == len(self._ledger.manifest.shards)
 
     def look(self, manifest: Manifest, is_public: bool = False) -> None:
-        """Before anything is sent, or made to be sent: raise if it could not be."""
+        """Find out which shards the remote has, and raise if this folder cannot be pushed there."""
         self._refuse_unfit(manifest)
         self.remote.prepare(is_public)
         theirs, their_entry = self._remotes_manifest(manifest)

@@ -68,7 +68,7 @@ def _refuse_a_difference(first: list[Answer], second: list[Answer], function: Ro
 
 
 def _answers(reading: Reading, sample: list[Chunk], steps: tuple[int, ...], function: Function) -> list[list[Answer]]:
-    """For each step, a pass over the rows in that direction. They are copied, since the function may change them."""
+    """Run the function on the first rows once for each step: 1 goes forwards, and -1 goes backwards."""
     rows = list(islice(_rows_of(sample, reading), _ROWS_TRIED))
     return [[_answer(function, *each) for each in rows[::step]][::step] for step in steps]
 

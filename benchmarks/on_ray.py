@@ -9,10 +9,10 @@ from statistics import median
 
 from measuring import judge, measure
 
-from sharder.building.cluster import on_loopback
 from sharder.folder.recipe import Cursor, Reading, Selection
 from sharder.sources import finding, local
 from sharder.sources.file_feed import FileFeed
+from sharder.workers.ray_pool import on_loopback
 from tests.helpers import SAMPLE, contents, patched
 
 REPORTING_CPU = patched("import atexit, time; atexit.register(lambda: print(time.process_time()))")

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import sharder
 from sharder.building import drafters
-from sharder.building.mapping import dependencies
-from sharder.building.mapping.dependencies import Watcher
+from sharder.transforms.map import dependencies
+from sharder.transforms.map.dependencies import Watcher
 from sharder.workers.pool import Pool
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub

@@ -62,10 +62,10 @@ def test_a_very_wide_table(tmp_path, out, name):
 
 
 def test_a_shuffled_round_keeps_little_for_each_document():
-    from sharder.building.shuffling import MixedRound, document_keys
-    from sharder.building.tokens import Summary, Tokens
     from sharder.folder.recipe import Cursor, Round
     from sharder.sources.chunks import InRound
+    from sharder.transforms.shuffle import MixedRound, document_keys
+    from sharder.transforms.tokens import Summary, Tokens
 
     rows = np.arange(200_000)
     summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), True), None, 0, 0, "")

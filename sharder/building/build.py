@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sharder import doubts, units
-from sharder.building import cluster, decontamination, drafters, earlier_rules, maintenance, preview
+from sharder.building import drafters, earlier_rules, maintenance, preview
 from sharder.building.builder import Builder
 from sharder.building.decide import (
     Present,
@@ -23,11 +23,10 @@ from sharder.building.decide import (
 )
 from sharder.building.filling import Outcome
 from sharder.building.job import Drafter
-from sharder.building.mapping import given_functions
 from sharder.building.plan import Plan, final_bytes, make_plan
 from sharder.building.pushing import outcome_of, push_folder, pushing_beside, warn_of_storage_limit
 from sharder.building.request import Request
-from sharder.cache.room import refuse_budget_under_readers
+from sharder.cache.budget import refuse_budget_under_readers
 from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun
@@ -40,6 +39,9 @@ from sharder.sources.items.files import ItemSource
 from sharder.sources.origins import Origin, origin_of
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
+from sharder.transforms import decontaminate as decontamination
+from sharder.transforms.map import given_functions
+from sharder.workers import ray_pool as cluster
 
 log = get_logger(__name__)
 

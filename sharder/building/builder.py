@@ -10,18 +10,15 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, cast
 
 from sharder import threads, units
-from sharder.building import decontamination, withdrawal
+from sharder.building import withdrawal
 from sharder.building.decide import ShardRun, Work, in_runs
-from sharder.building.earlier_documents import EarlierDocuments
 from sharder.building.job import Drafter, Job
-from sharder.building.mapping import given_functions
 from sharder.building.meter import TICK_SECONDS, Meter
-from sharder.building.tokens import MOST_EXAMPLES, Summary
 from sharder.building.watch import Watch
 from sharder.building.writer import Draft
 from sharder.cache import hashed
+from sharder.cache.budget import NoRoomError, Room
 from sharder.cache.restorer import Restorer
-from sharder.cache.room import NoRoomError, Room
 from sharder.errors import SharderError
 from sharder.folder import document_hashes, files, layout
 from sharder.folder.layout import Slot
@@ -32,9 +29,13 @@ from sharder.remote.file_errors import DamagedFileError, SourceFileError
 from sharder.safe_text import get_logger
 from sharder.sources.kinds import compression
 from sharder.sources.origins import Origin, describe, origin_of
-from sharder.sources.row_function import RowFunction
 from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
 from sharder.tokenizing.for_transformers import keep_copy
+from sharder.transforms import decontaminate as decontamination
+from sharder.transforms.dedup import EarlierDocuments
+from sharder.transforms.map import given_functions
+from sharder.transforms.map.row_function import RowFunction
+from sharder.transforms.tokens import MOST_EXAMPLES, Summary
 
 if TYPE_CHECKING:
     from sharder.building.pushing import Pusher

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from sharder import units
-from sharder.building import decontamination
 from sharder.building.filling import FIRST_TRAIN_SHARDS, num_kept_under_budget
 from sharder.building.request import Request
 from sharder.cache import sizes
@@ -17,6 +16,7 @@ from sharder.folder.recipe import Source
 from sharder.options import changed_flags
 from sharder.paths import quoted
 from sharder.tokenizing import from_tiktoken
+from sharder.transforms import decontaminate as decontamination
 
 # The size of each entry in a folder, and in its index/ and tokenizer/, by its path within the folder.
 Present = Mapping[str, int]

@@ -60,8 +60,8 @@ def on_ray(
     address: str,
     folder: Path,
 ) -> Iterator[Drafter]:
-    from sharder.building import cluster
     from sharder.sources.file_feed import FileFeed
+    from sharder.workers import ray_pool as cluster
 
     folder, items = folder.absolute(), read_index(item_sources) if item_sources else None
     fetching = Fetching(pause_file=folder / files.PRIVATE / "pause")

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Protocol
 
 from sharder.building.decide import ShardRun
-from sharder.building.earlier_documents import EarlierDocuments
-from sharder.building.tokens import Summary
 from sharder.building.writer import Draft
 from sharder.folder import layout
 from sharder.folder.layout import Slot
@@ -19,6 +17,8 @@ from sharder.sources.chunks import Chunk
 from sharder.sources.feed import Feed
 from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.dedup import EarlierDocuments
+from sharder.transforms.tokens import Summary
 
 
 class Drafter(Protocol):

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from sharder.building.tokens import LOST, Summary, Tokens
 from sharder.errors import SharderError
 from sharder.folder.document_hashes import hashes_of
 from sharder.folder.manifest import item_file_of
 from sharder.sources import chunks
+from sharder.transforms.tokens import LOST, Summary, Tokens
 
 Piece = TypeVar("Piece")
 

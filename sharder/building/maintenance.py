@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from sharder.building import decontamination, drafters, earlier_rules
+from sharder.building import background as demand
+from sharder.building import drafters, earlier_rules
 from sharder.building.builder import Builder, source_files_of
-from sharder.building.mapping import given_functions
-from sharder.cache import demand
 from sharder.doubts import refuse
 from sharder.errors import SharderError
 from sharder.folder import document_hashes, files, layout
@@ -18,10 +17,12 @@ from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold
 from sharder.safe_text import get_logger
 from sharder.sources.origins import Origin, origin_of
-from sharder.sources.row_function import RowFunction
 from sharder.tokenizing import loading
 from sharder.tokenizing.for_transformers import keep_copy
 from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_tokenizer
+from sharder.transforms import decontaminate as decontamination
+from sharder.transforms.map import given_functions
+from sharder.transforms.map.row_function import RowFunction
 
 log = get_logger(__name__)
 

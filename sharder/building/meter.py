@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from sharder import progress, threads, units
 from sharder.building.decide import ShardRun
 from sharder.building.plan import SourceMap, expected_total
-from sharder.building.tokens import Summary
 from sharder.folder import layout
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Manifest, Shard
 from sharder.safe_text import get_logger
 from sharder.sources.feed import Feed
+from sharder.transforms.tokens import Summary
 
 log = get_logger(__name__)
 

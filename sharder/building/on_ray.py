@@ -21,11 +21,9 @@ from numpy.typing import NDArray
 from sharder import threads, units
 from sharder.building.job import Job
 from sharder.building.long_documents import gathered, joined
-from sharder.building.shuffling import MixedRound
 from sharder.building.sieve import Sieve
 from sharder.building.token_stream import TokenStream
 from sharder.building.tokenize import Tokenize
-from sharder.building.tokens import Outline, Summary, Tokens
 from sharder.building.writer import Draft, write_draft
 from sharder.errors import SharderError, unexpected
 from sharder.folder.layout import Slot
@@ -37,6 +35,8 @@ from sharder.sources.feed import Feed
 from sharder.sources.file_feed import FileFeed, in_ranges
 from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.shuffle import MixedRound
+from sharder.transforms.tokens import Outline, Summary, Tokens
 
 log = get_logger(__name__)
 T = TypeVar("T")

@@ -11,11 +11,9 @@ from itertools import islice
 from sharder import threads
 from sharder.building.job import Job
 from sharder.building.long_documents import with_whole_documents
-from sharder.building.shuffling import shuffled
 from sharder.building.sieve import sifted
 from sharder.building.token_stream import ShardPart, TokenStream
 from sharder.building.tokenize import Tokenize
-from sharder.building.tokens import Summary, Tokens
 from sharder.building.writer import Draft, write_draft
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
@@ -23,6 +21,8 @@ from sharder.sources.chunks import CHUNK_BYTES, Chunk
 from sharder.sources.feed import Feed
 from sharder.sources.items.index import ItemIndex
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.shuffle import shuffled
+from sharder.transforms.tokens import Summary, Tokens
 from sharder.workers.pool import Pool, Task
 
 _MOST_SAMPLED_TOKENS = 32_000_000  # that are kept for the run that follows

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from sharder import units
 from sharder.building.decide import ShardRun
-from sharder.building.earlier_documents import MOST_BYTES_PER_HASH
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
 from sharder.folder.recipe import Dedup, ItemFile, PassedOver, Source
 from sharder.sources.origins import Origin, describe
+from sharder.transforms.dedup import MOST_BYTES_PER_HASH
 
 
 class SourceMap:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from sharder import units
 from sharder.building.job import Drafter
-from sharder.building.mapping.function_check import trying
 from sharder.building.meter import showing_download
 from sharder.building.plan import SourceMap
 from sharder.building.request import Request
@@ -20,6 +19,7 @@ from sharder.sources.chunks import Chunk, documents
 from sharder.sources.feed import Feed
 from sharder.sources.presets import Preset
 from sharder.terminal import opening_words
+from sharder.transforms.map.function_check import trying
 
 log = get_logger(__name__)
 

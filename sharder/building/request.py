@@ -23,10 +23,10 @@ from sharder.sources.items.files import ItemSource, locate_items
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
-from sharder.sources.row_function import RowFunction
 from sharder.sources.settings import parse_reading, parse_selection
 from sharder.tokenizing import loading
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.map.row_function import RowFunction
 
 _FORMATS: tuple[Format, ...] = ("npy", "llmc")
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.earlier_documents import HashSet
 from sharder.building.job import Job
-from sharder.building.tokens import Outline, Tokens
 from sharder.folder import layout
 from sharder.folder.document_hashes import NO_HASH
 from sharder.folder.manifest import COPY_REASONS
+from sharder.transforms.dedup import HashSet
+from sharder.transforms.tokens import Outline, Tokens
 
 
 class Sieve:

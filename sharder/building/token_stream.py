@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.tokens import LeftOut, Tokens
 from sharder.folder import index
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
 from sharder.tokenizing.engine import Ids
+from sharder.transforms.tokens import LeftOut, Tokens
 
 _MOST_PART_TOKENS = 2_000_000  # so that a bound on the parts in flight is a bound on memory
 

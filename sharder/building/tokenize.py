@@ -9,8 +9,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from sharder.building.mapping import dependencies
-from sharder.building.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 from sharder.doubts import refuse
 from sharder.folder.document_hashes import NO_HASH, hashes_of
 from sharder.folder.index import BYTE_ROW
@@ -23,6 +21,8 @@ from sharder.sources.text_doubts import doubts_about
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizing.joined import Joined
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.map import dependencies
+from sharder.transforms.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 
 _LOST_BYTES_SHOWN = 12
 _BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short

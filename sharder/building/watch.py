@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sharder.building.tokens import Summary
 from sharder.doubts import Doubt, refuse
 from sharder.sources.chunks import CHUNK_BYTES, TextColumn
 from sharder.sources.feed import Feed
 from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.transforms.tokens import Summary
 
 _TRACE_SHARE = 0.001  # of the text, that a tokenizer may lose
 _TRACE_BYTES = 100  # more, so that a stray character in a short file stops nothing

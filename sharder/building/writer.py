@@ -8,10 +8,10 @@ from pathlib import Path
 import xxhash
 
 from sharder.building.token_stream import ShardPart
-from sharder.building.tokens import LOST, LeftOut
 from sharder.folder import document_hashes, files, index
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Shard
+from sharder.transforms.tokens import LOST, LeftOut
 
 
 @dataclass(frozen=True)

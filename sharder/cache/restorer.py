@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from sharder.cache.room import NoRoomError, Room
+from sharder.cache.budget import NoRoomError, Room
 from sharder.folder.ledger import Ledger
 from sharder.folder.lock import Hold
 from sharder.folder.saving import Saver

@@ -100,8 +100,8 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
         sharder verify fineweb10B --repair
     """
     from sharder.cache import presence
-    from sharder.sources.row_function import parse_function
     from sharder.tools import verify as tool
+    from sharder.transforms.map.row_function import parse_function
 
     verdict = tool.verify(folder, options["repair"], parse_function(options["map"]) if options["map"] else None)
     num_evicted = presence.states(verdict.ledger).count("evicted")

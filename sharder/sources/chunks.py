@@ -9,9 +9,9 @@ from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
 from sharder.remote.file_errors import BadRecordError
 from sharder.remote.storage import File
-from sharder.sources.row_function import FunctionError
 from sharder.sources.where import parse_conditions
 from sharder.tokenizing.joined import Joined
+from sharder.transforms.map.row_function import FunctionError
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000

@@ -7,8 +7,8 @@ from typing import get_args
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, allowed_words, as_strings, choice
-from sharder.sources.row_function import parse_function
 from sharder.sources.where import parse_conditions
+from sharder.transforms.map.row_function import parse_function
 from sharder.units import some
 
 _ON_ERROR: tuple[OnError, ...] = ("fail", "skip")

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import psutil
 
 from sharder import threads
-from sharder.cache import demand
+from sharder.building import background as demand
 from sharder.cache.background import reporting
 from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import BusyError, Hold, ReplacedError, locked, locked_in_background
-from sharder.sources.row_function import RowFunction
+from sharder.transforms.map.row_function import RowFunction
 
 if TYPE_CHECKING:
-    from sharder.tools.pulling.puller import Puller
+    from sharder.building.puller import Puller
 
 
 _NICENESS = 10
@@ -67,10 +67,10 @@ def _serve_until_interrupted(hold: Hold) -> None:
 
 @contextmanager
 def _open_puller(hold: Hold, ledger: Ledger, is_patient: bool) -> Iterator["Puller"]:
+    from sharder.building.puller import Puller
     from sharder.remote.locations import open_remote
     from sharder.remote.storage import MOST_CONNECTIONS, Fetching
     from sharder.tools.pulling.offer import as_pinned
-    from sharder.tools.pulling.puller import Puller
 
     assert ledger.pulled
     fetching = Fetching(MOST_CONNECTIONS, is_patient)

@@ -15,7 +15,7 @@ from sharder.folder import files, index, layout, published
 from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
-from sharder.sources.row_function import RowFunction
+from sharder.transforms.map.row_function import RowFunction
 
 _refreshing = threading.Lock()  # of two threads that reload a growing manifest, one would find it shorter than it was
 

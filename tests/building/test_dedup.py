@@ -15,12 +15,12 @@ import xxhash
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building.earlier_documents import HashSet
 from sharder.folder import document_hashes
 from sharder.sources import chunks
 from sharder.sources.readers import stream
 from sharder.sources.shuffle import rounds, spread
 from sharder.tools.verify import verify
+from sharder.transforms.dedup import HashSet
 from tests import benchmark_text as model
 from tests.benchmark_text import QUESTIONS, disguised, questions, write_rows
 from tests.helpers import (

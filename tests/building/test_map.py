@@ -18,9 +18,10 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building import shuffling, tokenize
+from sharder.building import tokenize
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import row_groups
+from sharder.transforms import shuffle as shuffling
 from tests.benchmark_text import write_rows
 from tests.helpers import (
     FINEWEB,
@@ -50,7 +51,7 @@ SIZES = {"shard_size": 10_000, "val_tokens": 10_000}
 @pytest.fixture(autouse=True)
 def _as_for_a_large_source(monkeypatch):
     """All shards of a small source are always checked, which would hide whether a change is tracked."""
-    monkeypatch.setattr("sharder.building.mapping.given_functions._QUICK_CHECK_SECONDS", 0)
+    monkeypatch.setattr("sharder.transforms.map.given_functions._QUICK_CHECK_SECONDS", 0)
 
 
 @pytest.fixture
@@ -604,7 +605,7 @@ def test_a_function_that_drops_no_row_is_not_run_on_a_second_sample(tmp_path, ou
 
 
 def test_all_shards_of_a_small_local_source_are_always_checked(qa, out, monkeypatch, caplog):
-    monkeypatch.setattr("sharder.building.mapping.given_functions._QUICK_CHECK_SECONDS", 10)
+    monkeypatch.setattr("sharder.transforms.map.given_functions._QUICK_CHECK_SECONDS", 10)
     qa.script.write_text("import os\ndef to_text(row): return row['answer'] if row['n'] else os.environ['FIRST']")
     monkeypatch.setenv("FIRST", "one")
     before = manifest_of(qa.build(out))

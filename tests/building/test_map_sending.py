@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sharder.sources import function_pickle
+from sharder.transforms.map import function_pickle
 from tests.helpers import cli, stream_of, tokens_in, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -12,12 +12,12 @@ import pytest
 
 import sharder
 from sharder import threads
-from sharder.building.cluster import on_loopback
 from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.repository import HubRepository
 from sharder.remote.storage import Fetching
 from sharder.sources.chunks import CHUNK_BYTES
+from sharder.workers.ray_pool import on_loopback
 from tests.benchmark_text import questions, write_rows
 from tests.helpers import (
     FINEWEB,

@@ -186,7 +186,7 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
 
 
 def test_a_builder_that_cannot_watch_its_loaders_ends_with_the_error(window):
-    faulty = patched("import sharder.cache.demand as disk; disk._WATCH_EVERY_SECONDS = 'soon'")
+    faulty = patched("import sharder.building.background as disk; disk._WATCH_EVERY_SECONDS = 'soon'")
     assert "TypeError" in cli("builder", window, command=faulty, status=1).stderr
 
 

@@ -20,7 +20,6 @@ from pyarrow import feather
 
 import sharder
 from sharder import SharderError
-from sharder.building.shuffling import MixedRound, document_keys
 from sharder.building.tokenize import Tokenize
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading, Selection
@@ -33,6 +32,7 @@ from sharder.sources.shuffle import pieces, rounds, spread
 from sharder.tokenizing.loading import load
 from sharder.tools.export import export
 from sharder.tools.verify import verify
+from sharder.transforms.shuffle import MixedRound, document_keys
 from tests.helpers import (
     EOT,
     FINEWEB,

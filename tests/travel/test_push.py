@@ -12,7 +12,7 @@ import pytest
 import sharder
 from sharder import SharderError, UsageError
 from sharder.building import mirror, pushing
-from sharder.cache.room import Room
+from sharder.cache.budget import Room
 from sharder.remote import bucket_client
 from sharder.remote.bucket import BucketRemote
 from sharder.remote.hub import hub_remote

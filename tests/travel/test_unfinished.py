@@ -9,11 +9,11 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
+from sharder.building import puller
 from sharder.building.mirror import Mirror
 from sharder.cache.leases import Needs
 from sharder.folder.lock import locked
 from sharder.tools import restoring
-from sharder.tools.pulling import puller
 from tests.helpers import (
     assert_same_folder,
     cli_here,

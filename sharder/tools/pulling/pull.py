@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from sharder import units
 from sharder.building.filling import Outcome, num_kept_under_budget
 from sharder.building.plan import free_bytes_in
+from sharder.building.puller import Puller
 from sharder.cache import sizes
-from sharder.cache.room import refuse_budget_under_readers
+from sharder.cache.budget import refuse_budget_under_readers
 from sharder.errors import DamagedError, SharderError
 from sharder.folder import files, index, layout, publishing, tokenizer_copy
 from sharder.folder.ledger import Ledger, has_manifest
@@ -22,7 +23,6 @@ from sharder.tools import adopt
 from sharder.tools.formats.identify import Known
 from sharder.tools.pulling import offer as offers
 from sharder.tools.pulling.offer import Offer
-from sharder.tools.pulling.puller import Puller
 from sharder.tools.pulling.request import PullRequest
 
 log = get_logger(__name__)

@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sharder.building.mapping.dependencies import MOST_FILES, UNREADABLE, Usage, digest_of, versions_of
 from sharder.errors import SharderError
 from sharder.folder import files, records
 from sharder.folder.ledger import Ledger
 from sharder.paths import place_in_users_cache, quoted
 from sharder.safe_text import get_logger
-from sharder.sources.row_function import RowFunction
+from sharder.transforms.map.dependencies import MOST_FILES, UNREADABLE, Usage, digest_of, versions_of
+from sharder.transforms.map.row_function import RowFunction
 
 log = get_logger(__name__)
 

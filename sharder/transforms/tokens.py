@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.mapping.dependencies import Usage
 from sharder.folder.document_hashes import Hashes
 from sharder.folder.recipe import Cursor
 from sharder.sources.chunks import Chunk, InRound, TextColumn
 from sharder.tokenizing.engine import EngineReport, Ids
+from sharder.transforms.map.dependencies import Usage
 
 MOST_EXAMPLES = 5
 LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import zip_longest
 
+from sharder.cache.budget import NoRoomError, Room
 from sharder.cache.leases import Needs, live_needs
 from sharder.cache.restorer import Restorer
-from sharder.cache.room import NoRoomError, Room
 from sharder.folder import lock
 from sharder.folder.ledger import Ledger
 

@@ -14,7 +14,7 @@ from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Bad, Chunk, Record, as_record, mapped, rows_that_count
-from sharder.sources.row_function import Function, RowFunction
+from sharder.transforms.map.row_function import Function, RowFunction
 from sharder.workers.pool import Pool, Task
 
 _ROWS_TRIED = 500

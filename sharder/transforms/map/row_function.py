@@ -17,7 +17,7 @@ from typing import cast
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import MapRecord
-from sharder.sources import function_pickle
+from sharder.transforms.map import function_pickle
 from sharder.units import some
 from sharder.workers.pool import report_progress
 

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from sharder.building.job import Job
 from sharder.building.long_documents import with_whole_documents
-from sharder.building.tokens import LeftOut, Tokens
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor
 from sharder.folder.splitmix import mix
 from sharder.tokenizing.engine import Ids
+from sharder.transforms.tokens import LeftOut, Tokens
 
 _MOST_MAPPED_BYTES_IN_MEMORY = 200_000_000  # of a round's ids
 _BLOCK_TOKENS = 2_000_000

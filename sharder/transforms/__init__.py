@@ -1,0 +1,1 @@
+"""The optional steps between a source and its shards."""

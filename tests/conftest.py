@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sharder
-from sharder.building import drafters
+from sharder.building import builder
 from sharder.transforms.map import dependencies
 from sharder.transforms.map.dependencies import Watcher
-from sharder.workers.pool import Pool
+from sharder.workers.pool import ProcessPool
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
 
@@ -64,6 +64,8 @@ def _gpt2_is_cached():
 class PoolInThisProcess:
     """Starting workers takes longer than most tests' work. Tasks and results are pickled all the same."""
 
+    is_on_other_machines = False
+
     def __init__(self, num_workers, imports):
         self.num_workers = num_workers
 
@@ -78,14 +80,17 @@ class PoolInThisProcess:
 @pytest.fixture(scope="session", autouse=True)
 def _no_workers_by_default():
     # The real watcher of --map would hook into this process for good.
-    with mock.patch.object(drafters, "Pool", PoolInThisProcess), mock.patch.object(dependencies, "watcher", Watcher):
+    with (
+        mock.patch.object(builder, "ProcessPool", PoolInThisProcess),
+        mock.patch.object(dependencies, "watcher", Watcher),
+    ):
         yield
 
 
 @pytest.fixture(autouse=True)
 def _workers_if_marked(request, monkeypatch):
     if request.node.get_closest_marker("real_workers"):
-        monkeypatch.setattr(drafters, "Pool", Pool)
+        monkeypatch.setattr(builder, "ProcessPool", ProcessPool)
 
 
 @pytest.fixture(scope="session")

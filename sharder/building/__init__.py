@@ -1,1 +1,1 @@
-"""From a source to a folder of shards. pipeline.py is the place to start reading."""
+"""Filling a folder with shards, from a source or from a remote. Start reading at fill.py."""

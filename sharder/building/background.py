@@ -1,4 +1,4 @@
-"""The background builder's work: bring the shards that the loaders' leases ask for, while there are any."""
+"""The background process of a folder with a budget: get the shards that its loaders ask for, while it has loaders."""
 
 import _thread
 import signal
@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import zip_longest
 
-from sharder.cache.budget import NoRoomError, Room
+from sharder.building.fill import Goal, Provider
+from sharder.building.recorder import Recorder
+from sharder.building.work import Present, ShardRun, Work
+from sharder.cache.budget import DiskBudget, NoRoomError
 from sharder.cache.leases import Needs, live_needs
-from sharder.cache.restorer import Restorer
 from sharder.folder import lock
 from sharder.folder.ledger import Ledger
 
@@ -19,67 +22,87 @@ _WATCH_EVERY_SECONDS = 0.1
 _END_AFTER_IDLE_SECONDS = 1
 
 
-def serve_loaders(ledger: Ledger, restorer: Restorer, watch: Future[None]) -> None:
-    """Only an interrupt or an error ends it. `watch` is the thread of `interrupt_when_unneeded`."""
-    room = restorer.room
-    assert room
-    demand = _Demand(ledger, room)
+@dataclass(frozen=True)
+class ServeLoaders(Goal):
+    """The goal of the background process. Under a budget, only an interrupt or an error ends it."""
 
-    def wait_for_demand() -> int:
-        while (number := demand.next_shard(live_needs(ledger.folder))) is None:
-            if watch.done():
-                watch.result()  # if it has failed, nothing else would end this process
-            time.sleep(_POLL_SECONDS)
-        return number
+    watch: Future[None]  # the thread that runs `interrupt_when_unneeded`
 
-    room.evict_lone_indexes()
-    while True:
-        first = wait_for_demand()
-        try:
-            room.make_room(room.cost(first))  # before anything is fetched for it
-            # While the loaders go on in order, the next shard costs no fresh start.
-            restorer.bring(first, go_on=lambda number: wait_for_demand() == number)
-        except NoRoomError:
-            if demand.is_hopeless(live_needs(ledger.folder)):
-                raise
-            time.sleep(_POLL_SECONDS)
+    def decide(self, provider: Provider, before: Ledger | None, present: Present) -> Work:
+        return Work()
+
+    def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
+        ledger = recorder.ledger
+        recorder.save()  # what the provider's check has found
+        if recorder.budget:
+            self._follow_demand(provider, recorder, recorder.budget)
+        # Without a budget, this is a pull whose remote is still being pushed.
+        provider.prepare(recorder)
+        while not ledger.is_finished:
+            provider.get(ShardRun(len(ledger.manifest.shards), ledger.max_shards), recorder)
+            recorder.save()
+        recorder.save()
+
+    def _follow_demand(self, provider: Provider, recorder: Recorder, budget: DiskBudget) -> None:
+        ledger = recorder.ledger
+        demand = _Demand(ledger, budget)
+
+        def wait_for_demand() -> int:
+            while (number := demand.next_shard(live_needs(ledger.folder))) is None:
+                if self.watch.done():
+                    self.watch.result()  # if it has failed, nothing else would end this process
+                time.sleep(_POLL_SECONDS)
+            return number
+
+        budget.evict_lone_indexes()
+        while True:
+            first, num_recorded = wait_for_demand(), len(ledger.manifest.shards)
+            end = num_recorded if first < num_recorded else ledger.max_shards
+            try:
+                budget.make_room(budget.cost(first))  # before anything is fetched for the shard
+                # While the loaders go on in order, the next shard needs no fresh start.
+                provider.get(ShardRun(first, end, is_wanted=lambda number: wait_for_demand() == number), recorder)
+            except NoRoomError:
+                if demand.is_hopeless(live_needs(ledger.folder)):
+                    raise
+                time.sleep(_POLL_SECONDS)
 
 
 class _Demand:
     """Which shard the folder's loaders need next, going by their leases."""
 
-    def __init__(self, ledger: Ledger, room: Room) -> None:
+    def __init__(self, ledger: Ledger, budget: DiskBudget) -> None:
         self._ledger = ledger
         self._manifest = ledger.manifest
-        self._room = room
+        self._budget = budget
         self._loaders_when_chosen: list[Needs] = []
 
     def next_shard(self, loaders: list[Needs]) -> int | None:
         """The most urgent missing shard. One that nobody waits for yet must fit beside the more urgent ones."""
         self._loaders_when_chosen = loaders
         num_recorded = len(self._manifest.shards)
-        on_disk = self._room.training_shards_on_disk()
+        on_disk = self._budget.training_shards_on_disk()
         wanted = self._possible(_by_urgency(loaders))
         missing = next((number for number in wanted if number >= num_recorded or number not in on_disk), None)
         if missing is None:
             return None
         if num_recorded in on_disk and not self._ledger.is_finished:
             # A kill has left it unrecorded. It cannot be evicted until it has been made again and compared.
-            self._room.set_priorities(spared=(), wanted=wanted)
+            self._budget.set_priorities(spared=(), wanted=wanted)
             return num_recorded
         more_urgent = wanted[: wanted.index(missing)]
         is_awaited = any(missing in needs.awaited for needs in loaders)
-        cost = sum(map(self._room.cost, [*more_urgent, missing]))
-        if not is_awaited and cost > self._room.bytes_for_training_shards():
+        cost = sum(map(self._budget.cost, [*more_urgent, missing]))
+        if not is_awaited and cost > self._budget.bytes_for_training_shards():
             return None
-        self._room.set_priorities(spared=more_urgent, wanted=wanted)
+        self._budget.set_priorities(spared=more_urgent, wanted=wanted)
         return min(missing, num_recorded)  # a new shard's cursor is known only from the one before
 
     def is_hopeless(self, loaders: list[Needs]) -> bool:
         """Given that there was no room: whether someone waits for that shard, and nobody can let go of another."""
         if loaders != self._loaders_when_chosen or any(needs.held for needs in loaders):
             return False
-        on_disk = self._room.recorded_training_shards_on_disk()
+        on_disk = self._budget.recorded_training_shards_on_disk()
         waiting = [needs for needs in loaders if needs.awaited]
         for needs in waiting:
             if on_disk.issuperset(needs.awaited) or len(self._possible(needs.awaited)) < len(needs.awaited):

@@ -1,346 +1,461 @@
-"""The one operation: make a run of shards from a cursor, and record them. Every kind of run is this."""
+"""The provider that builds shards from a source. pipeline.py does the tokenizing."""
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, cast
 
-from sharder import threads, units
-from sharder.building import withdrawal
-from sharder.building.decide import ShardRun, Work, in_runs
-from sharder.building.job import Drafter, Job
-from sharder.building.meter import TICK_SECONDS, Meter
-from sharder.building.watch import Watch
-from sharder.building.writer import Draft
-from sharder.cache import hashed
-from sharder.cache.budget import NoRoomError, Room
-from sharder.cache.restorer import Restorer
+from sharder import doubts, transforms, units
+from sharder.building import preview
+from sharder.building.fill import Outcome, Provider
+from sharder.building.pipeline import Pipeline, Workers
+from sharder.building.plan import BuildPlan, make_plan
+from sharder.building.recorder import NotAsRecordedError, Recorder, TrialRecorder
+from sharder.building.request import (
+    Request,
+    how_to_add_files,
+    recipe_differences,
+    refuse_another_recipe,
+    with_revised_source,
+)
+from sharder.building.work import Present, ShardRun, Work, look_at, missing_shards, refuse_to_leave_gaps
+from sharder.cache import sizes
+from sharder.cache.budget import NoRoomError
 from sharder.errors import SharderError
-from sharder.folder import document_hashes, files, layout
-from sharder.folder.layout import Slot
+from sharder.folder import files, layout, llmc, published, tokenizer_copy
 from sharder.folder.ledger import Ledger
-from sharder.folder.lock import Hold
+from sharder.folder.local import LastRun
 from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import Cursor, Reading
+from sharder.options import flag_of
+from sharder.paths import quoted
 from sharder.remote.file_errors import DamagedFileError, SourceFileError
+from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, Fetching
 from sharder.safe_text import get_logger
 from sharder.sources.kinds import compression
-from sharder.sources.origins import Origin, describe, origin_of
-from sharder.tokenizing.engine import DisagreementError, EngineReport, refuse_another_reference
+from sharder.sources.origins import Origin, origin_of
+from sharder.tokenizing.cuts import Cutter
+from sharder.tokenizing.engine import DisagreementError, refuse_another_reference
 from sharder.tokenizing.for_transformers import keep_copy
-from sharder.transforms import decontaminate as decontamination
-from sharder.transforms.dedup import EarlierDocuments
-from sharder.transforms.map import given_functions
-from sharder.transforms.map.row_function import RowFunction
-from sharder.transforms.tokens import MOST_EXAMPLES, Summary
-
-if TYPE_CHECKING:
-    from sharder.building.pushing import Pusher
+from sharder.tokenizing.loading import load_again
+from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
+from sharder.workers.pool import Pool, ProcessPool
+from sharder.workers.resources import default_workers
 
 log = get_logger(__name__)
 
-
-class _NotAsRecordedError(SharderError):
-    """A shard that was made again has another hash."""
-
-
-def source_files_of(manifest: Manifest, shard_numbers: Iterable[int]) -> list[int]:
-    """The numbers of the source files that are read to make those shards."""
-    file_numbers: set[int] = set()
-    for number in shard_numbers:
-        if manifest.is_shuffled:  # any shard can draw on every file
-            return list(range(len(manifest.own_recipe.source.files)))
-        file_numbers.update(range(manifest.cursor_before(number).file, manifest.cursor_before(number + 1).file + 1))
-    return sorted(file_numbers)
+_WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet.decoder", "gigatoken")
+_BYTES_PER_WORKER = 2_000_000  # starting a worker takes longer than it needs for less
 
 
-class Builder(Restorer):
-    """Makes and records the shards of one folder, for a build, a repair or the background process of a budget."""
+class Builder(Provider):
+    """Makes shards from the source of a request. It is also the `Build` that the transforms see."""
 
-    def __init__(
-        self, hold: Hold, ledger: Ledger, origin: Origin, drafter: Drafter, pusher: "Pusher | None" = None
-    ) -> None:
-        super().__init__(hold, ledger)
-        self._origin = origin
-        self._drafter = drafter
-        self._pusher = pusher
-        self._reading = drafter.feed.reading
-        self._function = cast(RowFunction | None, self._reading.function)
-        self._engine: EngineReport | None = None
-        self._earlier = EarlierDocuments(self._folder, self._manifest)
-        self._is_function_tried = not ledger.manifest.shards  # on rows that are recorded
-        self._dependencies = given_functions.DependencyRecorder(ledger, self._function) if self._function else None
-        self._reached_files: set[int] = set()
+    ledger: Ledger  # from `open` on
 
-    def confirm(self, numbers: Sequence[int]) -> None:
-        file_numbers = source_files_of(self._manifest, numbers)
-        try:
-            refuse_another_reference(self._manifest.engines)
-            recorded = origin_of(self._manifest.own_recipe.source)
-            recorded.confirm(file_numbers, trust_ends="touched-source" in self._reading.allow)
-            decontamination.confirmed_sources(self._manifest.item_files)
-            self._drafter.feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
-        except SharderError as error:
-            raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
-        self._reached_files.update(file_numbers)
-        if self._pusher:
-            self._pusher.confirm(numbers)
+    def __init__(self, request: Request, is_in_background: bool = False) -> None:
+        """In the background, even the first request waits for the network, and a touched source file is read on."""
+        self.limits = self._asked = self._request = request
+        self._is_in_background = is_in_background
+        self._resources = ExitStack()
+        self._confirmed_files: set[int] = set()  # local source files that are known to be as recorded
+        self._reached_files: set[int] = set()  # remote source files that are known to be there
+        self._has_worked = False
 
-    def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
-        num_recorded = len(self._manifest.shards)
-        self._make(ShardRun(first, num_recorded if first < num_recorded else self._ledger.max_shards), go_on=go_on)
+    # Looking
 
-    def _bring_over_damage(self, numbers: list[int]) -> None:
-        for shards in in_runs(numbers):
-            self._make(shards, over_damage=True)
-
-    def carry_out(self, work: Work) -> None:
-        self.fit_budget()
-        for shards in work.remake:
-            self._make(shards)
-        if work.add:
-            self._make(work.add)
-
-    def try_doubtful_shards(self) -> None:
-        """Make again and compare the shards that might now come out differently, before any is added or evicted."""
-        if (earlier := self._manifest.earlier_rules) and earlier.num_shards:
-            self._try(ShardRun(0, earlier.num_shards))
-        self._manifest.earlier_rules = None
-        if function := self._function:
-            if given_functions.may_have_changed(self._ledger, function, if_unknown=True):
-                self._warn_and_try_all_shards()
-            elif self._origin.is_on_this_disk() and given_functions.is_quick_to_check(self._ledger):
-                self._try_all_shards()
-        # In a compressed download, a bad record can be the first sign of damage that began in earlier shards.
-        failed = self._ledger.last_run.failed_file
-        if failed and self._origin.is_remote and compression(failed):
-            self._try_shards_of_failed_file(failed)
-        self._ledger.last_run = replace(self._ledger.last_run, failed_file=None)
-
-    def check_can_add_shards(self) -> None:
-        """Raise if new shards would not be made in the same way as the recorded ones."""
-        refuse_another_reference(self._manifest.engines)
-        if self._dependencies and not self._is_function_tried:
-            num_recorded = len(self._manifest.shards)
-            self._try(ShardRun(num_recorded - 1, num_recorded))  # nothing tracks an environment variable, for one
-            self._is_function_tried = True
-            if self._dependencies.has_opened_new_files():
-                self._warn_and_try_all_shards()
-
-    def _warn_and_try_all_shards(self) -> None:
-        assert self._function
-        log.warning(
-            "--map %s, or what it uses, may have changed. So all recorded shards are tried with it.",
-            self._function.name,
-        )
-        self._try_all_shards()
-
-    def _try_all_shards(self) -> None:
-        """If the function gives every recorded shard, the folder is just what it alone would have made."""
-        assert self._function and self._dependencies
-        self._try(ShardRun(0, None if self._manifest.is_complete else len(self._manifest.shards)))
-        self._is_function_tried = True
-        self._manifest.revise_recipe(replace(self._manifest.own_recipe, map=self._function.record()))
-        self._dependencies.save_as_all_dependencies()
-        self._saver.save()
-
-    def _try_shards_of_failed_file(self, name: str) -> None:
-        if (first := withdrawal.first_shard_of_failed_file(self._ledger)) is None:
-            return
-        try:
-            self._try(ShardRun(first, len(self._manifest.shards)))
-        except (_NotAsRecordedError, DamagedFileError):
-            cause = f"{name} was damaged on its way here in an earlier run. Run the same command again."
-            raise withdrawal.withdraw(self._ledger, first, cause) from None
-
-    def _try(self, shards: ShardRun) -> None:
-        log.info("Checking that recorded shards come out the same.")
-        with TemporaryDirectory() if self.room else nullcontext(self._folder) as place:  # a budget has no room
-            self._run(shards, Path(place), self._discard_trial, lambda *_: None)
-
-    def _discard_trial(self, meter: Meter, draft: Draft) -> None:
-        self._check_as_recorded(draft)
-        meter.note_recorded(draft.number, draft.shard, draft.is_last)
-        draft.shard_path.unlink()
-        draft.index_path.unlink()
-        if draft.hashes_path:  # which may lie on another disk
-            files.write_whole(self._folder, document_hashes.name(draft.number), draft.hashes_path.read_bytes())
-            draft.hashes_path.unlink()
-
-    def _make(
-        self, shards: ShardRun, *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
-    ) -> None:
-        adds_shards = shards.first == len(self._manifest.shards)
-        if adds_shards:
-            self.check_can_add_shards()
-        self._run(shards, self._folder, partial(self._record, over_damage), self._before_write, go_on)
-        if self._dependencies and adds_shards:
-            self._dependencies.save()  # for the time that the run took
-
-    def _run(
-        self,
-        shards: ShardRun,
-        drafts_folder: Path,
-        record: Callable[[Meter, Draft], None],
-        before_write: Callable[[Meter, Slot, int, int], None],
-        go_on: Callable[[int], bool] = lambda _: True,
-    ) -> None:
-        """The shards are either all recorded or all new. `go_on` is asked before each but the first."""
-        if (lost := self._earlier.first_lost_before(shards.first)) is not None:
-            log.info(
-                "Reading the source of earlier shards again, for the hashes that --dedup needs of their documents."
+    def decide(self, before: Ledger | None, present: Present) -> Work | None:
+        request, folder = self._asked, self._asked.folder
+        if before and before.pulled:
+            raise SharderError(
+                f"{folder} was pulled from {before.pulled.url}. Choose another folder with --out; or to go on with "
+                f"it, run: sharder resume {quoted(folder)}"
             )
-            self._try(ShardRun(lost, layout.num_hashed_shards(self._manifest, shards.first)))
-        is_remaking = shards.first < len(self._manifest.shards)
-        feed = self._drafter.feed.with_reading(self._reading.for_recorded_rows() if is_remaking else self._reading)
-        meter = Meter(self._manifest, shards, feed)
-        job = Job(
-            folder=drafts_folder,
-            manifest=self._manifest,
-            has_budget=self.room is not None,
-            shards=shards,
-            feed=feed,
-            earlier=self._earlier,
-            go_on=go_on,
-            on_chunk=partial(self._note_chunk, meter, Watch(feed, self._drafter.tokenizer), is_remaking),
-            before_write=partial(before_write, meter),
-            record=partial(record, meter),
-            end_validation=self._end_validation,
+        if before:
+            before.manifest = with_revised_source(request, before)
+        request = self._request = request.for_folder(before)
+        if before is None or (before.manifest.recipe and not before.manifest.shards):  # no shard ties it to a recipe
+            _refuse_foreign_shards(folder, before.manifest if before and self._has_recipe_of(before) else None, present)
+            return Work(afresh=True)
+
+        manifest, max_shards = before.manifest, request.run_options_for(before.manifest).max_shards
+        refuse_another_recipe(request, before)
+        before.refuse_if_distrusted()
+        assert manifest.tokenizer
+        _refuse_small_budget(request, before, present.get(manifest.tokenizer.file, 0))
+        refuse_to_leave_gaps(before, present, max_shards, request.max_disk)
+        work = missing_shards(before, present, max_shards, request.max_disk)
+        work = replace(work, needs_trial=bool(self._wanting_trial(before, request.origin.is_on_this_disk())))
+        needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
+        if work == Work() and not needs_tokenizer and not _must_record(request, before):
+            return None
+        _refuse_foreign_shards(folder, manifest, present)
+        return work
+
+    def _has_recipe_of(self, ledger: Ledger) -> bool:
+        return not any(recipe_differences(self._request, ledger))
+
+    def _wanting_trial(self, ledger: Ledger, can_read_source: bool) -> list[transforms.Transform]:
+        request = self._request
+        return [each for each in request.transforms if each.wants_trial(ledger, can_read_source, request.dry_run)]
+
+    def finish_without_work(self, before: Ledger | None) -> Ledger:
+        assert before
+        request = self._request
+        if not request.dry_run:
+            for transform in request.transforms:
+                transform.accept(before)
+        for doubt in request.origin.doubts:
+            if doubt.word not in request.run.allow:
+                log.warning("%s is built already. %s", request.folder, doubt.message)
+        _warn_before_work(request, before)
+        return before
+
+    # Opening
+
+    def open(self, before: Ledger | None, work: Work) -> Ledger:
+        if before is None or work.afresh:
+            self.ledger = self._open_new_folder(before if before and self._has_recipe_of(before) else None)
+            return self.ledger
+        self.ledger = before
+        request = self._request = self._asked.for_folder(before)
+        has_budget = bool(request.max_disk or before.max_disk)
+        before.max_disk = request.max_disk
+        before.note_run(request.run_options_for(before.manifest))
+        assert before.manifest.tokenizer
+        # Lowering the limit keeps what a failed build has made. It needs no source, whose loss may have been the cause.
+        is_only_a_limit = (
+            work == Work() and not has_budget and (before.folder / before.manifest.tokenizer.file).exists()
         )
+        if request.dry_run or not is_only_a_limit:
+            self._open_begun_folder(work)
+        return before
+
+    def _open_new_folder(self, begun: Ledger | None) -> Ledger:
+        """Read a sample of the source and make a manifest. `begun` is an earlier start of the same recipe."""
+        request = self._request
+        origin = request.origin.pin(None, request.reading)
+        if request.is_from_manifest:
+            origin = origin.confirm(range(len(origin.source.files)))
+        self._confirmed_files.update(range(len(origin.source.files)))
+        origin.refuse_doubts(request.reading)
+        self._start(origin, request.reading, begun)
+        tokenizer = self._workers.tokenizer
+        tokenizer_copy.check_place(request.folder, tokenizer.record())
+        ledger = Ledger(
+            request.folder, preview.new_manifest(request, self._feed, self._workers), LastRun(), request.max_disk
+        )
+        ledger.note_run(request.run_options_for(ledger.manifest))
+        _refuse_small_budget(request, ledger, len(tokenizer.data))
+        return ledger
+
+    def _open_begun_folder(self, work: Work) -> None:
+        request, ledger, manifest = self._request, self.ledger, self.ledger.manifest
+        if not (work.replaces_damage or self._is_in_background):
+            _warn_before_work(request, ledger)
+        origin = request.origin.pin(manifest.own_recipe.source, request.reading)
+        source = origin.source  # local files may have moved
+        # A recorded shard that is made again is checked against its hash. Anything more relies on the source itself.
+        relies_on_source = bool(work.add or request.max_disk) and not work.replaces_damage
+        if relies_on_source and not ledger.is_finished:
+            doubts.refuse(request.origin.doubts or origin.recorded_doubts(request.reading), request.run.allow)
+        needed: Sequence[int] = range(len(source.files))
+        if request.is_from_manifest:  # so the files have not been looked at
+            if not (relies_on_source or work.needs_trial):
+                needed = manifest.source_files_of(work.remade_numbers)
+            origin = origin.confirm(needed, trust_ends=not relies_on_source or "touched-source" in request.run.allow)
+        self._confirmed_files.update(needed)
+        if manifest.needs_trial and not manifest.own_recipe.reading.column:
+            _record_guessed_column(manifest, origin)
+        reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
+        self._start(origin, reading, ledger)
+        recipe = replace(manifest.own_recipe, source=source)
+        for transform in request.transforms:
+            recipe = transform.record(recipe)
+        manifest.revise_recipe(recipe)
+        if request.dry_run:
+            for transform in self._wanting_trial(ledger, bool(work.add) or origin.is_on_this_disk()):
+                log.warning(
+                    "%s, or what it uses, may have changed. A run would first try all recorded shards with it.",
+                    flag_of(transform.name),
+                )
+
+    def _start(self, origin: Origin, reading: Reading, begun: Ledger | None) -> None:
+        """Start the workers, and open the source."""
+        request = self._request
+        for transform in request.transforms:
+            transform.open(reading, begun)
+        # The workers start first, so that they load their libraries while this process loads its own.
+        pool = self._resources.enter_context(closing(self._start_pool(origin)))
+        steps = transforms.worker_steps(request.transforms, reading)
+        tokenizer = self._folders_tokenizer(begun) if begun and begun.manifest.shards else request.load_tokenizer()
+        self._workers = Workers(pool, tokenizer, steps)
+        self._open_feed(origin, reading)
+        if pool.is_on_other_machines:  # having no network fails quickly here, and after this first answer tasks wait
+            self._feed.check_reachable([0])
+        self.is_open = True
+
+    def _start_pool(self, origin: Origin) -> Pool:
+        request, source = self._request, origin.source
+        fitting = default_workers(more_bytes_each=sum(each.bytes_per_worker() for each in request.transforms))
+        if request.ray and not request.dry_run:
+            from sharder.workers.ray_pool import RayPool
+
+            local_file = None if origin.is_remote else str(Path(source.root, source.files[0].path))
+            return RayPool(request.ray, request.run.workers, fitting, local_file)
+        enough = fitting if origin.num_bytes is None else min(fitting, 1 + origin.num_bytes // _BYTES_PER_WORKER)
+        return ProcessPool(request.run.workers or enough, _WORKER_IMPORTS)
+
+    def _open_feed(self, origin: Origin, reading: Reading) -> None:
+        num_connections = min(CONNECTIONS_FOR_A_WORKER * self._workers.pool.num_workers, MOST_CONNECTIONS)
+        fetching = Fetching(num_connections, self._is_in_background)
+        self._origin = origin
+        self._feed = self._resources.enter_context(origin.open(reading, Cutter(self._workers.tokenizer), fetching))
+
+    def _folders_tokenizer(self, ledger: Ledger) -> Tokenizer:
+        """Load the folder's copy. If that is gone, as when only the manifest has been brought along, put it back."""
+        request, record = self._request, ledger.manifest.tokenizer
+        assert record
+        if (ledger.folder / record.file).exists():
+            return load_folder_tokenizer(ledger)
+        tokenizer = load_again(ledger, None if request.is_from_manifest else request.load_tokenizer)
+        if not request.dry_run:
+            keep_copy(ledger.folder, tokenizer)
+        return tokenizer
+
+    def shard_limit(self) -> int | None:
+        return self._request.run_options_for(self.ledger.manifest).max_shards
+
+    def plan(self) -> BuildPlan:
+        _, present = look_at(self.ledger.folder, self.ledger)
+        work = missing_shards(self.ledger, present, self.shard_limit(), self.ledger.max_disk)
+        return make_plan(self.ledger, self._origin, work.remake)
+
+    # Checking the recorded shards
+
+    def check(self, recorder: Recorder, work: Work) -> None:
+        self._recorder, self._has_worked = recorder, True
+        manifest = self.ledger.manifest
+        if work.add or recorder.budget or work.needs_trial:
+            if manifest.needs_trial:
+                self.rebuild_on_trial(0, len(manifest.shards))
+                manifest.needs_trial = False
+            for transform in self._request.transforms:
+                transform.check_folder(self)
+            self._try_shards_of_failed_file()
+        if work.add:  # before the new limit is saved, so that a refusal leaves a finished folder finished
+            self._prepare_for(work.add)
+        for transform in self._request.transforms:
+            transform.accept(self.ledger)
+
+    def _try_shards_of_failed_file(self) -> None:
+        """In a compressed download, a bad record can be the first sign of damage that began in earlier shards."""
+        failed = self.ledger.last_run.failed_file
+        is_suspect = failed and self._origin.is_remote and compression(failed)
+        if is_suspect and (first := self._recorder.first_shard_with(failed)) is not None:
+            try:
+                self.rebuild_on_trial(first, len(self.ledger.manifest.shards))
+            except (NotAsRecordedError, DamagedFileError):
+                cause = f"{failed} was damaged on its way here in an earlier run. Run the same command again."
+                raise self._recorder.withdraw(first, cause) from None
+        self.ledger.last_run = replace(self.ledger.last_run, failed_file=None)
+
+    @property
+    def has_local_source(self) -> bool:
+        return self._origin.is_on_this_disk()
+
+    def rebuild_on_trial(self, first: int, end: int | None) -> None:
+        log.info("Checking that recorded shards come out the same.")
+        with TemporaryDirectory() if self._recorder.budget else nullcontext(self.ledger.folder) as place:
+            self._make(ShardRun(first, end), TrialRecorder(self._recorder, Path(place)))
+
+    def save(self) -> None:
+        self._recorder.save()
+
+    # Making shards
+
+    def get(self, shards: ShardRun, recorder: Recorder) -> None:
         try:
-            with threads.every(TICK_SECONDS, meter.tick), job.committing():
-                self._drafter.make_shards(job)
+            self._make(shards, recorder)
+        except SharderError as error:
+            # Reading stops at a file that has a new time. If its hash shows that it was only touched, training goes on.
+            if not self._is_in_background or isinstance(error, NoRoomError):
+                raise
+            recorder.hold.check()
+            all_files = range(len(self._origin.source.files))
+            if not self._confirm_files(all_files, trust_ends="touched-source" in self._request.run.allow):
+                raise
+
+    def _confirm_files(self, numbers: Iterable[int], trust_ends: bool) -> bool:
+        """Raise unless those source files have their recorded content. Return whether one had a new time."""
+        origin = self._origin.confirm(numbers, trust_ends)
+        if is_touched := origin.source != self._origin.source:
+            self._open_feed(origin, self._feed.reading)
+        return is_touched
+
+    def _prepare_for(self, shards: ShardRun) -> None:
+        manifest = self.ledger.manifest
+        if shards.first == len(manifest.shards):
+            refuse_another_reference(manifest.engines)
+        for transform in self._request.transforms:
+            transform.before_shards(self, shards.first)
+
+    def _make(self, shards: ShardRun, recorder: Recorder) -> None:
+        self._prepare_for(shards)
+        manifest = self.ledger.manifest
+        is_remaking = shards.first < len(manifest.shards)
+        if is_remaking:
+            needed = manifest.source_files_of(range(len(manifest.shards))[shards.first : shards.end])
+            if unconfirmed := sorted(set(needed) - self._confirmed_files):
+                self._confirm_files(unconfirmed, trust_ends=True)
+                self._confirmed_files.update(unconfirmed)
+        feed = self._feed.with_reading(self._feed.reading.for_recorded_rows()) if is_remaking else self._feed
+        try:
+            Pipeline(feed, self._workers, self._request.transforms, shards, recorder).run()
+        except NotAsRecordedError as error:
+            error.args = (f"{error} {self._why_shards_differ()}",)
+            raise
         except SourceFileError as error:
             if is_remaking:  # so each shard has been checked against its hash
                 raise
-            self._hold.check()
-            raise withdrawal.note_failure(self._ledger, error) from None
+            raise self._note_failed_file(error, recorder) from None
         except DisagreementError as error:
-            if error.engine in self._manifest.engines:
-                raise self._distrust(error) from error
+            if error.engine in manifest.engines:
+                raise self._distrust(error, recorder) from error
             raise
         finally:
-            meter.close()
-            if self._hold.is_on_same_folder():
-                files.clear_drafts(self._folder)
-        if job.ran_out_of_tokens:
-            self._note_end_of_source(job.next_number)
+            if recorder.hold.is_on_same_folder():
+                files.clear_drafts(self.ledger.folder)
 
-    def _end_validation(self, num_tokens: int) -> None:
-        self._manifest.val_end = num_tokens
-        self._saver.save()  # since it decides the names of the shards that follow
-
-    def _record(self, over_damage: bool, meter: Meter, draft: Draft) -> None:
-        """The files get their names before the manifest lists them, so a listed shard is always whole."""
-        if draft.number < len(self._manifest.shards):
-            self._check_as_recorded(draft)
-            self._publish(draft, over_damage)
-        else:
-            self._publish(draft, over_damage)
-            self._record_new(draft)
-        self.brought.append(draft.number)
-        if self._pusher:
-            self._pusher.offer()
-        meter.note_recorded(draft.number, draft.shard, draft.is_last)
-
-    def _publish(self, draft: Draft, over_damage: bool) -> None:
-        drafts = dict(
-            zip(hashed.listed_files(draft.shard, draft.number), (draft.index_path, draft.shard_path), strict=True)
-        )
-        self._hold.check()
-        if draft.hashes_path:
-            files.publish(draft.hashes_path, self._folder / document_hashes.name(draft.number))
-        hashed.publish(self._folder, drafts, over_damage)
-
-    def _record_new(self, draft: Draft) -> None:
-        manifest, tokenizer = self._manifest, self._drafter.tokenizer
-        if draft.number == 0:
-            if self.room:
-                self.room.make_room(len(tokenizer.data))
-            keep_copy(self._folder, tokenizer)
-        assert self._engine
-        manifest.engines = list(dict.fromkeys([*manifest.engines, *self._engine.libraries]))
-        for reason, examples in draft.examples.items():
-            known = manifest.first_bad_records if reason == "bad" else manifest.first_matches.setdefault(reason, [])
-            known[:] = list(dict.fromkeys([*known, *examples]))[:MOST_EXAMPLES]
-        manifest.shards.append(replace(draft.shard, cursor=manifest.cursor_before(draft.number)))
-        if draft.is_last:  # after the shard, because an interrupt saves whatever has been set
-            manifest.status = "complete"
-        self._saver.save_when_due()
-
-    def _note_end_of_source(self, number: int) -> None:
-        """There was no token for the shard of that number."""
-        if number < len(self._manifest.shards):
-            raise self._not_as_recorded(number)
-        if number == 0:
-            source = describe(self._origin.source)
-            raise SharderError(
-                f"There are no documents in {source}. Check the source, --column, --where, --map and --decontaminate."
+    def _why_shards_differ(self) -> str:
+        manifest = self.ledger.manifest
+        if manifest.needs_trial:
+            return (
+                "An older version of sharder made it, which read some files differently and could give wrong data. Or "
+                "else the source has changed. Build into a new folder."
             )
-        self._manifest.status = "complete"
-        self._saver.save()
-
-    def _check_as_recorded(self, draft: Draft) -> None:
-        if draft.number == len(self._manifest.shards):  # where the source was complete
-            raise self._not_as_recorded(draft.number - 1)
-        shard = self._manifest.shards[draft.number]
-        if (draft.shard.sha256, draft.shard.index_sha256) != (shard.sha256, shard.index_sha256):
-            raise self._not_as_recorded(draft.number)
-
-    def _not_as_recorded(self, number: int) -> SharderError:
-        why = (
-            f"The source has changed, or the tokenizer libraries have (they were "
-            f"{units.some(self._manifest.engines)}). Restore them, or build into a new folder."
+        reasons = (each.why_shards_may_differ for each in self._request.transforms)
+        return next(filter(None, reasons), None) or (
+            f"The source has changed, or the tokenizer libraries have (they were {units.some(manifest.engines)}). "
+            "Restore them, or build into a new folder."
         )
-        if self._manifest.own_recipe.map:
-            why = (
-                "The function of --map gives other text than when that was made, or else the source has changed. "
-                "Restore it, or build into a new folder."
-            )
-        if (earlier := self._manifest.earlier_rules) and number < earlier.num_shards:
-            why = f"It was made by {earlier}. That could give wrong data, so build into a new folder."
-        name = self._manifest.shards[number].file
-        message = f"Making {name} again did not give its recorded hash, so nothing was replaced. {why}"
-        return _NotAsRecordedError(message)
 
-    def _distrust(self, error: DisagreementError) -> SharderError:
+    def _note_failed_file(self, error: SourceFileError, recorder: Recorder) -> SharderError:
+        """Record which source file has stopped the run, and withdraw its shards if it is damaged."""
+        recorder.hold.check()
+        source = self.ledger.manifest.own_recipe.source
+        failed = next((file.path for file in source.files if Path(source.root, file.path) == Path(error.name)), None)
+        self.ledger.last_run = replace(self.ledger.last_run, failed_file=failed)
+        self.ledger.save()
+        first = recorder.first_shard_with(failed) if isinstance(error, DamagedFileError) else None
+        return error if first is None else recorder.withdraw(first, str(error))
+
+    def _distrust(self, error: DisagreementError, recorder: Recorder) -> SharderError:
         """Mark the folder for good, because the engine that was caught has made some of its shards."""
-        self._manifest.distrust = (
+        distrust = self.ledger.manifest.distrust = (
             f"{error.finding}, so the shards of this run cannot be trusted. Build into a new folder with "
             "SHARDER_ENGINE=reference, and please report this."
         )
-        self._saver.save()
-        return SharderError(self._manifest.distrust)
+        recorder.hold.check()
+        self.ledger.save()
+        return SharderError(distrust)
 
-    def _before_write(self, meter: Meter, slot: Slot, num_tokens: int, num_documents: int) -> None:
-        if num_tokens == 0:
-            self._hold.check()
-        if self.room:
-            self._reserve(self.room, slot, num_tokens, num_documents)
-        meter.note_written(slot, num_tokens)
+    def confirm(self, numbers: Sequence[int]) -> None:
+        manifest = self.ledger.manifest
+        recipe, file_numbers = manifest.own_recipe, manifest.source_files_of(numbers)
+        try:
+            refuse_another_reference(manifest.engines)
+            origin_of(recipe.source).confirm(file_numbers, trust_ends="touched-source" in self._request.run.allow)
+            for transform in self._request.transforms:
+                transform.check_inputs(recipe)
+            self._feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
+        except SharderError as error:
+            raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
+        self._reached_files.update(file_numbers)
 
-    def _reserve(self, room: Room, slot: Slot, num_tokens: int, num_documents: int) -> None:
-        """Under --push, the shards that are on their way must stay, so the build may have to wait for them."""
-        while self._pusher:
-            num_pushed = self._pusher.mirror.num_listed
-            room.set_priorities(spared=range(num_pushed, slot.number), wanted=())
-            try:
-                return room.reserve(slot, num_tokens, num_documents)
-            except NoRoomError:
-                if not self._pusher.wait_beyond(num_pushed):
-                    raise
-        room.reserve(slot, num_tokens, num_documents)
+    # Ending
 
-    def _note_chunk(self, meter: Meter, watch: Watch, is_remaking: bool, summary: Summary) -> None:
-        meter.note_chunk(summary)
-        watch.see(summary)
-        if self._dependencies:
-            self._dependencies.note_chunk(summary.usage, summary.seconds, summary.num_tokens)
-            if not is_remaking:
-                self._dependencies.save_if_grown()
-        if self._engine is None:
-            self._engine = summary.engine
-            log.log(logging.WARNING if summary.engine.is_broken else logging.INFO, "%s", summary.engine)
+    def report(self, outcome: Outcome) -> None:
+        if not self._has_worked:
+            return
+        folder, manifest = self.ledger.folder, self.ledger.manifest
+        if not manifest.numbers("train"):
+            advice = "Build again with a smaller --val-tokens." if manifest.is_complete else "Raise --max-shards."
+            advice = transforms.describe(manifest).why_no_training_data or advice
+            log.warning("There is no training data: every token went to validation. %s", advice)
+        if manifest.format == "llmc" and not self.ledger.max_disk:
+            for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):
+                log.warning("%s", warning)
+        if strays := layout.strays(layout.entry_names(folder), manifest):
+            log.warning("A trainer would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
+        if (comparison := published.compare(manifest)) and comparison.different:
+            log.warning("%s", comparison)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _must_record(request: Request, ledger: Ledger) -> bool:
+    """Return whether the folder's record must change although no shard is made."""
+    if request.push and request.max_disk:  # which may have evicted shards to make again
+        return True
+    if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
+        return True
+    options = ledger.options_after(request.run_options_for(ledger.manifest))
+    if not ledger.is_finished and ledger.manifest.is_finished_at(options.max_shards):  # it keeps what there is
+        return True
+    return bool(request.max_disk) and options != ledger.options_after(ledger.last_run.options)  # for its builder
+
+
+def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
+    shards = layout.stray_shards(present, manifest)
+    if manifest:  # those that a kill has left are made again and compared
+        shards = sorted(set(shards).difference(layout.unrecorded(manifest, present)))
+    if shards:
+        raise SharderError(
+            f"{folder} holds shards that are not this build's: {units.some(shards, 3)}. They were left alone. "
+            f"Choose another folder with --out, or move them away. To use them as they are, run: sharder adopt "
+            f"{quoted(folder)}"
+        )
+
+
+def _refuse_small_budget(request: Request, ledger: Ledger, tokenizer_bytes: int) -> None:
+    if request.max_disk:
+        max_shards = ledger.options_after(request.run_options_for(ledger.manifest)).max_shards
+        sizes.refuse_small_budget(ledger.manifest, request.max_disk, tokenizer_bytes, max_shards)
+
+
+def _warn_before_work(request: Request, ledger: Ledger) -> None:
+    manifest = ledger.manifest
+    source = manifest.own_recipe.source
+    is_unseen = source.can_be_read_again and (request.is_from_manifest or request.origin.is_remote)
+    if is_unseen and (added := origin_of(source).files_added_since(request.reading, request.folder)):
+        log.warning("The source now also has %s. %s", units.some(added, 3), how_to_add_files(request.folder))
+    max_shards = request.run_options_for(manifest).max_shards
+    if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
+        log.warning(
+            "%s has recorded %d shards already, so its loaders read those, and not only %d.",
+            request.folder,
+            len(manifest.shards),
+            max_shards,
+        )
+
+
+def _record_guessed_column(manifest: Manifest, origin: Origin) -> None:
+    """Record as --column what format version 1 took without asking: any lone column of strings."""
+    from sharder.sources.readers.columns import DoubtfulColumnError
+
+    recipe = manifest.own_recipe
+    usual, guessed = [], []
+    with origin.open_for_text(replace(recipe.reading.for_recorded_rows(), shuffle=False)) as feed:
+        for file in range(1 if origin.is_remote else len(recipe.source.files)):
+            with suppress(SharderError):  # a file that cannot be read is reported by the run that needs it
+                try:
+                    if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
+                        usual.append(chunk.column.name)
+                except DoubtfulColumnError as error:
+                    guessed.append(error.column)
+    if guessed:
+        column = tuple(dict.fromkeys(usual + guessed))
+        manifest.recipe = replace(recipe, reading=replace(recipe.reading, column=column), guessed_column=column)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sharder import progress, threads, units
-from sharder.building.decide import ShardRun
 from sharder.building.plan import SourceMap, expected_total
+from sharder.building.work import ShardRun
 from sharder.folder import layout
 from sharder.folder.layout import Slot
 from sharder.folder.manifest import Manifest, Shard

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from sharder import units
-from sharder.building.decide import ShardRun
+from sharder import transforms, units
+from sharder.building.work import ShardRun
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Chosen, Manifest
-from sharder.folder.recipe import Dedup, ItemFile, PassedOver, Source
+from sharder.folder.recipe import PassedOver, Source
 from sharder.sources.origins import Origin, describe
-from sharder.transforms.dedup import MOST_BYTES_PER_HASH
 
 
 class SourceMap:
@@ -33,7 +32,7 @@ class SourceMap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BuildPlan:
     """What --dry-run prints; the fields are its JSON keys. Estimates are None where the source's length is unknown."""
 
     folder: str
@@ -50,15 +49,15 @@ class Plan:
     shards_that_fit: int  # counting those in the folder
     max_disk: int | None
     chosen: Chosen | None
-    dedup: Dedup
-    dedup_memory_bytes: int | None  # at most, for the whole source
-    decontaminate: tuple[ItemFile, ...]
+    of_transforms: transforms.Description
+
+    def content(self) -> dict[str, object]:
+        own = {key: value for key, value in vars(self).items() if key != "of_transforms"}
+        return own | self.of_transforms.plan_keys
 
     @property
-    def fits(self) -> bool:
-        if self.max_disk and self.max_disk <= self.free_bytes:
-            return True
-        return (self.write_bytes or 0) <= self.free_bytes
+    def bytes_lacking(self) -> int | None:
+        return self.write_bytes - self.free_bytes if self.write_bytes else None
 
     def __str__(self) -> str:
         source = self.source
@@ -78,21 +77,13 @@ class Plan:
             lines.append(f"Not read: {self.passed_over}.")
         if self.chosen:
             lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
-        if self.dedup != "none":
-            lines.append(self._about_copies())
-        lines += [f"Benchmark: {each}" for each in self.decontaminate]
+        lines += self.of_transforms.plan_lines
         lines.append(f"Will {work} to {self.folder}; {units.size(self.free_bytes)} is free.")
         return "\n".join(lines)
 
-    def _about_copies(self) -> str:
-        if self.dedup == "val":
-            return "Copies: training's copies of validation documents are left out."
-        memory = f"{MOST_BYTES_PER_HASH} bytes of memory for each document"
-        if self.dedup_memory_bytes is not None:
-            memory = f"up to {units.size(self.dedup_memory_bytes)} of memory for the whole source"
-        return f"Copies: all are left out, which takes {memory}."
-
-    def warning(self) -> str:
+    def warning(self) -> str | None:
+        if (self.bytes_lacking or 0) <= 0 or (self.max_disk and self.max_disk <= self.free_bytes):
+            return None
         if self.max_disk:
             advice = "a smaller --max-disk might"
         elif self.shards_that_fit:
@@ -107,7 +98,7 @@ def expected_total(manifest: Manifest) -> int | None:
     return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
 
 
-def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Plan:
+def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> BuildPlan:
     """For making those shards again, and new ones up to the ledger's max_shards."""
     manifest = ledger.manifest
     remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
@@ -128,7 +119,7 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
 
     free_bytes = free_bytes_in(ledger.folder)
     tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
-    return Plan(
+    return BuildPlan(
         folder=str(ledger.folder),
         source=describe(origin.source),
         source_files=len(origin.source.files),
@@ -143,9 +134,7 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Pla
         shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
         max_disk=ledger.max_disk,
         chosen=manifest.chosen,
-        dedup=manifest.dedup,
-        dedup_memory_bytes=_dedup_memory_bytes(manifest),
-        decontaminate=manifest.item_files,
+        of_transforms=transforms.describe(manifest),
     )
 
 
@@ -159,13 +148,6 @@ def final_bytes(ledger: Ledger) -> int:
 def _bytes_per_token(manifest: Manifest) -> float:
     documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
     return layout.token_dtype(manifest).itemsize + documents_per_token * index.DTYPE.itemsize
-
-
-def _dedup_memory_bytes(manifest: Manifest) -> int | None:
-    if manifest.estimated_documents is None or manifest.estimated_tokens is None:
-        return None
-    shares = {"all": 1, "val": min(1, manifest.val_tokens / (manifest.estimated_tokens or 1)), "none": 0}
-    return round(MOST_BYTES_PER_HASH * manifest.estimated_documents * shares[manifest.dedup])
 
 
 def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:

@@ -1,33 +1,52 @@
-"""The one operation of a pull: download a run of shards, and record them."""
+"""The provider that downloads shards from a remote. offer.py finds out what the remote has."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from sharder import progress, units
-from sharder.building.maintenance import load_tokenizer_again
-from sharder.cache import hashed
+from sharder.building.fill import Outcome, Provider
+from sharder.building.plan import free_bytes_in
+from sharder.building.recorder import NewShard, Recorder
+from sharder.building.work import (
+    Limits,
+    Present,
+    ShardRun,
+    Work,
+    look_at,
+    missing_shards,
+    parse_limits,
+    refuse_to_leave_gaps,
+)
+from sharder.cache import hashed, sizes
 from sharder.cache.hashed import Listed
 from sharder.cache.leases import live_needs
-from sharder.cache.restorer import Restorer
 from sharder.doubts import refuse
-from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, index, layout, publishing
+from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.folder import files, index, layout, publishing, tokenizer_copy
 from sharder.folder.ledger import Ledger
-from sharder.folder.local import RunOptions
-from sharder.folder.lock import Hold
-from sharder.folder.manifest import Shard
+from sharder.folder.local import LastRun, RunOptions
+from sharder.folder.manifest import Manifest, Shard
+from sharder.options import LimitOptions, PullOptions, ResumeOptions, check_options, flags_of
+from sharder.paths import is_address, parse_path
+from sharder.remote.locations import open_remote, parse_address
 from sharder.remote.ranges import ChangedError
 from sharder.remote.read_ahead import opened_in_line
 from sharder.remote.remote import Entry, Remote
+from sharder.remote.storage import MOST_CONNECTIONS, Fetching
 from sharder.safe_text import get_logger
 from sharder.tokenizing.for_transformers import keep_copy
+from sharder.tokenizing.loading import load_again
 from sharder.tokenizing.tokenizer import as_in_folder
 from sharder.tools import adopt
 from sharder.tools.formats import foreign_doubts
+from sharder.tools.formats.identify import Known
+from sharder.tools.pulling import offer as offers
 from sharder.tools.pulling.download import Download, clear_parts
-from sharder.tools.pulling.offer import Offer, with_newest_shards
+from sharder.tools.pulling.offer import Offer
 
 log = get_logger(__name__)
 
@@ -37,69 +56,240 @@ _MOST_TOKENIZER_BYTES = 200_000_000
 _WAIT_FOR_PUSH_SECONDS = 60 * 60  # a shard of 200 MB takes 53 minutes at 0.5 Mbit/s
 _MOST_SECONDS_BETWEEN_LOOKS = 30
 _PAUSE_SECONDS = 0.2
-_TO_MEND = "Delete what is there under that name, and push or copy it again."
+_HOW_TO_FIX = "Delete what is there under that name, and push or copy it again."
 
 
-class Puller(Restorer):
-    """Downloads and records the shards of one folder."""
+@dataclass(frozen=True, kw_only=True)
+class PullRequest(Limits):
+    """What a caller has asked of a pull, checked and in plain types."""
 
-    def __init__(self, hold: Hold, ledger: Ledger, remote: Remote, offer: Offer) -> None:
-        super().__init__(hold, ledger)
-        self._remote = remote
-        self._offer = offer
-        self._allowed = ledger.last_run.options.allow
+    url: str
+    folder: Path
+    known: Known
+    keeps_pin: bool = False  # whether the remote is taken as it was last seen, and not looked at for more
+
+
+def pull_request(address: object, given: PullOptions) -> PullRequest:
+    options, url = check_options(PullOptions, given), parse_address(address)
+    last_part = re.split(r"[/\\]", url)[-1].partition("@")[0]
+    folder = parse_path(options["out"] or re.sub(r"[^\w.-]", "_", last_part).lstrip(".") or "shards", "--out")
+    if not is_address(url) and folder.resolve().is_relative_to(Path(url).resolve()):
+        raise UsageError(f"{folder} is the remote itself, or lies within it. Choose another folder with --out.")
+    return PullRequest(url=url, folder=folder, known=Known.of(options), **vars(parse_limits(options)))
+
+
+def resume_pull_request(ledger: Ledger, options: ResumeOptions) -> PullRequest:
+    """Make the request that continues a pulled folder. Its limit and its budget hold, unless others are given."""
+    folder = ledger.folder
+    assert ledger.pulled
+    if options["push"] or options["public"] or options["ray"] or options["map"]:
+        raise UsageError(
+            f"{folder} was pulled, so --push, --public, --ray and --map do not apply. `sharder push` sends it on."
+        )
+    limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}
+    request = pull_request(ledger.pulled.url, check_options(PullOptions, limits | {"out": folder}))
+    if request.max_shards is None and request.max_tokens is None:
+        request = replace(request, max_shards=ledger.max_shards, keeps_pin=True)
+    return replace(request, max_disk=request.max_disk or ledger.max_disk)
+
+
+@dataclass(frozen=True)
+class PullPlan:
+    """What --dry-run prints. The fields are its JSON keys."""
+
+    url: str
+    folder: str
+    shards: int  # to download now
+    download_bytes: int
+    free_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"Will download {units.plural(self.shards, 'shard')}, about {units.size(self.download_bytes)}, from "
+            f"{self.url} to {self.folder}; {units.size(self.free_bytes)} is free."
+        )
+
+    def content(self) -> dict[str, object]:
+        return vars(self)
+
+    @property
+    def bytes_lacking(self) -> int:
+        return self.download_bytes - self.free_bytes
+
+    def warning(self) -> str | None:
+        if self.bytes_lacking <= 0:
+            return None
+        return f"That will not fit in the {units.size(self.free_bytes)} that is free; add --max-disk or a limit."
+
+
+class Puller(Provider):
+    """Downloads the shards of a remote's manifest, or ready-made token files that have no manifest."""
+
+    # From the first look at the remote on.
+    _remote: Remote
+    _offer: Offer
+    _ledger: Ledger  # with what is asked
+
+    def __init__(self, request: PullRequest, is_in_background: bool = False) -> None:
+        """In the background, even the first request waits for the network."""
+        self.limits = self._request = request
+        self._folder = request.folder
+        self._fetching = Fetching(MOST_CONNECTIONS, is_in_background)
+        self._looked_with: object = None  # the stamps that the folder's record had when the remote was looked at
+        self._has_worked = False
         self._next_look = 0.0  # at a remote that is still being pushed
         self._seconds_between_looks = 1.0
         self._seconds_waited = 0.0  # by a loader, since the remote last grew
 
-    def confirm(self, numbers: Sequence[int]) -> None:
-        """A byte of each shows that it can still be read with today's keys."""
-        try:
-            for number in numbers:
-                for name, sha256 in self._hashes_of(number).items():
-                    self._remote.refuse_if_same_file(name, self._folder / name)
-                    entry = self._entry(number, name)
-                    self._remote.open(entry).read(0, 1)
-                    if not self._remote.has_hash(entry, sha256):
-                        raise ChangedError(self._remote.url_of(name))
-        except SharderError as error:
-            raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
+    @property
+    def _manifest(self) -> Manifest:
+        return self._ledger.manifest
 
-    def bring(self, first: int, go_on: Callable[[int], bool]) -> None:
-        """If the remote does not have that shard yet, this returns without it, so that other shards can be brought."""
-        if first < self._num_offered:
-            self.download(range(first, self._num_offered), go_on=go_on)
+    # Looking
+
+    def decide(self, before: Ledger | None, present: Present) -> Work | None:
+        request = self._request
+        if before and self._has_what_is_asked(before, present):  # which needs no network
+            self._ledger = before
+            return None
+        if before and not (before.pulled or before.last_run.is_assumed):
+            raise SharderError(f"{request.folder} has shards that were not pulled. Choose another folder with --out.")
+        self._look_at_remote(before)
+        if shards := layout.stray_shards(layout.entry_names(self._folder), self._offer.manifest):
+            raise SharderError(
+                f"{request.folder} holds shards that {request.url} does not have: {units.some(shards, 3)}. They were "
+                "left alone. Choose another folder with --out, or move them away."
+            )
+        ledger = self._ledger = self._as_asked(before)
+        if request.max_disk:
+            sizes.refuse_small_budget(ledger.manifest, request.max_disk, self._tokenizer_bytes(), ledger.max_shards)
+        if before:
+            refuse_to_leave_gaps(before, present, self.shard_limit(), request.max_disk)
+        work = self._missing()
+        return None if work == Work() and before == ledger and _has_tokenizer(ledger) else work
+
+    def _has_what_is_asked(self, ledger: Ledger, present: Present) -> bool:
+        request = self._request
+        if not (ledger.pulled and ledger.pulled.url == request.url and request.known == Known()):
+            return False
+        if request.max_disk != ledger.max_disk or ledger.last_run.is_running or not ledger.is_finished:
+            return False
+        num_shards = len(ledger.manifest.shards)
+        if request.max_tokens:
+            is_enough = ledger.manifest.tokens_in("train") >= request.max_tokens
+        else:
+            is_enough = request.max_shards is not None and request.max_shards <= num_shards
+        return (
+            is_enough
+            and _has_tokenizer(ledger)
+            and not missing_shards(ledger, present, num_shards, ledger.max_disk).runs
+        )
+
+    def _look_at_remote(self, before: Ledger | None) -> None:
+        request, stamps = self._request, before.stamps if before else ()
+        if not self.is_open:
+            commit = before.pulled.commit if before and before.pulled and request.keeps_pin else None
+            self._remote, self.is_open = open_remote(request.url, self._fetching, commit), True
+        if stamps != self._looked_with:
+            if before and request.keeps_pin:
+                self._offer = offers.as_pinned(self._remote, before)
+            else:
+                self._offer = offers.as_it_is(self._remote, before, replace(request.known, allow=self._allowed(before)))
+            self._looked_with = stamps
+
+    def _allowed(self, ledger: Ledger | None) -> tuple[str, ...]:
+        allow = self._request.known.allow
+        return ledger.options_after(RunOptions(allow=allow)).allow if ledger else allow
+
+    def _as_asked(self, before: Ledger | None) -> Ledger:
+        """Return the folder's record with this run's limit and budget."""
+        request, offer = self._request, self._offer
+        limit = offer.num_shards_for(request.max_shards, request.max_tokens)
+        recorded = list(before.manifest.shards) if before and before.pulled else []  # a copy's are checked one by one
+        if limit is not None:  # a manifest only grows, and shards that are here must not look like strays
+            is_here = [(self._folder / shard.file).exists() for shard in offer.manifest.shards]
+            limit = max(limit, len(recorded), [*is_here, False].index(False))
+        if request.max_disk and offer.has_own_manifest:  # so that a loader can begin anywhere
+            recorded = offer.manifest.shards[:limit]
+        manifest = replace(publishing.start_of(offer.manifest, len(recorded)), shards=recorded)
+        last_run = LastRun(RunOptions(max_shards=limit, allow=self._allowed(before)))
+        return Ledger(self._folder, manifest, last_run, request.max_disk, offer.pulled, before.stamps if before else ())
+
+    def _tokenizer_bytes(self) -> int:
+        if (record := self._manifest.tokenizer) is None:
+            return 0
+        if self._offer.tokenizer:
+            return len(self._offer.tokenizer.data)
+        found = files.stamp(self._folder / record.file) or self._remote.find(record.file)
+        return found.size if found else 0
+
+    def finish_without_work(self, before: Ledger | None) -> Ledger:
+        return self._ledger
+
+    def open(self, before: Ledger | None, work: Work) -> Ledger:
+        if not self.is_open:  # for a repair or the background process, which take the folder as it is
+            assert before
+            self._look_at_remote(before)
+            self._ledger = before
+        if self._manifest.tokenizer and not (before and before.pulled) and not self.limits.dry_run:
+            tokenizer_copy.check_place(self._folder, self._manifest.tokenizer)
+        return self._ledger
+
+    def shard_limit(self) -> int:
+        """Return how many shards are asked for, as far as the remote has them yet."""
+        asked = self._offer.num_shards_for(self._request.max_shards, self._request.max_tokens)
+        return len(self._offer.manifest.shards[:asked])
+
+    def _missing(self) -> Work:
+        _, present = look_at(self._folder, self._ledger)
+        return missing_shards(self._ledger, present, self.shard_limit(), self._ledger.max_disk)
+
+    def plan(self) -> PullPlan:
+        offered = self._offer.manifest
+        shards = [shard for run in self._missing().runs for shard in offered.shards[run.first : run.end]]
+        num_bytes = sum(sizes.shard_cost(offered, shard.tokens, shard.documents or None) for shard in shards)
+        return PullPlan(self._offer.pulled.url, str(self._folder), len(shards), num_bytes, free_bytes_in(self._folder))
+
+    # Downloading
+
+    def prepare(self, recorder: Recorder) -> None:
+        self._has_worked = True
+        self._keep_tokenizer(recorder.replaces_damage)
+        # Shards can be here without being listed, after a kill or in a copy that was made by other means.
+        while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < self._num_offered:
+            is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
+            if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
+                return
+            recorder.list_shard(self._offered(number), self._is_last(number))
+
+    def get(self, shards: ShardRun, recorder: Recorder) -> None:
+        """If the remote does not have the first shard yet, return without it, so that other shards can be got."""
+        if numbers := range(self._num_offered)[shards.first : shards.end]:
+            self._download(numbers, shards.is_wanted, recorder)
         elif time.monotonic() >= self._next_look:
-            self._look_for_new_shards()
+            self._look_for_new_shards(recorder)
         else:
             time.sleep(_PAUSE_SECONDS)
-
-    def download_the_rest(self) -> None:
-        """Finish a folder that has no budget, waiting for shards that have not been pushed yet."""
-        self.keep_tokenizer()
-        self.take_up_what_is_here()
-        while not self._ledger.is_finished:
-            self._saver.save()
-            self.bring(len(self._manifest.shards), go_on=lambda _: True)
-        self._saver.save()
 
     @property
     def _num_offered(self) -> int:
         """How many shards the remote has, within the folder's limit."""
         return len(self._offer.manifest.shards[: self._ledger.max_shards])
 
-    def _look_for_new_shards(self) -> None:
+    def _look_for_new_shards(self, recorder: Recorder) -> None:
         """Read the remote's manifest again. The longer it has not grown, the less often this is done."""
         ledger, num_before = self._ledger, self._num_offered
-        self._offer = with_newest_shards(self._remote, ledger)
+        self._offer = offers.with_newest_shards(self._remote, ledger)
         ledger.pulled = self._offer.pulled
         ledger.note_run(RunOptions(max_shards=self._offer.num_shards_for(ledger.max_shards, None)))
         recorded = self._manifest.shards
-        if self.room and len(recorded) >= layout.num_val_shards(self._manifest):  # so that a loader can begin anywhere
+        if recorder.budget and len(recorded) >= layout.num_val_shards(
+            self._manifest
+        ):  # so that a loader can begin anywhere
             recorded += self._offer.manifest.shards[len(recorded) : self._num_offered]
         offered = publishing.start_of(self._offer.manifest, len(recorded))
         self._manifest.status, self._manifest.val_end = offered.status, offered.val_end
-        self._saver.save()
+        recorder.save()
 
         if self._num_offered > num_before or ledger.is_finished:
             self._seconds_between_looks, self._seconds_waited = 1, 0
@@ -114,32 +304,27 @@ class Puller(Restorer):
         self._next_look = time.monotonic() + self._seconds_between_looks
         self._seconds_between_looks = min(1.1 * self._seconds_between_looks, _MOST_SECONDS_BETWEEN_LOOKS)
 
-    def _bring_over_damage(self, numbers: list[int]) -> None:
-        self.download(numbers, over_damage=True)
-
-    def download(
-        self, numbers: Sequence[int], *, over_damage: bool = False, go_on: Callable[[int], bool] = lambda _: True
-    ) -> None:
-        """In that order. `go_on` is asked before each but the first."""
+    def _download(self, numbers: range, is_wanted: Callable[[int], bool], recorder: Recorder) -> None:
         downloads = opened_in_line(self._openers(numbers), lambda: _FILES_OPENED_EARLY)
         total = sum(layout.shard_bytes(self._manifest, self._offered(number).tokens) for number in numbers)
         started, done = time.monotonic(), 0
         with progress.bar("pulling", total, "B", smoothing=0.02, leave=False) as bar:
             for number in numbers:
-                if number != numbers[0] and not go_on(number):
+                if number != numbers[0] and not is_wanted(number):
                     return
-                self._download_shard(
-                    number, {name: next(downloads) for name in self._hashes_of(number)}, over_damage, bar
-                )
+                self._download_shard(number, {name: next(downloads) for name in self._hashes_of(number)}, recorder, bar)
                 done += layout.shard_bytes(self._manifest, self._offered(number).tokens)
                 _log_progress(self._offered(number).file, done, total, time.monotonic() - started)
 
+    def _is_last(self, number: int) -> bool:
+        return self._offer.manifest.is_complete and number + 1 == len(self._offer.manifest.shards)
+
     def _offered(self, number: int) -> Shard:
-        """Its record, as far as that is known."""
+        """Return a shard's record, as far as it is known."""
         return (self._manifest if number < len(self._manifest.shards) else self._offer.manifest).shards[number]
 
     def _hashes_of(self, number: int) -> dict[str, str]:
-        """Of the files that are downloaded. A token file has no index there, and no hash until it is recorded."""
+        """Return the files to download for a shard. A token file has no index, and no hash until it is recorded."""
         listed = self._listed(number)
         return {each.name: each.sha256 for each in (listed if self._offer.has_own_manifest else listed[-1:])}
 
@@ -159,7 +344,7 @@ class Puller(Restorer):
         entry = self._remote.find(name)
         if entry is None or entry.size not in sizes:
             how = "is missing" if entry is None else f"cannot have {entry.size:,} bytes"
-            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by the manifest. {_TO_MEND}")
+            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by the manifest. {_HOW_TO_FIX}")
         return entry
 
     def _openers(self, numbers: Sequence[int]) -> Iterator[Callable[[], Download]]:
@@ -171,30 +356,32 @@ class Puller(Restorer):
             for name, sha256 in self._hashes_of(number).items():
                 yield partial(open_download, number, name, sha256)
 
+    def _listed(self, number: int) -> list[Listed]:
+        return hashed.listed_files(self._offered(number), number)
+
     def _download_shard(
-        self, number: int, downloads: dict[str, Download], over_damage: bool, bar: "progress.Bar"
+        self, number: int, downloads: dict[str, Download], recorder: Recorder, bar: "progress.Bar"
     ) -> None:
-        self._hold.check()
+        recorder.hold.check()
         clear_parts(self._folder, but=[download.sha256 for download in downloads.values()])
-        if self.room:
-            self.room.make_room(self.room.cost(number))
+        if recorder.budget:
+            recorder.budget.make_room(recorder.budget.cost(number))
         name = self._offered(number).file
         paths = {
             each: download.finish(bar.update if each == name else lambda _: None)
             for each, download in downloads.items()
         }
         if self._offer.has_own_manifest:
-            self._publish(number, paths, over_damage)
-            self._record(number, self._offered(number))
+            recorder.add(NewShard(number, self._offered(number), paths, self._is_last(number)))
         else:
-            self._adopt(number, paths[name], over_damage)
-        self.brought.append(number)
+            self._add_token_file(number, paths[name], recorder)
 
-    def _adopt(self, number: int, path: Path, over_damage: bool) -> None:
-        """Its record comes before its name, since only that could tell a later run whose file it is."""
-        name, draft = self._offered(number).file, files.draft_path(self._folder)
+    def _add_token_file(self, number: int, path: Path, recorder: Recorder) -> None:
+        """Check a downloaded token file, make its index, and add both to the folder."""
+        name, index_path = self._offered(number).file, files.draft_path(self._folder)
+        allowed = self._ledger.last_run.options.allow
         try:
-            shard, _ = adopt.scan_file(path, name, self._manifest, draft, lambda _: None, "zeros" in self._allowed)
+            shard, _ = adopt.scan_file(path, name, self._manifest, index_path, lambda _: None, "zeros" in allowed)
         except ValueError as flaw:
             raise DamagedError(
                 f"{self._remote.url_of(name)} {flaw}. Leave it out with --exclude if it holds no tokens, or check "
@@ -202,44 +389,24 @@ class Puller(Restorer):
             ) from None
         samples = {name: path} | {first.file: self._folder / first.file for first in self._manifest.shards[:1]}
         first_ids = [(each, adopt.first_ids_of(at, self._manifest)) for each, at in samples.items() if at.exists()]
-        refuse(foreign_doubts.about_ids(first_ids, self._manifest), self._allowed)
-        if not over_damage:
+        refuse(foreign_doubts.about_ids(first_ids, self._manifest), allowed)
+        if not recorder.replaces_damage:
             files.check_replaceable(self._folder / name, shard.sha256)
-        self._record(number, shard)
-        self._saver.save()
-        if self.room:  # for its index, whose size was a guess
-            self.room.make_room(self.room.cost(number))
-        self._publish(number, ({index.name(number): draft} if shard.index_sha256 else {}) | {name: path}, over_damage)
-        draft.unlink(missing_ok=True)
-
-    def _listed(self, number: int) -> list[Listed]:
-        return hashed.listed_files(self._offered(number), number)
-
-    def _publish(self, number: int, paths: dict[str, Path], over_damage: bool) -> None:
-        self._hold.check()
-        hashed.publish(self._folder, {listed: paths[listed.name] for listed in self._listed(number)}, over_damage)
-
-    def _record(self, number: int, shard: Shard) -> None:
         if number == len(self._manifest.shards):
-            self._manifest.shards.append(shard)
-            if len(self._manifest.shards) == len(self._offer.manifest.shards):
-                self._manifest.status = self._offer.manifest.status
-            self._saver.save_when_due()
+            # It is listed before it gets its name, because only its hash could tell a later run whose file it is.
+            recorder.list_shard(shard, self._is_last(number))
+            recorder.save()
+        if recorder.budget:  # for the index, whose size was a guess
+            recorder.budget.make_room(recorder.budget.cost(number))
+        recorder.add(NewShard(number, shard, {name: path, index.name(number): index_path}, self._is_last(number)))
+        index_path.unlink(missing_ok=True)
 
-    def take_up_what_is_here(self) -> None:
-        """Record the next shards that have their hashes already, as after a kill or in a copy made by other means."""
-        while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < self._num_offered:
-            is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
-            if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
-                return
-            self._record(number, self._offered(number))
-
-    def keep_tokenizer(self, over_damage: bool = False) -> None:
+    def _keep_tokenizer(self, over_damage: bool) -> None:
         record = self._manifest.tokenizer
         if record is None or files.has_hash(self._folder / record.file, record.sha256):
             return
         if not self._offer.has_own_manifest:  # so it is one that the user has named, or GPT-2's
-            keep_copy(self._folder, self._offer.tokenizer or load_tokenizer_again(self._ledger), over_damage)
+            keep_copy(self._folder, self._offer.tokenizer or load_again(self._ledger), over_damage)
             return
         entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))
         path = Download(self._remote, self._folder, entry, record.sha256).finish(lambda _: None)
@@ -248,6 +415,52 @@ class Puller(Restorer):
         except (ValueError, LookupError, TypeError, RecursionError):
             raise DamagedError(f"{self._remote.url_of(record.file)} is no tokenizer. Check the address.") from None
         path.unlink()
+
+    def confirm(self, numbers: Sequence[int]) -> None:
+        """Read a byte of each file, which shows that today's keys still work."""
+        try:
+            for number in numbers:
+                for name, sha256 in self._hashes_of(number).items():
+                    self._remote.refuse_if_same_file(name, self._folder / name)
+                    entry = self._entry(number, name)
+                    self._remote.open(entry).read(0, 1)
+                    if not self._remote.has_hash(entry, sha256):
+                        raise ChangedError(self._remote.url_of(name))
+        except SharderError as error:
+            raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
+
+    # Ending
+
+    def report(self, outcome: Outcome) -> None:
+        """Raise if the remote is unfinished. A trainer that reads the files could not tell that data is missing."""
+        if self._looked_with is None:
+            return
+        request, offered = self._request, self._offer.manifest
+        if self._has_worked and not self._offer.has_own_manifest:
+            not_downloaded = offered.shards[len(self._manifest.shards) : self._ledger.max_shards]
+            adopt.warn_of_oddities(replace(self._manifest, shards=self._manifest.shards + not_downloaded))
+        if offered.is_finished_at(self._ledger.max_shards):
+            return
+        problem = (
+            f"{request.url} is unfinished: it has only the first {units.plural(len(offered.shards), 'shard')}. Its "
+            "build or push is still running, or has ended early."
+        )
+        if request.max_disk or request.dry_run:  # only a Loader can train on such a folder, and it waits for the rest
+            log.warning("%s A Loader that has shuffle_group will wait for the rest.", problem)
+            return
+        raise SharderError(
+            f"{problem} So {request.folder} is unfinished too, until the rest has been pushed and pulled. To train in "
+            f"the meantime, pull with --max-disk and give the Loader a shuffle_group.\n{self._ledger.how_to_finish}"
+        )
+
+    def close(self) -> None:
+        if self.is_open:
+            self._remote.close()
+            self.is_open = False
+
+
+def _has_tokenizer(ledger: Ledger) -> bool:
+    return ledger.manifest.tokenizer is None or (ledger.folder / ledger.manifest.tokenizer.file).exists()
 
 
 def _log_progress(name: str, done: int, total: int, seconds: float) -> None:

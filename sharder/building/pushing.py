@@ -115,8 +115,12 @@ class Pusher:
         self._is_closed = False
         self._thread = threads.start(self._keep_pushing)
 
+    @property
+    def num_pushed(self) -> int:
+        return self.mirror.num_listed
+
     def offer(self) -> None:
-        """Call it in the builder's thread, whenever a shard has got its name."""
+        """Have the manifest's shards pushed. Call this in the recorder's thread, when the manifest has been saved."""
         self._raise_if_failed()
         self._most_offered = max(self._most_offered, len(self._manifest.shards))
         if self._manifest.shards:
@@ -166,6 +170,10 @@ class Pusher:
         self.offer()
         self._wait_while(lambda: True)
 
+    def finish(self) -> Pushed:
+        self.catch_up()
+        return outcome_of(self.mirror)
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
@@ -181,11 +189,8 @@ class Pusher:
 
 
 @contextmanager
-def pushing_beside(ledger: Ledger, url: str | None, is_public: bool) -> Iterator[Pusher | None]:
-    """The caller holds the folder's lock."""
-    if url is None:
-        yield None
-        return
+def pushing_beside(ledger: Ledger, url: str, is_public: bool) -> Iterator[Pusher]:
+    """Push the shards that are recorded within the block. The caller holds the folder's lock."""
     with _open_mirror(ledger, url, is_public) as mirror, closing(Pusher(mirror, ledger.manifest)) as pusher:
         try:
             yield pusher

@@ -1,32 +1,31 @@
-"""What a caller asked for, checked and in plain types."""
+"""What a caller has asked a build for, checked and in plain types, and how that differs from a folder's recipe."""
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import cast, get_args
+from pathlib import Path, PureWindowsPath
 
-from sharder import units
-from sharder.building.filling import Limits, parse_limits
+from sharder import transforms, units
+from sharder.building.work import Limits, parse_limits
 from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
 from sharder.folder import layout, llmc
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.manifest import Format, Manifest
-from sharder.folder.recipe import Dedup, Reading, Selection, Source
-from sharder.options import BuildOptions, ResumeOptions, ShardOptions, as_strings, check_options, choice
+from sharder.folder.recipe import Reading, Selection, Source
+from sharder.options import BuildOptions, ResumeOptions, ShardOptions, changed_flags, check_options, choice
 from sharder.paths import parse_path, quoted
 from sharder.remote.locations import parse_address
 from sharder.sources import presets
-from sharder.sources.items.files import ItemSource, locate_items
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
 from sharder.sources.presets import Preset
 from sharder.sources.settings import parse_reading, parse_selection
-from sharder.tokenizing import loading
+from sharder.tokenizing import from_tiktoken, loading
 from sharder.tokenizing.tokenizer import Tokenizer
-from sharder.transforms.map.row_function import RowFunction
+from sharder.transforms import Transform
 
 _FORMATS: tuple[Format, ...] = ("npy", "llmc")
 
@@ -41,8 +40,7 @@ class Request(Limits):
     # The data, which a folder keeps for good.
     origin: Origin
     reading: Reading
-    is_dedup_given: bool  # or else `reading` has the default for a new folder
-    item_sources: tuple[ItemSource, ...] | None  # of --decontaminate. None for the recorded ones
+    transforms: list[Transform]
     prefix: str
     format: Format
     shard_size: int
@@ -54,15 +52,9 @@ class Request(Limits):
 
     # This run.
     run: RunOptions  # without its limit: see `run_options_for`
-    push: str | None
-    is_public: bool
     ray: str | None
     is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
-
-    @property
-    def function(self) -> RowFunction | None:
-        """Of --map, if it was given."""
-        return cast(RowFunction | None, self.reading.function)
+    is_resume: bool = False  # whether the whole recipe is the recorded one
 
     def run_options_for(self, manifest: Manifest) -> RunOptions:
         """With --max-tokens as a number of shards, which depends on how many validation takes."""
@@ -71,12 +63,22 @@ class Request(Limits):
         num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
-    def with_remembered(self, ledger: Ledger | None) -> "Request":
-        """What has once been allowed in a folder stays so."""
+    def for_folder(self, ledger: Ledger | None) -> "Request":
+        """Add what a begun folder remembers: the words that were allowed, and its transforms with their settings."""
         if ledger is None:
             return self
         allow = ledger.options_after(self.run).allow
-        return replace(self, run=replace(self.run, allow=allow), reading=replace(self.reading, allow=allow))
+        request = replace(self, run=replace(self.run, allow=allow), reading=replace(self.reading, allow=allow))
+        if (recipe := ledger.manifest.recipe) is None:
+            return request
+        as_begun = replace(request, transforms=transforms.with_recorded(self.transforms, ledger))
+        if not self.is_resume:
+            as_recorded = replace(request.reading, transforms=())
+            as_begun = replace(
+                as_begun, reading=transforms.configured(as_begun.transforms, as_recorded, recipe.reading)
+            )
+        # A folder without shards may take another recipe.
+        return as_begun if ledger.manifest.shards or not any(recipe_differences(as_begun, ledger)) else request
 
     def load_tokenizer(self) -> Tokenizer:
         return self.tokenizer_object or loading.load(self.tokenizer, self.delimiter)
@@ -93,14 +95,15 @@ def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
         options["val_tokens"] = options["shard_size"]
     default_folder = f"{preset.folder}_full" if size == "full" else f"{preset.folder}{size}"
     folder = parse_path(options["out"] or default_folder, "--out")
-    reading = _reading_of(options, "val" if options["shuffle"] else "none")  # for build-nanogpt's and llm.c's bytes
-    return _make_request(folder, origin, reading, options, preset)
+    used = transforms.from_options(options, is_preset=True)
+    return _make_request(folder, origin, transforms.configured(used, parse_reading(options)), used, options, preset)
 
 
 def build_request(source: object, given: BuildOptions) -> Request:
     options = check_options(BuildOptions, given)
     folder = parse_path(options["out"] or "shards", "--out")
-    selection, reading = parse_selection(options), _reading_of(options, "val")
+    used = transforms.from_options(options)
+    selection, reading = parse_selection(options), transforms.configured(used, parse_reading(options))
     begun = Ledger.load_if_present(folder)
     if (
         begun
@@ -108,8 +111,8 @@ def build_request(source: object, given: BuildOptions) -> Request:
         and is_gone(source, selection, recorded := begun.manifest.own_recipe.source)
     ):
         # That is no matter if the folder has all that is asked.
-        return replace(_make_request(folder, origin_of(recorded), reading, options, None), is_from_manifest=True)
-    return _make_request(folder, locate(source, selection, reading, folder), reading, options, None)
+        return replace(_make_request(folder, origin_of(recorded), reading, used, options), is_from_manifest=True)
+    return _make_request(folder, locate(source, selection, reading, folder), reading, used, options)
 
 
 def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
@@ -143,10 +146,10 @@ def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
         options["max_disk"] = ledger.max_disk
     asked = parse_reading(options)
     on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
-    reading = replace(recipe.reading, on_error=on_error, allow=asked.allow, function=asked.function)
-    request = _make_request(folder, origin, reading, options, None)
+    reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
+    request = _make_request(folder, origin, reading, transforms.given_in(options), options)
     request = replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256)
-    return replace(request, is_from_manifest=True, item_sources=None)
+    return replace(request, is_from_manifest=True, is_resume=True)
 
 
 def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
@@ -154,17 +157,21 @@ def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
     return max_shards == len(ledger.manifest.shards) and not presence.absent(ledger)
 
 
-def _reading_of(options: BuildOptions, default_dedup: Dedup) -> Reading:
-    seed = units.parse_optional_count(options["seed"], "--seed") or 0
-    if seed and not options["shuffle"]:
-        raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
-    dedup = default_dedup if options["dedup"] is None else choice(options["dedup"], "--dedup", get_args(Dedup))
-    return replace(parse_reading(options), shuffle=bool(options["shuffle"]), seed=seed, dedup=dedup)
-
-
 def _make_request(
-    folder: Path, origin: Origin, reading: Reading, options: BuildOptions, preset: Preset | None
+    folder: Path,
+    origin: Origin,
+    reading: Reading,
+    used: list[Transform],
+    options: BuildOptions,
+    preset: Preset | None = None,
 ) -> Request:
+    if units.parse_optional_count(options["seed"], "--seed") and not options["shuffle"]:
+        raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
+    limits = replace(
+        parse_limits(options),
+        push=None if options["push"] is None else parse_address(options["push"]),
+        is_public=bool(options["public"]),
+    )
     delimiter = None if options["delimiter"] is None else str(options["delimiter"])
     tokenizer_object = None
     if isinstance(options["tokenizer"], str | os.PathLike):
@@ -178,8 +185,7 @@ def _make_request(
         preset=preset,
         origin=origin,
         reading=reading,
-        is_dedup_given=options["dedup"] is not None,
-        item_sources=tuple(map(locate_items, dict.fromkeys(as_strings(options["decontaminate"])))),
+        transforms=used,
         prefix=options["prefix"],
         format=choice(options["format"], "--format", _FORMATS),
         shard_size=units.parse_count(options["shard_size"], "--shard-size", 1),
@@ -193,10 +199,8 @@ def _make_request(
             allow=reading.allow,
             workers=units.parse_optional_count(options["workers"], "--workers", 1),
         ),
-        push=None if options["push"] is None else parse_address(options["push"]),
-        is_public=bool(options["public"]),
         ray=options["ray"] or None,
-        **vars(parse_limits(options)),
+        **vars(limits),
     )
     _check(request)
     return request
@@ -207,6 +211,10 @@ def _check(request: Request) -> None:
         raise UsageError("--public is for a repository that --push makes on the Hub. Add --push, or leave it out.")
     if request.reading.shuffle and not request.origin.source.can_be_read_again:
         raise UsageError("shuffle needs files, which can be read in any order. Save the documents as Parquet first.")
+    if request.ray:
+        from sharder.workers.ray_pool import check_installed
+
+        check_installed()
     if request.ray and request.max_disk:
         raise UsageError(
             "Give --ray or --max-disk, not both: a folder under a budget is filled by the trainer's own machine."
@@ -220,3 +228,93 @@ def _check(request: Request) -> None:
             f"--prefix {request.prefix!r} will not do. Use letters, digits, '_', '-' and '.', without 'train' or "
             "'val': trainers pick shards by those words."
         )
+
+
+def with_revised_source(request: Request, ledger: Ledger) -> Manifest:
+    """Return the manifest with the changes that a user may make to the source files that no shard has reached.
+
+    A new --exclude may take such files out. And the local file that has stopped the last run may be fixed.
+    """
+    manifest = ledger.manifest
+    if manifest.recipe is None:
+        return manifest
+    source, num_reached = manifest.recipe.source, manifest.num_files_reached
+    exclude = request.origin.source.selection.exclude
+    if manifest.shards and not manifest.is_complete and set(exclude) > set(source.selection.exclude):
+        kept = tuple(file for file in source.files if not request.origin.excludes(file))
+        if kept != source.files and kept[:num_reached] == source.files[:num_reached]:
+            source = replace(source, files=kept, selection=replace(source.selection, exclude=exclude))
+    if fixed := {file.path: file for file in request.origin.source.files if file.path == ledger.last_run.failed_file}:
+        later = tuple(fixed.get(file.path, file) for file in source.files[num_reached:])
+        source = replace(source, files=source.files[:num_reached] + later)
+    revised = replace(manifest)
+    revised.revise_recipe(replace(manifest.recipe, source=source))
+    return revised
+
+
+def refuse_another_recipe(request: Request, ledger: Ledger) -> None:
+    folder = request.folder
+    if ledger.manifest.recipe is None or (ledger.manifest.recipe.source.is_detached and not request.is_from_manifest):
+        raise SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
+    if differences := list(recipe_differences(request, ledger)):
+        how_to_continue = "To continue it, repeat the earlier call"
+        if ledger.manifest.can_be_made_again:
+            how_to_continue = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
+        if len(differences) == 1 and request.origin.only_adds_to(ledger.manifest.recipe.source):
+            raise SharderError(
+                f"{folder} was built already, and {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
+            )
+        raise SharderError(
+            f"{folder} was built from another recipe: {'; '.join(differences)}. "
+            f"For the new one, choose another folder with --out. {how_to_continue}"
+        )
+
+
+def how_to_add_files(folder: Path) -> str:
+    return (
+        "A folder keeps the files that it was begun with. To train on the new ones too and keep a run's checkpoint, "
+        f"build just those into a second folder, and mix it in: open Loader({{{str(folder)!r}: 1, 'NEW': 0}}), restore "
+        "its state, and call set_weights."
+    )
+
+
+def _was_found_by(typed: str, recorded: str) -> bool:
+    """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
+    path = PureWindowsPath(recorded)  # which takes either kind of slash
+    is_local = bool(path.root)
+    if not is_local or typed in from_tiktoken.NAMES:
+        return False
+    ending = tuple(part for part in PureWindowsPath(typed).parts if part not in ("..", "~"))
+    if not ending:
+        return False
+    return path.parts[-len(ending) :] == ending
+
+
+def recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
+    """Yield a clause for each way in which the request differs from the folder's recipe."""
+    manifest = ledger.manifest
+    recipe = manifest.own_recipe
+    before, now = recipe.reading, request.reading
+    if not request.is_from_manifest:
+        yield from request.origin.differences(recipe.source, trust_ends="touched-source" in now.allow)
+    yield from before.differences(replace(now, column=now.column or recipe.guessed_column))
+    yield from changed_flags(
+        prefix=(recipe.prefix, request.prefix),
+        delimiter=(recipe.delimiter, request.delimiter),
+        format=(manifest.format, request.format),
+        shard_size=(manifest.shard_size, request.shard_size),
+    )
+    for transform in request.transforms:
+        if transform.given is not None or not request.is_resume:
+            yield from transform.differences(recipe)
+    if request.val_tokens is not None:
+        yield from changed_flags(val_tokens=(recipe.val_tokens, request.val_tokens))
+    assert manifest.tokenizer
+    given = request.tokenizer_object
+    if request.tokenizer_sha256 is None:
+        if not _was_found_by(request.tokenizer, manifest.tokenizer.name):
+            yield from changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
+    elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
+    elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"

@@ -3,31 +3,32 @@
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from sharder.doubts import refuse
-from sharder.folder.document_hashes import NO_HASH, hashes_of
+from sharder.errors import SharderError
+from sharder.folder.document_hashes import NO_HASH
 from sharder.folder.index import BYTE_ROW
-from sharder.folder.manifest import item_file_of, match_reason
 from sharder.folder.recipe import Cursor, Reading
 from sharder.sources.chunks import Chunk, documents, documents_and_runs
-from sharder.sources.items.index import ItemIndex
+from sharder.sources.feed import Feed
 from sharder.sources.kinds import file_type
 from sharder.sources.text_doubts import doubts_about
 from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizing.joined import Joined
 from sharder.tokenizing.tokenizer import Tokenizer
-from sharder.transforms.map import dependencies
+from sharder.transforms import WorkerStep
 from sharder.transforms.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 
+_FIRST_TEXT_BYTES = 1000
 _LOST_BYTES_SHOWN = 12
 _BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short
-# --map can turn a short row into a long text. A task ends after this many tokens, and returns the rest of its chunk.
-MOST_MAPPED_TOKENS = 8_000_000
+# A transform can turn a short row into a long text. A task then ends after this many tokens, and returns the rest.
+MOST_TASK_TOKENS = 8_000_000
 _MOST_PARTS = 32
 
 _load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
@@ -36,35 +37,66 @@ TextBatch = list[bytes] | Joined
 
 
 @dataclass(frozen=True)
+class TokenizeTask:
+    """The function that a pool runs: from some consecutive chunks to their tokens."""
+
+    tokenize: "Tokenize"
+    feed: Feed | None = None  # if the task downloads its chunks itself
+
+    def __call__(self, chunks: list[Chunk]) -> list[Tokens]:
+        """Tokenize at least the first chunk. What is left for other tasks is in the `rest` of the last result."""
+        done: list[Tokens] = []
+        try:
+            for chunk in self.feed.fetch(chunks) if self.feed else chunks:
+                done.append(self.tokenize(chunk))
+                if done[-1].rest:
+                    break
+        except SharderError:
+            if not done:  # otherwise the chunks before the bad one count, and the next task fails in its turn
+                raise
+        return [*done[:-1], replace(done[-1], rest=(*done[-1].rest, *chunks[len(done) :]))]
+
+
+@dataclass(frozen=True)
 class Tokenize:
-    """The function from a chunk to its tokens, as an object that can be sent to a worker."""
+    """The function from one chunk to its tokens."""
 
     tokenizer: Tokenizer
     reading: Reading
-    items: ItemIndex | None = None
+    steps: tuple[WorkerStep, ...] = ()  # of the transforms
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _load_engine(self.tokenizer)
+        for step in self.steps:
+            step.start()
+        tokens = self._tokenize(chunk, engine)
+        for step in self.steps:
+            tokens = step.finish(tokens)
+        return tokens
+
+    def _tokenize(self, chunk: Chunk, engine: Engine) -> Tokens:
         started = time.monotonic()
-        # A text file is looked at all through. A column shows what it holds at its start.
+        # A text file is checked all through. A column shows what it holds at its start.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW and chunk.stop_row is None
-        watcher = dependencies.watcher() if self.reading.function else None
+        read = documents if is_at_start else documents_and_runs
+        may_grow = any(step.may_enlarge_rows for step in self.steps)
         rows = _Rows(chunk)
         parts: list[Encoded] = []
-        text_bytes, first_lost = 0, ""
+        text_bytes, first_lost, first_text = 0, "", b""
         rest: tuple[Chunk, ...] = ()
-        for batch in rows.batches((documents if is_at_start else documents_and_runs)(chunk, self.reading)):
+        for batch in rows.batches(read(chunk, self.reading, [step.rows for step in self.steps])):
             if is_plain or (is_at_start and not parts):
                 refuse(doubts_about(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow)
-            if self.items:
-                batch = rows.without_matches(batch, self.items)
+            first_text = first_text or _first_text_in(batch)
+            for step in self.steps:
+                batch = rows.without(batch, step.leave_out(batch, chunk))
             for number, lost in engine.losses.among(batch):
                 rows.left_out[LOST].extend([rows.kept[number - len(batch)]] * len(lost))
                 first_lost = first_lost or lost[:_LOST_BYTES_SHOWN].decode(errors="ignore")
             text_bytes += batch.text_bytes if isinstance(batch, Joined) else sum(map(len, batch))
             parts.append(engine.encode(batch))
-            if self.reading.function and sum(len(part.ids) for part in parts) >= MOST_MAPPED_TOKENS:
+            if may_grow and sum(len(part.ids) for part in parts) >= MOST_TASK_TOKENS:
                 rest = chunk.parts_from(rows.latest + 1, _MOST_PARTS)
                 break
         encoded, kept = concatenate(parts), np.array(rows.kept, np.int64)
@@ -72,17 +104,16 @@ class Tokenize:
         if chunk.continued:  # its one document has had its delimiter in an earlier chunk
             encoded, kept, bounds = Encoded(encoded.ids[1:], encoded.starts[1:]), kept[1:], bounds[:1]
 
-        part = _part_of(chunk, rows.examples)
-        hashes = np.full(len(kept), NO_HASH, np.uint64)
-        if self.reading.dedup != "none" and not part:
-            hashes = hashes_of(encoded.ids, encoded.starts)
+        part = None
+        if chunk.is_part:
+            part = Part(chunk.continued, not chunk.goes_on, chunk.byte_offset + chunk.num_bytes(), rows.why_dropped)
         byte_row = chunk.rows.start if chunk.byte_offset else 0
         return Tokens(
             ids=encoded.ids,
             starts=encoded.starts,
             files=np.full(len(kept), chunk.file, np.int64),
             rows=kept,
-            hashes=hashes,
+            hashes=np.full(len(kept), NO_HASH, np.uint64),
             skipped={reason: bounds[np.searchsorted(kept, each)] for reason, each in rows.left_out.items()},
             examples={reason: tuple(each) for reason, each in rows.examples.items()},
             beginning=Cursor(chunk.file, chunk.rows.start, token=0, byte_offset=chunk.byte_offset, byte_row=byte_row),
@@ -98,12 +129,20 @@ class Tokenize:
                 text_bytes=text_bytes,
                 lost_bytes=len(rows.left_out.get(LOST, ())),
                 first_lost=first_lost,
-                has_dropped_rows="dropped" in rows.left_out,
-                usage=watcher.usage() if watcher else dependencies.Usage(),
+                first_text=first_text,
+                has_dropped_rows=rows.has_dropped_rows,
                 seconds=time.monotonic() - started,
             ),
             rest=rest,
         )
+
+
+def _first_text_in(batch: TextBatch) -> bytes:
+    """Return the start of the first text that is not blank."""
+    for number in range(len(batch)):
+        if start := batch[number].lstrip()[:_FIRST_TEXT_BYTES]:
+            return start
+    return b""
 
 
 class _Rows:
@@ -115,6 +154,8 @@ class _Rows:
         self.latest = 0  # the last row that has been looked at
         self.left_out: dict[str, list[int]] = defaultdict(list)  # by reason
         self.examples: dict[str, list[str]] = defaultdict(list)
+        self.has_dropped_rows = False  # by a transform's `rows`
+        self.why_dropped: str | None = None  # of the first text that a transform's `leave_out` has dropped
 
     def batches(self, rows: Iterator[tuple[int, bytes | Joined | str]]) -> Iterator[TextBatch]:
         """At least one. Each is of the last rows that have been kept."""
@@ -129,7 +170,9 @@ class _Rows:
                     yield part
             elif isinstance(text_or_reason, str):
                 self.left_out[text_or_reason].append(row)
-                if text_or_reason == "bad" and len(self.examples["bad"]) < MOST_EXAMPLES:
+                if text_or_reason not in ("bad", "null"):
+                    self.has_dropped_rows = True
+                elif text_or_reason == "bad" and len(self.examples["bad"]) < MOST_EXAMPLES:
                     self.examples["bad"].append(self._chunk.place_of(row))
             else:
                 self.kept.append(row)
@@ -140,26 +183,15 @@ class _Rows:
                     batch, num_bytes = [], 0
         yield batch
 
-    def without_matches(self, batch: TextBatch, items: ItemIndex) -> TextBatch:
-        """A text counts for the first file that has an item of it."""
-        texts = list(batch)
-        searched = [self._chunk.text_before + text for text in texts]
-        firsts = {match.text: match for match in reversed(items.matches(searched))}
-        if not firsts:
+    def without(self, batch: TextBatch, dropped: Mapping[int, tuple[str, str | None]]) -> TextBatch:
+        """Take the texts at those positions out of the latest batch."""
+        if not dropped:
             return batch
-        rows = self.kept[-len(texts) :]
-        for number, match in sorted(firsts.items()):
-            reason = match_reason(items.file_of(match.field))
-            self.left_out[reason].append(rows[number])
-            if len(self.examples[reason]) < MOST_EXAMPLES:
-                place, shared = self._chunk.place_of(rows[number]), items.shared_text(searched[number], match)
-                self.examples[reason].append(f'{place} has "{shared}" of {items.place_of(match.field)}')
-        self.kept[-len(texts) :] = array("q", [row for number, row in enumerate(rows) if number not in firsts])
-        return [text for number, text in enumerate(texts) if number not in firsts]
-
-
-def _part_of(chunk: Chunk, examples: dict[str, list[str]]) -> Part | None:
-    if not (chunk.continued or chunk.goes_on):
-        return None
-    match = next((each[0] for reason, each in examples.items() if item_file_of(reason) is not None), None)
-    return Part(chunk.continued, not chunk.goes_on, chunk.byte_offset + chunk.num_bytes(), match)
+        rows = self.kept[-len(batch) :]
+        for position, (reason, example) in sorted(dropped.items()):
+            self.left_out[reason].append(rows[position])
+            if example and len(self.examples[reason]) < MOST_EXAMPLES:
+                self.examples[reason].append(f"{self._chunk.place_of(rows[position])} {example}")
+            self.why_dropped = self.why_dropped or f"{self._chunk.place_of(rows[position])} {example or reason}"
+        self.kept[-len(batch) :] = array("q", [row for position, row in enumerate(rows) if position not in dropped])
+        return [text for position, text in enumerate(batch) if position not in dropped]

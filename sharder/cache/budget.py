@@ -41,14 +41,14 @@ def refuse_budget_under_readers(ledger: Ledger, max_disk: int | None) -> None:
         )
 
 
-class Room:
+class DiskBudget:
     """Keeps a folder within its budget, by evicting training shards before anything is written.
 
-    It evicts only a shard that has its recorded bytes, that the restorer can bring again, and that no loader holds.
+    It evicts only a shard that has its recorded bytes, that the provider can get again, and that no loader holds.
     """
 
     def __init__(self, ledger: Ledger, confirm: Callable[[Sequence[int]], None]) -> None:
-        """`confirm` is the restorer's."""
+        """`confirm` raises unless those shards could be got again."""
         assert ledger.max_disk
         self.limit = ledger.max_disk
         self._ledger = ledger
@@ -91,7 +91,7 @@ class Room:
         else:
             cost = sizes.shard_cost(self._manifest, slot.capacity, num_documents)
             self._new_shard_cost = max(self._new_shard_cost, cost)
-        if slot.keeps_hashes:  # for a likely number of which there is always room
+        if layout.num_hashed_shards(self._manifest, slot.number + 1) > slot.number:  # a likely number always has room
             cost += max(0, sizes.hashes_cost(self._manifest, num_documents) - sizes.hashes_cost(self._manifest))
         is_first_write = num_tokens == 0
         if is_first_write or self._used_bytes + cost > self.limit:
@@ -162,8 +162,10 @@ class Room:
         stamp = files.stamp(self._folder / shard.file)
         if stamp is None or self._altered.get(number) == stamp:
             return False
-        if files.has_hash(self._folder / shard.file, shard.sha256):
-            return True
+        listed = hashed.listed_shard(shard, number)
+        with suppress(OSError):
+            if hashed.known(self._folder, {listed: stamp}) or hashed.check(self._folder, listed):
+                return True
         self._altered[number] = stamp
         return False
 

@@ -68,10 +68,14 @@ def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, g
     """The budget that holds validation, the group being read and the next."""
     num_val = layout.num_val_shards(manifest)
     if manifest.recipe:
-        val_bytes = sum(shard_cost(manifest, layout.slot(manifest, number).capacity) for number in range(num_val))
+        val_costs = [shard_cost(manifest, layout.slot(manifest, number).capacity) for number in range(num_val)]
     else:  # whose files may have any size
-        val_bytes = num_val * shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))
-    train_bytes = 2 * group_size * shard_cost(manifest, manifest.shard_size)
+        val_costs = num_val * [shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))]
+    # Those are estimates. A recorded shard with many short documents has a larger index, and its size is known.
+    recorded_costs = [shard_cost(manifest, shard.tokens, shard.documents) for shard in manifest.shards]
+    val_bytes = max(sum(val_costs), sum(recorded_costs[:num_val]))
+    largest = sorted(recorded_costs[num_val:])[-2 * group_size :]
+    train_bytes = max(2 * group_size * shard_cost(manifest, manifest.shard_size), sum(largest))
     num_shards = _final_num_shards(manifest, max_shards)
     manifest_bytes = 2 * on_disk(_manifest_bytes(manifest, num_shards))  # there are two while it is saved
     hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * hashes_cost(manifest)

@@ -1,6 +1,7 @@
 """fineweb, fineweb-edu, build and resume, and the hidden command that loaders start."""
 
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,8 +11,10 @@ from sharder.options import GROUPS, BuildOptions, ResumeOptions, ShardOptions
 from sharder.sources import presets
 
 if TYPE_CHECKING:
+    from sharder.building.puller import PullRequest
     from sharder.building.request import Request
-    from sharder.tools.pulling.request import PullRequest
+
+_NICENESS = 10  # of the background process, so that training goes first
 
 Size = Annotated[
     str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0])
@@ -73,34 +76,50 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
         sharder resume fineweb10B
         sharder resume fineweb10B --max-tokens 5B
     """
+    from sharder.folder.ledger import Ledger
     from sharder.tools.api import request_to_resume
 
-    return run_request(request_to_resume(folder, options))
+    return run_request(request_to_resume(Ledger.load(folder), options))
 
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
-    from sharder.tools.restoring import serve_loaders
+    import psutil
 
-    serve_loaders(folder)
+    from sharder.cache.background import reporting
+    from sharder.folder.ledger import has_manifest
+    from sharder.folder.lock import BusyError, locked_in_background
+
+    with suppress(psutil.Error):
+        psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
+    if has_manifest(folder):
+        with suppress(BusyError), locked_in_background(folder) as hold, reporting(hold), suppress(KeyboardInterrupt):
+            from sharder.tools.api import serve_loaders  # late, since another rank's process may have the lock
+
+            serve_loaders(hold)
     return Result("", {})
 
 
 def run_request(request: "Request | PullRequest") -> Result:
     from sharder.building.request import Request
     from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals, work_done
-    from sharder.tools.api import fill
+    from sharder.tools.api import carry_out
 
     started = time.monotonic()
-    outcome = fill(request, wait=False)
+    outcome = carry_out(request, wait=False)
     if request.dry_run and outcome.plan:
-        return Result(str(outcome.plan), vars(outcome.plan))
+        return Result(str(outcome.plan), outcome.plan.content())
     seconds = time.monotonic() - started
     manifest = outcome.ledger.manifest
     lines = [work_done(outcome, seconds), *summary(outcome.ledger)]
     if len(manifest.shards) - 1 in outcome.written:
         lines += short_last_shard(manifest)
-    if isinstance(request, Request) and request.preset and manifest.dedup == "none" and not request.is_dedup_given:
+    if (
+        isinstance(request, Request)
+        and request.preset
+        and not any(each.name == "dedup" for each in request.transforms)
+        and manifest.dedup == "none"
+    ):
         lines.append("Training may hold copies of validation documents. In a new folder, --dedup val leaves them out.")
     content = totals(outcome.ledger) | {"written": len(outcome.written), "seconds": seconds}
     if outcome.pushed:

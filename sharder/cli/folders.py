@@ -50,6 +50,7 @@ def info(folder: Folder) -> Result:
 
 
 def _recipe_lines(ledger: "Ledger") -> list[str]:
+    from sharder import transforms
     from sharder.sources.origins import describe
 
     manifest = ledger.manifest
@@ -57,9 +58,7 @@ def _recipe_lines(ledger: "Ledger") -> list[str]:
     delimiter_text = facts.pop("delimiter", "")
     if recipe := manifest.recipe:
         facts["source"] = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
-        facts["where"] = " and ".join(recipe.reading.where)
-        facts["map"] = recipe.map.name if recipe.map else ""
-        facts["dedup"] = recipe.reading.dedup
+        facts |= transforms.describe(manifest).info_rows
     if manifest.tokenizer:
         facts["tokenizer"] = f"{manifest.tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}"
     if manifest.delimiter is not None:
@@ -101,9 +100,8 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
     """
     from sharder.cache import presence
     from sharder.tools import verify as tool
-    from sharder.transforms.map.row_function import parse_function
 
-    verdict = tool.verify(folder, options["repair"], parse_function(options["map"]) if options["map"] else None)
+    verdict = tool.verify(folder, options["repair"], options)
     num_evicted = presence.states(verdict.ledger).count("evicted")
     lines = [f"repaired: {problem.file} (was {problem.kind})" for problem in verdict.repaired]
     lines += [f"{problem.kind}: {problem.file}: {problem.detail}" for problem in verdict.problems]

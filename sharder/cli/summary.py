@@ -2,26 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from sharder import units
+from sharder import transforms, units
 from sharder.cache import presence
 from sharder.folder import layout, published
 from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import COPY_REASONS, Manifest, item_file_of, match_reason
+from sharder.folder.manifest import Manifest
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
-    from sharder.building.filling import Outcome
+    from sharder.building.fill import Outcome
     from sharder.building.pushing import Pushed
 
-_REASONS = {
-    "filtered": "dropped by --where",
-    "dropped": "dropped by --map",
-    "null": "with null text",
-    "bad": "that could not be read",
-    COPY_REASONS["all"]: "equal to an earlier one",
-    COPY_REASONS["val"]: "equal to one in validation",
-}
-_MATCHES_SHOWN = 3
+_REASONS = {"null": "with null text", "bad": "that could not be read"}
 
 
 def totals(ledger: Ledger) -> dict[str, object]:
@@ -40,36 +32,20 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "passed_over": manifest.passed_over,
         "lost_bytes": manifest.lost_bytes,
         "first_bad_records": manifest.first_bad_records,
-        "dedup": manifest.dedup,
-        "decontaminate": _removed_by_item_files(manifest),
+        **transforms.describe(manifest).summary_keys,
         "published": published.compare(manifest),
     }
 
 
-def _removed_by_item_files(manifest: Manifest) -> list[dict[str, object]]:
-    skipped = manifest.skipped
-    return [
-        {
-            "name": each.name,
-            "items": each.items,
-            "too_short": each.too_short,
-            "with_common_text": each.with_common_text,
-            "documents": skipped.get(match_reason(number), 0),
-            "first_matches": manifest.first_matches.get(match_reason(number), []),
-        }
-        for number, each in enumerate(manifest.item_files)
-    ]
-
-
 def _left_out_lines(manifest: Manifest) -> list[str]:
-    others = {reason: count for reason, count in manifest.skipped.items() if item_file_of(reason) is None}
-    counts = [f"{units.plural(count, 'row')} {_REASONS.get(reason, reason)}" for reason, count in others.items()]
-    lines = [f"Left out: {', '.join(counts)}."] if counts else []
-    for number, each in enumerate(manifest.item_files):
-        reason = match_reason(number)
-        lines.append(f"Left out {units.plural(manifest.skipped.get(reason, 0), 'document')} for {each}")
-        lines += [f"  {match}" for match in manifest.first_matches.get(reason, [])[:_MATCHES_SHOWN]]
-    return lines
+    described = transforms.describe(manifest)
+    words = _REASONS | described.reasons
+    counts = [
+        f"{units.plural(count, 'row')} {phrase}"
+        for reason, count in manifest.skipped.items()
+        if (phrase := words.get(reason, reason))
+    ]
+    return [f"Left out: {', '.join(counts)}.", *described.summary_lines] if counts else described.summary_lines
 
 
 def summary(ledger: Ledger) -> list[str]:
@@ -91,8 +67,11 @@ def summary(ledger: Ledger) -> list[str]:
         lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
     if manifest.first_bad_records:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
-    if manifest.earlier_rules and manifest.earlier_rules.rules != ("column",):
-        lines.append(f"It was begun by {manifest.earlier_rules}. If that matters here, build into a new folder.")
+    if manifest.needs_trial:
+        lines.append(
+            "An older version of sharder built it, which read some files differently. Before the folder is extended, "
+            "its shards are built again and compared."
+        )
     if comparison := published.compare(manifest):
         lines.append(str(comparison))
     return [*lines, *_what_next(ledger)]

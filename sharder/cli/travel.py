@@ -37,6 +37,6 @@ def pull(url: Address, options: PullOptions) -> Result:
         sharder pull s3://mine/fineweb10B --max-disk 20GB
         sharder pull hf://datasets/kjj0/fineweb10B-gpt2 --max-shards 10
     """
-    from sharder.tools.pulling.request import pull_request
+    from sharder.building.puller import pull_request
 
     return run_request(pull_request(url, options))

@@ -4,6 +4,7 @@ They stay when the shard is evicted. A file ends with a checksum that covers the
 damaged, or is left from another shard, counts as lost. The builder then works it out again.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sharder.folder import files
-from sharder.folder.layout import num_hashed_shards
-from sharder.folder.manifest import Manifest
+from sharder.folder.manifest import Manifest, Shard
 
 Hashes = NDArray[np.uint64]
 
@@ -35,7 +35,7 @@ def hashes_of(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) -> Ha
     return np.fromiter(map(xxhash.xxh3_64_intdigest, documents), DTYPE, len(starts))
 
 
-def checksum(of_hashes: xxhash.xxh3_64, shard_sha256: str) -> bytes:
+def _checksum(of_hashes: xxhash.xxh3_64, shard_sha256: str) -> bytes:
     of_hashes.update(shard_sha256.encode())
     return of_hashes.digest()
 
@@ -48,10 +48,15 @@ def read(folder: Path, manifest: Manifest, number: int) -> Hashes | None:
     except FileNotFoundError:
         return None
     hashes, recorded = data[: -DTYPE.itemsize], data[-DTYPE.itemsize :]
-    return np.frombuffer(hashes, DTYPE) if checksum(xxhash.xxh3_64(hashes), shard.sha256) == recorded else None
+    return np.frombuffer(hashes, DTYPE) if _checksum(xxhash.xxh3_64(hashes), shard.sha256) == recorded else None
 
 
-def first_lost(folder: Path, manifest: Manifest, numbers: range) -> int | None:
-    """Of those shards, as far as their hashes are kept."""
-    kept = range(numbers.start, num_hashed_shards(manifest, numbers.stop))
-    return next((number for number in kept if read(folder, manifest, number) is None), None)
+def write(folder: Path, number: int, shard: Shard, parts: Iterable[Hashes]) -> None:
+    """Store the hashes of a shard's documents. The file is not synced, since it can be worked out again."""
+    draft, digest = files.draft_path(folder), xxhash.xxh3_64()
+    with draft.open("wb") as file:
+        for hashes in parts:
+            digest.update(hashes.data)
+            file.write(hashes.data)
+        file.write(_checksum(digest, shard.sha256))
+    files.publish(draft, folder / name(number))

@@ -29,8 +29,6 @@ class Slot:
     capacity: int  # in tokens
     format: Format
     dtype: Dtype
-    keeps_hashes: bool = False  # of its documents, for --dedup
-    read_soon: bool = False  # whether a loader is waiting for it, so that it should stay in the page cache
 
     def header(self, num_tokens: int) -> bytes:
         return HEADERS[self.format](self.dtype, num_tokens)
@@ -44,8 +42,7 @@ def slot(manifest: Manifest, number: int) -> Slot:
     split: Split = "val" if number < num_val_shards(manifest) else "train"
     capacity = tokens_before(manifest, number + 1) - tokens_before(manifest, number)
     name = shard_name(manifest.own_recipe.prefix, split, number, manifest.format)
-    keeps_hashes = num_hashed_shards(manifest, number + 1) > number
-    return Slot(number, name, split, capacity, manifest.format, manifest.dtype, keeps_hashes)
+    return Slot(number, name, split, capacity, manifest.format, manifest.dtype)
 
 
 def number_of(manifest: Manifest, name: str) -> int | None:

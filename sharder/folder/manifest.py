@@ -1,6 +1,7 @@
 """What a folder's data is, as its manifest says. docs/format.md describes each key."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -9,28 +10,6 @@ from sharder.folder.recipe import Cursor, Dedup, ItemFile, PassedOver, Recipe, T
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Format = Literal["npy", "llmc", "raw"]
-Rule = Literal["column", "header", "xz", "cells", "times"]
-_WHAT_SHARDER_DID: dict[Rule, str] = {
-    "column": "took any lone column of strings for the text",
-    "header": "could take a table's row of data for its header",
-    "xz": "ended an .xz file at its first padding",
-    "cells": "kept a space after a table's separator or skipped all rows after an open quote",
-    "times": "compared times as text",
-}
-
-# Among the reasons for which a row is left out.
-COPY_REASONS: dict[Dedup, str] = {"all": "copy", "val": "val_copy", "none": ""}
-_MATCH_REASON = "contaminated:"
-
-
-def match_reason(item_file: int) -> str:
-    """For a document that has text of an item in that one of the recipe's files."""
-    return f"{_MATCH_REASON}{item_file}"
-
-
-def item_file_of(reason: str) -> int | None:
-    number = reason.removeprefix(_MATCH_REASON)
-    return int(number) if number.isdecimal() else None
 
 
 @dataclass(frozen=True)
@@ -69,17 +48,6 @@ class Chosen:
         return described
 
 
-@dataclass(frozen=True)
-class EarlierRules:
-    """The first shards were made under rules for reading that have changed since, and may not come out the same."""
-
-    num_shards: int
-    rules: tuple[Rule, ...]
-
-    def __str__(self) -> str:
-        return f"an earlier sharder, which {' and '.join(_WHAT_SHARDER_DID[rule] for rule in self.rules)}"
-
-
 @dataclass
 class Manifest:
     """Its fields are the file's keys, in their order. Its shards only grow, unless some are withdrawn."""
@@ -104,7 +72,7 @@ class Manifest:
     val_shards: int | None = None  # without a recipe: how many validation has, once all are recorded
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
-    earlier_rules: EarlierRules | None = None
+    needs_trial: bool = False  # an older version made the shards, so they are rebuilt on trial before any is added
     earlier_inputs: tuple[str, ...] = ()  # see `revise_recipe`
     distrust: str | None = None  # why its ids may be wrong
 
@@ -187,6 +155,22 @@ class Manifest:
         end = self.shards[number - 1].end
         assert end
         return end
+
+    def source_files_of(self, shard_numbers: Iterable[int]) -> list[int]:
+        """Return the numbers of the source files that are read to make those recorded shards."""
+        file_numbers: set[int] = set()
+        for number in shard_numbers:
+            if self.is_shuffled:  # any shard can draw on every file
+                return list(range(len(self.own_recipe.source.files)))
+            file_numbers.update(range(self.cursor_before(number).file, self.cursor_before(number + 1).file + 1))
+        return sorted(file_numbers)
+
+    @property
+    def num_files_reached(self) -> int:
+        """How many of the first source files the recorded shards depend on. The later files may still change."""
+        if self.is_shuffled:
+            return len(self.own_recipe.source.files)
+        return self.cursor_before(len(self.shards)).file + 1
 
     @property
     def is_complete(self) -> bool:

@@ -30,6 +30,8 @@ def parse(content: dict[str, object]) -> Manifest:
     manifest = records.load(Manifest, content)
     if "requested_shards" not in content:  # release 0.1.0 did not record it, and its manifests count as finished
         manifest.requested_shards = len(manifest.shards) or None
+    if content.get("earlier_rules"):  # release 0.1.0 wrote this in place of needs_trial
+        manifest.needs_trial = True
     if content.get("total_tokens") != manifest.total_tokens:
         raise ValueError("total_tokens is not the sum of the shards")
     check(manifest)

@@ -8,17 +8,11 @@ from typing import Literal
 
 from sharder.folder import files, manifest_json, records
 from sharder.folder.local import LastRun, Local, RunOptions
-from sharder.folder.manifest import EarlierRules, Manifest, Rule, Shard
-from sharder.folder.recipe import Recipe
+from sharder.folder.manifest import Manifest, Shard
 
 _JOURNAL = f"{files.PRIVATE}/journal"
 _DISTRUST = "so the shards of this run cannot be trusted"
 _TIKTOKEN = re.compile(r"gpt2|[a-z]+\d+k_[a-z]+")
-_FILES_BY_RULE: dict[Rule, str] = {
-    "column": r"\.(parquet|arrow|jsonl?|ndjson)",
-    "header": r"\.[ct]sv",
-    "xz": r"\.xz$",
-}
 
 
 @dataclass(frozen=True)
@@ -57,9 +51,7 @@ def migrate(folder: Path | None, content: dict[str, object]) -> tuple[Manifest, 
         manifest.eos = manifest.delimiter  # <|endoftext|>, which is both
     if (recipe := manifest.recipe) is None:
         return manifest, Local(None, LastRun())
-    is_strict = content["recipe"]["reading"].get("strict", False)  # type: ignore[index]
-    if rules := _changed_rules(recipe, is_strict):
-        manifest.earlier_rules = EarlierRules(len(manifest.shards), rules)
+    manifest.needs_trial = bool(manifest.shards)  # those versions read some files differently
     source = recipe.source
     if source.kind == "local" and not source.names:  # one path can be told by where it led
         source = replace(
@@ -82,17 +74,3 @@ def _add_journal(folder: Path, manifest: Manifest, generation: int) -> None:
         if (entry.generation, entry.number) == (generation, len(manifest.shards)):
             manifest.shards.append(entry.shard)
     manifest_json.check(manifest)
-
-
-def _changed_rules(recipe: Recipe, is_strict: bool) -> tuple[Rule, ...]:
-    """Those that can matter to this recipe."""
-    rules: list[Rule] = []
-    for rule, pattern in _FILES_BY_RULE.items():
-        applies = any(re.search(pattern, file.path, re.IGNORECASE) for file in recipe.source.files)
-        if not is_strict and (applies or (rule == "column" and recipe.source.kind == "python")):
-            rules.append(rule)
-    if any(re.search(_FILES_BY_RULE["header"], file.path, re.IGNORECASE) for file in recipe.source.files):
-        rules.append("cells")
-    if any(re.search(r"""['"]\d{4}""", condition) for condition in recipe.reading.where):
-        rules.append("times")
-    return tuple(rules)

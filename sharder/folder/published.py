@@ -39,8 +39,7 @@ def _has_their_recipe(manifest: Manifest) -> bool:
         (len(recipe.source.files), recipe.source.size) == _SOURCE
         and (tokenizer.sha256, manifest.delimiter, manifest.format) == (GPT2_SHA256, GPT2_DELIMITER, "npy")
         and manifest.shard_size == recipe.val_tokens == _SHARD_SIZE
-        and not (recipe.reading.where or recipe.reading.shuffle or recipe.decontaminate or recipe.map)
-        and recipe.reading.dedup == "none"
+        and not recipe.transform_names
         and recipe.reading.column in ((), ("text",))
     )
 

@@ -132,6 +132,7 @@ def card(manifest: Manifest, url: str) -> str:
         facts["map"] = recipe.map and recipe.map.name
         facts["dedup"] = reading.dedup
         facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
+        facts |= reading.transform_values
     facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.name
     facts["delimiter"] = manifest.delimiter
     facts["shards"] = f"{manifest.format}, {manifest.dtype}, {units.count(manifest.shard_size)} tokens each"

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -104,22 +104,31 @@ class Reading:
     whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
     # False in a folder that was begun when --where compared numbers in their stored form. That folder keeps its rule.
     numbers_as_printed: bool = False
+    transforms: tuple[str, ...] = ()  # "keyword=value" for each transform that has no field of its own
 
     # Of one run, and never in a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
-    function: Callable[[dict[str, object]], str | None] | None = None  # of --map
 
     OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = (
         "whole_rows",
         "numbers_as_printed",
+        "transforms",
         "on_error",
         "allow",
-        "function",
     )
 
+    @property
+    def transform_values(self) -> dict[str, str]:
+        """The values in `transforms`, by keyword."""
+        return {name: value for name, _, value in (each.partition("=") for each in self.transforms)}
+
+    @property
+    def allows_everything(self) -> bool:
+        return self.allow == WORDS
+
     def as_recorded(self) -> Self:
-        return replace(self, on_error="fail", allow=(), function=None)
+        return replace(self, on_error="fail", allow=())
 
     def differences(self, now: "Reading") -> Iterator[str]:
         """Yield a clause for each recorded flag that has another value in `now`."""
@@ -135,6 +144,8 @@ class Reading:
             no_quotes=(not self.quotes, not now.quotes),
             **{"as": (self.file_type, now.file_type)},
         )
+        before, after = self.transform_values, now.transform_values
+        yield from changed_flags(**{name: (before.get(name), after.get(name)) for name in before | after})
 
     def for_recorded_rows(self) -> Self:
         """Whatever was bad or doubtful among them was let through when their shard was made."""
@@ -185,6 +196,19 @@ class Recipe:
     guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
     decontaminate: tuple[ItemFile, ...] = ()
     map: MapRecord | None = None
+
+    @property
+    def transform_names(self) -> list[str]:
+        """The keywords of the transforms that are in use."""
+        reading = self.reading
+        values = {
+            "where": reading.where,
+            "map": self.map,
+            "decontaminate": self.decontaminate,
+            "shuffle": reading.shuffle,
+            "dedup": reading.dedup != "none",
+        }
+        return [*(name for name, value in values.items() if value), *reading.transform_values]
 
     def digest_of_inputs(self) -> str:
         """Hash the two parts of a recipe that can change during a folder's life: the source files and the function."""

@@ -5,13 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Round
 from sharder.remote.file_errors import BadRecordError
 from sharder.remote.storage import File
-from sharder.sources.where import parse_conditions
 from sharder.tokenizing.joined import Joined
-from sharder.transforms.map.row_function import FunctionError
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
@@ -34,10 +31,15 @@ NOT_UTF8 = Bad(
 
 Record = dict[str, object]  # a whole row, by column
 
-# A row's number, its valid UTF-8 text (None for null), and the values of the columns that --where tests. Joined texts
-# stand for a run of rows, with nothing to test and none over the limit. Where whole rows are read, a file that has
-# columns gives records in place of texts.
-Row = tuple[int, bytes | Joined | Record | Bad | None, Sequence[object]]
+# A row's number, its content, and the values of the columns that --where tests. The content is one of these:
+#   bytes    its text, as valid UTF-8
+#   Joined   the texts of a run of rows, with no value to test and none over the limit
+#   Record   all its columns, where whole rows are read from a file that has columns
+#   None     null text
+#   Bad      it cannot be read
+#   str      the reason why a transform has dropped it
+Row = tuple[int, bytes | Joined | Record | Bad | str | None, Sequence[object]]
+RowStep = Callable[[Iterator[Row], "Chunk"], Iterator[Row]]  # the `rows` method of a transform's worker step
 
 
 def as_record(content: object) -> Record:
@@ -145,6 +147,11 @@ class Chunk:
         """Of its file."""
         return self.content.name if isinstance(self.content, Decoded) else self.content.decoder.name
 
+    @property
+    def is_part(self) -> bool:
+        """Whether the chunk holds only a part of one very long document."""
+        return self.continued or self.goes_on
+
     def decode(self) -> Iterator[Row]:
         match self.content:
             case Unread(decoder, file, start, end):
@@ -153,6 +160,18 @@ class Chunk:
                 return decoder.rows(bytes(data), self)
             case Decoded(_, rows):
                 return iter(rows)
+
+    def own_rows(self) -> Iterator[Row]:
+        """Decode the rows from `first_row` up to `stop_row`."""
+        for row in self.decode():
+            number, content, values = row
+            if isinstance(content, Joined):
+                if (first := max(0, self.first_row - number)) < len(content):
+                    yield number + first, content.part(first, len(content)), values
+            elif self.stop_row is not None and number >= self.stop_row:
+                return
+            elif number >= self.first_row:
+                yield row
 
     def parts_from(self, row: int, most_parts: int) -> tuple["Chunk", ...]:
         """Cut the rows from `row` on into chunks, given that the rows before it were just too much for one task.
@@ -235,65 +254,28 @@ def bad_record(name: str, place: str, bad: Bad, skippable: bool = True) -> BadRe
     return BadRecordError(name, f"{place}: {bad.reason}. {advice}")
 
 
-def documents(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | str]]:
-    """Each row's number with its text, or with the reason (a str) why it is left out."""
-    for number, text in documents_and_runs(chunk, reading):
+def documents(chunk: Chunk, reading: Reading, steps: Sequence[RowStep] = ()) -> Iterator[tuple[int, bytes | str]]:
+    """Yield each row's number with its text, or with the reason (a str) why it is left out."""
+    for number, text in documents_and_runs(chunk, reading, steps):
         if isinstance(text, Joined):
             yield from enumerate(text, number)
         else:
             yield number, text
 
 
-def documents_and_runs(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | Joined | str]]:
-    """The same, but a run of rows whose texts are joined already stays so, under the number of its first."""
-    for number, content in rows_that_count(chunk, reading):
-        if reading.function and not isinstance(content, str):
-            text = mapped(reading.function, as_record(content), chunk, number)
-            yield number, "dropped" if text is None else _unless_bad(text, chunk, number, reading)
-        else:
-            assert not isinstance(content, dict)
-            yield number, content
-
-
-def mapped(function: Callable[[Record], str | None], record: Record, chunk: Chunk, row: int) -> bytes | Bad | None:
-    """A failure of the function is never a bad record to skip, which would hide a mistake in the user's code."""
-    try:
-        return as_text(function(record))
-    except FunctionError as error:
-        raise SharderError(f"{chunk.place_of(row)}: {error}") from None
-
-
-def rows_that_count(chunk: Chunk, reading: Reading) -> Iterator[tuple[int, bytes | Joined | Record | str]]:
-    """As `documents_and_runs`, before --map."""
-    conditions = parse_conditions(reading.where)
-    for number, text, values in chunk.decode():
-        if isinstance(text, Joined):
-            if (first := max(0, chunk.first_row - number)) < len(text):
-                yield number + first, text.part(first, len(text))
-            continue
-        if number < chunk.first_row:
-            continue
-        if chunk.stop_row is not None and number >= chunk.stop_row:
-            return
-        if conditions and not isinstance(text, Bad):
-            try:
-                # Each is tested, so that one that cannot be is found whatever the others say.
-                tests = zip(conditions, values, strict=True)
-                verdicts = [each.holds(value, reading.numbers_as_printed) for each, value in tests]
-                if not all(verdicts):
-                    yield number, "filtered"
-                    continue
-            except ValueError as error:
-                text = Bad(str(error))
-        if isinstance(text, (bytes, Bad)):
-            yield number, _unless_bad(text, chunk, number, reading)
-        else:
-            yield number, "null" if text is None else text
-
-
-def _unless_bad(text: bytes | Bad, chunk: Chunk, row: int, reading: Reading) -> bytes | str:
-    if isinstance(text, bytes) and len(text) <= MAX_RECORD_BYTES:
-        return text
-    if reading.on_error == "fail":
-        raise bad_record(chunk.name, chunk.place_of(row), text if isinstance(text, Bad) else TOO_LONG)
-    return "bad"
+def documents_and_runs(
+    chunk: Chunk, reading: Reading, steps: Sequence[RowStep]
+) -> Iterator[tuple[int, bytes | Joined | str]]:
+    """Do what `documents` does, but keep texts that are joined already together, under the number of the first."""
+    rows = chunk.own_rows()
+    for step in steps:
+        rows = step(rows, chunk)
+    for number, content, _ in rows:
+        if isinstance(content, bytes) and len(content) > MAX_RECORD_BYTES:
+            content = TOO_LONG
+        if isinstance(content, Bad):
+            if reading.on_error == "fail":
+                raise bad_record(chunk.name, chunk.place_of(number), content)
+            content = "bad"
+        assert not isinstance(content, dict)
+        yield number, "null" if content is None else content

@@ -18,7 +18,7 @@ from sharder.sources import finding, kinds, patterns
 from sharder.sources.datasets_objects import fingerprint
 from sharder.sources.feed import Feed
 from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin, RemoteOrigin
-from sharder.sources.settings import parse_reading, parse_selection
+from sharder.sources.settings import parse_selection
 
 log = get_logger(__name__)
 
@@ -79,12 +79,13 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
 
 
 @contextmanager
-def open_for_text(source: object, options: SourceOptions, out: Path | None, takes_code: bool = False) -> Iterator[Feed]:
+def open_for_text(
+    source: object, options: SourceOptions, reading: Reading, out: Path | None, takes_code: bool = False
+) -> Iterator[Feed]:
     """A source for those who want its text and build no shards.
 
     With `takes_code`, local source code is read as text, such as *.py beside Parquet.
     """
-    reading = parse_reading(options)
     if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
         reading = replace(reading, file_type="known or code")
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)

@@ -7,8 +7,6 @@ from typing import get_args
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, allowed_words, as_strings, choice
-from sharder.sources.where import parse_conditions
-from sharder.transforms.map.row_function import parse_function
 from sharder.units import some
 
 _ON_ERROR: tuple[OnError, ...] = ("fail", "skip")
@@ -38,20 +36,15 @@ def parse_reading(options: SourceOptions) -> Reading:
         raise UsageError("Give --lines or --separator, not both.")
     if options["separator"] == "":
         raise UsageError("--separator cannot be empty. Leave it out to keep each file whole.")
-    conditions = parse_conditions(as_strings(options["where"]))
     return Reading(
         column=as_strings(options["column"]),
-        where=tuple(sorted({str(condition) for condition in conditions})),
         lines=bool(options["lines"]),
         separator=options["separator"],
         encoding=_canonical_encoding(options["encoding"]) if options["encoding"] else None,
         on_error=choice(options["on_error"], "--on-error", _ON_ERROR),
         file_type=choice(options["file_type"], "--as", get_args(FileType)) if options["file_type"] else None,
         quotes=options["quotes"] is None or bool(options["quotes"]),
-        whole_rows=options["map"] is not None,
-        numbers_as_printed=bool(conditions),
         allow=allowed_words(options["allow"]),
-        function=None if options["map"] is None else parse_function(options["map"]),
     )
 
 

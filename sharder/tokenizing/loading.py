@@ -16,7 +16,7 @@ from sharder.paths import refuse_address
 from sharder.tokenizing import from_json, from_tiktoken, hub_files
 from sharder.tokenizing.added_beside import with_added_tokens
 from sharder.tokenizing.from_json import Roles
-from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer, token_id
+from sharder.tokenizing.tokenizer import Tokenizer, as_in_folder, load_folder_tokenizer, token_id
 
 _OTHER_KINDS = ("*.model", "*.tiktoken", "*.pkl", "*.pickle")
 
@@ -138,3 +138,19 @@ def _hub_file(repo: str) -> Path:
         f"The Hub has no tokenizer.json for {repo}. Check the name, or write one with transformers: "
         f'AutoTokenizer.from_pretrained("{repo}").save_pretrained(DIR), and give --tokenizer DIR.'
     )
+
+
+def load_again(ledger: Ledger, given: Callable[[], Tokenizer] | None = None) -> Tokenizer:
+    """Load the tokenizer of a folder that has lost its copy, through `given` or from where it came."""
+    folder, manifest, record = ledger.folder, ledger.manifest, ledger.manifest.tokenizer
+    assert record
+    bring = f"Copy {record.file} from where the folder was built to {folder / record.file}."
+    if given is None and manifest.recipe and manifest.recipe.source.is_detached:  # so a stranger has chosen its name
+        raise SharderError(f"{folder} lacks its tokenizer, {record.name}. {bring}")
+    try:
+        tokenizer = given() if given else load(record.name, str(manifest.delimiter))
+    except SharderError as error:
+        raise SharderError(f"{folder} lacks its tokenizer, {record.name}, which cannot be loaded. {bring}") from error
+    if (tokenizer.record().sha256, tokenizer.pattern) != (record.sha256, record.pattern):
+        raise SharderError(f"The tokenizer {tokenizer.name} has changed since {folder} was built. {bring}")
+    return as_in_folder(manifest, tokenizer.data)

@@ -9,11 +9,13 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from sharder import transforms
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Cursor
 from sharder.options import PathName, SourceOptions, TokenizerObject, check_options, whole_number
 from sharder.sources.chunks import documents
 from sharder.sources.locate import open_for_text
+from sharder.sources.settings import parse_reading
 from sharder.tokenizing import from_tiktoken, loading
 from sharder.tokenizing.reference import Tiktoken, Tokenizers
 from sharder.tokenizing.tokenizer import END_OF_TEXT
@@ -73,9 +75,10 @@ def _check_one_is_long_enough(texts: list[bytes], length: Callable[[int], int], 
 
 def _texts(source: object, options: SourceOptions) -> list[bytes]:
     parts: list[list[bytes]] = []
-    with open_for_text(source, options, None) as feed:
+    reading, steps = transforms.for_text(options, parse_reading(options))
+    with open_for_text(source, options, reading, None) as feed:
         for chunk in feed.fetch(feed.chunks(Cursor())):
-            for _, text in documents(chunk, feed.reading):
+            for _, text in documents(chunk, feed.reading, steps):
                 if isinstance(text, bytes):
                     if not chunk.continued:
                         parts.append([])

@@ -15,7 +15,7 @@ from sharder.folder import files, index, layout, published
 from sharder.folder.ledger import MANIFEST, Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.manifest import Manifest
-from sharder.transforms.map.row_function import RowFunction
+from sharder.options import MapOptions
 
 _refreshing = threading.Lock()  # of two threads that reload a growing manifest, one would find it shorter than it was
 
@@ -94,16 +94,16 @@ class Verdict:
         return published.compare(self.ledger.manifest, frozenset(problem.file for problem in self.problems))
 
 
-def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> Verdict:
-    """With `repair`, what is damaged is made again and checked again, with that `function` of --map if one is given."""
+def verify(folder: Path, repair: bool, options: MapOptions) -> Verdict:
+    """Find the problems of a folder. With `repair`, get the damaged files again and check them again."""
     ledger = Ledger.load(folder)
     problems = find_problems(ledger)
     damage = [problem for problem in problems if problem.kind not in ("stray", "unfinished")]
     if not repair or not damage or ledger.manifest.distrust:
         return Verdict(ledger, problems, [])
-    from sharder.tools import restoring
+    from sharder.tools import api
 
-    restoring.repair(folder, {problem.shard for problem in damage if problem.shard is not None}, function)
+    api.repair(folder, {problem.shard for problem in damage if problem.shard is not None}, options)
     return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 

@@ -1,28 +1,29 @@
-"""--shuffle, as far as it concerns tokens: permuting the documents of a round.
+"""--shuffle: permute the documents within each round of about 128 MB of text.
 
-sources/shuffle/ says which documents a round has. Their order is a released format (docs/format.md).
+A shuffled source is read in rounds, each drawn from all over the source: sources/shuffle/ says which documents a round
+has. Their order is a released format (docs/format.md).
 """
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from tempfile import TemporaryFile
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.building.job import Job
-from sharder.building.long_documents import with_whole_documents
+from sharder import units
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor
+from sharder.folder.recipe import Cursor, Reading
 from sharder.folder.splitmix import mix
 from sharder.tokenizing.engine import Ids
-from sharder.transforms.tokens import LeftOut, Tokens
+from sharder.transforms import Transform
+from sharder.transforms.tokens import LeftOut, StreamState, Tokens
 
-_MOST_MAPPED_BYTES_IN_MEMORY = 200_000_000  # of a round's ids
+_MOST_BYTES_IN_MEMORY = 200_000_000  # of a round's ids
 _BLOCK_TOKENS = 2_000_000
 _BLOCK_DOCUMENTS = 20_000  # each takes some 200 bytes while its block is put together
 
@@ -33,28 +34,44 @@ def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) 
     return mix(mix(rows.astype(np.uint64) ^ row_key) ^ mix(files.astype(np.uint64) ^ file_key))
 
 
-def shuffled(tokenized: Iterable[Tokens], job: Job) -> Iterator[Tokens]:
-    """The same documents, a round at a time in their shuffled order, from the one that holds the job's start."""
-    start = job.start
-    parts: list[Tokens] = []
-    num_bytes = 0
-    with ExitStack() as stack:
-        overflow: IO[bytes] | None = None
-        for tokens in tokenized:
-            num_bytes += tokens.ids.nbytes
-            if job.feed.reading.function and num_bytes > _MOST_MAPPED_BYTES_IN_MEMORY:
-                # The system's temporary folder may be in memory, but a budget has no room for this file.
-                overflow = overflow or stack.enter_context(TemporaryFile(dir=None if job.has_budget else job.folder))
-                tokens = replace(tokens, ids=cast(Ids, _IdsOnDisk(overflow, tokens.ids)))
-            parts.append(tokens)
-            assert tokens.summary.round
-            if tokens.summary.round.is_last:
-                mixed = MixedRound(parts, job.feed.reading.seed, start)
-                parts, num_bytes = [], 0
-                yield from mixed.blocks()
-                del mixed  # before the next is gathered
-                stack.close()
-                overflow = None
+class Shuffle(Transform):
+    """Gathers the tokens of one round at a time, and passes its documents on in their shuffled order."""
+
+    name = "shuffle"
+    needs_whole_documents = True
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._seed = units.parse_optional_count(options.get("seed"), "--seed") or 0
+
+    def configure(self, reading: Reading, begun: Reading | None) -> Reading:
+        return replace(reading, shuffle=bool(self.given), seed=self._seed)
+
+    def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
+        seed = state.ledger.manifest.own_recipe.reading.seed
+        parts: list[Tokens] = []
+        num_bytes = 0
+        with ExitStack() as stack:
+            overflow: IO[bytes] | None = None
+            for piece in pieces:
+                num_bytes += piece.ids.nbytes
+                if num_bytes > _MOST_BYTES_IN_MEMORY:
+                    # The system's temporary folder may be in memory, but a budget has no room for this file.
+                    place = None if state.ledger.max_disk else state.temporary_folder
+                    overflow = overflow or stack.enter_context(TemporaryFile(dir=place))
+                    piece = replace(piece, ids=cast(Ids, _IdsOnDisk(overflow, piece.ids)))
+                parts.append(piece)
+                assert piece.summary.round
+                if piece.summary.round.is_last:
+                    mixed = MixedRound(parts, seed, state.start)
+                    parts, num_bytes = [], 0
+                    yield from mixed.blocks()
+                    del mixed  # before the next round is gathered
+                    stack.close()
+                    overflow = None
+
+
+TRANSFORM = Shuffle
 
 
 class _IdsOnDisk:
@@ -84,7 +101,7 @@ class MixedRound:
     def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
         assert parts[0].summary.round
         self._round = parts[0].summary.round.round
-        self._parts = parts = list(with_whole_documents(parts))
+        self._parts = parts
         self._left_out = LeftOut()
         for part in parts:
             self._left_out += part.left_out_before(range(len(part.ids) + 1))  # with those after its last token

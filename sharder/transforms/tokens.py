@@ -1,17 +1,25 @@
-"""Stretches of the token stream, with where each document came from and which rows were left out among them."""
+"""Pieces of the token stream, as they travel from the workers through the transforms to the writer.
+
+A piece knows where each of its documents came from, and which source rows were left out between them.
+"""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.folder.document_hashes import Hashes
+from sharder.errors import SharderError
+from sharder.folder import layout
+from sharder.folder.document_hashes import Hashes, hashes_of
+from sharder.folder.ledger import Ledger
 from sharder.folder.recipe import Cursor
+from sharder.sources import chunks
 from sharder.sources.chunks import Chunk, InRound, TextColumn
 from sharder.tokenizing.engine import EngineReport, Ids
-from sharder.transforms.map.dependencies import Usage
 
 MOST_EXAMPLES = 5
 LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped
@@ -24,7 +32,7 @@ class Part:
     is_continued: bool
     is_last: bool
     end_offset: int  # in the file's text
-    match: str | None  # with an item of --decontaminate, in words
+    why_dropped: str | None  # in words, if a transform has dropped this part
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,10 @@ class Summary:
     text_bytes: int
     lost_bytes: int  # of those, which the tokenizer has dropped
     first_lost: str  # a few of their characters
-    has_dropped_rows: bool = False  # by --map
-    usage: Usage = field(default_factory=Usage)  # by the function of --map in that worker, so far
+    first_text: bytes = b""  # the start of the first document that is not blank
+    has_dropped_rows: bool = False  # by a transform's `rows`
     seconds: float = 0  # that the worker took
+    reports: dict[str, object] = field(default_factory=dict)  # from a transform's worker step, by its name
 
 
 @dataclass(frozen=True)
@@ -62,15 +71,6 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What the sieve needs to know of some tokens. On Ray, the driver has only this."""
-
-    num_tokens: int
-    starts: NDArray[np.int64]
-    hashes: Hashes
-
-
-@dataclass(frozen=True)
 class Tokens:
     """Consecutive tokens of the stream: a chunk's, or under --shuffle a part of a round's."""
 
@@ -78,12 +78,12 @@ class Tokens:
     starts: NDArray[np.int64]  # the offset of each delimiter
     files: NDArray[np.int64]  # the source file of each
     rows: NDArray[np.int64]  # and its row there
-    hashes: Hashes  # of each, under --dedup. Otherwise NO_HASH
+    hashes: Hashes  # of each document, if a transform has filled them in. Otherwise NO_HASH
     skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
     examples: dict[str, tuple[str, ...]]  # of the first of those
     beginning: Cursor  # of the chunk
     summary: Summary
-    rest: tuple[Chunk, ...] = ()  # of the chunk, where --map has made too many tokens of it for one task
+    rest: tuple[Chunk, ...] = ()  # what the task has left for other tasks
 
     @property
     def summary_of_whole_chunk(self) -> Summary:
@@ -95,10 +95,6 @@ class Tokens:
         return replace(
             summary, num_tokens=round(summary.num_tokens * factor), num_documents=round(summary.num_documents * factor)
         )
-
-    @property
-    def outline(self) -> Outline:
-        return Outline(len(self.ids), self.starts, self.hashes)
 
     def without(self, numbers: NDArray[np.intp], reason: str) -> Self:
         """With those of its documents left out."""
@@ -147,3 +143,82 @@ class Tokens:
         """Of the documents that begin there, how many are a delimiter alone."""
         first, stop = np.searchsorted(self.starts, [offsets.start, offsets.stop])
         return int(np.count_nonzero(np.diff(self.starts, append=len(self.ids))[first:stop] == 1))
+
+
+class StreamState:
+    """How far the stream has come, in a run that makes shards from the number `first` on."""
+
+    def __init__(self, ledger: Ledger, first: int, temporary_folder: Path, save: Callable[[], None]) -> None:
+        self.ledger = ledger
+        self.first = first
+        self.temporary_folder = temporary_folder
+        self.start = ledger.manifest.cursor_before(first)
+        # Where the next piece that leaves the transforms begins, in tokens from the start of the whole stream.
+        self.position = layout.tokens_before(ledger.manifest, first) - self.start.token
+        self._save = save
+
+    def following(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
+        """Count the pieces that leave the last transform."""
+        for piece in pieces:
+            self.find_end_of_validation(piece)
+            self.position += len(piece.ids)
+            yield piece
+
+    def find_end_of_validation(self, next_piece: Tokens) -> None:
+        """Record where validation ends, if that is within the next piece and is not known from the recipe.
+
+        Validation of a shuffled folder ends before the document in which --val-tokens falls, or after the very first
+        document. That changes the sizes and the names of the shards around it, so it is saved at once.
+        """
+        manifest = self.ledger.manifest
+        if not manifest.is_shuffled or manifest.val_end is not None or not manifest.val_tokens:
+            return
+        lengths = np.diff(next_piece.starts, append=len(next_piece.ids))
+        bounds = self.position + np.append(0, np.cumsum(lengths))
+        number = int(np.searchsorted(bounds, manifest.val_tokens, "right")) - 1
+        if number < len(lengths):
+            manifest.val_end = int(bounds[number] or bounds[number + 1])
+            self._save()
+
+
+def with_whole_documents(pieces: Iterable[Tokens]) -> Iterator[Tokens]:
+    """Join the parts in which a long text file was tokenized. A document over the limit on a record stays in parts."""
+    parts: list[Tokens] = []
+    for piece in pieces:
+        part = piece.summary.part
+        if not part:
+            yield piece
+        elif part.end_offset <= chunks.MAX_RECORD_BYTES and not (part.is_continued and not parts):
+            parts.append(piece)
+            if part.is_last:
+                whole, parts = _joined(parts), []
+                yield whole
+        else:
+            for each in (*parts, piece):
+                if why := _why_dropped(each):
+                    raise SharderError(
+                        f"{why}. That file is one document of over {chunks.MAX_RECORD_BYTES // 10**6} MB, which "
+                        "sharder will not leave out whole. Split it with --lines or --separator, in a new folder."
+                    )
+                yield each
+            parts = []
+
+
+def _why_dropped(piece: Tokens) -> str | None:
+    return piece.summary.part.why_dropped if piece.summary.part else None
+
+
+def _joined(parts: list[Tokens]) -> Tokens:
+    first, last = parts[0], parts[-1]
+    if dropped := list(filter(_why_dropped, parts)):
+        # Reasons can be numbered. The lowest number counts, as it would if the document had come in one piece.
+        counted = min(dropped, key=lambda part: [(len(reason), reason) for reason in part.skipped])
+        return replace(counted, summary=last.summary)
+    ids = np.concatenate([part.ids for part in parts])
+    return replace(
+        first,
+        ids=ids,
+        hashes=hashes_of(ids, first.starts),
+        skipped={LOST: np.zeros(sum(part.summary.lost_bytes for part in parts), np.int64)},
+        summary=last.summary,
+    )

@@ -11,12 +11,13 @@ import queue
 import threading
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import Generic, NoReturn, TypeVar, cast
 
 from sharder import threads
 from sharder.errors import SharderError, unexpected
@@ -46,21 +47,27 @@ class WorkerTracebackError(Exception):
     """The cause of an error from a worker, so that a traceback goes on into that process."""
 
 
-class Pool:
-    """Runs tasks in worker processes, and gives their results in order.
+class Pool(ABC):
+    """Runs tasks somewhere else, and gives their results in order.
 
-    A worker that dies, panics or is stuck is replaced, and its task is tried again. An ordinary exception is not: it
-    is raised to the caller, in its task's turn.
+    A task whose process dies is tried again. An ordinary exception is raised to the caller, in its task's turn.
     """
 
-    def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
-        """The workers start at once, and import those modules while they wait for a task."""
-        self.num_workers = num_workers
-        self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
-        self._closed = threading.Event()
-        self._workers = [_Worker(imports, self._closed) for _ in range(num_workers)]
-        self._feeders = [threads.start(self._feed, worker) for worker in self._workers]
-        threads.start(self._kill_stuck_workers)
+    num_workers: int
+    is_on_other_machines = False  # if so, a task should download its own input
+
+    @abstractmethod
+    def _submit(
+        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
+    ) -> Future[Value]:
+        """Start a task. Once `abandoned` is set, nobody waits for its result."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def _most_in_flight(self) -> int:
+        return 3 * self.num_workers + 2
 
     def map(
         self,
@@ -76,22 +83,18 @@ class Pool:
         """
         abandoned = threading.Event()
 
-        def carry_out(task: Task[Item, Value], future: Future[Value], worker: _Worker) -> None:
-            if not abandoned.is_set():
-                threads.settle(future, partial(worker.run, function, task))
-
         def submit() -> Iterator[Future[Value] | None]:
             for task in tasks:
-                future: Future[Value] = Future()
                 if task.known is None:
-                    self._orders.put(partial(carry_out, task, future))
+                    future = self._submit(function, task, abandoned)
                 else:
+                    future = Future()
                     future.set_result(task.known)
                 yield future
                 for _ in range(task.weight - 1):
                     yield None  # takes up a place in flight
 
-        depth = 3 * self.num_workers + 2
+        depth = self._most_in_flight
         if in_thread:
             in_flight = threads.ahead(submit(), depth, meanwhile)
         else:
@@ -104,6 +107,31 @@ class Pool:
                         yield threads.result(future, meanwhile)
             finally:
                 abandoned.set()
+
+
+class ProcessPool(Pool):
+    """Worker processes on this machine. A worker that dies, panics or is stuck is replaced."""
+
+    def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
+        """The workers start at once, and import those modules while they wait for a task."""
+        self.num_workers = num_workers
+        self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._workers = [_Worker(imports, self._closed) for _ in range(num_workers)]
+        self._feeders = [threads.start(self._feed, worker) for worker in self._workers]
+        threads.start(self._kill_stuck_workers)
+
+    def _submit(
+        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
+    ) -> Future[Value]:
+        future: Future[Value] = Future()
+
+        def carry_out(worker: _Worker) -> None:
+            if not abandoned.is_set():
+                threads.settle(future, partial(worker.run, function, task))
+
+        self._orders.put(carry_out)
+        return future
 
     def _feed(self, worker: "_Worker") -> None:
         while order := self._orders.get():
@@ -126,13 +154,16 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class _Failure:
+class Failure:
     """A call has raised an exception. Only sharder's own are sure to survive pickling, so others travel as text."""
 
     summary: str
     traceback: str
     expected: SharderError | None
     is_crash: bool  # a panic in Rust or a lack of memory, after which a fresh process may do better
+
+    def raise_for(self, task: Task[Item, Value]) -> NoReturn:
+        raise self.expected or unexpected(self.summary, task.name) from WorkerTracebackError(self.traceback)
 
 
 class _Worker:
@@ -157,11 +188,11 @@ class _Worker:
     def run(self, function: Callable[[Item], Value], task: Task[Item, Value]) -> Value:
         for attempt in range(1, ATTEMPTS + 1):
             answer = self._call(function, task.item)
-            if not isinstance(answer, _Failure):
+            if not isinstance(answer, Failure):
                 return cast(Value, answer)
             reason, cause = answer.summary, WorkerTracebackError(answer.traceback)
             if not answer.is_crash:
-                raise answer.expected or unexpected(reason, task.name) from cause
+                answer.raise_for(task)
             self.child.close()
             if self._closed.is_set():
                 raise CancelledError
@@ -184,7 +215,7 @@ class _Worker:
             return answer
         except PeerGoneError:
             reason = "it was stuck" if self._seconds_on_task > STUCK_SECONDS else self.child.cause_of_death()
-            return _Failure(reason, "", None, is_crash=True)
+            return Failure(reason, "", None, is_crash=True)
         finally:
             self._seconds_on_task = None
 
@@ -220,15 +251,15 @@ def _serve(imports: Sequence[str], channel: Channel) -> None:
         new_function, item = cast(tuple[Callable[[object], object] | None, object], channel.receive())
         function = new_function or function
         assert function
-        channel.send(_answer(function, item))
+        channel.send(result_or_failure(function, item))
         del item  # it can be large, and the wait for the next can be long
 
 
-def _answer(function: Callable[[object], object], item: object) -> object:
+def result_or_failure(function: Callable[[object], object], item: object) -> object:
     try:
         return function(item)
     except BaseException as error:  # a panic in Rust is no Exception
-        return _Failure(
+        return Failure(
             summary=f"{type(error).__name__}: {error}",
             traceback=traceback.format_exc(),
             expected=error if isinstance(error, SharderError) else None,

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import multiprocess
 from multiprocess import connection, resource_tracker, spawn, util
@@ -99,19 +100,28 @@ def _without_the_users_code() -> Iterator[None]:
     """A spawned process is usually prepared by running the caller's script again, and trainers have no guard."""
     caller = multiprocess.current_process()
     is_daemon, prepare, list_flags = caller.daemon, spawn.get_preparation_data, util._args_from_interpreter_flags
+    command_line = spawn.get_command_line
     variables = launch.import_variables()
     before = {name: os.environ[name] for name in variables if name in os.environ}
     caller.daemon = False  # a daemon may have no children, lest they outlive it. These do not
     spawn.get_preparation_data = lambda name: {}
     util._args_from_interpreter_flags = list  # none, since -E would have it ignore the variables
+    spawn.get_command_line = lambda **options: _ending_quietly(command_line(**options))
     os.environ.update(variables)
     try:
         yield
     finally:
         caller.daemon, spawn.get_preparation_data, util._args_from_interpreter_flags = is_daemon, prepare, list_flags
+        spawn.get_command_line = command_line
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _ending_quietly(command: list[str]) -> list[str]:
+    """Change a new process's program to print no traceback if its parent ends before it has sent the first message."""
+    quiet = "import sys; sys.excepthook = lambda kind, *rest: kind is EOFError or sys.__excepthook__(kind, *rest); "
+    return [quiet + word if before == "-c" else word for before, word in pairwise(["", *command])]
 
 
 @contextmanager

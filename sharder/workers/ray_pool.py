@@ -1,27 +1,122 @@
-"""Joining a Ray cluster, or starting one on this machine, and checking its nodes."""
+"""A pool whose tasks run on a Ray cluster, and how to join or start that cluster.
+
+A task gets its input and returns its result through Ray's object store, so the nodes need no shared disk.
+"""
 
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
-import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, cast
 
-from sharder import __version__
+from sharder import __version__, threads
 from sharder.errors import SharderError, missing_extra
-from sharder.folder import files
+from sharder.workers.pool import ATTEMPTS, Failure, Item, Pool, Task, Value, result_or_failure
 
 _NEWEST_RAY = "ray~=2.61.0"  # the cap in pyproject.toml; see on_loopback
 _LIBRARIES = ("gigatoken", "tiktoken", "tokenizers")
 _ANSWER_SECONDS = 120
+_STORE_BYTES_PER_TASK = 42_000_000  # for its input and its result
 
-# What a node sees: the version of sharder and of each library, whether it can write in the folder, and whether it
-# finds the source. Plain types, because the node may not have sharder.
-_NodeView = tuple[dict[str, str], bool, bool]
+# What a node sees: the version of sharder and of each library, and whether it finds the source. These are plain types,
+# because the node may not have sharder.
+_NodeView = tuple[dict[str, str], bool]
+
+
+class RayPool(Pool):
+    """Runs tasks on a Ray cluster. Ray itself runs a task again if its process or its node is lost."""
+
+    is_on_other_machines = True
+
+    def __init__(self, address: str, num_workers: int | None, default_workers: int, local_file: str | None) -> None:
+        """Join or start the cluster. A connection that the caller has made already is used, and left open.
+
+        `num_workers` is the number of CPUs of a local cluster, and otherwise the most tasks in flight. `local_file` is
+        a source file that every node must see, or None if the tasks download the source.
+        """
+        if address == "local":
+            with on_loopback():
+                self._is_ours = _connect(address, num_cpus=num_workers or default_workers, include_dashboard=False)
+        else:
+            self._is_ours = _connect(address)
+        import ray
+
+        try:
+            _check_nodes(local_file)
+        except BaseException:
+            self.close()
+            raise
+        resources = ray.cluster_resources()
+        self.num_workers = max(1, int(resources.get("CPU", 1)))
+        asked = num_workers if num_workers and address != "local" else 3 * self.num_workers + 2
+        # With at most half of the object store in use, Ray never spills to disk.
+        fitting = int(resources.get("object_store_memory", 0)) // 2 // _STORE_BYTES_PER_TASK
+        self._depth = max(1, min(asked, fitting))
+        num_cpus = 1 if local_file else 0.5  # half of the time goes to downloading
+        self._run = ray.remote(num_cpus=num_cpus, max_retries=ATTEMPTS)(_run_on_node)
+        self._stored: dict[int, tuple[object, Any]] = {}  # each function and its reference, by the function's id
+
+    @property
+    def _most_in_flight(self) -> int:
+        return self._depth
+
+    def _submit(
+        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
+    ) -> Future[Value]:
+        import ray
+
+        if id(function) not in self._stored:  # a Hub token in it travels through the object store, and into no log
+            self._stored[id(function)] = function, ray.put(function)
+        reference = self._run.remote([self._stored[id(function)][1]], task.item)
+        future: Future[Value] = Future()
+        reference.future().add_done_callback(lambda done: threads.settle(future, partial(_result_of, task, done)))
+        return future
+
+    def close(self) -> None:
+        """Leave the tasks in flight to end by themselves. Cancelling one as it finishes can crash this process."""
+        import ray
+
+        if self._is_ours:
+            ray.shutdown()
+
+
+def _result_of(task: Task[Item, Value], done: Future[bytes]) -> Value:
+    import ray
+
+    try:
+        result = pickle.loads(done.result())
+    except ray.exceptions.RayError as error:
+        raise SharderError(
+            f"Ray failed on {task.name} ({type(error).__name__}). Check `ray status`, then run the same command again."
+        ) from error
+    if isinstance(result, Failure):
+        result.raise_for(task)
+    return cast(Value, result)
+
+
+def _run_on_node(function_reference: list[Any], item: object) -> bytes:
+    """Run one task. Its result is pickled here, so that the caller's copy keeps no room in the object store."""
+    result = result_or_failure(_get_once(function_reference[0]), item)
+    if isinstance(result, Failure) and result.is_crash:
+        print(result.traceback, file=sys.stderr, flush=True)
+        os._exit(1)  # so that Ray runs the task again in a fresh process
+    return pickle.dumps(result, protocol=5)
+
+
+@lru_cache(maxsize=1)
+def _get_once(reference: Any) -> Callable[[object], object]:
+    """Fetch the function once in each process, so that its tokenizer stays loaded and its connections stay open."""
+    import ray
+
+    return cast(Callable[[object], object], ray.get(reference))
 
 
 def check_installed() -> None:
@@ -53,23 +148,6 @@ def on_loopback() -> Iterator[None]:
             yield
 
 
-@contextmanager
-def connected(address: str, num_cpus: int) -> Iterator[None]:
-    """A connection that the caller has made already is used, and left open. `num_cpus` is for a local cluster."""
-    if address == "local":
-        with on_loopback():
-            is_ours = _connect(address, num_cpus=num_cpus, include_dashboard=False)
-    else:
-        is_ours = _connect(address)
-    import ray
-
-    try:
-        yield
-    finally:
-        if is_ours:
-            ray.shutdown()
-
-
 def _connect(address: str, **options: object) -> bool:
     """Returns whether a new connection was made."""
     import ray
@@ -98,45 +176,41 @@ def _outside_the_working_folder() -> AbstractContextManager[None]:
     return nullcontext() if is_sharders_own else chdir(sys.prefix)
 
 
-def check_nodes(folder: Path, source_file: str | None) -> None:
-    """Every node that can run tasks must share the folder, see a local source, and have the same versions."""
+def _check_nodes(local_file: str | None) -> None:
+    """Raise unless every node that can run tasks has the same versions as this machine, and sees a local source."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     if not nodes:
         raise SharderError("The Ray cluster has no node with CPUs. Start one, then run this again.")
-    secret, problems = uuid.uuid4().hex, []
-    with files.synced_draft(folder, secret.encode()) as probe:
-        look = _make_node_check(str(probe), secret, source_file)
-        our_versions = look()[0] | {"sharder": __version__}
-        task = ray.remote(num_cpus=0, max_retries=0)(look)
-        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-        answers = [task.options(scheduling_strategy=place).remote() for place in places]
-        for node, answer in zip(nodes, answers, strict=True):
-            try:
-                found = list(_problems(ray.get(answer, timeout=_ANSWER_SECONDS), our_versions, folder, source_file))
-            except ray.exceptions.RayError as error:
-                found = [f"did not answer ({type(error).__name__}). Restart or remove it."]
-            name = f"The Ray node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-            problems += [f"{name} {problem}" for problem in found]
+    look, problems = _make_node_check(local_file), []
+    our_versions = look()[0] | {"sharder": __version__}
+    task = ray.remote(num_cpus=0, max_retries=0)(look)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = [task.options(scheduling_strategy=place).remote() for place in places]
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            found = list(_problems(ray.get(answer, timeout=_ANSWER_SECONDS), our_versions, local_file))
+        except ray.exceptions.RayError as error:
+            found = [f"did not answer ({type(error).__name__}). Restart or remove it."]
+        name = f"The Ray node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+        problems += [f"{name} {problem}" for problem in found]
     if problems:
         raise SharderError("\n".join(problems))
 
 
-def _problems(view: _NodeView, our_versions: dict[str, str], folder: Path, source_file: str | None) -> Iterator[str]:
-    versions, shares_folder, sees_source = view
+def _problems(view: _NodeView, our_versions: dict[str, str], local_file: str | None) -> Iterator[str]:
+    versions, sees_source = view
     for library, version in versions.items():
         if version != our_versions[library]:
             yield f"has {library} {version}, and this machine {our_versions[library]}. Install the same."
-    if not shares_folder:
-        yield f"cannot write in {folder}. Mount it there under the same path."
     if not sees_source:
-        yield f"cannot see {source_file}. Mount it there under the same path."
+        yield f"cannot see {local_file}. Mount it there under the same path."
 
 
-def _make_node_check(probe: str, secret: str, source_file: str | None) -> Callable[[], _NodeView]:
-    """The function is nested so that Ray sends it whole, and it also runs where sharder is not installed."""
+def _make_node_check(local_file: str | None) -> Callable[[], _NodeView]:
+    """Return a nested function, which Ray sends whole, so that it also runs where sharder is not installed."""
     libraries = _LIBRARIES
 
     def look() -> _NodeView:
@@ -150,9 +224,6 @@ def _make_node_check(probe: str, secret: str, source_file: str | None) -> Callab
         for name in libraries:
             with contextlib.suppress(ImportError):
                 versions[name] = importlib.metadata.version(name)
-        shares_folder = False
-        with contextlib.suppress(OSError), pathlib.Path(probe).open("r+") as file:
-            shares_folder = file.read() == secret
-        return versions, shares_folder, source_file is None or pathlib.Path(source_file).exists()
+        return versions, local_file is None or pathlib.Path(local_file).exists()
 
     return look

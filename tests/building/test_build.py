@@ -13,9 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sharder
-from sharder.building.token_stream import TokenStream
 from sharder.building.tokenize import Tokenize
-from sharder.building.writer import write_draft
+from sharder.building.writer import TokenStream, write_shard
 from sharder.folder.layout import Slot
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
@@ -131,7 +130,7 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
         return TokenStream(map(work, chunks), token)
 
     def write(source):
-        return write_draft(Slot(0, "", "train", capacity, "npy", "uint16"), folder, source.take(lambda: capacity))
+        return write_shard(Slot(0, "", "train", capacity, "npy", "uint16"), folder, source.take(lambda: capacity))
 
     whole, drafts = stream(rows_per_chunk[0], 0, 0), []
     while whole.has_more():

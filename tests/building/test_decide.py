@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import sharder
-from sharder.building.decide import ShardRun, Work, decide
+from sharder.building.builder import Builder
 from sharder.building.request import preset_request
+from sharder.building.work import ShardRun, Work
 from sharder.folder import index, layout
 from sharder.folder.ledger import Ledger
 from sharder.folder.local import LastRun, RunOptions
@@ -34,10 +35,14 @@ def folder(status, num_shards, missing=(), evicted=(), max_disk=None, distrust=N
     present = {"manifest.json": 1, tokenizer.file: 800_000}
     for number in range(num_shards):
         slot = layout.slot(manifest, number)
-        manifest.shards.append(Shard(slot.file, slot.split, 1000, "", end=Cursor()))
+        manifest.shards.append(Shard(slot.file, slot.split, 1000, "", index_sha256="hash", end=Cursor()))
         if number not in (*missing, *evicted):
             present |= {slot.file: 2128, index.name(number): 192}
     return Ledger(Path("out"), manifest, LastRun(RunOptions(**options), status == "building"), max_disk), present
+
+
+def decide(request, ledger, present):
+    return Builder(request).decide(ledger, present)
 
 
 def work(*remake, add=None):
@@ -65,7 +70,7 @@ def work(*remake, add=None):
         (folder("complete", 9, missing=[6]), {"max_shards": 4}, NOTHING),
         (folder("stopped", 5, missing=[4]), {"max_shards": 7}, work((4, 5), add=(5, 7))),
         (folder("stopped", 5, missing=[2], evicted=[1], max_disk=GB), {}, work((1, 3), add=(5, None))),
-        (folder("complete", 5, evicted=[3], max_disk=GB), {"max_shards": 2}, ONLY_RECORD),
+        (folder("complete", 5, max_disk=GB), {"max_shards": 2}, ONLY_RECORD),
         # A budget starts with validation and two training shards, and its loaders have the rest made.
         (folder("stopped", 1, max_disk=GB), {"max_disk": GB}, work(add=(1, 3))),
         (folder("stopped", 1, max_disk=GB, max_shards=2), {"max_disk": GB, "max_shards": 2}, work(add=(1, 2))),
@@ -115,6 +120,7 @@ def with_files(state, **sizes):
         ((None, {"x_train_1.bin": 5}), {}, sharder.SharderError, "not this build's: x_train_1.bin"),
         (with_files(folder("stopped", 2), fineweb_train_000003=2128), {}, sharder.SharderError, "not this build's"),
         (with_files(folder("complete", 2), fineweb_train_000001=7), {}, sharder.DamagedError, "7 bytes, not 2,128"),
+        (folder("complete", 5, evicted=[3], max_disk=GB), {"max_shards": 2}, sharder.SharderError, "--max-shards 5"),
         (folder("complete", 5), {"max_disk": 900_000}, sharder.UsageError, "smallest that works"),
         (folder("stopped", 5, distrust="they cannot be trusted"), {}, sharder.DamagedError, "cannot be trusted"),
         (

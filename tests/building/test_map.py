@@ -658,9 +658,9 @@ def test_a_chunk_with_too_much_output_is_made_in_parts_with_the_same_bytes(
     WRITERS[name](tmp_path / name)
     options = {"map": qa.map, "shuffle": shuffle, "where": "n!=5", "dedup": "all"} | SIZES
     whole = sharder.build(tmp_path / name, out=tmp_path / "whole", **options)
-    monkeypatch.setattr(tokenize, "MOST_MAPPED_TOKENS", 1500)
+    monkeypatch.setattr(tokenize, "MOST_TASK_TOKENS", 1500)
     monkeypatch.setattr(tokenize, "BATCH_BYTES", 1)
-    monkeypatch.setattr(shuffling, "_MOST_MAPPED_BYTES_IN_MEMORY", 20_000)
+    monkeypatch.setattr(shuffling, "_MOST_BYTES_IN_MEMORY", 20_000)
     sizes, call = [], tokenize.Tokenize.__call__
 
     def noting_size(*given):

@@ -9,10 +9,10 @@ import pytest
 
 import sharder
 from sharder import threads
-from sharder.building import drafters
+from sharder.building import builder
 from sharder.folder.lock import has_writer
 from sharder.tools.verify import verify
-from sharder.workers.pool import Pool
+from sharder.workers.pool import ProcessPool
 from tests.helpers import (
     SAMPLE,
     assert_same_folder,
@@ -138,7 +138,7 @@ def test_a_repair_leaves_the_status_and_takes_no_earlier_runs_workers(tmp_path, 
     before = manifest_of(out), last_run_of(out)
     (out / "data_train_000001.npy").unlink()
     sizes = []
-    monkeypatch.setattr(drafters, "Pool", lambda size, imports: sizes.append(size) or Pool(size, imports))
+    monkeypatch.setattr(builder, "ProcessPool", lambda size, imports: sizes.append(size) or ProcessPool(size, imports))
     assert [problem.kind for problem in verify(out, repair=True).problems] == ["unfinished"]
     assert (manifest_of(out), last_run_of(out)) == before and "line 51" in before[1].error and sizes == [1]
 

@@ -85,8 +85,8 @@ def test_a_signal_as_the_command_ends_gives_no_traceback(out, moment):
 
 def killed_before_recording(number):
     return patched(
-        "import os; from sharder.building.builder import Builder as B; record = B._record_new\n"
-        f"B._record_new = lambda self, draft: os._exit(9) if draft.number == {number} else record(self, draft)"
+        "import os; from sharder.building.recorder import Recorder as R; list_shard = R.list_shard\n"
+        f"R.list_shard = lambda self, *given: os._exit(9) if self.added[-1] == {number} else list_shard(self, *given)"
     )
 
 
@@ -100,10 +100,10 @@ def test_same_bytes_after_a_kill_between_rename_and_record(hub, corpus, fineweb,
 
 @pytest.mark.parametrize("failing", [None, 3])
 def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpus, out, monkeypatch, failing):
-    write_draft, finished = pipeline.write_draft, []
+    write_shard, finished = pipeline.write_shard, []
 
-    def write_unevenly(slot, folder, parts):
-        draft = write_draft(slot, folder, parts)
+    def write_unevenly(slot, folder, parts, keep_cached):
+        draft = write_shard(slot, folder, parts)
         if slot.number == 3:
             wait_for(lambda: 4 in finished)
         if slot.number == failing:
@@ -111,8 +111,8 @@ def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpu
         finished.append(slot.number)
         return draft
 
-    monkeypatch.setattr(pipeline, "write_draft", write_unevenly)
-    monkeypatch.setattr(pipeline.LocalDrafter, "_most_unfinished", 3)
+    monkeypatch.setattr(pipeline, "write_shard", write_unevenly)
+    monkeypatch.setattr(pipeline.Pipeline, "_most_unfinished", 3)
     options = {"out": out, "prefix": "fineweb", "shard_size": corpus.shard_size, "val_tokens": corpus.shard_size}
     if failing:
         with pytest.raises(sharder.SharderError, match="is full"):

@@ -78,7 +78,7 @@ def test_a_guessed_column_becomes_the_flag(begun, out):
     begun("v1-label")
     for _ in range(2):
         assert tokens_in(repeat_the_command(out, "label.jsonl")).tolist() == ids_of(SHORT_TEXTS)
-    assert manifest_of(out)["recipe"]["reading"]["column"] == ["source"] and not manifest_of(out)["earlier_rules"]
+    assert manifest_of(out)["recipe"]["reading"]["column"] == ["source"] and not manifest_of(out)["needs_trial"]
     (out / "data_train_000001.npy").unlink()
     cli_here("verify", out, "--repair")
     with pytest.raises(SharderError, match="--column was source and is now n"):
@@ -89,13 +89,13 @@ def test_a_folder_that_no_changed_rule_has_touched_goes_on(begun, out):
     begun("v1-whole-xz")
     repeat_the_command(out, "whole.txt.xz", lines=True)
     assert tokens_in(out).tolist() == ids_of(text.replace("\n", " ") for text in SHORT_TEXTS)
-    assert manifest_of(out)["earlier_rules"] is None
+    assert not manifest_of(out)["needs_trial"]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("v1-padded-xz", "first padding"), ("v1-times", "compared times as text")])
-def test_a_shard_that_a_changed_rule_has_touched_names_that_rule(begun, out, name, cause):
+@pytest.mark.parametrize("name", ["v1-padded-xz", "v1-times"])
+def test_a_shard_that_a_changed_rule_has_touched_fails_its_trial(begun, out, name):
     begun(name)
-    with pytest.raises(SharderError, match=f"did not give its recorded hash.*{cause}"):
+    with pytest.raises(SharderError, match="did not give its recorded hash.*An older version"):
         sharder.resume(out)
 
 
@@ -107,9 +107,9 @@ def test_such_a_shard_is_neither_followed_nor_put_under_a_budget(begun, out, opt
         np.save(out / shard["file"], np.array(ids_of(SHORT_TEXTS)[100 * number :][:100], np.uint16))
         (out / f"index/{number:06d}.npy").touch()
     assert_true_manifest(out)
-    assert "compared times as text" in cli_here("info", out).stdout
+    assert "An older version of sharder" in cli_here("info", out).stdout
     before = contents(out), manifest_of(out)
-    with pytest.raises(SharderError, match="compared times as text"):
+    with pytest.raises(SharderError, match="An older version of sharder"):
         sharder.resume(out, **options)
     assert (contents(out), manifest_of(out)) == before and Ledger.load(out).max_disk is None
 

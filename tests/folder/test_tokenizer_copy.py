@@ -8,8 +8,8 @@ import pytest
 
 import sharder
 from sharder.tools.adopt import adopt
+from sharder.tools.api import repair
 from sharder.tools.formats.identify import Known
-from sharder.tools.restoring import repair
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, contents, manifest_of
 
 TOKENIZER = Path(__file__).parents[1] / "fixtures/v1/folder/tokenizer/tokenizer.json"
@@ -75,7 +75,7 @@ def test_the_advice_on_a_damaged_manifest_keeps_the_folders_tokenizer(out, optio
 def test_a_repair_replaces_the_copy_that_sharder_wrote(out):
     sharder.build(SAMPLE, out=out, tokenizer=TOKENIZER, delimiter=299)
     (out / "tokenizer/tokenizer.json").write_text("cut")
-    repair(out, [])
+    repair(out, [], {})
     assert (out / "tokenizer/tokenizer.json").read_bytes() == TOKENIZER.read_bytes()
 
 
@@ -86,8 +86,8 @@ def test_a_repair_does_not_undo_their_change(out, theirs, has_receipts):
         shutil.rmtree(out / ".sharder")
     theirs.write_text("trained again")
     with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
-        repair(out, [])
+        repair(out, [], {})
     assert theirs.read_text() == "trained again"
     theirs.unlink()
-    repair(out, [])
+    repair(out, [], {})
     assert theirs.read_bytes() == TOKENIZER.read_bytes()

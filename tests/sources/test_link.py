@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import sharder
 from sharder import SharderError
 from sharder.building import preview, tokenize
-from sharder.building.pipeline import LocalDrafter
+from sharder.building.pipeline import Workers
 from sharder.folder.recipe import Cursor, Source, SourceFile
 from sharder.remote import read_ahead
 from sharder.remote.hub.connection import HubEnvironment
@@ -236,11 +236,11 @@ def test_a_sample_that_was_damaged_on_its_way_is_in_no_shard(hub, tmp_path, out,
     texts = ["The good word.", *make_texts(40)]
     path = write_parquet(tmp_path / "a.parquet", texts, group_rows=10, compression="none")
     hub.sha256(hub.publish("example/set", {"a.parquet": path}), "a.parquet")
-    whole, summarize = path.read_bytes(), LocalDrafter.summarize
+    whole, summarize = path.read_bytes(), Workers.summarize
     path.write_bytes(whole.replace(b"The good word", b"The evil word", 1))
     monkeypatch.setattr(parquet, "CHUNK_BYTES", 1)
     monkeypatch.setattr(preview, "_SAMPLE_CHUNKS", 1)
-    monkeypatch.setattr(LocalDrafter, "summarize", lambda *given: path.write_bytes(whole) and summarize(*given))
+    monkeypatch.setattr(Workers, "summarize", lambda *given: path.write_bytes(whole) and summarize(*given))
     assert np.array_equal(tokens_in(sharder.build("example/set", out=out)), stream_of(texts))
     assert manifest_of(out)["chosen"]["first_document"] == "The evil word."
 

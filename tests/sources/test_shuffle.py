@@ -33,6 +33,7 @@ from sharder.tokenizing.loading import load
 from sharder.tools.export import export
 from sharder.tools.verify import verify
 from sharder.transforms.shuffle import MixedRound, document_keys
+from sharder.transforms.tokens import with_whole_documents
 from tests.helpers import (
     EOT,
     FINEWEB,
@@ -78,7 +79,7 @@ def in_order(feed, start=Cursor()):  # noqa: B008
     for chunk in feed.chunks(start):
         parts.append(tokenize(chunk))
         if chunk.round.is_last:
-            for block in MixedRound(parts, feed.reading.seed, start).blocks():
+            for block in MixedRound(list(with_whole_documents(parts)), feed.reading.seed, start).blocks():
                 ends = [*block.starts[1:], len(block.ids)]
                 found += [
                     (block.cursor_after(a + 1), block.ids[a:b].tolist())

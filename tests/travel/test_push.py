@@ -12,7 +12,7 @@ import pytest
 import sharder
 from sharder import SharderError, UsageError
 from sharder.building import mirror, pushing
-from sharder.cache.budget import Room
+from sharder.cache.budget import DiskBudget
 from sharder.remote import bucket_client
 from sharder.remote.bucket import BucketRemote
 from sharder.remote.hub import hub_remote
@@ -290,14 +290,14 @@ BUDGET = "1.35MB"  # the tokenizer, validation and two shards
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}], ids=["in order", "shuffled"])
 def test_under_a_budget_it_goes_to_the_end_and_evicts_only_what_is_there(remote, corpus, out, monkeypatch, options):
-    evicted, delete = [], Room._delete_unless_held
+    evicted, delete = [], DiskBudget._delete_unless_held
 
     def check_and_delete(room, number):
         evicted.append(number)
         assert len(json.loads(remote.files()["manifest.json"])["shards"]) > number
         delete(room, number)
 
-    monkeypatch.setattr(Room, "_delete_unless_held", check_and_delete)
+    monkeypatch.setattr(DiskBudget, "_delete_unless_held", check_and_delete)
     monkeypatch.setattr(hub_remote, "_SECONDS_BETWEEN_COMMITS", 0)
     build_corpus(corpus, out, max_disk=BUDGET, push=remote.url, **options)
     whole = build_corpus(corpus, out.with_name("whole"), **options)

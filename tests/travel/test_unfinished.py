@@ -9,11 +9,11 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.building import puller
+from sharder.building import background, puller
 from sharder.building.mirror import Mirror
 from sharder.cache.leases import Needs
 from sharder.folder.lock import locked
-from sharder.tools import restoring
+from sharder.tools import api
 from tests.helpers import (
     assert_same_folder,
     cli_here,
@@ -75,9 +75,9 @@ def test_a_pushed_folder_under_a_budget_is_unfinished(on_path, corpus, out, tmp_
 @pytest.fixture
 def failed(corpus, tmp_path, on_path):
     """A build of six shards with --push, which has failed after its third."""
-    with mock.patch("sharder.building.builder.Builder._before_write") as before_write:
+    with mock.patch("sharder.building.recorder.Recorder.before_write") as before_write:
 
-        def fail_at_fourth(meter, slot, *_):
+        def fail_at_fourth(slot, *_):
             if slot.number == 3:
                 raise SharderError("The source is lost.")
 
@@ -146,11 +146,9 @@ def test_following_a_push_that_has_died_ends_with_an_error(on_path, built, out, 
     push_only(built, on_path.url, 3)
     cli_here("pull", on_path.url, "--out", out, status=1)
     monkeypatch.setattr(puller, "_WAIT_FOR_PUSH_SECONDS", 0)
-    monkeypatch.setattr(
-        restoring.demand, "interrupt_when_unneeded", lambda _: None
-    )  # no loader is there to keep it running
+    monkeypatch.setattr(background, "interrupt_when_unneeded", lambda _: None)  # no loader is there to keep it running
     answers = [[Needs(awaited=(3,))], [Needs(ahead=(3,))]]  # at first, the loader still has data
     monkeypatch.setattr(puller, "live_needs", lambda _: answers.pop())
     with locked(out) as hold, pytest.raises(SharderError, match="is unfinished, and has got no new shard"):
-        restoring._serve_until_interrupted(hold)
+        api.serve_loaders(hold)
     assert not answers

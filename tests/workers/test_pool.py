@@ -20,7 +20,7 @@ import pytest
 import sharder
 from sharder import threads
 from sharder.workers import pool, resources
-from sharder.workers.pool import Pool, Task
+from sharder.workers.pool import ProcessPool, Task
 from tests.helpers import (
     ROOT,
     SAMPLE,
@@ -70,7 +70,7 @@ class Misbehave:
 def misbehaving(how, times, folder):
     for number in range(times):
         (folder / str(number)).touch()
-    with closing(Pool(2)) as workers:
+    with closing(ProcessPool(2)) as workers:
         tasks = (Task(f"item {item}", item) for item in range(9))
         return [result[-1] for result in workers.map(Misbehave(how, folder), tasks)]
 
@@ -119,7 +119,7 @@ def numbered(item):
 
 
 def test_results_come_back_whole_and_in_order_from_each_function():
-    with closing(Pool(2)) as workers:
+    with closing(ProcessPool(2)) as workers:
         tasks = [Task("", item, weight=1 + item % 20) for item in range(50)]
         results = list(workers.map(numbered, tasks))
         assert list(workers.map(str, tasks)) == [str(item) for item in range(50)]
@@ -133,7 +133,7 @@ def build_sample(out):
 def test_a_build_runs_inside_a_daemon_and_leaves_the_environment_as_it_was(out):
     process = multiprocess.get_context("spawn").Process(target=build_sample, args=(out,), daemon=True)
     before = dict(os.environ)
-    Pool(1).close()
+    ProcessPool(1).close()
     assert dict(os.environ) == before
     process.start()
     process.join()
@@ -141,7 +141,7 @@ def test_a_build_runs_inside_a_daemon_and_leaves_the_environment_as_it_was(out):
 
 
 def test_a_task_that_cannot_be_sent_fails_alone():
-    with closing(Pool(1)) as workers:
+    with closing(ProcessPool(1)) as workers:
         with pytest.raises(TypeError, match="cannot pickle"):
             list(workers.map(str, [Task("", threading.Lock())]))
         assert list(workers.map(str, [Task("", 1)])) == ["1"]
@@ -189,8 +189,8 @@ def test_workers_find_a_zipped_sharder_and_what_only_the_scripts_folder_has(tmp_
     (tmp_path / "library.py").write_text("import sharder\ndef where(*_):\n    return sharder.__file__\n")
     (tmp_path / "job.py").write_text(
         f"import sys; sys.path.insert(0, {archive!r})\n"
-        "import library; from sharder.workers.pool import Pool, Task\n"
-        "print(*Pool(1).map(library.where, [Task('', 0)]))"
+        "import library; from sharder.workers.pool import ProcessPool, Task\n"
+        "print(*ProcessPool(1).map(library.where, [Task('', 0)]))"
     )
     assert cli(command=[sys.executable, "job.py"]).stdout.strip() == str(Path(archive, "sharder/__init__.py"))
 

@@ -140,7 +140,7 @@ class DelimitedFile:
         found = [Column((name,)) for name in header.names]
         text_at, kept_at = None, {}
         if reading.whole_rows:
-            if header.is_below_a_full_row and reading.function:
+            if header.is_below_a_full_row and not reading.allows_everything:
                 log.warning("%s", _about_titles(file.name, header))
             kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
         else:

@@ -14,7 +14,7 @@ import numpy as np
 
 from sharder.building.plan import SourceMap
 from sharder.folder.recipe import Source
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, Unread, documents
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, RowStep, Unread, documents
 from sharder.sources.feed import Feed
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers.text import between_words
@@ -79,7 +79,8 @@ class Passages:
 class TrainingText:
     """The batches of one pass over the source, within both caps. Its attributes are final once the pass is over."""
 
-    def __init__(self, feed: Feed, max_bytes: int, pattern: str, seed: int) -> None:
+    def __init__(self, feed: Feed, steps: list[RowStep], max_bytes: int, pattern: str, seed: int) -> None:
+        self._steps = steps
         self._rng = random.Random(seed)
         self._max_bytes = max_bytes
         self._novelty = Novelty(pattern)
@@ -97,7 +98,8 @@ class TrainingText:
     def __iter__(self) -> Iterator[Passages]:
         source = SourceMap(self._feed.source)
         for chunk in self._feed.fetch(self._chunks()):
-            texts = (text for _, text in documents(chunk, self._feed.reading) if isinstance(text, bytes) and text)
+            rows = documents(chunk, self._feed.reading, self._steps)
+            texts = (text for _, text in rows if isinstance(text, bytes) and text)
             if passages := [passage for text in texts for passage in _passages(text)]:
                 yield self._batch_of(passages, share=source.share(chunk.file, chunk.stored_offset) or 1)
 

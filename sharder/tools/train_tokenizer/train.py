@@ -6,13 +6,14 @@ from pathlib import Path
 
 import regex
 
-from sharder import units
+from sharder import transforms, units
 from sharder.errors import SharderError, UsageError, missing_extra
 from sharder.folder import files
 from sharder.folder.lock import locked
 from sharder.options import SourceOptions
 from sharder.safe_text import get_logger
 from sharder.sources.locate import open_for_text
+from sharder.sources.settings import parse_reading
 from sharder.tokenizing import loading
 from sharder.tokenizing.engine import Engine
 from sharder.tokenizing.tokenizer import END_OF_TEXT, GPT2_PATTERN, O200K_PATTERN, Tokenizer
@@ -52,8 +53,13 @@ class Trained:
 def train(source: object, options: SourceOptions, out: Path, wanted: Wanted) -> Trained:
     special = list(dict.fromkeys([END_OF_TEXT, *wanted.special]))
     _check_can_train(out, wanted, special)
-    with files.explaining_disk_errors(out), locked(out), open_for_text(source, options, out, takes_code=True) as feed:
-        sample = TrainingText(feed, wanted.max_bytes, wanted.pattern, wanted.seed)
+    reading, steps = transforms.for_text(options, parse_reading(options))
+    with (
+        files.explaining_disk_errors(out),
+        locked(out),
+        open_for_text(source, options, reading, out, takes_code=True) as feed,
+    ):
+        sample = TrainingText(feed, steps, wanted.max_bytes, wanted.pattern, wanted.seed)
         tokens = list(dict.fromkeys(learn(sample, wanted.vocab_size - len(special), wanted.pattern)))
         if len(tokens) + len(special) < wanted.vocab_size:
             raise SharderError(

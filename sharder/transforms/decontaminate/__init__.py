@@ -1,34 +1,135 @@
-"""--decontaminate, as far as it concerns a recipe: pinning the files of items, and knowing them again."""
+"""--decontaminate: drop the documents that share a run of 50 letters with a benchmark's examples.
 
-from collections.abc import Iterator, Sequence
+This module pins the benchmark's files in the recipe and drops the documents. The matching is shared with `grep --file`.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.folder.recipe import ItemFile
+from sharder.folder.ledger import Ledger
+from sharder.folder.manifest import Manifest
+from sharder.folder.recipe import ItemFile, Reading, Recipe
+from sharder.options import as_strings
 from sharder.paths import quoted
-from sharder.sources.items.files import ItemSource, pinned
+from sharder.sources.chunks import Chunk
+from sharder.sources.items.files import ItemSource, locate_items, pinned, read_index
 from sharder.sources.items.index import ItemIndex
 from sharder.sources.origins import origin_of
+from sharder.transforms import Description, Transform, WorkerStep
+from sharder.transforms.tokens import MOST_EXAMPLES
+from sharder.workers.resources import release_freed_memory
+
+_INDEX_BYTES_PER_BYTE = 8  # of a benchmark's files, in each worker
+_MATCHES_SHOWN = 3
 
 
-def item_files_of(sources: Sequence[ItemSource], index: ItemIndex | None) -> tuple[ItemFile, ...]:
-    """For the recipe."""
-    if index is None:
-        return ()
-    return tuple(
-        ItemFile(
-            source.name,
-            source.origin.source,
-            items=index.num_rows(index.items_of(file)),
-            too_short=index.num_rows(index.too_short(file)),
-            with_common_text=index.num_rows(index.with_common_text(file)),
+def _reason(benchmark: int) -> str:
+    """Return the manifest's word for a document that matches that one of the recipe's benchmarks."""
+    return f"contaminated:{benchmark}"
+
+
+class Decontaminate(Transform):
+    """Reads the benchmarks into an index, which every worker gets."""
+
+    name = "decontaminate"
+    needs_whole_documents = True
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._sources = [locate_items(name) for name in dict.fromkeys(as_strings(self.given))]
+
+    def configure(self, reading: Reading, begun: Reading | None) -> Reading:
+        return reading
+
+    def differences(self, recorded: Recipe) -> Iterator[str]:
+        before = [each.name for each in recorded.decontaminate if not self._given_for(each)]
+        known = [same for each in recorded.decontaminate for same in self._given_for(each)]
+        now = [each.name for each in self._sources if each not in known]
+        if changed := [name for name in now if name in before]:
+            yield f"--decontaminate {units.some(changed)} has changed since"
+        if missing := [name for name in before if name not in now]:
+            yield f"--decontaminate {units.some(missing)} was given, and is not now"
+        if added := [name for name in now if name not in before]:
+            yield f"--decontaminate {units.some(added)} was not given"
+
+    def _given_for(self, recorded: ItemFile) -> list[ItemSource]:
+        return [each for each in self._sources if not any(each.origin.differences(recorded.source, trust_ends=True))]
+
+    def open(self, reading: Reading, ledger: Ledger | None) -> None:
+        recorded = ledger.manifest.own_recipe.decontaminate if ledger else ()
+        if not self._sources:
+            self._sources = _confirmed(recorded)
+        elif ledger and ledger.manifest.shards:  # local files may have moved
+            self._sources = [pinned(self._given_for(each)[0], each.source) for each in recorded]
+        else:
+            self._sources = list(map(pinned, self._sources))
+
+    def bytes_per_worker(self) -> int:
+        return _INDEX_BYTES_PER_BYTE * sum(each.origin.source.size for each in self._sources)
+
+    @cached_property
+    def _index(self) -> ItemIndex:
+        index = read_index(self._sources)
+        release_freed_memory()
+        return index
+
+    def worker_step(self, reading: Reading) -> WorkerStep:
+        return _DropMatches(self._index)
+
+    def record(self, recipe: Recipe) -> Recipe:
+        index = self._index
+        benchmarks = tuple(
+            ItemFile(
+                source.name,
+                source.origin.source,
+                items=index.num_rows(index.items_of(number)),
+                too_short=index.num_rows(index.too_short(number)),
+                with_common_text=index.num_rows(index.with_common_text(number)),
+            )
+            for number, source in enumerate(self._sources)
         )
-        for file, source in enumerate(sources)
-    )
+        return replace(recipe, decontaminate=benchmarks)
+
+    def check_inputs(self, recipe: Recipe) -> None:
+        _confirmed(recipe.decontaminate)
+
+    @staticmethod
+    def describe(manifest: Manifest) -> Description:
+        benchmarks, skipped = manifest.own_recipe.decontaminate, manifest.skipped
+        lines, records = [], []
+        for number, each in enumerate(benchmarks):
+            num_dropped, matches = skipped.get(_reason(number), 0), manifest.first_matches.get(_reason(number), [])
+            lines.append(f"Left out {units.plural(num_dropped, 'document')} for {each}")
+            lines += [f"  {match}" for match in matches[:_MATCHES_SHOWN]]
+            records.append(
+                {
+                    "name": each.name,
+                    "items": each.items,
+                    "too_short": each.too_short,
+                    "with_common_text": each.with_common_text,
+                    "documents": num_dropped,
+                    "first_matches": matches,
+                }
+            )
+        return Description(
+            plan_lines=[f"Benchmark: {each}" for each in benchmarks],
+            plan_keys={"decontaminate": benchmarks},
+            summary_lines=lines,
+            summary_keys={"decontaminate": records},
+            reasons=dict.fromkeys(map(_reason, range(len(benchmarks)))),
+        )
 
 
-def confirmed_sources(recorded: Sequence[ItemFile]) -> list[ItemSource]:
-    """Raises unless those files are still what they were."""
+TRANSFORM = Decontaminate
+
+
+def _confirmed(recorded: Sequence[ItemFile]) -> list[ItemSource]:
+    """Return the recorded benchmarks, or raise if their files have changed."""
     sources = []
     for each in recorded:
         if not each.source.can_be_read_again:
@@ -41,27 +142,20 @@ def confirmed_sources(recorded: Sequence[ItemFile]) -> list[ItemSource]:
     return sources
 
 
-def pinned_sources(given: Sequence[ItemSource] | None, recorded: Sequence[ItemFile] | None) -> list[ItemSource]:
-    """For a run. `given` is None for `resume`, and `recorded` for a new recipe. With both, they have no differences."""
-    if given is None:
-        return confirmed_sources(recorded or ())
-    if recorded is None:
-        return list(map(pinned, given))
-    return [pinned(_same_among(given, each)[0], each.source) for each in recorded]  # local files may have moved
+@dataclass(frozen=True)
+class _DropMatches(WorkerStep):
+    index: ItemIndex
 
-
-def _same_among(given: Sequence[ItemSource], recorded: ItemFile) -> list[ItemSource]:
-    return [each for each in given if not any(each.origin.differences(recorded.source, trust_ends=True))]
-
-
-def differences(given: Sequence[ItemSource], recorded: Sequence[ItemFile]) -> Iterator[str]:
-    """As clauses of a message."""
-    before = [each.name for each in recorded if not _same_among(given, each)]
-    known = [same for each in recorded for same in _same_among(given, each)]
-    now = [each.name for each in given if each not in known]
-    if changed := [name for name in now if name in before]:
-        yield f"--decontaminate {units.some(changed)} has changed since"
-    if missing := [name for name in before if name not in now]:
-        yield f"--decontaminate {units.some(missing)} was given, and is not now"
-    if added := [name for name in now if name not in before]:
-        yield f"--decontaminate {units.some(added)} was not given"
+    def leave_out(self, texts: Iterable[bytes], chunk: Chunk) -> dict[int, tuple[str, str | None]]:
+        """Count each text for the first benchmark that it matches."""
+        index, searched = self.index, [chunk.text_before + text for text in texts]
+        first_matches = {match.text: match for match in reversed(index.matches(searched))}
+        dropped: dict[int, tuple[str, str | None]] = {}
+        num_dropped: Counter[str] = Counter()
+        for position, match in sorted(first_matches.items()):
+            reason, example = _reason(index.file_of(match.field)), None
+            if num_dropped[reason] < MOST_EXAMPLES:  # finding the shared text takes time
+                example = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
+            num_dropped[reason] += 1
+            dropped[position] = reason, example
+        return dropped

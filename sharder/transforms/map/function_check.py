@@ -1,9 +1,8 @@
 """Trying a --map function on the source's first rows, before it makes a shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -13,9 +12,10 @@ import xxhash
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
-from sharder.sources.chunks import Bad, Chunk, Record, as_record, mapped, rows_that_count
-from sharder.transforms.map.row_function import Function, RowFunction
-from sharder.workers.pool import Pool, Task
+from sharder.sources.chunks import Bad, Chunk
+from sharder.transforms.map.row_function import Function, RowFunction, is_mappable, mapped
+from sharder.transforms.where import FilterRows
+from sharder.workers.pool import ProcessPool, Task
 
 _ROWS_TRIED = 500
 _NOT_OF_THE_ROW_ALONE = (
@@ -26,39 +26,33 @@ _NOT_AS_IN_THE_CALLER = (
     " here and in a worker. A worker imports installed libraries afresh, so it does not see a setting that your "
     "script has changed in one. Change that setting inside the function."
 )
-_KEPT_BYTES = 1000
 
 
 class Answer(NamedTuple):
-    """What the function has made of a row. Only the start of a text is kept, because a text can be large."""
+    """What the function has made of a row."""
 
     place: str
-    text: bytes | Bad | None
-    digest: int = 0  # of the whole text
+    text: int | Bad | None  # the hash of a text, because a text can be large
 
 
 @contextmanager
-def trying(function: RowFunction, reading: Reading, sample: list[Chunk]) -> Iterator[Callable[[], list[Answer]]]:
+def checking(function: RowFunction, reading: Reading, sample: list[Chunk]) -> Iterator[None]:
     """Start two fresh processes on the first rows: one goes through them twice, and the other backwards.
 
-    This gives a function that waits for their answers, and raises if they differ.
+    The end of the block waits for their answers, and raises if they differ.
     """
-
-    def first_answers() -> list[Answer]:
-        first, *others = (answers for begun in passes for answers in threads.result(begun))
-        for answers in others:
-            _refuse_a_difference(first, answers, function, _NOT_OF_THE_ROW_ALONE)
-        if function.original is not None:
-            _refuse_a_difference(first, _answers(reading, sample, (1,), function)[0], function, _NOT_AS_IN_THE_CALLER)
-        return first
-
-    with closing(Pool(1)) as one, closing(Pool(1)) as other:
+    with closing(ProcessPool(1)) as one, closing(ProcessPool(1)) as other:
         task = Task[Function, list[list[Answer]]](f"--map {function.name}", function)
         passes = [
-            threads.start(next, pool.map(partial(_answers, replace(reading, function=None), sample, steps), [task]))
+            threads.start(next, pool.map(partial(_answers, reading, sample, steps), [task]))
             for pool, steps in ((one, (1, 1)), (other, (-1,)))
         ]
-        yield first_answers
+        yield
+        first, *others = (answers for begun in passes for answers in threads.result(begun))
+    for answers in others:
+        _refuse_a_difference(first, answers, function, _NOT_OF_THE_ROW_ALONE)
+    if function.original is not None:
+        _refuse_a_difference(first, _answers(reading, sample, (1,), function)[0], function, _NOT_AS_IN_THE_CALLER)
 
 
 def _refuse_a_difference(first: list[Answer], second: list[Answer], function: RowFunction, why: str) -> None:
@@ -73,15 +67,14 @@ def _answers(reading: Reading, sample: list[Chunk], steps: tuple[int, ...], func
     return [[_answer(function, *each) for each in rows[::step]][::step] for step in steps]
 
 
-def _answer(function: Function, chunk: Chunk, row: int, record: Record) -> Answer:
-    text = mapped(function, deepcopy(record), chunk, row)
-    if isinstance(text, bytes):
-        return Answer(chunk.place_of(row), text.lstrip()[:_KEPT_BYTES], xxhash.xxh3_64_intdigest(text))
-    return Answer(chunk.place_of(row), text)
+def _answer(function: Function, chunk: Chunk, row: int, content: object) -> Answer:
+    text = mapped(function, deepcopy(content), chunk, row)
+    return Answer(chunk.place_of(row), xxhash.xxh3_64_intdigest(text) if isinstance(text, bytes) else text)
 
 
-def _rows_of(sample: list[Chunk], reading: Reading) -> Iterator[tuple[Chunk, int, Record]]:
+def _rows_of(sample: list[Chunk], reading: Reading) -> Iterator[tuple[Chunk, int, object]]:
+    """Yield the rows that a build would give to the function."""
     for chunk in sample:
-        for number, content in rows_that_count(chunk, reading):
-            if not isinstance(content, str):
-                yield chunk, number, as_record(content)
+        for number, content, _ in FilterRows(reading).rows(chunk.own_rows(), chunk):
+            if is_mappable(content):
+                yield chunk, number, content

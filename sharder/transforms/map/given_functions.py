@@ -94,11 +94,10 @@ def remember(ledger: Ledger, function: RowFunction) -> None:
         _keep(ledger, given)
 
 
-def recall(ledger: Ledger) -> RowFunction | None:
-    """Return the function that this user has last given for the folder, or None for a folder without --map."""
+def recall(ledger: Ledger) -> RowFunction:
+    """Return the function that this user has last given for the folder."""
     recorded = ledger.manifest.own_recipe.map
-    if recorded is None:
-        return None
+    assert recorded
     given = _given_for(ledger.folder)
     if given is None or given.fingerprint != recorded.fingerprint or given.python not in (None, _PYTHON):
         raise SharderError(

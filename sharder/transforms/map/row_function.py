@@ -17,6 +17,7 @@ from typing import cast
 
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import MapRecord
+from sharder.sources.chunks import MAX_RECORD_BYTES, Bad, Chunk, as_record, as_text
 from sharder.transforms.map import function_pickle
 from sharder.units import some
 from sharder.workers.pool import report_progress
@@ -30,7 +31,7 @@ class RowFunction:
 
     name: str  # FILE.py:FUNCTION without the folder, or the function's own
     code: bytes = field(repr=False)  # the file, or the pickled function
-    fingerprint: str  # of the function itself. building/mapping/ tracks what it imports and opens
+    fingerprint: str  # of the function itself. dependencies.py tracks what it imports and opens
     path: str | None  # of the file
     working_folder: str  # in which it was given, so that it finds its files in a later run too
     import_folders: tuple[str, ...]  # of the user's own modules
@@ -54,6 +55,19 @@ class RowFunction:
             raise FunctionError(f"--map {self.name} must return the text, or None to drop the row; got {text!r:.80}")
         report_progress()
         return text
+
+
+def is_mappable(content: object) -> bool:
+    """Return whether a row's content goes to the function. A row that is null, bad or dropped already does not."""
+    return isinstance(content, dict) or (isinstance(content, bytes) and len(content) <= MAX_RECORD_BYTES)
+
+
+def mapped(function: Function, content: object, chunk: Chunk, row: int) -> bytes | Bad | None:
+    """Call the function. Its failure is never a bad record to skip, which would hide a mistake in the user's code."""
+    try:
+        return as_text(function(as_record(content)))
+    except FunctionError as error:
+        raise SharderError(f"{chunk.place_of(row)}: {error}") from None
 
 
 class FunctionError(SharderError):

@@ -21,7 +21,7 @@ def choose_limit(files: ShardFiles, group_size: int | None) -> int | None:
 
 def open_supply(files: ShardFiles, limit: int | None, group_size: int | None) -> Supply:
     if _starts_a_builder(files, group_size) and limit != 0:
-        from sharder.cache.budgeted import BudgetSupply
+        from sharder.cache.waiter import BudgetSupply
 
         return BudgetSupply(files, limit, group_size)
     if (finished := Supply(files, limit)).has_ended and not files.absent:

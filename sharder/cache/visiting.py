@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from sharder import units
 from sharder.cache import sizes
-from sharder.cache.budgeted import BudgetSupply
 from sharder.cache.leases import live_needs
 from sharder.cache.presence import EvictedError
 from sharder.cache.shard_files import ShardFiles
 from sharder.cache.supply import Supply, T
+from sharder.cache.waiter import BudgetSupply
 from sharder.paths import quoted
 
 

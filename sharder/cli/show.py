@@ -14,7 +14,7 @@ from sharder.paths import parse_path
 from sharder.safe_text import get_logger
 
 if TYPE_CHECKING:
-    from sharder.reading.mixture import Mixture
+    from sharder.reading.mix import Mix
     from sharder.tools.show import Shown
     from sharder.tools.steps import Step
 
@@ -119,21 +119,21 @@ def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step"
         raise UsageError("--step needs --tokens-per-step, and --seq-len or --state, as the trainer had them.")
     tokens_per_step = units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1)
     if not options["order"]:
-        return steps.loader_step(_mixture(folder, split, options), number, tokens_per_step)
+        return steps.loader_step(_mix(folder, split, options), number, tokens_per_step)
     _refuse_beside("--order", ("state", "pack", "mix", "weights"), options)
     order = parse_path(options["order"], "--order")
     seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)
     return steps.olmo_step(folder, split, order, number, tokens_per_step, seq_len)
 
 
-def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
+def _mix(folder: Path, split: str, options: ShowOptions) -> "Mix":
     from sharder.reading.order import Settings
     from sharder.tools import steps
 
     folders = [folder, *(parse_path(each, "--mix") for each in as_strings(options["mix"]))]
     if options["state"]:
         _refuse_beside("--state", (*_RUN_OPTIONS, "seed"), options)
-        return steps.mixture_from_state(folders, split, parse_path(options["state"], "--state"))
+        return steps.mix_from_state(folders, split, parse_path(options["state"], "--state"))
     settings = Settings.checked(
         split,
         units.parse_count(options["seq_len"], "--seq-len", 1),
@@ -142,7 +142,7 @@ def _mixture(folder: Path, split: str, options: ShowOptions) -> "Mixture":
         units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1),
         options["pack"],
     )
-    return steps.mixture_from_flags(folders, parse_weights(options["weights"]), split, settings)
+    return steps.mix_from_flags(folders, parse_weights(options["weights"]), split, settings)
 
 
 def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from sharder.errors import UsageError
 from sharder.reading import ranks, tensors
-from sharder.reading.callers import PLAIN_LOOP, TO_RESUME_UNDER_ACCELERATE, Caller
-from sharder.reading.mixture import Mixture
+from sharder.reading.frameworks import PLAIN_LOOP, TO_RESUME_UNDER_ACCELERATE, Caller
+from sharder.reading.mix import Mix
 from sharder.reading.once import one_pass
 from sharder.reading.ranks import Ranks
 from sharder.reading.state import State
@@ -21,7 +21,7 @@ XAndY = NDArray[np.int64]  # of shape (2, batch_size, seq_len)
 class Batches:
     """The position counts the rows that all ranks together have had. The mixture says what is at each."""
 
-    def __init__(self, mixture: Mixture, split: str, own_ranks: Ranks, batch_size: int, device: Device) -> None:
+    def __init__(self, mixture: Mix, split: str, own_ranks: Ranks, batch_size: int, device: Device) -> None:
         self.mixture = mixture
         self.split = split
         self.ranks = own_ranks

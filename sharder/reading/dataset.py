@@ -12,7 +12,7 @@ from sharder.errors import UsageError
 from sharder.reading import hf_trainer, tensors
 from sharder.reading import state as states
 from sharder.reading.batches import Batches, XAndY
-from sharder.reading.callers import PLAIN_LOOP, Caller, find_caller, find_trainer, items_per_fetch
+from sharder.reading.frameworks import PLAIN_LOOP, Caller, find_caller, find_trainer, items_per_fetch
 from sharder.reading.passes import Passes
 from sharder.reading.ranks import Ranks
 from sharder.reading.tensors import Batch

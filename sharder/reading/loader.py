@@ -15,8 +15,8 @@ from sharder.options import Number, choice, whole_number
 from sharder.reading import ranks, tensors
 from sharder.reading import state as states
 from sharder.reading.batches import Batches, XAndY
-from sharder.reading.callers import Caller, find_caller
-from sharder.reading.mixture import ANOTHER_SEQ_LEN, FolderName, Mixture, Weights
+from sharder.reading.frameworks import Caller, find_caller
+from sharder.reading.mix import ANOTHER_SEQ_LEN, FolderName, Mix, Weights
 from sharder.reading.order import Settings, truth_value
 from sharder.reading.stream import parse_split
 from sharder.reading.tensors import Array, Batch
@@ -67,7 +67,7 @@ class Loader:
         split = parse_split(split)
         settings = Settings.checked(split, seq_len, seed, shuffle, shuffle_group, pack)
         tensors.device_type(device)  # a wrong one is better found before the shards are hashed
-        self._mixture = Mixture(path, split, settings, verify=truth_value(verify, "verify"))
+        self._mixture = Mix(path, split, settings, verify=truth_value(verify, "verify"))
         self._batches = Batches(self._mixture, split, own_ranks, batch_size, device)
         self._passes: Passes | None = None  # once there is a data set
 

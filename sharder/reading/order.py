@@ -13,8 +13,8 @@ import numpy as np
 
 from sharder.errors import UsageError
 from sharder.options import whole_number
+from sharder.reading.block_groups import block_group_at
 from sharder.reading.groups import Boundaries, Growth, ShardGroups, WholeSplit
-from sharder.reading.hands import hand_at
 from sharder.reading.permutation import permute
 
 _PAGE_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
@@ -54,7 +54,7 @@ def truth_value(value: object, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ShuffleSpan:
     """Consecutive positions whose windows are shuffled together, and all lie within the same shards."""
 
     epoch: int
@@ -95,35 +95,37 @@ class Order:
         self._page_positions = range(0)
         self._page_windows: list[int] = []
 
-    def stretch_at(self, position: int) -> Stretch:
+    def span_at(self, position: int) -> ShuffleSpan:
         """A group, or in a packed run a hand.
 
-        A later group's first window begins in the shard before. It is served first, as a stretch by itself, so that
+        A later group's first window begins in the shard before. It is served first, as a span by itself, so that
         that shard can then go.
         """
         settings, group = self._settings, self.groups.group_at(position)
         positions, windows = group.positions, group.windows
         if group.shards.start > 0:
             if position == positions.start:
-                return Stretch(group.epoch, positions[:1], self._boundaries.shards_under(windows[0]), (windows[:1],))
+                return ShuffleSpan(
+                    group.epoch, positions[:1], self._boundaries.shards_under(windows[0]), (windows[:1],)
+                )
             positions, windows = positions[1:], windows[1:]
         key = f"{settings.seed} {group.epoch} {group.shards.start}" if settings.shuffle else None
         if not settings.pack:
-            return Stretch(group.epoch, positions, group.shards, (windows,), key)
-        hand, turns, blocks = hand_at(position - positions.start, windows, settings.seq_len, key)
+            return ShuffleSpan(group.epoch, positions, group.shards, (windows,), key)
+        hand, turns, blocks = block_group_at(position - positions.start, windows, settings.seq_len, key)
         hand_key = key and f"{key} hand {hand}"
-        return Stretch(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, hand_key)
+        return ShuffleSpan(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, hand_key)
 
-    def windows(self, stretch: Stretch, positions: range) -> list[int]:
-        """For positions within that stretch: the number of each one's window, or in a packed run of its row."""
+    def windows(self, span: ShuffleSpan, positions: range) -> list[int]:
+        """For positions within that span: the number of each one's window, or in a packed run of its row."""
         found: list[int] = []
         position = positions.start
         while position < positions.stop:
             if position not in self._page_positions:
-                start = (position - stretch.positions.start) // _PAGE_POSITIONS * _PAGE_POSITIONS
-                turns = range(start, min(start + _PAGE_POSITIONS, len(stretch.positions)))
-                self._page_windows = stretch.windows(turns)
-                self._page_positions = stretch.positions[turns.start : turns.stop]
+                start = (position - span.positions.start) // _PAGE_POSITIONS * _PAGE_POSITIONS
+                turns = range(start, min(start + _PAGE_POSITIONS, len(span.positions)))
+                self._page_windows = span.windows(turns)
+                self._page_positions = span.positions[turns.start : turns.stop]
             page_start = self._page_positions.start
             found += self._page_windows[position - page_start : positions.stop - page_start]
             position = self._page_positions.stop

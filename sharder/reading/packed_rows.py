@@ -6,13 +6,13 @@ from functools import partial
 
 from sharder.cache.supply import Supply
 from sharder.errors import SharderError
+from sharder.reading.block_groups import BLOCKS_PER_GROUP
 from sharder.reading.documents import delimiters_in
-from sharder.reading.hands import BLOCKS_IN_HAND
-from sharder.reading.order import Settings, Stretch
+from sharder.reading.order import Settings, ShuffleSpan
 from sharder.reading.packing import PackedBlock, pack
 from sharder.reading.stream import Stream
 
-_MOST_KEPT = 2 * BLOCKS_IN_HAND + 2  # two hands, and the single row that can come before each
+_MOST_KEPT = 2 * BLOCKS_PER_GROUP + 2  # two hands, and the single row that can come before each
 _MOST_PREPARED_AT_ONCE = 2
 
 
@@ -28,27 +28,27 @@ class PackedRows:
         self._supply = supply
         self._settings = settings
         self._packed: dict[tuple[int, range], PackedBlock] = {}  # by epoch and block, the oldest first
-        self._stretch: Stretch | None = None
-        self._block_starts: list[int] = []  # of that stretch, sorted
+        self._span: ShuffleSpan | None = None
+        self._block_starts: list[int] = []  # of that span, sorted
         self._blocks: list[PackedBlock] = []  # likewise
 
-    def rows(self, stretch: Stretch, numbers: list[int]) -> list[list[list[int]]]:
-        """The pieces of each of those rows, which are in that stretch."""
-        if stretch != self._stretch:
-            self._supply.while_holding(stretch.shards, partial(self._open, stretch))
+    def rows(self, span: ShuffleSpan, numbers: list[int]) -> list[list[list[int]]]:
+        """The pieces of each of those rows, which are in that span."""
+        if span != self._span:
+            self._supply.while_holding(span.shards, partial(self._open, span))
         rows = []
         for number in numbers:
             at = bisect_right(self._block_starts, number) - 1
             rows.append(self._blocks[at].row(number - self._block_starts[at]))
         return rows
 
-    def _open(self, stretch: Stretch) -> None:
-        blocks = sorted(stretch.blocks, key=lambda block: block.start)
-        self._blocks = [self._pack(stretch.epoch, block) for block in blocks]
+    def _open(self, span: ShuffleSpan) -> None:
+        blocks = sorted(span.blocks, key=lambda block: block.start)
+        self._blocks = [self._pack(span.epoch, block) for block in blocks]
         self._block_starts = [block.start for block in blocks]
-        self._stretch = stretch
+        self._span = span
 
-    def prepare(self, upcoming: Stretch, share: float) -> None:
+    def prepare(self, upcoming: ShuffleSpan, share: float) -> None:
         """Go some way towards having that share of its blocks packed. This never waits, and holds no shard."""
         due = upcoming.blocks[: round(share * len(upcoming.blocks))]
         missing = [block for block in due if (upcoming.epoch, block) not in self._packed]

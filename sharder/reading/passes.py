@@ -6,7 +6,7 @@ import torch
 
 from sharder.errors import UsageError
 from sharder.reading.batches import Batches, XAndY
-from sharder.reading.callers import Caller
+from sharder.reading.frameworks import Caller
 
 _NUM_PLACES = 256  # one for each rank, since a launcher's processes can all get their loader from one parent
 

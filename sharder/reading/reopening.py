@@ -4,16 +4,16 @@ import json
 
 from sharder.errors import SharderError, UsageError
 from sharder.reading import ranks
+from sharder.reading.folder_reader import FolderReader, as_found, open_track
 from sharder.reading.groups import Growth
-from sharder.reading.state import TrackState
+from sharder.reading.state import ReaderState
 from sharder.reading.stream import Stream
-from sharder.reading.track import Track, as_found, open_track
 from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
 
 
-def restored(track: Track, state: TrackState, position: int) -> Track:
+def restored(track: FolderReader, state: ReaderState, position: int) -> FolderReader:
     """A track that goes on from a state, in the folder as it is now."""
     stream = track.spec.open_stream()
     group_size = track.spec.settings.group_size
@@ -31,10 +31,10 @@ def restored(track: Track, state: TrackState, position: int) -> Track:
             stream.split,
             state.shards,
         )
-    return Track(track.spec, stream, state.shards, "shared")
+    return FolderReader(track.spec, stream, state.shards, "shared")
 
 
-def without_state(track: Track) -> Track:
+def without_state(track: FolderReader) -> FolderReader:
     """Return a track that serves what a new loader would serve, even if a state has limited it to the first shards."""
     if track.spec.settings.group_size is None and track.limit != len(track.stream.manifest.numbers(track.spec.split)):
         return open_track(track.spec)
@@ -42,7 +42,7 @@ def without_state(track: Track) -> Track:
     return track
 
 
-def _take_up(track: Track, state: TrackState, position: int) -> None:
+def _take_up(track: FolderReader, state: ReaderState, position: int) -> None:
     track.wait_for_length(1)
     if state.first == track.stream.digest(1):  # else it is not worth reading the source that far
         track.wait_for_length(state.shards)
@@ -55,7 +55,7 @@ def _take_up(track: Track, state: TrackState, position: int) -> None:
     track.set_growths(growths)
 
 
-def _has_relied_on_an_end(track: Track, state: TrackState, position: int) -> bool:
+def _has_relied_on_an_end(track: FolderReader, state: ReaderState, position: int) -> bool:
     """Whether the order before that position would have been another, had the split gone on.
 
     With groups of two and five shards, it has once shard 4 is begun: that was shuffled alone, and not with shard 5.
@@ -70,7 +70,7 @@ def _has_relied_on_an_end(track: Track, state: TrackState, position: int) -> boo
     return ended.groups.group_at(position - 1) != endless.groups.group_at(position - 1)
 
 
-def agreed_with_other_ranks(track: Track, position: int) -> Track:
+def agreed_with_other_ranks(track: FolderReader, position: int) -> FolderReader:
     """Ranks that open a growing folder at different moments find different limits. They all take the first's."""
     track.wait_for_length(1)
     # Two folders that were built from one source can share their first shard, so that shard alone names no folder.
@@ -88,10 +88,10 @@ def agreed_with_other_ranks(track: Track, position: int) -> Track:
         )
     if limit is not None and len(stream.shards) > limit:
         log.warning("This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder)
-    return _succeeded_by(track, Track(track.spec, stream, limit, "shared"), position)
+    return _succeeded_by(track, FolderReader(track.spec, stream, limit, "shared"), position)
 
 
-def as_it_is_now(track: Track, position: int) -> Track:
+def as_it_is_now(track: FolderReader, position: int) -> FolderReader:
     """With the limit that the folder gives now, if that has changed since it was opened."""
     ledger = track.stream.ledger
     ledger.refresh()
@@ -101,13 +101,13 @@ def as_it_is_now(track: Track, position: int) -> Track:
     return _succeeded_by(track, open_track(track.spec), position)
 
 
-def _succeeded_by(track: Track, successor: Track, position: int) -> Track:
+def _succeeded_by(track: FolderReader, successor: FolderReader, position: int) -> FolderReader:
     if track.spec.settings.group_size is not None and position:
         _take_up(successor, track.state_at(position), position)
     return successor
 
 
-def _check_same_data(stream: Stream, state: TrackState) -> None:
+def _check_same_data(stream: Stream, state: ReaderState) -> None:
     if state.first == stream.digest(1) and len(stream.shards) < state.shards:
         raise SharderError(
             f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "

@@ -24,7 +24,7 @@ _DIGEST = re.compile(r"(?P<digest>\S*)(?: folders=(?P<folders>\d+))?(?: packed=(
 
 
 @dataclass(frozen=True)
-class TrackState:
+class ReaderState:
     """One folder's part."""
 
     first: str  # a digest of the first shard
@@ -40,7 +40,7 @@ class State:
     position: int
     settings: Settings
     schedule: Schedule
-    data: tuple[TrackState, ...]
+    data: tuple[ReaderState, ...]
     packing_delimiter: int | None  # adopting a folder again can change it, and with it the rows
 
 
@@ -59,7 +59,7 @@ class _Saved:
     version: int
     position: int
     settings: Settings
-    data: tuple[TrackState, ...]
+    data: tuple[ReaderState, ...]
 
 
 def to_dict(state: State) -> dict[str, object]:
@@ -70,22 +70,22 @@ def to_dict(state: State) -> dict[str, object]:
         "version": VERSION,
         "position": state.position,
         "settings": settings,
-        "data": [_track_to_dict(state, number) for number in range(len(state.data))],
+        "data": [_reader_to_dict(state, number) for number in range(len(state.data))],
     }
 
 
-def _track_to_dict(state: State, number: int) -> dict[str, object]:
-    track = state.data[number]
+def _reader_to_dict(state: State, number: int) -> dict[str, object]:
+    reader = state.data[number]
     shares = tuple(asdict(_WeightFrom(phase.position, phase.weights[number])) for phase in state.schedule.phases)
-    digest = f"{track.digest} folders={len(state.data)}"
+    digest = f"{reader.digest} folders={len(state.data)}"
     if state.settings.pack:
         digest += f" packed={state.packing_delimiter}"
     return {
         "weight": shares if len(shares) > 1 else shares[0]["weight"],
-        "first": track.first,
-        "shards": track.shards,
+        "first": reader.first,
+        "shards": reader.shards,
         "digest": digest,
-        "growths": tuple(map(asdict, track.growths)) if track.growths else [],  # none are a list, as in JSON
+        "growths": tuple(map(asdict, reader.growths)) if reader.growths else [],  # none are a list, as in JSON
     }
 
 
@@ -99,9 +99,9 @@ def from_dict(content: object) -> State:
         saved = records.load(_Saved, dict(content))
         if saved.version < 1:
             raise ValueError("it has no valid version")
-        for track in saved.data:
-            _check_counts(track)
-        schedule = _schedule_of([_shares_in(track.get("weight")) for track in content["data"]])
+        for reader in saved.data:
+            _check_counts(reader)
+        schedule = _schedule_of([_shares_in(reader.get("weight")) for reader in content["data"]])
         marks = _DIGEST.fullmatch(saved.data[0].digest)
         if marks is None:
             raise ValueError("its digest is not one")
@@ -114,7 +114,7 @@ def from_dict(content: object) -> State:
         )
     delimiter = int(marks["delimiter"]) if marks["delimiter"] else None
     settings = replace(saved.settings, pack=delimiter is not None)
-    data = tuple(replace(track, digest=track.digest.partition(" ")[0]) for track in saved.data)
+    data = tuple(replace(reader, digest=reader.digest.partition(" ")[0]) for reader in saved.data)
     return State(saved.position, settings, schedule, data, delimiter)
 
 
@@ -140,8 +140,8 @@ def _schedule_of(shares_by_folder: list[list[_WeightFrom]]) -> Schedule:
     return Schedule(phases)
 
 
-def _check_counts(track: TrackState) -> None:
-    positions = [1, *(growth.position for growth in track.growths)]
-    lengths = [1, *(growth.shards for growth in track.growths), track.shards]
+def _check_counts(reader: ReaderState) -> None:
+    positions = [1, *(growth.position for growth in reader.growths)]
+    lengths = [1, *(growth.shards for growth in reader.growths), reader.shards]
     if any(before > after for before, after in (*pairwise(positions), *pairwise(lengths))):
         raise ValueError("its shard counts do not fit together")

@@ -13,7 +13,7 @@ from sharder.errors import UsageError
 from sharder.folder import files
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.lock import locked
-from sharder.reading.mixture import check_mix, check_same_tokenizer
+from sharder.reading.mix import check_mix, check_same_tokenizer
 from sharder.reading.schedule import whole_weights
 from sharder.reading.stream import open_stream
 from sharder.safe_text import get_logger

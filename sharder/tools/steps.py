@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sharder.errors import UsageError, cannot_read
 from sharder.reading import state as states
-from sharder.reading.mixture import Mixture, check_mix
+from sharder.reading.folder_reader import FolderReader
+from sharder.reading.mix import Mix, check_mix
 from sharder.reading.order import Settings
 from sharder.reading.stream import open_stream
-from sharder.reading.track import Track
 from sharder.tools.formats.olmo_order import instance_spans
 from sharder.tools.show import Shown, Viewer
 from sharder.units import plural
@@ -55,11 +55,11 @@ class Step:
         return found
 
 
-def mixture_from_flags(folders: list[Path], weights: list[float] | None, split: str, settings: Settings) -> Mixture:
-    return _open_mixture(folders, weights or [1], split, settings)
+def mix_from_flags(folders: list[Path], weights: list[float] | None, split: str, settings: Settings) -> Mix:
+    return _open_mix(folders, weights or [1], split, settings)
 
 
-def mixture_from_state(folders: list[Path], split: str, path: Path) -> Mixture:
+def mix_from_state(folders: list[Path], split: str, path: Path) -> Mix:
     """Unlike flags, a state knows how the weights have changed, and how long the folders were."""
     saved = _load_state(path)
     if len(saved.data) != len(folders):
@@ -67,14 +67,14 @@ def mixture_from_state(folders: list[Path], split: str, path: Path) -> Mixture:
             f"{path} is the state of a run on {plural(len(saved.data), 'folder')}. Give the first as DIR and each "
             "further one with --mix, in the loader's order."
         )
-    mixture = _open_mixture(folders, list(saved.schedule.phases[0].weights), split, saved.settings)
-    mixture.restore(saved)
-    return mixture
+    mix = _open_mix(folders, list(saved.schedule.phases[0].weights), split, saved.settings)
+    mix.restore(saved)
+    return mix
 
 
-def _open_mixture(folders: list[Path], weights: list[float], split: str, settings: Settings) -> Mixture:
+def _open_mix(folders: list[Path], weights: list[float], split: str, settings: Settings) -> Mix:
     check_mix(folders, weights)
-    return Mixture(dict(zip(folders, weights, strict=True)), split, settings, is_passive=True)
+    return Mix(dict(zip(folders, weights, strict=True)), split, settings, is_passive=True)
 
 
 def _load_state(path: Path) -> states.State:
@@ -90,26 +90,26 @@ def _load_state(path: Path) -> states.State:
         ) from error
 
 
-def loader_step(mixture: Mixture, step: int, tokens_per_step: int) -> Step:
-    positions = _positions_of(step, tokens_per_step, mixture.settings.seq_len)
-    mixture.refuse_if_cut_short()
-    own_rows = []  # of each track
+def loader_step(mix: Mix, step: int, tokens_per_step: int) -> Step:
+    positions = _positions_of(step, tokens_per_step, mix.settings.seq_len)
+    mix.refuse_if_cut_short()
+    own_rows = []  # of each reader
     epochs = {}
     viewers = {}
-    for track, own in zip(mixture.tracks, mixture.own_positions(positions), strict=True):
-        own_rows.append(iter(_rows_of(track, own)))
+    for reader, own in zip(mix.tracks, mix.own_positions(positions), strict=True):
+        own_rows.append(iter(_rows_of(reader, own)))
         if own:
-            epochs[track.stream.folder] = range(track.epoch_at(own[0]), track.epoch_at(own[-1]) + 1)
-            viewers[track.stream.folder] = Viewer(track.stream, track.supply)
-    rows = [next(own_rows[turn]) for turn in mixture.schedule.turns(positions)]
-    return Step(rows, epochs, viewers, mixture.settings.pack)
+            epochs[reader.stream.folder] = range(reader.epoch_at(own[0]), reader.epoch_at(own[-1]) + 1)
+            viewers[reader.stream.folder] = Viewer(reader.stream, reader.supply)
+    rows = [next(own_rows[turn]) for turn in mix.schedule.turns(positions)]
+    return Step(rows, epochs, viewers, mix.settings.pack)
 
 
-def _rows_of(track: Track, positions: range) -> list[BatchRow]:
+def _rows_of(reader: FolderReader, positions: range) -> list[BatchRow]:
     found = []
-    for _, rows in track.rows(positions):
+    for _, rows in reader.rows(positions):
         for pieces in rows:
-            found.append(BatchRow(track.stream.folder, [range(start, start + size + 1) for start, size in pieces]))
+            found.append(BatchRow(reader.stream.folder, [range(start, start + size + 1) for start, size in pieces]))
     return found
 
 

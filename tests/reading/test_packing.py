@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import Loader
-from sharder.reading import hands, packed_rows
+from sharder.reading import block_groups, packed_rows
 from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, record_as_it_is, rows_served
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 3}])
@@ -22,9 +22,9 @@ LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that a few hundred tokens have several hands."""
-    monkeypatch.setattr(hands, "_FEWEST_BLOCK_ROWS", 4)
-    monkeypatch.setattr(hands, "_MOST_BLOCK_ROWS", 4)
-    monkeypatch.setattr(hands, "BLOCKS_IN_HAND", 3)
+    monkeypatch.setattr(block_groups, "_FEWEST_BLOCK_ROWS", 4)
+    monkeypatch.setattr(block_groups, "_MOST_BLOCK_ROWS", 4)
+    monkeypatch.setattr(block_groups, "BLOCKS_PER_GROUP", 3)
 
 
 def web_lengths(count):
@@ -102,7 +102,7 @@ def test_few_documents_are_cut_and_they_get_new_neighbours(web, seq_len):
 
 
 def test_a_short_run_sees_all_parts_of_the_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(hands, "_MOST_BLOCK_ROWS", 8)
+    monkeypatch.setattr(block_groups, "_MOST_BLOCK_ROWS", 8)
     stream = documents_folder(tmp_path, [5, 11] * 4000, 10_000)
     x, _ = next(Loader(tmp_path, 64, 8, pack=True))
     assert len(set(x.max(axis=1) * 4 // (len(stream) + 1))) == 4
@@ -110,7 +110,7 @@ def test_a_short_run_sees_all_parts_of_the_split(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("mode", [{}, {"shuffle_group": 1}])
 def test_the_next_hand_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(hands, "_MOST_BLOCK_ROWS", 8)
+    monkeypatch.setattr(block_groups, "_MOST_BLOCK_ROWS", 8)
     documents_folder(tmp_path, [5, 11] * 500, 2000)
     calls, pack = [], packed_rows.pack
     monkeypatch.setattr(packed_rows, "pack", lambda *arguments: calls.append(arguments) or pack(*arguments))

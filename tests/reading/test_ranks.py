@@ -16,7 +16,7 @@ import pytest
 
 import sharder
 from sharder import Loader
-from sharder.reading.mixture import Mixture
+from sharder.reading.mix import Mix
 from tests.helpers import cli, counting_folder, posix_only, rows_served, same_batches
 
 # Started by mp.spawn, which sets no variables. The folder grows after rank 0 has first opened it.
@@ -166,13 +166,13 @@ def test_a_pickled_loader_goes_on_by_itself(folder, mode):
 
 
 def test_two_threads_never_get_the_same_batch(folder, monkeypatch):
-    loader, both_are_reading, read = Loader(folder, 1, 4), threading.Barrier(2), Mixture.read
+    loader, both_are_reading, read = Loader(folder, 1, 4), threading.Barrier(2), Mix.read
 
-    def read_together(mixture, positions):
+    def read_together(mix, positions):
         both_are_reading.wait()
-        return read(mixture, positions)
+        return read(mix, positions)
 
-    monkeypatch.setattr(Mixture, "read", read_together)
+    monkeypatch.setattr(Mix, "read", read_together)
     with ThreadPoolExecutor(2) as pool:
         attempts = [pool.submit(next, loader) for _ in range(2)]
     (refusal,) = filter(None, (attempt.exception() for attempt in attempts))

@@ -15,15 +15,15 @@ from sharder.errors import UsageError
 from sharder.reading.cold_pages import ColdPages
 from sharder.reading.documents import check_indexed
 from sharder.reading.groups import Boundaries, Growth
-from sharder.reading.order import Order, Settings, Stretch
+from sharder.reading.order import Order, Settings, ShuffleSpan
 from sharder.reading.packed_rows import PackedRows
-from sharder.reading.state import TrackState
+from sharder.reading.state import ReaderState
 from sharder.reading.stream import Stream, TokenArray, open_file_limit, open_stream
 from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
 
-_NO_STRETCH = Stretch(0, range(0), range(0), ())
+_NO_STRETCH = ShuffleSpan(0, range(0), range(0), ())
 _PREPARED_BY = 0.75  # the share of a hand after which all of the next should be packed
 
 RowPieces = Sequence[Sequence[int]]  # of one row, each a first token and a number of inputs. A window is one piece
@@ -34,7 +34,7 @@ Basis = Literal["found", "shared", "cut short"]
 
 
 @dataclass(frozen=True)
-class TrackSpec:
+class ReaderSpec:
     """What a track reads, and how."""
 
     folder: Path
@@ -71,18 +71,18 @@ class _Foreseen(NamedTuple):
     """The rows that are read next, whose pages the system has been asked for."""
 
     positions: range
-    stretch: Stretch
+    stretch: ShuffleSpan
     pieces: RowPieces
 
 
-class Track:
+class FolderReader:
     """Reads the rows at any positions of one split: its order says which, and its supply has the shards.
 
     Positions count this folder's rows alone, also in a mix. The loader keeps the position, and a track never moves.
     """
 
     def __init__(
-        self, spec: TrackSpec, stream: Stream, limit: int | None, basis: Basis, growths: tuple[Growth, ...] = ()
+        self, spec: ReaderSpec, stream: Stream, limit: int | None, basis: Basis, growths: tuple[Growth, ...] = ()
     ) -> None:
         if basis == "cut short" and stream.num_tokens <= spec.settings.seq_len:
             raise stream.unfinished_error()
@@ -107,7 +107,7 @@ class Track:
         num_shards = len(self.stream.shards) if self._order_has_end else None
         self._order = self.spec.order(self.stream, num_shards, self._growths)
         self._stretch = _NO_STRETCH  # the one that was read last
-        self._upcoming: Stretch | None = None  # in a packed run, the next hand, once it is certain
+        self._upcoming: ShuffleSpan | None = None  # in a packed run, the next hand, once it is certain
 
     def _wait_for_records(self, shards: range) -> None:
         """Afterwards the order is final as far as those shards, or as a whole."""
@@ -118,12 +118,12 @@ class Track:
     def wait_for_length(self, num_shards: int) -> None:
         self._wait_for_records(range(num_shards - 1, num_shards))
 
-    def _final_stretch_at(self, position: int) -> Stretch:
+    def _final_span_at(self, position: int) -> ShuffleSpan:
         """Until they are recorded, shards are taken to be full. They may be shorter, or the data end sooner."""
         while True:
-            stretch = self._order.stretch_at(position)
+            stretch = self._order.span_at(position)
             self._wait_for_records(stretch.shards)
-            if self._order.stretch_at(position) == stretch:
+            if self._order.span_at(position) == stretch:
                 return stretch
 
     def _final_length(self, needed: Callable[[], int]) -> int:
@@ -134,12 +134,12 @@ class Track:
             if needed() == num_shards:
                 return num_shards
 
-    def rows(self, positions: range) -> Iterator[tuple[Stretch, Sequence[RowPieces]]]:
+    def rows(self, positions: range) -> Iterator[tuple[ShuffleSpan, Sequence[RowPieces]]]:
         """Where the rows at those positions are, a stretch at a time."""
         seq_len = self.spec.settings.seq_len
         while positions:
             if positions.start not in self._stretch.positions:
-                self._stretch = self._final_stretch_at(positions.start)
+                self._stretch = self._final_span_at(positions.start)
                 self._upcoming = None
             windows = self._order.windows(self._stretch, positions[: self._stretch.positions.stop - positions.start])
             if self._packed_rows:
@@ -148,7 +148,7 @@ class Track:
                 yield self._stretch, [((window * seq_len, seq_len),) for window in windows]
             positions = positions[len(windows) :]
 
-    def _pieces(self, positions: range) -> Iterator[tuple[Stretch, RowPieces]]:
+    def _pieces(self, positions: range) -> Iterator[tuple[ShuffleSpan, RowPieces]]:
         """Of all those rows, a stretch at a time."""
         foreseen = self._foreseen
         if foreseen and foreseen.positions == positions and foreseen.stretch is self._stretch:
@@ -186,7 +186,7 @@ class Track:
         """This rank reads those next. If there are none, it reads next where they begin."""
         position = positions.start
         if position not in self._stretch.positions:
-            self.supply.expect(self._order.stretch_at(position).shards)
+            self.supply.expect(self._order.span_at(position).shards)
             return
         self.supply.expect(self._stretch.shards)
         is_within_stretch = positions and positions[-1] in self._stretch.positions
@@ -199,14 +199,14 @@ class Track:
             if upcoming := self._next_hand():
                 self._packed_rows.prepare(upcoming, share_served / _PREPARED_BY)
 
-    def _next_hand(self) -> Stretch | None:
+    def _next_hand(self) -> ShuffleSpan | None:
         """None until its shards are recorded."""
         if self._upcoming is None:
             position = self._stretch.positions.stop + 1  # past the single row that begins a group
-            shards = self._order.stretch_at(position).shards
+            shards = self._order.span_at(position).shards
             if self.supply.has_records(shards):
                 self._wait_for_records(shards)  # it returns at once, with the order made final
-                final = self._order.stretch_at(position)
+                final = self._order.span_at(position)
                 self._upcoming = final if self.supply.has_records(final.shards) else None
         return self._upcoming
 
@@ -222,8 +222,8 @@ class Track:
             )
 
     def epoch_at(self, position: int) -> int:
-        self._final_length(lambda: self._order.stretch_at(position).shards.stop)
-        return self._order.stretch_at(position).epoch
+        self._final_length(lambda: self._order.span_at(position).shards.stop)
+        return self._order.span_at(position).epoch
 
     def passes_at(self, position: int) -> float:
         """The epochs before that position, as a fraction. While the split's end is not known, by its likely length."""
@@ -240,27 +240,29 @@ class Track:
             self._growths = growths
             self._make_order()
 
-    def state_at(self, position: int) -> TrackState:
+    def state_at(self, position: int) -> ReaderState:
         num_shards = self._final_length(lambda: self._order.groups.num_shards_relied_on(position))
-        return TrackState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+        return ReaderState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
 
     def __reduce__(self) -> tuple[object, ...]:
         num_shards = len(self.stream.shards)
         return _reopen, (self.spec, self.limit, self.basis, self._growths, num_shards, self.stream.digest(num_shards))
 
 
-def open_track(spec: TrackSpec) -> Track:
+def open_track(spec: ReaderSpec) -> FolderReader:
     return as_found(spec, spec.open_stream())
 
 
-def as_found(spec: TrackSpec, stream: Stream) -> Track:
+def as_found(spec: ReaderSpec, stream: Stream) -> FolderReader:
     limit = choose_limit(stream.files, spec.settings.group_size)
-    return Track(spec, stream, limit, "cut short" if stream.is_unfinished and limit == len(stream.shards) else "found")
+    return FolderReader(
+        spec, stream, limit, "cut short" if stream.is_unfinished and limit == len(stream.shards) else "found"
+    )
 
 
 def _reopen(
-    spec: TrackSpec, limit: int | None, basis: Basis, growths: tuple[Growth, ...], num_shards: int, digest: str
-) -> Track:
+    spec: ReaderSpec, limit: int | None, basis: Basis, growths: tuple[Growth, ...], num_shards: int, digest: str
+) -> FolderReader:
     stream = spec.open_stream()
     stream.check_digest(num_shards, digest)
-    return Track(spec, stream, limit, basis, growths)
+    return FolderReader(spec, stream, limit, basis, growths)

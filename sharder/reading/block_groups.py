@@ -13,20 +13,20 @@ Nothing here reads a file, and all of it is a released format (docs/format.md).
 from sharder.reading.permutation import permute
 from sharder.units import divide_up
 
-BLOCKS_IN_HAND = 32
+BLOCKS_PER_GROUP = 32
 _BLOCK_TOKENS = 1 << 22  # in smaller ones, fewer rows can be filled to the brim
 _FEWEST_BLOCK_ROWS = 256  # each block's end cuts one document
 _MOST_BLOCK_ROWS = 16_384
 
 
-def hand_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
+def block_group_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
     """The hand of one turn, among those in which the windows are served: its number, its turns and its blocks.
 
     Turns count from 0. A block's rows have the numbers of its windows. With no key, the blocks come in order.
     """
     block_rows = min(max(_BLOCK_TOKENS // seq_len, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     num_blocks = max(1, len(windows) // block_rows)
-    num_hands = divide_up(num_blocks, BLOCKS_IN_HAND)
+    num_hands = divide_up(num_blocks, BLOCKS_PER_GROUP)
     place = min(turn // block_rows, num_blocks - 1)
     hand = ((place + 1) * num_hands - 1) // num_blocks
     places = range(hand * num_blocks // num_hands, (hand + 1) * num_blocks // num_hands)

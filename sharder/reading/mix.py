@@ -10,11 +10,11 @@ import numpy as np
 from sharder.errors import SharderError, UsageError
 from sharder.paths import parse_path, quoted, refuse_repeats
 from sharder.reading import reopening
+from sharder.reading.folder_reader import FolderReader, ReaderSpec, open_track
 from sharder.reading.order import Settings
 from sharder.reading.schedule import Phase, Schedule, whole_weights
 from sharder.reading.state import State
 from sharder.reading.stream import Stream, TokenArray
-from sharder.reading.track import Track, TrackSpec, open_track
 from sharder.units import plural, some
 
 FolderName = str | Path  # as the caller wrote it
@@ -26,7 +26,7 @@ ANOTHER_SEQ_LEN = (
 )
 
 
-class Mixture:
+class Mix:
     """One folder, or several with their weights. Like a track, it has no position of its own."""
 
     def __init__(
@@ -47,17 +47,17 @@ class Mixture:
             weights = (1,)
         self.schedule = self.opening_schedule = Schedule([Phase(0, weights)])
         self.tracks = [
-            open_track(TrackSpec(_absolute(name), split, settings, len(self.names), verify, is_passive))
+            open_track(ReaderSpec(_absolute(name), split, settings, len(self.names), verify, is_passive))
             for name in self.names
         ]
         for one, other in pairwise(self.tracks):
             check_same_tokenizer(one.stream, other.stream)
 
-    def tracks_at(self, position: int) -> list[tuple[Track, int]]:
+    def tracks_at(self, position: int) -> list[tuple[FolderReader, int]]:
         """Each track, with its own position."""
         return list(zip(self.tracks, self.schedule.counts(position), strict=True))
 
-    def tracks_in_use_at(self, position: int) -> list[tuple[Track, int]]:
+    def tracks_in_use_at(self, position: int) -> list[tuple[FolderReader, int]]:
         """Those of `tracks_at` whose weight is not 0."""
         weights = self.schedule.weights_at(position)
         return [pair for pair, weight in zip(self.tracks_at(position), weights, strict=True) if weight]
@@ -74,7 +74,7 @@ class Mixture:
                 self.tracks[number] = reopening.as_it_is_now(track, own)
 
     @property
-    def cut_short(self) -> list[Track]:
+    def cut_short(self) -> list[FolderReader]:
         return [track for track in self.tracks if track.basis == "cut short"]
 
     def refuse_if_cut_short(self) -> None:

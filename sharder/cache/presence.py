@@ -18,6 +18,15 @@ class EvictedError(SharderError):
     """A shard that was deleted to stay within a disk budget."""
 
 
+def is_being_built(ledger: Ledger) -> bool:
+    """Return whether a process is writing the folder, or has written it since its manifest was read."""
+    if ledger.manifest.recipe is None and ledger.pulled is None:
+        return False
+    from sharder.folder.lock import has_writer  # on use, because it needs filelock
+
+    return has_writer(ledger.folder) or ledger.is_outdated
+
+
 def absent(ledger: Ledger) -> set[int]:
     return {number for number, shard in enumerate(ledger.manifest.shards) if not (ledger.folder / shard.file).exists()}
 

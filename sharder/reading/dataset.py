@@ -11,10 +11,17 @@ from torch.utils.data import IterableDataset, get_worker_info
 from sharder.errors import UsageError
 from sharder.reading import hf_trainer, tensors
 from sharder.reading import state as states
-from sharder.reading.batches import Batches, XAndY
-from sharder.reading.frameworks import PLAIN_LOOP, Caller, find_caller, find_trainer, items_per_fetch
+from sharder.reading.frameworks import (
+    PLAIN_LOOP,
+    Caller,
+    find_caller,
+    find_trainer,
+    items_per_fetch,
+    refuse_if_shared_out_again,
+)
+from sharder.reading.mix import Mix, XAndY
 from sharder.reading.passes import Passes
-from sharder.reading.ranks import Ranks
+from sharder.reading.ranks import ONLY_RANK, Ranks
 from sharder.reading.tensors import Batch
 
 DatasetFormat = Literal["xy", "hf"]
@@ -36,11 +43,11 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
     than a GPU uses them, and this way there is one state, and one lease under --max-disk.
     """
 
-    def __init__(self, batches: Batches, passes: Passes, format: DatasetFormat) -> None:
-        self._batches = batches
+    def __init__(self, mix: Mix, passes: Passes, format: DatasetFormat) -> None:
+        self._mix = mix
         self._passes = passes
         self._format = format
-        self._copy: Batches | None = None  # that the current pass reads from
+        self._copy: Mix | None = None  # that the current pass reads from
         self._num_rows_left = 0  # of its last batch
         self._parents_caller: Caller | None = None  # in a worker that was spawned, and has none of its parent's stack
 
@@ -52,55 +59,57 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         if self._may_repeat(caller):
             return
         if trainer and trainer.train_dataset is self and self._format == "hf":
-            self._passes.forget(self._batches)  # for it was someone's look at the data, or another run
-            hf_trainer.go_on_with_run(trainer, self._batches)
+            self._passes.forget(self._mix)  # for it was someone's look at the data, or another run
+            hf_trainer.go_on_with_run(trainer, self._mix)
         self._passes.are_shared_out = caller.num_sharing > 1
 
     def _may_repeat(self, caller: Caller) -> bool:
-        return self._batches.split == "val" or caller.is_evaluating
+        return self._mix.split == "val" or caller.is_evaluating
 
     def __iter__(self) -> Iterator[Batch | TrainerRow]:
         self._copy, self._num_rows_left = None, 0
         return self._serve() if _is_serving_process() else iter(())
 
     def _serve(self) -> Iterator[Batch | TrainerRow]:
-        batches, is_in_worker = self._batches, get_worker_info() is not None
+        mix, is_in_worker = self._mix, get_worker_info() is not None
         caller = self._parents_caller or find_caller()
-        batches.look_again()
-        batches.take_back_what_was_read_ahead()
+        mix.look_again()
+        mix.take_back_what_was_read_ahead()
         self._refuse_wrong_pass(caller)
         if self._format == "hf":
             yield from self._rows(caller)
-        elif is_in_worker and batches.device_type != "cpu":
+        elif is_in_worker and mix.device_type != "cpu":
             raise UsageError(
                 "A DataLoader's workers cannot put batches on a GPU. Leave device out of the Loader, and move each "
                 "batch in the training loop; or pass num_workers=0."
             )
         elif is_in_worker or caller.is_accelerate or self._may_repeat(caller):
-            yield from map(batches.deliver, self._read_from_copy(caller))
+            yield from map(mix.deliver, self._read_from_copy(caller))
         else:
             while True:
-                yield batches.deliver(batches.take(caller))
+                yield mix.deliver(mix.take(caller))
 
     def _refuse_wrong_pass(self, caller: Caller) -> None:
-        may_read_again = self._may_repeat(caller) or caller.skips_what_it_had
-        if self._passes.have_read_past(self._batches) and not may_read_again:
+        if not caller.is_accelerate and self._mix.ranks.world_size > 1:
+            refuse_if_shared_out_again()
+        may_read_again = self._may_repeat(caller) or caller.skips_batches
+        if self._passes.have_read_past(self._mix) and not may_read_again:
             raise UsageError(_SECOND_PASS)
-        items_per_batch = self._batches.batch_size if self._format == "hf" else 1
+        items_per_batch = self._mix.batch_size if self._format == "hf" else 1
         if caller.is_one_ahead and items_per_fetch() != items_per_batch:
             raise UsageError(
                 "Lightning reads one batch ahead, so its batches must be the Loader's, or a resumed run would miss "
                 f"rows. Give the DataLoader batch_size={items_per_batch if self._format == 'hf' else None}."
             )
 
-    def _copy_for(self, caller: Caller) -> Batches:
-        self._copy = copy.deepcopy(self._batches)
+    def _copy_for(self, caller: Caller) -> Mix:
+        self._copy = copy.deepcopy(self._mix)
         if caller.num_sharing > 1:
-            self._copy.ranks = _for_accelerate(self._batches.ranks, caller.num_sharing)
+            self._copy.ranks = _for_accelerate(self._mix.ranks, caller.num_sharing)
         return self._copy
 
     def _read_from_copy(self, caller: Caller) -> Iterator[XAndY]:
-        return self._passes.read(self._copy_for(caller), self._batches, caller, self._may_repeat(caller))
+        return self._passes.read(self._copy_for(caller), self._mix, caller, self._may_repeat(caller))
 
     def _rows(self, caller: Caller) -> Iterator[TrainerRow]:
         if self._may_repeat(caller):  # an evaluation must end
@@ -108,9 +117,9 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         else:
             source = self._read_from_copy(caller)
         # A batch that is all padding has no mean loss, so it is there only for ranks that must take equal steps.
-        keeps_padding = self._batches.ranks.world_size > 1 and not caller.is_accelerate
+        keeps_padding = self._mix.ranks.world_size > 1 and not caller.is_accelerate
         for x, y in source:
-            positions = tensors.positions(self._batches.document_starts(x))
+            positions = tensors.positions(self._mix.document_starts(x))
             # The model takes each label for the target of the token before. After a piece that was cut, it is not.
             labels = x.copy()
             labels[:, 1:][x[:, 1:] != y[:, :-1]] = _NO_TARGET
@@ -125,15 +134,15 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
             return {}
         if self._num_rows_left:
             raise UsageError("A state lies between two of the Loader's batches. Give the DataLoader its batch_size.")
-        if self._copy is None and self._passes.have_read_past(self._batches):  # it asks before a pass begins
+        if self._copy is None and self._passes.have_read_past(self._mix):  # it asks before a pass begins
             raise UsageError(_SECOND_PASS)
-        return states.to_dict((self._copy or self._batches).state())
+        return states.to_dict((self._copy or self._mix).state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         if _is_serving_process():
-            self._batches.restore(states.from_dict(state))
+            self._mix.restore(states.from_dict(state))
             self._copy, self._num_rows_left = None, 0
-            self._passes.forget(self._batches)
+            self._passes.forget(self._mix)
 
     def __getstate__(self) -> dict[str, object]:
         caller = find_caller()
@@ -152,4 +161,4 @@ def _for_accelerate(own: Ranks, num_sharing: int) -> Ranks:
             f"accelerate shares the data out among {num_sharing} processes, and the Loader is one of {own.world_size} "
             "ranks already. Leave rank and world_size out of it; or do not prepare it, and call next(loader)."
         )
-    return Ranks(0, 1)
+    return ONLY_RANK

@@ -1,18 +1,21 @@
-"""Which framework is asking for batches, and what it does with them.
+"""Adapters for accelerate and Lightning: whether one of them is reading a loader, and what it does with the batches.
 
-accelerate shares a data set out among the processes, and it and Lightning read ahead of training. Neither tells the
-data set, but both are on the stack when it is read. A forked worker has its parent's stack.
+accelerate shares a data set out among the processes, and both frameworks read ahead of training. Neither tells the
+data set, but both are on the call stack when they read it. A forked worker has its parent's stack. So each adapter is
+a function that looks for its framework on the stack, and describes it as a Caller.
+
+The stack is searched when a pass begins, and not for each batch of a plain loop.
 """
 
 import math
 import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from sharder.errors import UsageError
+from sharder.reading.ranks import num_dataloader_workers
 
 _ACCELERATE = "accelerate.data_loader"
 _TRAINER = "transformers.trainer"
@@ -22,7 +25,7 @@ _TORCHDATA = "torchdata.stateful_dataloader"
 _FETCHER = "torch.utils.data._utils.fetch"
 _EVALUATING = ("evaluation_loop", "prediction_loop")  # modules of Lightning, and methods of the Trainer
 
-TO_RESUME_UNDER_ACCELERATE = (
+_TO_RESUME_UNDER_ACCELERATE = (
     "Leave the Loader unprepared, and take its batches yourself:\n"
     "    accelerator.register_for_checkpointing(loader)\n"
     "    x, y = next(loader)"
@@ -31,46 +34,110 @@ TO_RESUME_UNDER_ACCELERATE = (
 
 @dataclass(frozen=True)
 class Caller:
-    """The defaults are those of a plain loop."""
+    """The code that reads a loader's batches. The defaults describe a plain loop."""
 
-    is_evaluating: bool = False  # whatever the split, for a held-out folder's is "train"
+    is_evaluating: bool = False  # the split does not tell, because that of a held-out folder is "train"
 
     # accelerate, also within transformers' Trainer
     is_accelerate: bool = False
-    num_sharing: int = 1  # the processes among which it shares the batches out
-    skips_what_it_had: bool = False  # as it does to resume, so it counts on the same batches again
+    num_sharing: int = 1  # the number of processes among which it shares the batches out
+    skips_batches: bool = False  # it resumes by skipping, so it counts on getting the same batches again
     is_stateful: bool = False  # whether torchdata saves the data set's state
 
     # Lightning's training loop
     is_one_ahead: bool = False
     has_trained: bool = False  # whether it has taken steps already, perhaps before a checkpoint
 
-    @property
-    def hides_position(self) -> bool:
-        """Whether the loader cannot know which of its batches have been trained on."""
-        return self.is_accelerate and not (self.is_stateful and self.num_sharing == 1)
+    def check_position_is_known(self) -> None:
+        """Raise if the loader cannot know which of its batches have been trained on."""
+        if self.is_accelerate and not (self.is_stateful and self.num_sharing == 1):
+            raise UsageError(
+                "accelerate reads ahead of training, so a run that resumed from this state would miss batches. "
+                f"{_TO_RESUME_UNDER_ACCELERATE}"
+            )
+
+    def check_has_not_read_ahead(self, harm: str) -> None:
+        if self.is_one_ahead or self.is_accelerate:
+            raise UsageError(
+                f"{harm}, because accelerate or Lightning has read that already. Take the batches yourself, as "
+                "docs/frameworks.md shows."
+            )
+
+    def check_may_start_over(self) -> None:
+        """Raise if a resumed run would get the first batch again."""
+        if self.has_trained:
+            raise UsageError(
+                "Lightning has trained already, and this Loader is at its first batch, so the data would repeat. Train "
+                "with one StatefulDataLoader, from torchdata, so that checkpoints have its state. To go on from a "
+                "checkpoint that has none, call loader.load_state_dict; if this is new data, loader.reset()."
+            )
 
 
 PLAIN_LOOP = Caller()
 
 
 def find_caller() -> Caller:
-    if not any(map(sys.modules.__contains__, (_ACCELERATE, *_LIGHTNING))):
-        return PLAIN_LOOP
-    frames = list(_stack())
+    """Ask each adapter whether its framework is reading now."""
+    return _find_accelerate() or _find_lightning() or PLAIN_LOOP
+
+
+# accelerate
+
+
+def _find_accelerate() -> Caller | None:
+    if _ACCELERATE not in sys.modules:
+        return None
     # skip_first_batches also wraps a DataLoader that was never prepared.
-    if prepared := [each for each in _objects_of(frames, _ACCELERATE) if type(each).__name__ != "SkipDataLoader"]:
-        return Caller(
-            is_evaluating=any(frame.f_code.co_name in _EVALUATING for frame in _frames_of(frames, _TRAINER)),
-            is_accelerate=True,
-            num_sharing=sys.modules["accelerate"].PartialState().num_processes,
-            skips_what_it_had=any(getattr(each, "skip_batches", 0) for each in prepared),
-            is_stateful=bool(_objects_of(frames, _TORCHDATA)),
+    prepared = [each for each in _running_objects(_ACCELERATE) if type(each).__name__ != "SkipDataLoader"]
+    if not prepared:
+        return None
+    return Caller(
+        is_evaluating=any(frame.f_code.co_name in _EVALUATING for frame in _running_frames(_TRAINER)),
+        is_accelerate=True,
+        num_sharing=sys.modules["accelerate"].PartialState().num_processes,
+        skips_batches=any(getattr(each, "skip_batches", 0) for each in prepared),
+        is_stateful=bool(_running_objects(_TORCHDATA)),
+    )
+
+
+def refuse_if_shared_out_again() -> None:
+    """Raise if accelerate shares out the batches of a loader that serves only one rank's rows already.
+
+    accelerate has a flag for whether it is iterating over any prepared data set. Unless that is set, this is cheap.
+    """
+    if _ACCELERATE not in sys.modules:
+        return
+    state = sys.modules["accelerate.state"]
+    is_iterating = state.GradientState._shared_state and state.GradientState().in_dataloader
+    if not (is_iterating or num_dataloader_workers()):  # a worker may have been forked before the flag was set
+        return
+    if (caller := _find_accelerate()) and caller.num_sharing > 1:
+        raise UsageError(
+            "accelerate shares this data set out, and its Loader has done that already, so rows would be lost. "
+            "Prepare loader.as_dataset() instead; or make the Loader with rank=0, world_size=1."
         )
-    _refuse_thread_beside_accelerate()
-    loops, iterators = _objects_of(frames, _LIGHTNING), _objects_of(frames, _LIGHTNING_ITERATORS)
+    is_in_thread = threading.current_thread() is not threading.main_thread()  # whose stack does not show whom it feeds
+    if is_in_thread and is_iterating and state.PartialState().num_processes > 1:
+        raise UsageError(
+            "A thread reads the Loader while accelerate shares out a data set. If the one feeds the other, rows would "
+            f"be lost. {_TO_RESUME_UNDER_ACCELERATE}"
+        )
+
+
+def find_trainer() -> Any:
+    """Return the Trainer of transformers that is running, or None."""
+    return next(iter(_running_objects(_TRAINER)), None)
+
+
+# Lightning
+
+
+def _find_lightning() -> Caller | None:
+    if not any(name in sys.modules for name in _LIGHTNING):
+        return None
+    loops, iterators = _running_objects(_LIGHTNING), _running_objects(_LIGHTNING_ITERATORS)
     if not (loops and iterators):
-        return PLAIN_LOOP
+        return None
     if any(type(each).__module__.endswith(_EVALUATING) for each in loops):
         return Caller(is_evaluating=True)
     return Caller(
@@ -80,42 +147,24 @@ def find_caller() -> Caller:
     )
 
 
-def find_trainer() -> Any:
-    """The Trainer of transformers that is running, or None."""
-    return next(iter(_objects_of(list(_stack()), _TRAINER)), None)
-
-
 def items_per_fetch() -> int:
-    """The batch size of the DataLoader that is reading."""
-    for frame in _frames_of(list(_stack()), _FETCHER):
+    """Return the batch size of the DataLoader that is reading."""
+    for frame in _running_frames(_FETCHER):
         return len(frame.f_locals.get("possibly_batched_index") or [None])
     return 1
 
 
-def _refuse_thread_beside_accelerate() -> None:
-    """A thread that prefetches for a prepared data set has no sign of that on its own stack."""
-    if _ACCELERATE not in sys.modules or threading.current_thread() is threading.main_thread():
-        return
-    state = sys.modules["accelerate.state"]
-    is_shared_out = state.GradientState._shared_state and state.GradientState().in_dataloader
-    if is_shared_out and state.PartialState().num_processes > 1:
-        raise UsageError(
-            "A thread reads the Loader while accelerate shares out a data set. If the one feeds the other, rows would "
-            f"be lost. {TO_RESUME_UNDER_ACCELERATE}"
-        )
-
-
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
+def _running_frames(modules: str | tuple[str, ...]) -> list[FrameType]:
+    """Return the frames of these modules that are on the stack, from the innermost."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        yield frame
+        if str(frame.f_globals.get("__name__")).startswith(modules):
+            found.append(frame)
         frame = frame.f_back
+    return found
 
 
-def _frames_of(frames: list[FrameType], modules: str | tuple[str, ...]) -> list[FrameType]:
-    return [frame for frame in frames if str(frame.f_globals.get("__name__")).startswith(modules)]
-
-
-def _objects_of(frames: list[FrameType], modules: str | tuple[str, ...]) -> list[Any]:
-    """Those whose methods are running, in those modules, from the innermost."""
-    return [frame.f_locals["self"] for frame in _frames_of(frames, modules) if "self" in frame.f_locals]
+def _running_objects(modules: str | tuple[str, ...]) -> list[Any]:
+    """Return the objects of these modules whose methods are running, from the innermost."""
+    return [frame.f_locals["self"] for frame in _running_frames(modules) if "self" in frame.f_locals]

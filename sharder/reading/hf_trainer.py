@@ -4,7 +4,7 @@ from typing import Any
 
 from sharder.errors import SharderError, UsageError
 from sharder.reading import state as states
-from sharder.reading.batches import Batches
+from sharder.reading.mix import Mix
 
 _OWN_COLLATORS = "transformers.data.data_collator"
 _RECORD = "sharder"
@@ -31,7 +31,7 @@ def check_inputs(trainer: Any, format: str) -> None:
         )
 
 
-def go_on_with_run(trainer: Any, batches: Batches) -> None:
+def go_on_with_run(trainer: Any, mix: Mix) -> None:
     """Put the loader where the Trainer's next step gets the first rows that the run has not had.
 
     To resume, the Trainer skips as many steps as it has taken, but at today's rows per step, and of whatever data it
@@ -43,7 +43,7 @@ def go_on_with_run(trainer: Any, batches: Batches) -> None:
         rows_per_step //= args.world_size
     num_skipped = 0 if args.ignore_data_skip else step * rows_per_step
     record = trainer.state.stateful_callbacks.get(_RECORD)
-    if record and _restore_same_data(batches, states.from_dict(record["state"])):
+    if record and _restore_same_data(mix, states.from_dict(record["state"])):
         position = record["position"] + (step - record["step"]) * record["rows_per_step"]
         if num_skipped > position:
             raise UsageError(
@@ -51,19 +51,19 @@ def go_on_with_run(trainer: Any, batches: Batches) -> None:
                 "Pass ignore_data_skip=True to the TrainingArguments: it then goes on with exactly the next row."
             )
         start = record["state"]
-        batches.move_to(position - num_skipped)
+        mix.move_to(position - num_skipped)
     else:
-        position, start = batches.position + num_skipped, states.to_dict(batches.state())
+        position, start = mix.position + num_skipped, states.to_dict(mix.state())
     record = {"state": start, "step": step, "position": position, "rows_per_step": rows_per_step}
     trainer.state.stateful_callbacks[_RECORD] = record
 
 
-def _restore_same_data(batches: Batches, saved: states.State) -> bool:
+def _restore_same_data(mix: Mix, saved: states.State) -> bool:
     """False if the caller has chosen other data on purpose."""
     try:
-        batches.restore(saved)
+        mix.restore(saved)
     except SharderError as error:
-        if batches.was_placed:
+        if mix.was_placed:
             return False
         raise UsageError(
             f"The Trainer's checkpoint is from another Loader. {error}\nTo go on with other data, call loader.reset() "

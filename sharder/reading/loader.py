@@ -1,7 +1,7 @@
 """The Loader: batches as a pure function of the seed and the position.
 
-This is its public face. batches.py keeps the position, the mixture (mixture.py) says which folder serves each position,
-and that folder's track (track.py) finds and reads the row.
+The Loader checks its arguments, and refuses any use that would repeat or lose batches. Its mix keeps the position and
+says which folder serves each row. That folder's reader then finds and reads the row.
 """
 
 import os
@@ -14,9 +14,8 @@ from sharder.errors import SharderError, UsageError
 from sharder.options import Number, choice, whole_number
 from sharder.reading import ranks, tensors
 from sharder.reading import state as states
-from sharder.reading.batches import Batches, XAndY
-from sharder.reading.frameworks import Caller, find_caller
-from sharder.reading.mix import ANOTHER_SEQ_LEN, FolderName, Mix, Weights
+from sharder.reading.frameworks import PLAIN_LOOP, find_caller, refuse_if_shared_out_again
+from sharder.reading.mix import ANOTHER_SEQ_LEN, FolderName, Mix, Weights, XAndY
 from sharder.reading.order import Settings, truth_value
 from sharder.reading.stream import parse_split
 from sharder.reading.tensors import Array, Batch
@@ -66,38 +65,39 @@ class Loader:
         own_ranks = ranks.find_ranks(rank, world_size)
         split = parse_split(split)
         settings = Settings.checked(split, seq_len, seed, shuffle, shuffle_group, pack)
-        tensors.device_type(device)  # a wrong one is better found before the shards are hashed
-        self._mixture = Mix(path, split, settings, verify=truth_value(verify, "verify"))
-        self._batches = Batches(self._mixture, split, own_ranks, batch_size, device)
+        verify = truth_value(verify, "verify")
+        self._mix = Mix(path, split, settings, own_ranks, batch_size, device=device, verify=verify)
+        self._process_id = os.getpid()
+        self._is_in_plain_loop = False  # whether the first batch of this pass has shown that no framework is reading
         self._passes: Passes | None = None  # once there is a data set
 
     def __iter__(self) -> Self:
-        self._batches.take_back_what_was_read_ahead()
+        self._mix.take_back_what_was_read_ahead()
+        self._is_in_plain_loop = False
         return self
 
     def __next__(self) -> Batch:
-        caller = find_caller()
-        self._refuse_own_data_set(caller, moves=True)
+        self._refuse_own_data_set(moves=True)
         self._refuse_if_left_behind("next(loader) would repeat batches")
-        return self._batches.deliver(self._batches.take(caller))
+        caller = PLAIN_LOOP if self._is_in_plain_loop else find_caller()
+        batch = self._mix.take(caller)
+        self._is_in_plain_loop = caller is PLAIN_LOOP
+        return self._mix.deliver(batch)
 
-    def _refuse_own_data_set(self, caller: Caller, moves: bool) -> None:
-        """Where that would repeat or lose batches. The data set of `as_dataset` does neither."""
+    def _refuse_own_data_set(self, moves: bool) -> None:
+        """Raise if the user has wrapped this loader in a data set that repeats or loses batches."""
         if moves and self._is_workers_copy():
             raise UsageError(f"This Loader is a DataLoader worker's copy, so batches would repeat. {_USE_AS_DATASET}")
-        if caller.num_sharing > 1 and self._batches.ranks.confirmed().world_size > 1:
-            raise UsageError(
-                "accelerate shares this data set out, and its Loader has done that already, so rows would be lost. "
-                "Prepare loader.as_dataset() instead; or make the Loader with rank=0, world_size=1."
-            )
+        if self._mix.ranks.confirmed().world_size > 1:
+            refuse_if_shared_out_again()
 
     def _is_workers_copy(self) -> bool:
-        """Unless it was made in the only worker, others know nothing of what it serves."""
+        """Return whether this is a DataLoader worker, and the loader has other copies that serve the same rows."""
         num_workers = ranks.num_dataloader_workers()
-        return num_workers > 1 or (num_workers == 1 and self._batches.process_id != os.getpid())
+        return num_workers > 1 or (num_workers == 1 and self._process_id != os.getpid())
 
     def _refuse_if_left_behind(self, harm: str) -> None:
-        if self._passes and (self._passes.are_shared_out or self._passes.have_read_past(self._batches)):
+        if self._passes and (self._passes.are_shared_out or self._passes.have_read_past(self._mix)):
             raise UsageError(
                 f"{harm}: a pass over as_dataset() has gone ahead with a copy of this Loader, as it does in a worker, "
                 'under accelerate and with format="hf". Train without those, or from the start with next(loader). For '
@@ -105,12 +105,12 @@ class Loader:
             )
 
     def batch(self, index: int) -> Batch:
-        """This rank's batch number `index` from the start, at the present batch size. The loader stays where it is."""
-        self._refuse_own_data_set(find_caller(), moves=False)
-        return self._batches.deliver(self._batches.numbered(whole_number(index, "index", 0)))
+        """Return this rank's batch number `index`, at the present batch size. The loader does not move."""
+        self._refuse_own_data_set(moves=False)
+        return self._mix.deliver(self._mix.numbered(whole_number(index, "index", 0)))
 
     def once(self, max_tokens: Number | None = None, ignore_index: int = -100) -> Iterator[Batch]:
-        """One pass, in which each token after the split's first is a target exactly once over all ranks.
+        """Return one pass, in which each token after the split's first is a target exactly once over all ranks.
 
         The rows are plain windows in their stored order, whatever the seed, shuffle and packing, so that the summed
         loss can be compared between runs. All ranks take equal steps, and padding has the target `ignore_index`.
@@ -119,26 +119,26 @@ class Loader:
         """
         max_targets = parse_optional_count(max_tokens, "max_tokens", 1)
         ignore_index = whole_number(ignore_index, "ignore_index", -(2**31))
-        return map(self._deliver_once, self._batches.once(max_targets, ignore_index))
+        return map(self._deliver_once, self._mix.once(max_targets, ignore_index))
 
     def _deliver_once(self, batch: XAndY) -> Batch:
-        self._refuse_own_data_set(find_caller(), moves=ranks.num_dataloader_workers() > 1)
-        return self._batches.deliver(batch)
+        self._refuse_own_data_set(moves=ranks.num_dataloader_workers() > 1)
+        return self._mix.deliver(batch)
 
     @property
     def batch_size(self) -> int:
         """Rows per rank. A new one holds from the next batch on: set it on every rank at the same step."""
-        return self._batches.batch_size
+        return self._mix.batch_size
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
         if (value := whole_number(value, "batch_size", 1)) != self.batch_size:
             self._announce_change("batch_size")
-            self._batches.batch_size = value
+            self._mix.batch_size = value
 
     @property
     def seq_len(self) -> int:
-        return self._mixture.settings.seq_len
+        return self._mix.settings.seq_len
 
     @seq_len.setter
     def seq_len(self, value: int) -> None:
@@ -156,40 +156,35 @@ class Loader:
         It needs a weight for each of the loader's folders, and 0 pauses one. Each folder keeps its place, and the state
         remembers the change. Weights that hold already change nothing.
         """
-        schedule = self._mixture.schedule_with(self._batches.position, weights)
-        if schedule is not self._mixture.schedule:
+        schedule = self._mix.schedule_with(weights)
+        if schedule is not self._mix.schedule:
             self._announce_change("set_weights")
-            self._mixture.schedule = schedule
+            self._mix.schedule = schedule
 
     def _announce_change(self, name: str) -> None:
-        """It is refused if the next batch has been read already."""
+        """Tell any data sets of a change, or raise if the next batch has been read already."""
         harm = f"{name} cannot hold from the next batch on"
         self._refuse_if_left_behind(harm)
-        if self._batches.caller.is_one_ahead or self._batches.caller.is_accelerate:
-            raise UsageError(
-                f"{harm}, because accelerate or Lightning has read that already. Take the batches yourself, as "
-                "docs/frameworks.md shows."
-            )
+        self._mix.caller.check_has_not_read_ahead(harm)
         if self._passes:
-            self._passes.note_change(self._batches)
+            self._passes.note_change(self._mix)
 
     @property
     def epoch(self) -> int:
         """How many times the data has been served in full; in a mix, the data that is repeated least."""
         self._refuse_if_left_behind("The epoch is not known")
-        return min(track.epoch_at(own) for track, own in self._mixture.tracks_in_use_at(self._batches.position))
+        return self._mix.epoch()
 
     @property
     def epochs(self) -> dict[FolderName, float]:
         """How many times each folder has been served, as a fraction, under the name that it was given by."""
         self._refuse_if_left_behind("The epochs are not known")
-        passes = [track.passes_at(own) for track, own in self._mixture.tracks_at(self._batches.position)]
-        return dict(zip(self._mixture.names, passes, strict=True))
+        return self._mix.epochs()
 
     @property
     def vocab_size(self) -> int:
         """The highest id of the folder's tokenizer, plus one."""
-        stream = self._mixture.tracks[0].stream
+        stream = self._mix.readers[0].stream
         if stream.manifest.vocab_size is None:
             raise SharderError(
                 f"The vocabulary of {stream.folder} is unknown. Run `sharder adopt` on it with --vocab-size."
@@ -198,30 +193,29 @@ class Loader:
 
     def reset(self) -> None:
         """Go back to the first batch, and to the weights that the loader was opened with."""
-        has_moved = self._batches.position > 0 or self._mixture.schedule is not self._mixture.opening_schedule
-        self._batches.move_to(0)
-        self._batches.was_placed = True
-        self._mixture.reset()
+        has_moved = self._mix.position > 0 or self._mix.schedule is not self._mix.opening_schedule
+        self._mix.reset()
         self._end_passes(has_moved)
 
     def _end_passes(self, has_moved: bool) -> None:
+        self._is_in_plain_loop = False
         if self._passes:
-            self._passes.forget(self._batches)
+            self._passes.forget(self._mix)
             if has_moved:
-                self._passes.note_change(self._batches)
+                self._passes.note_change(self._mix)
 
     def state_dict(self) -> dict[str, object]:
-        """A small JSON-ready dict, the same on every rank."""
+        """Return a small JSON-ready dict, which is the same on every rank."""
         self._refuse_if_left_behind("A run that resumed from this state would repeat its batches")
-        return states.to_dict(self._batches.state())
+        return states.to_dict(self._mix.state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Go on with exactly the next rows, whatever the batch size and world size were."""
-        self._batches.restore(states.from_dict(state))
+        """Continue with exactly the next rows, whatever the batch size and world size were."""
+        self._mix.restore(states.from_dict(state))
         self._end_passes(has_moved=True)
 
     def as_dataset(self, format: str = "xy") -> "torch.utils.data.IterableDataset[Any]":
-        """This loader's batches, in order, for torch's DataLoader with `batch_size=None` and any number of workers.
+        """Return this loader's batches, for torch's DataLoader with `batch_size=None` and any number of workers.
 
         With `format="hf"` it gives their rows, as dicts of `input_ids`, `labels` and `position_ids`, for transformers'
         Trainer. Under accelerate, each rank gets the rows that it would get without.
@@ -232,20 +226,20 @@ class Loader:
 
         if self._passes is None and self._is_workers_copy():
             raise UsageError(f"as_dataset() was called in a worker, so batches would repeat. {_USE_AS_DATASET}")
-        self._batches.look_again()
+        self._mix.look_again()
         self._passes = self._passes or Passes()
-        return LoaderDataset(self._batches, self._passes, choice(format, "format", FORMATS))
+        return LoaderDataset(self._mix, self._passes, choice(format, "format", FORMATS))
 
     def positions(self, x: "ArrayLike | torch.Tensor") -> Array:
-        """Each token's position in its document, counted afresh in each row: int64, and a tensor if `x` is one."""
-        return tensors.positions(self._batches.document_starts(tensors.as_ids(x)))
+        """Return each token's position in its document, restarting in each row: int64, and a tensor if `x` is one."""
+        return tensors.positions(self._mix.document_starts(tensors.as_ids(x)))
 
     def cu_seqlens(self, x: "ArrayLike | torch.Tensor", size: int | None = None) -> Array:
-        """Where each document begins in `x.flatten()`, then its length: int32, for variable-length attention.
+        """Return where each document begins in `x.flatten()`, then its length: int32, for variable-length attention.
 
         `size` fixes the number of entries by repeating the last, so that torch.compile meets one shape, and nothing
         waits for the GPU.
         """
         if size is not None:
             size = whole_number(size, "size", 2)
-        return tensors.cu_seqlens(self._batches.document_starts(tensors.as_ids(x)), size)
+        return tensors.cu_seqlens(self._mix.document_starts(tensors.as_ids(x)), size)

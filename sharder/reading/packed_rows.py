@@ -4,7 +4,7 @@ from bisect import bisect_right
 from contextlib import suppress
 from functools import partial
 
-from sharder.cache.supply import Supply
+from sharder.cache.waiter import ShardWaiter
 from sharder.errors import SharderError
 from sharder.reading.block_groups import BLOCKS_PER_GROUP
 from sharder.reading.documents import delimiters_in
@@ -23,9 +23,9 @@ class PackedRows:
     since packing holds the GIL.
     """
 
-    def __init__(self, stream: Stream, supply: Supply, settings: Settings) -> None:
+    def __init__(self, stream: Stream, waiter: ShardWaiter, settings: Settings) -> None:
         self._stream = stream
-        self._supply = supply
+        self._waiter = waiter
         self._settings = settings
         self._packed: dict[tuple[int, range], PackedBlock] = {}  # by epoch and block, the oldest first
         self._span: ShuffleSpan | None = None
@@ -35,7 +35,7 @@ class PackedRows:
     def rows(self, span: ShuffleSpan, numbers: list[int]) -> list[list[list[int]]]:
         """The pieces of each of those rows, which are in that span."""
         if span != self._span:
-            self._supply.while_holding(span.shards, partial(self._open, span))
+            self._waiter.while_holding(span.shards, partial(self._open, span))
         rows = []
         for number in numbers:
             at = bisect_right(self._block_starts, number) - 1

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from sharder.errors import UsageError
-from sharder.reading.batches import Batches, XAndY
 from sharder.reading.frameworks import Caller
+from sharder.reading.mix import Mix, XAndY
 
 _NUM_PLACES = 256  # one for each rank, since a launcher's processes can all get their loader from one parent
 
@@ -20,10 +20,10 @@ class Passes:
         self._num_known_changes = 0  # in a worker, those from before it started
         self.are_shared_out = False  # by accelerate, whose first process may then read for all
 
-    def have_read_past(self, batches: Batches) -> bool:
-        return int(self._reached[_place_of(batches)]) > batches.position
+    def have_read_past(self, mix: Mix) -> bool:
+        return int(self._reached[_place_of(mix)]) > mix.position
 
-    def read(self, copy: Batches, original: Batches, caller: Caller, may_repeat: bool) -> Iterator[XAndY]:
+    def read(self, copy: Mix, original: Mix, caller: Caller, may_repeat: bool) -> Iterator[XAndY]:
         """A new pass, which ends any earlier one that is not to be repeated."""
         place, num_changes, reached = _place_of(original), self._num_known_changes, 0
         if not may_repeat:
@@ -39,14 +39,14 @@ class Passes:
                 self._reached[place] = reached = copy.position
             yield batch
 
-    def note_change(self, batches: Batches) -> None:
+    def note_change(self, mix: Mix) -> None:
         """For the loader. The copies that were made before no longer stand for it."""
         self._num_known_changes += 1
-        self._num_changes[_place_of(batches)] = self._num_known_changes
+        self._num_changes[_place_of(mix)] = self._num_known_changes
 
-    def forget(self, batches: Batches) -> None:
+    def forget(self, mix: Mix) -> None:
         """That any has been read."""
-        self._reached[_place_of(batches)] = 0
+        self._reached[_place_of(mix)] = 0
         self.are_shared_out = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -55,5 +55,5 @@ class Passes:
         self._num_changes.share_memory_()
 
 
-def _place_of(batches: Batches) -> int:
-    return batches.ranks.confirmed().rank % _NUM_PLACES
+def _place_of(mix: Mix) -> int:
+    return mix.ranks.confirmed().rank % _NUM_PLACES

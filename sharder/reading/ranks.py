@@ -43,6 +43,9 @@ class Ranks:
         )
 
 
+ONLY_RANK = Ranks(0, 1)
+
+
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     """From the arguments, else from torch.distributed or JAX if it is initialised, else from RANK and WORLD_SIZE."""
     if world_size is not None:

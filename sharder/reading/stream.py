@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.cache.choosing import is_being_built
+from sharder.cache.presence import is_being_built
 from sharder.cache.shard_files import ShardFiles
 from sharder.errors import RangeError, SharderError
 from sharder.folder import layout

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise, starmap
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from sharder.cache.presence import EvictedError
-from sharder.cache.supply import Supply, T
+from sharder.cache.waiter import ShardWaiter
 from sharder.errors import SharderError
 from sharder.folder.index import BYTE_ROW
 from sharder.reading.documents import Documents, check_indexed, without_delimiter
@@ -18,11 +18,13 @@ from sharder.reading.stream import Stream
 from sharder.tokenizing.reference import load_reference
 from sharder.tokenizing.tokenizer import load_folder_tokenizer
 
+T = TypeVar("T")
+
 _LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
 
 
 class SeenPart(TypedDict):
-    """A stretch of a document that a step saw."""
+    """A part of a document that a step saw."""
 
     start: int
     tokens: int
@@ -55,17 +57,17 @@ class Shown:
 class Viewer:
     """The documents of one split as text, with where each came from."""
 
-    def __init__(self, stream: Stream, supply: Supply | None = None) -> None:
-        """A step's documents are read through the `supply`, which may have their shards made again."""
+    def __init__(self, stream: Stream, waiter: ShardWaiter | None = None) -> None:
+        """A step's documents are read through the `waiter`, which can have their shards made again."""
         check_indexed(stream)
-        self._supply = supply or Supply(stream.files, None)
+        self._waiter = waiter
         self._origins: dict[int, tuple[int, int]] = {}  # by a shown document's start, as its index may be evicted later
         self.stream = stream
         self.documents = Documents(stream)
         self._decode = load_reference(load_folder_tokenizer(stream.ledger)).decode
 
     def _text(self, tokens: range) -> str:
-        """A stretch of one document, without its delimiter."""
+        """Decode a part of one document, without its delimiter."""
         own = without_delimiter(self.stream, tokens)
         return self._decode(self.stream.read(own.start, own.stop).tolist())
 
@@ -153,7 +155,10 @@ class Viewer:
         return [shown[number] for number in parts]
 
     def _while_holding(self, tokens: range, read: Callable[[], T]) -> T:
-        return self._supply.while_holding(self.stream.shards_under(tokens), read)
+        return self._while_holding_shards(self.stream.shards_under(tokens), read)
+
+    def _while_holding_shards(self, shards: range, read: Callable[[], T]) -> T:
+        return self._waiter.while_holding(shards, read) if self._waiter else read()
 
     def _parts_of(self, span: range, is_packed: bool) -> dict[int, range]:
         """By document. This reads only the span's own shards."""
@@ -166,7 +171,7 @@ class Viewer:
     def _as_seen(self, number: int, parts: list[range]) -> Shown:
         """The whole document, unless it reaches into shards that the budget has no room for."""
         with suppress(EvictedError):
-            return self._supply.while_holding(self.documents.shards_of(number), partial(self.document, number, parts))
+            return self._while_holding_shards(self.documents.shards_of(number), partial(self.document, number, parts))
         seen = [self._while_holding(part, partial(self._seen, part)) for part in parts]
         span = range(min(part.start for part in parts), max(part.stop for part in parts))
         return self._shown(number, span, None, seen, self._while_holding(span[:1], partial(self._origin, number, span)))

@@ -74,7 +74,7 @@ def mix_from_state(folders: list[Path], split: str, path: Path) -> Mix:
 
 def _open_mix(folders: list[Path], weights: list[float], split: str, settings: Settings) -> Mix:
     check_mix(folders, weights)
-    return Mix(dict(zip(folders, weights, strict=True)), split, settings, is_passive=True)
+    return Mix(dict(zip(folders, weights, strict=True)), split, settings, is_inspecting=True)
 
 
 def _load_state(path: Path) -> states.State:
@@ -92,15 +92,15 @@ def _load_state(path: Path) -> states.State:
 
 def loader_step(mix: Mix, step: int, tokens_per_step: int) -> Step:
     positions = _positions_of(step, tokens_per_step, mix.settings.seq_len)
-    mix.refuse_if_cut_short()
+    mix.refuse_if_unfinished()
     own_rows = []  # of each reader
     epochs = {}
     viewers = {}
-    for reader, own in zip(mix.tracks, mix.own_positions(positions), strict=True):
+    for reader, own in zip(mix.readers, mix.positions_by_folder(positions), strict=True):
         own_rows.append(iter(_rows_of(reader, own)))
         if own:
             epochs[reader.stream.folder] = range(reader.epoch_at(own[0]), reader.epoch_at(own[-1]) + 1)
-            viewers[reader.stream.folder] = Viewer(reader.stream, reader.supply)
+            viewers[reader.stream.folder] = Viewer(reader.stream, reader.waiter)
     rows = [next(own_rows[turn]) for turn in mix.schedule.turns(positions)]
     return Step(rows, epochs, viewers, mix.settings.pack)
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sharder import Loader
-from sharder.reading import cold_pages
+from sharder.reading import folder_reader
+from sharder.reading.folder_reader import FolderReader
 from tests.helpers import counting_folder, posix_only
 
 pytestmark = posix_only
@@ -18,7 +19,7 @@ pytestmark = posix_only
 
 @pytest.fixture
 def always_cold(monkeypatch):
-    monkeypatch.setattr(cold_pages, "_num_major_faults", itertools.count().__next__)
+    monkeypatch.setattr(folder_reader, "_num_major_faults", itertools.count().__next__)
 
 
 STEPS = st.lists(st.sampled_from(["next"] * 5 + ["resize", "reset", "restore", "peek"]), min_size=8, max_size=30)
@@ -28,7 +29,7 @@ STEPS = st.lists(st.sampled_from(["next"] * 5 + ["resize", "reset", "restore", "
 def test_batches_are_the_same_from_a_cold_disk(corpus, tmp_path_factory, steps, options, is_mixed):
     def batches(num_major_faults):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cold_pages, "_num_major_faults", num_major_faults)
+            patch.setattr(folder_reader, "_num_major_faults", num_major_faults)
             path = {corpus.built: 3, f"{corpus.built}/.": 1} if is_mixed else corpus.built
             loader = Loader(path, 7, 2000, rank=1, world_size=2, **options)
             state, found = loader.state_dict(), []
@@ -67,9 +68,9 @@ def test_just_the_next_batchs_pages_are_asked_for(tmp_path, monkeypatch, always_
 
 def test_nothing_is_asked_for_long_after_the_last_read_from_disk(tmp_path, monkeypatch):
     faults, asked = itertools.chain([0], itertools.repeat(1)), []
-    monkeypatch.setattr(cold_pages, "_num_major_faults", faults.__next__)
-    monkeypatch.setattr(cold_pages.ColdPages, "ask_for", lambda self, pieces: asked.append(pieces))
+    monkeypatch.setattr(folder_reader, "_num_major_faults", faults.__next__)
+    monkeypatch.setattr(FolderReader, "_prefetch", lambda self, positions: asked.append(positions))
     loader = Loader(counting_folder(tmp_path, [60_000]), 1, 10)
     for _ in range(300):
         next(loader)
-    assert len(asked) == cold_pages._BATCHES_AFTER_A_FAULT
+    assert len(asked) == folder_reader._PREFETCH_BATCHES

@@ -166,13 +166,13 @@ def test_a_pickled_loader_goes_on_by_itself(folder, mode):
 
 
 def test_two_threads_never_get_the_same_batch(folder, monkeypatch):
-    loader, both_are_reading, read = Loader(folder, 1, 4), threading.Barrier(2), Mix.read
+    loader, both_are_reading, read = Loader(folder, 1, 4), threading.Barrier(2), Mix._read
 
     def read_together(mix, positions):
         both_are_reading.wait()
         return read(mix, positions)
 
-    monkeypatch.setattr(Mix, "read", read_together)
+    monkeypatch.setattr(Mix, "_read", read_together)
     with ThreadPoolExecutor(2) as pool:
         attempts = [pool.submit(next, loader) for _ in range(2)]
     (refusal,) = filter(None, (attempt.exception() for attempt in attempts))

@@ -143,6 +143,7 @@ def time_restores(folder: Path, pack: bool) -> None:
 def time_first_check(folder: Path) -> None:
     def open_as_new() -> None:
         (folder / files.PRIVATE / "hashed").unlink()
+        hashed._remembered.clear()
         for split in ("train", "val"):
             sharder.Loader(folder, ROWS, LENGTH, split, pack=True)
 

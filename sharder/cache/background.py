@@ -22,7 +22,7 @@ log = get_logger(__name__)
 _REPORT = f"{files.PRIVATE}/builder.json"
 _MOST_WARNINGS = 8
 _LOOK_EVERY_SECONDS = 1.0
-_MOST_STARTS_IN_VAIN = 5
+_MOST_FAILED_STARTS = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Reporter(logging.Handler):
 
 @contextmanager
 def reporting(hold: lock.Hold) -> Iterator[None]:
-    """In the builder: its warnings and its error go to the loaders."""
+    """Pass the warnings and the error of the background builder on to the loaders."""
     reporter = _Reporter(hold)
     logging.getLogger("sharder").addHandler(reporter)
     try:
@@ -60,7 +60,7 @@ def reporting(hold: lock.Hold) -> Iterator[None]:
 
 
 class BackgroundBuilder:
-    """`sharder builder`, as far as one loader has started it. The folder's lock lets only one of them live."""
+    """The `sharder builder` process that one loader has started. The folder's lock lets only one such process run."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -73,7 +73,7 @@ class BackgroundBuilder:
         self._next_look = 0.0
 
     def keep_running(self) -> None:
-        """So that shards are made before they are needed. A failure is raised only once they are."""
+        """Start the builder early, so that shards are ready in time. A failure is raised only when one is needed."""
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
             self.relay_report()
@@ -81,21 +81,20 @@ class BackgroundBuilder:
                 self.start()
 
     def forget_failures(self) -> None:
-        """What failed while nobody waited may work by now."""
+        """Start counting failures afresh, because what failed while nobody waited may work by now."""
         self._num_starts = 0
         if not self._is_running():
             self._process = None
 
     def start(self) -> str | None:
-        """Start one unless it is running. Returns None, or the reason why no builder will come."""
+        """Start the builder unless it is running. Return None, or the reason why no builder will come."""
         if self._is_running():
             return None
         if error := self.relay_report():
-            where = f" Give that flag to: sharder resume {quoted(self._folder)}" if "add --" in error else ""
-            return f"its builder failed: {error}{where}"
+            return f"its builder failed: {error} To give the builder a flag, use: sharder resume {quoted(self._folder)}"
         if len(self._ledger.manifest.shards) != self._num_shards_at_start:
             self._num_starts = 0
-        if self._process and self._num_starts >= _MOST_STARTS_IN_VAIN:
+        if self._process and self._num_starts >= _MOST_FAILED_STARTS:
             cause = _cause_of_end(self._folder, self._process.returncode)
             return f"its builder has ended {self._num_starts} times in a row before it could make that. {cause}"
         self._num_starts += 1

@@ -1,28 +1,49 @@
-"""Which of a folder's files have matched their hash, so that each is read for that only once.
+"""The record of which files have matched their hash, so that each file is hashed only once on this machine.
 
-The record has a slot for each shard and each index. It holds a digest of the hash and of the stamp that the file had
-when it matched, so it says nothing about a file that was written, replaced or copied since. Slots are written in place
-and with no lock: one that is torn or lost only has its file hashed again.
+The record has a slot for each shard and each index. A slot holds a digest of the file's hash, of its stamp and of the
+outcome, so it says nothing about a file that has been written, replaced or copied since. Slots are written in place
+and with no lock: if one is torn or lost, its file is just hashed again. Each process also remembers the outcomes that
+it has seen, which saves reading the record, and works where nothing can be written.
+
+Processes that need the same files share the hashing. Each claims a file by locking one byte, and learns the others'
+outcomes from the record. A claim only saves work: in the end, a process hashes whatever nobody else has matched.
 """
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
+from sharder import progress, threads, units
+from sharder.errors import DamagedError, cannot_read
 from sharder.folder import files, index
 from sharder.folder.files import Stamp
+from sharder.folder.ledger import Ledger
 from sharder.folder.manifest import Shard
 from sharder.paths import place_in_users_cache
+from sharder.safe_text import get_logger
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+log = get_logger(__name__)
+
+NUM_THREADS = min(8, 2 * (os.cpu_count() or 1))  # hashing releases the GIL
 _RECORD = "hashed"
 _SLOT_BYTES = 8
 BYTES_PER_SHARD = 2 * _SLOT_BYTES
-
-_unwritten: dict[tuple[Path, int], bytes] = {}  # by folder and slot, where no place can be written
+_CLAIMS = "hashing"
+_POLL_SECONDS = 0.02
+_CLAIMS_LAPSE_SECONDS = 30  # the process that holds them may be suspended
+_FIRST_NOTE_SECONDS = 1
+_NOTE_EVERY_SECONDS = 10
 
 
 class Listed(NamedTuple):
@@ -31,6 +52,10 @@ class Listed(NamedTuple):
     name: str
     sha256: str
     slot: int
+
+
+# By folder and slot: the expected hash, the file's stamp, and whether the file matched.
+_remembered: dict[tuple[Path, int], tuple[str, Stamp, bool]] = {}
 
 
 def listed_shard(shard: Shard, number: int) -> Listed:
@@ -43,50 +68,167 @@ def listed_index(shard: Shard, number: int) -> Listed:
 
 
 def listed_files(shard: Shard, number: int) -> list[Listed]:
-    """Its index if it has one, and then itself, which is the order in which they get their names."""
+    """Return a shard's index, if it has one, and then the shard. They get their names in that order."""
     indexes = [listed_index(shard, number)] if shard.index_sha256 else []
     return [*indexes, listed_shard(shard, number)]
 
 
 def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
-    """Those of the files that have matched with these stamps, and have not failed since."""
+    """Return those of the files that have matched with these stamps, and have not failed since. Hash nothing."""
     if not stamps:
         return {}
     slots = range(min(listed.slot for listed in stamps), max(listed.slot for listed in stamps) + 1)
     records = list(_read_records(folder, slots))
-    found = {}
     for listed, stamp in stamps.items():
         start = (listed.slot - slots.start) * _SLOT_BYTES
         entries = [record[start : start + _SLOT_BYTES] for record in records]
-        entries.append(_unwritten.get((folder, listed.slot), b""))
-        if _entry(listed, stamp, matches=True) in entries and _entry(listed, stamp, matches=False) not in entries:
-            found[listed] = stamp
-    return found
+        key, failure = (folder, listed.slot), (listed.sha256, stamp, False)
+        if _entry(listed, stamp, matches=False) in entries:
+            _remembered[key] = failure
+        elif _entry(listed, stamp, matches=True) in entries and _remembered.get(key) != failure:
+            _remembered[key] = listed.sha256, stamp, True
+    return {listed: stamp for listed, stamp in stamps.items() if _has_matched(folder, listed, stamp)}
+
+
+def _has_matched(folder: Path, listed: Listed, stamp: Stamp) -> bool:
+    return _remembered.get((folder, listed.slot)) == (listed.sha256, stamp, True)
 
 
 def check(folder: Path, listed: Listed) -> Stamp | None:
-    """Hash the file, whatever is known of it, and note the outcome. Returns its stamp if it matches."""
+    """Hash a file, whatever is known of it, and record the outcome. Return its stamp if it matches."""
     with (folder / listed.name).open("rb") as file:
-        stamp = files.stamp(file.fileno())  # first, so that a write during the reading leaves another
+        stamp = files.stamp(file.fileno())  # first, so that a write during the reading leaves a different stamp
         matches = hashlib.file_digest(file, "sha256").hexdigest() == listed.sha256
     note(folder, listed, stamp, matches)
     return stamp if matches else None
 
 
 def note(folder: Path, listed: Listed, stamp: Stamp | None, matches: bool = True) -> None:
-    """A failure is noted too: a disk can spoil a file without changing its stamp."""
+    """Record an outcome. Failures are recorded too, because a disk can damage a file without changing its stamp."""
     if stamp is None:
         return
-    entry = _entry(listed, stamp, matches)
-    with suppress(OSError), open_to_write(folder, _RECORD) as record:
+    _remembered[folder, listed.slot] = listed.sha256, stamp, matches
+    with suppress(OSError), _open_to_write(folder, _RECORD) as record:
         record.seek(listed.slot * _SLOT_BYTES)
-        record.write(entry)
-        return
-    _unwritten[folder, listed.slot] = entry
+        record.write(_entry(listed, stamp, matches))
 
 
-def open_to_write(folder: Path, name: str) -> FileIO:
-    """That file in the folder's private corner or, if it cannot be written there, in the user's cache."""
+def publish(folder: Path, drafts: dict[Listed, Path], over_damage: bool) -> None:
+    """Give checked temporary files their names, in order. Only a repair may replace a file that has other bytes."""
+    if not over_damage:
+        for listed in drafts:
+            files.check_replaceable(folder / listed.name, listed.sha256)
+    for listed, draft in drafts.items():
+        (folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
+        files.publish(draft, folder / listed.name)
+        note(folder, listed, files.stamp(folder / listed.name))
+
+
+def require(ledger: Ledger, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
+    """Hash those of the files that have not matched yet, and raise DamagedError if one is altered.
+
+    Return the stamp with which each file has matched. A file that is gone by now is left out.
+    """
+    matched = {listed: stamp for listed, stamp in stamps.items() if _has_matched(ledger.folder, listed, stamp)}
+    matched |= known(ledger.folder, {listed: stamp for listed, stamp in stamps.items() if listed not in matched})
+    if pending := {listed: stamp for listed, stamp in stamps.items() if listed not in matched}:
+        with closing(_SharedHashing(ledger, pending)) as hashing:
+            matched |= hashing.run()
+    return matched
+
+
+class _SharedHashing:
+    """One process's share in hashing some files, with its progress."""
+
+    def __init__(self, ledger: Ledger, pending: dict[Listed, Stamp]) -> None:
+        self._ledger = ledger
+        self._pending = pending
+        self._matched: dict[Listed, Stamp] = {}
+        self._total_bytes = sum(stamp.size for stamp in pending.values())
+        self._done_bytes = 0
+        self._last_progress = time.monotonic()
+        self._next_note = time.monotonic() + _FIRST_NOTE_SECONDS
+        # A trainer gets lines in its log, and needs no tqdm.
+        self._bar = progress.bar("checking", self._total_bytes, "B", leave=False) if progress.has_bars() else None
+
+    def run(self) -> dict[Listed, Stamp]:
+        while True:
+            with _claiming(self._ledger.folder) as claim:
+                started = ((each, threads.start(self._hash, each)) for each in self._own_share(claim))
+                for listed, outcome in threads.buffered(started, lambda: NUM_THREADS):
+                    self._settle(listed, threads.result(outcome, self._log_progress))
+            if not self._pending:
+                return self._matched
+            time.sleep(_POLL_SECONDS)
+
+    def _own_share(self, claim: Callable[[int], bool]) -> Iterator[Listed]:
+        have_claims_lapsed = time.monotonic() - self._last_progress > _CLAIMS_LAPSE_SECONDS
+        for listed, stamp in list(self._pending.items()):
+            is_own = claim(listed.slot) or have_claims_lapsed
+            if known(self._ledger.folder, {listed: stamp}):  # after the claim, since its holder may just have finished
+                self._settle(listed, stamp)
+            elif is_own:
+                yield listed
+            self._log_progress()
+
+    def _hash(self, listed: Listed) -> Stamp | None:
+        path = self._ledger.folder / listed.name
+        try:
+            if stamp := check(self._ledger.folder, listed):
+                return stamp
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise cannot_read(path, error) from error
+        self._ledger.refresh()  # this raises if the cause is that the folder was built anew
+        raise DamagedError(f"{path} is altered: its SHA-256 is not the recorded one. {self._ledger.remedy}")
+
+    def _settle(self, listed: Listed, stamp: Stamp | None) -> None:
+        num_bytes = self._pending.pop(listed).size
+        if stamp:
+            self._matched[listed] = stamp
+        self._done_bytes += num_bytes
+        self._last_progress = time.monotonic()
+        if self._bar is not None:
+            self._bar.update(num_bytes)
+
+    def _log_progress(self) -> None:
+        if self._bar is None and time.monotonic() >= self._next_note:
+            self._next_note = time.monotonic() + _NOTE_EVERY_SECONDS
+            done, total = units.size(self._done_bytes), units.size(self._total_bytes)
+            log.warning("Checking the hashes in %s, which is needed once: %s of %s.", self._ledger.folder, done, total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def _claiming(folder: Path) -> Iterator[Callable[[int], bool]]:
+    """Provide a function that claims a slot, unless another process has. The claims last as long as the block."""
+    with ExitStack() as stack:
+        claims = None
+        with suppress(OSError):
+            claims = stack.enter_context(_open_to_write(folder, _CLAIMS))
+        yield lambda slot: claims is None or _lock_byte(claims, slot)
+
+
+def _lock_byte(claims: FileIO, offset: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            claims.seek(offset)
+            msvcrt.locking(claims.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # the file system has no such locks
+        pass
+    return True
+
+
+def _open_to_write(folder: Path, name: str) -> FileIO:
+    """Open a file in the folder's .sharder/, or in the user's cache if the folder cannot be written."""
     with suppress(OSError):
         (folder / files.PRIVATE).mkdir(exist_ok=True)  # never the folder itself, which may have been deleted
         return FileIO(folder / files.PRIVATE / name, "r+", opener=_create_if_absent)
@@ -96,7 +238,7 @@ def open_to_write(folder: Path, name: str) -> FileIO:
 
 
 def _create_if_absent(path: str, flags: int) -> int:
-    """In a stranger's folder, a link could lead to any file."""
+    """Refuse a link, because in a stranger's folder it could lead to any file."""
     return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
 
@@ -116,14 +258,3 @@ def _read_slots(place: Path, slots: range) -> bytes:
 def _entry(listed: Listed, stamp: Stamp, matches: bool) -> bytes:
     facts = " ".join(map(str, [listed.sha256, *stamp, matches]))
     return hashlib.blake2b(facts.encode(errors="replace"), digest_size=_SLOT_BYTES).digest()
-
-
-def publish(folder: Path, drafts: dict[Listed, Path], over_damage: bool) -> None:
-    """Give drafts that have their hashes their names, in that order. Only a repair replaces a file with other bytes."""
-    if not over_damage:
-        for listed in drafts:
-            files.check_replaceable(folder / listed.name, listed.sha256)
-    for listed, draft in drafts.items():
-        (folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
-        files.publish(draft, folder / listed.name)
-        note(folder, listed, files.stamp(folder / listed.name))

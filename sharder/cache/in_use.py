@@ -1,7 +1,7 @@
-"""How a program that reads a folder without a budget keeps one from being added, which would delete its shards.
+"""The mark of a program that reads a folder without a budget. It prevents adding a budget, which would delete shards.
 
-It holds the tokenizer's copy open, because every folder that can have a budget has one, and that is never evicted.
-On POSIX it also takes a shared lock on it. This writes nothing, so it works in a read-only folder.
+The reader holds the tokenizer's copy open, because every folder that can have a budget has that file, and it is never
+evicted. On POSIX the reader also takes a shared lock on it. This writes nothing, so it works in a read-only folder.
 """
 
 import os
@@ -13,19 +13,36 @@ from sharder.folder.ledger import Ledger
 
 if sys.platform != "win32":
     import fcntl
+    import resource
+
+
+def open_file_allowance() -> int:
+    """Return a quarter of the process's limit on open files. Maps may use that many, and so may InUse marks."""
+    if sys.platform == "win32":
+        return 256
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft < 0 else max(2, soft // 4)
 
 
 class InUse:
-    """The mark lasts until this object is collected, or its process ends."""
+    """Marks a folder until this object is collected, or its process ends.
+
+    A folder stays unmarked if the process has no open file to spare. If one of its shards is then evicted, reading
+    that shard raises an error that says so.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
-        if ledger.manifest.tokenizer is None:
+        if ledger.manifest.tokenizer is None or len(_marks) >= open_file_allowance():
             return
-        with suppress(OSError):  # without the mark, an evicted shard is still an error that says so
+        with suppress(OSError):
             descriptor = os.open(ledger.folder / ledger.manifest.tokenizer.file, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
+            _marks.add(self)
             if sys.platform != "win32":
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+_marks: weakref.WeakSet[InUse] = weakref.WeakSet()
 
 
 def is_in_use(ledger: Ledger) -> bool:

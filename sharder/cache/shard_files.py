@@ -1,14 +1,16 @@
 """Opening the shards that are on this disk, and only those that are what the manifest says."""
 
 import mmap
+import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
-from sharder.cache import first_check, hashed, presence
+from sharder.cache import hashed, presence
 from sharder.cache.hashed import Listed
-from sharder.cache.in_use import InUse
+from sharder.cache.in_use import InUse, open_file_allowance
 from sharder.cache.presence import EvictedError
 from sharder.errors import DamagedError, SharderError, cannot_read
 from sharder.folder import files, index, layout
@@ -16,12 +18,17 @@ from sharder.folder.files import Stamp
 from sharder.folder.ledger import Ledger, has_manifest
 from sharder.folder.manifest import Shard
 
+_MOST_MAPS = 1024
+
+# The maps of all readers in this process, the oldest first. Each map holds a file descriptor.
+_open_maps: "OrderedDict[tuple[weakref.ref[ShardFiles], int], None]" = OrderedDict()
+
 
 class ShardFiles:
     """The files of one split, or with no split of all shards. `at` is a shard's place among them, counted from 0.
 
-    It gives out no file that has not matched its hash. Without `verify` it takes each as it first finds it, and hashes
-    only one that has been written since.
+    No file is opened for a caller before it has matched its hash. Without `verify`, each file is accepted as it was
+    first found, and is hashed only if it has been written since.
     """
 
     def __init__(self, ledger: Ledger, split: str | None, verify: bool = True) -> None:
@@ -31,11 +38,10 @@ class ShardFiles:
         self.shards: list[Shard] = []
         self.numbers: list[int] = []  # of the same shards, in the manifest
         self.starts = [0]  # each one's first token, and then their total
-        self.maps: dict[int, tuple[mmap.mmap, int]] = {}  # with the offset of the first token
-        self.max_maps = 64
+        self.maps: dict[int, tuple[mmap.mmap, int, Stamp]] = {}  # with the first token's offset and the file's stamp
         self.random_access = False
         self._paths: list[str] = []
-        self._trusted: dict[str, Stamp] = {}  # by name. A file with any other stamp is hashed before it is read
+        self._first_found: dict[Listed, Stamp] = {}  # only without `verify`
         self._in_use = InUse(ledger) if split == "train" and not ledger.max_disk else None
         self.take_new_records(None)
         absent = presence.absent(ledger)
@@ -43,7 +49,7 @@ class ShardFiles:
 
     @property
     def is_under_budget(self) -> bool:
-        """Whether its shards come and go. Those of validation stay."""
+        """Whether these shards can be evicted. Validation shards never are."""
         return self.split == "train" and self.ledger.max_disk is not None
 
     def path(self, at: int) -> Path:
@@ -67,38 +73,57 @@ class ShardFiles:
                 self.starts.append(self.starts[-1] + shard.tokens)
 
     def check_sizes(self, may_lack_shards: bool = False) -> None:
-        """And the headers, of every shard that has not matched its hash."""
-        known = hashed.known(self.ledger.folder, self._stamps_of(map(self._shard, range(len(self.shards)))))
-        self._trust(known)
-        for at, shard in enumerate(self.shards):
-            if shard.file not in self._trusted and not (may_lack_shards and at in self.absent):
+        """Check the size and the header of every shard that has not matched its hash."""
+        listed = list(map(self._shard, range(len(self.shards))))
+        known = hashed.known(self.ledger.folder, self._stamps_of(listed))
+        for at, each in enumerate(listed):
+            if each not in known and not (may_lack_shards and at in self.absent):
                 with suppress(EvictedError), self._opened_as_it_is(at):
                     pass
 
     def check_hashes(self, among: Iterable[int] | None = None, with_indexes: bool = False) -> None:
-        """Of all shards on disk, or of those. Then damage shows now, and not when it is read, days into a run."""
+        """Check these shards, or all that are on disk, so that damage shows now and not days into a run."""
         places = range(len(self.shards)) if among is None else sorted(among)
         listed = [self._shard(at) for at in places]
         if with_indexes:
             listed += [self._index(at) for at in places if self.shards[at].index_sha256]
-        stamps = self._stamps_of(each for each in listed if each.name not in self._trusted)
-        self._trust(first_check.match(self.ledger, stamps) if self.verify else stamps)
+        if self.verify:
+            hashed.require(self.ledger, self._stamps_of(listed))
+        else:
+            self._first_found = self._stamps_of(listed) | self._first_found
 
     def check_unchanged(self, at: int) -> None:
-        """A map shows neither that its file has been replaced, nor that someone has written into it."""
-        if at not in self.maps:
+        """Check a mapped shard again if its file has been replaced or written, which the map itself does not show."""
+        if (mapped := self.maps.get(at)) is None:
             return
         stamp = files.stamp(self._paths[at])
         if stamp is None and not self.is_under_budget:  # the map still has the right tokens
             if has_manifest(self.ledger.folder):
                 self.ledger.refresh()
-        elif stamp != self._trusted[self.shards[at].file]:
+        elif stamp != mapped[2]:
             self.maps.pop(at, None)
             self.map(at)
 
+    def map(self, at: int) -> tuple[mmap.mmap, int, Stamp]:
+        """Map a shard. If the process then has too many maps, close the oldest, whichever reader they belong to."""
+        with self._opened_as_it_is(at) as (file, offset):
+            stamp = self._check_hash(self._shard(at), file)
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if self.random_access and hasattr(mmap, "MADV_RANDOM"):  # else each window read from disk drags megabytes along
+            memory.madvise(mmap.MADV_RANDOM)
+        self.maps[at] = memory, offset, stamp
+        key = weakref.ref(self), at
+        _open_maps.pop(key, None)
+        _open_maps[key] = None
+        while len(_open_maps) > min(_MOST_MAPS, open_file_allowance()):
+            (reference, oldest), _ = _open_maps.popitem(last=False)
+            if owner := reference():
+                owner.maps.pop(oldest, None)  # a thread that is reading from the map keeps it open until it is done
+        return memory, offset, stamp
+
     @contextmanager
     def opened(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
-        """The file, and the offset of its first token."""
+        """Provide a shard's file, and the offset of its first token."""
         with self._opened_as_it_is(at) as (file, offset):
             self._check_hash(self._shard(at), file)
             yield file, offset
@@ -118,7 +143,7 @@ class ShardFiles:
 
     @contextmanager
     def _reading(self, at: int, path: Path) -> Iterator[BufferedReader]:
-        """A ValueError within is reported as damage to that file."""
+        """Open a file, and report a ValueError within the block as damage to that file."""
         try:
             with path.open("rb") as file:
                 yield file
@@ -130,19 +155,18 @@ class ShardFiles:
         except OSError as error:
             raise cannot_read(path, error) from error
 
-    def _check_hash(self, listed: Listed, file: BufferedReader) -> None:
+    def _check_hash(self, listed: Listed, file: BufferedReader) -> Stamp:
+        """Return the stamp with which this open file is accepted."""
         stamp = files.stamp(file.fileno())
         assert stamp
-        if not self.verify:
-            self._trusted.setdefault(listed.name, stamp)
-        if self._trusted.get(listed.name) == stamp:
-            return
-        matched = first_check.match(self.ledger, {listed: stamp})
-        if listed not in matched:
+        if not self.verify and self._first_found.setdefault(listed, stamp) == stamp:
+            return stamp
+        matched = hashed.require(self.ledger, {listed: stamp}).get(listed)
+        if matched is None:
             raise FileNotFoundError(listed.name)
-        if matched[listed] != files.stamp(file.fileno()):
+        if matched != stamp and matched != files.stamp(file.fileno()):
             raise ValueError("was changed while it was being checked")
-        self._trust(matched)
+        return matched
 
     def _shard(self, at: int) -> Listed:
         return hashed.listed_shard(self.shards[at], self.numbers[at])
@@ -151,21 +175,8 @@ class ShardFiles:
         return hashed.listed_index(self.shards[at], self.numbers[at])
 
     def _stamps_of(self, listed: Iterable[Listed]) -> dict[Listed, Stamp]:
-        """Of those that are on disk."""
+        """Return the stamps of those files that are on disk."""
         return {each: stamp for each in listed if (stamp := files.stamp(f"{self.ledger.folder}/{each.name}"))}
-
-    def _trust(self, stamps: dict[Listed, Stamp]) -> None:
-        self._trusted |= {listed.name: stamp for listed, stamp in stamps.items()}
 
     def absence(self, at: int, path: Path) -> SharderError:
         return presence.absence(self.ledger, self.numbers[at], path)
-
-    def map(self, at: int) -> tuple[mmap.mmap, int]:
-        with self.opened(at) as (file, offset):
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if self.random_access and hasattr(mmap, "MADV_RANDOM"):  # else each window read from disk drags megabytes along
-            memory.madvise(mmap.MADV_RANDOM)
-        if len(self.maps) >= self.max_maps:
-            self.maps.pop(list(self.maps)[0], None)  # noqa: RUF015 (a copy, as other threads may be reading too)
-        self.maps[at] = memory, offset
-        return memory, offset

@@ -189,7 +189,7 @@ class FolderReader:
         with suppress(SharderError, OSError):  # any problem is reported when the rows are read
             for start, num_inputs in pieces:
                 at = stream.shard_at(start)
-                memory, offset = files.maps.get(at) or files.map(at)
+                memory, offset, _ = files.maps.get(at) or files.map(at)
                 offset += (start - stream.starts[at]) * token_bytes
                 before = offset % unit
                 memory.madvise(mmap.MADV_WILLNEED, offset - before, max(unit, before + (num_inputs + 1) * token_bytes))

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -21,16 +20,6 @@ from sharder.paths import parse_path
 from sharder.units import plural
 
 TokenArray = NDArray[np.unsignedinteger]
-
-
-def open_file_limit() -> int:
-    """Each map holds a file descriptor, and macOS allows a process only 256."""
-    if sys.platform == "win32":
-        return 256
-    import resource
-
-    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1024 if soft < 0 else min(1024, soft // 4)
 
 
 def parse_split(split: str) -> str:
@@ -55,7 +44,6 @@ class Stream:
         self.ledger = ledger
         self.folder = ledger.folder
         self.files = files = ShardFiles(ledger, split, verify)
-        files.max_maps = open_file_limit()
         self.split = files.split
         self.shards, self.numbers, self.starts = files.shards, files.numbers, files.starts  # which grow with a build
         self.dtype = layout.token_dtype(ledger.manifest)
@@ -171,7 +159,7 @@ class Stream:
         while start < stop:
             at = self.shard_at(start)
             self.files.check_unchanged(at)
-            memory, offset = self.files.maps.get(at) or self.files.map(at)
+            memory, offset, _ = self.files.maps.get(at) or self.files.map(at)
             end = min(stop, self.starts[at + 1])
             offset += (start - self.starts[at]) * self.dtype.itemsize
             parts.append(memory[offset : offset + (end - start) * self.dtype.itemsize])
@@ -203,7 +191,7 @@ class Stream:
             self.files.check_unchanged(at)
         found = []
         for at, (start, num_inputs) in zip(places, pieces, strict=True):
-            memory, offset = maps.get(at) or self.files.map(at)
+            memory, offset, _ = maps.get(at) or self.files.map(at)
             offset += (start - shard_starts[at]) * token_bytes
             num_bytes = (num_inputs + 1) * token_bytes
             tokens = memory[offset : offset + num_bytes]

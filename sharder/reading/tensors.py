@@ -1,5 +1,6 @@
 """Batches as numpy arrays or torch tensors. torch is imported only for a caller who asks for a device."""
 
+import gc
 import sys
 from importlib import import_module
 from types import ModuleType
@@ -19,10 +20,16 @@ Device: TypeAlias = "str | int | torch.device | None"  # None for numpy arrays
 
 
 def import_torch(purpose: str) -> ModuleType:
+    is_first_import = "torch" not in sys.modules
     try:
-        return import_module("torch")
+        torch = import_module("torch")
     except ImportError:
         raise SharderError(f"{purpose} needs torch. Install it, or do without for numpy arrays.") from None
+    if is_first_import:
+        # Importing torch leaves a reference cycle that holds every frame on the stack. The loader is in those frames,
+        # so it would keep its lease and its files after it is dropped.
+        gc.collect()
+    return torch
 
 
 def device_type(device: Device) -> str:

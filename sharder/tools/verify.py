@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from sharder import progress, threads, units
-from sharder.cache import first_check, hashed, presence
+from sharder.cache import hashed, presence
 from sharder.cache.hashed import Listed
 from sharder.folder import files, index, layout, published
 from sharder.folder.ledger import MANIFEST, Ledger
@@ -109,7 +109,7 @@ def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> V
 
 def find_problems(ledger: Ledger, only: set[int | None] | None = None) -> list[Problem]:
     expected = [each for each in _expected(ledger.manifest) if only is None or each.shard in only]
-    findings = threads.mapped(partial(_check, ledger), expected, lambda: first_check.NUM_THREADS)
+    findings = threads.mapped(partial(_check, ledger), expected, lambda: hashed.NUM_THREADS)
     problems = []
     with progress.bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
         for each, problem in zip(expected, findings, strict=True):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 from functools import partial
 from itertools import islice
 
@@ -21,6 +22,7 @@ from tests.helpers import (
     Source,
     assert_true_manifest,
     builder_of,
+    cli,
     cli_here,
     contents,
     count_calls,
@@ -92,6 +94,33 @@ def test_an_idle_loader_gives_way_and_then_goes_on(source, out):
     same_batches(idle, expected, 3)
     same_batches(open_loader(out), open_loader(source.full), 14)
     same_batches(idle, expected, 3)
+
+
+DROPS_ITS_LOADER = """
+import gc, pathlib, sys, time
+import sharder
+gc.disable()
+folder = pathlib.Path(sys.argv[1])
+def train():
+    loader = sharder.Loader(folder, 2, 8, shuffle_group=1, device={device})
+    next(iter(loader.as_dataset()))
+    assert list(folder.glob(".sharder/leases/*.json"))
+train()
+deadline = time.monotonic() + 5
+while list(folder.glob(".sharder/leases/*.json")):
+    assert time.monotonic() < deadline, "the lease is still there"
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first_import", "device"), [("sys", None), ("sys", "cpu"), ("accelerate", None)])
+def test_a_dropped_loader_ends_its_lease_without_a_garbage_collection(source, out, first_import, device):
+    pytest.importorskip("torch")
+    pytest.importorskip(first_import)
+    source.build(out, max_disk=source.smallest_budget)
+    script = f"import {first_import}" + DROPS_ITS_LOADER.format(device=repr(device))
+    cli(out, command=[sys.executable, "-c", script])
 
 
 def test_an_altered_shard_is_named_and_a_repair_lets_training_go_on(source, out):

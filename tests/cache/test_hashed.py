@@ -12,7 +12,7 @@ import pytest
 
 import sharder
 from sharder import Loader, Shards, Windows
-from sharder.cache import first_check, hashed
+from sharder.cache import hashed
 from sharder.folder import files
 from sharder.folder.ledger import Ledger
 from tests.helpers import (
@@ -41,6 +41,11 @@ def copy(corpus, out):
 @pytest.fixture
 def hashings(monkeypatch):
     return count_calls(monkeypatch, hashed, "check")
+
+
+def as_in_a_new_process():
+    """Leave only the record on disk."""
+    hashed._remembered.clear()
 
 
 def zero_the_tail(folder):
@@ -98,6 +103,7 @@ def test_a_copy_is_hashed_once(copy, corpus, hashings):
     for opener in OPENERS:
         pickle.loads(pickle.dumps(opener(copy)))
     cli_here("stats", copy)
+    as_in_a_new_process()
     cli_here("stats", copy)
     assert len(hashings) == num_files
 
@@ -108,6 +114,7 @@ def test_what_was_built_verified_repaired_or_adopted_here_is_not_read_again(copy
     adopted = shutil.copytree(copy, tmp_path / "adopted", ignore=shutil.ignore_patterns("manifest.json", "index"))
     cli_here("adopt", adopted)
     hashings.clear()
+    as_in_a_new_process()
     for folder in (corpus.built, copy, adopted):
         cli_here("stats", folder)
     assert not hashings
@@ -128,8 +135,18 @@ def test_damage_that_only_verify_can_see_is_remembered(copy, monkeypatch):
     Shards(copy)
     zero_the_tail(copy)  # as a failing disk would, with no new time
     cli_here("verify", copy, status=1)
+    as_in_a_new_process()
     with pytest.raises(sharder.DamagedError):
         Shards(copy)
+
+
+def test_a_failure_that_another_process_has_recorded_overrules_an_earlier_match(tmp_path, hashings):
+    Shards(counting_folder(tmp_path, [40]))
+    remembered, listed = dict(hashed._remembered), hashed.listed_shard(Ledger.load(tmp_path).manifest.shards[0], 0)
+    hashed.note(tmp_path, listed, files.stamp(tmp_path / listed.name), matches=False)
+    hashed._remembered.update(remembered)
+    Shards(tmp_path)
+    assert len(hashings) == 2
 
 
 @pytest.mark.parametrize("is_cache_writable", [True, False])
@@ -157,7 +174,7 @@ SLOW_RANK = """
 import json, sys, time
 from pathlib import Path
 from sharder import Loader
-from sharder.cache import first_check, hashed
+from sharder.cache import hashed
 folder, rank, seconds = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
 names, check = [], hashed.check
 def check_slowly(folder, listed):
@@ -167,7 +184,7 @@ def check_slowly(folder, listed):
         time.sleep(0.01)
     time.sleep(seconds)
     return check(folder, listed)
-hashed.check, first_check.NUM_THREADS = check_slowly, 1
+hashed.check, hashed.NUM_THREADS = check_slowly, 1
 Loader(folder, 1, 4, rank=rank, world_size=2)
 print(json.dumps(names))
 """
@@ -187,7 +204,7 @@ def test_ranks_share_the_work_and_say_how_far_it_is(tmp_path):
 
 def test_a_rank_that_hangs_holds_no_other_up(tmp_path, monkeypatch):
     folder = counting_folder(tmp_path, [40] * 3)
-    monkeypatch.setattr(first_check, "_CLAIMS_LAPSE_SECONDS", 0.1)
+    monkeypatch.setattr(hashed, "_CLAIMS_LAPSE_SECONDS", 0.1)
     hanging = start_slow_rank(folder, 0, 0)
     try:
         wait_for((folder / "begun0").exists)

@@ -190,4 +190,4 @@ def test_the_trainer_trains_on_every_row_once_across_a_resume(folder, tmp_path):
 def test_what_accelerate_would_share_out_twice_is_refused(folder):
     pytest.importorskip("accelerate")
     printed = on_two_ranks(JOBS / "shared_twice.py", folder).stdout
-    assert printed.count("rows would be lost") == 4 and printed.count("has gone ahead") == 2
+    assert printed.count("rows would be lost") == 5 and printed.count("has gone ahead") == 2

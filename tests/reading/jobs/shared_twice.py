@@ -32,6 +32,8 @@ def main(folder):
     loader = sharder.Loader(folder, 2, 8)
     one_pass, thread = loader.once(), ThreadPoolExecutor(1)
     ways = [loader.__next__, one_pass.__next__, lambda: loader.batch(0), lambda: thread.submit(next, loader).result()]
+    next(loader)  # a look at the data, in a plain loop
+    ways.append(lambda: thread.submit(next, iter(loader.as_dataset())).result())
     for take in ways:
         refusal = refusal_of(iter(accelerator.prepare(DataLoader(Calling(take)))).__next__)
         accelerator.print(refusal, flush=True)

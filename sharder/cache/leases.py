@@ -74,7 +74,7 @@ def _remove_lease(path: Path) -> None:
 
 
 def live_needs(folder: Path) -> list[Needs]:
-    """What each living loader needs, the longest waiting first. Leases that have lapsed are removed."""
+    """Return what each living loader needs, the longest waiting first. Remove the leases that have lapsed."""
     try:
         # The file system's clock may be another machine's. It is read from a file, as gcsfuse has no time for a folder.
         (folder / _CLOCK).touch()

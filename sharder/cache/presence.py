@@ -36,7 +36,7 @@ def may_be_evicted(ledger: Ledger, number: int) -> bool:
 
 
 def states(ledger: Ledger) -> list[Presence]:
-    """Of each shard."""
+    """Return whether each shard is present, evicted or lost."""
     found: list[Presence] = ["present"] * len(ledger.manifest.shards)
     for number in absent(ledger):
         found[number] = "evicted" if may_be_evicted(ledger, number) else "lost"
@@ -44,7 +44,7 @@ def states(ledger: Ledger) -> list[Presence]:
 
 
 def absence(ledger: Ledger, number: int, path: Path) -> SharderError:
-    """The error for that shard, or its index, which was not at `path`."""
+    """Return the error for a shard, or its index, that was not found at `path`."""
     ledger.refresh()
     shard = ledger.manifest.shards[number]
     shard_path = ledger.folder / shard.file
@@ -60,7 +60,7 @@ def absence(ledger: Ledger, number: int, path: Path) -> SharderError:
 
 
 def _warn_of_absent_shards(ledger: Ledger) -> None:
-    """After a run whose limit was below what the manifest lists."""
+    """Warn if a run's limit has left out shards that the manifest lists."""
     if not ledger.max_disk and (num_absent := len(absent(ledger))):
         log.warning(
             "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
@@ -72,7 +72,7 @@ def _warn_of_absent_shards(ledger: Ledger) -> None:
 
 
 def warn_of_a_shortfall(ledger: Ledger, max_tokens: int | None) -> None:
-    """At the end of a build or a pull."""
+    """Warn at the end of a build or a pull if the folder has less than was asked for."""
     train_tokens = ledger.manifest.tokens_in("train")
     has_all = ledger.is_finished if ledger.pulled else ledger.manifest.is_complete
     if max_tokens and has_all and train_tokens < max_tokens:

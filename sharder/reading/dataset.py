@@ -52,14 +52,14 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         self._parents_caller: Caller | None = None  # in a worker that was spawned, and has none of its parent's stack
 
     def set_epoch(self, epoch: int) -> None:
-        """accelerate calls this before each pass. Unlike `__iter__`, it runs on every rank, and never in a worker."""
+        """Prepare a pass under accelerate. Unlike `__iter__`, this runs on every rank, and never in a worker."""
         caller, trainer = find_caller(), find_trainer()
         if trainer:
             hf_trainer.check_inputs(trainer, self._format)
         if self._may_repeat(caller):
             return
         if trainer and trainer.train_dataset is self and self._format == "hf":
-            self._passes.forget(self._mix)  # for it was someone's look at the data, or another run
+            self._passes.forget(self._mix)  # any earlier pass was a look at the data, or another run
             hf_trainer.go_on_with_run(trainer, self._mix)
         self._passes.are_shared_out = caller.num_sharing > 1
 
@@ -129,7 +129,7 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
                     yield {"input_ids": x[row], "labels": labels[row], "position_ids": positions[row]}
 
     def state_dict(self) -> dict[str, object]:
-        """For torchdata's StatefulDataLoader, which asks each worker."""
+        """Return the state for torchdata's StatefulDataLoader, which asks each worker."""
         if not _is_serving_process():
             return {}
         if self._num_rows_left:
@@ -155,7 +155,7 @@ def _is_serving_process() -> bool:
 
 
 def _for_accelerate(own: Ranks, num_sharing: int) -> Ranks:
-    """It deals the batches out in turn, so from those of the whole job each rank gets its own."""
+    """Return ranks that read the whole job's batches, which accelerate then deals out in turn."""
     if own.world_size not in (1, num_sharing):
         raise UsageError(
             f"accelerate shares the data out among {num_sharing} processes, and the Loader is one of {own.world_size} "

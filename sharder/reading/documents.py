@@ -39,7 +39,7 @@ def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
 
 
 def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArray[np.int64]:
-    """The first token of each document that begins in that shard, or of the first `count`."""
+    """Return the first token of each document that begins in this shard, or of the first `count`."""
     offsets = np.array(_index_of(stream, at)["offset"][:count], np.int64)
     if np.any(np.diff(offsets, prepend=-1, append=stream.shards[at].tokens) <= 0):
         raise _damaged_index(stream, at, "its documents are out of order")
@@ -47,7 +47,7 @@ def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArra
 
 
 def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
-    """The source file of each document that begins in that shard."""
+    """Return the source file of each document that begins in this shard."""
     files = np.array(_index_of(stream, at)["file"])
     recipe = stream.manifest.recipe
     if files.max(initial=0) >= (len(recipe.source.files) if recipe else 1):
@@ -56,7 +56,7 @@ def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
 
 
 def without_delimiter(stream: Stream, tokens: range) -> range:
-    """Of a document or a part of one. A part may have none, and so may the end of a file that was made elsewhere."""
+    """Trim the delimiter from a document or a part of one. A part, or an adopted file's end, may have none."""
     manifest = stream.manifest
     end, rest = (tokens[:1], tokens[1:]) if manifest.delimiter_first else (tokens[-1:], tokens[:-1])
     has_delimiter = end and stream.read_unmapped(end)[0] == manifest.delimiter
@@ -64,7 +64,7 @@ def without_delimiter(stream: Stream, tokens: range) -> range:
 
 
 def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
-    """Where the documents' delimiters are among those tokens.
+    """Return the positions of the documents' delimiters among these tokens.
 
     This goes by the index, since a delimiter such as a line end also stands within documents.
     """
@@ -81,7 +81,7 @@ class DocumentIndex:
     def __init__(
         self, starts: Sequence[int], counts: Iterable[int], index_of: Callable[[int], NDArray[np.void]]
     ) -> None:
-        """By part: its first token, how many documents begin in it, and their entries. `starts` has the end too."""
+        """Take each part's first token, number of documents and index entries. `starts` also has the stream's end."""
         self._starts = starts
         self._firsts = list(accumulate(counts, initial=0))  # the number of each part's first document, then their total
         self._index_of = index_of
@@ -93,7 +93,7 @@ class DocumentIndex:
         return bisect_right(self._firsts, number) - 1
 
     def start(self, number: int) -> int:
-        """Its first token in the stream. After the last document, the stream's end."""
+        """Return a document's first token. After the last document, return the stream's end."""
         if number < 0:
             return 0
         if number >= len(self):
@@ -102,20 +102,20 @@ class DocumentIndex:
         return self._starts[at] + int(self._index_of(at)["offset"][number - self._firsts[at]])
 
     def span(self, number: int) -> range:
-        """Its tokens in the stream."""
+        """Return a document's range of tokens."""
         return range(self.start(number), self.start(number + 1))
 
     def at(self, token: int) -> int:
-        """The number of the document that holds that token."""
+        """Return the number of the document that holds this token."""
         at = bisect_right(self._starts, token) - 1
         return self._firsts[at] + bisect_right(self._index_of(at)["offset"], token - self._starts[at]) - 1
 
     def under(self, tokens: range) -> range:
-        """The numbers of the documents that hold those tokens."""
+        """Return the numbers of the documents that hold these tokens."""
         return range(self.at(tokens.start), self.at(tokens.stop - 1) + 1)
 
     def entries(self, numbers: range) -> NDArray[np.void]:
-        """Their index entries, with offsets that count from the start of the stream."""
+        """Return the index entries of these documents, with offsets that count from the start of the stream."""
         parts = []
         if numbers.start < 0:
             parts.append(np.zeros(1, index.DTYPE))
@@ -135,7 +135,7 @@ class Documents(DocumentIndex):
         self._stream = stream
 
     def on_disk(self) -> list[range]:
-        """The numbers of those that lie in shards that are not evicted, and whose end is known."""
+        """Return the numbers of the documents whose shards are not evicted, and whose end is known."""
         stream = self._stream
         ends_with_a_document = stream.manifest.is_complete or stream.split == "val"  # whose last goes on in training
         found = []
@@ -146,12 +146,12 @@ class Documents(DocumentIndex):
         return found
 
     def shards_of(self, number: int) -> range:
-        """Those that are read for its span and its tokens. This reads nothing itself."""
+        """Return the shards that are needed to find and read a document. This reads nothing itself."""
         last = min(self._part_of(number + 1), len(self._stream.shards) - 1)
         return range(max(0, self._part_of(number)), last + 1)
 
     def origin(self, number: int) -> tuple[int, int]:
-        """Its source file and row."""
+        """Return a document's source file and row."""
         if number < 0:
             cursor = self._stream.shards[0].cursor
             return (cursor.file, cursor.row) if cursor else (0, 0)

@@ -37,7 +37,7 @@ class Boundaries:
         return len(self.starts) - 1 + (token - self.starts[-1]) // self.shard_size
 
     def windows_before(self, shard: int) -> int:
-        """How many windows end before that shard."""
+        """Return how many windows end before this shard."""
         return max(0, self.first_token(shard) - 1) // self.seq_len
 
     def shards_under(self, window: int) -> range:
@@ -111,7 +111,7 @@ class ShardGroups:
         return self._group_in(self._era_at(position), position)
 
     def num_shards_relied_on(self, position: int) -> int:
-        """How many of the first shards decide the order before that position. Any further ones might not be there."""
+        """Return how many shards decide the order before this position. Later ones need not exist."""
         if position == 0:
             return 1
         era = self._era_at(position - 1)

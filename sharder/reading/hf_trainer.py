@@ -11,7 +11,7 @@ _RECORD = "sharder"
 
 
 def check_inputs(trainer: Any, format: str) -> None:
-    """These models keep attention within documents by `position_ids`, but only with no mask and no cache."""
+    """Raise unless attention will stay within documents. That needs `position_ids`, no mask and no cache."""
     collator = trainer.data_collator
     classes = [each for each in type(collator).__mro__ if each.__module__ == _OWN_COLLATORS]
     if format != "hf":
@@ -59,7 +59,7 @@ def go_on_with_run(trainer: Any, mix: Mix) -> None:
 
 
 def _restore_same_data(mix: Mix, saved: states.State) -> bool:
-    """False if the caller has chosen other data on purpose."""
+    """Restore the Trainer's saved state. Return False if the caller has chosen other data on purpose."""
     try:
         mix.restore(saved)
     except SharderError as error:

@@ -1,6 +1,6 @@
 """Which window is served at each position: groups.py finds the group, and this shuffles within it.
 
-In a packed run, hands.py first deals the group into hands, and a window's number stands for a packed row.
+In a packed run, the group is first divided into block groups, and a window's number stands for a packed row.
 
 Nothing here reads a file, and all of it is a released format (docs/format.md).
 """
@@ -60,11 +60,11 @@ class ShuffleSpan:
     epoch: int
     positions: range
     shards: range
-    blocks: tuple[range, ...]  # its windows. Only a hand has several: of one length, but the last may be longer
+    blocks: tuple[range, ...]  # its windows. A block group has several, all of one length but the last
     key: str | None = None  # None to serve them in order
 
     def windows(self, turns: range) -> list[int]:
-        """Those that are served at these of its turns, which count from 0."""
+        """Return the windows that are served at these turns of the span, which count from 0."""
         if self.key is None:
             places = np.arange(turns.start, turns.stop, dtype=np.int64)
         else:
@@ -96,7 +96,7 @@ class Order:
         self._page_windows: list[int] = []
 
     def span_at(self, position: int) -> ShuffleSpan:
-        """A group, or in a packed run a hand.
+        """Return the span that holds this position: a group of shards, or in a packed run a block group.
 
         A later group's first window begins in the shard before. It is served first, as a span by itself, so that
         that shard can then go.
@@ -112,12 +112,12 @@ class Order:
         key = f"{settings.seed} {group.epoch} {group.shards.start}" if settings.shuffle else None
         if not settings.pack:
             return ShuffleSpan(group.epoch, positions, group.shards, (windows,), key)
-        hand, turns, blocks = block_group_at(position - positions.start, windows, settings.seq_len, key)
-        hand_key = key and f"{key} hand {hand}"
-        return ShuffleSpan(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, hand_key)
+        number, turns, blocks = block_group_at(position - positions.start, windows, settings.seq_len, key)
+        span_key = key and f"{key} hand {number}"  # the word is part of the released order
+        return ShuffleSpan(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, span_key)
 
     def windows(self, span: ShuffleSpan, positions: range) -> list[int]:
-        """For positions within that span: the number of each one's window, or in a packed run of its row."""
+        """Return the window of each of these positions in the span, or in a packed run its row."""
         found: list[int] = []
         position = positions.start
         while position < positions.stop:

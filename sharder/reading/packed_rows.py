@@ -1,4 +1,4 @@
-"""Packs the blocks that a track needs, and keeps them while their hand is served."""
+"""Packing the blocks that a folder reader needs, and keeping them while their block group is served."""
 
 from bisect import bisect_right
 from contextlib import suppress
@@ -12,15 +12,15 @@ from sharder.reading.order import Settings, ShuffleSpan
 from sharder.reading.packing import PackedBlock, pack
 from sharder.reading.stream import Stream
 
-_MOST_KEPT = 2 * BLOCKS_PER_GROUP + 2  # two hands, and the single row that can come before each
+_MOST_KEPT = 2 * BLOCKS_PER_GROUP + 2  # two block groups, and the single row that can come before each
 _MOST_PREPARED_AT_ONCE = 2
 
 
 class PackedRows:
     """The pieces of any packed row.
 
-    The next hand is packed a little with each batch, so that no batch waits for all of it. A thread would gain nothing,
-    since packing holds the GIL.
+    The next block group is packed a little with each batch, so that no batch waits for all of it. A thread would gain
+    nothing, since packing holds the GIL.
     """
 
     def __init__(self, stream: Stream, waiter: ShardWaiter, settings: Settings) -> None:
@@ -33,7 +33,7 @@ class PackedRows:
         self._blocks: list[PackedBlock] = []  # likewise
 
     def rows(self, span: ShuffleSpan, numbers: list[int]) -> list[list[list[int]]]:
-        """The pieces of each of those rows, which are in that span."""
+        """Return the pieces of each of these rows, which all lie in that span."""
         if span != self._span:
             self._waiter.while_holding(span.shards, partial(self._open, span))
         rows = []
@@ -49,7 +49,7 @@ class PackedRows:
         self._span = span
 
     def prepare(self, upcoming: ShuffleSpan, share: float) -> None:
-        """Go some way towards having that share of its blocks packed. This never waits, and holds no shard."""
+        """Pack a few more blocks of the span, until that share of them is packed. This never waits or holds a shard."""
         due = upcoming.blocks[: round(share * len(upcoming.blocks))]
         missing = [block for block in due if (upcoming.epoch, block) not in self._packed]
         for block in missing[:_MOST_PREPARED_AT_ONCE]:

@@ -34,7 +34,7 @@ class PackedBlock:
 
 
 def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -> PackedBlock:
-    """`inputs` are the tokens of a whole number of rows, and `delimiters` says where documents begin among them."""
+    """Pack a block. `inputs` are the tokens of a whole number of rows, and `delimiters` are where documents begin."""
     edges = np.concatenate([delimiters, [inputs.stop]])
     starts, lengths = _shuffled_documents(edges, seq_len, key)
     sizes = (lengths - 1) % seq_len + 1
@@ -59,7 +59,7 @@ def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -
 def _shuffled_documents(
     edges: NDArray[np.int64], seq_len: int, key: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Their starts and lengths. Those that fit in a row come first, so that long ones are more often left to be cut."""
+    """Return the documents' starts and lengths. Short ones come first, so that mostly long ones get cut."""
     lengths = np.diff(edges)
     order = permute(range(len(lengths)), len(lengths), key)
     order = order[np.argsort(lengths[order] > seq_len, kind="stable")]
@@ -93,7 +93,7 @@ class _Pool:
         return sorted(chain.from_iterable(self._by_size.values()))
 
     def _best_size_for(self, room: int) -> int | None:
-        """None if no part fits."""
+        """Return the size of the part to add to a row, or None if no part fits."""
         largest_fitting = self._largest_up_to(room)
         if largest_fitting is None:
             return None
@@ -116,7 +116,7 @@ class _Pool:
         return self._sizes[self._lowest]
 
     def _larger_of_a_pair(self, room: int) -> int | None:
-        """The largest size that another part would bring to just that room."""
+        """Return the largest size that fills the room exactly together with one other part."""
         pairs = self._present & (self._mirrored >> (self._seq_len - room))
         if not pairs:
             return None
@@ -137,7 +137,7 @@ class _Pool:
 def _lay_out(
     chosen: list[list[int]], heads: list[Piece], rests: list[int], spare: deque[Piece], seq_len: int
 ) -> tuple[list[list[Piece]], NDArray[np.bool_]]:
-    """The pieces of each row, from the parts that were chosen for it, and whether each document's part is its end.
+    """Return the pieces of each row, and for each document whether its part is its end.
 
     A long document's part is its last tokens where that piece can come first in the row, and else its first tokens,
     which `heads` has.
@@ -171,7 +171,7 @@ def _cut_off(spare: deque[Piece], num_tokens: int) -> list[Piece]:
 
 
 def _in_stream_order(rows: list[list[Piece]], starts_of_full_rows: NDArray[np.int64], seq_len: int) -> PackedBlock:
-    """All the rows, sorted by their first token. As they were made, they are sorted by the size of their parts."""
+    """Sort all rows by their first token. They were made in order of the size of their parts."""
     flat = np.fromiter(chain.from_iterable(chain.from_iterable(rows)), np.int64).reshape(-1, 2)
     full_rows = np.stack([starts_of_full_rows, np.full_like(starts_of_full_rows, seq_len)], axis=1)
     pieces = np.concatenate([flat, full_rows])
@@ -182,7 +182,7 @@ def _in_stream_order(rows: list[list[Piece]], starts_of_full_rows: NDArray[np.in
 
 
 def _runs(firsts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1) -> NDArray[np.int64]:
-    """`counts[i]` numbers from each `firsts[i]`: [10, 20] and [3, 1] give [10, 11, 12, 20]."""
+    """Return `counts[i]` numbers from each `firsts[i]`: [10, 20] and [3, 1] give [10, 11, 12, 20]."""
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     runs: NDArray[np.int64] = np.repeat(firsts, counts) + step * places
     return runs

@@ -24,7 +24,7 @@ class Passes:
         return int(self._reached[_place_of(mix)]) > mix.position
 
     def read(self, copy: Mix, original: Mix, caller: Caller, may_repeat: bool) -> Iterator[XAndY]:
-        """A new pass, which ends any earlier one that is not to be repeated."""
+        """Yield the batches of a new pass. Unless passes may repeat, this ends any earlier one."""
         place, num_changes, reached = _place_of(original), self._num_known_changes, 0
         if not may_repeat:
             self._reached[place] = reached
@@ -40,12 +40,12 @@ class Passes:
             yield batch
 
     def note_change(self, mix: Mix) -> None:
-        """For the loader. The copies that were made before no longer stand for it."""
+        """Record that the loader has changed, so that earlier copies no longer stand for it."""
         self._num_known_changes += 1
         self._num_changes[_place_of(mix)] = self._num_known_changes
 
     def forget(self, mix: Mix) -> None:
-        """That any has been read."""
+        """Forget that any pass has read ahead."""
         self._reached[_place_of(mix)] = 0
         self.are_shared_out = False
 

@@ -18,7 +18,7 @@ def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
 
 
 def permute(indices: range, length: int, key: str) -> NDArray[np.int64]:
-    """Where each of the indices goes, among `length` places."""
+    """Return where each of the indices goes, among `length` places."""
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8", _ROUNDS)
     num_bits = max(2, (length - 1).bit_length())
     values = np.arange(indices.start, indices.stop, dtype=np.uint64)

@@ -47,7 +47,7 @@ ONLY_RANK = Ranks(0, 1)
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """From the arguments, else from torch.distributed or JAX if it is initialised, else from RANK and WORLD_SIZE."""
+    """Take the ranks from the arguments, else from torch.distributed or JAX, else from RANK and WORLD_SIZE."""
     if world_size is not None:
         world_size = whole_number(world_size, "world_size", 1)
     if rank is None and world_size == 1:  # one rank of a larger job may ask for all the data, as for validation
@@ -94,7 +94,7 @@ def _of_framework() -> Ranks | None:
 
 
 def _started_jax() -> ModuleType | None:
-    """Asking JAX for its processes would start it, which takes the GPU and rules out jax.distributed.initialize."""
+    """Return JAX only if it has started. Starting it would take the GPU, and rule out jax.distributed.initialize."""
     jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
     if jax and bridge and not (bridge.backends_are_initialized() or bridge.distributed.global_state.client):
         return None
@@ -128,7 +128,7 @@ def _distributed() -> ModuleType | None:
 
 
 def num_dataloader_workers() -> int:
-    """Of the DataLoader that this process is a worker of, or 0 if it is none."""
+    """Return how many workers this process's DataLoader has, or 0 if this process is not a worker."""
     data = sys.modules.get("torch.utils.data")
     if data and (info := data.get_worker_info()):
         return int(info.num_workers)
@@ -143,7 +143,7 @@ def can_agree() -> bool:
 
 
 def agree(subject: str, proposal: str) -> str:
-    """The first proposal that any rank of this job has made about that subject.
+    """Return the first proposal that any rank of this job has made about this subject.
 
     This goes through the job's store, so unlike a broadcast it waits for no other rank, and cannot hang.
     """

@@ -16,7 +16,7 @@ from sharder.units import divide_up
 
 
 def whole_weights(weights: Sequence[object]) -> tuple[int, ...]:
-    """The same proportions in lowest terms: 0.7 and 0.3 become 7 and 3."""
+    """Return the same proportions in lowest terms: 0.7 and 0.3 become 7 and 3."""
     if not all(map(_is_weight, weights)) or not any(weights):
         raise UsageError(
             "A mix needs a positive weight or 0 for each folder, and not 0 for all. A positive one must lie between "
@@ -37,7 +37,7 @@ def _is_weight(value: object) -> bool:
 
 
 def _counts(weights: Sequence[int], position: int) -> list[int]:
-    """How many of the first `position` positions each folder serves. Each takes its share of what those before left."""
+    """Count each folder's rows among the first `position`. Each takes its share of what earlier folders left."""
     served = []
     positions_left, weight_left = position, sum(weights)
     for weight in weights:
@@ -77,13 +77,13 @@ class Schedule:
         return self.phases[self._number_at(position)].weights
 
     def counts(self, position: int) -> list[int]:
-        """How many of the positions before that one each folder serves."""
+        """Return how many of the positions before this one each folder serves."""
         number = self._number_at(position)
         due = _counts(self.phases[number].weights, position)
         return [lead + count for lead, count in zip(self._leads[number], due, strict=True)]
 
     def turns(self, positions: range) -> list[int]:
-        """The folder of each position."""
+        """Return the folder of each position."""
         found, before = [], self.counts(positions.start)
         for position in positions:
             after = self.counts(position + 1)
@@ -92,7 +92,7 @@ class Schedule:
         return found
 
     def changed(self, position: int, weights: tuple[int, ...]) -> "Schedule":
-        """With those weights from that position on."""
+        """Return a schedule that has these weights from this position on."""
         if weights == self.weights_at(position):
             return self
         earlier = [self.phases[0], *(phase for phase in self.phases[1:] if phase.position < position)]
@@ -101,7 +101,7 @@ class Schedule:
         return Schedule([*earlier, Phase(position, weights)])
 
     def with_folders(self, num_folders: int) -> "Schedule":
-        """With further folders up to that number, which have had the weight 0."""
+        """Return a schedule for this many folders, in which the added ones have always had the weight 0."""
         zeros = (0,) * (num_folders - len(self.phases[0].weights))
         return Schedule([Phase(phase.position, phase.weights + zeros) for phase in self.phases])
 

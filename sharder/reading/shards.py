@@ -41,7 +41,7 @@ class Shards:
 
     @property
     def num_documents(self) -> int:
-        """How many begin in this split."""
+        """The number of documents that begin in this split."""
         check_indexed(self._stream)
         return len(self._documents)
 
@@ -55,7 +55,7 @@ class Shards:
     def __getitem__(self, index: slice) -> TokenArray: ...
 
     def __getitem__(self, index: SupportsIndex | slice) -> int | TokenArray:
-        """A slice is a new array of the shards' dtype, and is clipped to the stream as a list's would be."""
+        """Return a token, or a slice as a new array of the shards' dtype. A slice is clipped as a list's is."""
         if not isinstance(index, slice):
             at = self._stream.check_index(operator.index(index), self.num_tokens, "token")
             return int(self._stream.read(at, at + 1)[0])
@@ -66,7 +66,7 @@ class Shards:
         return self._stream.read(first, last + 1)[:: wanted.step]
 
     def document(self, index: int) -> TokenArray:
-        """A document's tokens, with its delimiter. The split's last may be cut short by the split's end."""
+        """Return a document's tokens, with its delimiter. The split's end may cut its last document short."""
         number = self._stream.check_index(operator.index(index), self.num_documents, "document")
         span = self._documents.span(number)
         return self._stream.read(span.start, span.stop)

@@ -29,7 +29,7 @@ def parse_split(split: str) -> str:
 def open_stream(
     path: str | os.PathLike[str], split: str | None, follows_build: bool = False, verify: bool = True
 ) -> "Stream":
-    """With `follows_build`, shards may be missing for as long as a build is making them again."""
+    """Open a split, and check its sizes. With `follows_build`, shards may be missing while a build remakes them."""
     ledger = Ledger.load(parse_path(path, "the folder").absolute())
     ledger.refuse_if_distrusted()
     stream = Stream(ledger, split and parse_split(split), verify)
@@ -67,7 +67,7 @@ class Stream:
         return True
 
     def unfinished_error(self) -> SharderError:
-        """For a reader that would take the shards made so far for all."""
+        """Return the error for a reader that would mistake the shards made so far for the whole split."""
         ledger = self.ledger
         num_shards = len(self.manifest.shards)
         so_far = f"it has only the first {plural(num_shards, 'shard')}"
@@ -97,7 +97,7 @@ class Stream:
         return self.manifest.delimiter
 
     def likely_tokens(self, limit: int | None) -> int:
-        """For a split that is still being made, and that is to have at most `limit` shards."""
+        """Estimate the final length of a split that is still being made, and will have at most `limit` shards."""
         manifest = self.manifest
         likely = manifest.val_tokens
         if self.split == "train":
@@ -113,13 +113,13 @@ class Stream:
         return range(self.shard_at(tokens.start), self.shard_at(tokens.stop - 1) + 1)
 
     def by_shard(self, tokens: range) -> Iterator[tuple[int, range]]:
-        """Each shard under those tokens, with its part of them."""
+        """Yield each shard that holds some of these tokens, with its part of them."""
         for at in self.shards_under(tokens):
             if part := range(max(tokens.start, self.starts[at]), min(tokens.stop, self.starts[at + 1])):
                 yield at, part
 
     def digest(self, num_shards: int) -> str:
-        """Of the first shards' hashes."""
+        """Return a digest of the first shards' hashes."""
         num_shards = min(num_shards, len(self.shards))
         if num_shards not in self._digests:
             hashes = "".join(shard.sha256 for shard in self.shards[:num_shards])
@@ -131,7 +131,7 @@ class Stream:
         return [shard for at, shard in enumerate(self.shards) if at not in self.files.absent]
 
     def runs_on_disk(self) -> list[range]:
-        """The runs of consecutive shards that are not evicted."""
+        """Return the runs of consecutive shards that are not evicted."""
         gaps = [-1, *sorted(self.files.absent), len(self.shards)]
         return [range(before + 1, after) for before, after in pairwise(gaps) if before + 1 < after]
 
@@ -148,7 +148,7 @@ class Stream:
             )
 
     def check_index(self, number: int, length: int, noun: str) -> int:
-        """The place of a token, document or window, of which there are `length`. Negative ones count from the end."""
+        """Check the number of a token, document or window, and return it. Negative ones count from the end."""
         if not -length <= number < length:
             valid = f"{noun}s 0 to {length - 1:,}" if length else f"no {noun}s"
             raise RangeError(f"There is no {noun} {number:,}: the {self.split} split of {self.folder} has {valid}.")
@@ -170,7 +170,7 @@ class Stream:
         return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
 
     def read_unmapped(self, tokens: range) -> TokenArray:
-        """For a pass over everything, where the pages of a map would count as the process's memory."""
+        """Read without a map. In a pass over everything, mapped pages would count as the process's memory."""
         ids = np.empty(len(tokens), self.dtype)
         for at, part in self.by_shard(tokens):
             target = ids[part.start - tokens.start : part.stop - tokens.start]
@@ -181,7 +181,7 @@ class Stream:
         return ids
 
     def read_each(self, pieces: Sequence[Sequence[int]]) -> list[bytes]:
-        """Each piece's inputs and the one token after them. A piece is a first token and a number of inputs.
+        """Read each piece's inputs and the one token after them. A piece is a first token and a number of inputs.
 
         This is the loader's inner loop, which is why it repeats `_read_bytes`.
         """

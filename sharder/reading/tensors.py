@@ -33,7 +33,7 @@ def import_torch(purpose: str) -> ModuleType:
 
 
 def device_type(device: Device) -> str:
-    """Such as "cpu" or "cuda", once torch has shown that it can use the device."""
+    """Check that torch can use the device, and return its type, such as "cpu" or "cuda"."""
     if device is None:
         return "cpu"
     try:
@@ -53,7 +53,7 @@ def move(array: NDArray[np.int64], device: Device, is_cuda: bool) -> Array:
 
 
 def as_ids(x: "ArrayLike | torch.Tensor") -> Array:
-    """A tensor stays where it is. Anything else becomes numpy's."""
+    """Return a tensor as it is, and anything else as a numpy array."""
     torch = sys.modules.get("torch")
     try:
         ids = x if torch and isinstance(x, torch.Tensor) else np.asarray(x)
@@ -66,7 +66,7 @@ def as_ids(x: "ArrayLike | torch.Tensor") -> Array:
 
 
 def document_starts(x: Array, delimiter: int, delimiter_first: bool) -> Array:
-    """True where a document, or a row, begins."""
+    """Return a mask that is true where a document or a row begins."""
     starts = x == delimiter
     if not delimiter_first:
         starts = np.roll(starts, 1, -1) if isinstance(x, np.ndarray) else starts.roll(1, -1)
@@ -85,7 +85,7 @@ def positions(starts: Array) -> Array:
 
 
 def cu_seqlens(starts: Array, size: int | None) -> Array:
-    """With a size, it is filled up with its last entry, which adds documents of no length."""
+    """Return the boundaries of the documents. With a size, pad with the last entry, which adds empty documents."""
     if isinstance(starts, np.ndarray):
         found = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
         return np.pad(found, (0, _num_to_add(len(found), size)), mode="edge")

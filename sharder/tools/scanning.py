@@ -63,7 +63,7 @@ def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
 
 
 def with_whole_streams(folders: Sequence[Path], scan: Callable[[list[Stream]], T]) -> T:
-    """`scan` begins again if a builder evicts a shard under it."""
+    """Call `scan` on the folders' streams, and start again if a builder evicts a shard meanwhile."""
     for _ in range(_NUM_RESTARTS):
         try:
             return scan(list(map(_open_checked, folders)))
@@ -84,7 +84,7 @@ def skipped_in(stream: Stream) -> Skipped:
 
 
 def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
-    """Each batch of the shards that are on disk, in order, with the result of its work."""
+    """Yield each batch of the shards that are on disk, in order, with the result of `work` on it."""
     depth = min(num_cpus(), _MOST_THREADS)
     with progress.bar(title, stream.num_tokens - skipped_in(stream).tokens, " tokens", leave=False) as bar:
         for batch, result in threads.mapped(lambda each: (each, work(each)), _batches(stream), lambda: depth):
@@ -103,7 +103,7 @@ class Texts:
 
 
 def read_texts(stream: Stream, batch: DocumentRun) -> Texts:
-    """For a batch of several documents. It does for all of them at once what `without_delimiter` does."""
+    """Read a batch of several documents, and find each one's tokens without its delimiter."""
     ids = _read_checked(stream, batch.tokens)
     edges = batch.edges - batch.edges[0]
     starts, stops = edges[:-1], edges[1:]
@@ -114,7 +114,7 @@ def read_texts(stream: Stream, batch: DocumentRun) -> Texts:
 
 
 def read_text_in_parts(stream: Stream, document: range) -> Iterator[TokenArray]:
-    """One document's own tokens, which can be more than the memory holds."""
+    """Yield one document's tokens in parts, because it can be larger than the memory."""
     tokens = without_delimiter(stream, document)
     for start in tokens[::BATCH_TOKENS]:
         yield _read_checked(stream, range(start, min(start + BATCH_TOKENS, tokens.stop)))
@@ -145,7 +145,7 @@ def _batches(stream: Stream) -> Iterator[DocumentRun]:
 
 
 def _first_numbers(stream: Stream) -> list[int]:
-    """Of each shard's first document, within its split."""
+    """Return the number of each shard's first document, within its split."""
     numbers = []
     num_documents = {"val": 0, "train": 0}
     for shard in stream.shards:
@@ -155,7 +155,7 @@ def _first_numbers(stream: Stream) -> list[int]:
 
 
 def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentRun]:
-    """`end` is that of the shard's last document."""
+    """Split a shard's documents into batches. `end` is where its last document ends."""
     edges = np.append(starts_in_shard(stream, at), end)
     files = files_in_shard(stream, at)
     last = len(files) - 1

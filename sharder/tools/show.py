@@ -58,7 +58,7 @@ class Viewer:
     """The documents of one split as text, with where each came from."""
 
     def __init__(self, stream: Stream, waiter: ShardWaiter | None = None) -> None:
-        """A step's documents are read through the `waiter`, which can have their shards made again."""
+        """Open a split. With a `waiter`, a step's evicted shards can be made again."""
         check_indexed(stream)
         self._waiter = waiter
         self._origins: dict[int, tuple[int, int]] = {}  # by a shown document's start, as its index may be evicted later
@@ -114,7 +114,7 @@ class Viewer:
         return shown
 
     def _opening_of_train(self) -> str | None:
-        """What training has before its first document, if that is on disk."""
+        """Return the text that training has before its first document, if that is on disk."""
         train = Stream(self.stream.ledger, "train")
         if not train.shards:
             return None
@@ -124,7 +124,7 @@ class Viewer:
         return None
 
     def at_random(self, count: int, seed: int | None) -> list[Shown]:
-        """That many, or all that there are. Each is equally likely, among those whose shards are not evicted."""
+        """Draw that many documents, or all. Each is equally likely, among those whose shards are not evicted."""
         on_disk = self.documents.on_disk()
         totals = list(accumulate(map(len, on_disk), initial=0))
         if not totals[-1]:
@@ -139,7 +139,7 @@ class Viewer:
         return found
 
     def within(self, spans: list[range], are_packed: bool) -> list[Shown]:
-        """Each document that the spans touch, in the order in which they first do.
+        """Return each document that the spans touch, in the order in which they first touch it.
 
         They are read in the stream's order, so that a small budget need not have a shard made again and again.
         """
@@ -161,7 +161,7 @@ class Viewer:
         return self._waiter.while_holding(shards, read) if self._waiter else read()
 
     def _parts_of(self, span: range, is_packed: bool) -> dict[int, range]:
-        """By document. This reads only the span's own shards."""
+        """Split a span by document. This reads only the span's own shards."""
         numbers = self._numbers_in(span, is_packed)
         touched = self.documents.under(span)
         edges = [span.start, *map(self.documents.start, touched[1:]), span.stop]
@@ -169,7 +169,7 @@ class Viewer:
         return {number: part for number, part in parts if number in numbers}
 
     def _as_seen(self, number: int, parts: list[range]) -> Shown:
-        """The whole document, unless it reaches into shards that the budget has no room for."""
+        """Return the whole document, or only its seen parts if the budget cannot hold its other shards."""
         with suppress(EvictedError):
             return self._while_holding_shards(self.documents.shards_of(number), partial(self.document, number, parts))
         seen = [self._while_holding(part, partial(self._seen, part)) for part in parts]
@@ -177,7 +177,7 @@ class Viewer:
         return self._shown(number, span, None, seen, self._while_holding(span[:1], partial(self._origin, number, span)))
 
     def _origin(self, number: int, part: range) -> tuple[int, int]:
-        """From the shard in which that part of the document begins."""
+        """Return a document's source file and row, using only the shard in which this part of it begins."""
         at = self.stream.shard_at(part.start)
         cursor = self.stream.shards[at].cursor
         if cursor and self.documents.shards_of(number).start < at:
@@ -206,7 +206,7 @@ class Viewer:
 
 
 def select(documents: list[Shown], viewers: Iterable[Viewer], text: str | None, with_sources: bool) -> list[Shown]:
-    """Those that contain the text, if there is one. Each has come from one of the viewers."""
+    """Return the documents that contain the text, or all if it is None. Each must come from one of the viewers."""
     kept = [each for each in documents if text is None or text in each.text]
     if with_sources:
         for viewer in viewers:

@@ -36,7 +36,7 @@ class Step:
     is_packed: bool = False
 
     def described(self) -> dict[str, object]:
-        """Keys of `show --step --json`."""
+        """Return the keys of `show --step --json`."""
         return {
             "epoch": min(epochs.start for epochs in self.epochs.values()),
             "windows": [row.pieces[0].start for row in self.rows],
@@ -47,7 +47,7 @@ class Step:
         }
 
     def documents(self) -> list[Shown]:
-        """Folder by folder, in the order in which the rows first touch them."""
+        """Return the step's documents folder by folder, in the order in which the rows first touch them."""
         found = []
         for folder, viewer in self.viewers.items():
             spans = [piece for row in self.rows if row.folder == folder for piece in row.pieces]
@@ -60,7 +60,7 @@ def mix_from_flags(folders: list[Path], weights: list[float] | None, split: str,
 
 
 def mix_from_state(folders: list[Path], split: str, path: Path) -> Mix:
-    """Unlike flags, a state knows how the weights have changed, and how long the folders were."""
+    """Open the mix of a saved state, which also knows how the weights changed and how long the folders were."""
     saved = _load_state(path)
     if len(saved.data) != len(folders):
         raise UsageError(

@@ -95,7 +95,7 @@ class Verdict:
 
 
 def verify(folder: Path, repair: bool, function: RowFunction | None = None) -> Verdict:
-    """With `repair`, what is damaged is made again and checked again, with that `function` of --map if one is given."""
+    """Check a folder. With `repair`, make what is damaged again and check it again. `function` is --map."""
     ledger = Ledger.load(folder)
     problems = find_problems(ledger)
     damage = [problem for problem in problems if problem.kind not in ("stray", "unfinished")]

@@ -21,7 +21,7 @@ LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that a few hundred tokens have several hands."""
+    """So that a few hundred tokens have several block groups."""
     monkeypatch.setattr(block_groups, "_FEWEST_BLOCK_ROWS", 4)
     monkeypatch.setattr(block_groups, "_MOST_BLOCK_ROWS", 4)
     monkeypatch.setattr(block_groups, "BLOCKS_PER_GROUP", 3)
@@ -109,7 +109,7 @@ def test_a_short_run_sees_all_parts_of_the_split(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [{}, {"shuffle_group": 1}])
-def test_the_next_hand_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode):
+def test_the_next_block_group_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(block_groups, "_MOST_BLOCK_ROWS", 8)
     documents_folder(tmp_path, [5, 11] * 500, 2000)
     calls, pack = [], packed_rows.pack

@@ -88,7 +88,7 @@ def documents_in(stream):
     return [tuple(each.tolist()) for each in np.split(stream, np.flatnonzero(stream == EOT)[1:])]
 
 
-def test_every_stretch_has_its_share_and_nothing_repeats_unless_that_is_said(two, tmp_path):
+def test_every_part_has_its_share_and_nothing_repeats_unless_that_is_said(two, tmp_path):
     web, code, texts = two
     mixing = ["export", web, "--mix", code, "--weights", "0.7,0.3", "--format", "llmc", "--out"]
     shown = cli_here(*mixing, tmp_path / "once").stdout

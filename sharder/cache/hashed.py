@@ -87,10 +87,11 @@ def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
             _remembered[key] = failure
         elif _entry(listed, stamp, matches=True) in entries and _remembered.get(key) != failure:
             _remembered[key] = listed.sha256, stamp, True
-    return {listed: stamp for listed, stamp in stamps.items() if _has_matched(folder, listed, stamp)}
+    return {listed: stamp for listed, stamp in stamps.items() if has_matched(folder, listed, stamp)}
 
 
-def _has_matched(folder: Path, listed: Listed, stamp: Stamp) -> bool:
+def has_matched(folder: Path, listed: Listed, stamp: Stamp) -> bool:
+    """Return whether this process has already seen that the file matches. This reads nothing."""
     return _remembered.get((folder, listed.slot)) == (listed.sha256, stamp, True)
 
 
@@ -129,7 +130,7 @@ def require(ledger: Ledger, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stam
 
     Return the stamp with which each file has matched. A file that is gone by now is left out.
     """
-    matched = {listed: stamp for listed, stamp in stamps.items() if _has_matched(ledger.folder, listed, stamp)}
+    matched = {listed: stamp for listed, stamp in stamps.items() if has_matched(ledger.folder, listed, stamp)}
     matched |= known(ledger.folder, {listed: stamp for listed, stamp in stamps.items() if listed not in matched})
     if pending := {listed: stamp for listed, stamp in stamps.items() if listed not in matched}:
         with closing(_SharedHashing(ledger, pending)) as hashing:

@@ -41,7 +41,7 @@ class ShardFiles:
         self.maps: dict[int, tuple[mmap.mmap, int, Stamp]] = {}  # with the first token's offset and the file's stamp
         self.random_access = False
         self._paths: list[str] = []
-        self._first_found: dict[Listed, Stamp] = {}  # only without `verify`
+        self._first_found: dict[Listed, Stamp] = {}  # the stamp that each file had when it was first seen
         self._in_use = InUse(ledger) if split == "train" and not ledger.max_disk else None
         self.take_new_records(None)
         absent = presence.absent(ledger)
@@ -75,7 +75,7 @@ class ShardFiles:
     def check_sizes(self, may_lack_shards: bool = False) -> None:
         """Check the size and the header of every shard that has not matched its hash."""
         listed = list(map(self._shard, range(len(self.shards))))
-        known = hashed.known(self.ledger.folder, self._stamps_of(listed))
+        known = hashed.known(self.ledger.folder, self._first_stamps(listed))
         for at, each in enumerate(listed):
             if each not in known and not (may_lack_shards and at in self.absent):
                 with suppress(EvictedError), self._opened_as_it_is(at):
@@ -87,10 +87,9 @@ class ShardFiles:
         listed = [self._shard(at) for at in places]
         if with_indexes:
             listed += [self._index(at) for at in places if self.shards[at].index_sha256]
+        stamps = self._first_stamps(listed)
         if self.verify:
-            hashed.require(self.ledger, self._stamps_of(listed))
-        else:
-            self._first_found = self._stamps_of(listed) | self._first_found
+            hashed.require(self.ledger, stamps)
 
     def check_unchanged(self, at: int) -> None:
         """Check a mapped shard again if its file has been replaced or written, which the map itself does not show."""
@@ -161,6 +160,8 @@ class ShardFiles:
         assert stamp
         if not self.verify and self._first_found.setdefault(listed, stamp) == stamp:
             return stamp
+        if hashed.has_matched(self.ledger.folder, listed, stamp):
+            return stamp
         matched = hashed.require(self.ledger, {listed: stamp}).get(listed)
         if matched is None:
             raise FileNotFoundError(listed.name)
@@ -174,9 +175,12 @@ class ShardFiles:
     def _index(self, at: int) -> Listed:
         return hashed.listed_index(self.shards[at], self.numbers[at])
 
-    def _stamps_of(self, listed: Iterable[Listed]) -> dict[Listed, Stamp]:
-        """Return the stamps of those files that are on disk."""
-        return {each: stamp for each in listed if (stamp := files.stamp(f"{self.ledger.folder}/{each.name}"))}
+    def _first_stamps(self, listed: list[Listed]) -> dict[Listed, Stamp]:
+        """Return the stamp with which each file was first found. A file that has never been on disk is left out."""
+        for each in listed:
+            if each not in self._first_found and (stamp := files.stamp(f"{self.ledger.folder}/{each.name}")):
+                self._first_found[each] = stamp
+        return {each: stamp for each in listed if (stamp := self._first_found.get(each))}
 
     def absence(self, at: int, path: Path) -> SharderError:
         return presence.absence(self.ledger, self.numbers[at], path)

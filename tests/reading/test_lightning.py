@@ -72,3 +72,10 @@ def test_every_validation_on_a_held_out_folder_is_the_same(fit, tmp_path):
     options = {"val_check_interval": 2, "limit_val_batches": 2, "num_sanity_val_steps": 0}
     starts = fit(DataLoader, 4, validation=DataLoader(held_out.as_dataset(), None), **options)
     assert starts == [0, 4, 1000, 1004, 8, 12, 1000, 1004]
+
+
+def test_a_loader_that_lightning_reads_directly_knows_of_the_batch_read_ahead(fit, tmp_path):
+    loader = Loader(tmp_path / "counting", 1, 4, shuffle=False, device="cpu")
+    next(loader)  # a look at the data, in a plain loop
+    assert fit(lambda *_, **__: loader, 3) == [4, 8, 12]
+    assert loader.state_dict()["position"] == 4

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sharder
-from sharder import units
+from sharder import transforms, units
 from sharder.folder import index
 from sharder.folder.files import retry_while_in_use, sha256
 from sharder.folder.ledger import Ledger
@@ -106,7 +106,8 @@ def write_jsonl(path, texts):
 
 
 def feed_of(path, **options):
-    reading = parse_reading(check_options(SourceOptions, options))
+    options = check_options(SourceOptions, options)
+    reading, _ = transforms.for_text(options, parse_reading(options))
     cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
     return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
 

@@ -29,9 +29,11 @@ from sharder.folder.lock import has_writer
 from sharder.folder.recipe import Selection
 from sharder.options import SourceOptions, check_options
 from sharder.sources import finding, local
+from sharder.sources.chunks import documents
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.settings import parse_reading
 from sharder.tokenizing.cuts import ALL_CUTS, last_cut
+from sharder.transforms.where import FilterRows
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data/sample.jsonl"
@@ -105,9 +107,18 @@ def write_jsonl(path, texts):
     return path
 
 
-def feed_of(path, **options):
+def reading_of(**options):
     options = check_options(SourceOptions, options)
-    reading, _ = transforms.for_text(options, parse_reading(options))
+    return transforms.for_text(options, parse_reading(options))[0]
+
+
+def documents_of(chunk, feed):
+    """Each row's number with its text, or with the reason why it is left out."""
+    return documents(chunk, feed.reading, [FilterRows(feed.reading).rows] if feed.reading.where else [])
+
+
+def feed_of(path, **options):
+    reading = reading_of(**options)
     cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
     return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
 

@@ -423,7 +423,9 @@ def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Pre
 def _refuse_small_budget(request: Request, ledger: Ledger, tokenizer_bytes: int) -> None:
     if request.max_disk:
         max_shards = ledger.options_after(request.run_options_for(ledger.manifest)).max_shards
-        sizes.refuse_small_budget(ledger.manifest, request.max_disk, tokenizer_bytes, max_shards)
+        sizes.refuse_small_budget(
+            ledger.manifest, request.max_disk, tokenizer_bytes, max_shards, request.max_disk != ledger.max_disk
+        )
 
 
 def _warn_before_work(request: Request, ledger: Ledger) -> None:

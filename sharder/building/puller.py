@@ -162,10 +162,12 @@ class Puller(Provider):
             )
         ledger = self._ledger = self._as_asked(before)
         if request.max_disk:
-            sizes.refuse_small_budget(ledger.manifest, request.max_disk, self._tokenizer_bytes(), ledger.max_shards)
+            sizes.refuse_small_budget(
+                ledger.manifest, request.max_disk, self._tokenizer_bytes(), ledger.max_shards, counts_recorded=True
+            )
         if before:
             refuse_to_leave_gaps(before, present, self.shard_limit(), request.max_disk)
-        work = self._missing()
+        work = replace(self._missing(), afresh=before is None)
         return None if work == Work() and before == ledger and _has_tokenizer(ledger) else work
 
     def _has_what_is_asked(self, ledger: Ledger, present: Present) -> bool:

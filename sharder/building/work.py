@@ -59,7 +59,7 @@ class Work:
 
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
-    afresh: bool = False  # the folder needs a new manifest first, so the shards are not known yet
+    afresh: bool = False  # the folder gets a new manifest. For a build, the shards are not known until then
     needs_trial: bool = False  # a transform wants recorded shards rebuilt on trial, even with none to add
     replaces_damage: bool = False
 
@@ -160,7 +160,7 @@ def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
     if found == expected:
         return False
     if manifest.recipe:
-        raise DamagedError(f"{path} has {found:,} bytes, not {expected:,}. {ledger.remedy}")
+        raise DamagedError(f"{path} {layout.size_flaw(found, expected)}. {ledger.remedy}")
     try:
         with path.open("rb") as file:
             layout.first_token_offset(file, manifest, shard)  # a file that was made elsewhere may have a longer header

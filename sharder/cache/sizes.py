@@ -49,14 +49,16 @@ def cost_of_all_hashes(manifest: Manifest) -> int:
 
 
 def smallest_for(ledger: Ledger, group_size: int) -> int:
-    """`smallest`, for a folder as it is."""
+    """Return the smallest budget for a folder as it is."""
     tokenizer = ledger.manifest.tokenizer
     stamp = files.stamp(ledger.folder / tokenizer.file) if tokenizer else None
-    return smallest(ledger.manifest, stamp.size if stamp else 0, ledger.max_shards, group_size)
+    return _smallest(ledger.manifest, stamp.size if stamp else 0, ledger.max_shards, group_size, bool(ledger.pulled))
 
 
-def refuse_small_budget(manifest: Manifest, max_disk: int, tokenizer_bytes: int, max_shards: int | None) -> None:
-    if max_disk < (least := smallest(manifest, tokenizer_bytes, max_shards)):
+def refuse_small_budget(
+    manifest: Manifest, max_disk: int, tokenizer_bytes: int, max_shards: int | None, counts_recorded: bool
+) -> None:
+    if max_disk < (least := _smallest(manifest, tokenizer_bytes, max_shards, 1, counts_recorded)):
         other_way = "; or choose a smaller --shard-size" if manifest.can_be_made_again else ""
         raise UsageError(
             f"--max-disk {size(max_disk)} cannot hold validation and two training shards. "
@@ -64,18 +66,25 @@ def refuse_small_budget(manifest: Manifest, max_disk: int, tokenizer_bytes: int,
         )
 
 
-def smallest(manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int = 1) -> int:
-    """The budget that holds validation, the group being read and the next."""
+def _smallest(
+    manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int, counts_recorded: bool
+) -> int:
+    """Return the budget that holds validation, the group of shards that is being read, and the next group.
+
+    The size of an index is estimated. With `counts_recorded`, the recorded shards count where they are larger. That is
+    left out for a budget that a build has accepted already, so that later shards cannot make a running job invalid.
+    """
     num_val = layout.num_val_shards(manifest)
     if manifest.recipe:
-        val_costs = [shard_cost(manifest, layout.slot(manifest, number).capacity) for number in range(num_val)]
+        val_bytes = sum(shard_cost(manifest, layout.slot(manifest, number).capacity) for number in range(num_val))
     else:  # whose files may have any size
-        val_costs = num_val * [shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))]
-    # Those are estimates. A recorded shard with many short documents has a larger index, and its size is known.
-    recorded_costs = [shard_cost(manifest, shard.tokens, shard.documents) for shard in manifest.shards]
-    val_bytes = max(sum(val_costs), sum(recorded_costs[:num_val]))
-    largest = sorted(recorded_costs[num_val:])[-2 * group_size :]
-    train_bytes = max(2 * group_size * shard_cost(manifest, manifest.shard_size), sum(largest))
+        val_bytes = num_val * shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))
+    two_shards_bytes = 2 * shard_cost(manifest, manifest.shard_size)
+    if counts_recorded:
+        costs = [shard_cost(manifest, shard.tokens, shard.documents) for shard in manifest.shards]
+        val_bytes = max(val_bytes, sum(costs[:num_val]))
+        two_shards_bytes = max(two_shards_bytes, sum(sorted(costs[num_val:])[-2:]))
+    train_bytes = group_size * two_shards_bytes
     num_shards = _final_num_shards(manifest, max_shards)
     manifest_bytes = 2 * on_disk(_manifest_bytes(manifest, num_shards))  # there are two while it is saved
     hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * hashes_cost(manifest)

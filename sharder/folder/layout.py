@@ -126,8 +126,12 @@ def first_token_offset(file: BinaryIO, manifest: Manifest, shard: Shard) -> int:
 def check_size(file: BinaryIO, expected: int) -> None:
     found = os.fstat(file.fileno()).st_size
     if found != expected:
-        how = "short" if found < expected else "altered"
-        raise ValueError(f"is {how}: expected {expected:,} bytes, found {found:,}")
+        raise ValueError(size_flaw(found, expected))
+
+
+def size_flaw(found: int, expected: int) -> str:
+    """Complete a sentence that starts with the name of a file of the wrong size."""
+    return f"is {'short' if found < expected else 'altered'}: expected {expected:,} bytes, found {found:,}"
 
 
 def entry_names(folder: Path) -> list[str]:

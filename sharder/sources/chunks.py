@@ -267,6 +267,7 @@ def documents_and_runs(
     chunk: Chunk, reading: Reading, steps: Sequence[RowStep]
 ) -> Iterator[tuple[int, bytes | Joined | str]]:
     """Do what `documents` does, but keep texts that are joined already together, under the number of the first."""
+    assert steps or not reading.where  # the readers only decode the columns that --where tests
     rows = chunk.own_rows()
     for step in steps:
         rows = step(rows, chunk)

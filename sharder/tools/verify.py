@@ -94,7 +94,7 @@ class Verdict:
         return published.compare(self.ledger.manifest, frozenset(problem.file for problem in self.problems))
 
 
-def verify(folder: Path, repair: bool, options: MapOptions) -> Verdict:
+def verify(folder: Path, repair: bool, options: MapOptions | None = None) -> Verdict:
     """Find the problems of a folder. With `repair`, get the damaged files again and check them again."""
     ledger = Ledger.load(folder)
     problems = find_problems(ledger)
@@ -103,7 +103,7 @@ def verify(folder: Path, repair: bool, options: MapOptions) -> Verdict:
         return Verdict(ledger, problems, [])
     from sharder.tools import api
 
-    api.repair(folder, {problem.shard for problem in damage if problem.shard is not None}, options)
+    api.repair(folder, {problem.shard for problem in damage if problem.shard is not None}, options or {})
     return Verdict(ledger, find_problems(ledger, only={problem.shard for problem in damage}), damage)
 
 

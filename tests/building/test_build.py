@@ -135,7 +135,7 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
     whole, drafts = stream(rows_per_chunk[0], 0, 0), []
     while whole.has_more():
         drafts.append(write(whole))
-    written = np.concatenate([np.load(draft.shard_path) for draft in drafts])
+    written = np.concatenate([np.load(draft.paths[draft.shard.file]) for draft in drafts])
     assert np.array_equal(written, stream_of(text for text in texts if text is not None))
     assert sum(draft.shard.skipped.get("null", 0) for draft in drafts) == texts.count(None)
     for before, draft in pairwise(drafts):

@@ -119,7 +119,7 @@ def with_files(state, **sizes):
         ),
         ((None, {"x_train_1.bin": 5}), {}, sharder.SharderError, "not this build's: x_train_1.bin"),
         (with_files(folder("stopped", 2), fineweb_train_000003=2128), {}, sharder.SharderError, "not this build's"),
-        (with_files(folder("complete", 2), fineweb_train_000001=7), {}, sharder.DamagedError, "7 bytes, not 2,128"),
+        (with_files(folder("complete", 2), fineweb_train_000001=7), {}, sharder.DamagedError, "2,128 bytes, found 7"),
         (folder("complete", 5, evicted=[3], max_disk=GB), {"max_shards": 2}, sharder.SharderError, "--max-shards 5"),
         (folder("complete", 5), {"max_disk": 900_000}, sharder.UsageError, "smallest that works"),
         (folder("stopped", 5, distrust="they cannot be trusted"), {}, sharder.DamagedError, "cannot be trusted"),

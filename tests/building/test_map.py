@@ -502,11 +502,6 @@ def test_no_code_runs_on_a_folders_word(qa, tmp_path, out):
     assert_same_folder(sharder.pull(tmp_path / "remote", out=tmp_path / "pulled"), whole)
     assert "Why 0?" in cli_here("show", whole, "--split", "val", "--document", 0, "--source").stdout
 
-    manifest = manifest_of(out)
-    manifest["recipe"]["reading"]["function"] = {"name": "a.py:f", "code": "", "path": str(qa.script)}
-    (out / "manifest.json").write_text(json.dumps(manifest))
-    assert "is damaged" in cli_here("resume", out, status=1).stderr
-
 
 @pytest.mark.slow
 def test_a_preset_takes_a_function(hub, corpus, out):

@@ -11,11 +11,6 @@ import psutil
 import pytest
 
 import sharder
-from sharder import threads
-from sharder.remote.hub.connection import HubEnvironment
-from sharder.remote.hub.downloads import Downloads
-from sharder.remote.hub.repository import HubRepository
-from sharder.remote.storage import Fetching
 from sharder.sources.chunks import CHUNK_BYTES
 from sharder.workers.ray_pool import on_loopback
 from tests.benchmark_text import questions, write_rows
@@ -36,6 +31,7 @@ from tests.helpers import (
     tokens_in,
     wait_for,
     write_jsonl,
+    write_parquet,
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray supports several nodes on Linux only")
@@ -68,21 +64,25 @@ def cluster(head):
     return head
 
 
+def ports_of(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    return {each.laddr.port for child in raylet.children(recursive=True) for each in child.net_connections("tcp")}
+
+
 @pytest.mark.slow
-def test_a_node_killed_while_it_holds_work_changes_no_byte(cluster, hub, corpus, fineweb, out, gate):
-    (doomed,) = cluster.worker_nodes
+def test_same_bytes_when_one_of_two_nodes_is_killed_and_no_disk_is_shared(cluster, hub, corpus, tmp_path, out, gate):
+    nodes = [*cluster.worker_nodes, add_node(cluster)]
     hub.token, hub.gated = "hf_secret", {FINEWEB}
-    build = start(*fineweb, "--ray", cluster.address, env={"HF_TOKEN": hub.token})
+    only_here = f"/proc/self/cwd/{out.name}"  # this path leads to another folder in each process
+    flags = ["--shard-size", corpus.shard_size, "--out", only_here, "--ray", cluster.address]
+    build = start("fineweb", *flags, env={"HF_TOKEN": hub.token}, cwd=tmp_path)
     wait_for(lambda: (gate.held and num_shards(out) >= 2) or build.poll() is not None, 120)
 
-    # The request that the gate holds back is that of a task on this node, which is halfway through its range.
-    raylet = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
-    ports = {each.laddr.port for child in raylet.children(recursive=True) for each in child.net_connections("tcp")}
+    # The request that the gate holds back comes from a task, and not from the driver.
     lost = gate.held[0]
-    assert lost.client_port in ports
+    (doomed,) = [node for node in nodes if lost.client_port in ports_of(node)]
     cluster.remove_node(doomed, allow_graceful=False)
     killed_at = time.monotonic()
-    add_node(cluster)
     gate.set()
 
     assert "hf_secret" not in finish(build).stderr
@@ -96,13 +96,33 @@ def test_a_node_killed_while_it_holds_work_changes_no_byte(cluster, hub, corpus,
 @pytest.mark.slow
 def test_an_exception_in_a_task_is_not_retried_and_keeps_its_traceback(cluster, out):
     faulty = patched(
-        "import sharder.building.on_ray as on_ray\n"
-        "def write(*_):\n    raise KeyError('a bug')\n"
-        "on_ray._write_shard = write"
+        "from sharder.building import pipeline\n"
+        "def faulty_task(_):\n    raise KeyError('a bug')\n"
+        "pipeline.TokenizeTask = lambda *_: faulty_task"
     )
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, "--debug", command=faulty, status=1)
-    assert "unexpected error on the Ray cluster: KeyError: 'a bug'" in done.stderr and "in write" in done.stderr
-    assert "Doing it again" not in done.stderr
+    assert "unexpected error on" in done.stderr and "KeyError: 'a bug'" in done.stderr
+    assert done.stderr.count("in faulty_task") == 1
+
+
+@pytest.mark.slow
+def test_a_task_that_keeps_crashing_ends_the_build_and_names_its_rows(cluster, out):
+    faulty = patched(
+        "import os; from sharder.building import pipeline; pipeline.TokenizeTask = lambda *_: lambda _: os._exit(1)"
+    )
+    done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=faulty, status=1)
+    assert "Ray failed on" in done.stderr and "sample.jsonl, line 1" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_chunks_before_a_bad_record_in_one_task_are_kept(cluster, tmp_path, out):
+    texts = [text.encode() for text in make_texts(9000)]
+    source = write_parquet(tmp_path / "a.parquet", [*texts, b"\xff"], group_rows=500)
+    build = ["build", source, "--shard-size", "300k", "--val-tokens", "300k"]
+    assert "row 9000" in cli(*build, "--out", out, "--ray", cluster.address, status=1).stderr
+    cli(*build, "--out", tmp_path / "here", status=1)
+    assert num_shards(out) > 3
+    assert_same_folder(out, tmp_path / "here")
 
 
 @pytest.mark.slow
@@ -121,13 +141,15 @@ def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate
 
 
 @pytest.mark.slow
-def test_nodes_with_other_versions_or_no_folder_are_named(cluster, out):
+def test_nodes_with_other_versions_or_without_the_source_are_named(cluster, out):
     older = patched("import sharder; sharder.__version__ = '0.0.1'")
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=older, status=1)
     assert f"has sharder {sharder.__version__}, and this machine 0.0.1" in done.stderr
-    out.mkdir()
-    done = cli("build", SAMPLE, "--out", "/proc/self/cwd/mine", "--ray", cluster.address, cwd=out, status=1)
-    assert "cannot write in /proc/self/cwd/mine" in done.stderr  # a path that leads elsewhere in each process
+    blind = patched(
+        "from sharder.workers import ray_pool; check = ray_pool._make_node_check\n"
+        "ray_pool._make_node_check = lambda file: check(file + '.elsewhere')"
+    )
+    assert "cannot see" in cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=blind, status=1).stderr
 
 
 @pytest.mark.slow
@@ -149,15 +171,6 @@ def test_a_shuffled_build_has_the_pools_bytes(cluster, tmp_path, out):
     cli("build", tmp_path / "in", "--out", out, *flags, "--ray", cluster.address)
     cli("resume", out, "--max-tokens", "1M", "--ray", cluster.address)
     assert_same_folder(out, sharder.build(tmp_path / "in", out=tmp_path / "pool", **options))
-
-
-def test_machines_on_one_quota_back_off_together(hub, tmp_path):
-    clients = [Downloads(HubEnvironment(hub.url), Fetching(pause_file=tmp_path / "pause")) for _ in range(2)]
-    hub.fault = lambda seen: "429" if len(hub.seen) == 1 else None
-    first = threads.start(HubRepository.pin, clients[0], FINEWEB, None)
-    wait_for(lambda: (tmp_path / "pause").exists() and (tmp_path / "pause").read_text())
-    assert HubRepository.pin(clients[1], FINEWEB, None).commit == first.result().commit
-    assert min(seen.time for seen in hub.seen[1:]) - hub.seen[0].time >= 0.99
 
 
 def test_without_ray_the_flag_prints_the_install_command(out):

@@ -25,7 +25,7 @@ from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
 from sharder.sources.where import parse_conditions
-from tests.helpers import feed_of, stream_of, tokens_in, write_parquet
+from tests.helpers import documents_of, feed_of, stream_of, tokens_in, write_parquet
 
 PACKERS = {
     "": bytes,
@@ -41,7 +41,7 @@ TEXTS = st.lists(TEXT, min_size=1, max_size=12)
 def rows_of(feed, start=Cursor()):  # noqa: B008
     """Each row's cursor with its text, or with the reason why it is left out."""
     for chunk in feed.fetch(feed.chunks(start)):
-        for row, text in chunks.documents(chunk, feed.reading):
+        for row, text in documents_of(chunk, feed):
             yield Cursor(0, row, 0, chunk.byte_offset, chunk.rows.start), text
 
 

@@ -14,12 +14,19 @@ from pyarrow import feather
 
 import sharder
 from sharder.folder.recipe import Cursor, Source
-from sharder.options import SourceOptions, check_options
-from sharder.sources.chunks import documents
 from sharder.sources.python import RecordFeed
-from sharder.sources.settings import parse_reading
 from sharder.sources.where import as_printed
-from tests.helpers import cli_here, feed_of, make_texts, manifest_of, stream_of, tokens_in, write_parquet
+from tests.helpers import (
+    cli_here,
+    documents_of,
+    feed_of,
+    make_texts,
+    manifest_of,
+    reading_of,
+    stream_of,
+    tokens_in,
+    write_parquet,
+)
 
 SIGNS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 FRACTIONS = ["0.1", "0.3", "0.7", "0.701", "-0.7", "2", "3.3"]
@@ -38,10 +45,8 @@ def rows_kept(source, where):
     if hasattr(source, "suffix"):
         feed = feed_of(source, where=where)
     else:
-        feed = RecordFeed(
-            Source("python", "rows"), source, parse_reading(check_options(SourceOptions, {"where": where}))
-        )
-    texts = [text for chunk in feed.chunks(Cursor()) for _, text in documents(chunk, feed.reading)]
+        feed = RecordFeed(Source("python", "rows"), source, reading_of(where=where))
+    texts = [text for chunk in feed.chunks(Cursor()) for _, text in documents_of(chunk, feed)]
     return [int(text) for text in texts if isinstance(text, bytes)]
 
 

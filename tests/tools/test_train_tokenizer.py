@@ -24,6 +24,7 @@ from tests.helpers import (
     ids_by,
     library_encoder,
     patched,
+    reading_of,
     tokens_in,
     write_parquet,
 )
@@ -96,8 +97,8 @@ def test_without_rustbpe_it_prints_the_install_command(out):
 
 
 def sampled(path, max_bytes, seed=0, **options):
-    with open_for_text(str(path), check_options(SourceOptions, options), None) as feed:
-        sample = samples.TrainingText(feed, max_bytes, O200K_PATTERN, seed)
+    with open_for_text(str(path), check_options(SourceOptions, options), reading_of(**options), None) as feed:
+        sample = samples.TrainingText(feed, [], max_bytes, O200K_PATTERN, seed)
         return sample, [text for batch in sample for text in batch.passages]
 
 

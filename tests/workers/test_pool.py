@@ -210,3 +210,15 @@ def test_a_large_machine_gets_a_worker_for_each_core_that_has_memory(tmp_path, m
     monkeypatch.setattr(resources, "num_cpus", lambda _: 48)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=int(gigabytes * 1e9)))
     assert resources.default_workers(tmp_path) == expected
+
+
+@posix_only
+def test_a_worker_whose_parent_ends_while_starting_it_prints_nothing():
+    program = (
+        "import os; from multiprocess import util; from sharder.workers.pool import ProcessPool\n"
+        "spawn = util.spawnv_passfds\n"
+        "util.spawnv_passfds = lambda *given: os._exit(7) if (pid := spawn(*given)) and 'spawn_main' in str(given) else pid\n"
+        "ProcessPool(1)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (7, "")

@@ -8,13 +8,16 @@ _ROWS_TO_RECOGNISE = 100
 
 
 def has_transform(records: object) -> bool:
-    """`with_transform` is kept as a format, beside those that only turn lists into tensors."""
+    """Check for `with_transform`, which a Dataset stores as one of its formats."""
     format = getattr(records, "format", None)
     return isinstance(format, dict) and format.get("type") == "custom"
 
 
 def fingerprint(records: Iterable[object]) -> str | None:
-    """None for anything but a Dataset. Its own fingerprint knows an imported transform by name alone."""
+    """Return a text by which a Dataset is recognised again, or None for any other object.
+
+    A Dataset's own fingerprint knows an imported transform only by its name, so the first rows are hashed too.
+    """
     own: str | None = getattr(records, "_fingerprint", None) if hasattr(records, "select") else None
     if own is None or not has_transform(records):
         return own

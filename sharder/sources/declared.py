@@ -1,97 +1,111 @@
-"""Local folders that say which of their files are the data: those of `save_to_disk`, and those with a card."""
+"""Folders that say which of their files are the data: those of `save_to_disk`, and those whose card has configs."""
 
 import json
+import posixpath
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from functools import partial
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Reading, Selection
-from sharder.sources import patterns
-from sharder.sources.settings import choose_split
+from sharder.folder.recipe import Selection
+from sharder.sources.listing import Listing
+from sharder.units import some
 
 _CARD_WITH_CONFIGS = re.compile(
     rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
 )
+_MOST_STATE_BYTES = 50_000_000  # a larger state.json is somebody's data, and is not downloaded to find that out
+# The words by which `datasets` knows a split in the name of a folder.
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "dev", "val"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
 
 
-@dataclass(frozen=True)
-class _Folder:
-    """A listing.Repository on this disk."""
-
-    path: Path
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def files_in(self, folder: str, recursive: bool) -> list[str]:
-        top = self.path / folder
-        if not top.is_dir():
-            return []
-        folders = patterns.folders_from(top) if recursive else [top]
-        paths = [path for each in folders for path in each.iterdir() if not path.is_dir()]
-        return [path.relative_to(self.path).as_posix() for path in paths]
-
-    def read(self, path: str) -> bytes:
-        return (self.path / path).read_bytes()
+def data_sets_among(listing: Listing, folders: Iterable[str]) -> set[str]:
+    """Return the folders that were written by `save_to_disk`, or have a card with configs."""
+    names = ("README.md", "state.json", "dataset_dict.json")
+    to_read = [folder for folder in folders if any(listing.size(posixpath.join(folder, name)) for name in names)]
+    answers = listing.map(partial(_declares_files, listing), to_read)
+    return {folder for folder, declares_files in zip(to_read, answers, strict=True) if declares_files}
 
 
-def declares_files(folder: Path) -> bool:
-    return _is_saved(folder) or _saved_splits(folder) is not None or _has_card(folder)
+def _declares_files(listing: Listing, folder: str) -> bool:
+    return _is_saved(listing, folder) or _has_card(listing, folder)
 
 
-def declared_files(folder: Path, selection: Selection, reading: Reading) -> tuple[list[Path], list[Path]]:
-    """The files that `datasets` would read for that config and split, in its order; and those that only it splits."""
-    splits = _saved_splits(folder)
-    if splits is None and not _is_saved(folder):
-        from sharder.sources import configs  # `datasets` takes seconds to import
-
-        way_around = "name its files instead of the folder"
-        paths, by_lines = configs.selected_files(_Folder(folder), selection, reading, way_around)
-        return [folder / path for path in paths], [folder / path for path in by_lines]
-    if selection.config:
-        raise SharderError(f"{folder} was written by save_to_disk, and so has no configs. Leave out --config.")
-    if splits is not None:
-        return _saved_files(folder / choose_split(str(folder), splits, selection)), []
-    if selection.split not in (None, _read_json(folder / "state.json").get("_split")):
-        raise SharderError(f"{folder} holds one saved data set, without splits. Leave out --source-split.")
-    return _saved_files(folder), []
+def _has_card(listing: Listing, folder: str) -> bool:
+    card = posixpath.join(folder, "README.md")
+    return bool(listing.size(card) and _CARD_WITH_CONFIGS.match(listing.read(card)))
 
 
-def _has_card(folder: Path) -> bool:
-    card = folder / "README.md"
-    return card.is_file() and bool(_CARD_WITH_CONFIGS.match(card.read_bytes()))
+def _is_saved(listing: Listing, folder: str) -> bool:
+    if listing.size(posixpath.join(folder, "dataset_dict.json")):
+        return True
+    state = posixpath.join(folder, "state.json")
+    return 0 < (listing.size(state) or 0) <= _MOST_STATE_BYTES and b'"_data_files"' in listing.read(state)
 
 
-def _is_saved(folder: Path) -> bool:
-    state = folder / "state.json"
-    return state.is_file() and b'"_data_files"' in state.read_bytes()
+def is_read_as_saved(listing: Listing, folder: str, is_repository: bool) -> bool:
+    """Check whether the records of `save_to_disk` decide which files of a data set are read.
+
+    A repository on the Hub may still have those records after it got a card or was converted to Parquet.
+    """
+    if not is_repository:
+        return _is_saved(listing, folder)
+    listing.files_in(folder, recursive=False)  # the Hub is listed on demand
+    if not _is_saved(listing, folder) or _has_card(listing, folder):
+        return False
+    return any(path.endswith(".arrow") for path in listing.files_in(folder, recursive=True))
 
 
-def _saved_splits(folder: Path) -> list[str] | None:
-    path = folder / "dataset_dict.json"
-    if not path.is_file():
-        return None
-    return [str(split) for split in _read_list(path, "splits")]
+def saved_files(listing: Listing, folder: str, selection: Selection) -> list[str]:
+    """Return the files that `load_from_disk` would read for the chosen split, in its order."""
+    name = listing.describe(folder)
+    if selection.config not in (None, "default"):
+        raise SharderError(f"{name} was written by save_to_disk, and so has no configs. Leave out --config.")
+    if listing.size(dictionary := posixpath.join(folder, "dataset_dict.json")):
+        splits = [str(split) for split in _read_list(listing, dictionary, "splits")]
+        folder = posixpath.join(folder, _choose_saved_split(name, splits, selection))
+    else:
+        saved_split = _read_json(listing, posixpath.join(folder, "state.json")).get("_split") or "train"
+        if selection.split not in (None, saved_split):
+            raise SharderError(f"{name} holds one saved data set, without splits. Leave out --source-split.")
+    entries = _read_list(listing, posixpath.join(folder, "state.json"), "_data_files")
+    return [posixpath.join(folder, str(each.get("filename") if isinstance(each, dict) else each)) for each in entries]
 
 
-def _saved_files(folder: Path) -> list[Path]:
-    entries = _read_list(folder / "state.json", "_data_files")
-    return [folder / str(entry.get("filename") if isinstance(entry, dict) else entry) for entry in entries]
+def choose_split(name: str, splits: list[str], selection: Selection) -> str:
+    """Return the split that is asked for, or the only one, or else train."""
+    split = selection.split or (splits[0] if len(splits) == 1 else "train")
+    if split not in splits:
+        raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
+    return split
 
 
-def _read_list(path: Path, key: str) -> list[object]:
-    found = _read_json(path).get(key)
+def _choose_saved_split(name: str, splits: list[str], selection: Selection) -> str:
+    """Choose a split by its name, or else as `datasets` does on the Hub, where "valid" stands for "validation"."""
+    wanted = selection.split or "train"
+    alike = [split for split in splits if _SPLIT_WORDS.get(wanted, set()).intersection(re.split("[-._ 0-9]", split))]
+    return alike[0] if wanted not in splits and len(alike) == 1 else choose_split(name, splits, selection)
+
+
+def _read_list(listing: Listing, path: str, key: str) -> list[object]:
+    found = _read_json(listing, path).get(key)
     if not isinstance(found, list):
-        raise SharderError(f"{path} does not list {key}. Save the data set again, or name its data-*.arrow files.")
+        raise _damaged(listing, path, f"does not list {key}")
     return found
 
 
-def _read_json(path: Path) -> dict[str, object]:
+def _read_json(listing: Listing, path: str) -> dict[str, object]:
+    if listing.size(path) is None:
+        raise _damaged(listing, path, "is missing")
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(listing.read(path)))
     except (ValueError, TypeError) as error:
-        raise SharderError(
-            f"{path} is damaged ({error}). Save the data set again, or name its data-*.arrow files."
-        ) from None
+        raise _damaged(listing, path, f"is damaged ({error})") from None
+
+
+def _damaged(listing: Listing, path: str, problem: str) -> SharderError:
+    return SharderError(f"{listing.describe(path)} {problem}. Save the data set again, or name its data-*.arrow files.")

@@ -1,8 +1,8 @@
-"""What a file is, going by its name or by --as."""
+"""Telling the type of a file from its name, or from --as."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from sharder.folder.recipe import FileType, GivenType
 from sharder.safe_text import get_logger
@@ -31,6 +31,8 @@ _ARCHIVE = re.compile(r".*\.(zip|7z|rar|tgz|tar(\.\w+)?)", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(
     r"(readme|license|licence)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
 )
+_TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # such a file describes the other files
 
 TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
 
@@ -56,7 +58,7 @@ def is_archive(name: str) -> bool:
 
 
 def file_type(name: str, given: GivenType | None = None) -> FileType | None:
-    """None for a file that sharder does not read. `given` is what --as says."""
+    """Return the type of a file, or None if sharder does not read it. `given` is what --as says."""
     if is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
@@ -68,8 +70,23 @@ def file_type(name: str, given: GivenType | None = None) -> FileType | None:
 
 
 def is_about_the_data(name: str) -> bool:
-    """Whether it is a file that comes with a data set, and is no part of its text."""
-    return bool(_ABOUT_THE_DATA.fullmatch(PurePath(name).name))
+    """Check for a file that comes with a data set but is no part of its text, such as a README."""
+    return bool(_ABOUT_THE_DATA.fullmatch(name.rpartition("/")[2]))
+
+
+def not_of_the_main_type(paths: Sequence[str]) -> set[str]:
+    """Return the files that `datasets` leaves out: it reads only the commonest type of file, and no Markdown.
+
+    Files of unknown types are not among them, so that they are reported as unread.
+    """
+    types = {path: file_type(path) for path in paths}
+    markdown = {path for path in paths if path.lower().endswith(".md")}
+    counts = Counter(types[path] for path in paths if path not in markdown and not _METADATA.fullmatch(path))
+    main = max(_TYPES_BY_PREFERENCE, key=counts.__getitem__)
+    if not counts[main]:
+        return set()
+    kept = (None, "csv", "tsv") if main in ("csv", "tsv") else (None, main)
+    return markdown | {path for path in paths if types[path] not in kept}
 
 
 def warn_of_unread(names: list[str]) -> None:
@@ -81,7 +98,7 @@ def warn_of_unread(names: list[str]) -> None:
 
 
 def advice_for_unread(names: Sequence[str]) -> str:
-    """How to have those files read."""
+    """Return advice on how to get those files read."""
     advice = (
         f"Sharder reads {' '.join(_TYPES)}, and the text formats also as .gz .zst .bz2 .xz. "
         "For any other ending, name the type with --as, such as --as text or --as jsonl."

@@ -1,93 +1,111 @@
-"""Matching `datasets`' patterns against a listing of ours.
+"""Listings: all that the rule for choosing files may know about the place where the files are."""
 
-Left to list the Hub itself, `datasets` would follow a mirror's links to another host, and have other retries and
-messages. So it is shown a file system that has only names, and it makes no request.
-"""
-
+import os
 import posixpath
-from typing import Protocol
+import stat
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Protocol, TypeVar
 
-import fsspec
-from datasets import DownloadConfig
-from datasets.data_files import get_data_patterns, resolve_pattern
-
-from sharder.errors import SharderError
-
-_PROTOCOL = "sharderlisting"
-_ROOT = "root"
+T = TypeVar("T")
 
 
-class Repository(Protocol):
-    """The files of a data set, on the Hub or in a folder. Paths have forward slashes, and its top folder is ""."""
+class Listing(Protocol):
+    """A tree of files on this disk, on the Hub, in a bucket or on a web server. Paths have forward slashes."""
 
-    @property
-    def name(self) -> str: ...
+    # The folder from which --exclude matches. If it is None, each argument's own folder is used.
+    exclude_root: str | None
+    # The sizes of the files that are opened, to see whether Git LFS has left a pointer in place of the data.
+    pointer_sizes: range
+
+    def children(self, folder: str) -> Mapping[str, bool]:
+        """Return the names in a folder, including hidden ones, and for each name whether it is a folder."""
 
     def files_in(self, folder: str, recursive: bool) -> list[str]:
-        """None at all if there is no such folder."""
+        """Return the paths of the files in a folder, in any order. A missing folder has none."""
 
-    def read(self, path: str) -> bytes: ...
+    def is_folder(self, path: str) -> bool: ...
 
+    def size(self, path: str) -> int | None:
+        """Return the size of a file in bytes, or None if there is no regular file at that path."""
 
-def matching(repository: Repository, folder: str, pattern: str) -> list[str]:
-    """The files that a pattern within that folder stands for, as `datasets` selects and sorts them."""
-    try:
-        urls = resolve_pattern(pattern, _url_of(folder), download_config=_config_for(repository))
-    except FileNotFoundError:
-        return []
-    except ValueError as error:
-        raise SharderError(f"{pattern} is no valid pattern for {repository.name} ({error}). Correct it.") from error
-    return [_path_of(url) for url in urls]
+    def read(self, path: str) -> bytes:
+        """Return the content of a small file, such as a card."""
 
+    def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
+        """Call a function that reads small files for each path, several at a time if reading is slow."""
 
-def usual_patterns(repository: Repository, folder: str) -> dict[str, list[str]]:
-    """By split, for a folder whose card lists no files. `datasets` goes by the names of its files."""
-    try:
-        found = get_data_patterns(_url_of(folder), download_config=_config_for(repository))
-    except FileNotFoundError:
-        return {}
-    return {str(split): list(patterns) for split, patterns in found.items()}
+    def resolve(self, folder: str) -> str:
+        """Return the one name that a folder has, whichever links lead to it."""
+
+    def sort_key(self, path: str) -> list[str]:
+        """Return the key by which files are sorted. The path of a folder is given with a slash at its end."""
+
+    def describe(self, path: str) -> str:
+        """Return a path as a message shows it."""
 
 
-def _url_of(folder: str) -> str:
-    return f"{_PROTOCOL}://{posixpath.join(_ROOT, folder)}".rstrip("/")
+class DiskListing:
+    """The files on this machine. Paths are absolute or relative, as they were typed, and "" is the current folder."""
+
+    exclude_root: str | None = None
+    pointer_sizes = range(1024)
+
+    def __init__(self) -> None:
+        self._resolved: dict[str, str] = {}
+
+    def children(self, folder: str) -> Mapping[str, bool]:
+        with os.scandir(_as_folder(folder)) as entries:
+            return {each.name: os.path.isdir(each) if each.is_symlink() else each.is_dir() for each in entries}  # noqa: PTH112
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        if not self.is_folder(folder):
+            return []
+        return [
+            posixpath.join(each, name)
+            for each in (folders_from(self, folder) if recursive else [folder])
+            for name, is_folder in self.children(each).items()
+            if not is_folder
+        ]
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path or ".")  # noqa: PTH112 (Path's own is slower, and raises if it may not look)
+
+    def size(self, path: str) -> int | None:
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+    def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
+        return map(function, paths)
+
+    def resolve(self, folder: str) -> str:
+        if folder not in self._resolved:
+            self._resolved[folder] = _as_folder(folder).resolve().as_posix()
+        return self._resolved[folder]
+
+    def sort_key(self, path: str) -> list[str]:
+        """Sort folder by folder. macOS may store names with their accents decomposed."""
+        return unicodedata.normalize("NFC", path).split("/")
+
+    def describe(self, path: str) -> str:
+        return str(Path(path))
 
 
-def _path_of(url: str) -> str:
-    return url.removeprefix(f"{_PROTOCOL}://").removeprefix(_ROOT).removeprefix("/").rstrip("/")
+def _as_folder(folder: str) -> Path:
+    return Path(posixpath.join(folder, ""))  # without the slash, C: would be the current folder of that drive
 
 
-def _config_for(repository: Repository) -> DownloadConfig:
-    return DownloadConfig(storage_options={_PROTOCOL: {"repository": repository}})
-
-
-def _entry(path: str) -> dict[str, object]:
-    return {"name": f"{_ROOT}/{path}", "type": "file", "size": 0}
-
-
-class _NamesOnly(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """As much of a file system as `glob` needs."""
-
-    protocol = _PROTOCOL
-    cachable = False
-
-    def __init__(self, repository: Repository, **options: object) -> None:
-        super().__init__(**options)
-        self._repository = repository
-
-    def info(self, path: str, **_: object) -> dict[str, object]:
-        if not self.exists(path):
-            raise FileNotFoundError(path)
-        return _entry(_path_of(path))
-
-    def exists(self, path: str, **_: object) -> bool:
-        """The base class would take a failed request for a missing file."""
-        name = _path_of(path)
-        return name in self._repository.files_in(posixpath.dirname(name), recursive=False)
-
-    def find(self, path: str, maxdepth: int | None = None, **_: object) -> dict[str, dict[str, object]]:
-        paths = self._repository.files_in(_path_of(path), recursive=maxdepth != 1)
-        return {f"{_ROOT}/{each}": _entry(each) for each in paths}
-
-
-fsspec.register_implementation(_PROTOCOL, _NamesOnly, clobber=True)
+def folders_from(listing: Listing, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Yield a folder and all below it that are not hidden. Links are followed, but not in a circle."""
+    if (resolved := listing.resolve(folder)) not in above:
+        yield folder
+        for name, is_folder in listing.children(folder).items():
+            if is_folder and not name.startswith("."):
+                yield from folders_from(listing, posixpath.join(folder, name), above | {resolved})

@@ -1,11 +1,10 @@
-"""Telling a Hub id from a path from documents."""
+"""Working out what a source argument is: paths, a Hub id, addresses, or documents."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from sharder.errors import UsageError
@@ -17,7 +16,8 @@ from sharder.safe_text import get_logger
 from sharder.sources import finding, kinds, patterns
 from sharder.sources.datasets_objects import fingerprint
 from sharder.sources.feed import Feed
-from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin, RemoteOrigin
+from sharder.sources.listing import DiskListing
+from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, RemoteOrigin
 from sharder.sources.settings import parse_reading, parse_selection
 
 log = get_logger(__name__)
@@ -30,7 +30,7 @@ class Names(list[str]):
 
 
 def locate(source: object, selection: Selection, reading: Reading, out: Path | None) -> Origin:
-    """Needs no network: a Hub source comes back without its files."""
+    """Return the origin of a source argument. This needs no network, so a remote source has no files yet."""
     if not isinstance(source, Iterable | os.PathLike) or isinstance(source, dict | bytes):
         splits = f" Pick one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
         raise UsageError(f"A source is a path, a Hub id, a list of paths or an iterable of documents.{splits}")
@@ -50,11 +50,9 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
                 "own; a Loader can mix them."
             )
         return HubOrigin(Source("hub", repos[0], None, _without_legacy_config(repos[0], selection)))
-    if selection.revision or selection.data_files:
-        raise UsageError("--revision and --data-files are for one Hub data set (owner/name).")
-    if all(map(_is_of_files_elsewhere, names)) and not isinstance(source, Path):
-        if selection.config or selection.split:
-            raise UsageError("--config and --source-split are for a data set with a card. Name the files' folder.")
+    if selection.revision:
+        raise UsageError("--revision is for one Hub data set (owner/name).")
+    if all(map(_is_bucket_or_web_address, names)) and not isinstance(source, Path):
         addresses = tuple(map(parse_address, names))
         return RemoteOrigin(Source("remote", addresses[0], None, selection, names=addresses))
     advice = "Give only paths, or only addresses in one bucket or on one https host, or a Hub id as owner/name."
@@ -62,12 +60,11 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
         refuse_address(name, advice)
-    found = finding.find(names, selection, reading, out)
-    return LocalOrigin(found.source, found.excluded, doubts=found.doubts)
+    return finding.find(names, selection, reading, out)
 
 
 def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
-    """Whether the argument is the one that a recorded local source was found by, and nothing is there any more."""
+    """Check whether a recorded local source was found by this same argument, and nothing is there any more."""
     names = [os.fspath(source)] if isinstance(source, str | os.PathLike) else source
     if recorded.kind != "local" or not isinstance(names, list | tuple) or selection != recorded.selection:
         return False
@@ -75,12 +72,12 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
         return False
     typed = tuple(map(os.fspath, names))
     is_the_same = [Path(name).absolute() for name in typed] == [Path(name).absolute() for name in recorded.names]
-    return bool(typed) and is_the_same and not any(map(patterns.matches, typed))
+    return bool(typed) and is_the_same and not any(map(patterns.matches_on_disk, typed))
 
 
 @contextmanager
 def open_for_text(source: object, options: SourceOptions, out: Path | None, takes_code: bool = False) -> Iterator[Feed]:
-    """A source for those who want its text and build no shards.
+    """Open a source for a command that wants its text and builds no shards.
 
     With `takes_code`, local source code is read as text, such as *.py beside Parquet.
     """
@@ -94,15 +91,13 @@ def open_for_text(source: object, options: SourceOptions, out: Path | None, take
 
 
 def _has_code(name: str) -> bool:
-    found = [] if is_address(name) else patterns.matches(name)
-    below = (
-        path for top in found if top.is_dir() for each in patterns.folders_from(top) for path in patterns.entries(each)
-    )
-    return any(kinds.is_code(path.name) for path in chain(found, below))
+    disk, found = DiskListing(), [] if is_address(name) else patterns.matches_on_disk(name)
+    paths = (path for top in found for path in (top, *disk.files_in(top, recursive=True)))
+    return any(kinds.is_code(path) and not Path(path).name.startswith(".") for path in paths)
 
 
 def _as_names(source: object) -> list[str] | None:
-    """The paths, globs or Hub id that a source argument gives, or None if it holds documents."""
+    """Return the paths, globs or Hub id in a source argument, or None if it holds documents."""
     if isinstance(source, str | os.PathLike):
         return [os.fspath(source)]
     if isinstance(source, Names):
@@ -125,7 +120,7 @@ def _as_names(source: object) -> list[str] | None:
     return None
 
 
-def _is_of_files_elsewhere(name: str) -> bool:
+def _is_bucket_or_web_address(name: str) -> bool:
     return name.lower().startswith(("s3://", "gs://", "az://", "https://"))
 
 
@@ -136,11 +131,11 @@ def _is_bare_address(text: str) -> bool:
 def _exists(name: str) -> bool:
     if os.path.lexists(name):
         return True
-    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(patterns.matches(name))
+    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(patterns.matches_on_disk(name))
 
 
 def _as_hub_id(name: str, selection: Selection) -> str | None:
-    """owner/name, unless it could be a mistyped path."""
+    """Return the name as owner/name, or None if it is a path or could be a mistyped one."""
     repo = name.removeprefix(_HUB_PREFIX)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or kinds.file_type(repo) or Path(repo).exists():
         return None
@@ -149,7 +144,7 @@ def _as_hub_id(name: str, selection: Selection) -> str | None:
 
 
 def _without_legacy_config(repo: str, selection: Selection) -> Selection:
-    """Old versions of `datasets` made up a config called owner--name, and much code still passes it for C4."""
+    """Replace the config owner--name. Old versions of `datasets` made it up, and much code still passes it for C4."""
     if selection.config != repo.replace("/", "--"):
         return selection
     config = "en" if repo == "allenai/c4" and not selection.data_files else None

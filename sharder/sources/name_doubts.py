@@ -1,4 +1,4 @@
-"""What the names of a source's files give away: unused flags, data that is held out, and data that is there twice."""
+"""Input checks on the names of a source's files: unused flags, held-out data, and duplicate files."""
 
 import re
 from collections import defaultdict
@@ -24,6 +24,7 @@ _CODE_ENDINGS = {
 }
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
+_CACHE_FILE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
 _LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
 
 
@@ -33,7 +34,7 @@ def unused_excludes(patterns: Iterable[str]) -> Iterator[Doubt]:
 
 
 def unused_flags(source: Source, reading: Reading) -> list[Doubt]:
-    """Those that apply to no file. One that asks for what is so anyway gets only a warning."""
+    """Find the flags that apply to no file. A flag that only asks for what happens anyway gets a warning."""
     types = {kinds.file_type(file.path, reading.file_type) for file in source.files}
     if not source.can_be_read_again:
         types = {None}
@@ -57,7 +58,7 @@ def unused_flags(source: Source, reading: Reading) -> list[Doubt]:
 
 
 def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
-    """For those that `datasets` would read a document a line."""
+    """Refuse text files that would each be one document, although `datasets` reads them line by line."""
     if paths:
         yield Doubt(
             "whole-files",
@@ -66,12 +67,8 @@ def whole_files(paths: Sequence[str]) -> Iterator[Doubt]:
         )
 
 
-def about_files(files: Sequence[SourceFile], reading: Reading) -> list[Doubt]:
-    return [*copies(files, reading), *held_out([file.path for file in files], reading)]
-
-
 def named_as_held_out(paths: Sequence[str]) -> list[str]:
-    """A word that all the paths have says nothing."""
+    """Return the paths that have a word such as "test" or "val". A word that all the paths have does not count."""
     words = [set(_HELD_OUT.findall(path.lower())) for path in paths]
     shared = set.intersection(*words) if words else set()
     return [path for path, own in zip(paths, words, strict=True) if own - shared]
@@ -126,6 +123,7 @@ def _has_a_training_twin(path: str, training: set[str]) -> bool:
 
 
 def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:
+    """Find files that look like the same data twice."""
     tables = [file for file in files if kinds.file_type(file.path, reading.file_type) != "text"]
     paths = [file.path for file in files]
     groups = [
@@ -134,7 +132,7 @@ def copies(files: Sequence[SourceFile], reading: Reading) -> Iterator[Doubt]:
         *_alike(tables, _content_and_plain_name),
         *_rival_exports(paths),
     ]
-    if len(files) > 1 and (caches := [path for path in paths if PurePosixPath(path).match("cache-*.arrow")]):
+    if len(files) > 1 and (caches := [path for path in paths if _CACHE_FILE.fullmatch(path)]):
         groups.append([*caches[:2], "the data set that `datasets` has made it from"])
     if groups:
         shown = some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
@@ -149,20 +147,20 @@ def _alike(files: Iterable[SourceFile], key: Callable[[SourceFile], Hashable]) -
 
 
 def _without_type(path: str) -> str:
-    """An ending that says no type, as in part.001, is part of the name."""
+    """Remove the endings that tell a file's type. Another ending, as in part.001, is part of the name."""
     name = kinds.unpacked_name(path)
     return name.rpartition(".")[0] if kinds.file_type(name) else name
 
 
 def _content_and_plain_name(file: SourceFile) -> Hashable:
-    """The same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
+    """Return a key that is the same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
     if not file.digest or file.size < _LEAST_COPY_BYTES:
         return file.path
     return file.digest, file.size, _COPY_MARK.sub("", PurePosixPath(file.path).name)
 
 
 def _rival_exports(paths: Iterable[str]) -> Iterator[list[str]]:
-    """Files of one name whose -of-N differ, or that differ only in the hash that `datasets` once added."""
+    """Yield groups of files whose -of-N differ, or that differ only in the hash that `datasets` once added."""
     by_total: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     by_number: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in paths:

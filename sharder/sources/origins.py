@@ -1,38 +1,41 @@
-"""The one seam between a build and where its source lies: on this disk, on the Hub, at an address, or in Python.
+"""Origins: what a build needs from its source, whether that is on this disk, on the Hub, at an address, or in Python.
 
-The rest of a build treats the kinds alike. The readers are imported when a source is opened, because Arrow is
-slow to load, and a build starts its workers first.
+The readers are imported only when a source is opened, because Arrow is slow to load, and a build starts its workers
+first.
 """
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sharder.doubts import Doubt, refuse
+from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
 from sharder.remote.storage import Fetching
-from sharder.sources import dead_files, finding, local, name_doubts, passed_over, patterns
+from sharder.sources import local, name_doubts, passed_over, patterns, remote_files
+from sharder.sources.dead_files import find_dead_files
 from sharder.sources.feed import Feed
+from sharder.sources.listing import DiskListing
+from sharder.sources.selection import Argument, PinnedSource, select_files
 from sharder.units import some
 
 if TYPE_CHECKING:
-    from sharder.remote.hub.downloads import Downloads
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
-    from sharder.sources.remote_files import AddressedFiles
 
 
 @dataclass(frozen=True)
 class Origin(ABC):
-    """A source that is not yet open. locate.py makes one from an argument, and `origin_of` from a recipe's source."""
+    """A source that is not open yet. `locate` makes an origin from an argument, and `origin_of` from a recipe."""
 
-    source: Source  # what a recipe records of it. Until it is pinned, that may lack the files
-    doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)  # that finding its files has raised
+    source: Source  # what a recipe records. A remote source has no files until it is pinned
+    doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)  # the input checks that its list of files fails
+    doubts_if_new: tuple[Doubt, ...] = field(default=(), kw_only=True)  # these do not stop a begun folder
     is_remote = False  # whether reading it is a download
 
     @property
@@ -40,15 +43,21 @@ class Origin(ABC):
         """The size of its files, or None if it has no files."""
         return self.source.size if self.source.can_be_read_again else None
 
-    def is_on_this_disk(self) -> bool:
-        return False
+    @abstractmethod
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+
+    def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
+        """Open the source without a tokenizer. A long text file comes in parts of whole words."""
+        from sharder.sources.readers.text import between_words
+
+        return self.open(reading, between_words, Fetching())
 
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
-        """Settle which files are read. `recorded` is the folder's source, if it has one, and has no differences."""
+        """Settle which files are read. `recorded` is the source of a begun folder, and has no `differences`."""
         return self
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
-        """Of a recorded source: raise unless those files are still what they were.
+        """Raise unless those files of a recorded source are still what they were.
 
         With `trust_ends`, a large local file may have a new time. That is for making recorded shards again, whose
         hashes are the final check, and for --allow touched-source.
@@ -56,49 +65,46 @@ class Origin(ABC):
         return self
 
     def refuse_doubts(self, reading: Reading) -> None:
-        """Once it is pinned, and before anything is read."""
-        unused_flags = name_doubts.unused_flags(self.source, reading)
-        refuse([*self.doubts, *unused_flags, *passed_over.doubts_about(self.source)], reading.allow)
+        """Raise if a pinned source fails an input check that is not allowed. Call this before a new folder is begun."""
+        of_the_record = (*name_doubts.unused_flags(self.source, reading), *passed_over.doubts_about(self.source))
+        refuse([*self.doubts, *self.doubts_if_new, *of_the_record], reading.allow)
 
     def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        """Those that its list of files shows, for a folder that was begun without their being raised."""
-        return []
-
-    def excludes(self, file: SourceFile) -> bool:
-        """Whether its --exclude leaves out that file of a recorded source."""
-        return False
-
-    @abstractmethod
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
-
-    def only_adds_to(self, recorded: Source) -> bool:
-        """Whether it has all the files of a folder's source, and more."""
-        return False
-
-    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        """Of a recorded source: those that its arguments would take in now too. A Hub commit never gains any."""
-        return []
-
-    def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
-        """For those who have no tokenizer. A long text file comes in parts of whole words."""
-        from sharder.sources.readers.text import between_words
-
-        return self.open(reading, between_words, Fetching())
+        """Check a recorded list of files again. The folder may have been begun before these checks existed."""
+        source, selection = self.source, self.source.selection
+        is_one_split = not selection.data_files and (source.kind == "hub" or selection.config or selection.split)
+        paths = [] if is_one_split else [file.path for file in source.files]
+        return [*name_doubts.copies(source.files, reading), *name_doubts.held_out(paths, reading)]
 
     @abstractmethod
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
-        """How it differs from a folder's source, each as a clause of a message. This reads and fetches nothing."""
+        """Yield a clause of a message for each difference from a folder's source. This needs no network."""
+
+    def only_adds_to(self, recorded: Source) -> bool:
+        """Check whether this source has all the files of a folder's source, and more."""
+        return False
+
+    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        """Return the new files that the arguments of a recorded source would choose now."""
+        return []
+
+    def excludes(self, file: SourceFile) -> bool:
+        """Check whether this source's --exclude leaves out a file of a recorded source."""
+        return False
+
+    def is_on_this_disk(self) -> bool:
+        return False
 
 
 def origin_of(source: Source) -> Origin:
-    """The origin of a recorded source that can be read again."""
+    """Return the origin of a recorded source that can be read again."""
     assert source.can_be_read_again
     classes: dict[str, type[Origin]] = {"hub": HubOrigin, "local": LocalOrigin, "remote": RemoteOrigin}
     return classes[source.kind](source)
 
 
 def describe(source: Source) -> str:
-    """For a message."""
+    """Name a source for a message."""
     if source.kind == "python":
         return f"a Python {source.root}"
     if source.kind == "hub":
@@ -129,37 +135,45 @@ def _full_paths(source: Source) -> set[str]:
 
 @dataclass(frozen=True)
 class LocalOrigin(Origin):
-    """Files on this machine. They are known by their content, so they may move together."""
+    """Files on this machine. They are known by their content, so they may be moved together."""
 
-    excluded: frozenset[str] = frozenset()
-
-    def is_on_this_disk(self) -> bool:
-        return Path(self.source.root, self.source.files[0].path).exists()
-
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        dead, doubts = dead_files.sort_out(Path(self.source.root, file.path) for file in self.source.files)
-        if dead:
-            doubts.append(Doubt("dead-files", f"Their table has removed {some(dead, 3)}. Build into a new folder."))
-        return [*name_doubts.about_files(self.source.files, reading), *doubts]
-
-    def excludes(self, file: SourceFile) -> bool:
-        return file.path in self.excluded
+    excluded: frozenset[str] = frozenset()  # by --exclude, named as the source's files are
+    other_types: frozenset[str] = frozenset()  # the full paths of a data set's files that are not of its main type
 
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         return nullcontext(_feed_class(reading)(self.source, reading, cutter, local.open_file))
 
+    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
+        if recorded and self._had_another_main_type(recorded):
+            return origin_of(recorded).confirm(range(len(recorded.files)), "touched-source" in reading.allow)
+        return self
+
+    def _had_another_main_type(self, recorded: Source) -> bool:
+        """Check for a folder that was begun on another of this data set's file types, and so keeps those files."""
+        is_possible = bool(self.other_types) and recorded.selection == self.source.selection
+        return is_possible and _full_paths(recorded) <= self.other_types
+
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
+
+    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+        paths = [Path(self.source.root, file.path).as_posix() for file in self.source.files]
+        dead = find_dead_files(DiskListing(), paths)
+        doubts = [*super().recorded_doubts(reading), *dead.doubts]
+        if dead.removed:
+            message = f"Their table has removed {some(dead.removed, 3)}. Build into a new folder."
+            doubts.append(Doubt("dead-files", message))
+        return doubts
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if recorded.kind != "local":
             yield _another_source(recorded, self.source)
-        elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
-            yield from self._differences_in_names(recorded)
-        else:
+        elif [file.path for file in recorded.files] == [file.path for file in self.source.files]:
             for before, now in zip(recorded.files, self.source.files, strict=True):
                 if how := local.change(before, now, trust_ends):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
+        elif not self._had_another_main_type(recorded):
+            yield from self._differences_in_names(recorded)
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
         before, now = _full_paths(recorded), _full_paths(self.source)
@@ -174,56 +188,67 @@ class LocalOrigin(Origin):
         return _full_paths(recorded) < _full_paths(self.source)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        return list(map(str, finding.added_since(self.source, reading, out)))
+        # A recipe does not record where its arguments were typed. Take the nearest folder from which they lead to the
+        # first file.
+        source, disk = self.source, DiskListing()
+        first = Path(source.root, source.files[0].path)
+        for start in first.parents if first.is_file() else ():
+            paths = [str(start / Path(name).expanduser()) for name in source.names]
+            with suppress(SharderError, OSError):
+                arguments = [Argument(path, *patterns.split_on_disk(path)) for path in paths]
+                files = select_files(disk, arguments, source.selection, reading, out.resolve().as_posix()).files
+                if first.as_posix() in files:
+                    return sorted(set(map(os.path.normpath, files)) - _full_paths(source))
+        return []
+
+    def excludes(self, file: SourceFile) -> bool:
+        return file.path in self.excluded
+
+    def is_on_this_disk(self) -> bool:
+        return Path(self.source.root, self.source.files[0].path).exists()
 
 
 @dataclass(frozen=True)
 class _DownloadedOrigin(Origin):
-    """Files that lie elsewhere. The first run pins their list, so a recorded source needs no network."""
+    """Remote files. The first run pins their list, so a recorded source is compared without the network."""
 
     is_remote = True
 
     @abstractmethod
-    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]: ...
+    def _list_files(self, reading: Reading) -> PinnedSource: ...
 
-    @abstractmethod
-    def _connect(self, fetching: Fetching) -> "Downloads | AddressedFiles": ...
-
-    def excludes(self, file: SourceFile) -> bool:
-        return patterns.is_excluded(PurePosixPath(file.path), PurePosixPath(), self.source.selection.exclude)
+    @contextmanager
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
+        with closing(remote_files.connect(self.source, fetching)) as client:
+            yield _feed_class(reading)(self.source, reading, cutter, client.open_file, client.bytes_received)
 
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded or self.source.files:
             return origin_of(recorded or self.source)
-        source, doubts = self._list_files(reading)
-        return replace(self, source=source, doubts=(*doubts, *origin_of(source).recorded_doubts(reading)))
+        pinned = self._list_files(reading)
+        return replace(self, source=pinned.source, doubts=pinned.doubts, doubts_if_new=pinned.doubts_if_new)
 
-    @contextmanager
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
-        with closing(self._connect(fetching)) as client:
-            yield _feed_class(reading)(self.source, reading, cutter, client.open_file, client.bytes_received)
+    def _changed_selection(self, recorded: Source) -> Iterator[str]:
+        before, now = recorded.selection, self.source.selection
+        yield from changed_flags(
+            config=(before.config, now.config),
+            source_split=(before.split, now.split),
+            data_files=(before.data_files, now.data_files),
+            exclude=(before.exclude, now.exclude),
+        )
+
+    def excludes(self, file: SourceFile) -> bool:
+        return any(patterns.is_excluded(each, file.path, file.path) for each in self.source.selection.exclude)
 
 
 @dataclass(frozen=True)
 class HubOrigin(_DownloadedOrigin):
-    """A Hub data set. Once pinned to a commit, it cannot change."""
+    """A data set on the Hub. Once it is pinned to a commit, it cannot change."""
 
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
 
-    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
-        from sharder.sources.remote_files import list_hub_files
-
-        return list_hub_files(self.source, reading, self.is_preset)
-
-    def _connect(self, fetching: Fetching) -> "Downloads":
-        from sharder.remote.hub.downloads import Downloads
-
-        return Downloads(fetching=fetching)
-
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        if self.source.selection.data_files:
-            return name_doubts.about_files(self.source.files, reading)
-        return list(name_doubts.copies(self.source.files, reading))  # its card has said which are the split's
+    def _list_files(self, reading: Reading) -> PinnedSource:
+        return remote_files.list_hub_files(self.source, reading, self.is_preset)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
@@ -235,15 +260,10 @@ class HubOrigin(_DownloadedOrigin):
         if self.is_preset:
             yield from changed_flags(size=(before.config, now.config))
         else:
-            yield from changed_flags(
-                config=(before.config, now.config),
-                source_split=(before.split, now.split),
-                data_files=(before.data_files, now.data_files),
-                exclude=(before.exclude, now.exclude),
-            )
+            yield from self._changed_selection(recorded)
 
     def _names_the_commit_of(self, recorded: Source) -> bool:
-        """By no revision at all, by the one that was given then, or by the start of the commit's hash."""
+        """Check that --revision is absent, or is what it was then, or is the start of the commit's hash."""
         revision = self.source.selection.revision
         if revision is None or revision == (recorded.selection.revision or "main"):
             return True
@@ -252,34 +272,21 @@ class HubOrigin(_DownloadedOrigin):
 
 @dataclass(frozen=True)
 class RemoteOrigin(_DownloadedOrigin):
-    """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read of it must show."""
+    """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read must match."""
 
-    def _list_files(self, reading: Reading) -> tuple[Source, list[Doubt]]:
-        from sharder.sources.remote_files import list_addresses
+    all_splits: bool = False  # whether to take all the files of a data set, whatever its card says
 
-        return list_addresses(self.source, reading)
-
-    def _connect(self, fetching: Fetching) -> "AddressedFiles":
-        from sharder.sources.remote_files import AddressedFiles
-
-        return AddressedFiles(self.source.root, fetching)
-
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
-        return name_doubts.about_files(self.source.files, reading)
-
-    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        from sharder.sources.remote_files import list_addresses_if_quick
-
-        if self.source.root.startswith("https:"):  # where each file is named
-            return []
-        now = list_addresses_if_quick(self.source, reading) or self.source
-        return sorted(_full_paths(now) - _full_paths(self.source))
+    def _list_files(self, reading: Reading) -> PinnedSource:
+        return remote_files.list_addresses(self.source, reading, self.all_splits)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):
             yield f"the source was {some(recorded.names or [recorded.root])} and is now {some(self.source.names)}"
         else:
-            yield from changed_flags(exclude=(recorded.selection.exclude, self.source.selection.exclude))
+            yield from self._changed_selection(recorded)
+
+    def files_added_since(self, reading: Reading, out: Path) -> list[str]:
+        return sorted(set(remote_files.addresses_if_quick(self.source, reading)) - _full_paths(self.source))
 
 
 @dataclass(frozen=True)

@@ -1,77 +1,78 @@
-"""Globs, which mean the same on every system: they mind case, and only a literal dot matches a hidden name."""
+"""Globs, which mean the same in every place: they mind case, and only a literal dot matches a hidden name."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path, PurePath
 
 from wcmatch import glob
 
 from sharder.doubts import Doubt
-from sharder.folder.files import PRIVATE
+from sharder.sources.listing import DiskListing, Listing, folders_from
 from sharder.sources.name_doubts import unused_excludes
 
 
-def entries(folder: Path) -> list[Path]:
-    """The files and folders in it that are not hidden."""
-    return [path for path in folder.iterdir() if not path.name.startswith(".")]
-
-
-def is_output(folder: Path) -> bool:
-    """Whether sharder has written shards or a tokenizer there."""
-    return (folder / PRIVATE).is_dir()
-
-
-def split(pattern: str) -> tuple[Path, tuple[str, ...]]:
-    """The start of a pattern that exists, which is taken literally whatever characters it has, and the other parts."""
-    path = Path(pattern).expanduser()
+def split_on_disk(name: str) -> tuple[str, tuple[str, ...]]:
+    """Split a typed path into the start that exists, whatever characters it has, and the parts of a glob."""
+    path = Path(name).expanduser()
     base = next((each for each in (path, *path.parents) if os.path.lexists(each)), Path())
-    return base, path.parts[len(base.parts) :]
+    return base.as_posix() if base.parts else "", path.parts[len(base.parts) :]
 
 
-def matches(pattern: str) -> list[Path]:
-    base, parts = split(pattern)
-    return _matches_in(base, parts)
+def matches_on_disk(name: str) -> list[str]:
+    return matches(DiskListing(), *split_on_disk(name))
 
 
-def _matches_in(base: Path, parts: Sequence[str]) -> list[Path]:
+def matches(listing: Listing, base: str, parts: Sequence[str]) -> list[str]:
+    """Return the files and folders below `base` that match the parts of a glob, in any order."""
     if not parts:
         return [base]
-    if not base.is_dir():
+    if not listing.is_folder(base):
         return []
-    if "**" not in parts:
-        return [base / name for name in glob.glob("/".join(parts), root_dir=base, flags=glob.CASE)]
-    # The library's own ** either ignores links to folders or follows them round a circle for ever.
-    at = parts.index("**")
-    tops = [top for top in _matches_in(base, parts[:at]) if top.is_dir()]
-    return [path for top in tops for folder in folders_from(top) for path in _matches_in(folder, parts[at + 1 :])]
+    if parts[0] == "**":
+        found = list(folders_from(listing, base))
+    else:
+        found = [posixpath.join(base, name) for name in _matching_names(listing, base, parts[0])]
+    return [path for each in found for path in matches(listing, each, parts[1:])]
 
 
-def folders_from(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The folder and all below it."""
-    if folder.resolve() not in above:
-        yield folder
-        for path in entries(folder):
-            if path.is_dir():
-                yield from folders_from(path, above | {folder.resolve()})
+def _matching_names(listing: Listing, folder: str, pattern: str) -> list[str]:
+    if pattern == "..":
+        return [pattern]
+    try:
+        return list(filter(_matcher((pattern,), glob.CASE), listing.children(folder)))
+    except OSError:  # like a shell, a glob passes over a folder that it may not read
+        return []
 
 
-def is_excluded(path: PurePath, base: PurePath, patterns: Iterable[str]) -> bool:
-    """Whether a pattern matches the file or a folder above it: at any depth below `base`, or as the path was typed."""
+@cache
+def _matcher(patterns: tuple[str, ...], flags: int) -> Callable[[str], bool]:
+    expressions = re.compile("|".join(glob.translate(patterns, flags=flags)[0]))
+    return lambda name: expressions.fullmatch(name) is not None
 
-    def matches_from_the_start(name: PurePath, pattern: str) -> bool:
-        flags = glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
-        return glob.globmatch(name.as_posix(), [pattern, f"{pattern}/**", glob.escape(pattern)], flags=flags)
 
-    for each in patterns:
-        pattern = PurePath(each).as_posix()
-        if matches_from_the_start(path, pattern) or matches_from_the_start(path.relative_to(base), f"**/{pattern}"):
-            return True
-    return False
+def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
+    """Check whether --exclude matches a file or a folder above it.
+
+    The pattern may match from the start of `path`, or at any depth of `relative_path`.
+    """
+    from_the_start, at_any_depth = _exclude_matchers(pattern)
+    return from_the_start(path) or at_any_depth(relative_path)
+
+
+@cache
+def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
+    plain, flags = PurePath(pattern).as_posix(), glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
+    return [_matcher((each, f"{each}/**", glob.escape(each)), flags) for each in (plain, f"**/{plain}")]
 
 
 def without_excluded(names: Sequence[str], base: PurePath, patterns: Sequence[str]) -> tuple[list[str], list[Doubt]]:
-    """Of the names below `base`. A pattern that leaves out none is a doubt."""
-    excluded = {each: {name for name in names if is_excluded(base / name, base, [each])} for each in patterns}
+    """Return the names below `base` that are not excluded, and a failed check for each pattern that matches none."""
+    excluded = {
+        each: {name for name in names if is_excluded(each, (base / name).as_posix(), name)} for each in patterns
+    }
     left_out = set().union(*excluded.values())
     unused = [each for each, matching in excluded.items() if not matching]
     return [name for name in names if name not in left_out], list(unused_excludes(unused))

@@ -1,33 +1,206 @@
-"""From a Hub id, or the addresses of files in a bucket or on an https host, to a pinned list of files."""
+"""Listings of the Hub, of buckets and of https addresses, and pinning the files that a source has there."""
 
 import posixpath
 import re
-from collections.abc import Container
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote
 
-from wcmatch import glob
-
 from sharder import threads
-from sharder.doubts import Doubt
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Reading, Source, SourceFile
-from sharder.remote.hub.downloads import Downloads
-from sharder.remote.hub.repository import HubRepository
 from sharder.remote.locations import open_remote
-from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import Fetching, File
-from sharder.sources import kinds, name_doubts, passed_over
-from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, doubts_about_listing
-from sharder.sources.patterns import without_excluded
+from sharder.sources import kinds
+from sharder.sources.dead_files import LOG_FOLDERS, folder_and_above
+from sharder.sources.selection import Argument, PinnedSource, select_files
 from sharder.units import some
 
-_FOUND_AT_ONCE = 8
+if TYPE_CHECKING:
+    from sharder.remote.hub.downloads import Downloads
+    from sharder.remote.hub.repository import HubRepository
+    from sharder.remote.remote import Remote
+
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 8
 _QUICK_SECONDS = 2
-_GLOB_FLAGS = glob.CASE | glob.GLOBSTAR
+
+
+class RemoteListing:
+    """The remote files that have been listed. Only `read` makes a request."""
+
+    pointer_sizes = range(126, 140)  # the sizes that git writes, so that few other files are downloaded
+
+    def __init__(self, url: str, open_file: Callable[[SourceFile], File]) -> None:
+        self.exclude_root: str | None = ""
+        self.files: dict[str, SourceFile] = {}
+        self._url, self._open_file = url, open_file
+        self._children: dict[str, dict[str, bool]] = {"": {}}
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, files: Iterable[SourceFile]) -> None:
+        for file in files:
+            self.files[file.path] = file
+            path, is_new = file.path, True
+            while path and is_new:
+                folder, _, name = path.rpartition("/")
+                is_new = folder not in self._children
+                self._children.setdefault(folder, {})[name] = path in self._children
+                path = folder
+
+    def children(self, folder: str) -> Mapping[str, bool]:
+        return self._children.get(folder, {})
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        paths = []
+        for name, is_folder in self.children(folder).items():
+            if not is_folder:
+                paths.append(posixpath.join(folder, name))
+            elif recursive:
+                paths += self.files_in(posixpath.join(folder, name), recursive)
+        return paths
+
+    def is_folder(self, path: str) -> bool:
+        return path in self._children
+
+    def size(self, path: str) -> int | None:
+        return self.files[path].size if path in self.files else None
+
+    def read(self, path: str) -> bytes:
+        if path not in self._contents:
+            self._contents[path] = self._open_file(self.files[path]).read(0, self.files[path].size)
+        return self._contents[path]
+
+    def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
+        return threads.mapped(function, paths, lambda: _REQUESTS_AT_ONCE)
+
+    def resolve(self, folder: str) -> str:
+        return folder
+
+    def sort_key(self, path: str) -> list[str]:
+        """Sort by the whole path, as a bucket does."""
+        return [path]
+
+    def describe(self, path: str) -> str:
+        return f"{self._url}/{path}" if path else self._url
+
+
+class HubListing(RemoteListing):
+    """A repository on the Hub. Requests are limited there, so only the folders that a pattern needs are listed."""
+
+    pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
+
+    def __init__(self, repository: "HubRepository") -> None:
+        super().__init__(repository.name, repository.open)
+        self._repository = repository
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        paths = self._repository.files_in(folder, recursive)
+        self.add(self._repository.files[path] for path in paths if path not in self.files)
+        return paths
+
+
+def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> PinnedSource:
+    """Pin a Hub data set to a commit, and choose its files."""
+    from sharder.remote.hub.downloads import Downloads
+    from sharder.remote.hub.repository import HubRepository
+
+    selection = wanted.selection
+    with closing(Downloads()) as downloads:
+        repository = HubRepository.pin(downloads, wanted.root, selection.revision)
+        listing = HubListing(repository)
+        arguments = [Argument(wanted.root, "", is_repository=True)]
+        if is_preset:  # its files are known, which saves importing `datasets`
+            listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
+            arguments = [Argument(path, path) for path in sorted(listed) if path.endswith(".parquet")]
+            selection = replace(selection, config=None, data_files=())
+        selected = select_files(listing, arguments, selection, reading)
+        selected.check_and_warn(arguments, f"{wanted.root} at {repository.commit[:10]}")
+    files = tuple(listing.files[path] for path in selected.files)
+    return selected.pin(replace(wanted, revision=repository.commit, files=files), root="")
+
+
+def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
+    """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
+    host = _host_of(wanted)
+    with closing(open_remote(host, Fetching())) as remote:
+        listing, arguments = _list_on(remote, wanted.names)
+        selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
+        selected.check_and_warn(arguments, some(wanted.names))
+    folder = posixpath.join(listing.exclude_root or "", "")
+    files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in selected.files)
+    root = f"{host}/{quote(folder) if _is_web(host) else folder}".removesuffix("/")
+    return selected.pin(replace(wanted, root=root, files=files), folder)
+
+
+def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
+    """Return the addresses of the files that a source would have now, or none if its bucket is slow or fails.
+
+    This is for a run that may not need its source at all.
+    """
+    if _is_web(source.root):  # each file there was named
+        return []
+    with suppress(SharderError, TimeoutError), closing(open_remote(_host_of(source), Fetching())) as remote:
+        listing, arguments = threads.start(_list_on, remote, source.names).result(_QUICK_SECONDS)
+        return list(map(listing.describe, select_files(listing, arguments, source.selection, reading).files))
+    return []
+
+
+def _is_web(address: str) -> bool:
+    return address.startswith("https:")
+
+
+def _host_of(source: Source) -> str:
+    hosts = {"/".join(address.split("/")[:3]) for address in source.names}
+    if len(hosts) > 1:
+        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
+    return hosts.pop()
+
+
+def _list_on(remote: "Remote", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
+    listing, arguments = RemoteListing(remote.url, remote.open), []
+    for argument, files in listing.map(partial(_look_up, remote), addresses):
+        arguments.append(argument)
+        listing.add(files)
+    if both := [path for path in listing.files if listing.is_folder(path) and kinds.file_type(path)]:
+        raise SharderError(f"{listing.describe(both[0])} is both a file and a folder. Rename one, or name the files.")
+    listed = {argument.base for argument in arguments if listing.is_folder(argument.base)}
+    folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
+    listing.exclude_root = shared = posixpath.commonpath(folders)
+    if not _is_web(remote.url):
+        # An address may lead into a table, such as to one partition. Then the table's log is in a folder above.
+        above = {each for folder in (shared, *listed) for each in folder_and_above(folder)} - listed
+        logs = [posixpath.join(folder, name) for folder in sorted(above) for name in LOG_FOLDERS]
+        for files in listing.map(partial(_list_if_allowed, remote), logs):
+            listing.add(files)
+    return listing, arguments
+
+
+def _look_up(remote: "Remote", address: str) -> tuple[Argument, list[SourceFile]]:
+    """Find the one file at an address, or else list the folder before its first wildcard."""
+    path = address.removeprefix(remote.url).removeprefix("/")
+    if _is_web(address):
+        if file := remote.find(unquote(path)):
+            return Argument(address, file.path), [file]
+        raise SharderError(f"{address} was not found. Give the address of each file: a host has no listing.")
+    if path and "*" not in path and (file := remote.find(path)):
+        return Argument(address, path), [file]
+    for wildcard in (r"\*", r"[*\[]"):  # a folder that exists is taken as it is, whatever brackets it has
+        start, *rest = re.split(wildcard, path, maxsplit=1)
+        folder = start.rpartition("/")[0] if rest else path
+        if files := remote.listing(folder):
+            return Argument(address, folder, tuple(filter(None, path[len(folder) :].split("/")))), files
+    raise SharderError(f"There are no files at {address}. Check the address.")
+
+
+def _list_if_allowed(remote: "Remote", folder: str) -> list[SourceFile]:
+    with suppress(SharderError):  # the keys may only be good for the source's own prefix
+        return remote.listing(folder)
+    return []
 
 
 class AddressedFiles:
@@ -46,110 +219,10 @@ class AddressedFiles:
         self._remote.close()
 
 
-def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> tuple[Source, list[Doubt]]:
-    """The source with its revision pinned and its files listed, and what is doubtful about those."""
-    selection = wanted.selection
-    by_lines: list[str] = []
-    with closing(Downloads()) as downloads:
-        repository = HubRepository.pin(downloads, wanted.root, selection.revision)
-        if is_preset:  # its folder is known, which saves importing `datasets`
-            listed = repository.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
-            paths = sorted(path for path in listed if path.endswith(".parquet"))
-        else:
-            from sharder.sources import configs
+def connect(source: Source, fetching: Fetching) -> "Downloads | AddressedFiles":
+    """Return the client that opens the files of a remote source."""
+    if source.kind != "hub":
+        return AddressedFiles(source.root, fetching)
+    from sharder.remote.hub.downloads import Downloads
 
-            paths, by_lines = configs.selected_files(repository, selection, reading, "name its files with --data-files")
-    source = Source("hub", wanted.root, repository.commit, selection, tuple(repository.files[path] for path in paths))
-    source, doubts = _to_read(source, reading, f"{wanted.root} at {repository.commit[:10]}")
-    whole_files = name_doubts.whole_files(sorted(set(by_lines).intersection(file.path for file in source.files)))
-    return source, [*doubts, *whole_files]
-
-
-def list_addresses(wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
-    """The source with the folder that its addresses share as its root, and with its files."""
-    with closing(open_remote(_host_of(wanted), Fetching())) as remote:
-        return _list_on(remote, wanted, reading)
-
-
-def list_addresses_if_quick(wanted: Source, reading: Reading) -> Source | None:
-    """For a run that may need no source, and so must not wait for one, or fail."""
-    with suppress(SharderError, TimeoutError), closing(open_remote(_host_of(wanted), Fetching())) as remote:
-        return threads.start(_list_on, remote, wanted, reading).result(_QUICK_SECONDS)[0]
-    return None
-
-
-def _host_of(source: Source) -> str:
-    hosts = {"/".join(address.split("/")[:3]) for address in source.names}
-    if len(hosts) > 1:
-        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
-    return hosts.pop()
-
-
-def _list_on(remote: Remote, wanted: Source, reading: Reading) -> tuple[Source, list[Doubt]]:
-    host = remote.url
-    is_web = host.startswith("https:")
-    names = [address.removeprefix(host).removeprefix("/") for address in wanted.names]
-    entries: dict[str, Entry] = {}
-    doubts: list[Doubt] = []
-    find = partial(_on_the_web if is_web else _in_a_bucket, remote)
-    for found, their_doubts in threads.mapped(find, names, lambda: _FOUND_AT_ONCE):
-        entries |= {entry.path: entry for entry in found}
-        doubts += their_doubts
-    shared = PurePosixPath(posixpath.commonpath([posixpath.dirname(path) for path in entries])).parts
-    by_path = {"/".join(path.split("/")[len(shared) :]): entry for path, entry in entries.items()}
-    root = "/".join([host, *(map(quote, shared) if is_web else shared)])
-    unnamed = {path for path, entry in by_path.items() if _is_passed_over(entry.path, names)}
-    files = tuple(replace(entry, path=path) for path, entry in by_path.items())
-    source, more_doubts = _to_read(replace(wanted, root=root, files=files), reading, root, unnamed)
-    return source, [*doubts, *more_doubts]
-
-
-def _on_the_web(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
-    if (entry := remote.find(unquote(name))) is None:
-        raise SharderError(
-            f"{remote.url_of(name)} was not found. Give the address of each file: a host has no listing."
-        )
-    return [entry], []
-
-
-def _in_a_bucket(remote: Remote, name: str) -> tuple[list[Entry], list[Doubt]]:
-    """One file, or all below a folder, or a glob's files with all below its folders."""
-    if name and "*" not in name and (entry := remote.find(name)):
-        return [entry], []
-    for wildcard in (r"\*", r"[*\[]"):  # a folder that is there is taken as it is, whatever brackets it has
-        start, *rest = re.split(wildcard, name, maxsplit=1)
-        folder = start.rpartition("/")[0] if rest else name
-        if listed := remote.listing(folder):
-            break
-    pattern = name.removeprefix(folder).removeprefix("/") or "*"
-    found = [entry for entry in listed if _is_taken_in(PurePosixPath(entry.path).relative_to(folder), pattern)]
-    if not found:
-        raise SharderError(f"There are no files at {remote.url_of(name)}. Check the address.")
-    return found, doubts_about_listing(remote.url_of(folder), [entry.path for entry in listed])
-
-
-def _is_passed_over(path: str, names: list[str]) -> bool:
-    """As on this disk, a README or the like is read only if an argument or a glob names it."""
-    naming = [each for name in names if not name.endswith("**") for each in (name, glob.escape(unquote(name)))]
-    return kinds.is_about_the_data(path) and not glob.globmatch(path, naming, flags=_GLOB_FLAGS)
-
-
-def _is_taken_in(path: PurePosixPath, pattern: str) -> bool:
-    is_hidden = any(part.startswith(".") or part in BOOKKEEPING_FOLDERS for part in path.parts)
-    return not is_hidden and glob.globmatch(str(path), [pattern, f"{pattern}/**"], flags=_GLOB_FLAGS)
-
-
-def _to_read(listed: Source, reading: Reading, place: str, unnamed: Container[str] = ()) -> tuple[Source, list[Doubt]]:
-    """Keep the files that are not excluded, are not in `unnamed`, and have a reader. `place` is for a message."""
-    files = {file.path: file for file in listed.files}
-    kept, doubts = without_excluded([file.path for file in listed.files], PurePosixPath(), listed.selection.exclude)
-    if files and not kept:
-        raise SharderError("Nothing to read: --exclude leaves out every file.")
-    unread = [path for path in kept if path in unnamed or not kinds.file_type(path, reading.file_type)]
-    readable = tuple(files[path] for path in kept if path not in unnamed and kinds.file_type(path, reading.file_type))
-    if not readable:
-        why = f"Passed over: {some(unread)}. {kinds.advice_for_unread(unread)}" if unread else "It has no such files."
-        raise SharderError(f"Nothing to read in {place}. {why}")
-    kinds.warn_of_unread(unread)
-    record = passed_over.record(readable, [files[path] for path in unread])
-    return replace(listed, files=readable, passed_over=record), doubts
+    return Downloads(fetching=fetching)

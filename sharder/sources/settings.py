@@ -1,15 +1,12 @@
-"""The options that find and read a source, checked and in the form in which a recipe records them."""
+"""Checking the options that find and read a source, and putting them into the form that a recipe records."""
 
 import codecs
 from collections.abc import Mapping
 from typing import get_args
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import UsageError
 from sharder.folder.recipe import FileType, OnError, Reading, Selection
 from sharder.options import SourceOptions, allowed_words, as_strings, choice
-from sharder.sources.row_function import parse_function
-from sharder.sources.where import parse_conditions
-from sharder.units import some
 
 _ON_ERROR: tuple[OnError, ...] = ("fail", "skip")
 
@@ -25,15 +22,11 @@ def parse_selection(options: SourceOptions) -> Selection:
     return Selection(options["revision"], options["config"], options["source_split"], as_strings(files), exclude)
 
 
-def choose_split(name: str, splits: list[str], selection: Selection) -> str:
-    """The one asked for, or the only one, or else train."""
-    split = selection.split or (splits[0] if len(splits) == 1 else "train")
-    if split not in splits:
-        raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
-    return split
-
-
 def parse_reading(options: SourceOptions) -> Reading:
+    # These load numpy and the worker pool, which `sharder --help` does not need.
+    from sharder.sources.row_function import parse_function
+    from sharder.sources.where import parse_conditions
+
     if options["lines"] and options["separator"] is not None:
         raise UsageError("Give --lines or --separator, not both.")
     if options["separator"] == "":

@@ -101,8 +101,10 @@ def test_a_saved_data_set_is_read_as_datasets_reads_it(tmp_path):
     assert found(tmp_path / "saved", split="test") == ["data-00000-of-00001.arrow"]
     with pytest.raises(SharderError, match="no split 'dev'.*train, test"):
         found(tmp_path / "saved", split="dev")
-    with pytest.raises(sharder.UsageError, match="declares its contents"):
+    with pytest.raises(SharderError, match="no split 'test'.*: train"):
         found(plant(tmp_path / "plain", "a.txt"), split="test")
+    with pytest.raises(sharder.UsageError, match="--source-split .* are for .* the folder of a data set"):
+        found(tmp_path / "plain/*.txt", split="test")
 
 
 CARD = """---

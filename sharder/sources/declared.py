@@ -3,17 +3,19 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Selection
+from sharder.sources import kinds
 from sharder.sources.listing import Listing
 from sharder.units import some
 
 _CARD_WITH_CONFIGS = re.compile(
     rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
 )
+_RECORDS = frozenset({"state.json", "dataset_dict.json"})  # of `save_to_disk`
 _MOST_STATE_BYTES = 50_000_000  # a larger state.json is somebody's data, and is not downloaded to find that out
 # The words by which `datasets` knows a split in the name of a folder.
 _SPLIT_WORDS = {
@@ -25,14 +27,14 @@ _SPLIT_WORDS = {
 
 def data_sets_among(listing: Listing, folders: Iterable[str]) -> set[str]:
     """Return the folders that were written by `save_to_disk`, or have a card with configs."""
-    names = ("README.md", "state.json", "dataset_dict.json")
+    names = ("README.md", *_RECORDS)
     to_read = [folder for folder in folders if any(listing.size(posixpath.join(folder, name)) for name in names)]
     answers = listing.map(partial(_declares_files, listing), to_read)
     return {folder for folder, declares_files in zip(to_read, answers, strict=True) if declares_files}
 
 
 def _declares_files(listing: Listing, folder: str) -> bool:
-    return _is_saved(listing, folder) or _has_card(listing, folder)
+    return is_saved(listing, folder) or _has_card(listing, folder)
 
 
 def _has_card(listing: Listing, folder: str) -> bool:
@@ -40,24 +42,22 @@ def _has_card(listing: Listing, folder: str) -> bool:
     return bool(listing.size(card) and _CARD_WITH_CONFIGS.match(listing.read(card)))
 
 
-def _is_saved(listing: Listing, folder: str) -> bool:
+def is_saved(listing: Listing, folder: str) -> bool:
     if listing.size(posixpath.join(folder, "dataset_dict.json")):
         return True
     state = posixpath.join(folder, "state.json")
     return 0 < (listing.size(state) or 0) <= _MOST_STATE_BYTES and b'"_data_files"' in listing.read(state)
 
 
-def is_read_as_saved(listing: Listing, folder: str, is_repository: bool) -> bool:
-    """Check whether the records of `save_to_disk` decide which files of a data set are read.
+def is_saved_repository(listing: Listing, is_data: Callable[[str], bool]) -> bool:
+    """Check whether the records of `save_to_disk` decide which files of a repository on the Hub are read.
 
-    A repository on the Hub may still have those records after it got a card or was converted to Parquet.
+    A repository may still have those records after it got a card with configs, or data files of another type.
     """
-    if not is_repository:
-        return _is_saved(listing, folder)
-    listing.files_in(folder, recursive=False)  # the Hub is listed on demand
-    if not _is_saved(listing, folder) or _has_card(listing, folder):
+    if _RECORDS.isdisjoint(listing.files_in("", recursive=False)) or _has_card(listing, ""):
         return False
-    return any(path.endswith(".arrow") for path in listing.files_in(folder, recursive=True))
+    types = {kinds.file_type(path) for path in listing.files_in("", recursive=True) if is_data(path)}
+    return types - {None} == {"arrow"} and is_saved(listing, "")
 
 
 def saved_files(listing: Listing, folder: str, selection: Selection) -> list[str]:

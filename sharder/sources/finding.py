@@ -36,7 +36,6 @@ def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selec
     return LocalOrigin(
         pinned.source,
         excluded=frozenset(path[len(root) :] for path in set(excluded).difference(selected.files)),
-        other_types=frozenset(str(Path(path)) for path in selected.other_types),
         doubts=pinned.doubts,
         doubts_if_new=pinned.doubts_if_new,
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sharder.folder.recipe import FileType, GivenType
 from sharder.safe_text import get_logger
@@ -74,7 +74,7 @@ def is_about_the_data(name: str) -> bool:
     return bool(_ABOUT_THE_DATA.fullmatch(name.rpartition("/")[2]))
 
 
-def not_of_the_main_type(paths: Sequence[str]) -> set[str]:
+def not_of_the_main_type(paths: Collection[str]) -> set[str]:
     """Return the files that `datasets` leaves out: it reads only the commonest type of file, and no Markdown.
 
     Files of unknown types are not among them, so that they are reported as unread.

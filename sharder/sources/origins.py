@@ -138,20 +138,9 @@ class LocalOrigin(Origin):
     """Files on this machine. They are known by their content, so they may be moved together."""
 
     excluded: frozenset[str] = frozenset()  # by --exclude, named as the source's files are
-    other_types: frozenset[str] = frozenset()  # the full paths of a data set's files that are not of its main type
 
     def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
         return nullcontext(_feed_class(reading)(self.source, reading, cutter, local.open_file))
-
-    def pin(self, recorded: Source | None, reading: Reading) -> Origin:
-        if recorded and self._had_another_main_type(recorded):
-            return origin_of(recorded).confirm(range(len(recorded.files)), "touched-source" in reading.allow)
-        return self
-
-    def _had_another_main_type(self, recorded: Source) -> bool:
-        """Check for a folder that was begun on another of this data set's file types, and so keeps those files."""
-        is_possible = bool(self.other_types) and recorded.selection == self.source.selection
-        return is_possible and _full_paths(recorded) <= self.other_types
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
@@ -168,12 +157,12 @@ class LocalOrigin(Origin):
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if recorded.kind != "local":
             yield _another_source(recorded, self.source)
-        elif [file.path for file in recorded.files] == [file.path for file in self.source.files]:
+        elif [file.path for file in recorded.files] != [file.path for file in self.source.files]:
+            yield from self._differences_in_names(recorded)
+        else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
                 if how := local.change(before, now, trust_ends):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
-        elif not self._had_another_main_type(recorded):
-            yield from self._differences_in_names(recorded)
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
         before, now = _full_paths(recorded), _full_paths(self.source)

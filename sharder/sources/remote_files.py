@@ -51,6 +51,8 @@ class RemoteListing:
                 is_new = folder not in self._children
                 self._children.setdefault(folder, {})[name] = path in self._children
                 path = folder
+                if path in self.files and kinds.file_type(path):  # a bucket allows this
+                    raise SharderError(f"{self.describe(path)} is both a file and a folder. Name the files to read.")
 
     def children(self, folder: str) -> Mapping[str, bool]:
         return self._children.get(folder, {})
@@ -166,8 +168,6 @@ def _list_on(remote: "Remote", addresses: Sequence[str]) -> tuple[RemoteListing,
     for argument, files in listing.map(partial(_look_up, remote), addresses):
         arguments.append(argument)
         listing.add(files)
-    if both := [path for path in listing.files if listing.is_folder(path) and kinds.file_type(path)]:
-        raise SharderError(f"{listing.describe(both[0])} is both a file and a folder. Rename one, or name the files.")
     listed = {argument.base for argument in arguments if listing.is_folder(argument.base)}
     folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
     listing.exclude_root = shared = posixpath.commonpath(folders)

@@ -23,7 +23,7 @@ from sharder.folder.ledger import MANIFEST
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.safe_text import get_logger
 from sharder.sources import declared, kinds, name_doubts, passed_over, patterns
-from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, DeadFiles, find_dead_files, folder_and_above
+from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, find_dead_files, folder_and_above
 from sharder.sources.listing import Listing
 from sharder.units import plural, some
 
@@ -68,17 +68,17 @@ class SelectedFiles:
     declared: set[str] = field(default_factory=set)  # a data set has said that these are the chosen split
     by_lines: set[str] = field(default_factory=set)  # `datasets` would read these line by line, and sharder would not
     excluded: set[str] = field(default_factory=set)
-    other_types: set[str] = field(default_factory=set)  # a data set has only one type of file
+    other_types: list[str] = field(default_factory=list)  # a data set has only one type of file
     unread: list[str] = field(default_factory=list)
     beside_output: list[str] = field(default_factory=list)
     dead: list[str] = field(default_factory=list)
-    tables: DeadFiles = field(default_factory=DeadFiles)
-    unused_excludes: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    doubts_if_new: list[Doubt] = field(default_factory=list)
 
     def check_and_warn(self, arguments: Sequence[Argument], place: str) -> None:
         """Raise if there is nothing to read or a file is not really there, and warn of what is left out."""
         if self.other_types:
-            others = some(map(self.listing.describe, sorted(self.other_types)))
+            others = some(map(self.listing.describe, self.other_types))
             log.warning("A data set has only one type of file, so these are passed over: %s.", others)
         if not self.files:
             raise self._nothing_to_read(arguments, place)
@@ -153,15 +153,14 @@ class SelectedFiles:
         not_data = {_resolve_file(self.listing, path) for path in (*self.beside_output, *self.dead)}
         record = passed_over.record(source.files, records(unread), records(not_data))
         doubts = (
-            *name_doubts.unused_excludes(self.unused_excludes),
+            *self.doubts,
             *name_doubts.copies(source.files, self.reading),
             *name_doubts.held_out(
                 [path[len(root) :] for path in self.files if path not in self.declared], self.reading
             ),
             *name_doubts.whole_files([path[len(root) :] for path in self.files if path in self.by_lines]),
-            *self.tables.doubts,
         )
-        return PinnedSource(replace(source, passed_over=record), doubts, tuple(self.tables.doubts_without_parquet))
+        return PinnedSource(replace(source, passed_over=record), doubts, tuple(self.doubts_if_new))
 
 
 def select_files(
@@ -213,16 +212,18 @@ class _Search:
             for candidate in self._candidates(argument, as_data_sets or argument.is_repository):
                 self._classify(candidate, argument)
         result, chosen = self._result, self._chosen
-        result.tables = find_dead_files(self._listing, chosen)
-        for path in result.tables.removed:
+        tables = find_dead_files(self._listing, chosen)
+        for path in tables.removed:
             chosen.pop(path, None)
         result.files = list(chosen)
         result.declared = {path for path, is_declared in chosen.items() if is_declared}
-        result.dead += result.tables.removed
+        result.dead += tables.removed
         # One argument may pass over a file that another argument names.
         for paths in (result.unread, result.beside_output, result.dead):
             paths[:] = [path for path in dict.fromkeys(paths) if _resolve_file(self._listing, path) not in chosen]
-        result.unused_excludes = [each for each in self._selection.exclude if each not in self._used_excludes]
+        unused_excludes = [each for each in self._selection.exclude if each not in self._used_excludes]
+        result.doubts += [*name_doubts.unused_excludes(unused_excludes), *tables.doubts]
+        result.doubts_if_new += tables.doubts_without_parquet
         return result
 
     def _candidates(self, argument: Argument, is_data_set: bool) -> list[_Candidate]:
@@ -271,7 +272,7 @@ class _Search:
     def _files_of_data_set(self, folder: str, argument: Argument) -> list[_Candidate]:
         self.has_met_data_set = True
         listing, data_files = self._listing, self._selection.data_files
-        if not data_files and declared.is_read_as_saved(listing, folder, argument.is_repository):
+        if not data_files and self._is_saved(folder, argument):
             paths = declared.saved_files(listing, folder, self._selection)
         else:
             paths = self._files_by_card(folder, argument)
@@ -281,6 +282,14 @@ class _Search:
             for number, path in enumerate(paths)
         ]
 
+    def _is_saved(self, folder: str, argument: Argument) -> bool:
+        def is_data(path: str) -> bool:
+            return not (path.endswith(".md") or kinds.is_about_the_data(path) or self._is_output(path))
+
+        if argument.is_repository:
+            return declared.is_saved_repository(self._listing, is_data)
+        return declared.is_saved(self._listing, folder)
+
     def _files_by_card(self, folder: str, argument: Argument) -> list[str]:
         from sharder.sources import configs
 
@@ -288,14 +297,31 @@ class _Search:
         names, is_by_lines = configs.files_of(configs.DataSet(listing, folder), self._selection, reading)
         paths = [posixpath.join(folder, name) for name in names]
         if not self._selection.data_files and not reading.file_type:
-            data = [path for path in paths if not self._is_output(path) and not _is_bookkeeping(path, argument.base)]
-            other_types = kinds.not_of_the_main_type(data)
-            self._result.other_types |= {_resolve_file(listing, path) for path in other_types}
-            paths = [path for path in paths if path not in other_types]
+            paths = self._of_one_type(paths, argument.base)
         if is_by_lines and not (reading.lines or reading.separator or reading.file_type):
             text_files = [path for path in paths if kinds.unpacked_name(path).lower().endswith(".txt")]
             self._result.by_lines |= {_resolve_file(listing, path) for path in text_files}
         return paths
+
+    def _of_one_type(self, paths: list[str], base: str) -> list[str]:
+        """Keep the commonest type among the files of a data set, as `datasets` does.
+
+        That library also counts the files of a tokenizer or of a table's log. If their type has no data at all, they are
+        not counted here. Otherwise, if they decide the type, it is unclear which files are meant.
+        """
+        data = {path for path in paths if not self._is_output(path) and not _is_bookkeeping(path, base)}
+        left_out, left_out_by_data = kinds.not_of_the_main_type(paths) & data, kinds.not_of_the_main_type(data)
+        if not any(map(kinds.file_type, data - left_out)):
+            left_out = left_out_by_data
+        elif left_out != left_out_by_data:
+            message = (
+                "Files that are not data, such as a tokenizer's, decide which type of file is the commonest, and these "
+                f"would not be read: {some(map(self._listing.describe, sorted(left_out)), 3)}. Name the data with "
+                "--data-files."
+            )
+            self._result.doubts_if_new.append(Doubt("passed-over", message))
+        self._result.other_types += sorted(left_out)
+        return [path for path in paths if path not in left_out]
 
     def _classify(self, candidate: _Candidate, argument: Argument) -> None:
         path, result = candidate.path, self._result

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from sharder.folder.recipe import FileType, GivenType
 from sharder.safe_text import get_logger
@@ -59,6 +60,11 @@ def is_archive(name: str) -> bool:
 
 def file_type(name: str, given: GivenType | None = None) -> FileType | None:
     """Return the type of a file, or None if sharder does not read it. `given` is what --as says."""
+    return _type_by_endings(".".join(["file", *name.rsplit(".", 2)[1:]]), given)
+
+
+@lru_cache(1024)  # a source may have a million files, but few endings
+def _type_by_endings(name: str, given: GivenType | None) -> FileType | None:
     if is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))

@@ -1,4 +1,4 @@
-"""Files that a source's arguments lead to, but that are not read: their record, and the check that they are few."""
+"""Recording the files of a source that are not read, and checking that they do not hold most of its data."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -37,6 +37,7 @@ _OUTPUT_FILES = {
     re.compile(r"part-\d+-\d+\.csv\.gz"): ("part-0-00000.npy",),
     re.compile(r".*\.(npy|bin)"): ("manifest.json", "../manifest.json"),
 }
+_OUTPUT_NAME = re.compile("|".join(pattern.pattern for pattern in _OUTPUT_FILES))
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -49,8 +50,7 @@ class Argument(NamedTuple):
     is_repository: bool = False  # a repository on the Hub is a data set even if it has no card
 
 
-@dataclass(frozen=True)
-class PinnedSource:
+class PinnedSource(NamedTuple):
     """A source with its list of files, and the input checks that the list fails."""
 
     source: Source
@@ -306,8 +306,8 @@ class _Search:
     def _of_one_type(self, paths: list[str], base: str) -> list[str]:
         """Keep the commonest type among the files of a data set, as `datasets` does.
 
-        That library also counts the files of a tokenizer or of a table's log. If their type has no data at all, they are
-        not counted here. Otherwise, if they decide the type, it is unclear which files are meant.
+        That library also counts the files of a tokenizer or of a table's log. If no data has their type, they are not
+        counted here. Otherwise, if they decide the type, it is unclear which files are meant.
         """
         data = {path for path in paths if not self._is_output(path) and not _is_bookkeeping(path, base)}
         left_out, left_out_by_data = kinds.not_of_the_main_type(paths) & data, kinds.not_of_the_main_type(data)
@@ -347,6 +347,8 @@ class _Search:
             self._chosen[_resolve_file(self._listing, path)] = candidate.is_declared
 
     def _is_excluded(self, path: str, base: str) -> bool:
+        if not self._selection.exclude:
+            return False
         if (root := self._listing.exclude_root) is not None:
             path, base = _relative(path, root), ""
         matching = [each for each in self._selection.exclude if patterns.is_excluded(each, path, _relative(path, base))]
@@ -355,7 +357,9 @@ class _Search:
 
     def _is_output(self, path: str) -> bool:
         """Recognise a file that sharder wrote by its neighbours. A copy of a folder may have lost its hidden mark."""
-        listing, (folder, name) = self._listing, posixpath.split(path)
+        if not _OUTPUT_NAME.fullmatch(name := path.rpartition("/")[2]):
+            return False
+        listing, folder = self._listing, posixpath.dirname(path)
         neighbours = [
             posixpath.normpath(posixpath.join(listing.resolve(folder), neighbour))
             for pattern, names in _OUTPUT_FILES.items()
@@ -387,7 +391,7 @@ def _relative(path: str, base: str) -> str:
 
 
 def _is_bookkeeping(path: str, base: str) -> bool:
-    return not BOOKKEEPING_FOLDERS.isdisjoint(_relative(path, base).split("/"))
+    return not BOOKKEEPING_FOLDERS.isdisjoint(path.removeprefix(base).split("/"))
 
 
 def _resolve_file(listing: Listing, path: str) -> str:

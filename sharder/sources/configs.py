@@ -3,7 +3,7 @@
 If `datasets` listed the Hub itself, it would follow a mirror's links to another host, and have other retries and
 messages. So it is shown a file system that only has the names from our listing, and it makes no request.
 
-Importing this module takes seconds, so it is imported only for a data set.
+Importing `datasets` takes seconds, so only the functions that need it import it.
 """
 
 import glob
@@ -11,17 +11,17 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import fsspec
-import yaml
-from datasets import DownloadConfig
-from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+from functools import cache
+from typing import TYPE_CHECKING
 
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Selection
 from sharder.sources.declared import choose_split
 from sharder.sources.listing import Listing
 from sharder.units import some
+
+if TYPE_CHECKING:
+    from datasets import DownloadConfig
 
 Config = Mapping[str, object]
 
@@ -115,6 +115,8 @@ def _dicts_in(value: object) -> list[Config]:
 
 
 def _read_card(data_set: DataSet, top_files: list[str]) -> dict[str, object]:
+    import yaml
+
     card: dict[str, object] = {}
     try:
         if "README.md" in top_files:
@@ -129,6 +131,8 @@ def _read_card(data_set: DataSet, top_files: list[str]) -> dict[str, object]:
 
 
 def _patterns_by_split(data_set: DataSet, folder: str, config: Config) -> dict[str, list[str]]:
+    from datasets.data_files import sanitize_patterns
+
     try:
         if config.get("data_files") is None:
             return _usual_patterns(data_set, folder)
@@ -157,6 +161,8 @@ def _inside(data_set: DataSet, path: str) -> str:
 
 def _matching(data_set: DataSet, folder: str, pattern: str) -> list[str]:
     """Return the files that a pattern matches in that folder, as `datasets` selects and sorts them."""
+    from datasets.data_files import resolve_pattern
+
     try:
         urls = resolve_pattern(pattern, _url_of(folder), download_config=_config_for(data_set))
     except FileNotFoundError:
@@ -168,6 +174,8 @@ def _matching(data_set: DataSet, folder: str, pattern: str) -> list[str]:
 
 def _usual_patterns(data_set: DataSet, folder: str) -> dict[str, list[str]]:
     """Guess the patterns of each split from the names of the files, for a config that lists none."""
+    from datasets.data_files import get_data_patterns
+
     try:
         found = get_data_patterns(_url_of(folder), download_config=_config_for(data_set))
     except FileNotFoundError:
@@ -183,7 +191,10 @@ def _path_of(url: str) -> str:
     return url.removeprefix(f"{_PROTOCOL}://").removeprefix(_ROOT).removeprefix("/").rstrip("/")
 
 
-def _config_for(data_set: DataSet) -> DownloadConfig:
+def _config_for(data_set: DataSet) -> "DownloadConfig":
+    from datasets import DownloadConfig
+
+    _register_file_system()
     return DownloadConfig(storage_options={_PROTOCOL: {"data_set": data_set}})
 
 
@@ -191,29 +202,32 @@ def _entry(path: str) -> dict[str, object]:
     return {"name": f"{_ROOT}/{path}", "type": "file", "size": 0}
 
 
-class _NamesOnly(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """As much of a file system as `glob` needs."""
+@cache
+def _register_file_system() -> None:
+    import fsspec
 
-    protocol = _PROTOCOL
-    cachable = False
+    class NamesOnly(fsspec.AbstractFileSystem):  # type: ignore[misc]
+        """As much of a file system as `glob` needs."""
 
-    def __init__(self, data_set: DataSet, **options: object) -> None:
-        super().__init__(**options)
-        self._data_set = data_set
+        protocol = _PROTOCOL
+        cachable = False
 
-    def info(self, path: str, **_: object) -> dict[str, object]:
-        if not self.exists(path):
-            raise FileNotFoundError(path)
-        return _entry(_path_of(path))
+        def __init__(self, data_set: DataSet, **options: object) -> None:
+            super().__init__(**options)
+            self._data_set = data_set
 
-    def exists(self, path: str, **_: object) -> bool:
-        """Look the file up. The base class would take a failed request for a missing file."""
-        name = _path_of(path)
-        return name in self._data_set.files_in(posixpath.dirname(name), recursive=False)
+        def info(self, path: str, **_: object) -> dict[str, object]:
+            if not self.exists(path):
+                raise FileNotFoundError(path)
+            return _entry(_path_of(path))
 
-    def find(self, path: str, maxdepth: int | None = None, **_: object) -> dict[str, dict[str, object]]:
-        paths = self._data_set.files_in(_path_of(path), recursive=maxdepth != 1)
-        return {f"{_ROOT}/{each}": _entry(each) for each in paths}
+        def exists(self, path: str, **_: object) -> bool:
+            """Look the file up. The base class would take a failed request for a missing file."""
+            name = _path_of(path)
+            return name in self._data_set.files_in(posixpath.dirname(name), recursive=False)
 
+        def find(self, path: str, maxdepth: int | None = None, **_: object) -> dict[str, dict[str, object]]:
+            paths = self._data_set.files_in(_path_of(path), recursive=maxdepth != 1)
+            return {f"{_ROOT}/{each}": _entry(each) for each in paths}
 
-fsspec.register_implementation(_PROTOCOL, _NamesOnly, clobber=True)
+    fsspec.register_implementation(_PROTOCOL, NamesOnly, clobber=True)

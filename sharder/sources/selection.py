@@ -22,7 +22,7 @@ from sharder.folder.files import PRIVATE
 from sharder.folder.ledger import MANIFEST
 from sharder.folder.recipe import Reading, Selection, Source, SourceFile
 from sharder.safe_text import get_logger
-from sharder.sources import declared, kinds, name_doubts, passed_over, patterns
+from sharder.sources import configs, declared, kinds, name_doubts, passed_over, patterns
 from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, find_dead_files, folder_and_above
 from sharder.sources.listing import Listing
 from sharder.units import plural, some
@@ -291,8 +291,6 @@ class _Search:
         return declared.is_saved(self._listing, folder)
 
     def _files_by_card(self, folder: str, argument: Argument) -> list[str]:
-        from sharder.sources import configs
-
         listing, reading = self._listing, self._reading
         names, is_by_lines = configs.files_of(configs.DataSet(listing, folder), self._selection, reading)
         paths = [posixpath.join(folder, name) for name in names]

@@ -229,7 +229,7 @@ class _Search:
     def _candidates(self, argument: Argument, is_data_set: bool) -> list[_Candidate]:
         listing, base = self._listing, argument.base
         is_folder = not argument.glob and listing.is_folder(base)
-        if is_folder and listing.resolve(base) == self._out:
+        if not argument.glob and listing.resolve(base) == self._out:
             raise SharderError(f"{argument.name} is also the output folder. Choose another one with --out.")
         found = patterns.matches(listing, base, argument.glob) if argument.glob else [base]
         if not found:

@@ -72,13 +72,13 @@ class RowOptions(AllowOptions, MapOptions, total=False):
 class SourceOptions(RowOptions, total=False):
     """How any source is found and read."""
 
-    config: Annotated[str | None, OfFiles("NAME", "Config of a Hub data set, or of a folder with a card.")]
+    config: Annotated[str | None, OfFiles("NAME", "Config of a data set: on the Hub, on disk or in a bucket.")]
     source_split: Annotated[
         str | None, OfFiles("NAME", "Split of a data set that has some. Default: train, or the only one.")
     ]
     data_files: Annotated[
         Globs | Mapping[str, Globs] | None,
-        OfFiles("GLOB", "Files of a Hub data set, in place of a config. Repeatable.", repeatable=True),
+        OfFiles("GLOB", "Files of a data set, in place of a config. Repeatable.", repeatable=True),
     ]
     exclude: Annotated[Globs | None, OfFiles("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)]
     file_type: Annotated[

@@ -217,7 +217,7 @@ def test_a_worker_whose_parent_ends_while_starting_it_prints_nothing():
     program = (
         "import os; from multiprocess import util; from sharder.workers.pool import ProcessPool\n"
         "spawn = util.spawnv_passfds\n"
-        "util.spawnv_passfds = lambda *given: os._exit(7) if (pid := spawn(*given)) and 'spawn_main' in str(given) else pid\n"
+        "util.spawnv_passfds = lambda *a: os._exit(7) if (pid := spawn(*a)) and 'spawn_main' in str(a) else pid\n"
         "ProcessPool(1)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)

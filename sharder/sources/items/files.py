@@ -19,7 +19,7 @@ from sharder.sources.items.letters import BETWEEN_TEXTS, letters_of
 from sharder.sources.items.rows import rows_of
 from sharder.sources.items.runs import MATCH_LETTERS
 from sharder.sources.locate import Names, locate
-from sharder.sources.origins import HubOrigin, Origin
+from sharder.sources.origins import HubOrigin, Origin, RemoteOrigin
 
 _READING = Reading(lines=True, whole_rows=True, allow=WORDS)  # test data, and the same data twice, are meant here
 _MOST_CHARACTERS = 300_000_000
@@ -53,6 +53,8 @@ def _origin_of(name: str) -> Origin:
     origin = locate(Names([name]), Selection(), _READING, None)
     if isinstance(origin, HubOrigin):
         return HubOrigin(replace(origin.source, selection=Selection(data_files=("**",))))
+    if isinstance(origin, RemoteOrigin):
+        return replace(origin, all_splits=True)
     return origin
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from sharder.folder.ledger import MANIFEST
 from sharder.remote.bucket_client import AbsentError, BucketClient, PreconditionError, UnsupportedError
 from sharder.remote.bucket_upload import BucketUploader
-from sharder.remote.patience import TransientError
 from sharder.remote.ranges import ChangedError, Ranges, RemoteFile
 from sharder.remote.remote import Entry, OvertakenError, SentBytes, Upload
+from sharder.remote.retry import TransientError
 from sharder.remote.storage import Fetching, File
 from sharder.remote.store import Store
 

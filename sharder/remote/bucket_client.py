@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from sharder import __version__, threads
 from sharder.errors import SharderError, missing_extra
 from sharder.remote import aws_profile
-from sharder.remote.patience import Patience, Service, TransientError
+from sharder.remote.retry import Patience, Service, TransientError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore

@@ -13,7 +13,7 @@ import numpy as np
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.remote.link import Link
-from sharder.remote.patience import Patience
+from sharder.remote.retry import Patience
 from sharder.remote.storage import RANGE_BYTES, Fetching, File
 from sharder.units import divide_up
 

@@ -6,12 +6,12 @@ from urllib.parse import quote, urlsplit
 import requests
 
 from sharder.errors import SharderError
+from sharder.remote.http import HttpRanges
 from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
-from sharder.remote.hub.http_ranges import HttpRanges
 from sharder.remote.hub.refusals import MissingError
-from sharder.remote.patience import Service, TransientError
 from sharder.remote.ranges import ChangedError, RemoteFile
 from sharder.remote.remote import Entry, Remote
+from sharder.remote.retry import Service, TransientError
 from sharder.remote.storage import Fetching, File
 
 

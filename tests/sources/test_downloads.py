@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.remote import patience
+from sharder.remote import retry
 from sharder.remote.hub.connection import HubEnvironment
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.ranges import RemoteFile
@@ -129,7 +129,7 @@ def test_a_server_that_never_honours_ranges_is_read_in_sequence(hub, download, c
 def test_ten_minutes_of_outage_are_ridden_out_visibly(hub, download, monkeypatch, caplog, minutes):
     download()
     clock = [0.0]  # the client's waits pass at once, on a clock of its own
-    monkeypatch.setattr(patience, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
     monkeypatch.setattr(
         download.client.connection.patience, "wait", lambda seconds: clock.__setitem__(0, clock[0] + max(0, seconds))
     )

@@ -21,7 +21,7 @@ from sharder import __version__
 from sharder.endpoint import read_endpoint
 from sharder.errors import SharderError, UsageError
 from sharder.remote.hub import refusals
-from sharder.remote.patience import THE_HUB, ExpiredError, Patience, TransientError
+from sharder.remote.retry import THE_HUB, ExpiredError, Patience, TransientError
 from sharder.terminal import excerpt
 from sharder.units import parse_count
 

@@ -12,10 +12,10 @@ import requests
 from sharder.errors import SharderError
 from sharder.folder.recipe import Source, SourceFile
 from sharder.remote.checksum import SHA256, Checksum, is_sha256
+from sharder.remote.http import HttpRanges
 from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
-from sharder.remote.hub.http_ranges import HttpRanges
-from sharder.remote.patience import ExpiredError
 from sharder.remote.ranges import RemoteFile
+from sharder.remote.retry import ExpiredError
 from sharder.remote.storage import Fetching
 
 

@@ -12,8 +12,8 @@ from sharder.remote.checksum import SHA256, is_sha256
 from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
 from sharder.remote.hub.downloads import Downloads
 from sharder.remote.hub.refusals import MissingError
-from sharder.remote.patience import TransientError
 from sharder.remote.ranges import RemoteFile
+from sharder.remote.retry import TransientError
 
 XET = "xet:"  # how the version of a file begins that is listed by its Xet hash
 

@@ -10,8 +10,8 @@ from sharder import threads
 from sharder.errors import SharderError
 from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
 from sharder.remote.hub.refusals import LOG_IN
-from sharder.remote.patience import TransientError
 from sharder.remote.remote import OvertakenError, SentBytes, Upload
+from sharder.remote.retry import TransientError
 from sharder.terminal import excerpt
 from sharder.tokenizing.hub_files import allowing_slow_uploads, answer_behind
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import requests
 
 from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, host_of
-from sharder.remote.patience import TransientError
 from sharder.remote.ranges import Ranges, RemoteFile
+from sharder.remote.retry import TransientError
 from sharder.remote.storage import Fetching
 from sharder.safe_text import get_logger
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sharder.errors import SharderError
+from sharder.remote.failures import Failure, classify
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
@@ -36,6 +36,8 @@ class AwsProfile:
         if self._credentials is None:
             raise LookupError("The profile has no keys.")
         self._lock = threading.Lock()
+        self.name: str = self._session.profile_name
+        self.renewal_failure: Failure | None = None  # the latest, which obstore passes on only as text
         self.region: str | None = self._session.region_name
 
     def own_endpoint(self) -> str | None:
@@ -46,7 +48,11 @@ class AwsProfile:
     def keys(self) -> "S3Credential":
         """Return valid keys and the time at which they expire. obstore asks again five minutes before that time."""
         with self._lock:
-            keys, expires_at = self._credentials.get_frozen_credentials(), None
+            try:
+                keys, expires_at = self._credentials.get_frozen_credentials(), None
+            except Exception as error:  # botocore's errors share no base class
+                self.renewal_failure = classify(error)
+                raise
             # botocore keeps the expiry private, but it tells whether the keys expire within a given time.
             if expires_within := getattr(self._credentials, "refresh_needed", None):
                 seconds = bisect_left(range(_LONGEST_LIFE_SECONDS), True, key=expires_within) - 1
@@ -57,19 +63,3 @@ class AwsProfile:
             "token": keys.token,
             "expires_at": expires_at,
         }
-
-    def renewal_error(self) -> SharderError | None:
-        """Return an error if the keys cannot be renewed, and waiting for the network would not help."""
-        from botocore import exceptions
-
-        try:
-            self.keys()
-        except (exceptions.ConnectionError, exceptions.HTTPClientError):
-            pass
-        except Exception as error:  # its message can hold the output of a program that prints keys
-            return SharderError(
-                f"Cannot renew the keys of the AWS profile {self._session.profile_name} ({type(error).__name__}). Log "
-                "in again, for example with `aws sso login`, then run the same command again: what was finished is "
-                "kept."
-            )
-        return None

@@ -1,15 +1,15 @@
-"""A remote in a bucket of S3 or a store like it, of GCS, or of Azure."""
+"""A storage in a bucket: S3 or a store like it, GCS, or Azure."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sharder.folder.ledger import MANIFEST
-from sharder.remote.bucket_client import AbsentError, BucketClient, PreconditionError, UnsupportedError
+from sharder.remote.bucket_client import BucketClient
 from sharder.remote.bucket_upload import BucketUploader
-from sharder.remote.ranges import ChangedError, Ranges, RemoteFile
+from sharder.remote.failures import ChangedError, ConflictError, MissingError, TransientError, UnsupportedError
+from sharder.remote.ranges import NetworkStorage, RemoteFile
 from sharder.remote.remote import Entry, OvertakenError, SentBytes, Upload
-from sharder.remote.retry import TransientError
 from sharder.remote.storage import Fetching, File
 from sharder.remote.store import Store
 
@@ -19,46 +19,6 @@ if TYPE_CHECKING:
 _ETAG = "etag:"
 _HASH_ATTRIBUTE = "sha256"
 _BLOCK_BYTES = 1 << 18
-
-
-class _BucketRanges(Ranges):
-    """Reads ranges of a bucket's objects, each pinned by its ETag."""
-
-    def __init__(self, url: str, fetching: Fetching) -> None:
-        self.client = BucketClient(url, fetching.patient)
-        super().__init__(self.client.patience, fetching)
-        self._url = url
-
-    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        """Sent to another machine, as it is with each file, it uses that machine's keys."""
-        return _BucketRanges, (self._url, self.fetching_of_copy)
-
-    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
-        key, num_left = file.url.removeprefix(f"{self.client.name}/"), len(wanted)
-        try:
-            with self.client.explaining():
-                answer = self.client.store.get(key, options={"range": (wanted.start, wanted.stop)})
-                if (_version_of(answer.meta), answer.meta["size"]) != (file.version, file.size):
-                    raise ChangedError(file.name)
-                for block in map(bytes, answer.stream(_BLOCK_BYTES)):
-                    num_left -= len(block)
-                    self._link.bytes_received += len(block)
-                    yield block
-        except AbsentError:
-            raise ChangedError(file.name) from None
-        except Exception:
-            self._raise_if_shorter(key, file)
-            raise
-        if num_left:
-            raise TransientError(self.client.name, "the answer was cut short")
-
-    def _raise_if_shorter(self, key: str, file: RemoteFile) -> None:
-        """A range beyond an object's end is refused before its version is seen."""
-        size = file.size
-        with suppress(Exception):
-            size = self.client.store.head(key)["size"]
-        if size != file.size:
-            raise ChangedError(file.name) from None
 
 
 def _version_of(meta: Mapping[str, Any]) -> str:
@@ -74,52 +34,73 @@ def _condition(meta: "ObjectMeta | None", is_bare: bool) -> "PutMode":
     return {"e_tag": etag, "version": meta["version"]} if meta["version"] else {"e_tag": etag}
 
 
-class BucketRemote(Store):
-    """A prefix in S3 or a store like it, GCS or Azure."""
+class BucketRemote(NetworkStorage, Store):
+    """A prefix in a bucket. Each object is pinned by its ETag. A copy on another machine uses that machine's keys."""
 
     def __init__(self, url: str, fetching: Fetching) -> None:
-        super().__init__(url)
-        self._ranges = _BucketRanges(url, fetching)
-        self._client = self._ranges.client
+        self._client = BucketClient(url, fetching.waits_for_network)
+        super().__init__(url, fetching, self._client.retry)
         self._uploader = BucketUploader(self._client)
         self._needs_bare_etag = False
-
-    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        return BucketRemote, (self.url, self._ranges.fetching_of_copy)
 
     def _key(self, name: str) -> str:
         return self.url_of(name).removeprefix(self._client.name).removeprefix("/")
 
     def find(self, name: str) -> Entry | None:
+        key = self._key(name)
         try:
-            answer = self._client.call(lambda store: store.get(self._key(name), options={"head": True}))
-        except AbsentError:
+            answer = self._client.call(key, lambda store: store.get(key, options={"head": True}))
+        except MissingError:
             return None
         entry = Entry(name, answer.meta["size"], _version_of(answer.meta))
-        if sha256 := answer.attributes.get(_HASH_ATTRIBUTE):  # which a push has left. Any other put drops it
+        if sha256 := answer.attributes.get(_HASH_ATTRIBUTE):  # a push sets this, and any other put drops it
             self.note_hash(entry, sha256)
         return entry
 
-    def listing(self, folder: str = "") -> list[Entry]:
-        start = f"{self._key('')}/".removeprefix("/")
-        found = self._client.call(lambda store: store.list(self._key(folder) or None, chunk_size=1000).collect())
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        key, start = self._key(folder), f"{self._key('')}/".removeprefix("/")
+        if recursive:
+            found = self._client.call(key, lambda store: store.list(key or None, chunk_size=1000).collect())
+        else:
+            found = self._client.call(key, lambda store: store.list_with_delimiter(key or None)["objects"])
         entries = [Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta)) for meta in found]
         return sorted((entry for entry in entries if entry.size), key=lambda entry: entry.path)  # a folder has no bytes
 
     def open(self, entry: Entry) -> File:
-        return RemoteFile(self.url_of(entry.path), self.url_of(entry.path), entry.size, self._ranges, entry.digest)
+        return RemoteFile(self.url_of(entry.path), self.url_of(entry.path), entry.size, self, entry.digest)
 
-    def bytes_received(self) -> int:
-        return self._ranges.bytes_received()
+    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
+        key, num_left = file.url.removeprefix(f"{self._client.name}/"), len(wanted)
+        try:
+            with self._client.explaining(key):
+                answer = self._client.store.get(key, options={"range": (wanted.start, wanted.stop)})
+                if (_version_of(answer.meta), answer.meta["size"]) != (file.version, file.size):
+                    raise ChangedError(file.name)
+                for block in map(bytes, answer.stream(_BLOCK_BYTES)):
+                    num_left -= len(block)
+                    self._link.bytes_received += len(block)
+                    yield block
+        except MissingError:
+            raise ChangedError(file.name) from None
+        except Exception:
+            self._raise_if_resized(key, file)
+            raise
+        if num_left:
+            raise TransientError(self._client.name, "the answer was cut short")
 
-    def close(self) -> None:
-        self._client.patience.cancel()
+    def _raise_if_resized(self, key: str, file: RemoteFile) -> None:
+        """Check the object's size. A range beyond its end is refused, and that answer shows no ETag."""
+        size = file.size
+        with suppress(Exception):
+            size = self._client.store.head(key)["size"]
+        if size != file.size:
+            raise ChangedError(file.name) from None
 
     def _put(self, upload: Upload, sent: SentBytes) -> None:
         self._uploader.put(self._key(upload.name), upload.path, {_HASH_ATTRIBUTE: upload.sha256}, sent)
 
     def _put_claim(self, name: str, data: bytes) -> None:
-        self._client.call(lambda store: store.put(self._key(name), data))
+        self._client.call(self._key(name), lambda store: store.put(self._key(name), data))
 
     def _put_manifest(self, data: bytes, before: Entry | None) -> None:
         """Replace the manifest, on the condition that no other push has replaced it.
@@ -128,7 +109,7 @@ class BucketRemote(Store):
         manifest has not changed, it is tried in the other form.
         """
         for is_bare in (self._needs_bare_etag, not self._needs_bare_etag):
-            with suppress(PreconditionError):
+            with suppress(ConflictError):
                 self._put_manifest_if(data, _condition(self._unchanged_manifest(before), is_bare))
                 self._needs_bare_etag = is_bare and before is not None
                 return
@@ -136,8 +117,8 @@ class BucketRemote(Store):
 
     def _unchanged_manifest(self, before: Entry | None) -> "ObjectMeta | None":
         try:
-            now = self._client.call(lambda store: store.head(self._key(MANIFEST)))
-        except AbsentError:
+            now = self._client.call(self._key(MANIFEST), lambda store: store.head(self._key(MANIFEST)))
+        except MissingError:
             now = None
         if (now and _version_of(now)) != (before and before.digest):
             raise OvertakenError(self.url)
@@ -146,11 +127,11 @@ class BucketRemote(Store):
     def _put_manifest_if(self, data: bytes, condition: "PutMode") -> None:
         key = self._key(MANIFEST)
         try:
-            self._client.call(lambda store: store.put(key, data, mode=condition), len(data))
+            self._client.call(key, lambda store: store.put(key, data, mode=condition), len(data))
         except UnsupportedError:  # on such a store, two pushes of the same data may leave the shorter manifest
-            self._client.call(lambda store: store.put(key, data, use_multipart=False), len(data))
+            self._client.call(key, lambda store: store.put(key, data, use_multipart=False), len(data))
 
     def _delete_claim(self, name: str) -> None:
-        """Keys that may not delete leave it, where it does no harm."""
+        """Try to delete a claim. If the keys may not delete, it stays and does no harm."""
         with suppress(Exception):
-            self._client.call(lambda store: store.delete(self._key(name)))
+            self._client.call(self._key(name), lambda store: store.delete(self._key(name)))

@@ -1,7 +1,6 @@
 """Calls to S3, GCS and Azure through obstore, with the user's usual variables and profiles."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,9 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from sharder import __version__, threads
-from sharder.errors import SharderError, missing_extra
+from sharder.errors import UsageError, missing_extra
 from sharder.remote import aws_profile
-from sharder.remote.retry import Patience, Service, TransientError
+from sharder.remote.failures import (
+    ConflictError,
+    Failure,
+    Kind,
+    MissingError,
+    StorageError,
+    UnsupportedError,
+    classify_obstore,
+)
+from sharder.remote.retry import RetryPolicy, Service
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -24,35 +32,21 @@ _KEYS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME, with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
 }
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_STATUS = re.compile(r"status code: (\d{3})")
-_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
-_EXPIRED = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken")
+_SENT_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
 _ANSWER_SECONDS = 20
 _SLOWEST_BYTES_PER_SECOND = 62_500  # 0.5 Mbit/s. A body that is sent more slowly looks like a dead connection
 # obstore repeats a single part, for up to three minutes. Once it gives up, the whole file must be sent again.
 _RETRIES, _RETRIES_OF_A_PART = 2, 30
 
 
-class AbsentError(SharderError):
-    """There is no such object."""
-
-
-class PreconditionError(SharderError):
-    """The object is not as the call has asked it to be."""
-
-
-class UnsupportedError(SharderError):
-    """The store does not do that."""
-
-
 class BucketClient:
-    """One bucket. The library's own messages can hold a signature, so only their status and code are shown."""
+    """Makes requests to one bucket, and explains its refusals."""
 
-    def __init__(self, url: str, is_patient: bool) -> None:
+    def __init__(self, url: str, waits_for_network: bool) -> None:
         self._scheme, self._bucket = urlsplit(url)[:2]
         self.name = f"{self._scheme}://{self._bucket}"
         to_check = f"the network, the bucket's endpoint, and the keys in {_KEYS[self._scheme]}"
-        self.patience = Patience(self.name, is_patient, None, Service("the bucket", to_check))
+        self.retry = RetryPolicy(Service("the bucket", self.name, to_check), waits_for_network)
         self._profile: aws_profile.AwsProfile | None = None
         self._settings: dict[str, Any] | None = None
         self._stores: dict[int, ObjectStore] = {}  # by their timeout, which obstore cannot set for a single request
@@ -84,71 +78,98 @@ class BucketClient:
             store: ObjectStore = from_url(self.name, client_options=options, retry_config=retries, **self._settings)  # type: ignore[call-overload]
         except ImportError:
             raise missing_extra("An AWS profile", "boto3", "cloud") from None
+        except UsageError:
+            raise
         except Exception as error:  # obstore's and botocore's share no base class
-            raise SharderError(
+            raise StorageError(
                 f"Cannot use {self.name} with the present settings ({type(error).__name__}). Check "
                 f"{_KEYS[self._scheme]}."
             ) from None
         return store
 
     def call(
-        self, action: Callable[["ObjectStore"], T], body_bytes: int = 0, progress: Callable[[], int] = lambda: 0
+        self,
+        key: str,
+        action: Callable[["ObjectStore"], T],
+        body_bytes: int = 0,
+        progress: Callable[[], int] = lambda: 0,
     ) -> T:
         """Repeat the action until it succeeds or fails for good. It runs in a thread, since obstore ignores Ctrl-C.
 
-        `body_bytes` is the size of the largest request that the action sends.
+        `key` names the object or folder in messages. `body_bytes` is the size of the action's largest request.
         """
         store = self._store_for(body_bytes)
 
         def attempt() -> T:
-            with self.explaining():
+            with self.explaining(key):
                 return action(store)
 
-        return threads.result(threads.start(self.patience.retrying, attempt, progress))
+        return threads.result(threads.start(self.retry.run, attempt, progress))
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, key: str) -> Iterator[None]:
         """Turn the library's errors into sharder's."""
         from obstore import exceptions
 
         try:
             yield
-        except (exceptions.BaseError, FileNotFoundError, NotImplementedError) as error:
-            raise self._explain(error) from None
-        self.patience.note_answer(self.name)
+        except (exceptions.BaseError, FileNotFoundError, NotImplementedError, ValueError) as error:
+            failure = classify_obstore(error)
+            if failure.status:
+                self.retry.note_answer(self.name)
+            elif failure.kind is Kind.DENIED and self._profile and (renewal := self._profile.renewal_failure):
+                self.retry.raise_if_transient(renewal, self.name)
+                raise StorageError(
+                    f"Cannot renew the keys of the AWS profile {self._profile.name} ({renewal.reason}). Log in again, "
+                    "for example with `aws sso login`, then run the same command again: what was finished is kept."
+                ) from None
+            self.retry.raise_if_transient(failure, self.name)
+            raise self._explain(failure, f"{self.name}/{key}") from None
+        self.retry.note_answer(self.name)
 
-    def _explain(self, error: Exception) -> Exception:
-        from obstore import exceptions
-
-        status_found, code_found = _STATUS.search(str(error)), _CODE.search(str(error))
-        status, code = int(status_found[1]) if status_found else None, code_found[1] if code_found else ""
-        said = f"status {status} {code}".strip() if status else "no whole answer"
-        if status:
-            self.patience.note_answer(self.name)
-        if code in ("NoSuchBucket", "ContainerNotFound"):
-            return SharderError(f"There is no bucket {self.name}. Make it first, or check its name and the endpoint.")
-        if status == 404 or isinstance(error, FileNotFoundError | exceptions.NotFoundError):
-            return AbsentError(f"{self.name} has answered {said}. Check the address.")
-        if status == 412 or isinstance(error, exceptions.PreconditionError | exceptions.AlreadyExistsError):
-            return PreconditionError(f"{self.name} has answered {said}.")
-        if status == 501 or isinstance(error, NotImplementedError | exceptions.NotSupportedError):
-            return UnsupportedError(f"{self.name} cannot do what sharder has asked ({said}).")
-        if status in (401, 403) or code in _EXPIRED:
-            return SharderError(
-                f"{self.name} has refused the keys ({said}). They may be wrong, have expired, or not allow this. Check "
-                f"{_KEYS[self._scheme]}, then run the same command again: what was finished is kept."
-            )
-        if "redirect without LOCATION" in str(error) or code == "AuthorizationHeaderMalformed":
-            return SharderError(f"{self.name} is in another region. Name it in AWS_REGION.")
-        if status is None and self._profile and (renewal_error := self._profile.renewal_error()):
-            return renewal_error
-        if status is None or status in (408, 409, 429) or (status >= 500 and status != 507) or code == "RequestTimeout":
-            return TransientError(self.name, said)
-        return SharderError(f"{self.name} has refused a request ({said}). Check its settings and its quota.")
+    def _explain(self, failure: Failure, subject: str) -> StorageError:
+        reason, keys = failure.reason, _KEYS[self._scheme]
+        match failure.kind:
+            case Kind.NO_BUCKET:
+                return StorageError(
+                    f"There is no bucket {self.name}. Make it first, or check its name and the endpoint."
+                )
+            case Kind.MISSING:
+                return MissingError(f"{self.name} has answered {reason}. Check the address.")
+            case Kind.CONFLICT:
+                return ConflictError(f"{self.name} has answered {reason}.")
+            case Kind.UNSUPPORTED:
+                return UnsupportedError(f"{self.name} cannot do what sharder has asked ({reason}).")
+            case Kind.WRONG_REGION:
+                return StorageError(f"{self.name} is in another region. Name it in AWS_REGION.")
+            case Kind.DENIED if failure.status:
+                return StorageError(
+                    f"{self.name} has refused the keys ({reason}). They may be wrong, have expired, or not allow "
+                    f"this. Check {keys}, then run the same command again: what was finished is kept."
+                )
+            case Kind.DENIED:
+                return StorageError(f"The keys for {self.name} cannot be read. Check {keys}.")
+            case Kind.NO_RANGES:
+                return StorageError(
+                    f"{subject} cannot be read: the bucket sends it without its size, or ignores byte ranges. GCS does "
+                    "that for an object that is stored with Content-Encoding: gzip. Remove that setting, and give the "
+                    "object a name that ends in .gz."
+                )
+            case Kind.BAD_NAME:
+                return StorageError(
+                    f"Sharder cannot handle the name of an object at {subject} ({failure.message}). Rename or delete "
+                    "that object, or give an address that does not include it."
+                )
+        if failure.status:
+            return StorageError(f"{self.name} has refused a request ({reason}). Check its settings and its quota.")
+        return StorageError(f"A request for {subject} has failed ({failure.message}). Check the endpoint, and {keys}.")
 
 
 def _s3_settings(profile: aws_profile.AwsProfile | None) -> dict[str, Any]:
     """Return the settings that obstore does not find in the variables by itself."""
+    for variable in _SENT_IN_HEADERS:  # obstore would crash
+        if not os.environ.get(variable, "").isprintable():
+            raise UsageError(f"{variable} has a character that no key has, such as a line end. Set it again.")
     endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
     settings: dict[str, Any] = {"endpoint": endpoint}
     if profile:

@@ -44,7 +44,7 @@ class BucketUploader:
                 self._bytes_per_second = 0.0  # the link may have become too slow for a whole batch
                 raise
 
-        self._client.call(attempt, body_bytes=min(sent.total, part_bytes), progress=lambda: sent.count)
+        self._client.call(key, attempt, body_bytes=min(sent.total, part_bytes), progress=lambda: sent.count)
 
     def _batches(self, path: Path, part_bytes: int, sent: SentBytes) -> Iterator[bytes]:
         """Yield the file in batches, and measure how long each batch takes to arrive.
@@ -54,7 +54,7 @@ class BucketUploader:
         """
         with path.open("rb") as file:
             while True:
-                self._client.patience.raise_if_cancelled()
+                self._client.retry.raise_if_cancelled()
                 num_parts = max(1, int(min(self._bytes_per_second * _BATCH_SECONDS, _MOST_BATCH_BYTES) // part_bytes))
                 batch_bytes, started = num_parts * part_bytes, time.perf_counter()
                 is_last = file.tell() + batch_bytes >= sent.total

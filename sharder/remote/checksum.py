@@ -1,12 +1,13 @@
-"""Holding a download against the SHA-256 that its listing gives, whenever all of the file comes by in order."""
+"""Checking a download against the SHA-256 that its listing gives."""
 
 import hashlib
 import re
 import threading
 
 from sharder.remote.file_errors import DamagedFileError
+from sharder.remote.storage import File
 
-SHA256 = "sha256:"  # how such a digest begins in a recipe
+SHA256 = "sha256:"  # the prefix of such a digest in an entry
 
 
 def is_sha256(text: str) -> bool:
@@ -14,28 +15,22 @@ def is_sha256(text: str) -> bool:
 
 
 class Checksum:
-    """Of one pass over one file. After a gap in the bytes, it checks nothing."""
+    """Hashes one pass over a file. The hash is checked only if all of the file's bytes come by in order."""
 
-    def __init__(self, name: str, size: int, expected: str) -> None:
-        self.expected = expected
-        self._name = name
-        self._size = size
+    def __init__(self, file: File) -> None:
+        self.file = file
         self._position = 0
-        self._lock = threading.Lock()
         self._digest = hashlib.sha256()
+        self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[type, tuple[str, int, str]]:
-        return Checksum, (self._name, self._size, self.expected)  # another process begins afresh
-
-    def add(self, start: int, data: bytes | memoryview) -> None:
-        """From any thread."""
+    def add(self, start: int, data: memoryview) -> None:
         with self._lock:
             if start <= self._position < start + len(data):
                 self._digest.update(data[self._position - start :])
                 self._position = start + len(data)
-        if self._position == self._size and self._digest.hexdigest() != self.expected:
+        if self._position == self.file.size and self._digest.hexdigest() != self.file.sha256:
             raise DamagedFileError(
-                self._name,
-                f"{self._name} has arrived with another SHA-256 than the Hub lists. Run the same command again; if "
-                "this comes back, the mirror or proxy is at fault.",
+                self.file.name,
+                f"{self.file.name} has arrived with another SHA-256 than the Hub lists. Run the same command again; "
+                "if this comes back, the mirror or proxy is at fault.",
             )

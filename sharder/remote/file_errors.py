@@ -1,4 +1,4 @@
-"""Failures after which a build must know which source file it was."""
+"""Errors about the content of a source file. They name the file, so that a build can withdraw its shards."""
 
 from sharder.errors import SharderError
 from sharder.safe_text import printable
@@ -15,8 +15,8 @@ class SourceFileError(SharderError):
 
 
 class DamagedFileError(SourceFileError):
-    """It has failed a check of its whole, so that any text that came from it may be wrong."""
+    """The file has failed its checksum, so any text that came from it may be wrong."""
 
 
 class BadRecordError(SourceFileError):
-    """A record of it cannot be read."""
+    """One record of the file cannot be read."""

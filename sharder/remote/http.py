@@ -1,24 +1,167 @@
-"""Ranges over HTTP, from servers that may cut a body short, send other bytes, or ignore the range."""
+"""Sharder's own HTTP reads: single requests over connections that stay open, and byte ranges on top of them.
 
+A server may cut a body short, send other bytes than were requested, or ignore the range. huggingface_hub and obstore
+accept some of these answers as good, so they are not used for this.
+"""
+
+import math
+import os
+import ssl
+import sys
 import threading
-from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urljoin, urlsplit
 
 import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
-from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, host_of
-from sharder.remote.ranges import Ranges, RemoteFile
-from sharder.remote.retry import TransientError
+from sharder import __version__
+from sharder.errors import UsageError
+from sharder.remote.failures import Failure, StorageError, TransientError, classify, classify_answer
+from sharder.remote.ranges import NetworkStorage, RemoteFile
+from sharder.remote.retry import RetryPolicy, Service
 from sharder.remote.storage import Fetching
 from sharder.safe_text import get_logger
 
 log = get_logger(__name__)
 
+REQUEST_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
+DEFAULT_READ_SECONDS = 20  # between two bytes
+_CONNECT_SECONDS = 5
+_FIRST_READ_SECONDS = 35  # at most, so that a host that never answers is named within a minute
+_MOST_REDIRECTS = 8
 _FIRST_BLOCK_BYTES = 1 << 14  # so that a slow link shows progress soon
 _BLOCK_BYTES = 1 << 18
 _IGNORED_RANGES_BEFORE_GIVING_IN = 3
+
+
+def host_of(url: str) -> str:
+    """Return the host of an address, with its port and without any password."""
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+class _SystemTrust(HTTPAdapter):
+    """Trusts SSL_CERT_FILE, SSL_CERT_DIR and the system's store, and also certifi or REQUESTS_CA_BUNDLE.
+
+    All are loaded here, once. requests would have each new connection load its bundle into the context that the
+    others are using, which is slow, and can crash their handshakes.
+    """
+
+    def __init__(self) -> None:
+        self._context = _trusting_context()
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH
+        try:
+            if Path(bundle).is_dir():
+                self._context.load_verify_locations(capath=bundle)
+            else:
+                self._context.load_verify_locations(cafile=bundle)
+        except OSError as error:
+            raise UsageError(f"Cannot load the certificates in {bundle} ({error}). Check REQUESTS_CA_BUNDLE.") from None
+        super().__init__(pool_maxsize=64)
+
+    def build_connection_pool_key_attributes(self, request, verify, cert=None):  # type: ignore[no-untyped-def]
+        host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {"ssl_context": self._context, "cert_reqs": "CERT_REQUIRED"}
+
+    def cert_verify(self, conn, url, verify, cert):  # type: ignore[no-untyped-def]
+        """Do nothing, because the context verifies certificates."""
+
+
+def _trusting_context() -> ssl.SSLContext:
+    if sys.platform == "darwin" and not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        import truststore  # Python itself does not read the keychain
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return ssl.create_default_context()
+
+
+class HttpClient(ABC):
+    """Makes single requests, from any thread. It follows redirects itself, so that it can tell the hosts apart."""
+
+    def __init__(self, service: Service, fetching: Fetching, read_seconds: float = DEFAULT_READ_SECONDS) -> None:
+        self.retry = RetryPolicy(service, fetching.waits_for_network, fetching.pause_file)
+        self._read_seconds = read_seconds
+        self._session = requests.Session()
+        self._session.headers["User-Agent"] = f"sharder/{__version__}"
+        self._session.mount("http://", HTTPAdapter(pool_maxsize=64))
+        self._session.mount("https://", _SystemTrust())
+
+    @abstractmethod
+    def _explain(self, failure: Failure, response: requests.Response, subject: str) -> Exception:
+        """Return the error for an answer that is neither a success nor transient."""
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Add credentials to a request. By default there are none, not even those of a .netrc file."""
+        return request
+
+    def close(self) -> None:
+        self.retry.cancel()
+        self._session.close()
+
+    def get(self, url: str, subject: str, headers: dict[str, str] | None = None) -> requests.Response:
+        """Return a successful response, whose body is still to be read. `subject` names the file in messages.
+
+        The response may be a proxy's block page, so the caller calls `retry.note_answer` once it has checked it.
+        """
+        response, _ = self._follow("GET", url, subject, headers or {}, lambda _: True)
+        return response
+
+    def raise_for(self, error: Exception, url: str) -> NoReturn:
+        """Raise sharder's error for one of REQUEST_ERRORS, whose own message holds the address."""
+        failure, host = classify(error), host_of(url)
+        self.retry.raise_if_transient(failure, host)
+        raise StorageError(f"Cannot make a request to {host} ({failure.reason}). Check any proxy's settings.") from None
+
+    def _follow(
+        self, method: str, url: str, subject: str, headers: dict[str, str], goes_on_to: Callable[[str], bool]
+    ) -> tuple[requests.Response, str]:
+        """Follow redirects. Return the last response, and the address that it came from or points to."""
+        for _ in range(_MOST_REDIRECTS):
+            response = self._send(method, url, headers)
+            if response.status_code >= 300 and not response.is_redirect:
+                with response:
+                    failure = classify_answer(response.status_code, response.headers)
+                    if response.status_code == 429:
+                        self._pause_as_asked(response)
+                    self.retry.raise_if_transient(failure, host_of(url))
+                    raise self._explain(failure, response, subject)
+            if method == "HEAD" or response.is_redirect:
+                self.retry.note_answer(host_of(url))
+                response.raw.drain_conn()  # this leaves the connection open for the next request
+            if not response.is_redirect:
+                return response, url
+            url = urljoin(url, response.headers["Location"])
+            if not goes_on_to(url):
+                return response, url
+        raise StorageError(f"{subject} cannot be read: {host_of(url)} redirects without end. Check the address.")
+
+    def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
+        is_known = self.retry.waits_long_for(host_of(url))
+        read_seconds = self._read_seconds if is_known else min(self._read_seconds, _FIRST_READ_SECONDS)
+        try:
+            return self._session.request(
+                method,
+                url,
+                headers=headers,
+                auth=self._authorize,
+                stream=True,
+                allow_redirects=False,
+                timeout=(_CONNECT_SECONDS, read_seconds),
+            )
+        except REQUEST_ERRORS as error:
+            self.raise_for(error, url)
+
+    def _pause_as_asked(self, response: requests.Response) -> None:
+        with suppress(urllib3.exceptions.InvalidHeader):
+            seconds = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", ""))
+            self.retry.pause(math.ceil(seconds), f"{host_of(response.url)} is busy", "")
 
 
 @dataclass
@@ -30,21 +173,22 @@ class _Body:
     position: int
 
 
-class HttpRanges(Ranges):
+class HttpStorage(NetworkStorage):
     """Reads ranges over HTTP, or whole files in sequence from a server that ignores ranges."""
 
-    def __init__(self, connection: Connection, fetching: Fetching) -> None:
-        super().__init__(connection.patience, fetching)
-        self.connection = connection
+    def __init__(self, url: str, fetching: Fetching, client: HttpClient) -> None:
+        super().__init__(url, fetching, client.retry)
+        self._http = client
         self._ranges_ignored = 0  # in a row
         self._in_sequence = threading.Lock()
         self._left_open: _Body | None = None
 
     @abstractmethod
-    def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response: ...
+    def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
+        """Request a file with those headers."""
 
     def close(self) -> None:
-        self.connection.close()
+        self._http.close()
 
     @property
     def _sends_whole_files(self) -> bool:
@@ -58,12 +202,12 @@ class HttpRanges(Ranges):
                 yield self._next_block(body, wanted.stop)
 
     def _next_block(self, body: _Body, end: int) -> bytes:
-        self.patience.raise_if_cancelled()
+        self.retry.raise_if_cancelled()
         block_bytes = min(_FIRST_BLOCK_BYTES + self._link.bytes_received // 64, _BLOCK_BYTES)
         try:
             block: bytes = body.response.raw.read(min(end - body.position, block_bytes))
-        except NETWORK_ERRORS as error:
-            raise TransientError(host_of(body.response.url), type(error).__name__) from None
+        except REQUEST_ERRORS as error:
+            self._http.raise_for(error, body.response.url)
         if not block:
             raise TransientError(host_of(body.response.url), "the answer was cut short")
         body.position += len(block)
@@ -72,7 +216,7 @@ class HttpRanges(Ranges):
 
     @contextmanager
     def _body(self, file: RemoteFile, wanted: range) -> Iterator[_Body]:
-        """An open response from which reading on leads to those bytes."""
+        """Provide an open response that is at the start of those bytes, or before it."""
         if not self._sends_whole_files:
             body = self._open(file, wanted)
             with body.response:
@@ -94,10 +238,10 @@ class HttpRanges(Ranges):
         if response.status_code == 206:
             if response.headers.get("Content-Range") == f"bytes {wanted.start}-{wanted[-1]}/{file.size}":
                 self._ranges_ignored = 0
-                self.patience.note_answer(host_of(response.url))
+                self.retry.note_answer(host_of(response.url))
                 return _Body(file, response, wanted.start)
         elif response.status_code == 200 and response.headers.get("Content-Length") in (None, str(file.size)):
-            self.patience.note_answer(host_of(response.url))
+            self.retry.note_answer(host_of(response.url))
             if len(wanted) < file.size:
                 self._note_ignored_range(host_of(response.url))
             return _Body(file, response, 0)

@@ -19,7 +19,7 @@ class Climb:
     """Doubles the connections for as long as that raises the rate, and then rests.
 
     After each rest, which is twice as long as the one before, it climbs again from half as many. So it follows a line
-    that gets better or worse, and no false measure holds for long.
+    that gets better or worse, and no wrong measurement counts for long.
     """
 
     def __init__(self, most: int) -> None:
@@ -30,7 +30,7 @@ class Climb:
         self._next_rest: float = _FIRST_REST_SECONDS
 
     def note(self, num_bytes: int, seconds: float) -> None:
-        """What has arrived over some time in which all the connections were in use."""
+        """Take a measurement from a time in which all connections were in use."""
         rate = num_bytes / seconds
         if self._rest_left > 0:
             self._rest_left -= seconds
@@ -58,12 +58,12 @@ class Link:
     """Makes requests in the order in which they are asked for, as many at a time as the climb allows."""
 
     def __init__(self, most_connections: int) -> None:
-        self.bytes_received = 0  # which the requests add to
+        self.bytes_received = 0  # the requests add to this
         self._climb = Climb(most_connections)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._num_running = 0
-        self._changed_at = time.monotonic()  # the number of connections
+        self._changed_at = time.monotonic()  # when the number of connections last changed
         self._counted_to = (self._changed_at, 0)  # a time, and the bytes by then
         self._full_seconds, self._full_bytes = 0.0, 0  # while all connections were in use
 
@@ -94,14 +94,14 @@ class Link:
             self._fill()
 
     def _count(self) -> None:
-        """Where fewer requests run than may, it is their reader that sets the rate."""
+        """Count the time and bytes since the last call if all connections were in use. Otherwise the reader is slow."""
         (then, bytes_then), self._counted_to = self._counted_to, (time.monotonic(), self.bytes_received)
         if self._num_running >= self.connections:
             self._full_seconds += self._counted_to[0] - then
             self._full_bytes += self._counted_to[1] - bytes_then
 
     def _measure(self, began: float) -> None:
-        """When a request ends. A measure must span a whole one, with its wait for the first byte."""
+        """Pass on a measurement, once it spans a whole request with its wait for the first byte."""
         now, before = self._counted_to[0], self.connections
         if began >= self._changed_at and self._full_seconds >= max(0.9 * (now - began), _SHORTEST_MEASURE_SECONDS):
             self._climb.note(self._full_bytes, self._full_seconds)

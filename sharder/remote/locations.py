@@ -1,4 +1,4 @@
-"""From an address as it is typed to its remote. Each kind's client is imported when it is needed."""
+"""Opening the storage for an address, or for a recorded source. Each client is imported only when it is needed."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from sharder.errors import UsageError
 from sharder.paths import is_address
 
 if TYPE_CHECKING:
+    from sharder.folder.recipe import Source
     from sharder.remote.remote import Remote, WritableRemote
     from sharder.remote.storage import Fetching
 
@@ -20,7 +21,7 @@ _FORMS = "hf://datasets/owner/name[@revision][/folder], s3://, gs://, az://, a p
 
 
 def parse_address(given: object) -> str:
-    """In the form in which it is shown and recorded: a path is absolute, and there is no slash at the end."""
+    """Check an address, and return the form that is shown and recorded: absolute, and with no slash at the end."""
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text:
         raise UsageError(f"An address is needed: {_FORMS}.")
@@ -40,35 +41,54 @@ def parse_address(given: object) -> str:
 
 
 def hub_parts(url: str) -> tuple[str, str | None, str] | None:
-    """Of an address on the Hub: the repository, the revision and the path within it."""
+    """Return the repository, the revision and the folder of an address on the Hub, or None for any other address."""
     if found := _HUB.fullmatch(url.rstrip("/")):
         return found["repo"], found["revision"] and unquote(found["revision"]), found["folder"] or ""
     return None
 
 
 def open_remote(url: str, fetching: "Fetching", commit: str | None = None) -> "Remote":
-    """`url` is from `parse_address`. On the Hub, it shows that commit if one is given."""
+    """Open the storage at an address from `parse_address`. On the Hub, `commit` pins it."""
     if not is_address(url):
         from sharder.remote.on_path import PathRemote
 
         return PathRemote(Path(url))
     if parts := hub_parts(url):
-        from sharder.remote.hub.hub_remote import HubRemote
+        from sharder.remote.hub.repository import HubStorage
 
-        return HubRemote(url, *parts, commit, fetching)
+        return HubStorage(url, fetching, *parts, commit)
     if _BUCKET.fullmatch(url):
         from sharder.remote.bucket import BucketRemote
 
         return BucketRemote(url, fetching)
-    from sharder.remote.web import WebRemote
+    from sharder.remote.web import HttpsStorage
 
-    return WebRemote(parse_address(url), fetching)
+    return HttpsStorage(parse_address(url), fetching)
+
+
+def open_source_storage(source: "Source", fetching: "Fetching") -> "Remote":
+    """Open the storage that has a source's files, whose recorded entries are relative to it.
+
+    A Hub data set is opened at its recorded commit. If it has none yet, `storage.commit` gives the one to record.
+    """
+    assert source.can_be_read_again
+    if source.kind != "hub":
+        return open_remote(source.root, fetching)
+    from sharder.remote.hub.repository import HubStorage
+
+    url = f"hf://datasets/{source.root}"
+    return HubStorage(url, fetching, source.root, source.selection.revision, commit=source.revision)
 
 
 def open_writable(url: str) -> "WritableRemote":
+    """Open the storage at an address from `parse_address`, in order to push to it."""
     from sharder.remote.remote import WritableRemote
     from sharder.remote.storage import Fetching
 
+    if parts := hub_parts(url):
+        from sharder.remote.hub.hub_remote import HubRemote
+
+        return HubRemote(url, Fetching(), *parts)
     remote = open_remote(url, Fetching())
     if not isinstance(remote, WritableRemote):
         raise UsageError(f"{url} can only be read. Push to the bucket, the Hub or the path behind it.")

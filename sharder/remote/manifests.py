@@ -1,11 +1,11 @@
-"""A remote's manifest. It is a stranger's input, so it may name nothing but shards within its folder."""
+"""Reading the manifest in a storage. It is untrusted input, so it may name only shards within its own folder."""
 
 import re
 
 from sharder.folder import layout, ledger
 from sharder.folder.manifest import Manifest
 from sharder.remote.checksum import is_sha256
-from sharder.remote.ranges import ChangedError
+from sharder.remote.failures import ChangedError
 from sharder.remote.remote import Entry, Remote
 
 _ATTEMPTS = 5  # a running push can replace it between finding and reading
@@ -51,7 +51,7 @@ def _check_shards(manifest: Manifest) -> None:
 
 
 def is_shard_name(name: str) -> bool:
-    """Of a name within the folder: whether it can be nothing else there, on any system."""
+    """Return whether a relative name can only be a shard, and no other file of the folder, on any system."""
     parts = name.lower().split("/")
     if parts[0].rstrip(". ") in ("index", "tokenizer", ledger.MANIFEST) or not name.lower().endswith((".npy", ".bin")):
         return False

@@ -1,42 +1,29 @@
-"""A remote that is a path, such as a mounted volume."""
+"""A storage on this machine: a source's folder, or a mounted volume."""
 
 import hashlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from sharder.errors import SharderError, cannot_read
 from sharder.folder import files
 from sharder.folder.ledger import LOCAL, MANIFEST
-from sharder.remote.ranges import ChangedError
 from sharder.remote.remote import Entry, OvertakenError, SentBytes, Upload
 from sharder.remote.storage import RANGE_BYTES, File, LocalFile
 from sharder.remote.store import Store
 
-_DRAFTS = f"{files.PRIVATE}/arriving"
-
-
-@dataclass(frozen=True)
-class _PathFile(LocalFile):
-    def read(self, start: int, end: int) -> bytes:
-        try:
-            return super().read(start, end)
-        except SharderError:
-            stamp = files.stamp(self.name)
-            if stamp and (stamp.size, stamp.mtime_ns) == (self.size, self.mtime_ns):
-                raise
-            raise ChangedError(self.name) from None
+_TEMPORARY = f"{files.PRIVATE}/arriving"
 
 
 class PathRemote(Store):
-    """A folder on this machine, such as one on a mounted volume."""
+    """A folder on this machine. Each file is pinned by its size and its modification time."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        super().__init__(str(self.root))
+        self.url = str(self.root)
 
     def find(self, name: str) -> Entry | None:
         path = self.root / name
@@ -48,17 +35,18 @@ class PathRemote(Store):
             raise cannot_read(path, error) from error
         return Entry(name, status.st_size if path.is_file() else 0, mtime_ns=status.st_mtime_ns)
 
-    def listing(self, folder: str = "") -> list[Entry]:
-        paths = (Path(parent, name) for parent, _, names in os.walk(self.root / folder) for name in names)
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        folders = islice(os.walk(self.root / folder), None if recursive else 1)
+        paths = (Path(parent, name) for parent, _, names in folders for name in names)
         found = map(self.find, sorted(path.relative_to(self.root).as_posix() for path in paths))
         return [entry for entry in found if entry]
 
     def open(self, entry: Entry) -> File:
         path = self.root / entry.path
-        return _PathFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
+        return LocalFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
 
     def refuse_if_same_file(self, name: str, path: Path) -> None:
-        """By a symbolic link or a second mount. A hard link is as good as a copy."""
+        """Detect a symbolic link or a second mount. A hard link is as good as a copy."""
         own = self.root / name
         is_same_data = own.exists() and path.exists() and own.samefile(path)
         if is_same_data and (own.resolve() == path.resolve() or path.stat().st_nlink == 1):
@@ -97,28 +85,28 @@ class PathRemote(Store):
     def _put_manifest(self, data: bytes, before: Entry | None) -> None:
         def blocks() -> Iterator[bytes]:
             yield data
-            if self.find(MANIFEST) != before:  # as late as can be
+            if self.find(MANIFEST) != before:  # checked as late as possible
                 raise OvertakenError(self.url)
 
         self._write(MANIFEST, hashlib.sha256(data).hexdigest(), blocks())
 
     def _write(self, name: str, sha256: str, blocks: Iterable[bytes]) -> None:
-        """Drafts are named by their hash. Once the file is there, those of other pushes can go."""
-        draft, path = self.root / _DRAFTS / f"{sha256}-{uuid.uuid4().hex}", self.root / name
+        """Write a file through a temporary file, and then delete those that other pushes have left for it."""
+        temporary, path = self.root / _TEMPORARY / f"{sha256}-{uuid.uuid4().hex}", self.root / name
         with self._writing():
-            for folder in (draft.parent, path.parent):
+            for folder in (temporary.parent, path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             try:
-                with draft.open("wb") as file:
+                with temporary.open("wb") as file:
                     file.writelines(blocks)
                     files.sync(file)
-                files.publish(draft, path)
+                files.publish(temporary, path)
             except FileNotFoundError:
                 if not self.holds(name, sha256):
                     raise
             finally:
-                draft.unlink(missing_ok=True)
-            for other in draft.parent.glob(f"{sha256}-*"):
+                temporary.unlink(missing_ok=True)
+            for other in temporary.parent.glob(f"{sha256}-*"):
                 with suppress(OSError):
                     other.unlink()
 
@@ -132,5 +120,5 @@ class PathRemote(Store):
             yield
         except OSError as error:
             raise SharderError(
-                f"Cannot write in {self.root}: {error.strerror}. What was sent is kept: mend that, and push again."
+                f"Cannot write in {self.root}: {error.strerror}. What was sent is kept: fix that, and push again."
             ) from error

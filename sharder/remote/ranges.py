@@ -1,19 +1,20 @@
-"""Byte ranges of remote files, whatever serves them: exactly the bytes asked for, or an error."""
+"""What all storages behind a network share: downloading a range in parts, and going on where a request broke."""
 
 import mmap
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from sharder import threads
-from sharder.errors import SharderError
 from sharder.remote.link import Link
-from sharder.remote.retry import Patience
+from sharder.remote.remote import Remote
+from sharder.remote.retry import RetryPolicy
 from sharder.remote.storage import RANGE_BYTES, Fetching, File
 from sharder.units import divide_up
 
@@ -25,35 +26,24 @@ _MOST_SPARE_BUFFERS = 3
 class RemoteFile(File):
     """A file that is downloaded."""
 
-    downloads: "Ranges"
-    version: str = ""  # what each answer must show, where the address alone does not pin the bytes
+    storage: "NetworkStorage"
+    version: str = ""  # each answer must show this version, if the address alone does not pin the bytes
     is_remote = True
 
     def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
-        return self.downloads.ranges_ahead(range_bytes)
+        return self.storage.ranges_ahead(range_bytes)
 
     def read(self, start: int, end: int) -> bytes:
         return self.view(start, end).tobytes() if start < end else b""
 
     def view(self, start: int, end: int) -> memoryview:
-        return self.downloads.read(self, range(start, end))
-
-
-class ChangedError(SharderError):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-
-    def __str__(self) -> str:
-        return (
-            f"{super().__str__()} has changed or gone since it was listed, so none of it is used. Put it back as it "
-            "was, or use a new folder."
-        )
+        return self.storage.download(self, range(start, end))
 
 
 class _Buffers:
-    """Memory for ranges. That of a usual one is used again, because fresh pages take longer than receiving does.
+    """Memory for ranges. Buffers of the usual size are reused, because fresh pages take longer than receiving does.
 
-    It is mapped, because the allocator would keep large blocks in each fetching thread's own arena.
+    The memory is mapped, because the allocator would keep large blocks in each downloading thread's own arena.
     """
 
     def __init__(self) -> None:
@@ -71,19 +61,33 @@ class _Buffers:
         return owner.data
 
 
-class Ranges(ABC):
-    """One client's downloads, from any thread. A range that breaks goes on from where it was."""
+class NetworkStorage(Remote):
+    """A storage whose files are downloaded. A subclass makes single requests, and this class runs and repeats them."""
 
-    def __init__(self, patience: Patience, fetching: Fetching) -> None:
-        self.patience = patience
-        # A copy for another process is made once the network is known to work, so it waits even for its first answer.
-        self.fetching_of_copy = replace(fetching, patient=True)
+    is_remote = True
+
+    def __init__(self, url: str, fetching: Fetching, retry: RetryPolicy) -> None:
+        self.url = url
+        self.retry = retry
+        self._fetching = fetching
         self._link = Link(fetching.most_connections)
         self._buffers = _Buffers()
 
     @abstractmethod
     def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
-        """All those bytes, by one request. A TransientError has the rest asked for again."""
+        """Yield those bytes from one request. After a TransientError, the rest is requested again."""
+
+    def _more_arguments(self) -> tuple[Hashable, ...]:
+        """Return what the constructor needs after `url` and `fetching` to open the same storage again."""
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A storage is sent once the network is known to work, so the copy waits even for its first answer.
+        fetching = replace(self._fetching, waits_for_network=True)
+        return _open_copy, (type(self), self.url, fetching, *self._more_arguments())
+
+    def close(self) -> None:
+        self.retry.cancel()
 
     @property
     def _sends_whole_files(self) -> bool:
@@ -93,14 +97,14 @@ class Ranges(ABC):
         return self._link.bytes_received
 
     def ranges_ahead(self, range_bytes: int) -> int:
-        """More than there are connections, so that none waits for the oldest range to be read."""
+        """Return a few more than there are connections, so that no connection waits for the reader."""
         if self._sends_whole_files:
             return 1
         usual = self._link.connections * 9 // 8 + 2
         return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
 
-    def read(self, file: RemoteFile, wanted: range) -> memoryview:
-        """A long range comes in parts, each on a connection of its own."""
+    def download(self, file: RemoteFile, wanted: range) -> memoryview:
+        """Return exactly those bytes. A long range comes in parts, each on a connection of its own."""
         data = self._buffers.take(len(wanted))
         num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
         step = divide_up(len(wanted), num_parts)
@@ -115,8 +119,19 @@ class Ranges(ABC):
         def read_the_rest() -> None:
             nonlocal num_filled
             for block in self._blocks(file, wanted[num_filled:]):
-                self.patience.raise_if_cancelled()
+                self.retry.raise_if_cancelled()
                 data[num_filled : num_filled + len(block)] = block
                 num_filled += len(block)
 
-        self.patience.retrying(read_the_rest, progress=lambda: num_filled)
+        self.retry.run(read_the_rest, progress=lambda: num_filled)
+
+
+_copies: dict[tuple[Hashable, ...], NetworkStorage] = {}
+
+
+def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> NetworkStorage:
+    """Open an unpickled storage once in each process, so that its tasks share connections and signed addresses."""
+    key = (make, *arguments)
+    if key not in _copies or _copies[key].retry.is_cancelled:
+        _copies[key] = make(*arguments)
+    return _copies[key]

@@ -1,91 +1,203 @@
-"""Reading a file in sequence. A remote one is fetched ahead, and the next file's start after its end."""
+"""The prefetcher, which downloads byte ranges before they are needed, and a file object that reads through it."""
 
 import io
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from sharder import threads
-from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
+from sharder.remote.checksum import Checksum
+from sharder.remote.storage import RANGE_BYTES, File
 from sharder.units import divide_up
 
-MOST_SKIPPED_BYTES = 8_000_000  # that are fetched all the same, since the file's hash needs them
+T = TypeVar("T")
+
+MOST_SKIPPED_BYTES = 8_000_000  # a gap up to this size is downloaded too, because the file's hash needs it
 _FIRST_BLOCK_BYTES = 1_000_000  # enough for a reader that wants only a header
 _SMALLEST_BLOCK_BYTES = 700_000
-_FEWEST_BLOCKS_AHEAD = 4  # of each file, when many are read side by side
+_FEWEST_RANGES_AHEAD = 4  # for each file, when many files are read side by side
 
 
-class ReadAhead:
-    """The spans of a remote file that will be read, in order. Once it is being read, one thread uses it."""
+class Prefetcher(Generic[T]):
+    """Yields each item with its bytes, in order, while the bytes of the next items are being downloaded.
 
-    def __init__(self, file: File, spans: Iterable[range]) -> None:
-        self.following: ReadAhead | None = None  # which gets the room that this no longer needs
-        self.is_all_wanted = False  # or else no more is fetched ahead than twice what has been read
-        self._file = file
-        self._spans = [span for span in spans if span]
-        self._block_bytes = max(RANGE_BYTES // file.side_by_side, _SMALLEST_BLOCK_BYTES)
-        self._unbegun = deque(self._spans)
-        self._begun: deque[tuple[range, Future[memoryview]]] = deque()
-        self._block, self._data = range(0), memoryview(b"")  # that is being read
-        self._bytes_read = 0
+    `locate` gives an item's file and byte range. Items are taken from `items` only when there is room for their
+    download. If `items` raises, the items before the error are still yielded. A file that has a SHA-256 is checked
+    against it, if the ranges cover all of that file in order. One thread at a time may iterate.
+    """
 
-    def view_from(self, position: int) -> memoryview:
-        """The bytes from there, which is within a span, to the end of their block."""
-        while position not in self._block:
-            if not self._leads_to(position):
-                self._begin_again_at(position)
-            self._take_block()
-        return self._data[position - self._block.start :]
+    def __init__(
+        self, items: Iterable[T], locate: Callable[[T], tuple[File, range]], is_all_wanted: bool = True
+    ) -> None:
+        self.is_all_wanted = is_all_wanted  # if not, it stays at most twice as far ahead as has been read
+        self.following: Prefetcher[Any] | None = None  # gets the spare room, once all items here have been started
+        self._locate = locate
+        self._checksum: Checksum | None = None
+        self._latest: tuple[File, range] | None = None  # the last download that was started
+        self._bytes_taken = 0
+        self.restart(items)
 
-    def finish(self) -> None:
-        """Let the rest come by, for the file's hash."""
-        while self._begun or self._unbegun:
-            self._take_block()
+    def restart(self, items: Iterable[T]) -> None:
+        """Drop the downloads that have been started, and go on with those items."""
+        self._items = iter(items)
+        self._started: deque[tuple[T, Future[memoryview]]] = deque()
+        self._error: Exception | None = None
 
-    def _leads_to(self, position: int) -> bool:
-        upcoming = self._begun[0][0] if self._begun else next(iter(self._unbegun), None)
-        return upcoming is not None and 0 <= position - upcoming.start <= MOST_SKIPPED_BYTES
+    def __iter__(self) -> Self:
+        return self
 
-    def _begin_again_at(self, position: int) -> None:
-        number = [position in span for span in self._spans].index(True)
-        self._begun.clear()
-        self._unbegun = deque([range(position, self._spans[number].stop), *self._spans[number + 1 :]])
-
-    def _take_block(self) -> None:
-        self._fill(self._room())
-        self._block, fetching = self._begun.popleft()
-        self._data = threads.result(fetching)
-        self._bytes_read += len(self._block)
+    def __next__(self) -> tuple[T, memoryview]:
+        self._fill()
+        if not self._started:
+            raise self._error or StopIteration
+        item, download = self._started.popleft()
+        data = threads.result(download)
+        self._bytes_taken += len(data)
+        return item, data
 
     def _room(self) -> int:
-        """How many blocks to have on their way."""
-        most = self._file.ranges_ahead(self._block_bytes)
-        share = max(most // self._file.side_by_side, min(most, _FEWEST_BLOCKS_AHEAD))
-        return share if self.is_all_wanted else min(share, 1 + divide_up(2 * self._bytes_read, self._block_bytes))
+        """Return how many downloads should be under way or waiting to be read."""
+        if self._latest is None:
+            return 1
+        file, wanted = self._latest
+        most = file.ranges_ahead(len(wanted))
+        share = max(most // file.side_by_side, min(most, _FEWEST_RANGES_AHEAD))
+        if self.is_all_wanted:
+            return share
+        return min(share, 1 + divide_up(2 * self._bytes_taken, max(len(wanted), _block_bytes(file))))
 
-    def _fill(self, room: int) -> None:
-        while self._unbegun and len(self._begun) < room:
-            span = self._unbegun.popleft()
-            is_first = not (self._begun or self._bytes_read or self.is_all_wanted)
-            block = span[: min(self._block_bytes, _FIRST_BLOCK_BYTES) if is_first else self._block_bytes]
-            if len(block) < len(span):
-                self._unbegun.appendleft(span[len(block) :])
-            self._begun.append((block, begin_fetching(self._file, block, self._begun[-1][1] if self._begun else None)))
-        if self.following and len(self._begun) < room:
-            self.following._fill(room - len(self._begun))
+    def _fill(self) -> None:
+        """Start downloads while there is room: first for these items, and then for those that follow."""
+        num_started = 0
+        prefetcher: Prefetcher[Any] | None = self
+        while prefetcher:
+            while num_started + len(prefetcher._started) < self._room() and prefetcher._start_next():
+                pass
+            num_started += len(prefetcher._started)
+            prefetcher = prefetcher.following if num_started < self._room() else None
+
+    def _start_next(self) -> bool:
+        """Start the next item's download, and return whether there was an item."""
+        try:
+            item = next(self._items)
+        except StopIteration:
+            return False
+        except Exception as error:  # the reader may stop before it gets this far
+            self._items, self._error = iter(()), error
+            return False
+        file, wanted = self._latest = self._locate(item)
+        if not (self._checksum and self._checksum.file == file):
+            self._checksum = Checksum(file) if file.sha256 else None
+        before = [self._started[-1][1]] if self._started else []
+        self._started.append((item, threads.start(_download, file, wanted, self._checksum, before)))
+        return True
+
+
+def _download(file: File, wanted: range, checksum: Checksum | None, before: list[Future[memoryview]]) -> memoryview:
+    """Download a range. Its own thread hashes it, once the range before it has been hashed."""
+    data = file.view(wanted.start, wanted.stop)
+    if checksum:
+        wait(before)
+        checksum.add(wanted.start, data)
+    return data
+
+
+def _block_bytes(file: File) -> int:
+    return max(RANGE_BYTES // file.side_by_side, _SMALLEST_BLOCK_BYTES)
+
+
+class Reader(io.RawIOBase):
+    """A File as a Python file object.
+
+    `spans` are the parts of the file that will be read, in order. By default that is the whole file. Of a remote file
+    they are prefetched in blocks, and nothing outside them may be read. With `spans=()`, each read is one request.
+    """
+
+    def __init__(self, file: File, spans: Sequence[range] | None = None) -> None:
+        self._file = file
+        self._spans = [span for span in ([range(file.size)] if spans is None else spans) if span]
+        self._position = 0
+        self._block, self._data = range(0), memoryview(b"")  # the block that is being read
+        self._next_offset = 0  # where the prefetcher's next block begins
+        self.ahead: Prefetcher[range] | None = None
+        if file.is_remote and self._spans:
+            self.ahead = Prefetcher((), lambda block: (file, block), is_all_wanted=False)
+            self._prefetch_from(self._spans[0].start, is_start=True)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        end = self._file.size if size < 0 else min(self._file.size, self._position + size)
+        parts = []
+        while self._position < end:
+            parts.append(self.read_block(end - self._position))
+        return b"".join(parts)
+
+    def read_block(self, most_bytes: int) -> bytes | memoryview:
+        """Read up to that many bytes without copying them. A prefetched block may end sooner."""
+        start = self._position
+        data: bytes | memoryview
+        if self.ahead is None:
+            data = self._file.read(start, min(self._file.size, start + most_bytes))
+        else:
+            while start not in self._block:
+                if not 0 <= start - self._next_offset <= MOST_SKIPPED_BYTES:
+                    self._prefetch_from(start)
+                self._block, self._data = next(self.ahead)
+                self._next_offset = self._first_wanted_from(self._block.stop)
+            data = self._data[start - self._block.start :][:most_bytes]
+        self._position += len(data)
+        return data
+
+    def finish(self) -> None:
+        """Download the rest of the spans, so that the file's hash is checked."""
+        for _ in self.ahead or ():
+            pass
+
+    def _first_wanted_from(self, offset: int) -> int:
+        return next((max(offset, span.start) for span in self._spans if offset < span.stop), self._file.size)
+
+    def _prefetch_from(self, offset: int, is_start: bool = False) -> None:
+        assert self.ahead and any(offset in span for span in self._spans)
+        spans = [range(max(offset, span.start), span.stop) for span in self._spans]
+        block_bytes = _block_bytes(self._file)
+        self.ahead.restart(
+            _blocks(spans, block_bytes, min(block_bytes, _FIRST_BLOCK_BYTES) if is_start else block_bytes)
+        )
+        self._next_offset = offset
+
+
+def _blocks(spans: list[range], block_bytes: int, first_block_bytes: int) -> Iterator[range]:
+    length = first_block_bytes
+    for span in spans:
+        while span:
+            yield span[:length]
+            span, length = span[length:], block_bytes
 
 
 class HasAhead(Protocol):
     @property
-    def ahead(self) -> ReadAhead | None: ...
+    def ahead(self) -> Prefetcher[range] | None: ...
 
 
 Opened = TypeVar("Opened", bound=HasAhead)
 
 
 def opened_in_line(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Opened]:
-    """Files that are read in full, one after another. They are opened early, so that fetching never pauses."""
+    """Open files that will be read in full, one after another, and yield them in order.
+
+    They are opened early and their prefetchers are chained, so that the download does not pause between two files.
+    """
 
     def open_after(open_file: Callable[[], Opened], before: Future[Opened] | None) -> Opened:
         opened = open_file()
@@ -101,39 +213,3 @@ def opened_in_line(openers: Iterable[Callable[[], Opened]], num_early: Callable[
             yield (opening := threads.start(open_after, open_file, opening))
 
     return map(threads.result, threads.buffered(begin_opening(), num_early))
-
-
-class Reader(io.RawIOBase):
-    """A File as a file object, up to `end`. A remote one comes through `ahead`, or by default through its own."""
-
-    def __init__(
-        self, file: File, end: int | None = None, ahead: ReadAhead | None = None, is_in_sequence: bool = True
-    ) -> None:
-        self._file = file
-        self._end = file.size if end is None else end
-        self.ahead = ahead
-        if ahead is None and file.is_remote and is_in_sequence:
-            self.ahead = ReadAhead(file, [range(self._end)])
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        end = self._end if size < 0 else min(self._end, self._position + size)
-        parts: list[bytes | memoryview] = []
-        while self._position < end:
-            if self.ahead:
-                parts.append(self.ahead.view_from(self._position)[: end - self._position])
-            else:
-                parts.append(self._file.read(self._position, end))
-            self._position += len(parts[-1])
-        return b"".join(parts)

@@ -1,4 +1,8 @@
-"""The seam between sharder and a folder that lies elsewhere: list it, read a range, put. locations.py opens one."""
+"""The storage interface: list files, find one, read a range of it, and put files.
+
+A storage is a folder on this disk, at an https address, on the Hub or in a bucket. Source files, push and pull all go
+through this interface.
+"""
 
 import hashlib
 import threading
@@ -6,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from sharder.errors import SharderError
@@ -14,66 +19,78 @@ from sharder.remote.checksum import SHA256
 from sharder.remote.read_ahead import Reader
 from sharder.remote.storage import RANGE_BYTES, File
 
-# A remote's file as it was seen. Its digest, or on a path its time, changes whenever its bytes do.
+# One version of a file in a storage. Its digest, or on a path its time, changes whenever its bytes do.
 Entry = SourceFile
 
 
 class Remote(ABC):
-    """Names are relative to its folder, with forward slashes. Any thread may use it."""
+    """A folder of files. Names are relative to that folder, with forward slashes.
 
-    commit: str | None = None  # on the Hub, the one that it shows
+    Any thread may use a storage. It can be pickled, as can its open files, and then connects again where it arrives.
+    """
 
-    def __init__(self, url: str) -> None:
-        self.url = url  # which holds no secret
-        self._hashes: dict[Entry, str] = {}
-
-    @abstractmethod
-    def find(self, name: str) -> Entry | None: ...
+    url: str  # never holds a secret
+    is_remote = False  # whether reading is a download
 
     @abstractmethod
-    def listing(self, folder: str = "") -> list[Entry]:
-        """All files below that folder, sorted by name."""
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        """List the files in that folder, sorted by name. A folder that does not exist has no files."""
+
+    @abstractmethod
+    def find(self, name: str) -> Entry | None:
+        """Return the entry of one file, or None if there is no such file."""
 
     @abstractmethod
     def open(self, entry: Entry) -> File:
-        """Reading it fails if it is no longer that entry."""
+        """Open a file without making a request. Reading raises ChangedError if the file is no longer that entry."""
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    @property
+    def commit(self) -> str | None:
+        """The commit that is shown, for a storage that has commits."""
+        return None
 
     def refresh(self) -> None:  # noqa: B027
-        """From now on, show the newest files. Only the Hub needs this, because it otherwise stays at one commit."""
+        """Show the newest files from now on. Only the Hub needs this, because it otherwise stays at one commit."""
+
+    def close(self) -> None:  # noqa: B027
+        """Close the connections, and cancel the downloads that are running."""
 
     def bytes_received(self) -> int:
+        """Return how many bytes of files this process has downloaded from the storage."""
         return 0
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
     def refuse_if_same_file(self, name: str, path: Path) -> None:  # noqa: B027
-        """Before that path is deleted, for the reason that this has a copy."""
-
-    def note_hash(self, entry: Entry, sha256: str) -> None:
-        self._hashes[entry] = sha256
-
-    def known_hash(self, entry: Entry) -> str | None:
-        if entry.digest.startswith(SHA256):
-            return entry.digest.removeprefix(SHA256)
-        return self._hashes.get(entry)
+        """Raise if the file `name` is `path` itself, so that deleting `path` would leave no copy."""
 
     def holds(self, name: str, sha256: str) -> bool | None:
-        """None if it has no such file."""
+        """Return whether that file has that hash, or None if there is no such file."""
         entry = self.find(name)
         return None if entry is None else self.has_hash(entry, sha256)
 
     def has_hash(self, entry: Entry, sha256: str) -> bool:
-        """One whose hash is not known is read for that."""
+        """Return whether a file has that hash. The file is read if its hash is not known yet."""
         if self.known_hash(entry) is None:
             digest, reader = hashlib.sha256(), Reader(self.open(entry))
             while block := reader.read(RANGE_BYTES):
                 digest.update(block)
             self.note_hash(entry, digest.hexdigest())
         return self.known_hash(entry) == sha256
+
+    def known_hash(self, entry: Entry) -> str | None:
+        """Return a file's SHA-256 if the listing gives it, or if it has been noted."""
+        if entry.digest.startswith(SHA256):
+            return entry.digest.removeprefix(SHA256)
+        return self._hashes.get(entry)
+
+    def note_hash(self, entry: Entry, sha256: str) -> None:
+        self._hashes[entry] = sha256
+
+    @cached_property
+    def _hashes(self) -> dict[Entry, str]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -109,7 +126,7 @@ class Publication:
     uploads: Sequence[Upload]
     manifest: bytes
     before: Entry | None  # the manifest that it replaces
-    card: str  # for a service that shows one
+    card: str  # a README, for a service that shows one
 
 
 class OvertakenError(SharderError):
@@ -117,26 +134,29 @@ class OvertakenError(SharderError):
 
 
 class WritableRemote(Remote):
-    """One that `push` can write."""
+    """A storage that `push` can write to."""
 
     most_shards: int | None = None
 
     def prepare(self, is_public: bool) -> None:
-        """Make it if it is not there."""
+        """Create the folder or repository if it does not exist."""
         if is_public:
             raise SharderError(f"--public is for a new repository on the Hub. Leave it out for {self.url}.")
 
     def wait_for_turn(self, is_cancelled: Callable[[], bool]) -> None:
-        """For as long as the service wants no further `publish`."""
+        """Wait until the service allows another `publish`."""
 
     @abstractmethod
     @contextmanager
     def claiming(self, hashes: Mapping[str, str]) -> Iterator[None]:
-        """Raises if another push is about to give one of those names another hash. Within it, look afresh."""
+        """Reserve those names for those hashes while the block runs. Raises if another push is writing other data.
+
+        What was seen of the storage before the block may be out of date, so the caller must look again inside it.
+        """
 
     @abstractmethod
     def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
-        """Send the files and then the manifest. `on_sent` is given the number of new bytes as the files are sent.
+        """Put the files and then the manifest. `on_sent` is given the number of new bytes as the files are sent.
 
         Raises OvertakenError if another push has replaced the manifest.
         """

@@ -1,57 +1,56 @@
-"""Source bytes behind one seam, whether they lie on this disk or on the Hub."""
+"""An open file of any storage, and the settings for downloading."""
 
+import errno
 import os
 from abc import ABC, abstractmethod
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sharder import threads
-from sharder.errors import SharderError, cannot_read
-from sharder.remote.checksum import Checksum
+from sharder.errors import cannot_read
+from sharder.remote.failures import ChangedError
 
-# What one request should bring. Larger ones would waste less of a connection's time, and hold more memory.
+# The size of a usual request. Larger ones would waste less of a connection's time, and hold more memory.
 RANGE_BYTES = 3_000_000
 MOST_CONNECTIONS = 32
-CONNECTIONS_FOR_A_WORKER = 12  # that keep it busy, at the rate that the Hub gives each
+CONNECTIONS_FOR_A_WORKER = 12  # enough to keep a worker busy, at the rate that the Hub gives each connection
 
 
 @dataclass(frozen=True)
 class Fetching:
-    """How to download, for a source that needs it."""
+    """How to download. A storage on this disk ignores it."""
 
     most_connections: int = CONNECTIONS_FOR_A_WORKER
-    patient: bool = False  # whether even the first request waits for the network
-    pause_file: Path | None = None  # through which machines on one quota back off together
+    waits_for_network: bool = False  # whether even the first request is retried for the full time
+    pause_file: Path | None = None  # through this file, processes that share a rate limit pause together
 
 
 @dataclass(frozen=True)
 class File(ABC):
-    """A source file of known size, any part of which can be read."""
+    """A file of known size, of which any range can be read. It can be pickled, and read in another process."""
 
-    name: str
+    name: str  # for messages
     url: str
     size: int
-    side_by_side: int = field(default=1, compare=False, kw_only=True)  # how many files share the link, in sequence
-    checksum: Checksum | None = field(default=None, compare=False, kw_only=True)
+    sha256: str | None = field(default=None, compare=False, kw_only=True)  # if the storage's listing gives it
+    side_by_side: int = field(default=1, compare=False, kw_only=True)  # how many files are being read at once
     is_remote = False
 
     def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
-        """How many ranges of that size are worth having on their way."""
+        """Return how many ranges of that size are worth requesting at a time."""
         return 1
 
     @abstractmethod
     def read(self, start: int, end: int) -> bytes:
-        """Exactly those bytes, or a SharderError."""
+        """Return exactly those bytes. Raises ChangedError if the file is no longer the one that was listed."""
 
     def view(self, start: int, end: int) -> memoryview:
-        """The same without a copy."""
+        """Read those bytes without copying them."""
         return memoryview(self.read(start, end))
 
 
 @dataclass(frozen=True)
 class LocalFile(File):
-    """A file on this disk. Each read checks that it is still the file that was recorded."""
+    """A file on this disk. Each read checks its size and its modification time."""
 
     mtime_ns: int
 
@@ -61,21 +60,12 @@ class LocalFile(File):
                 file.seek(start)
                 data = file.read(end - start)
                 now = os.fstat(file.fileno())
+        except (FileNotFoundError, NotADirectoryError):
+            raise ChangedError(self.name) from None
         except OSError as error:
+            if error.errno == errno.ESTALE:  # on NFS, it has been replaced or deleted
+                raise ChangedError(self.name) from None
             raise cannot_read(self.name, error) from error
         if (now.st_size, now.st_mtime_ns) != (self.size, self.mtime_ns):
-            raise SharderError(f"{self.name} changed while it was being read. Restore it, or build into a new folder.")
+            raise ChangedError(self.name)
         return data
-
-
-def begin_fetching(file: File, wanted: range, before: Future[memoryview] | None) -> Future[memoryview]:
-    """The range's own thread adds it to the file's checksum, once the range before it has been."""
-
-    def fetch() -> memoryview:
-        data = file.view(wanted.start, wanted.stop)
-        if file.checksum:
-            wait([before] if before else [])
-            file.checksum.add(wanted.start, data)
-        return data
-
-    return threads.start(fetch)

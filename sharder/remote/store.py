@@ -1,4 +1,4 @@
-"""Pushing to a remote that changes a file at a time: a bucket or a path.
+"""Pushing to a storage that changes one file at a time: a bucket or a path.
 
 Not every store can refuse a put whose name is taken. So a push first leaves a *claim*, a small file of the names and
 hashes that it will write, and then reads all other claims. Of two pushes, at least the later one sees the other's. A
@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 from sharder.errors import SharderError
 from sharder.folder.files import PRIVATE
-from sharder.remote.ranges import ChangedError
+from sharder.remote.failures import ChangedError
 from sharder.remote.remote import Entry, Publication, SentBytes, Upload, WritableRemote
 
 CLAIMS = f"{PRIVATE}/claims"
@@ -21,13 +21,13 @@ _MOST_CLAIM_BYTES = 1_000_000
 
 
 class Store(WritableRemote):
-    """A remote that is written file by file, without commits: a bucket or a path."""
+    """A storage that is written file by file, without commits: a bucket or a path."""
 
-    _has_sent = False  # under the present claim
+    _has_sent = False  # whether an upload has begun under the present claim
 
     @abstractmethod
     def _put(self, upload: Upload, sent: SentBytes) -> None:
-        """It appears whole or not at all."""
+        """Put one file. It must appear whole or not at all."""
 
     @abstractmethod
     def _put_claim(self, name: str, data: bytes) -> None: ...
@@ -63,7 +63,7 @@ class Store(WritableRemote):
 
     def _claims(self) -> Iterator[tuple[str, dict[str, str]]]:
         for entry in self.listing(CLAIMS):
-            # One that is gone is fulfilled. The push of one that is not whole yet has still to read ours.
+            # A claim that is gone has been fulfilled. If one is only partly written, its push will still read ours.
             with suppress(ChangedError, ValueError):
                 content = json.loads(self.open(entry).read(0, min(entry.size, _MOST_CLAIM_BYTES)))
                 if isinstance(content, dict):

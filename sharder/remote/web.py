@@ -1,59 +1,32 @@
-"""A remote at an https address. It can only be read, has no listing, and is sent no token or password."""
+"""A storage at an https address. It can only be read, has no listing, and is sent no token or password."""
 
 import re
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import requests
 
-from sharder.errors import SharderError
-from sharder.remote.http import HttpRanges
-from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
-from sharder.remote.hub.refusals import MissingError
-from sharder.remote.ranges import ChangedError, RemoteFile
-from sharder.remote.remote import Entry, Remote
-from sharder.remote.retry import Service, TransientError
+from sharder.remote.failures import ChangedError, Failure, Kind, MissingError, StorageError
+from sharder.remote.http import HttpClient, HttpStorage, host_of
+from sharder.remote.ranges import RemoteFile
+from sharder.remote.remote import Entry
+from sharder.remote.retry import Service
 from sharder.remote.storage import Fetching, File
 
 
-class _EmptyError(Exception):
-    """The file has no byte in the range that was asked for."""
+class _BeyondEndError(Exception):
+    """The file has no byte in the range that was requested."""
 
 
-class _WebConnection(Connection):
-    service = Service("the server", "the address, the network and any proxy")
-
-    def _refusal(self, response: requests.Response, url: str, subject: str) -> Exception:
-        status = response.status_code
-        if status in (408, 429) or status >= 500:
-            return super()._refusal(response, url, subject)
-        if status == 416:
-            return _EmptyError()
-        if status in (404, 410):
+class _PublicClient(HttpClient):
+    def _explain(self, failure: Failure, response: requests.Response, subject: str) -> Exception:
+        if failure.status == 416:
+            return _BeyondEndError()
+        if failure.kind is Kind.MISSING:
             return MissingError(f"{subject} was not found. Check the address.")
-        return SharderError(
-            f"{subject} cannot be read: {host_of(url)} answered {status}. Sharder reads only public https addresses; "
-            "for files that need a key, give their bucket's or the Hub's address."
+        return StorageError(
+            f"{subject} cannot be read: {host_of(response.url)} answered {failure.status}. Sharder reads only public "
+            "https addresses; for files that need a key, give their bucket's or the Hub's address."
         )
-
-
-class _WebRanges(HttpRanges):
-    def __init__(self, host: str, fetching: Fetching) -> None:
-        super().__init__(_WebConnection(HubEnvironment(host), fetching.patient), fetching)
-        self._host = host
-
-    def __reduce__(self) -> tuple[type, tuple[str, Fetching]]:
-        """Sent to another process, as it is with each file, it opens connections of its own."""
-        return _WebRanges, (self._host, self.fetching_of_copy)
-
-    def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
-        try:
-            response = self.connection.get(file.url, file.name, headers)
-        except (MissingError, _EmptyError):
-            raise ChangedError(file.name) from None
-        if _version_of(response) != file.version or _size_of(response) not in (None, file.size):
-            response.close()
-            raise ChangedError(file.name)
-        return response
 
 
 def _version_of(response: requests.Response) -> str:
@@ -63,53 +36,58 @@ def _version_of(response: requests.Response) -> str:
 
 
 def _size_of(response: requests.Response) -> int | None:
-    """Of the whole file."""
+    """Return the size of the whole file, if the response gives it."""
     found = re.search(
         r"\d+$", response.headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
     )
     return int(found[0]) if found else None
 
 
-class WebRemote(Remote):
-    """Files below an https address, which can be read but not listed or written."""
+class HttpsStorage(HttpStorage):
+    """The files below an https address. Each is pinned by its ETag, or else by its time."""
 
     def __init__(self, url: str, fetching: Fetching) -> None:
-        super().__init__(url)
-        self._ranges = _WebRanges(urlsplit(url)._replace(path="").geturl(), fetching)
+        service = Service("the server", host_of(url), "the address, the network and any proxy")
+        super().__init__(url, fetching, _PublicClient(service, fetching))
 
-    def find(self, name: str) -> Entry | None:
-        """By its first byte, since not every server answers HEAD."""
-        connection, headers = self._ranges.connection, {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
-
-        def ask() -> Entry:
-            with connection.get(self.url_of(quote(name)), self.url_of(name), headers) as response:
-                connection.patience.note_answer(host_of(response.url))
-                if (size := _size_of(response)) is None:
-                    raise TransientError(host_of(response.url), "the answer gave no size")
-                if response.status_code == 206:
-                    response.raw.drain_conn()  # which leaves the connection open
-                return Entry(name, size, _version_of(response))
-
-        try:
-            return connection.patience.retrying(ask)
-        except MissingError:
-            return None
-        except _EmptyError:
-            return Entry(name, 0)
-
-    def listing(self, folder: str = "") -> list[Entry]:
-        raise SharderError(
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        raise StorageError(
             f"{self.url_of(folder)} has no manifest.json, and an https address cannot be listed. Give the folder that "
             "has one, or the address of its bucket, or on the Hub hf://datasets/owner/name."
         )
 
+    def find(self, name: str) -> Entry | None:
+        """Request the file's first byte, because not every server answers HEAD."""
+        headers = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
+
+        def ask() -> Entry:
+            with self._http.get(self.url_of(quote(name)), self.url_of(name), headers) as response:
+                self.retry.note_answer(host_of(response.url))
+                if (size := _size_of(response)) is None:
+                    raise StorageError(
+                        f"{self.url_of(name)} cannot be read: the server does not give its size (Content-Length), so "
+                        "a cut download could pass for the whole file. Download the file, and give its path instead."
+                    )
+                if response.status_code == 206:
+                    response.raw.drain_conn()  # this leaves the connection open
+                return Entry(name, size, _version_of(response))
+
+        try:
+            return self.retry.run(ask)
+        except MissingError:
+            return None
+        except _BeyondEndError:
+            return Entry(name, 0)
+
     def open(self, entry: Entry) -> File:
-        return RemoteFile(
-            self.url_of(entry.path), self.url_of(quote(entry.path)), entry.size, self._ranges, entry.digest
-        )
+        return RemoteFile(self.url_of(entry.path), self.url_of(quote(entry.path)), entry.size, self, entry.digest)
 
-    def bytes_received(self) -> int:
-        return self._ranges.bytes_received()
-
-    def close(self) -> None:
-        self._ranges.close()
+    def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
+        try:
+            response = self._http.get(file.url, file.name, headers)
+        except (MissingError, _BeyondEndError):
+            raise ChangedError(file.name) from None
+        if _version_of(response) != file.version or _size_of(response) not in (None, file.size):
+            response.close()
+            raise ChangedError(file.name)
+        return response

@@ -1,15 +1,18 @@
 """A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from sharder import threads
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, Reading, Source, SourceFile
-from sharder.remote.read_ahead import opened_in_line
-from sharder.remote.storage import RANGE_BYTES, File, begin_fetching
+from sharder.folder.recipe import Cursor, Reading, Source
+from sharder.remote.locations import open_source_storage
+from sharder.remote.read_ahead import Prefetcher, opened_in_line
+from sharder.remote.remote import Remote
+from sharder.remote.storage import RANGE_BYTES, Fetching, File
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
@@ -36,18 +39,24 @@ class FileFeed(Feed):
     source: Source
     reading: Reading
     cutter: FindCut
-    open_file: Callable[[Source, SourceFile], File]
-    count_downloaded: Callable[[], int] | None = None
+    storage: Remote | Any  # Delete `| Any`, the next field and __post_init__ once all callers pass a storage.
+    _unused: object = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if callable(self.storage):
+            storage = getattr(self.storage(self.source, self.source.files[0]), "storage", None)
+            object.__setattr__(self, "storage", storage or open_source_storage(self.source, Fetching()))
+            object.__setattr__(self, "_unused", None)
 
     def bytes_downloaded(self) -> int:
-        return self.count_downloaded() if self.count_downloaded else 0
+        return self.storage.bytes_received()
 
     def with_reading(self, reading: Reading) -> "FileFeed":
         return replace(self, reading=reading)
 
-    @cached_property
+    @property
     def is_remote(self) -> bool:
-        return self.file(0).is_remote
+        return self.storage.is_remote
 
     def preview(self) -> Iterator[Chunk]:
         return self.chunks_with_fixed_cuts()
@@ -62,7 +71,7 @@ class FileFeed(Feed):
             yield from (replace(chunk, file=number, column=opened.column) for chunk in chunks)
 
     def file(self, number: int) -> File:
-        return self.open_file(self.source, self.source.files[number])
+        return self.storage.open(self.source.files[number])
 
     def open(self, number: int, side_by_side: int = 1) -> Opened:
         file = replace(self.file(number), side_by_side=side_by_side)
@@ -80,7 +89,7 @@ class FileFeed(Feed):
         raise SharderError(f"Sharder cannot read {file.name}. {kinds.advice_for_unread([file.name])}")
 
     def check_reachable(self, file_numbers: Sequence[int]) -> None:
-        """A byte of each. Of very many a spread will do, since each counts against the Hub's quota."""
+        """Read a byte of each file. Of very many files only some are tried, as each counts against the Hub's quota."""
         if self.is_remote:
             spread = file_numbers[:: divide_up(len(file_numbers), _MOST_FILES_TRIED) or 1]
             files = map(self.file, spread)
@@ -111,40 +120,45 @@ class FileFeed(Feed):
         return threads.mapped(self.open, numbers, num_early)
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Fetch remote chunks' bytes, several ranges at a time. Workers read local ones themselves."""
+        """Download the bytes of remote chunks, in order. Workers read local chunks themselves."""
         if not self.is_remote:
             yield from chunks
             return
-        num_ahead = 0
-        fetched_up_to: dict[int, int] = {}  # by file, without a gap from its start
-        latest: Future[memoryview] | None = None
-
-        def begin(group: list[Chunk]) -> Callable[[], list[Chunk]]:
-            nonlocal num_ahead, latest
-            unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
-            if not unread:  # a chunk that has its bytes already gains nothing by waiting behind others
-                num_ahead = 0
-                return lambda: group
-            file, number = unread[0].file, group[0].file
-            start, end = unread[0].start, max(each.end for each in unread)
-            if file.checksum and group[0].rows.start == 0:
-                fetched_up_to[number] = 0
-            if number in fetched_up_to and abs(start - fetched_up_to[number]) <= _MAX_GAP_BYTES:  # for its hash
-                start, fetched_up_to[number] = min(start, fetched_up_to[number]), end
-            num_ahead = file.ranges_ahead(end - start) - 1
-            latest = begin_fetching(file, range(start, end), latest)
-            return partial(_with_bytes, group, unread, latest, start)
-
-        for wait_for_bytes in threads.buffered(map(begin, in_ranges(chunks, RANGE_BYTES * 2 // 3)), lambda: num_ahead):
-            yield from wait_for_bytes()
+        for is_unread, run in groupby(chunks, lambda chunk: isinstance(chunk.content, Unread)):
+            if not is_unread:
+                yield from run
+                continue
+            for request, data in Prefetcher(_requests_for(run), lambda request: (request.file, request.span)):
+                yield from (_with_bytes(chunk, data, request.span.start) for chunk in request.chunks)
 
 
-def _with_bytes(group: list[Chunk], unread: list[Unread], fetching: Future[memoryview], start: int) -> list[Chunk]:
-    data = threads.result(fetching)
-    return [
-        replace(chunk, content=Undecoded(each.decoder, data[each.start - start : each.end - start]))
-        for chunk, each in zip(group, unread, strict=True)
-    ]
+class _Request(NamedTuple):
+    """One range of a file, and the chunks whose bytes are in it."""
+
+    file: File
+    span: range
+    chunks: list[Chunk]
+
+
+def _requests_for(chunks: Iterable[Chunk]) -> Iterator[_Request]:
+    """Group unread chunks into ranges. A file that is read from its first row gets no gaps, for its hash's sake."""
+    gapless: tuple[File, int] | None = None  # such a file, and how far it has been requested
+    for group in in_ranges(chunks, RANGE_BYTES * 2 // 3):
+        unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
+        file, start, end = unread[0].file, unread[0].start, max(each.end for each in unread)
+        if file.sha256 and group[0].rows.start == 0:
+            gapless = file, 0
+        if gapless and gapless[0] == file and abs(start - gapless[1]) <= _MAX_GAP_BYTES:
+            start, gapless = min(start, gapless[1]), (file, end)
+        yield _Request(file, range(start, end), group)
+
+
+def _with_bytes(chunk: Chunk, data: memoryview, data_offset: int) -> Chunk:
+    unread = chunk.content
+    assert isinstance(unread, Unread)
+    return replace(
+        chunk, content=Undecoded(unread.decoder, data[unread.start - data_offset : unread.end - data_offset])
+    )
 
 
 def _ends_a_round(chunk: Chunk) -> bool:
@@ -152,7 +166,7 @@ def _ends_a_round(chunk: Chunk) -> bool:
 
 
 def in_ranges(chunks: Iterable[Chunk], range_bytes: int) -> Iterator[list[Chunk]]:
-    """Group neighbouring chunks whose bytes one range can bring, until it has that many. Any other is by itself."""
+    """Group neighbouring unread chunks into ranges of about `range_bytes`. Any other chunk is a group by itself."""
     group: list[Chunk] = []
     start = end = 0
     try:

@@ -1,4 +1,4 @@
-"""Local source files: reading them, and noticing when one has changed."""
+"""Local source files: recording what they are, and noticing when one has changed."""
 
 import hashlib
 import os
@@ -16,12 +16,13 @@ _END_BYTES = 1 << 16
 
 
 def open_file(source: Source, file: SourceFile) -> LocalFile:
+    """Delete this once its callers use `open_source_storage`."""
     path = Path(source.root, file.path)
     return LocalFile(str(path), path.absolute().as_uri(), file.size, file.mtime_ns)
 
 
 def fingerprint(path: Path, name: str, whole: bool) -> SourceFile:
-    """What a recipe records of a file. Without `whole`, only its first and last 64 KiB are hashed."""
+    """Return what a recipe records of a file. Without `whole`, only its first and last 64 KiB are hashed."""
     if not path.is_file():
         raise SharderError(
             f"The source file {path} is missing or is no regular file. Put it back, then run this again."
@@ -38,7 +39,7 @@ def fingerprint(path: Path, name: str, whole: bool) -> SourceFile:
 
 
 def change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str | None:
-    """How a file differs from its record. Where only its ends were hashed, a new modification time counts too."""
+    """Describe how a file differs from its record. If only its ends were hashed, a new time counts too."""
     if now.size != before.size:
         return f"it had {before.size:,} bytes and now has {now.size:,}"
     if now.digest != before.digest:
@@ -50,7 +51,7 @@ def change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str
 
 
 def confirm(source: Source, numbers: Iterable[int], trust_ends: bool = False) -> Source:
-    """The source as it is now, if those of its files are still what they were."""
+    """Raise if one of those files has changed. Otherwise return the source with their present times."""
     files = list(source.files)
     for number in numbers:
         before = files[number]

@@ -12,8 +12,9 @@ import pytest
 import sharder
 from sharder.remote import retry
 from sharder.remote.hub.connection import HubEnvironment
-from sharder.remote.hub.downloads import Downloads
-from sharder.remote.ranges import RemoteFile
+from sharder.remote.hub.repository import HubStorage
+from sharder.remote.remote import Entry
+from sharder.remote.storage import Fetching
 from tests.helpers import (
     FINEWEB,
     assert_same_folder,
@@ -84,11 +85,11 @@ def test_an_early_stop_stops_fetching(hub, out, tmp_path):
 def download(hub, corpus):
     """Read a range of a source file through a new client; also gives the right answer."""
     data = (corpus.repo / "sample/10BT/000_00000.parquet").read_bytes()
-    client = Downloads(HubEnvironment(hub.url, read_seconds=0.3))
-    url = f"{hub.url}/datasets/{FINEWEB}/resolve/main/sample/10BT/000_00000.parquet"
+    client = HubStorage("", Fetching(), FINEWEB, commit="main", settings=HubEnvironment(hub.url, read_seconds=0.3))
+    file = client.open(Entry("sample/10BT/000_00000.parquet", len(data)))
 
     def download(start=1000, end=200_000):
-        assert RemoteFile("the file", url, len(data), client).read(start, end) == data[start:end]
+        assert file.read(start, end) == data[start:end]
 
     download.client = client
     return download
@@ -130,9 +131,7 @@ def test_ten_minutes_of_outage_are_ridden_out_visibly(hub, download, monkeypatch
     download()
     clock = [0.0]  # the client's waits pass at once, on a clock of its own
     monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: clock[0], "time": time.time}))
-    monkeypatch.setattr(
-        download.client.connection.patience, "wait", lambda seconds: clock.__setitem__(0, clock[0] + max(0, seconds))
-    )
+    monkeypatch.setattr(download.client.retry, "wait", lambda seconds: clock.__setitem__(0, clock[0] + max(0, seconds)))
     hub.fault = lambda seen: "reset" if clock[0] < minutes * 60 else None
     if minutes < 15:
         download()

@@ -15,8 +15,7 @@ import sharder
 from sharder import SharderError
 from sharder.building import meter
 from sharder.folder.recipe import Reading, Selection, Source
-from sharder.remote import retry
-from sharder.remote.hub import connection
+from sharder.remote import http, retry
 from sharder.sources import file_feed
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.remote_files import list_hub_files
@@ -111,7 +110,7 @@ def test_the_hub_clients_variables(hub, monkeypatch):
 @pytest.mark.parametrize("block", ["refused", "silent", "403", "a block page"])
 def test_a_file_host_that_never_answers_is_named(hub, out, monkeypatch, block):
     monkeypatch.setattr(retry, "FIRST_CONTACT_SECONDS", 0.3)
-    monkeypatch.setattr(connection, "_FIRST_READ_SECONDS", 0.5)
+    monkeypatch.setattr(http, "_FIRST_READ_SECONDS", 0.5)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if block == "silent":

@@ -11,6 +11,8 @@ import pytest
 import sharder
 from sharder import SharderError
 from sharder.remote.hub import connection
+from sharder.remote.retry import RetryPolicy
+from sharder.remote.storage import Fetching
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -135,7 +137,7 @@ def test_a_token_is_read_again_after_a_401(hub, out, monkeypatch):
 @pytest.mark.parametrize(("headers", "least"), [({"Retry-After": "1"}, 1), ({}, 0)])
 def test_a_429_that_is_not_the_quotas_waits_as_it_asks(hub, out, monkeypatch, headers, least):
     waits = []
-    monkeypatch.setattr(connection.Patience, "wait", lambda self, seconds: waits.append(seconds))
+    monkeypatch.setattr(RetryPolicy, "wait", lambda self, seconds: waits.append(seconds))
     refusal = (429, headers | {"RateLimit": '"api";r=499;t=280'})
     hub.refusal = lambda seen: refusal if len(hub.seen) == 1 else None
     sharder.fineweb(out=out, dry_run=True)
@@ -148,7 +150,7 @@ def test_certificates_are_checked_and_loaded_once(corpus, tmp_path, monkeypatch)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with Hub(tls=context) as hub:
         hub.publish(FINEWEB, corpus.repo)
-        client = connection.Connection(connection.HubEnvironment(hub.url))
+        client = connection.HubClient(connection.HubEnvironment(hub.url), Fetching())
         monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", None)
         client.get(f"{hub.url}/api/datasets/{FINEWEB}", "it").close()
         with pytest.raises(SharderError, match="certificate of localhost.* is not trusted"):

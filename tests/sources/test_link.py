@@ -19,11 +19,10 @@ from sharder.building import preview, tokenize
 from sharder.building.pipeline import LocalDrafter
 from sharder.folder.recipe import Cursor, Source, SourceFile
 from sharder.remote import read_ahead
-from sharder.remote.hub.connection import HubEnvironment
-from sharder.remote.hub.downloads import Downloads
 from sharder.remote.link import Climb, Link
-from sharder.remote.ranges import RemoteFile
+from sharder.remote.locations import open_source_storage
 from sharder.remote.read_ahead import Reader
+from sharder.remote.storage import Fetching
 from sharder.sources.chunks import Decoded, documents
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
@@ -85,9 +84,8 @@ def remote(hub, tmp_path):
     """A file of 10 MB on the stand-in, and its bytes."""
     data = np.random.default_rng(0).bytes(10_000_000)
     (tmp_path / "a").write_bytes(data)
-    hub.publish("example/set", {"a": tmp_path / "a"})
-    url = f"{hub.url}/datasets/example/set/resolve/main/a"
-    return RemoteFile("a", url, len(data), Downloads(HubEnvironment(hub.url))), data
+    source = Source("hub", "example/set", hub.publish("example/set", {"a": tmp_path / "a"}))
+    return open_source_storage(source, Fetching()).open(SourceFile("a", len(data))), data
 
 
 def test_a_long_range_comes_in_parts_and_memory_in_use_is_never_given_out_again(hub, remote):
@@ -209,14 +207,14 @@ def test_any_mix_of_groups_comes_from_any_row(
             writer.write_table(table[start:stop])
     commit = hub.publish("example/set", {"a.parquet": path})
     file = SourceFile("a.parquet", path.stat().st_size, f"sha256:{hub.sha256(commit, 'a.parquet')}" if has_hash else "")
-    with pytest.MonkeyPatch.context() as patch, closing(Downloads(HubEnvironment(hub.url))) as downloads:
+    source = Source("hub", "example/set", commit, files=(file,))
+    with pytest.MonkeyPatch.context() as patch, closing(open_source_storage(source, Fetching())) as storage:
         patch.setattr(row_groups, "MAX_GROUP_BYTES", 10_000)
         for module in (parquet, read_ahead):
             patch.setattr(module, "MOST_SKIPPED_BYTES", 20_000)
         for name in ("RANGE_BYTES", "_SMALLEST_BLOCK_BYTES", "_FIRST_BLOCK_BYTES"):
             patch.setattr(read_ahead, name, 9000)
-        source = Source("hub", "example/set", commit, files=(file,))
-        feed = replace(feed_of(path, where=where), source=source, open_file=downloads.open_file)
+        feed = replace(feed_of(path, where=where), source=source, storage=storage)
         chunks = feed.fetch(feed.chunks(Cursor(row=first_row)))
         found = [text.decode() for chunk in chunks for _, text in documents(chunk, feed.reading)]
     assert found == texts[first_row:]

@@ -1,90 +1,153 @@
-"""A Hub data set at one commit: its listings and its small files."""
+"""Reading a data set on the Hub, at one commit."""
 
 import re
-from collections.abc import Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
 from contextlib import closing
-from typing import Any, Self
-from urllib.parse import quote, urlsplit
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
 
-from sharder.errors import SharderError
-from sharder.folder.recipe import Source, SourceFile
+import requests
+
 from sharder.remote.checksum import SHA256, is_sha256
-from sharder.remote.hub.connection import NETWORK_ERRORS, Connection, HubEnvironment, host_of
-from sharder.remote.hub.downloads import Downloads
-from sharder.remote.hub.refusals import MissingError
+from sharder.remote.failures import ExpiredAddressError, MissingError, StorageError
+from sharder.remote.http import HttpStorage, host_of
+from sharder.remote.hub.connection import HubClient, HubEnvironment
 from sharder.remote.ranges import RemoteFile
-from sharder.remote.retry import TransientError
+from sharder.remote.remote import Entry
+from sharder.remote.storage import Fetching, File
 
-XET = "xet:"  # how the version of a file begins that is listed by its Xet hash
+XET = "xet:"  # the prefix of the digest of a file that is listed by its Xet hash
 
 
-class HubRepository:
-    """A listing.Repository. Each folder is listed at most once."""
+class HubStorage(HttpStorage):
+    """A data set on the Hub, or a folder in one. Each folder is listed at most once for each commit."""
 
-    def __init__(self, downloads: Downloads, name: str, commit: str) -> None:
-        self.name = name
-        self.commit = commit
-        self.files: dict[str, SourceFile] = {}  # those listed so far, as a recipe records them
-        self.versions: dict[str, str] = {}  # for each of those, a text that changes whenever the file's bytes do
-        self._downloads = downloads
-        self._listed: dict[tuple[str, bool], list[str]] = {}
+    def __init__(
+        self,
+        url: str,
+        fetching: Fetching,
+        repo: str,
+        revision: str | None = None,
+        folder: str = "",
+        commit: str | None = None,
+        settings: HubEnvironment | None = None,
+    ) -> None:
+        """Without a `commit`, the storage is pinned to the newest commit of `revision` when it is first used."""
+        self.client = HubClient(settings or HubEnvironment.read(), fetching)
+        super().__init__(url, fetching, self.client)
+        self.repo, self._revision, self._folder, self._commit = repo, revision, folder, commit
+        self._prefix = f"{folder}/" if folder else ""
+        self._listed: dict[tuple[str, str, bool], dict[str, Entry]] = {}  # by commit, folder, and whether recursive
+        # Resolving a file counts against the Hub's quota, so its signed address is kept until it expires.
+        self._signed: dict[str, str] = {}
+        self._signing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    @classmethod
-    def pin(cls, downloads: Downloads, name: str, revision: str | None) -> Self:
-        """At the commit that a branch or tag points at now."""
-        endpoint = downloads.connection.settings.endpoint
-        url = f"{endpoint}/api/datasets/{name}/revision/{quote(revision or 'main', safe='')}?expand=sha"
-        answer = next(_pages(downloads.connection, url, f"The data set {name}"))
-        if not isinstance(answer, dict) or not isinstance(answer.get("sha"), str):
-            raise SharderError(
-                f"{host_of(endpoint)} gave no commit for {name}. Check that HF_ENDPOINT is a Hub mirror."
-            )
-        return cls(downloads, name, answer["sha"])
+    def _more_arguments(self) -> tuple[Hashable, ...]:
+        return self.repo, self._revision, self._folder, self.commit, self.client.settings
 
-    def files_in(self, folder: str, recursive: bool) -> list[str]:
-        # A recursive listing of a folder at or above this one has the answer already.
-        for (listed_folder, was_recursive), paths in self._listed.items():
-            if was_recursive and (not listed_folder or f"{folder}/".startswith(f"{listed_folder}/")):
-                prefix = f"{folder}/" if folder else ""
-                inside = [path for path in paths if path.startswith(prefix)]
-                return inside if recursive else [path for path in inside if "/" not in path[len(prefix) :]]
-        if (folder, recursive) not in self._listed:
-            self._listed[folder, recursive] = self._list(folder, recursive)
-        return self._listed[folder, recursive]
+    @property
+    def commit(self) -> str:
+        if self._commit is None:
+            self._commit = self._newest_commit()
+        return self._commit
 
-    def _list(self, folder: str, recursive: bool) -> list[str]:
-        connection = self._downloads.connection
-        url = f"{connection.settings.endpoint}/api/datasets/{self.name}/tree/{self.commit}/{quote(folder, safe='')}"
-        entries: dict[str, dict[str, Any]] = {}
+    def refresh(self) -> None:
+        if (commit := self._newest_commit()) != self._commit:
+            listed = {(commit, "", True): self._list(commit, "", recursive=True)}
+            self._listed, self._commit = listed, commit
+
+    def _newest_commit(self) -> str:
+        path = f"{self.repo}/revision/{quote(self._revision or 'main', safe='')}?expand=sha"
+        answer = next(self.client.pages(path, f"The data set {self.repo}"))
+        if not isinstance(answer, dict) or not isinstance(commit := answer.get("sha"), str):
+            host = host_of(self.client.settings.endpoint)
+            raise StorageError(f"{host} gave no commit for {self.repo}. Check that HF_ENDPOINT is a Hub mirror.")
+        return commit
+
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        prefix = f"{folder}/" if folder else ""
+        entries = self._entries_around(folder, recursive)
+        names = (name for name in entries if name.startswith(prefix) and (recursive or "/" not in name[len(prefix) :]))
+        return [entries[name] for name in sorted(names)]
+
+    def find(self, name: str) -> Entry | None:
+        """Look the file up in a listing of the whole storage, so that finding many files takes no more requests."""
+        return self._entries_around("", recursive=True).get(name)
+
+    def _entries_around(self, folder: str, recursive: bool) -> dict[str, Entry]:
+        """Return a listing, by name, that includes those files. It may be an earlier listing of a folder above."""
+        commit, listed = self.commit, self._listed
+        parts = folder.split("/")
+        for above in ("/".join(parts[:depth]) for depth in range(len(parts) + 1)):
+            if (commit, above, True) in listed:
+                return listed[commit, above, True]
+        if (commit, folder, recursive) not in listed:
+            listed[commit, folder, recursive] = self._list(commit, folder, recursive)
+        return listed[commit, folder, recursive]
+
+    def _list(self, commit: str, folder: str, recursive: bool) -> dict[str, Entry]:
+        in_repo = (self._prefix + folder).rstrip("/")
+        path = f"{self.repo}/tree/{commit}/{quote(in_repo, safe='')}".rstrip("/")
+        entries: dict[str, Entry] = {}
         try:
-            for page in _pages(connection, f"{url.rstrip('/')}?recursive={str(recursive).lower()}", self.name):
+            for page in self.client.pages(f"{path}?recursive={str(recursive).lower()}", self.repo):
                 if not isinstance(page, list):
-                    raise SharderError(f"{host_of(url)} gave no listing of {self.name}. Check HF_ENDPOINT.")
-                entries |= {entry["path"]: entry for entry in page if entry["type"] == "file"}
+                    host = host_of(self.client.settings.endpoint)
+                    raise StorageError(f"{host} gave no listing of {self.repo}. Check HF_ENDPOINT.")
+                for each in page:
+                    if each["type"] == "file":
+                        name = each["path"].removeprefix(self._prefix)
+                        entries[name] = Entry(name, each["size"], _digest_of(each, commit))
         except MissingError:
-            if entries or not folder:  # only a folder's first page can say that there is no such folder
+            if entries or not in_repo:  # only a folder's first page can say that there is no such folder
                 raise
-        self.versions |= {path: _version_of(entry, self.commit) for path, entry in entries.items()}
-        self.files |= {path: _source_file(path, entry["size"], self.versions[path]) for path, entry in entries.items()}
-        return list(entries)
+        return entries
 
-    def open(self, file: SourceFile) -> RemoteFile:
-        return self._downloads.open_file(Source("hub", self.name, self.commit), file)
+    def open(self, entry: Entry) -> File:
+        path = self._prefix + entry.path
+        url = f"{self.client.settings.endpoint}/datasets/{self.repo}/resolve/{self.commit}/{quote(path)}"
+        sha256 = entry.digest.removeprefix(SHA256) if entry.digest.startswith(SHA256) else None
+        return RemoteFile(f"{self.repo}/{path}", url, entry.size, self, sha256=sha256)
 
-    def read(self, path: str) -> bytes:
-        """The bytes of a file, which must have been listed."""
-        file = self.open(self.files[path])
-        return file.read(0, file.size)
+    def _get(self, file: RemoteFile, headers: dict[str, str]) -> requests.Response:
+        address = self._signed_address(file)
+        try:
+            return self.client.get(address, file.name, headers)
+        except ExpiredAddressError:
+            with self._signing[file.url]:
+                if self._signed.get(file.url) == address:  # another thread may have got a new one already
+                    del self._signed[file.url]
+            raise
+
+    def _signed_address(self, file: RemoteFile) -> str:
+        with self._signing[file.url]:
+            if file.url not in self._signed:
+                address, sha256 = self.client.locate(file.url, file.name)
+                if file.sha256 and is_sha256(sha256) and sha256 != file.sha256:
+                    raise StorageError(
+                        f"{host_of(file.url)} offers {file.name} with another SHA-256 than it has listed for that "
+                        "commit. If HF_ENDPOINT is a mirror, it is out of date: use another."
+                    )
+                self._signed[file.url] = address
+            return self._signed[file.url]
 
 
-def is_private(name: str) -> bool:
+def as_source_file(entry: Entry) -> Entry:
+    """Return what a recipe records of a Hub file. The commit pins it, so the only digest that is kept is a SHA-256."""
+    return entry if entry.digest.startswith(SHA256) else replace(entry, digest="")
+
+
+def is_private(repo: str) -> bool:
     """Ask the Hub whether a data set is private."""
-    with closing(Connection(HubEnvironment.read())) as connection:
-        answer = next(_pages(connection, f"{connection.settings.endpoint}/api/datasets/{name}?expand=private", name))
+    with closing(HubClient(HubEnvironment.read(), Fetching())) as client:
+        answer = next(client.pages(f"{repo}?expand=private", repo))
     return isinstance(answer, dict) and bool(answer.get("private"))
 
 
-def _version_of(entry: dict[str, Any], commit: str) -> str:
+def _digest_of(entry: dict[str, Any], commit: str) -> str:
     """Return the best hash that the listing gives for a file, or the commit if it gives none.
 
     A large file has a SHA-256, or in a Xet V2 repository only a Xet hash. A small file has only git's hash. In a gated
@@ -98,27 +161,22 @@ def _version_of(entry: dict[str, Any], commit: str) -> str:
     return f"commit:{commit}"
 
 
-def _source_file(path: str, size: int, version: str) -> SourceFile:
-    """Keep only a SHA-256, against which a download is checked. A source needs no other hash: its commit pins it."""
-    return SourceFile(path, size, version if version.startswith(SHA256) else "")
+class HubRepository:
+    """The old way to list a data set. Delete this class once its callers use `HubStorage.listing`."""
 
+    def __init__(self, storage: HubStorage) -> None:
+        self.name, self.commit = storage.repo, storage.commit
+        self.files: dict[str, Entry] = {}
+        self._storage = storage
 
-def _pages(connection: Connection, first_url: str, subject: str) -> Iterator[object]:
-    """The JSON of each page. A mirror's link to the next may name another host, so only its query is taken."""
+    @classmethod
+    def pin(cls, downloads: Any, name: str, revision: str | None) -> "HubRepository":
+        return cls(downloads.storage(name, revision))
 
-    def fetch() -> tuple[object, str | None]:
-        with connection.get(url, subject) as response:
-            try:
-                content = response.json()
-            except (ValueError, *NETWORK_ERRORS):
-                raise TransientError(host_of(url), "the answer was cut short, or was not JSON") from None
-            connection.patience.note_answer(host_of(response.url))
-            return content, response.links.get("next", {}).get("url")
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        found = {entry.path: as_source_file(entry) for entry in self._storage.listing(folder, recursive)}
+        self.files |= found
+        return list(found)
 
-    url = first_url
-    while True:
-        content, link = connection.patience.retrying(fetch)
-        yield content
-        if link is None:
-            return
-        url = urlsplit(first_url)._replace(query=urlsplit(link).query).geturl()
+    def read(self, path: str) -> bytes:
+        return self._storage.open(self.files[path]).read(0, self.files[path].size)

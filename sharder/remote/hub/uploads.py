@@ -1,19 +1,17 @@
-"""Writing to the Hub, through huggingface_hub. Its errors and its log can hold a signed address, and are kept back."""
+"""Writing to the Hub, through huggingface_hub. Its errors and logs can hold a signed address, so they are hidden."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+from urllib.parse import quote
 
 from sharder import threads
-from sharder.errors import SharderError
-from sharder.remote.hub.connection import Connection, HubEnvironment, host_of
-from sharder.remote.hub.refusals import LOG_IN
+from sharder.remote.failures import Kind, StorageError, classify
+from sharder.remote.http import host_of
+from sharder.remote.hub.connection import LOG_IN, HubClient, HubEnvironment, allowing_slow_uploads
 from sharder.remote.remote import OvertakenError, SentBytes, Upload
-from sharder.remote.retry import TransientError
-from sharder.terminal import excerpt
-from sharder.tokenizing.hub_files import allowing_slow_uploads, answer_behind
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -27,15 +25,15 @@ _LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
 class Uploader:
     """Sends files to a Hub repository through the Hub's own client."""
 
-    def __init__(self, connection: Connection, repo: str, revision: str | None) -> None:
-        self._connection = connection
+    def __init__(self, client: HubClient, repo: str, revision: str | None) -> None:
+        self._client = client
         self._repo = repo
         self._revision = revision
 
     def create(self, is_public: bool) -> None:
-        """One that exists stays as it is."""
-        if not self._connection.settings.authorization:
-            raise SharderError(f"Pushing to {self._repo} needs a token that may write. {LOG_IN}.")
+        """Create the repository. One that exists stays as it is."""
+        if not self._client.settings.authorization:
+            raise StorageError(f"Pushing to {self._repo} needs a token that may write. {LOG_IN}.")
         self._call(lambda api: api.create_repo(self._repo, repo_type="dataset", private=not is_public, exist_ok=True))
 
     def commit(
@@ -93,28 +91,33 @@ class Uploader:
             try:
                 result = action(HfApi(settings.endpoint, token=settings.token or False, headers=headers))
             except Exception as error:  # the client's errors share no base class
-                raise self._explain(error, host_of(settings.endpoint)) from None
-            self._connection.patience.note_answer(host_of(settings.endpoint))
+                self._raise_for(error, host_of(settings.endpoint))
+            self._client.retry.note_answer(host_of(settings.endpoint))
             return result
 
         with _quiet_client(), allowing_slow_uploads():
-            retrying = self._connection.patience.retrying
-            return threads.result(threads.start(retrying, attempt, lambda: sent.count if sent else 0))
+            return threads.result(threads.start(self._client.retry.run, attempt, lambda: sent.count if sent else 0))
 
-    def _explain(self, error: Exception, host: str) -> Exception:
-        status, headers = answer_behind(error)
-        if status is None and isinstance(error, ValueError | FileNotFoundError | PermissionError):
-            return SharderError(f"The Hub's client has refused to push to {self._repo} ({type(error).__name__}).")
-        if status is None or status in (408, 429) or status >= 500:
-            return TransientError(host, f"status {status}" if status else type(error).__name__)
-        if status in (409, 412):
-            return OvertakenError(self._repo)
-        said = f' It says: "{excerpt(message)}"' if (message := headers.get("X-Error-Message")) else ""
-        advice = f"{LOG_IN} to a token that may write there" if status in (401, 403, 404) else "Look at its page"
-        return SharderError(
-            f"The Hub has refused the push to {self._repo} (status {status}).{said} {advice}, then push again: what "
+    def _raise_for(self, error: Exception, host: str) -> NoReturn:
+        failure = classify(error)
+        if type(error) is ConnectionError:
+            # hf_xet reports every failed request like this, without the answer. If the Hub has refused it the token
+            # for uploads, the same request from here gets the status and the Hub's reason.
+            token_path = f"{self._repo}/xet-write-token/{quote(self._revision or 'main', safe='')}"
+            failure = self._client.denial_of(token_path) or failure
+        self._client.retry.raise_if_transient(failure, host)
+        if failure.kind is Kind.CONFLICT:
+            raise OvertakenError(self._repo) from None
+        if failure.status is None and failure.kind is not Kind.DENIED:
+            raise StorageError(f"The Hub's client cannot push to {self._repo} ({failure.reason}).") from None
+        said = f' It says: "{failure.message}"' if failure.message else ""
+        advice = "Look at its page"
+        if failure.kind in (Kind.DENIED, Kind.MISSING):
+            advice = f"Check your storage quota, and that your token may write there. {LOG_IN}"
+        raise StorageError(
+            f"The Hub has refused the push to {self._repo} ({failure.reason}).{said} {advice}, then push again: what "
             "was sent is kept."
-        )
+        ) from None
 
 
 def _in_lots(uploads: Sequence[Upload]) -> Iterator[list[Upload]]:

@@ -1,8 +1,6 @@
 """Files of items, such as a benchmark's questions. Each row is an item, and each text in it is one of its fields."""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -11,6 +9,7 @@ from sharder import units
 from sharder.doubts import WORDS
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Reading, Selection, Source
+from sharder.remote.failures import StorageError
 from sharder.remote.locations import hub_parts
 from sharder.sources import kinds
 from sharder.sources.items.index import ItemIndex
@@ -36,11 +35,15 @@ class ItemSource:
 
 
 def locate_items(name: str) -> ItemSource:
-    """Of a data set, this takes all its files: the split that a build would take is the one that matters least."""
+    """Find the files that a name stands for. Of a data set all files are taken, not only the training split."""
     if not name.strip():
         raise UsageError("The name of a file of items is empty. Check any variable that it comes from.")
-    with _without_advice_on_flags():
+    try:
         return ItemSource(name, _origin_of(name))
+    except SharderError as error:
+        if not Path(name).expanduser().exists():
+            raise
+        raise _with_note_on_flags(error) from error
 
 
 def _origin_of(name: str) -> Origin:
@@ -56,17 +59,21 @@ def _origin_of(name: str) -> Origin:
     return origin
 
 
-@contextmanager
-def _without_advice_on_flags() -> Iterator[None]:
-    """The readers word their errors for a source, whose flags do not reach a file of items."""
+def _with_note_on_flags(error: SharderError) -> SharderError:
+    """Add a note to an error about a file's type or content, whose advice is worded for a source."""
+    return SharderError(
+        f"{error} (Flags such as --as and --encoding apply only to the source. Save this file as UTF-8, with a usual "
+        "ending such as .jsonl.)"
+    )
+
+
+def _rows_of(source: ItemSource) -> Iterator[tuple[str, list[str]]]:
     try:
-        yield
+        yield from rows_of(source.origin, _READING)
+    except StorageError:
+        raise
     except SharderError as error:
-        if not re.search(r"--(as|encoding|no-quotes|on-error|exclude)\b", str(error)):
-            raise
-        raise SharderError(
-            f"{error} (Those flags are for sources alone. Save the items as UTF-8, with a usual ending such as .jsonl.)"
-        ) from error
+        raise _with_note_on_flags(error) from error
 
 
 def pinned(source: ItemSource, recorded: Source | None = None) -> ItemSource:
@@ -74,9 +81,8 @@ def pinned(source: ItemSource, recorded: Source | None = None) -> ItemSource:
 
 
 def read_index(sources: Sequence[ItemSource]) -> ItemIndex:
-    """Of sources that are pinned."""
-    with _without_advice_on_flags():
-        index = index_of([read_items(source) for source in sources])
+    """Read pinned sources, and index their items."""
+    index = index_of([read_items(source) for source in sources])
     for file, source in enumerate(sources):
         if len(index.too_short(file)) == len(items := index.items_of(file)):
             raise SharderError(
@@ -90,7 +96,7 @@ def read_index(sources: Sequence[ItemSource]) -> ItemIndex:
 def read_items(source: ItemSource) -> list[Item]:
     items: list[Item] = []
     num_characters = 0
-    rows = rows_of(source.origin, _READING)
+    rows = _rows_of(source)
     while batch := list(islice(rows, _ROWS_AT_ONCE)):
         all_texts = [text for _, texts in batch for text in texts]
         num_characters += sum(map(len, all_texts))

@@ -26,7 +26,7 @@ from sharder.sources.chunks import (
     Undecoded,
     bad_record,
 )
-from sharder.sources.readers.unpacking import Unpacked
+from sharder.sources.readers.unpacking import Unpacked, refuse_hidden_compression
 
 _HEAD_BYTES = 1 << 16
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what json.detect_encoding calls those with a byte-order mark
@@ -114,6 +114,7 @@ class TextStream:
         self._buffer = b""
         self._has_ended = False
         head = self._unpacked.read(_HEAD_BYTES)
+        refuse_hidden_compression(file.name, head)
         encoding = _encoding_of(file.name, head, reading.encoding)
         self._decoded: io.TextIOWrapper | None = None
         if encoding in ("utf-8", "utf-8-sig"):  # which the workers check, a record at a time

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from sharder.errors import SharderError
 from sharder.remote.file_errors import DamagedFileError
 from sharder.remote.read_ahead import Reader
 from sharder.remote.storage import File
@@ -22,6 +24,8 @@ else:
 # The block sizes decide how much of a file a sample has used. A new size would change the default size of validation.
 _PACKED_BLOCK_BYTES = 1 << 18
 _GZIP_BLOCK_BYTES = 1 << 16
+# How compressed files begin, by their usual ending. No text begins like this.
+_SIGNATURES = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".xz": rb"\xfd7zXZ\0", ".bz2": rb"BZh[1-9]1AY&SY"}
 _LONGEST_WINDOW = 31  # as a power of two: zstd --long=31. Arrow's zstd stops at 27
 
 
@@ -59,6 +63,19 @@ class Unpacked(io.BufferedIOBase):
     def _damaged(self, reason: object) -> DamagedFileError:
         message = f"{self.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
         return DamagedFileError(self.name, message)
+
+
+def refuse_hidden_compression(name: str, head: bytes) -> None:
+    """Raise if a file's content begins like compressed data, although it should be text by now."""
+    for ending, signature in _SIGNATURES.items():
+        if re.match(signature, head):
+            how = kinds.compression(ending)
+            if kinds.compression(name):
+                raise SharderError(f"{name} is compressed twice, the first time with {how}. Unpack it once.")
+            raise SharderError(
+                f"{name} is compressed with {how}, but its name does not say so. An upload with Content-Encoding "
+                f"does this. Add {ending} to its name, or unpack it."
+            )
 
 
 def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.CompressedInputStream":

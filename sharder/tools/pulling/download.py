@@ -1,42 +1,50 @@
-"""One file on its way from a remote. It lies in the folder's private corner, where a later run can go on with it."""
+"""Downloading one file of a pull into the folder's private directory, where a later run can go on with it."""
 
 import hashlib
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from sharder.errors import DamagedError
 from sharder.folder import files
-from sharder.remote.read_ahead import ReadAhead
+from sharder.remote.failures import ChangedError
+from sharder.remote.read_ahead import Prefetcher, Reader
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import RANGE_BYTES
 
 _PARTS = f"{files.PRIVATE}/parts"
+_MOST_REPLACEMENTS = 5  # of one file during its download
 
 
 class Download:
-    """Nothing is fetched until it is finished, or until the one before it in a line has room to spare."""
+    """One file's download. It begins in `finish`, or earlier if it is chained to another by `opened_in_line`."""
 
     def __init__(self, remote: Remote, folder: Path, entry: Entry, sha256: str | None) -> None:
-        """Without a hash, nothing could show that an earlier run's part is sound, so it is not used."""
+        """A partial file of an earlier run is used only if there is a hash to check the result against."""
         self.entry = entry
         self.sha256 = sha256
         self._remote = remote
-        self._file = remote.open(entry)
+        self._num_replacements = 0
         self.path = folder / _PARTS / (sha256 or "unchecked")
         stamp = files.stamp(self.path)
         self._start_at(stamp.size if sha256 and stamp and stamp.size <= entry.size else 0)
 
+    @property
+    def ahead(self) -> Prefetcher[range] | None:
+        return self._reader.ahead
+
     def _start_at(self, start: int) -> None:
         self._start = start
-        self.ahead = ReadAhead(self._file, [range(start, self.entry.size)]) if self._file.is_remote else None
+        file = replace(self._remote.open(self.entry), sha256=None)  # it is hashed here, so the prefetcher need not
+        self._reader = Reader(file, [range(start, file.size)])
 
     def finish(self, on_written: Callable[[int], object]) -> Path:
-        """The whole file, synced, with its hash if one is expected."""
+        """Download the rest of the file, sync it, check it against its hash if it has one, and return its path."""
         if self._start and not self.path.exists():  # another file of the same bytes has taken it
             self._start_at(0)
         found = self._fill(on_written)
-        if self.sha256 not in (None, found):  # a power cut may have spoiled the part, or the way here a range
+        if self.sha256 not in (None, found):  # a power cut may have damaged the partial file, or the network a range
             self._start_at(0)
             found = self._fill(lambda _: None)
         if self.sha256 not in (None, found):
@@ -66,14 +74,23 @@ class Download:
             files.sync(part)
         return digest.hexdigest()
 
-    def _block_from(self, position: int) -> memoryview:
-        if self.ahead:
-            return self.ahead.view_from(position)
-        return self._file.view(position, min(position + RANGE_BYTES, self.entry.size))
+    def _block_from(self, position: int) -> bytes | memoryview:
+        """Read the next block. A file that has been copied over is still used, because its hash decides in the end."""
+        while True:
+            try:
+                self._reader.seek(position)
+                return self._reader.read_block(RANGE_BYTES)
+            except ChangedError:
+                now = self._remote.find(self.entry.path) if self.sha256 else None
+                if now is None or now.size != self.entry.size or self._num_replacements == _MOST_REPLACEMENTS:
+                    raise
+            self.entry = now
+            self._num_replacements += 1
+            self._start_at(position)
 
 
 def clear_parts(folder: Path, but: Collection[str | None] = ()) -> None:
-    """Except for those of files with these hashes."""
+    """Delete the partial files, except for those of files with these hashes."""
     with suppress(OSError):
         for path in list((folder / _PARTS).iterdir()):
             if path.name not in but:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharder.folder.recipe import Cursor, Reading
-from sharder.remote.read_ahead import MOST_SKIPPED_BYTES, ReadAhead, Reader
+from sharder.remote.read_ahead import MOST_SKIPPED_BYTES, Prefetcher, Reader
 from sharder.remote.storage import File
 from sharder.sources.chunks import (
     CHUNK_BYTES,
@@ -109,9 +109,13 @@ class ParquetFile:
     def _has_large_group(self) -> bool:
         return not all(map(fits_one_worker, self.groups))
 
+    @property
+    def ahead(self) -> Prefetcher[range] | None:
+        return self._download.ahead if self._download else None
+
     @cached_property
-    def ahead(self) -> ReadAhead | None:
-        """Of a remote file that has a large group. `chunks` then takes all its groups through this, in their order."""
+    def _download(self) -> Reader | None:
+        """The one pass over a remote file that has a large group. `chunks` takes all groups from it, in order."""
         if not (self._file.is_remote and self._has_large_group):
             return None
         spans = []
@@ -122,7 +126,7 @@ class ParquetFile:
                 spans.append(self._span_of([first, *others]))
         if all(self._is_worth_checking(gap) for gap in _gaps(spans, self._file.size)):
             spans = [range(self._file.size)]
-        return ReadAhead(self._file, spans)
+        return Reader(self._file, spans)
 
     def _span_of(self, gathered: list[RowGroup]) -> range:
         """The bytes of those groups' needed columns, and after the file's last rows those that its hash needs."""
@@ -143,18 +147,18 @@ class ParquetFile:
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
         """The footer and the pages decide their sizes, whatever `chunk_bytes` is."""
-        first_group = 0 if self.ahead else self._groups_before(start.row)  # so that they gather as its spans do
+        first_group = 0 if self._download else self._groups_before(start.row)  # so that they gather as its spans do
         for gathered in row_groups.gather(self.groups[first_group:], CHUNK_BYTES):
             if gathered[-1].rows.stop <= start.row:
                 continue
             if self._is_shared_out(gathered[0]):
                 yield from self._cut(gathered[0], start.row)
-            elif self.ahead:
+            elif self._download:
                 yield self._fetched(self._unread(gathered))
             else:
                 yield self._unread(gathered)
-        if self.ahead:
-            self.ahead.finish()
+        if self._download:
+            self._download.finish()
 
     def chunks_with_fixed_cuts(self, groups: list[RowGroup]) -> Iterator[Chunk]:
         """A large group is decoded here, and cut by the size of its text. See `Feed.chunks_with_fixed_cuts`."""
@@ -166,16 +170,15 @@ class ParquetFile:
 
     def _fetched(self, chunk: Chunk) -> Chunk:
         unread = chunk.content
-        assert self.ahead and isinstance(unread, Unread)
-        reader = Reader(self._file, unread.end, self.ahead)
-        reader.seek(unread.start)
-        return replace(chunk, content=Undecoded(unread.decoder, reader.read()))
+        assert self._download and isinstance(unread, Unread)
+        self._download.seek(unread.start)
+        return replace(chunk, content=Undecoded(unread.decoder, self._download.read(unread.end - unread.start)))
 
     def _cut(self, group: RowGroup, first_row: int) -> Iterator[Chunk]:
         """A large group, at its pages as far as that goes."""
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
-            reader = Reader(self._file, ahead=self.ahead)
+            reader = self._download or Reader(self._file)
             for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, row_groups.MAX_GROUP_BYTES):
                 if run.rows.stop > first_row:
                     if (chunk := self._chunk_of_pages(run, text)) is None:
@@ -183,7 +186,7 @@ class ParquetFile:
                     yield chunk
                 row = run.rows.stop
         if row < group.rows.stop:
-            yield from self.streamed(group, max(row, first_row), ahead=self.ahead)
+            yield from self.streamed(group, max(row, first_row), download=self._download)
 
     def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk | None:
         """None if its rows repeat, and may come to far more than its pages. The tuned path takes no such rows."""
@@ -214,13 +217,13 @@ class ParquetFile:
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
         """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
-        return bool(self._file.checksum) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
+        return bool(self._file.sha256) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
         return self._footers.footer_for([(len(group.rows), group.columns) for group in groups], start)
 
     def streamed(
-        self, group: RowGroup, first_row: int, chunk_bytes: int | None = None, ahead: ReadAhead | None = None
+        self, group: RowGroup, first_row: int, chunk_bytes: int | None = None, download: Reader | None = None
     ) -> Iterator[Chunk]:
         """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
         rows = group.rows
@@ -234,11 +237,13 @@ class ParquetFile:
         def arrays(at: int) -> Iterator[pa.Array]:
             # A reader for each column, so that each moves forward only. A nested one is stored in several places.
             column, leaves = self._needed.columns[at], self._leaves.by_column[at]
-            source = Reader(self._file, is_in_sequence=False)
+            source = Reader(self._file, spans=())
             if len(leaves) == 1:
                 stored = next(each for each in group.columns if each.leaf == leaves[0])
-                end, own = group.stored_of(stored).stop, ahead if at == self._leaves.main_at else None
-                source = PageReader(self._file, stored.span, end, own, place, self._reading.allow)
+                end = group.stored_of(stored).stop
+                shared = download if at == self._leaves.main_at else None
+                own = shared or Reader(self._file, [range(stored.span.start, end)])
+                source = PageReader(self._file, own, stored.span, end, place, self._reading.allow)
             file = footers.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
@@ -265,6 +270,6 @@ class ParquetFile:
 
     def record(self, at: Cursor) -> dict[str, object]:
         group = self.groups[self._groups_before(at.row)]
-        source = Reader(self._file, is_in_sequence=False)
+        source = Reader(self._file, spans=())
         file = footers.open_with(_read_footer(self._file), source, 1 << 22, self._dictionaries_in(group))
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)

@@ -2,7 +2,7 @@
 
 from sharder import units
 from sharder.doubts import Doubt, refuse
-from sharder.remote.read_ahead import ReadAhead, Reader
+from sharder.remote.read_ahead import Reader
 from sharder.remote.storage import File
 from sharder.sources.chunks import MAX_RECORD_BYTES
 from sharder.sources.readers.parquet.page_headers import MOST_HEADER_BYTES, parse_header
@@ -13,19 +13,23 @@ _HIGH_PACKING = 10  # text packs to a third or a fifth
 
 
 class PageReader(Reader):
-    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by."""
+    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
 
-    def __init__(
-        self, file: File, span: range, end: int, ahead: ReadAhead | None, place: str, allowed: tuple[str, ...]
-    ) -> None:
-        super().__init__(file, end, ahead)
+    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
+    """
+
+    def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
+        super().__init__(file, spans=())
+        self._source, self._end = source, end
         self._unseen = span  # from the next header on
         self._place = place
         self._allowed = allowed
 
     def read(self, size: int = -1) -> bytes:
-        start = self.tell()
-        data = super().read(size)
+        start = self._source.seek(self.tell())
+        num_left = max(0, self._end - start)
+        data = self._source.read(num_left if size < 0 else min(size, num_left))
+        self.seek(start + len(data))
         while self._unseen and start <= self._unseen.start < start + len(data):
             header = parse_header(data[self._unseen.start - start : self._header_end() - start])
             header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))

@@ -18,7 +18,7 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.local import RunOptions
 from sharder.folder.lock import Hold
 from sharder.folder.manifest import Shard
-from sharder.remote.ranges import ChangedError
+from sharder.remote.failures import ChangedError
 from sharder.remote.read_ahead import opened_in_line
 from sharder.remote.remote import Entry, Remote
 from sharder.safe_text import get_logger

@@ -135,7 +135,6 @@ _KIND_BY_OBSTORE_TEXT = {  # the first match counts
     "BareRedirect": Kind.WRONG_REGION,
     "NotPartial": Kind.NO_RANGES,
     "MissingContentLength": Kind.NO_RANGES,
-    "InvalidAccessKey": Kind.DENIED,
 }
 _OBSTORE_STATUS = re.compile(r"status code: (\d{3})")
 _OBSTORE_CODE = re.compile(r'(?:<Code>|"error": ?")(\w{1,60})[<"]')

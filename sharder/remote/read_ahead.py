@@ -112,9 +112,10 @@ class Reader(io.RawIOBase):
 
     `spans` are the parts of the file that will be read, in order. By default that is the whole file. Of a remote file
     they are prefetched in blocks, and nothing outside them may be read. With `spans=()`, each read is one request.
+    Without `is_all_wanted`, the download begins slowly, in case only the start is read.
     """
 
-    def __init__(self, file: File, spans: Sequence[range] | None = None) -> None:
+    def __init__(self, file: File, spans: Sequence[range] | None = None, is_all_wanted: bool = False) -> None:
         self._file = file
         self._spans = [span for span in ([range(file.size)] if spans is None else spans) if span]
         self._position = 0
@@ -122,8 +123,8 @@ class Reader(io.RawIOBase):
         self._next_offset = 0  # where the prefetcher's next block begins
         self.ahead: Prefetcher[range] | None = None
         if file.is_remote and self._spans:
-            self.ahead = Prefetcher((), lambda block: (file, block), is_all_wanted=False)
-            self._prefetch_from(self._spans[0].start, is_start=True)
+            self.ahead = Prefetcher((), lambda block: (file, block), is_all_wanted)
+            self._prefetch_from(self._spans[0].start, may_be_header=not is_all_wanted)
 
     def readable(self) -> bool:
         return True
@@ -167,13 +168,12 @@ class Reader(io.RawIOBase):
     def _first_wanted_from(self, offset: int) -> int:
         return next((max(offset, span.start) for span in self._spans if offset < span.stop), self._file.size)
 
-    def _prefetch_from(self, offset: int, is_start: bool = False) -> None:
+    def _prefetch_from(self, offset: int, may_be_header: bool = False) -> None:
         assert self.ahead and any(offset in span for span in self._spans)
         spans = [range(max(offset, span.start), span.stop) for span in self._spans]
         block_bytes = _block_bytes(self._file)
-        self.ahead.restart(
-            _blocks(spans, block_bytes, min(block_bytes, _FIRST_BLOCK_BYTES) if is_start else block_bytes)
-        )
+        first_block_bytes = min(block_bytes, _FIRST_BLOCK_BYTES) if may_be_header else block_bytes
+        self.ahead.restart(_blocks(spans, block_bytes, first_block_bytes))
         self._next_offset = offset
 
 

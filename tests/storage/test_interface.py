@@ -119,7 +119,8 @@ DATA = os.urandom(100_000)
 def copied_over(request, tmp_path, monkeypatch):
     """A function that downloads DATA from a storage, where `replacement` is copied over it after the first block."""
     monkeypatch.setattr(download, "RANGE_BYTES", 10_000)
-    monkeypatch.setattr("sharder.remote.read_ahead._FIRST_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("sharder.remote.read_ahead._block_bytes", lambda file: 10_000)
+    monkeypatch.setattr("sharder.remote.ranges.NetworkStorage.ranges_ahead", lambda *_: 1)
     (path := tmp_path / "there/a").parent.mkdir()
     path.write_bytes(DATA)
     os.utime(path, (1, 1))

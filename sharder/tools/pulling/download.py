@@ -37,7 +37,7 @@ class Download:
     def _start_at(self, start: int) -> None:
         self._start = start
         file = replace(self._remote.open(self.entry), sha256=None)  # it is hashed here, so the prefetcher need not
-        self._reader = Reader(file, [range(start, file.size)])
+        self._reader = Reader(file, [range(start, file.size)], is_all_wanted=True)
 
     def finish(self, on_written: Callable[[int], object]) -> Path:
         """Download the rest of the file, sync it, check it against its hash if it has one, and return its path."""

@@ -178,5 +178,8 @@ class HubRepository:
         self.files |= found
         return list(found)
 
+    def open(self, file: Entry) -> File:
+        return self._storage.open(file)
+
     def read(self, path: str) -> bytes:
-        return self._storage.open(self.files[path]).read(0, self.files[path].size)
+        return self.open(self.files[path]).read(0, self.files[path].size)

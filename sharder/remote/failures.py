@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from sharder.errors import SharderError
-from sharder.terminal import excerpt
 
 
 class StorageError(SharderError):
@@ -145,6 +144,8 @@ _ADDRESS = re.compile(r"\w+://\S+")
 
 def classify_answer(status: int, headers: Mapping[str, str]) -> Failure:
     """Classify an HTTP answer that is not a success."""
+    from sharder.terminal import excerpt  # it imports rich, which a worker does not need
+
     failure = _of_status(status, headers.get("X-Error-Code", ""))
     return replace(failure, message=excerpt(headers.get("X-Error-Message", "")))
 

@@ -15,7 +15,7 @@ from sharder.remote import retry
 from sharder.remote.locations import open_remote, open_writable
 from sharder.remote.remote import Entry, Publication, Upload
 from sharder.remote.storage import Fetching
-from tests.helpers import SAMPLE, cli, patched, write_jsonl
+from tests.helpers import FINEWEB, SAMPLE, cli, patched, write_jsonl
 
 LINES = b'{"text": "one"}\n{"text": "two"}\n'
 
@@ -80,12 +80,15 @@ def test_a_loop_of_redirects_is_not_waited_out(https_server, no_retries):
         sharder.build(f"{https_server.url}/a.jsonl")
 
 
-def test_a_file_server_that_refuses_new_signatures_is_not_waited_out(hub, out, monkeypatch):
+def test_a_file_server_that_refuses_new_signatures_is_not_waited_out(hub, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_CONTACT_SECONDS", 0.3)
-    hub.refusal = lambda seen: (403, {}) if seen.kind == "cdn" and len(hub.requests("cdn")) > 1 else None
-    with pytest.raises(SharderError, match=r"Cannot reach .*\(status 403\)"):
-        sharder.fineweb(out=out)
-    assert hub.requests("cdn")[0].status == 206
+    with closing(open_remote(f"hf://datasets/{FINEWEB}", Fetching())) as storage:
+        file = storage.open(storage.listing()[0])
+        assert file.read(0, 4) == b"PAR1"
+        hub.refusal = lambda seen: (403, {}) if seen.kind == "cdn" else None
+        with pytest.raises(SharderError, match=r"Cannot reach .*\(status 403\)"):
+            file.read(0, 4)
+    assert len(hub.requests("resolve")) > 1
 
 
 def test_a_lapsed_login_fails_at_once(bucket_server, no_retries, tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def _origin_of(name: str) -> Origin:
 def _with_note_on_flags(error: SharderError) -> SharderError:
     """Add a note to an error about a file's type or content, whose advice is worded for a source."""
     return SharderError(
-        f"{error} (Flags such as --as and --encoding apply only to the source. Save this file as UTF-8, with a usual "
+        f"{error} (Flags such as --as and --encoding apply only to the source. Save the items as UTF-8, with a usual "
         "ending such as .jsonl.)"
     )
 

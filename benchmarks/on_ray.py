@@ -10,7 +10,9 @@ from statistics import median
 from measuring import judge, measure
 
 from sharder.folder.recipe import Cursor, Reading, Selection
-from sharder.sources import finding, local
+from sharder.remote.locations import open_source_storage
+from sharder.remote.storage import Fetching
+from sharder.sources import finding
 from sharder.sources.file_feed import FileFeed
 from sharder.workers.ray_pool import on_loopback
 from tests.helpers import SAMPLE, contents, patched
@@ -23,11 +25,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()
+    source = finding.find([str(given.folder)], Selection(), Reading(), None).source
     num_chunks = sum(
-        1
-        for _ in FileFeed(
-            finding.find([str(given.folder)], Selection(), Reading(), None).source, Reading(), len, local.open_file
-        ).chunks(Cursor())
+        1 for _ in FileFeed(source, Reading(), len, open_source_storage(source, Fetching())).chunks(Cursor())
     )
     with tempfile.TemporaryDirectory() as work, on_loopback():
         from ray.cluster_utils import Cluster

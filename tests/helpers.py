@@ -28,7 +28,8 @@ from sharder.folder.ledger import Ledger
 from sharder.folder.lock import has_writer
 from sharder.folder.recipe import Selection
 from sharder.options import SourceOptions, check_options
-from sharder.sources import finding, local
+from sharder.remote.on_path import PathRemote
+from sharder.sources import finding
 from sharder.sources.chunks import documents
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.settings import parse_reading
@@ -120,7 +121,8 @@ def documents_of(chunk, feed):
 def feed_of(path, **options):
     reading = reading_of(**options)
     cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
-    return FileFeed(finding.find([str(path)], Selection(), reading, None).source, reading, cutter, local.open_file)
+    source = finding.find([str(path)], Selection(), reading, None).source
+    return FileFeed(source, reading, cutter, PathRemote(Path(source.root)))
 
 
 def manifest_of(folder):

@@ -1,18 +1,17 @@
 """A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sharder import threads
 from sharder.errors import SharderError
 from sharder.folder.recipe import Cursor, Reading, Source
-from sharder.remote.locations import open_source_storage
 from sharder.remote.read_ahead import Prefetcher, opened_in_line
 from sharder.remote.remote import Remote
-from sharder.remote.storage import RANGE_BYTES, Fetching, File
+from sharder.remote.storage import RANGE_BYTES, File
 from sharder.sources import kinds
 from sharder.sources.chunks import Chunk, Undecoded, Unread
 from sharder.sources.feed import Feed
@@ -39,14 +38,7 @@ class FileFeed(Feed):
     source: Source
     reading: Reading
     cutter: FindCut
-    storage: Remote | Any  # Delete `| Any`, the next field and __post_init__ once all callers pass a storage.
-    _unused: object = field(default=None, compare=False)
-
-    def __post_init__(self) -> None:
-        if callable(self.storage):
-            storage = getattr(self.storage(self.source, self.source.files[0]), "storage", None)
-            object.__setattr__(self, "storage", storage or open_source_storage(self.source, Fetching()))
-            object.__setattr__(self, "_unused", None)
+    storage: Remote
 
     def bytes_downloaded(self) -> int:
         return self.storage.bytes_received()

@@ -9,16 +9,9 @@ from pathlib import Path
 
 from sharder.errors import SharderError, cannot_read
 from sharder.folder.recipe import Source, SourceFile
-from sharder.remote.storage import LocalFile
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16
-
-
-def open_file(source: Source, file: SourceFile) -> LocalFile:
-    """Delete this once its callers use `open_source_storage`."""
-    path = Path(source.root, file.path)
-    return LocalFile(str(path), path.absolute().as_uri(), file.size, file.mtime_ns)
 
 
 def fingerprint(path: Path, name: str, whole: bool) -> SourceFile:

@@ -16,6 +16,7 @@ from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading, Source, SourceFile
 from sharder.options import changed_flags
+from sharder.remote.locations import open_source_storage
 from sharder.remote.storage import Fetching
 from sharder.sources import local, name_doubts, passed_over, patterns, remote_files
 from sharder.sources.dead_files import find_dead_files
@@ -25,7 +26,6 @@ from sharder.sources.selection import Argument, PinnedSource, select_files
 from sharder.units import some
 
 if TYPE_CHECKING:
-    from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.text import FindCut
 
 
@@ -43,8 +43,8 @@ class Origin(ABC):
         """The size of its files, or None if it has no files."""
         return self.source.size if self.source.can_be_read_again else None
 
-    @abstractmethod
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]: ...
+    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
+        return _open_files(self.source, reading, cutter, fetching)
 
     def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
         """Open the source without a tokenizer. A long text file comes in parts of whole words."""
@@ -116,11 +116,13 @@ def describe(source: Source) -> str:
     return source.root
 
 
-def _feed_class(reading: Reading) -> "type[FileFeed]":
+@contextmanager
+def _open_files(source: Source, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.shuffle.rounds import ShuffledFeed
 
-    return ShuffledFeed if reading.shuffle else FileFeed
+    with closing(open_source_storage(source, fetching)) as storage:
+        yield (ShuffledFeed if reading.shuffle else FileFeed)(source, reading, cutter, storage)
 
 
 def _another_source(recorded: Source, source: Source) -> str:
@@ -138,9 +140,6 @@ class LocalOrigin(Origin):
     """Files on this machine. They are known by their content, so they may be moved together."""
 
     excluded: frozenset[str] = frozenset()  # by --exclude, named as the source's files are
-
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
-        return nullcontext(_feed_class(reading)(self.source, reading, cutter, local.open_file))
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
@@ -205,11 +204,6 @@ class _DownloadedOrigin(Origin):
 
     @abstractmethod
     def _list_files(self, reading: Reading) -> PinnedSource: ...
-
-    @contextmanager
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
-        with closing(remote_files.connect(self.source, fetching)) as client:
-            yield _feed_class(reading)(self.source, reading, cutter, client.open_file, client.bytes_received)
 
     def pin(self, recorded: Source | None, reading: Reading) -> Origin:
         if recorded or self.source.files:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from sharder import threads
 from sharder.errors import SharderError, UsageError
 from sharder.folder.recipe import Reading, Source, SourceFile
-from sharder.remote.locations import open_remote
+from sharder.remote.locations import open_remote, open_source_storage
 from sharder.remote.storage import Fetching, File
 from sharder.sources import kinds
 from sharder.sources.dead_files import LOG_FOLDERS, folder_and_above
@@ -20,8 +20,6 @@ from sharder.sources.selection import Argument, PinnedSource, select_files
 from sharder.units import some
 
 if TYPE_CHECKING:
-    from sharder.remote.hub.downloads import Downloads
-    from sharder.remote.hub.repository import HubRepository
     from sharder.remote.remote import Remote
 
 T = TypeVar("T")
@@ -96,34 +94,32 @@ class HubListing(RemoteListing):
 
     pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
 
-    def __init__(self, repository: "HubRepository") -> None:
-        super().__init__(repository.name, repository.open)
-        self._repository = repository
+    def __init__(self, name: str, storage: "Remote") -> None:
+        super().__init__(name, storage.open)
+        self._storage = storage
 
     def files_in(self, folder: str, recursive: bool) -> list[str]:
-        paths = self._repository.files_in(folder, recursive)
-        self.add(self._repository.files[path] for path in paths if path not in self.files)
-        return paths
+        files = self._storage.listing(folder, recursive)
+        self.add(file for file in files if file.path not in self.files)
+        return [file.path for file in files]
 
 
 def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> PinnedSource:
     """Pin a Hub data set to a commit, and choose its files."""
-    from sharder.remote.hub.downloads import Downloads
-    from sharder.remote.hub.repository import HubRepository
+    from sharder.remote.hub.repository import as_source_file
 
     selection = wanted.selection
-    with closing(Downloads()) as downloads:
-        repository = HubRepository.pin(downloads, wanted.root, selection.revision)
-        listing = HubListing(repository)
+    with closing(open_source_storage(wanted, Fetching())) as storage:
+        listing, commit = HubListing(wanted.root, storage), str(storage.commit)
         arguments = [Argument(wanted.root, "", is_repository=True)]
         if is_preset:  # its files are known, which saves importing `datasets`
             listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
             arguments = [Argument(path, path) for path in sorted(listed) if path.endswith(".parquet")]
             selection = replace(selection, config=None, data_files=())
         selected = select_files(listing, arguments, selection, reading)
-        selected.check_and_warn(arguments, f"{wanted.root} at {repository.commit[:10]}")
-    files = tuple(listing.files[path] for path in selected.files)
-    return selected.pin(replace(wanted, revision=repository.commit, files=files), root="")
+        selected.check_and_warn(arguments, f"{wanted.root} at {commit[:10]}")
+    files = tuple(as_source_file(listing.files[path]) for path in selected.files)
+    return selected.pin(replace(wanted, revision=commit, files=files), root="")
 
 
 def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
@@ -201,28 +197,3 @@ def _list_if_allowed(remote: "Remote", folder: str) -> list[SourceFile]:
     with suppress(SharderError):  # the keys may only be good for the source's own prefix
         return remote.listing(folder)
     return []
-
-
-class AddressedFiles:
-    """Opens the files in a bucket or on the web. Sent to another process, it opens connections of its own."""
-
-    def __init__(self, root: str, fetching: Fetching) -> None:
-        self._remote = open_remote(root, fetching)
-
-    def open_file(self, source: Source, file: SourceFile) -> File:
-        return self._remote.open(file)
-
-    def bytes_received(self) -> int:
-        return self._remote.bytes_received()
-
-    def close(self) -> None:
-        self._remote.close()
-
-
-def connect(source: Source, fetching: Fetching) -> "Downloads | AddressedFiles":
-    """Return the client that opens the files of a remote source."""
-    if source.kind != "hub":
-        return AddressedFiles(source.root, fetching)
-    from sharder.remote.hub.downloads import Downloads
-
-    return Downloads(fetching=fetching)

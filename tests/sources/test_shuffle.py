@@ -23,7 +23,9 @@ from sharder import SharderError
 from sharder.building.tokenize import Tokenize
 from sharder.folder.index import BYTE_ROW
 from sharder.folder.recipe import Cursor, Reading, Selection
-from sharder.sources import chunks, finding, local
+from sharder.remote.locations import open_source_storage
+from sharder.remote.storage import Fetching
+from sharder.sources import chunks, finding
 from sharder.sources.readers import line_slices, stream
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
@@ -68,9 +70,8 @@ def test_known_vectors():
 
 def feed_over(path, **reading):
     reading = Reading(shuffle=True, **reading)
-    return rounds.ShuffledFeed(
-        finding.find([str(path)], Selection(), reading, None).source, reading, between_words, local.open_file
-    )
+    source = finding.find([str(path)], Selection(), reading, None).source
+    return rounds.ShuffledFeed(source, reading, between_words, open_source_storage(source, Fetching()))
 
 
 def in_order(feed, start=Cursor()):  # noqa: B008

@@ -159,27 +159,3 @@ def _digest_of(entry: dict[str, Any], commit: str) -> str:
         if re.fullmatch("[0-9a-f]{40,}", str(entry.get(key))):
             return f"{kind}{entry[key]}"
     return f"commit:{commit}"
-
-
-class HubRepository:
-    """The old way to list a data set. Delete this class once its callers use `HubStorage.listing`."""
-
-    def __init__(self, storage: HubStorage) -> None:
-        self.name, self.commit = storage.repo, storage.commit
-        self.files: dict[str, Entry] = {}
-        self._storage = storage
-
-    @classmethod
-    def pin(cls, downloads: Any, name: str, revision: str | None) -> "HubRepository":
-        return cls(downloads.storage(name, revision))
-
-    def files_in(self, folder: str, recursive: bool) -> list[str]:
-        found = {entry.path: as_source_file(entry) for entry in self._storage.listing(folder, recursive)}
-        self.files |= found
-        return list(found)
-
-    def open(self, file: Entry) -> File:
-        return self._storage.open(file)
-
-    def read(self, path: str) -> bytes:
-        return self.open(self.files[path]).read(0, self.files[path].size)

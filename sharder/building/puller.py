@@ -32,8 +32,8 @@ from sharder.folder.local import LastRun, RunOptions
 from sharder.folder.manifest import Manifest, Shard
 from sharder.options import LimitOptions, PullOptions, ResumeOptions, check_options, flags_of
 from sharder.paths import is_address, parse_path
-from sharder.remote.locations import open_remote, parse_address
 from sharder.remote.failures import ChangedError
+from sharder.remote.locations import open_remote, parse_address
 from sharder.remote.read_ahead import opened_in_line
 from sharder.remote.remote import Entry, Remote
 from sharder.remote.storage import MOST_CONNECTIONS, Fetching

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -117,6 +118,11 @@ class Reading:
         "on_error",
         "allow",
     )
+
+    @property
+    def tested_columns(self) -> tuple[str, ...]:
+        """The column of each condition in `where`. A reader decodes these beside the text."""
+        return tuple(re.split("[<>=!]", condition)[0] for condition in self.where)
 
     @property
     def transform_values(self) -> dict[str, str]:

@@ -86,7 +86,7 @@ class HttpClient(ABC):
     """Makes single requests, from any thread. It follows redirects itself, so that it can tell the hosts apart."""
 
     def __init__(self, service: Service, fetching: Fetching, read_seconds: float = DEFAULT_READ_SECONDS) -> None:
-        self.retry = RetryPolicy(service, fetching.waits_for_network, fetching.pause_file)
+        self.retry = RetryPolicy(service, fetching.waits_for_network)
         self._read_seconds = read_seconds
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"sharder/{__version__}"

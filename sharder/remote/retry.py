@@ -8,9 +8,7 @@ huggingface_hub's own retries end after about 23 s, which is too soon for a buil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 from sharder.remote.failures import ExpiredAddressError, Failure, Kind, StorageError, TransientError
@@ -49,14 +47,10 @@ class _Streak:
 class RetryPolicy:
     """Repeats the requests of one client. All of the client's threads share it."""
 
-    def __init__(self, service: Service, waits_for_network: bool = False, pause_file: Path | None = None) -> None:
-        """With `waits_for_network`, even a host that has never answered gets the full time.
-
-        Through `pause_file`, processes that share a rate limit pause together.
-        """
+    def __init__(self, service: Service, waits_for_network: bool = False) -> None:
+        """With `waits_for_network`, even a host that has never answered gets the full time."""
         self._service = service
         self._waits_for_network = waits_for_network
-        self._pause_file = pause_file
         self._answered: set[str] = set()
         self._cancelled = threading.Event()
         self._paused_until = 0.0
@@ -66,7 +60,7 @@ class RetryPolicy:
         """Call `attempt` until it raises no TransientError. The time starts again whenever `progress` has grown."""
         streak: _Streak | None = None
         while True:
-            self.wait(self._end_of_pause() - time.time())
+            self.wait(self._paused_until - time.time())
             progress_before, began = progress(), time.monotonic()
             try:
                 return attempt()
@@ -130,15 +124,6 @@ class RetryPolicy:
             log.warning("%s; waiting %d s as it asks.%s", reason, seconds, advice)
         self._paused_until = max(self._paused_until, time.time() + seconds)
         self._next_notice = time.monotonic() + seconds
-        if self._pause_file:
-            with suppress(OSError):
-                self._pause_file.write_text(str(self._end_of_pause()))
-
-    def _end_of_pause(self) -> float:
-        with suppress(OSError, ValueError):
-            if self._pause_file:
-                return max(self._paused_until, float(self._pause_file.read_text()))
-        return self._paused_until
 
     def _give_up_soon(self, error: TransientError, streak: _Streak) -> None:
         service, is_endpoint = self._service, error.host == self._service.host

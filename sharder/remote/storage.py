@@ -21,7 +21,6 @@ class Fetching:
 
     most_connections: int = CONNECTIONS_FOR_A_WORKER
     waits_for_network: bool = False  # whether even the first request is retried for the full time
-    pause_file: Path | None = None  # through this file, processes that share a rate limit pause together
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from sharder.sources.chunks import Chunk, Row, in_chunks
 from sharder.sources.datasets_objects import has_transform
 from sharder.sources.feed import Feed
 from sharder.sources.readers.arrow import narrow_floats
+from sharder.sources.readers.columns import NarrowFloat, as_printed
 from sharder.sources.readers.records import Keys, choose_keys
-from sharder.sources.where import NarrowFloat, as_printed
 
 if TYPE_CHECKING:
     import pandas

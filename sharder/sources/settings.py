@@ -23,10 +23,6 @@ def parse_selection(options: SourceOptions) -> Selection:
 
 
 def parse_reading(options: SourceOptions) -> Reading:
-    # These load numpy and the worker pool, which `sharder --help` does not need.
-    from sharder.sources.row_function import parse_function
-    from sharder.sources.where import parse_conditions
-
     if options["lines"] and options["separator"] is not None:
         raise UsageError("Give --lines or --separator, not both.")
     if options["separator"] == "":

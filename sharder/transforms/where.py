@@ -1,17 +1,38 @@
 """--where: keep the rows that pass a comparison of a column with a constant."""
 
-from collections.abc import Iterator, Mapping
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
+from functools import cached_property
 from typing import Any
 
+from sharder.errors import UsageError
 from sharder.folder.manifest import Manifest
 from sharder.folder.recipe import Reading
 from sharder.options import as_strings
 from sharder.sources.chunks import Bad, Chunk, Row
-from sharder.sources.where import parse_conditions
+from sharder.sources.readers.columns import as_printed
 from sharder.transforms import Description, Transform, WorkerStep
 
 _REASON = "filtered"
+_OPERATORS: dict[str, Callable[..., object]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    "<=": operator.le,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_COMPARISON = re.compile(r"""\s*([^<>=!()'"]*?[^<>=!()'"\s])\s*([<>=!]=|[<>=])\s*('[^']*'|"[^"]*"|[^\s<>=!'"()]+)\s*""")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_DAY_AND_HOUR = re.compile(r"\d{4}-\d\d?-\d\d?[ T]+\d\d?\b")
 
 
 class Where(Transform):
@@ -44,13 +65,116 @@ class FilterRows(WorkerStep):
     reading: Reading
 
     def rows(self, rows: Iterator[Row], chunk: Chunk) -> Iterator[Row]:
-        conditions, as_printed = parse_conditions(self.reading.where), self.reading.numbers_as_printed
+        conditions, rule = parse_conditions(self.reading.where), self.reading.numbers_as_printed
         for number, content, values in rows:
             if not isinstance(content, Bad):
                 try:
                     # All conditions are tested, so that one that cannot be tested is found whatever the others say.
-                    verdicts = [each.holds(value, as_printed) for each, value in zip(conditions, values, strict=True)]
+                    verdicts = [each.holds(value, rule) for each, value in zip(conditions, values, strict=True)]
                     content = content if all(verdicts) else _REASON
                 except ValueError as error:
                     content = Bad(str(error))
             yield number, content, values
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A test that a row must pass. Its text is the form in which a recipe records it."""
+
+    column: str
+    operator: str
+    constant: str | float | bool
+
+    def __str__(self) -> str:
+        quote = ""
+        if isinstance(self.constant, str):
+            quote = '"' if "'" in self.constant else "'"
+        return f"{self.column}{self.operator}{quote}{self.constant}{quote}"
+
+    def holds(self, value: object, numbers_as_printed: bool = True) -> bool:
+        """Test a value. Null, NaN and empty values pass no test. Raise ValueError for a value of the wrong kind."""
+        if numbers_as_printed:
+            if isinstance(value, str) and not isinstance(self.constant, str) and _NOT_FINITE.fullmatch(value.strip()):
+                value = float(value)
+            value = as_printed(value)
+            if isinstance(value, float) and math.isnan(value):
+                return False
+        if value is None or (value == "" and (self._names_a_day or not isinstance(self.constant, str))):
+            return False
+        if isinstance(value, date) or self._names_a_day:
+            return self._holds_for_time(value)
+        comparable: object = value
+        if isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
+            comparable = {"true": True, "false": False}.get(value.strip().lower())
+        elif isinstance(value, str) and not isinstance(self.constant, str):
+            comparable = _number(value.strip())
+        if isinstance(self.constant, str):
+            is_same_kind = isinstance(comparable, str)
+        else:
+            is_same_kind = hasattr(comparable, "__float__")  # any number, also a Decimal or one of numpy's
+        if not is_same_kind:
+            raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
+        return bool(_OPERATORS[self.operator](comparable, self.constant))
+
+    @cached_property
+    def _names_a_day(self) -> bool:
+        """Then text is compared as times too, since JSON and CSV have no other way to write them."""
+        return bool(_DAY.match(str(self.constant)) and _time(self.constant))
+
+    def _holds_for_time(self, value: object) -> bool:
+        found, wanted = _time(value), _time(self.constant)
+        if found and wanted:
+            return bool(_OPERATORS[self.operator](found, wanted))
+        if isinstance(value, str) and self.operator in ("==", "!="):  # a word such as "unknown" is not that day
+            return self.operator == "!="
+        raise ValueError(f'--where "{self}" cannot be tested on {value!r:.40}: times must read as 2024-01-31 12:00:00')
+
+
+def parse_conditions(texts: Iterable[str]) -> list[Condition]:
+    return [_parse(text) for text in texts]
+
+
+def _parse(text: str) -> Condition:
+    match = _COMPARISON.fullmatch(text)
+    if not match:
+        raise UsageError(
+            f'--where takes one comparison, such as "int_score>=4" or "language==en"; got {text!r}. '
+            "Quote a value that has spaces, and repeat --where to require several."
+        )
+    column, sign, word = match.groups()
+    constant = _parse_constant(word)
+    if _DAY_AND_HOUR.match(str(constant)) and not _time(constant):
+        raise UsageError(f"--where cannot read the time {word}. Write it as in '2024-01-31 09:00:00+01:00'.")
+    return Condition(column, "==" if sign == "=" else sign, constant)
+
+
+def _parse_constant(word: str) -> str | float | bool:
+    if word[0] in "'\"":
+        return word[1:-1]
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    number = _number(word)
+    return word if number is None else number
+
+
+def _number(text: str) -> float | None:
+    if not _NUMBER.fullmatch(text):
+        return None
+    with suppress(ValueError):
+        return int(text)  # exact, where a float would round a long id
+    return float(text)
+
+
+def _time(value: object) -> datetime | None:
+    """A year, a month or a day stands for its start, and a time without a zone is in UTC."""
+    if isinstance(value, date):
+        value = value.isoformat()
+    if not isinstance(value, str):
+        return None
+    text = value.strip().removesuffix(" UTC")
+    if _YEAR_OR_MONTH.fullmatch(text):
+        text = f"{text}-01-01"[:10]
+    with suppress(ValueError):
+        found = datetime.fromisoformat(text)
+        return found if found.tzinfo else found.replace(tzinfo=UTC)
+    return None

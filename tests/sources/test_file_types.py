@@ -24,7 +24,7 @@ from sharder.sources import chunks
 from sharder.sources.readers import stream
 from sharder.sources.readers.parquet import file as parquet
 from sharder.sources.readers.parquet import row_groups
-from sharder.sources.where import parse_conditions
+from sharder.transforms.where import parse_conditions
 from tests.helpers import documents_of, feed_of, stream_of, tokens_in, write_parquet
 
 PACKERS = {

@@ -15,7 +15,7 @@ from pyarrow import feather
 import sharder
 from sharder.folder.recipe import Cursor, Source
 from sharder.sources.python import RecordFeed
-from sharder.sources.where import as_printed
+from sharder.sources.readers.columns import as_printed
 from tests.helpers import (
     cli_here,
     documents_of,

@@ -14,8 +14,7 @@ from sharder.remote.read_ahead import Reader
 from sharder.remote.storage import File
 from sharder.sources.chunks import Bad, Chunk, Record, Row, TextColumn, as_text, in_chunks
 from sharder.sources.readers import columns
-from sharder.sources.readers.columns import Column, Holds
-from sharder.sources.where import NarrowFloat, as_printed
+from sharder.sources.readers.columns import Column, Holds, NarrowFloat, as_printed
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}

@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
+
+import numpy as np
 
 from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
 from sharder.folder.recipe import Reading
 from sharder.sources.chunks import TextColumn
-from sharder.sources.where import parse_conditions
 from sharder.units import some
 
 _LIKELY_NAMES = ("content", "contents", "body", "document", "raw_content", "article", "story", "code", "sentence")
@@ -184,16 +186,38 @@ def check_holds_text(file: str, column: Column, columns: Sequence[Column]) -> No
 
 
 def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tuple[Column, ...]:
-    """One for each condition of --where."""
+    """Return the column that each condition of --where tests."""
     tested = []
-    for condition in parse_conditions(reading.where):
-        found = named(condition.column, [column.name for column in columns])
+    for name in reading.tested_columns:
+        found = named(name, [column.name for column in columns])
         if found:
             tested.append(by_name(found[0], columns))
-        elif any(each.holds == "nulls" and condition.column.startswith(f"{each.name}.") for each in columns):
-            tested.append(Column((condition.column,)))  # it lies within a null, so later records may have it
+        elif any(each.holds == "nulls" and name.startswith(f"{each.name}.") for each in columns):
+            tested.append(Column((name,)))  # it lies within a null, so later records may have it
         else:
-            raise SharderError(
-                f"{file} has no column {condition.column!r}. Its columns are: {_listed(columns)}. Correct --where."
-            )
+            raise SharderError(f"{file} has no column {name!r}. Its columns are: {_listed(columns)}. Correct --where.")
     return tuple(tested)
+
+
+NarrowFloat = type[np.float16] | type[np.float32]
+
+
+def as_printed(value: object, stored_as: NarrowFloat | None = None) -> object:
+    """Return any number as the int or float that it prints as. Other values stay as they are.
+
+    A float32 that prints as 0.7 is 0.699999988 once it is widened, and Decimal("0.7") is above the float 0.7. Both must
+    equal the constant 0.7. `stored_as` is the column's type, for a value that its library has widened already.
+    """
+    if stored_as and isinstance(value, float):
+        with np.errstate(over="ignore"):
+            narrow = stored_as(value)
+        value = narrow if float(narrow) == value else value  # a transform may have made another number of it
+    if isinstance(value, np.float16) and float(value).is_integer():  # 4112 would print as 4.11e+03
+        return float(value)
+    if isinstance(value, np.floating):
+        return float(np.format_float_scientific(value))
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, Decimal):
+        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+    return value

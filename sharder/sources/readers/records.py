@@ -9,7 +9,6 @@ from sharder.folder.recipe import Reading
 from sharder.sources.chunks import Bad, Row, TextColumn, as_text, texts_in
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds
-from sharder.sources.where import parse_conditions
 
 _ABSENT = object()
 _MOST_DEPTH = 10
@@ -65,9 +64,8 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
     """Choose the text's key and those that --where tests, judging by a sample of the first records."""
     objects = [record for record in sample if isinstance(record, dict)]
     if not objects and not (sample and reading.where):
-        named = tuple(each.column for each in parse_conditions(reading.where))
         by_default = () if reading.whole_rows else ("text",)
-        return Keys(reading.column or by_default, named, reading.whole_rows)
+        return Keys(reading.column or by_default, reading.tested_columns, reading.whole_rows)
     found = _columns_of(objects)
     if reading.whole_rows:
         kept = columns.kept_columns(name, reading, found) if reading.column else ()

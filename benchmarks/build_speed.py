@@ -12,7 +12,7 @@ from pathlib import Path
 from measuring import SHARDER, Run, judge, measure, parquet_files, parquet_texts, show, typical
 
 import sharder
-from sharder.tokenizing.loading import load
+from sharder.tokenizer.loading import load
 
 PARTS = ("speed", "method", "memory")
 SHARD_TOKENS = 100_000_000
@@ -24,7 +24,7 @@ def load_tiktoken(ranks: Path) -> None:
     import tiktoken
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    from sharder.tokenizing.tokenizer import Tokenizer
+    from sharder.tokenizer.tokenizer import Tokenizer
 
     merges = Tokenizer("", ranks.read_bytes(), None, 0, 0).ranks()
     _loaded["encoding"] = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=merges, special_tokens={})

@@ -18,8 +18,8 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from measuring import judge
 
-from sharder.tokenizing.engine import Engine
-from sharder.tokenizing.loading import load
+from sharder.tokenizer.engine import Engine
+from sharder.tokenizer.loading import load
 
 MODELS = {"gpt2": "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct": None}
 DOCUMENT_CHARACTERS, BATCH_DOCUMENTS = 1500, 250

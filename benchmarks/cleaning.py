@@ -60,9 +60,9 @@ def compare_builds(bench: Bench, items: Path, rounds: int) -> None:
     judge("memory in MB", run.peak_bytes / 1e6, at_most=1200)
 
 
-def compare_greps(folder: Path, item_files: dict[int, Path], rounds: int) -> None:
+def compare_greps(folder: Path, example_files: dict[int, Path], rounds: int) -> None:
     commands = {"grep Greenland": ["Greenland"]}
-    commands |= {f"grep --file, {count:,} items": ["--file", path] for count, path in item_files.items()}
+    commands |= {f"grep --file, {count:,} items": ["--file", path] for count, path in example_files.items()}
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, arguments in commands.items():
@@ -85,16 +85,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         data = given.keep or work
-        item_files = {count: data / f"{count}.jsonl" for count in (1300, 100_000)}
+        example_files = {count: data / f"{count}.jsonl" for count in (1300, 100_000)}
         if not (data / "corpus").exists():
             data.mkdir(exist_ok=True)
             write_corpus(given.folder, data / "corpus")
-            for count, path in item_files.items():
+            for count, path in example_files.items():
                 write_items(given.folder, path, count)
         bench = Bench(data / "corpus", work, given.workers)
-        compare_builds(bench, item_files[100_000], given.rounds)
+        compare_builds(bench, example_files[100_000], given.rounds)
         bench.sharder(*bench.build)
-        compare_greps(bench.out, item_files, given.rounds)
+        compare_greps(bench.out, example_files, given.rounds)
 
 
 if __name__ == "__main__":

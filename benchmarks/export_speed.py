@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measuring import SHARDER, judge, measure, show, typical
 
-from sharder.folder.ledger import Ledger
+from sharder.folder.state import FolderState
 
 COPY = """
 import os, pathlib, shutil, sys
@@ -30,7 +30,10 @@ def main() -> None:
         for format in ("llmc", "nanogpt", "megatron", "olmo"):
             commands[format] = [*SHARDER, "export", folder, "--format", format, "--out", out]
         # With as many tokens. It takes a part of each folder, and hashes whole shards.
-        twin, num_tokens = shutil.copytree(folder, Path(work, "twin")), Ledger.load(folder).manifest.tokens_in("train")
+        twin, num_tokens = (
+            shutil.copytree(folder, Path(work, "twin")),
+            FolderState.load(folder).manifest.tokens_in("train"),
+        )
         commands["a mix, llmc"] = [*commands["llmc"], "--mix", twin, "--weights", "0.7,0.3", "--max-tokens", num_tokens]
 
         def run(command):

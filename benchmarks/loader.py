@@ -17,12 +17,11 @@ import psutil
 from measuring import judge
 
 import sharder
-from sharder.cache import hashed
-from sharder.folder import files, index, npy
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun
-from sharder.folder.manifest import Manifest
-from sharder.tools.verify import verify
+from sharder.commands.verify import verify
+from sharder.folder import files, hashed
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.manifest import PRIVATE_FOLDER, LastRun, Manifest
 
 ROWS, LENGTH, BATCHES = 64, 1024, 2000
 COLD_BATCHES, STEP_SECONDS = 150, 0.03
@@ -45,27 +44,27 @@ def repeated_folder(folder: Path, source: Path, num_shards: int) -> Path:
 
     Their hashes are made up, and noted as matched: hashing them would take minutes.
     """
-    manifest = Ledger.load(source).manifest
+    manifest = FolderState.load(source).manifest
     number = manifest.numbers("train")[0]
     model = manifest.shards[number]
     (folder / "index").mkdir()
-    shutil.copyfile(source / index.name(number), folder / index.name(0))
+    shutil.copyfile(source / layout.index_name(number), folder / layout.index_name(0))
     shards = [replace(model, file=f"zeros_train_{at:06d}.npy", sha256=str(at)) for at in range(num_shards)]
     for at, shard in enumerate(shards):
         with (folder / shard.file).open("wb") as file:
-            file.truncate(file.write(npy.header("uint16", shard.tokens)) + 2 * shard.tokens)
+            file.truncate(file.write(layout.npy_header("uint16", shard.tokens)) + 2 * shard.tokens)
         if at:
-            os.link(folder / index.name(0), folder / index.name(at))
+            os.link(folder / layout.index_name(0), folder / layout.index_name(at))
     for at, shard in enumerate(shards):
         for listed in (hashed.listed_shard(shard, at), hashed.listed_index(shard, at)):
             hashed.note(folder, listed, files.stamp(folder / listed.name))
     repeated = Manifest("complete", "uint16", model.tokens, shards, delimiter=manifest.delimiter)
-    Ledger(folder, repeated, LastRun()).save()
+    FolderState(folder, repeated, LastRun()).save()
     return folder
 
 
 def time_batches(folder: Path) -> None:
-    shards = [shard for shard in Ledger.load(folder).manifest.shards if shard.split == "train"]
+    shards = [shard for shard in FolderState.load(folder).manifest.shards if shard.split == "train"]
     for shard in shards:  # all read from the page cache
         np.load(folder / shard.file, mmap_mode="r")[::1024].sum()
     tokens, rng = np.asarray(np.load(folder / shards[0].file, mmap_mode="r")), np.random.default_rng(0)
@@ -91,7 +90,7 @@ def time_batches(folder: Path) -> None:
 
 def time_cold_batches(folder: Path) -> None:
     """With a training step between two batches, in which the disk can work."""
-    paths = [folder / shard.file for shard in Ledger.load(folder).manifest.shards]
+    paths = [folder / shard.file for shard in FolderState.load(folder).manifest.shards]
 
     def mean_seconds(is_cold: bool, seed: int, **options) -> float:
         for path in paths:
@@ -142,7 +141,7 @@ def time_restores(folder: Path, pack: bool) -> None:
 
 def time_first_check(folder: Path) -> None:
     def open_as_new() -> None:
-        (folder / files.PRIVATE / "hashed").unlink()
+        (folder / PRIVATE_FOLDER / "hashed").unlink()
         hashed._remembered.clear()
         for split in ("train", "val"):
             sharder.Loader(folder, ROWS, LENGTH, split, pack=True)

@@ -9,12 +9,12 @@ from statistics import median
 
 from measuring import judge, measure
 
-from sharder.folder.recipe import Cursor, Reading, Selection
-from sharder.remote.locations import open_source_storage
-from sharder.remote.storage import Fetching
-from sharder.sources import finding
+from sharder.concurrency.ray_pool import on_loopback
+from sharder.format.recipe import Cursor, Reading, Selection
+from sharder.sources import locate
 from sharder.sources.file_feed import FileFeed
-from sharder.workers.ray_pool import on_loopback
+from sharder.storage.addresses import open_source_storage
+from sharder.storage.files import DownloadOptions
 from tests.helpers import SAMPLE, contents, patched
 
 REPORTING_CPU = patched("import atexit, time; atexit.register(lambda: print(time.process_time()))")
@@ -25,9 +25,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="Parquet files with a text column")
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()
-    source = finding.find([str(given.folder)], Selection(), Reading(), None).source
+    source = locate.find_local_files([str(given.folder)], Selection(), Reading(), None).source
     num_chunks = sum(
-        1 for _ in FileFeed(source, Reading(), len, open_source_storage(source, Fetching())).chunks(Cursor())
+        1 for _ in FileFeed(source, Reading(), len, open_source_storage(source, DownloadOptions())).chunks(Cursor())
     )
     with tempfile.TemporaryDirectory() as work, on_loopback():
         from ray.cluster_utils import Cluster

@@ -10,8 +10,8 @@ import numpy as np
 from measuring import SHARDER, measure
 
 import sharder
-from sharder.folder import index
-from sharder.folder.ledger import Ledger
+from sharder.folder.state import FolderState
+from sharder.format import layout
 
 SHARD_TOKENS = 100_000_000
 DELIMITER = 50256
@@ -19,9 +19,9 @@ DELIMITER = 50256
 
 def measure_packing(folder: Path, seq_len: int) -> None:
     """On the documents of the first training shard."""
-    manifest = Ledger.load(folder).manifest
+    manifest = FolderState.load(folder).manifest
     number = manifest.numbers("train")[0]
-    lengths = np.diff(np.load(folder / index.name(number))["offset"].astype(np.int64))
+    lengths = np.diff(np.load(folder / layout.index_name(number))["offset"].astype(np.int64))
     num_batches = (manifest.shards[number].tokens - 1) // seq_len // 4
     results = []
     for pack in (False, True):

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from measuring import SHARDER, judge, measure, show, typical
 
-from sharder.folder.ledger import Ledger
-from sharder.tokenizing.agreement import family_of
-from sharder.tokenizing.fast import Gigatoken
-from sharder.tokenizing.tokenizer import load_folder_tokenizer
-from sharder.workers.resources import num_cpus
+from sharder.concurrency.pool import num_cpus
+from sharder.folder.state import FolderState
+from sharder.tokenizer.checks import family_of
+from sharder.tokenizer.engine import Gigatoken
+from sharder.tokenizer.tokenizer import load_folder_tokenizer
 
 BLOCK_TOKENS = 1 << 20
 SEARCHES = (["Greenland"], ["the"], ["the capital of", "--ignore-case"])
@@ -21,8 +21,8 @@ SEARCHES = (["Greenland"], ["the"], ["the capital of", "--ignore-case"])
 
 def decode_share(folder: Path, share: int, num_shares: int) -> None:
     """Decode every n-th block of the shards, and keep nothing."""
-    ledger = Ledger.load(folder)
-    manifest, tokenizer = ledger.manifest, load_folder_tokenizer(ledger)
+    folder_state = FolderState.load(folder)
+    manifest, tokenizer = folder_state.manifest, load_folder_tokenizer(folder_state)
     backend = Gigatoken(tokenizer, family_of(tokenizer))._backend
     for shard in manifest.shards:
         tokens = np.load(folder / shard.file, mmap_mode="r")
@@ -33,7 +33,7 @@ def decode_share(folder: Path, share: int, num_shares: int) -> None:
 
 def many_documents(source: Path, folder: Path, count: int) -> None:
     """An adopted folder of the source's training tokens, with a delimiter every 20."""
-    manifest = Ledger.load(source).manifest
+    manifest = FolderState.load(source).manifest
     shards = [shard for shard in manifest.shards if shard.split == "train"]
     tokens = np.concatenate([np.load(source / shard.file) for shard in shards[:2]])
     tokens = np.resize(tokens[tokens != manifest.delimiter], 20 * count)

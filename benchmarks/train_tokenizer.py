@@ -10,7 +10,7 @@ from pathlib import Path
 from measuring import SHARDER, judge, measure, parquet_texts, show
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from sharder.tokenizing.tokenizer import O200K_PATTERN
+from sharder.tokenizer.tokenizer import O200K_PATTERN
 
 VOCAB_SIZE = 52_000
 

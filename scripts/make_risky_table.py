@@ -1,4 +1,4 @@
-"""Write sharder/tokenizing/risky.txt. Needs Python 3.11, whose unicodedata is version 14, and tokenizers 0.2x."""
+"""Write sharder/tokenizer/risky.txt. Needs Python 3.11, whose unicodedata is version 14, and tokenizers 0.2x."""
 
 import textwrap
 import unicodedata
@@ -29,7 +29,7 @@ def main() -> None:
         raise SystemExit(__doc__)
     runs = (list(run) for risky, run in groupby(range(0x110000), lambda point: is_risky(chr(point))) if risky)
     text = " ".join(f"{run[0]:X}-{run[-1]:X}" for run in runs)
-    path = Path(__file__).parent.parent / "sharder/tokenizing/risky.txt"
+    path = Path(__file__).parent.parent / "sharder/tokenizer/risky.txt"
     path.write_text(HEADER + textwrap.fill(text, 120, break_on_hyphens=False) + "\n")
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from sharder.errors import DamagedError, SharderError, UsageError
 
 if TYPE_CHECKING:
-    from sharder.reading.loader import Loader
-    from sharder.reading.shards import Shards, Windows
-    from sharder.tools.api import build, fineweb, fineweb_edu, pull, push, resume
-    from sharder.tools.calibration import calibration
-    from sharder.tools.load_tokenizer import load_tokenizer
+    from sharder.building.api import build, fineweb, fineweb_edu, pull, push, resume
+    from sharder.commands.calibration import calibration
+    from sharder.loader.loader import Loader
+    from sharder.loader.shards import Shards, Windows
+    from sharder.tokenizer.decoding import load_tokenizer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,17 +32,17 @@ __all__ = [
 
 # Imported on first use, so that a trainer never pays for the building half.
 _MODULES = {
-    "Loader": "reading.loader",
-    "Shards": "reading.shards",
-    "Windows": "reading.shards",
-    "build": "tools.api",
-    "calibration": "tools.calibration",
-    "fineweb": "tools.api",
-    "fineweb_edu": "tools.api",
-    "load_tokenizer": "tools.load_tokenizer",
-    "pull": "tools.api",
-    "push": "tools.api",
-    "resume": "tools.api",
+    "Loader": "loader.loader",
+    "Shards": "loader.shards",
+    "Windows": "loader.shards",
+    "build": "building.api",
+    "calibration": "commands.calibration",
+    "fineweb": "building.api",
+    "fineweb_edu": "building.api",
+    "load_tokenizer": "tokenizer.decoding",
+    "pull": "building.api",
+    "push": "building.api",
+    "resume": "building.api",
 }
 
 

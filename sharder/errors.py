@@ -5,7 +5,7 @@ class SharderError(Exception):
     """Any expected failure."""
 
     def __str__(self) -> str:
-        from sharder.safe_text import printable  # not earlier: __main__ must first take the user's folder off the path
+        from sharder.terminal import printable  # not earlier: __main__ must first take the user's folder off the path
 
         return printable(super().__str__())
 

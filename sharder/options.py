@@ -1,20 +1,60 @@
-"""The options of a build, each declared once: the command line's flags and the Python keywords both come from here.
+"""Declare each option once. The command line's flags and the Python keywords both come from here.
 
-Each class lists keywords with the types that a caller may pass. `check_options` fills in the defaults, and gives each
-value the form that its flag would. What a value means, such as "100M" for a count, is for the code that uses it.
+Each options class lists keywords with the types that a caller may pass. `check_options` fills in the defaults, and
+converts each value to the form that its flag would give. The code that uses a value decides what it means, such as
+"100M" for a count.
+
+The words of --allow are here too. Input that is probably not what the user meant is an `InputProblem`. It is refused,
+unless --allow names that kind of problem.
 """
 
 import difflib
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Annotated, Any, SupportsFloat, SupportsIndex, TypedDict, TypeVar, cast, get_args, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    SupportsFloat,
+    SupportsIndex,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+    get_type_hints,
+)
 
-from sharder.doubts import WORDS, Word
-from sharder.errors import UsageError
+from sharder.errors import SharderError, UsageError
 from sharder.units import some
+
+# docs/sources.md says what each stands for.
+AllowWord = Literal[
+    "addresses",
+    "binary",
+    "changed-files",
+    "copies",
+    "dead-files",
+    "held-out",
+    "large-pages",
+    "lost-text",
+    "not-tokens",
+    "open-quote",
+    "passed-over",
+    "quoted-rows",
+    "several-columns",
+    "several-folders",
+    "short-column",
+    "special-text",
+    "stray-column",
+    "touched-source",
+    "unused-exclude",
+    "unused-flag",
+    "whole-files",
+    "zeros",
+]
 
 Options = TypeVar("Options", bound=Mapping[str, object])
 Choice = TypeVar("Choice", bound=str)
@@ -24,6 +64,26 @@ PathName = str | os.PathLike[str]
 Strings = str | Iterable[str]  # one, or several
 Globs = PathName | Iterable[PathName]
 TokenizerObject = object  # a tiktoken.Encoding, a tokenizers.Tokenizer, or a tokenizer from transformers
+
+# In their order in --help.
+GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it runs", "Token files", "Options")
+
+ALLOW_WORDS: tuple[AllowWord, ...] = get_args(AllowWord)
+
+
+@dataclass(frozen=True)
+class InputProblem:
+    word: AllowWord
+    message: str  # the cause, and what to do if it is not meant
+
+    def __str__(self) -> str:
+        return f"{self.message} If it is meant, add --allow {self.word}."
+
+
+def refuse_unless_allowed(problems: Iterable[InputProblem], allowed: Collection[str]) -> None:
+    """All that are not allowed go into one error, so that one more run can settle them."""
+    if left := [problem for problem in problems if problem.word not in allowed]:
+        raise SharderError("\n".join(map(str, left)))
 
 
 @dataclass(frozen=True)
@@ -38,8 +98,6 @@ class Flag:
     group: str = "Options"  # in --help
 
 
-# In their order in --help.
-GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it runs", "Token files", "Options")
 Common, OfText, OfFiles, OfShards, OfRun, OfTokenFiles = (partial(Flag, group=group) for group in GROUPS[:-1])
 
 
@@ -268,8 +326,8 @@ def as_strings(value: PathName | Iterable[PathName | int] | None) -> tuple[str, 
     return tuple(map(str, value or ()))
 
 
-def allowed_words(value: Strings | None) -> tuple[Word, ...]:
-    return tuple(sorted({choice(word, "--allow", WORDS) for word in as_strings(value)}))
+def allowed_words(value: Strings | None) -> tuple[AllowWord, ...]:
+    return tuple(sorted({choice(word, "--allow", ALLOW_WORDS) for word in as_strings(value)}))
 
 
 def whole_number(value: object, name: str, least: int) -> int:

@@ -1,9 +1,15 @@
-"""Paths as people type them, and as a shell must be given them."""
+"""Handle paths: parse those that people type, quote them for a shell, and set the import path of a child process.
+
+Python puts the working folder, or the script's folder, first on the import path. A user's own `tokenize.py` or
+`random.py` there would replace the standard module. So a child process that runs only sharder's code gets the parent's
+import path with those two folders last. There they still serve a program that keeps its libraries next to it.
+"""
 
 import hashlib
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,3 +60,11 @@ def place_in_users_cache(folder: Path) -> Path:
     except RuntimeError as error:  # a container's user may have no home
         raise FileNotFoundError(error) from error
     return cache / "sharder" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+
+
+def import_path_variables() -> dict[str, str]:
+    users_folders = {Path().resolve()}
+    if script := getattr(sys.modules["__main__"], "__file__", None):
+        users_folders.add(Path(script).resolve().parent)
+    folders = sorted((Path(entry).resolve() for entry in sys.path), key=users_folders.__contains__)
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, folders))}

@@ -1,4 +1,4 @@
-"""Counts, sizes and lists, as people type and read them."""
+"""Parse and format counts, sizes, durations and lists, in the forms that people type and read."""
 
 import re
 from collections.abc import Iterable

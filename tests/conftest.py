@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, settings
 
 import sharder
 from sharder.building import builder
+from sharder.concurrency.pool import ProcessPool
 from sharder.transforms.map import dependencies
 from sharder.transforms.map.dependencies import Watcher
-from sharder.workers.pool import ProcessPool
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
 

@@ -22,18 +22,18 @@ import pytest
 
 import sharder
 from sharder import transforms, units
-from sharder.folder import index
 from sharder.folder.files import retry_while_in_use, sha256
-from sharder.folder.ledger import Ledger
 from sharder.folder.lock import has_writer
-from sharder.folder.recipe import Selection
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.recipe import Selection
 from sharder.options import SourceOptions, check_options
-from sharder.remote.on_path import PathRemote
-from sharder.sources import finding
+from sharder.sources import locate
+from sharder.sources.arguments import parse_reading
 from sharder.sources.chunks import documents
 from sharder.sources.file_feed import FileFeed
-from sharder.sources.settings import parse_reading
-from sharder.tokenizing.cuts import ALL_CUTS, last_cut
+from sharder.storage.local import LocalStorage
+from sharder.tokenizer.engine import ALL_CUTS, last_cut
 from sharder.transforms.where import FilterRows
 
 ROOT = Path(__file__).parent.parent
@@ -121,8 +121,8 @@ def documents_of(chunk, feed):
 def feed_of(path, **options):
     reading = reading_of(**options)
     cutter = partial(last_cut, re.compile("|".join(ALL_CUTS)))
-    source = finding.find([str(path)], Selection(), reading, None).source
-    return FileFeed(source, reading, cutter, PathRemote(Path(source.root)))
+    source = locate.find_local_files([str(path)], Selection(), reading, None).source
+    return FileFeed(source, reading, cutter, LocalStorage(Path(source.root)))
 
 
 def manifest_of(folder):
@@ -130,20 +130,20 @@ def manifest_of(folder):
 
 
 def save_manifest(folder, manifest):
-    replace(Ledger.load(folder), manifest=manifest).save()
+    replace(FolderState.load(folder), manifest=manifest).save()
 
 
 def record_as_it_is(folder):
     """Give the manifest the hashes that the files have now, as another program that writes the format might."""
-    manifest = Ledger.load(folder).manifest
+    manifest = FolderState.load(folder).manifest
     for number, shard in enumerate(manifest.shards):
-        hashes = {"sha256": sha256(folder / shard.file), "index_sha256": sha256(folder / index.name(number))}
+        hashes = {"sha256": sha256(folder / shard.file), "index_sha256": sha256(folder / layout.index_name(number))}
         manifest.shards[number] = replace(shard, **hashes)
     save_manifest(folder, manifest)
 
 
 def last_run_of(folder):
-    return Ledger.load(folder).last_run
+    return FolderState.load(folder).last_run
 
 
 def tokens_in(folder, split=None):
@@ -316,10 +316,10 @@ def documents_folder(folder, lengths, shard_size, first=1, delimiter_first=True)
     (folder / "index").mkdir(exist_ok=True)
     for number, shard in enumerate(manifest["shards"]):
         start = number * shard_size
-        entries = np.zeros(np.sum(starts[:-1] // shard_size == number), index.DTYPE)
+        entries = np.zeros(np.sum(starts[:-1] // shard_size == number), layout.INDEX_DTYPE)
         entries["offset"] = starts[:-1][starts[:-1] // shard_size == number] - start
-        (folder / index.name(number)).write_bytes(index.header(len(entries)) + entries.tobytes())
-        shard["index_sha256"] = sha256(folder / index.name(number))
+        (folder / layout.index_name(number)).write_bytes(layout.index_header(len(entries)) + entries.tobytes())
+        shard["index_sha256"] = sha256(folder / layout.index_name(number))
         shard["documents"] = len(entries)
     manifest["total_documents"] = len(lengths)
     (folder / "manifest.json").write_text(json.dumps(manifest))

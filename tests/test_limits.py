@@ -12,17 +12,17 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.folder import ledger
+from sharder.folder import state
 from sharder.paths import quoted
-from sharder.sources.readers.parquet import large_pages, row_groups
+from sharder.sources.readers import parquet, parquet_footer
 from tests.helpers import SAMPLE, cli_here, make_texts, posix_only, stream_of, tokens_in, write_jsonl
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("use_dictionary", [False, True])
 def test_a_huge_page_is_refused_before_it_is_unpacked(tmp_path, out, monkeypatch, version, use_dictionary):
-    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 1000)
-    monkeypatch.setattr(large_pages, "_MAX_HIGHLY_PACKED_PAGE_BYTES", 2_000_000)
+    monkeypatch.setattr(parquet_footer, "MAX_GROUP_BYTES", 1000)
+    monkeypatch.setattr(parquet, "_MAX_HIGHLY_PACKED_PAGE_BYTES", 2_000_000)
     texts, path = [*make_texts(1500), "a " * 1_500_000], tmp_path / "a.parquet"
     settings = {"compression": "zstd", "data_page_size": 9000, "write_batch_size": 10, "write_page_checksum": True}
     pq.write_table(
@@ -41,7 +41,7 @@ def test_a_huge_manifest_is_refused_before_it_is_parsed(out, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "manifest.json is over the limit" in said and peak < 60_000_000
-    monkeypatch.setattr(ledger, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(state, "_MOST_BYTES", 1000)
     assert "limit of 1 kB" in cli_here("info", out, status=1).stderr
 
 
@@ -62,7 +62,7 @@ def test_a_very_wide_table(tmp_path, out, name):
 
 
 def test_a_shuffled_round_keeps_little_for_each_document():
-    from sharder.folder.recipe import Cursor, Round
+    from sharder.format.recipe import Cursor, Round
     from sharder.sources.chunks import InRound
     from sharder.transforms.shuffle import MixedRound, document_keys
     from sharder.transforms.tokens import Summary, Tokens

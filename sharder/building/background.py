@@ -12,10 +12,10 @@ from itertools import zip_longest
 from sharder.building.fill import Goal, Provider
 from sharder.building.recorder import Recorder
 from sharder.building.work import Present, ShardRun, Work
-from sharder.cache.budget import DiskBudget, NoRoomError
-from sharder.cache.leases import Needs, live_needs
 from sharder.folder import lock
-from sharder.folder.ledger import Ledger
+from sharder.folder.budget import DiskBudget, NoRoomError
+from sharder.folder.presence import Needs, live_needs
+from sharder.folder.state import FolderState
 
 _POLL_SECONDS = 0.05
 _WATCH_EVERY_SECONDS = 0.1
@@ -28,27 +28,27 @@ class ServeLoaders(Goal):
 
     watch: Future[None]  # the thread that runs `interrupt_when_unneeded`
 
-    def decide(self, provider: Provider, before: Ledger | None, present: Present) -> Work:
+    def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work:
         return Work()
 
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
-        ledger = recorder.ledger
+        folder_state = recorder.folder_state
         recorder.save()  # what the provider's check has found
         if recorder.budget:
             self._follow_demand(provider, recorder, recorder.budget)
         # Without a budget, this is a pull whose remote is still being pushed.
         provider.prepare(recorder)
-        while not ledger.is_finished:
-            provider.get(ShardRun(len(ledger.manifest.shards), ledger.max_shards), recorder)
+        while not folder_state.is_finished:
+            provider.get(ShardRun(len(folder_state.manifest.shards), folder_state.max_shards), recorder)
             recorder.save()
         recorder.save()
 
     def _follow_demand(self, provider: Provider, recorder: Recorder, budget: DiskBudget) -> None:
-        ledger = recorder.ledger
-        demand = _Demand(ledger, budget)
+        folder_state = recorder.folder_state
+        demand = _Demand(folder_state, budget)
 
         def wait_for_demand() -> int:
-            while (number := demand.next_shard(live_needs(ledger.folder))) is None:
+            while (number := demand.next_shard(live_needs(folder_state.folder))) is None:
                 if self.watch.done():
                     self.watch.result()  # if it has failed, nothing else would end this process
                 time.sleep(_POLL_SECONDS)
@@ -56,14 +56,14 @@ class ServeLoaders(Goal):
 
         budget.evict_lone_indexes()
         while True:
-            first, num_recorded = wait_for_demand(), len(ledger.manifest.shards)
-            end = num_recorded if first < num_recorded else ledger.max_shards
+            first, num_recorded = wait_for_demand(), len(folder_state.manifest.shards)
+            end = num_recorded if first < num_recorded else folder_state.max_shards
             try:
                 budget.make_room(budget.cost(first))  # before anything is fetched for the shard
                 # While the loaders go on in order, the next shard needs no fresh start.
                 provider.get(ShardRun(first, end, is_wanted=lambda number: wait_for_demand() == number), recorder)
             except NoRoomError:
-                if demand.is_hopeless(live_needs(ledger.folder)):
+                if demand.is_hopeless(live_needs(folder_state.folder)):
                     raise
                 time.sleep(_POLL_SECONDS)
 
@@ -71,9 +71,9 @@ class ServeLoaders(Goal):
 class _Demand:
     """Which shard the folder's loaders need next, going by their leases."""
 
-    def __init__(self, ledger: Ledger, budget: DiskBudget) -> None:
-        self._ledger = ledger
-        self._manifest = ledger.manifest
+    def __init__(self, folder_state: FolderState, budget: DiskBudget) -> None:
+        self._folder_state = folder_state
+        self._manifest = folder_state.manifest
         self._budget = budget
         self._loaders_when_chosen: list[Needs] = []
 
@@ -86,7 +86,7 @@ class _Demand:
         missing = next((number for number in wanted if number >= num_recorded or number not in on_disk), None)
         if missing is None:
             return None
-        if num_recorded in on_disk and not self._ledger.is_finished:
+        if num_recorded in on_disk and not self._folder_state.is_finished:
             # A kill has left it unrecorded. It cannot be evicted until it has been made again and compared.
             self._budget.set_priorities(spared=(), wanted=wanted)
             return num_recorded
@@ -111,7 +111,7 @@ class _Demand:
 
     def _possible(self, numbers: Iterable[int]) -> list[int]:
         """Without those beyond the end of the data."""
-        end = len(self._manifest.shards) if self._ledger.is_finished else self._ledger.max_shards
+        end = len(self._manifest.shards) if self._folder_state.is_finished else self._folder_state.max_shards
         return [number for number in numbers if end is None or number < end]
 
 
@@ -124,15 +124,15 @@ def _by_urgency(loaders: list[Needs]) -> list[int]:
     return list(dict.fromkeys(numbers))
 
 
-def interrupt_when_unneeded(hold: lock.Hold) -> None:
+def interrupt_when_unneeded(write_lock: lock.WriteLock) -> None:
     """Once the folder has had no loader for a second, is wanted by a command, or is gone.
 
     An interrupt also ends a shard midway, or a wait for the network.
     """
     idle_seconds = 0.0
     with suppress(lock.ReplacedError):
-        while idle_seconds < _END_AFTER_IDLE_SECONDS and not lock.is_wanted(hold.folder):
+        while idle_seconds < _END_AFTER_IDLE_SECONDS and not lock.is_wanted(write_lock.folder):
             time.sleep(_WATCH_EVERY_SECONDS)
-            hold.check()
-            idle_seconds = 0 if live_needs(hold.folder) else idle_seconds + _WATCH_EVERY_SECONDS
+            write_lock.check()
+            idle_seconds = 0 if live_needs(write_lock.folder) else idle_seconds + _WATCH_EVERY_SECONDS
     _thread.interrupt_main(signal.SIGTERM)

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sharder import doubts, transforms, units
-from sharder.building import preview
+from sharder import transforms, units
 from sharder.building.fill import Outcome, Provider
 from sharder.building.pipeline import Pipeline, Workers
-from sharder.building.plan import BuildPlan, make_plan
+from sharder.building.plan import BuildPlan, make_plan, new_manifest
 from sharder.building.recorder import NotAsRecordedError, Recorder, TrialRecorder
 from sharder.building.request import (
     Request,
@@ -20,39 +19,35 @@ from sharder.building.request import (
     with_revised_source,
 )
 from sharder.building.work import Present, ShardRun, Work, look_at, missing_shards, refuse_to_leave_gaps
-from sharder.cache import sizes
-from sharder.cache.budget import NoRoomError
+from sharder.concurrency.pool import Pool, ProcessPool, default_workers
 from sharder.errors import SharderError
-from sharder.folder import files, layout, llmc, published, tokenizer_copy
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun
-from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import Cursor, Reading
-from sharder.options import flag_of
+from sharder.folder import budget, files
+from sharder.folder.budget import NoRoomError
+from sharder.folder.state import FolderState
+from sharder.format import layout, publishing
+from sharder.format.manifest import LastRun, Manifest
+from sharder.format.recipe import Cursor, Reading
+from sharder.options import flag_of, refuse_unless_allowed
 from sharder.paths import quoted
-from sharder.remote.file_errors import DamagedFileError, SourceFileError
-from sharder.remote.storage import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, Fetching
-from sharder.safe_text import get_logger
-from sharder.sources.kinds import compression
+from sharder.sources.file_names import compression
 from sharder.sources.origins import Origin, origin_of
-from sharder.tokenizing.cuts import Cutter
-from sharder.tokenizing.engine import DisagreementError, refuse_another_reference
-from sharder.tokenizing.for_transformers import keep_copy
-from sharder.tokenizing.loading import load_again
-from sharder.tokenizing.tokenizer import Tokenizer, load_folder_tokenizer
-from sharder.workers.pool import Pool, ProcessPool
-from sharder.workers.resources import default_workers
+from sharder.storage.errors import DamagedFileError, SourceFileError
+from sharder.storage.files import CONNECTIONS_FOR_A_WORKER, MOST_CONNECTIONS, DownloadOptions
+from sharder.terminal import get_logger
+from sharder.tokenizer.engine import Cutter, DisagreementError, refuse_another_reference
+from sharder.tokenizer.loading import load_again
+from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy, load_folder_tokenizer
 
 log = get_logger(__name__)
 
-_WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet.decoder", "gigatoken")
+_WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet_pages", "gigatoken")
 _BYTES_PER_WORKER = 2_000_000  # starting a worker takes longer than it needs for less
 
 
 class Builder(Provider):
     """Makes shards from the source of a request. It is also the `Build` that the transforms see."""
 
-    ledger: Ledger  # from `open` on
+    folder_state: FolderState  # from `open` on
 
     def __init__(self, request: Request, is_in_background: bool = False) -> None:
         """In the background, even the first request waits for the network, and a touched source file is read on."""
@@ -65,7 +60,7 @@ class Builder(Provider):
 
     # Looking
 
-    def decide(self, before: Ledger | None, present: Present) -> Work | None:
+    def decide(self, before: FolderState | None, present: Present) -> Work | None:
         request, folder = self._asked, self._asked.folder
         if before and before.pulled:
             raise SharderError(
@@ -93,32 +88,32 @@ class Builder(Provider):
         _refuse_foreign_shards(folder, manifest, present)
         return work
 
-    def _has_recipe_of(self, ledger: Ledger) -> bool:
-        return not any(recipe_differences(self._request, ledger))
+    def _has_recipe_of(self, folder_state: FolderState) -> bool:
+        return not any(recipe_differences(self._request, folder_state))
 
-    def _wanting_trial(self, ledger: Ledger, can_read_source: bool) -> list[transforms.Transform]:
+    def _wanting_trial(self, folder_state: FolderState, can_read_source: bool) -> list[transforms.Transform]:
         request = self._request
-        return [each for each in request.transforms if each.wants_trial(ledger, can_read_source, request.dry_run)]
+        return [each for each in request.transforms if each.wants_trial(folder_state, can_read_source, request.dry_run)]
 
-    def finish_without_work(self, before: Ledger | None) -> Ledger:
+    def finish_without_work(self, before: FolderState | None) -> FolderState:
         assert before
         request = self._request
         if not request.dry_run:
             for transform in request.transforms:
                 transform.accept(before)
-        for doubt in request.origin.doubts:
-            if doubt.word not in request.run.allow:
-                log.warning("%s is built already. %s", request.folder, doubt.message)
+        for problem in request.origin.problems:
+            if problem.word not in request.run.allow:
+                log.warning("%s is built already. %s", request.folder, problem.message)
         _warn_before_work(request, before)
         return before
 
     # Opening
 
-    def open(self, before: Ledger | None, work: Work) -> Ledger:
+    def open(self, before: FolderState | None, work: Work) -> FolderState:
         if before is None or work.afresh:
-            self.ledger = self._open_new_folder(before if before and self._has_recipe_of(before) else None)
-            return self.ledger
-        self.ledger = before
+            self.folder_state = self._open_new_folder(before if before and self._has_recipe_of(before) else None)
+            return self.folder_state
+        self.folder_state = before
         request = self._request = self._asked.for_folder(before)
         has_budget = bool(request.max_disk or before.max_disk)
         before.max_disk = request.max_disk
@@ -132,34 +127,36 @@ class Builder(Provider):
             self._open_begun_folder(work)
         return before
 
-    def _open_new_folder(self, begun: Ledger | None) -> Ledger:
+    def _open_new_folder(self, begun: FolderState | None) -> FolderState:
         """Read a sample of the source and make a manifest. `begun` is an earlier start of the same recipe."""
         request = self._request
         origin = request.origin.pin(None, request.reading)
         if request.is_from_manifest:
             origin = origin.confirm(range(len(origin.source.files)))
         self._confirmed_files.update(range(len(origin.source.files)))
-        origin.refuse_doubts(request.reading)
+        origin.refuse_problems(request.reading)
         self._start(origin, request.reading, begun)
         tokenizer = self._workers.tokenizer
-        tokenizer_copy.check_place(request.folder, tokenizer.record())
-        ledger = Ledger(
-            request.folder, preview.new_manifest(request, self._feed, self._workers), LastRun(), request.max_disk
+        files.check_tokenizer_place(request.folder, tokenizer.record())
+        folder_state = FolderState(
+            request.folder, new_manifest(request, self._feed, self._workers), LastRun(), request.max_disk
         )
-        ledger.note_run(request.run_options_for(ledger.manifest))
-        _refuse_small_budget(request, ledger, len(tokenizer.data))
-        return ledger
+        folder_state.note_run(request.run_options_for(folder_state.manifest))
+        _refuse_small_budget(request, folder_state, len(tokenizer.data))
+        return folder_state
 
     def _open_begun_folder(self, work: Work) -> None:
-        request, ledger, manifest = self._request, self.ledger, self.ledger.manifest
+        request, folder_state, manifest = self._request, self.folder_state, self.folder_state.manifest
         if not (work.replaces_damage or self._is_in_background):
-            _warn_before_work(request, ledger)
+            _warn_before_work(request, folder_state)
         origin = request.origin.pin(manifest.own_recipe.source, request.reading)
         source = origin.source  # local files may have moved
         # A recorded shard that is made again is checked against its hash. Anything more relies on the source itself.
         relies_on_source = bool(work.add or request.max_disk) and not work.replaces_damage
-        if relies_on_source and not ledger.is_finished:
-            doubts.refuse(request.origin.doubts or origin.recorded_doubts(request.reading), request.run.allow)
+        if relies_on_source and not folder_state.is_finished:
+            refuse_unless_allowed(
+                request.origin.problems or origin.recorded_problems(request.reading), request.run.allow
+            )
         needed: Sequence[int] = range(len(source.files))
         if request.is_from_manifest:  # so the files have not been looked at
             if not (relies_on_source or work.needs_trial):
@@ -169,19 +166,19 @@ class Builder(Provider):
         if manifest.needs_trial and not manifest.own_recipe.reading.column:
             _record_guessed_column(manifest, origin)
         reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
-        self._start(origin, reading, ledger)
+        self._start(origin, reading, folder_state)
         recipe = replace(manifest.own_recipe, source=source)
         for transform in request.transforms:
             recipe = transform.record(recipe)
         manifest.revise_recipe(recipe)
         if request.dry_run:
-            for transform in self._wanting_trial(ledger, bool(work.add) or origin.is_on_this_disk()):
+            for transform in self._wanting_trial(folder_state, bool(work.add) or origin.is_on_this_disk()):
                 log.warning(
                     "%s, or what it uses, may have changed. A run would first try all recorded shards with it.",
                     flag_of(transform.name),
                 )
 
-    def _start(self, origin: Origin, reading: Reading, begun: Ledger | None) -> None:
+    def _start(self, origin: Origin, reading: Reading, begun: FolderState | None) -> None:
         """Start the workers, and open the source."""
         request = self._request
         for transform in request.transforms:
@@ -200,7 +197,7 @@ class Builder(Provider):
         request, source = self._request, origin.source
         fitting = default_workers(more_bytes_each=sum(each.bytes_per_worker() for each in request.transforms))
         if request.ray and not request.dry_run:
-            from sharder.workers.ray_pool import RayPool
+            from sharder.concurrency.ray_pool import RayPool
 
             local_file = None if origin.is_remote else str(Path(source.root, source.files[0].path))
             return RayPool(request.ray, request.run.workers, fitting, local_file)
@@ -209,34 +206,34 @@ class Builder(Provider):
 
     def _open_feed(self, origin: Origin, reading: Reading) -> None:
         num_connections = min(CONNECTIONS_FOR_A_WORKER * self._workers.pool.num_workers, MOST_CONNECTIONS)
-        fetching = Fetching(num_connections, self._is_in_background)
+        fetching = DownloadOptions(num_connections, self._is_in_background)
         self._origin = origin
         self._feed = self._resources.enter_context(origin.open(reading, Cutter(self._workers.tokenizer), fetching))
 
-    def _folders_tokenizer(self, ledger: Ledger) -> Tokenizer:
+    def _folders_tokenizer(self, folder_state: FolderState) -> Tokenizer:
         """Load the folder's copy. If that is gone, as when only the manifest has been brought along, put it back."""
-        request, record = self._request, ledger.manifest.tokenizer
+        request, record = self._request, folder_state.manifest.tokenizer
         assert record
-        if (ledger.folder / record.file).exists():
-            return load_folder_tokenizer(ledger)
-        tokenizer = load_again(ledger, None if request.is_from_manifest else request.load_tokenizer)
+        if (folder_state.folder / record.file).exists():
+            return load_folder_tokenizer(folder_state)
+        tokenizer = load_again(folder_state, None if request.is_from_manifest else request.load_tokenizer)
         if not request.dry_run:
-            keep_copy(ledger.folder, tokenizer)
+            keep_tokenizer_copy(folder_state.folder, tokenizer)
         return tokenizer
 
     def shard_limit(self) -> int | None:
-        return self._request.run_options_for(self.ledger.manifest).max_shards
+        return self._request.run_options_for(self.folder_state.manifest).max_shards
 
     def plan(self) -> BuildPlan:
-        _, present = look_at(self.ledger.folder, self.ledger)
-        work = missing_shards(self.ledger, present, self.shard_limit(), self.ledger.max_disk)
-        return make_plan(self.ledger, self._origin, work.remake)
+        _, present = look_at(self.folder_state.folder, self.folder_state)
+        work = missing_shards(self.folder_state, present, self.shard_limit(), self.folder_state.max_disk)
+        return make_plan(self.folder_state, self._origin, work.remake)
 
     # Checking the recorded shards
 
     def check(self, recorder: Recorder, work: Work) -> None:
         self._recorder, self._has_worked = recorder, True
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         if work.add or recorder.budget or work.needs_trial:
             if manifest.needs_trial:
                 self.rebuild_on_trial(0, len(manifest.shards))
@@ -247,19 +244,19 @@ class Builder(Provider):
         if work.add:  # before the new limit is saved, so that a refusal leaves a finished folder finished
             self._prepare_for(work.add)
         for transform in self._request.transforms:
-            transform.accept(self.ledger)
+            transform.accept(self.folder_state)
 
     def _try_shards_of_failed_file(self) -> None:
         """In a compressed download, a bad record can be the first sign of damage that began in earlier shards."""
-        failed = self.ledger.last_run.failed_file
+        failed = self.folder_state.last_run.failed_file
         is_suspect = failed and self._origin.is_remote and compression(failed)
         if is_suspect and (first := self._recorder.first_shard_with(failed)) is not None:
             try:
-                self.rebuild_on_trial(first, len(self.ledger.manifest.shards))
+                self.rebuild_on_trial(first, len(self.folder_state.manifest.shards))
             except (NotAsRecordedError, DamagedFileError):
                 cause = f"{failed} was damaged on its way here in an earlier run. Run the same command again."
                 raise self._recorder.withdraw(first, cause) from None
-        self.ledger.last_run = replace(self.ledger.last_run, failed_file=None)
+        self.folder_state.last_run = replace(self.folder_state.last_run, failed_file=None)
 
     @property
     def has_local_source(self) -> bool:
@@ -267,7 +264,7 @@ class Builder(Provider):
 
     def rebuild_on_trial(self, first: int, end: int | None) -> None:
         log.info("Checking that recorded shards come out the same.")
-        with TemporaryDirectory() if self._recorder.budget else nullcontext(self.ledger.folder) as place:
+        with TemporaryDirectory() if self._recorder.budget else nullcontext(self.folder_state.folder) as place:
             self._make(ShardRun(first, end), TrialRecorder(self._recorder, Path(place)))
 
     def save(self) -> None:
@@ -282,7 +279,7 @@ class Builder(Provider):
             # Reading stops at a file that has a new time. If its hash shows that it was only touched, training goes on.
             if not self._is_in_background or isinstance(error, NoRoomError):
                 raise
-            recorder.hold.check()
+            recorder.write_lock.check()
             all_files = range(len(self._origin.source.files))
             if not self._confirm_files(all_files, trust_ends="touched-source" in self._request.run.allow):
                 raise
@@ -295,7 +292,7 @@ class Builder(Provider):
         return is_touched
 
     def _prepare_for(self, shards: ShardRun) -> None:
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         if shards.first == len(manifest.shards):
             refuse_another_reference(manifest.engines)
         for transform in self._request.transforms:
@@ -303,7 +300,7 @@ class Builder(Provider):
 
     def _make(self, shards: ShardRun, recorder: Recorder) -> None:
         self._prepare_for(shards)
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         is_remaking = shards.first < len(manifest.shards)
         if is_remaking:
             needed = manifest.source_files_of(range(len(manifest.shards))[shards.first : shards.end])
@@ -325,11 +322,11 @@ class Builder(Provider):
                 raise self._distrust(error, recorder) from error
             raise
         finally:
-            if recorder.hold.is_on_same_folder():
-                files.clear_drafts(self.ledger.folder)
+            if recorder.write_lock.is_on_same_folder():
+                files.clear_temp_files(self.folder_state.folder)
 
     def _why_shards_differ(self) -> str:
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         if manifest.needs_trial:
             return (
                 "An older version of sharder made it, which read some files differently and could give wrong data. Or "
@@ -343,26 +340,26 @@ class Builder(Provider):
 
     def _note_failed_file(self, error: SourceFileError, recorder: Recorder) -> SharderError:
         """Record which source file has stopped the run, and withdraw its shards if it is damaged."""
-        recorder.hold.check()
-        source = self.ledger.manifest.own_recipe.source
+        recorder.write_lock.check()
+        source = self.folder_state.manifest.own_recipe.source
         failed = next((file.path for file in source.files if Path(source.root, file.path) == Path(error.name)), None)
-        self.ledger.last_run = replace(self.ledger.last_run, failed_file=failed)
-        self.ledger.save()
+        self.folder_state.last_run = replace(self.folder_state.last_run, failed_file=failed)
+        self.folder_state.save()
         first = recorder.first_shard_with(failed) if isinstance(error, DamagedFileError) else None
         return error if first is None else recorder.withdraw(first, str(error))
 
     def _distrust(self, error: DisagreementError, recorder: Recorder) -> SharderError:
         """Mark the folder for good, because the engine that was caught has made some of its shards."""
-        distrust = self.ledger.manifest.distrust = (
+        distrust = self.folder_state.manifest.distrust = (
             f"{error.finding}, so the shards of this run cannot be trusted. Build into a new folder with "
             "SHARDER_ENGINE=reference, and please report this."
         )
-        recorder.hold.check()
-        self.ledger.save()
+        recorder.write_lock.check()
+        self.folder_state.save()
         return SharderError(distrust)
 
     def confirm(self, numbers: Sequence[int]) -> None:
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         recipe, file_numbers = manifest.own_recipe, manifest.source_files_of(numbers)
         try:
             refuse_another_reference(manifest.engines)
@@ -379,37 +376,45 @@ class Builder(Provider):
     def report(self, outcome: Outcome) -> None:
         if not self._has_worked:
             return
-        folder, manifest = self.ledger.folder, self.ledger.manifest
+        folder, manifest = self.folder_state.folder, self.folder_state.manifest
         if not manifest.numbers("train"):
             advice = "Build again with a smaller --val-tokens." if manifest.is_complete else "Raise --max-shards."
             advice = transforms.describe(manifest).why_no_training_data or advice
             log.warning("There is no training data: every token went to validation. %s", advice)
-        if manifest.format == "llmc" and not self.ledger.max_disk:
-            for warning in llmc.warnings({shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype):
+        if manifest.format == "llmc" and not self.folder_state.max_disk:
+            for warning in layout.llmc_warnings(
+                {shard.file: shard.tokens for shard in manifest.shards}, manifest.dtype
+            ):
                 log.warning("%s", warning)
-        if strays := layout.strays(layout.entry_names(folder), manifest):
+        if strays := layout.unlisted_files(layout.entry_names(folder), manifest):
             log.warning("A trainer would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
-        if (comparison := published.compare(manifest)) and comparison.different:
+        if (comparison := publishing.compare_with_published(manifest)) and comparison.different:
             log.warning("%s", comparison)
 
     def close(self) -> None:
         self._resources.close()
 
 
-def _must_record(request: Request, ledger: Ledger) -> bool:
+def _must_record(request: Request, folder_state: FolderState) -> bool:
     """Return whether the folder's record must change although no shard is made."""
     if request.push and request.max_disk:  # which may have evicted shards to make again
         return True
-    if request.max_disk != ledger.max_disk or ledger.status == "building":  # that run was killed, or must be waited for
+    if (
+        request.max_disk != folder_state.max_disk or folder_state.status == "building"
+    ):  # that run was killed, or must be waited for
         return True
-    options = ledger.options_after(request.run_options_for(ledger.manifest))
-    if not ledger.is_finished and ledger.manifest.is_finished_at(options.max_shards):  # it keeps what there is
+    options = folder_state.options_after(request.run_options_for(folder_state.manifest))
+    if not folder_state.is_finished and folder_state.manifest.is_finished_at(
+        options.max_shards
+    ):  # it keeps what there is
         return True
-    return bool(request.max_disk) and options != ledger.options_after(ledger.last_run.options)  # for its builder
+    return bool(request.max_disk) and options != folder_state.options_after(
+        folder_state.last_run.options
+    )  # for its builder
 
 
 def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
-    shards = layout.stray_shards(present, manifest)
+    shards = layout.unlisted_shards(present, manifest)
     if manifest:  # those that a kill has left are made again and compared
         shards = sorted(set(shards).difference(layout.unrecorded(manifest, present)))
     if shards:
@@ -420,16 +425,20 @@ def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Pre
         )
 
 
-def _refuse_small_budget(request: Request, ledger: Ledger, tokenizer_bytes: int) -> None:
+def _refuse_small_budget(request: Request, folder_state: FolderState, tokenizer_bytes: int) -> None:
     if request.max_disk:
-        max_shards = ledger.options_after(request.run_options_for(ledger.manifest)).max_shards
-        sizes.refuse_small_budget(
-            ledger.manifest, request.max_disk, tokenizer_bytes, max_shards, request.max_disk != ledger.max_disk
+        max_shards = folder_state.options_after(request.run_options_for(folder_state.manifest)).max_shards
+        budget.refuse_small_budget(
+            folder_state.manifest,
+            request.max_disk,
+            tokenizer_bytes,
+            max_shards,
+            request.max_disk != folder_state.max_disk,
         )
 
 
-def _warn_before_work(request: Request, ledger: Ledger) -> None:
-    manifest = ledger.manifest
+def _warn_before_work(request: Request, folder_state: FolderState) -> None:
+    manifest = folder_state.manifest
     source = manifest.own_recipe.source
     is_unseen = source.can_be_read_again and (request.is_from_manifest or request.origin.is_remote)
     if is_unseen and (added := origin_of(source).files_added_since(request.reading, request.folder)):
@@ -446,7 +455,7 @@ def _warn_before_work(request: Request, ledger: Ledger) -> None:
 
 def _record_guessed_column(manifest: Manifest, origin: Origin) -> None:
     """Record as --column what format version 1 took without asking: any lone column of strings."""
-    from sharder.sources.readers.columns import DoubtfulColumnError
+    from sharder.sources.readers.columns import AmbiguousColumnError
 
     recipe = manifest.own_recipe
     usual, guessed = [], []
@@ -456,7 +465,7 @@ def _record_guessed_column(manifest: Manifest, origin: Origin) -> None:
                 try:
                     if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
                         usual.append(chunk.column.name)
-                except DoubtfulColumnError as error:
+                except AmbiguousColumnError as error:
                     guessed.append(error.column)
     if guessed:
         column = tuple(dict.fromkeys(usual + guessed))

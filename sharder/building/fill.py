@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from sharder.building.recorder import Recorder
 from sharder.building.work import Limits, Present, ShardRun, Work, in_runs, look_at, missing_shards, shards_to_push
-from sharder.cache.budget import NoRoomError, refuse_budget_under_readers
-from sharder.folder import files, layout
-from sharder.folder.ledger import Ledger
-from sharder.folder.lock import Hold, locked
-from sharder.safe_text import get_logger
+from sharder.folder import files
+from sharder.folder.budget import NoRoomError, refuse_budget_under_readers
+from sharder.folder.lock import WriteLock, locked
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.terminal import get_logger
 
 if TYPE_CHECKING:
     from sharder.building.pushing import Pushed, Pusher
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 log = get_logger(__name__)
 
 
-def fill(folder: Path, provider: "Provider", goal: "Goal", hold: Hold | None = None) -> "Outcome":
+def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock | None = None) -> "Outcome":
     """Get the shards that the goal wants, or raise BusyError. Pass `hold` if the caller has locked the folder."""
     limits = provider.limits
     with ExitStack() as stack:
@@ -36,35 +37,35 @@ def fill(folder: Path, provider: "Provider", goal: "Goal", hold: Hold | None = N
         work = goal.decide(provider, before, present)
 
         # 2. Lock, and look again, because another process may have got there first.
-        if work and not limits.dry_run and hold is None:
+        if work and not limits.dry_run and write_lock is None:
             stack.enter_context(files.explaining_disk_errors(folder))
-            hold = stack.enter_context(locked(folder))
+            write_lock = stack.enter_context(locked(folder))
             stack.enter_context(closing(provider))  # so that the workers end before the lock is given up
             before, present = look_at(folder)
             work = goal.decide(provider, before, present)
         if work is None:
             return Outcome(provider.finish_without_work(before))
-        if hold:
+        if write_lock:
             files.check_can_rewrite(folder)
             if before and not work.afresh:
                 refuse_budget_under_readers(before, limits.max_disk)
 
         # 3. Plan.
-        ledger = provider.open(before, work)
-        pusher = stack.enter_context(_pushing(ledger, limits)) if provider.is_open else None
+        folder_state = provider.open(before, work)
+        pusher = stack.enter_context(_pushing(folder_state, limits)) if provider.is_open else None
         plan = goal.plan(provider)
-        if hold is None:  # a dry run
-            return Outcome(ledger, plan)
+        if write_lock is None:  # a dry run
+            return Outcome(folder_state, plan)
 
         # 4. Get the shards, and 5. record each one as it arrives.
-        recorder = Recorder(hold, ledger, provider.confirm, pusher, work.replaces_damage)
+        recorder = Recorder(write_lock, folder_state, provider.confirm, pusher, work.replaces_damage)
         provider.check(recorder, work)
         goal.get_shards(provider, recorder, work)
-        return Outcome(ledger, plan, tuple(recorder.added), pusher.finish() if pusher else None)
+        return Outcome(folder_state, plan, tuple(recorder.added), pusher.finish() if pusher else None)
 
 
 @contextmanager
-def _pushing(ledger: Ledger, limits: Limits) -> Iterator["Pusher | None"]:
+def _pushing(folder_state: FolderState, limits: Limits) -> Iterator["Pusher | None"]:
     """Start the push that --push asks for. It observes the shards that the recorder adds."""
     if not limits.push:
         yield None
@@ -72,8 +73,8 @@ def _pushing(ledger: Ledger, limits: Limits) -> Iterator["Pusher | None"]:
     from sharder.building.plan import final_bytes
     from sharder.building.pushing import pushing_beside, warn_of_storage_limit
 
-    with nullcontext() if limits.dry_run else pushing_beside(ledger, limits.push, limits.is_public) as pusher:
-        warn_of_storage_limit(limits.push, limits.is_public, final_bytes(ledger))
+    with nullcontext() if limits.dry_run else pushing_beside(folder_state, limits.push, limits.is_public) as pusher:
+        warn_of_storage_limit(limits.push, limits.is_public, final_bytes(folder_state))
         yield pusher
 
 
@@ -95,7 +96,7 @@ class Plan(Protocol):
 class Outcome:
     """What one call of `fill` has done."""
 
-    ledger: Ledger
+    folder_state: FolderState
     plan: Plan | None = None  # None if there was nothing to do
     written: tuple[int, ...] = ()  # the numbers of the shards
     pushed: "Pushed | None" = None
@@ -108,15 +109,15 @@ class Provider(ABC):
     is_open = False  # whether `open` has opened the source or the remote. It need not, if only a limit changes
 
     @abstractmethod
-    def decide(self, before: Ledger | None, present: Present) -> Work | None:
+    def decide(self, before: FolderState | None, present: Present) -> Work | None:
         """Return the work that the limits ask for, or None if there is none. Raise if the folder has other data."""
 
     @abstractmethod
-    def finish_without_work(self, before: Ledger | None) -> Ledger:
+    def finish_without_work(self, before: FolderState | None) -> FolderState:
         """End a run that has nothing to do. Return the folder's record."""
 
     @abstractmethod
-    def open(self, before: Ledger | None, work: Work) -> Ledger:
+    def open(self, before: FolderState | None, work: Work) -> FolderState:
         """Open the source or the remote. Return the folder's record with this run's limits, which is not saved yet."""
 
     @abstractmethod
@@ -154,7 +155,7 @@ class Goal(ABC):
     """Chooses the shards that a run gets."""
 
     @abstractmethod
-    def decide(self, provider: Provider, before: Ledger | None, present: Present) -> Work | None: ...
+    def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work | None: ...
 
     def plan(self, provider: Provider) -> Plan | None:
         return None
@@ -166,7 +167,7 @@ class Goal(ABC):
 class UpToLimits(Goal):
     """The goal of a build, a pull and a resume: all shards up to the limits, or under a budget the first few."""
 
-    def decide(self, provider: Provider, before: Ledger | None, present: Present) -> Work | None:
+    def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work | None:
         return provider.decide(before, present)
 
     def plan(self, provider: Provider) -> Plan | None:
@@ -180,7 +181,7 @@ class UpToLimits(Goal):
         return plan
 
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
-        ledger = recorder.ledger
+        folder_state = recorder.folder_state
         if recorder.budget and not work.afresh:
             recorder.wait_for_push()  # before any shard is evicted
             recorder.budget.confirm_if_too_full()
@@ -189,22 +190,22 @@ class UpToLimits(Goal):
             if recorder.budget:
                 recorder.budget.evict_lone_indexes()
                 recorder.budget.make_room()
-            num_val_shards = layout.num_val_shards(ledger.manifest)
+            num_val_shards = layout.num_val_shards(folder_state.manifest)
             self._get_missing(provider, recorder)
             # A shuffled folder's validation can turn out to take fewer shards, which changes the limit.
-            if layout.num_val_shards(ledger.manifest) != num_val_shards:
-                ledger.note_run(replace(ledger.last_run.options, max_shards=provider.shard_limit()))
+            if layout.num_val_shards(folder_state.manifest) != num_val_shards:
+                folder_state.note_run(replace(folder_state.last_run.options, max_shards=provider.shard_limit()))
                 recorder.save()
                 recorder.wait_for_push()
                 self._get_missing(provider, recorder)
 
     def _get_missing(self, provider: Provider, recorder: Recorder) -> None:
-        ledger = recorder.ledger
-        _, present = look_at(ledger.folder, ledger)
+        folder_state = recorder.folder_state
+        _, present = look_at(folder_state.folder, folder_state)
         if recorder.pusher and recorder.budget:
-            work = shards_to_push(ledger, present, recorder.pusher.num_pushed)
+            work = shards_to_push(folder_state, present, recorder.pusher.num_pushed)
         else:
-            work = missing_shards(ledger, present, provider.shard_limit(), ledger.max_disk)
+            work = missing_shards(folder_state, present, provider.shard_limit(), folder_state.max_disk)
         for shards in work.runs:
             provider.get(shards, recorder)
 
@@ -215,7 +216,7 @@ class Repair(Goal):
 
     numbers: list[int]
 
-    def decide(self, provider: Provider, before: Ledger | None, present: Present) -> Work:
+    def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work:
         return Work(in_runs(self.numbers), replaces_damage=True)
 
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
@@ -229,7 +230,7 @@ class Repair(Goal):
             # Damaged shards can fill a small budget. Those for training are then evicted, to come when they are needed.
             assert recorder.budget
             left = [number for number in self.numbers if number not in recorder.added]
-            in_validation = [number for number in left if recorder.ledger.manifest.shards[number].split == "val"]
+            in_validation = [number for number in left if recorder.folder_state.manifest.shards[number].split == "val"]
             recorder.budget.evict_damaged([number for number in left if number not in in_validation])
             for shards in in_runs(in_validation):
                 provider.get(shards, recorder)

@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from sharder import threads
-from sharder.cache.hashed import listed_files
+from sharder.concurrency import threads
 from sharder.errors import DamagedError, SharderError
-from sharder.folder import files, layout, manifest_json, publishing
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest
-from sharder.remote.manifests import is_shard_name, read_manifest
-from sharder.remote.remote import Entry, OvertakenError, Publication, Upload, WritableRemote
+from sharder.folder import files
+from sharder.folder.hashed import listed_files
+from sharder.folder.state import FolderState
+from sharder.format import layout, publishing
+from sharder.format.manifest import Manifest, dump_manifest
+from sharder.storage.interface import Entry, OvertakenError, Publication, Upload, WritableStorage
+from sharder.storage.manifests import is_shard_name, read_manifest
 
 # Readers see a shard only once a manifest lists it. So a manifest follows about every two minutes, even on a slow link.
 _SECONDS_BETWEEN_MANIFESTS = 120
@@ -24,19 +25,19 @@ _ATTEMPTS = 8  # when other pushes keep changing the remote
 class Mirror:
     """A remote that holds the start of one folder's data, or nothing yet. One thread at a time may push."""
 
-    def __init__(self, remote: WritableRemote, ledger: Ledger) -> None:
+    def __init__(self, remote: WritableStorage, folder_state: FolderState) -> None:
         self.remote = remote
         self.num_listed = 0  # of the folder's first shards, that the remote is seen to list and to hold
         self._found_there: set[int] = set()  # at the first look, also beyond a shard that the remote has lost
         self.num_sent = self.bytes_sent = 0
         self._bytes_at_once = _FIRST_BYTES_AT_ONCE
-        self._ledger = ledger
-        self._folder = ledger.folder
+        self._folder_state = folder_state
+        self._folder = folder_state.folder
 
     @property
     def is_finished(self) -> bool:
         """Whether the remote has all the shards that the folder is meant to have."""
-        return self._ledger.is_finished and self.num_listed == len(self._ledger.manifest.shards)
+        return self._folder_state.is_finished and self.num_listed == len(self._folder_state.manifest.shards)
 
     def look(self, manifest: Manifest, is_public: bool = False) -> None:
         """Find out which shards the remote has, and raise if this folder cannot be pushed there."""
@@ -120,7 +121,7 @@ class Mirror:
             if not missing and public == theirs:
                 return
         self._check_hashes(missing)
-        text, card = manifest_json.dumps(public).encode(), publishing.card(public, self.remote.url)
+        text, card = dump_manifest(public).encode(), publishing.card(public, self.remote.url)
         started = time.monotonic()
         self.remote.publish(Publication(missing, text, before, card), on_sent)
         num_bytes, seconds = sum(upload.path.stat().st_size for upload in missing), time.monotonic() - started
@@ -135,7 +136,7 @@ class Mirror:
         # With equal shards, this folder says whether more are to come, unless it is only a downloaded copy.
         if ours.is_complete or theirs.is_complete:
             return not theirs.is_complete
-        recipe = self._ledger.manifest.recipe
+        recipe = self._folder_state.manifest.recipe
         is_the_original = recipe is not None and not recipe.source.is_detached
         return is_the_original and ours.is_finished != theirs.is_finished
 
@@ -158,7 +159,9 @@ class Mirror:
         """Each is read for that, whatever is known of it: a remote's file is never replaced."""
         for upload in uploads:
             if not files.has_hash(upload.path, upload.sha256):
-                raise DamagedError(f"{upload.path} is missing or altered, so it was not sent. {self._ledger.remedy}")
+                raise DamagedError(
+                    f"{upload.path} is missing or altered, so it was not sent. {self._folder_state.remedy}"
+                )
 
     def confirm(self, manifest: Manifest, numbers: list[int]) -> None:
         """Before those are evicted."""
@@ -175,6 +178,4 @@ class Mirror:
                 theirs, before = found
                 if manifest.distrust or len(theirs.shards) > len(manifest.shards):
                     public = publishing.for_publishing(publishing.start_of(manifest, len(theirs.shards)))
-                    self.remote.publish(
-                        Publication([], manifest_json.dumps(public).encode(), before, ""), lambda _: None
-                    )
+                    self.remote.publish(Publication([], dump_manifest(public).encode(), before, ""), lambda _: None)

@@ -14,27 +14,24 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice
 
-from sharder import threads
-from sharder.building.meter import TICK_SECONDS, Meter
+from sharder.building.progress import TICK_SECONDS, BuildProgress
 from sharder.building.recorder import NotAsRecordedError, Recorder
 from sharder.building.tokenize import Tokenize, TokenizeTask
 from sharder.building.work import ShardRun
 from sharder.building.writer import ShardPart, TokenStream, WrittenShard, write_shard
-from sharder.doubts import Doubt, refuse
+from sharder.concurrency import threads
+from sharder.concurrency.pool import Pool, Task
 from sharder.errors import SharderError
-from sharder.folder import layout
-from sharder.folder.recipe import Reading
-from sharder.options import flag_of
-from sharder.safe_text import get_logger
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, TextColumn
-from sharder.sources.feed import Feed
+from sharder.format import layout
+from sharder.format.recipe import Reading
+from sharder.options import InputProblem, flag_of, refuse_unless_allowed
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn
 from sharder.sources.origins import describe
-from sharder.tokenizing.engine import EngineReport
-from sharder.tokenizing.for_transformers import keep_copy
-from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.terminal import get_logger
+from sharder.tokenizer.engine import EngineReport
+from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy
 from sharder.transforms import Transform, WorkerStep
 from sharder.transforms.tokens import MOST_EXAMPLES, StreamState, Summary, Tokens, with_whole_documents
-from sharder.workers.pool import Pool, Task
 
 log = get_logger(__name__)
 
@@ -56,9 +53,9 @@ class Pipeline:
         self._transforms = transforms
         self._shards = shards
         self._recorder = recorder
-        self._manifest = recorder.ledger.manifest
-        self._state = StreamState(recorder.ledger, shards.first, recorder.temporary_folder, recorder.save)
-        self._meter = Meter(self._manifest, shards, feed)
+        self._manifest = recorder.folder_state.manifest
+        self._state = StreamState(recorder.folder_state, shards.first, recorder.temporary_folder, recorder.save)
+        self._meter = BuildProgress(self._manifest, shards, feed)
         self._writing: deque[Future[WrittenShard]] = deque()
 
     def run(self) -> None:
@@ -98,19 +95,21 @@ class Pipeline:
         One such thread keeps up with about 20 workers. For more, the next shard begins while this one's backlog is
         worked off, so the backlog may grow with the number of workers.
         """
-        slot = layout.slot(self._manifest, number)
+        shard_plan = layout.plan_shard(self._manifest, number)
 
         def before_write(num_tokens: int, num_documents: int) -> None:
-            self._recorder.before_write(slot, num_tokens, num_documents)
-            self._meter.note_written(slot, num_tokens)
+            self._recorder.before_write(shard_plan, num_tokens, num_documents)
+            self._meter.note_written(shard_plan, num_tokens)
 
         def parts() -> Iterator[ShardPart]:
-            for part in stream.take(lambda: layout.slot(self._manifest, number).capacity):
+            for part in stream.take(lambda: layout.plan_shard(self._manifest, number).capacity):
                 before_write(part.tokens_so_far, part.documents_so_far)
                 yield part
 
         before_write(0, 0)
-        write = partial(write_shard, slot, self._recorder.temporary_folder, keep_cached=bool(self._recorder.budget))
+        write = partial(
+            write_shard, shard_plan, self._recorder.temporary_folder, keep_cached=bool(self._recorder.budget)
+        )
         return threads.hand_over(parts(), write, depth=4 * self._workers.pool.num_workers)
 
     @property
@@ -148,7 +147,7 @@ class Pipeline:
         written = replace(written, shard=replace(written.shard, cursor=self._manifest.cursor_before(number)))
         recorder.check(written)
         for transform in self._transforms:
-            transform.shard_written(recorder.ledger, number, written.shard)
+            transform.shard_written(recorder.folder_state, number, written.shard)
         if number == len(self._manifest.shards):
             self._note_new_shard(written)
         recorder.add(written)
@@ -159,7 +158,7 @@ class Pipeline:
         if written.number == 0:  # and no sooner, so that a build that comes to nothing can start anew
             if self._recorder.budget:
                 self._recorder.budget.make_room(len(tokenizer.data))
-            keep_copy(self._recorder.ledger.folder, tokenizer)
+            keep_tokenizer_copy(self._recorder.folder_state.folder, tokenizer)
         assert self._workers.engine
         manifest.engines = list(dict.fromkeys([*manifest.engines, *self._workers.engine.libraries]))
         for reason, examples in written.examples.items():
@@ -169,7 +168,7 @@ class Pipeline:
     def _note_end_of_source(self, number: int) -> None:
         """Handle a source that has no token left for the shard of that number."""
         if number < len(self._manifest.shards):
-            raise NotAsRecordedError(self._recorder.ledger, number)
+            raise NotAsRecordedError(self._recorder.folder_state, number)
         if number == 0:
             flags = ["--column", *(flag_of(each.name) for each in self._transforms if each.given is not None)]
             raise SharderError(
@@ -280,7 +279,7 @@ class SourceChecks:
     def see(self, summary: Summary) -> None:
         if summary.column and summary.column not in self._first_uses:
             self._first_uses[summary.column] = summary.file
-            refuse(self._stray_columns(), self._allowed)
+            refuse_unless_allowed(self._stray_columns(), self._allowed)
         self._text_bytes += summary.text_bytes
         self._lost_bytes += summary.lost_bytes
         if self._lost_bytes > _TRACE_BYTES + _TRACE_SHARE * self._text_bytes:
@@ -288,11 +287,11 @@ class SourceChecks:
         if self._text_bytes >= CHUNK_BYTES:  # so that a long good start hides no file in another script
             self._text_bytes = self._lost_bytes = 0
 
-    def _stray_columns(self) -> Iterator[Doubt]:
+    def _stray_columns(self) -> Iterator[InputProblem]:
         for column, file in self._first_uses.items():
             others = [other.name for other in self._first_uses if other.name != column.name]
             if column.is_unusual and others:
-                yield Doubt(
+                yield InputProblem(
                     "stray-column",
                     f"{self._files[file].path} would be read from its column {column.name!r}, and other files from "
                     f"{others[0]!r}. If it is a stray file, leave it out with --exclude.",
@@ -304,4 +303,4 @@ class SourceChecks:
             f"{text_bytes:,} bytes up to {self._files[summary.file].path}, such as {summary.first_lost!r}. Use one "
             "that covers this text, as those of `sharder train-tokenizer` do."
         )
-        refuse([Doubt("lost-text", message)], self._allowed)
+        refuse_unless_allowed([InputProblem("lost-text", message)], self._allowed)

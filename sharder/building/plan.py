@@ -1,34 +1,178 @@
-"""What a build will read and write, estimated before it starts."""
+"""Estimate a build before it starts.
 
+`new_manifest` tokenizes a sample of the source, to see which text was chosen and how large the whole source is.
+`make_plan` turns a manifest's estimate into what a run will download and write.
+"""
+
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 from sharder import transforms, units
+from sharder.building.pipeline import SourceChecks, Workers
+from sharder.building.progress import showing_download
+from sharder.building.request import Request
 from sharder.building.work import ShardRun
-from sharder.folder import index, layout
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Chosen, Manifest
-from sharder.folder.recipe import PassedOver, Source
+from sharder.errors import SharderError
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.manifest import Chosen, Manifest, expected_total_tokens
+from sharder.format.recipe import PassedOver, Recipe, SourceMap
+from sharder.sources.chunks import Chunk, Feed
 from sharder.sources.origins import Origin, describe
+from sharder.terminal import get_logger, opening_words
+from sharder.transforms.tokens import Summary
+
+log = get_logger(__name__)
+
+_SAMPLE_BYTES = 10_000_000
+_SAMPLE_CHUNKS = 3  # besides the first of each file
+_SAMPLE_FILES = 200
+_SPREAD_WINDOWS = (16, 64)  # the larger sample is taken if the smaller one finds too little
+_ENOUGH_CHUNKS = 4  # that have documents, for an estimate to be trusted
 
 
-class SourceMap:
-    """How far into the source a place in one of its files is."""
+@dataclass(frozen=True)
+class _Estimate:
+    """The size of the whole source. If that size is unknown, the counts are those of the sample."""
 
-    def __init__(self, source: Source) -> None:
-        self._starts = list(accumulate((file.size for file in source.files), initial=0))
+    num_tokens: int
+    num_documents: int
+    is_of_whole_source: bool = True
+    most_val_tokens: int | None = None  # where the estimate may be far too high
+    first_text: bytes = b""  # of the first document that a spread sample has found
 
-    def offset(self, file: int, stored_offset: int) -> int:
-        return self._starts[file] + stored_offset
 
-    def share(self, file: int, stored_offset: int) -> float | None:
-        """None if the source's size is unknown."""
-        if not self._starts[-1]:
-            return None
-        return min(1, self.offset(file, stored_offset) / self._starts[-1])
+def new_manifest(request: Request, feed: Feed, workers: Workers) -> Manifest:
+    """Make a manifest without shards. Unless the source's size is known, it is estimated by tokenizing a sample."""
+    source, tokenizer, transforms = feed.source, workers.tokenizer, request.transforms
+    is_size_known = request.tokenizer == "gpt2" and not any(transform.changes_size for transform in transforms)
+    preset = request.preset if is_size_known else None
+    with showing_download(feed):
+        sample, share, is_whole = _take_sample(feed, most_chunks=1 if preset else None)
+    for warning in dict.fromkeys(chunk.column.warning for chunk in sample if chunk.column and chunk.column.warning):
+        log.warning("%s", warning)
+    with ExitStack() as stack:
+        for transform in transforms:
+            stack.enter_context(transform.checking_sample(sample, feed.reading))
+        start = workers.summarize(feed, sample)
+        SourceChecks(feed, tokenizer).see_sample(start)
+        is_uneven = any(each.keeps_unevenly for each in transforms) or any(each.has_dropped_rows for each in start)
+        if preset:
+            estimate = _Estimate(
+                round(source.size * preset.tokens_per_byte), round(source.size * preset.documents_per_byte)
+            )
+        else:
+            estimate = _estimate(feed, workers, start, share, is_whole, is_uneven)
+    _release_arrows_memory()
+    first_text = _first_text_of(start) or estimate.first_text
+    chosen = Chosen(
+        column=units.some(dict.fromkeys(chunk.column.name for chunk in sample if chunk.column), 3) or None,
+        delimiter=tokenizer.delimiter_text,
+        first_document=opening_words(first_text.decode(errors="ignore")) if first_text else None,
+        order=feed.describe_order(),
+    )
+    val_tokens = _default_val_tokens(estimate, request.shard_size) if request.val_tokens is None else request.val_tokens
+    recipe = Recipe(source, request.reading.as_recorded(), request.prefix, val_tokens, request.delimiter)
+    for transform in transforms:
+        recipe = transform.record(recipe)
+    return Manifest(
+        status="stopped",
+        dtype=tokenizer.dtype,
+        shard_size=request.shard_size,
+        shards=[],
+        format=request.format,
+        vocab_size=tokenizer.vocab_size,
+        delimiter=tokenizer.delimiter,
+        eos=tokenizer.eos,
+        tokenizer=tokenizer.record(),
+        chosen=chosen,
+        recipe=recipe,
+        estimated_tokens=estimate.num_tokens if estimate.is_of_whole_source else None,
+        estimated_documents=estimate.num_documents if estimate.is_of_whole_source else None,
+    )
+
+
+def _default_val_tokens(estimate: _Estimate, shard_size: int) -> int:
+    """Return 1% of the source, to two digits. That is at least one token, and at most a shard."""
+    if not estimate.num_tokens and not estimate.is_of_whole_source:
+        raise SharderError(
+            "A sample of the source has no documents, so sharder cannot tell how many tokens 1% for validation is. "
+            "Check --where, --map and --column. If the rows that you want are just rare, set the size of validation "
+            "with --val-tokens (val_tokens in Python)."
+        )
+    if not estimate.num_tokens:  # the whole source was read, and the build will say that it has no documents
+        return 0
+    one_percent = int(float(f"{estimate.num_tokens // 100:.2g}"))
+    val_tokens = max(1, min(one_percent, shard_size, estimate.most_val_tokens or shard_size))
+    if not estimate.is_of_whole_source:
+        log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
+    return val_tokens
+
+
+def _estimate(
+    feed: Feed, workers: Workers, start: list[Summary], share: float | None, is_whole: bool, is_uneven: bool
+) -> _Estimate:
+    """Estimate from the start of the source, unless rows are dropped and so the start says little about the rest."""
+    num_tokens = sum(summary.num_tokens for summary in start)
+    num_documents = sum(summary.num_documents for summary in start)
+    if is_whole or (num_tokens and not is_uneven):
+        return _Estimate(round(num_tokens / (share or 1)), round(num_documents / (share or 1)), bool(share))
+    return _estimate_from_spread(feed, workers) or _Estimate(num_tokens, num_documents, is_of_whole_source=False)
+
+
+def _estimate_from_spread(feed: Feed, workers: Workers) -> _Estimate | None:
+    """Return None if the source allows no spread sample, or if that sample has no documents."""
+    from sharder.sources.sample import spread_sample  # which loads Arrow
+
+    for num_windows in _SPREAD_WINDOWS:
+        with showing_download(feed):
+            sample = spread_sample(feed, num_windows) or []
+        summaries = workers.summarize(feed, [each.chunk for each in sample]) if sample else []
+        found = [(each, summary) for each, summary in zip(sample, summaries, strict=True) if summary.num_tokens]
+        if len(found) >= _ENOUGH_CHUNKS or all(math.isclose(each.weight, 1) for each in sample):
+            break
+    if not found:
+        return None
+    # A few chunks with documents may be all that there are. Training must still get half of them.
+    half_of_found = sum(summary.num_tokens for _, summary in found) // 2
+    return _Estimate(
+        num_tokens=round(sum(each.weight * summary.num_tokens for each, summary in found)),
+        num_documents=round(sum(each.weight * summary.num_documents for each, summary in found)),
+        most_val_tokens=max(1, half_of_found) if len(found) < _ENOUGH_CHUNKS else None,
+        first_text=_first_text_of(summary for _, summary in found),
+    )
+
+
+def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], float | None, bool]:
+    """Return the first chunks, their share of the source (None if its size is unknown), and whether they are all."""
+    source = SourceMap(feed.source)
+    chunks, files = [], set()
+    for chunk in feed.preview():
+        chunks.append(chunk)
+        files.add(chunk.file)
+        if (
+            len(chunks) == most_chunks
+            or len(chunks) - len(files) >= _SAMPLE_CHUNKS
+            or len(files) >= _SAMPLE_FILES
+            or source.offset(chunk.file, chunk.stored_offset) >= _SAMPLE_BYTES
+        ):
+            return list(feed.fetch(chunks)), source.share(chunk.file, chunk.stored_offset), False
+    return list(feed.fetch(chunks)), 1, True
+
+
+def _first_text_of(summaries: Iterable[Summary]) -> bytes:
+    return next((summary.first_text for summary in summaries if summary.first_text), b"")
+
+
+def _release_arrows_memory() -> None:
+    """Give back what reading the sample took. This process would otherwise keep it for the whole build."""
+    import pyarrow
+
+    pyarrow.default_memory_pool().release_unused()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,14 +237,9 @@ class BuildPlan:
         return f"That will not fit in the {units.size(self.free_bytes)} that is free; {advice}."
 
 
-def expected_total(manifest: Manifest) -> int | None:
-    """The tokens in the whole source, as far as that is known."""
-    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
-
-
-def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> BuildPlan:
-    """For making those shards again, and new ones up to the ledger's max_shards."""
-    manifest = ledger.manifest
+def make_plan(folder_state: FolderState, origin: Origin, remake: Sequence[ShardRun]) -> BuildPlan:
+    """For making those shards again, and new ones up to the folder state's max_shards."""
+    manifest = folder_state.manifest
     remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
     remade_tokens = sum(shard.tokens for shard in remade)
     bytes_per_token = _bytes_per_token(manifest)
@@ -108,19 +247,19 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Bui
     num_tokens = num_shards = write_bytes = None
     download_bytes = 0
     val_tokens = sum(shard.tokens for shard in remade if shard.split == "val")
-    if (final_tokens := _final_tokens(manifest, ledger.max_shards)) is not None:
+    if (final_tokens := _final_tokens(manifest, folder_state.max_shards)) is not None:
         final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1  # with the last, full or not
         num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
         val_tokens += max(0, min(final_tokens, manifest.val_tokens) - manifest.total_tokens)
         num_shards = len(remade) + max(0, final_shards - len(manifest.shards))
         write_bytes = round(num_tokens * bytes_per_token)
-        if origin.is_remote and (total := expected_total(manifest)):
+        if origin.is_remote and (total := expected_total_tokens(manifest)):
             download_bytes = round(origin.source.size * num_tokens / total)
 
-    free_bytes = free_bytes_in(ledger.folder)
+    free_bytes = free_bytes_in(folder_state.folder)
     tokens_that_fit = manifest.total_tokens - remade_tokens + int(free_bytes / bytes_per_token)
     return BuildPlan(
-        folder=str(ledger.folder),
+        folder=str(folder_state.folder),
         source=describe(origin.source),
         source_files=len(origin.source.files),
         source_bytes=origin.num_bytes or 0,
@@ -132,27 +271,27 @@ def make_plan(ledger: Ledger, origin: Origin, remake: Sequence[ShardRun]) -> Bui
         write_bytes=write_bytes,
         free_bytes=free_bytes,
         shards_that_fit=layout.shards_filled_by(manifest, tokens_that_fit),
-        max_disk=ledger.max_disk,
+        max_disk=folder_state.max_disk,
         chosen=manifest.chosen,
         of_transforms=transforms.describe(manifest),
     )
 
 
-def final_bytes(ledger: Ledger) -> int:
+def final_bytes(folder_state: FolderState) -> int:
     """Estimate the size of all shards and indexes once the folder has reached its limit, evicted ones included."""
-    manifest = ledger.manifest
-    num_tokens = max(manifest.total_tokens, _final_tokens(manifest, ledger.max_shards) or 0)
+    manifest = folder_state.manifest
+    num_tokens = max(manifest.total_tokens, _final_tokens(manifest, folder_state.max_shards) or 0)
     return round(num_tokens * _bytes_per_token(manifest))
 
 
 def _bytes_per_token(manifest: Manifest) -> float:
     documents_per_token = (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1)
-    return layout.token_dtype(manifest).itemsize + documents_per_token * index.DTYPE.itemsize
+    return layout.token_dtype(manifest).itemsize + documents_per_token * layout.INDEX_DTYPE.itemsize
 
 
 def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:
     """How many the folder is expected to end with."""
-    total = expected_total(manifest)
+    total = expected_total_tokens(manifest)
     if max_shards is None:
         return total
     limit = layout.tokens_before(manifest, max_shards)

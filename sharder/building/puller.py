@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from sharder import progress, units
+from sharder import terminal, units
+from sharder.building import token_files
 from sharder.building.fill import Outcome, Provider
+from sharder.building.offer import Download, Offer, clear_parts, current_offer, pinned_offer, refreshed_offer
 from sharder.building.plan import free_bytes_in
 from sharder.building.recorder import NewShard, Recorder
+from sharder.building.token_files import GivenDetails
 from sharder.building.work import (
     Limits,
     Present,
@@ -21,32 +24,22 @@ from sharder.building.work import (
     parse_limits,
     refuse_to_leave_gaps,
 )
-from sharder.cache import hashed, sizes
-from sharder.cache.hashed import Listed
-from sharder.cache.leases import live_needs
-from sharder.doubts import refuse
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import files, index, layout, publishing, tokenizer_copy
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun, RunOptions
-from sharder.folder.manifest import Manifest, Shard
-from sharder.options import LimitOptions, PullOptions, ResumeOptions, check_options, flags_of
+from sharder.folder import budget, files, hashed
+from sharder.folder.hashed import Listed
+from sharder.folder.presence import live_needs
+from sharder.folder.state import FolderState
+from sharder.format import layout, publishing
+from sharder.format.manifest import LastRun, Manifest, RunOptions, Shard
+from sharder.options import LimitOptions, PullOptions, ResumeOptions, check_options, flags_of, refuse_unless_allowed
 from sharder.paths import is_address, parse_path
-from sharder.remote.failures import ChangedError
-from sharder.remote.locations import open_remote, parse_address
-from sharder.remote.read_ahead import opened_in_line
-from sharder.remote.remote import Entry, Remote
-from sharder.remote.storage import MOST_CONNECTIONS, Fetching
-from sharder.safe_text import get_logger
-from sharder.tokenizing.for_transformers import keep_copy
-from sharder.tokenizing.loading import load_again
-from sharder.tokenizing.tokenizer import as_in_folder
-from sharder.tools import adopt
-from sharder.tools.formats import foreign_doubts
-from sharder.tools.formats.identify import Known
-from sharder.tools.pulling import offer as offers
-from sharder.tools.pulling.download import Download, clear_parts
-from sharder.tools.pulling.offer import Offer
+from sharder.storage.addresses import open_storage, parse_address
+from sharder.storage.errors import ChangedError
+from sharder.storage.files import MOST_CONNECTIONS, DownloadOptions, open_in_order
+from sharder.storage.interface import Entry, Storage
+from sharder.terminal import get_logger
+from sharder.tokenizer.loading import load_again
+from sharder.tokenizer.tokenizer import as_in_folder, keep_tokenizer_copy
 
 log = get_logger(__name__)
 
@@ -65,7 +58,7 @@ class PullRequest(Limits):
 
     url: str
     folder: Path
-    known: Known
+    known: GivenDetails
     keeps_pin: bool = False  # whether the remote is taken as it was last seen, and not looked at for more
 
 
@@ -75,22 +68,22 @@ def pull_request(address: object, given: PullOptions) -> PullRequest:
     folder = parse_path(options["out"] or re.sub(r"[^\w.-]", "_", last_part).lstrip(".") or "shards", "--out")
     if not is_address(url) and folder.resolve().is_relative_to(Path(url).resolve()):
         raise UsageError(f"{folder} is the remote itself, or lies within it. Choose another folder with --out.")
-    return PullRequest(url=url, folder=folder, known=Known.of(options), **vars(parse_limits(options)))
+    return PullRequest(url=url, folder=folder, known=GivenDetails.of(options), **vars(parse_limits(options)))
 
 
-def resume_pull_request(ledger: Ledger, options: ResumeOptions) -> PullRequest:
+def resume_pull_request(folder_state: FolderState, options: ResumeOptions) -> PullRequest:
     """Make the request that continues a pulled folder. Its limit and its budget hold, unless others are given."""
-    folder = ledger.folder
-    assert ledger.pulled
+    folder = folder_state.folder
+    assert folder_state.pulled
     if options["push"] or options["public"] or options["ray"] or options["map"]:
         raise UsageError(
             f"{folder} was pulled, so --push, --public, --ray and --map do not apply. `sharder push` sends it on."
         )
     limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}
-    request = pull_request(ledger.pulled.url, check_options(PullOptions, limits | {"out": folder}))
+    request = pull_request(folder_state.pulled.url, check_options(PullOptions, limits | {"out": folder}))
     if request.max_shards is None and request.max_tokens is None:
-        request = replace(request, max_shards=ledger.max_shards, keeps_pin=True)
-    return replace(request, max_disk=request.max_disk or ledger.max_disk)
+        request = replace(request, max_shards=folder_state.max_shards, keeps_pin=True)
+    return replace(request, max_disk=request.max_disk or folder_state.max_disk)
 
 
 @dataclass(frozen=True)
@@ -126,15 +119,15 @@ class Puller(Provider):
     """Downloads the shards of a remote's manifest, or ready-made token files that have no manifest."""
 
     # From the first look at the remote on.
-    _remote: Remote
+    _remote: Storage
     _offer: Offer
-    _ledger: Ledger  # with what is asked
+    _folder_state: FolderState  # with what is asked
 
     def __init__(self, request: PullRequest, is_in_background: bool = False) -> None:
         """In the background, even the first request waits for the network."""
         self.limits = self._request = request
         self._folder = request.folder
-        self._fetching = Fetching(MOST_CONNECTIONS, is_in_background)
+        self._fetching = DownloadOptions(MOST_CONNECTIONS, is_in_background)
         self._looked_with: object = None  # the stamps that the folder's record had when the remote was looked at
         self._has_worked = False
         self._next_look = 0.0  # at a remote that is still being pushed
@@ -143,79 +136,89 @@ class Puller(Provider):
 
     @property
     def _manifest(self) -> Manifest:
-        return self._ledger.manifest
+        return self._folder_state.manifest
 
     # Looking
 
-    def decide(self, before: Ledger | None, present: Present) -> Work | None:
+    def decide(self, before: FolderState | None, present: Present) -> Work | None:
         request = self._request
         if before and self._has_what_is_asked(before, present):  # which needs no network
-            self._ledger = before
+            self._folder_state = before
             return None
         if before and not (before.pulled or before.last_run.is_assumed):
             raise SharderError(f"{request.folder} has shards that were not pulled. Choose another folder with --out.")
         self._look_at_remote(before)
-        if shards := layout.stray_shards(layout.entry_names(self._folder), self._offer.manifest):
+        if shards := layout.unlisted_shards(layout.entry_names(self._folder), self._offer.manifest):
             raise SharderError(
                 f"{request.folder} holds shards that {request.url} does not have: {units.some(shards, 3)}. They were "
                 "left alone. Choose another folder with --out, or move them away."
             )
-        ledger = self._ledger = self._as_asked(before)
+        folder_state = self._folder_state = self._as_asked(before)
         if request.max_disk:
-            sizes.refuse_small_budget(
-                ledger.manifest, request.max_disk, self._tokenizer_bytes(), ledger.max_shards, counts_recorded=True
+            budget.refuse_small_budget(
+                folder_state.manifest,
+                request.max_disk,
+                self._tokenizer_bytes(),
+                folder_state.max_shards,
+                counts_recorded=True,
             )
         if before:
             refuse_to_leave_gaps(before, present, self.shard_limit(), request.max_disk)
         work = replace(self._missing(), afresh=before is None)
-        return None if work == Work() and before == ledger and _has_tokenizer(ledger) else work
+        return None if work == Work() and before == folder_state and _has_tokenizer(folder_state) else work
 
-    def _has_what_is_asked(self, ledger: Ledger, present: Present) -> bool:
+    def _has_what_is_asked(self, folder_state: FolderState, present: Present) -> bool:
         request = self._request
-        if not (ledger.pulled and ledger.pulled.url == request.url and request.known == Known()):
+        if not (folder_state.pulled and folder_state.pulled.url == request.url and request.known == GivenDetails()):
             return False
-        if request.max_disk != ledger.max_disk or ledger.last_run.is_running or not ledger.is_finished:
+        if (
+            request.max_disk != folder_state.max_disk
+            or folder_state.last_run.is_running
+            or not folder_state.is_finished
+        ):
             return False
-        num_shards = len(ledger.manifest.shards)
+        num_shards = len(folder_state.manifest.shards)
         if request.max_tokens:
-            is_enough = ledger.manifest.tokens_in("train") >= request.max_tokens
+            is_enough = folder_state.manifest.tokens_in("train") >= request.max_tokens
         else:
             is_enough = request.max_shards is not None and request.max_shards <= num_shards
         return (
             is_enough
-            and _has_tokenizer(ledger)
-            and not missing_shards(ledger, present, num_shards, ledger.max_disk).runs
+            and _has_tokenizer(folder_state)
+            and not missing_shards(folder_state, present, num_shards, folder_state.max_disk).runs
         )
 
-    def _look_at_remote(self, before: Ledger | None) -> None:
+    def _look_at_remote(self, before: FolderState | None) -> None:
         request, stamps = self._request, before.stamps if before else ()
         if not self.is_open:
             commit = before.pulled.commit if before and before.pulled and request.keeps_pin else None
-            self._remote, self.is_open = open_remote(request.url, self._fetching, commit), True
+            self._remote, self.is_open = open_storage(request.url, self._fetching, commit), True
         if stamps != self._looked_with:
             if before and request.keeps_pin:
-                self._offer = offers.as_pinned(self._remote, before)
+                self._offer = pinned_offer(self._remote, before)
             else:
-                self._offer = offers.as_it_is(self._remote, before, replace(request.known, allow=self._allowed(before)))
+                self._offer = current_offer(self._remote, before, replace(request.known, allow=self._allowed(before)))
             self._looked_with = stamps
 
-    def _allowed(self, ledger: Ledger | None) -> tuple[str, ...]:
+    def _allowed(self, folder_state: FolderState | None) -> tuple[str, ...]:
         allow = self._request.known.allow
-        return ledger.options_after(RunOptions(allow=allow)).allow if ledger else allow
+        return folder_state.options_after(RunOptions(allow=allow)).allow if folder_state else allow
 
-    def _as_asked(self, before: Ledger | None) -> Ledger:
+    def _as_asked(self, before: FolderState | None) -> FolderState:
         """Return the folder's record with this run's limit and budget."""
         request, offer = self._request, self._offer
         limit = offer.num_shards_for(request.max_shards, request.max_tokens)
         recorded = list(before.manifest.shards) if before and before.pulled else []  # a copy's are checked one by one
-        if limit is not None:  # a manifest only grows, and shards that are here must not look like strays
+        if limit is not None:  # a manifest only grows, and shards that are here must not look like unlisted files
             is_here = [(self._folder / shard.file).exists() for shard in offer.manifest.shards]
             limit = max(limit, len(recorded), [*is_here, False].index(False))
         if request.max_disk and offer.has_own_manifest:  # so that a loader can begin anywhere
             recorded = offer.manifest.shards[:limit]
         manifest = replace(publishing.start_of(offer.manifest, len(recorded)), shards=recorded)
         last_run = LastRun(RunOptions(max_shards=limit, allow=self._allowed(before)))
-        return Ledger(self._folder, manifest, last_run, request.max_disk, offer.pulled, before.stamps if before else ())
+        return FolderState(
+            self._folder, manifest, last_run, request.max_disk, offer.pulled, before.stamps if before else ()
+        )
 
     def _tokenizer_bytes(self) -> int:
         if (record := self._manifest.tokenizer) is None:
@@ -225,17 +228,17 @@ class Puller(Provider):
         found = files.stamp(self._folder / record.file) or self._remote.find(record.file)
         return found.size if found else 0
 
-    def finish_without_work(self, before: Ledger | None) -> Ledger:
-        return self._ledger
+    def finish_without_work(self, before: FolderState | None) -> FolderState:
+        return self._folder_state
 
-    def open(self, before: Ledger | None, work: Work) -> Ledger:
+    def open(self, before: FolderState | None, work: Work) -> FolderState:
         if not self.is_open:  # for a repair or the background process, which take the folder as it is
             assert before
             self._look_at_remote(before)
-            self._ledger = before
+            self._folder_state = before
         if self._manifest.tokenizer and not (before and before.pulled) and not self.limits.dry_run:
-            tokenizer_copy.check_place(self._folder, self._manifest.tokenizer)
-        return self._ledger
+            files.check_tokenizer_place(self._folder, self._manifest.tokenizer)
+        return self._folder_state
 
     def shard_limit(self) -> int:
         """Return how many shards are asked for, as far as the remote has them yet."""
@@ -243,13 +246,13 @@ class Puller(Provider):
         return len(self._offer.manifest.shards[:asked])
 
     def _missing(self) -> Work:
-        _, present = look_at(self._folder, self._ledger)
-        return missing_shards(self._ledger, present, self.shard_limit(), self._ledger.max_disk)
+        _, present = look_at(self._folder, self._folder_state)
+        return missing_shards(self._folder_state, present, self.shard_limit(), self._folder_state.max_disk)
 
     def plan(self) -> PullPlan:
         offered = self._offer.manifest
         shards = [shard for run in self._missing().runs for shard in offered.shards[run.first : run.end]]
-        num_bytes = sum(sizes.shard_cost(offered, shard.tokens, shard.documents or None) for shard in shards)
+        num_bytes = sum(budget.shard_cost(offered, shard.tokens, shard.documents or None) for shard in shards)
         return PullPlan(self._offer.pulled.url, str(self._folder), len(shards), num_bytes, free_bytes_in(self._folder))
 
     # Downloading
@@ -276,14 +279,14 @@ class Puller(Provider):
     @property
     def _num_offered(self) -> int:
         """How many shards the remote has, within the folder's limit."""
-        return len(self._offer.manifest.shards[: self._ledger.max_shards])
+        return len(self._offer.manifest.shards[: self._folder_state.max_shards])
 
     def _look_for_new_shards(self, recorder: Recorder) -> None:
         """Read the remote's manifest again. The longer it has not grown, the less often this is done."""
-        ledger, num_before = self._ledger, self._num_offered
-        self._offer = offers.with_newest_shards(self._remote, ledger)
-        ledger.pulled = self._offer.pulled
-        ledger.note_run(RunOptions(max_shards=self._offer.num_shards_for(ledger.max_shards, None)))
+        folder_state, num_before = self._folder_state, self._num_offered
+        self._offer = refreshed_offer(self._remote, folder_state)
+        folder_state.pulled = self._offer.pulled
+        folder_state.note_run(RunOptions(max_shards=self._offer.num_shards_for(folder_state.max_shards, None)))
         recorded = self._manifest.shards
         if recorder.budget and len(recorded) >= layout.num_val_shards(
             self._manifest
@@ -293,7 +296,7 @@ class Puller(Provider):
         self._manifest.status, self._manifest.val_end = offered.status, offered.val_end
         recorder.save()
 
-        if self._num_offered > num_before or ledger.is_finished:
+        if self._num_offered > num_before or folder_state.is_finished:
             self._seconds_between_looks, self._seconds_waited = 1, 0
         if self._seconds_waited > _WAIT_FOR_PUSH_SECONDS:
             raise SharderError(
@@ -307,10 +310,10 @@ class Puller(Provider):
         self._seconds_between_looks = min(1.1 * self._seconds_between_looks, _MOST_SECONDS_BETWEEN_LOOKS)
 
     def _download(self, numbers: range, is_wanted: Callable[[int], bool], recorder: Recorder) -> None:
-        downloads = opened_in_line(self._openers(numbers), lambda: _FILES_OPENED_EARLY)
+        downloads = open_in_order(self._openers(numbers), lambda: _FILES_OPENED_EARLY)
         total = sum(layout.shard_bytes(self._manifest, self._offered(number).tokens) for number in numbers)
         started, done = time.monotonic(), 0
-        with progress.bar("pulling", total, "B", smoothing=0.02, leave=False) as bar:
+        with terminal.progress_bar("pulling", total, "B", smoothing=0.02, leave=False) as bar:
             for number in numbers:
                 if number != numbers[0] and not is_wanted(number):
                     return
@@ -340,7 +343,7 @@ class Puller(Provider):
         if name == shard.file:
             size = layout.shard_bytes(self._manifest, shard.tokens)
             return self._find(name, range(size - layout.shard_bytes(self._manifest, 0), size + _MOST_HEADER_BYTES))
-        return self._find(name, range(index.size(shard.documents), index.size(shard.documents) + 1))
+        return self._find(name, range(layout.index_size(shard.documents), layout.index_size(shard.documents) + 1))
 
     def _find(self, name: str, sizes: range) -> Entry:
         entry = self._remote.find(name)
@@ -362,9 +365,9 @@ class Puller(Provider):
         return hashed.listed_files(self._offered(number), number)
 
     def _download_shard(
-        self, number: int, downloads: dict[str, Download], recorder: Recorder, bar: "progress.Bar"
+        self, number: int, downloads: dict[str, Download], recorder: Recorder, bar: "terminal.Bar"
     ) -> None:
-        recorder.hold.check()
+        recorder.write_lock.check()
         clear_parts(self._folder, but=[download.sha256 for download in downloads.values()])
         if recorder.budget:
             recorder.budget.make_room(recorder.budget.cost(number))
@@ -380,18 +383,20 @@ class Puller(Provider):
 
     def _add_token_file(self, number: int, path: Path, recorder: Recorder) -> None:
         """Check a downloaded token file, make its index, and add both to the folder."""
-        name, index_path = self._offered(number).file, files.draft_path(self._folder)
-        allowed = self._ledger.last_run.options.allow
+        name, index_path = self._offered(number).file, files.temp_path(self._folder)
+        allowed = self._folder_state.last_run.options.allow
         try:
-            shard, _ = adopt.scan_file(path, name, self._manifest, index_path, lambda _: None, "zeros" in allowed)
+            shard, _ = token_files.scan_file(path, name, self._manifest, index_path, lambda _: None, "zeros" in allowed)
         except ValueError as flaw:
             raise DamagedError(
                 f"{self._remote.url_of(name)} {flaw}. Leave it out with --exclude if it holds no tokens, or check "
                 "--dtype and --tokenizer."
             ) from None
         samples = {name: path} | {first.file: self._folder / first.file for first in self._manifest.shards[:1]}
-        first_ids = [(each, adopt.first_ids_of(at, self._manifest)) for each, at in samples.items() if at.exists()]
-        refuse(foreign_doubts.about_ids(first_ids, self._manifest), allowed)
+        first_ids = [
+            (each, token_files.first_ids_of(at, self._manifest)) for each, at in samples.items() if at.exists()
+        ]
+        refuse_unless_allowed(token_files.id_problems(first_ids, self._manifest), allowed)
         if not recorder.replaces_damage:
             files.check_replaceable(self._folder / name, shard.sha256)
         if number == len(self._manifest.shards):
@@ -400,7 +405,9 @@ class Puller(Provider):
             recorder.save()
         if recorder.budget:  # for the index, whose size was a guess
             recorder.budget.make_room(recorder.budget.cost(number))
-        recorder.add(NewShard(number, shard, {name: path, index.name(number): index_path}, self._is_last(number)))
+        recorder.add(
+            NewShard(number, shard, {name: path, layout.index_name(number): index_path}, self._is_last(number))
+        )
         index_path.unlink(missing_ok=True)
 
     def _keep_tokenizer(self, over_damage: bool) -> None:
@@ -408,12 +415,12 @@ class Puller(Provider):
         if record is None or files.has_hash(self._folder / record.file, record.sha256):
             return
         if not self._offer.has_own_manifest:  # so it is one that the user has named, or GPT-2's
-            keep_copy(self._folder, self._offer.tokenizer or load_again(self._ledger), over_damage)
+            keep_tokenizer_copy(self._folder, self._offer.tokenizer or load_again(self._folder_state), over_damage)
             return
         entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))
         path = Download(self._remote, self._folder, entry, record.sha256).finish(lambda _: None)
         try:
-            keep_copy(self._folder, as_in_folder(self._manifest, path.read_bytes()), over_damage)
+            keep_tokenizer_copy(self._folder, as_in_folder(self._manifest, path.read_bytes()), over_damage)
         except (ValueError, LookupError, TypeError, RecursionError):
             raise DamagedError(f"{self._remote.url_of(record.file)} is no tokenizer. Check the address.") from None
         path.unlink()
@@ -439,9 +446,11 @@ class Puller(Provider):
             return
         request, offered = self._request, self._offer.manifest
         if self._has_worked and not self._offer.has_own_manifest:
-            not_downloaded = offered.shards[len(self._manifest.shards) : self._ledger.max_shards]
-            adopt.warn_of_oddities(replace(self._manifest, shards=self._manifest.shards + not_downloaded))
-        if offered.is_finished_at(self._ledger.max_shards):
+            not_downloaded = offered.shards[len(self._manifest.shards) : self._folder_state.max_shards]
+            token_files.warn_of_gaps_or_no_documents(
+                replace(self._manifest, shards=self._manifest.shards + not_downloaded)
+            )
+        if offered.is_finished_at(self._folder_state.max_shards):
             return
         problem = (
             f"{request.url} is unfinished: it has only the first {units.plural(len(offered.shards), 'shard')}. Its "
@@ -452,7 +461,8 @@ class Puller(Provider):
             return
         raise SharderError(
             f"{problem} So {request.folder} is unfinished too, until the rest has been pushed and pulled. To train in "
-            f"the meantime, pull with --max-disk and give the Loader a shuffle_group.\n{self._ledger.how_to_finish}"
+            "the meantime, pull with --max-disk and give the Loader a "
+            f"shuffle_group.\n{self._folder_state.how_to_finish}"
         )
 
     def close(self) -> None:
@@ -461,12 +471,14 @@ class Puller(Provider):
             self.is_open = False
 
 
-def _has_tokenizer(ledger: Ledger) -> bool:
-    return ledger.manifest.tokenizer is None or (ledger.folder / ledger.manifest.tokenizer.file).exists()
+def _has_tokenizer(folder_state: FolderState) -> bool:
+    return (
+        folder_state.manifest.tokenizer is None or (folder_state.folder / folder_state.manifest.tokenizer.file).exists()
+    )
 
 
 def _log_progress(name: str, done: int, total: int, seconds: float) -> None:
-    if not progress.has_bars():
+    if not terminal.has_bars():
         rate = done / max(seconds, 1e-6)
         left = units.duration((total - done) / rate)
         log.info("%s: %s/s, %.0f%% done, %s left", name, units.size(rate), 100 * done / total, left)

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sharder import units
-from sharder.cache import hashed
-from sharder.cache.budget import DiskBudget, NoRoomError
 from sharder.errors import SharderError
-from sharder.folder import files, index, layout
-from sharder.folder.layout import Slot
-from sharder.folder.ledger import Ledger
-from sharder.folder.lock import Hold
-from sharder.folder.manifest import Shard
+from sharder.folder import files, hashed
+from sharder.folder.budget import DiskBudget, NoRoomError
+from sharder.folder.lock import WriteLock
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.layout import ShardPlan
+from sharder.format.manifest import Shard
 
 if TYPE_CHECKING:
     from sharder.building.pushing import Pusher
@@ -43,8 +43,8 @@ class NewShard:
 class NotAsRecordedError(SharderError):
     """A shard that was got again has another hash."""
 
-    def __init__(self, ledger: Ledger, number: int) -> None:
-        name = ledger.manifest.shards[number].file
+    def __init__(self, folder_state: FolderState, number: int) -> None:
+        name = folder_state.manifest.shards[number].file
         super().__init__(f"Making {name} again did not give its recorded hash, so nothing was replaced.")
 
 
@@ -53,34 +53,34 @@ class Recorder:
 
     def __init__(
         self,
-        hold: Hold,
-        ledger: Ledger,
+        write_lock: WriteLock,
+        folder_state: FolderState,
         confirm: Callable[[Sequence[int]], None],
         pusher: "Pusher | None" = None,
         replaces_damage: bool = False,
     ) -> None:
         """`confirm` raises unless the provider could get those shards again."""
-        self.hold = hold
-        self.ledger = ledger
-        self.temporary_folder = ledger.folder
+        self.write_lock = write_lock
+        self.folder_state = folder_state
+        self.temporary_folder = folder_state.folder
         self.pusher = pusher
         self.replaces_damage = replaces_damage
-        self.budget = DiskBudget(ledger, self._confirm_eviction) if ledger.max_disk else None
+        self.budget = DiskBudget(folder_state, self._confirm_eviction) if folder_state.max_disk else None
         self.added: list[int] = []  # the numbers of the shards that have got their names
         self._confirm = confirm
-        self._num_saved = len(ledger.manifest.shards)
+        self._num_saved = len(folder_state.manifest.shards)
         self._next_save = 0.0
 
-    def before_write(self, slot: Slot, num_tokens: int, num_documents: int) -> None:
+    def before_write(self, shard_plan: ShardPlan, num_tokens: int, num_documents: int) -> None:
         """Make room for a shard that is being built. Call this with no tokens first, and then before each write."""
         if num_tokens == 0:
-            self.hold.check()
+            self.write_lock.check()
         while self.budget:
-            num_pushed = self.pusher.num_pushed if self.pusher else slot.number
+            num_pushed = self.pusher.num_pushed if self.pusher else shard_plan.number
             if self.pusher:
-                self.budget.set_priorities(spared=range(num_pushed, slot.number), wanted=())
+                self.budget.set_priorities(spared=range(num_pushed, shard_plan.number), wanted=())
             try:
-                return self.budget.reserve(slot, num_tokens, num_documents)
+                return self.budget.reserve(shard_plan, num_tokens, num_documents)
             except NoRoomError:  # the shards that are on their way to the remote must stay, so wait for them
                 if not self.pusher:
                     raise
@@ -90,29 +90,29 @@ class Recorder:
 
     def check(self, new: NewShard) -> None:
         """Raise if the folder is gone, or if the shard is recorded with another hash."""
-        self.hold.check()
-        manifest = self.ledger.manifest
+        self.write_lock.check()
+        manifest = self.folder_state.manifest
         if new.number < len(manifest.shards):
             recorded = manifest.shards[new.number]
             if (new.shard.sha256, new.shard.index_sha256) != (recorded.sha256, recorded.index_sha256):
-                raise NotAsRecordedError(self.ledger, new.number)
+                raise NotAsRecordedError(self.folder_state, new.number)
         elif manifest.is_complete:  # the data ended with the shard before
-            raise NotAsRecordedError(self.ledger, new.number - 1)
+            raise NotAsRecordedError(self.folder_state, new.number - 1)
 
     def add(self, new: NewShard) -> None:
         """Give the files their names, and then list the shard. So a listed shard is always whole."""
         self.check(new)
         paths = {listed: new.paths[listed.name] for listed in hashed.listed_files(new.shard, new.number)}
-        hashed.publish(self.ledger.folder, paths, self.replaces_damage)
+        hashed.publish(self.folder_state.folder, paths, self.replaces_damage)
         self.added.append(new.number)
-        if new.number == len(self.ledger.manifest.shards):
+        if new.number == len(self.folder_state.manifest.shards):
             self.list_shard(new.shard, new.is_last)
         else:
             self._tell_pusher()
 
     def list_shard(self, shard: Shard, is_last: bool) -> None:
         """Append a shard to the manifest."""
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         manifest.shards.append(shard)
         if is_last:  # after the shard, because an interrupt saves whatever has been set
             manifest.status = "complete"
@@ -121,7 +121,7 @@ class Recorder:
 
     def _is_save_due(self) -> bool:
         """Saving a long manifest for each shard would take quadratic time. The next run takes up what a kill leaves."""
-        num_shards = len(self.ledger.manifest.shards)
+        num_shards = len(self.folder_state.manifest.shards)
         if num_shards <= _ALWAYS_SAVE_UP_TO_SHARDS or time.monotonic() >= self._next_save:
             return True
         if self.budget is None:
@@ -134,10 +134,10 @@ class Recorder:
         )
 
     def save(self) -> None:
-        self.hold.check()
+        self.write_lock.check()
         started = time.monotonic()
-        self.ledger.save()
-        self._num_saved = len(self.ledger.manifest.shards)
+        self.folder_state.save()
+        self._num_saved = len(self.folder_state.manifest.shards)
         self._next_save = started + _RUN_TIME_PER_SAVING_TIME * (time.monotonic() - started)
         self._tell_pusher()
 
@@ -158,24 +158,24 @@ class Recorder:
     def running(self, bytes_lacking: Callable[[], int | None]) -> Iterator[None]:
         """Keep the folder's record of the last command true, however the block ends."""
         try:
-            with files.explaining_disk_errors(self.ledger.folder, bytes_lacking):
+            with files.explaining_disk_errors(self.folder_state.folder, bytes_lacking):
                 self._note_run(is_running=True, error=None)
                 yield
                 self._note_run(is_running=False, error=None)
         except BaseException as error:
-            self.hold.check()  # if the folder is gone, that is the cause
+            self.write_lock.check()  # if the folder is gone, that is the cause
             with suppress(OSError):
                 self._note_run(False, str(error) if isinstance(error, Exception) else "It was interrupted.")
             raise
 
     def _note_run(self, is_running: bool, error: str | None) -> None:
-        self.ledger.last_run = replace(self.ledger.last_run, is_running=is_running, error=error)
-        self.hold.check()
-        self.ledger.save()
+        self.folder_state.last_run = replace(self.folder_state.last_run, is_running=is_running, error=error)
+        self.write_lock.check()
+        self.folder_state.save()
 
     def first_shard_with(self, file_path: str | None) -> int | None:
         """Return the first shard that may hold anything of that source file."""
-        folder, manifest = self.ledger.folder, self.ledger.manifest
+        folder, manifest = self.folder_state.folder, self.folder_state.manifest
         paths = [file.path for file in manifest.own_recipe.source.files]
         if file_path not in paths:
             return None
@@ -184,7 +184,7 @@ class Recorder:
         def may_hold_file(number: int) -> bool:
             if not manifest.is_shuffled:
                 return manifest.cursor_before(number + 1).file >= file
-            path = folder / index.name(number)
+            path = folder / layout.index_name(number)
             return not files.has_hash(path, manifest.shards[number].index_sha256) or file in np.load(path)["file"]
 
         return next(filter(may_hold_file, range(len(manifest.shards))), None)
@@ -195,7 +195,7 @@ class Recorder:
         A compressed file's checksum, and a download's SHA-256, can be checked only at the file's end. The file's start
         is in recorded shards by then, and a run that went on from their cursor would complete the folder with them.
         """
-        folder, manifest = self.ledger.folder, self.ledger.manifest
+        folder, manifest = self.folder_state.folder, self.folder_state.manifest
         withdrawn = manifest.shards[first:]
         # The files go first. The other way round, a kill would leave them in the way of the right ones.
         for number, shard in enumerate(withdrawn, first):
@@ -205,7 +205,7 @@ class Recorder:
         if first < layout.num_val_shards(manifest):
             manifest.val_end = None
         del manifest.shards[first:]
-        self.ledger.save()
+        self.folder_state.save()
         return SharderError(
             f"{cause} Its damage may be in {units.plural(len(withdrawn), 'shard')} from {withdrawn[0].file} on, which "
             "sharder has withdrawn."
@@ -216,7 +216,7 @@ class TrialRecorder(Recorder):
     """Checks each shard against its record, and then deletes it. Its files take no room in the budget."""
 
     def __init__(self, real: Recorder, temporary_folder: Path) -> None:
-        super().__init__(real.hold, real.ledger, real._confirm)
+        super().__init__(real.write_lock, real.folder_state, real._confirm)
         self.temporary_folder = temporary_folder
         self.budget = None
 

@@ -8,23 +8,21 @@ from pathlib import Path, PureWindowsPath
 
 from sharder import transforms, units
 from sharder.building.work import Limits, parse_limits
-from sharder.cache import presence
 from sharder.errors import SharderError, UsageError
-from sharder.folder import layout, llmc
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import RunOptions
-from sharder.folder.manifest import Format, Manifest
-from sharder.folder.recipe import Reading, Selection, Source
+from sharder.folder import presence
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.manifest import Format, Manifest, RunOptions
+from sharder.format.recipe import Reading, Selection, Source
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions, changed_flags, check_options, choice
 from sharder.paths import parse_path, quoted
-from sharder.remote.locations import parse_address
-from sharder.sources import presets
+from sharder.sources import arguments
+from sharder.sources.arguments import Preset, parse_reading, parse_selection
 from sharder.sources.locate import is_gone, locate
 from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, origin_of
-from sharder.sources.presets import Preset
-from sharder.sources.settings import parse_reading, parse_selection
-from sharder.tokenizing import from_tiktoken, loading
-from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.storage.addresses import parse_address
+from sharder.tokenizer import loading
+from sharder.tokenizer.tokenizer import Tokenizer
 from sharder.transforms import Transform
 
 _FORMATS: tuple[Format, ...] = ("npy", "llmc")
@@ -63,22 +61,24 @@ class Request(Limits):
         num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
-    def for_folder(self, ledger: Ledger | None) -> "Request":
+    def for_folder(self, folder_state: FolderState | None) -> "Request":
         """Add what a begun folder remembers: the words that were allowed, and its transforms with their settings."""
-        if ledger is None:
+        if folder_state is None:
             return self
-        allow = ledger.options_after(self.run).allow
+        allow = folder_state.options_after(self.run).allow
         request = replace(self, run=replace(self.run, allow=allow), reading=replace(self.reading, allow=allow))
-        if (recipe := ledger.manifest.recipe) is None:
+        if (recipe := folder_state.manifest.recipe) is None:
             return request
-        as_begun = replace(request, transforms=transforms.with_recorded(self.transforms, ledger))
+        as_begun = replace(request, transforms=transforms.with_recorded(self.transforms, folder_state))
         if not self.is_resume:
             as_recorded = replace(request.reading, transforms=())
             as_begun = replace(
                 as_begun, reading=transforms.configured(as_begun.transforms, as_recorded, recipe.reading)
             )
         # A folder without shards may take another recipe.
-        return as_begun if ledger.manifest.shards or not any(recipe_differences(as_begun, ledger)) else request
+        return (
+            as_begun if folder_state.manifest.shards or not any(recipe_differences(as_begun, folder_state)) else request
+        )
 
     def load_tokenizer(self) -> Tokenizer:
         return self.tokenizer_object or loading.load(self.tokenizer, self.delimiter)
@@ -87,8 +87,8 @@ class Request(Limits):
 def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
     given = check_options(ShardOptions, given)
     options = check_options(BuildOptions, given)  # the keywords that a preset does not take get their defaults
-    size = presets.parse_preset_size(size)
-    selection = Selection(options["revision"], size, data_files=(f"{presets.SIZES[size]}/**",))
+    size = arguments.parse_preset_size(size)
+    selection = Selection(options["revision"], size, data_files=(f"{arguments.PRESET_SIZES[size]}/**",))
     origin = HubOrigin(Source("hub", preset.repo, None, selection), is_preset=True)
     options["prefix"] = preset.prefixes[choice(options["format"], "--format", _FORMATS)]
     if options["val_tokens"] is None:
@@ -104,7 +104,7 @@ def build_request(source: object, given: BuildOptions) -> Request:
     folder = parse_path(options["out"] or "shards", "--out")
     used = transforms.from_options(options)
     selection, reading = parse_selection(options), transforms.configured(used, parse_reading(options))
-    begun = Ledger.load_if_present(folder)
+    begun = FolderState.load_if_present(folder)
     if (
         begun
         and begun.manifest.can_be_made_again
@@ -115,17 +115,17 @@ def build_request(source: object, given: BuildOptions) -> Request:
     return _make_request(folder, locate(source, selection, reading, folder), reading, used, options)
 
 
-def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
+def resume_request(folder_state: FolderState, given: ResumeOptions) -> Request:
     """The recipe is the folder's own. So are the limit and the budget, unless others are given."""
     options = check_options(BuildOptions, given)
-    folder, manifest = ledger.folder, ledger.manifest
+    folder, manifest = folder_state.folder, folder_state.manifest
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
     origin: Origin
     if manifest.can_be_made_again:
         origin = origin_of(recipe.source)
-    elif _keeps_what_there_is(ledger, options):
+    elif _keeps_what_there_is(folder_state, options):
         origin = PythonOrigin(recipe.source, records=())
     elif recipe.source.is_detached:
         raise SharderError(
@@ -139,22 +139,22 @@ def resume_request(ledger: Ledger, given: ResumeOptions) -> Request:
     options.update({"prefix": recipe.prefix, "delimiter": recipe.delimiter, "val_tokens": recipe.val_tokens})
     options.update({"format": manifest.format, "shard_size": manifest.shard_size})
     # A finished manifest that has come alone has no limit under a new budget, which makes shards as training goes.
-    keeps_limit = not (options["max_disk"] and ledger.last_run.is_assumed and ledger.is_finished)
+    keeps_limit = not (options["max_disk"] and folder_state.last_run.is_assumed and folder_state.is_finished)
     if options["max_shards"] is None and options["max_tokens"] is None and keeps_limit:
-        options["max_shards"] = ledger.max_shards
+        options["max_shards"] = folder_state.max_shards
     if options["max_disk"] is None:
-        options["max_disk"] = ledger.max_disk
+        options["max_disk"] = folder_state.max_disk
     asked = parse_reading(options)
-    on_error = ledger.options_after(RunOptions(on_error=asked.on_error)).on_error
+    on_error = folder_state.options_after(RunOptions(on_error=asked.on_error)).on_error
     reading = replace(recipe.reading, on_error=on_error, allow=asked.allow)
     request = _make_request(folder, origin, reading, transforms.given_in(options), options)
     request = replace(request, tokenizer=tokenizer.name, tokenizer_sha256=tokenizer.sha256)
     return replace(request, is_from_manifest=True, is_resume=True)
 
 
-def _keeps_what_there_is(ledger: Ledger, options: BuildOptions) -> bool:
+def _keeps_what_there_is(folder_state: FolderState, options: BuildOptions) -> bool:
     max_shards = units.parse_optional_count(options["max_shards"], "--max-shards", 1)
-    return max_shards == len(ledger.manifest.shards) and not presence.absent(ledger)
+    return max_shards == len(folder_state.manifest.shards) and not presence.absent(folder_state)
 
 
 def _make_request(
@@ -212,7 +212,7 @@ def _check(request: Request) -> None:
     if request.reading.shuffle and not request.origin.source.can_be_read_again:
         raise UsageError("shuffle needs files, which can be read in any order. Save the documents as Parquet first.")
     if request.ray:
-        from sharder.workers.ray_pool import check_installed
+        from sharder.concurrency.ray_pool import check_installed
 
         check_installed()
     if request.ray and request.max_disk:
@@ -221,7 +221,7 @@ def _check(request: Request) -> None:
         )
     if (request.ray or request.max_disk) and not request.origin.source.can_be_read_again:
         raise UsageError("max_disk and ray need files that can be read again. Save the documents as Parquet first.")
-    if request.format == "llmc" and request.shard_size > llmc.MAX_TOKENS:
+    if request.format == "llmc" and request.shard_size > layout.LLMC_MAX_TOKENS:
         raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")
     if not re.fullmatch(r"\w[\w.-]*", request.prefix) or re.search("train|val", request.prefix):
         raise UsageError(
@@ -230,12 +230,12 @@ def _check(request: Request) -> None:
         )
 
 
-def with_revised_source(request: Request, ledger: Ledger) -> Manifest:
+def with_revised_source(request: Request, folder_state: FolderState) -> Manifest:
     """Return the manifest with the changes that a user may make to the source files that no shard has reached.
 
     A new --exclude may take such files out. And the local file that has stopped the last run may be fixed.
     """
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     if manifest.recipe is None:
         return manifest
     source, num_reached = manifest.recipe.source, manifest.num_files_reached
@@ -244,7 +244,9 @@ def with_revised_source(request: Request, ledger: Ledger) -> Manifest:
         kept = tuple(file for file in source.files if not request.origin.excludes(file))
         if kept != source.files and kept[:num_reached] == source.files[:num_reached]:
             source = replace(source, files=kept, selection=replace(source.selection, exclude=exclude))
-    if fixed := {file.path: file for file in request.origin.source.files if file.path == ledger.last_run.failed_file}:
+    if fixed := {
+        file.path: file for file in request.origin.source.files if file.path == folder_state.last_run.failed_file
+    }:
         later = tuple(fixed.get(file.path, file) for file in source.files[num_reached:])
         source = replace(source, files=source.files[:num_reached] + later)
     revised = replace(manifest)
@@ -252,15 +254,17 @@ def with_revised_source(request: Request, ledger: Ledger) -> Manifest:
     return revised
 
 
-def refuse_another_recipe(request: Request, ledger: Ledger) -> None:
+def refuse_another_recipe(request: Request, folder_state: FolderState) -> None:
     folder = request.folder
-    if ledger.manifest.recipe is None or (ledger.manifest.recipe.source.is_detached and not request.is_from_manifest):
+    if folder_state.manifest.recipe is None or (
+        folder_state.manifest.recipe.source.is_detached and not request.is_from_manifest
+    ):
         raise SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
-    if differences := list(recipe_differences(request, ledger)):
+    if differences := list(recipe_differences(request, folder_state)):
         how_to_continue = "To continue it, repeat the earlier call"
-        if ledger.manifest.can_be_made_again:
+        if folder_state.manifest.can_be_made_again:
             how_to_continue = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
-        if len(differences) == 1 and request.origin.only_adds_to(ledger.manifest.recipe.source):
+        if len(differences) == 1 and request.origin.only_adds_to(folder_state.manifest.recipe.source):
             raise SharderError(
                 f"{folder} was built already, and {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
             )
@@ -282,7 +286,7 @@ def _was_found_by(typed: str, recorded: str) -> bool:
     """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
     path = PureWindowsPath(recorded)  # which takes either kind of slash
     is_local = bool(path.root)
-    if not is_local or typed in from_tiktoken.NAMES:
+    if not is_local or typed in loading.TIKTOKEN_NAMES:
         return False
     ending = tuple(part for part in PureWindowsPath(typed).parts if part not in ("..", "~"))
     if not ending:
@@ -290,9 +294,9 @@ def _was_found_by(typed: str, recorded: str) -> bool:
     return path.parts[-len(ending) :] == ending
 
 
-def recipe_differences(request: Request, ledger: Ledger) -> Iterator[str]:
+def recipe_differences(request: Request, folder_state: FolderState) -> Iterator[str]:
     """Yield a clause for each way in which the request differs from the folder's recipe."""
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     recipe = manifest.own_recipe
     before, now = recipe.reading, request.reading
     if not request.is_from_manifest:

@@ -9,18 +9,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from sharder.doubts import refuse
 from sharder.errors import SharderError
-from sharder.folder.document_hashes import NO_HASH
-from sharder.folder.index import BYTE_ROW
-from sharder.folder.recipe import Cursor, Reading
-from sharder.sources.chunks import Chunk, documents, documents_and_runs
-from sharder.sources.feed import Feed
-from sharder.sources.kinds import file_type
-from sharder.sources.text_doubts import doubts_about
-from sharder.tokenizing.engine import BATCH_BYTES, Encoded, Engine, concatenate
-from sharder.tokenizing.joined import Joined
-from sharder.tokenizing.tokenizer import Tokenizer
+from sharder.format.layout import BYTE_ROW, NO_HASH
+from sharder.format.recipe import Cursor, Reading
+from sharder.options import refuse_unless_allowed
+from sharder.sources.chunks import Chunk, Feed, documents, documents_and_runs, text_problems
+from sharder.sources.file_names import file_type
+from sharder.tokenizer.engine import BATCH_BYTES, Encoded, Engine, concatenate
+from sharder.tokenizer.joined import Joined
+from sharder.tokenizer.tokenizer import Tokenizer
 from sharder.transforms import WorkerStep
 from sharder.transforms.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
 
@@ -87,7 +84,9 @@ class Tokenize:
         rest: tuple[Chunk, ...] = ()
         for batch in rows.batches(read(chunk, self.reading, [step.rows for step in self.steps])):
             if is_plain or (is_at_start and not parts):
-                refuse(doubts_about(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow)
+                refuse_unless_allowed(
+                    text_problems(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow
+                )
             first_text = first_text or _first_text_in(batch)
             for step in self.steps:
                 batch = rows.without(batch, step.leave_out(batch, chunk))

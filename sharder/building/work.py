@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sharder import units
 from sharder.errors import DamagedError, SharderError, UsageError
-from sharder.folder import index, layout
-from sharder.folder.ledger import Ledger
+from sharder.folder.state import FolderState
+from sharder.format import layout
 from sharder.options import LimitOptions
 
 FIRST_TRAIN_SHARDS = 2  # that a command gets under a budget. The folder's loaders ask for the rest
@@ -82,14 +82,18 @@ def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
     return tuple(runs)
 
 
-def look_at(folder: Path, ledger: Ledger | None = None) -> tuple[Ledger | None, Present]:
+def look_at(folder: Path, folder_state: FolderState | None = None) -> tuple[FolderState | None, Present]:
     """List the folder's files, and load its record unless that is given."""
-    # The files are listed first. The other way round, the newest shards of a running build would look like strays.
+    # The files are listed first. Otherwise the newest shards of a running build would seem to be unlisted.
     present = _sizes_in(folder, ["", "index/", "tokenizer/"])
-    if ledger := ledger or Ledger.load_if_present(folder):  # ready-made token files can lie in subfolders
-        subfolders = {shard.file.rpartition("/")[0] + "/" for shard in ledger.manifest.shards if "/" in shard.file}
+    if folder_state := folder_state or FolderState.load_if_present(
+        folder
+    ):  # ready-made token files can lie in subfolders
+        subfolders = {
+            shard.file.rpartition("/")[0] + "/" for shard in folder_state.manifest.shards if "/" in shard.file
+        }
         present |= _sizes_in(folder, subfolders)
-    return ledger, present
+    return folder_state, present
 
 
 def _sizes_in(folder: Path, prefixes: Iterable[str]) -> dict[str, int]:
@@ -102,13 +106,13 @@ def _sizes_in(folder: Path, prefixes: Iterable[str]) -> dict[str, int]:
     return sizes
 
 
-def missing_shards(ledger: Ledger, present: Present, max_shards: int | None, max_disk: int | None) -> Work:
+def missing_shards(folder_state: FolderState, present: Present, max_shards: int | None, max_disk: int | None) -> Work:
     """Return the shards that the folder lacks within those limits.
 
     Under a budget, the folder starts with validation and the first shards for training. Once its loaders have moved
     on, those first shards are not got again.
     """
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     keep_up_to = add_up_to = max_shards
     if max_disk:
         num_val = layout.num_val_shards(manifest)
@@ -116,23 +120,23 @@ def missing_shards(ledger: Ledger, present: Present, max_shards: int | None, max
         has_training_shard = any(shard.file in present for shard in manifest.shards[num_val:])
         keep_up_to = _at_most(num_val, max_shards) if has_training_shard else add_up_to
     wanted = range(_at_most(len(manifest.shards), keep_up_to))
-    missing = [number for number in wanted if _is_missing(ledger, number, present)]
+    missing = [number for number in wanted if _is_missing(folder_state, number, present)]
     add = None if manifest.is_finished_at(add_up_to) else ShardRun(len(manifest.shards), add_up_to)
     return Work(in_runs(missing), add)
 
 
-def shards_to_push(ledger: Ledger, present: Present, num_pushed: int) -> Work:
+def shards_to_push(folder_state: FolderState, present: Present, num_pushed: int) -> Work:
     """Return the work of --push under a budget, which goes on to the end and needs the unpushed shards in order."""
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     num_recorded, num_val = len(manifest.shards), layout.num_val_shards(manifest)
-    validation = [number for number in range(min(num_val, num_recorded)) if _is_missing(ledger, number, present)]
+    validation = [number for number in range(min(num_val, num_recorded)) if _is_missing(folder_state, number, present)]
     unpushed = range(max(num_pushed, num_val), num_recorded)
-    first = next((number for number in unpushed if _is_missing(ledger, number, present)), num_recorded)
-    add = None if ledger.is_finished else ShardRun(num_recorded, ledger.max_shards)
+    first = next((number for number in unpushed if _is_missing(folder_state, number, present)), num_recorded)
+    add = None if folder_state.is_finished else ShardRun(num_recorded, folder_state.max_shards)
     return Work(in_runs([*validation, *range(first, num_recorded)]), add)
 
 
-def refuse_to_leave_gaps(before: Ledger, present: Present, max_shards: int | None, max_disk: int | None) -> None:
+def refuse_to_leave_gaps(before: FolderState, present: Present, max_shards: int | None, max_disk: int | None) -> None:
     """Refuse to take a folder's budget away and get only some of its evicted shards. No loader could read that."""
     if before.max_disk is None or max_disk is not None or max_shards is None:
         return
@@ -150,20 +154,24 @@ def _at_most(number: int, limit: int | None) -> int:
     return number if limit is None else min(number, limit)
 
 
-def _is_missing(ledger: Ledger, number: int, present: Present) -> bool:
+def _is_missing(folder_state: FolderState, number: int, present: Present) -> bool:
     """Return whether a recorded shard or its index is absent. Raise if the shard has the wrong size."""
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     shard = manifest.shards[number]
-    if shard.file not in present or (shard.index_sha256 and index.name(number) not in present):
+    if shard.file not in present or (shard.index_sha256 and layout.index_name(number) not in present):
         return True
-    path, found, expected = ledger.folder / shard.file, present[shard.file], layout.shard_bytes(manifest, shard.tokens)
+    path, found, expected = (
+        folder_state.folder / shard.file,
+        present[shard.file],
+        layout.shard_bytes(manifest, shard.tokens),
+    )
     if found == expected:
         return False
     if manifest.recipe:
-        raise DamagedError(f"{path} {layout.size_flaw(found, expected)}. {ledger.remedy}")
+        raise DamagedError(f"{path} {layout.size_flaw(found, expected)}. {folder_state.remedy}")
     try:
         with path.open("rb") as file:
             layout.first_token_offset(file, manifest, shard)  # a file that was made elsewhere may have a longer header
     except ValueError as flaw:
-        raise DamagedError(f"{path} {flaw}. {ledger.remedy}") from None
+        raise DamagedError(f"{path} {flaw}. {folder_state.remedy}") from None
     return False

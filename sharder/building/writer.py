@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.building.recorder import NewShard
-from sharder.folder import files, index
-from sharder.folder.layout import Slot
-from sharder.folder.manifest import Shard
-from sharder.folder.recipe import Cursor
-from sharder.tokenizing.engine import Ids
+from sharder.folder import files
+from sharder.format import layout
+from sharder.format.layout import ShardPlan
+from sharder.format.manifest import Shard
+from sharder.format.recipe import Cursor
+from sharder.tokenizer.engine import Ids
 from sharder.transforms.tokens import LOST, LeftOut, Tokens
 
 _MOST_PART_TOKENS = 2_000_000  # so that a bound on the parts in flight is a bound on memory
@@ -96,7 +97,7 @@ class TokenStream:
 
 def _index_entries(chunk: Tokens, documents: slice, shift: int) -> NDArray[np.void]:
     """`shift` turns an offset in the chunk into one in the shard."""
-    entries = np.empty(documents.stop - documents.start, index.DTYPE)
+    entries = np.empty(documents.stop - documents.start, layout.INDEX_DTYPE)
     entries["offset"] = chunk.starts[documents] + shift
     entries["file"] = chunk.files[documents]
     entries["row"] = chunk.rows[documents]
@@ -110,15 +111,19 @@ class WrittenShard(NewShard):
     examples: dict[str, tuple[str, ...]]  # of the rows that were left out, by reason
 
 
-def write_shard(slot: Slot, folder: Path, parts: Iterable[ShardPart], keep_cached: bool = False) -> WrittenShard:
+def write_shard(
+    shard_plan: ShardPlan, folder: Path, parts: Iterable[ShardPart], keep_cached: bool = False
+) -> WrittenShard:
     """Write one or more parts as a shard. With `keep_cached` it stays in the page cache, for a loader that waits."""
-    digest = hashlib.sha256(slot.header(slot.capacity))  # it is hashed as it is written, with the header of a full one
-    shard_path, index_path = files.draft_path(folder), files.draft_path(folder)
+    digest = hashlib.sha256(
+        shard_plan.header(shard_plan.capacity)
+    )  # it is hashed as it is written, with the header of a full one
+    shard_path, index_path = files.temp_path(folder), files.temp_path(folder)
     left_out = LeftOut()
     num_empty = 0
     with shard_path.open("wb") as shard_file, index_path.open("wb") as index_file:
-        shard_file.write(slot.header(slot.capacity))
-        index_file.write(index.header(0))
+        shard_file.write(shard_plan.header(shard_plan.capacity))
+        index_file.write(layout.index_header(0))
         for part in parts:
             digest.update(part.ids.data)
             shard_file.write(part.ids.data)
@@ -126,13 +131,13 @@ def write_shard(slot: Slot, folder: Path, parts: Iterable[ShardPart], keep_cache
             index_file.write(part.entries.tobytes())
             left_out += part.left_out
             num_empty += part.num_empty
-        files.finish(shard_file, slot.header(part.tokens_so_far))
-        files.finish(index_file, index.header(part.documents_so_far))
+        files.finish(shard_file, shard_plan.header(part.tokens_so_far))
+        files.finish(index_file, layout.index_header(part.documents_so_far))
     lost_bytes = left_out.counts.pop(LOST, 0)
-    is_full = part.tokens_so_far == slot.capacity
+    is_full = part.tokens_so_far == shard_plan.capacity
     shard = Shard(
-        slot.file,
-        slot.split,
+        shard_plan.file,
+        shard_plan.split,
         tokens=part.tokens_so_far,
         sha256=digest.hexdigest() if is_full else files.sha256(shard_path),  # a short shard has got another header
         documents=part.documents_so_far,
@@ -142,5 +147,5 @@ def write_shard(slot: Slot, folder: Path, parts: Iterable[ShardPart], keep_cache
         empty=num_empty,
         lost_bytes=lost_bytes,
     )
-    paths = {slot.file: shard_path, index.name(slot.number): index_path}
-    return WrittenShard(slot.number, shard, paths, part.ends_stream, left_out.examples)
+    paths = {shard_plan.file: shard_path, layout.index_name(shard_plan.number): index_path}
+    return WrittenShard(shard_plan.number, shard, paths, part.ends_stream, left_out.examples)

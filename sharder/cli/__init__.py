@@ -1,4 +1,4 @@
-"""The command line. Each command parses, calls and prints, and imports what it needs only when it runs."""
+"""Run the command line. Each command parses, calls and prints, and imports what it needs only when it runs."""
 
 import atexit
 import gc
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from sharder.errors import SharderError, UsageError
-from sharder.terminal import fitted
+from sharder.terminal import fit_to_terminal
 
 _CONTINUING_COMMANDS = {"fineweb", "fineweb-edu", "build", "resume", "push", "pull", "--repair"}
 _HOW_TO_CONTINUE = " What was finished is kept; run the same command to continue."
@@ -63,7 +63,7 @@ def run(arguments: list[str], is_interrupted: Callable[[], bool] = lambda: False
             raise
         expected = isinstance(error, SharderError)
         message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
-        print(fitted(f"error: {message}", sys.stderr), file=sys.stderr)
+        print(fit_to_terminal(f"error: {message}", sys.stderr), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 

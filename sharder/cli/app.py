@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""Register every command."""
 
 import inspect
 from typing import Annotated
@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from sharder import __version__
-from sharder.cli import building, converting, folders, grep, show, stats, training, travel
-from sharder.cli.common import command
-from sharder.cli.help import Command
+from sharder.cli import building, documents, folders
+from sharder.cli.common import Command, command
 
 _HELP = """Stream FineWeb or any corpus into token shards for pretraining.
 
@@ -49,16 +48,16 @@ for each in (
     building.fineweb_edu,
     building.build,
     building.resume,
-    travel.push,
-    travel.pull,
+    building.push,
+    building.pull,
     folders.info,
-    stats.stats,
-    grep.grep,
-    show.show,
+    documents.stats,
+    documents.grep,
+    documents.show,
     folders.verify,
-    converting.export,
-    converting.adopt,
-    training.train_tokenizer,
+    folders.export,
+    folders.adopt,
+    building.train_tokenizer,
 ):
     first_line = (inspect.getdoc(each) or "").partition("\n")[0]
     app.command(cls=Command, short_help=first_line)(command(each))

@@ -1,4 +1,8 @@
-"""fineweb, fineweb-edu, build and resume, and the hidden command that loaders start."""
+"""Define the commands that read a source or a remote: fineweb, fineweb-edu, build, resume, push, pull and
+train-tokenizer.
+
+The hidden `builder` command, which loaders start, is here too.
+"""
 
 import time
 from contextlib import suppress
@@ -6,9 +10,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sharder import units
 from sharder.cli.common import Folder, Result
-from sharder.options import GROUPS, BuildOptions, ResumeOptions, ShardOptions
-from sharder.sources import presets
+from sharder.errors import UsageError
+from sharder.options import (
+    GROUPS,
+    BuildOptions,
+    Common,
+    Flag,
+    PullOptions,
+    PushOptions,
+    ResumeOptions,
+    ShardOptions,
+    SourceOptions,
+    Strings,
+    as_strings,
+    choice,
+)
+from sharder.paths import parse_path, quoted
+from sharder.sources import arguments
 
 if TYPE_CHECKING:
     from sharder.building.puller import PullRequest
@@ -17,12 +37,17 @@ if TYPE_CHECKING:
 _NICENESS = 10  # of the background process, so that training goes first
 
 Size = Annotated[
-    str, typer.Option(metavar="|".join(presets.SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0])
+    str,
+    typer.Option(metavar="|".join(arguments.PRESET_SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0]),
 ]
 Sources = Annotated[
     list[str],
     typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or a Hub data set's id.", show_default=False),
 ]
+
+_ADDRESSES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
+Target = Annotated[str, typer.Argument(metavar="URL", help=f"{_ADDRESSES}.", show_default=False)]
+Address = Annotated[str, typer.Argument(metavar="URL", help=f"https://..., {_ADDRESSES}.", show_default=False)]
 
 
 def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
@@ -36,7 +61,7 @@ def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return run_request(preset_request(presets.FINEWEB, size, options))
+    return run_request(preset_request(arguments.FINEWEB, size, options))
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
@@ -49,7 +74,7 @@ def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return run_request(preset_request(presets.FINEWEB_EDU, size, options))
+    return run_request(preset_request(arguments.FINEWEB_EDU, size, options))
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
@@ -76,42 +101,47 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
         sharder resume fineweb10B
         sharder resume fineweb10B --max-tokens 5B
     """
-    from sharder.folder.ledger import Ledger
-    from sharder.tools.api import request_to_resume
+    from sharder.building.api import request_to_resume
+    from sharder.folder.state import FolderState
 
-    return run_request(request_to_resume(Ledger.load(folder), options))
+    return run_request(request_to_resume(FolderState.load(folder), options))
 
 
 def builder(folder: Folder) -> Result:
     """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
     import psutil
 
-    from sharder.cache.background import reporting
-    from sharder.folder.ledger import has_manifest
+    from sharder.folder.background import reporting
     from sharder.folder.lock import BusyError, locked_in_background
+    from sharder.folder.state import has_manifest
 
     with suppress(psutil.Error):
         psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", _NICENESS))
     if has_manifest(folder):
-        with suppress(BusyError), locked_in_background(folder) as hold, reporting(hold), suppress(KeyboardInterrupt):
-            from sharder.tools.api import serve_loaders  # late, since another rank's process may have the lock
+        with (
+            suppress(BusyError),
+            locked_in_background(folder) as write_lock,
+            reporting(write_lock),
+            suppress(KeyboardInterrupt),
+        ):
+            from sharder.building.api import serve_loaders  # late, since another rank's process may have the lock
 
-            serve_loaders(hold)
+            serve_loaders(write_lock)
     return Result("", {})
 
 
 def run_request(request: "Request | PullRequest") -> Result:
+    from sharder.building.api import carry_out
     from sharder.building.request import Request
     from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals, work_done
-    from sharder.tools.api import carry_out
 
     started = time.monotonic()
     outcome = carry_out(request, wait=False)
     if request.dry_run and outcome.plan:
         return Result(str(outcome.plan), outcome.plan.content())
     seconds = time.monotonic() - started
-    manifest = outcome.ledger.manifest
-    lines = [work_done(outcome, seconds), *summary(outcome.ledger)]
+    manifest = outcome.folder_state.manifest
+    lines = [work_done(outcome, seconds), *summary(outcome.folder_state)]
     if len(manifest.shards) - 1 in outcome.written:
         lines += short_last_shard(manifest)
     if (
@@ -121,8 +151,88 @@ def run_request(request: "Request | PullRequest") -> Result:
         and manifest.dedup == "none"
     ):
         lines.append("Training may hold copies of validation documents. In a new folder, --dedup val leaves them out.")
-    content = totals(outcome.ledger) | {"written": len(outcome.written), "seconds": seconds}
+    content = totals(outcome.folder_state) | {"written": len(outcome.written), "seconds": seconds}
     if outcome.pushed:
         lines += pushed_lines(outcome.pushed)
         content["pushed"] = outcome.pushed
     return Result("\n".join(lines), content)
+
+
+def push(folder: Folder, url: Target, options: PushOptions) -> Result:
+    """Send a folder to a bucket, the Hub or a path.
+
+    It sends only what is missing there, and replaces nothing but its own earlier manifest.
+
+        sharder push fineweb10B s3://mine/fineweb10B
+        sharder push fineweb10B hf://datasets/me/fineweb10B --public
+    """
+    from sharder.building.pushing import push_folder
+    from sharder.cli.summary import pushed_lines
+    from sharder.storage.addresses import parse_address
+
+    pushed = push_folder(folder, parse_address(url), bool(options["public"]))
+    return Result("\n".join(pushed_lines(pushed)), vars(pushed))
+
+
+def pull(url: Address, options: PullOptions) -> Result:
+    """Download a pushed folder, or ready-made token files.
+
+    Each file is checked against its hash. Run it again to go on after an interruption, or for what has been added.
+
+        sharder pull s3://mine/fineweb10B --max-disk 20GB
+        sharder pull hf://datasets/kjj0/fineweb10B-gpt2 --max-shards 10
+    """
+    from sharder.building.puller import pull_request
+
+    return run_request(pull_request(url, options))
+
+
+class TrainingOptions(SourceOptions):
+    out: Annotated[str | None, Common("DIR", "Folder for tokenizer.json. Required.")]
+    vocab_size: Annotated[
+        str | None, Common("N", "Tokens in all, counting the special ones and the delimiter. Required.")
+    ]
+    special: Annotated[
+        Strings | None, Common("TEXT", "A special token, besides <|endoftext|>. Repeatable.", repeatable=True)
+    ]
+    pattern: Annotated[
+        str, Common("o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.", "o200k")
+    ]
+    max_bytes: Annotated[str, Common("SIZE", "Train on at most this much text, sampled from the whole source.", "2GB")]
+    seed: Annotated[str, Common("N", "Seed of the sample.", "0")]
+    quiet: Annotated[bool, Flag(None, "Show no progress.", False)]
+
+
+def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
+    """Train a byte-level BPE tokenizer for build --tokenizer.
+
+    It reads any source that build does, and samples a large one evenly.
+
+        sharder train-tokenizer corpus.txt --lines --vocab-size 32000 --out tok
+        sharder build corpus.txt --lines --tokenizer tok
+    """
+    from sharder.commands.train_tokenizer import PATTERNS, TrainingRequest, train
+    from sharder.sources.locate import Names
+
+    if options["out"] is None or options["vocab_size"] is None:
+        raise UsageError("Give both --vocab-size and --out, as in --vocab-size 32000 --out tok/.")
+    wanted = TrainingRequest(
+        vocab_size=units.parse_count(options["vocab_size"], "--vocab-size"),
+        special=as_strings(options["special"]),
+        pattern=PATTERNS[choice(options["pattern"], "--pattern", list(PATTERNS))],
+        max_bytes=units.parse_size(options["max_bytes"], "--max-bytes"),
+        seed=units.parse_count(options["seed"], "--seed"),
+    )
+    done = train(Names(sources), options, parse_path(options["out"], "--out"), wanted)
+    text = f"{units.size(done.text_bytes)} of text"
+    if done.sampled:
+        text = f"a sample of {text}"
+    lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {quoted(done.folder)}"]
+    if done.bytes_per_token:
+        gpt2 = f" (GPT-2: {done.gpt2_bytes_per_token:.2f})" if done.gpt2_bytes_per_token else ""
+        lines.append(
+            f"On {units.size(done.held_out_bytes)} of held-out text: {done.bytes_per_token:.2f} bytes per token{gpt2}."
+        )
+    else:
+        lines.append("There was too little text to hold any out and measure.")
+    return Result("\n".join(lines), vars(done))

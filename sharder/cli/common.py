@@ -1,4 +1,7 @@
-"""What every command shares: its flags from a class of options, --json and --debug, and printing a result."""
+"""Provide what every command shares: flags made from an options class, --json and --debug, and printing the result.
+
+A command's --help says what it does, gives examples, and lists its flags in groups with the common flags first.
+"""
 
 import inspect
 import json
@@ -11,20 +14,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
+from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from sharder import progress
+from sharder import terminal
 from sharder.errors import UsageError
-from sharder.folder.records import as_dict
-from sharder.options import Flag, check_options, flag_of, flags_of
+from sharder.format.records import as_dict
+from sharder.options import GROUPS, Flag, check_options, flag_of, flags_of
 from sharder.paths import parse_path
-from sharder.safe_text import printable
-from sharder.terminal import fitted
+from sharder.terminal import fit_to_terminal, printable
 from sharder.units import plural
 
 if TYPE_CHECKING:
-    from sharder.tools.scanning import Skipped
+    from typer._click import Context, HelpFormatter
+
+    from sharder.commands.scanning import Skipped
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False, parser=str)]
+
+_WIDEST_FLAG = 22
 
 
 class Result(NamedTuple):
@@ -90,7 +97,7 @@ def _print(result: Result, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.content, indent=1, default=_plain))
         return
-    print(fitted(result.text, sys.stdout))
+    print(fit_to_terminal(result.text, sys.stdout))
     if result.to_copy:
         print(printable(result.to_copy))
 
@@ -109,7 +116,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         if kind:
             given = {name: _as_keyword_value(name, flag, arguments.pop(name)) for name, flag in declared.items()}
             arguments["options"] = check_options(kind, given)
-        with progress.showing(level):
+        with terminal.showing_log(level):
             result = function(**arguments)
         _print(result, as_json)
         if result.status:
@@ -124,3 +131,45 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return run
+
+
+class Command(TyperCommand):
+    """Its help comes from the function's docstring, in which an indented paragraph holds the examples."""
+
+    def collect_usage_pieces(self, ctx: "Context") -> list[str]:
+        return [*(str(argument.metavar) for argument in self._arguments()), "[OPTIONS]"]
+
+    def format_help(self, ctx: "Context", formatter: "HelpFormatter") -> None:
+        self.format_usage(ctx, formatter)
+        for paragraph in (self.help or "").split("\n\n"):
+            formatter.write_paragraph()
+            if paragraph.startswith(" "):
+                formatter.write("Examples:\n" + "".join(f"  {line.strip()}\n" for line in paragraph.splitlines()))
+            else:
+                formatter.write_text(paragraph)
+        sections = {"Arguments": [(str(each.metavar), each.help or "") for each in self._arguments()]}
+        sections |= self._flags_by_group()
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows, col_max=_WIDEST_FLAG)
+
+    def _arguments(self) -> list[TyperArgument]:
+        return [each for each in self.params if isinstance(each, TyperArgument)]
+
+    def _flags_by_group(self) -> dict[str, list[tuple[str, str]]]:
+        """A command's own groups come before the shared ones."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.params:
+            if isinstance(each, TyperOption):
+                sections.setdefault(each.rich_help_panel or GROUPS[-1], []).append(_row(each))
+        sections[GROUPS[-1]].append(("-h, --help", "Show this message and exit."))
+        shared = {title: sections.pop(title, []) for title in GROUPS}
+        return sections | shared
+
+
+def _row(option: TyperOption) -> tuple[str, str]:
+    flag = f"{option.opts[0]} {option.metavar}" if option.metavar else option.opts[0]
+    if isinstance(option.default, str):
+        return flag, f"{option.help} Default: {option.default}."
+    return flag, option.help or ""

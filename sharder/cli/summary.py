@@ -1,12 +1,12 @@
-"""A folder's state in words, for the end of a build and for `info`."""
+"""Describe a folder's state in words, at the end of a build and for `info`."""
 
 from typing import TYPE_CHECKING
 
 from sharder import transforms, units
-from sharder.cache import presence
-from sharder.folder import layout, published
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest
+from sharder.folder import presence
+from sharder.folder.state import FolderState
+from sharder.format import layout, publishing
+from sharder.format.manifest import Manifest
 from sharder.paths import quoted
 
 if TYPE_CHECKING:
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 _REASONS = {"null": "with null text", "bad": "that could not be read"}
 
 
-def totals(ledger: Ledger) -> dict[str, object]:
-    manifest = ledger.manifest
+def totals(folder_state: FolderState) -> dict[str, object]:
+    manifest = folder_state.manifest
     return {
-        "folder": str(ledger.folder),
-        "status": ledger.status,
-        "finished": ledger.is_finished,
+        "folder": str(folder_state.folder),
+        "status": folder_state.status,
+        "finished": folder_state.is_finished,
         "num_shards": len(manifest.shards),
         "total_tokens": manifest.total_tokens,
         "train_tokens": manifest.tokens_in("train"),
@@ -33,7 +33,7 @@ def totals(ledger: Ledger) -> dict[str, object]:
         "lost_bytes": manifest.lost_bytes,
         "first_bad_records": manifest.first_bad_records,
         **transforms.describe(manifest).summary_keys,
-        "published": published.compare(manifest),
+        "published": publishing.compare_with_published(manifest),
     }
 
 
@@ -48,13 +48,13 @@ def _left_out_lines(manifest: Manifest) -> list[str]:
     return [f"Left out: {', '.join(counts)}.", *described.summary_lines] if counts else described.summary_lines
 
 
-def summary(ledger: Ledger) -> list[str]:
-    folder, manifest = ledger.folder, ledger.manifest
+def summary(folder_state: FolderState) -> list[str]:
+    folder, manifest = folder_state.folder, folder_state.manifest
     amount = units.plural(manifest.total_tokens, "token")
     if manifest.delimiter is not None:
         amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
-        f"{_state(ledger)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
+        f"{_state(folder_state)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
         f"Training has {units.plural(manifest.tokens_in('train'), 'token')}, and validation "
         f"{manifest.tokens_in('val'):,}.",
     ]
@@ -72,47 +72,52 @@ def summary(ledger: Ledger) -> list[str]:
             "An older version of sharder built it, which read some files differently. Before the folder is extended, "
             "its shards are built again and compared."
         )
-    if comparison := published.compare(manifest):
+    if comparison := publishing.compare_with_published(manifest):
         lines.append(str(comparison))
-    return [*lines, *_what_next(ledger)]
+    return [*lines, *_what_next(folder_state)]
 
 
-def _state(ledger: Ledger) -> str:
+def _state(folder_state: FolderState) -> str:
     """The manifest's own word for a run that has reached its limit is "stopped", which would read as a failure."""
-    manifest = ledger.manifest
+    manifest = folder_state.manifest
     if manifest.distrust:
         return "Not to be trusted"
     if manifest.is_complete:
         return "Complete"
-    if ledger.is_finished:
+    if folder_state.is_finished:
         return "Done"
-    if ledger.max_disk and len(manifest.shards) > layout.num_val_shards(manifest) and not ledger.last_run.error:
+    if (
+        folder_state.max_disk
+        and len(manifest.shards) > layout.num_val_shards(manifest)
+        and not folder_state.last_run.error
+    ):
         return "Ready"
     return "Unfinished"
 
 
-def _what_next(ledger: Ledger) -> list[str]:
-    manifest, error = ledger.manifest, ledger.last_run.error
+def _what_next(folder_state: FolderState) -> list[str]:
+    manifest, error = folder_state.manifest, folder_state.last_run.error
     if manifest.distrust:
         return [f"Do not train on it: {manifest.distrust}"]
-    if ledger.max_disk:
-        up_to = f", up to --max-shards {ledger.max_shards}" if ledger.max_shards else ""
+    if folder_state.max_disk:
+        up_to = f", up to --max-shards {folder_state.max_shards}" if folder_state.max_shards else ""
         return [
-            f"It is kept within {units.size(ledger.max_disk)} ({len(presence.absent(ledger)):,} evicted): a "
-            f"sharder.Loader with shuffle_group {'downloads' if ledger.pulled else 'makes'} shards as it needs "
-            f"them{up_to}. To fill it in, run the {ledger.command} command without --max-disk."
+            f"It is kept within {units.size(folder_state.max_disk)} ({len(presence.absent(folder_state)):,} evicted): "
+            "a "
+            f"sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'makes'} shards as it needs "
+            f"them{up_to}. To fill it in, run the {folder_state.command} command without --max-disk."
         ]
     if manifest.is_complete:
         return []
-    lines = [f"The last run ended early: {error}"] if error and not ledger.is_finished else []
-    if not ledger.pulled and (manifest.recipe is None or manifest.recipe.source.is_detached):
-        return [*lines, f"For more, run: sharder pull URL --out {quoted(ledger.folder)}"]
-    if not ledger.can_be_restored:
+    lines = [f"The last run ended early: {error}"] if error and not folder_state.is_finished else []
+    if not folder_state.pulled and (manifest.recipe is None or manifest.recipe.source.is_detached):
+        return [*lines, f"For more, run: sharder pull URL --out {quoted(folder_state.folder)}"]
+    if not folder_state.can_be_restored:
         return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
-    resume = f"sharder resume {quoted(ledger.folder)}"
-    if not ledger.is_finished:
+    resume = f"sharder resume {quoted(folder_state.folder)}"
+    if not folder_state.is_finished:
         return [*lines, f"To continue, run the same command again, or: {resume}"]
-    if ledger.pulled:
+    if folder_state.pulled:
         return [*lines, "For any more that the remote has, pull again with a higher limit or none."]
     if not manifest.is_shuffled:
         lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
@@ -123,11 +128,11 @@ def work_done(outcome: "Outcome", seconds: float) -> str:
     if not outcome.plan:
         return "Nothing to do."
     if not outcome.written:
-        return f"No shard had to be {'downloaded' if outcome.ledger.pulled else 'written'}."
+        return f"No shard had to be {'downloaded' if outcome.folder_state.pulled else 'written'}."
     amount = f"{units.plural(len(outcome.written), 'shard')} in {units.duration(seconds)}"
-    if outcome.ledger.pulled:
+    if outcome.folder_state.pulled:
         return f"Downloaded {amount}."
-    num_tokens = sum(outcome.ledger.manifest.shards[number].tokens for number in outcome.written)
+    num_tokens = sum(outcome.folder_state.manifest.shards[number].tokens for number in outcome.written)
     return f"Wrote {amount}, {units.count(num_tokens / seconds)} tokens/s."
 
 

@@ -1,1 +1,1 @@
-"""The on-disk format: the recipe, the manifest, names and headers, the index, and the rules for writing them."""
+"""Manage a shard folder on this disk: its state, its lock, its disk budget, leases, and which files are verified."""

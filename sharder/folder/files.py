@@ -1,6 +1,11 @@
-"""Files that appear whole or not at all, and survive a power cut.
+"""Write files so that they appear whole or not at all, and survive a power cut.
 
-A file is written as a draft in sharder's private corner of the folder, synced, and only then given its name.
+A file is first written under a temporary name in the folder's `.sharder/` directory. It is synced, and only then gets
+its real name.
+
+A folder also keeps a copy of its tokenizer, from its first shard on. The copy goes into `OUT/tokenizer/`, where users
+may keep their own tokenizer, and it may be the only copy of a trained tokenizer. So it is never deleted. Only a repair
+replaces it, and only if a receipt shows that sharder wrote it.
 """
 
 import errno
@@ -17,13 +22,16 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 from sharder import units
 from sharder.errors import SharderError
+from sharder.format import manifest
+from sharder.format.manifest import PRIVATE_FOLDER
+from sharder.format.recipe import TokenizerRecord
 
 T = TypeVar("T")
-
-PRIVATE = ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither
-_DRAFTS = f"{PRIVATE}/drafts"
+_TEMP_FILES = f"{PRIVATE_FOLDER}/drafts"
 _LARGE_WRITE_BYTES = 1 << 18
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_WRITTEN = b"written"
 
 
 class Stamp(NamedTuple):
@@ -45,14 +53,14 @@ def stamp(file: Path | str | int) -> Stamp | None:
     return Stamp(status.st_ino, status.st_mtime_ns, ctime_ns, status.st_size)
 
 
-def draft_path(folder: Path) -> Path:
+def temp_path(folder: Path) -> Path:
     """A new name for a file that is still being written."""
-    (folder / _DRAFTS).mkdir(parents=True, exist_ok=True)
-    return folder / _DRAFTS / uuid.uuid4().hex
+    (folder / _TEMP_FILES).mkdir(parents=True, exist_ok=True)
+    return folder / _TEMP_FILES / uuid.uuid4().hex
 
 
-def clear_drafts(folder: Path) -> None:
-    shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
+def clear_temp_files(folder: Path) -> None:
+    shutil.rmtree(folder / _TEMP_FILES, ignore_errors=True)
 
 
 def sync(file: BinaryIO) -> None:
@@ -67,7 +75,7 @@ def sync(file: BinaryIO) -> None:
 
 
 def finish(file: BinaryIO, header: bytes) -> None:
-    """Give a draft its true header, which has the length, and sync it."""
+    """Give a temporary file its true header, which has the length, and sync it."""
     file.seek(0)
     file.write(header)
     sync(file)
@@ -102,50 +110,50 @@ def retry_while_in_use(action: Callable[[], T]) -> T:
     return action()
 
 
-def publish(draft: Path, path: Path) -> None:
-    """Give a synced draft its name."""
+def publish(temp_file: Path, path: Path) -> None:
+    """Give a synced temporary file its name."""
     path.parent.mkdir(exist_ok=True)
-    retry_while_in_use(lambda: draft.replace(path))
+    retry_while_in_use(lambda: temp_file.replace(path))
     sync_folder(path.parent)
 
 
 def write_whole(folder: Path, name: str, data: bytes) -> None:
-    with synced_draft(folder, data) as draft:
-        publish(draft, folder / name)
+    with synced_temp_file(folder, data) as temp_file:
+        publish(temp_file, folder / name)
 
 
 @contextmanager
-def synced_draft(folder: Path, data: bytes) -> Iterator[Path]:
-    """A draft of those bytes, which is removed unless it is published."""
-    draft = draft_path(folder)
+def synced_temp_file(folder: Path, data: bytes) -> Iterator[Path]:
+    """A temporary file of those bytes, which is removed unless it is published."""
+    temp_file = temp_path(folder)
     try:
-        with draft.open("wb") as file:
+        with temp_file.open("wb") as file:
             file.write(data)
             sync(file)
-        yield draft
+        yield temp_file
     finally:
-        draft.unlink(missing_ok=True)
+        temp_file.unlink(missing_ok=True)
 
 
 def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
     """For a note between living processes: it appears whole, and need not survive a power cut."""
-    draft = path.with_suffix(".draft")
-    draft.touch(mode)
-    draft.write_text(text)
-    retry_while_in_use(lambda: draft.replace(path))
+    temp_file = path.with_suffix(".draft")
+    temp_file.touch(mode)
+    temp_file.write_text(text)
+    retry_while_in_use(lambda: temp_file.replace(path))
 
 
 def check_can_rewrite(folder: Path) -> None:
     """A shard gets its header last, and then its name. Mounts of buckets tend to allow neither."""
-    draft, renamed = draft_path(folder), draft_path(folder)
-    with draft.open("wb", buffering=0) as file:
+    temp_file, renamed = temp_path(folder), temp_path(folder)
+    with temp_file.open("wb", buffering=0) as file:
         file.write(b"draft")
         with _needed_of(folder, "write into the middle of a file"):
             file.seek(0)
             file.write(b"D")
             file.close()
     with _needed_of(folder, "rename a file"):
-        retry_while_in_use(lambda: draft.replace(renamed))
+        retry_while_in_use(lambda: temp_file.replace(renamed))
 
 
 @contextmanager
@@ -186,7 +194,7 @@ def explaining_disk_errors(folder: Path, bytes_lacking: Callable[[], int | None]
         yield
     except OSError as error:
         if error.errno in _DISK_FULL:
-            clear_drafts(folder)
+            clear_temp_files(folder)
             raise _disk_full(folder, error, bytes_lacking()) from error
         if error.filename and (path := Path(error.filename).absolute()).is_relative_to(folder.absolute()):
             raise SharderError(f"Cannot write {path}: {error.strerror}. Mend that, or use another folder.") from error
@@ -201,3 +209,22 @@ def _disk_full(folder: Path, error: OSError, bytes_lacking: int | None) -> Shard
         f"The disk that holds {folder} is full ({error.strerror}). {amount}. What was finished is kept: "
         "free some space and run the same command again."
     )
+
+
+def check_tokenizer_place(folder: Path, record: TokenizerRecord) -> None:
+    """Refuse if another file lies where this copy would go."""
+    if not has_hash(folder / record.file, record.sha256):
+        check_replaceable(folder / record.file, record.sha256)
+
+
+def keep_tokenizer_file(folder: Path, record: TokenizerRecord, data: bytes, over_damage: bool = False) -> None:
+    """A file with the same bytes that is there already serves as the copy."""
+    if has_hash(folder / record.file, record.sha256):
+        return
+    receipt = f"{manifest.PRIVATE_FOLDER}/{Path(record.file).name}.receipt"
+    has_receipt = (folder / receipt).exists() and (folder / receipt).read_bytes().startswith(_WRITTEN)
+    is_ours = has_receipt or record.pattern is not None  # no user keeps a list of ranks there
+    if not (over_damage and is_ours):
+        check_tokenizer_place(folder, record)
+    write_whole(folder, receipt, _WRITTEN)
+    write_whole(folder, record.file, data)

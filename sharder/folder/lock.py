@@ -1,7 +1,8 @@
-"""One writer per folder. The system frees the lock when its holder dies.
+"""Allow one writer for each folder, and save the folder's state while that writer adds shards.
 
-The background builder of a budget holds the lock for as long as training lasts. So a command first takes a second
-lock, the *turn*. The builder ends when it sees that, and the loaders start another once the command is done.
+The system releases the lock when its holder dies. The background builder of a disk budget holds the lock for as long as
+training lasts. So a command first takes a second lock, the *turn*. The builder exits when it sees that the turn is
+taken, and the loaders start a new builder once the command is done.
 """
 
 import errno
@@ -17,18 +18,19 @@ from typing import TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from sharder import threads
+from sharder.concurrency import threads
 from sharder.errors import SharderError
 from sharder.folder import files
-from sharder.folder.ledger import has_manifest
-from sharder.safe_text import get_logger
+from sharder.folder.state import has_manifest
+from sharder.format import manifest
+from sharder.terminal import get_logger
 
 log = get_logger(__name__)
 T = TypeVar("T")
 
-_LOCK = f"{files.PRIVATE}/lock"
-_TURN = f"{files.PRIVATE}/turn"
-_HOLDER = f"{files.PRIVATE}/holder"
+_LOCK = f"{manifest.PRIVATE_FOLDER}/lock"
+_TURN = f"{manifest.PRIVATE_FOLDER}/turn"
+_HOLDER = f"{manifest.PRIVATE_FOLDER}/holder"
 _PROBE_SECONDS = 0.5  # whoever looks whether a lock is held takes it for an instant
 _BUILDER_ENDS_WITHIN_SECONDS = 15
 _SIGN_OF_LIFE_SECONDS = 1
@@ -43,7 +45,7 @@ class ReplacedError(SharderError):
     """The folder was deleted under its writer. Whatever is at its path now is someone else's."""
 
 
-class Hold:
+class WriteLock:
     """The lock of one folder, as opposed to a later one at the same path."""
 
     def __init__(self, folder: Path) -> None:
@@ -64,21 +66,21 @@ class Hold:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[Hold]:
-    """Be the folder's one writer, or raise BusyError. Drafts are cleared before and after."""
+def locked(folder: Path) -> Iterator[WriteLock]:
+    """Be the folder's one writer, or raise BusyError. Temporary files are cleared before and after."""
     is_new = not folder.exists()
-    (folder / files.PRIVATE).mkdir(parents=True, exist_ok=True)
+    (folder / manifest.PRIVATE_FOLDER).mkdir(parents=True, exist_ok=True)
     leaves_no_trace = False  # as after an export, or a build that came to nothing
     try:
         with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
-            hold = Hold(folder)
+            write_lock = WriteLock(folder)
             try:
-                with _announcing_holder(folder, hold):
-                    yield hold
+                with _announcing_holder(folder, write_lock):
+                    yield write_lock
             finally:
-                leaves_no_trace = hold.is_on_same_folder() and not has_manifest(folder)
+                leaves_no_trace = write_lock.is_on_same_folder() and not has_manifest(folder)
                 if leaves_no_trace:
-                    shutil.rmtree(folder / files.PRIVATE, ignore_errors=True)
+                    shutil.rmtree(folder / manifest.PRIVATE_FOLDER, ignore_errors=True)
     finally:
         if leaves_no_trace:
             _remove_traces(folder, is_new)
@@ -99,12 +101,12 @@ def while_busy(folder: Path, attempt: Callable[[], T], wait: bool) -> T:
 
 
 @contextmanager
-def locked_in_background(folder: Path) -> Iterator[Hold]:
+def locked_in_background(folder: Path) -> Iterator[WriteLock]:
     """The same for a writer that ends as soon as `is_wanted`, in a folder that exists."""
     with _acquired(folder, _LOCK, _PROBE_SECONDS):
-        hold = Hold(folder)
-        with _announcing_holder(folder, hold):
-            yield hold
+        write_lock = WriteLock(folder)
+        with _announcing_holder(folder, write_lock):
+            yield write_lock
 
 
 @contextmanager
@@ -148,24 +150,24 @@ def _try_to_lock(path: Path, seconds: float) -> BaseFileLock | None:
 
 
 @contextmanager
-def _announcing_holder(folder: Path, hold: Hold) -> Iterator[None]:
+def _announcing_holder(folder: Path, write_lock: WriteLock) -> Iterator[None]:
     """Say who holds the folder, and keep showing that it runs."""
 
     def show_life() -> None:
-        if hold.is_on_same_folder():
+        if write_lock.is_on_same_folder():
             with suppress(OSError):
                 os.utime(folder / _HOLDER)
 
     try:
-        files.clear_drafts(folder)
+        files.clear_temp_files(folder)
         who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
         with suppress(OSError):  # a full disk gets a better message later
             (folder / _HOLDER).write_text(who, "utf-8")
         with threads.every(_SIGN_OF_LIFE_SECONDS, show_life):
             yield
     finally:
-        if hold.is_on_same_folder():
-            files.clear_drafts(folder)
+        if write_lock.is_on_same_folder():
+            files.clear_temp_files(folder)
             with suppress(OSError):
                 (folder / _HOLDER).unlink()
 
@@ -177,7 +179,7 @@ def _remove_traces(folder: Path, is_new: bool) -> None:
         if sys.platform == "win32":
             (folder / _TURN).unlink(missing_ok=True)
             (folder / _LOCK).unlink(missing_ok=True)
-            (folder / files.PRIVATE).rmdir()
+            (folder / manifest.PRIVATE_FOLDER).rmdir()
     if is_new:
         with suppress(OSError):
             folder.rmdir()

@@ -1,18 +1,39 @@
-"""The chunk, which is the unit of work, and the rules that turn its rows into documents."""
+"""Define the chunk, which is the unit of work, and the rules that turn its rows into documents.
+
+A `Feed` gives a source as an ordered series of chunks, starting from any cursor. Workers call `text_problems` on what
+they tokenize, to find documents that can be read but do not look like text to train on.
+"""
 
 import pickle
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
-from sharder.folder.recipe import Reading, Round
-from sharder.remote.file_errors import BadRecordError
-from sharder.remote.storage import File
-from sharder.tokenizing.joined import Joined
+from sharder.format.recipe import Cursor, Reading, Round, Source
+from sharder.options import InputProblem
+from sharder.paths import quoted
+from sharder.sources import file_names
+from sharder.storage.errors import BadRecordError
+from sharder.storage.files import File
+from sharder.tokenizer.joined import Joined
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
 _ROW_OVERHEAD_BYTES = 64  # so that empty rows fill a chunk too. The shuffled order, a released format, depends on it
+
+ENCODING_CAVEAT = "--encoding applies to all files, so use it only if they all have the same encoding"
+
+Record = dict[str, object]  # a whole row, by column
+
+_COMMON_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<eos>")
+_AS_IN_A_MENTION = rb"""["'`)\]>.,;:?!\\|*]| +[a-z(=,"'`#|-]"""  # what follows a token that a sentence or code names
+_MANY_MARKERS = 20
+_STRUCK_THROUGH = re.compile(rb"<s>(?<=[^\n]<s>)(?<!</s><s>)(?<!</s> <s>)[^\n<]*</s>")  # HTML, within a line
+_ADDRESS = re.compile(rb"https?://\S+")
+_CONTROL_BYTES = bytes({*range(0x20)} - set(b"\a\b\t\n\v\f\r\x1b"))
+_BINARY_SHARE = 0.02  # of control characters. Random bytes have 9%
 
 
 @dataclass(frozen=True)
@@ -23,13 +44,11 @@ class Bad:
 
 
 TOO_LONG = Bad(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB")
-ENCODING_CAVEAT = "--encoding applies to all files, so use it only if they all have the same encoding"
+
 NOT_UTF8 = Bad(
     "the text is not valid UTF-8 (convert this file to UTF-8, for example with iconv, or leave it out with --exclude; "
     f"{ENCODING_CAVEAT})"
 )
-
-Record = dict[str, object]  # a whole row, by column
 
 # A row's number, its content, and the values of the columns that --where tests. The content is one of these:
 #   bytes    its text, as valid UTF-8
@@ -280,3 +299,94 @@ def documents_and_runs(
             content = "bad"
         assert not isinstance(content, dict)
         yield number, "null" if content is None else content
+
+
+class Feed(ABC):
+    """An open source: the files of file_feed.py, or the records of python.py."""
+
+    source: Source
+    reading: Reading
+    any_thread = True  # whether another thread than the caller's may run `chunks`
+
+    @abstractmethod
+    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        """The chunks from the one that holds `start` through the one that holds `stop`. Some still need `fetch`."""
+
+    @abstractmethod
+    def preview(self) -> Iterator[Chunk]:
+        """The chunks from the start, without using them up."""
+
+    def chunks_with_fixed_cuts(self) -> Iterator[Chunk]:
+        """All of them, cut as every release cuts them, for a sample: validation's size or a tokenizer rests on it."""
+        return self.chunks(Cursor())
+
+    @abstractmethod
+    def with_reading(self, reading: Reading) -> "Feed":
+        """The same feed, for a run that is more or less strict."""
+
+    def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        return iter(chunks)
+
+    def check_reachable(self, file_numbers: Sequence[int]) -> None:  # noqa: B027
+        """Raise unless those files can still be downloaded, if they need to be."""
+
+    def describe_order(self) -> str | None:
+        """For the plan. None if it is the source's own."""
+        return None
+
+    def bytes_downloaded(self) -> int:
+        """By this process, so far."""
+        return 0
+
+
+def text_problems(
+    texts: Sequence[bytes], chunk: Chunk, is_plain: bool, markers: Sequence[str]
+) -> Iterator[InputProblem]:
+    """`texts` are some of the chunk's documents, and `is_plain` says whether it is of a text file."""
+    text = b"\n".join(texts)
+    if text.find(0) != text.rfind(0) and len(text.translate(None, _CONTROL_BYTES)) < (1 - _BINARY_SHARE) * len(text):
+        yield InputProblem(
+            "binary",
+            f"{chunk.name} is full of NULs and other control characters, as a binary file is, or UTF-16 without a "
+            "byte-order mark. Convert the file to UTF-8, leave it out with --exclude, or add --encoding utf-16-le "
+            f"({ENCODING_CAVEAT}).",
+        )
+    if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
+        yield InputProblem(
+            "addresses", f"In {chunk.name}, the column {chunk.column.name!r} holds addresses. Check --column."
+        )
+    if b"<" not in text and b"[" not in text:  # which is much faster than looking for each marker
+        return
+    text = _STRUCK_THROUGH.sub(b"", text)
+    for marker in dict.fromkeys([*_COMMON_MARKERS, *markers]):
+        if marker.encode() not in text:
+            continue
+        problem = f"{chunk.name} holds {marker}, which would be tokenized as text, and not as that special token."
+        if is_plain and _parts_a_text_file(marker, text, chunk.name):
+            advice = f"If it stands between documents, use --separator {quoted(_separator_for(marker, text))}."
+            yield InputProblem("special-text", f"{problem} {advice}")
+        elif not is_plain and _count_as_separator(marker, text) >= max(2, len(texts) / 2):
+            yield InputProblem(
+                "special-text", f"{problem} Sharder adds the delimiter itself, so take it out of the text."
+            )
+
+
+def _count_as_separator(marker: str, text: bytes) -> int:
+    return len(re.findall(rb"%s(?!%s)" % (re.escape(marker.encode()), _AS_IN_A_MENTION), text))
+
+
+def _parts_a_text_file(marker: str, text: bytes, name: str) -> bool:
+    """Code and Markdown show such tokens in examples, so there it takes many."""
+    total, separating = text.count(marker.encode()), _count_as_separator(marker, text)
+    if PurePath(file_names.unpacked_name(name)).suffix.lower() != ".txt":
+        return separating >= max(_MANY_MARKERS, 0.9 * total)
+    has_its_own_line = marker.encode() in text.splitlines()
+    is_all_over = text.count(f" {marker} ".encode()) >= 10 * _MANY_MARKERS  # as in a corpus in lower case
+    return is_all_over or (2 * separating > total and (separating > 1 or has_its_own_line))
+
+
+def _separator_for(marker: str, text: bytes) -> str:
+    """With the line ends around it, if it always has them."""
+    on_own_lines = rf"\n{marker}\n"
+    has_both = text.count(f"\n{marker}\n".encode()) == text.count(marker.encode())
+    return on_own_lines if has_both else marker

@@ -1,4 +1,4 @@
-"""A source's files as chunks: choosing a reader for each, and fetching remote bytes ahead."""
+"""Turn a source's files into chunks: choose a reader for each file, and prefetch remote bytes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,20 +6,18 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from sharder import threads
+from sharder.concurrency import threads
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, Reading, Source
-from sharder.remote.read_ahead import Prefetcher, opened_in_line
-from sharder.remote.remote import Remote
-from sharder.remote.storage import RANGE_BYTES, File
-from sharder.sources import kinds
-from sharder.sources.chunks import Chunk, Undecoded, Unread
-from sharder.sources.feed import Feed
+from sharder.format.recipe import Cursor, Reading, Source
+from sharder.sources import file_names
+from sharder.sources.chunks import Chunk, Feed, Undecoded, Unread
 from sharder.sources.readers.arrow import ArrowFile
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
-from sharder.sources.readers.parquet.file import ParquetFile
+from sharder.sources.readers.parquet import ParquetFile
 from sharder.sources.readers.text import FindCut, TextFile
+from sharder.storage.files import RANGE_BYTES, File, Prefetcher, open_in_order
+from sharder.storage.interface import Storage
 from sharder.units import divide_up
 
 _MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
@@ -38,7 +36,7 @@ class FileFeed(Feed):
     source: Source
     reading: Reading
     cutter: FindCut
-    storage: Remote
+    storage: Storage
 
     def bytes_downloaded(self) -> int:
         return self.storage.bytes_received()
@@ -67,7 +65,7 @@ class FileFeed(Feed):
 
     def open(self, number: int, side_by_side: int = 1) -> Opened:
         file = replace(self.file(number), side_by_side=side_by_side)
-        match file_type := kinds.file_type(file.name, self.reading.file_type):
+        match file_type := file_names.file_type(file.name, self.reading.file_type):
             case "parquet":
                 return ParquetFile(file, self.reading)
             case "arrow":
@@ -78,7 +76,7 @@ class FileFeed(Feed):
                 return DelimitedFile(file, self.reading, is_tsv=file_type == "tsv")
             case "text":
                 return TextFile(file, self.reading, self.cutter)
-        raise SharderError(f"Sharder cannot read {file.name}. {kinds.advice_for_unread([file.name])}")
+        raise SharderError(f"Sharder cannot read {file.name}. {file_names.advice_for_unread([file.name])}")
 
     def check_reachable(self, file_numbers: Sequence[int]) -> None:
         """Read a byte of each file. Of very many files only some are tried, as each counts against the Hub's quota."""
@@ -108,7 +106,7 @@ class FileFeed(Feed):
             return first.ranges_ahead(mean_file_bytes) - 1
 
         if are_all_wanted:
-            return opened_in_line((partial(self.open, number) for number in numbers), num_early)
+            return open_in_order((partial(self.open, number) for number in numbers), num_early)
         return threads.mapped(self.open, numbers, num_early)
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -1,12 +1,25 @@
-"""Listings: all that the rule for choosing files may know about the place where the files are."""
+"""Listings, and matching globs against them.
+
+A listing is all that the rule for choosing files may know about the place where the files are. The listing of this
+disk is here, and those of remote places are in origins.py.
+
+Globs mean the same in every place: they are case-sensitive, and only a literal dot matches a hidden name.
+"""
 
 import os
 import posixpath
+import re
 import stat
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path, PurePath
 from typing import Protocol, TypeVar
+
+from wcmatch import glob
+
+from sharder.options import InputProblem
+from sharder.sources.file_names import check_unused_excludes
 
 T = TypeVar("T")
 
@@ -109,3 +122,69 @@ def folders_from(listing: Listing, folder: str, above: frozenset[str] = frozense
         for name, is_folder in listing.children(folder).items():
             if is_folder and not name.startswith("."):
                 yield from folders_from(listing, posixpath.join(folder, name), above | {resolved})
+
+
+def split_on_disk(name: str) -> tuple[str, tuple[str, ...]]:
+    """Split a typed path into the start that exists, whatever characters it has, and the parts of a glob."""
+    path = Path(name).expanduser()
+    base = next((each for each in (path, *path.parents) if os.path.lexists(each)), Path())
+    return base.as_posix() if base.parts else "", path.parts[len(base.parts) :]
+
+
+def matches_on_disk(name: str) -> list[str]:
+    return glob_matches(DiskListing(), *split_on_disk(name))
+
+
+def glob_matches(listing: Listing, base: str, parts: Sequence[str]) -> list[str]:
+    """Return the files and folders below `base` that match the parts of a glob, in any order."""
+    if not parts:
+        return [base]
+    if not listing.is_folder(base):
+        return []
+    if parts[0] == "**":
+        found = list(folders_from(listing, base))
+    else:
+        found = [posixpath.join(base, name) for name in _matching_names(listing, base, parts[0])]
+    return [path for each in found for path in glob_matches(listing, each, parts[1:])]
+
+
+def _matching_names(listing: Listing, folder: str, pattern: str) -> list[str]:
+    if pattern == "..":
+        return [pattern]
+    try:
+        return list(filter(_matcher((pattern,), glob.CASE), listing.children(folder)))
+    except OSError:  # like a shell, a glob passes over a folder that it may not read
+        return []
+
+
+@cache
+def _matcher(patterns: tuple[str, ...], flags: int) -> Callable[[str], bool]:
+    expressions = re.compile("|".join(glob.translate(patterns, flags=flags)[0]))
+    return lambda name: expressions.fullmatch(name) is not None
+
+
+def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
+    """Check whether --exclude matches a file or a folder above it.
+
+    The pattern may match from the start of `path`, or at any depth of `relative_path`.
+    """
+    from_the_start, at_any_depth = _exclude_matchers(pattern)
+    return from_the_start(path) or at_any_depth(relative_path)
+
+
+@cache
+def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
+    plain, flags = PurePath(pattern).as_posix(), glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
+    return [_matcher((each, f"{each}/**", glob.escape(each)), flags) for each in (plain, f"**/{plain}")]
+
+
+def without_excluded(
+    names: Sequence[str], base: PurePath, patterns: Sequence[str]
+) -> tuple[list[str], list[InputProblem]]:
+    """Return the names below `base` that are not excluded, and a failed check for each pattern that matches none."""
+    excluded = {
+        each: {name for name in names if is_excluded(each, (base / name).as_posix(), name)} for each in patterns
+    }
+    left_out = set().union(*excluded.values())
+    unused = [each for each, matching in excluded.items() if not matching]
+    return [name for name in names if name not in left_out], list(check_unused_excludes(unused))

@@ -1,4 +1,4 @@
-"""Local source files: recording what they are, and noticing when one has changed."""
+"""Read local source files, and detect when a file has changed."""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from sharder.errors import SharderError, cannot_read
-from sharder.folder.recipe import Source, SourceFile
+from sharder.format.recipe import Source, SourceFile
 
 HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
 _END_BYTES = 1 << 16

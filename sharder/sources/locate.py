@@ -1,24 +1,28 @@
-"""Working out what a source argument is: paths, a Hub id, addresses, or documents."""
+"""Working out what a source argument is: paths, a Hub id, addresses, or documents.
+
+Files on this disk are chosen and hashed at once. A remote source gets its files later, from `Origin.pin`.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sharder.errors import UsageError
-from sharder.folder.recipe import Reading, Selection, Source, SourceFile
+from sharder.errors import UsageError, cannot_read
+from sharder.format.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
-from sharder.remote.locations import parse_address
-from sharder.safe_text import get_logger
-from sharder.sources import finding, kinds, patterns
-from sharder.sources.datasets_objects import fingerprint
-from sharder.sources.feed import Feed
-from sharder.sources.listing import DiskListing
-from sharder.sources.origins import HubOrigin, Origin, PythonOrigin, RemoteOrigin
-from sharder.sources.settings import parse_selection
+from sharder.sources import file_names, listing, local
+from sharder.sources.arguments import dataset_fingerprint, parse_selection
+from sharder.sources.chunks import Feed
+from sharder.sources.listing import DiskListing, split_on_disk
+from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin, RemoteOrigin
+from sharder.sources.selection import Argument, SelectedFiles, select_files
+from sharder.storage.addresses import parse_address
+from sharder.terminal import get_logger
+from sharder.units import some
 
 log = get_logger(__name__)
 
@@ -60,7 +64,7 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
         refuse_address(name, advice)
-    return finding.find(names, selection, reading, out)
+    return find_local_files(names, selection, reading, out)
 
 
 def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
@@ -72,7 +76,7 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
         return False
     typed = tuple(map(os.fspath, names))
     is_the_same = [Path(name).absolute() for name in typed] == [Path(name).absolute() for name in recorded.names]
-    return bool(typed) and is_the_same and not any(map(patterns.matches_on_disk, typed))
+    return bool(typed) and is_the_same and not any(map(listing.matches_on_disk, typed))
 
 
 @contextmanager
@@ -86,15 +90,15 @@ def open_for_text(
     if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
         reading = replace(reading, file_type="known or code")
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
-    origin.refuse_doubts(reading)
+    origin.refuse_problems(reading)
     with origin.open_for_text(reading) as feed:
         yield feed
 
 
 def _has_code(name: str) -> bool:
-    disk, found = DiskListing(), [] if is_address(name) else patterns.matches_on_disk(name)
+    disk, found = DiskListing(), [] if is_address(name) else listing.matches_on_disk(name)
     paths = (path for top in found for path in (top, *disk.files_in(top, recursive=True)))
-    return any(kinds.is_code(path) and not Path(path).name.startswith(".") for path in paths)
+    return any(file_names.is_code(path) and not Path(path).name.startswith(".") for path in paths)
 
 
 def _as_names(source: object) -> list[str] | None:
@@ -111,7 +115,7 @@ def _as_names(source: object) -> list[str] | None:
         return [os.fspath(item) for item in source]
     if not all(isinstance(item, str) and 0 < len(item) < 1000 and item.isprintable() for item in source):
         return None
-    if all(kinds.file_type(item) or _is_bare_address(item) or _exists(item) for item in source):
+    if all(file_names.file_type(item) or _is_bare_address(item) or _exists(item) for item in source):
         return list(source)
     if files := [item for item in source if _exists(item)]:
         other = next(item for item in source if item not in files)
@@ -132,13 +136,13 @@ def _is_bare_address(text: str) -> bool:
 def _exists(name: str) -> bool:
     if os.path.lexists(name):
         return True
-    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(patterns.matches_on_disk(name))
+    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(listing.matches_on_disk(name))
 
 
 def _as_hub_id(name: str, selection: Selection) -> str | None:
     """Return the name as owner/name, or None if it is a path or could be a mistyped one."""
     repo = name.removeprefix(_HUB_PREFIX)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or kinds.file_type(repo) or Path(repo).exists():
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or file_names.file_type(repo) or Path(repo).exists():
         return None
     is_meant_for_the_hub = name.startswith(_HUB_PREFIX) or replace(selection, exclude=()) != Selection()
     return repo if is_meant_for_the_hub or not Path(repo).parent.exists() else None
@@ -158,4 +162,46 @@ def _describe_records(records: Iterable[object]) -> Source:
     name = type(records).__name__
     # Progress is measured in rows here, so they stand in for bytes.
     file = SourceFile(name, len(records) if isinstance(records, Sized) else 0)
-    return Source("python", name, fingerprint(records), files=(file,))
+    return Source("python", name, dataset_fingerprint(records), files=(file,))
+
+
+def find_local_files(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> LocalOrigin:
+    """Choose and hash the files that these paths and globs stand for, and warn of whatever is left out."""
+    arguments = [Argument(name, *split_on_disk(name)) for name in names]
+    try:
+        selected = select_files(DiskListing(), arguments, selection, reading, out.resolve().as_posix() if out else None)
+        selected.check_and_warn(arguments, some(names))
+        return _pin_on_disk(selected, names, selection)
+    except OSError as error:
+        raise cannot_read(error.filename, error) from error
+
+
+def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selection) -> LocalOrigin:
+    # The excluded files count towards the root and the kind of hash, so that --exclude can be added later.
+    excluded = [path for path in selected.excluded if selected.listing.size(path) is not None]
+    root = _shared_folder([*selected.files, *excluded])
+    whole = sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= local.HASH_WHOLE_BYTES
+    files = tuple(local.fingerprint(Path(path), path[len(root) :], whole) for path in selected.files)
+    source = Source("local", Path(root).as_posix(), selection=selection, files=files, names=tuple(names))
+    pinned = selected.pin(source, root, hide_folders=_may_name_a_user(Path(root)))
+    return LocalOrigin(
+        pinned.source,
+        excluded=frozenset(path[len(root) :] for path in set(excluded).difference(selected.files)),
+        problems=pinned.problems,
+        problems_if_new=pinned.problems_if_new,
+    )
+
+
+def _shared_folder(paths: list[str]) -> str:
+    """Return the folder that holds all the files, with a slash at its end. It is "" for files on several drives."""
+    first, last = min(paths), max(paths)
+    folders = (first[: at + 1] for at in reversed(range(len(first))) if first[at] == "/")
+    return next(filter(last.startswith, folders), "")
+
+
+def _may_name_a_user(root: Path) -> bool:
+    """Check whether the paths below a folder can have a user's name in them, as those below / or /home do."""
+    with suppress(RuntimeError):  # a container's user may have no home
+        if Path.home().is_relative_to(root):
+            return True
+    return len(root.parts) <= 2

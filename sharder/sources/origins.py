@@ -1,32 +1,51 @@
 """Origins: what a build needs from its source, whether that is on this disk, on the Hub, at an address, or in Python.
 
+The second half has the listings of the Hub, of buckets and of https addresses, through which a remote source is pinned
+to its files.
+
 The readers are imported only when a source is opened, because Arrow is slow to load, and a build starts its workers
 first.
 """
 
 import os
+import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import quote, unquote
 
-from sharder.doubts import Doubt, refuse
-from sharder.errors import SharderError
-from sharder.folder.recipe import Reading, Source, SourceFile
-from sharder.options import changed_flags
-from sharder.remote.locations import open_source_storage
-from sharder.remote.storage import Fetching
-from sharder.sources import local, name_doubts, passed_over, patterns, remote_files
-from sharder.sources.dead_files import find_dead_files
-from sharder.sources.feed import Feed
+from sharder.concurrency import threads
+from sharder.errors import SharderError, UsageError
+from sharder.format.recipe import Reading, Source, SourceFile
+from sharder.options import InputProblem, changed_flags, refuse_unless_allowed
+from sharder.sources import file_names, listing, local
+from sharder.sources.chunks import Feed
 from sharder.sources.listing import DiskListing
-from sharder.sources.selection import Argument, PinnedSource, select_files
+from sharder.sources.selection import (
+    LOG_FOLDERS,
+    Argument,
+    PinnedSource,
+    find_dead_files,
+    folder_and_above,
+    select_files,
+)
+from sharder.storage.addresses import open_source_storage, open_storage
+from sharder.storage.files import DownloadOptions, File
 from sharder.units import some
 
 if TYPE_CHECKING:
     from sharder.sources.readers.text import FindCut
+    from sharder.storage.interface import Storage
+
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 8
+_QUICK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -34,8 +53,10 @@ class Origin(ABC):
     """A source that is not open yet. `locate` makes an origin from an argument, and `origin_of` from a recipe."""
 
     source: Source  # what a recipe records. A remote source has no files until it is pinned
-    doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)  # the input checks that its list of files fails
-    doubts_if_new: tuple[Doubt, ...] = field(default=(), kw_only=True)  # these do not stop a begun folder
+    problems: tuple[InputProblem, ...] = field(
+        default=(), kw_only=True
+    )  # the input checks that its list of files fails
+    problems_if_new: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # these do not stop a begun folder
     is_remote = False  # whether reading it is a download
 
     @property
@@ -43,14 +64,14 @@ class Origin(ABC):
         """The size of its files, or None if it has no files."""
         return self.source.size if self.source.can_be_read_again else None
 
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
+    def open(self, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> AbstractContextManager[Feed]:
         return _open_files(self.source, reading, cutter, fetching)
 
     def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
         """Open the source without a tokenizer. A long text file comes in parts of whole words."""
         from sharder.sources.readers.text import between_words
 
-        return self.open(reading, between_words, Fetching())
+        return self.open(reading, between_words, DownloadOptions())
 
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
         """Settle which files are read. `recorded` is the source of a begun folder, and has no `differences`."""
@@ -64,17 +85,20 @@ class Origin(ABC):
         """
         return self
 
-    def refuse_doubts(self, reading: Reading) -> None:
+    def refuse_problems(self, reading: Reading) -> None:
         """Raise if a pinned source fails an input check that is not allowed. Call this before a new folder is begun."""
-        of_the_record = (*name_doubts.unused_flags(self.source, reading), *passed_over.doubts_about(self.source))
-        refuse([*self.doubts, *self.doubts_if_new, *of_the_record], reading.allow)
+        of_the_record = (
+            *file_names.check_unused_flags(self.source, reading),
+            *file_names.check_passed_over(self.source),
+        )
+        refuse_unless_allowed([*self.problems, *self.problems_if_new, *of_the_record], reading.allow)
 
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+    def recorded_problems(self, reading: Reading) -> list[InputProblem]:
         """Check a recorded list of files again. The folder may have been begun before these checks existed."""
         source, selection = self.source, self.source.selection
         is_one_split = not selection.data_files and (source.kind == "hub" or selection.config or selection.split)
         paths = [] if is_one_split else [file.path for file in source.files]
-        return [*name_doubts.copies(source.files, reading), *name_doubts.held_out(paths, reading)]
+        return [*file_names.check_duplicates(source.files, reading), *file_names.check_held_out(paths, reading)]
 
     @abstractmethod
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
@@ -117,9 +141,9 @@ def describe(source: Source) -> str:
 
 
 @contextmanager
-def _open_files(source: Source, reading: Reading, cutter: "FindCut", fetching: Fetching) -> Iterator[Feed]:
+def _open_files(source: Source, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> Iterator[Feed]:
     from sharder.sources.file_feed import FileFeed
-    from sharder.sources.shuffle.rounds import ShuffledFeed
+    from sharder.sources.shuffle_rounds import ShuffledFeed
 
     with closing(open_source_storage(source, fetching)) as storage:
         yield (ShuffledFeed if reading.shuffle else FileFeed)(source, reading, cutter, storage)
@@ -144,14 +168,14 @@ class LocalOrigin(Origin):
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
 
-    def recorded_doubts(self, reading: Reading) -> list[Doubt]:
+    def recorded_problems(self, reading: Reading) -> list[InputProblem]:
         paths = [Path(self.source.root, file.path).as_posix() for file in self.source.files]
         dead = find_dead_files(DiskListing(), paths)
-        doubts = [*super().recorded_doubts(reading), *dead.doubts]
+        problems = [*super().recorded_problems(reading), *dead.problems]
         if dead.removed:
             message = f"Their table has removed {some(dead.removed, 3)}. Build into a new folder."
-            doubts.append(Doubt("dead-files", message))
-        return doubts
+            problems.append(InputProblem("dead-files", message))
+        return problems
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if recorded.kind != "local":
@@ -183,7 +207,7 @@ class LocalOrigin(Origin):
         for start in first.parents if first.is_file() else ():
             paths = [str(start / Path(name).expanduser()) for name in source.names]
             with suppress(SharderError, OSError):
-                arguments = [Argument(path, *patterns.split_on_disk(path)) for path in paths]
+                arguments = [Argument(path, *listing.split_on_disk(path)) for path in paths]
                 files = select_files(disk, arguments, source.selection, reading, out.resolve().as_posix()).files
                 if first.as_posix() in files:
                     return sorted(set(map(os.path.normpath, files)) - _full_paths(source))
@@ -209,7 +233,7 @@ class _DownloadedOrigin(Origin):
         if recorded or self.source.files:
             return origin_of(recorded or self.source)
         pinned = self._list_files(reading)
-        return replace(self, source=pinned.source, doubts=pinned.doubts, doubts_if_new=pinned.doubts_if_new)
+        return replace(self, source=pinned.source, problems=pinned.problems, problems_if_new=pinned.problems_if_new)
 
     def _changed_selection(self, recorded: Source) -> Iterator[str]:
         before, now = recorded.selection, self.source.selection
@@ -221,7 +245,7 @@ class _DownloadedOrigin(Origin):
         )
 
     def excludes(self, file: SourceFile) -> bool:
-        return any(patterns.is_excluded(each, file.path, file.path) for each in self.source.selection.exclude)
+        return any(listing.is_excluded(each, file.path, file.path) for each in self.source.selection.exclude)
 
 
 @dataclass(frozen=True)
@@ -231,7 +255,7 @@ class HubOrigin(_DownloadedOrigin):
     is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
 
     def _list_files(self, reading: Reading) -> PinnedSource:
-        return remote_files.list_hub_files(self.source, reading, self.is_preset)
+        return list_hub_files(self.source, reading, self.is_preset)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.root) != ("hub", self.source.root):
@@ -260,7 +284,7 @@ class RemoteOrigin(_DownloadedOrigin):
     all_splits: bool = False  # whether to take all the files of a data set, whatever its card says
 
     def _list_files(self, reading: Reading) -> PinnedSource:
-        return remote_files.list_addresses(self.source, reading, self.all_splits)
+        return list_addresses(self.source, reading, self.all_splits)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):
@@ -269,7 +293,7 @@ class RemoteOrigin(_DownloadedOrigin):
             yield from self._changed_selection(recorded)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        return sorted(set(remote_files.addresses_if_quick(self.source, reading)) - _full_paths(self.source))
+        return sorted(set(addresses_if_quick(self.source, reading)) - _full_paths(self.source))
 
 
 @dataclass(frozen=True)
@@ -278,7 +302,7 @@ class PythonOrigin(Origin):
 
     records: Iterable[object]
 
-    def open(self, reading: Reading, cutter: "FindCut", fetching: Fetching) -> AbstractContextManager[Feed]:
+    def open(self, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> AbstractContextManager[Feed]:
         from sharder.sources.python import RecordFeed
 
         return nullcontext(RecordFeed(self.source, self.records, reading))
@@ -290,3 +314,174 @@ class PythonOrigin(Origin):
             yield "it came from a Python iterable, which cannot be recognised or resumed"
         elif self.source.revision != recorded.revision:
             yield "the Dataset has another fingerprint"
+
+
+class RemoteListing:
+    """The remote files that have been listed. Only `read` makes a request."""
+
+    pointer_sizes = range(126, 140)  # the sizes that git writes, so that few other files are downloaded
+
+    def __init__(self, url: str, open_file: Callable[[SourceFile], File]) -> None:
+        self.exclude_root: str | None = ""
+        self.files: dict[str, SourceFile] = {}
+        self._url, self._open_file = url, open_file
+        self._children: dict[str, dict[str, bool]] = {"": {}}
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, files: Iterable[SourceFile]) -> None:
+        for file in files:
+            self.files[file.path] = file
+            path, is_new = file.path, True
+            while path and is_new:
+                folder, _, name = path.rpartition("/")
+                is_new = folder not in self._children
+                self._children.setdefault(folder, {})[name] = path in self._children
+                path = folder
+                if path in self.files and file_names.file_type(path):  # a bucket allows this
+                    raise SharderError(f"{self.describe(path)} is both a file and a folder. Name the files to read.")
+
+    def children(self, folder: str) -> Mapping[str, bool]:
+        return self._children.get(folder, {})
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        paths = []
+        for name, is_folder in self.children(folder).items():
+            if not is_folder:
+                paths.append(posixpath.join(folder, name))
+            elif recursive:
+                paths += self.files_in(posixpath.join(folder, name), recursive)
+        return paths
+
+    def is_folder(self, path: str) -> bool:
+        return path in self._children
+
+    def size(self, path: str) -> int | None:
+        return self.files[path].size if path in self.files else None
+
+    def read(self, path: str) -> bytes:
+        if path not in self._contents:
+            self._contents[path] = self._open_file(self.files[path]).read(0, self.files[path].size)
+        return self._contents[path]
+
+    def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
+        return threads.mapped(function, paths, lambda: _REQUESTS_AT_ONCE)
+
+    def resolve(self, folder: str) -> str:
+        return folder
+
+    def sort_key(self, path: str) -> list[str]:
+        """Sort by the whole path, as a bucket does."""
+        return [path]
+
+    def describe(self, path: str) -> str:
+        return f"{self._url}/{path}" if path else self._url
+
+
+class HubListing(RemoteListing):
+    """A repository on the Hub. Requests are limited there, so only the folders that a pattern needs are listed."""
+
+    pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
+
+    def __init__(self, name: str, storage: "Storage") -> None:
+        super().__init__(name, storage.open)
+        self._storage = storage
+
+    def files_in(self, folder: str, recursive: bool) -> list[str]:
+        files = self._storage.listing(folder, recursive)
+        self.add(file for file in files if file.path not in self.files)
+        return [file.path for file in files]
+
+
+def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> PinnedSource:
+    """Pin a Hub data set to a commit, and choose its files."""
+    from sharder.storage.hub import as_source_file
+
+    selection = wanted.selection
+    with closing(open_source_storage(wanted, DownloadOptions())) as storage:
+        listing, commit = HubListing(wanted.root, storage), str(storage.commit)
+        arguments = [Argument(wanted.root, "", is_repository=True)]
+        if is_preset:  # its files are known, which saves importing `datasets`
+            listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
+            arguments = [Argument(path, path) for path in sorted(listed) if path.endswith(".parquet")]
+            selection = replace(selection, config=None, data_files=())
+        selected = select_files(listing, arguments, selection, reading)
+        selected.check_and_warn(arguments, f"{wanted.root} at {commit[:10]}")
+    files = tuple(as_source_file(listing.files[path]) for path in selected.files)
+    return selected.pin(replace(wanted, revision=commit, files=files), root="")
+
+
+def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
+    """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
+    host = _host_of(wanted)
+    with closing(open_storage(host, DownloadOptions())) as remote:
+        listing, arguments = _list_on(remote, wanted.names)
+        selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
+        selected.check_and_warn(arguments, some(wanted.names))
+    folder = posixpath.join(listing.exclude_root or "", "")
+    files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in selected.files)
+    root = f"{host}/{quote(folder) if _is_web(host) else folder}".removesuffix("/")
+    return selected.pin(replace(wanted, root=root, files=files), folder)
+
+
+def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
+    """Return the addresses of the files that a source would have now, or none if its bucket is slow or fails.
+
+    This is for a run that may not need its source at all.
+    """
+    if _is_web(source.root):  # each file there was named
+        return []
+    with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as remote:
+        listing, arguments = threads.start(_list_on, remote, source.names).result(_QUICK_SECONDS)
+        return list(map(listing.describe, select_files(listing, arguments, source.selection, reading).files))
+    return []
+
+
+def _is_web(address: str) -> bool:
+    return address.startswith("https:")
+
+
+def _host_of(source: Source) -> str:
+    hosts = {"/".join(address.split("/")[:3]) for address in source.names}
+    if len(hosts) > 1:
+        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
+    return hosts.pop()
+
+
+def _list_on(remote: "Storage", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
+    listing, arguments = RemoteListing(remote.url, remote.open), []
+    for argument, files in listing.map(partial(_look_up, remote), addresses):
+        arguments.append(argument)
+        listing.add(files)
+    listed = {argument.base for argument in arguments if listing.is_folder(argument.base)}
+    folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
+    listing.exclude_root = shared = posixpath.commonpath(folders)
+    if not _is_web(remote.url):
+        # An address may lead into a table, such as to one partition. Then the table's log is in a folder above.
+        above = {each for folder in (shared, *listed) for each in folder_and_above(folder)} - listed
+        logs = [posixpath.join(folder, name) for folder in sorted(above) for name in LOG_FOLDERS]
+        for files in listing.map(partial(_list_if_allowed, remote), logs):
+            listing.add(files)
+    return listing, arguments
+
+
+def _look_up(remote: "Storage", address: str) -> tuple[Argument, list[SourceFile]]:
+    """Find the one file at an address, or else list the folder before its first wildcard."""
+    path = address.removeprefix(remote.url).removeprefix("/")
+    if _is_web(address):
+        if file := remote.find(unquote(path)):
+            return Argument(address, file.path), [file]
+        raise SharderError(f"{address} was not found. Give the address of each file: a host has no listing.")
+    if path and "*" not in path and (file := remote.find(path)):
+        return Argument(address, path), [file]
+    for wildcard in (r"\*", r"[*\[]"):  # a folder that exists is taken as it is, whatever brackets it has
+        start, *rest = re.split(wildcard, path, maxsplit=1)
+        folder = start.rpartition("/")[0] if rest else path
+        if files := remote.listing(folder):
+            return Argument(address, folder, tuple(filter(None, path[len(folder) :].split("/")))), files
+    raise SharderError(f"There are no files at {address}. Check the address.")
+
+
+def _list_if_allowed(remote: "Storage", folder: str) -> list[SourceFile]:
+    with suppress(SharderError):  # the keys may only be good for the source's own prefix
+        return remote.listing(folder)
+    return []

@@ -1,4 +1,4 @@
-"""Documents that a Python program hands over: a datasets.Dataset, a pandas DataFrame or any iterable."""
+"""Read documents that a Python program passes in: a datasets.Dataset, a pandas DataFrame or any iterable."""
 
 import os
 import sys
@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from sharder.errors import UsageError
-from sharder.folder.recipe import Cursor, Reading, Source
-from sharder.sources.chunks import Chunk, Row, in_chunks
-from sharder.sources.datasets_objects import has_transform
-from sharder.sources.feed import Feed
+from sharder.format.recipe import Cursor, Reading, Source
+from sharder.sources.arguments import has_transform
+from sharder.sources.chunks import Chunk, Feed, Row, in_chunks
 from sharder.sources.readers.arrow import narrow_floats
-from sharder.sources.readers.columns import NarrowFloat, as_printed
-from sharder.sources.readers.records import Keys, choose_keys
+from sharder.sources.readers.columns import Keys, NarrowFloat, as_printed, choose_keys
 
 if TYPE_CHECKING:
     import pandas

@@ -1,14 +1,14 @@
-"""A sample that is spread over a whole source, with weights that turn it into an estimate of the whole.
+"""Take a sample that is spread over a whole source, with weights that turn it into an estimate for the whole source.
 
-The source's files are laid end to end and cut into equal stretches. From each stretch, one window of about 1 MB is
-read. A chunk's weight says how many such chunks it stands for, so the weighted sum over the sample estimates a sum over
-the source. If the windows cover the whole source, every weight is 1 and the sum is exact.
+The source's files are laid end to end and cut into equal sections. One window of about 1 MB is read from each section.
+A chunk's weight says how many such chunks it stands for, so a weighted sum over the sample estimates the sum over the
+source. If the windows cover the whole source, every weight is 1 and the sum is exact.
 
-    source    |-- stretch --|-- stretch --|-- stretch --|
+    source    |-- section --|-- section --|-- section --|
     windows      [#]                 [#]     [#]
 
-A compressed file, a CSV, an Arrow file or a large row group can only be read from its start. For each of its windows a
-limited amount is read, and that start stands for the rest.
+A compressed file, a CSV, an Arrow file or a large row group can only be read from its start. A limited amount is read
+for each of its windows, and that start stands for the rest.
 
 The sample depends only on the source, and never on the number of workers or on a seed.
 """
@@ -19,21 +19,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, islice
 
-from sharder import threads
-from sharder.folder.recipe import Cursor
-from sharder.sources.chunks import Chunk
-from sharder.sources.feed import Feed
+from sharder.concurrency import threads
+from sharder.format.recipe import Cursor
+from sharder.sources.chunks import Chunk, Feed
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.python import RecordFeed
-from sharder.sources.readers.jsonl import JsonFile
-from sharder.sources.readers.line_slices import slice_of_lines
-from sharder.sources.readers.parquet.file import ParquetFile
-from sharder.sources.readers.parquet.row_groups import RowGroup, fits_one_worker
+from sharder.sources.readers.jsonl import JsonFile, slice_of_lines
+from sharder.sources.readers.parquet import ParquetFile
+from sharder.sources.readers.parquet_footer import RowGroup, fits_one_worker
 from sharder.sources.readers.text import TextFile
-from sharder.sources.shuffle.pieces import MOST_STREAMS, PORTION_BYTES
+from sharder.sources.shuffle_rounds import MOST_STREAMS, PORTION_BYTES
 
 _WINDOW_BYTES = PORTION_BYTES
-_GOLDEN_STEP = 0.618034  # moves each window within its stretch, so that equal files are not all read at one place
+_GOLDEN_STEP = 0.618034  # moves each window within its section, so that equal files are not all read at one place
 _MOST_GROUP_BYTES = 8_000_000  # of a larger row group, only the start is read
 _FILES_AT_ONCE = 8
 
@@ -63,7 +61,7 @@ class _Window:
     """Some bytes of a source or of a file, or some rows of a Python object."""
 
     span: range
-    weight: float  # the length of its stretch, divided by its own length
+    weight: float  # the length of its section, divided by its own length
 
 
 def spread_sample(feed: Feed, num_windows: int) -> list[Sampled] | None:
@@ -85,10 +83,10 @@ def spread_sample(feed: Feed, num_windows: int) -> list[Sampled] | None:
 
 def _windows(total: int, count: int, length: int) -> Iterator[_Window]:
     for number in range(count):
-        stretch = range(number * total // count, (number + 1) * total // count)
-        start = int(max(0, len(stretch) - length) * ((number + 0.5) * _GOLDEN_STEP % 1))
-        if span := stretch[start : start + length]:
-            yield _Window(span, len(stretch) / len(span))
+        section = range(number * total // count, (number + 1) * total // count)
+        start = int(max(0, len(section) - length) * ((number + 0.5) * _GOLDEN_STEP % 1))
+        if span := section[start : start + length]:
+            yield _Window(span, len(section) / len(span))
 
 
 def _windows_by_file(sizes: Sequence[int], count: int, budget: _Budget) -> dict[int, list[_Window]]:

@@ -6,32 +6,42 @@
    set gives the files of the chosen config and split.
 2. What sharder has written, such as shards or a tokenizer, is dropped.
 3. Files without a reader, a README that nothing names, and the files that --exclude matches are set aside.
-4. So are the logs of tables, and the files that a table has removed.
+4. So are dead files: the logs of tables, the files that a table has removed, and Spark's unfinished attempts.
 """
 
+import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
+from urllib.parse import unquote
 
-from sharder.doubts import Doubt
 from sharder.errors import SharderError, UsageError
-from sharder.folder.files import PRIVATE
-from sharder.folder.ledger import MANIFEST
-from sharder.folder.recipe import Reading, Selection, Source, SourceFile
-from sharder.safe_text import get_logger
-from sharder.sources import configs, declared, kinds, name_doubts, passed_over, patterns
-from sharder.sources.dead_files import BOOKKEEPING_FOLDERS, find_dead_files, folder_and_above
-from sharder.sources.listing import Listing
+from sharder.folder.state import MANIFEST
+from sharder.format.manifest import PRIVATE_FOLDER
+from sharder.format.recipe import Reading, Selection, Source, SourceFile
+from sharder.options import InputProblem
+from sharder.sources import file_names
+from sharder.sources.data_sets import (
+    DataSet,
+    data_sets_among,
+    files_by_patterns,
+    is_saved,
+    is_saved_repository,
+    saved_files,
+)
+from sharder.sources.listing import Listing, glob_matches, is_excluded
+from sharder.terminal import get_logger
 from sharder.units import plural, some
 
 log = get_logger(__name__)
 
 # What sharder's commands write, and what transformers saves with a tokenizer: a name, and what must be beside it.
 _OUTPUT_FILES = {
-    re.compile(r"manifest\.json"): ("index", PRIVATE),
+    re.compile(r"manifest\.json"): ("index", PRIVATE_FOLDER),
     re.compile(r"tokenizer\.json|ranks\.tiktoken"): ("tokenizer_config.json", "../manifest.json"),
     re.compile(r"(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt"): ("tokenizer.json",),
     re.compile(r"part-\d+-\d+\.csv\.gz"): ("part-0-00000.npy",),
@@ -39,6 +49,12 @@ _OUTPUT_FILES = {
 }
 _OUTPUT_NAME = re.compile("|".join(pattern.pattern for pattern in _OUTPUT_FILES))
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+# Spark's unfinished attempts, and the logs of tables. No file in these folders is data.
+BOOKKEEPING_FOLDERS = frozenset({"_temporary", "_delta_log", "_change_data", "_spark_metadata"})
+# A folder that has one of these is a table.
+LOG_FOLDERS = ("_delta_log", "_spark_metadata", ".hoodie")
+_DELTA_COMMIT = re.compile(r"[0-9]{20}\.json")
 
 
 class Argument(NamedTuple):
@@ -54,8 +70,8 @@ class PinnedSource(NamedTuple):
     """A source with its list of files, and the input checks that the list fails."""
 
     source: Source
-    doubts: tuple[Doubt, ...]
-    doubts_if_new: tuple[Doubt, ...]  # these do not stop a folder that has been begun
+    problems: tuple[InputProblem, ...]
+    problems_if_new: tuple[InputProblem, ...]  # these do not stop a folder that has been begun
 
 
 @dataclass
@@ -72,8 +88,8 @@ class SelectedFiles:
     unread: list[str] = field(default_factory=list)
     beside_output: list[str] = field(default_factory=list)
     dead: list[str] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
-    doubts_if_new: list[Doubt] = field(default_factory=list)
+    problems: list[InputProblem] = field(default_factory=list)
+    problems_if_new: list[InputProblem] = field(default_factory=list)
 
     def check_and_warn(self, arguments: Sequence[Argument], place: str) -> None:
         """Raise if there is nothing to read or a file is not really there, and warn of what is left out."""
@@ -83,7 +99,7 @@ class SelectedFiles:
         if not self.files:
             raise self._nothing_to_read(arguments, place)
         self._check_files_are_there()
-        kinds.warn_of_unread([posixpath.basename(path) for path in self.unread])
+        file_names.warn_of_unread([posixpath.basename(path) for path in self.unread])
         if self.beside_output:
             log.warning("%s", self._about_files_beside_output())
         if self.dead:
@@ -120,7 +136,7 @@ class SelectedFiles:
         elif self.beside_output:
             reason = self._about_files_beside_output()
         elif names := [posixpath.basename(path) for path in self.unread]:
-            reason = f"Passed over: {some(names)}. {kinds.advice_for_unread(names)}"
+            reason = f"Passed over: {some(names)}. {file_names.advice_for_unread(names)}"
         else:
             reason = "It holds no data files that are not hidden."
         return SharderError(f"Nothing to read in {place}. {reason}")
@@ -151,16 +167,16 @@ class SelectedFiles:
 
         unread = {_resolve_file(self.listing, path) for path in self.unread}
         not_data = {_resolve_file(self.listing, path) for path in (*self.beside_output, *self.dead)}
-        record = passed_over.record(source.files, records(unread), records(not_data))
-        doubts = (
-            *self.doubts,
-            *name_doubts.copies(source.files, self.reading),
-            *name_doubts.held_out(
+        record = file_names.summarize_passed_over(source.files, records(unread), records(not_data))
+        problems = (
+            *self.problems,
+            *file_names.check_duplicates(source.files, self.reading),
+            *file_names.check_held_out(
                 [path[len(root) :] for path in self.files if path not in self.declared], self.reading
             ),
-            *name_doubts.whole_files([path[len(root) :] for path in self.files if path in self.by_lines]),
+            *file_names.check_whole_files([path[len(root) :] for path in self.files if path in self.by_lines]),
         )
-        return PinnedSource(replace(source, passed_over=record), doubts, tuple(self.doubts_if_new))
+        return PinnedSource(replace(source, passed_over=record), problems, tuple(self.problems_if_new))
 
 
 def select_files(
@@ -222,8 +238,8 @@ class _Search:
         for paths in (result.unread, result.beside_output, result.dead):
             paths[:] = [path for path in dict.fromkeys(paths) if _resolve_file(self._listing, path) not in chosen]
         unused_excludes = [each for each in self._selection.exclude if each not in self._used_excludes]
-        result.doubts += [*name_doubts.unused_excludes(unused_excludes), *tables.doubts]
-        result.doubts_if_new += tables.doubts_without_parquet
+        result.problems += [*file_names.check_unused_excludes(unused_excludes), *tables.problems]
+        result.problems_if_new += tables.problems_without_parquet
         return result
 
     def _candidates(self, argument: Argument, is_data_set: bool) -> list[_Candidate]:
@@ -231,7 +247,7 @@ class _Search:
         is_folder = not argument.glob and listing.is_folder(base)
         if not argument.glob and listing.resolve(base) == self._out:
             raise SharderError(f"{argument.name} is also the output folder. Choose another one with --out.")
-        found = patterns.matches(listing, base, argument.glob) if argument.glob else [base]
+        found = glob_matches(listing, base, argument.glob) if argument.glob else [base]
         if not found:
             raise SharderError(f"No file or folder matches {argument.name}. Check the path; a Hub id is owner/name.")
         if is_data_set and not is_folder:
@@ -253,7 +269,7 @@ class _Search:
     def _files_below(self, folders: list[str], argument: Argument, above: frozenset[str]) -> Iterator[_Candidate]:
         listing = self._listing
         folders = [folder for folder in folders if listing.resolve(folder) not in above]  # links may go in a circle
-        data_sets = set() if self._all_splits else declared.data_sets_among(listing, folders)
+        data_sets = set() if self._all_splits else data_sets_among(listing, folders)
         for folder in folders:
             if folder in data_sets:
                 yield from self._files_of_data_set(folder, argument)
@@ -273,7 +289,7 @@ class _Search:
         self.has_met_data_set = True
         listing, data_files = self._listing, self._selection.data_files
         if not data_files and self._is_saved(folder, argument):
-            paths = declared.saved_files(listing, folder, self._selection)
+            paths = saved_files(listing, folder, self._selection)
         else:
             paths = self._files_by_card(folder, argument)
         key, typed = listing.sort_key(posixpath.join(folder, "")), {posixpath.join(folder, name) for name in data_files}
@@ -284,20 +300,20 @@ class _Search:
 
     def _is_saved(self, folder: str, argument: Argument) -> bool:
         def is_data(path: str) -> bool:
-            return not (path.endswith(".md") or kinds.is_about_the_data(path) or self._is_output(path))
+            return not (path.endswith(".md") or file_names.is_about_the_data(path) or self._is_output(path))
 
         if argument.is_repository:
-            return declared.is_saved_repository(self._listing, is_data)
-        return declared.is_saved(self._listing, folder)
+            return is_saved_repository(self._listing, is_data)
+        return is_saved(self._listing, folder)
 
     def _files_by_card(self, folder: str, argument: Argument) -> list[str]:
         listing, reading = self._listing, self._reading
-        names, is_by_lines = configs.files_of(configs.DataSet(listing, folder), self._selection, reading)
+        names, is_by_lines = files_by_patterns(DataSet(listing, folder), self._selection, reading)
         paths = [posixpath.join(folder, name) for name in names]
         if not self._selection.data_files and not reading.file_type:
             paths = self._of_one_type(paths, argument.base)
         if is_by_lines and not (reading.lines or reading.separator or reading.file_type):
-            text_files = [path for path in paths if kinds.unpacked_name(path).lower().endswith(".txt")]
+            text_files = [path for path in paths if file_names.unpacked_name(path).lower().endswith(".txt")]
             self._result.by_lines |= {_resolve_file(listing, path) for path in text_files}
         return paths
 
@@ -308,8 +324,11 @@ class _Search:
         counted here. Otherwise, if they decide the type, it is unclear which files are meant.
         """
         data = {path for path in paths if not self._is_output(path) and not _is_bookkeeping(path, base)}
-        left_out, left_out_by_data = kinds.not_of_the_main_type(paths) & data, kinds.not_of_the_main_type(data)
-        if not any(map(kinds.file_type, data - left_out)):
+        left_out, left_out_by_data = (
+            file_names.not_of_the_main_type(paths) & data,
+            file_names.not_of_the_main_type(data),
+        )
+        if not any(map(file_names.file_type, data - left_out)):
             left_out = left_out_by_data
         elif left_out != left_out_by_data:
             message = (
@@ -317,7 +336,7 @@ class _Search:
                 f"would not be read: {some(map(self._listing.describe, sorted(left_out)), 3)}. Name the data with "
                 "--data-files."
             )
-            self._result.doubts_if_new.append(Doubt("passed-over", message))
+            self._result.problems_if_new.append(InputProblem("passed-over", message))
         self._result.other_types += sorted(left_out)
         return [path for path in paths if path not in left_out]
 
@@ -328,12 +347,12 @@ class _Search:
             if self._is_output(path):
                 return
             if self._is_output_folder(folder, argument.base, candidate.is_named and "**" not in argument.glob):
-                if kinds.file_type(name):
+                if file_names.file_type(name):
                     result.beside_output.append(path)
                 return
         is_excluded = self._is_excluded(path, argument.base)
-        if not kinds.file_type(name, self._reading.file_type) or (
-            not candidate.is_named and kinds.is_about_the_data(name)
+        if not file_names.file_type(name, self._reading.file_type) or (
+            not candidate.is_named and file_names.is_about_the_data(name)
         ):
             if not is_excluded:
                 result.unread.append(path)
@@ -349,7 +368,7 @@ class _Search:
             return False
         if (root := self._listing.exclude_root) is not None:
             path, base = _relative(path, root), ""
-        matching = [each for each in self._selection.exclude if patterns.is_excluded(each, path, _relative(path, base))]
+        matching = [each for each in self._selection.exclude if is_excluded(each, path, _relative(path, base))]
         self._used_excludes.update(matching)
         return bool(matching)
 
@@ -377,7 +396,7 @@ class _Search:
                 return True
             if each == base:
                 break
-            if not is_asked_for and self._listing.is_folder(posixpath.join(each, PRIVATE)):
+            if not is_asked_for and self._listing.is_folder(posixpath.join(each, PRIVATE_FOLDER)):
                 return True
         return False
 
@@ -396,3 +415,83 @@ def _resolve_file(listing: Listing, path: str) -> str:
     """Resolve the folder of a file. A link to a file keeps its own name, which tells its type."""
     folder, name = posixpath.split(path)
     return posixpath.join(listing.resolve(folder), name)
+
+
+@dataclass
+class DeadFiles:
+    """What the logs of tables say about some files."""
+
+    removed: list[str] = field(default_factory=list)
+    problems: list[InputProblem] = field(default_factory=list)  # for the Parquet tables whose dead files cannot be told
+    problems_without_parquet: list[InputProblem] = field(default_factory=list)  # for such tables of other files
+
+
+def find_dead_files(listing: Listing, paths: Iterable[str]) -> DeadFiles:
+    """Look for a table in every folder above the files, whose paths must be resolved."""
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        parquet_files = by_folder.setdefault(posixpath.dirname(path), [])
+        if path.endswith(".parquet"):
+            parquet_files.append(path)
+    parquet_below: dict[str, list[str]] = {}
+    for folder, parquet_files in by_folder.items():
+        for each in folder_and_above(folder):
+            parquet_below.setdefault(each, []).extend(parquet_files)
+
+    dead = DeadFiles()
+    for folder, parquet_files in sorted(parquet_below.items()):
+        tables = list(_tables_with_unread_logs(listing, folder, has_parquet=bool(parquet_files)))
+        if listing.is_folder(posixpath.join(folder, "_delta_log")):
+            if (live := _live_in_delta_table(listing, folder)) is None:
+                tables.append("a Delta table")
+            else:
+                dead.removed += [path for path in parquet_files if path not in live]
+        problems = dead.problems if parquet_files else dead.problems_without_parquet
+        problems += [_table_problem(listing.describe(folder), table) for table in tables]
+    return dead
+
+
+def folder_and_above(folder: str) -> Iterator[str]:
+    yield folder
+    if (parent := posixpath.dirname(folder)) != folder:
+        yield from folder_and_above(parent)
+
+
+def _tables_with_unread_logs(listing: Listing, folder: str, has_parquet: bool) -> Iterator[str]:
+    if has_parquet and listing.is_folder(metadata := posixpath.join(folder, "metadata")):
+        with suppress(PermissionError):
+            if any(name.endswith(".metadata.json") for name in listing.children(metadata)):
+                yield "an Iceberg table"
+    if has_parquet and listing.is_folder(posixpath.join(folder, ".hoodie")):
+        yield "a Hudi table"
+    if listing.is_folder(posixpath.join(folder, "_spark_metadata")):
+        yield "a table of Spark's streaming"
+
+
+def _live_in_delta_table(listing: Listing, folder: str) -> set[str] | None:
+    """Replay the table's log. Return None if its start has been cleaned up, or if rows are deleted within files."""
+    log_folder = posixpath.join(folder, "_delta_log")
+    commits = sorted(filter(_DELTA_COMMIT.fullmatch, listing.children(log_folder)))
+    if not commits or int(commits[-1].removesuffix(".json")) != len(commits) - 1:
+        return None
+    contents = listing.map(listing.read, [posixpath.join(log_folder, name) for name in commits])
+    live = set()
+    try:
+        for action in (json.loads(line) for content in contents for line in content.splitlines()):
+            if added := action.get("add"):
+                if added.get("deletionVector"):
+                    return None
+                live.add(posixpath.normpath(posixpath.join(folder, unquote(added["path"]))))
+            elif removed := action.get("remove"):
+                live.discard(posixpath.normpath(posixpath.join(folder, unquote(removed["path"]))))
+    except (ValueError, LookupError, AttributeError):
+        return None
+    return live
+
+
+def _table_problem(place: str, table: str) -> InputProblem:
+    return InputProblem(
+        "dead-files",
+        f"{place} is {table}, whose files can hold earlier versions and deleted rows. Export its current rows to plain "
+        "Parquet files, and build from those.",
+    )

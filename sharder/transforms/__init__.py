@@ -15,9 +15,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from sharder.errors import SharderError
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest, Shard
-from sharder.folder.recipe import Reading, Recipe
+from sharder.folder.state import FolderState
+from sharder.format.manifest import Manifest, Shard
+from sharder.format.recipe import Reading, Recipe
 from sharder.options import flag_of
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Build(Protocol):
     """What a transform may ask of the running build."""
 
     @property
-    def ledger(self) -> Ledger: ...
+    def folder_state(self) -> FolderState: ...
 
     @property
     def has_local_source(self) -> bool: ...
@@ -125,13 +125,13 @@ class Transform:
         """Yield a clause for each way in which the keys that `record` wrote differ from what was given now."""
         return iter(())
 
-    def wants_trial(self, ledger: Ledger, can_read_source: bool, is_dry_run: bool) -> bool:
+    def wants_trial(self, folder_state: FolderState, can_read_source: bool, is_dry_run: bool) -> bool:
         """Return whether `check_folder` must run although the folder has all the shards that were asked for."""
         return False
 
     # Starting a run
 
-    def open(self, reading: Reading, ledger: Ledger | None) -> None:
+    def open(self, reading: Reading, folder_state: FolderState | None) -> None:
         """Find the transform's own inputs. `ledger` is the folder's, if the folder has this recipe already."""
 
     def bytes_per_worker(self) -> int:
@@ -152,7 +152,7 @@ class Transform:
     def check_folder(self, build: Build) -> None:
         """Raise if the recorded shards would now come out differently. This precedes adding or evicting any shard."""
 
-    def accept(self, ledger: Ledger) -> None:
+    def accept(self, folder_state: FolderState) -> None:
         """Keep what later runs need, once this run has been found to fit the folder."""
 
     # Making shards
@@ -164,7 +164,7 @@ class Transform:
         """Reorder or drop documents. Only here does a transform see them in the order of the stream."""
         return pieces
 
-    def shard_written(self, ledger: Ledger, number: int, shard: Shard) -> None:
+    def shard_written(self, folder_state: FolderState, number: int, shard: Shard) -> None:
         """Keep something for a shard that is about to be recorded, or that has just passed a trial."""
 
     def check_inputs(self, recipe: Recipe) -> None:
@@ -195,11 +195,13 @@ def from_options(options: Mapping[str, Any], is_preset: bool = False) -> list[Tr
     return given if options["dedup"] is not None or must_match_scripts else [*given, _class_of("dedup")(options)]
 
 
-def with_recorded(given: Sequence[Transform], ledger: Ledger) -> list[Transform]:
+def with_recorded(given: Sequence[Transform], folder_state: FolderState) -> list[Transform]:
     """Add the transforms that the folder was built with."""
-    recorded = ledger.manifest.own_recipe.transform_names
+    recorded = folder_state.manifest.own_recipe.transform_names
     if unknown := [flag_of(name) for name in recorded if name not in NAMES]:
-        raise SharderError(f"{ledger.folder} was built with {unknown[0]}, which this version lacks. Upgrade sharder.")
+        raise SharderError(
+            f"{folder_state.folder} was built with {unknown[0]}, which this version lacks. Upgrade sharder."
+        )
     by_name = {transform.name: transform for transform in given}
     return [by_name.get(name) or _class_of(name)({}) for name in NAMES if name in by_name or name in recorded]
 

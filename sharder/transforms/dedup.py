@@ -2,26 +2,29 @@
 
 The workers hash each document's tokens, and the main process keeps the first of equal documents. So the start of the
 stream never depends on what follows it, and making a shard needs only the hashes of the documents before it. Those are
-stored beside each shard (folder/document_hashes.py).
+stored beside each shard (format/layout.py).
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.folder import document_hashes, layout
-from sharder.folder.document_hashes import NO_HASH, Hashes, hashes_of
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest, Shard
-from sharder.folder.recipe import Dedup, Reading
+from sharder.folder import files
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.layout import NO_HASH, Hashes, hash_documents
+from sharder.format.manifest import Manifest, Shard
+from sharder.format.recipe import Dedup, Reading
 from sharder.options import choice
-from sharder.safe_text import get_logger
+from sharder.terminal import get_logger
 from sharder.transforms import Build, Description, Transform, WorkerStep
 from sharder.transforms.tokens import StreamState, Tokens
 
@@ -48,7 +51,7 @@ class Deduplicator(Transform):
     def configure(self, reading: Reading, begun: Reading | None) -> Reading:
         return replace(reading, dedup=self._asked or (begun.dedup if begun else "val"))
 
-    def open(self, reading: Reading, ledger: Ledger | None) -> None:
+    def open(self, reading: Reading, folder_state: FolderState | None) -> None:
         self.needs_whole_documents = reading.dedup != "none"
 
     def worker_step(self, reading: Reading) -> WorkerStep | None:
@@ -56,10 +59,10 @@ class Deduplicator(Transform):
 
     def before_shards(self, build: Build, first: int) -> None:
         """Work out again the hashes of earlier shards that have been lost."""
-        folder, manifest = build.ledger.folder, build.ledger.manifest
+        folder, manifest = build.folder_state.folder, build.folder_state.manifest
         end = layout.num_hashed_shards(manifest, first)
         unread = range(self._num_earlier_shards if self._num_earlier_shards <= end else 0, end)
-        lost = next((number for number in unread if document_hashes.read(folder, manifest, number) is None), None)
+        lost = next((number for number in unread if layout.read_hash_file(folder, manifest, number) is None), None)
         if lost is not None:
             log.info(
                 "Reading the source of earlier shards again, for the hashes that --dedup needs of their documents."
@@ -67,11 +70,11 @@ class Deduplicator(Transform):
             build.rebuild_on_trial(lost, end)
 
     def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
-        manifest = state.ledger.manifest
+        manifest = state.folder_state.manifest
         if manifest.dedup == "none":
             yield from pieces
             return
-        earlier, seen = self._hashes_before(state.ledger, state.first), HashSet()
+        earlier, seen = self._hashes_before(state.folder_state, state.first), HashSet()
         self._unstored.clear()
         for piece in pieces:
             # A run can begin inside a document. That document belongs to an earlier shard, and must not be dropped.
@@ -88,22 +91,22 @@ class Deduplicator(Transform):
                 self._unstored.append(to_store)
             yield piece.without(np.flatnonzero(is_dropped), _REASONS[manifest.dedup])
 
-    def _hashes_before(self, ledger: Ledger, first: int) -> "HashSet":
-        end = layout.num_hashed_shards(ledger.manifest, first)
+    def _hashes_before(self, folder_state: FolderState, first: int) -> "HashSet":
+        end = layout.num_hashed_shards(folder_state.manifest, first)
         if end < self._num_earlier_shards:
             self._earlier, self._num_earlier_shards = HashSet(), 0
         while self._num_earlier_shards < end:
-            hashes = document_hashes.read(ledger.folder, ledger.manifest, self._num_earlier_shards)
+            hashes = layout.read_hash_file(folder_state.folder, folder_state.manifest, self._num_earlier_shards)
             if hashes is None:
-                path = ledger.folder / document_hashes.name(self._num_earlier_shards)
+                path = folder_state.folder / layout.hash_file_name(self._num_earlier_shards)
                 raise SharderError(f"{path} was deleted or altered during this run. Run the same command again.")
             self._earlier.add(hashes)
             self._num_earlier_shards += 1
         return self._earlier
 
-    def shard_written(self, ledger: Ledger, number: int, shard: Shard) -> None:
-        if layout.num_hashed_shards(ledger.manifest, number + 1) > number:
-            document_hashes.write(ledger.folder, number, shard, self._take_unstored(shard.documents))
+    def shard_written(self, folder_state: FolderState, number: int, shard: Shard) -> None:
+        if layout.num_hashed_shards(folder_state.manifest, number + 1) > number:
+            _write_hashes(folder_state.folder, number, shard, self._take_unstored(shard.documents))
 
     def _take_unstored(self, num_hashes: int) -> Iterator[Hashes]:
         while num_hashes:
@@ -148,7 +151,18 @@ class _HashDocuments(WorkerStep):
     def finish(self, tokens: Tokens) -> Tokens:
         if tokens.summary.part:  # a long document is hashed when its parts are joined
             return tokens
-        return replace(tokens, hashes=hashes_of(tokens.ids, tokens.starts))
+        return replace(tokens, hashes=hash_documents(tokens.ids, tokens.starts))
+
+
+def _write_hashes(folder: Path, number: int, shard: Shard, parts: Iterable[Hashes]) -> None:
+    """Store the hashes of a shard's documents. The file is not synced, since it can be worked out again."""
+    temp_file, digest = files.temp_path(folder), xxhash.xxh3_64()
+    with temp_file.open("wb") as file:
+        for hashes in parts:
+            digest.update(hashes.data)
+            file.write(hashes.data)
+        file.write(layout.hash_file_checksum(digest, shard.sha256))
+    files.publish(temp_file, folder / layout.hash_file_name(number))
 
 
 def _are_duplicates(hashes: Hashes, num_remembered: int, earlier: "HashSet", seen: "HashSet") -> NDArray[np.bool_]:

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, Reading
-from sharder.folder.splitmix import mix
-from sharder.tokenizing.engine import Ids
+from sharder.format.layout import splitmix
+from sharder.format.recipe import Cursor, Reading
+from sharder.tokenizer.engine import Ids
 from sharder.transforms import Transform
 from sharder.transforms.tokens import LeftOut, StreamState, Tokens
 
@@ -31,7 +31,7 @@ _BLOCK_DOCUMENTS = 20_000  # each takes some 200 bytes while its block is put to
 def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
     """A round's documents are sorted by these. Each depends on where its document is, and on no other document."""
     row_key, file_key = np.frombuffer(hashlib.sha256(f"{seed} documents".encode()).digest(), "<u8", 2)
-    return mix(mix(rows.astype(np.uint64) ^ row_key) ^ mix(files.astype(np.uint64) ^ file_key))
+    return splitmix(splitmix(rows.astype(np.uint64) ^ row_key) ^ splitmix(files.astype(np.uint64) ^ file_key))
 
 
 class Shuffle(Transform):
@@ -48,7 +48,7 @@ class Shuffle(Transform):
         return replace(reading, shuffle=bool(self.given), seed=self._seed)
 
     def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
-        seed = state.ledger.manifest.own_recipe.reading.seed
+        seed = state.folder_state.manifest.own_recipe.reading.seed
         parts: list[Tokens] = []
         num_bytes = 0
         with ExitStack() as stack:
@@ -57,7 +57,7 @@ class Shuffle(Transform):
                 num_bytes += piece.ids.nbytes
                 if num_bytes > _MOST_BYTES_IN_MEMORY:
                     # The system's temporary folder may be in memory, but a budget has no room for this file.
-                    place = None if state.ledger.max_disk else state.temporary_folder
+                    place = None if state.folder_state.max_disk else state.temporary_folder
                     overflow = overflow or stack.enter_context(TemporaryFile(dir=place))
                     piece = replace(piece, ids=cast(Ids, _IdsOnDisk(overflow, piece.ids)))
                 parts.append(piece)

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder.errors import SharderError
-from sharder.folder import layout
-from sharder.folder.document_hashes import Hashes, hashes_of
-from sharder.folder.ledger import Ledger
-from sharder.folder.recipe import Cursor
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.layout import Hashes, hash_documents
+from sharder.format.recipe import Cursor
 from sharder.sources import chunks
 from sharder.sources.chunks import Chunk, InRound, TextColumn
-from sharder.tokenizing.engine import EngineReport, Ids
+from sharder.tokenizer.engine import EngineReport, Ids
 
 MOST_EXAMPLES = 5
 LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped
@@ -148,13 +148,13 @@ class Tokens:
 class StreamState:
     """How far the stream has come, in a run that makes shards from the number `first` on."""
 
-    def __init__(self, ledger: Ledger, first: int, temporary_folder: Path, save: Callable[[], None]) -> None:
-        self.ledger = ledger
+    def __init__(self, folder_state: FolderState, first: int, temporary_folder: Path, save: Callable[[], None]) -> None:
+        self.folder_state = folder_state
         self.first = first
         self.temporary_folder = temporary_folder
-        self.start = ledger.manifest.cursor_before(first)
+        self.start = folder_state.manifest.cursor_before(first)
         # Where the next piece that leaves the transforms begins, in tokens from the start of the whole stream.
-        self.position = layout.tokens_before(ledger.manifest, first) - self.start.token
+        self.position = layout.tokens_before(folder_state.manifest, first) - self.start.token
         self._save = save
 
     def following(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
@@ -170,7 +170,7 @@ class StreamState:
         Validation of a shuffled folder ends before the document in which --val-tokens falls, or after the very first
         document. That changes the sizes and the names of the shards around it, so it is saved at once.
         """
-        manifest = self.ledger.manifest
+        manifest = self.folder_state.manifest
         if not manifest.is_shuffled or manifest.val_end is not None or not manifest.val_tokens:
             return
         lengths = np.diff(next_piece.starts, append=len(next_piece.ids))
@@ -218,7 +218,7 @@ def _joined(parts: list[Tokens]) -> Tokens:
     return replace(
         first,
         ids=ids,
-        hashes=hashes_of(ids, first.starts),
+        hashes=hash_documents(ids, first.starts),
         skipped={LOST: np.zeros(sum(part.summary.lost_bytes for part in parts), np.int64)},
         summary=last.summary,
     )

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from sharder.errors import UsageError
-from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import Reading
+from sharder.format.manifest import Manifest
+from sharder.format.recipe import Reading
 from sharder.options import as_strings
 from sharder.sources.chunks import Bad, Chunk, Row
 from sharder.sources.readers.columns import as_printed

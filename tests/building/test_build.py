@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import sharder
 from sharder.building.tokenize import Tokenize
 from sharder.building.writer import TokenStream, write_shard
-from sharder.folder.layout import Slot
-from sharder.folder.recipe import Reading
+from sharder.format.layout import ShardPlan
+from sharder.format.recipe import Reading
 from sharder.sources.chunks import Chunk, Decoded
-from sharder.tokenizing.loading import load
+from sharder.tokenizer.loading import load
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -130,16 +130,16 @@ def test_any_shard_can_be_made_alone_from_its_cursor(tmp_path_factory, work, tex
         return TokenStream(map(work, chunks), token)
 
     def write(source):
-        return write_shard(Slot(0, "", "train", capacity, "npy", "uint16"), folder, source.take(lambda: capacity))
+        return write_shard(ShardPlan(0, "", "train", capacity, "npy", "uint16"), folder, source.take(lambda: capacity))
 
-    whole, drafts = stream(rows_per_chunk[0], 0, 0), []
+    whole, temp_files = stream(rows_per_chunk[0], 0, 0), []
     while whole.has_more():
-        drafts.append(write(whole))
-    written = np.concatenate([np.load(draft.paths[draft.shard.file]) for draft in drafts])
+        temp_files.append(write(whole))
+    written = np.concatenate([np.load(temp_file.paths[temp_file.shard.file]) for temp_file in temp_files])
     assert np.array_equal(written, stream_of(text for text in texts if text is not None))
-    assert sum(draft.shard.skipped.get("null", 0) for draft in drafts) == texts.count(None)
-    for before, draft in pairwise(drafts):
-        assert write(stream(rows_per_chunk[1], before.shard.end.row, before.shard.end.token)).shard == draft.shard
+    assert sum(temp_file.shard.skipped.get("null", 0) for temp_file in temp_files) == texts.count(None)
+    for before, temp_file in pairwise(temp_files):
+        assert write(stream(rows_per_chunk[1], before.shard.end.row, before.shard.end.token)).shard == temp_file.shard
 
 
 def test_stopping_and_extending_gives_the_same_folder(corpus, out):

@@ -9,12 +9,11 @@ import sharder
 from sharder.building.builder import Builder
 from sharder.building.request import preset_request
 from sharder.building.work import ShardRun, Work
-from sharder.folder import index, layout
-from sharder.folder.ledger import Ledger
-from sharder.folder.local import LastRun, RunOptions
-from sharder.folder.manifest import Manifest, Shard
-from sharder.folder.recipe import Cursor, Reading, Recipe, SourceFile, TokenizerRecord
-from sharder.sources.presets import FINEWEB
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.manifest import LastRun, Manifest, RunOptions, Shard
+from sharder.format.recipe import Cursor, Reading, Recipe, SourceFile, TokenizerRecord
+from sharder.sources.arguments import FINEWEB
 
 GB = 10**9
 NOTHING = None
@@ -26,7 +25,7 @@ def request(**options):
 
 
 def folder(status, num_shards, missing=(), evicted=(), max_disk=None, distrust=None, **options):
-    """The ledger and the files of a folder with one validation shard."""
+    """The folder state and the files of a folder with one validation shard."""
     source = replace(request().origin.source, revision="abc123", files=(SourceFile("a.parquet", 10**6),))
     recipe = Recipe(source, Reading(), "fineweb", 1000)
     tokenizer = TokenizerRecord("gpt2", "hash", "pattern")
@@ -34,15 +33,15 @@ def folder(status, num_shards, missing=(), evicted=(), max_disk=None, distrust=N
     manifest = Manifest(recorded, "uint16", 1000, [], tokenizer=tokenizer, recipe=recipe, distrust=distrust)
     present = {"manifest.json": 1, tokenizer.file: 800_000}
     for number in range(num_shards):
-        slot = layout.slot(manifest, number)
-        manifest.shards.append(Shard(slot.file, slot.split, 1000, "", index_sha256="hash", end=Cursor()))
+        shard_plan = layout.plan_shard(manifest, number)
+        manifest.shards.append(Shard(shard_plan.file, shard_plan.split, 1000, "", index_sha256="hash", end=Cursor()))
         if number not in (*missing, *evicted):
-            present |= {slot.file: 2128, index.name(number): 192}
-    return Ledger(Path("out"), manifest, LastRun(RunOptions(**options), status == "building"), max_disk), present
+            present |= {shard_plan.file: 2128, layout.index_name(number): 192}
+    return FolderState(Path("out"), manifest, LastRun(RunOptions(**options), status == "building"), max_disk), present
 
 
-def decide(request, ledger, present):
-    return Builder(request).decide(ledger, present)
+def decide(request, folder_state, present):
+    return Builder(request).decide(folder_state, present)
 
 
 def work(*remake, add=None):
@@ -112,7 +111,7 @@ def with_files(state, **sizes):
     [
         (folder("stopped", 1), {"shard_size": 5}, sharder.SharderError, "--shard-size was 1000 and is now 5"),
         (
-            (Ledger(Path(), Manifest("complete", "uint16", 5, []), LastRun()), {}),
+            (FolderState(Path(), Manifest("complete", "uint16", 5, []), LastRun()), {}),
             {},
             sharder.SharderError,
             "made elsewhere",
@@ -142,6 +141,6 @@ def test_the_shards_that_a_kill_left_unrecorded_are_no_strangers():
 
 
 def test_a_lost_index_makes_its_shard_again():
-    ledger, present = folder("complete", 3)
-    del present[index.name(1)]
-    assert decide(request(), ledger, present) == work((1, 2))
+    folder_state, present = folder("complete", 3)
+    del present[layout.index_name(1)]
+    assert decide(request(), folder_state, present) == work((1, 2))

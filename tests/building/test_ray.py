@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import sharder
+from sharder.concurrency.ray_pool import on_loopback
 from sharder.sources.chunks import CHUNK_BYTES
-from sharder.workers.ray_pool import on_loopback
 from tests.benchmark_text import questions, write_rows
 from tests.helpers import (
     FINEWEB,
@@ -146,7 +146,7 @@ def test_nodes_with_other_versions_or_without_the_source_are_named(cluster, out)
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=older, status=1)
     assert f"has sharder {sharder.__version__}, and this machine 0.0.1" in done.stderr
     blind = patched(
-        "from sharder.workers import ray_pool; check = ray_pool._make_node_check\n"
+        "from sharder.concurrency import ray_pool; check = ray_pool._make_node_check\n"
         "ray_pool._make_node_check = lambda file: check(file + '.elsewhere')"
     )
     assert "cannot see" in cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=blind, status=1).stderr

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder import threads
 from sharder.building import builder
+from sharder.commands.verify import verify
+from sharder.concurrency import threads
+from sharder.concurrency.pool import ProcessPool
 from sharder.folder.lock import has_writer
-from sharder.tools.verify import verify
-from sharder.workers.pool import ProcessPool
 from tests.helpers import (
     SAMPLE,
     assert_same_folder,
@@ -90,7 +90,7 @@ def test_a_lower_max_shards_gives_up_no_recorded_shard(corpus, out):
 
 
 WRONG_ON_ONE_WORD = """
-import sharder.tokenizing.engine as engine, sharder.tokenizing.reference as reference
+import sharder.tokenizer.engine as engine, sharder.tokenizer.reference as reference
 encode = reference.Tiktoken.encode
 reference.Tiktoken.encode = lambda self, text: encode(self, text) + [0] * text.count("zebra")
 engine._CHECK_EVERY_BYTES = 0

@@ -15,7 +15,7 @@ import pytest
 
 import sharder
 from sharder.building import pipeline
-from sharder.folder.ledger import Ledger
+from sharder.folder.state import FolderState
 from tests.helpers import (
     EOT,
     SAMPLE,
@@ -102,14 +102,14 @@ def test_same_bytes_after_a_kill_between_rename_and_record(hub, corpus, fineweb,
 def test_shards_written_at_once_are_recorded_in_order_and_none_after_a_gap(corpus, out, monkeypatch, failing):
     write_shard, finished = pipeline.write_shard, []
 
-    def write_unevenly(slot, folder, parts, keep_cached):
-        draft = write_shard(slot, folder, parts)
-        if slot.number == 3:
+    def write_unevenly(shard_plan, folder, parts, keep_cached):
+        temp_file = write_shard(shard_plan, folder, parts)
+        if shard_plan.number == 3:
             wait_for(lambda: 4 in finished)
-        if slot.number == failing:
+        if shard_plan.number == failing:
             raise OSError(errno.ENOSPC, "No space left on device")
-        finished.append(slot.number)
-        return draft
+        finished.append(shard_plan.number)
+        return temp_file
 
     monkeypatch.setattr(pipeline, "write_shard", write_unevenly)
     monkeypatch.setattr(pipeline.Pipeline, "_most_unfinished", 3)
@@ -129,7 +129,7 @@ def test_many_small_shards_share_a_save_and_survive_a_kill(tmp_path, out, monkey
     cli(*build, out, command=killed_before_recording(300), status=9)
     assert 200 <= num_shards(out) <= 300 and len(list(out.glob("*.npy"))) == 301
     cli_here(*build, out)
-    saves = count_calls(monkeypatch, Ledger, "save")
+    saves = count_calls(monkeypatch, FolderState, "save")
     cli_here(*build, tmp_path / "whole")
     assert_same_folder(out, tmp_path / "whole")
     assert len(saves) < 300 < num_shards(out)
@@ -137,7 +137,7 @@ def test_many_small_shards_share_a_save_and_survive_a_kill(tmp_path, out, monkey
 
 def test_totals_past_two_to_the_32_are_exact(corpus, out):
     shutil.copytree(corpus.built, out)
-    manifest = Ledger.load(out).manifest
+    manifest = FolderState.load(out).manifest
     manifest.shard_size = 2**31 + 1
     manifest.shards = [replace(shard, tokens=2**31 + 1) for shard in manifest.shards[:5]]
     save_manifest(out, manifest)

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import sharder
-from sharder import threads
-from sharder.folder import files, npy
+from sharder.concurrency import threads
+from sharder.folder import files
+from sharder.format import layout
 from tests.helpers import posix_only
 
 
@@ -66,7 +67,7 @@ def test_threads_can_read_npy_headers_at_once():
     def read_many(depth):
         if depth:
             return read_many(depth - 1)
-        return {npy.read_header(io.BytesIO(npy.header("uint16", 7))) for _ in range(200)}
+        return {layout.read_npy_header(io.BytesIO(layout.npy_header("uint16", 7))) for _ in range(200)}
 
     before = gc.get_threshold()
     gc.callbacks.append(let_others_run)

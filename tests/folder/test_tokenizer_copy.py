@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.tools.adopt import adopt
-from sharder.tools.api import repair
-from sharder.tools.formats.identify import Known
+from sharder.building.api import repair
+from sharder.building.token_files import GivenDetails
+from sharder.commands.adopt import adopt
 from tests.helpers import SAMPLE, SAMPLE_TEXTS, cli_here, contents, manifest_of
 
 TOKENIZER = Path(__file__).parents[1] / "fixtures/v1/folder/tokenizer/tokenizer.json"
@@ -49,11 +49,11 @@ def test_a_build_that_makes_no_shard_leaves_no_copy_in_the_way(out, another):
 def test_adopting_again_leaves_theirs_and_uses_it(out, theirs, another):
     before = identity(theirs)
     np.save(out / "a.npy", np.array([298, 1, 2, 298, 3], np.uint16))
-    first = adopt(out, Known(tokenizer=str(theirs), delimiter="298")).manifest
+    first = adopt(out, GivenDetails(tokenizer=str(theirs), delimiter="298")).manifest
     with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
-        adopt(out, Known(tokenizer=str(another), delimiter="298"))
-    assert adopt(out, Known()).manifest == first
-    assert adopt(out, Known(tokenizer="gpt2", delimiter="298")).manifest.tokenizer.name == "gpt2"
+        adopt(out, GivenDetails(tokenizer=str(another), delimiter="298"))
+    assert adopt(out, GivenDetails()).manifest == first
+    assert adopt(out, GivenDetails(tokenizer="gpt2", delimiter="298")).manifest.tokenizer.name == "gpt2"
     assert identity(theirs) == before
 
 

@@ -14,10 +14,10 @@ from pyarrow import feather
 
 import sharder
 from sharder import SharderError
-from sharder.folder.recipe import Cursor
+from sharder.commands.train_tokenizer import _passages
+from sharder.format.recipe import Cursor
 from sharder.sources.chunks import CHUNK_BYTES, documents
-from sharder.sources.readers.unpacking import zstd
-from sharder.tools.train_tokenizer.sample import _passages
+from sharder.sources.readers.stream import zstd
 from tests.helpers import SAMPLE_TEXTS, cli_here, manifest_of, stream_of, tokens_in, write_parquet
 from tests.sources.test_file_types import assert_reads, feed_of, read
 

@@ -19,11 +19,9 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import SharderError, UsageError
-from sharder.folder.recipe import Cursor
+from sharder.format.recipe import Cursor
 from sharder.sources import chunks
-from sharder.sources.readers import stream
-from sharder.sources.readers.parquet import file as parquet
-from sharder.sources.readers.parquet import row_groups
+from sharder.sources.readers import parquet, parquet_footer, stream
 from sharder.transforms.where import parse_conditions
 from tests.helpers import documents_of, feed_of, stream_of, tokens_in, write_parquet
 
@@ -134,7 +132,7 @@ def test_parquet_and_arrow(tmp_path_factory, texts, kind, layout, group_rows):
         with getattr(pa.ipc, f"new_{layout}")(str(path), table.schema) as writer:
             writer.write_table(table, group_rows)
     with (
-        mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 2 if "streamed" in layout else 100),
+        mock.patch.object(parquet_footer, "_MAX_GROUP_ROWS", 2 if "streamed" in layout else 100),
         mock.patch.object(parquet, "CHUNK_BYTES", 150),
     ):
         last = assert_reads(path, texts, 150)[-1]
@@ -305,14 +303,14 @@ def test_a_chunks_own_footer_gives_the_rows_of_any_writer(
     meta = [{"note": "x", "odd": row % 2 == 1} for row in range(len(texts))]
     table = pa.table(others | {"meta": meta, "text": pa.array(texts).cast(kind)})
     pq.write_table(table, path, row_group_size=3, compression=compression, data_page_version=pages, **switches)
-    with mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 1 if is_streamed else 7):
+    with mock.patch.object(parquet_footer, "_MAX_GROUP_ROWS", 1 if is_streamed else 7):
         found = read(path, where="meta.odd==false")
     assert found == [["filtered"] if row % 2 else text for row, text in enumerate(texts)]
 
 
 def test_a_chunk_is_no_larger_for_the_other_row_groups_of_its_file(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", ["some text"] * 3000, group_rows=1)
-    with mock.patch.object(row_groups, "_MAX_GROUP_ROWS", 1):
+    with mock.patch.object(parquet_footer, "_MAX_GROUP_ROWS", 1):
         assert len(pickle.dumps(next(feed_of(path).chunks(Cursor(row=1500))))) < 3000
 
 

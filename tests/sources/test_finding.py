@@ -8,8 +8,8 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.folder.recipe import Reading, Selection
-from sharder.sources import finding
+from sharder.format.recipe import Reading, Selection
+from sharder.sources import locate
 from tests.helpers import C4_FILES, cli_here, make_texts, manifest_of, posix_only, stream_of, tokens_in, write_jsonl
 
 
@@ -21,7 +21,7 @@ def plant(root, *names, text="x"):
 
 
 def found(name, file_type=None, out=None, **selection):
-    source = finding.find([str(name)], Selection(**selection), Reading(file_type=file_type), out).source
+    source = locate.find_local_files([str(name)], Selection(**selection), Reading(file_type=file_type), out).source
     return [file.path for file in source.files]
 
 
@@ -132,7 +132,7 @@ def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path):
 
 
 def test_a_stray_file_that_stopped_a_build_can_be_excluded(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
     texts, options = make_texts(20), {"out": out, "shard_size": 1000, "val_tokens": 0}
     write_jsonl(tmp_path / "in/a/a.jsonl", texts)
     plant(tmp_path / "in", "b/meta.jsonl", text='{"id": "x"}')

@@ -10,9 +10,9 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.remote.hub import connection
-from sharder.remote.retry import RetryPolicy
-from sharder.remote.storage import Fetching
+from sharder.storage.files import DownloadOptions
+from sharder.storage.hub import HubClient, HubEnvironment
+from sharder.storage.retry import RetryPolicy
 from tests.helpers import (
     FINEWEB,
     SAMPLE,
@@ -48,15 +48,15 @@ def write(path, texts):
 @pytest.fixture
 def small_parts(monkeypatch):
     """So that shards are recorded before the file's end is fetched."""
-    for module in ("chunks", "readers.stream", "readers.parquet.file"):
+    for module in ("chunks", "readers.stream", "readers.parquet"):
         monkeypatch.setattr(f"sharder.sources.{module}.CHUNK_BYTES", 100_000)
-    for module in ("sources.file_feed", "remote.read_ahead"):
+    for module in ("sources.file_feed", "storage.files"):
         monkeypatch.setattr(f"sharder.{module}.RANGE_BYTES", 400_000)
-    monkeypatch.setattr("sharder.remote.read_ahead._SMALLEST_BLOCK_BYTES", 400_000)
-    monkeypatch.setattr("sharder.sources.readers.parquet.row_groups.MAX_GROUP_BYTES", 400_000)
-    monkeypatch.setattr("sharder.sources.shuffle.pieces.PORTION_BYTES", 100_000)
-    monkeypatch.setattr("sharder.sources.shuffle.rounds.ROUND_BYTES", 200_000)
-    monkeypatch.setattr("sharder.building.preview._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.storage.files._SMALLEST_BLOCK_BYTES", 400_000)
+    monkeypatch.setattr("sharder.sources.readers.parquet_footer.MAX_GROUP_BYTES", 400_000)
+    monkeypatch.setattr("sharder.sources.shuffle_rounds.PORTION_BYTES", 100_000)
+    monkeypatch.setattr("sharder.sources.shuffle_rounds.ROUND_BYTES", 200_000)
+    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_certificates_are_checked_and_loaded_once(corpus, tmp_path, monkeypatch)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with Hub(tls=context) as hub:
         hub.publish(FINEWEB, corpus.repo)
-        client = connection.HubClient(connection.HubEnvironment(hub.url), Fetching())
+        client = HubClient(HubEnvironment(hub.url), DownloadOptions())
         monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", None)
         client.get(f"{hub.url}/api/datasets/{FINEWEB}", "it").close()
         with pytest.raises(SharderError, match="certificate of localhost.* is not trusted"):

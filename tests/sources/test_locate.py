@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.folder.recipe import Reading, Selection
-from sharder.sources import chunks, finding
+from sharder.format.recipe import Reading, Selection
+from sharder.sources import chunks, locate
 from sharder.sources.readers import stream
 from tests.helpers import (
     C4_FILES,
@@ -42,7 +42,7 @@ def test_files_are_found_in_one_order_and_the_rest_reported(tmp_path, caplog):
 
     def found(*patterns):
         names = [str(root / each) for each in patterns]
-        return [file.path for file in finding.find(names, Selection(), Reading(), root / "out").source.files]
+        return [file.path for file in locate.find_local_files(names, Selection(), Reading(), root / "out").source.files]
 
     assert found(".") == names
     assert "README.md, photo.jpg" in caplog.text

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import SharderError
-from sharder.folder.recipe import Cursor
+from sharder.format.recipe import Cursor
 from sharder.sources.chunks import Undecoded, documents
-from sharder.sources.readers.parquet import plain_text
-from sharder.tokenizing.joined import MARKER
+from sharder.sources.readers import parquet_pages
+from sharder.tokenizer.joined import MARKER
 from tests.helpers import feed_of, make_texts, stream_of, tokens_in
 
 PIECES = ["", "a", "word " * 30, "é", "字", "🙂", MARKER, "\0\0\0\0", "\x04\0\0\0"]
@@ -51,7 +51,7 @@ def chunks_of(path, **reading):
 
 def is_tuned(chunk):
     decoder = chunk.content.decoder
-    return bool(decoder.plain) and plain_text.texts_of(chunk.content.data, decoder.plain) is not None
+    return bool(decoder.plain) and parquet_pages.texts_of(chunk.content.data, decoder.plain) is not None
 
 
 def outcome(chunk, reading):
@@ -185,7 +185,7 @@ def test_a_page_that_fails_its_checksum_is_refused(tmp_path, out):
 def test_indices_that_stand_for_too_much_text_are_left_to_arrow(tmp_path, monkeypatch):
     (chunk,) = chunks_of(write(tmp_path / "a.parquet", ["a" * 1000, "b"] * 10))
     assert is_tuned(chunk)
-    monkeypatch.setattr(plain_text, "_MOST_UNPACKED_BYTES", 5000)
+    monkeypatch.setattr(parquet_pages, "_MOST_UNPACKED_BYTES", 5000)
     assert not is_tuned(chunk)
 
 

@@ -8,10 +8,9 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.building import preview
+from sharder.building import plan
 from sharder.sources import chunks, sample
-from sharder.sources.readers import stream
-from sharder.sources.readers.parquet import file as parquet
+from sharder.sources.readers import parquet, stream
 from tests.helpers import cli_here, feed_of, make_texts, manifest_of, stream_of, tokens_in, write_parquet
 
 TEXTS = make_texts(1000, words=20)
@@ -24,11 +23,11 @@ def _small_samples(monkeypatch):
     """Make a source of 120 kB stand for one that is far larger than its samples."""
     for module in (chunks, stream, parquet):
         monkeypatch.setattr(module, "CHUNK_BYTES", 2000)
-    monkeypatch.setattr(preview, "_SAMPLE_BYTES", 5000)
+    monkeypatch.setattr(plan, "_SAMPLE_BYTES", 5000)
     monkeypatch.setattr(sample, "_WINDOW_BYTES", 1000)
     monkeypatch.setattr(sample, "PORTION_BYTES", 1000)
     monkeypatch.setattr(sample, "_MOST_GROUP_BYTES", 8000)
-    monkeypatch.setattr("sharder.sources.readers.unpacking._GZIP_BLOCK_BYTES", 100)
+    monkeypatch.setattr("sharder.sources.readers.stream._GZIP_BLOCK_BYTES", 100)
 
 
 def source_of(kind, folder):

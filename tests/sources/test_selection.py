@@ -10,9 +10,12 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.folder.recipe import SourceFile
-from sharder.sources.items.files import locate_items, pinned
-from sharder.sources.remote_files import RemoteListing
+from sharder.format.recipe import SourceFile
+from sharder.sources.origins import RemoteListing
+from sharder.transforms.decontaminate.examples import locate_examples, pinned
+from tests.building.remotes.conftest import (
+    s3_port,  # noqa: F401 (they are fixtures)
+)
 from tests.helpers import cli_here, make_texts, manifest_of, stream_of, tokens_in, write_jsonl
 from tests.sources.trees import (
     CARD,
@@ -26,7 +29,6 @@ from tests.sources.trees import (
     saved_splits_in,
     tokenizer_in,
 )
-from tests.travel.conftest import bucket, s3_port  # noqa: F401 (they are fixtures)
 
 IN_A_BUCKET = pytest.param("bucket", marks=pytest.mark.slow)
 
@@ -183,7 +185,7 @@ def test_a_begun_folder_goes_on_in_a_table_of_json_files(tmp_path, out):
 @pytest.mark.parametrize("copy_to_place", ["disk", "hub", IN_A_BUCKET], indirect=True)
 def test_a_benchmark_gives_all_its_splits(copy_to_place, tmp_path):
     source = copy_to_place(plant(tmp_path / "set", {"README.md": CARD, "z.jsonl": "z", "held/b.jsonl": "b"}))
-    assert {file.path for file in pinned(locate_items(source)).origin.source.files} >= {"held/b.jsonl", "z.jsonl"}
+    assert {file.path for file in pinned(locate_examples(source)).origin.source.files} >= {"held/b.jsonl", "z.jsonl"}
 
 
 def test_a_name_that_is_both_a_file_and_a_folder_is_refused():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sharder import SharderError
 from sharder.options import SourceOptions, check_options
+from sharder.sources.arguments import parse_reading, parse_selection
 from sharder.sources.locate import Names, locate
-from sharder.sources.settings import parse_reading, parse_selection
 
 CARD = """---
 configs:
@@ -136,7 +136,7 @@ def outcome(top, glob="", **options):
     try:
         origin = locate(Names([f"{top}/{glob}" if glob else top]), parse_selection(options), reading, None)
         origin = origin.pin(None, reading)
-        origin.refuse_doubts(reading)
+        origin.refuse_problems(reading)
     except SharderError as error:
         said = str(error).replace("\\", "/").replace(top, "TOP")
         if re.match("No file or folder matches|There are no files at", said):

@@ -11,10 +11,10 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.remote import retry
-from sharder.remote.locations import open_remote, open_writable
-from sharder.remote.remote import Entry, Publication, Upload
-from sharder.remote.storage import Fetching
+from sharder.storage import retry
+from sharder.storage.addresses import open_storage, open_writable
+from sharder.storage.files import DownloadOptions
+from sharder.storage.interface import Entry, Publication, Upload
 from tests.helpers import FINEWEB, SAMPLE, cli, patched, write_jsonl
 
 LINES = b'{"text": "one"}\n{"text": "two"}\n'
@@ -30,7 +30,7 @@ def no_retries(monkeypatch):
 
 def open_bucket(scheme="s3"):
     """Open it as a long run has it, which would retry for the full time."""
-    return open_remote(f"{scheme}://tests", Fetching(waits_for_network=True))
+    return open_storage(f"{scheme}://tests", DownloadOptions(waits_for_network=True))
 
 
 @pytest.mark.parametrize("name", ["in", "in/a.jsonl"], ids=["listed", "named"])
@@ -82,7 +82,7 @@ def test_a_loop_of_redirects_is_not_waited_out(https_server, no_retries):
 
 def test_a_file_server_that_refuses_new_signatures_is_not_waited_out(hub, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_CONTACT_SECONDS", 0.3)
-    with closing(open_remote(f"hf://datasets/{FINEWEB}", Fetching())) as storage:
+    with closing(open_storage(f"hf://datasets/{FINEWEB}", DownloadOptions())) as storage:
         file = storage.open(storage.listing()[0])
         assert file.read(0, 4) == b"PAR1"
         hub.refusal = lambda seen: (403, {}) if seen.kind == "cdn" else None
@@ -186,7 +186,7 @@ def push_by_xet(on_hub, corpus, tmp_path, status):
     pytest.importorskip("hf_xet")
     env = {"HF_HUB_DISABLE_XET": "0", "HF_XET_TELEMETRY_ENABLED": "0", "HF_HOME": str(tmp_path / "home")}
     env |= {"HF_XET_DATA_DEFAULT_CAS_ENDPOINT": on_hub.hub.cdn_url, "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
-    command = patched("from sharder.remote import retry; retry.RETRY_SECONDS = 2")
+    command = patched("from sharder.storage import retry; retry.RETRY_SECONDS = 2")
     return cli("push", corpus.built, on_hub.url, command=command, env=env, status=status).stderr
 
 

@@ -10,14 +10,13 @@ from dataclasses import replace
 import pytest
 
 from sharder import SharderError
-from sharder.folder.recipe import Cursor, Reading, Selection, Source
-from sharder.remote.failures import ChangedError
-from sharder.remote.locations import open_remote, open_source_storage
-from sharder.remote.read_ahead import Prefetcher
-from sharder.remote.storage import Fetching, File
+from sharder.building import offer
+from sharder.format.recipe import Cursor, Reading, Selection, Source
 from sharder.sources.file_feed import FileFeed
 from sharder.sources.readers.text import between_words
-from sharder.tools.pulling import download
+from sharder.storage.addresses import open_source_storage, open_storage
+from sharder.storage.errors import ChangedError
+from sharder.storage.files import DownloadOptions, File, Prefetcher
 from tests.helpers import FINEWEB, cli
 
 NAMES = [f"sample/10BT/00{number}_00000.parquet" for number in range(3)]
@@ -34,19 +33,19 @@ def source(request, corpus):
         server = request.getfixturevalue(f"{request.param}_server")
         server.respond = lambda asked: asked.send_file((corpus.repo / asked.path.removeprefix("/tests/")).read_bytes())
         source = Source("remote", f"{server.url}/tests" if request.param == "https" else "s3://tests")
-    with closing(open_source_storage(source, Fetching())) as storage:
+    with closing(open_source_storage(source, DownloadOptions())) as storage:
         return replace(source, files=tuple(map(storage.find, NAMES)))
 
 
 def test_any_range_of_a_recorded_file_is_read(source, corpus):
-    with closing(open_source_storage(source, Fetching())) as storage:
+    with closing(open_source_storage(source, DownloadOptions())) as storage:
         data = (corpus.repo / NAMES[1]).read_bytes()
         assert storage.open(source.files[1]).read(7, len(data)) == data[7:]
         assert storage.bytes_received() == (len(data) - 7 if storage.is_remote else 0)
 
 
 def test_another_process_fetches_chunks_by_itself(source, corpus, tmp_path):
-    with closing(open_source_storage(source, Fetching())) as storage:
+    with closing(open_source_storage(source, DownloadOptions())) as storage:
         feed = FileFeed(source, Reading(), between_words, storage)
         chunks = list(feed.chunks(Cursor()))
         assert len(pickle.dumps(storage)) < 1000 and len(pickle.dumps(chunks[0].content.file)) < 1500
@@ -67,7 +66,7 @@ def test_listings_are_sorted_and_stay_within_their_folder(request, kind):
     place = request.getfixturevalue(kind)
     for name in ("b/c/2", "b/1", "bc/3", "a"):
         place.put(name, name.encode())
-    with closing(open_remote(place.url, Fetching())) as storage:
+    with closing(open_storage(place.url, DownloadOptions())) as storage:
 
         def names(*arguments, **options):
             return [entry.path for entry in storage.listing(*arguments, **options)]
@@ -82,9 +81,9 @@ def test_listings_are_sorted_and_stay_within_their_folder(request, kind):
 def test_a_hub_source_stays_at_its_commit(hub, corpus):
     first = hub.heads[FINEWEB]
     newer = hub.publish(FINEWEB, {"other": corpus.repo / NAMES[0]})
-    with closing(open_source_storage(Source("hub", FINEWEB, first), Fetching())) as storage:
+    with closing(open_source_storage(Source("hub", FINEWEB, first), DownloadOptions())) as storage:
         assert [entry.path for entry in storage.listing()] == NAMES
-    with closing(open_source_storage(Source("hub", FINEWEB, None, Selection("main")), Fetching())) as storage:
+    with closing(open_source_storage(Source("hub", FINEWEB, None, Selection("main")), DownloadOptions())) as storage:
         assert storage.commit == newer
 
 
@@ -118,9 +117,9 @@ DATA = os.urandom(100_000)
 @pytest.fixture(params=["path", "https", "bucket"])
 def copied_over(request, tmp_path, monkeypatch):
     """A function that downloads DATA from a storage, where `replacement` is copied over it after the first block."""
-    monkeypatch.setattr(download, "RANGE_BYTES", 10_000)
-    monkeypatch.setattr("sharder.remote.read_ahead._block_bytes", lambda file: 10_000)
-    monkeypatch.setattr("sharder.remote.ranges.NetworkStorage.ranges_ahead", lambda *_: 1)
+    monkeypatch.setattr(offer, "RANGE_BYTES", 10_000)
+    monkeypatch.setattr("sharder.storage.files._block_bytes", lambda file: 10_000)
+    monkeypatch.setattr("sharder.storage.network.NetworkStorage.ranges_ahead", lambda *_: 1)
     (path := tmp_path / "there/a").parent.mkdir()
     path.write_bytes(DATA)
     os.utime(path, (1, 1))
@@ -133,8 +132,8 @@ def copied_over(request, tmp_path, monkeypatch):
 
     def download_while_copying(replacement, sha256=hashlib.sha256(DATA).hexdigest()):  # noqa: B008
         replacements = [replacement]
-        with closing(open_remote(url, Fetching())) as storage:
-            file = download.Download(storage, tmp_path / "here", storage.find("a"), sha256)
+        with closing(open_storage(url, DownloadOptions())) as storage:
+            file = offer.Download(storage, tmp_path / "here", storage.find("a"), sha256)
             return file.finish(lambda count: count and replacements and path.write_bytes(replacements.pop()))
 
     return download_while_copying

@@ -1,1 +1,1 @@
-"""A reader for each file type. Each cuts a file into chunks, and decodes a chunk into rows."""
+"""Read each file type. A reader cuts a file into chunks, and decodes a chunk into rows."""

@@ -1,4 +1,4 @@
-"""Arrow batches as rows, and Arrow files in both the stream and the file layout."""
+"""Turn Arrow batches into rows, and read Arrow files in both the stream layout and the file layout."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, Reading
-from sharder.remote.read_ahead import Reader
-from sharder.remote.storage import File
+from sharder.format.recipe import Cursor, Reading
 from sharder.sources.chunks import Bad, Chunk, Record, Row, TextColumn, as_text, in_chunks
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds, NarrowFloat, as_printed
+from sharder.storage.files import File, Reader
 
 BATCH_ROWS = 128
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}

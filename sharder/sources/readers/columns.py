@@ -1,18 +1,21 @@
-"""Which of a file's columns holds the text, and which ones --where tests."""
+"""Choose the column that holds the text, and find the columns that --where tests.
+
+JSON files and Python iterables give records, which are dicts or bare strings. Their keys count as columns.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
 import numpy as np
 
-from sharder.doubts import Doubt, refuse
 from sharder.errors import SharderError
-from sharder.folder.recipe import Reading
-from sharder.sources.chunks import TextColumn
+from sharder.format.recipe import Reading
+from sharder.options import InputProblem, refuse_unless_allowed
+from sharder.sources.chunks import Bad, Row, TextColumn, as_text, texts_in
 from sharder.units import some
 
 _LIKELY_NAMES = ("content", "contents", "body", "document", "raw_content", "article", "story", "code", "sentence")
@@ -34,6 +37,13 @@ _ONLY_PLAIN_TEXT = (
 
 Holds = Literal["strings", "lists", "columns", "other", "nulls"]
 
+NarrowFloat = type[np.float16] | type[np.float32]
+
+_ABSENT = object()
+_MOST_DEPTH = 10
+# Where records disagree on what a column holds, the one that comes last here counts.
+_PRECEDENCE: tuple[Holds, ...] = ("nulls", "other", "columns", "lists", "strings")
+
 
 @dataclass(frozen=True)
 class Column:
@@ -49,7 +59,7 @@ class Column:
         return ".".join(self.path)
 
 
-class DoubtfulColumnError(SharderError):
+class AmbiguousColumnError(SharderError):
     """A file has one column of strings, which is probably not its text."""
 
     def __init__(self, message: str, column: str = "") -> None:
@@ -94,7 +104,7 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], are_keys
     if len(strings) != 1 or reading.column:
         raise SharderError(_no_text_column(file, reading, columns, ""))
     if objection := _objection_to(strings[0], columns):
-        raise DoubtfulColumnError(_no_text_column(file, reading, columns, f", and {objection}"), strings[0].name)
+        raise AmbiguousColumnError(_no_text_column(file, reading, columns, f", and {objection}"), strings[0].name)
     return TextColumn(strings[0].name, is_unusual=True)
 
 
@@ -124,7 +134,7 @@ def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
             f"{file} has several of the --column names. Only {chosen!r} would be read, and not "
             f"{some(map(repr, others))}: the names are alternatives. To have them all, join them with --map."
         )
-        refuse([Doubt("several-columns", message)], reading.allow)
+        refuse_unless_allowed([InputProblem("several-columns", message)], reading.allow)
 
 
 def _refuse_short_column(file: str, reading: Reading, guessed: Column, columns: Sequence[Column]) -> None:
@@ -136,7 +146,7 @@ def _refuse_short_column(file: str, reading: Reading, guessed: Column, columns: 
             f"{file} would be read from its column {guessed.name!r}, but {longest.name!r} holds far more text in the "
             "first rows. Name the column that you want with --column."
         )
-        refuse([Doubt("short-column", message)], reading.allow)
+        refuse_unless_allowed([InputProblem("short-column", message)], reading.allow)
 
 
 def _objection_to(only_strings: Column, columns: Sequence[Column]) -> str | None:
@@ -199,9 +209,6 @@ def tested_columns(file: str, reading: Reading, columns: Sequence[Column]) -> tu
     return tuple(tested)
 
 
-NarrowFloat = type[np.float16] | type[np.float32]
-
-
 def as_printed(value: object, stored_as: NarrowFloat | None = None) -> object:
     """Return any number as the int or float that it prints as. Other values stay as they are.
 
@@ -221,3 +228,102 @@ def as_printed(value: object, stored_as: NarrowFloat | None = None) -> object:
     if isinstance(value, Decimal):
         return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
     return value
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What is read of a record: its text or the whole row, and the values that --where tests.
+
+    Of a text, `kept` has the names that it may go by, and the first that a record has counts. Of whole rows, it has
+    their keys, or none for all.
+    """
+
+    kept: tuple[str, ...]
+    tested: tuple[str, ...]
+    whole_rows: bool
+    column: TextColumn | None = None  # None for whole rows, or if the first records are bare strings
+
+    def row(self, number: int, record: object) -> Row:
+        if isinstance(record, Bad):
+            return number, record, ()
+        if not isinstance(record, dict):
+            return number, {"text": record} if self.whole_rows else as_text(record), [None] * len(self.tested)
+        values = [_look_up(record, name, otherwise=None) for name in self.tested]
+        if self.whole_rows:
+            return number, {name: record.get(name) for name in self.kept} if self.kept else record, values
+        for name in self.kept:
+            if (text := _look_up(record, name, otherwise=_ABSENT)) is not _ABSENT:
+                return number, as_text(text), values
+        return number, Bad(f"the record has no {self.kept[0]!r}"), values
+
+
+def _look_up(record: dict[object, object], name: str, otherwise: object) -> object:
+    """By a key, or by a path of keys with dots between them."""
+    if name in record:
+        return record[name]
+    keys = [key for key in record if isinstance(key, str)]
+    if found := named(name, keys):
+        return record[found[0]]
+    for key in keys:
+        if name[: len(key) + 1].casefold() == f"{key}.".casefold():
+            inner = record[key]
+            if inner is None:
+                return None
+            if isinstance(inner, dict):
+                return _look_up(inner, name[len(key) + 1 :], otherwise)
+    return otherwise
+
+
+def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
+    """Choose the text's key and those that --where tests, judging by a sample of the first records."""
+    objects = [record for record in sample if isinstance(record, dict)]
+    if not objects and not (sample and reading.where):
+        by_default = () if reading.whole_rows else ("text",)
+        return Keys(reading.column or by_default, reading.tested_columns, reading.whole_rows)
+    found = _columns_of(objects)
+    if reading.whole_rows:
+        kept = kept_columns(name, reading, found) if reading.column else ()
+        return Keys(_names(kept), _names(tested_columns(name, reading, found)), whole_rows=True)
+    text = text_column(name, reading, found, are_keys=True)
+    if len(reading.column) > 1:
+        for record in objects:
+            filled = [each.name for each in _columns_in(record, ()) if each.holds != "nulls"]
+            refuse_rivals(name, reading, filled)
+    if reading.on_error == "fail":  # otherwise later records may still hold text there
+        check_holds_text(name, by_name(text.name, found), found)
+    tested = _names(tested_columns(name, reading, found))
+    return Keys((text.name, *reading.column), tested, whole_rows=False, column=text)
+
+
+def _names(found: Iterable[Column]) -> tuple[str, ...]:
+    return tuple(column.name for column in found)
+
+
+def _columns_of(records: Iterable[dict[object, object]]) -> list[Column]:
+    merged: dict[tuple[str, ...], Column] = {}
+    for record in records:
+        for column in _columns_in(record, ()):
+            if known := merged.get(column.path):
+                holds = max(known.holds, column.holds, key=_PRECEDENCE.index)
+                is_list_of_text = known.is_list_of_text or column.is_list_of_text
+                column = Column(column.path, holds, known.num_bytes + column.num_bytes, is_list_of_text)
+            merged[column.path] = column
+    return list(merged.values())
+
+
+def _columns_in(record: dict[object, object], outer: tuple[str, ...]) -> Iterator[Column]:
+    for key, value in record.items():
+        path = (*outer, str(key))
+        if isinstance(value, str):
+            yield Column(path, "strings", len(value))
+        elif isinstance(value, list | tuple | np.ndarray):
+            items = list(value) if np.iterable(value) else []
+            yield Column(path, "lists", sum(len(str(item)) + 1 for item in items), any(texts_in(items[:1])))
+        elif isinstance(value, dict) and len(path) < _MOST_DEPTH:
+            inner = list(_columns_in(value, path))
+            yield Column(path, "columns", sum(each.num_bytes for each in inner if each.holds != "columns"))
+            yield from inner
+        elif isinstance(value, bytes) and not outer:  # which may be the text
+            yield Column(path, "other", len(value))
+        else:
+            yield Column(path, "nulls" if value is None else "other")

@@ -1,15 +1,15 @@
-"""Plain text: a file is one document, or one a line, or is split at a separator."""
+"""Read plain text. A file is one document, has one document on each line, or is split at a separator."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from sharder.errors import SharderError
-from sharder.folder.recipe import Cursor, Reading
-from sharder.remote.storage import File
+from sharder.format.recipe import Cursor, Reading
 from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
 from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
+from sharder.storage.files import File
 
 _OVERLAP_BYTES = 1 << 14
 

@@ -10,19 +10,19 @@ from functools import cached_property
 from typing import Any
 
 from sharder import units
+from sharder.concurrency.pool import release_freed_memory
 from sharder.errors import SharderError
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest
-from sharder.folder.recipe import ItemFile, Reading, Recipe
+from sharder.folder.state import FolderState
+from sharder.format.manifest import Manifest
+from sharder.format.recipe import ExampleFile, Reading, Recipe
 from sharder.options import as_strings
 from sharder.paths import quoted
 from sharder.sources.chunks import Chunk
-from sharder.sources.items.files import ItemSource, locate_items, pinned, read_index
-from sharder.sources.items.index import ItemIndex
 from sharder.sources.origins import origin_of
 from sharder.transforms import Description, Transform, WorkerStep
+from sharder.transforms.decontaminate.examples import ExampleSource, locate_examples, pinned, read_index
+from sharder.transforms.decontaminate.index import ExampleIndex
 from sharder.transforms.tokens import MOST_EXAMPLES
-from sharder.workers.resources import release_freed_memory
 
 _INDEX_BYTES_PER_BYTE = 8  # of a benchmark's files, in each worker
 _MATCHES_SHOWN = 3
@@ -41,7 +41,7 @@ class Decontaminate(Transform):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._sources = [locate_items(name) for name in dict.fromkeys(as_strings(self.given))]
+        self._sources = [locate_examples(name) for name in dict.fromkeys(as_strings(self.given))]
 
     def configure(self, reading: Reading, begun: Reading | None) -> Reading:
         return reading
@@ -57,14 +57,14 @@ class Decontaminate(Transform):
         if added := [name for name in now if name not in before]:
             yield f"--decontaminate {units.some(added)} was not given"
 
-    def _given_for(self, recorded: ItemFile) -> list[ItemSource]:
+    def _given_for(self, recorded: ExampleFile) -> list[ExampleSource]:
         return [each for each in self._sources if not any(each.origin.differences(recorded.source, trust_ends=True))]
 
-    def open(self, reading: Reading, ledger: Ledger | None) -> None:
-        recorded = ledger.manifest.own_recipe.decontaminate if ledger else ()
+    def open(self, reading: Reading, folder_state: FolderState | None) -> None:
+        recorded = folder_state.manifest.own_recipe.decontaminate if folder_state else ()
         if not self._sources:
             self._sources = _confirmed(recorded)
-        elif ledger and ledger.manifest.shards:  # local files may have moved
+        elif folder_state and folder_state.manifest.shards:  # local files may have moved
             self._sources = [pinned(self._given_for(each)[0], each.source) for each in recorded]
         else:
             self._sources = list(map(pinned, self._sources))
@@ -73,7 +73,7 @@ class Decontaminate(Transform):
         return _INDEX_BYTES_PER_BYTE * sum(each.origin.source.size for each in self._sources)
 
     @cached_property
-    def _index(self) -> ItemIndex:
+    def _index(self) -> ExampleIndex:
         index = read_index(self._sources)
         release_freed_memory()
         return index
@@ -84,10 +84,10 @@ class Decontaminate(Transform):
     def record(self, recipe: Recipe) -> Recipe:
         index = self._index
         benchmarks = tuple(
-            ItemFile(
+            ExampleFile(
                 source.name,
                 source.origin.source,
-                items=index.num_rows(index.items_of(number)),
+                items=index.num_rows(index.examples_of(number)),
                 too_short=index.num_rows(index.too_short(number)),
                 with_common_text=index.num_rows(index.with_common_text(number)),
             )
@@ -128,7 +128,7 @@ class Decontaminate(Transform):
 TRANSFORM = Decontaminate
 
 
-def _confirmed(recorded: Sequence[ItemFile]) -> list[ItemSource]:
+def _confirmed(recorded: Sequence[ExampleFile]) -> list[ExampleSource]:
     """Return the recorded benchmarks, or raise if their files have changed."""
     sources = []
     for each in recorded:
@@ -138,13 +138,13 @@ def _confirmed(recorded: Sequence[ItemFile]) -> list[ItemSource]:
                 f"build command with --decontaminate {quoted(each.name)}."
             )
         origin = origin_of(each.source).confirm(range(len(each.source.files)), trust_ends=True)
-        sources.append(ItemSource(each.name, origin))
+        sources.append(ExampleSource(each.name, origin))
     return sources
 
 
 @dataclass(frozen=True)
 class _DropMatches(WorkerStep):
-    index: ItemIndex
+    index: ExampleIndex
 
     def leave_out(self, texts: Iterable[bytes], chunk: Chunk) -> dict[int, tuple[str, str | None]]:
         """Count each text for the first benchmark that it matches."""

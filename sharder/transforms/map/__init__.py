@@ -1,32 +1,50 @@
 """--map: the user's function from a row to its text.
 
 The hard part is to keep a folder from being made half by one function and half by another. So the function is first
-tested on the source's first rows (function_check.py). The workers see what it imports and opens (dependencies.py), and
-the user's cache folder keeps that for later runs (given_functions.py). If anything may have changed, the recorded
-shards are rebuilt on trial before the folder is continued.
+tested on the source's first rows. The workers see what it imports and opens (dependencies.py), and the user's cache
+folder keeps that for later runs (user_cache.py). If anything may have changed, the recorded shards are rebuilt on trial
+before the folder is continued. function.py and pickling.py bring the function to the workers.
 """
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, cast
 
-from sharder.folder.ledger import Ledger
-from sharder.folder.manifest import Manifest, Shard
-from sharder.folder.recipe import Reading, Recipe
+import xxhash
+
+from sharder.concurrency import threads
+from sharder.concurrency.pool import ProcessPool, Task
+from sharder.errors import SharderError
+from sharder.folder.state import FolderState
+from sharder.format.manifest import Manifest, Shard
+from sharder.format.recipe import Reading, Recipe
 from sharder.options import changed_flags
-from sharder.safe_text import get_logger
-from sharder.sources.chunks import Chunk, Row
+from sharder.sources.chunks import Bad, Chunk, Row
+from sharder.terminal import get_logger
 from sharder.transforms import Build, Description, Transform, WorkerStep
-from sharder.transforms.map import dependencies, given_functions
-from sharder.transforms.map.function_check import checking
-from sharder.transforms.map.row_function import RowFunction, is_mappable, mapped, parse_function
+from sharder.transforms.map import dependencies, user_cache
+from sharder.transforms.map.function import Function, RowFunction, is_mappable, mapped, parse_function
 from sharder.transforms.tokens import StreamState, Tokens
+from sharder.transforms.where import FilterRows
 
 log = get_logger(__name__)
 
 _REASON = "dropped"
+
+_ROWS_TRIED = 500
+_NOT_OF_THE_ROW_ALONE = (
+    ", so its shards could never be made again. Make it depend on the row alone: seed any randomness from the row, "
+    "sort any set, and keep nothing between calls. To leave out copies, use --dedup all."
+)
+_NOT_AS_IN_THE_CALLER = (
+    " here and in a worker. A worker imports installed libraries afresh, so it does not see a setting that your "
+    "script has changed in one. Change that setting inside the function."
+)
 
 
 class Map(Transform):
@@ -42,7 +60,7 @@ class Map(Transform):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._known_function = None if self.given is None else parse_function(self.given)
-        self._recorder: given_functions.DependencyRecorder | None = None
+        self._recorder: user_cache.DependencyRecorder | None = None
         self._is_tried = False  # whether the function has given a recorded shard in this run
 
     @property
@@ -50,8 +68,8 @@ class Map(Transform):
         assert self._known_function
         return self._known_function
 
-    def _dependencies(self, ledger: Ledger) -> given_functions.DependencyRecorder:
-        self._recorder = self._recorder or given_functions.DependencyRecorder(ledger, self._function)
+    def _dependencies(self, folder_state: FolderState) -> user_cache.DependencyRecorder:
+        self._recorder = self._recorder or user_cache.DependencyRecorder(folder_state, self._function)
         return self._recorder
 
     def configure(self, reading: Reading, begun: Reading | None) -> Reading:
@@ -63,20 +81,20 @@ class Map(Transform):
         if (before is None) != (now is None):
             yield from changed_flags(map=(before and before.name, now and now.name))
 
-    def wants_trial(self, ledger: Ledger, can_read_source: bool, is_dry_run: bool) -> bool:
+    def wants_trial(self, folder_state: FolderState, can_read_source: bool, is_dry_run: bool) -> bool:
         """A finished folder does not download its source again just because too little is known of the function."""
         if self._known_function is None:
             return False
-        may_write = not is_dry_run and os.access(ledger.folder, os.W_OK)
-        if can_read_source and may_write and given_functions.is_quick_to_check(ledger):
+        may_write = not is_dry_run and os.access(folder_state.folder, os.W_OK)
+        if can_read_source and may_write and user_cache.is_quick_to_check(folder_state):
             return True
-        return given_functions.may_have_changed(ledger, self._function, if_unknown=can_read_source)
+        return user_cache.may_have_changed(folder_state, self._function, if_unknown=can_read_source)
 
-    def open(self, reading: Reading, ledger: Ledger | None) -> None:
+    def open(self, reading: Reading, folder_state: FolderState | None) -> None:
         if self._known_function is None:  # `resume` needs no --map where this user has given it before
-            assert ledger
-            self._known_function = given_functions.recall(ledger)
-        self._is_tried = not (ledger and ledger.manifest.shards)
+            assert folder_state
+            self._known_function = user_cache.recall(folder_state)
+        self._is_tried = not (folder_state and folder_state.manifest.shards)
 
     def worker_step(self, reading: Reading) -> WorkerStep:
         return _MapRows(self._function)
@@ -89,22 +107,22 @@ class Map(Transform):
         return checking(self._function, reading, sample)
 
     def check_folder(self, build: Build) -> None:
-        if given_functions.may_have_changed(build.ledger, self._function, if_unknown=True):
+        if user_cache.may_have_changed(build.folder_state, self._function, if_unknown=True):
             self._warn_and_try_all_shards(build)
-        elif build.has_local_source and given_functions.is_quick_to_check(build.ledger):
+        elif build.has_local_source and user_cache.is_quick_to_check(build.folder_state):
             self._try_all_shards(build)
 
-    def accept(self, ledger: Ledger) -> None:
-        recorded = ledger.manifest.own_recipe.map
+    def accept(self, folder_state: FolderState) -> None:
+        recorded = folder_state.manifest.own_recipe.map
         if self._known_function and recorded and recorded.fingerprint == self._function.fingerprint:
-            given_functions.remember(ledger, self._function)
+            user_cache.remember(folder_state, self._function)
 
     def before_shards(self, build: Build, first: int) -> None:
         """Try the last recorded shard before the first is added. Nothing tracks an environment variable, for one."""
-        if first == len(build.ledger.manifest.shards) and not self._is_tried:
+        if first == len(build.folder_state.manifest.shards) and not self._is_tried:
             build.rebuild_on_trial(first - 1, first)
             self._is_tried = True
-            if self._dependencies(build.ledger).has_opened_new_files():
+            if self._dependencies(build.folder_state).has_opened_new_files():
                 self._warn_and_try_all_shards(build)
 
     def _warn_and_try_all_shards(self, build: Build) -> None:
@@ -114,16 +132,16 @@ class Map(Transform):
 
     def _try_all_shards(self, build: Build) -> None:
         """If the function gives every recorded shard, the folder is just what this function alone would have made."""
-        manifest = build.ledger.manifest
+        manifest = build.folder_state.manifest
         build.rebuild_on_trial(0, None if manifest.is_complete else len(manifest.shards))
         self._is_tried = True
         manifest.revise_recipe(replace(manifest.own_recipe, map=self._function.record()))
-        self._dependencies(build.ledger).save_as_all_dependencies()
+        self._dependencies(build.folder_state).save_as_all_dependencies()
         build.save()
 
     def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
-        recorder = self._dependencies(state.ledger)
-        adds_shards = state.first == len(state.ledger.manifest.shards)
+        recorder = self._dependencies(state.folder_state)
+        adds_shards = state.first == len(state.folder_state.manifest.shards)
         for piece in pieces:
             summary = piece.summary
             recorder.note_chunk(
@@ -133,9 +151,9 @@ class Map(Transform):
                 recorder.save_if_grown()
             yield piece
 
-    def shard_written(self, ledger: Ledger, number: int, shard: Shard) -> None:
-        if number == len(ledger.manifest.shards):
-            self._dependencies(ledger).save()  # for the time that the run has taken
+    def shard_written(self, folder_state: FolderState, number: int, shard: Shard) -> None:
+        if number == len(folder_state.manifest.shards):
+            self._dependencies(folder_state).save()  # for the time that the run has taken
 
     @staticmethod
     def describe(manifest: Manifest) -> Description:
@@ -165,3 +183,55 @@ class _MapRows(WorkerStep):
     def finish(self, tokens: Tokens) -> Tokens:
         reports = tokens.summary.reports | {Map.name: dependencies.watcher().usage()}
         return replace(tokens, summary=replace(tokens.summary, reports=reports))
+
+
+class Answer(NamedTuple):
+    """What the function has made of a row."""
+
+    place: str
+    text: int | Bad | None  # the hash of a text, because a text can be large
+
+
+@contextmanager
+def checking(function: RowFunction, reading: Reading, sample: list[Chunk]) -> Iterator[None]:
+    """Start two fresh processes on the first rows: one goes through them twice, and the other backwards.
+
+    The end of the block waits for their answers, and raises if they differ.
+    """
+    with closing(ProcessPool(1)) as one, closing(ProcessPool(1)) as other:
+        task = Task[Function, list[list[Answer]]](f"--map {function.name}", function)
+        passes = [
+            threads.start(next, pool.map(partial(_answers, reading, sample, steps), [task]))
+            for pool, steps in ((one, (1, 1)), (other, (-1,)))
+        ]
+        yield
+        first, *others = (answers for begun in passes for answers in threads.result(begun))
+    for answers in others:
+        _refuse_a_difference(first, answers, function, _NOT_OF_THE_ROW_ALONE)
+    if function.original is not None:
+        _refuse_a_difference(first, _answers(reading, sample, (1,), function)[0], function, _NOT_AS_IN_THE_CALLER)
+
+
+def _refuse_a_difference(first: list[Answer], second: list[Answer], function: RowFunction, why: str) -> None:
+    for one, other in zip(first, second, strict=True):
+        if one != other:
+            raise SharderError(f"{one.place}: --map {function.name} gives different answers for this row{why}")
+
+
+def _answers(reading: Reading, sample: list[Chunk], steps: tuple[int, ...], function: Function) -> list[list[Answer]]:
+    """Run the function on the first rows once for each step: 1 goes forwards, and -1 goes backwards."""
+    rows = list(islice(_rows_of(sample, reading), _ROWS_TRIED))
+    return [[_answer(function, *each) for each in rows[::step]][::step] for step in steps]
+
+
+def _answer(function: Function, chunk: Chunk, row: int, content: object) -> Answer:
+    text = mapped(function, deepcopy(content), chunk, row)
+    return Answer(chunk.place_of(row), xxhash.xxh3_64_intdigest(text) if isinstance(text, bytes) else text)
+
+
+def _rows_of(sample: list[Chunk], reading: Reading) -> Iterator[tuple[Chunk, int, object]]:
+    """Yield the rows that a build would give to the function."""
+    for chunk in sample:
+        for number, content, _ in FilterRows(reading).rows(chunk.own_rows(), chunk):
+            if is_mappable(content):
+                yield chunk, number, content

@@ -23,8 +23,8 @@ import psutil
 import xxhash
 
 from sharder.folder import files
-from sharder.transforms.map.function_pickle import is_users_own
-from sharder.transforms.map.row_function import RowFunction
+from sharder.transforms.map.function import RowFunction
+from sharder.transforms.map.pickling import is_users_own
 
 MOST_FILES = 1000  # a function may open one for each row
 UNREADABLE = ""  # in place of a file's digest

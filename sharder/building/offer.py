@@ -1,0 +1,290 @@
+"""Find out what a remote offers, and download its files.
+
+A remote offers either the shards of its manifest, or ready-made token files that have no manifest. A file that is being
+downloaded lies in the folder's .sharder/, where a later run can continue it.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from sharder import units
+from sharder.building import token_files
+from sharder.building.token_files import GivenDetails, identify
+from sharder.errors import DamagedError, SharderError, UsageError
+from sharder.folder import files
+from sharder.folder.state import MANIFEST, FolderState
+from sharder.format import layout, manifest, publishing
+from sharder.format.manifest import Manifest, Pulled, Shard
+from sharder.options import InputProblem, refuse_unless_allowed
+from sharder.storage.errors import ChangedError
+from sharder.storage.files import RANGE_BYTES, Prefetcher, Reader
+from sharder.storage.interface import CLAIMS, Entry, Storage
+from sharder.storage.manifests import is_shard_name, read_manifest
+from sharder.tokenizer.tokenizer import Tokenizer
+
+_PULLED = " (pulled)"
+
+_PARTS = f"{manifest.PRIVATE_FOLDER}/parts"
+_MOST_REPLACEMENTS = 5  # of one file during its download
+
+
+@dataclass(frozen=True)
+class Offer:
+    manifest: Manifest  # with every shard. Of token files, only the names and sizes are known
+    pulled: Pulled
+    tokenizer: Tokenizer | None = None  # that token files have been found to have
+
+    @property
+    def has_own_manifest(self) -> bool:
+        return not self.pulled.token_files
+
+    def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int | None:
+        """Return how many shards a folder with these limits is meant to have.
+
+        If the remote is unfinished, that can be more than it has yet, or None for all that it will get.
+        """
+        manifest = self.manifest
+        if max_tokens is not None:
+            max_shards = self._num_shards_holding(max_tokens)
+        final_num_shards = len(manifest.shards) if manifest.is_finished else manifest.requested_shards
+        return min(filter(None, [max_shards, final_num_shards]), default=None)
+
+    def _num_shards_holding(self, train_tokens: int) -> int:
+        """Count the shards up to that many training tokens. Shards that are still to come are taken to be full."""
+        manifest = self.manifest
+        trained = accumulate(shard.tokens if shard.split == "train" else 0 for shard in manifest.shards)
+        for number, total in enumerate(trained):
+            if total >= train_tokens:
+                return number + 1
+        num_further = units.divide_up(train_tokens - manifest.tokens_in("train"), manifest.shard_size)
+        return max(len(manifest.shards), layout.num_val_shards(manifest)) + num_further
+
+
+def pinned_offer(remote: Storage, folder_state: FolderState) -> Offer:
+    """Return what the last run has seen. If that was too little to finish the folder, look for newer shards."""
+    assert folder_state.pulled
+    if folder_state.pulled.token_files:
+        return _of_token_files(folder_state.manifest, folder_state.pulled, None)
+    offer = current_offer(remote, folder_state, GivenDetails())
+    if offer.manifest.is_finished_at(folder_state.max_shards):
+        return offer
+    return refreshed_offer(remote, folder_state)
+
+
+def refreshed_offer(remote: Storage, folder_state: FolderState) -> Offer:
+    """Look again at a remote that is still being pushed."""
+    remote.refresh()
+    return current_offer(remote, folder_state, GivenDetails())
+
+
+def current_offer(remote: Storage, folder_state: FolderState | None, known: GivenDetails) -> Offer:
+    """It must have the data that the folder has."""
+    found = read_manifest(remote)
+    listing = [] if found else remote.listing()
+    if any(entry.path == MANIFEST for entry in listing):  # a push has just ended
+        found = read_manifest(remote)
+    if found:
+        offer = _of_manifest(remote, found[0], known)
+        difference = folder_state and publishing.first_difference(folder_state.manifest, offer.manifest)
+    else:
+        offer = _of_listing(remote, listing, folder_state, known)
+        difference = folder_state and _difference_in_files(remote, folder_state, offer)
+    if folder_state and not difference and len(offer.manifest.shards) < len(folder_state.manifest.shards):
+        difference = "it has fewer shards, as when some were withdrawn"
+    if folder_state and difference:
+        raise SharderError(
+            f"{remote.url} holds other data than {folder_state.folder}: {difference}. Nothing was changed. "
+            "Choose another "
+            "folder with --out."
+        )
+    return offer
+
+
+def _of_manifest(remote: Storage, manifest: Manifest, known: GivenDetails) -> Offer:
+    if replace(known, allow=()) != GivenDetails():
+        raise UsageError(
+            f"{remote.url} has a manifest, which says what its shards are. Leave out --dtype, --exclude, --tokenizer, "
+            "--delimiter and --vocab-size."
+        )
+    if manifest.distrust:
+        raise DamagedError(f"{remote.url} may hold wrong token ids. When it was built, {manifest.distrust}")
+    if not manifest.shards:
+        raise SharderError(f"{remote.url} has no shard yet. Pull again once it has.")
+    if recipe := manifest.recipe:  # so that nothing here is ever read from where a stranger says
+        manifest.recipe = replace(recipe, source=replace(recipe.source, is_detached=True))
+    else:
+        manifest.val_shards, manifest.val_end = layout.num_val_shards(manifest), manifest.val_tokens
+        if (tokenizer := manifest.tokenizer) and tokenizer.name != "gpt2":  # likewise: this names no file and no model
+            manifest.tokenizer = replace(tokenizer, name=f"{tokenizer.name.removesuffix(_PULLED)}{_PULLED}")
+    if manifest.is_complete or not manifest.estimated_tokens:
+        manifest.estimated_tokens, manifest.estimated_documents = manifest.total_tokens, manifest.total_documents
+    return Offer(manifest, Pulled(remote.url, remote.commit))
+
+
+def _of_listing(remote: Storage, listing: list[Entry], folder_state: FolderState | None, known: GivenDetails) -> Offer:
+    if not listing:
+        raise SharderError(f"There is no folder at {remote.url}, or it is empty. Check the address.")
+    if any(entry.path.startswith((f"{CLAIMS}/", "index/0")) for entry in listing):
+        raise SharderError(f"{remote.url} has no {MANIFEST} yet: the push to it has not got so far. Let it go on.")
+    before = folder_state.pulled if folder_state else None
+    exclude = known.exclude or (before.exclude if before else ())
+    entries = {entry.path: entry for entry in listing if token_files.may_hold_tokens(PurePosixPath(entry.path))}
+    names = token_files.choose(PurePosixPath(), remote.url, list(entries), exclude, known.allow, are_all_meant=False)
+    if unfit := [name for name in names if not is_shard_name(name)]:
+        raise SharderError(f"{unfit[0]!r} is no name for a shard. Leave it out with --exclude.")
+    refuse_unless_allowed(_several_folders(remote.url, names), known.allow)
+    pulled = Pulled(remote.url, remote.commit, tuple(entries[name] for name in names), exclude)
+    if folder_state and folder_state.manifest.shards and replace(known, allow=(), exclude=()) == GivenDetails():
+        return _of_token_files(folder_state.manifest, pulled, None)
+    manifest, tokenizer = _recognise(remote, pulled.token_files[0], known)
+    return _of_token_files(manifest, pulled, tokenizer)
+
+
+def _several_folders(url: str, names: list[str]) -> Iterator[InputProblem]:
+    """A repository often has a folder for each of several tokenizers."""
+    folders = defaultdict(set)
+    for name in names:
+        folders[token_files.split_of(name)].add(f"{PurePosixPath(name).parent}/")
+    if several := sorted({folder for of_split in folders.values() if len(of_split) > 1 for folder in of_split}):
+        message = f"{url} has token files in several folders, which would be mixed: {units.some(several)}."
+        yield InputProblem("several-folders", f"{message} Add one of them to the address.")
+
+
+def _recognise(remote: Storage, first: Entry, known: GivenDetails) -> tuple[Manifest, Tokenizer | None]:
+    """By the start of the first file."""
+    with TemporaryDirectory() as empty_folder:
+        start = Path(empty_folder, "start")
+        start.write_bytes(remote.open(first).read(0, min(first.size, token_files.BYTES_TO_RECOGNISE)))
+        manifest = token_files.empty_manifest([start], remote.url_of(first.path), known.dtype)
+        ids = token_files.first_ids_of(start, manifest)
+        refuse_unless_allowed(token_files.id_problems([(first.path, ids)], manifest), known.allow)
+        tokenizer = identify(Path(empty_folder), ids, manifest, known, None)
+    num_documents = int(np.count_nonzero(ids == manifest.delimiter))
+    manifest.estimated_tokens, manifest.estimated_documents = len(ids), num_documents
+    return manifest, tokenizer
+
+
+def _of_token_files(like: Manifest, pulled: Pulled, tokenizer: Tokenizer | None) -> Offer:
+    header_bytes, token_bytes = layout.shard_bytes(like, 0), layout.token_dtype(like).itemsize
+    shards = [
+        Shard(file.path, token_files.split_of(file.path), max(1, (file.size - header_bytes) // token_bytes), sha256="")
+        for file in pulled.token_files
+    ]
+    manifest = replace(like, status="complete", shards=shards, shard_size=max(shard.tokens for shard in shards))
+    manifest.val_shards, manifest.val_end = len(manifest.numbers("val")), manifest.tokens_in("val")
+    manifest.estimated_tokens = manifest.total_tokens
+    manifest.estimated_documents = (
+        (like.estimated_documents or 0) * manifest.total_tokens // (like.estimated_tokens or 1)
+    )
+    return Offer(manifest, pulled, tokenizer)
+
+
+def _difference_in_files(remote: Storage, folder_state: FolderState, offer: Offer) -> str | None:
+    """Of those that the folder has recorded."""
+    if not folder_state.manifest.shards:
+        return None
+    if not (folder_state.pulled and folder_state.pulled.token_files):
+        return "it has no manifest"
+    files = zip(folder_state.manifest.shards, folder_state.pulled.token_files, offer.pulled.token_files, strict=False)
+    is_same_commit = remote.commit and (remote.url, remote.commit) == (
+        folder_state.pulled.url,
+        folder_state.pulled.commit,
+    )
+    for shard, before, now in files:
+        is_same = before.path == now.path if is_same_commit else before == now  # an older record may have no digest
+        if not is_same and not (now.path == shard.file and remote.has_hash(now, shard.sha256)):
+            return f"{before.path} has changed, or another file has come before it"
+    ours, theirs = (replace(manifest, shards=[]) for manifest in (folder_state.manifest, offer.manifest))
+    if ours.vocab_size != theirs.vocab_size:
+        return "they differ in their vocabulary's size"
+    if folder_state.manifest.numbers("train") and ours.val_shards != theirs.val_shards:
+        return "they differ in their validation"
+    return publishing.first_difference(ours, theirs)
+
+
+class Download:
+    """One file's download. It begins in `finish`, or earlier if it is chained to another by `opened_in_line`."""
+
+    def __init__(self, remote: Storage, folder: Path, entry: Entry, sha256: str | None) -> None:
+        """A partial file of an earlier run is used only if there is a hash to check the result against."""
+        self.entry = entry
+        self.sha256 = sha256
+        self._remote = remote
+        self._num_replacements = 0
+        self.path = folder / _PARTS / (sha256 or "unchecked")
+        stamp = files.stamp(self.path)
+        self._start_at(stamp.size if sha256 and stamp and stamp.size <= entry.size else 0)
+
+    @property
+    def ahead(self) -> Prefetcher[range] | None:
+        return self._reader.ahead
+
+    def _start_at(self, start: int) -> None:
+        self._start = start
+        file = replace(self._remote.open(self.entry), sha256=None)  # it is hashed here, so the prefetcher need not
+        self._reader = Reader(file, [range(start, file.size)], is_all_wanted=True)
+
+    def finish(self, on_written: Callable[[int], object]) -> Path:
+        """Download the rest of the file, sync it, check it against its hash if it has one, and return its path."""
+        if self._start and not self.path.exists():  # another file of the same bytes has taken it
+            self._start_at(0)
+        found = self._fill(on_written)
+        if self.sha256 not in (None, found):  # a power cut may have damaged the partial file, or the network a range
+            self._start_at(0)
+            found = self._fill(lambda _: None)
+        if self.sha256 not in (None, found):
+            self.path.unlink()
+            raise DamagedError(
+                f"{self._remote.url_of(self.entry.path)} does not have the SHA-256 that is recorded for it, so it was "
+                "not used. It has been altered there: delete it, and push again."
+            )
+        self._remote.note_hash(self.entry, found)
+        return self.path
+
+    def _fill(self, on_written: Callable[[int], object]) -> str:
+        digest, position = hashlib.sha256(), self._start
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("r+b" if position else "wb") as part:
+            while position and (kept := part.read(RANGE_BYTES)):
+                digest.update(kept)
+            on_written(position)
+            while position < self.entry.size:
+                block = self._block_from(position)
+                digest.update(block)
+                part.write(block)
+                part.flush()
+                files.start_writeback(part, len(block), keep_cached=True)
+                position += len(block)
+                on_written(len(block))
+            files.sync(part)
+        return digest.hexdigest()
+
+    def _block_from(self, position: int) -> bytes | memoryview:
+        """Read the next block. A file that has been copied over is still used, because its hash decides in the end."""
+        while True:
+            try:
+                self._reader.seek(position)
+                return self._reader.read_block(RANGE_BYTES)
+            except ChangedError:
+                now = self._remote.find(self.entry.path) if self.sha256 else None
+                if now is None or now.size != self.entry.size or self._num_replacements == _MOST_REPLACEMENTS:
+                    raise
+            self.entry = now
+            self._num_replacements += 1
+            self._start_at(position)
+
+
+def clear_parts(folder: Path, but: Collection[str | None] = ()) -> None:
+    """Delete the partial files, except for those of files with these hashes."""
+    with suppress(OSError):
+        for path in list((folder / _PARTS).iterdir()):
+            if path.name not in but:
+                path.unlink()

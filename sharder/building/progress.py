@@ -1,0 +1,187 @@
+"""Show a build's progress: a bar for the shard and one overall, or without a terminal a line for each shard."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sharder import terminal, units
+from sharder.building.work import ShardRun
+from sharder.concurrency import threads
+from sharder.format import layout
+from sharder.format.layout import ShardPlan
+from sharder.format.manifest import Manifest, Shard, expected_total_tokens
+from sharder.format.recipe import SourceMap
+from sharder.sources.chunks import Feed
+from sharder.terminal import get_logger
+from sharder.transforms.tokens import Summary
+
+log = get_logger(__name__)
+
+TICK_SECONDS = 0.5  # so that what is shown moves while the work waits
+_TOKENS_BEFORE_REESTIMATING = 1_000_000
+_SILENCE_SECONDS = 20  # without a terminal, a download is reported after that long without a line
+# With both the rate of tokens and the download, a bar would not fit in 80 columns. The shard's bar has that rate.
+_WITHOUT_RATE = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+
+
+class _Download:
+    """How much a feed has downloaded since this was made."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._bytes_before = feed.bytes_downloaded()
+        self._started = self.last_line_at = time.monotonic()
+
+    def __str__(self) -> str:
+        num_bytes = self._feed.bytes_downloaded() - self._bytes_before
+        if not num_bytes:
+            return ""
+        return f"{units.size(num_bytes)} downloaded at {units.size(num_bytes / (time.monotonic() - self._started))}/s"
+
+    def log_after_a_silence(self) -> None:
+        if time.monotonic() - self.last_line_at >= _SILENCE_SECONDS and (text := str(self)):
+            self.last_line_at = time.monotonic()
+            log.info("%s.", text)
+
+
+@contextmanager
+def showing_download(feed: Feed) -> Iterator[None]:
+    """For the wait before there is a plan."""
+    download = _Download(feed)
+    with terminal.progress_bar(
+        "reading the start", None, "", bar_format="{desc} [{elapsed}{postfix}]", leave=False
+    ) as bar:
+
+        def tick() -> None:
+            if terminal.has_bars():
+                bar.set_postfix_str(str(download))
+            else:
+                download.log_after_a_silence()
+
+        with threads.every(TICK_SECONDS, tick):
+            yield
+
+
+class BuildProgress:
+    """The progress of one run of shards. Its positions count tokens from the start of the whole stream."""
+
+    def __init__(self, manifest: Manifest, shards: ShardRun, feed: Feed) -> None:
+        self._download = _Download(feed)
+        self._manifest = manifest
+        self._source = SourceMap(manifest.own_recipe.source)
+        self._start = self._tokenized = layout.tokens_before(manifest, shards.first)
+        self._limit = None if shards.end is None else layout.tokens_before(manifest, shards.end)
+        self._source_end = expected_total_tokens(manifest)
+        self._started = time.monotonic()
+        self._next_number = shards.first
+        self._bars = _Bars() if terminal.has_bars() else None
+
+    def tick(self) -> None:
+        """Called from another thread, also while no tokens come."""
+        if self._bars:
+            self._bars.tick(str(self._download))
+        else:
+            self._download.log_after_a_silence()
+
+    def note_chunk(self, summary: Summary) -> None:
+        self._tokenized += summary.num_tokens
+        if summary.round:  # a place in a file says nothing of how far a shuffled source has been read
+            return
+        share = self._source.share(summary.file, summary.stored_offset)
+        if share and self._tokenized > _TOKENS_BEFORE_REESTIMATING and not self._manifest.is_complete:
+            self._source_end = int(self._tokenized / share)
+
+    def note_written(self, shard_plan: ShardPlan, num_tokens: int) -> None:
+        if self._bars is None:
+            return
+        self._bars.note_begun(shard_plan.file)
+        if shard_plan.number != self._next_number:  # the bars stay with a shard until it is recorded
+            return
+        shard_start = layout.tokens_before(self._manifest, shard_plan.number)
+        end = self._expected_end(at_least=shard_start + num_tokens)
+        shard_total = shard_plan.capacity if end is None else min(shard_plan.capacity, end - shard_start)
+        self._bars.show_shard(shard_plan.file, num_tokens, max(1, shard_total))
+        self._bars.show_overall(shard_start + num_tokens - self._start, None if end is None else end - self._start)
+
+    def note_recorded(self, number: int, shard: Shard, is_last: bool) -> None:
+        self._next_number = number + 1
+        position = layout.tokens_before(self._manifest, number) + shard.tokens
+        end = position if is_last else self._expected_end(at_least=position)
+        done = position - self._start
+        if self._bars:
+            self._bars.finish_shard(shard.file, shard.tokens)
+            if is_last or position == self._limit:
+                self._bars.finish_overall(done)
+            return
+        rate = done / max(time.monotonic() - self._started, 1e-6)
+        line = f"{shard.file}: {units.plural(shard.tokens, 'token')}, {units.count(rate)} tokens/s"
+        if end is not None:
+            line += f", {done / (end - self._start):.0%} done, {units.duration((end - position) / rate)} left"
+        log.info("%s", line)
+        self._download.last_line_at = time.monotonic()
+
+    def _expected_end(self, at_least: int) -> int | None:
+        """Of this run: at its last shard or at the source's end, whichever comes first."""
+        ends = []
+        if self._limit is not None:
+            ends.append(self._limit)
+        if self._source_end:
+            ends.append(max(self._source_end, self._tokenized))
+        return max(at_least, min(ends)) if ends else None
+
+    def close(self) -> None:
+        if self._bars:
+            self._bars.close()
+
+
+class _Bars:
+    """The shard's bar, above the overall one. A bar that finishes stays on the screen."""
+
+    def __init__(self) -> None:
+        self._overall = terminal.progress_bar("overall", None, " tokens", position=1, smoothing=0.02)
+        self._shard: terminal.Bar | None = None
+        self._drawing = threading.Lock()  # for the ticks, which come from another thread
+        self._begun_at: dict[str, float] = {}
+
+    def tick(self, download: str) -> None:
+        with self._drawing:
+            if download:
+                self._overall.bar_format = _WITHOUT_RATE
+            self._overall.set_postfix_str(download)
+            if (shard := self._shard) is not None:
+                shard.refresh()
+
+    def note_begun(self, name: str) -> None:
+        """A shard can be begun before it gets its bar, whose rate must count from then."""
+        self._begun_at.setdefault(name, time.time())
+
+    def show_shard(self, name: str, done: int, total: int) -> "terminal.Bar":
+        if self._shard is None:
+            self._shard = terminal.progress_bar(name, total, " tokens", position=0)
+            self._shard.start_t = self._shard.last_print_t = self._begun_at.get(name, time.time())
+        self._shard.total = total
+        self._shard.update(done - self._shard.n)
+        return self._shard
+
+    def show_overall(self, done: int, total: int | None) -> None:
+        self._overall.total = total
+        self._overall.update(done - self._overall.n)
+
+    def finish_shard(self, name: str, num_tokens: int) -> None:
+        bar = self.show_shard(name, num_tokens, num_tokens)
+        with self._drawing:
+            self._overall.clear()
+            terminal.finish_bar(bar, num_tokens)
+            self._shard = None
+        self._begun_at.pop(name, None)
+
+    def finish_overall(self, num_tokens: int) -> None:
+        self._overall.pos = 0  # no shard's bar is above it any more
+        terminal.finish_bar(self._overall, num_tokens)
+
+    def close(self) -> None:
+        for bar in (self._overall, self._shard):
+            if bar is not None:
+                bar.leave = False
+                bar.close()

@@ -1,0 +1,428 @@
+"""Find, check, identify and index token files that another tool made, for `adopt` and `pull`.
+
+- Find the files, and check that each is intact.
+- Refuse files among them that are not training tokens: held-out data, masks, counts, or ids of another width.
+- Identify their tokenizer and delimiter, from the user's options, from their folder, or from the ids themselves.
+- Scan each file to make its record and its index.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path, PurePath
+from typing import BinaryIO, Self, cast, get_args
+
+import numpy as np
+
+from sharder import terminal, units
+from sharder.errors import SharderError, UsageError
+from sharder.folder import files
+from sharder.folder.state import FolderState
+from sharder.format import layout
+from sharder.format.layout import TokenArray
+from sharder.format.manifest import Chosen, Dtype, Format, Manifest, Shard, Split, is_inside
+from sharder.format.publishing import GPT2_DELIMITER, GPT2_SHA256
+from sharder.format.recipe import JSON_FILE, RANKS_FILE
+from sharder.options import InputProblem, TokenFileOptions, allowed_words, as_strings, choice, refuse_unless_allowed
+from sharder.sources.file_names import named_as_held_out
+from sharder.sources.listing import without_excluded
+from sharder.terminal import get_logger
+from sharder.tokenizer import loading
+from sharder.tokenizer.reference import load_reference
+from sharder.tokenizer.tokenizer import Tokenizer, load_folder_tokenizer, special_tokens
+from sharder.units import divide_up, some
+
+log = get_logger(__name__)
+
+_BLOCK_TOKENS = 1 << 22
+_ZERO_TAIL_TOKENS = 128  # no tokenizer makes that many of id 0 in a row from real text
+_HOLE = bytes(4096)  # a block of a disk
+_IF_PADDING = "If that is padding, add --allow zeros"
+_DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
+
+_ABOUT_TOKENS = re.compile(r"(?<![a-z])(mask|label|byte|idx|offset|length|len|weight|score|position)s?(?![a-z])")
+_LEAST_IDS_TO_JUDGE = 32
+_HIGHEST_COUNT = 255  # of a mask's values, or of a token's bytes
+_HIGHEST_UPPER_HALF = 15  # of an id of 32 bits, in a vocabulary of a million
+_HIGHEST_ID = 1 << 24
+
+_GPT2_VOCAB_SIZE = 50257
+_LLAMA3_VOCAB_SIZE = 128256
+_LLAMA3_BOS = 128000
+_LLAMA3_EOS = 128001
+_OPENING_TOKENS = 400
+
+_NUMBERED = re.compile(r"(?P<prefix>.*_)(?:train|val)_(?P<number>\d{6})\.\w+")
+BYTES_TO_RECOGNISE = 1 << 22
+
+
+def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    """The token files: in a list's order, or else sorted as trainers sort them."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*"))
+    names = sorted(path.as_posix() for path in paths if may_hold_tokens(path))
+    if listing:
+        names = list(_listed(listing, names, folder))
+        if not names:
+            raise SharderError(f"{listing} names no shard. List one on each line, or leave out --files.")
+    return choose(folder, str(folder), names, exclude, allowed, are_all_meant=listing is not None)
+
+
+def choose(
+    base: PurePath, place: str, names: list[str], exclude: Sequence[str], allowed: Sequence[str], are_all_meant: bool
+) -> list[str]:
+    """Of the names below `base`, those that are not excluded, with validation first. `place` is for messages."""
+    but = " but excluded ones" if names else ""
+    names, problems = without_excluded(names, base, exclude)
+    if not names:
+        raise SharderError(f"There are no .npy or .bin files{but} in {place}. Give the folder that holds the shards.")
+    if not are_all_meant:
+        problems += name_problems(names, split_of)
+    refuse_unless_allowed(problems, allowed)
+    if unusable := [name for name in names if not is_inside(name)]:
+        raise SharderError(f"The name {unusable[0]!r} would not work on every system. Rename the file.")
+    return sorted(names, key=lambda name: split_of(name) == "train")
+
+
+def may_hold_tokens(path: PurePath) -> bool:
+    if path.suffix.lower() not in (".npy", ".bin") or path.parts[0] == "index":
+        return False
+    return not any(part.startswith((".", "global_indices")) for part in path.parts)
+
+
+def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
+    """The names that a list's lines stand for, in its order."""
+    by_ending: dict[str, list[str]] = {}
+    for name in names:
+        for ending in _endings(name):
+            by_ending.setdefault(ending, []).append(name)
+    seen = set()
+    for number, entry in _entries(listing):
+        found = _names_for(entry, by_ending)
+        if len(found) != 1 or found[0] in seen:
+            problem = "is missing from" if not found else "is ambiguous or listed twice in"
+            raise SharderError(
+                f"{listing}, line {number}: {entry} {problem} {folder}. Download it, or correct the list."
+            )
+        seen.add(found[0])
+        yield found[0]
+
+
+def _entries(listing: Path) -> Iterator[tuple[int, str]]:
+    """Each line's number and path, without what a YAML list has around it."""
+    try:
+        data = listing.read_bytes()
+        lines = data.decode(json.detect_encoding(data)).splitlines()
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file, one name a line."
+        ) from None
+    for number, line in enumerate(lines, 1):
+        if entry := _DASH_OR_COMMENT.sub("", line).strip(" \t'\","):
+            yield number, entry.replace("\\", "/")
+
+
+def _endings(path: str) -> list[str]:
+    """The longest first: a/b/c, b/c and c."""
+    parts = path.split("/")
+    return ["/".join(parts[at:]) for at in range(len(parts))]
+
+
+def _names_for(entry: str, by_ending: dict[str, list[str]]) -> list[str]:
+    """An entry may be a URL from a trainer's config, so the file that shares the most of its ending is meant."""
+    for ending in _endings(entry):
+        names = by_ending.get(ending, [])
+        if ending in names:  # a file's whole name
+            return [ending]
+        if names:
+            return names
+    return []
+
+
+def split_of(name: str) -> Split:
+    return "val" if re.search(r"(?<![a-z])(val|valid|validation)(?![a-z])", name.lower()) else "train"
+
+
+def detect(paths: list[Path]) -> tuple[Format, Dtype | None]:
+    """The format and dtype that most headers give. Headerless files say nothing of their dtype."""
+    found: Counter[tuple[Format, Dtype]] = Counter()
+    for path in paths:
+        for format, read_header in layout.HEADER_READERS.items():
+            with path.open("rb") as file, suppress(ValueError):
+                found[cast(Format, format), cast(Dtype, read_header(file)[0])] += 1
+    return found.most_common(1)[0][0] if found else ("raw", None)
+
+
+def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash", allows_zeros: bool) -> Iterator[TokenArray]:
+    """Read a file's ids once, and give `digest` all its bytes.
+
+    The ValueError for a damaged file completes a sentence that starts with its name.
+    """
+    dtype = layout.token_dtype(manifest)
+    tail = b""  # of the bytes so far
+    hole = None  # a file has runs of zeros where it was never written
+    with path.open("rb") as file:
+        header_bytes, num_tokens = _check_header_and_size(file, manifest, path.stat().st_size)
+        file.seek(0)
+        digest.update(file.read(header_bytes))
+        for start in range(0, num_tokens, _BLOCK_TOKENS):
+            data = file.read(_BLOCK_TOKENS * dtype.itemsize)
+            ids: TokenArray = np.frombuffer(data, dtype)
+            digest.update(data)
+            _check_ids(start, ids, manifest.vocab_size)
+            if hole is None and (at := (tail + data).find(_HOLE)) >= 0:
+                hole = start + divide_up(at - len(tail), dtype.itemsize)
+            tail = (tail + data[-len(_HOLE) :])[-len(_HOLE) :]
+            yield ids
+    if allows_zeros:
+        return
+    if tail.endswith(bytes(_ZERO_TAIL_TOKENS * dtype.itemsize)):
+        raise ValueError(f"has a zero-filled tail, as a file does whose writer was stopped. {_IF_PADDING}")
+    if hole is not None:
+        raise ValueError(f"has a zero-filled stretch of {len(_HOLE):,} bytes or more at token {hole:,}. {_IF_PADDING}")
+
+
+def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tuple[int, int]:
+    """Returns the header's bytes and the number of tokens."""
+    token_bytes = layout.token_dtype(manifest).itemsize
+    header_bytes = 0
+    if manifest.format == "raw":
+        if file.read(len(layout.NPY_MAGIC)) == layout.NPY_MAGIC:
+            raise ValueError("has an NPY header that is cut short or is not that of a row of unsigned integers")
+    else:
+        try:
+            dtype, num_promised = layout.HEADER_READERS[manifest.format](file)
+        except ValueError as error:
+            raise ValueError(f"is unlike the others: {error}") from None
+        if dtype != manifest.dtype:
+            raise ValueError(f"holds {dtype}, and the others {manifest.dtype}")
+        header_bytes = file.tell()
+        expected = header_bytes + num_promised * token_bytes
+        if size != expected:
+            how = "shorter" if size < expected else "longer"
+            raise ValueError(f"is {how} than its header says: expected {expected:,} bytes, found {size:,}")
+    num_tokens, extra_bytes = divmod(size - header_bytes, token_bytes)
+    if extra_bytes:
+        raise ValueError(f"has an odd length for {manifest.dtype}: {size:,} bytes")
+    if not num_tokens:
+        raise ValueError("has no tokens")
+    return header_bytes, num_tokens
+
+
+def _check_ids(start: int, ids: TokenArray, vocab_size: int | None) -> None:
+    if vocab_size and ids.max() >= vocab_size:
+        at = int(np.argmax(ids >= vocab_size))
+        raise ValueError(f"has the id {ids[at]} at token {start + at:,}, beyond the vocabulary of {vocab_size:,}")
+
+
+def name_problems(names: Sequence[str], split_of: Callable[[str], Split]) -> Iterator[InputProblem]:
+    """A word that all the names have says nothing."""
+    side_files = [name for name in names if _ABOUT_TOKENS.search(name.lower())]
+    if 0 < len(side_files) < len(names):
+        yield _not_tokens(f"These are named as something other than tokens: {some(side_files)}.")
+    if held_out := [name for name in named_as_held_out(names) if split_of(name) == "train"]:
+        message = f"These are named as test data, and would go into training: {some(held_out)}."
+        yield InputProblem("held-out", f"{message} Leave them out with --exclude.")
+
+
+def id_problems(first_ids: Iterable[tuple[str, TokenArray]], manifest: Manifest) -> Iterator[InputProblem]:
+    """By each file's name and first ids."""
+    highest_ids = {}
+    widths: list[InputProblem] = []
+    for name, ids in first_ids:
+        if len(ids) >= _LEAST_IDS_TO_JUDGE and ids.any():  # zeros alone are damage
+            highest_ids[name] = int(ids.max())
+            if manifest.format == "raw":
+                widths += _width_problems(name, ids, manifest)
+    yield from widths[:1] or _range_problems(highest_ids)
+
+
+def _width_problems(name: str, ids: TokenArray, manifest: Manifest) -> Iterator[InputProblem]:
+    num_bits = 8 * ids.itemsize
+    lower, upper = int(ids[::2].max()), int(ids[1::2].max())
+    if num_bits < 64 and upper <= _HIGHEST_UPPER_HALF < lower:
+        sign, dtype = f"every second id is 0{' or near it' if upper else ''}", f"uint{2 * num_bits}"
+    elif num_bits > 16 and max(lower, upper) > _HIGHEST_ID:
+        sign, dtype = f"it has the id {max(lower, upper):,}", f"uint{num_bits // 2}"
+    else:
+        return
+    yield InputProblem(
+        "not-tokens", f"Read as {manifest.dtype}, {name} is not like tokens: {sign}. Try --dtype {dtype}."
+    )
+
+
+def _range_problems(highest_ids: Mapping[str, int]) -> Iterator[InputProblem]:
+    highest = max(highest_ids.values(), default=0)
+    if small := [name for name, own in highest_ids.items() if own <= min(_HIGHEST_COUNT, highest // 32)]:
+        yield _not_tokens(
+            f"These hold only small numbers, as masks and counts do, where others have ids up to {highest:,}: "
+            f"{some(small)}."
+        )
+
+
+def _not_tokens(finding: str) -> InputProblem:
+    return InputProblem("not-tokens", f"{finding} Leave them out with --exclude.")
+
+
+@dataclass(frozen=True)
+class GivenDetails:
+    """What the user says of the files."""
+
+    dtype: Dtype | None = None
+    files: Path | None = None
+    tokenizer: str | None = None
+    delimiter: str | None = None
+    vocab_size: int | None = None
+    exclude: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, options: TokenFileOptions, files: Path | None = None) -> Self:
+        return cls(
+            choice(options["dtype"], "--dtype", get_args(Dtype)) if options["dtype"] else None,
+            files,
+            os.fspath(options["tokenizer"]) if options["tokenizer"] else None,
+            None if options["delimiter"] is None else str(options["delimiter"]),
+            units.parse_optional_count(options["vocab_size"], "--vocab-size", 1),
+            as_strings(options["exclude"]),
+            allowed_words(options["allow"]),
+        )
+
+
+def identify(
+    folder: Path, ids: TokenArray, manifest: Manifest, known: GivenDetails, earlier: FolderState | None
+) -> Tokenizer | None:
+    """Set the manifest's tokenizer, delimiter and vocabulary. `ids` are the first file's first."""
+    tokenizer = _given_or_kept(folder, ids, manifest.delimiter_first, known, earlier)
+    if tokenizer is None and known.delimiter is not None:
+        manifest.delimiter = units.parse_count(known.delimiter, "Without --tokenizer, --delimiter")
+    elif tokenizer is None:
+        tokenizer = _recognise(ids, manifest)
+    if tokenizer:
+        manifest.tokenizer, manifest.eos = tokenizer.record(), tokenizer.eos
+        manifest.delimiter, manifest.vocab_size = tokenizer.delimiter, tokenizer.vocab_size
+        manifest.chosen = Chosen(delimiter=tokenizer.delimiter_text, first_document=_opening(ids, tokenizer))
+    manifest.vocab_size = known.vocab_size or manifest.vocab_size
+    return tokenizer
+
+
+def _given_or_kept(
+    folder: Path, ids: TokenArray, delimiter_first: bool, known: GivenDetails, earlier: FolderState | None
+) -> Tokenizer | None:
+    if known.tokenizer:
+        return loading.load(known.tokenizer, known.delimiter, prefer_eos=not delimiter_first)
+    if earlier and earlier.manifest.tokenizer and known.delimiter is None:
+        return load_folder_tokenizer(earlier)
+    if files.has_hash(folder / RANKS_FILE, GPT2_SHA256):
+        return loading.load("gpt2", known.delimiter)
+    if (folder / RANKS_FILE).exists():
+        log.warning(
+            "%s does not say how text is split, so it is not used. Name it with --tokenizer.", folder / RANKS_FILE
+        )
+    elif (folder / JSON_FILE).exists():
+        # The copy does not say which token was the delimiter, but a built folder begins with it.
+        special = special_tokens(loading.load(str(folder / JSON_FILE), delimiter="0").settings())
+        begins_with_one = delimiter_first and len(ids) and any(token["id"] == ids[0] for token in special)
+        delimiter = known.delimiter or (str(ids[0]) if begins_with_one else None)
+        return loading.load(str(folder / JSON_FILE), delimiter, prefer_eos=not delimiter_first)
+    return None
+
+
+def _recognise(ids: TokenArray, manifest: Manifest) -> Tokenizer | None:
+    """Set the delimiter and the vocabulary if the ids are GPT-2's, or Llama 3's as llm.c writes them."""
+    if len(ids) and GPT2_DELIMITER in (ids[0], ids.max()):
+        manifest.delimiter = GPT2_DELIMITER
+        manifest.vocab_size = _GPT2_VOCAB_SIZE
+        try:
+            return loading.load("gpt2")
+        except SharderError:
+            log.warning("These are GPT-2's ids, but its vocabulary could not be downloaded, so `show` will not work.")
+    elif (manifest.format, manifest.dtype) == ("llmc", "uint32") and _LLAMA3_BOS in ids:
+        manifest.delimiter = _LLAMA3_BOS
+        manifest.vocab_size = _LLAMA3_VOCAB_SIZE
+        manifest.eos = _LLAMA3_EOS
+    return None
+
+
+def _opening(ids: TokenArray, tokenizer: Tokenizer) -> str:
+    first = ids[:_OPENING_TOKENS]
+    is_text = (first != tokenizer.delimiter) & (first < tokenizer.vocab_size)
+    return terminal.opening_words(load_reference(tokenizer).decode(np.compress(is_text, first).tolist()))
+
+
+def empty_manifest(paths: list[Path], first_name: str, given_dtype: Dtype | None) -> Manifest:
+    """By the headers of those files. The name is for a message."""
+    format, dtype = detect(paths)
+    if dtype and given_dtype not in (None, dtype):
+        raise UsageError(f"The header of {first_name} says {dtype}, not {given_dtype}. Leave out --dtype.")
+    dtype = dtype or given_dtype
+    if dtype is None:
+        raise UsageError(f"{first_name} has no header. Add --dtype: uint16 for nanoGPT and OLMo 1, uint32 for OLMo 2.")
+    return Manifest("complete", dtype, shard_size=0, shards=[], format=format, delimiter_first=format != "raw")
+
+
+def first_ids_of(path: Path, manifest: Manifest) -> TokenArray:
+    dtype = layout.token_dtype(manifest)
+    with path.open("rb") as file:
+        file.seek(layout.shard_bytes(manifest, 0))
+        data = file.read(BYTES_TO_RECOGNISE)
+    return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+
+
+def scan_file(
+    path: Path, name: str, manifest: Manifest, temp_file: Path, on_read: Callable[[int], object], allows_zeros: bool
+) -> tuple[Shard, int | None]:
+    """One file's record and last id. Its index is written to the temporary file."""
+    digest = hashlib.sha256()
+    num_tokens = num_documents = 0
+    last_id = manifest.delimiter  # a file begins with a document
+    with temp_file.open("wb") as file:
+        file.write(layout.index_header(0))
+        for ids in checked_blocks(path, manifest, digest, allows_zeros):
+            if manifest.delimiter is not None:
+                begins_document = ids == manifest.delimiter
+                if not manifest.delimiter_first:
+                    begins_document = np.append(last_id == manifest.delimiter, begins_document[:-1])
+                entries = np.zeros(np.count_nonzero(begins_document), layout.INDEX_DTYPE)
+                entries["offset"] = np.flatnonzero(begins_document) + num_tokens
+                file.write(entries.tobytes())
+                num_documents += len(entries)
+            num_tokens += len(ids)
+            last_id = int(ids[-1])
+            on_read(ids.nbytes)
+        files.finish(file, layout.index_header(num_documents))
+    index_sha256 = None if manifest.delimiter is None else files.sha256(temp_file)
+    return Shard(name, split_of(name), num_tokens, digest.hexdigest(), num_documents, index_sha256), last_id
+
+
+def _after_gaps(names: list[str]) -> list[str]:
+    """Those whose number is more than one above that of the name before."""
+    found = []
+    for before, after in pairwise(map(_NUMBERED.fullmatch, names)):
+        if (
+            before
+            and after
+            and before["prefix"] == after["prefix"]
+            and int(after["number"]) > int(before["number"]) + 1
+        ):
+            found.append(after.string)
+    return found
+
+
+def warn_of_gaps_or_no_documents(manifest: Manifest) -> None:
+    if gaps := _after_gaps([shard.file for shard in manifest.shards]):
+        log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
+    if manifest.delimiter is not None and not manifest.total_documents:
+        log.warning(
+            "No file holds the delimiter %d, so no document is known. Give the right one with --delimiter.",
+            manifest.delimiter,
+        )
+    if manifest.delimiter is None:
+        log.warning(
+            "The delimiter is unknown, so there is no index of documents. --tokenizer or --delimiter gives one."
+        )

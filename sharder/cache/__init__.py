@@ -1,1 +1,0 @@
-"""Which of a manifest's shards are on this disk: the budget, the loaders' leases, and eviction."""

@@ -1,0 +1,431 @@
+"""Define the commands that look at a folder's documents: stats, grep and show."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypedDict
+
+import typer
+from rich.cells import cell_len
+
+from sharder import terminal, units
+from sharder.cli.common import Folder, Result, describe_skipped, parse_weights
+from sharder.errors import UsageError
+from sharder.format.recipe import not_looked_for
+from sharder.options import Flag, Strings, as_strings, flag_of
+from sharder.paths import parse_path, quoted
+from sharder.terminal import get_logger
+
+if TYPE_CHECKING:
+    from sharder.commands.grep import Occurrence
+    from sharder.commands.grep_examples import FoundExample
+    from sharder.commands.show import Shown
+    from sharder.commands.stats import Bin, SplitStats, Stats
+    from sharder.commands.steps import Step
+    from sharder.loader.mix import Mix
+
+log = get_logger(__name__)
+
+_BAR_COLUMNS = 36
+_MOST_SOURCES = 10
+_NAME_COLUMNS = 56
+_FEW_DOCUMENTS = 20
+
+Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders of shards.", show_default=False)]
+
+Text = Annotated[
+    str | None,
+    typer.Argument(metavar="[TEXT]", help="Plain text, not a pattern. Put -- before one that begins with -."),
+]
+
+_COLUMNS_IN_A_FILE = 160
+
+_RUN_OPTIONS = ("seq_len", "shuffle_group", "shuffle", "no_shuffle", "pack", "weights")
+_OPENING_COLUMNS = 70
+_NUMBER_COLUMNS = 9
+What = partial(Flag, group="What to show")
+Run = partial(Flag, group="The run, for --step")
+
+
+def stats(folders: Folders) -> Result:
+    """Measure folders: lengths, sources and duplicates.
+
+    It also counts the validation documents that are in training too, in the same folder or in another of a mix. It
+    reads every shard, and stores nothing.
+
+        sharder stats fineweb10B
+        sharder stats web code
+    """
+    from sharder.commands import stats as tool
+
+    paths = [parse_path(folder, "DIR") for folder in folders]
+    by_folder = dict(zip(paths, tool.stats(paths), strict=True))
+    if len(paths) == 1:
+        return Result(_describe_stats(paths[0], by_folder[paths[0]]), vars(by_folder[paths[0]]))
+    text = "\n\n".join(f"== {folder} ==\n\n{_describe_stats(folder, found)}" for folder, found in by_folder.items())
+    return Result(text, {"folders": [{"folder": str(folder)} | vars(found) for folder, found in by_folder.items()]})
+
+
+def _describe_stats(folder: Path, found: "Stats") -> str:
+    paragraphs = ["\n".join(_describe_split(name, split)) for name, split in found.splits.items()]
+    paragraphs.append("\n".join(_describe_duplicates(folder, found) + describe_skipped(found.skipped)))
+    return "\n\n".join(paragraphs)
+
+
+def _describe_split(name: str, split: "SplitStats") -> list[str]:
+    title = f"{name}: {units.plural(split.tokens, 'token')}"
+    if split.documents is not None:
+        title += f" in {units.plural(split.documents, 'document')}"
+    if split.bytes_per_token:
+        title += f", {split.bytes_per_token:.2f} bytes per token"
+    lines = [title]
+    if split.documents:
+        percentiles = ", ".join(f"{percent}%: {length:,}" for percent, length in split.percentiles.items())
+        longest = [f"document {each.document} has {units.plural(each.tokens, 'token')}" for each in split.longest]
+        lines += ["", *_histogram(split.histogram), ""]
+        lines += _labelled("percentiles", [percentiles]) + _labelled("longest", longest)
+    return lines + _labelled("sources", _shares(split.sources(_MOST_SOURCES)))
+
+
+def _labelled(label: str, lines: list[str]) -> list[str]:
+    return [f"  {'' if number else label:11}  {line}" for number, line in enumerate(lines)]
+
+
+def _histogram(bins: list["Bin"]) -> list[str]:
+    most = max(each.documents for each in bins)
+    lines = [f"  {'tokens, up to':>13} {'documents':>12}"]
+    for each in bins:
+        bar = "#" * units.divide_up(each.documents * _BAR_COLUMNS, most)  # so that one document shows
+        lines.append(f"  {each.most:13,} {each.documents:12,}  {bar}".rstrip())
+    return lines
+
+
+def _shares(shares: Counter[str]) -> list[str]:
+    total = shares.total()
+    shown = shares.most_common(_MOST_SOURCES)
+    if num_others := len(shares) - len(shown):
+        shown.append((f"{num_others:,} more (--json lists every file)", total - sum(tokens for _, tokens in shown)))
+    return [f"{tokens / total:6.1%}  {terminal.end_of(name, _NAME_COLUMNS)}" for name, tokens in shown]
+
+
+def _describe_duplicates(folder: Path, found: "Stats") -> list[str]:
+    if not found.splits:
+        return [f"{folder} has no shards yet."]
+    if found.duplicates is None or found.val_in_train is None:
+        adopt = f"sharder adopt {quoted(folder)} --delimiter ID"
+        return [f"Its documents are not known, because its delimiter is not. Run: {adopt}"]
+    num_documents = sum(split.documents or 0 for split in found.splits.values())
+    lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
+    if found.duplicates:
+        lines.append("A build with --dedup all leaves them out.")
+    if val := found.splits.get("val"):
+        lines += _describe_validation(folder, found, val.documents or 0)
+    if found.tokens_outside_documents:
+        outside = units.plural(found.tokens_outside_documents, "token")
+        lines.append(f"These figures leave out {outside} of documents whose delimiter is not on disk.")
+    return lines
+
+
+def _describe_validation(folder: Path, found: "Stats", num_documents: int) -> list[str]:
+    lines = [f"Validation documents also in training: {_share(found.val_in_train or 0, num_documents)}."]
+    examples = list(found.val_in_train_examples)
+    for leak in found.val_in_other_train:
+        lines.append(f"Validation documents in the training of {leak.folder}: {_share(leak.documents, num_documents)}.")
+        examples += leak.examples
+    if examples:
+        show = f"sharder show {quoted(folder)} --split val --document {examples[0]}"
+        lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
+    advice = "so its loss says little about the rest. Build with more --val-tokens, or split long files with --lines"
+    if num_documents > 1 and (found.val_largest_share or 0) > 0.5:
+        lines.append(f"Validation is mostly one document ({found.val_largest_share:.0%} of its tokens), {advice}.")
+    elif num_documents < _FEW_DOCUMENTS:
+        lines.append(f"Validation is only {units.plural(num_documents, 'document')}, {advice}.")
+    return lines
+
+
+def _share(number: int, num_documents: int) -> str:
+    share = f"{number:,} of {units.plural(num_documents, 'document')}"
+    return f"{share} ({100 * number / num_documents:.3g}%)" if number else share
+
+
+class GrepOptions(TypedDict):
+    file: Annotated[
+        str | None, Flag("FILE", "In place of TEXT: look for each item of a benchmark, as --decontaminate does.")
+    ]
+    ignore_case: Annotated[bool, Flag(None, "Take capitals and small letters as the same.", False)]
+    first: Annotated[str, Flag("N", "Show this many matches in context. All are counted.", "10")]
+
+
+def grep(folder: Folder, text: Text = None, *, options: GrepOptions) -> Result:
+    """Count and show where a text occurs in the documents.
+
+    It searches both splits, and finds the text however it was tokenized. The exit status is 1 if there is no match.
+
+        sharder grep fineweb10B "Natalia sold clips to 48 of her friends"
+        sharder grep fineweb10B greenland --ignore-case --first 50
+        sharder grep fineweb10B --file gsm8k/test.jsonl
+    """
+    num_shown = units.parse_count(options["first"], "--first")
+    if text is not None and options["file"] is None:
+        return _grep_text(folder, text, options["ignore_case"], num_shown)
+    if text is None and options["file"] is not None:
+        return _grep_examples(folder, options["file"], num_shown)
+    raise UsageError("Give a text to look for, or --file, but not both.")
+
+
+def _grep_text(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Result:
+    from sharder.commands import grep as tool
+
+    found = tool.grep(folder, text, ignore_case, num_shown)
+    if not found.matches:
+        nor_lines = " Nor for a line of it, but short ones were not looked for." if found.by_line else ""
+        lines = [f"No match for {text!r}.{nor_lines}", *describe_skipped(found.skipped)]
+        return Result("\n".join(lines), vars(found), status=1)
+    by_split = ", ".join(f"{count:,} in {split}" for split, count in found.matches_by_split.items())
+    matches = "1 match" if found.matches == 1 else f"{found.matches:,} matches"
+    lines = [f"{matches} in {units.plural(found.documents, 'document')} ({by_split})."]
+    if found.by_line:
+        lines[0] = f"The text does not occur whole, but its lines do: {lines[0]} To look for many texts, use --file."
+    width = terminal.width_of(sys.stdout) or _COLUMNS_IN_A_FILE
+    lines += [_match_line(match, width) for match in found.first_matches]
+    lines += _how_to_read(folder, found.first_matches)
+    return Result("\n".join(lines + describe_skipped(found.skipped)), vars(found))
+
+
+def _grep_examples(folder: Path, file: str, num_shown: int) -> Result:
+    from sharder.commands.grep_examples import grep_examples
+
+    found = grep_examples(folder, file)
+    examples = units.plural(found.items, "item")
+    lines = [f"Found none of {examples}."]
+    if found.items_found:
+        by_split = ", ".join(f"{count:,} in {split}" for split, count in found.documents_by_split.items())
+        lines = [
+            f"Found {found.items_found:,} of {examples}, in {units.plural(found.documents, 'document')} ({by_split})."
+        ]
+    lines[0] += not_looked_for(found.items_too_short, found.items_with_common_text)
+    if found.first_too_short:
+        lines[0] += f" The first is at {found.first_too_short[0]}."
+    for each in found.found[:num_shown]:
+        others = f", and {each.documents - 1:,} more" if each.documents > 1 else ""
+        document = "a document" if each.document is None else f"document {each.document}"
+        lines += [f"{each.item}: {each.split} {document}{others}", f"  {terminal.one_line(each.text)}"]
+    if len(found.found) > num_shown:
+        lines.append("... (--json lists them all)")
+    if found.items_found:
+        lines += _how_to_read(folder, found.found)
+        lines.append(f"To leave them out, build a new folder with: --decontaminate {quoted(file)}")
+    return Result("\n".join(lines + describe_skipped(found.skipped)), vars(found), status=0 if found.items_found else 1)
+
+
+def _how_to_read(folder: Path, matches: "Sequence[Occurrence | FoundExample]") -> list[str]:
+    return [
+        f"Read one with: sharder show {quoted(folder)} --split {match.split} --document {match.document}"
+        for match in matches
+        if match.document is not None
+    ][:1]
+
+
+def _match_line(match: "Occurrence", width: int) -> str:
+    """The match in brackets, with as much on each side as fits."""
+    place = f"{match.split:5} {'-' if match.document is None else match.document:>9}  "
+    room = width - len(place)
+    before, text, after = map(terminal.one_line, (match.before, match.text, match.after))
+    middle = f"[{terminal.start_of(text, room - 2)}]"
+    before = terminal.end_of(before, (room - cell_len(middle)) // 2)
+    return place + before + middle + terminal.start_of(after, room - cell_len(before + middle)).rstrip()
+
+
+class ShowOptions(TypedDict):
+    document: Annotated[str | None, What("N", "Print this document in full.")]
+    token: Annotated[str | None, What("N", "Print the document that holds this token.")]
+    random: Annotated[str | None, What("N", "Print this many documents, chosen at random.")]
+    step: Annotated[str | None, What("N", "List the documents of this optimizer step, counted from 0.")]
+    tokens_per_step: Annotated[str | None, Run("K", "Tokens in a step, over all ranks and accumulation.")]
+    state: Annotated[str | None, Run("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
+    seq_len: Annotated[str | None, Run("T", "The loader's seq_len.")]
+    seed: Annotated[str | None, What("N", "For --step, the loader's seed, or else 0. For --random, it fixes the draw.")]
+    shuffle_group: Annotated[str | None, Run("K", "The loader's shuffle_group.")]
+    shuffle: Annotated[bool, Run(None, "The loader had shuffle=True (the default for train).", False)]
+    no_shuffle: Annotated[bool, Run(None, "The loader had shuffle=False (the default for val).", False)]
+    pack: Annotated[bool, Run(None, "The loader had pack=True.", False)]
+    mix: Annotated[Strings | None, Run("DIR", "The next folder of the loader's mix. Repeatable.", repeatable=True)]
+    weights: Annotated[str | None, Run("W,W", "The weights of DIR and of each --mix, such as 0.7,0.3.")]
+    order: Annotated[str | None, Run("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
+    split: Annotated[str, What("train|val", "The split.", "train")]
+    grep: Annotated[str | None, What("TEXT", "Keep only the documents that contain this text.")]
+    source: Annotated[bool, What(None, "Fetch each document's original row, with its URL.", False)]
+
+
+def show(folder: Folder, options: ShowOptions) -> Result:
+    """Print documents, or list those that a training step saw.
+
+    Give one of --document, --token, --random and --step.
+
+        sharder show fineweb10B --random 3
+        sharder show fineweb10B --document 81234 --source
+        sharder show fineweb10B --step 4000 --tokens-per-step 524288 --seq-len 1024
+    """
+    from sharder.loader.stream import parse_split
+
+    if [options["document"], options["token"], options["random"], options["step"]].count(None) != 3:
+        raise UsageError("Give one of --document, --token, --random and --step.")
+    split = parse_split(options["split"])
+    if options["step"] is not None:
+        return _show_step(folder, split, options)
+    return _show_documents(folder, split, options)
+
+
+def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
+    from sharder.commands.show import Viewer, select
+    from sharder.loader.stream import open_stream
+
+    if options["random"] is not None and options["grep"] is not None:
+        raise UsageError("--random draws from all documents. To find those with a text, use `sharder grep`.")
+    if idle := [
+        flag_of(name) for name in (*_RUN_OPTIONS, "tokens_per_step", "state", "mix", "order") if options.get(name)
+    ]:
+        log.warning("%s: without --step, that does nothing.", ", ".join(idle))
+    viewer = Viewer(open_stream(folder, split))
+    if options["random"] is not None:
+        count = units.parse_count(options["random"], "--random", 1)
+        found = viewer.at_random(count, units.parse_optional_count(options["seed"], "--seed"))
+    elif options["token"] is not None:
+        found = [viewer.holding(units.parse_count(options["token"], "--token"))]
+    else:
+        found = [viewer.numbered(units.parse_count(options["document"], "--document"))]
+    documents = select(found, [viewer], options["grep"], options["source"])
+    text = "\n\n".join(map(_in_full, documents)) or f"{_counted(found, documents, options)}."
+    return Result(text, {"split": split, "documents": documents})
+
+
+def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
+    from sharder.commands.show import select
+
+    number = units.parse_count(options["step"], "--step")
+    step = _step(folder, split, number, options)
+    found = step.documents()
+    documents = select(found, step.viewers.values(), options["grep"], options["source"])
+    content: dict[str, object] = {"split": split, "step": number} | step.described()
+    rows = units.plural(len(step.rows), "packed row" if step.is_packed else "window")
+    title = f"Step {number:,} ({options['order'] or _describe_epochs(step)}): {rows} from "
+    title += _counted(found, documents, options)
+    if (grep := options["grep"]) is not None:
+        content["matches_in_step"] = sum(each.was_seen_with(grep) for each in documents)
+        title += f" ({content['matches_in_step']:,} where the step saw it)"
+    lines = [f"{title}."]
+    for own_folder, own in groupby(documents, lambda each: each.folder):
+        if options["mix"]:
+            lines.append(f"From {own_folder}:")
+        lines += [_entry(each, grep) for each in own]
+    return Result("\n".join(lines), content | {"documents": documents})
+
+
+def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step":
+    from sharder.commands import steps
+
+    if not options["tokens_per_step"] or not (options["seq_len"] or options["state"]):
+        raise UsageError("--step needs --tokens-per-step, and --seq-len or --state, as the trainer had them.")
+    tokens_per_step = units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1)
+    if not options["order"]:
+        return steps.loader_step(_mix(folder, split, options), number, tokens_per_step)
+    _refuse_beside("--order", ("state", "pack", "mix", "weights"), options)
+    order = parse_path(options["order"], "--order")
+    seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)
+    return steps.olmo_step(folder, split, order, number, tokens_per_step, seq_len)
+
+
+def _mix(folder: Path, split: str, options: ShowOptions) -> "Mix":
+    from sharder.commands import steps
+    from sharder.loader.order import Settings
+
+    folders = [folder, *(parse_path(each, "--mix") for each in as_strings(options["mix"]))]
+    if options["state"]:
+        _refuse_beside("--state", (*_RUN_OPTIONS, "seed"), options)
+        return steps.mix_from_state(folders, split, parse_path(options["state"], "--state"))
+    settings = Settings.checked(
+        split,
+        units.parse_count(options["seq_len"], "--seq-len", 1),
+        units.parse_count(options["seed"] or 0, "--seed"),
+        False if options["no_shuffle"] else options["shuffle"] or None,
+        units.parse_optional_count(options["shuffle_group"], "--shuffle-group", 1),
+        options["pack"],
+    )
+    return steps.mix_from_flags(folders, parse_weights(options["weights"]), split, settings)
+
+
+def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
+    for name in names:
+        if options.get(name):
+            raise UsageError(f"{flag} says which rows the step had, so leave out {flag_of(name)}.")
+
+
+def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:
+    counted = units.plural(len(found), "document")
+    if options["grep"] is None:
+        return counted
+    return f"{counted}, {len(kept):,} with {options['grep']!r}"
+
+
+def _describe_epochs(step: "Step") -> str:
+    parts = []
+    for folder, epochs in step.epochs.items():
+        part = f"epoch {epochs[0]} to {epochs[-1]}" if len(epochs) > 2 else f"epoch {' and '.join(map(str, epochs))}"
+        parts.append(f"{part} of {folder.name}" if len(step.epochs) > 1 else part)
+    return ", ".join(parts)
+
+
+def _place(shown: "Shown") -> str:
+    if not shown.source_file:
+        return shown.shard
+    if shown.source_byte is not None:
+        return f"{shown.shard}  {shown.source_file} byte {shown.source_byte}"
+    return f"{shown.shard}  {shown.source_file} row {shown.source_row}"
+
+
+def _entry(shown: "Shown", grep: str | None) -> str:
+    """On a terminal, the opening words with the rest below them. In a file or a pipe, one line for each document."""
+    number = f"{'-' if shown.document is None else shown.document:>{_NUMBER_COLUMNS}}"
+    text = _opening_of_seen(shown)
+    notes = []
+    if url := _url(shown):
+        notes.append(url)
+    if grep and not shown.was_seen_with(grep):
+        notes.append("(the match is outside this step's windows)")
+    if (width := terminal.width_of(sys.stdout)) is None:
+        return "  ".join([number, _place(shown), terminal.start_of(text, _OPENING_COLUMNS), *notes])
+    indent = " " * (_NUMBER_COLUMNS + 2)
+    opening = terminal.start_of(text, width - len(indent))
+    return f"\n{indent}".join([f"{number}  {opening}", _place(shown), *notes])
+
+
+def _opening_of_seen(shown: "Shown") -> str:
+    """Of the first part that the step saw, which may lie deep in the document."""
+    part = next((part for part in shown.seen if part["text"]), shown.seen[0])
+    text = terminal.one_line(part["text"][: 10 * _OPENING_COLUMNS]).strip()
+    return text if shown.is_whole and part["start"] == shown.start else f"...{text}"
+
+
+def _url(shown: "Shown") -> str | None:
+    """The row's own, if it has one, and else that of its file."""
+    if not shown.source:
+        return None
+    for key, value in shown.source.items():
+        if key.lower() == "url":
+            return str(value) if value else None
+    return shown.source_url
+
+
+def _in_full(shown: "Shown") -> str:
+    name = "The end of a document from the split before" if shown.document is None else f"Document {shown.document}"
+    lines = [f"{name}: {units.plural(shown.tokens, 'token')} from token {shown.start:,}", f"in: {_place(shown)}"]
+    if shown.source is not None:
+        lines.append(f"from: {shown.source_url}")
+        lines += [f"{key}: {value}" for key, value in shown.source.items() if value != shown.text]
+    lines += ["", shown.text]
+    if shown.rest_in_train:
+        lines += ["", "Validation ends here. The document goes on in training:", "", shown.rest_in_train]
+    return "\n".join(lines)

@@ -1,0 +1,142 @@
+"""Give a manifest and an index to shards that another tool made, if they are intact. No shard is changed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from sharder import terminal, units
+from sharder.building import token_files
+from sharder.building.token_files import (
+    GivenDetails,
+    empty_manifest,
+    first_ids_of,
+    identify,
+    scan_file,
+    warn_of_gaps_or_no_documents,
+)
+from sharder.errors import DamagedError, SharderError
+from sharder.folder import files, hashed
+from sharder.folder.lock import locked
+from sharder.folder.state import LOCAL, MANIFEST, FolderState
+from sharder.format import layout
+from sharder.format.manifest import LastRun, Manifest, RunOptions
+from sharder.options import InputProblem, refuse_unless_allowed
+from sharder.terminal import get_logger
+from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy
+
+log = get_logger(__name__)
+
+
+def adopt(folder: Path, known: GivenDetails) -> FolderState:
+    if not folder.is_dir():
+        raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
+    earlier = FolderState.load_if_present(folder)
+    before = earlier.manifest if earlier else None
+    if earlier and earlier.pulled:
+        _refuse_pulled(earlier)
+    if before and before.recipe:
+        raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
+    if earlier and not earlier.is_finished:
+        raise SharderError(
+            f"{folder} is unfinished: it has only the first shards of a push. {earlier.how_to_finish}\nTo take these "
+            f"shards for the whole data, delete {folder / MANIFEST} and adopt the folder again."
+        )
+    run = RunOptions(allow=known.allow)
+    allowed = earlier.options_after(run).allow if earlier else run.allow
+    names = token_files.find(folder, known.files, known.exclude, allowed)
+    manifest = empty_manifest([folder / name for name in names], str(folder / names[0]), known.dtype)
+    first_ids = ((name, first_ids_of(folder / name, manifest)) for name in names)
+    refuse_unless_allowed(token_files.id_problems(first_ids, manifest), allowed)
+    tokenizer = identify(folder, first_ids_of(folder / names[0], manifest), manifest, known, earlier)
+    folder_state = FolderState(folder, manifest, LastRun(RunOptions(allow=allowed)))
+    with files.explaining_disk_errors(folder), locked(folder):
+        files.check_can_rewrite(folder)
+        stamps = [files.stamp(folder / name) for name in names]
+        temp_files = _scan_all(folder, names, manifest, allows_zeros="zeros" in allowed)
+        refuse_unless_allowed(_changes(manifest, before), allowed)
+        _record(folder_state, tokenizer, temp_files, earlier_indexes=_indexes_of(before) if before else {})
+        _note_as_hashed(folder_state, stamps)
+    warn_of_gaps_or_no_documents(manifest)
+    return folder_state
+
+
+def _refuse_pulled(folder_state: FolderState) -> NoReturn:
+    message = f"{folder_state.folder} was pulled, so it needs no adopting."
+    if folder_state.manifest.recipe is None:
+        message += " For another tokenizer or delimiter, pull into a new folder with those flags."
+        if folder_state.is_finished and not folder_state.max_disk:
+            message += f" Or delete {folder_state.folder / LOCAL}, so that it forgets its remote, and adopt it then."
+    raise SharderError(message)
+
+
+def _record(
+    folder_state: FolderState, tokenizer: Tokenizer | None, temp_files: dict[str, Path], earlier_indexes: dict[str, str]
+) -> None:
+    """Put the indexes and the manifest in place of those of an earlier adoption."""
+    folder = folder_state.folder
+    for name in temp_files.keys() - earlier_indexes.keys():
+        if (folder / name).exists() and not files.has_hash(folder / name, files.sha256(temp_files[name])):
+            raise SharderError(f"{folder / 'index'} holds other indexes, which were left alone. Move that folder away.")
+    if tokenizer:
+        keep_tokenizer_copy(folder, tokenizer)
+    for name, temp_file in temp_files.items():
+        files.publish(temp_file, folder / name)
+    folder_state.save()
+    for name, sha256 in earlier_indexes.items():
+        if name not in temp_files and files.has_hash(folder / name, sha256):
+            (folder / name).unlink()
+
+
+def _note_as_hashed(folder_state: FolderState, stamps: list[files.Stamp | None]) -> None:
+    """The stamps are the shards', from before they were read."""
+    folder = folder_state.folder
+    for number, (shard, stamp) in enumerate(zip(folder_state.manifest.shards, stamps, strict=True)):
+        hashed.note(folder, hashed.listed_shard(shard, number), stamp)
+        if shard.index_sha256:
+            hashed.note(folder, hashed.listed_index(shard, number), files.stamp(folder / layout.index_name(number)))
+
+
+def _indexes_of(manifest: Manifest) -> dict[str, str]:
+    """The hash of each, by name."""
+    numbered = enumerate(manifest.shards)
+    return {layout.index_name(number): shard.index_sha256 for number, shard in numbered if shard.index_sha256}
+
+
+def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: bool) -> dict[str, Path]:
+    """Fill in the manifest's shards, and return the temporary files of their indexes."""
+    temp_files = {}
+    damage = []
+    unfinished = []
+    with terminal.progress_bar(
+        "reading", sum((folder / name).stat().st_size for name in names), "B", leave=False
+    ) as bar:
+        for number, name in enumerate(names):
+            temp_file = files.temp_path(folder)
+            try:
+                shard, last_id = scan_file(folder / name, name, manifest, temp_file, bar.update, allows_zeros)
+            except ValueError as error:
+                damage.append(f"\n  {name} {error}")
+                continue
+            manifest.shards.append(shard)
+            if shard.index_sha256:
+                temp_files[layout.index_name(number)] = temp_file
+                if not manifest.delimiter_first and last_id != manifest.delimiter:
+                    unfinished.append(name)
+    if damage:
+        raise DamagedError(
+            f"Nothing was adopted, because of damage in {folder}:{''.join(damage)}\n"
+            "Download or make these again, or leave out with --exclude any that hold no tokens. "
+            "If all are named, check --dtype and --tokenizer."
+        )
+    if unfinished:
+        log.warning("These may be cut, because they do not end on the delimiter: %s.", units.some(unfinished, 30))
+    manifest.shard_size = max(shard.tokens for shard in manifest.shards)
+    return temp_files
+
+
+def _changes(manifest: Manifest, before: Manifest | None) -> Iterator[InputProblem]:
+    """Adopting again must not make damage that `verify` has found look whole."""
+    recorded = {shard.file: shard.sha256 for shard in before.shards} if before else {}
+    if changed := [shard.file for shard in manifest.shards if recorded.get(shard.file, shard.sha256) != shard.sha256]:
+        message = f"These have changed since they were last adopted: {units.some(changed)}. If by damage, restore them."
+        yield InputProblem("changed-files", message)

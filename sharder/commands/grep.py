@@ -1,0 +1,278 @@
+"""Search a folder's documents for a text.
+
+The documents are decoded to UTF-8 first, many at a time and without their delimiters. So the text is found however it
+was tokenized.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from sharder.commands import scanning
+from sharder.commands.scanning import DocumentRun, Skipped, read_texts
+from sharder.errors import UsageError
+from sharder.format.layout import TokenArray
+from sharder.format.manifest import Split
+from sharder.loader.shards import check_indexed
+from sharder.loader.stream import Stream
+from sharder.terminal import get_logger
+from sharder.tokenizer.decoding import Decoding, decoding_of, token_texts
+from sharder.tokenizer.reference import load_reference
+from sharder.tokenizer.tokenizer import Tokenizer, load_folder_tokenizer
+
+log = get_logger(__name__)
+
+_CONTEXT_TOKENS = 16
+
+_CONTEXT_BYTES = 120
+_MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern
+_LEAST_LINE_BYTES = 12  # a shorter line, such as "A" or "else:", is in any text
+_CASED_BELOW = 0x1F000  # no character from here up has another case
+
+
+def detokenizer_for(tokenizer: Tokenizer) -> "Detokenizer":
+    decoding = decoding_of(tokenizer)
+    if decoding is Decoding.OTHER:
+        return _ByReference(tokenizer)
+    return _ByTable(token_texts(tokenizer), drops_first_space=decoding is Decoding.JOINED_WITHOUT_FIRST_SPACE)
+
+
+def texts_of(stream: Stream, batch: DocumentRun, detokenizer: "Detokenizer") -> pa.Array:
+    """Of a batch of several documents."""
+    read = read_texts(stream, batch)
+    edges = np.append(0, np.cumsum(read.stops - read.starts))
+    return detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
+
+
+class _ByTable:
+    """Arrow looks up each id's text and joins them, faster than any tokenizer's own decoding, and without the GIL."""
+
+    def __init__(self, texts: list[bytes], drops_first_space: bool) -> None:
+        self._vocab_size = len(texts)
+        self._drops_first_space = drops_first_space
+        if drops_first_space:  # a document's first token is looked up in this second half
+            texts = texts + [text.removeprefix(b" ") for text in texts]
+        self._texts = pa.array(texts, pa.binary())
+
+    def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
+        """The text between each two edges, as an array of binary."""
+        if self._drops_first_space:
+            ids = ids.astype(np.uint64)
+            ids[edges[:-1][np.diff(edges) > 0]] += self._vocab_size
+        return self._joined(ids, edges)
+
+    def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
+        """One document's text, a part at a time. A part may end within a character."""
+        for number, ids in enumerate(parts):
+            decode = self.documents if number == 0 else self._joined
+            yield decode(ids, np.array([0, len(ids)]))[0].as_py()
+
+    def _joined(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
+        """The tokens' texts lie end to end in one buffer, so the documents need only offsets of their own."""
+        _, offsets, data = self._texts.take(ids).buffers()
+        own_offsets = np.frombuffer(offsets, np.int32, len(ids) + 1)[edges]
+        return pa.Array.from_buffers(pa.binary(), len(edges) - 1, [None, pa.py_buffer(own_offsets), data])
+
+
+class _ByReference:
+    """For tokenizers such as T5 and BERT, whose decoding does more than join."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decode = load_reference(tokenizer).decode
+
+    def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
+        texts = [self._decode(ids[start:stop].tolist()).encode() for start, stop in pairwise(edges)]
+        return pa.array(texts, pa.binary())
+
+    def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
+        before: list[int] = []  # a part's first token is decoded as it is after these
+        for ids in parts:
+            yield self._decode(before + ids.tolist())[len(self._decode(before)) :].encode()
+            before = ids[-_CONTEXT_TOKENS:].tolist()
+
+
+Detokenizer = _ByTable | _ByReference
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """One occurrence, with the text around it. The fields are keys of `grep --json`."""
+
+    split: Split  # where its document begins
+    document: int | None  # for `show`. None if the document's start is not on disk
+    before: str
+    text: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """The fields are keys of `grep --json`. Occurrences do not overlap, as in `str.count`."""
+
+    matches: int
+    documents: int  # that have any
+    matches_by_split: dict[Split, int]  # by where each match ends
+    first_matches: list[Occurrence]
+    skipped: Skipped
+    by_line: bool  # whether these are matches of the text's lines, because the whole has none
+
+
+def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
+    if not 0 < len(text) <= _MOST_CHARACTERS:
+        raise UsageError(
+            f"Give a text of 1 to {_MOST_CHARACTERS:,} characters; got {len(text):,}. For many texts, use --file."
+        )
+    try:
+        pattern = _Pattern([text], ignore_case)
+    except UnicodeEncodeError:
+        raise UsageError(f"{text!r:.60} is not valid text. Check the encoding of your terminal or script.") from None
+    found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+    lines = [line.strip() for line in text.splitlines() if len(line.strip().encode()) >= _LEAST_LINE_BYTES]
+    if found.matches or not lines or text.splitlines() == [text]:
+        return found
+    # It may be a list of questions, or have other line ends than the documents. Neither makes the folder clean.
+    pattern = _Pattern(sorted(set(lines), key=len, reverse=True), ignore_case)
+    found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
+    return replace(found, by_line=True)
+
+
+def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
+    check_indexed(stream)
+    tokenizer = load_folder_tokenizer(stream.folder_state)
+    searcher = _Searcher(stream, tokenizer, pattern, num_shown)
+    by_split = Counter({shard.split: 0 for shard in stream.shards})
+    num_documents = 0
+    first_matches: list[Occurrence] = []
+    for _, hits in scanning.scan(stream, searcher.search, "searching"):
+        by_split.update(hits.by_split)
+        num_documents += hits.num_documents
+        first_matches += hits.first_matches[: num_shown - len(first_matches)]
+    if not num_documents:
+        _warn_if_not_kept(tokenizer, pattern.texts[0])
+    return Found(
+        by_split.total(), num_documents, dict(by_split), first_matches, scanning.skipped_in(stream), by_line=False
+    )
+
+
+def _warn_if_not_kept(tokenizer: Tokenizer, text: str) -> None:
+    """T5 has no token for "<", for example, so no document of its folder has one, whatever the source had."""
+    if tokenizer.pattern:  # tiktoken keeps all text
+        return
+    reference = load_reference(tokenizer)
+    kept = reference.decode(reference.encode(text))
+    if text.strip() not in kept:
+        log.warning("The tokenizer %s stores this text as %r. Look for that.", tokenizer.name, kept)
+
+
+class _Pattern:
+    """A regular expression over UTF-8 bytes that means the same to Arrow, which counts, and to Python, which shows.
+
+    The cases of each character are spelled out, because the two would fold them differently.
+    """
+
+    def __init__(self, texts: list[str], ignore_case: bool) -> None:
+        """It matches any of them."""
+        self.texts = texts
+        characters = "".join(texts)
+        cases = _cases_of(characters) if ignore_case else {character: [character] for character in characters}
+        self.source = "|".join("".join(_any_of(cases[character]) for character in text) for text in texts)
+        self._compiled = re.compile(self.source.encode())
+        self._most_bytes = 4 * max(map(len, texts))
+
+    def occurrences(self, parts: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
+        """In one text that comes in parts: each match, between what is before and after it."""
+        text, start = b"", 0
+        for part in parts:
+            text += part
+            # A match that begins later might go on in the next part, or its context might.
+            settled = len(text) - self._most_bytes - _CONTEXT_BYTES
+            for found in self._compiled.finditer(text, start):
+                if found.start() >= settled:
+                    break
+                yield _in_context(found)
+                start = found.end()
+            start = max(start, settled)
+            num_dropped = max(0, start - _CONTEXT_BYTES)
+            text = text[num_dropped:]
+            start -= num_dropped
+        yield from map(_in_context, self._compiled.finditer(text, start))
+
+
+def _in_context(found: re.Match[bytes]) -> tuple[bytes, bytes, bytes]:
+    start, end = found.span()
+    return found.string[max(0, start - _CONTEXT_BYTES) : start], found[0], found.string[end : end + _CONTEXT_BYTES]
+
+
+def _cases_of(text: str) -> dict[str, list[str]]:
+    """For each of its characters, all those that fold to the same."""
+    by_fold: dict[str, list[str]] = {character.casefold(): [] for character in text}
+    for character in map(chr, range(_CASED_BELOW)):
+        if character.casefold() in by_fold:
+            by_fold[character.casefold()].append(character)
+    return {character: by_fold[character.casefold()] or [character] for character in text}
+
+
+def _any_of(characters: list[str]) -> str:
+    spelled = ["".join(f"\\x{byte:02x}" for byte in character.encode()) for character in characters]
+    return spelled[0] if len(spelled) == 1 else f"(?:{'|'.join(spelled)})"
+
+
+@dataclass(frozen=True)
+class _Hits:
+    """What a thread finds in a batch."""
+
+    by_split: dict[Split, int]
+    num_documents: int
+    first_matches: list[Occurrence]
+
+
+class _Searcher:
+    """Searches batches, from any thread."""
+
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, pattern: _Pattern, num_shown: int) -> None:
+        self._stream = stream
+        self._detokenizer = detokenizer_for(tokenizer)
+        self._pattern = pattern
+        self._num_shown = num_shown
+        self._val_end = stream.manifest.tokens_in("val")
+
+    def search(self, batch: DocumentRun) -> _Hits:
+        if batch.is_one_document:
+            return self._search_one(batch)
+        texts = texts_of(self._stream, batch, self._detokenizer)
+        counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
+        assert batch.first_number is not None
+        matches = (
+            _match(batch.split, batch.first_number + at, occurrence)
+            for at in np.flatnonzero(counts).tolist()
+            for occurrence in self._pattern.occurrences([texts[at].as_py()])
+        )
+        first = list(islice(matches, self._num_shown))
+        return _Hits({batch.split: int(counts.sum())}, int(np.count_nonzero(counts)), first)
+
+    def _search_one(self, batch: DocumentRun) -> _Hits:
+        occurrences = self._occurrences_in(batch.tokens)
+        first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
+        num_matches = len(first) + sum(1 for _ in occurrences)
+        by_split = {batch.split: num_matches}
+        if batch.split == "val" and self._val_end in batch.tokens:  # it runs on into training
+            num_in_val = sum(1 for _ in self._occurrences_in(range(batch.tokens.start, self._val_end)))
+            by_split = {"val": num_in_val, "train": num_matches - num_in_val}
+        return _Hits(by_split, min(1, num_matches), first)
+
+    def _occurrences_in(self, document: range) -> Iterator[tuple[bytes, bytes, bytes]]:
+        return self._pattern.occurrences(self._detokenizer.parts(scanning.read_text_in_parts(self._stream, document)))
+
+
+def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Occurrence:
+    before, text, after = (each.decode(errors="ignore") for each in occurrence)  # the context may cut a character
+    return Occurrence(split, document, before, text, after)

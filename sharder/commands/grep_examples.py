@@ -1,0 +1,111 @@
+"""Search a folder's documents for the benchmark examples in a file, by the same rule as --decontaminate."""
+
+import codecs
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from sharder.commands import scanning
+from sharder.commands.grep import Detokenizer, detokenizer_for, texts_of
+from sharder.commands.scanning import DocumentRun, Skipped
+from sharder.format.manifest import Split
+from sharder.loader.shards import check_indexed
+from sharder.loader.stream import Stream
+from sharder.sources.readers.text import overlap_of
+from sharder.tokenizer.tokenizer import load_folder_tokenizer
+from sharder.transforms.decontaminate.examples import locate_examples, pinned, read_index
+from sharder.transforms.decontaminate.index import ExampleIndex, Match
+
+_NUM_TOO_SHORT_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class FoundExample:
+    """An example, and the first document that has it. The fields are keys of `grep --file --json`."""
+
+    item: str  # its place in the file
+    documents: int  # that have it
+    split: Split
+    document: int | None  # for `show`. None if the document's start is not on disk
+    text: str  # that they share, as the document has it
+
+
+@dataclass(frozen=True)
+class FoundExamples:
+    """The fields are keys of `grep --file --json`."""
+
+    items: int
+    items_found: int
+    items_too_short: int  # which were not looked for
+    first_too_short: list[str]
+    items_with_common_text: int  # which was not looked for either
+    documents: int  # that have any
+    documents_by_split: dict[Split, int]
+    found: list[FoundExample]  # in the file's order. Rows that are equal come once
+    skipped: Skipped
+
+
+def grep_examples(folder: Path, file: str) -> FoundExamples:
+    index = read_index([pinned(locate_examples(file))])
+    return scanning.with_whole_stream(folder, partial(_grep_examples, index=index))
+
+
+def _grep_examples(stream: Stream, index: ExampleIndex) -> FoundExamples:
+    check_indexed(stream)
+    search = partial(_search, stream, detokenizer_for(load_folder_tokenizer(stream.folder_state)), index)
+    by_split = Counter({shard.split: 0 for shard in stream.shards})
+    num_documents: Counter[int] = Counter()  # by example
+    firsts: dict[int, FoundExample] = {}
+    holders = defaultdict(list)  # of each field
+    for example, field in index.holdings.tolist():
+        holders[field].append(example)
+    for batch, matches in scanning.scan(stream, search, "searching"):
+        by_split[batch.split] += len({match.text for match, _ in matches})
+        pairs = {
+            (match.text, example): (match, text)
+            for match, text in reversed(matches)
+            for example in holders[match.field]
+        }
+        for (number, example), (match, text) in sorted(pairs.items()):
+            num_documents[example] += 1
+            if example not in firsts:
+                document = None if batch.first_number is None else batch.first_number + number
+                firsts[example] = FoundExample(
+                    index.places[example], 0, batch.split, document, index.shared_text(text, match)
+                )
+    return FoundExamples(
+        items=index.num_rows(index.examples_of(0)),
+        items_found=index.num_rows(np.array(list(firsts), np.int64)),
+        items_too_short=index.num_rows(index.too_short(0)),
+        first_too_short=[index.places[example] for example in index.too_short(0)[:_NUM_TOO_SHORT_SHOWN].tolist()],
+        items_with_common_text=index.num_rows(index.with_common_text(0)),
+        documents=by_split.total(),
+        documents_by_split=dict(by_split),
+        found=[replace(first, documents=num_documents[example]) for example, first in sorted(firsts.items())],
+        skipped=scanning.skipped_in(stream),
+    )
+
+
+def _search(
+    stream: Stream, detokenizer: Detokenizer, index: ExampleIndex, batch: DocumentRun
+) -> list[tuple[Match, bytes]]:
+    """The first match of each document with each field, and the text in which it lies."""
+    if not batch.is_one_document:
+        texts = texts_of(stream, batch, detokenizer).to_pylist()
+        return [(match, texts[match.text]) for match in index.matches(texts)]
+    firsts: dict[int, tuple[Match, bytes]] = {}
+    for text in _overlapping(detokenizer.parts(scanning.read_text_in_parts(stream, batch.tokens))):
+        firsts = {match.field: (match, text) for match in index.matches([text])} | firsts
+    return list(firsts.values())
+
+
+def _overlapping(parts: Iterator[bytes]) -> Iterator[bytes]:
+    """Each with whole characters, and after the end of the one before."""
+    text = b""
+    for part in codecs.iterdecode(parts, "utf-8", "ignore"):
+        text = overlap_of(text) + part.encode()
+        yield text

@@ -1,0 +1,168 @@
+"""Scan all of a folder's documents on every core, in constant memory, for `stats` and `grep`.
+
+The splits are read as one stream, so a document that continues into the next shard or split stays whole. The work is
+done in threads, by libraries that release the GIL.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder import terminal
+from sharder.concurrency import threads
+from sharder.concurrency.pool import num_cpus
+from sharder.errors import DamagedError
+from sharder.folder.presence import EvictedError
+from sharder.format.layout import TokenArray
+from sharder.format.manifest import Split
+from sharder.loader.shards import files_in_shard, starts_in_shard, without_delimiter
+from sharder.loader.stream import Stream, open_stream
+
+T = TypeVar("T")
+
+BATCH_TOKENS = 1 << 20
+_MOST_THREADS = 16  # each takes up to 40 MB, and more of them would only wait for the GIL
+_NUM_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class DocumentRun:
+    """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or just one.
+
+    A longer one is alone, and so is a shard's last, which may run on into the other split.
+    """
+
+    split: Split
+    first_number: int | None  # in the split. None for the end of a document whose start is not there
+    edges: NDArray[np.int64]  # each document's first token in the stream, and then the last one's end
+    files: NDArray[np.uint32]  # each document's source file
+
+    @property
+    def tokens(self) -> range:
+        return range(self.edges[0], self.edges[-1])
+
+    @property
+    def is_one_document(self) -> bool:
+        return len(self.edges) == 2
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """What a scan could not read. The fields are keys of --json."""
+
+    shards: int  # that are evicted
+    tokens: int  # in those
+    unmade: bool  # whether the build was asked for shards that it has not made yet
+
+
+def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
+    return with_whole_streams([folder], lambda streams: scan(streams[0]))
+
+
+def with_whole_streams(folders: Sequence[Path], scan: Callable[[list[Stream]], T]) -> T:
+    """Call `scan` on the folders' streams, and start again if a builder evicts a shard meanwhile."""
+    for _ in range(_NUM_RESTARTS):
+        try:
+            return scan(list(map(_open_checked, folders)))
+        except EvictedError:
+            pass
+    return scan(list(map(_open_checked, folders)))
+
+
+def _open_checked(folder: Path) -> Stream:
+    stream = open_stream(folder, split=None)
+    stream.files.check_hashes(with_indexes=True)
+    return stream
+
+
+def skipped_in(stream: Stream) -> Skipped:
+    evicted = [stream.shards[at] for at in stream.files.absent]
+    return Skipped(len(evicted), sum(shard.tokens for shard in evicted), unmade=not stream.folder_state.is_finished)
+
+
+def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
+    """Yield each batch of the shards that are on disk, in order, with the result of `work` on it."""
+    depth = min(num_cpus(), _MOST_THREADS)
+    with terminal.progress_bar(title, stream.num_tokens - skipped_in(stream).tokens, " tokens", leave=False) as bar:
+        for batch, result in threads.mapped(lambda each: (each, work(each)), _batches(stream), lambda: depth):
+            yield batch, result
+            bar.update(len(batch.tokens))
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A batch's ids, and where each document's own tokens are among them, without its delimiter."""
+
+    ids: TokenArray
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+    delimiters: NDArray[np.int64]  # the places of all other ids
+
+
+def read_texts(stream: Stream, batch: DocumentRun) -> Texts:
+    """Read a batch of several documents, and find each one's tokens without its delimiter."""
+    ids = _read_checked(stream, batch.tokens)
+    edges = batch.edges - batch.edges[0]
+    starts, stops = edges[:-1], edges[1:]
+    if stream.manifest.delimiter_first:
+        return Texts(ids, starts + 1, stops, delimiters=starts)
+    has_delimiter = ids[stops - 1] == stream.manifest.delimiter
+    return Texts(ids, starts, stops - has_delimiter, delimiters=stops[has_delimiter] - 1)
+
+
+def read_text_in_parts(stream: Stream, document: range) -> Iterator[TokenArray]:
+    """Yield one document's tokens in parts, because it can be larger than the memory."""
+    tokens = without_delimiter(stream, document)
+    for start in tokens[::BATCH_TOKENS]:
+        yield _read_checked(stream, range(start, min(start + BATCH_TOKENS, tokens.stop)))
+
+
+def _read_checked(stream: Stream, tokens: range) -> TokenArray:
+    ids = stream.read_unmapped(tokens)
+    vocab_size = stream.manifest.vocab_size
+    if vocab_size and ids.max() >= vocab_size:
+        path = stream.files.path(stream.shard_at(tokens[int(ids.argmax())]))
+        remedy = stream.folder_state.remedy
+        raise DamagedError(f"{path} has the id {ids.max()}, beyond the vocabulary of {vocab_size:,}. {remedy}")
+    return ids
+
+
+def _batches(stream: Stream) -> Iterator[DocumentRun]:
+    first_numbers = _first_numbers(stream)
+    for run in stream.runs_on_disk():
+        with_documents = [at for at in run if stream.shards[at].documents]
+        # Where the first document of each begins, which is where the last of the one before ends.
+        firsts = [int(starts_in_shard(stream, at, count=1)[0]) for at in with_documents]
+        firsts.append(stream.starts[run.stop])
+        if (start := stream.starts[run.start]) < firsts[0]:
+            split = stream.shards[run.start].split
+            yield DocumentRun(split, None, np.array([start, firsts[0]]), np.zeros(1, np.uint32))
+        for at, end in zip(with_documents, firsts[1:], strict=True):
+            yield from _batches_of_shard(stream, at, first_numbers[at], end)
+
+
+def _first_numbers(stream: Stream) -> list[int]:
+    """Return the number of each shard's first document, within its split."""
+    numbers = []
+    num_documents = {"val": 0, "train": 0}
+    for shard in stream.shards:
+        numbers.append(num_documents[shard.split])
+        num_documents[shard.split] += shard.documents
+    return numbers
+
+
+def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentRun]:
+    """Split a shard's documents into batches. `end` is where its last document ends."""
+    edges = np.append(starts_in_shard(stream, at), end)
+    files = files_in_shard(stream, at)
+    last = len(files) - 1
+    regular = np.searchsorted(edges, np.arange(edges[0], end, BATCH_TOKENS)).tolist()
+    alone = [*np.flatnonzero(np.diff(edges) > BATCH_TOKENS).tolist(), last]
+    cuts = sorted({*regular, *alone, *(number + 1 for number in alone)})
+    for first, stop in pairwise(cuts):
+        yield DocumentRun(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])

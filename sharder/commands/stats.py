@@ -1,0 +1,370 @@
+"""Compute a folder's statistics: the lengths of its documents, where they came from, and how many are exact duplicates.
+
+Duplicates are counted in bounded memory, by a 64-bit hash of each document's tokens. Among 100 million documents, the
+chance that any two different ones are counted as equal is 1 in 3,700.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePath
+
+import numpy as np
+import xxhash
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from sharder import units
+from sharder.commands import scanning
+from sharder.commands.scanning import DocumentRun, Skipped
+from sharder.errors import SharderError
+from sharder.format.layout import TokenArray, splitmix
+from sharder.format.manifest import Split
+from sharder.loader.shards import check_indexed, is_indexed
+from sharder.loader.stream import Stream
+from sharder.paths import refuse_repeats
+from sharder.tokenizer.decoding import token_bytes
+from sharder.tokenizer.tokenizer import load_folder_tokenizer
+from sharder.units import divide_up
+
+_SPLITS: tuple[Split, ...] = ("train", "val")
+_PERCENTILES = (1, 10, 50, 90, 99)
+_NUM_LONGEST = 5
+_NUM_EXAMPLES = 10
+_CACHED_TOKENS = 1 << 16  # looked up at a time, so that numpy's copy of them stays in the CPU's cache
+
+_MOST_HASHES = 50_000_000  # 400 MB
+MOST_SHORT_TOKENS = 100  # beyond which a call of xxh3 for each document is the faster way
+_SHORT_AT_ONCE = 20_000  # each takes the room of the longest
+_IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)  # by a document's length, and a place
+_WEIGHTS = splitmix(np.arange(1, 2 * MOST_SHORT_TOKENS + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The documents with lengths from `least` to `most`."""
+
+    least: int
+    most: int
+    documents: int
+
+
+@dataclass(frozen=True)
+class LongDocument:
+    document: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class SplitStats:
+    """The fields are keys of `stats --json`. Lengths are in tokens, with the delimiter. None means unknown."""
+
+    tokens: int
+    documents: int | None
+    duplicates: int | None  # that equal an earlier document of this split
+    bytes_per_token: float | None  # without the delimiters
+    percentiles: dict[int, int]
+    histogram: list[Bin]
+    longest: list[LongDocument]
+    files: dict[str, int]  # the tokens from each source file, or in an adopted folder of each shard
+
+    def sources(self, most: int) -> Counter[str]:
+        """`files`, merged into their folders until there are no more than that, if they have folders."""
+        tokens = Counter(self.files)
+        while len(tokens) > most:
+            merged = _by_deepest_folder(tokens)
+            if len(merged) == 1:  # which would say nothing
+                break
+            tokens = merged
+        return tokens
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Validation documents that another folder's training has."""
+
+    folder: str
+    documents: int
+    examples: list[int]  # their numbers in validation
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The fields are keys of `stats --json`. All of it is about the shards that are on disk."""
+
+    splits: dict[Split, SplitStats]
+    duplicates: int | None  # that equal an earlier document of either split
+    val_in_train: int | None
+    val_in_train_examples: list[int]  # their numbers in validation
+    val_in_other_train: list[Leak]  # of each other folder that was given
+    val_largest_share: float | None  # of its tokens, that one document has
+    tokens_outside_documents: int | None  # before the first delimiter, or after an evicted shard
+    skipped: Skipped
+
+
+def stats(folders: Sequence[Path]) -> list[Stats]:
+    refuse_repeats(folders)
+    return scanning.with_whole_streams(folders, _stats_of)
+
+
+def _stats_of(streams: list[Stream]) -> list[Stats]:
+    if len(streams) > 1:
+        _refuse_if_not_comparable(streams)
+    num_passes = num_passes_for(sum(shard.documents for stream in streams for shard in stream.shards_on_disk))
+    dtype = np.result_type(*(stream.dtype for stream in streams))
+    folders = [_Folder(stream, dtype, num_passes) for stream in streams]
+    for number in range(num_passes):
+        for folder in folders:
+            folder.scan(number, "reading" if num_passes == 1 else f"pass {number + 1} of {num_passes}")
+        DuplicateCounter.end_pass([folder.duplicates for folder in folders])
+    return [folder.stats([other for other in folders if other is not folder]) for folder in folders]
+
+
+def _refuse_if_not_comparable(streams: list[Stream]) -> None:
+    for stream in streams:
+        check_indexed(stream)
+    known = {each.manifest.tokenizer.sha256: each.folder_state.folder for each in streams if each.manifest.tokenizer}
+    if len(known) > 1:
+        raise SharderError(
+            f"{units.some(known.values())} have different tokenizers, so their documents cannot be compared. "
+            "Give each by itself."
+        )
+
+
+class _Folder:
+    """What the passes over one folder find."""
+
+    def __init__(self, stream: Stream, dtype: np.dtype[np.unsignedinteger], num_passes: int) -> None:
+        """The ids are hashed as `dtype`, so that equal documents are equal in every folder."""
+        self.duplicates = DuplicateCounter(num_passes)
+        self._stream = stream
+        self._dtype = dtype
+        ends = {"val": stream.manifest.tokens_in("val"), "train": stream.num_tokens}
+        self._tallies = {split: _Tally(ends[split]) for split in _SPLITS if stream.manifest.numbers(split)}
+
+    def scan(self, number: int, title: str) -> None:
+        """The first pass fills the tallies, and any others only look for duplicates."""
+        stream, lengths = self._stream, None
+        if not is_indexed(stream):
+            return
+        if number == 0 and stream.manifest.tokenizer:
+            lengths = token_bytes(load_folder_tokenizer(stream.folder_state)).astype(np.uint16)
+        for batch, measured in scanning.scan(stream, partial(_measure, stream, self._dtype, lengths), title):
+            if number == 0:
+                self._tallies[batch.split].add(batch, measured)
+            if batch.first_number is not None:
+                self.duplicates.add(batch.split, batch.first_number, measured.hashes)
+
+    def stats(self, others: "list[_Folder]") -> Stats:
+        stream, duplicates, tallies = self._stream, self.duplicates, self._tallies
+        skipped = scanning.skipped_in(stream)
+        if not is_indexed(stream):
+            splits = {split: _split_stats(stream, split, tally, duplicates=None) for split, tally in tallies.items()}
+            return Stats(splits, None, None, [], [], None, None, skipped)
+        own, *leaks = (self._leak_into(folder) for folder in (self, *others))
+        val = tallies.get("val")
+        return Stats(
+            splits={
+                split: _split_stats(stream, split, tally, duplicates.within[split]) for split, tally in tallies.items()
+            },
+            duplicates=sum(duplicates.within.values()) + duplicates.num_shared_texts,
+            val_in_train=own.documents,
+            val_in_train_examples=own.examples,
+            val_in_other_train=leaks,
+            val_largest_share=val.most_tokens_of_one / val.end if val else None,
+            tokens_outside_documents=sum(tally.tokens_outside_documents for tally in tallies.values()),
+            skipped=skipped,
+        )
+
+    def _leak_into(self, other: "_Folder") -> Leak:
+        numbers = self.duplicates.val_in_train[other.duplicates]
+        return Leak(str(other._stream.folder_state.folder), len(numbers), sorted(numbers)[:_NUM_EXAMPLES])
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """What a thread finds in a batch. Delimiters count in none of it."""
+
+    hashes: NDArray[np.uint64]
+    text_tokens: int
+    text_bytes: int
+
+
+def _measure(
+    stream: Stream, dtype: np.dtype[np.unsignedinteger], lengths: NDArray[np.uint16] | None, batch: DocumentRun
+) -> _Measured:
+    if batch.is_one_document:
+        digest, opening = xxhash.xxh3_64(), np.empty(0, dtype)
+        num_tokens = num_bytes = 0
+        for ids in scanning.read_text_in_parts(stream, batch.tokens):
+            digest.update(ids.astype(dtype, copy=False).data)
+            opening = np.append(opening, ids[: MOST_SHORT_TOKENS - len(opening)])
+            num_tokens += len(ids)
+            num_bytes += _text_bytes(ids, lengths)
+        if num_tokens <= MOST_SHORT_TOKENS:
+            return _Measured(hashes_between(opening, np.array([0]), np.array([num_tokens])), num_tokens, num_bytes)
+        return _Measured(np.array([digest.intdigest()], np.uint64), num_tokens, num_bytes)
+    texts = scanning.read_texts(stream, batch)
+    hashes = hashes_between(texts.ids.astype(dtype, copy=False), texts.starts, texts.stops)
+    num_bytes = _text_bytes(texts.ids, lengths) - _text_bytes(texts.ids[texts.delimiters], lengths)
+    return _Measured(hashes, len(texts.ids) - len(texts.delimiters), num_bytes)
+
+
+def _text_bytes(ids: TokenArray, lengths: NDArray[np.uint16] | None) -> int:
+    if lengths is None:
+        return 0
+    starts = range(0, len(ids), _CACHED_TOKENS)
+    return sum(int(lengths.take(ids[start : start + _CACHED_TOKENS]).sum(dtype=np.uint32)) for start in starts)
+
+
+class _Tally:
+    """The running counts of one split."""
+
+    def __init__(self, end: int) -> None:
+        self.end = end  # of the split, in the stream. Its last document may run on
+        self.most_tokens_of_one = 0  # within the split
+        self.documents_by_length: Counter[int] = Counter()
+        self.tokens_by_file: Counter[int] = Counter()
+        self.longest: list[LongDocument] = []
+        self.text_tokens = 0
+        self.text_bytes = 0
+        self.tokens_outside_documents = 0
+
+    def add(self, batch: DocumentRun, measured: _Measured) -> None:
+        if batch.first_number is None:
+            self.tokens_outside_documents += len(batch.tokens)
+            return
+        self.text_tokens += measured.text_tokens
+        self.text_bytes += measured.text_bytes
+        lengths = np.diff(batch.edges)
+        self.most_tokens_of_one = max(self.most_tokens_of_one, int(np.diff(batch.edges.clip(max=self.end)).max()))
+        values, counts = np.unique(lengths, return_counts=True)
+        self.documents_by_length.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        tokens = np.bincount(batch.files, lengths)
+        self.tokens_by_file.update({file: int(tokens[file]) for file in np.flatnonzero(tokens).tolist()})
+        least = self.longest[-1].tokens if len(self.longest) == _NUM_LONGEST else 0
+        longest_here = np.flatnonzero(lengths > least).tolist()
+        candidates = [LongDocument(batch.first_number + at, int(lengths[at])) for at in longest_here]
+        self.longest = heapq.nlargest(_NUM_LONGEST, self.longest + candidates, key=lambda each: each.tokens)
+
+
+def _split_stats(stream: Stream, split: Split, tally: _Tally, duplicates: int | None) -> SplitStats:
+    shards = [shard for shard in stream.shards_on_disk if shard.split == split]
+    recipe = stream.manifest.recipe
+    files: Counter[str] = Counter()
+    if recipe:
+        for number, tokens in sorted(tally.tokens_by_file.items()):
+            files[recipe.source.files[number].path] += tokens
+    else:
+        files.update({shard.file: shard.tokens for shard in shards})
+    counts = tally.documents_by_length
+    return SplitStats(
+        tokens=sum(shard.tokens for shard in shards),
+        documents=counts.total() if is_indexed(stream) else None,
+        duplicates=duplicates,
+        bytes_per_token=tally.text_bytes / tally.text_tokens if tally.text_bytes else None,
+        percentiles=_percentiles(counts),
+        histogram=_histogram(counts),
+        longest=tally.longest,
+        files=dict(files),
+    )
+
+
+def _by_deepest_folder(tokens_by_path: Counter[str]) -> Counter[str]:
+    """With the deepest paths merged into their folders."""
+    depth = max(len(PurePath(name).parts) for name in tokens_by_path)
+    merged: Counter[str] = Counter()
+    for name, tokens in tokens_by_path.items():
+        path = PurePath(name)
+        merged[f"{path.parent.as_posix()}/" if len(path.parts) == depth else name] += tokens
+    return merged
+
+
+def _percentiles(counts: Counter[int]) -> dict[int, int]:
+    """For each, the least length that at least that share of the documents keep within."""
+    if not counts:
+        return {}
+    lengths = sorted(counts)
+    up_to = np.cumsum([counts[length] for length in lengths])
+    return {percent: lengths[np.searchsorted(100 * up_to, percent * up_to[-1])] for percent in _PERCENTILES}
+
+
+def _histogram(counts: Counter[int]) -> list[Bin]:
+    """Each bin ends at a power of two, as context lengths do."""
+    by_power: Counter[int] = Counter()
+    for length, count in counts.items():
+        by_power[(length - 1).bit_length()] += count
+    if not by_power:
+        return []
+    return [Bin(2**power // 2 + 1, 2**power, by_power[power]) for power in range(min(by_power), max(by_power) + 1)]
+
+
+def hashes_between(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Of the documents between those places."""
+    hashes = np.empty(len(starts), np.uint64)
+    is_short = stops - starts <= MOST_SHORT_TOKENS
+    short, padded = np.flatnonzero(is_short), np.pad(ids, (0, MOST_SHORT_TOKENS))
+    for some in np.split(short, range(_SHORT_AT_ONCE, len(short), _SHORT_AT_ONCE)):
+        hashes[some] = _hashes_of_short(padded, starts[some], stops[some] - starts[some])
+    data, spans = ids.data, zip(starts[~is_short].tolist(), stops[~is_short].tolist(), strict=True)
+    hashes[~is_short] = np.array([xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
+    return hashes
+
+
+def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """All at once: the sum of a document's ids, each times a random weight for its place, and a part for its length."""
+    width = lengths.max(initial=0)
+    rows = sliding_window_view(ids, width)[starts]
+    rows *= _IS_WITHIN[:, :width].take(lengths, axis=0)
+    return splitmix(np.einsum("ij,j->i", rows, _WEIGHTS[:width]) + _WEIGHTS[::-1].take(lengths))
+
+
+def num_passes_for(num_documents: int) -> int:
+    return max(1, divide_up(num_documents, _MOST_HASHES))
+
+
+class DuplicateCounter:
+    """Of one folder. Give it every document's hash, `num_passes` times over, and end each pass with `end_pass`.
+
+    A pass keeps only the hashes with one remainder, so equal ones are always kept in the same pass.
+    """
+
+    def __init__(self, num_passes: int) -> None:
+        self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
+        self.val_in_train: dict[DuplicateCounter, list[int]] = defaultdict(
+            list
+        )  # their numbers, by whose training has them
+        self.num_shared_texts = 0  # distinct ones that both its splits have
+        self._num_passes = num_passes
+        self._remainder = 0
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        # These grow in place, where joining a list of arrays would take twice the memory.
+        self._hashes = {"train": bytearray(), "val": bytearray()}
+        self._val_numbers = bytearray()
+
+    def add(self, split: Split, first_number: int, hashes: NDArray[np.uint64]) -> None:
+        kept = np.flatnonzero(hashes % np.uint64(self._num_passes) == self._remainder)
+        self._hashes[split] += hashes[kept].tobytes()
+        if split == "val":
+            self._val_numbers += (first_number + kept).astype(np.int64).tobytes()
+
+    @staticmethod
+    def end_pass(folders: "Sequence[DuplicateCounter]") -> None:
+        for trained in folders:
+            train = np.frombuffer(trained._hashes["train"], np.uint64)
+            train.sort()
+            trained.within["train"] += int(np.count_nonzero(train[1:] == train[:-1]))
+            for each in folders:
+                val = np.frombuffer(each._hashes["val"], np.uint64)
+                is_in_train = np.searchsorted(train, val, "right") > np.searchsorted(train, val, "left")
+                each.val_in_train[trained] += np.frombuffer(each._val_numbers, np.int64)[is_in_train].tolist()
+                if each is trained:
+                    each.within["val"] += len(val) - len(np.unique(val))
+                    each.num_shared_texts += len(np.unique(val[is_in_train]))
+        for each in folders:
+            each._remainder += 1
+            each._begin_pass()

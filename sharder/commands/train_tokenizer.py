@@ -1,0 +1,352 @@
+"""Train a tokenizer on a source: count words, merge them, save the result, and measure it on held-out text.
+
+The training text is a seeded sample that is spread over the source and read in one pass. Files are thinned out first,
+then Parquet chunks, then passages, each only as far as needed. Two limits apply to the sample: its bytes, and the bytes
+of its distinct words, which decide the trainer's memory and merging time.
+
+The trainer runs in a child process (see tokenizer/training.py). This module sends it the sample, waits for its merges,
+and shows how long that will take.
+"""
+
+import math
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import psutil
+import regex
+
+from sharder import terminal, transforms, units
+from sharder.concurrency import threads
+from sharder.concurrency.pool import Channel, Child, PeerGoneError, num_cpus
+from sharder.errors import SharderError, UsageError, missing_extra
+from sharder.folder import files
+from sharder.folder.lock import locked
+from sharder.format.recipe import Source, SourceMap
+from sharder.options import SourceOptions
+from sharder.sources.arguments import parse_reading
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, RowStep, Unread, documents
+from sharder.sources.file_feed import FileFeed
+from sharder.sources.locate import open_for_text
+from sharder.sources.readers.text import between_words
+from sharder.terminal import get_logger
+from sharder.tokenizer import loading, training
+from sharder.tokenizer.engine import Engine
+from sharder.tokenizer.tokenizer import END_OF_TEXT, GPT2_PATTERN, O200K_PATTERN, Tokenizer
+from sharder.tokenizer.training import FILE_NAMES, NewWordCounter, tokenizer_files
+
+log = get_logger(__name__)
+
+PATTERNS = {"o200k": O200K_PATTERN, "gpt2": GPT2_PATTERN}
+
+MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each
+_PASSAGE_BYTES = 16_000
+_RUN_BYTES = 256  # merging takes time in proportion to a word's length, for every merge
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, those within a character
+_HELD_OUT_BYTES = 2_000_000
+_HELD_OUT_SHARE = 0.05
+_LEAST_FILES = 16
+_LEAST_CHUNKS = 32
+
+_MERGING_COST = 14  # merging a byte of distinct words takes as much CPU as counting that many bytes of text
+_ENDING_SECONDS = 2  # for saving and measuring
+_SECONDS_BEFORE_ESTIMATING = 2
+_BATCHES_AHEAD = 6
+_MERGING_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+
+
+@dataclass(frozen=True)
+class TrainingRequest:
+    """The tokenizer that is asked for."""
+
+    vocab_size: int
+    special: tuple[str, ...]  # besides the delimiter
+    pattern: str  # the regular expression
+    max_bytes: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """The fields are keys of `train-tokenizer --json`."""
+
+    folder: str
+    vocab_size: int
+    text_bytes: int
+    sampled: bool
+    held_out_bytes: int
+    bytes_per_token: float | None  # on the held-out text
+    gpt2_bytes_per_token: float | None
+
+
+def train(source: object, options: SourceOptions, out: Path, wanted: TrainingRequest) -> TrainingResult:
+    special = list(dict.fromkeys([END_OF_TEXT, *wanted.special]))
+    _check_can_train(out, wanted, special)
+    reading, steps = transforms.for_text(options, parse_reading(options))
+    with (
+        files.explaining_disk_errors(out),
+        locked(out),
+        open_for_text(source, options, reading, out, takes_code=True) as feed,
+    ):
+        sample = TrainingText(feed, steps, wanted.max_bytes, wanted.pattern, wanted.seed)
+        tokens = list(dict.fromkeys(learn_merges(sample, wanted.vocab_size - len(special), wanted.pattern)))
+        if len(tokens) + len(special) < wanted.vocab_size:
+            raise SharderError(
+                f"The {units.size(sample.num_bytes)} of text is too small for {wanted.vocab_size:,} tokens: it gives "
+                f"only {len(tokens) + len(special):,}. Use a --vocab-size well below that, or more text."
+            )
+        for name, data in tokenizer_files(tokens, wanted.pattern, special).items():
+            files.write_whole(out, name, data)
+    if sample.is_too_varied:
+        log.warning("The text has so many distinct words that less of it was used, to stay within 2 GB of memory.")
+    return TrainingResult(
+        folder=str(out),
+        vocab_size=wanted.vocab_size,
+        text_bytes=sample.num_bytes,
+        sampled=sample.is_thinned,
+        held_out_bytes=sum(map(len, sample.held_out)),
+        bytes_per_token=_bytes_per_token(loading.load(str(out.absolute())), sample.held_out),
+        gpt2_bytes_per_token=_gpt2_bytes_per_token(sample.held_out),
+    )
+
+
+def _check_can_train(out: Path, wanted: TrainingRequest, special: list[str]) -> None:
+    if not find_spec("rustbpe"):
+        raise missing_extra("train-tokenizer", "rustbpe", "train")
+    for text in special:
+        if not text or regex.findall(wanted.pattern, text) == [text]:
+            raise UsageError(f"--special {text!r} could be learnt as an ordinary token. Use a form such as <name>.")
+    if not 256 + len(special) <= wanted.vocab_size <= 2**31:
+        raise UsageError(f"--vocab-size must be at least {256 + len(special)}: 256 bytes, and the special tokens.")
+    for name in FILE_NAMES:
+        if (out / name).exists():
+            raise SharderError(f"{out / name} exists and was left alone. Move it away, or choose another --out.")
+
+
+def _gpt2_bytes_per_token(texts: list[bytes]) -> float | None:
+    try:
+        return _bytes_per_token(loading.load("gpt2"), texts)
+    except SharderError as error:
+        log.warning("There is no comparison with GPT-2. %s", error)
+        return None
+
+
+def _bytes_per_token(tokenizer: Tokenizer, texts: list[bytes]) -> float | None:
+    if not texts:
+        return None
+    num_tokens = len(Engine(tokenizer).encode(texts).ids) - len(texts)  # without the delimiters
+    return sum(map(len, texts)) / num_tokens
+
+
+def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
+    """Of very many files, only some need be opened: one from each of a number of equal stretches."""
+    total = len(source.files)
+    count = max(_LEAST_FILES, math.ceil(total * 2 * max_bytes / max(1, source.size)))
+    if count >= total:
+        return source
+    numbers = [int((stretch + rng.random()) * total / count) for stretch in range(count)]
+    return replace(source, files=tuple(source.files[number] for number in numbers))
+
+
+def _passages(text: bytes) -> Iterator[bytes]:
+    start = 0
+    while len(text) - start > _PASSAGE_BYTES:
+        length = between_words(text[start : start + _PASSAGE_BYTES])
+        assert length  # valid UTF-8 of that length has a place to cut
+        yield text[start : start + length]
+        start += length
+    yield text[start:]
+
+
+def _without_long_runs(passage: bytes) -> list[bytes]:
+    """Cut wherever a whole block has no white space, or nothing else."""
+    if len(passage) <= 4 * _RUN_BYTES:
+        return [passage]
+    blocks = np.frombuffer(passage, np.uint8, len(passage) - len(passage) % _RUN_BYTES).reshape(-1, _RUN_BYTES)
+    num_spaces = np.count_nonzero(blocks <= ord(" "), axis=1)
+    cuts = [0]
+    for block in np.flatnonzero((num_spaces == 0) | (num_spaces == _RUN_BYTES)).tolist():
+        end = (block + 1) * _RUN_BYTES
+        while end < len(passage) and passage[end] in _CONTINUATION_BYTES:
+            end += 1
+        cuts.append(end)
+    return [passage[start:end] for start, end in pairwise([*cuts, len(passage)]) if start < end]
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Passages to train on, and how far the pass has come with them."""
+
+    passages: list[bytes]
+    share: float  # of the source, read so far
+    num_bytes: int  # of the sample so far
+    expected_bytes: float  # of the whole sample
+    expected_distinct_bytes: float
+
+
+class TrainingText:
+    """The batches of one pass over the source, within both caps. Its attributes are final once the pass is over."""
+
+    def __init__(self, feed: Feed, steps: list[RowStep], max_bytes: int, pattern: str, seed: int) -> None:
+        self._steps = steps
+        self._rng = random.Random(seed)
+        self._max_bytes = max_bytes
+        self._novelty = NewWordCounter(pattern)
+        self._feed = feed
+        if isinstance(feed, FileFeed):
+            self._feed = replace(feed, source=_spread_files(feed.source, max_bytes, self._rng))
+        self._seen_bytes = 0
+        self._distinct_bytes = 0.0
+        self._bytes_to_hold_out = 0.0  # that are due, and wait for a passage that is no longer
+        self.num_bytes = 0
+        self.held_out: list[bytes] = []
+        self.is_thinned = self._feed.source != feed.source
+        self.is_too_varied = False  # whether it was the cap on distinct words that thinned it
+
+    def __iter__(self) -> Iterator[Passages]:
+        source = SourceMap(self._feed.source)
+        for chunk in self._feed.fetch(self._chunks()):
+            rows = documents(chunk, self._feed.reading, self._steps)
+            texts = (text for _, text in rows if isinstance(text, bytes) and text)
+            if passages := [passage for text in texts for passage in _passages(text)]:
+                yield self._batch_of(passages, share=source.share(chunk.file, chunk.stored_offset) or 1)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """Row groups that are passed over are never fetched. A stream must be read all the same."""
+        wanted_bytes = max(1.5 * self._max_bytes, _LEAST_CHUNKS * CHUNK_BYTES)
+        share_kept = min(1, wanted_bytes / max(1, self._feed.source.size))
+        credit = 1 - share_kept * self._rng.random()
+        for chunk in self._feed.chunks_with_fixed_cuts():
+            credit += share_kept
+            if credit >= 1:
+                credit -= 1
+                yield chunk
+            elif isinstance(chunk.content, Unread):
+                self.is_thinned = True
+            else:
+                yield chunk
+
+    def _batch_of(self, passages: list[bytes], share: float) -> Passages:
+        """Keep as much of the passages as would fill the caps just at the source's end."""
+        self._novelty.see(passages)
+        length = sum(map(len, passages))
+        self._seen_bytes += length
+        coming_bytes = length + self._seen_bytes / share - self._seen_bytes  # these passages, and all after them
+
+        room = self._max_bytes - self.num_bytes
+        distinct_room = MAX_DISTINCT_BYTES - self._distinct_bytes
+        allowed_bytes = min(room, distinct_room / self._novelty.later_rate)
+        if allowed_bytes < min(room, coming_bytes):
+            self.is_too_varied = True
+        planned_bytes = max(0, min(coming_bytes, allowed_bytes))
+        expected_bytes = self.num_bytes + planned_bytes
+        expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self._distinct_bytes + planned_bytes * self._novelty.rate)
+
+        kept = self._choose(
+            passages,
+            chance=allowed_bytes / coming_bytes,
+            most_bytes=min(room, distinct_room / self._novelty.rate),
+            held_out_share=min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * share / self._seen_bytes),
+        )
+        kept_bytes = sum(map(len, kept))
+        self.num_bytes += kept_bytes
+        self._distinct_bytes += kept_bytes * self._novelty.rate
+        return Passages(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
+
+    def _choose(self, passages: list[bytes], chance: float, most_bytes: float, held_out_share: float) -> list[bytes]:
+        """Each passage is held out, kept or dropped."""
+        kept: list[bytes] = []
+        for passage in passages:
+            self._bytes_to_hold_out += held_out_share * len(passage)
+            has_training_text = bool(self.num_bytes or kept)
+            if self._bytes_to_hold_out >= len(passage) and has_training_text:
+                self._bytes_to_hold_out -= len(passage)
+                self.held_out.append(passage)
+            elif len(passage) <= most_bytes and (chance >= 1 or self._rng.random() < chance):
+                most_bytes -= len(passage)
+                kept += _without_long_runs(passage)
+            else:
+                self.is_thinned = True
+        return kept
+
+
+def learn_merges(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
+    """The tokens in the order of their ranks."""
+    with closing(Child(partial(training.serve_trainer, num_tokens, pattern, num_cpus()))) as child:
+        try:
+            clock = _Clock(psutil.Process(child.pid))
+            _count(sample, child.channel(), clock)
+            return _merge(child.channel(), clock)
+        except (PeerGoneError, psutil.NoSuchProcess):
+            raise SharderError(f"The trainer stopped ({child.cause_of_death()}). Try a smaller --max-bytes.") from None
+
+
+class _Clock:
+    """The estimate for the whole: on a terminal beside the bar, and otherwise as a line now and then."""
+
+    def __init__(self, trainer: psutil.Process) -> None:
+        self.merging_seconds = 0.0  # as expected
+        self._trainer = trainer
+        self._started = time.monotonic()
+        self._next_line_at = 3.0
+
+    def expect_merging(self, distinct_bytes: float, counted_bytes: int) -> None:
+        """By how fast the trainer has counted so far."""
+        times = self._trainer.cpu_times()
+        self.merging_seconds = _MERGING_COST * distinct_bytes * (times.user + times.system) / max(1, counted_bytes)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def show(self, bar: "terminal.Bar", doing: str, seconds_left: float) -> None:
+        whole = f"about {units.duration(self.elapsed() + seconds_left + _ENDING_SECONDS)} in all"
+        bar.set_postfix_str(whole, refresh=False)
+        if self.elapsed() >= self._next_line_at and not terminal.has_bars():
+            self._next_line_at = max(self.elapsed() + 4, 1.15 * self.elapsed())
+            log.info("After %s: %s; %s.", units.duration(self.elapsed()), doing, whole)
+
+
+def _count(sample: TrainingText, channel: Channel, clock: _Clock) -> None:
+    batches = threads.ahead(sample, _BATCHES_AHEAD)
+    with terminal.progress_bar("counting words", None, "B", smoothing=0.05) as bar, closing(batches):
+        for batch in batches:
+            channel.send(batch.passages)
+            bar.total = max(batch.num_bytes, batch.expected_bytes)
+            bar.update(batch.num_bytes - bar.n)
+            clock.expect_merging(batch.expected_distinct_bytes, batch.num_bytes)
+            if clock.elapsed() > _SECONDS_BEFORE_ESTIMATING:
+                seconds_left = clock.elapsed() * (1 / batch.share - 1) + clock.merging_seconds
+                clock.show(bar, f"counted the words in {batch.share:.0%} of the source", seconds_left)
+        terminal.finish_bar(bar, sample.num_bytes)
+    if not sample.num_bytes:
+        raise SharderError("The source gave no text to train on. Check it, --column, --where and --max-bytes.")
+    channel.send(None)
+
+
+def _merge(channel: Channel, clock: _Clock) -> list[bytes]:
+    began = clock.elapsed()
+    answer: object = None
+    with terminal.progress_bar("merging", 100, "", bar_format=_MERGING_BAR, smoothing=0) as bar:
+
+        def show_waiting() -> None:
+            if answer is None:
+                seconds_left = max(began + clock.merging_seconds - clock.elapsed(), clock.elapsed() - began)
+                clock.show(bar, "counting pairs", seconds_left)
+            bar.refresh()
+
+        while True:
+            answer = threads.result(threads.start(channel.receive), show_waiting)
+            if not isinstance(answer, int):
+                terminal.finish_bar(bar, 100)
+                return cast(list[bytes], answer)
+            done = 0.2 + 0.8 * (answer / 100) ** 0.25  # the first merges touch the most words
+            clock.show(bar, f"made {answer}% of the merges", (clock.elapsed() - began) * (1 / done - 1))
+            bar.update(100 * done - bar.n)

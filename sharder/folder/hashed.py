@@ -1,0 +1,269 @@
+"""The record of which files have matched their hash, so that each file is hashed only once on this machine.
+
+The record has a slot for each shard and each index. A slot holds a digest of the file's hash, of its stamp and of the
+outcome, so it says nothing about a file that has been written, replaced or copied since. Slots are written in place
+and with no lock: if one is torn or lost, its file is just hashed again. Each process also remembers the outcomes that
+it has seen, which saves reading the record, and works where nothing can be written.
+
+Processes that need the same files share the hashing. Each claims a file by locking one byte, and learns the others'
+outcomes from the record. A claim only saves work: in the end, a process hashes whatever nobody else has matched.
+"""
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+from sharder import terminal, units
+from sharder.concurrency import threads
+from sharder.errors import DamagedError, cannot_read
+from sharder.folder import files
+from sharder.folder.files import Stamp
+from sharder.folder.state import FolderState
+from sharder.format import layout, manifest
+from sharder.format.manifest import Shard
+from sharder.paths import place_in_users_cache
+from sharder.terminal import get_logger
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+log = get_logger(__name__)
+
+NUM_THREADS = min(8, 2 * (os.cpu_count() or 1))  # hashing releases the GIL
+_RECORD = "hashed"
+_SLOT_BYTES = 8
+BYTES_PER_SHARD = 2 * _SLOT_BYTES
+_CLAIMS = "hashing"
+_POLL_SECONDS = 0.02
+_CLAIMS_LAPSE_SECONDS = 30  # the process that holds them may be suspended
+_FIRST_NOTE_SECONDS = 1
+_NOTE_EVERY_SECONDS = 10
+
+
+class Listed(NamedTuple):
+    """A shard or an index, as the manifest lists it."""
+
+    name: str
+    sha256: str
+    slot: int
+
+
+# By folder and slot: the expected hash, the file's stamp, and whether the file matched.
+_remembered: dict[tuple[Path, int], tuple[str, Stamp, bool]] = {}
+
+
+def listed_shard(shard: Shard, number: int) -> Listed:
+    return Listed(shard.file, shard.sha256, 2 * number)
+
+
+def listed_index(shard: Shard, number: int) -> Listed:
+    assert shard.index_sha256
+    return Listed(layout.index_name(number), shard.index_sha256, 2 * number + 1)
+
+
+def listed_files(shard: Shard, number: int) -> list[Listed]:
+    """Return a shard's index, if it has one, and then the shard. They get their names in that order."""
+    indexes = [listed_index(shard, number)] if shard.index_sha256 else []
+    return [*indexes, listed_shard(shard, number)]
+
+
+def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
+    """Return those of the files that have matched with these stamps, and have not failed since. Hash nothing."""
+    if not stamps:
+        return {}
+    slots = range(min(listed.slot for listed in stamps), max(listed.slot for listed in stamps) + 1)
+    records = list(_read_records(folder, slots))
+    for listed, stamp in stamps.items():
+        start = (listed.slot - slots.start) * _SLOT_BYTES
+        entries = [record[start : start + _SLOT_BYTES] for record in records]
+        key, failure = (folder, listed.slot), (listed.sha256, stamp, False)
+        if _entry(listed, stamp, matches=False) in entries:
+            _remembered[key] = failure
+        elif _entry(listed, stamp, matches=True) in entries and _remembered.get(key) != failure:
+            _remembered[key] = listed.sha256, stamp, True
+    return {listed: stamp for listed, stamp in stamps.items() if has_matched(folder, listed, stamp)}
+
+
+def has_matched(folder: Path, listed: Listed, stamp: Stamp) -> bool:
+    """Return whether this process has already seen that the file matches. This reads nothing."""
+    return _remembered.get((folder, listed.slot)) == (listed.sha256, stamp, True)
+
+
+def check(folder: Path, listed: Listed) -> Stamp | None:
+    """Hash a file, whatever is known of it, and record the outcome. Return its stamp if it matches."""
+    with (folder / listed.name).open("rb") as file:
+        stamp = files.stamp(file.fileno())  # first, so that a write during the reading leaves a different stamp
+        matches = hashlib.file_digest(file, "sha256").hexdigest() == listed.sha256
+    note(folder, listed, stamp, matches)
+    return stamp if matches else None
+
+
+def note(folder: Path, listed: Listed, stamp: Stamp | None, matches: bool = True) -> None:
+    """Record an outcome. Failures are recorded too, because a disk can damage a file without changing its stamp."""
+    if stamp is None:
+        return
+    _remembered[folder, listed.slot] = listed.sha256, stamp, matches
+    with suppress(OSError), _open_to_write(folder, _RECORD) as record:
+        record.seek(listed.slot * _SLOT_BYTES)
+        record.write(_entry(listed, stamp, matches))
+
+
+def publish(folder: Path, temp_files: dict[Listed, Path], over_damage: bool) -> None:
+    """Give checked temporary files their names, in order. Only a repair may replace a file that has other bytes."""
+    if not over_damage:
+        for listed in temp_files:
+            files.check_replaceable(folder / listed.name, listed.sha256)
+    for listed, temp_file in temp_files.items():
+        (folder / listed.name).parent.mkdir(parents=True, exist_ok=True)
+        files.publish(temp_file, folder / listed.name)
+        note(folder, listed, files.stamp(folder / listed.name))
+
+
+def require(folder_state: FolderState, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
+    """Hash those of the files that have not matched yet, and raise DamagedError if one is altered.
+
+    Return the stamp with which each file has matched. A file that is gone by now is left out.
+    """
+    matched = {listed: stamp for listed, stamp in stamps.items() if has_matched(folder_state.folder, listed, stamp)}
+    matched |= known(folder_state.folder, {listed: stamp for listed, stamp in stamps.items() if listed not in matched})
+    if pending := {listed: stamp for listed, stamp in stamps.items() if listed not in matched}:
+        with closing(_SharedHashing(folder_state, pending)) as hashing:
+            matched |= hashing.run()
+    return matched
+
+
+class _SharedHashing:
+    """One process's share in hashing some files, with its progress."""
+
+    def __init__(self, folder_state: FolderState, pending: dict[Listed, Stamp]) -> None:
+        self._folder_state = folder_state
+        self._pending = pending
+        self._matched: dict[Listed, Stamp] = {}
+        self._total_bytes = sum(stamp.size for stamp in pending.values())
+        self._done_bytes = 0
+        self._last_progress = time.monotonic()
+        self._next_note = time.monotonic() + _FIRST_NOTE_SECONDS
+        # A trainer gets lines in its log, and needs no tqdm.
+        self._bar = (
+            terminal.progress_bar("checking", self._total_bytes, "B", leave=False) if terminal.has_bars() else None
+        )
+
+    def run(self) -> dict[Listed, Stamp]:
+        while True:
+            with _claiming(self._folder_state.folder) as claim:
+                started = ((each, threads.start(self._hash, each)) for each in self._own_share(claim))
+                for listed, outcome in threads.buffered(started, lambda: NUM_THREADS):
+                    self._settle(listed, threads.result(outcome, self._log_progress))
+            if not self._pending:
+                return self._matched
+            time.sleep(_POLL_SECONDS)
+
+    def _own_share(self, claim: Callable[[int], bool]) -> Iterator[Listed]:
+        have_claims_lapsed = time.monotonic() - self._last_progress > _CLAIMS_LAPSE_SECONDS
+        for listed, stamp in list(self._pending.items()):
+            is_own = claim(listed.slot) or have_claims_lapsed
+            if known(
+                self._folder_state.folder, {listed: stamp}
+            ):  # after the claim, since its holder may just have finished
+                self._settle(listed, stamp)
+            elif is_own:
+                yield listed
+            self._log_progress()
+
+    def _hash(self, listed: Listed) -> Stamp | None:
+        path = self._folder_state.folder / listed.name
+        try:
+            if stamp := check(self._folder_state.folder, listed):
+                return stamp
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise cannot_read(path, error) from error
+        self._folder_state.refresh()  # this raises if the cause is that the folder was built anew
+        raise DamagedError(f"{path} is altered: its SHA-256 is not the recorded one. {self._folder_state.remedy}")
+
+    def _settle(self, listed: Listed, stamp: Stamp | None) -> None:
+        num_bytes = self._pending.pop(listed).size
+        if stamp:
+            self._matched[listed] = stamp
+        self._done_bytes += num_bytes
+        self._last_progress = time.monotonic()
+        if self._bar is not None:
+            self._bar.update(num_bytes)
+
+    def _log_progress(self) -> None:
+        if self._bar is None and time.monotonic() >= self._next_note:
+            self._next_note = time.monotonic() + _NOTE_EVERY_SECONDS
+            done, total = units.size(self._done_bytes), units.size(self._total_bytes)
+            log.warning(
+                "Checking the hashes in %s, which is needed once: %s of %s.", self._folder_state.folder, done, total
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def _claiming(folder: Path) -> Iterator[Callable[[int], bool]]:
+    """Provide a function that claims a slot, unless another process has. The claims last as long as the block."""
+    with ExitStack() as stack:
+        claims = None
+        with suppress(OSError):
+            claims = stack.enter_context(_open_to_write(folder, _CLAIMS))
+        yield lambda slot: claims is None or _lock_byte(claims, slot)
+
+
+def _lock_byte(claims: FileIO, offset: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            claims.seek(offset)
+            msvcrt.locking(claims.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # the file system has no such locks
+        pass
+    return True
+
+
+def _open_to_write(folder: Path, name: str) -> FileIO:
+    """Open a file in the folder's .sharder/, or in the user's cache if the folder cannot be written."""
+    with suppress(OSError):
+        (folder / manifest.PRIVATE_FOLDER).mkdir(exist_ok=True)  # never the folder itself, which may have been deleted
+        return FileIO(folder / manifest.PRIVATE_FOLDER / name, "r+", opener=_create_if_absent)
+    place = place_in_users_cache(folder)
+    place.mkdir(parents=True, exist_ok=True)
+    return FileIO(place / name, "r+", opener=_create_if_absent)
+
+
+def _create_if_absent(path: str, flags: int) -> int:
+    """Refuse a link, because in a stranger's folder it could lead to any file."""
+    return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+
+
+def _read_records(folder: Path, slots: range) -> Iterator[bytes]:
+    with suppress(OSError):
+        yield _read_slots(folder / manifest.PRIVATE_FOLDER, slots)
+    with suppress(OSError):
+        yield _read_slots(place_in_users_cache(folder), slots)
+
+
+def _read_slots(place: Path, slots: range) -> bytes:
+    with (place / _RECORD).open("rb") as record:
+        record.seek(slots.start * _SLOT_BYTES)
+        return record.read(len(slots) * _SLOT_BYTES)
+
+
+def _entry(listed: Listed, stamp: Stamp, matches: bool) -> bytes:
+    facts = " ".join(map(str, [listed.sha256, *stamp, matches]))
+    return hashlib.blake2b(facts.encode(errors="replace"), digest_size=_SLOT_BYTES).digest()

@@ -1,0 +1,206 @@
+"""Prepare a folder's description for publishing, and compare a folder with published ones.
+
+Two descriptions leave this machine: a manifest without local paths or document text, and a card for people to read.
+A folder can be compared with another manifest, or with the shards that others have made from FineWeb-Edu 10BT.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from sharder import units
+from sharder.format import layout
+from sharder.format.manifest import Manifest
+from sharder.format.recipe import ExampleFile, Selection, Source
+from sharder.options import changed_flags
+from sharder.terminal import printable
+from sharder.units import some
+
+_LOCAL_ROOT = "local files"
+_DISTRUST = "a spot check found wrong token ids. Build it again in a new folder, with SHARDER_ENGINE=reference."
+
+_PUBLISHED_SOURCE = (14, 28_518_193_415)  # files and bytes
+GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"  # tiktoken's r50k_base ranks
+GPT2_DELIMITER = 50256
+_PUBLISHED_SHARD_SIZE = 100_000_000
+
+
+def start_of(manifest: Manifest, num_shards: int) -> Manifest:
+    """Return the manifest as it was when it had just that many shards. Without all its shards, it is unfinished."""
+    start = replace(manifest, shards=manifest.shards[:num_shards])
+    if num_shards >= len(manifest.shards):
+        return start
+    start.status = "stopped"
+    if manifest.is_finished:
+        start.requested_shards = len(manifest.shards)
+    if manifest.recipe is None:  # so only the shards, of which some are cut off, say how long validation is
+        start.val_shards, start.val_end = layout.num_val_shards(manifest), manifest.val_tokens
+    return start
+
+
+def first_difference(ours: Manifest, theirs: Manifest) -> str | None:
+    """Say how two manifests differ. Return None if they have one recipe, and one is the start of the other."""
+    for fact in ("dtype", "format", "delimiter", "delimiter_first"):
+        if getattr(ours, fact) != getattr(theirs, fact):
+            return f"they differ in their {fact.replace('_', ' ')}"
+    if ours.tokenizer and theirs.tokenizer and ours.tokenizer.sha256 != theirs.tokenizer.sha256:
+        return "they differ in their tokenizer"
+    for one, other in zip(ours.shards, theirs.shards, strict=False):
+        if (one.file, one.sha256, one.index_sha256) != (other.file, other.sha256, other.index_sha256):
+            return f"they differ from {one.file} on"
+    shorter, longer = sorted((ours, theirs), key=lambda manifest: len(manifest.shards))
+    if shorter.is_complete and shorter.recipe and len(shorter.shards) < len(longer.shards):
+        return "one ends where the other goes on"
+    if ours.recipe and theirs.recipe:
+        return next(_recipe_differences(ours, theirs), None)
+    return None
+
+
+def _recipe_differences(ours: Manifest, theirs: Manifest) -> Iterator[str]:
+    """Two recipes can give the same first shards, as when a filter drops only a late row."""
+    here, there = ours.own_recipe, theirs.own_recipe
+    yield from there.reading.differences(here.reading)
+    yield from changed_flags(
+        prefix=(there.prefix, here.prefix),
+        shard_size=(theirs.shard_size, ours.shard_size),
+        val_tokens=(there.val_tokens, here.val_tokens),
+    )
+    if bool(there.map) != bool(here.map):
+        yield from changed_flags(map=(there.map and there.map.name, here.map and here.map.name))
+    if [each.source.contents for each in here.decontaminate] != [each.source.contents for each in there.decontaminate]:
+        yield "they differ in the files of --decontaminate"
+
+
+def difference_in_inputs(ours: Manifest, theirs: Manifest) -> str | None:
+    """Say how the source files or the function differ, unless theirs are an earlier version of our own recipe."""
+    here, there = ours.recipe, theirs.recipe
+    if not (here and there):
+        return None
+    is_our_earlier_recipe = there.digest_of_inputs() in ours.earlier_inputs and len(ours.shards) >= len(theirs.shards)
+    if is_our_earlier_recipe:
+        return None
+    if here.source.contents != there.source.contents:
+        return "they differ in their source files"
+    if here.map and there.map and here.map.fingerprint != there.map.fingerprint:
+        return "they differ in the function of --map"
+    if here.reading.numbers_as_printed != there.reading.numbers_as_printed:
+        return "they were begun by releases that compare the numbers of --where differently"
+    return None
+
+
+def for_publishing(manifest: Manifest) -> Manifest:
+    """Return the manifest without any path of this machine, and without any text of a document or a benchmark."""
+    public = replace(manifest, first_matches={})
+    if manifest.chosen:
+        public.chosen = replace(manifest.chosen, first_document=None)
+    if manifest.distrust:  # which quotes the text on which the check failed
+        public.distrust = _DISTRUST
+    if tokenizer := manifest.tokenizer:
+        path = PureWindowsPath(tokenizer.name)  # which takes either kind of slash
+        if path.root:
+            public.tokenizer = replace(tokenizer, name=f"a local {'tokenizer.json' if path.suffix else 'tokenizer'}")
+    if recipe := manifest.recipe:
+        example_files = tuple(map(_example_file_without_paths, recipe.decontaminate))
+        public.recipe = replace(recipe, source=_source_without_paths(recipe.source), decontaminate=example_files)
+        if recipe.source.kind == "local":
+            public.first_bad_records = [_last_part(place) for place in manifest.first_bad_records]
+    return public
+
+
+def _last_part(path: str) -> str:
+    return re.sub(r".*[/\\]", "", path)
+
+
+def _example_file_without_paths(example_file: ExampleFile) -> ExampleFile:
+    if example_file.source.kind != "local":
+        return example_file
+    source = _source_without_paths(example_file.source)
+    return replace(example_file, name=_last_part(example_file.name.rstrip("/\\")), source=source)
+
+
+def _source_without_paths(source: Source) -> Source:
+    if source.kind != "local":
+        return source
+    files = [replace(file, mtime_ns=0) for file in source.files]
+    root = PureWindowsPath(source.root)
+    if root.root and (len(root.parts) <= 2 or Path.home().is_relative_to(source.root)):  # their paths would say as much
+        files = [replace(file, path=PurePosixPath(file.path).name) for file in files]
+    selection = Selection(config=source.selection.config, split=source.selection.split)
+    return replace(source, root=_LOCAL_ROOT, selection=selection, files=tuple(files), names=(), is_detached=True)
+
+
+def card(manifest: Manifest, url: str) -> str:
+    """Write the card of a published manifest. What a user has typed stands in indented blocks, so it stays text."""
+    facts: dict[str, object] = {"source": "made elsewhere"}
+    if recipe := manifest.recipe:
+        source, reading = recipe.source, recipe.reading
+        facts = {"source": source.root, "revision": source.revision, "config": source.selection.config}
+        facts |= {"files": len(source.files), "where": " and ".join(reading.where)}
+        facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "the source's"
+        facts["map"] = recipe.map and recipe.map.name
+        facts["dedup"] = reading.dedup
+        facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
+        facts |= reading.transform_values
+    facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.name
+    facts["delimiter"] = manifest.delimiter
+    facts["shards"] = f"{manifest.format}, {manifest.dtype}, {units.count(manifest.shard_size)} tokens each"
+    lines = [f"{name:10} {fact}" for name, fact in facts.items() if fact not in (None, "")]
+    return (
+        "---\nviewer: false\ntags:\n- sharder\n---\n\n# Token shards\n\n"
+        "Tokens for pretraining, pushed by sharder. `manifest.json` has each shard's SHA-256 and the whole recipe. "
+        f"The source's licence applies.\n\n{_as_block(lines)}\n\n"
+        f"To download them, or with `--max-disk` to train from them on a small disk:\n\n"
+        f"{_as_block([f'sharder pull {shlex.quote(url)}'])}\n"
+    )
+
+
+def _as_block(lines: list[str]) -> str:
+    return "\n".join("    " + printable(" ".join(line.splitlines())) for line in lines)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How many of a folder's shards have the published hash, and the names of those that do not."""
+
+    identical: int
+    different: list[str]
+
+    def __str__(self) -> str:
+        text = f"{self.identical} of {self.identical + len(self.different)} shards are identical to the published ones"
+        return f"{text}; these differ: {some(self.different)}." if self.different else f"{text}."
+
+
+def published_hashes() -> dict[str, str]:
+    """By file name, in order."""
+    lines = files(__package__).joinpath("edufineweb.sha256").read_text().splitlines()
+    rows = [line.split() for line in lines if not line.startswith("#")]
+    return {name: sha256 for sha256, _, name in rows}
+
+
+def _has_published_recipe(manifest: Manifest) -> bool:
+    recipe, tokenizer = manifest.recipe, manifest.tokenizer
+    if recipe is None or tokenizer is None:
+        return False
+    return (
+        (len(recipe.source.files), recipe.source.size) == _PUBLISHED_SOURCE
+        and (tokenizer.sha256, manifest.delimiter, manifest.format) == (GPT2_SHA256, GPT2_DELIMITER, "npy")
+        and manifest.shard_size == recipe.val_tokens == _PUBLISHED_SHARD_SIZE
+        and not recipe.transform_names
+        and recipe.reading.column in ((), ("text",))
+    )
+
+
+def compare_with_published(manifest: Manifest, damaged: frozenset[str] = frozenset()) -> Comparison | None:
+    """None where the published hashes say nothing about this folder."""
+    if _has_published_recipe(manifest):
+        pairs = list(zip(manifest.shards, published_hashes().values(), strict=False))
+    elif manifest.recipe is None and manifest.shard_size == _PUBLISHED_SHARD_SIZE:  # adopted: only the names can tell
+        known = published_hashes()
+        pairs = [(shard, known[shard.file]) for shard in manifest.shards if shard.file in known]
+    else:
+        return None
+    different = [shard.file for shard, sha256 in pairs if shard.sha256 != sha256 or shard.file in damaged]
+    return Comparison(len(pairs) - len(different), different) if pairs else None

@@ -1,0 +1,421 @@
+"""Reading the rows of one folder for a loader.
+
+A FolderReader asks the order which tokens belong to a position, has the waiter make sure that their shards are on
+disk, and reads them. It has no position of its own, and its limit never changes. When a saved state, another rank or a
+finished build calls for a different limit, the functions at the end of this file open a new reader.
+"""
+
+import json
+import mmap
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sharder.errors import SharderError, UsageError
+from sharder.format.layout import TokenArray
+from sharder.loader import ranks
+from sharder.loader.order import Boundaries, Growth, Order, Settings, ShuffleSpan
+from sharder.loader.packing import PackedRows
+from sharder.loader.shards import check_indexed
+from sharder.loader.state import ReaderState
+from sharder.loader.stream import Stream, open_stream
+from sharder.loader.waiter import ShardWaiter, choose_limit
+from sharder.terminal import get_logger
+
+log = get_logger(__name__)
+
+_NO_SPAN = ShuffleSpan(0, range(0), range(0), ())
+_PACKED_AHEAD_BY = 0.75  # when this share of a block group has been served, the next one should be fully packed
+_PREFETCH_BATCHES = 200  # after a read from disk. Prefetching takes almost as long as a warm batch, so it then stops
+_SURROUNDINGS_BYTES = 1 << 17
+
+RowPieces = Sequence[Sequence[int]]  # each piece is a first token and a number of inputs. A window is one piece
+
+# Where a reader's limit comes from:
+#   found       this rank found that many shards in the folder
+#   shared      all ranks are known to have that limit, from a saved state or by agreement
+#   unfinished  a build has made only that many so far. The reader serves nothing, unless a state needs no more
+LimitSource = Literal["found", "shared", "unfinished"]
+
+
+@dataclass(frozen=True)
+class ReaderSpec:
+    """What a folder reader reads, and how."""
+
+    folder: Path
+    split: str
+    settings: Settings
+    verify: bool = True
+    is_inspecting: bool = False  # whether it only looks at recorded shards, as `show` does
+
+    def open_stream(self) -> Stream:
+        follows_build = self.settings.group_size is not None
+        stream = open_stream(self.folder, self.split, follows_build, self.verify)
+        stream.files.random_access = self.settings.group_size is None
+        if self.settings.pack:
+            check_indexed(stream)
+        return stream
+
+    def order(self, stream: Stream, num_shards: int | None, growths: tuple[Growth, ...]) -> Order:
+        boundaries = Boundaries(stream.starts, stream.manifest.shard_size, self.settings.seq_len)
+        return Order(self.settings, boundaries, num_shards, growths)
+
+
+class _Prefetched(NamedTuple):
+    """The rows that are read next, whose pages the system has been asked to load."""
+
+    positions: range
+    span: ShuffleSpan
+    pieces: RowPieces
+
+
+class FolderReader:
+    """Reads the rows at any positions of one split. Positions count only this folder's rows, also in a mix."""
+
+    def __init__(
+        self,
+        spec: ReaderSpec,
+        stream: Stream,
+        limit: int | None,
+        limit_source: LimitSource,
+        growths: tuple[Growth, ...] = (),
+    ) -> None:
+        settings = spec.settings
+        if limit_source == "unfinished" and stream.num_tokens <= settings.seq_len:
+            raise stream.unfinished_error()
+        stream.files.keep_to(limit)
+        self.spec = spec
+        self.stream = stream
+        self.limit = limit
+        self.limit_source = limit_source
+        self.waiter = ShardWaiter(stream.files, limit, settings.group_size, spec.is_inspecting)
+        if spec.is_inspecting and settings.group_size is None and not self.waiter.has_ended:
+            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
+        self._growths = growths
+        self._packed_rows = PackedRows(stream, self.waiter, settings) if settings.pack else None
+        self._has_warned_of_repeats = False
+        self._num_faults = _num_major_faults()
+        self._prefetches_left = 0
+        self._prefetched: _Prefetched | None = None
+        self._span = _NO_SPAN  # the span that was read last
+        self._upcoming: ShuffleSpan | None = None  # in a packed run, the next block group, once it is certain
+        self._make_order()
+        if limit_source != "unfinished" and not spec.is_inspecting:  # last, because it can take minutes
+            stream.files.check_hashes(with_indexes=settings.pack)
+
+    def read(self, positions: range) -> tuple[TokenArray, TokenArray]:
+        """Return the inputs and the targets of the rows at these positions."""
+        pieces: list[bytes] = []
+        for span, wanted in self._pieces(positions):
+            if self.waiter.has_all_shards:
+                pieces += self.stream.read_each(wanted)
+            else:
+                pieces += self.waiter.while_holding(span.shards, partial(self.stream.read_each, wanted))
+        dtype = self.stream.dtype
+        if len(pieces) == len(positions):  # every row is one piece, so x and y can share their tokens
+            windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
+            return windows[:, :-1], windows[:, 1:]
+        x = np.frombuffer(b"".join([piece[: -dtype.itemsize] for piece in pieces]), dtype)
+        y = np.frombuffer(b"".join([piece[dtype.itemsize :] for piece in pieces]), dtype)
+        return x.reshape(len(positions), -1), y.reshape(len(positions), -1)
+
+    def _pieces(self, positions: range) -> Iterator[tuple[ShuffleSpan, RowPieces]]:
+        """Yield the pieces of all these rows, one shuffle span at a time."""
+        prefetched = self._prefetched
+        if prefetched and prefetched.positions == positions and prefetched.span is self._span:
+            return iter([(prefetched.span, prefetched.pieces)])
+        return ((span, list(chain.from_iterable(rows))) for span, rows in self.rows(positions))
+
+    def rows(self, positions: range) -> Iterator[tuple[ShuffleSpan, Sequence[RowPieces]]]:
+        """Yield where the rows at these positions lie in the stream, one shuffle span at a time."""
+        seq_len = self.spec.settings.seq_len
+        while positions:
+            if positions.start not in self._span.positions:
+                self._span = self._final_span_at(positions.start)
+                self._upcoming = None
+            windows = self._order.windows(self._span, positions[: self._span.positions.stop - positions.start])
+            if self._packed_rows:
+                yield self._span, self._packed_rows.rows(self._span, windows)
+            else:
+                yield self._span, [((window * seq_len, seq_len),) for window in windows]
+            positions = positions[len(windows) :]
+
+    def read_tokens(self, tokens: range) -> TokenArray:
+        """Read consecutive tokens one shard at a time, so that the smallest budget is enough."""
+        parts = []
+        for at, part in self.stream.by_shard(tokens):
+            read = partial(self.stream.read, part.start, part.stop)
+            parts.append(self.waiter.while_holding(range(at, at + 1), read))
+        return np.concatenate(parts)
+
+    def expect(self, positions: range) -> None:
+        """Prepare for reading these rows next. If the range is empty, the next read begins at its start."""
+        position = positions.start
+        is_in_span = position in self._span.positions
+        if not self.waiter.has_all_shards:
+            self.waiter.expect((self._span if is_in_span else self._order.span_at(position)).shards)
+        if not is_in_span:
+            return
+        ends_in_span = positions and positions[-1] in self._span.positions
+        if self.spec.settings.shuffle and self._has_read_from_disk_lately() and ends_in_span:
+            self._prefetch(positions)
+        if self._packed_rows and (upcoming := self._next_block_group()):
+            share_served = (position - self._span.positions.start) / len(self._span.positions)
+            self._packed_rows.prepare(upcoming, share_served / _PACKED_AHEAD_BY)
+
+    def _has_read_from_disk_lately(self) -> bool:
+        """Call this once for each batch."""
+        before, self._num_faults = self._num_faults, _num_major_faults()
+        self._prefetches_left = _PREFETCH_BATCHES if self._num_faults > before else self._prefetches_left - 1
+        return self._prefetches_left > 0
+
+    def _prefetch(self, positions: range) -> None:
+        """Ask the system to load the pages of these rows while the trainer takes its step.
+
+        A shuffled batch that is not in the page cache takes about a hundred reads, and page faults would wait for each
+        in turn. A group of shards is soon read in full, so there each piece brings its surroundings too.
+        """
+        ((span, pieces),) = self._pieces(positions)
+        self._prefetched = _Prefetched(positions, span, pieces)
+        stream, files, token_bytes = self.stream, self.stream.files, self.stream.dtype.itemsize
+        unit = mmap.PAGESIZE if files.random_access else _SURROUNDINGS_BYTES
+        with suppress(SharderError, OSError):  # any problem is reported when the rows are read
+            for start, num_inputs in pieces:
+                at = stream.shard_at(start)
+                memory, offset, _ = files.maps.get(at) or files.map(at)
+                offset += (start - stream.starts[at]) * token_bytes
+                before = offset % unit
+                memory.madvise(mmap.MADV_WILLNEED, offset - before, max(unit, before + (num_inputs + 1) * token_bytes))
+
+    def _next_block_group(self) -> ShuffleSpan | None:
+        """Return the block group that is served next, or None until its shards are recorded."""
+        if self._upcoming is None:
+            position = self._span.positions.stop + 1  # past the single row that begins a group of shards
+            shards = self._order.span_at(position).shards
+            if self.waiter.has_records(shards):
+                self._wait_for_records(shards)  # this returns at once, and makes the order final
+                final = self._order.span_at(position)
+                self._upcoming = final if self.waiter.has_records(final.shards) else None
+        return self._upcoming
+
+    # The order takes shards that are not recorded yet to be full. But they may be shorter, or the data may end sooner.
+    # So an answer is final only once the shards that it depends on are recorded.
+
+    def _make_order(self) -> None:
+        self._order_has_end = self.waiter.has_ended
+        if self._order_has_end:
+            self.stream.check_long_enough(self.spec.settings.seq_len)
+        num_shards = len(self.stream.shards) if self._order_has_end else None
+        self._order = self.spec.order(self.stream, num_shards, self._growths)
+        self._span, self._upcoming = _NO_SPAN, None
+
+    def _wait_for_records(self, shards: range) -> None:
+        self.waiter.wait_for_records(shards)
+        if self.waiter.has_ended and not self._order_has_end:
+            self._make_order()
+
+    def wait_for_length(self, num_shards: int) -> None:
+        """Wait until the split has this many recorded shards, or has ended."""
+        self._wait_for_records(range(num_shards - 1, num_shards))
+
+    def _final_span_at(self, position: int) -> ShuffleSpan:
+        while True:
+            span = self._order.span_at(position)
+            self._wait_for_records(span.shards)
+            if self._order.span_at(position) == span:
+                return span
+
+    def _final_length(self, needed: Callable[[], int]) -> int:
+        while True:
+            num_shards = needed()
+            self.wait_for_length(num_shards)
+            if needed() == num_shards:
+                return num_shards
+
+    def num_tokens_up_to(self, most: int) -> int:
+        """Return `most`, or the split's number of tokens if that is less."""
+        while self.stream.num_tokens < most and not self.waiter.has_ended:
+            self.wait_for_length(len(self.stream.shards) + 1)
+        return min(most, self.stream.num_tokens)
+
+    def warn_once_of_repeats(self) -> None:
+        if self._span.epoch and not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
+            log.warning(
+                "All %s %s tokens of %s have been served; from here on they repeat (epoch %d).",
+                f"{self.stream.num_tokens:,}",
+                self.stream.split,
+                self.stream.folder,
+                self._span.epoch,
+            )
+
+    def epoch_at(self, position: int) -> int:
+        self._final_length(lambda: self._order.span_at(position).shards.stop)
+        return self._order.span_at(position).epoch
+
+    def epochs_before(self, position: int) -> float:
+        """Return the epochs before this position as a fraction. Until the split's end is known, it is an estimate."""
+        if position == 0:
+            return 0.0
+        self.epoch_at(position - 1)  # this makes the order final that far
+        group = self._order.groups.group_at(position - 1)
+        num_served = group.windows.start + position - group.positions.start
+        num_tokens = self.stream.num_tokens if self._order_has_end else self.stream.likely_tokens(self.limit)
+        return group.epoch + num_served / ((num_tokens - 1) // self.spec.settings.seq_len)
+
+    def set_growths(self, growths: tuple[Growth, ...]) -> None:
+        if growths != self._growths:
+            self._growths = growths
+            self._make_order()
+
+    def state_at(self, position: int) -> ReaderState:
+        num_shards = self._final_length(lambda: self._order.groups.num_shards_relied_on(position))
+        return ReaderState(self.stream.digest(1), num_shards, self.stream.digest(num_shards), self._growths)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        num_shards = len(self.stream.shards)
+        digest = self.stream.digest(num_shards)
+        return _unpickle_reader, (self.spec, self.limit, self.limit_source, self._growths, num_shards, digest)
+
+
+def _num_major_faults() -> int:
+    """Return how often this process has waited for a page from disk. Windows reports none, so it never prefetches."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def open_reader(spec: ReaderSpec, stream: Stream | None = None) -> FolderReader:
+    """Open a reader with the limit that the folder gives now."""
+    stream = stream or spec.open_stream()
+    limit = choose_limit(stream.files, spec.settings.group_size)
+    is_unfinished = stream.is_unfinished and limit == len(stream.shards)
+    return FolderReader(spec, stream, limit, "unfinished" if is_unfinished else "found")
+
+
+def _unpickle_reader(
+    spec: ReaderSpec, limit: int | None, source: LimitSource, growths: tuple[Growth, ...], num_shards: int, digest: str
+) -> FolderReader:
+    stream = spec.open_stream()
+    stream.check_digest(num_shards, digest)
+    return FolderReader(spec, stream, limit, source, growths)
+
+
+def reopen_from_state(reader: FolderReader, state: ReaderState, position: int) -> FolderReader:
+    """Return a reader that continues from a saved state, in the folder as it is now."""
+    spec = reader.spec
+    stream = spec.open_stream()
+    if spec.settings.group_size is not None or (position == 0 and stream.is_unfinished):
+        reopened = open_reader(spec, stream)
+        _apply_state(reopened, state, position)
+        return reopened
+    _check_same_data(stream, state)
+    if len(stream.shards) > state.shards:
+        log.warning(
+            "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go on "
+            "into new ones.",
+            stream.folder,
+            len(stream.shards),
+            stream.split,
+            state.shards,
+        )
+    return FolderReader(spec, stream, state.shards, "shared")
+
+
+def reopen_without_state(reader: FolderReader) -> FolderReader:
+    """Return a reader that serves what a new loader would serve, even if a state has limited it to the first shards."""
+    spec = reader.spec
+    if spec.settings.group_size is None and reader.limit != len(reader.stream.manifest.numbers(spec.split)):
+        return open_reader(spec)
+    reader.set_growths(())
+    return reader
+
+
+def reopen_as_agreed(reader: FolderReader, position: int) -> FolderReader:
+    """Return a reader with the limit of the first rank that opened the folder. Later ranks may find more shards."""
+    spec = reader.spec
+    reader.wait_for_length(1)
+    # Two folders that were built from one source can share their first shard, so that shard alone names no folder.
+    folder_name = ranks.agree_on_folder_name(spec.folder, reader.stream.digest(1))
+    subject = f"{folder_name} {reader.stream.digest(1)} {spec.split} {spec.settings} {position}"
+    limit = json.loads(ranks.agree(subject, json.dumps(reader.limit)))
+    if limit == reader.limit:
+        reader.limit_source = "shared"
+        return reader
+    stream = spec.open_stream()
+    if limit is not None and len(stream.shards) < limit and spec.settings.group_size is None:
+        raise SharderError(
+            f"Another rank shuffles {limit} {stream.split} shards, and {stream.folder} has only "
+            f"{len(stream.shards)} here, so their windows would overlap. Build the rest first."
+        )
+    if limit is not None and len(stream.shards) > limit:
+        log.warning("This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder)
+    return _carry_over(reader, FolderReader(spec, stream, limit, "shared"), position)
+
+
+def reopen_if_grown(reader: FolderReader, position: int) -> FolderReader:
+    """Return a reader with the limit that the folder gives now, if that has changed since the reader was opened."""
+    folder_state = reader.stream.folder_state
+    folder_state.refresh()
+    is_same = folder_state.is_finished and len(folder_state.manifest.numbers(reader.spec.split)) == reader.limit
+    if is_same and reader.limit_source == "found":
+        return reader
+    return _carry_over(reader, open_reader(reader.spec), position)
+
+
+def _carry_over(old: FolderReader, new: FolderReader, position: int) -> FolderReader:
+    """Make the new reader keep the order that the old one has served before this position."""
+    if old.spec.settings.group_size is not None and position:
+        _apply_state(new, old.state_at(position), position)
+    return new
+
+
+def _apply_state(reader: FolderReader, state: ReaderState, position: int) -> None:
+    reader.wait_for_length(1)
+    if state.first == reader.stream.digest(1):  # otherwise it is not worth reading the source that far
+        reader.wait_for_length(state.shards)
+    _check_same_data(reader.stream, state)
+    growths = state.growths
+    if _has_relied_on_an_end(reader, state, position):
+        reader.wait_for_length(state.shards + 1)
+        if len(reader.stream.shards) > state.shards:
+            growths += (Growth(position, state.shards),)
+    reader.set_growths(growths)
+
+
+def _has_relied_on_an_end(reader: FolderReader, state: ReaderState, position: int) -> bool:
+    """Return whether a longer split would have had a different order before this position.
+
+    With groups of two and five shards, that is true from shard 4 on: it was shuffled alone, and not with shard 5.
+    """
+    spec = reader.spec
+    if position == 0 or spec.settings.group_size is None:
+        return False
+    first_length = state.growths[0].shards if state.growths else state.shards
+    if reader.stream.starts[first_length] <= spec.settings.seq_len:
+        raise UsageError("This is no loader state: its shards hold no window. Pass what state_dict() returned.")
+    ended = spec.order(reader.stream, state.shards, state.growths)
+    endless = spec.order(reader.stream, None, state.growths)
+    return ended.groups.group_at(position - 1) != endless.groups.group_at(position - 1)
+
+
+def _check_same_data(stream: Stream, state: ReaderState) -> None:
+    if state.first == stream.digest(1) and len(stream.shards) < state.shards:
+        raise SharderError(
+            f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
+            f"{len(stream.shards)}. Build the rest first."
+        )
+    if state.digest != stream.digest(state.shards):
+        raise SharderError(
+            f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
+            "differ. Point the loader at the folder and split that it was saved from."
+        )

@@ -1,0 +1,368 @@
+"""A loader's folders as one sequence of rows, and this rank's position in that sequence.
+
+The schedule says which folder serves each position, and that folder's reader finds and reads the row. A loader of one
+folder is a mix of one.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder.errors import SharderError, UsageError
+from sharder.loader import ranks, tensors
+from sharder.loader.folder_reader import (
+    FolderReader,
+    ReaderSpec,
+    open_reader,
+    reopen_as_agreed,
+    reopen_from_state,
+    reopen_if_grown,
+    reopen_without_state,
+)
+from sharder.loader.frameworks import PLAIN_LOOP, Caller
+from sharder.loader.order import Phase, Schedule, Settings, whole_weights
+from sharder.loader.ranks import ONLY_RANK, Ranks
+from sharder.loader.state import State
+from sharder.loader.stream import Stream
+from sharder.loader.tensors import Array, Batch, Device
+from sharder.paths import parse_path, quoted, refuse_repeats
+from sharder.units import plural, some
+
+FolderName = str | Path  # as the caller wrote it
+Weights = Mapping[str, float] | Mapping[Path, float]
+XAndY = NDArray[np.int64]  # of shape (2, batch_size, seq_len)
+
+ANOTHER_SEQ_LEN = (
+    "To change the context during a run, open the loader at the longest seq_len from the start, and reshape its rows "
+    "while it is shorter: x, y = x.reshape(-1, short), y.reshape(-1, short). See docs/reading.md."
+)
+
+
+class Mix:
+    """Serves one rank's batches from one or more folders. A copy continues by itself from the same position.
+
+    The position counts the rows that all ranks together have been served.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Weights,
+        split: str,
+        settings: Settings,
+        own_ranks: Ranks = ONLY_RANK,
+        batch_size: int = 1,
+        *,
+        device: Device = None,
+        verify: bool = True,
+        is_inspecting: bool = False,
+    ) -> None:
+        self.split = split
+        self.settings = settings
+        self.ranks = own_ranks
+        self.batch_size = batch_size
+        self.device_type = tensors.device_type(device)  # a wrong device is better found before the shards are hashed
+        self._device = device  # as it was given, so that "cuda" means whichever GPU is current at each batch
+        if isinstance(path, Mapping):
+            self.names: list[FolderName] = list(path)
+            weights = whole_weights(list(path.values()))
+        else:
+            self.names = [path if isinstance(path, str | Path) else parse_path(path, "the folder")]
+            weights = (1,)
+        self.schedule = self.opening_schedule = Schedule([Phase(0, weights)])
+        self.readers = [
+            open_reader(ReaderSpec(_absolute(name), split, settings, verify, is_inspecting)) for name in self.names
+        ]
+        for one, other in pairwise(self.readers):
+            check_same_tokenizer(one.stream, other.stream)
+        self.position = 0
+        self.caller = PLAIN_LOOP  # who took the last batch
+        self.was_placed = False  # whether a state or a reset has set the position on purpose
+        self._last_position = 0  # where the last batch began
+        self._has_begun = False
+        self._join_ranks()
+
+    def take(self, caller: Caller) -> XAndY:
+        """Read the next batch, and move past it."""
+        self._prepare_to_serve()
+        position = self.position
+        if position == 0 and not self.was_placed:
+            caller.check_may_start_over()
+        batch = self._read(self._own_rows(position))
+        next_position = position + self.ranks.world_size * self.batch_size
+        self._expect(self._own_rows(next_position))
+        if self.position != position:
+            raise UsageError("Another thread has just taken the same batch. Call next(loader) in one, or under a lock.")
+        # The position moves last, so that a batch that failed can be asked for again.
+        self._last_position, self.position, self.caller = position, next_position, caller
+        for reader in self.readers:
+            reader.warn_once_of_repeats()
+        return batch
+
+    def numbered(self, index: int) -> XAndY:
+        """Read this rank's batch with that number, without moving."""
+        self._prepare_to_serve()
+        return self._read(self._own_rows(index * self.ranks.world_size * self.batch_size))
+
+    def once(self, max_targets: int | None, ignore_index: int) -> Iterator[XAndY]:
+        """Return this rank's batches of one pass in stored order, without moving."""
+        self._prepare_to_serve()
+        return _one_pass(self.readers, self.ranks, (self.batch_size, self.settings.seq_len), max_targets, ignore_index)
+
+    def deliver(self, both: XAndY) -> Batch:
+        """Split a batch into x and y, on the loader's device."""
+        moved = both if self._device is None else tensors.move(both, self._device, self.device_type == "cuda")
+        return moved[0], moved[1]
+
+    def _own_rows(self, position: int) -> range:
+        """Return the positions of this rank's rows in the step that begins at `position`."""
+        start = position + self.ranks.rank * self.batch_size
+        return range(start, start + self.batch_size)
+
+    def _read(self, positions: range) -> XAndY:
+        both = np.empty((2, len(positions), self.settings.seq_len), np.int64)
+        if len(self.readers) == 1:
+            both[0], both[1] = self.readers[0].read(positions)
+            return both
+        turns = np.array(self.schedule.turns(positions))
+        for number, own in enumerate(self.positions_by_folder(positions)):
+            if own:
+                rows = turns == number
+                both[0][rows], both[1][rows] = self.readers[number].read(own)
+        return both
+
+    def _expect(self, positions: range) -> None:
+        if len(self.readers) == 1:
+            self.readers[0].expect(positions)
+            return
+        weights = self.schedule.weights_at(positions.start)
+        for reader, own, weight in zip(self.readers, self.positions_by_folder(positions), weights, strict=True):
+            if weight:
+                reader.expect(own)
+
+    def positions_by_folder(self, positions: range) -> list[range]:
+        """Translate positions of the mix into each folder's own positions."""
+        return list(map(range, self.schedule.counts(positions.start), self.schedule.counts(positions.stop)))
+
+    def _readers_at(self, position: int) -> list[tuple[FolderReader, int]]:
+        """Return each reader with its own position."""
+        return list(zip(self.readers, self.schedule.counts(position), strict=True))
+
+    def _prepare_to_serve(self) -> None:
+        self.look_again()
+        self.ranks.refuse_if_unknown()
+        self.refuse_if_unfinished()
+        self._has_begun = True
+
+    def refuse_if_unfinished(self) -> None:
+        """Raise for a folder whose build is unfinished. Opening allows one, since a state may need no more shards."""
+        for reader in self.readers:
+            if reader.limit_source == "unfinished":
+                raise reader.stream.unfinished_error()
+
+    def look_again(self) -> None:
+        """Catch up with the job's ranks. Before the first batch, also catch up with folders that have grown."""
+        self._join_ranks()
+        if self._has_begun:
+            return
+        for number, (reader, own) in enumerate(self._readers_at(self.position)):
+            # Other ranks may have opened the folder later, and found more shards.
+            if reader.limit_source == "unfinished" or (reader.limit_source == "found" and self.ranks.world_size > 1):
+                self.readers[number] = reopen_if_grown(reader, own)
+        self._join_ranks()
+
+    def _join_ranks(self) -> None:
+        self.ranks = self.ranks.confirmed()
+        if self.ranks.world_size > 1 and ranks.can_agree():
+            for number, (reader, own) in enumerate(self._readers_at(self.position)):
+                if reader.limit_source == "found":
+                    self.readers[number] = reopen_as_agreed(reader, own)
+
+    def epoch(self) -> int:
+        """Return the lowest epoch among the folders whose weight is not 0."""
+        pairs = zip(self._readers_at(self.position), self.schedule.weights_at(self.position), strict=True)
+        return min(reader.epoch_at(own) for (reader, own), weight in pairs if weight)
+
+    def epochs(self) -> dict[FolderName, float]:
+        served = [reader.epochs_before(own) for reader, own in self._readers_at(self.position)]
+        return dict(zip(self.names, served, strict=True))
+
+    def document_starts(self, x: Array) -> Array:
+        stream = self.readers[0].stream
+        # Packing cuts before each delimiter, also where the folder has it after its document.
+        delimiter_first = stream.manifest.delimiter_first or self.settings.pack
+        return tensors.document_starts(x, stream.known_delimiter(), delimiter_first)
+
+    def schedule_with(self, weights: Weights) -> Schedule:
+        """Return the schedule with these weights from now on. If they hold already, it is the present schedule."""
+        if not isinstance(weights, Mapping):
+            raise UsageError(f"set_weights needs a dict of folders and weights; got {weights!r:.60}.")
+        by_number = {self._number_of(name): weight for name, weight in weights.items()}
+        if len(weights) != len(self.names) or len(by_number) != len(self.names):
+            raise UsageError(
+                f"set_weights needs one weight for each of {some(self.names)}; got them for "
+                f"{some(weights) or 'none'}. Give 0 to pause a folder."
+            )
+        whole = whole_weights([by_number[number] for number in range(len(self.names))])
+        return self.schedule.changed(self.position, whole)
+
+    def _number_of(self, name: FolderName) -> int:
+        if name in self.names:
+            return self.names.index(name)
+        folders = [reader.stream.folder.resolve() for reader in self.readers]
+        if (folder := _absolute(name).resolve()) in folders:
+            return folders.index(folder)
+        raise UsageError(
+            f"{name} is not in this loader's mix, which has {some(self.names)}. To bring a folder in later, open the "
+            "loader with a weight of 0 for it."
+        )
+
+    def move_to(self, position: int) -> None:
+        self.position, self.caller = position, PLAIN_LOOP
+
+    def take_back_what_was_read_ahead(self) -> None:
+        """Call this at the start of a pass, when a framework drops the batch that it had read ahead."""
+        if self.caller.is_one_ahead:
+            self.move_to(self._last_position)
+
+    def reset(self) -> None:
+        """Go back to the first batch. Forget all changes of weight, and all that a restored state has set."""
+        self.move_to(0)
+        self.was_placed = True
+        self.schedule = self.opening_schedule
+        self.readers = [reopen_without_state(reader) for reader in self.readers]
+
+    def state(self) -> State:
+        """Return the state from before the first batch that has not been trained on."""
+        self.caller.check_position_is_known()
+        self.look_again()
+        position = self._last_position if self.caller.is_one_ahead else self.position
+        data = tuple(reader.state_at(own) for reader, own in self._readers_at(position))
+        return State(position, self.settings, self.schedule, data, self._packing_delimiter())
+
+    def _packing_delimiter(self) -> int | None:
+        return self.readers[0].stream.manifest.delimiter if self.settings.pack else None
+
+    def restore(self, saved: State) -> None:
+        """Continue from a state. Any folders after those of the state are new to the run, and begin at their start."""
+        self._check_same_settings(saved)
+        schedule = saved.schedule.with_folders(len(self.readers))
+        self._check_same_mix(schedule)
+        parts = zip(self.readers, saved.data, schedule.counts(saved.position), strict=False)
+        self.readers[: len(saved.data)] = [reopen_from_state(reader, state, own) for reader, state, own in parts]
+        for reader in self.readers[len(saved.data) :]:
+            reader.set_growths(())
+        self.schedule = schedule
+        self.move_to(saved.position)
+        self.was_placed = True
+        self._has_begun = False
+        self._join_ranks()
+        self._expect(self._own_rows(self.position))
+
+    def _check_same_settings(self, saved: State) -> None:
+        for name, value in vars(saved.settings).items():
+            if value != (now := getattr(self.settings, name)):
+                advice = f" {ANOTHER_SEQ_LEN}" if name == "seq_len" else ""
+                raise SharderError(
+                    f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same.{advice}"
+                )
+        if saved.packing_delimiter != self._packing_delimiter():
+            raise SharderError(
+                f"The state was saved with documents packed at the delimiter {saved.packing_delimiter}, and this "
+                f"folder's is {self._packing_delimiter()}. Point the loader at the folder that it was saved from."
+            )
+
+    def _check_same_mix(self, saved: Schedule) -> None:
+        """Accept a loader that was opened with any weights that the saved run has had."""
+        opening = self.opening_schedule.weights_at(0)
+        if all(phase.weights != opening for phase in saved.phases):
+            raise SharderError(
+                f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, and this loader has "
+                f"{_ratio(opening)}. Use the same mix, with any new folder last and at the weight 0. To change it, "
+                "call set_weights after load_state_dict."
+            )
+
+    def __getstate__(self) -> dict[str, object]:
+        self.look_again()  # a spawned worker cannot ask the job for its rank
+        return vars(self)
+
+
+def _one_pass(
+    readers: Sequence[FolderReader], job: Ranks, shape: tuple[int, int], max_targets: int | None, ignore_index: int
+) -> Iterator[XAndY]:
+    """Yield this rank's batches of that shape, folder by folder. The folders share `max_targets` equally."""
+    batch_tokens = shape[0] * shape[1]
+    for number, reader in enumerate(readers):
+        share = None
+        if max_targets is not None:
+            share = (number + 1) * max_targets // len(readers) - number * max_targets // len(readers)
+        # Padding with the delimiter would make every padded token a document for cu_seqlens.
+        padding = 1 if reader.stream.manifest.delimiter == 0 else 0
+        for step in _steps_of_pass(reader, job.world_size * batch_tokens, share):
+            own = step[job.rank * batch_tokens :][:batch_tokens]
+            both = np.empty((2, batch_tokens), np.int64)
+            both[0, len(own) :] = padding
+            both[1, len(own) :] = ignore_index
+            if own:
+                tokens = reader.read_tokens(range(own.start, own.stop + 1))
+                both[0, : len(own)] = tokens[:-1]
+                both[1, : len(own)] = tokens[1:]
+            yield both.reshape(2, *shape)
+
+
+def _steps_of_pass(reader: FolderReader, step_tokens: int, max_targets: int | None) -> Iterator[range]:
+    """Yield the inputs of all ranks together, step by step. Under a budget, the split's end is known only when met."""
+    for start in count(0, step_tokens):
+        stop = start + step_tokens
+        if max_targets is not None:
+            stop = min(stop, max_targets)
+        stop = reader.num_tokens_up_to(stop + 1) - 1
+        if stop <= start:
+            return
+        yield range(start, stop)
+
+
+def _absolute(name: FolderName) -> Path:
+    return parse_path(name, "the folder").absolute()
+
+
+def _ratio(weights: tuple[int, ...]) -> str:
+    return ":".join(map(str, weights))
+
+
+def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
+    """Check a command's DIR, --mix and --weights."""
+    if len(weights) != len(folders):
+        raise UsageError(f"--weights needs a number for each of the {plural(len(folders), 'folder')}, such as 0.7,0.3.")
+    refuse_repeats(folders)
+
+
+def check_same_tokenizer(one: Stream, other: Stream) -> None:
+    if _tokenizer_facts(one) != _tokenizer_facts(other):
+        advice = "Build both with one --tokenizer and one --delimiter, or adopt them with the same flags."
+    elif one.manifest.delimiter_first != other.manifest.delimiter_first:
+        folder = other.folder if one.manifest.delimiter_first else one.folder
+        advice = (
+            f"To move its delimiter, adopt what this writes: sharder export {quoted(folder)} --format npy --out NEW"
+        )
+    else:
+        return
+    raise SharderError(f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. {advice}")
+
+
+def _tokenizer_facts(stream: Stream) -> tuple[object, ...]:
+    manifest = stream.manifest
+    sha256 = manifest.tokenizer.sha256 if manifest.tokenizer else None
+    return sha256, manifest.vocab_size, manifest.dtype, manifest.delimiter
+
+
+def _describe_tokenizer(stream: Stream) -> str:
+    manifest = stream.manifest
+    name = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
+    side = "before" if manifest.delimiter_first else "after"
+    vocabulary = f"a vocabulary of {manifest.vocab_size:,}" if manifest.vocab_size else "an unknown vocabulary"
+    details = f"{vocabulary}, {manifest.dtype}, delimiter {manifest.delimiter} {side} each document"
+    return f"{stream.folder} has {name} ({details})"

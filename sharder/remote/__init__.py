@@ -1,1 +1,0 @@
-"""Bytes that lie elsewhere: on the Hub, in a bucket, at an https address or on a mounted volume."""

@@ -1,0 +1,114 @@
+"""Order the slices of a source for --shuffle, so that any prefix of the order is spread over the whole source.
+
+The order needs only the sizes of the files, so nothing is downloaded to compute it. It is a released format
+(docs/format.md): changing a number here changes the meaning of every shuffled folder.
+"""
+
+import hashlib
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharder.units import divide_up
+
+SLICE_BYTES = 2_000_000
+FILES_AT_ONCE = 64  # each costs a footer and a unit of the Hub's quota
+SLICES_IN_A_VISIT = 512  # to one batch of files
+_GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some stored bytes of a file. A line belongs to the slice in which it begins."""
+
+    file: int
+    stored: range
+    turn: int = 0  # how many slices of its file come before it
+
+
+def golden_order(count: int, key: str) -> NDArray[np.intp]:
+    """The numbers below `count`, such that any run of them is spread evenly.
+
+    Steps of the golden ratio round a circle always fall into one of the widest gaps. Of a source in 20 topics, 72 such
+    picks have 8% in the wrong topic, where random ones have 21%.
+    """
+    start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
+    points = np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN_STEP) + np.uint64(start)
+    return np.argsort(np.argsort(points))
+
+
+class SliceOrder:
+    """The slices of a list of files, each once."""
+
+    def __init__(self, sizes: Sequence[int], can_be_sliced: Sequence[bool], seed: int) -> None:
+        self._sizes = [max(1, size) for size in sizes]
+        self._can_be_sliced = can_be_sliced
+        self._seed = seed
+
+    def __iter__(self) -> Iterator[Slice]:
+        turns: Counter[int] = Counter()
+        for each in self._slices():
+            yield Slice(each.file, each.stored, turns[each.file])
+            turns[each.file] += 1
+
+    def _slices(self) -> Iterator[Slice]:
+        """Large files are sliced together from start to end. Beside them, the many others take turns."""
+        total = sum(self._sizes)
+        large = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE >= total]
+        small = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE < total]
+        unsliced = [file for file in large if not self._can_be_sliced[file]]
+        for at in golden_order(len(unsliced), f"{self._seed} streams").tolist():
+            # Such a file is read a little in every round, so it must begin as early as it can.
+            yield Slice(unsliced[at], range(self._sizes[unsliced[at]]))
+        sliced = [file for file in large if self._can_be_sliced[file]]
+        # Always from the one of which the smaller fraction has been taken, and at a tie from the first. Each count is
+        # multiplied by the other's total, which compares the fractions exactly.
+        of_large = _with_bytes_before(self._slices_of(sliced, "large", 0, 1), times=self._size_of(small))
+        of_small = _with_bytes_before(self._in_batches(small), times=self._size_of(sliced))
+        for _, taken in heapq.merge(of_large, of_small, key=itemgetter(0)):
+            yield taken
+
+    def _size_of(self, files: list[int]) -> int:
+        return sum(self._sizes[file] for file in files)
+
+    def _num_slices(self, file: int) -> int:
+        return divide_up(self._sizes[file], SLICE_BYTES) if self._can_be_sliced[file] else 1
+
+    def _slices_of(self, files: list[int], name: str, part: int, num_parts: int) -> Iterator[Slice]:
+        """One of several equal parts of the golden order of those files' slices."""
+        firsts = np.cumsum([0, *map(self._num_slices, files)])
+        count = int(firsts[-1])
+        picks = golden_order(count, f"{self._seed} {name}")[part * count // num_parts : (part + 1) * count // num_parts]
+        places = np.searchsorted(firsts, picks, side="right") - 1
+        for at, number in zip(places.tolist(), (picks - firsts[places]).tolist(), strict=True):
+            file = files[at]
+            stored = range(self._sizes[file])
+            if self._can_be_sliced[file]:
+                stored = stored[number * SLICE_BYTES : (number + 1) * SLICE_BYTES]
+            yield Slice(file, stored)
+
+    def _in_batches(self, files: list[int]) -> Iterator[Slice]:
+        """Each batch is a spread of the files. It is visited as often as its size needs, at even intervals."""
+        picks = [files[at] for at in golden_order(len(files), f"{self._seed} files").tolist()]
+        count = divide_up(len(picks), FILES_AT_ONCE)
+        batches = [sorted(picks[at * len(picks) // count : (at + 1) * len(picks) // count]) for at in range(count)]
+        num_visits = [divide_up(sum(map(self._num_slices, batch)), SLICES_IN_A_VISIT) for batch in batches]
+        visits = [
+            ((visit * count + number) / (num_visits[number] * count), number, visit)
+            for number in range(count)
+            for visit in range(num_visits[number])
+        ]
+        for _time, number, visit in sorted(visits):
+            yield from self._slices_of(batches[number], f"batch {number}", visit, num_visits[number])
+
+
+def _with_bytes_before(slices: Iterator[Slice], times: int) -> Iterator[tuple[int, Slice]]:
+    bytes_before = 0
+    for each in slices:
+        yield bytes_before * times, each
+        bytes_before += len(each.stored)

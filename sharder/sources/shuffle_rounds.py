@@ -1,0 +1,336 @@
+"""Read a source in rounds for --shuffle. A round holds about 128 MB of text from all over the source.
+
+Slices are taken in the order of shuffle_order.py until a round is full. Once its file is open, a slice gives either
+documents that all go into one round, or a stream that gives a part to each of several rounds. The build then permutes
+the documents of each round.
+
+This is a released format (docs/format.md): changing a number here changes the meaning of every shuffled folder.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from itertools import islice
+from typing import TypeVar
+
+from sharder import units
+from sharder.concurrency import threads
+from sharder.errors import SharderError
+from sharder.format.recipe import Cursor, Round, StreamPlace
+from sharder.sources import file_names, shuffle_order
+from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk, InRound
+from sharder.sources.file_feed import FileFeed, Opened
+from sharder.sources.readers.jsonl import JsonFile, slice_of_lines
+from sharder.sources.readers.parquet import ParquetFile
+from sharder.sources.readers.parquet_footer import RowGroup
+from sharder.sources.readers.text import TextFile
+from sharder.sources.shuffle_order import Slice, SliceOrder
+from sharder.units import divide_up
+
+T = TypeVar("T")
+
+PORTION_BYTES = 1_000_000  # a stream is taken in chunks of this size
+MOST_BUNDLE_BYTES = 32_000_000  # row groups with more text are a stream
+MOST_STREAMS = 32  # each has a decompressor's window and its own read-ahead
+# How much text a stored byte is taken to hold, where only a listing is at hand.
+_USUAL_PACKING = 3
+_USUAL_PARQUET_PACKING = 2
+
+ROUND_BYTES = 128_000_000
+MOST_PIECES = 64  # in a round. Of small files, each is a request
+_STEPS_AHEAD = 16
+_FILES_TO_PROBE = 3
+_FEW_STREAMS = 16
+
+
+@dataclass(frozen=True)
+class WholePiece:
+    """Documents that all go into one round."""
+
+    text_bytes: int  # about
+    read: Callable[[], list[Chunk]]
+
+
+class FileStream:
+    """A file, or huge row groups, that can only be read from the start. It gives a part to each round until it ends."""
+
+    def __init__(self, place: StreamPlace, text_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
+        """`begin` gives the chunk at that place, and those after it."""
+        self.place = place
+        self.text_bytes = text_bytes  # about, in all
+        self.has_ended = False
+        self._begin = begin
+        self._next: Chunk | None = None
+        self._rest: Iterator[Chunk] | None = None
+
+    def take(self, num_portions: int) -> Iterator[Chunk]:
+        if self._rest is None:
+            self._next, self._rest = self._begin()
+        for _ in range(num_portions):
+            if self._next is None:
+                break
+            yield self._next
+            self._next = next(self._rest, None)
+        self.has_ended = self._next is None
+        if self._next:
+            self.place = self.place._replace(row=self._next.rows.start, byte_offset=self._next.byte_offset)
+
+
+def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
+    """A function that gives the work's result. If the work is a download, it begins now."""
+    if feed.is_remote:
+        return partial(threads.result, threads.start(work))
+    return cache(work)
+
+
+def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
+    return begin_if_remote(feed, partial(feed.open, file, MOST_STREAMS))
+
+
+class PieceOpener:
+    """Opens the files of one source, and keeps those of the latest slices open."""
+
+    def __init__(self, feed: FileFeed) -> None:
+        self._feed = feed
+        self._files = feed.source.files
+        self._types = [file_names.file_type(file.path, feed.reading.file_type) for file in self._files]
+        self._begin_opening = lru_cache(2 * shuffle_order.FILES_AT_ONCE)(partial(_begin_opening, feed))
+
+    def can_be_sliced(self, file: int) -> bool:
+        """As far as its name and size tell. A file of lines that fits one slice is read as a file."""
+        if self._types[file] == "parquet":
+            return True
+        is_lines = self._types[file] == "jsonl" or (self._types[file] == "text" and self._feed.reading.lines)
+        return is_lines and not self.is_compressed(file) and self._files[file].size > shuffle_order.SLICE_BYTES
+
+    def is_one_document(self, file: int) -> bool:
+        reading = self._feed.reading
+        return self._types[file] == "text" and not reading.lines and not reading.separator
+
+    def is_compressed(self, file: int) -> bool:
+        return file_names.compression(self._files[file].path) is not None
+
+    def likely_text_bytes(self, file: int) -> int:
+        size = self._files[file].size
+        if self._types[file] == "parquet":
+            return size * _USUAL_PARQUET_PACKING
+        return size * _USUAL_PACKING if self.is_compressed(file) else size
+
+    def prepare(self, taken: Slice) -> Callable[[], WholePiece | FileStream | None]:
+        """Call this some time before the result is needed, so that a footer can be on its way."""
+        if not self.can_be_sliced(taken.file):
+            return partial(self._piece_of_file, taken.file)
+        get_opened = self._begin_opening(taken.file)
+        return lambda: self._piece_of_slice(get_opened(), taken)
+
+    def _piece_of_file(self, file: int) -> WholePiece | FileStream:
+        if self.is_one_document(file):
+            return WholePiece(self.likely_text_bytes(file), partial(self._read_document, file))
+        if self._files[file].size <= shuffle_order.SLICE_BYTES and not self.is_compressed(file):
+            return WholePiece(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
+        return self.open_stream(StreamPlace(file))
+
+    def _piece_of_slice(self, opened: Opened, taken: Slice) -> WholePiece | FileStream | None:
+        file = taken.file
+        if isinstance(opened, ParquetFile):
+            bundle = self._bundle_for(taken, opened)
+            if bundle is None:
+                return None
+            text_bytes = sum(group.most_text_bytes for group in bundle)
+            if text_bytes > MOST_BUNDLE_BYTES:
+                return self._stream_of_bundle(opened, bundle, StreamPlace(file, bundle[0].rows.start))
+            return WholePiece(text_bytes, lambda: list(_from_file(opened.chunks_with_fixed_cuts(bundle), opened, file)))
+        assert isinstance(opened, JsonFile | TextFile)
+        if decoder := opened.line_decoder:
+            read = partial(slice_of_lines, self._feed.file(file), decoder, taken.stored)
+            return WholePiece(len(taken.stored), lambda: list(_from_file(read(), opened, file)))
+        # An array, or not UTF-8. The first of its slices to be taken stands for all of it.
+        return self.open_stream(StreamPlace(file)) if taken.turn == 0 else None
+
+    def _bundle_for(self, taken: Slice, opened: ParquetFile) -> list[RowGroup] | None:
+        """A file's bundles are dealt out evenly to its slices, which are no fewer, in a golden order of their own.
+
+        Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
+        """
+        bundles = _bundles_of(opened)
+        num_slices = divide_up(self._files[taken.file].size, shuffle_order.SLICE_BYTES)
+        dealt_before = divide_up(taken.turn * len(bundles), num_slices)
+        if divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
+            return None
+        order = shuffle_order.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
+        return bundles[int(order[dealt_before])]
+
+    def open_stream(self, place: StreamPlace) -> FileStream:
+        if self._types[place.file] == "parquet":
+            opened = self._begin_opening(place.file)()
+            assert isinstance(opened, ParquetFile)
+            bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
+            return self._stream_of_bundle(opened, bundle, place)
+        begin = begin_if_remote(self._feed, lambda: _first_and_rest(self._chunks_of_file(place)))
+        return FileStream(place, self.likely_text_bytes(place.file), begin)
+
+    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> FileStream:
+        left = [group for group in bundle if group.rows.stop > place.row]
+        chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
+        begin = begin_if_remote(self._feed, partial(_first_and_rest, _from_file(chunks, opened, place.file)))
+        return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
+
+    def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
+        opened = self._feed.open(place.file, min(len(self._files), MOST_STREAMS))
+        start = Cursor(place.file, place.row, byte_offset=place.byte_offset, byte_row=place.row)
+        return _from_file(opened.chunks(start, PORTION_BYTES), opened, place.file)
+
+    def _read_document(self, file: int) -> list[Chunk]:
+        chunks = []
+        opened = self._feed.open(file)
+        for chunk in _from_file(opened.chunks(Cursor(file)), opened, file):
+            chunks.append(chunk)
+            if chunk.byte_offset + chunk.num_bytes() > MAX_RECORD_BYTES:
+                raise SharderError(
+                    f"{self._feed.file(file).name} is one document of over {MAX_RECORD_BYTES // 10**6} MB, which "
+                    "--shuffle cannot mix with others. Split it with --lines or --separator, or leave out --shuffle."
+                )
+        return chunks
+
+
+def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
+    """A bundle is the row groups whose text begins within one slice, so that small ones share a request."""
+    bundles: list[list[RowGroup]] = []
+    last_slice = -1
+    for group in opened.groups:
+        if not group.rows:
+            continue
+        if (its_slice := group.columns[0].span.start // shuffle_order.SLICE_BYTES) > last_slice:
+            bundles.append([])
+            last_slice = its_slice
+        bundles[-1].append(group)
+    return bundles
+
+
+def _from_file(chunks: Iterator[Chunk], opened: Opened, file: int) -> Iterator[Chunk]:
+    return (replace(chunk, file=file, column=opened.column) for chunk in chunks)
+
+
+def _first_and_rest(chunks: Iterator[Chunk]) -> tuple[Chunk | None, Iterator[Chunk]]:
+    return next(chunks, None), chunks
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Some of a round's chunks, which may still be on their way."""
+
+    round: Round
+    read: Callable[[], list[Chunk]] | None  # None at the round's end
+
+
+class ShuffledFeed(FileFeed):
+    """A source's files in the order of --shuffle."""
+
+    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
+        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
+        held = None  # until it is known whether it is its round's last
+        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
+            if step.read:
+                for chunk in step.read():
+                    if held:
+                        yield replace(held, round=InRound(step.round, is_last=False))
+                    held = chunk
+            elif held:
+                yield replace(held, round=InRound(step.round, is_last=True))
+                held = None
+
+    def describe_order(self) -> str:
+        shuffled = f"shuffled with seed {self.reading.seed}"
+        num_streams, share = _estimate_streams(self)
+        if share < 0.1:
+            return f"{shuffled}, so that any start is a sample of the whole"
+        if num_streams >= _FEW_STREAMS:
+            return f"{shuffled}, from a spread of {MOST_STREAMS} files or row groups at a time"
+        return (
+            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the "
+            f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
+            "small row groups, or plain JSON lines, mixes fully"
+        )
+
+
+class _Planner:
+    """Fills one round after another. Between two, all that it must remember is a `Round`."""
+
+    def __init__(self, feed: FileFeed, start: Round) -> None:
+        pieces = PieceOpener(feed)
+        sizes = [file.size for file in feed.source.files]
+        slices = SliceOrder(sizes, [pieces.can_be_sliced(file) for file in range(len(sizes))], feed.reading.seed)
+        prepared = map(pieces.prepare, islice(slices, start.slices_taken, None))
+        self._upcoming = threads.buffered(prepared, lambda: shuffle_order.FILES_AT_ONCE if feed.is_remote else 0)
+        self._feed = feed
+        self._text_bytes = max(1, sum(map(pieces.likely_text_bytes, range(len(sizes)))))
+        self._slices_taken = start.slices_taken
+        self._streams = [pieces.open_stream(place) for place in start.places()]
+
+    def steps(self, last: Round | None) -> Iterator[_Step]:
+        while True:
+            this = Round.of(self._slices_taken, [stream.place for stream in self._streams])
+            wholes = self._take_slices()
+            if not wholes and not self._streams:
+                return
+            for whole in wholes:
+                yield _Step(this, begin_if_remote(self._feed, whole.read))
+            for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):
+                for chunk in stream.take(num_portions):
+                    yield _Step(this, partial(list, [chunk]))
+            yield _Step(this, None)
+            if this == last:
+                return
+            self._streams = [stream for stream in self._streams if not stream.has_ended]
+
+    def _take_slices(self) -> list[WholePiece]:
+        """Until the round is full. The streams among them join those that are open."""
+        wholes: list[WholePiece] = []
+        while not self._is_full(wholes) and (prepared := next(self._upcoming, None)):
+            self._slices_taken += 1
+            match prepared():
+                case WholePiece() as whole:
+                    wholes.append(whole)
+                case FileStream() as stream:
+                    self._streams.append(stream)
+        return wholes
+
+    def _is_full(self, wholes: list[WholePiece]) -> bool:
+        num_bytes = sum(whole.text_bytes for whole in wholes) + sum(map(self._weight, self._streams))
+        return (
+            num_bytes >= ROUND_BYTES
+            or len(wholes) + len(self._streams) >= MOST_PIECES
+            or len(self._streams) >= MOST_STREAMS
+        )
+
+    def _weight(self, stream: FileStream) -> int:
+        """The room that it takes in a round: its share of the source, or more if it is one of very many."""
+        share = ROUND_BYTES * stream.text_bytes // self._text_bytes
+        return max(1, share, min(stream.text_bytes, ROUND_BYTES // MOST_STREAMS))
+
+    def _share_out(self, wholes: list[WholePiece]) -> list[int]:
+        """How many portions each stream gives: by their weights, they fill what the others have left of the round."""
+        weights = [self._weight(stream) for stream in self._streams]
+        room = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
+        return [max(1, room * weight // sum(weights) // PORTION_BYTES) for weight in weights]
+
+
+def _estimate_streams(feed: FileFeed) -> tuple[int, float]:
+    """About how many the source has, and their share of its text.
+
+    What only an open file shows, such as an array or huge row groups, is judged by the largest few.
+    """
+    pieces = PieceOpener(feed)
+    sizes = {file: pieces.likely_text_bytes(file) for file in range(len(feed.source.files))}
+    sliced = sorted((file for file in sizes if pieces.can_be_sliced(file)), key=sizes.__getitem__, reverse=True)
+    unsliced = [file for file in sizes if not pieces.can_be_sliced(file)]
+    streams = [file for file in unsliced if pieces.is_compressed(file) or sizes[file] > shuffle_order.SLICE_BYTES]
+    num_streams, stream_bytes = float(len(streams)), float(sum(sizes[file] for file in streams))
+    probes = {file: pieces.prepare(Slice(file, range(shuffle_order.SLICE_BYTES))) for file in sliced[:_FILES_TO_PROBE]}
+    for file, prepared in probes.items():
+        if isinstance(piece := prepared(), FileStream):
+            stands_for = sum(sizes[each] for each in sliced) / sum(sizes[each] for each in probes)
+            num_streams += stands_for * max(1, sizes[file] // piece.text_bytes)
+            stream_bytes += stands_for * sizes[file]
+    return round(num_streams), stream_bytes / max(1, sum(sizes.values()))

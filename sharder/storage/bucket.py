@@ -1,0 +1,418 @@
+"""A storage in a bucket: S3 or a store like it, GCS, or Azure, through obstore.
+
+obstore reads the user's usual variables, but not an AWS profile, so boto3 reads the profile.
+
+obstore reports no progress, and its timeout also runs while a request is being sent. Parts that are sent together
+share the link, so each takes longer. A file is therefore sent in batches of parts. The time of one batch sets the size
+of the next: one part on a slow link, and many parts on a fast link. The end of each batch is reported as progress.
+"""
+
+import os
+import threading
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+from sharder import __version__
+from sharder.concurrency import threads
+from sharder.errors import UsageError, missing_extra
+from sharder.folder.state import MANIFEST
+from sharder.storage.errors import (
+    ChangedError,
+    ConflictError,
+    Failure,
+    Kind,
+    MissingError,
+    StorageError,
+    TransientError,
+    UnsupportedError,
+    classify,
+    classify_obstore,
+)
+from sharder.storage.files import DownloadOptions, File
+from sharder.storage.interface import Entry, FileByFileStorage, OvertakenError, SentBytes, Upload
+from sharder.storage.network import NetworkStorage, RemoteFile
+from sharder.storage.retry import RetryPolicy, Service
+from sharder.units import divide_up
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta, PutMode
+    from obstore.store import ObjectStore, S3Credential
+
+_LONGEST_LIFE_SECONDS = 24 * 3600
+
+T = TypeVar("T")
+
+_KEYS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE (for a public bucket, AWS_SKIP_SIGNATURE=true)",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth application-default login`",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME, with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
+}
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_SENT_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
+_ANSWER_SECONDS = 20
+_SLOWEST_BYTES_PER_SECOND = 62_500  # 0.5 Mbit/s. A body that is sent more slowly looks like a dead connection
+# obstore repeats a single part, for up to three minutes. Once it gives up, the whole file must be sent again.
+_RETRIES, _RETRIES_OF_A_PART = 2, 30
+
+_PART_BYTES = 5 << 20  # the smallest part that S3 accepts
+_MOST_PARTS = 10_000  # in one object of S3
+_MOST_BATCH_BYTES = 16 * _PART_BYTES  # a batch is held in memory
+# A fifth of a part's timeout, so the link may slow down during a batch. With less, a distant bucket that is slow on
+# each connection would never get a second part at once.
+_BATCH_SECONDS = 20
+
+_ETAG = "etag:"
+_HASH_ATTRIBUTE = "sha256"
+_BLOCK_BYTES = 1 << 18
+
+
+def needs_aws_profile() -> bool:
+    """Return whether the keys must come from a profile, because no variable gives them."""
+    if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE"):
+        return False
+    variables = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    paths = (Path(os.environ.get(variable, usual)).expanduser() for variable, usual in variables.items())
+    return bool(os.environ.get("AWS_PROFILE")) or any(path.is_file() for path in paths)
+
+
+class AwsProfile:
+    """The profile that AWS_PROFILE names, or the default profile."""
+
+    def __init__(self) -> None:
+        import boto3
+
+        # boto3 itself reads only AWS_DEFAULT_REGION.
+        self._session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+        self._credentials = self._session.get_credentials()
+        if self._credentials is None:
+            raise LookupError("The profile has no keys.")
+        self._lock = threading.Lock()
+        self.name: str = self._session.profile_name
+        self.renewal_failure: Failure | None = None  # the latest, which obstore passes on only as text
+        self.region: str | None = self._session.region_name
+
+    def own_endpoint(self) -> str | None:
+        """Return the profile's endpoint, unless that is Amazon's."""
+        endpoint: str = self._session.client("s3").meta.endpoint_url
+        return None if "amazonaws.com" in endpoint else endpoint
+
+    def keys(self) -> "S3Credential":
+        """Return valid keys and the time at which they expire. obstore asks again five minutes before that time."""
+        with self._lock:
+            try:
+                keys, expires_at = self._credentials.get_frozen_credentials(), None
+            except Exception as error:  # botocore's errors share no base class
+                self.renewal_failure = classify(error)
+                raise
+            # botocore keeps the expiry private, but it tells whether the keys expire within a given time.
+            if expires_within := getattr(self._credentials, "refresh_needed", None):
+                seconds = bisect_left(range(_LONGEST_LIFE_SECONDS), True, key=expires_within) - 1
+                expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": expires_at,
+        }
+
+
+class BucketClient:
+    """Makes requests to one bucket, and explains its refusals."""
+
+    def __init__(self, url: str, waits_for_network: bool) -> None:
+        self._scheme, self._bucket = urlsplit(url)[:2]
+        self.name = f"{self._scheme}://{self._bucket}"
+        to_check = f"the network, the bucket's endpoint, and the keys in {_KEYS[self._scheme]}"
+        self.retry = RetryPolicy(Service("the bucket", self.name, to_check), waits_for_network)
+        self._profile: AwsProfile | None = None
+        self._settings: dict[str, Any] | None = None
+        self._stores: dict[int, ObjectStore] = {}  # by their timeout, which obstore cannot set for a single request
+        self.store = self._store_for(body_bytes=0)
+
+    def _store_for(self, body_bytes: int) -> "ObjectStore":
+        """Return a store whose timeout leaves enough time to send a request of that size over a slow link."""
+        seconds = _ANSWER_SECONDS * (1 + int(body_bytes // (_ANSWER_SECONDS * _SLOWEST_BYTES_PER_SECOND)))
+        if seconds not in self._stores:
+            self._stores[seconds] = self._open(seconds)
+        return self._stores[seconds]
+
+    def _open(self, read_seconds: int) -> "ObjectStore":
+        try:
+            from obstore.store import from_url
+        except ImportError:
+            raise missing_extra(self.name, "obstore", "cloud") from None
+        options = {
+            "read_timeout": timedelta(seconds=read_seconds),  # this also runs while the request is being sent
+            "timeout": timedelta(hours=1, seconds=read_seconds),  # by default, a whole body must come within 30 s
+            "user_agent": f"sharder/{__version__}",
+            "allow_http": True,
+        }
+        retries = {"max_retries": _RETRIES_OF_A_PART if read_seconds > _ANSWER_SECONDS else _RETRIES}
+        try:
+            if self._settings is None:
+                self._profile = AwsProfile() if self._scheme == "s3" and needs_aws_profile() else None
+                self._settings = _s3_settings(self._profile) if self._scheme == "s3" else {}
+            store: ObjectStore = from_url(self.name, client_options=options, retry_config=retries, **self._settings)  # type: ignore[call-overload]
+        except ImportError:
+            raise missing_extra("An AWS profile", "boto3", "cloud") from None
+        except UsageError:
+            raise
+        except Exception as error:  # obstore's and botocore's share no base class
+            raise StorageError(
+                f"Cannot use {self.name} with the present settings ({type(error).__name__}). Check "
+                f"{_KEYS[self._scheme]}."
+            ) from None
+        return store
+
+    def call(
+        self,
+        key: str,
+        action: Callable[["ObjectStore"], T],
+        body_bytes: int = 0,
+        progress: Callable[[], int] = lambda: 0,
+    ) -> T:
+        """Repeat the action until it succeeds or fails for good. It runs in a thread, since obstore ignores Ctrl-C.
+
+        `key` names the object or folder in messages. `body_bytes` is the size of the action's largest request.
+        """
+        store = self._store_for(body_bytes)
+
+        def attempt() -> T:
+            with self.explaining(key):
+                return action(store)
+
+        return threads.result(threads.start(self.retry.run, attempt, progress))
+
+    @contextmanager
+    def explaining(self, key: str) -> Iterator[None]:
+        """Turn the library's errors into sharder's."""
+        from obstore import exceptions
+
+        try:
+            yield
+        except (exceptions.BaseError, FileNotFoundError, NotImplementedError, ValueError) as error:
+            failure = classify_obstore(error)
+            if failure.status:
+                self.retry.note_answer(self.name)
+            elif failure.kind is Kind.DENIED and self._profile and (renewal := self._profile.renewal_failure):
+                self.retry.raise_if_transient(renewal, self.name)
+                raise StorageError(
+                    f"Cannot renew the keys of the AWS profile {self._profile.name} ({renewal.reason}). Log in again, "
+                    "for example with `aws sso login`, then run the same command again: what was finished is kept."
+                ) from None
+            self.retry.raise_if_transient(failure, self.name)
+            raise self._explain(failure, f"{self.name}/{key}") from None
+        self.retry.note_answer(self.name)
+
+    def _explain(self, failure: Failure, subject: str) -> StorageError:
+        reason, keys = failure.reason, _KEYS[self._scheme]
+        match failure.kind:
+            case Kind.NO_BUCKET:
+                return StorageError(
+                    f"There is no bucket {self.name}. Make it first, or check its name and the endpoint."
+                )
+            case Kind.MISSING:
+                return MissingError(f"{self.name} has answered {reason}. Check the address.")
+            case Kind.CONFLICT:
+                return ConflictError(f"{self.name} has answered {reason}.")
+            case Kind.UNSUPPORTED:
+                return UnsupportedError(f"{self.name} cannot do what sharder has asked ({reason}).")
+            case Kind.WRONG_REGION:
+                return StorageError(f"{self.name} is in another region. Name it in AWS_REGION.")
+            case Kind.DENIED if failure.status:
+                return StorageError(
+                    f"{self.name} has refused the keys ({reason}). They may be wrong, have expired, or not allow "
+                    f"this. Check {keys}, then run the same command again: what was finished is kept."
+                )
+            case Kind.DENIED:
+                return StorageError(f"The keys for {self.name} cannot be read. Check {keys}.")
+            case Kind.NO_RANGES:
+                return StorageError(
+                    f"{subject} cannot be read: the bucket sends it without its size, or ignores byte ranges. GCS does "
+                    "that for an object that is stored with Content-Encoding: gzip. Remove that setting, and give the "
+                    "object a name that ends in .gz."
+                )
+            case Kind.BAD_NAME:
+                return StorageError(
+                    f"Sharder cannot handle the name of an object at {subject} ({failure.message}). Rename or delete "
+                    "that object, or give an address that does not include it."
+                )
+        if failure.status:
+            return StorageError(f"{self.name} has refused a request ({reason}). Check its settings and its quota.")
+        return StorageError(f"A request for {subject} has failed ({failure.message}). Check the endpoint, and {keys}.")
+
+
+def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
+    """Return the settings that obstore does not find in the variables by itself."""
+    for variable in _SENT_IN_HEADERS:  # obstore would crash
+        if not os.environ.get(variable, "").isprintable():
+            raise UsageError(f"{variable} has a character that no key has, such as a line end. Set it again.")
+    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
+    settings: dict[str, Any] = {"endpoint": endpoint}
+    if profile:
+        endpoint = endpoint or profile.own_endpoint()
+        settings = {"endpoint": endpoint, "region": profile.region, "credential_provider": profile.keys}
+    return {name: value for name, value in settings.items() if value}
+
+
+class BucketUploader:
+    """Sends one file at a time, and remembers the speed of the link from one file to the next."""
+
+    def __init__(self, client: BucketClient) -> None:
+        self._client = client
+        self._bytes_per_second = 0.0
+
+    def put(self, key: str, path: Path, attributes: dict[str, str], sent: SentBytes) -> None:
+        part_bytes = max(_PART_BYTES, divide_up(sent.total, _MOST_PARTS))
+
+        def attempt(store: "ObjectStore") -> None:
+            put = partial(store.put, key, attributes=attributes, chunk_size=part_bytes, max_concurrency=1)
+            try:
+                put(path if sent.total <= part_bytes else self._batches(path, part_bytes, sent))
+            except Exception:
+                self._bytes_per_second = 0.0  # the link may have become too slow for a whole batch
+                raise
+
+        self._client.call(key, attempt, body_bytes=min(sent.total, part_bytes), progress=lambda: sent.count)
+
+    def _batches(self, path: Path, part_bytes: int, sent: SentBytes) -> Iterator[bytes]:
+        """Yield the file in batches, and measure how long each batch takes to arrive.
+
+        obstore starts all parts of a batch at once. With `max_concurrency=1`, it takes the next item only when no part
+        is on its way. So the empty item after a batch waits for that batch.
+        """
+        with path.open("rb") as file:
+            while True:
+                self._client.retry.raise_if_cancelled()
+                num_parts = max(1, int(min(self._bytes_per_second * _BATCH_SECONDS, _MOST_BATCH_BYTES) // part_bytes))
+                batch_bytes, started = num_parts * part_bytes, time.perf_counter()
+                is_last = file.tell() + batch_bytes >= sent.total
+                yield file.read(batch_bytes)
+                if is_last:  # obstore starts a short last part only once the items have ended
+                    return
+                yield b""
+                self._bytes_per_second = batch_bytes / (time.perf_counter() - started)
+                sent.reach(file.tell())
+
+
+def _version_of(meta: Mapping[str, Any]) -> str:
+    return _ETAG + (meta["e_tag"] or "").strip('"')
+
+
+def _condition(meta: "ObjectMeta | None", is_bare: bool) -> "PutMode":
+    """Return the condition that the object is still that one, or is still absent."""
+    if meta is None:
+        return "create"
+    etag = (meta["e_tag"] or "").strip('"') if is_bare else meta["e_tag"]
+    # GCS goes by the version, and the others by the ETag.
+    return {"e_tag": etag, "version": meta["version"]} if meta["version"] else {"e_tag": etag}
+
+
+class BucketStorage(NetworkStorage, FileByFileStorage):
+    """A prefix in a bucket. Each object is pinned by its ETag. A copy on another machine uses that machine's keys."""
+
+    def __init__(self, url: str, fetching: DownloadOptions) -> None:
+        self._client = BucketClient(url, fetching.waits_for_network)
+        super().__init__(url, fetching, self._client.retry)
+        self._uploader = BucketUploader(self._client)
+        self._needs_bare_etag = False
+
+    def _key(self, name: str) -> str:
+        return self.url_of(name).removeprefix(self._client.name).removeprefix("/")
+
+    def find(self, name: str) -> Entry | None:
+        key = self._key(name)
+        try:
+            answer = self._client.call(key, lambda store: store.get(key, options={"head": True}))
+        except MissingError:
+            return None
+        entry = Entry(name, answer.meta["size"], _version_of(answer.meta))
+        if sha256 := answer.attributes.get(_HASH_ATTRIBUTE):  # a push sets this, and any other put drops it
+            self.note_hash(entry, sha256)
+        return entry
+
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        key, start = self._key(folder), f"{self._key('')}/".removeprefix("/")
+        if recursive:
+            found = self._client.call(key, lambda store: store.list(key or None, chunk_size=1000).collect())
+        else:
+            found = self._client.call(key, lambda store: store.list_with_delimiter(key or None)["objects"])
+        entries = [Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta)) for meta in found]
+        return sorted((entry for entry in entries if entry.size), key=lambda entry: entry.path)  # a folder has no bytes
+
+    def open(self, entry: Entry) -> File:
+        return RemoteFile(self.url_of(entry.path), self.url_of(entry.path), entry.size, self, entry.digest)
+
+    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
+        key, num_left = file.url.removeprefix(f"{self._client.name}/"), len(wanted)
+        try:
+            with self._client.explaining(key):
+                answer = self._client.store.get(key, options={"range": (wanted.start, wanted.stop)})
+                if (_version_of(answer.meta), answer.meta["size"]) != (file.version, file.size):
+                    raise ChangedError(file.name)
+                for block in map(bytes, answer.stream(_BLOCK_BYTES)):
+                    num_left -= len(block)
+                    self._link.bytes_received += len(block)
+                    yield block
+        except MissingError:
+            raise ChangedError(file.name) from None
+        except Exception:
+            self._raise_if_resized(key, file)
+            raise
+        if num_left:
+            raise TransientError(self._client.name, "the answer was cut short")
+
+    def _raise_if_resized(self, key: str, file: RemoteFile) -> None:
+        """Check the object's size. A range beyond its end is refused, and that answer shows no ETag."""
+        size = file.size
+        with suppress(Exception):
+            size = self._client.store.head(key)["size"]
+        if size != file.size:
+            raise ChangedError(file.name) from None
+
+    def _put(self, upload: Upload, sent: SentBytes) -> None:
+        self._uploader.put(self._key(upload.name), upload.path, {_HASH_ATTRIBUTE: upload.sha256}, sent)
+
+    def _put_claim(self, name: str, data: bytes) -> None:
+        self._client.call(self._key(name), lambda store: store.put(self._key(name), data))
+
+    def _put_manifest(self, data: bytes, before: Entry | None) -> None:
+        """Replace the manifest, on the condition that no other push has replaced it.
+
+        Stores that run Ceph refuse an ETag in quotes, even the right ETag. So if the condition is refused although the
+        manifest has not changed, it is tried in the other form.
+        """
+        for is_bare in (self._needs_bare_etag, not self._needs_bare_etag):
+            with suppress(ConflictError):
+                self._put_manifest_if(data, _condition(self._unchanged_manifest(before), is_bare))
+                self._needs_bare_etag = is_bare and before is not None
+                return
+        raise OvertakenError(self.url)
+
+    def _unchanged_manifest(self, before: Entry | None) -> "ObjectMeta | None":
+        try:
+            now = self._client.call(self._key(MANIFEST), lambda store: store.head(self._key(MANIFEST)))
+        except MissingError:
+            now = None
+        if (now and _version_of(now)) != (before and before.digest):
+            raise OvertakenError(self.url)
+        return now
+
+    def _put_manifest_if(self, data: bytes, condition: "PutMode") -> None:
+        key = self._key(MANIFEST)
+        try:
+            self._client.call(key, lambda store: store.put(key, data, mode=condition), len(data))
+        except UnsupportedError:  # on such a store, two pushes of the same data may leave the shorter manifest
+            self._client.call(key, lambda store: store.put(key, data, use_multipart=False), len(data))
+
+    def _delete_claim(self, name: str) -> None:
+        """Try to delete a claim. If the keys may not delete, it stays and does no harm."""
+        with suppress(Exception):
+            self._client.call(self._key(name), lambda store: store.delete(self._key(name)))

@@ -1,0 +1,268 @@
+"""Pushing to a data set on the Hub. A commit changes all of its files at once, so a push needs no claims.
+
+huggingface_hub sends a large file by Xet, or without hf_xet by LFS. Its errors and logs can hold a signed address, so
+they are hidden. It has no progress callback, only bars of its own. If a version of it offers neither of the hooks that
+are used here, the upload still works, and the progress moves only when some files have arrived.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, TypeVar
+from urllib.parse import quote
+
+from huggingface_hub import CommitOperationAdd, constants
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+from sharder.concurrency import threads
+from sharder.folder import files
+from sharder.folder.state import MANIFEST
+from sharder.storage.errors import Kind, StorageError, classify
+from sharder.storage.http import host_of
+from sharder.storage.hub import LOG_IN, XET, HubClient, HubEnvironment, HubStorage, allowing_slow_uploads
+from sharder.storage.interface import OvertakenError, Publication, SentBytes, Upload, WritableStorage
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+T = TypeVar("T")
+
+_BYTES_AT_ONCE = 500_000_000  # each lot takes two API calls
+_LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
+
+_CARD = "README.md"
+_QUICK_COMMITS = 10
+_SECONDS_BETWEEN_COMMITS = 90  # after those. The Hub is reported to allow 128 in an hour
+
+
+def followed_additions(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
+    """Return an operation for each file, which reports how far an LFS upload has read the file."""
+    positions = {prefix + upload.name: 0 for upload in uploads}
+
+    class Followed(CommitOperationAdd):
+        @contextmanager
+        def as_file(self, with_tqdm: bool = False) -> Iterator[BinaryIO]:
+            with super().as_file() as file:
+                read = file.read
+
+                def read_and_report(size: int = -1) -> bytes:
+                    positions[self.path_in_repo] = file.tell()
+                    sent.reach(sum(positions.values()))
+                    return read(size)
+
+                if with_tqdm:  # the client asks for a bar only when it sends the file
+                    file.read = read_and_report  # type: ignore[method-assign]
+                yield file
+
+    return [Followed(prefix + upload.name, upload.path) for upload in uploads]
+
+
+class _XetReporter:
+    """Stands in for the client's bars of a Xet upload."""
+
+    def __init__(self, sent: SentBytes) -> None:
+        self._sent = sent
+
+    def update_progress(self, report: object, *_: object) -> None:
+        self._sent.reach(getattr(report, "total_bytes_completed", 0))
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+@contextmanager
+def following_xet(sent: SentBytes) -> Iterator[None]:
+    """Report the progress of a Xet upload. The client's bars must be off before the block, and are off after it."""
+    module: Any = None
+    with suppress(ImportError):
+        from huggingface_hub.utils import _runtime, _xet_progress_reporting
+
+        if _runtime.is_xet_available():
+            module = _xet_progress_reporting
+    if (
+        original := getattr(module, "XetUploadProgressReporter", None)
+    ) is None or constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        yield
+        return
+    module.XetUploadProgressReporter = lambda *_, **__: _XetReporter(sent)
+    enable_progress_bars()  # or else the client makes no reporter
+    try:
+        yield
+    finally:
+        disable_progress_bars()
+        module.XetUploadProgressReporter = original
+
+
+class HubUploader:
+    """Sends files to a Hub repository through the Hub's own client."""
+
+    def __init__(self, client: HubClient, repo: str, revision: str | None) -> None:
+        self._client = client
+        self._repo = repo
+        self._revision = revision
+
+    def create(self, is_public: bool) -> None:
+        """Create the repository. One that exists stays as it is."""
+        if not self._client.settings.authorization:
+            raise StorageError(f"Pushing to {self._repo} needs a token that may write. {LOG_IN}.")
+        self._call(lambda api: api.create_repo(self._repo, repo_type="dataset", private=not is_public, exist_ok=True))
+
+    def commit(
+        self,
+        prefix: str,
+        uploads: Sequence[Upload],
+        texts: Mapping[str, bytes],
+        parent: str,
+        on_sent: Callable[[int], None],
+    ) -> str:
+        """Commit all of the files or none, and return the commit. The Hub keeps what a failed try has sent."""
+
+        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: "HfApi") -> None:
+            with following_xet(sent):
+                # The repository's own .gitignore would have files left out without a word.
+                api.preupload_lfs_files(
+                    self._repo,
+                    additions,
+                    repo_type="dataset",
+                    revision=self._revision,
+                    gitignore_content="",
+                    free_memory=False,
+                )
+
+        operations = [CommitOperationAdd(prefix + name, data) for name, data in texts.items()]
+        self._call(partial(send, list(operations), SentBytes([], on_sent)))
+        for lot in _in_batches(uploads):
+            sent = SentBytes(lot, on_sent)
+            additions = followed_additions(prefix, lot, sent)
+            self._call(partial(send, additions, sent), sent)
+            sent.finish()
+            operations += additions
+        made = self._call(
+            lambda api: api.create_commit(
+                self._repo,
+                operations,
+                commit_message="Add token shards",
+                repo_type="dataset",
+                revision=self._revision,
+                parent_commit=parent,
+            )
+        )
+        return made.oid
+
+    def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
+        from huggingface_hub import HfApi
+
+        def attempt() -> T:
+            settings = HubEnvironment.read()  # a token may have been renewed
+            settings.refuse_if_offline()
+            headers = {"authorization": settings.login} if settings.login else None
+            try:
+                result = action(HfApi(settings.endpoint, token=settings.token or False, headers=headers))
+            except Exception as error:  # the client's errors share no base class
+                self._raise_for(error, host_of(settings.endpoint))
+            self._client.retry.note_answer(host_of(settings.endpoint))
+            return result
+
+        with _quiet_client(), allowing_slow_uploads():
+            return threads.result(threads.start(self._client.retry.run, attempt, lambda: sent.count if sent else 0))
+
+    def _raise_for(self, error: Exception, host: str) -> NoReturn:
+        failure = classify(error)
+        if type(error) is ConnectionError:
+            # hf_xet reports every failed request like this, without the answer. If the Hub has refused it the token
+            # for uploads, the same request from here gets the status and the Hub's reason.
+            token_path = f"{self._repo}/xet-write-token/{quote(self._revision or 'main', safe='')}"
+            failure = self._client.denial_of(token_path) or failure
+        self._client.retry.raise_if_transient(failure, host)
+        if failure.kind is Kind.CONFLICT:
+            raise OvertakenError(self._repo) from None
+        if failure.status is None and failure.kind is not Kind.DENIED:
+            raise StorageError(f"The Hub's client cannot push to {self._repo} ({failure.reason}).") from None
+        said = f' It says: "{failure.message}"' if failure.message else ""
+        advice = "Look at its page"
+        if failure.kind in (Kind.DENIED, Kind.MISSING):
+            advice = f"Check your storage quota, and that your token may write there. {LOG_IN}"
+        raise StorageError(
+            f"The Hub has refused the push to {self._repo} ({failure.reason}).{said} {advice}, then push again: what "
+            "was sent is kept."
+        ) from None
+
+
+def _in_batches(uploads: Sequence[Upload]) -> Iterator[list[Upload]]:
+    lot: list[Upload] = []
+    for upload in uploads:
+        lot.append(upload)
+        if sum(each.path.stat().st_size for each in lot) >= _BYTES_AT_ONCE:
+            yield lot
+            lot = []
+    if lot:
+        yield lot
+
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+
+    had_bars = not are_progress_bars_disabled()
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+    if had_bars:
+        disable_progress_bars()
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+        if had_bars:
+            enable_progress_bars()
+
+
+class WritableHubStorage(HubStorage, WritableStorage):
+    """A folder on the Hub that can be pushed to."""
+
+    most_shards = 9_990  # a folder there has at most 10,000 entries
+    _num_commits = 0
+    _last_commit_at = 0.0
+
+    @cached_property
+    def _uploader(self) -> HubUploader:
+        return HubUploader(self.client, self.repo, self._revision)
+
+    def prepare(self, is_public: bool) -> None:
+        self._uploader.create(is_public)
+
+    def wait_for_turn(self, is_cancelled: Callable[[], bool]) -> None:
+        if self._num_commits >= _QUICK_COMMITS:
+            while time.monotonic() < self._last_commit_at + _SECONDS_BETWEEN_COMMITS and not is_cancelled():
+                time.sleep(0.1)
+
+    @contextmanager
+    def claiming(self, hashes: Mapping[str, str]) -> Iterator[None]:
+        self.refresh()
+        yield
+
+    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
+        texts = {MANIFEST: news.manifest}
+        if news.before is None and self.find(_CARD) is None:
+            texts[_CARD] = news.card.encode()
+        self._num_commits += 1
+        self._last_commit_at = time.monotonic()  # a slow upload counts as part of the wait for the next
+        commit = self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
+        self.refresh()
+        for upload in news.uploads:
+            if self.commit == commit:
+                self._note_own_file(upload)
+            if not self.holds(upload.name, upload.sha256):
+                raise StorageError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")
+
+    def _note_own_file(self, upload: Upload) -> None:
+        """Note the SHA-256 of a file that was just sent by Xet, so that it is not downloaded to be checked.
+
+        The Hub's client has made the Xet hash from the local file, so that file must still be unchanged.
+        """
+        entry = self.find(upload.name)
+        if entry and entry.digest.startswith(XET) and files.has_hash(upload.path, upload.sha256):
+            self.note_hash(entry, upload.sha256)

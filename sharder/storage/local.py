@@ -1,0 +1,124 @@
+"""A storage on this machine: a source's folder, or a mounted volume."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from sharder.errors import SharderError, cannot_read
+from sharder.folder import files
+from sharder.folder.state import LOCAL, MANIFEST
+from sharder.format import manifest
+from sharder.storage.files import RANGE_BYTES, File, LocalFile
+from sharder.storage.interface import Entry, FileByFileStorage, OvertakenError, SentBytes, Upload
+
+_TEMPORARY = f"{manifest.PRIVATE_FOLDER}/arriving"
+
+
+class LocalStorage(FileByFileStorage):
+    """A folder on this machine. Each file is pinned by its size and its modification time."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self.url = str(self.root)
+
+    def find(self, name: str) -> Entry | None:
+        path = self.root / name
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise cannot_read(path, error) from error
+        return Entry(name, status.st_size if path.is_file() else 0, mtime_ns=status.st_mtime_ns)
+
+    def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
+        folders = islice(os.walk(self.root / folder), None if recursive else 1)
+        paths = (Path(parent, name) for parent, _, names in folders for name in names)
+        found = map(self.find, sorted(path.relative_to(self.root).as_posix() for path in paths))
+        return [entry for entry in found if entry]
+
+    def open(self, entry: Entry) -> File:
+        path = self.root / entry.path
+        return LocalFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
+
+    def refuse_if_same_file(self, name: str, path: Path) -> None:
+        """Detect a symbolic link or a second mount. A hard link is as good as a copy."""
+        own = self.root / name
+        is_same_data = own.exists() and path.exists() and own.samefile(path)
+        if is_same_data and (own.resolve() == path.resolve() or path.stat().st_nlink == 1):
+            raise SharderError(f"{own} is the same file as {path}, and no copy of it.")
+
+    def prepare(self, is_public: bool) -> None:
+        super().prepare(is_public)
+        if (self.root / LOCAL).exists():
+            raise SharderError(f"{self.root} is a folder that sharder builds or pulls into. Push to another path.")
+        with self._writing():
+            self.root.mkdir(parents=True, exist_ok=True)
+
+    def _put(self, upload: Upload, sent: SentBytes) -> None:
+        digest = hashlib.sha256()
+
+        def blocks() -> Iterator[bytes]:
+            with upload.path.open("rb") as source:
+                while block := source.read(RANGE_BYTES):
+                    digest.update(block)
+                    yield block
+                    sent.reach(source.tell())
+            if digest.hexdigest() != upload.sha256:
+                raise SharderError(
+                    f"{upload.path} changed while it was being sent. Run `sharder verify` on its folder."
+                )
+
+        self._write(upload.name, upload.sha256, blocks())
+        if entry := self.find(upload.name):
+            self.note_hash(entry, upload.sha256)
+
+    def _put_claim(self, name: str, data: bytes) -> None:
+        with self._writing():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(data)
+
+    def _put_manifest(self, data: bytes, before: Entry | None) -> None:
+        def blocks() -> Iterator[bytes]:
+            yield data
+            if self.find(MANIFEST) != before:  # checked as late as possible
+                raise OvertakenError(self.url)
+
+        self._write(MANIFEST, hashlib.sha256(data).hexdigest(), blocks())
+
+    def _write(self, name: str, sha256: str, blocks: Iterable[bytes]) -> None:
+        """Write a file through a temporary file, and then delete those that other pushes have left for it."""
+        temporary, path = self.root / _TEMPORARY / f"{sha256}-{uuid.uuid4().hex}", self.root / name
+        with self._writing():
+            for folder in (temporary.parent, path.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with temporary.open("wb") as file:
+                    file.writelines(blocks)
+                    files.sync(file)
+                files.publish(temporary, path)
+            except FileNotFoundError:
+                if not self.holds(name, sha256):
+                    raise
+            finally:
+                temporary.unlink(missing_ok=True)
+            for other in temporary.parent.glob(f"{sha256}-*"):
+                with suppress(OSError):
+                    other.unlink()
+
+    def _delete_claim(self, name: str) -> None:
+        with suppress(OSError):
+            (self.root / name).unlink()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SharderError(
+                f"Cannot write in {self.root}: {error.strerror}. What was sent is kept: fix that, and push again."
+            ) from error

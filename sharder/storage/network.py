@@ -1,0 +1,244 @@
+"""What all storages behind a network share: a range is downloaded in parts, and goes on where a request broke.
+
+The number of connections adapts. The Hub's servers limit each connection, so a fast line needs many. A home line
+limits them all together, and there more connections only delay the range that is needed first.
+"""
+
+import mmap
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sharder.concurrency import threads
+from sharder.storage.files import RANGE_BYTES, DownloadOptions, File
+from sharder.storage.interface import Storage
+from sharder.storage.retry import RetryPolicy
+from sharder.units import divide_up
+
+FEWEST_CONNECTIONS = 4
+_WORTHWHILE_SHARE = 0.25  # of what more connections would add, were each as fast as those before
+_SHORTEST_MEASURE_SECONDS = 0.2
+_FIRST_REST_SECONDS = 1
+_LONGEST_REST_SECONDS = 60
+
+_USUAL_LENGTHS = range(RANGE_BYTES * 2 // 3, RANGE_BYTES * 4 // 3)
+_MOST_SPARE_BUFFERS = 3
+
+
+class ConnectionTuner:
+    """Doubles the connections for as long as that raises the rate, and then rests.
+
+    After each rest, which is twice as long as the one before, it climbs again from half as many. So it follows a line
+    that gets better or worse, and no wrong measurement counts for long.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.connections = FEWEST_CONNECTIONS
+        self._most = most
+        self._before: tuple[int, float] | None = None  # the connections before the last step, and their rate
+        self._rest_left = 0.0
+        self._next_rest: float = _FIRST_REST_SECONDS
+
+    def note(self, num_bytes: int, seconds: float) -> None:
+        """Take a measurement from a time in which all connections were in use."""
+        rate = num_bytes / seconds
+        if self._rest_left > 0:
+            self._rest_left -= seconds
+            if self._rest_left <= 0:
+                self.connections = max(FEWEST_CONNECTIONS, self.connections // 2)
+        elif self._before and not self._has_gained(*self._before, rate):
+            self.connections = self._before[0]
+            self._rest(self._next_rest)
+        elif self.connections == self._most:
+            self._rest(_LONGEST_REST_SECONDS)
+        else:
+            self._before = (self.connections, rate)
+            self.connections = min(2 * self.connections, self._most)
+
+    def _has_gained(self, connections_before: int, rate_before: float, rate: float) -> bool:
+        most_to_gain = rate_before * (self.connections / connections_before - 1)
+        return rate - rate_before > _WORTHWHILE_SHARE * most_to_gain
+
+    def _rest(self, seconds: float) -> None:
+        self._before = None
+        self._rest_left, self._next_rest = seconds, min(2 * seconds, _LONGEST_REST_SECONDS)
+
+
+class RequestQueue:
+    """Makes requests in the order in which they are asked for, as many at a time as the climb allows."""
+
+    def __init__(self, most_connections: int) -> None:
+        self.bytes_received = 0  # the requests add to this
+        self._climb = ConnectionTuner(most_connections)
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        self._num_running = 0
+        self._changed_at = time.monotonic()  # when the number of connections last changed
+        self._counted_to = (self._changed_at, 0)  # a time, and the bytes by then
+        self._full_seconds, self._full_bytes = 0.0, 0  # while all connections were in use
+
+    @property
+    def connections(self) -> int:
+        return self._climb.connections
+
+    def start(self, request: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        with self._lock:
+            self._count()
+            self._waiting.append((future, request))
+            self._fill()
+        return future
+
+    def _fill(self) -> None:
+        while self._waiting and self._num_running < self.connections:
+            self._num_running += 1
+            threads.start(self._make, *self._waiting.popleft())
+
+    def _make(self, future: Future[None], request: Callable[[], None]) -> None:
+        began = time.monotonic()
+        threads.settle(future, request)
+        with self._lock:
+            self._count()
+            self._num_running -= 1
+            self._measure(began)
+            self._fill()
+
+    def _count(self) -> None:
+        """Count the time and bytes since the last call if all connections were in use. Otherwise the reader is slow."""
+        (then, bytes_then), self._counted_to = self._counted_to, (time.monotonic(), self.bytes_received)
+        if self._num_running >= self.connections:
+            self._full_seconds += self._counted_to[0] - then
+            self._full_bytes += self._counted_to[1] - bytes_then
+
+    def _measure(self, began: float) -> None:
+        """Pass on a measurement, once it spans a whole request with its wait for the first byte."""
+        now, before = self._counted_to[0], self.connections
+        if began >= self._changed_at and self._full_seconds >= max(0.9 * (now - began), _SHORTEST_MEASURE_SECONDS):
+            self._climb.note(self._full_bytes, self._full_seconds)
+            self._full_seconds, self._full_bytes = 0.0, 0
+            if self.connections != before:
+                self._changed_at = now
+
+
+@dataclass(frozen=True)
+class RemoteFile(File):
+    """A file that is downloaded."""
+
+    storage: "NetworkStorage"
+    version: str = ""  # each answer must show this version, if the address alone does not pin the bytes
+    is_remote = True
+
+    def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
+        return self.storage.ranges_ahead(range_bytes)
+
+    def read(self, start: int, end: int) -> bytes:
+        return self.view(start, end).tobytes() if start < end else b""
+
+    def view(self, start: int, end: int) -> memoryview:
+        return self.storage.download(self, range(start, end))
+
+
+class _Buffers:
+    """Memory for ranges. Buffers of the usual size are reused, because fresh pages take longer than receiving does.
+
+    The memory is mapped, because the allocator would keep large blocks in each downloading thread's own arena.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[mmap.mmap] = deque(maxlen=_MOST_SPARE_BUFFERS)
+
+    def take(self, num_bytes: int) -> memoryview:
+        if num_bytes not in _USUAL_LENGTHS:
+            return memoryview(mmap.mmap(-1, num_bytes, access=mmap.ACCESS_COPY))
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = mmap.mmap(-1, _USUAL_LENGTHS.stop, access=mmap.ACCESS_COPY)
+        owner = np.frombuffer(memory, np.uint8, num_bytes)  # which lives as long as any view of it
+        weakref.finalize(owner, self._spare.append, memory)
+        return owner.data
+
+
+class NetworkStorage(Storage):
+    """A storage whose files are downloaded. A subclass makes single requests, and this class runs and repeats them."""
+
+    is_remote = True
+
+    def __init__(self, url: str, fetching: DownloadOptions, retry: RetryPolicy) -> None:
+        self.url = url
+        self.retry = retry
+        self._fetching = fetching
+        self._link = RequestQueue(fetching.most_connections)
+        self._buffers = _Buffers()
+
+    @abstractmethod
+    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
+        """Yield those bytes from one request. After a TransientError, the rest is requested again."""
+
+    def _more_arguments(self) -> tuple[Hashable, ...]:
+        """Return what the constructor needs after `url` and `fetching` to open the same storage again."""
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A storage is sent once the network is known to work, so the copy waits even for its first answer.
+        fetching = replace(self._fetching, waits_for_network=True)
+        return _open_copy, (type(self), self.url, fetching, *self._more_arguments())
+
+    def close(self) -> None:
+        self.retry.cancel()
+
+    @property
+    def _sends_whole_files(self) -> bool:
+        return False
+
+    def bytes_received(self) -> int:
+        return self._link.bytes_received
+
+    def ranges_ahead(self, range_bytes: int) -> int:
+        """Return a few more than there are connections, so that no connection waits for the reader."""
+        if self._sends_whole_files:
+            return 1
+        usual = self._link.connections * 9 // 8 + 2
+        return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
+
+    def download(self, file: RemoteFile, wanted: range) -> memoryview:
+        """Return exactly those bytes. A long range comes in parts, each on a connection of its own."""
+        data = self._buffers.take(len(wanted))
+        num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
+        step = divide_up(len(wanted), num_parts)
+        parts = [slice(start, start + step) for start in range(0, len(wanted), step)]
+        for fetching in [self._link.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]:
+            threads.result(fetching)
+        return data
+
+    def _fill(self, data: memoryview, file: RemoteFile, wanted: range) -> None:
+        num_filled = 0
+
+        def read_the_rest() -> None:
+            nonlocal num_filled
+            for block in self._blocks(file, wanted[num_filled:]):
+                self.retry.raise_if_cancelled()
+                data[num_filled : num_filled + len(block)] = block
+                num_filled += len(block)
+
+        self.retry.run(read_the_rest, progress=lambda: num_filled)
+
+
+_copies: dict[tuple[Hashable, ...], NetworkStorage] = {}
+
+
+def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> NetworkStorage:
+    """Open an unpickled storage once in each process, so that its tasks share connections and signed addresses."""
+    key = (make, *arguments)
+    if key not in _copies or _copies[key].retry.is_cancelled:
+        _copies[key] = make(*arguments)
+    return _copies[key]

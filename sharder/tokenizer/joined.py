@@ -1,0 +1,86 @@
+"""Join texts into one buffer, with a marker before each text, which is the form that gigatoken takes.
+
+One call for a whole batch takes a tenth less time than one call for each text. gigatoken gets the marker as an added
+token, and encodes the text between two markers as if it stood alone. For the tokenizers that run this way, the marker
+counts as a risky character, so a text that contains it goes to the reference library.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+MARKER = "\U0001ffff"
+MARKER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Joined:
+    """It can be used as a list of the texts, which are copied out as they are asked for."""
+
+    data: bytes | memoryview
+    bounds: NDArray[np.int64]  # the offset of each marker, and then the end
+
+    @classmethod
+    def of(cls, texts: Sequence[bytes]) -> Self:
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        return cls(MARKER.encode().join([b"", *texts]), np.append(0, np.cumsum(lengths + MARKER_BYTES)))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, number: int) -> bytes:
+        return bytes(self.data[self.bounds[number] + MARKER_BYTES : self.bounds[number + 1]])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (bytes(self.data[start + MARKER_BYTES : end]) for start, end in pairwise(self.bounds.tolist()))
+
+    def strings(self) -> Iterator[str]:
+        return (str(self.data[start + MARKER_BYTES : end], "utf-8") for start, end in pairwise(self.bounds.tolist()))
+
+    def part(self, first: int, stop: int) -> "Joined":
+        """Those texts, without a copy."""
+        if stop - first == len(self):
+            return self
+        bounds = self.bounds[first : stop + 1]
+        return Joined(memoryview(self.data)[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def parts(self, num_bytes: int) -> Iterator["Joined"]:
+        """Each has the texts that begin within that many bytes, as the bytes object that gigatoken needs."""
+        cuts = np.searchsorted(self.bounds, range(0, len(self.data), num_bytes)).tolist()
+        for first, stop in pairwise([*cuts, len(self)]):
+            if first < stop:
+                part = self.part(first, stop)
+                yield Joined(bytes(part.data), part.bounds)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.bounds) - MARKER_BYTES
+
+    @property
+    def text_bytes(self) -> int:
+        return len(self.data) - MARKER_BYTES * len(self)
+
+    def holding(self, wanted: bytes) -> set[int]:
+        """The numbers of the texts that have any of those bytes."""
+        find, bounds = bytes(self.data).find, self.bounds.tolist()
+        numbers = set()
+        for byte in wanted:
+            if byte in MARKER.encode():
+                spans = enumerate(pairwise(bounds))
+                numbers |= {number for number, (start, end) in spans if find(byte, start + MARKER_BYTES, end) >= 0}
+                continue
+            following = 0
+            while (place := find(byte, bounds[following])) >= 0:
+                following = bisect_right(bounds, place)
+                numbers.add(following - 1)
+        return numbers
+
+    def texts_at(self, places: NDArray[np.intp]) -> set[int]:
+        """The numbers of the texts in which characters begin at those offsets. A marker counts for none."""
+        numbers = np.searchsorted(self.bounds, places, side="right") - 1
+        return set(numbers[places != self.bounds[numbers]].tolist())

@@ -1,1 +1,0 @@
-"""A module for each command that is neither building nor loading."""

@@ -1,1 +1,0 @@
-"""The token files of other trainers, which `export` writes and `adopt` reads."""

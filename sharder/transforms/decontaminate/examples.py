@@ -1,0 +1,206 @@
+"""Read files of benchmark examples, in the various shapes that benchmarks come in.
+
+Each row is one example, such as a question, and each text in the row is one of the example's fields.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+
+from sharder import units
+from sharder.errors import SharderError, UsageError
+from sharder.format.recipe import Cursor, Reading, Selection, Source
+from sharder.options import ALLOW_WORDS
+from sharder.sources import file_names
+from sharder.sources.chunks import Bad, Feed, as_record, texts_in
+from sharder.sources.locate import Names, locate
+from sharder.sources.origins import HubOrigin, Origin, RemoteOrigin
+from sharder.storage.addresses import hub_parts
+from sharder.storage.errors import StorageError
+from sharder.transforms.decontaminate.index import Example, ExampleIndex, index_of
+from sharder.transforms.decontaminate.letters import BETWEEN_TEXTS, MATCH_LETTERS, letters_of
+
+_READING = Reading(lines=True, whole_rows=True, allow=ALLOW_WORDS)  # test data, and the same data twice, are meant here
+_MOST_CHARACTERS = 300_000_000
+_MOST_EXAMPLES = 5_000_000
+_ROWS_AT_ONCE = 1000
+
+PlacedContent = tuple[str, object]
+
+_ADDRESS = re.compile(r"https?://\S+")
+_LEAST_MEMBERS = 10  # of a list or object that holds a file's examples
+
+
+@dataclass(frozen=True)
+class ExampleSource:
+    """One argument of --decontaminate or --file, and the files that it stands for."""
+
+    name: str  # as it was typed
+    origin: Origin
+
+
+def locate_examples(name: str) -> ExampleSource:
+    """Find the files that a name stands for. Of a data set all files are taken, not only the training split."""
+    if not name.strip():
+        raise UsageError("The name of a file of items is empty. Check any variable that it comes from.")
+    try:
+        return ExampleSource(name, _origin_of(name))
+    except SharderError as error:
+        if not Path(name).expanduser().exists():
+            raise
+        raise _with_note_on_flags(error) from error
+
+
+def _origin_of(name: str) -> Origin:
+    if hub := hub_parts(name):
+        repo, revision, path = hub
+        files = path if file_names.file_type(path) or "*" in path else f"{path}/**".lstrip("/")
+        return locate(f"hf://datasets/{repo}", Selection(revision, data_files=(files,)), _READING, None)
+    if Path(name).expanduser().is_dir():
+        return locate(Path(name, "**", "*"), Selection(), _READING, None)
+    origin = locate(Names([name]), Selection(), _READING, None)
+    if isinstance(origin, HubOrigin):
+        return HubOrigin(replace(origin.source, selection=Selection(data_files=("**",))))
+    if isinstance(origin, RemoteOrigin):
+        return replace(origin, all_splits=True)
+    return origin
+
+
+def _with_note_on_flags(error: SharderError) -> SharderError:
+    """Add a note to an error about a file's type or content, whose advice is worded for a source."""
+    return SharderError(
+        f"{error} (Flags such as --as and --encoding apply only to the source. Save the items as UTF-8, with a usual "
+        "ending such as .jsonl.)"
+    )
+
+
+def _rows_of(source: ExampleSource) -> Iterator[tuple[str, list[str]]]:
+    try:
+        yield from rows_of(source.origin, _READING)
+    except StorageError:
+        raise
+    except SharderError as error:
+        raise _with_note_on_flags(error) from error
+
+
+def pinned(source: ExampleSource, recorded: Source | None = None) -> ExampleSource:
+    return replace(source, origin=source.origin.pin(recorded, _READING))
+
+
+def read_index(sources: Sequence[ExampleSource]) -> ExampleIndex:
+    """Read pinned sources, and index their examples."""
+    index = index_of([read_examples(source) for source in sources])
+    for file, source in enumerate(sources):
+        if len(index.too_short(file)) == len(examples := index.examples_of(file)):
+            raise SharderError(
+                f"{source.name} has {units.plural(index.num_rows(examples), 'item')}, "
+                "and none has a text of its own with "
+                f"{MATCH_LETTERS} letters, which it takes to tell one from ordinary text. Check the file. In a text "
+                "file, each line is an item."
+            )
+    return index
+
+
+def read_examples(source: ExampleSource) -> list[Example]:
+    examples: list[Example] = []
+    num_characters = 0
+    rows = _rows_of(source)
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        all_texts = [text for _, texts in batch for text in texts]
+        num_characters += sum(map(len, all_texts))
+        if num_characters > _MOST_CHARACTERS or len(examples) >= _MOST_EXAMPLES:
+            raise SharderError(
+                f"{source.name} is over the limit of {units.count(_MOST_EXAMPLES)} items or "
+                f"{units.count(_MOST_CHARACTERS)} characters. Name just the benchmark's test files."
+            )
+        fields = iter(_as_letters(all_texts))
+        examples += [Example.of(place, list(islice(fields, len(texts)))) for place, texts in batch]
+    return examples
+
+
+def _as_letters(texts: list[str]) -> list[bytes]:
+    joined = BETWEEN_TEXTS.join([text.encode("utf-8", "ignore") for text in texts])
+    return letters_of(joined).tobytes().split(BETWEEN_TEXTS)
+
+
+def rows_of(origin: Origin, reading: Reading) -> Iterator[tuple[str, list[str]]]:
+    """The place of each, and its texts."""
+    files = origin.source.files
+    for file in files:
+        if len(files) > 1 and file_names.is_about_the_data(file.path):
+            continue
+        alone = replace(origin, source=replace(origin.source, files=(file,)))
+        with alone.open_for_text(reading) as feed:
+            rows = _records_of(feed, file.path)
+            first = list(islice(rows, 2))
+            if file_names.file_type(file.path) in ("csv", "tsv"):
+                first[:0] = _rows_above_the_data(feed, file.path)
+            elif file_names.file_type(file.path) == "jsonl" and len(first) == 1:
+                first = _rows_within(file.path, *first[0])
+            yield from ((place, _texts_of(content)) for place, content in chain(first, rows))
+
+
+def _texts_of(content: object) -> list[str]:
+    """Bytes count if they are UTF-8. An address is no text of the example: a page that links there has not seen it."""
+    texts = []
+    for text in texts_in(content):
+        if isinstance(text, bytes):
+            with suppress(UnicodeDecodeError):
+                texts.append(text.decode())
+        elif not (text.startswith("http") and _ADDRESS.fullmatch(text)):
+            texts.append(text)
+    return texts
+
+
+def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
+    for chunk in feed.fetch(feed.chunks(Cursor())):
+        for row, content, _ in chunk.decode():
+            place = chunk.place_of(row)
+            if isinstance(content, Bad):
+                raise SharderError(f"Correct the item at {place}: {content.reason}")
+            yield name + place.removeprefix(chunk.name), as_record(content)
+
+
+def _rows_above_the_data(feed: Feed, name: str) -> list[PlacedContent]:
+    """What is taken for a table's header or titles may be examples: MMLU's tables, for one, have no header."""
+    from sharder.sources.file_feed import FileFeed
+    from sharder.sources.readers.delimited import DelimitedFile
+
+    assert isinstance(feed, FileFeed)
+    table = feed.open(0)
+    assert isinstance(table, DelimitedFile)
+    return [(f"{name}, line {line + 1}", cells) for line, cells in table.top_rows if _has_long_text(cells)]
+
+
+def _has_long_text(content: object) -> bool:
+    return any(len(text.encode(errors="ignore")) >= MATCH_LETTERS for text in _texts_of(content))
+
+
+def _rows_within(name: str, place: str, record: object) -> list[PlacedContent]:
+    """A file that is one object, such as {"data": {"test": [...]}}, has its examples in the outermost long
+    collections.
+    """
+    rows: list[PlacedContent] = []
+    rest = []
+    parts = [("", record)]
+    for path, part in parts:  # which grows
+        if not isinstance(part, dict | list | tuple):
+            rest.append(part)
+        elif len(members := _members_of(part)) >= _LEAST_MEMBERS:
+            rows += [(f"{name}, {path}{key}", member) for key, member in members]
+        else:
+            parts += [(f"{path}{key} ", member) for key, member in members]
+    return [*rows, (place, rest)] if not rows or _has_long_text(rest) else rows
+
+
+def _members_of(collection: dict[str, object] | Sequence[object]) -> list[tuple[object, object]]:
+    """Each with its key, or its number. Lists of one length are the columns of a table, whose rows are the members."""
+    if not isinstance(collection, dict):
+        return list(enumerate(collection, 1))
+    columns = [each for each in collection.values() if isinstance(each, list)]
+    if len(columns) == len(collection) > 1 and len(set(map(len, columns))) == 1:
+        return [(f"row {number}", row) for number, row in enumerate(zip(*columns, strict=True), 1)]
+    return list(collection.items())

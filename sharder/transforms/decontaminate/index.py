@@ -1,0 +1,314 @@
+"""Index benchmark examples, and find the examples with which a text shares a run of 50 letters.
+
+Every such run contains a shorter run, of 32 letters, that begins at a multiple of 16 in the text. So the index holds
+every short run of every example, and a text is looked up at every 16th letter. A bit mask of the hashes in the index
+rules out most lookups. The rest are compared letter by letter, so no match depends on a hash alone.
+
+    text    ....|.......[=======|===============]....|....      | is looked up, and [=] is the shared run
+                                 ------ 32 ------
+
+Text that many of the examples share is left out of the index.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+import xxhash
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from sharder.errors import SharderError
+from sharder.format.layout import splitmix
+from sharder.transforms.decontaminate.letters import (
+    BETWEEN_TEXTS,
+    MATCH_LETTERS,
+    PATTERN_BITS,
+    PLACE_BITS,
+    PLACE_MASK,
+    SHORT_RUN_LETTERS,
+    SLACK,
+    Letters,
+    bits_of,
+    buckets_of,
+    letters_of,
+    passage,
+    places_of,
+    run_hashes,
+    sums,
+    words_of,
+)
+
+_STRIDE = 16
+_LOOKUPS_AT_ONCE = 1 << 11
+_LETTERS_SHOWN = 80
+
+_MANY_EXAMPLES = 10  # that have a short run, for it to be common
+_MANY_TIMES = 100  # or else, even in one example, as in a row of zeros
+_MANY_WITH_A_FIELD = 100  # or one example in _SHARE_WITH_A_FIELD. Fewer have it as the passage that they ask about
+_SHARE_WITH_A_FIELD = 20
+_LEAST_OWN_LETTERS = 32  # of a match, that lie in no common run. So its short runs are not common, and are in the index
+
+_BETWEEN_FIELDS = b"\0"  # not BETWEEN_TEXTS, or it would match that
+_RUNS_AT_ONCE = 1 << 16
+
+
+class Match(NamedTuple):
+    """A text shares a run with a field of an example."""
+
+    text: int  # its number among those searched
+    field: int  # in the index
+    letter: int  # where the run begins in the text
+    field_letter: int  # and in the index
+
+
+@dataclass(frozen=True)
+class ExampleIndex:
+    """The examples of some files. It is sent to each worker, so it is a few flat arrays."""
+
+    places: list[str]  # of the examples
+    rows: NDArray[np.int64]  # how many rows each example stands for
+    file_starts: NDArray[np.int64]  # among the examples, and then their end
+    holdings: NDArray[np.int64]  # pairs of an example and a field that it has
+    first_examples: NDArray[np.int64]  # of each field, the first that has it
+    letters: Letters  # of all fields
+    field_starts: NDArray[np.int64]  # among those
+    can_begin: NDArray[np.bool_]  # whether a match can begin at that letter
+    has_common_run: NDArray[np.bool_]  # by field
+    # The short runs that are not common, in buckets by the top bits of their hashes.
+    run_starts: NDArray[np.uint32]
+    bucket_starts: NDArray[np.uint32]
+    masks: NDArray[np.uint64]  # of a bucket: four bits for each of its runs
+
+    def file_of(self, field: int) -> int:
+        return int(np.searchsorted(self.file_starts, self.first_examples[field], "right")) - 1
+
+    def place_of(self, field: int) -> str:
+        return self.places[int(self.first_examples[field])]
+
+    def examples_of(self, file: int) -> NDArray[np.int64]:
+        return np.arange(self.file_starts[file], self.file_starts[file + 1])
+
+    def too_short(self, file: int) -> NDArray[np.int64]:
+        """Those of its examples that no text can match."""
+        can_match = np.logical_or.reduceat(self.can_begin, self.field_starts)
+        return np.setdiff1d(self.examples_of(file), self._examples_with(can_match))
+
+    def with_common_text(self, file: int) -> NDArray[np.int64]:
+        return np.intersect1d(self.examples_of(file), self._examples_with(self.has_common_run))
+
+    def _examples_with(self, is_wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        examples, fields = self.holdings.T
+        return np.compress(is_wanted[fields], examples)
+
+    def num_rows(self, examples: NDArray[np.int64]) -> int:
+        return int(self.rows[examples].sum())
+
+    def matches(self, texts: Sequence[bytes]) -> list[Match]:
+        """The first for each text and field that have any, sorted by those."""
+        letters = letters_of(BETWEEN_TEXTS.join([BETWEEN_TEXTS * (SLACK - 1), *texts, BETWEEN_TEXTS * MATCH_LETTERS]))
+        probes, buckets = self._likely_probes(letters)
+        found: dict[tuple[int, int], Match] = {}
+        text_starts = None
+        for at in range(0, len(probes), _LOOKUPS_AT_ONCE):
+            some = slice(at, at + _LOOKUPS_AT_ONCE)
+            here, there = self._shared_runs(letters, *self._equal_runs(letters, probes[some], buckets[some]))
+            if not len(here):
+                continue
+            if text_starts is None:
+                text_starts = np.flatnonzero(letters == BETWEEN_TEXTS[0])[SLACK - 1 :] + 1
+            numbers = np.searchsorted(text_starts, here, "right") - 1
+            fields = np.searchsorted(self.field_starts, there, "right") - 1
+            _, firsts = np.unique(numbers * len(self.field_starts) + fields, return_index=True)
+            for each in np.stack([numbers, fields, here - text_starts[numbers], there], axis=1)[firsts].tolist():
+                found.setdefault((each[0], each[1]), Match(*each))
+        return sorted(found.values())
+
+    def shared_text(self, text: bytes, match: Match) -> str:
+        """As the text has it: the match's run, and a little more if they go on alike."""
+        ours = letters_of(text)[match.letter : match.letter + _LETTERS_SHOWN]
+        theirs = self.letters[match.field_letter : match.field_letter + len(ours)]
+        length = int(np.logical_and.accumulate(ours[: len(theirs)] == theirs).sum())
+        return " ".join(passage(text, range(match.letter, match.letter + length)).split())
+
+    def _likely_probes(self, letters: Letters) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Where the short runs begin that pass the masks, and their buckets."""
+        words = letters[: len(letters) // _STRIDE * _STRIDE].view("<u8")
+        hashes = run_hashes(words[:-2:2], words[1:-2:2], words[2::2], words[3::2])
+        buckets, bits = buckets_of(hashes, len(self.masks)), bits_of(hashes)
+        passed = np.flatnonzero(self.masks.take(buckets) & bits == bits)
+        return passed * _STRIDE, buckets[passed]
+
+    def _equal_runs(
+        self, letters: Letters, probes: NDArray[np.intp], buckets: NDArray[np.intp]
+    ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Pairs of places, in the text and in the index, at which the same short run begins."""
+        firsts = self.bucket_starts[buckets].astype(np.intp)
+        counts = self.bucket_starts[buckets + 1] - firsts
+        entries = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        here, there = np.repeat(probes, counts), self.run_starts[entries].astype(np.intp)
+        for offset in range(0, SHORT_RUN_LETTERS, 8):
+            equal = words_of(letters)[here + offset] == words_of(self.letters)[there + offset]
+            here, there = here[equal], there[equal]
+        return here, there
+
+    def _shared_runs(
+        self, letters: Letters, here: NDArray[np.intp], there: NDArray[np.intp]
+    ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """For those short runs that lie within a shared run, where the first such begins."""
+        width = SLACK + MATCH_LETTERS
+        here, there = here - SLACK, there - SLACK
+        equal = sliding_window_view(letters, width)[here] == sliding_window_view(self.letters, width)[there]
+        is_shared = sums(equal, MATCH_LETTERS) == MATCH_LETTERS
+        is_shared &= sliding_window_view(self.can_begin, SLACK + 1)[there]
+        having = np.flatnonzero(is_shared.any(axis=1))
+        shifts = is_shared[having].argmax(axis=1)
+        return here[having] + shifts, there[having] + shifts
+
+
+class Example(NamedTuple):
+    """A row of a file of examples."""
+
+    place: str  # for people
+    fields: tuple[bytes, ...]  # the letters of those that are long enough to matter
+    digest: int  # of all its fields. Rows that have the same count as one example
+
+    @classmethod
+    def of(cls, place: str, fields: list[bytes]) -> Self:
+        distinct = dict.fromkeys(fields)
+        long = tuple([field for field in distinct if len(field) >= SHORT_RUN_LETTERS])
+        return cls(place, long, xxhash.xxh3_128_intdigest(_BETWEEN_FIELDS.join(distinct)))
+
+
+class _Catalogue:
+    """The distinct examples of some files, and the fields to index."""
+
+    def __init__(self) -> None:
+        self.places: list[str] = []
+        self.rows: list[int] = []
+        self.file_starts = [0]
+        self.fields: list[bytes] = []
+        self.first_examples: list[int] = []
+        self.holdings: list[int] = []  # an example and a field in turn
+
+    def add_file(self, examples: Sequence[Example]) -> None:
+        """A field that a few examples share is indexed once. One that many share is kept for each, and so is common."""
+        rows = Counter([example.digest for example in examples])
+        distinct = {example.digest: example for example in reversed(examples)}  # the first of each
+        holders = Counter([field for example in distinct.values() for field in example.fields])
+        many = min(_MANY_WITH_A_FIELD, max(_MANY_EXAMPLES, len(distinct) / _SHARE_WITH_A_FIELD))
+        numbers: dict[bytes, int] = {}
+        for number, digest in enumerate(rows, len(self.places)):
+            example = distinct[digest]
+            self.places.append(example.place)
+            for field in example.fields:
+                if field not in numbers or holders[field] >= many:
+                    numbers[field] = len(self.fields)
+                    self.fields.append(field)
+                    self.first_examples.append(number)
+                self.holdings += (number, numbers[field])
+        self.rows += rows.values()
+        self.file_starts.append(len(self.places))
+
+
+def index_of(files: Sequence[Sequence[Example]]) -> ExampleIndex:
+    catalogue = _Catalogue()
+    for examples in files:
+        catalogue.add_file(examples)
+    fields, first_examples = catalogue.fields, np.array(catalogue.first_examples, np.int64)
+    field_starts = np.cumsum([SLACK, *(len(field) + 1 for field in fields)], dtype=np.int64)[:-1]
+    padded = [_BETWEEN_FIELDS * (SLACK - 1), *fields, _BETWEEN_FIELDS * MATCH_LETTERS]
+    letters = np.frombuffer(_BETWEEN_FIELDS.join(padded), np.uint8)
+    if len(letters) > PLACE_MASK:
+        raise SharderError(f"The items are over the limit of {PLACE_MASK:,} letters. Name just the test files.")
+
+    keys = _sorted_keys(letters)
+    num_buckets = 1 << min(max(1, len(keys).bit_length() - 2), 64 - PLACE_BITS - PATTERN_BITS)
+    masks, bucket_starts = np.zeros(num_buckets, np.uint64), np.zeros(num_buckets + 1, np.uint32)
+    run_starts = np.empty(len(keys), np.uint32)
+    begins_common_run = np.zeros(len(letters), np.bool_)
+    filled = 0
+    for some in _in_parts(keys):
+        is_common = _are_common(some, letters, field_starts, first_examples, catalogue.file_starts)
+        begins_common_run[places_of(some[is_common])] = True
+        rare = some[~is_common]
+        run_starts[filled : filled + len(rare)] = rare & PLACE_MASK
+        filled += len(rare)
+        buckets = buckets_of(rare, num_buckets)
+        np.bitwise_or.at(masks, buckets, bits_of(rare))
+        np.add.at(bucket_starts, buckets + 1, np.uint32(1))
+    del keys, some
+    return ExampleIndex(
+        places=catalogue.places,
+        rows=np.array(catalogue.rows, np.int64),
+        file_starts=np.array(catalogue.file_starts, np.int64),
+        holdings=np.array(catalogue.holdings, np.int64).reshape(-1, 2),
+        first_examples=first_examples,
+        letters=letters,
+        field_starts=field_starts,
+        can_begin=_can_begin(letters, begins_common_run),
+        has_common_run=np.logical_or.reduceat(begins_common_run, field_starts),
+        run_starts=run_starts[:filled],
+        bucket_starts=np.cumsum(bucket_starts, dtype=np.uint32),
+        masks=masks,
+    )
+
+
+def _sorted_keys(letters: Letters) -> NDArray[np.uint64]:
+    """One for each short run. Sorting the places by an array of hashes would be far slower."""
+    is_run = sums(letters == _BETWEEN_FIELDS[0], SHORT_RUN_LETTERS) == 0
+    keys = np.empty(np.count_nonzero(is_run), np.uint64)
+    filled = 0
+    for start in range(0, len(is_run), _RUNS_AT_ONCE):
+        runs = np.flatnonzero(is_run[start : start + _RUNS_AT_ONCE])
+        words = words_of(letters)[start : start + _RUNS_AT_ONCE + SHORT_RUN_LETTERS - 8].copy()
+        hashes = run_hashes(words[:-24], words[8:-16], words[16:-8], words[24:])[runs]
+        keys[filled : filled + len(runs)] = hashes & ~PLACE_MASK | (start + runs).astype(np.uint64)
+        filled += len(runs)
+    keys.sort()
+    return keys
+
+
+def _in_parts(keys: NDArray[np.uint64]) -> Iterator[NDArray[np.uint64]]:
+    """At least one. Equal runs stay together."""
+    cuts = np.searchsorted(keys, keys[_RUNS_AT_ONCE::_RUNS_AT_ONCE] & ~PLACE_MASK).tolist()
+    return (keys[start:stop] for start, stop in pairwise([0, *cuts, len(keys)]))
+
+
+def _are_common(
+    keys: NDArray[np.uint64],
+    letters: Letters,
+    field_starts: NDArray[np.int64],
+    first_examples: NDArray[np.int64],
+    file_starts: list[int],
+) -> NDArray[np.bool_]:
+    """Whether each run is in many examples of its file. Where many keys begin alike, a hash of 64 good bits says."""
+    is_common = np.zeros(len(keys), np.bool_)
+    begins_crowd = keys[_MANY_EXAMPLES - 1 :] ^ keys[: 1 - _MANY_EXAMPLES] <= PLACE_MASK
+    if not begins_crowd.any():
+        return is_common
+    crowded = np.flatnonzero(sums(np.pad(begins_crowd, _MANY_EXAMPLES - 1), _MANY_EXAMPLES))
+    places = places_of(keys[crowded])
+    hashes = run_hashes(*(splitmix(words_of(letters)[places + offset]) for offset in range(0, SHORT_RUN_LETTERS, 8)))
+    order = np.argsort(hashes, kind="stable")
+    hashes, examples = hashes[order], first_examples[np.searchsorted(field_starts, places[order], "right") - 1]
+    begins_group = _changes(hashes) | _changes(np.searchsorted(file_starts, examples, "right"))
+    groups = np.cumsum(begins_group) - 1
+    num_examples, num_times = np.bincount(groups, begins_group | _changes(examples)), np.bincount(groups)
+    is_common[crowded[order]] = ((num_examples >= _MANY_EXAMPLES) | (num_times >= _MANY_TIMES))[groups]
+    return is_common
+
+
+def _can_begin(letters: Letters, begins_common_run: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    is_own = sums(np.pad(begins_common_run, (SHORT_RUN_LETTERS - 1, 0)), SHORT_RUN_LETTERS) == 0
+    can_begin = (sums(is_own, MATCH_LETTERS) >= _LEAST_OWN_LETTERS) & (
+        sums(letters == _BETWEEN_FIELDS[0], MATCH_LETTERS) == 0
+    )
+    return np.pad(can_begin, (0, MATCH_LETTERS - 1))
+
+
+def _changes(values: NDArray[np.integer]) -> NDArray[np.bool_]:
+    return np.append(True, values[1:] != values[:-1])

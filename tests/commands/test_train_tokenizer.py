@@ -1,0 +1,144 @@
+"""train-tokenizer."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sharder.commands import train_tokenizer
+from sharder.options import SourceOptions, check_options
+from sharder.sources.locate import open_for_text
+from sharder.sources.readers import stream
+from sharder.tokenizer.engine import Engine
+from sharder.tokenizer.loading import load
+from sharder.tokenizer.reference import load_reference
+from sharder.tokenizer.tokenizer import O200K_PATTERN
+from tests.helpers import (
+    SAMPLE,
+    SAMPLE_TEXTS,
+    cli,
+    cli_here,
+    ids_by,
+    library_encoder,
+    patched,
+    reading_of,
+    tokens_in,
+    write_parquet,
+)
+
+pytest.importorskip("rustbpe")
+
+
+@pytest.fixture(scope="module", params=["o200k", "gpt2"])
+def trained(request, corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "tok"
+    command = ["train-tokenizer", corpus.repo, "--vocab-size", 1200, "--special", "<pad>", "--special", "[INST]"]
+    command += ["--pattern", request.param, "--max-bytes", "500kB", "--out"]
+    return folder, command, cli_here(*command, folder).stdout
+
+
+def test_the_same_input_gives_the_same_file_and_a_measure(trained, tmp_path):
+    folder, command, printed = trained
+    result = json.loads(cli_here(*command, tmp_path, "--json").stdout)
+    assert (tmp_path / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
+    assert result["sampled"] and 450_000 < result["text_bytes"] <= 500_000 and result["held_out_bytes"] > 10_000
+    assert "a sample of" in printed and f"{result['bytes_per_token']:.2f} bytes per token (GPT-2: " in printed
+    assert "left alone" in cli_here(*command, folder, status=1).stderr
+
+
+def test_build_runs_it_on_the_fast_engine_with_the_ids_of_tokenizers(trained, out):
+    folder = trained[0]
+    assert (load(str(folder)).vocab_size, load(str(folder)).delimiter) == (1200, 1197)
+    assert "Tokenizing with gigatoken" in cli_here("build", SAMPLE, "--tokenizer", folder, "--out", out).stderr
+    encode = library_encoder(folder / "tokenizer.json")
+    assert np.array_equal(tokens_in(out), [each for text in SAMPLE_TEXTS for each in (1197, *encode(text))])
+
+
+def test_transformers_loads_it(trained):
+    from transformers import AutoTokenizer
+
+    theirs, ours = AutoTokenizer.from_pretrained(trained[0]), Engine(load(str(trained[0])))
+    assert (len(theirs), theirs.pad_token_id, theirs("[INST]").input_ids) == (1200, 1198, [1199])
+    for text in SAMPLE_TEXTS[:14]:
+        ids = theirs(text).input_ids
+        assert ids == ids_by(ours, [text])[0] and theirs.decode(ids) == text
+
+
+@pytest.fixture(scope="module")
+def codec(trained):
+    return Engine(load(str(trained[0]))), load_reference(load(str(trained[0])))
+
+
+@given(text=st.text() | st.just("a <pad> b\x00 ."))
+def test_any_text_decodes_back_to_itself_with_tokenizers(codec, text):
+    assert codec[1].decode(ids_by(codec[0], [text])[0]) == text
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        (["--vocab-size", 52_000], 1, "too small for 52,000 tokens"),
+        (["--vocab-size", 200], 2, "at least 257"),
+        (["--vocab-size", 300, "--special", "pad"], 2, "ordinary token"),
+    ],
+)
+def test_what_cannot_be_trained_is_said(out, flags, status, named):
+    assert named in cli_here("train-tokenizer", SAMPLE, "--out", out, *flags, status=status).stderr
+    assert not out.exists()
+
+
+def test_without_rustbpe_it_prints_the_install_command(out):
+    command = patched("import sys; sys.modules['rustbpe'] = None")
+    done = cli("train-tokenizer", SAMPLE, "--vocab-size", 300, "--out", out, command=command, status=1)
+    assert "pip install rustbpe" in done.stderr
+
+
+def sampled(path, max_bytes, seed=0, **options):
+    with open_for_text(str(path), check_options(SourceOptions, options), reading_of(**options), None) as feed:
+        sample = train_tokenizer.TrainingText(feed, [], max_bytes, O200K_PATTERN, seed)
+        return sample, [text for batch in sample for text in batch.passages]
+
+
+@pytest.mark.parametrize("layout", ["one text file", "many Parquet files"])
+def test_the_sample_is_seeded_and_spread_over_the_source(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(stream, "CHUNK_BYTES", 20_000)
+    lines = [f"{number:05d} some words" for number in range(40_000)]
+    if layout == "one text file":
+        (tmp_path / "a.txt").write_text("\n".join(lines))
+    for at in range(0, 40_000, 500) if layout != "one text file" else ():
+        write_parquet(tmp_path / f"{at:05d}.parquet", lines[at : at + 500])
+    by_line = layout == "one text file"
+    sample, texts = sampled(tmp_path, 50_000, lines=by_line)
+    quarters = np.bincount([int(text[:5]) // 10_000 for text in texts]) / len(texts)
+    assert sample.is_thinned and 45_000 < sample.num_bytes <= 50_000 and min(quarters) > 0.2
+    assert texts == sampled(tmp_path, 50_000, lines=by_line)[1] != sampled(tmp_path, 50_000, seed=1, lines=by_line)[1]
+    assert sample.held_out and not set(texts) & set(sample.held_out)
+
+
+def test_text_without_spaces_is_cut_up_and_capped(tmp_path, monkeypatch):
+    monkeypatch.setattr(train_tokenizer, "MAX_DISTINCT_BYTES", 300_000)
+    characters = [chr(point) for point in range(0x4E00, 0x5E00)]
+    (tmp_path / "a.txt").write_text("".join(random.Random(0).choices(characters, k=10**6)) + " " * 10**5, "utf-8")
+    sample, texts = sampled(tmp_path / "a.txt", 10**9)
+    assert sample.is_too_varied and 100_000 < sample.num_bytes < 400_000
+    assert max(len(text.decode().encode()) for text in texts) <= 1024
+
+
+def test_it_takes_a_function_and_parquet_beside_code(tmp_path):
+    def learnt(name, *arguments):
+        cli_here("train-tokenizer", *arguments, "--vocab-size", 275, "--out", tmp_path / name)
+        return json.loads((tmp_path / name / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+
+    table = write_parquet(tmp_path / "a.parquet", [f"harbour\n{n}" for n in range(200)])
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/a.py").write_text("".join(f"lambda\n{n}\n" for n in range(200)))
+    (tmp_path / "code/requirements.txt").write_text("numpy")
+    for name, arguments in enumerate(
+        [[tmp_path / "code"], [tmp_path / "code/*.py"], [tmp_path / "code", "--as", "text"]]
+    ):
+        assert {"harbour", "lambda"} <= learnt(str(name), table, *arguments).keys()
+    (tmp_path / "prepare.py").write_text("def to_text(row): return row['text'].upper()")
+    assert "HARBOUR" in learnt("mapped", table, "--map", f"{tmp_path / 'prepare.py'}:to_text")

@@ -25,7 +25,7 @@ def start_timed_thread(function, *arguments, **keywords):
     """Every thread of a build starts here, and a thread's time can be read only while it lives."""
     global start_up
     job = getattr(function, "func", function).__qualname__.replace(".<locals>", "")
-    if job == "write_temp_file" and start_up is None:
+    if job == "write_shard" and start_up is None:
         start_up = time.thread_time()
 
     def timed():

@@ -15,6 +15,7 @@ from sharder.transforms.map import dependencies
 from sharder.transforms.map.dependencies import Watcher
 from tests.helpers import C4_FILES, FINEWEB, gpt2_files, make_texts, stream_of, write_jsonl, write_parquet
 from tests.hub import Hub
+from tests.remotes import bucket, on_hub, on_path, remote, s3_port  # noqa: F401 (they are fixtures)
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=45, deadline=None, database=None, suppress_health_check=list(HealthCheck)

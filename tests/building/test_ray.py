@@ -116,10 +116,10 @@ def test_a_task_that_keeps_crashing_ends_the_build_and_names_its_rows(cluster, o
 
 @pytest.mark.slow
 def test_the_chunks_before_a_bad_record_in_one_task_are_kept(cluster, tmp_path, out):
-    texts = [text.encode() for text in make_texts(9000)]
+    texts = [text.encode() for text in make_texts(20_000)]
     source = write_parquet(tmp_path / "a.parquet", [*texts, b"\xff"], group_rows=500)
     build = ["build", source, "--shard-size", "300k", "--val-tokens", "300k"]
-    assert "row 9000" in cli(*build, "--out", out, "--ray", cluster.address, status=1).stderr
+    assert "row 20000" in cli(*build, "--out", out, "--ray", cluster.address, status=1).stderr
     cli(*build, "--out", tmp_path / "here", status=1)
     assert num_shards(out) > 3
     assert_same_folder(out, tmp_path / "here")

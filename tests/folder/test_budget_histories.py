@@ -1,6 +1,6 @@
 """Any history of a folder under --max-disk gives the batches and states that it gives with a full folder.
 
-For a long run: SHARDER_HISTORIES=100 pytest tests/cache/test_histories.py
+For a long run: SHARDER_HISTORIES=100 pytest tests/folder/test_budget_histories.py
 """
 
 import gc

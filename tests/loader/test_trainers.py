@@ -20,7 +20,7 @@ from tests.helpers import (
 
 torch = pytest.importorskip("torch")
 
-JOBS = ROOT / "tests/reading/jobs"
+JOBS = ROOT / "tests/loader/jobs"
 LENGTHS = [3, 29, 5, 7, 22, 4, 6, 41, 2, 9, 1, 12, 35, 8, 9]  # 193 tokens: 24 rows of 8, with some pieces cut
 
 

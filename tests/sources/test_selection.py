@@ -13,9 +13,6 @@ from sharder import SharderError
 from sharder.format.recipe import SourceFile
 from sharder.sources.origins import RemoteListing
 from sharder.transforms.decontaminate.examples import locate_examples, pinned
-from tests.building.remotes.conftest import (
-    s3_port,  # noqa: F401 (they are fixtures)
-)
 from tests.helpers import cli_here, make_texts, manifest_of, stream_of, tokens_in, write_jsonl
 from tests.sources.trees import (
     CARD,

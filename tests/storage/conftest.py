@@ -7,9 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.building.remotes.conftest import (
-    s3_port,  # noqa: F401 (fixtures)
-)
 from tests.hub import tls_for_loopback
 
 OBJECT_HEADERS = {"ETag": '"one"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}

@@ -25,6 +25,7 @@ from sharder.storage.addresses import open_source_storage
 from sharder.storage.files import DownloadOptions, Reader
 from sharder.storage.network import ConnectionTuner, RequestQueue
 from tests.helpers import (
+    documents_of,
     feed_of,
     make_texts,
     manifest_of,
@@ -214,7 +215,7 @@ def test_any_mix_of_groups_comes_from_any_row(
             patch.setattr(files, name, 9000)
         feed = replace(feed_of(path, where=where), source=source, storage=storage)
         chunks = feed.fetch(feed.chunks(Cursor(row=first_row)))
-        found = [text.decode() for chunk in chunks for _, text in documents(chunk, feed.reading)]
+        found = [text.decode() for chunk in chunks for _, text in documents_of(chunk, feed)]
     assert found == texts[first_row:]
 
 

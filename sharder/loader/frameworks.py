@@ -4,7 +4,8 @@ accelerate shares a data set out among the processes, and both frameworks read a
 data set, but both are on the call stack when they read it. A forked worker has its parent's stack. So each adapter is
 a function that looks for its framework on the stack, and describes it as a Caller.
 
-The stack is searched when a pass begins, and not for each batch of a plain loop.
+The loader asks the adapters only if the program has imported one of the frameworks. It then asks for every batch,
+because the same loader can be read by hand first and by a framework later.
 """
 
 import math
@@ -23,6 +24,7 @@ _LIGHTNING = ("lightning.pytorch.loops", "pytorch_lightning.loops")
 _LIGHTNING_ITERATORS = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
 _TORCHDATA = "torchdata.stateful_dataloader"
 _FETCHER = "torch.utils.data._utils.fetch"
+FRAMEWORK_MODULES = (_ACCELERATE, *_LIGHTNING)
 _EVALUATING = ("evaluation_loop", "prediction_loop")  # modules of Lightning, and methods of the Trainer
 
 _TO_RESUME_UNDER_ACCELERATE = (

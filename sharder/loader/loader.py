@@ -5,6 +5,7 @@ says which folder serves each row. That folder's reader then finds and reads the
 """
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from sharder.errors import SharderError, UsageError
 from sharder.loader import ranks, tensors
 from sharder.loader import state as states
-from sharder.loader.frameworks import PLAIN_LOOP, find_caller, refuse_if_shared_out_again
+from sharder.loader.frameworks import FRAMEWORK_MODULES, PLAIN_LOOP, find_caller, refuse_if_shared_out_again
 from sharder.loader.mix import ANOTHER_SEQ_LEN, FolderName, Mix, Weights, XAndY
 from sharder.loader.order import Settings, truth_value
 from sharder.loader.stream import parse_split
@@ -68,21 +69,17 @@ class Loader:
         verify = truth_value(verify, "verify")
         self._mix = Mix(path, split, settings, own_ranks, batch_size, device=device, verify=verify)
         self._process_id = os.getpid()
-        self._is_in_plain_loop = False  # whether the first batch of this pass has shown that no framework is reading
         self._passes: Passes | None = None  # once there is a data set
 
     def __iter__(self) -> Self:
         self._mix.take_back_what_was_read_ahead()
-        self._is_in_plain_loop = False
         return self
 
     def __next__(self) -> Batch:
         self._refuse_own_data_set(moves=True)
         self._refuse_if_left_behind("next(loader) would repeat batches")
-        caller = PLAIN_LOOP if self._is_in_plain_loop else find_caller()
-        batch = self._mix.take(caller)
-        self._is_in_plain_loop = caller is PLAIN_LOOP
-        return self._mix.deliver(batch)
+        caller = PLAIN_LOOP if sys.modules.keys().isdisjoint(FRAMEWORK_MODULES) else find_caller()
+        return self._mix.deliver(self._mix.take(caller))
 
     def _refuse_own_data_set(self, moves: bool) -> None:
         """Raise if the user has wrapped this loader in a data set that repeats or loses batches."""
@@ -198,7 +195,6 @@ class Loader:
         self._end_passes(has_moved)
 
     def _end_passes(self, has_moved: bool) -> None:
-        self._is_in_plain_loop = False
         if self._passes:
             self._passes.forget(self._mix)
             if has_moved:

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import sharder
 from sharder import Loader
@@ -25,16 +24,11 @@ def test_a_warm_batch_runs_code_in_at_most_eight_files(tmp_path):
     assert 0 < len(ours) <= 8, ours
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_a_plain_loop_searches_the_stack_only_for_its_first_batch(tmp_path, monkeypatch, world_size):
-    pytest.importorskip("accelerate")
-    loader = Loader(counting_folder(tmp_path, [400]), 2, 4, rank=0, world_size=world_size)
+def test_the_stack_is_not_searched_in_a_program_without_a_framework(tmp_path, monkeypatch):
+    for name in frameworks.FRAMEWORK_MODULES:
+        monkeypatch.delitem(sys.modules, name, raising=False)
     searches = count_calls(monkeypatch, frameworks, "_running_frames")
-    next(loader)
-    assert searches
-    searches.clear()
-    for _ in range(5):
-        next(loader)
+    next(Loader(counting_folder(tmp_path, [400]), 2, 4))
     assert not searches
 
 

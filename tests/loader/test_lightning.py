@@ -79,3 +79,30 @@ def test_a_loader_that_lightning_reads_directly_knows_of_the_batch_read_ahead(fi
     next(loader)  # a look at the data, in a plain loop
     assert fit(lambda *_, **__: loader, 3) == [4, 8, 12]
     assert loader.state_dict()["position"] == 4
+
+
+def test_the_state_is_exact_in_a_data_set_of_ones_own_after_a_first_batch_was_taken_by_hand(tmp_path):
+    torch, lightning = pytest.importorskip("torch"), pytest.importorskip("lightning")
+    folder, states = counting_folder(tmp_path, [400]), []
+    loader = Loader(folder, 1, 4, shuffle=False)
+
+    class Own(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                yield next(loader)
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, index):
+            states.append((int(batch[0][0, 0]), loader.state_dict()))
+
+        def configure_optimizers(self):
+            return None
+
+    next(iter(Own()))
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, max_steps=3, **quiet)
+    trainer.fit(Model(), torch.utils.data.DataLoader(Own(), batch_size=None))
+    first_token, state = states[-1]
+    resumed = Loader(folder, 1, 4, shuffle=False)
+    resumed.load_state_dict(state)
+    assert next(resumed)[0][0, 0] == first_token + 4

@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    Bar = tqdm[NoReturn]
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _NARROWEST = 40
@@ -109,10 +111,6 @@ def opening_words(text: str) -> str:
 def excerpt(message: str) -> str:
     """Of what a server has said, which can be a whole page. It is cut between words."""
     return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
-
-
-if TYPE_CHECKING:
-    Bar = tqdm[NoReturn]
 
 
 @cache

@@ -232,11 +232,11 @@ def _how_to_read(folder: Path, matches: "Sequence[Occurrence | FoundExample]") -
 def _match_line(match: "Occurrence", width: int) -> str:
     """The match in brackets, with as much on each side as fits."""
     place = f"{match.split:5} {'-' if match.document is None else match.document:>9}  "
-    room = width - len(place)
+    columns_left = width - len(place)
     before, text, after = map(terminal.one_line, (match.before, match.text, match.after))
-    middle = f"[{terminal.start_of(text, room - 2)}]"
-    before = terminal.end_of(before, (room - cell_len(middle)) // 2)
-    return place + before + middle + terminal.start_of(after, room - cell_len(before + middle)).rstrip()
+    middle = f"[{terminal.start_of(text, columns_left - 2)}]"
+    before = terminal.end_of(before, (columns_left - cell_len(middle)) // 2)
+    return place + before + middle + terminal.start_of(after, columns_left - cell_len(before + middle)).rstrip()
 
 
 class ShowOptions(TypedDict):

@@ -182,7 +182,7 @@ def export(
     others = [parse_path(each, "--mix") for each in as_strings(options["mix"])]
     weights = parse_weights(options["weights"])
     max_tokens = units.parse_optional_count(options["max_tokens"], "--max-tokens", 1)
-    mix = tool.Mix(others, weights or [1], max_tokens) if others or weights or max_tokens else None
+    mix = tool.MixRequest(others, weights or [1], max_tokens) if others or weights or max_tokens else None
     done = tool.export(folder, format, parse_path(out, "--out"), options["eos"], mix)
     lines = [_describe_share(share, done.shares) for share in done.shares]
     lines.append(f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:")
@@ -217,6 +217,6 @@ def adopt(folder: Folder, options: AdoptOptions) -> Result:
     from sharder.cli.summary import summary, totals
     from sharder.commands import adopt as tool
 
-    known = GivenDetails.of(options, parse_path(options["files"], "--files") if options["files"] else None)
-    folder_state = tool.adopt(folder, known)
+    details = GivenDetails.of(options, parse_path(options["files"], "--files") if options["files"] else None)
+    folder_state = tool.adopt(folder, details)
     return Result("\n".join(summary(folder_state)), totals(folder_state))

@@ -27,7 +27,7 @@ from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy
 log = get_logger(__name__)
 
 
-def adopt(folder: Path, known: GivenDetails) -> FolderState:
+def adopt(folder: Path, details: GivenDetails) -> FolderState:
     if not folder.is_dir():
         raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
     earlier = FolderState.load_if_present(folder)
@@ -41,13 +41,13 @@ def adopt(folder: Path, known: GivenDetails) -> FolderState:
             f"{folder} is unfinished: it has only the first shards of a push. {earlier.how_to_finish}\nTo take these "
             f"shards for the whole data, delete {folder / MANIFEST} and adopt the folder again."
         )
-    run = RunOptions(allow=known.allow)
+    run = RunOptions(allow=details.allow)
     allowed = earlier.options_after(run).allow if earlier else run.allow
-    names = token_files.find(folder, known.files, known.exclude, allowed)
-    manifest = empty_manifest([folder / name for name in names], str(folder / names[0]), known.dtype)
+    names = token_files.find(folder, details.files, details.exclude, allowed)
+    manifest = empty_manifest([folder / name for name in names], str(folder / names[0]), details.dtype)
     first_ids = ((name, first_ids_of(folder / name, manifest)) for name in names)
     refuse_unless_allowed(token_files.id_problems(first_ids, manifest), allowed)
-    tokenizer = identify(folder, first_ids_of(folder / names[0], manifest), manifest, known, earlier)
+    tokenizer = identify(folder, first_ids_of(folder / names[0], manifest), manifest, details, earlier)
     folder_state = FolderState(folder, manifest, LastRun(RunOptions(allow=allowed)))
     with files.explaining_disk_errors(folder), locked(folder):
         files.check_can_rewrite(folder)

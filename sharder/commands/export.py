@@ -45,7 +45,7 @@ class Exported:
 
 
 @dataclass(frozen=True)
-class Mix:
+class MixRequest:
     """What is asked beyond a copy of one folder."""
 
     others: Sequence[Path]
@@ -67,7 +67,7 @@ def _given_eos(folder_state: FolderState, token: str) -> int:
     return token_id(f"the tokenizer of {folder}", token, ids, manifest.vocab_size or 1 << 16, "--eos")
 
 
-def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: Mix | None = None) -> Exported:
+def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: MixRequest | None = None) -> Exported:
     """No file gets its name until all are written."""
     if has_manifest(out):
         raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
@@ -105,7 +105,7 @@ def _open_folder(folder: Path) -> FolderTokens:
     return FolderTokens(open_stream(folder, split=None, verify=False))
 
 
-def _open_mix(first: FolderTokens, mix: Mix, notes: list[str]) -> MixedTokens:
+def _open_mix(first: FolderTokens, mix: MixRequest, notes: list[str]) -> MixedTokens:
     folders = [first, *map(_open_folder, mix.others)]
     check_mix([each.stream.folder for each in folders], mix.weights)
     for other in folders[1:]:

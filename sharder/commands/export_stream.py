@@ -235,7 +235,7 @@ class Share:
 
 
 class _RepeatedSplit:
-    """The whole documents of one folder's split, again and again. Tokens and documents count on through the laps."""
+    """Repeats the whole documents of one folder's split. Token and document numbers keep growing with each pass."""
 
     def __init__(self, tokens: ExportedStream, span: range, share: Fraction, first_file: int) -> None:
         self.tokens = tokens
@@ -245,36 +245,34 @@ class _RepeatedSplit:
         self._first_file = first_file  # among the source files of all folders
 
     def num_due_before(self, time: Fraction) -> int:
-        laps, token = divmod(ceil(time * self.share), len(self.span))
-        in_pass_number = self.tokens.source.documents.at(self.span[token - 1]) + 1 - self._numbers.start if token else 0
-        return laps * len(self._numbers) + in_pass_number
+        num_passes, token = divmod(ceil(time * self.share), len(self.span))
+        number_in_pass = self.tokens.source.documents.at(self.span[token - 1]) + 1 - self._numbers.start if token else 0
+        return num_passes * len(self._numbers) + number_in_pass
 
     def start(self, number: int) -> int:
-        laps, in_pass_number = divmod(number, len(self._numbers))
-        return (
-            laps * len(self.span) + self.tokens.source.documents.start(self._numbers[in_pass_number]) - self.span.start
-        )
+        num_passes, number_in_pass = divmod(number, len(self._numbers))
+        start_in_pass = self.tokens.source.documents.start(self._numbers[number_in_pass]) - self.span.start
+        return num_passes * len(self.span) + start_in_pass
 
     def entries(self, numbers: range) -> Iterator[NDArray[np.void]]:
-        for laps, part in _by_pass_number(numbers, self._numbers):
+        for num_passes, part in _split_by_pass(numbers, self._numbers):
             entries = self.tokens.source.documents.entries(part)
-            entries["offset"] = entries["offset"].astype(np.int64) + laps * len(self.span) - self.span.start
+            entries["offset"] = entries["offset"].astype(np.int64) + num_passes * len(self.span) - self.span.start
             entries["file"] += self._first_file
             yield entries
 
     def read(self, tokens: range) -> TokenArray:
         source = self.tokens.source
-        parts = [part for _, part in _by_pass_number(tokens, self.span)]
+        parts = [part for _, part in _split_by_pass(tokens, self.span)]
         return np.concatenate([ids for part in parts for ids in source.blocks(part, source.manifest.delimiter)])
 
 
-def _by_pass_number(counted_on: range, pass_number: range) -> Iterator[tuple[int, range]]:
-    """The number of each lap under those places, with its part of them."""
-    for laps in range(counted_on.start // len(pass_number), (counted_on.stop - 1) // len(pass_number) + 1):
-        if part := pass_number[
-            max(0, counted_on.start - laps * len(pass_number)) : counted_on.stop - laps * len(pass_number)
-        ]:
-            yield laps, part
+def _split_by_pass(wanted: range, one_pass: range) -> Iterator[tuple[int, range]]:
+    """Yield each pass that the range touches: how many passes come before it, and the touched part of `one_pass`."""
+    for num_passes in range(wanted.start // len(one_pass), (wanted.stop - 1) // len(one_pass) + 1):
+        offset = num_passes * len(one_pass)
+        if part := one_pass[max(0, wanted.start - offset) : wanted.stop - offset]:
+            yield num_passes, part
 
 
 @dataclass(frozen=True)
@@ -294,7 +292,7 @@ class _Order:
     """A period's documents, in the order of the mix."""
 
     index: NDArray[np.void]  # whose offsets count from the period's start
-    own_starts: NDArray[np.int64]  # in their own folder's laps
+    own_starts: NDArray[np.int64]  # in their own folder's repeated split
     owners: NDArray[np.intp]  # places in the period's `numbers`
     bounds: NDArray[np.int64]  # in the mix: the start of each, and then the last one's end
 
@@ -316,12 +314,12 @@ class MixedTokens:
             self.val_tokens = sum(period.num_tokens for period in self._periods)
             having = [at for at in range(len(folders)) if split in spans[at]]
             total = sum(weights[at] for at in having)
-            laps = [
+            repeated = [
                 _RepeatedSplit(folders[at], spans[at][split], Fraction(weights[at], total), first_files[at])
                 for at in having
             ]
-            if laps:
-                self._add_split(split, laps, max_tokens if split == "train" else None)
+            if repeated:
+                self._add_split(split, repeated, max_tokens if split == "train" else None)
         self._starts = list(accumulate((period.num_tokens for period in self._periods), initial=0))
         counts = (period.num_documents for period in self._periods)
         self.documents = DocumentIndex(self._starts, counts, lambda at: self._order_of(at).index)

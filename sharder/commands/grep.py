@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sharder.commands import scanning
-from sharder.commands.scanning import DocumentRun, Skipped, read_texts
+from sharder.commands.scanning import DocumentBatch, Skipped, read_texts
 from sharder.errors import UsageError
 from sharder.format.layout import TokenArray
 from sharder.format.manifest import Split
@@ -46,7 +46,7 @@ def detokenizer_for(tokenizer: Tokenizer) -> "Detokenizer":
     return _ByTable(token_texts(tokenizer), drops_first_space=decoding is Decoding.JOINED_WITHOUT_FIRST_SPACE)
 
 
-def texts_of(stream: Stream, batch: DocumentRun, detokenizer: "Detokenizer") -> pa.Array:
+def texts_of(stream: Stream, batch: DocumentBatch, detokenizer: "Detokenizer") -> pa.Array:
     """Of a batch of several documents."""
     read = read_texts(stream, batch)
     edges = np.append(0, np.cumsum(read.stops - read.starts))
@@ -245,7 +245,7 @@ class _Searcher:
         self._num_shown = num_shown
         self._val_end = stream.manifest.tokens_in("val")
 
-    def search(self, batch: DocumentRun) -> _Hits:
+    def search(self, batch: DocumentBatch) -> _Hits:
         if batch.is_one_document:
             return self._search_one(batch)
         texts = texts_of(self._stream, batch, self._detokenizer)
@@ -259,7 +259,7 @@ class _Searcher:
         first = list(islice(matches, self._num_shown))
         return _Hits({batch.split: int(counts.sum())}, int(np.count_nonzero(counts)), first)
 
-    def _search_one(self, batch: DocumentRun) -> _Hits:
+    def _search_one(self, batch: DocumentBatch) -> _Hits:
         occurrences = self._occurrences_in(batch.tokens)
         first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
         num_matches = len(first) + sum(1 for _ in occurrences)

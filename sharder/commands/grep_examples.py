@@ -11,7 +11,7 @@ import numpy as np
 
 from sharder.commands import scanning
 from sharder.commands.grep import Detokenizer, detokenizer_for, texts_of
-from sharder.commands.scanning import DocumentRun, Skipped
+from sharder.commands.scanning import DocumentBatch, Skipped
 from sharder.format.manifest import Split
 from sharder.loader.shards import check_indexed
 from sharder.loader.stream import Stream
@@ -60,15 +60,15 @@ def _grep_examples(stream: Stream, index: ExampleIndex) -> FoundExamples:
     by_split = Counter({shard.split: 0 for shard in stream.shards})
     num_documents: Counter[int] = Counter()  # by example
     firsts: dict[int, FoundExample] = {}
-    holders = defaultdict(list)  # of each field
-    for example, field in index.holdings.tolist():
-        holders[field].append(example)
+    examples_by_field = defaultdict(list)
+    for example, field in index.example_fields.tolist():
+        examples_by_field[field].append(example)
     for batch, matches in scanning.scan(stream, search, "searching"):
         by_split[batch.split] += len({match.text for match, _ in matches})
         pairs = {
             (match.text, example): (match, text)
             for match, text in reversed(matches)
-            for example in holders[match.field]
+            for example in examples_by_field[match.field]
         }
         for (number, example), (match, text) in sorted(pairs.items()):
             num_documents[example] += 1
@@ -91,7 +91,7 @@ def _grep_examples(stream: Stream, index: ExampleIndex) -> FoundExamples:
 
 
 def _search(
-    stream: Stream, detokenizer: Detokenizer, index: ExampleIndex, batch: DocumentRun
+    stream: Stream, detokenizer: Detokenizer, index: ExampleIndex, batch: DocumentBatch
 ) -> list[tuple[Match, bytes]]:
     """The first match of each document with each field, and the text in which it lies."""
     if not batch.is_one_document:

@@ -31,7 +31,7 @@ _NUM_RESTARTS = 3
 
 
 @dataclass(frozen=True)
-class DocumentRun:
+class DocumentBatch:
     """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or just one.
 
     A longer one is alone, and so is a shard's last, which may run on into the other split.
@@ -85,7 +85,7 @@ def skipped_in(stream: Stream) -> Skipped:
     return Skipped(len(evicted), sum(shard.tokens for shard in evicted), unmade=not stream.folder_state.is_finished)
 
 
-def scan(stream: Stream, work: Callable[[DocumentRun], T], title: str) -> Iterator[tuple[DocumentRun, T]]:
+def scan(stream: Stream, work: Callable[[DocumentBatch], T], title: str) -> Iterator[tuple[DocumentBatch, T]]:
     """Yield each batch of the shards that are on disk, in order, with the result of `work` on it."""
     depth = min(num_cpus(), _MOST_THREADS)
     with terminal.progress_bar(title, stream.num_tokens - skipped_in(stream).tokens, " tokens", leave=False) as bar:
@@ -104,7 +104,7 @@ class Texts:
     delimiters: NDArray[np.int64]  # the places of all other ids
 
 
-def read_texts(stream: Stream, batch: DocumentRun) -> Texts:
+def read_texts(stream: Stream, batch: DocumentBatch) -> Texts:
     """Read a batch of several documents, and find each one's tokens without its delimiter."""
     ids = _read_checked(stream, batch.tokens)
     edges = batch.edges - batch.edges[0]
@@ -132,7 +132,7 @@ def _read_checked(stream: Stream, tokens: range) -> TokenArray:
     return ids
 
 
-def _batches(stream: Stream) -> Iterator[DocumentRun]:
+def _batches(stream: Stream) -> Iterator[DocumentBatch]:
     first_numbers = _first_numbers(stream)
     for run in stream.runs_on_disk():
         with_documents = [at for at in run if stream.shards[at].documents]
@@ -141,7 +141,7 @@ def _batches(stream: Stream) -> Iterator[DocumentRun]:
         firsts.append(stream.starts[run.stop])
         if (start := stream.starts[run.start]) < firsts[0]:
             split = stream.shards[run.start].split
-            yield DocumentRun(split, None, np.array([start, firsts[0]]), np.zeros(1, np.uint32))
+            yield DocumentBatch(split, None, np.array([start, firsts[0]]), np.zeros(1, np.uint32))
         for at, end in zip(with_documents, firsts[1:], strict=True):
             yield from _batches_of_shard(stream, at, first_numbers[at], end)
 
@@ -156,7 +156,7 @@ def _first_numbers(stream: Stream) -> list[int]:
     return numbers
 
 
-def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentRun]:
+def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentBatch]:
     """Split a shard's documents into batches. `end` is where its last document ends."""
     edges = np.append(starts_in_shard(stream, at), end)
     files = files_in_shard(stream, at)
@@ -165,4 +165,4 @@ def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> I
     alone = [*np.flatnonzero(np.diff(edges) > BATCH_TOKENS).tolist(), last]
     cuts = sorted({*regular, *alone, *(number + 1 for number in alone)})
     for first, stop in pairwise(cuts):
-        yield DocumentRun(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])
+        yield DocumentBatch(stream.shards[at].split, first_number + first, edges[first : stop + 1], files[first:stop])

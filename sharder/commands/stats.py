@@ -16,9 +16,8 @@ import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from sharder import units
 from sharder.commands import scanning
-from sharder.commands.scanning import DocumentRun, Skipped
+from sharder.commands.scanning import DocumentBatch, Skipped
 from sharder.errors import SharderError
 from sharder.format.layout import TokenArray, splitmix
 from sharder.format.manifest import Split
@@ -27,7 +26,7 @@ from sharder.loader.stream import Stream
 from sharder.paths import refuse_repeats
 from sharder.tokenizer.decoding import token_bytes
 from sharder.tokenizer.tokenizer import load_folder_tokenizer
-from sharder.units import divide_up
+from sharder.units import divide_up, some
 
 _SPLITS: tuple[Split, ...] = ("train", "val")
 _PERCENTILES = (1, 10, 50, 90, 99)
@@ -37,7 +36,7 @@ _CACHED_TOKENS = 1 << 16  # looked up at a time, so that numpy's copy of them st
 
 _MOST_HASHES = 50_000_000  # 400 MB
 MOST_SHORT_TOKENS = 100  # beyond which a call of xxh3 for each document is the faster way
-_SHORT_AT_ONCE = 20_000  # each takes the room of the longest
+_SHORT_AT_ONCE = 20_000  # each is padded to the length of the longest
 _IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)  # by a document's length, and a place
 _WEIGHTS = splitmix(np.arange(1, 2 * MOST_SHORT_TOKENS + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
 
@@ -128,7 +127,7 @@ def _refuse_if_not_comparable(streams: list[Stream]) -> None:
     known = {each.manifest.tokenizer.sha256: each.folder_state.folder for each in streams if each.manifest.tokenizer}
     if len(known) > 1:
         raise SharderError(
-            f"{units.some(known.values())} have different tokenizers, so their documents cannot be compared. "
+            f"{some(known.values())} have different tokenizers, so their documents cannot be compared. "
             "Give each by itself."
         )
 
@@ -193,7 +192,7 @@ class _Measured:
 
 
 def _measure(
-    stream: Stream, dtype: np.dtype[np.unsignedinteger], lengths: NDArray[np.uint16] | None, batch: DocumentRun
+    stream: Stream, dtype: np.dtype[np.unsignedinteger], lengths: NDArray[np.uint16] | None, batch: DocumentBatch
 ) -> _Measured:
     if batch.is_one_document:
         digest, opening = xxhash.xxh3_64(), np.empty(0, dtype)
@@ -232,7 +231,7 @@ class _Tally:
         self.text_bytes = 0
         self.tokens_outside_documents = 0
 
-    def add(self, batch: DocumentRun, measured: _Measured) -> None:
+    def add(self, batch: DocumentBatch, measured: _Measured) -> None:
         if batch.first_number is None:
             self.tokens_outside_documents += len(batch.tokens)
             return
@@ -306,8 +305,8 @@ def hashes_between(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np
     hashes = np.empty(len(starts), np.uint64)
     is_short = stops - starts <= MOST_SHORT_TOKENS
     short, padded = np.flatnonzero(is_short), np.pad(ids, (0, MOST_SHORT_TOKENS))
-    for some in np.split(short, range(_SHORT_AT_ONCE, len(short), _SHORT_AT_ONCE)):
-        hashes[some] = _hashes_of_short(padded, starts[some], stops[some] - starts[some])
+    for part in np.split(short, range(_SHORT_AT_ONCE, len(short), _SHORT_AT_ONCE)):
+        hashes[part] = _hashes_of_short(padded, starts[part], stops[part] - starts[part])
     data, spans = ids.data, zip(starts[~is_short].tolist(), stops[~is_short].tolist(), strict=True)
     hashes[~is_short] = np.array([xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
     return hashes
@@ -333,9 +332,8 @@ class DuplicateCounter:
 
     def __init__(self, num_passes: int) -> None:
         self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
-        self.val_in_train: dict[DuplicateCounter, list[int]] = defaultdict(
-            list
-        )  # their numbers, by whose training has them
+        # The numbers of validation documents, by the folder whose training has them too.
+        self.val_in_train: dict[DuplicateCounter, list[int]] = defaultdict(list)
         self.num_shared_texts = 0  # distinct ones that both its splits have
         self._num_passes = num_passes
         self._remainder = 0

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import units
 from sharder.commands.show import Shown, Viewer
 from sharder.errors import DamagedError, RangeError, SharderError, UsageError, cannot_read
 from sharder.format import layout
@@ -24,7 +23,7 @@ from sharder.loader.folder_reader import FolderReader
 from sharder.loader.mix import Mix, check_mix
 from sharder.loader.order import Settings
 from sharder.loader.stream import Stream, open_stream
-from sharder.units import plural
+from sharder.units import plural, some
 
 _MOST_STEP_TOKENS = 1 << 27  # a run at home has 1 << 19
 _MOST_STEP_ROWS = 1 << 18
@@ -191,9 +190,9 @@ def instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: 
 def _describe_gap(stream: Stream, order_path: Path, seq_len: int, expected: int, found: int) -> str:
     gap = abs(expected - found)
     how = "missing" if found < expected else "too many"
-    amount = f"{units.plural(gap, 'instance')} (about {gap * seq_len * stream.dtype.itemsize:,} bytes)"
+    amount = f"{plural(gap, 'instance')} (about {gap * seq_len * stream.dtype.itemsize:,} bytes)"
     return (
-        f"{order_path} orders {expected:,} instances, but the {units.plural(len(stream.shards), 'file')} in "
+        f"{order_path} orders {expected:,} instances, but the {plural(len(stream.shards), 'file')} in "
         f"{stream.folder} hold {found:,} of {seq_len:,} tokens: {amount} {how}."
     )
 
@@ -204,7 +203,7 @@ def _describe_cut_files(stream: Stream) -> str:
     if delimiter is None:
         delimiter = Counter(last_tokens).most_common(1)[0][0]
     if cut := [shard.file for shard, last in zip(stream.shards, last_tokens, strict=True) if last != delimiter]:
-        return f"These look cut, because they do not end on the delimiter {delimiter}: {units.some(cut, 30)}."
+        return f"These look cut, because they do not end on the delimiter {delimiter}: {some(cut, 30)}."
     return f"No file looks cut: all end on {delimiter}. Compare the list of files with the run's config."
 
 

@@ -147,12 +147,12 @@ def _bytes_per_token(tokenizer: Tokenizer, texts: list[bytes]) -> float | None:
 
 
 def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
-    """Of very many files, only some need be opened: one from each of a number of equal stretches."""
+    """Choose one file from each of several equal sections of the list, so that few files have to be opened."""
     total = len(source.files)
     count = max(_LEAST_FILES, math.ceil(total * 2 * max_bytes / max(1, source.size)))
     if count >= total:
         return source
-    numbers = [int((stretch + rng.random()) * total / count) for stretch in range(count)]
+    numbers = [int((section + rng.random()) * total / count) for section in range(count)]
     return replace(source, files=tuple(source.files[number] for number in numbers))
 
 
@@ -199,7 +199,7 @@ class TrainingText:
         self._steps = steps
         self._rng = random.Random(seed)
         self._max_bytes = max_bytes
-        self._novelty = NewWordCounter(pattern)
+        self._new_words = NewWordCounter(pattern)
         self._feed = feed
         if isinstance(feed, FileFeed):
             self._feed = replace(feed, source=_spread_files(feed.source, max_bytes, self._rng))
@@ -236,29 +236,29 @@ class TrainingText:
 
     def _batch_of(self, passages: list[bytes], share: float) -> Passages:
         """Keep as much of the passages as would fill the caps just at the source's end."""
-        self._novelty.see(passages)
+        self._new_words.see(passages)
         length = sum(map(len, passages))
         self._seen_bytes += length
         coming_bytes = length + self._seen_bytes / share - self._seen_bytes  # these passages, and all after them
 
-        room = self._max_bytes - self.num_bytes
-        distinct_room = MAX_DISTINCT_BYTES - self._distinct_bytes
-        allowed_bytes = min(room, distinct_room / self._novelty.later_rate)
-        if allowed_bytes < min(room, coming_bytes):
+        bytes_left = self._max_bytes - self.num_bytes
+        distinct_bytes_left = MAX_DISTINCT_BYTES - self._distinct_bytes
+        allowed_bytes = min(bytes_left, distinct_bytes_left / self._new_words.later_rate)
+        if allowed_bytes < min(bytes_left, coming_bytes):
             self.is_too_varied = True
         planned_bytes = max(0, min(coming_bytes, allowed_bytes))
         expected_bytes = self.num_bytes + planned_bytes
-        expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self._distinct_bytes + planned_bytes * self._novelty.rate)
+        expected_distinct_bytes = min(MAX_DISTINCT_BYTES, self._distinct_bytes + planned_bytes * self._new_words.rate)
 
         kept = self._choose(
             passages,
             chance=allowed_bytes / coming_bytes,
-            most_bytes=min(room, distinct_room / self._novelty.rate),
+            most_bytes=min(bytes_left, distinct_bytes_left / self._new_words.rate),
             held_out_share=min(_HELD_OUT_SHARE, _HELD_OUT_BYTES * share / self._seen_bytes),
         )
         kept_bytes = sum(map(len, kept))
         self.num_bytes += kept_bytes
-        self._distinct_bytes += kept_bytes * self._novelty.rate
+        self._distinct_bytes += kept_bytes * self._new_words.rate
         return Passages(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
 
     def _choose(self, passages: list[bytes], chance: float, most_bytes: float, held_out_share: float) -> list[bytes]:

@@ -28,7 +28,7 @@ class Problem:
     file: str
     kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted", "unfinished"]
     detail: str
-    shard: int | None = None  # the shard whose rebuilding mends it
+    shard: int | None = None  # the shard that must be made again to repair it
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,8 @@ def find_problems(folder_state: FolderState, only: set[int | None] | None = None
         names.difference_update(layout.unrecorded(manifest, names))
     if manifest.distrust:
         problems.append(Problem(MANIFEST, "distrusted", f"when the folder was built, {manifest.distrust}"))
-    if not (
-        folder_state.is_finished or folder_state.max_disk
-    ):  # under a budget, the other shards come when they are needed
+    # Under a budget, the other shards come when they are needed.
+    if not (folder_state.is_finished or folder_state.max_disk):
         so_far = f"the folder has only the first {units.plural(len(manifest.shards), 'shard')}"
         problems.append(Problem(MANIFEST, "unfinished", so_far))
     detail = "the manifest does not list it, and a trainer would load it"

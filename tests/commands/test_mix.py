@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder.commands import export_stream
-from sharder.commands.export import Mix, export
+from sharder.commands.export import MixRequest, export
 from tests.helpers import EOT, TINY_TOKENIZER, cli_here, documents_folder, make_texts, stream_of, write_jsonl
 
 
@@ -61,8 +61,8 @@ def test_whole_documents_come_in_the_order_in_which_they_are_due(tmp_path_factor
         max_tokens = None
     expected = model_mix(folders, weights, max_tokens)
     with mock.patch.object(export_stream, "BLOCK_TOKENS", rng.choice([16, 100, 10**6])):
-        done = export(paths[0], "olmo", root / "olmo", mix=Mix(paths[1:], weights, max_tokens))
-        export(paths[0], "npy", root / "npy", mix=Mix(paths[1:], weights, max_tokens))
+        done = export(paths[0], "olmo", root / "olmo", mix=MixRequest(paths[1:], weights, max_tokens))
+        export(paths[0], "npy", root / "npy", mix=MixRequest(paths[1:], weights, max_tokens))
     texts = [[token for token in document if token] for document in expected]
     assert stream_in(root / "npy", "npy").tolist() == [token for text in texts for token in (0, *text)]
     found = []
@@ -112,7 +112,7 @@ def test_every_part_has_its_share_and_nothing_repeats_unless_that_is_said(two, t
 def test_every_format_gets_the_same_mix(two, tmp_path):
     web, code, _ = two
     for format in ("npy", "llmc", "nanogpt", "megatron"):
-        export(web, format, tmp_path / format, mix=Mix([code], [2, 1], None))
+        export(web, format, tmp_path / format, mix=MixRequest([code], [2, 1], None))
     stream = stream_in(tmp_path / "npy", "npy")
     assert np.array_equal(stream, stream_in(tmp_path / "llmc", "llmc"))
     for name in ("nanogpt/train.bin", "megatron/train_text_document.bin"):

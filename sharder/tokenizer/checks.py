@@ -67,7 +67,7 @@ class NeedsReferenceError(Exception):
 
 
 def family_of(tokenizer: Tokenizer) -> Family:
-    """Raises ObjectionError for any other tokenizer."""
+    """Return a tokenizer's family, or raise NeedsReferenceError if gigatoken cannot run it."""
     if tokenizer.pattern in SCHEMES:
         return Family.BYTE_LEVEL
     if tokenizer.pattern:

@@ -48,9 +48,9 @@ if TYPE_CHECKING:
     import gigatoken
 
 # Any character but white space. One that the window cut in two could be white space, so it does not count.
-_INK = r"[^\s\udc80-\udcff]"
-_BEFORE_SPACE = rf"(?<={_INK})(?= )"
-_AFTER_LINE = rf"(?:(?<={_INK}\n)|(?<={_INK}\r\n))(?={_INK})(?!/)"
+_NON_SPACE = r"[^\s\udc80-\udcff]"
+_BEFORE_SPACE = rf"(?<={_NON_SPACE})(?= )"
+_AFTER_LINE = rf"(?:(?<={_NON_SPACE}\n)|(?<={_NON_SPACE}\r\n))(?={_NON_SPACE})(?!/)"
 _BEFORE_STOP = r"(?<=[^\W\d_])(?=[,.，。、])"
 ALL_CUTS = (_BEFORE_SPACE, _AFTER_LINE, _BEFORE_STOP)
 _NOWHERE = "(?!)"
@@ -350,7 +350,7 @@ class _GuardedGigatoken:
     """gigatoken, for text without risky characters. It is probed at the start, and checked every few megabytes."""
 
     def __init__(self, tokenizer: Tokenizer, reference: Reference, dtype: np.dtype[np.unsignedinteger]) -> None:
-        """Raises ObjectionError if the reference must do all the work."""
+        """Raises NeedsReferenceError if the reference must do all the work."""
         if os.environ.get("SHARDER_ENGINE") == "reference":
             raise NeedsReferenceError("SHARDER_ENGINE asks for it")
         self.family = checks.family_of(tokenizer)

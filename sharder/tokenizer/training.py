@@ -92,7 +92,7 @@ class NewWordCounter:
 
     @property
     def rate(self) -> float:
-        """For the text at hand.
+        """The bytes of new words for each byte of the present text.
 
         The trainer has seen hundreds of times more than the probe, so far fewer of a language's words are new to it,
         while all of random text still is. The exponent is fitted to those two ends.

@@ -37,7 +37,9 @@ def index_over(*example_files):
 
 def found_in(index, *texts):
     matches = index.matches([text.encode() for text in texts])
-    pairs = [(match.text, item) for match in matches for item, field in index.holdings.tolist() if field == match.field]
+    pairs = [
+        (match.text, item) for match in matches for item, field in index.example_fields.tolist() if field == match.field
+    ]
     return sorted({(text, *index.places[item]) for text, item in pairs})
 
 

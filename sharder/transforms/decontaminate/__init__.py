@@ -1,8 +1,9 @@
 """--decontaminate: drop the documents that share a run of 50 letters with a benchmark's examples.
 
 This module pins the benchmark's files in the recipe and drops the documents. The matching is shared with `grep --file`:
-examples.py reads the examples, letters.py takes case, spacing and punctuation out of a text, and index.py finds the runs
-of letters that a text shares with them. The rule decides a folder's bytes, so it is a released format (docs/format.md).
+examples.py reads the examples, letters.py takes case, spacing and punctuation out of a text, and index.py finds the
+runs of letters that a text shares with them. The rule decides a folder's bytes, so it is a released format
+(docs/format.md).
 """
 
 from collections import Counter
@@ -155,9 +156,9 @@ class _DropMatches(WorkerStep):
         dropped: dict[int, tuple[str, str | None]] = {}
         num_dropped: Counter[str] = Counter()
         for position, match in sorted(first_matches.items()):
-            reason, example = _reason(index.file_of(match.field)), None
+            reason, description = _reason(index.file_of(match.field)), None
             if num_dropped[reason] < MOST_EXAMPLES:  # finding the shared text takes time
-                example = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
+                description = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
             num_dropped[reason] += 1
-            dropped[position] = reason, example
+            dropped[position] = reason, description
         return dropped

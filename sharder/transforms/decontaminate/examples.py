@@ -79,7 +79,7 @@ def _with_note_on_flags(error: SharderError) -> SharderError:
 
 def _rows_of(source: ExampleSource) -> Iterator[tuple[str, list[str]]]:
     try:
-        yield from rows_of(source.origin, _READING)
+        yield from _rows_of_files(source.origin)
     except StorageError:
         raise
     except SharderError as error:
@@ -126,14 +126,14 @@ def _as_letters(texts: list[str]) -> list[bytes]:
     return letters_of(joined).tobytes().split(BETWEEN_TEXTS)
 
 
-def rows_of(origin: Origin, reading: Reading) -> Iterator[tuple[str, list[str]]]:
-    """The place of each, and its texts."""
+def _rows_of_files(origin: Origin) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the texts of each row in the files."""
     files = origin.source.files
     for file in files:
         if len(files) > 1 and file_names.is_about_the_data(file.path):
             continue
         alone = replace(origin, source=replace(origin.source, files=(file,)))
-        with alone.open_for_text(reading) as feed:
+        with alone.open_for_text(_READING) as feed:
             rows = _records_of(feed, file.path)
             first = list(islice(rows, 2))
             if file_names.file_type(file.path) in ("csv", "tsv"):

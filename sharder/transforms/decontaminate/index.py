@@ -72,7 +72,7 @@ class ExampleIndex:
     places: list[str]  # of the examples
     rows: NDArray[np.int64]  # how many rows each example stands for
     file_starts: NDArray[np.int64]  # among the examples, and then their end
-    holdings: NDArray[np.int64]  # pairs of an example and a field that it has
+    example_fields: NDArray[np.int64]  # pairs of an example and a field that it has
     first_examples: NDArray[np.int64]  # of each field, the first that has it
     letters: Letters  # of all fields
     field_starts: NDArray[np.int64]  # among those
@@ -101,7 +101,7 @@ class ExampleIndex:
         return np.intersect1d(self.examples_of(file), self._examples_with(self.has_common_run))
 
     def _examples_with(self, is_wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
-        examples, fields = self.holdings.T
+        examples, fields = self.example_fields.T
         return np.compress(is_wanted[fields], examples)
 
     def num_rows(self, examples: NDArray[np.int64]) -> int:
@@ -192,24 +192,24 @@ class _Catalogue:
         self.file_starts = [0]
         self.fields: list[bytes] = []
         self.first_examples: list[int] = []
-        self.holdings: list[int] = []  # an example and a field in turn
+        self.example_fields: list[int] = []  # an example and a field in turn
 
     def add_file(self, examples: Sequence[Example]) -> None:
         """A field that a few examples share is indexed once. One that many share is kept for each, and so is common."""
         rows = Counter([example.digest for example in examples])
         distinct = {example.digest: example for example in reversed(examples)}  # the first of each
-        holders = Counter([field for example in distinct.values() for field in example.fields])
+        num_examples_with = Counter([field for example in distinct.values() for field in example.fields])
         many = min(_MANY_WITH_A_FIELD, max(_MANY_EXAMPLES, len(distinct) / _SHARE_WITH_A_FIELD))
         numbers: dict[bytes, int] = {}
         for number, digest in enumerate(rows, len(self.places)):
             example = distinct[digest]
             self.places.append(example.place)
             for field in example.fields:
-                if field not in numbers or holders[field] >= many:
+                if field not in numbers or num_examples_with[field] >= many:
                     numbers[field] = len(self.fields)
                     self.fields.append(field)
                     self.first_examples.append(number)
-                self.holdings += (number, numbers[field])
+                self.example_fields += (number, numbers[field])
         self.rows += rows.values()
         self.file_starts.append(len(self.places))
 
@@ -245,7 +245,7 @@ def index_of(files: Sequence[Sequence[Example]]) -> ExampleIndex:
         places=catalogue.places,
         rows=np.array(catalogue.rows, np.int64),
         file_starts=np.array(catalogue.file_starts, np.int64),
-        holdings=np.array(catalogue.holdings, np.int64).reshape(-1, 2),
+        example_fields=np.array(catalogue.example_fields, np.int64).reshape(-1, 2),
         first_examples=first_examples,
         letters=letters,
         field_starts=field_starts,

@@ -99,7 +99,7 @@ def _users_modules() -> dict[str, ModuleType]:
     }
 
 
-# Stored pickles refer to _Place, _NotCopied, _new_function and _variable by name, so those names must stay.
+# Stored pickles refer to _Place, _NotCopied, _new_function and _variable by module and name, so neither may change.
 
 
 class _Place(NamedTuple):

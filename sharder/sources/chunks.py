@@ -362,7 +362,7 @@ def text_problems(
         if marker.encode() not in text:
             continue
         problem = f"{chunk.name} holds {marker}, which would be tokenized as text, and not as that special token."
-        if is_plain and _parts_a_text_file(marker, text, chunk.name):
+        if is_plain and _separates_documents(marker, text, chunk.name):
             advice = f"If it stands between documents, use --separator {quoted(_separator_for(marker, text))}."
             yield InputProblem("special-text", f"{problem} {advice}")
         elif not is_plain and _count_as_separator(marker, text) >= max(2, len(texts) / 2):
@@ -375,7 +375,7 @@ def _count_as_separator(marker: str, text: bytes) -> int:
     return len(re.findall(rb"%s(?!%s)" % (re.escape(marker.encode()), _AS_IN_A_MENTION), text))
 
 
-def _parts_a_text_file(marker: str, text: bytes, name: str) -> bool:
+def _separates_documents(marker: str, text: bytes, name: str) -> bool:
     """Code and Markdown show such tokens in examples, so there it takes many."""
     total, separating = text.count(marker.encode()), _count_as_separator(marker, text)
     if PurePath(file_names.unpacked_name(name)).suffix.lower() != ".txt":

@@ -25,7 +25,7 @@ _MOST_FILES_TRIED = 200
 _FILES_TRIED_AT_ONCE = 16
 
 # A file whose header or footer has been read. Each has a `column`, gives `chunks` from a cursor, and gives a `record`,
-# which is one row with all its columns. If its chunks are downloaded as they are planned, it has an `ahead`.
+# which is one row with all its columns. If its chunks are downloaded as they are planned, it has a `prefetcher`.
 Opened = ParquetFile | ArrowFile | JsonFile | DelimitedFile | TextFile
 
 

@@ -15,7 +15,6 @@ from sharder import units
 from sharder.format.recipe import FileType, GivenType, PassedOver, Reading, Source, SourceFile
 from sharder.options import InputProblem
 from sharder.terminal import get_logger
-from sharder.units import plural, some
 
 log = get_logger(__name__)
 
@@ -56,7 +55,7 @@ _CODE_ENDINGS = {
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
 _CACHE_FILE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
-_LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
+_LEAST_DUPLICATE_BYTES = 10_000  # smaller files are often alike, and do little harm
 
 _MOST_NAMES = 10
 _MOST_NAME_LENGTH = 200
@@ -128,8 +127,8 @@ def warn_of_unread(names: list[str]) -> None:
     if names:
         others = [name for name in names if not is_about_the_data(name)]
         advice = f" {advice_for_unread(others)}" if others else ""
-        count = plural(len(names), "file")
-        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
+        count = units.plural(len(names), "file")
+        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, units.some(names), advice)
 
 
 def advice_for_unread(names: Sequence[str]) -> str:
@@ -184,7 +183,7 @@ def check_whole_files(paths: Sequence[str]) -> Iterator[InputProblem]:
     if paths:
         yield InputProblem(
             "whole-files",
-            f"Each text file would be one document, where `datasets` reads one a line: {some(paths, 3)}. "
+            f"Each text file would be one document, where `datasets` reads one a line: {units.some(paths, 3)}. "
             "Add --lines, or --separator.",
         )
 
@@ -218,7 +217,7 @@ def check_held_out(paths: Sequence[str], reading: Reading) -> Iterator[InputProb
     if found := [path for path in paths if (training or path in named) and is_held_out(path)]:
         yield InputProblem(
             "held-out",
-            f"These are named as test or validation data, and would go into training: {some(found)}. "
+            f"These are named as test or validation data, and would go into training: {units.some(found)}. "
             "Leave them out with --exclude.",
         )
 
@@ -257,7 +256,7 @@ def check_duplicates(files: Sequence[SourceFile], reading: Reading) -> Iterator[
     if len(files) > 1 and (caches := [path for path in paths if _CACHE_FILE.fullmatch(path)]):
         groups.append([*caches[:2], "the data set that `datasets` has made it from"])
     if groups:
-        shown = some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
+        shown = units.some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
         yield InputProblem("copies", f"These look like the same data twice: {shown}. Leave one out with --exclude.")
 
 
@@ -276,7 +275,7 @@ def _without_type(path: str) -> str:
 
 def _content_and_plain_name(file: SourceFile) -> Hashable:
     """Return a key that is the same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
-    if not file.digest or file.size < _LEAST_COPY_BYTES:
+    if not file.digest or file.size < _LEAST_DUPLICATE_BYTES:
         return file.path
     return file.digest, file.size, _COPY_MARK.sub("", PurePosixPath(file.path).name)
 

@@ -14,10 +14,10 @@ from sharder.errors import UsageError, cannot_read
 from sharder.format.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
-from sharder.sources import file_names, listing, local
+from sharder.sources import file_names, local
 from sharder.sources.arguments import dataset_fingerprint, parse_selection
 from sharder.sources.chunks import Feed
-from sharder.sources.listing import DiskListing, split_on_disk
+from sharder.sources.listing import DiskListing, matches_on_disk, split_on_disk
 from sharder.sources.origins import HubOrigin, LocalOrigin, Origin, PythonOrigin, RemoteOrigin
 from sharder.sources.selection import Argument, SelectedFiles, select_files
 from sharder.storage.addresses import parse_address
@@ -76,7 +76,7 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
         return False
     typed = tuple(map(os.fspath, names))
     is_the_same = [Path(name).absolute() for name in typed] == [Path(name).absolute() for name in recorded.names]
-    return bool(typed) and is_the_same and not any(map(listing.matches_on_disk, typed))
+    return bool(typed) and is_the_same and not any(map(matches_on_disk, typed))
 
 
 @contextmanager
@@ -90,13 +90,13 @@ def open_for_text(
     if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
         reading = replace(reading, file_type="known or code")
     origin = locate(source, parse_selection(options), reading, out).pin(None, reading)
-    origin.refuse_problems(reading)
+    origin.run_input_checks(reading)
     with origin.open_for_text(reading) as feed:
         yield feed
 
 
 def _has_code(name: str) -> bool:
-    disk, found = DiskListing(), [] if is_address(name) else listing.matches_on_disk(name)
+    disk, found = DiskListing(), [] if is_address(name) else matches_on_disk(name)
     paths = (path for top in found for path in (top, *disk.files_in(top, recursive=True)))
     return any(file_names.is_code(path) and not Path(path).name.startswith(".") for path in paths)
 
@@ -136,7 +136,7 @@ def _is_bare_address(text: str) -> bool:
 def _exists(name: str) -> bool:
     if os.path.lexists(name):
         return True
-    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(listing.matches_on_disk(name))
+    return len(Path(name).parts) > 1 and not name.startswith("~") and bool(matches_on_disk(name))
 
 
 def _as_hub_id(name: str, selection: Selection) -> str | None:

@@ -23,9 +23,9 @@ from sharder.concurrency import threads
 from sharder.errors import SharderError, UsageError
 from sharder.format.recipe import Reading, Source, SourceFile
 from sharder.options import InputProblem, changed_flags, refuse_unless_allowed
-from sharder.sources import file_names, listing, local
+from sharder.sources import file_names, local
 from sharder.sources.chunks import Feed
-from sharder.sources.listing import DiskListing
+from sharder.sources.listing import DiskListing, is_excluded, split_on_disk
 from sharder.sources.selection import (
     LOG_FOLDERS,
     Argument,
@@ -53,9 +53,7 @@ class Origin(ABC):
     """A source that is not open yet. `locate` makes an origin from an argument, and `origin_of` from a recipe."""
 
     source: Source  # what a recipe records. A remote source has no files until it is pinned
-    problems: tuple[InputProblem, ...] = field(
-        default=(), kw_only=True
-    )  # the input checks that its list of files fails
+    problems: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # found in its list of files
     problems_if_new: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # these do not stop a begun folder
     is_remote = False  # whether reading it is a download
 
@@ -64,8 +62,10 @@ class Origin(ABC):
         """The size of its files, or None if it has no files."""
         return self.source.size if self.source.can_be_read_again else None
 
-    def open(self, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> AbstractContextManager[Feed]:
-        return _open_files(self.source, reading, cutter, fetching)
+    def open(
+        self, reading: Reading, cutter: "FindCut", download_options: DownloadOptions
+    ) -> AbstractContextManager[Feed]:
+        return _open_files(self.source, reading, cutter, download_options)
 
     def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
         """Open the source without a tokenizer. A long text file comes in parts of whole words."""
@@ -85,13 +85,13 @@ class Origin(ABC):
         """
         return self
 
-    def refuse_problems(self, reading: Reading) -> None:
+    def run_input_checks(self, reading: Reading) -> None:
         """Raise if a pinned source fails an input check that is not allowed. Call this before a new folder is begun."""
-        of_the_record = (
+        of_recorded_source = (
             *file_names.check_unused_flags(self.source, reading),
             *file_names.check_passed_over(self.source),
         )
-        refuse_unless_allowed([*self.problems, *self.problems_if_new, *of_the_record], reading.allow)
+        refuse_unless_allowed([*self.problems, *self.problems_if_new, *of_recorded_source], reading.allow)
 
     def recorded_problems(self, reading: Reading) -> list[InputProblem]:
         """Check a recorded list of files again. The folder may have been begun before these checks existed."""
@@ -141,11 +141,13 @@ def describe(source: Source) -> str:
 
 
 @contextmanager
-def _open_files(source: Source, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> Iterator[Feed]:
+def _open_files(
+    source: Source, reading: Reading, cutter: "FindCut", download_options: DownloadOptions
+) -> Iterator[Feed]:
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.shuffle_rounds import ShuffledFeed
 
-    with closing(open_source_storage(source, fetching)) as storage:
+    with closing(open_source_storage(source, download_options)) as storage:
         yield (ShuffledFeed if reading.shuffle else FileFeed)(source, reading, cutter, storage)
 
 
@@ -207,7 +209,7 @@ class LocalOrigin(Origin):
         for start in first.parents if first.is_file() else ():
             paths = [str(start / Path(name).expanduser()) for name in source.names]
             with suppress(SharderError, OSError):
-                arguments = [Argument(path, *listing.split_on_disk(path)) for path in paths]
+                arguments = [Argument(path, *split_on_disk(path)) for path in paths]
                 files = select_files(disk, arguments, source.selection, reading, out.resolve().as_posix()).files
                 if first.as_posix() in files:
                     return sorted(set(map(os.path.normpath, files)) - _full_paths(source))
@@ -245,7 +247,7 @@ class _DownloadedOrigin(Origin):
         )
 
     def excludes(self, file: SourceFile) -> bool:
-        return any(listing.is_excluded(each, file.path, file.path) for each in self.source.selection.exclude)
+        return any(is_excluded(each, file.path, file.path) for each in self.source.selection.exclude)
 
 
 @dataclass(frozen=True)
@@ -298,11 +300,13 @@ class RemoteOrigin(_DownloadedOrigin):
 
 @dataclass(frozen=True)
 class PythonOrigin(Origin):
-    """Documents that a program hands over. Only a Dataset can be recognised again, by its fingerprint."""
+    """Documents that a program passes in. Only a Dataset can be recognised again, by its fingerprint."""
 
     records: Iterable[object]
 
-    def open(self, reading: Reading, cutter: "FindCut", fetching: DownloadOptions) -> AbstractContextManager[Feed]:
+    def open(
+        self, reading: Reading, cutter: "FindCut", download_options: DownloadOptions
+    ) -> AbstractContextManager[Feed]:
         from sharder.sources.python import RecordFeed
 
         return nullcontext(RecordFeed(self.source, self.records, reading))
@@ -413,8 +417,8 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
 def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
     """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
     host = _host_of(wanted)
-    with closing(open_storage(host, DownloadOptions())) as remote:
-        listing, arguments = _list_on(remote, wanted.names)
+    with closing(open_storage(host, DownloadOptions())) as storage:
+        listing, arguments = _list_on(storage, wanted.names)
         selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
         selected.check_and_warn(arguments, some(wanted.names))
     folder = posixpath.join(listing.exclude_root or "", "")
@@ -430,8 +434,8 @@ def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
     """
     if _is_web(source.root):  # each file there was named
         return []
-    with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as remote:
-        listing, arguments = threads.start(_list_on, remote, source.names).result(_QUICK_SECONDS)
+    with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as storage:
+        listing, arguments = threads.start(_list_on, storage, source.names).result(_QUICK_SECONDS)
         return list(map(listing.describe, select_files(listing, arguments, source.selection, reading).files))
     return []
 
@@ -447,41 +451,41 @@ def _host_of(source: Source) -> str:
     return hosts.pop()
 
 
-def _list_on(remote: "Storage", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
-    listing, arguments = RemoteListing(remote.url, remote.open), []
-    for argument, files in listing.map(partial(_look_up, remote), addresses):
+def _list_on(storage: "Storage", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
+    listing, arguments = RemoteListing(storage.url, storage.open), []
+    for argument, files in listing.map(partial(_look_up, storage), addresses):
         arguments.append(argument)
         listing.add(files)
     listed = {argument.base for argument in arguments if listing.is_folder(argument.base)}
     folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
     listing.exclude_root = shared = posixpath.commonpath(folders)
-    if not _is_web(remote.url):
+    if not _is_web(storage.url):
         # An address may lead into a table, such as to one partition. Then the table's log is in a folder above.
         above = {each for folder in (shared, *listed) for each in folder_and_above(folder)} - listed
         logs = [posixpath.join(folder, name) for folder in sorted(above) for name in LOG_FOLDERS]
-        for files in listing.map(partial(_list_if_allowed, remote), logs):
+        for files in listing.map(partial(_list_if_allowed, storage), logs):
             listing.add(files)
     return listing, arguments
 
 
-def _look_up(remote: "Storage", address: str) -> tuple[Argument, list[SourceFile]]:
+def _look_up(storage: "Storage", address: str) -> tuple[Argument, list[SourceFile]]:
     """Find the one file at an address, or else list the folder before its first wildcard."""
-    path = address.removeprefix(remote.url).removeprefix("/")
+    path = address.removeprefix(storage.url).removeprefix("/")
     if _is_web(address):
-        if file := remote.find(unquote(path)):
+        if file := storage.find(unquote(path)):
             return Argument(address, file.path), [file]
         raise SharderError(f"{address} was not found. Give the address of each file: a host has no listing.")
-    if path and "*" not in path and (file := remote.find(path)):
+    if path and "*" not in path and (file := storage.find(path)):
         return Argument(address, path), [file]
     for wildcard in (r"\*", r"[*\[]"):  # a folder that exists is taken as it is, whatever brackets it has
         start, *rest = re.split(wildcard, path, maxsplit=1)
         folder = start.rpartition("/")[0] if rest else path
-        if files := remote.listing(folder):
+        if files := storage.listing(folder):
             return Argument(address, folder, tuple(filter(None, path[len(folder) :].split("/")))), files
     raise SharderError(f"There are no files at {address}. Check the address.")
 
 
-def _list_if_allowed(remote: "Storage", folder: str) -> list[SourceFile]:
+def _list_if_allowed(storage: "Storage", folder: str) -> list[SourceFile]:
     with suppress(SharderError):  # the keys may only be good for the source's own prefix
-        return remote.listing(folder)
+        return storage.listing(folder)
     return []

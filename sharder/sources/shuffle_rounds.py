@@ -25,14 +25,13 @@ from sharder.sources.readers.parquet import ParquetFile
 from sharder.sources.readers.parquet_footer import RowGroup
 from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle_order import Slice, SliceOrder
-from sharder.units import divide_up
 
 T = TypeVar("T")
 
 PORTION_BYTES = 1_000_000  # a stream is taken in chunks of this size
 MOST_BUNDLE_BYTES = 32_000_000  # row groups with more text are a stream
 MOST_STREAMS = 32  # each has a decompressor's window and its own read-ahead
-# How much text a stored byte is taken to hold, where only a listing is at hand.
+# How much text a stored byte is taken to hold, when only its size is known.
 _USUAL_PACKING = 3
 _USUAL_PARQUET_PACKING = 2
 
@@ -153,9 +152,9 @@ class PieceOpener:
         Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
         """
         bundles = _bundles_of(opened)
-        num_slices = divide_up(self._files[taken.file].size, shuffle_order.SLICE_BYTES)
-        dealt_before = divide_up(taken.turn * len(bundles), num_slices)
-        if divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
+        num_slices = units.divide_up(self._files[taken.file].size, shuffle_order.SLICE_BYTES)
+        dealt_before = units.divide_up(taken.turn * len(bundles), num_slices)
+        if units.divide_up((taken.turn + 1) * len(bundles), num_slices) == dealt_before:
             return None
         order = shuffle_order.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
         return bundles[int(order[dealt_before])]
@@ -305,15 +304,15 @@ class _Planner:
         )
 
     def _weight(self, stream: FileStream) -> int:
-        """The room that it takes in a round: its share of the source, or more if it is one of very many."""
+        """Return a stream's bytes in a round: its share of the source, or more if it is one of very many."""
         share = ROUND_BYTES * stream.text_bytes // self._text_bytes
         return max(1, share, min(stream.text_bytes, ROUND_BYTES // MOST_STREAMS))
 
     def _share_out(self, wholes: list[WholePiece]) -> list[int]:
         """How many portions each stream gives: by their weights, they fill what the others have left of the round."""
         weights = [self._weight(stream) for stream in self._streams]
-        room = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
-        return [max(1, room * weight // sum(weights) // PORTION_BYTES) for weight in weights]
+        num_bytes = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
+        return [max(1, num_bytes * weight // sum(weights) // PORTION_BYTES) for weight in weights]
 
 
 def _estimate_streams(feed: FileFeed) -> tuple[int, float]:

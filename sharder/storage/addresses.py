@@ -3,16 +3,13 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from sharder.errors import UsageError
+from sharder.format.recipe import Source
 from sharder.paths import is_address
-
-if TYPE_CHECKING:
-    from sharder.format.recipe import Source
-    from sharder.storage.files import DownloadOptions
-    from sharder.storage.interface import Storage, WritableStorage
+from sharder.storage.files import DownloadOptions
+from sharder.storage.interface import Storage, WritableStorage
 
 _HUB = re.compile(r"hf://datasets/(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?", re.ASCII)
 _BUCKET = re.compile(r"(s3|gs|az)://[\w.-]+(/.+)?", re.ASCII)
@@ -47,7 +44,7 @@ def hub_parts(url: str) -> tuple[str, str | None, str] | None:
     return None
 
 
-def open_storage(url: str, fetching: "DownloadOptions", commit: str | None = None) -> "Storage":
+def open_storage(url: str, download_options: DownloadOptions, commit: str | None = None) -> Storage:
     """Open the storage at an address from `parse_address`. On the Hub, `commit` pins it."""
     if not is_address(url):
         from sharder.storage.local import LocalStorage
@@ -56,40 +53,37 @@ def open_storage(url: str, fetching: "DownloadOptions", commit: str | None = Non
     if parts := hub_parts(url):
         from sharder.storage.hub import HubStorage
 
-        return HubStorage(url, fetching, *parts, commit)
+        return HubStorage(url, download_options, *parts, commit)
     if _BUCKET.fullmatch(url):
         from sharder.storage.bucket import BucketStorage
 
-        return BucketStorage(url, fetching)
+        return BucketStorage(url, download_options)
     from sharder.storage.http import HttpsStorage
 
-    return HttpsStorage(parse_address(url), fetching)
+    return HttpsStorage(parse_address(url), download_options)
 
 
-def open_source_storage(source: "Source", fetching: "DownloadOptions") -> "Storage":
+def open_source_storage(source: Source, download_options: DownloadOptions) -> Storage:
     """Open the storage that has a source's files, whose recorded entries are relative to it.
 
     A Hub data set is opened at its recorded commit. If it has none yet, `storage.commit` gives the one to record.
     """
     assert source.can_be_read_again
     if source.kind != "hub":
-        return open_storage(source.root, fetching)
+        return open_storage(source.root, download_options)
     from sharder.storage.hub import HubStorage
 
     url = f"hf://datasets/{source.root}"
-    return HubStorage(url, fetching, source.root, source.selection.revision, commit=source.revision)
+    return HubStorage(url, download_options, source.root, source.selection.revision, commit=source.revision)
 
 
-def open_writable(url: str) -> "WritableStorage":
+def open_writable(url: str) -> WritableStorage:
     """Open the storage at an address from `parse_address`, in order to push to it."""
-    from sharder.storage.files import DownloadOptions
-    from sharder.storage.interface import WritableStorage
-
     if parts := hub_parts(url):
         from sharder.storage.hub_push import WritableHubStorage
 
         return WritableHubStorage(url, DownloadOptions(), *parts)
-    remote = open_storage(url, DownloadOptions())
-    if not isinstance(remote, WritableStorage):
+    storage = open_storage(url, DownloadOptions())
+    if not isinstance(storage, WritableStorage):
         raise UsageError(f"{url} can only be read. Push to the bucket, the Hub or the path behind it.")
-    return remote
+    return storage

@@ -318,9 +318,9 @@ def _condition(meta: "ObjectMeta | None", is_bare: bool) -> "PutMode":
 class BucketStorage(NetworkStorage, FileByFileStorage):
     """A prefix in a bucket. Each object is pinned by its ETag. A copy on another machine uses that machine's keys."""
 
-    def __init__(self, url: str, fetching: DownloadOptions) -> None:
-        self._client = BucketClient(url, fetching.waits_for_network)
-        super().__init__(url, fetching, self._client.retry)
+    def __init__(self, url: str, download_options: DownloadOptions) -> None:
+        self._client = BucketClient(url, download_options.waits_for_network)
+        super().__init__(url, download_options, self._client.retry)
         self._uploader = BucketUploader(self._client)
         self._needs_bare_etag = False
 
@@ -359,7 +359,7 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
                     raise ChangedError(file.name)
                 for block in map(bytes, answer.stream(_BLOCK_BYTES)):
                     num_left -= len(block)
-                    self._link.bytes_received += len(block)
+                    self._request_queue.bytes_received += len(block)
                     yield block
         except MissingError:
             raise ChangedError(file.name) from None

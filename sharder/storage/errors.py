@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from sharder.errors import SharderError
-from sharder.terminal import printable
+from sharder.terminal import excerpt, printable
 
 # The classes of Python, requests, urllib3, httpx and botocore are known by name, so that none needs to be imported.
 _NETWORK_CLASSES = {
@@ -168,8 +168,6 @@ _KIND_BY_OBSTORE_TEXT = {  # the first match counts
 
 def classify_answer(status: int, headers: Mapping[str, str]) -> Failure:
     """Classify an HTTP answer that is not a success."""
-    from sharder.terminal import excerpt  # it imports rich, which a worker does not need
-
     failure = _of_status(status, headers.get("X-Error-Code", ""))
     return replace(failure, message=excerpt(headers.get("X-Error-Message", "")))
 

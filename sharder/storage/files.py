@@ -131,7 +131,7 @@ class Prefetcher(Generic[T]):
         self, items: Iterable[T], locate: Callable[[T], tuple[File, range]], is_all_wanted: bool = True
     ) -> None:
         self.is_all_wanted = is_all_wanted  # if not, it stays at most twice as far ahead as has been read
-        self.following: Prefetcher[Any] | None = None  # gets the spare room, once all items here have been started
+        self.following: Prefetcher[Any] | None = None  # downloads next, once all items here have been started
         self._locate = locate
         self._checksum: Checksum | None = None
         self._latest: tuple[File, range] | None = None  # the last download that was started
@@ -156,7 +156,7 @@ class Prefetcher(Generic[T]):
         self._bytes_taken += len(data)
         return item, data
 
-    def _room(self) -> int:
+    def _most_pending(self) -> int:
         """Return how many downloads should be under way or waiting to be read."""
         if self._latest is None:
             return 1
@@ -168,14 +168,14 @@ class Prefetcher(Generic[T]):
         return min(share, 1 + divide_up(2 * self._bytes_taken, max(len(wanted), _block_bytes(file))))
 
     def _fill(self) -> None:
-        """Start downloads while there is room: first for these items, and then for those that follow."""
+        """Start downloads up to the limit: first for these items, and then for those that follow."""
         num_started = 0
         prefetcher: Prefetcher[Any] | None = self
         while prefetcher:
-            while num_started + len(prefetcher._started) < self._room() and prefetcher._start_next():
+            while num_started + len(prefetcher._started) < self._most_pending() and prefetcher._start_next():
                 pass
             num_started += len(prefetcher._started)
-            prefetcher = prefetcher.following if num_started < self._room() else None
+            prefetcher = prefetcher.following if num_started < self._most_pending() else None
 
     def _start_next(self) -> bool:
         """Start the next item's download, and return whether there was an item."""
@@ -221,9 +221,9 @@ class Reader(io.RawIOBase):
         self._position = 0
         self._block, self._data = range(0), memoryview(b"")  # the block that is being read
         self._next_offset = 0  # where the prefetcher's next block begins
-        self.ahead: Prefetcher[range] | None = None
+        self.prefetcher: Prefetcher[range] | None = None
         if file.is_remote and self._spans:
-            self.ahead = Prefetcher((), lambda block: (file, block), is_all_wanted)
+            self.prefetcher = Prefetcher((), lambda block: (file, block), is_all_wanted)
             self._prefetch_from(self._spans[0].start, may_be_header=not is_all_wanted)
 
     def readable(self) -> bool:
@@ -248,13 +248,13 @@ class Reader(io.RawIOBase):
         """Read up to that many bytes without copying them. A prefetched block may end sooner."""
         start = self._position
         data: bytes | memoryview
-        if self.ahead is None:
+        if self.prefetcher is None:
             data = self._file.read(start, min(self._file.size, start + most_bytes))
         else:
             while start not in self._block:
                 if not 0 <= start - self._next_offset <= MOST_SKIPPED_BYTES:
                     self._prefetch_from(start)
-                self._block, self._data = next(self.ahead)
+                self._block, self._data = next(self.prefetcher)
                 self._next_offset = self._first_wanted_from(self._block.stop)
             data = self._data[start - self._block.start :][:most_bytes]
         self._position += len(data)
@@ -262,18 +262,18 @@ class Reader(io.RawIOBase):
 
     def finish(self) -> None:
         """Download the rest of the spans, so that the file's hash is checked."""
-        for _ in self.ahead or ():
+        for _ in self.prefetcher or ():
             pass
 
     def _first_wanted_from(self, offset: int) -> int:
         return next((max(offset, span.start) for span in self._spans if offset < span.stop), self._file.size)
 
     def _prefetch_from(self, offset: int, may_be_header: bool = False) -> None:
-        assert self.ahead and any(offset in span for span in self._spans)
+        assert self.prefetcher and any(offset in span for span in self._spans)
         spans = [range(max(offset, span.start), span.stop) for span in self._spans]
         block_bytes = _block_bytes(self._file)
         first_block_bytes = min(block_bytes, _FIRST_BLOCK_BYTES) if may_be_header else block_bytes
-        self.ahead.restart(_blocks(spans, block_bytes, first_block_bytes))
+        self.prefetcher.restart(_blocks(spans, block_bytes, first_block_bytes))
         self._next_offset = offset
 
 
@@ -285,12 +285,12 @@ def _blocks(spans: list[range], block_bytes: int, first_block_bytes: int) -> Ite
             span, length = span[length:], block_bytes
 
 
-class HasAhead(Protocol):
+class _HasPrefetcher(Protocol):
     @property
-    def ahead(self) -> Prefetcher[range] | None: ...
+    def prefetcher(self) -> Prefetcher[range] | None: ...
 
 
-Opened = TypeVar("Opened", bound=HasAhead)
+Opened = TypeVar("Opened", bound=_HasPrefetcher)
 
 
 def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Opened]:
@@ -301,10 +301,10 @@ def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[
 
     def open_after(open_file: Callable[[], Opened], before: Future[Opened] | None) -> Opened:
         opened = open_file()
-        if opened.ahead:
-            opened.ahead.is_all_wanted = True
-            if before and not before.exception() and (earlier := before.result().ahead):
-                earlier.following = opened.ahead
+        if opened.prefetcher:
+            opened.prefetcher.is_all_wanted = True
+            if before and not before.exception() and (earlier := before.result().prefetcher):
+                earlier.following = opened.prefetcher
         return opened
 
     def begin_opening() -> Iterator[Future[Opened]]:

@@ -97,8 +97,10 @@ def _trusting_context() -> ssl.SSLContext:
 class HttpClient(ABC):
     """Makes single requests, from any thread. It follows redirects itself, so that it can tell the hosts apart."""
 
-    def __init__(self, service: Service, fetching: DownloadOptions, read_seconds: float = DEFAULT_READ_SECONDS) -> None:
-        self.retry = RetryPolicy(service, fetching.waits_for_network)
+    def __init__(
+        self, service: Service, download_options: DownloadOptions, read_seconds: float = DEFAULT_READ_SECONDS
+    ) -> None:
+        self.retry = RetryPolicy(service, download_options.waits_for_network)
         self._read_seconds = read_seconds
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"sharder/{__version__}"
@@ -188,8 +190,8 @@ class _Body:
 class HttpRangeStorage(NetworkStorage):
     """Reads ranges over HTTP, or whole files in sequence from a server that ignores ranges."""
 
-    def __init__(self, url: str, fetching: DownloadOptions, client: HttpClient) -> None:
-        super().__init__(url, fetching, client.retry)
+    def __init__(self, url: str, download_options: DownloadOptions, client: HttpClient) -> None:
+        super().__init__(url, download_options, client.retry)
         self._http = client
         self._ranges_ignored = 0  # in a row
         self._in_sequence = threading.Lock()
@@ -215,7 +217,7 @@ class HttpRangeStorage(NetworkStorage):
 
     def _next_block(self, body: _Body, end: int) -> bytes:
         self.retry.raise_if_cancelled()
-        block_bytes = min(_FIRST_BLOCK_BYTES + self._link.bytes_received // 64, _BLOCK_BYTES)
+        block_bytes = min(_FIRST_BLOCK_BYTES + self._request_queue.bytes_received // 64, _BLOCK_BYTES)
         try:
             block: bytes = body.response.raw.read(min(end - body.position, block_bytes))
         except REQUEST_ERRORS as error:
@@ -223,7 +225,7 @@ class HttpRangeStorage(NetworkStorage):
         if not block:
             raise TransientError(host_of(body.response.url), "the answer was cut short")
         body.position += len(block)
-        self._link.bytes_received += len(block)
+        self._request_queue.bytes_received += len(block)
         return block
 
     @contextmanager
@@ -299,9 +301,9 @@ def _size_of(response: requests.Response) -> int | None:
 class HttpsStorage(HttpRangeStorage):
     """The files below an https address. Each is pinned by its ETag, or else by its time."""
 
-    def __init__(self, url: str, fetching: DownloadOptions) -> None:
+    def __init__(self, url: str, download_options: DownloadOptions) -> None:
         service = Service("the server", host_of(url), "the address, the network and any proxy")
-        super().__init__(url, fetching, _PublicClient(service, fetching))
+        super().__init__(url, download_options, _PublicClient(service, download_options))
 
     def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
         raise StorageError(

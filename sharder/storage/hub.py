@@ -114,9 +114,9 @@ def allowing_slow_uploads() -> Iterator[None]:
 class HubClient(HttpClient):
     """Makes requests to the Hub. The token goes to the endpoint alone, and never to a host that it redirects to."""
 
-    def __init__(self, settings: HubEnvironment, fetching: DownloadOptions) -> None:
+    def __init__(self, settings: HubEnvironment, download_options: DownloadOptions) -> None:
         service = Service("the Hub", host_of(settings.endpoint), "the network, any proxy and HF_ENDPOINT")
-        super().__init__(service, fetching, settings.read_seconds)
+        super().__init__(service, download_options, settings.read_seconds)
         self.settings = settings
 
     def pages(self, path: str, subject: str) -> Iterator[object]:
@@ -232,7 +232,7 @@ class HubStorage(HttpRangeStorage):
     def __init__(
         self,
         url: str,
-        fetching: DownloadOptions,
+        download_options: DownloadOptions,
         repo: str,
         revision: str | None = None,
         folder: str = "",
@@ -240,8 +240,8 @@ class HubStorage(HttpRangeStorage):
         settings: HubEnvironment | None = None,
     ) -> None:
         """Without a `commit`, the storage is pinned to the newest commit of `revision` when it is first used."""
-        self.client = HubClient(settings or HubEnvironment.read(), fetching)
-        super().__init__(url, fetching, self.client)
+        self.client = HubClient(settings or HubEnvironment.read(), download_options)
+        super().__init__(url, download_options, self.client)
         self.repo, self._revision, self._folder, self._commit = repo, revision, folder, commit
         self._prefix = f"{folder}/" if folder else ""
         self._listed: dict[tuple[str, str, bool], dict[str, Entry]] = {}  # by commit, folder, and whether recursive

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import CommitOperationAdd, constants
-from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+from huggingface_hub import CommitOperationAdd, HfApi, constants
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from sharder.concurrency import threads
 from sharder.folder import files
@@ -24,12 +24,9 @@ from sharder.storage.http import host_of
 from sharder.storage.hub import LOG_IN, XET, HubClient, HubEnvironment, HubStorage, allowing_slow_uploads
 from sharder.storage.interface import OvertakenError, Publication, SentBytes, Upload, WritableStorage
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfApi
-
 T = TypeVar("T")
 
-_BYTES_AT_ONCE = 500_000_000  # each lot takes two API calls
+_BYTES_AT_ONCE = 500_000_000  # each batch takes two API calls
 _LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
 
 _CARD = "README.md"
@@ -37,11 +34,11 @@ _QUICK_COMMITS = 10
 _SECONDS_BETWEEN_COMMITS = 90  # after those. The Hub is reported to allow 128 in an hour
 
 
-def followed_additions(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
+def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
     """Return an operation for each file, which reports how far an LFS upload has read the file."""
     positions = {prefix + upload.name: 0 for upload in uploads}
 
-    class Followed(CommitOperationAdd):
+    class AdditionWithProgress(CommitOperationAdd):
         @contextmanager
         def as_file(self, with_tqdm: bool = False) -> Iterator[BinaryIO]:
             with super().as_file() as file:
@@ -56,7 +53,7 @@ def followed_additions(prefix: str, uploads: Sequence[Upload], sent: SentBytes) 
                     file.read = read_and_report  # type: ignore[method-assign]
                 yield file
 
-    return [Followed(prefix + upload.name, upload.path) for upload in uploads]
+    return [AdditionWithProgress(prefix + upload.name, upload.path) for upload in uploads]
 
 
 class _XetReporter:
@@ -73,7 +70,7 @@ class _XetReporter:
 
 
 @contextmanager
-def following_xet(sent: SentBytes) -> Iterator[None]:
+def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
     """Report the progress of a Xet upload. The client's bars must be off before the block, and are off after it."""
     module: Any = None
     with suppress(ImportError):
@@ -81,9 +78,8 @@ def following_xet(sent: SentBytes) -> Iterator[None]:
 
         if _runtime.is_xet_available():
             module = _xet_progress_reporting
-    if (
-        original := getattr(module, "XetUploadProgressReporter", None)
-    ) is None or constants.HF_HUB_DISABLE_PROGRESS_BARS:
+    original = getattr(module, "XetUploadProgressReporter", None)
+    if original is None or constants.HF_HUB_DISABLE_PROGRESS_BARS:
         yield
         return
     module.XetUploadProgressReporter = lambda *_, **__: _XetReporter(sent)
@@ -119,8 +115,8 @@ class HubUploader:
     ) -> str:
         """Commit all of the files or none, and return the commit. The Hub keeps what a failed try has sent."""
 
-        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: "HfApi") -> None:
-            with following_xet(sent):
+        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: HfApi) -> None:
+            with _reporting_xet_progress(sent):
                 # The repository's own .gitignore would have files left out without a word.
                 api.preupload_lfs_files(
                     self._repo,
@@ -133,9 +129,9 @@ class HubUploader:
 
         operations = [CommitOperationAdd(prefix + name, data) for name, data in texts.items()]
         self._call(partial(send, list(operations), SentBytes([], on_sent)))
-        for lot in _in_batches(uploads):
-            sent = SentBytes(lot, on_sent)
-            additions = followed_additions(prefix, lot, sent)
+        for batch in _in_batches(uploads):
+            sent = SentBytes(batch, on_sent)
+            additions = _additions_with_progress(prefix, batch, sent)
             self._call(partial(send, additions, sent), sent)
             sent.finish()
             operations += additions
@@ -151,9 +147,7 @@ class HubUploader:
         )
         return made.oid
 
-    def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
-        from huggingface_hub import HfApi
-
+    def _call(self, action: Callable[[HfApi], T], sent: SentBytes | None = None) -> T:
         def attempt() -> T:
             settings = HubEnvironment.read()  # a token may have been renewed
             settings.refuse_if_offline()
@@ -191,20 +185,18 @@ class HubUploader:
 
 
 def _in_batches(uploads: Sequence[Upload]) -> Iterator[list[Upload]]:
-    lot: list[Upload] = []
+    batch: list[Upload] = []
     for upload in uploads:
-        lot.append(upload)
-        if sum(each.path.stat().st_size for each in lot) >= _BYTES_AT_ONCE:
-            yield lot
-            lot = []
-    if lot:
-        yield lot
+        batch.append(upload)
+        if sum(each.path.stat().st_size for each in batch) >= _BYTES_AT_ONCE:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
 
 
 @contextmanager
 def _quiet_client() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled
-
     had_bars = not are_progress_bars_disabled()
     levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
     if had_bars:
@@ -244,15 +236,15 @@ class WritableHubStorage(HubStorage, WritableStorage):
         self.refresh()
         yield
 
-    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
-        texts = {MANIFEST: news.manifest}
-        if news.before is None and self.find(_CARD) is None:
-            texts[_CARD] = news.card.encode()
+    def publish(self, publication: Publication, on_sent: Callable[[int], None]) -> None:
+        texts = {MANIFEST: publication.manifest}
+        if publication.before is None and self.find(_CARD) is None:
+            texts[_CARD] = publication.card.encode()
         self._num_commits += 1
         self._last_commit_at = time.monotonic()  # a slow upload counts as part of the wait for the next
-        commit = self._uploader.commit(self._prefix, news.uploads, texts, parent=self.commit, on_sent=on_sent)
+        commit = self._uploader.commit(self._prefix, publication.uploads, texts, parent=self.commit, on_sent=on_sent)
         self.refresh()
-        for upload in news.uploads:
+        for upload in publication.uploads:
             if self.commit == commit:
                 self._note_own_file(upload)
             if not self.holds(upload.name, upload.sha256):

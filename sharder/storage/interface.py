@@ -165,7 +165,7 @@ class WritableStorage(Storage):
         """
 
     @abstractmethod
-    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
+    def publish(self, publication: Publication, on_sent: Callable[[int], None]) -> None:
         """Put the files and then the manifest. `on_sent` is given the number of new bytes as the files are sent.
 
         Raises OvertakenError if another push has replaced the manifest.
@@ -221,11 +221,11 @@ class FileByFileStorage(WritableStorage):
                 if isinstance(content, dict):
                     yield entry.path, content
 
-    def publish(self, news: Publication, on_sent: Callable[[int], None]) -> None:
+    def publish(self, publication: Publication, on_sent: Callable[[int], None]) -> None:
         self._has_sent = True
-        for upload in news.uploads:
+        for upload in publication.uploads:
             self._put(upload, sent := SentBytes([upload], on_sent))
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(f"{self.url_of(upload.name)} is not what was just sent there. Check the store.")
             sent.finish()
-        self._put_manifest(news.manifest, news.before)
+        self._put_manifest(publication.manifest, publication.before)

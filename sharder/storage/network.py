@@ -74,11 +74,11 @@ class ConnectionTuner:
 
 
 class RequestQueue:
-    """Makes requests in the order in which they are asked for, as many at a time as the climb allows."""
+    """Makes requests in the order in which they are asked for, as many at a time as the tuner allows."""
 
     def __init__(self, most_connections: int) -> None:
         self.bytes_received = 0  # the requests add to this
-        self._climb = ConnectionTuner(most_connections)
+        self._tuner = ConnectionTuner(most_connections)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._num_running = 0
@@ -88,7 +88,7 @@ class RequestQueue:
 
     @property
     def connections(self) -> int:
-        return self._climb.connections
+        return self._tuner.connections
 
     def start(self, request: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
@@ -123,7 +123,7 @@ class RequestQueue:
         """Pass on a measurement, once it spans a whole request with its wait for the first byte."""
         now, before = self._counted_to[0], self.connections
         if began >= self._changed_at and self._full_seconds >= max(0.9 * (now - began), _SHORTEST_MEASURE_SECONDS):
-            self._climb.note(self._full_bytes, self._full_seconds)
+            self._tuner.note(self._full_bytes, self._full_seconds)
             self._full_seconds, self._full_bytes = 0.0, 0
             if self.connections != before:
                 self._changed_at = now
@@ -173,11 +173,11 @@ class NetworkStorage(Storage):
 
     is_remote = True
 
-    def __init__(self, url: str, fetching: DownloadOptions, retry: RetryPolicy) -> None:
+    def __init__(self, url: str, download_options: DownloadOptions, retry: RetryPolicy) -> None:
         self.url = url
         self.retry = retry
-        self._fetching = fetching
-        self._link = RequestQueue(fetching.most_connections)
+        self._download_options = download_options
+        self._request_queue = RequestQueue(download_options.most_connections)
         self._buffers = _Buffers()
 
     @abstractmethod
@@ -185,13 +185,13 @@ class NetworkStorage(Storage):
         """Yield those bytes from one request. After a TransientError, the rest is requested again."""
 
     def _more_arguments(self) -> tuple[Hashable, ...]:
-        """Return what the constructor needs after `url` and `fetching` to open the same storage again."""
+        """Return what the constructor needs after `url` and `download_options` to open the same storage again."""
         return ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A storage is sent once the network is known to work, so the copy waits even for its first answer.
-        fetching = replace(self._fetching, waits_for_network=True)
-        return _open_copy, (type(self), self.url, fetching, *self._more_arguments())
+        download_options = replace(self._download_options, waits_for_network=True)
+        return _open_copy, (type(self), self.url, download_options, *self._more_arguments())
 
     def close(self) -> None:
         self.retry.cancel()
@@ -201,13 +201,13 @@ class NetworkStorage(Storage):
         return False
 
     def bytes_received(self) -> int:
-        return self._link.bytes_received
+        return self._request_queue.bytes_received
 
     def ranges_ahead(self, range_bytes: int) -> int:
         """Return a few more than there are connections, so that no connection waits for the reader."""
         if self._sends_whole_files:
             return 1
-        usual = self._link.connections * 9 // 8 + 2
+        usual = self._request_queue.connections * 9 // 8 + 2
         return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
 
     def download(self, file: RemoteFile, wanted: range) -> memoryview:
@@ -216,8 +216,9 @@ class NetworkStorage(Storage):
         num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
         step = divide_up(len(wanted), num_parts)
         parts = [slice(start, start + step) for start in range(0, len(wanted), step)]
-        for fetching in [self._link.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]:
-            threads.result(fetching)
+        requests = [self._request_queue.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]
+        for request in requests:
+            threads.result(request)
         return data
 
     def _fill(self, data: memoryview, file: RemoteFile, wanted: range) -> None:

@@ -136,7 +136,7 @@ def outcome(top, glob="", **options):
     try:
         origin = locate(Names([f"{top}/{glob}" if glob else top]), parse_selection(options), reading, None)
         origin = origin.pin(None, reading)
-        origin.refuse_problems(reading)
+        origin.run_input_checks(reading)
     except SharderError as error:
         said = str(error).replace("\\", "/").replace(top, "TOP")
         if re.match("No file or folder matches|There are no files at", said):

@@ -21,7 +21,7 @@ _NARROW_FLOATS: dict[pa.DataType, NarrowFloat] = {pa.float16(): np.float16, pa.f
 
 
 @dataclass(frozen=True)
-class Needed:
+class NeededColumns:
     """The columns that are read from a table."""
 
     text: TextColumn | None  # None where whole rows are read
@@ -52,7 +52,7 @@ class Needed:
         return list(array.to_pylist())
 
 
-def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> Needed:
+def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> NeededColumns:
     """Choose the columns to read. `sizes` has the bytes of each column in the file's first rows, by its name."""
     types = dict(_nested_types(schema, ()))
     found = [
@@ -78,7 +78,7 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mappin
                 f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
                 f"Name a single value, as in {column.name}.KEY."
             )
-    return Needed(choice, kept, tested, reading.numbers_as_printed)
+    return NeededColumns(choice, kept, tested, reading.numbers_as_printed)
 
 
 def _refuse_clashing_names(name: str, kept: Sequence[Column], found: Sequence[Column]) -> None:
@@ -187,7 +187,7 @@ class ArrowFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._reader = Reader(file)
-        self.ahead = self._reader.ahead
+        self.prefetcher = self._reader.prefetcher
         self._batch_rows = self._batch_bytes = range(0)  # of the batch that is being read
         try:
             schema, batches = self._open()

@@ -34,7 +34,7 @@ from sharder.terminal import get_logger
 
 log = get_logger(__name__)
 
-HEAD_ROWS = 40  # the header is among the first half of these, and is held against the rest
+HEAD_ROWS = 40  # the header is among the first half of these, and is compared with the rest
 UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
 QUOTES_ADVICE = "if quotes are text, add --no-quotes"
 # The first line of a cell that may have more lines. Nothing shows which of the following lines belong to the cell.
@@ -287,7 +287,7 @@ class DelimitedFile:
 
     def __init__(self, file: File, reading: Reading, is_tsv: bool) -> None:
         self._stream = TextStream(file, reading)
-        self.ahead = self._stream.ahead
+        self.prefetcher = self._stream.prefetcher
         self._table: Table | None = None
         self.column: TextColumn | None = None
         self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line

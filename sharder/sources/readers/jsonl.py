@@ -144,7 +144,7 @@ class JsonFile:
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._stream = TextStream(file, reading)
-        self.ahead = self._stream.ahead
+        self.prefetcher = self._stream.prefetcher
         start = self._stream.peek(4096)
         is_array = bool(_ARRAY.match(start))
         has_values = is_array or bool(_OBJECT_OVER_LINES.match(start))
@@ -160,7 +160,7 @@ class JsonFile:
 
     @property
     def line_decoder(self) -> Decoder | None:
-        """None unless any stretch of the stored bytes can be read as lines."""
+        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
         return self._decoder if self._has_lines and self._stream.is_stored_as_read else None
 
     def _first_lines(self) -> list[object]:

@@ -51,7 +51,7 @@ from sharder.sources.readers.parquet_pages import (
 from sharder.storage.files import MOST_SKIPPED_BYTES, File, Prefetcher, Reader
 
 _USUAL_HEADER_BYTES = 1024
-_ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take room too
+_ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take memory too
 
 _MAX_PAGE_BYTES = 1_000_000_000  # a thousand books in one page, as `datasets` writes them, have half of that
 _MAX_HIGHLY_PACKED_PAGE_BYTES = 256_000_000
@@ -124,7 +124,7 @@ def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[t
         if header is None or (num_bytes := header.num_bytes + header.stored_bytes) > min(len(span), most_bytes):
             return
         parts: tuple[bytes, ...] = ()
-        if reader.ahead:
+        if reader.prefetcher:
             parts = (head[:num_bytes], reader.read(max(0, num_bytes - len(head))))
         else:
             reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
@@ -237,8 +237,8 @@ class ParquetFile:
         return not all(map(fits_one_worker, self.groups))
 
     @property
-    def ahead(self) -> Prefetcher[range] | None:
-        return self._download.ahead if self._download else None
+    def prefetcher(self) -> Prefetcher[range] | None:
+        return self._download.prefetcher if self._download else None
 
     @cached_property
     def _download(self) -> Reader | None:
@@ -316,7 +316,7 @@ class ParquetFile:
             yield from self.streamed(group, max(row, first_row), download=self._download)
 
     def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk | None:
-        """None if its rows repeat, and may come to far more than its pages. The tuned path takes no such rows."""
+        """None if its rows repeat, and may come to far more than its pages. The fast path takes no such rows."""
         part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
         decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
         if not (run.parts or run.may_repeat):
@@ -343,7 +343,7 @@ class ParquetFile:
         return GroupDecoder(self._file.name, self._needed, footer, self._main, of_each_group)
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
-        """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
+        """Whether those are fetched too, so that a pass over the file can be checked against its SHA-256."""
         return bool(self._file.sha256) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharder.format.recipe import Reading
-from sharder.sources.readers.arrow import Needed, needed_columns
+from sharder.sources.readers.arrow import NeededColumns, needed_columns
 from sharder.storage.files import Reader
 
 # Arrow's names, in the order of Parquet's numbers. It has none for Hadoop's LZ4.
@@ -39,7 +39,7 @@ _PAGE_HEADER_BYTES = 30
 class Leaves:
     """Those of the needed columns, by their numbers in the file."""
 
-    needed: Needed
+    needed: NeededColumns
     by_column: list[list[int]]  # in the order of `needed.columns`
     main_at: int  # the place there of the text's column. Of whole rows, the largest stands for it
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sharder.sources.chunks import Chunk, Decoder, Row
-from sharder.sources.readers.arrow import BATCH_ROWS, Needed, array_of, is_utf8, unreadable
+from sharder.sources.readers.arrow import BATCH_ROWS, NeededColumns, array_of, is_utf8, unreadable
 from sharder.sources.readers.columns import Column
 from sharder.tokenizer.joined import MARKER, MARKER_BYTES, Joined
 
@@ -253,10 +253,10 @@ def _looked_up(dictionary: Joined, indices: NDArray[np.int64], most_bytes: int) 
 class GroupDecoder(Decoder):
     """Decodes a run of row groups, or some pages of one."""
 
-    needed: Needed
+    needed: NeededColumns
     footer: bytes  # of their own
     main: Column  # the text's, or of whole rows the largest
-    plain: tuple[PlainColumn, ...]  # that column of each group, if it may take the tuned path
+    plain: tuple[PlainColumn, ...]  # that column of each group, if it may take the fast path
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         pages = texts_of(data, self.plain) if self.plain else None

@@ -174,7 +174,7 @@ class _Streams:
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of a stream that begins where a record does."""
+    """A part of a stream that begins at the start of a record."""
 
     data: bytes
     offset: int
@@ -248,7 +248,7 @@ class TextStream:
         self._file = file
         self._reading = reading
         self._stored = Reader(file)
-        self.ahead = self._stored.ahead
+        self.prefetcher = self._stored.prefetcher
         self._unpacked = Unpacked(file, self._stored)
         self._offset = 0  # of the buffer's first byte
         self._buffer = b""

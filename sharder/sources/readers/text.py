@@ -18,7 +18,7 @@ FindCut = Callable[[bytes], int]
 
 
 def between_words(data: bytes) -> int:
-    """A FindCut for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
+    """A FindCut for when there is no tokenizer: before a late space or line, or failing that before any character."""
     middle = len(data) // 2
     if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
         return late
@@ -43,8 +43,8 @@ def _first_invalid(data: bytes) -> int | None:
     return None
 
 
-def _mended_or_bad(text: bytes) -> bytes | Bad | None:
-    """For text from a chunk that is not strictly UTF-8. Surrogates are mended, and any other flaw is Bad."""
+def _repaired_or_bad(text: bytes) -> bytes | Bad | None:
+    """Repair the surrogates in a text that is not strictly UTF-8. Return a Bad for any other flaw."""
     return as_text(text) if _first_invalid(text) is None else NOT_UTF8
 
 
@@ -55,12 +55,12 @@ class _EachLine(TextDecoder):
         valid = is_utf8(data)
         for number, line in zip(chunk.rows, data.splitlines(), strict=True):
             if line.strip():
-                yield number, line if valid else _mended_or_bad(line), ()
+                yield number, line if valid else _repaired_or_bad(line), ()
 
 
 @dataclass(frozen=True)
 class _Separated(TextDecoder):
-    """Decodes each stretch between separators as a row, for --separator. A blank one is no document."""
+    """Decodes the text between separators as a row, for --separator. A blank one is no document."""
 
     separator: bytes
 
@@ -83,7 +83,7 @@ class _Separated(TextDecoder):
         texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
         for number, text in zip(chunk.rows, texts, strict=False):
             if text.strip():
-                yield number, text if valid else _mended_or_bad(text), ()
+                yield number, text if valid else _repaired_or_bad(text), ()
 
 
 class _Whole(TextDecoder):
@@ -94,7 +94,7 @@ class _Whole(TextDecoder):
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         text = unix_lines(data)
-        yield 0, text if is_utf8(text) else _mended_or_bad(text), ()
+        yield 0, text if is_utf8(text) else _repaired_or_bad(text), ()
 
 
 class _Uncut(_Whole):
@@ -122,7 +122,7 @@ class _Parts(_Whole):
         end = len(data) if window.is_last else self.cutter(data)
         if not self.skippable and not is_utf8(data[:end]):
             invalid_at = _first_invalid(data[:end])
-            if invalid_at is not None:  # or else it only has surrogates, which as_text mends
+            if invalid_at is not None:  # or else it only has surrogates, which as_text repairs
                 raise FlawError(invalid_at, NOT_UTF8.reason)
         return Cut(end, 0)
 
@@ -139,11 +139,11 @@ class TextFile:
         self._reading = reading
         self._cutter = cutter
         self._stream = TextStream(file, reading)
-        self.ahead = self._stream.ahead
+        self.prefetcher = self._stream.prefetcher
 
     @property
     def line_decoder(self) -> Decoder | None:
-        """None unless any stretch of the stored bytes can be read as lines."""
+        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
         return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:

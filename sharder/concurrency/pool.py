@@ -316,7 +316,7 @@ class ProcessPool(Pool):
 
 
 @dataclass(frozen=True)
-class Failure:
+class TaskFailure:
     """A call has raised an exception. Only sharder's own are sure to survive pickling, so others travel as text."""
 
     summary: str
@@ -350,7 +350,7 @@ class _Worker:
     def run(self, function: Callable[[Item], Value], task: Task[Item, Value]) -> Value:
         for attempt in range(1, ATTEMPTS + 1):
             answer = self._call(function, task.item)
-            if not isinstance(answer, Failure):
+            if not isinstance(answer, TaskFailure):
                 return cast(Value, answer)
             reason, cause = answer.summary, WorkerTracebackError(answer.traceback)
             if not answer.is_crash:
@@ -377,7 +377,7 @@ class _Worker:
             return answer
         except PeerGoneError:
             reason = "it was stuck" if self._seconds_on_task > STUCK_SECONDS else self.child.cause_of_death()
-            return Failure(reason, "", None, is_crash=True)
+            return TaskFailure(reason, "", None, is_crash=True)
         finally:
             self._seconds_on_task = None
 
@@ -421,7 +421,7 @@ def result_or_failure(function: Callable[[object], object], item: object) -> obj
     try:
         return function(item)
     except BaseException as error:  # a panic in Rust is no Exception
-        return Failure(
+        return TaskFailure(
             summary=f"{type(error).__name__}: {error}",
             traceback=traceback.format_exc(),
             expected=error if isinstance(error, SharderError) else None,

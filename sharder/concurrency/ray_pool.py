@@ -19,7 +19,7 @@ from typing import Any, cast
 
 from sharder import __version__
 from sharder.concurrency import threads
-from sharder.concurrency.pool import ATTEMPTS, Failure, Item, Pool, Task, Value, result_or_failure
+from sharder.concurrency.pool import ATTEMPTS, Item, Pool, Task, TaskFailure, Value, result_or_failure
 from sharder.errors import SharderError, missing_extra
 
 _NEWEST_RAY = "ray~=2.61.0"  # the cap in pyproject.toml; see on_loopback
@@ -98,7 +98,7 @@ def _result_of(task: Task[Item, Value], done: Future[bytes]) -> Value:
         raise SharderError(
             f"Ray failed on {task.name} ({type(error).__name__}). Check `ray status`, then run the same command again."
         ) from error
-    if isinstance(result, Failure):
+    if isinstance(result, TaskFailure):
         result.raise_for(task)
     return cast(Value, result)
 
@@ -106,7 +106,7 @@ def _result_of(task: Task[Item, Value], done: Future[bytes]) -> Value:
 def _run_on_node(function_reference: list[Any], item: object) -> bytes:
     """Run one task. Its result is pickled here, so that the caller's copy keeps no room in the object store."""
     result = result_or_failure(_get_once(function_reference[0]), item)
-    if isinstance(result, Failure) and result.is_crash:
+    if isinstance(result, TaskFailure) and result.is_crash:
         print(result.traceback, file=sys.stderr, flush=True)
         os._exit(1)  # so that Ray runs the task again in a fresh process
     return pickle.dumps(result, protocol=5)

@@ -118,20 +118,20 @@ def hand_over(items: Iterable[T], consume: Callable[[Iterator[T]], R], depth: in
     Returns once the last item is handed over. If either side fails before that, both stop and the error is raised.
     """
     waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()  # each item in a tuple, and None for the end
-    room = threading.Semaphore(depth)
+    free_places = threading.Semaphore(depth)
     cancelled = threading.Event()
 
     def handed_over() -> Iterator[T]:
         while (entry := waiting.get()) is not None and not cancelled.is_set():
             yield entry[0]
-            room.release()
+            free_places.release()
         if cancelled.is_set():
             raise CancelledError
 
     consumer = start(consume, handed_over())
     try:
         for item in items:
-            while not consumer.done() and not room.acquire(timeout=_TICK_SECONDS):
+            while not consumer.done() and not free_places.acquire(timeout=_TICK_SECONDS):
                 pass
             if consumer.done():
                 consumer.result()

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sharder import units
 from sharder.errors import SharderError, UsageError
 from sharder.folder import files, hashed
 from sharder.folder.files import Stamp
@@ -18,15 +17,15 @@ from sharder.folder.state import MANIFEST, FolderState
 from sharder.format import layout, records
 from sharder.format.layout import ShardPlan
 from sharder.format.manifest import PRIVATE_FOLDER, Manifest
-from sharder.units import divide_up, size, size_at_least
+from sharder.units import divide_up, size, size_at_least, some
 
 SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
-_RECORD_BYTES = 560  # a shard's line in the manifest, with room for its slots in the record of hashed files
+_RECORD_BYTES = 560  # a shard's line in the manifest, and its slots in the record of hashed files
 _ROUNDS_BYTES = 1700  # more, in a shuffled folder: its two cursors can name 32 streams each
-_MATCHES_BYTES = 3000  # those that are shown of a file of items
-_COUNT_BYTES = 30  # of its documents, in a shard's line
+_MATCHES_BYTES = 3000  # the matches that are shown for one file of benchmark examples
+_COUNT_BYTES = 30  # the count of that file's dropped documents, in a shard's line
 _DOCUMENTS_MARGIN = 1.25  # for a shard that has more documents than the average
 
 
@@ -124,7 +123,7 @@ def _manifest_bytes(manifest: Manifest, num_shards: int) -> int:
     return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + record_bytes * num_shards + of_example_files
 
 
-class NoRoomError(SharderError):
+class OverBudgetError(SharderError):
     """Nothing more can be evicted."""
 
 
@@ -140,12 +139,12 @@ def refuse_budget_under_readers(folder_state: FolderState, max_disk: int | None)
         )
     loaders = live_needs(folder)
     num_held = len({number for needs in loaders for number in needs.held})
-    group_size = max([units.divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
+    group_size = max([divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
     least = smallest_for(folder_state, group_size)
     if loaders and max_disk < least:
         raise SharderError(
-            f"The loaders that are reading {folder} need --max-disk {units.size_at_least(least)}. "
-            f"End them before lowering it to {units.size(max_disk)}."
+            f"The loaders that are reading {folder} need --max-disk {size_at_least(least)}. "
+            f"End them before lowering it to {size(max_disk)}."
         )
 
 
@@ -199,9 +198,8 @@ class DiskBudget:
         else:
             cost = shard_cost(self._manifest, shard_plan.capacity, num_documents)
             self._new_shard_cost = max(self._new_shard_cost, cost)
-        if (
-            layout.num_hashed_shards(self._manifest, shard_plan.number + 1) > shard_plan.number
-        ):  # a likely number always has room
+        if layout.num_hashed_shards(self._manifest, shard_plan.number + 1) > shard_plan.number:
+            # `_measure` already counts the hashes of a likely number of documents.
             cost += max(0, hashes_cost(self._manifest, num_documents) - hashes_cost(self._manifest))
         is_first_write = num_tokens == 0
         if is_first_write or self._used_bytes + cost > self.limit:
@@ -217,7 +215,7 @@ class DiskBudget:
                 chosen.append(number)
                 bytes_lacking -= self.cost(number)
             if not chosen:
-                raise self._no_room(num_bytes)
+                raise self._over_budget_error(num_bytes)
             self._confirm(chosen)
             for number in chosen:
                 self._delete_unless_held(number)
@@ -229,7 +227,7 @@ class DiskBudget:
             self._confirm(sorted(self.recorded_training_shards_on_disk()))
 
     def evict_lone_indexes(self) -> None:
-        """A run that is stopped while it records or evicts a shard can leave its index, which would take room for ever.
+        """A run that is stopped while it records or evicts a shard can leave its index, which would then stay for ever.
 
         Call this while no shard is being made, since a new one's index gets its name first.
         """
@@ -250,7 +248,7 @@ class DiskBudget:
             (self._folder / layout.index_name(number)).unlink(missing_ok=True)
 
     def _measure(self) -> int:
-        """The disk in use, and what must stay free besides a shard: room for a second manifest, and some slack."""
+        """The disk in use, and what must stay free besides a shard: space for a second manifest, and some slack."""
         total = SLACK_BYTES + on_disk((self._folder / MANIFEST).stat().st_size)
         total += hashed.BYTES_PER_SHARD * len(self._manifest.shards) + cost_of_all_hashes(self._manifest)
         for folder, subfolders, names in os.walk(self._folder):
@@ -293,16 +291,16 @@ class DiskBudget:
     def _held(self) -> set[int]:
         return {number for needs in live_needs(self._folder) for number in needs.held}
 
-    def _no_room(self, num_bytes: int) -> NoRoomError:
-        problem = f"{self._folder} cannot stay within {units.size(self.limit)}"
+    def _over_budget_error(self, num_bytes: int) -> OverBudgetError:
+        problem = f"{self._folder} cannot stay within {size(self.limit)}"
         paths = {number: self._folder / self._manifest.shards[number].file for number in self._altered}
         if altered := [path.name for number, path in paths.items() if files.stamp(path) == self._altered[number]]:
-            return NoRoomError(
-                f"{problem}, because sharder deletes no shard that has been altered: {units.some(altered, 3)}. "
+            return OverBudgetError(
+                f"{problem}, because sharder deletes no shard that has been altered: {some(altered, 3)}. "
                 f"{self._folder_state.remedy}"
             )
-        return NoRoomError(
-            f"{problem}: it needs {units.size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that "
+        return OverBudgetError(
+            f"{problem}: it needs {size_at_least(self._used_bytes + num_bytes)} now, and holds nothing that "
             f"sharder may delete. Run the {self._folder_state.command} command with a larger --max-disk, "
             "or move any files "
             "of yours out of it."

@@ -22,7 +22,6 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 from sharder import units
 from sharder.errors import SharderError
-from sharder.format import manifest
 from sharder.format.manifest import PRIVATE_FOLDER
 from sharder.format.recipe import TokenizerRecord
 
@@ -221,7 +220,7 @@ def keep_tokenizer_file(folder: Path, record: TokenizerRecord, data: bytes, over
     """A file with the same bytes that is there already serves as the copy."""
     if has_hash(folder / record.file, record.sha256):
         return
-    receipt = f"{manifest.PRIVATE_FOLDER}/{Path(record.file).name}.receipt"
+    receipt = f"{PRIVATE_FOLDER}/{Path(record.file).name}.receipt"
     has_receipt = (folder / receipt).exists() and (folder / receipt).read_bytes().startswith(_WRITTEN)
     is_ours = has_receipt or record.pattern is not None  # no user keeps a list of ranks there
     if not (over_damage and is_ours):

@@ -170,9 +170,8 @@ class _SharedHashing:
         have_claims_lapsed = time.monotonic() - self._last_progress > _CLAIMS_LAPSE_SECONDS
         for listed, stamp in list(self._pending.items()):
             is_own = claim(listed.slot) or have_claims_lapsed
-            if known(
-                self._folder_state.folder, {listed: stamp}
-            ):  # after the claim, since its holder may just have finished
+            # Look after claiming, because the process that had the claim may just have finished.
+            if known(self._folder_state.folder, {listed: stamp}):
                 self._settle(listed, stamp)
             elif is_own:
                 yield listed

@@ -1,4 +1,4 @@
-"""Allow one writer for each folder, and save the folder's state while that writer adds shards.
+"""Allow one writer for each folder, and tell other processes who that writer is and whether it is still running.
 
 The system releases the lock when its holder dies. The background builder of a disk budget holds the lock for as long as
 training lasts. So a command first takes a second lock, the *turn*. The builder exits when it sees that the turn is
@@ -151,7 +151,7 @@ def _try_to_lock(path: Path, seconds: float) -> BaseFileLock | None:
 
 @contextmanager
 def _announcing_holder(folder: Path, write_lock: WriteLock) -> Iterator[None]:
-    """Say who holds the folder, and keep showing that it runs."""
+    """Record which process has the write lock, and keep showing that it is running."""
 
     def show_life() -> None:
         if write_lock.is_on_same_folder():

@@ -32,6 +32,10 @@ from sharder.format import layout, manifest, records
 from sharder.paths import quoted
 from sharder.terminal import get_logger
 
+if sys.platform != "win32":
+    import fcntl
+    import resource
+
 log = get_logger(__name__)
 
 Presence = Literal["present", "evicted", "lost"]
@@ -177,11 +181,6 @@ def live_needs(folder: Path) -> list[Needs]:
             else:
                 found.append(records.load(Needs, json.loads(files.retry_while_in_use(path.read_bytes))))
     return sorted(found, key=lambda needs: needs.since_ns)
-
-
-if sys.platform != "win32":
-    import fcntl
-    import resource
 
 
 def open_file_allowance() -> int:

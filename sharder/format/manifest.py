@@ -26,9 +26,8 @@ from sharder.format.recipe import (
     TokenizerRecord,
 )
 
-PRIVATE_FOLDER = (
-    ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither
-)
+# build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither.
+PRIVATE_FOLDER = ".sharder"
 
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
@@ -139,7 +138,7 @@ class Manifest:
 
     @property
     def val_tokens(self) -> int:
-        """The room that validation has in the stream."""
+        """The number of tokens at the start of the stream that are set aside for validation."""
         if self.val_end is not None:
             return self.val_end
         return self.recipe.val_tokens if self.recipe else self.tokens_in("val")

@@ -17,7 +17,6 @@ from sharder.format.manifest import Manifest
 from sharder.format.recipe import ExampleFile, Selection, Source
 from sharder.options import changed_flags
 from sharder.terminal import printable
-from sharder.units import some
 
 _LOCAL_ROOT = "local files"
 _DISTRUST = "a spot check found wrong token ids. Build it again in a new folder, with SHARDER_ENGINE=reference."
@@ -170,7 +169,7 @@ class Comparison:
 
     def __str__(self) -> str:
         text = f"{self.identical} of {self.identical + len(self.different)} shards are identical to the published ones"
-        return f"{text}; these differ: {some(self.different)}." if self.different else f"{text}."
+        return f"{text}; these differ: {units.some(self.different)}." if self.different else f"{text}."
 
 
 def published_hashes() -> dict[str, str]:

@@ -65,9 +65,8 @@ class Source:
     revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
     selection: Selection = Selection()
     files: tuple[SourceFile, ...] = ()
-    names: tuple[
-        str, ...
-    ] = ()  # of files or addresses, as typed, so that a rerun is recognised when the files are gone
+    # The files or addresses as they were typed, so that a rerun is recognised when the files are gone.
+    names: tuple[str, ...] = ()
     is_detached: bool = False  # whether this record has come from another machine, and only says what the source was
     passed_over: PassedOver | None = field(default=None, compare=False)
 
@@ -154,7 +153,7 @@ class Reading:
         yield from changed_flags(**{name: (before.get(name), after.get(name)) for name in before | after})
 
     def for_recorded_rows(self) -> Self:
-        """Whatever was bad or doubtful among them was let through when their shard was made."""
+        """Return a reading that refuses nothing, for rows that were accepted when their shard was made."""
         return replace(self, on_error="skip", allow=ALLOW_WORDS)
 
 
@@ -164,7 +163,7 @@ class ExampleFile:
 
     name: str  # as it was typed
     source: Source
-    items: int
+    items: int  # the number of benchmark examples
     too_short: int  # of those, which match nothing
     with_common_text: int  # likewise, which have text that many share
 

@@ -43,8 +43,8 @@ _SECOND_PASS = (
     "end. To begin again on purpose, as after a look at the first batch, call loader.reset()."
 )
 
-_OWN_COLLATORS = "transformers.data.data_collator"
-_RECORD = "sharder"
+_TRANSFORMERS_COLLATORS = "transformers.data.data_collator"
+_TRAINER_STATE_KEY = "sharder"
 
 
 class Passes:
@@ -115,12 +115,12 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         """Prepare a pass under accelerate. Unlike `__iter__`, this runs on every rank, and never in a worker."""
         caller, trainer = find_caller(), find_trainer()
         if trainer:
-            check_inputs(trainer, self._format)
+            _check_trainer_inputs(trainer, self._format)
         if self._may_repeat(caller):
             return
         if trainer and trainer.train_dataset is self and self._format == "hf":
             self._passes.forget(self._mix)  # any earlier pass was a look at the data, or another run
-            go_on_with_run(trainer, self._mix)
+            _continue_trainer_run(trainer, self._mix)
         self._passes.are_shared_out = caller.num_sharing > 1
 
     def _may_repeat(self, caller: Caller) -> bool:
@@ -224,12 +224,12 @@ def _for_accelerate(own: Ranks, num_sharing: int) -> Ranks:
     return ONLY_RANK
 
 
-def check_inputs(trainer: Any, format: str) -> None:
+def _check_trainer_inputs(trainer: Any, format: str) -> None:
     """Raise unless attention will stay within documents. That needs `position_ids`, no mask and no cache."""
     collator = trainer.data_collator
-    classes = [each for each in type(collator).__mro__ if each.__module__ == _OWN_COLLATORS]
+    classes = [each for each in type(collator).__mro__ if each.__module__ == _TRANSFORMERS_COLLATORS]
     if format != "hf":
-        if classes or getattr(collator, "__module__", None) == _OWN_COLLATORS:
+        if classes or getattr(collator, "__module__", None) == _TRANSFORMERS_COLLATORS:
             raise UsageError('The Trainer takes rows, and not (x, y). Give it loader.as_dataset(format="hf").')
         return
     crossing = "Attention would cross from one document into the next"
@@ -245,7 +245,7 @@ def check_inputs(trainer: Any, format: str) -> None:
         )
 
 
-def go_on_with_run(trainer: Any, mix: Mix) -> None:
+def _continue_trainer_run(trainer: Any, mix: Mix) -> None:
     """Put the loader where the Trainer's next step gets the first rows that the run has not had.
 
     To resume, the Trainer skips as many steps as it has taken, but at today's rows per step, and of whatever data it
@@ -256,7 +256,7 @@ def go_on_with_run(trainer: Any, mix: Mix) -> None:
     if trainer.accelerator.split_batches:
         rows_per_step //= args.world_size
     num_skipped = 0 if args.ignore_data_skip else step * rows_per_step
-    record = trainer.state.stateful_callbacks.get(_RECORD)
+    record = trainer.state.stateful_callbacks.get(_TRAINER_STATE_KEY)
     if record and _restore_same_data(mix, states.from_dict(record["state"])):
         position = record["position"] + (step - record["step"]) * record["rows_per_step"]
         if num_skipped > position:
@@ -269,7 +269,7 @@ def go_on_with_run(trainer: Any, mix: Mix) -> None:
     else:
         position, start = mix.position + num_skipped, states.to_dict(mix.state())
     record = {"state": start, "step": step, "position": position, "rows_per_step": rows_per_step}
-    trainer.state.stateful_callbacks[_RECORD] = record
+    trainer.state.stateful_callbacks[_TRAINER_STATE_KEY] = record
 
 
 def _restore_same_data(mix: Mix, saved: states.State) -> bool:

@@ -1,4 +1,6 @@
-"""Which row is served at each position. Nothing here reads a file.
+"""Work out which row is served at each position. Nothing here reads a file.
+
+`Order` does that for one folder, and `Schedule` for a mix of folders.
 
 All of this is a released format (docs/format.md). Changing it changes what every saved seed means. It has four parts.
 

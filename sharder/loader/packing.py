@@ -52,11 +52,11 @@ def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -
     # What comes before the first delimiter is the end of an earlier document. It counts as left over.
     opening_full_rows, opening_size = divmod(int(edges[0]) - inputs.start, seq_len)
 
-    pool = _Pool(sizes.tolist(), seq_len)
-    chosen = [pool.take_row() for _ in range((int(sizes.sum()) + opening_size) // seq_len)]
+    unplaced = _UnplacedParts(sizes.tolist(), seq_len)
+    chosen = [unplaced.take_row() for _ in range((int(sizes.sum()) + opening_size) // seq_len)]
 
     heads = list(zip(starts.tolist(), sizes.tolist(), strict=True))
-    spare = deque(heads[number] for number in pool.remaining())
+    spare = deque(heads[number] for number in unplaced.remaining())
     if opening_size:
         spare.appendleft((inputs.start, opening_size))
     rests = lengths - sizes  # what the long documents have beside their parts
@@ -77,7 +77,7 @@ def _shuffled_documents(
     return edges[order], lengths[order]
 
 
-class _Pool:
+class _UnplacedParts:
     """The parts that have no row yet, by the numbers of their documents. Of equal ones it gives the lowest number."""
 
     def __init__(self, sizes: list[int], seq_len: int) -> None:
@@ -94,28 +94,28 @@ class _Pool:
 
     def take_row(self) -> list[int]:
         numbers = []
-        room = self._seq_len
-        while room and (size := self._best_size_for(room)):
+        space = self._seq_len
+        while space and (size := self._best_size_for(space)):
             numbers.append(self._take(size))
-            room -= size
+            space -= size
         return sorted(numbers)
 
     def remaining(self) -> list[int]:
         return sorted(chain.from_iterable(self._by_size.values()))
 
-    def _best_size_for(self, room: int) -> int | None:
+    def _best_size_for(self, space: int) -> int | None:
         """Return the size of the part to add to a row, or None if no part fits."""
-        largest_fitting = self._largest_up_to(room)
+        largest_fitting = self._largest_up_to(space)
         if largest_fitting is None:
             return None
         half_a_row = self._seq_len // 2
         are_all_small = self._present >> half_a_row == 0
-        if are_all_small and room > half_a_row:  # any will do, so chance decides
+        if are_all_small and space > half_a_row:  # any will do, so chance decides
             return self._size_of_lowest()
-        is_row_empty = room == self._seq_len
-        if is_row_empty or largest_fitting == room:
+        is_row_empty = space == self._seq_len
+        if is_row_empty or largest_fitting == space:
             return largest_fitting
-        return self._larger_of_a_pair(room) or largest_fitting
+        return self._larger_of_a_pair(space) or largest_fitting
 
     def _largest_up_to(self, most: int) -> int | None:
         sizes = self._present & ((2 << most) - 1)
@@ -126,13 +126,13 @@ class _Pool:
             self._lowest += 1
         return self._sizes[self._lowest]
 
-    def _larger_of_a_pair(self, room: int) -> int | None:
-        """Return the largest size that fills the room exactly together with one other part."""
-        pairs = self._present & (self._mirrored >> (self._seq_len - room))
+    def _larger_of_a_pair(self, space: int) -> int | None:
+        """Return the largest size that fills the space exactly together with one other part."""
+        pairs = self._present & (self._mirrored >> (self._seq_len - space))
         if not pairs:
             return None
         size = pairs.bit_length() - 1
-        if 2 * size == room and len(self._by_size[size]) == 1:  # it cannot pair with itself
+        if 2 * size == space and len(self._by_size[size]) == 1:  # it cannot pair with itself
             return None
         return size
 

@@ -74,12 +74,12 @@ def to_dict(state: State) -> dict[str, object]:
 
 def _reader_to_dict(state: State, number: int) -> dict[str, object]:
     reader = state.data[number]
-    shares = tuple(asdict(_WeightFrom(phase.position, phase.weights[number])) for phase in state.schedule.phases)
+    weights = tuple(asdict(_WeightFrom(phase.position, phase.weights[number])) for phase in state.schedule.phases)
     digest = f"{reader.digest} folders={len(state.data)}"
     if state.settings.pack:
         digest += f" packed={state.packing_delimiter}"
     return {
-        "weight": shares if len(shares) > 1 else shares[0]["weight"],
+        "weight": weights if len(weights) > 1 else weights[0]["weight"],
         "first": reader.first,
         "shards": reader.shards,
         "digest": digest,
@@ -99,7 +99,7 @@ def from_dict(content: object) -> State:
             raise ValueError("it has no valid version")
         for reader in saved.data:
             _check_counts(reader)
-        schedule = _schedule_of([_shares_in(reader.get("weight")) for reader in content["data"]])
+        schedule = _schedule_of([_weights_in(reader.get("weight")) for reader in content["data"]])
         marks = _DIGEST.fullmatch(saved.data[0].digest)
         if marks is None:
             raise ValueError("its digest is not one")
@@ -116,21 +116,21 @@ def from_dict(content: object) -> State:
     return State(saved.position, settings, schedule, data, delimiter)
 
 
-def _shares_in(weight: object) -> list[_WeightFrom]:
+def _weights_in(weight: object) -> list[_WeightFrom]:
     if isinstance(weight, list | tuple):
         return [records.load(_WeightFrom, each) for each in weight]
     return [records.load(_WeightFrom, {"position": 0, "weight": weight})]
 
 
-def _schedule_of(shares_by_folder: list[list[_WeightFrom]]) -> Schedule:
-    if not shares_by_folder or not shares_by_folder[0]:
+def _schedule_of(weights_by_folder: list[list[_WeightFrom]]) -> Schedule:
+    if not weights_by_folder or not weights_by_folder[0]:
         raise ValueError("it has no folder with a weight")
-    positions = [share.position for share in shares_by_folder[0]]
-    are_alike = all([share.position for share in shares] == positions for shares in shares_by_folder)
+    positions = [each.position for each in weights_by_folder[0]]
+    are_alike = all([each.position for each in weights] == positions for weights in weights_by_folder)
     if not are_alike or positions[0] != 0 or positions != sorted(positions):
         raise ValueError("its changes of weight do not fit together")
     phases = [
-        Phase(position, tuple(shares[number].weight for shares in shares_by_folder))
+        Phase(position, tuple(weights[number].weight for weights in weights_by_folder))
         for number, position in enumerate(positions)
     ]
     if not all(any(phase.weights) for phase in phases):

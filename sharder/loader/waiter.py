@@ -151,11 +151,11 @@ class ShardWaiter:
             # also be gone because the lease expired while the machine slept. Real damage fails at every attempt.
             for _ in range(_NUM_RETRIES):
                 try:
-                    self._write_lock(shards)
+                    self._hold_shards(shards)
                     return read()
                 except (EvictedError, DamagedError):
                     self._release()
-            self._write_lock(shards)
+            self._hold_shards(shards)
             return read()
 
     def expect(self, shards: range) -> None:
@@ -180,7 +180,7 @@ class ShardWaiter:
             finally:
                 self._last_used = time.monotonic()
 
-    def _write_lock(self, shards: range) -> None:
+    def _hold_shards(self, shards: range) -> None:
         """Write the lease, and only then look for the files. In that order, no shard is evicted under a reader."""
         if shards == self._held:
             return
@@ -365,9 +365,8 @@ class ShardWaiter:
         needed = set(map(self._number, shards))
         for needs in live_needs(folder_state.folder):
             needed.update(needs.held, needs.awaited, needs.ahead[: needs.group_size])
-        least = budget.smallest_for(
-            folder_state, group_size=units.divide_up(len(needed), 2)
-        )  # a budget holds two groups
+        group_size = units.divide_up(len(needed), 2)  # a budget holds two groups
+        least = budget.smallest_for(folder_state, group_size)
         if folder_state.max_disk and folder_state.max_disk < least:
             absent = next((at for at in shards if not self._files.path(at).exists()), shards[0])
             raise EvictedError(

@@ -13,7 +13,7 @@ from sharder.building.fill import Goal, Provider
 from sharder.building.recorder import Recorder
 from sharder.building.work import Present, ShardRun, Work
 from sharder.folder import lock
-from sharder.folder.budget import DiskBudget, NoRoomError
+from sharder.folder.budget import DiskBudget, OverBudgetError
 from sharder.folder.presence import Needs, live_needs
 from sharder.folder.state import FolderState
 
@@ -62,7 +62,7 @@ class ServeLoaders(Goal):
                 budget.make_room(budget.cost(first))  # before anything is fetched for the shard
                 # While the loaders go on in order, the next shard needs no fresh start.
                 provider.get(ShardRun(first, end, is_wanted=lambda number: wait_for_demand() == number), recorder)
-            except NoRoomError:
+            except OverBudgetError:
                 if demand.is_hopeless(live_needs(folder_state.folder)):
                     raise
                 time.sleep(_POLL_SECONDS)

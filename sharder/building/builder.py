@@ -22,7 +22,7 @@ from sharder.building.work import Present, ShardRun, Work, look_at, missing_shar
 from sharder.concurrency.pool import Pool, ProcessPool, default_workers
 from sharder.errors import SharderError
 from sharder.folder import budget, files
-from sharder.folder.budget import NoRoomError
+from sharder.folder.budget import OverBudgetError
 from sharder.folder.state import FolderState
 from sharder.format import layout, publishing
 from sharder.format.manifest import LastRun, Manifest
@@ -134,7 +134,7 @@ class Builder(Provider):
         if request.is_from_manifest:
             origin = origin.confirm(range(len(origin.source.files)))
         self._confirmed_files.update(range(len(origin.source.files)))
-        origin.refuse_problems(request.reading)
+        origin.run_input_checks(request.reading)
         self._start(origin, request.reading, begun)
         tokenizer = self._workers.tokenizer
         files.check_tokenizer_place(request.folder, tokenizer.record())
@@ -277,7 +277,7 @@ class Builder(Provider):
             self._make(shards, recorder)
         except SharderError as error:
             # Reading stops at a file that has a new time. If its hash shows that it was only touched, training goes on.
-            if not self._is_in_background or isinstance(error, NoRoomError):
+            if not self._is_in_background or isinstance(error, OverBudgetError):
                 raise
             recorder.write_lock.check()
             all_files = range(len(self._origin.source.files))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 from sharder.building.recorder import Recorder
 from sharder.building.work import Limits, Present, ShardRun, Work, in_runs, look_at, missing_shards, shards_to_push
 from sharder.folder import files
-from sharder.folder.budget import NoRoomError, refuse_budget_under_readers
+from sharder.folder.budget import OverBudgetError, refuse_budget_under_readers
 from sharder.folder.lock import WriteLock, locked
 from sharder.folder.state import FolderState
 from sharder.format import layout
@@ -226,7 +226,7 @@ class Repair(Goal):
         try:
             for shards in work.remake:
                 provider.get(shards, recorder)
-        except NoRoomError:
+        except OverBudgetError:
             # Damaged shards can fill a small budget. Those for training are then evicted, to come when they are needed.
             assert recorder.budget
             left = [number for number in self.numbers if number not in recorder.added]

@@ -224,8 +224,8 @@ class Download:
         self._start_at(stamp.size if sha256 and stamp and stamp.size <= entry.size else 0)
 
     @property
-    def ahead(self) -> Prefetcher[range] | None:
-        return self._reader.ahead
+    def prefetcher(self) -> Prefetcher[range] | None:
+        return self._reader.prefetcher
 
     def _start_at(self, start: int) -> None:
         self._start = start

@@ -16,7 +16,7 @@ import numpy as np
 from sharder import units
 from sharder.errors import SharderError
 from sharder.folder import files, hashed
-from sharder.folder.budget import DiskBudget, NoRoomError
+from sharder.folder.budget import DiskBudget, OverBudgetError
 from sharder.folder.lock import WriteLock
 from sharder.folder.state import FolderState
 from sharder.format import layout
@@ -81,7 +81,7 @@ class Recorder:
                 self.budget.set_priorities(spared=range(num_pushed, shard_plan.number), wanted=())
             try:
                 return self.budget.reserve(shard_plan, num_tokens, num_documents)
-            except NoRoomError:  # the shards that are on their way to the remote must stay, so wait for them
+            except OverBudgetError:  # the shards that are on their way to the remote must stay, so wait for them
                 if not self.pusher:
                     raise
                 self.save()

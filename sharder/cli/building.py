@@ -61,7 +61,7 @@ def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return run_request(preset_request(arguments.FINEWEB, size, options))
+    return _run_request(preset_request(arguments.FINEWEB, size, options))
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
@@ -74,7 +74,7 @@ def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
     """
     from sharder.building.request import preset_request
 
-    return run_request(preset_request(arguments.FINEWEB_EDU, size, options))
+    return _run_request(preset_request(arguments.FINEWEB_EDU, size, options))
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
@@ -90,7 +90,7 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     from sharder.building.request import build_request
     from sharder.sources.locate import Names
 
-    return run_request(build_request(Names(sources), options))
+    return _run_request(build_request(Names(sources), options))
 
 
 def resume(folder: Folder, options: ResumeOptions) -> Result:
@@ -104,7 +104,7 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
     from sharder.building.api import request_to_resume
     from sharder.folder.state import FolderState
 
-    return run_request(request_to_resume(FolderState.load(folder), options))
+    return _run_request(request_to_resume(FolderState.load(folder), options))
 
 
 def builder(folder: Folder) -> Result:
@@ -130,7 +130,7 @@ def builder(folder: Folder) -> Result:
     return Result("", {})
 
 
-def run_request(request: "Request | PullRequest") -> Result:
+def _run_request(request: "Request | PullRequest") -> Result:
     from sharder.building.api import carry_out
     from sharder.building.request import Request
     from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals, work_done
@@ -184,7 +184,7 @@ def pull(url: Address, options: PullOptions) -> Result:
     """
     from sharder.building.puller import pull_request
 
-    return run_request(pull_request(url, options))
+    return _run_request(pull_request(url, options))
 
 
 class TrainingOptions(SourceOptions):

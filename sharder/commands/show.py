@@ -200,7 +200,7 @@ class Viewer:
         manifest = self.stream.manifest
         if manifest.recipe is None or not manifest.recipe.source.can_be_read_again:
             raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
-        with open_whole_rows(manifest.recipe) as fetch:
+        with _open_whole_rows(manifest.recipe) as fetch:
             for shown in documents:
                 file, row = self._origins[shown.start]
                 near = self.stream.shards[self.stream.shard_at(shown.start)].cursor
@@ -218,7 +218,7 @@ def select(documents: list[Shown], viewers: Iterable[Viewer], text: str | None, 
 
 
 @contextmanager
-def open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
+def _open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
     """A function from a file, a row and a cursor before them to the row and the file's address."""
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.origins import origin_of

@@ -111,13 +111,13 @@ def stats(folders: Sequence[Path]) -> list[Stats]:
 def _stats_of(streams: list[Stream]) -> list[Stats]:
     if len(streams) > 1:
         _refuse_if_not_comparable(streams)
-    num_passes = num_passes_for(sum(shard.documents for stream in streams for shard in stream.shards_on_disk))
+    num_passes = _num_passes_for(sum(shard.documents for stream in streams for shard in stream.shards_on_disk))
     dtype = np.result_type(*(stream.dtype for stream in streams))
     folders = [_Folder(stream, dtype, num_passes) for stream in streams]
     for number in range(num_passes):
         for folder in folders:
             folder.scan(number, "reading" if num_passes == 1 else f"pass {number + 1} of {num_passes}")
-        DuplicateCounter.end_pass([folder.duplicates for folder in folders])
+        _DuplicateCounter.end_pass([folder.duplicates for folder in folders])
     return [folder.stats([other for other in folders if other is not folder]) for folder in folders]
 
 
@@ -137,7 +137,7 @@ class _Folder:
 
     def __init__(self, stream: Stream, dtype: np.dtype[np.unsignedinteger], num_passes: int) -> None:
         """The ids are hashed as `dtype`, so that equal documents are equal in every folder."""
-        self.duplicates = DuplicateCounter(num_passes)
+        self.duplicates = _DuplicateCounter(num_passes)
         self._stream = stream
         self._dtype = dtype
         ends = {"val": stream.manifest.tokens_in("val"), "train": stream.num_tokens}
@@ -320,11 +320,11 @@ def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], lengths: NDArra
     return splitmix(np.einsum("ij,j->i", rows, _WEIGHTS[:width]) + _WEIGHTS[::-1].take(lengths))
 
 
-def num_passes_for(num_documents: int) -> int:
+def _num_passes_for(num_documents: int) -> int:
     return max(1, divide_up(num_documents, _MOST_HASHES))
 
 
-class DuplicateCounter:
+class _DuplicateCounter:
     """Of one folder. Give it every document's hash, `num_passes` times over, and end each pass with `end_pass`.
 
     A pass keeps only the hashes with one remainder, so equal ones are always kept in the same pass.
@@ -333,7 +333,7 @@ class DuplicateCounter:
     def __init__(self, num_passes: int) -> None:
         self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
         # The numbers of validation documents, by the folder whose training has them too.
-        self.val_in_train: dict[DuplicateCounter, list[int]] = defaultdict(list)
+        self.val_in_train: dict[_DuplicateCounter, list[int]] = defaultdict(list)
         self.num_shared_texts = 0  # distinct ones that both its splits have
         self._num_passes = num_passes
         self._remainder = 0
@@ -351,7 +351,7 @@ class DuplicateCounter:
             self._val_numbers += (first_number + kept).astype(np.int64).tobytes()
 
     @staticmethod
-    def end_pass(folders: "Sequence[DuplicateCounter]") -> None:
+    def end_pass(folders: "Sequence[_DuplicateCounter]") -> None:
         for trained in folders:
             train = np.frombuffer(trained._hashes["train"], np.uint64)
             train.sort()

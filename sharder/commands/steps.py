@@ -130,7 +130,7 @@ def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_
     positions = _positions_of(step, tokens_per_step, seq_len)
     stream = open_stream(folder, split)
     folder = stream.folder
-    rows = [BatchRow(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
+    rows = [BatchRow(folder, [span]) for span in _instance_spans(stream, order_path, positions, seq_len)]
     return Step(rows, {folder: range(1)}, {folder: Viewer(stream)})
 
 
@@ -157,7 +157,7 @@ def _load_order(path: Path) -> NDArray[np.integer]:
     return order
 
 
-def instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: int) -> list[range]:
+def _instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: int) -> list[range]:
     """The tokens of the instances at those positions, once the order is known to be this data's."""
     order = _load_order(order_path)
     firsts = list(accumulate((shard.tokens // seq_len for shard in stream.shards), initial=0))

@@ -97,7 +97,7 @@ def train(source: object, options: SourceOptions, out: Path, wanted: TrainingReq
         open_for_text(source, options, reading, out, takes_code=True) as feed,
     ):
         sample = TrainingText(feed, steps, wanted.max_bytes, wanted.pattern, wanted.seed)
-        tokens = list(dict.fromkeys(learn_merges(sample, wanted.vocab_size - len(special), wanted.pattern)))
+        tokens = list(dict.fromkeys(_learn_merges(sample, wanted.vocab_size - len(special), wanted.pattern)))
         if len(tokens) + len(special) < wanted.vocab_size:
             raise SharderError(
                 f"The {units.size(sample.num_bytes)} of text is too small for {wanted.vocab_size:,} tokens: it gives "
@@ -278,7 +278,7 @@ class TrainingText:
         return kept
 
 
-def learn_merges(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
+def _learn_merges(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
     """The tokens in the order of their ranks."""
     with closing(Child(partial(training.serve_trainer, num_tokens, pattern, num_cpus()))) as child:
         try:

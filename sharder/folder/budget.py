@@ -19,7 +19,7 @@ from sharder.format.layout import ShardPlan
 from sharder.format.manifest import PRIVATE_FOLDER, Manifest
 from sharder.units import divide_up, size, size_at_least, some
 
-SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
+_SLACK_BYTES = 100_000  # folders, leases, the small records, and the manifest's growth during one shard
 _BLOCK_BYTES = 4096
 _MANIFEST_HEAD_BYTES = 2000  # without the recipe
 _RECORD_BYTES = 560  # a shard's line in the manifest, and its slots in the record of hashed files
@@ -45,7 +45,7 @@ def _likely_documents(manifest: Manifest, num_tokens: int) -> int:
     return int(_DOCUMENTS_MARGIN * num_tokens * (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1))
 
 
-def hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
+def _hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
     """The disk that the hashes of a shard's documents take under --dedup. Without their number, of a likely shard."""
     if not manifest.can_be_made_again or not layout.num_hashed_shards(manifest, 1):
         return 0
@@ -55,10 +55,10 @@ def hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
     return on_disk(layout.hash_file_size(num_documents))
 
 
-def cost_of_all_hashes(manifest: Manifest) -> int:
+def _cost_of_all_hashes(manifest: Manifest) -> int:
     """Of the recorded shards, evicted or not, and of a likely one that is being made."""
     recorded = manifest.shards[: layout.num_hashed_shards(manifest, len(manifest.shards))]
-    return hashes_cost(manifest) + sum(hashes_cost(manifest, shard.documents) for shard in recorded)
+    return _hashes_cost(manifest) + sum(_hashes_cost(manifest, shard.documents) for shard in recorded)
 
 
 def smallest_for(folder_state: FolderState, group_size: int) -> int:
@@ -106,8 +106,8 @@ def _smallest_budget(
     train_bytes = group_size * two_shards_bytes
     num_shards = _final_num_shards(manifest, max_shards)
     manifest_bytes = 2 * on_disk(_manifest_bytes(manifest, num_shards))  # there are two while it is saved
-    hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * hashes_cost(manifest)
-    return val_bytes + train_bytes + manifest_bytes + hashes_bytes + on_disk(tokenizer_bytes) + SLACK_BYTES
+    hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * _hashes_cost(manifest)
+    return val_bytes + train_bytes + manifest_bytes + hashes_bytes + on_disk(tokenizer_bytes) + _SLACK_BYTES
 
 
 def _final_num_shards(manifest: Manifest, max_shards: int | None) -> int:
@@ -200,7 +200,7 @@ class DiskBudget:
             self._new_shard_cost = max(self._new_shard_cost, cost)
         if layout.num_hashed_shards(self._manifest, shard_plan.number + 1) > shard_plan.number:
             # `_measure` already counts the hashes of a likely number of documents.
-            cost += max(0, hashes_cost(self._manifest, num_documents) - hashes_cost(self._manifest))
+            cost += max(0, _hashes_cost(self._manifest, num_documents) - _hashes_cost(self._manifest))
         is_first_write = num_tokens == 0
         if is_first_write or self._used_bytes + cost > self.limit:
             self.make_room(cost)
@@ -249,8 +249,8 @@ class DiskBudget:
 
     def _measure(self) -> int:
         """The disk in use, and what must stay free besides a shard: space for a second manifest, and some slack."""
-        total = SLACK_BYTES + on_disk((self._folder / MANIFEST).stat().st_size)
-        total += hashed.BYTES_PER_SHARD * len(self._manifest.shards) + cost_of_all_hashes(self._manifest)
+        total = _SLACK_BYTES + on_disk((self._folder / MANIFEST).stat().st_size)
+        total += hashed.BYTES_PER_SHARD * len(self._manifest.shards) + _cost_of_all_hashes(self._manifest)
         for folder, subfolders, names in os.walk(self._folder):
             subfolders[:] = [name for name in subfolders if name != PRIVATE_FOLDER]
             for name in names:

@@ -80,7 +80,7 @@ def finish(file: BinaryIO, header: bytes) -> None:
     sync(file)
 
 
-def sync_folder(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -113,16 +113,16 @@ def publish(temp_file: Path, path: Path) -> None:
     """Give a synced temporary file its name."""
     path.parent.mkdir(exist_ok=True)
     retry_while_in_use(lambda: temp_file.replace(path))
-    sync_folder(path.parent)
+    _sync_folder(path.parent)
 
 
 def write_whole(folder: Path, name: str, data: bytes) -> None:
-    with synced_temp_file(folder, data) as temp_file:
+    with _synced_temp_file(folder, data) as temp_file:
         publish(temp_file, folder / name)
 
 
 @contextmanager
-def synced_temp_file(folder: Path, data: bytes) -> Iterator[Path]:
+def _synced_temp_file(folder: Path, data: bytes) -> Iterator[Path]:
     """A temporary file of those bytes, which is removed unless it is published."""
     temp_file = temp_path(folder)
     try:

@@ -67,7 +67,7 @@ def absent(folder_state: FolderState) -> set[int]:
     }
 
 
-def may_be_evicted(folder_state: FolderState, number: int) -> bool:
+def _may_be_evicted(folder_state: FolderState, number: int) -> bool:
     return folder_state.max_disk is not None and folder_state.manifest.shards[number].split == "train"
 
 
@@ -75,7 +75,7 @@ def states(folder_state: FolderState) -> list[Presence]:
     """Return whether each shard is present, evicted or lost."""
     found: list[Presence] = ["present"] * len(folder_state.manifest.shards)
     for number in absent(folder_state):
-        found[number] = "evicted" if may_be_evicted(folder_state, number) else "lost"
+        found[number] = "evicted" if _may_be_evicted(folder_state, number) else "lost"
     return found
 
 
@@ -84,7 +84,7 @@ def absence(folder_state: FolderState, number: int, path: Path) -> SharderError:
     folder_state.refresh()
     shard = folder_state.manifest.shards[number]
     shard_path = folder_state.folder / shard.file
-    if may_be_evicted(folder_state, number) and (path == shard_path or not shard_path.exists()):
+    if _may_be_evicted(folder_state, number) and (path == shard_path or not shard_path.exists()):
         return EvictedError(
             f"{shard_path} was evicted to stay within --max-disk, and a Loader brings it back when it needs it. To "
             f"have every shard, run the {folder_state.command} command without --max-disk."

@@ -36,21 +36,21 @@ if TYPE_CHECKING:
 
 TokenArray = NDArray[np.unsignedinteger]
 
-NPY_SUFFIX = ".npy"
+_NPY_SUFFIX = ".npy"
 NPY_MAGIC = b"\x93NUMPY"
-NPY_HEADER_BYTES = 128
+_NPY_HEADER_BYTES = 128
 _NPY_PREFIX_BYTES = 10  # the magic, the version, and the length of the rest
 _parsing = threading.Lock()  # numpy uses Python's parser, which in 3.11 can fail when two threads are in it
 
-LLMC_SUFFIX = ".bin"
-LLMC_HEADER_BYTES = 1024
+_LLMC_SUFFIX = ".bin"
+_LLMC_HEADER_BYTES = 1024
 LLMC_MAX_TOKENS = 10**9  # its C loader cannot seek past 2 GiB
 _USUAL_BATCH_TOKENS = 8 * 64 * 1024  # GPUs, rows and context
-LLMC_VARIANTS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # GPT-2's and Llama 3's
+_LLMC_VARIANTS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # GPT-2's and Llama 3's
 
-SUFFIXES = {"npy": NPY_SUFFIX, "llmc": LLMC_SUFFIX}
+_SUFFIXES = {"npy": _NPY_SUFFIX, "llmc": _LLMC_SUFFIX}
 
-_HEADER_BYTES = {"npy": NPY_HEADER_BYTES, "llmc": LLMC_HEADER_BYTES, "raw": 0}
+_HEADER_BYTES = {"npy": _NPY_HEADER_BYTES, "llmc": _LLMC_HEADER_BYTES, "raw": 0}
 
 INDEX_DTYPE = np.dtype([("offset", "<u8"), ("file", "<u4"), ("row", "<u8")])
 INDEX_HEADER_BYTES = 192
@@ -58,21 +58,21 @@ BYTE_ROW = 1 << 62  # a row from here up is the byte offset of a line plus this,
 
 Hashes = NDArray[np.uint64]
 
-HASH_DTYPE = np.dtype("<u8")
+_HASH_DTYPE = np.dtype("<u8")
 NO_HASH = 0  # of a document over the limit, which is never taken for a duplicate
 
 if sys.platform != "win32":  # so that no forked child finds it held
     os.register_at_fork(before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release)
 
 
-def array_header(description: object, length: int, num_bytes: int) -> bytes:
+def _array_header(description: object, length: int, num_bytes: int) -> bytes:
     text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': ({length},), }}"
     rest = text.ljust(num_bytes - _NPY_PREFIX_BYTES - 1).encode() + b"\n"
     return NPY_MAGIC + b"\x01\x00" + len(rest).to_bytes(2, "little") + rest
 
 
 def npy_header(dtype: str, num_tokens: int) -> bytes:
-    return array_header(np.dtype(dtype).newbyteorder("<").str, num_tokens, NPY_HEADER_BYTES)
+    return _array_header(np.dtype(dtype).newbyteorder("<").str, num_tokens, _NPY_HEADER_BYTES)
 
 
 def read_npy_header(file: BinaryIO) -> tuple[str, int]:
@@ -93,15 +93,15 @@ def read_npy_header(file: BinaryIO) -> tuple[str, int]:
 
 
 def llmc_header(dtype: str, num_tokens: int) -> bytes:
-    return struct.pack("<3i", *LLMC_VARIANTS[dtype], num_tokens).ljust(LLMC_HEADER_BYTES, b"\0")
+    return struct.pack("<3i", *_LLMC_VARIANTS[dtype], num_tokens).ljust(_LLMC_HEADER_BYTES, b"\0")
 
 
-def read_llmc_header(file: BinaryIO) -> tuple[str, int]:
+def _read_llmc_header(file: BinaryIO) -> tuple[str, int]:
     """The dtype and token count. Leaves the file at the first token."""
-    data = file.read(LLMC_HEADER_BYTES)
-    for dtype, variant in LLMC_VARIANTS.items():
+    data = file.read(_LLMC_HEADER_BYTES)
+    for dtype, variant in _LLMC_VARIANTS.items():
         if data.startswith(struct.pack("<2i", *variant)):
-            if len(data) < LLMC_HEADER_BYTES:
+            if len(data) < _LLMC_HEADER_BYTES:
                 raise ValueError("its llm.c header is cut short")
             return dtype, int.from_bytes(data[8:12], "little")
     raise ValueError("it has no llm.c header")
@@ -125,7 +125,7 @@ def llmc_warnings(num_tokens: dict[str, int], dtype: str) -> list[str]:
 
 
 HEADERS = {"npy": npy_header, "llmc": llmc_header}
-HEADER_READERS = {"npy": read_npy_header, "llmc": read_llmc_header}
+HEADER_READERS = {"npy": read_npy_header, "llmc": _read_llmc_header}
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class ShardPlan:
 
 
 def shard_name(prefix: str, split: str, number: int, format: str) -> str:
-    return f"{prefix}_{split}_{number:06d}{SUFFIXES[format]}"
+    return f"{prefix}_{split}_{number:06d}{_SUFFIXES[format]}"
 
 
 def plan_shard(manifest: Manifest, number: int) -> ShardPlan:
@@ -154,9 +154,9 @@ def plan_shard(manifest: Manifest, number: int) -> ShardPlan:
     return ShardPlan(number, name, split, capacity, manifest.format, manifest.dtype)
 
 
-def number_of(manifest: Manifest, name: str) -> int | None:
+def _number_of(manifest: Manifest, name: str) -> int | None:
     """Of the shard that has, or would have, that file name."""
-    digits = name.removesuffix(SUFFIXES[manifest.format]).rpartition("_")[2]
+    digits = name.removesuffix(_SUFFIXES[manifest.format]).rpartition("_")[2]
     if digits.isdecimal() and plan_shard(manifest, int(digits)).file == name:
         return int(digits)
     return None
@@ -166,7 +166,7 @@ def numbers_on_disk(folder: Path, manifest: Manifest) -> set[int]:
     """Of the shards that have their names, recorded or not."""
     if manifest.recipe is None:
         return {number for number, shard in enumerate(manifest.shards) if (folder / shard.file).exists()}
-    found = (number_of(manifest, name) for name in entry_names(folder))
+    found = (_number_of(manifest, name) for name in entry_names(folder))
     return {number for number in found if number is not None}
 
 
@@ -253,13 +253,13 @@ def unlisted_files(names: Iterable[str], manifest: Manifest | None) -> list[str]
     if manifest is None:
         return sorted(found)
     if manifest.format != "npy":  # only build-nanogpt ignores endings
-        found = {name for name in found if name.endswith(LLMC_SUFFIX)}
+        found = {name for name in found if name.endswith(_LLMC_SUFFIX)}
     return sorted(found - {shard.file.split("/")[0] for shard in manifest.shards})
 
 
 def unlisted_shards(names: Iterable[str], manifest: Manifest | None) -> list[str]:
     """Those of the unlisted files that are named as shards are."""
-    return [name for name in unlisted_files(names, manifest) if name.endswith(tuple(SUFFIXES.values()))]
+    return [name for name in unlisted_files(names, manifest) if name.endswith(tuple(_SUFFIXES.values()))]
 
 
 def index_name(number: int) -> str:
@@ -267,7 +267,7 @@ def index_name(number: int) -> str:
 
 
 def index_header(num_documents: int) -> bytes:
-    return array_header(INDEX_DTYPE.descr, num_documents, INDEX_HEADER_BYTES)
+    return _array_header(INDEX_DTYPE.descr, num_documents, INDEX_HEADER_BYTES)
 
 
 def index_size(num_documents: int) -> int:
@@ -279,7 +279,7 @@ def hash_file_name(number: int) -> str:
 
 
 def hash_file_size(num_documents: int) -> int:
-    return (num_documents + 1) * HASH_DTYPE.itemsize
+    return (num_documents + 1) * _HASH_DTYPE.itemsize
 
 
 def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) -> Hashes:
@@ -288,7 +288,7 @@ def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) 
 
     bounds = [*starts.tolist(), len(ids)]
     documents = map(ids.data.__getitem__, map(slice, bounds, bounds[1:]))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, documents), HASH_DTYPE, len(starts))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, documents), _HASH_DTYPE, len(starts))
 
 
 def hash_file_checksum(of_hashes: "xxhash.xxh3_64", shard_sha256: str) -> bytes:
@@ -305,9 +305,9 @@ def read_hash_file(folder: Path, manifest: Manifest, number: int) -> Hashes | No
         data = memoryview((folder / hash_file_name(number)).read_bytes())
     except FileNotFoundError:
         return None
-    hashes, recorded = data[: -HASH_DTYPE.itemsize], data[-HASH_DTYPE.itemsize :]
+    hashes, recorded = data[: -_HASH_DTYPE.itemsize], data[-_HASH_DTYPE.itemsize :]
     return (
-        np.frombuffer(hashes, HASH_DTYPE)
+        np.frombuffer(hashes, _HASH_DTYPE)
         if hash_file_checksum(xxhash.xxh3_64(hashes), shard.sha256) == recorded
         else None
     )

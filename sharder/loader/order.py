@@ -219,7 +219,7 @@ class ShardGroups:
         return range(start, stop)
 
 
-def block_group_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
+def _block_group_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
     """Return the block group that serves this turn of the windows: its number, its turns and its blocks.
 
     Turns count from 0. A block's rows have the numbers of its windows. With no key, the blocks come in order.
@@ -334,7 +334,7 @@ class Order:
         key = f"{settings.seed} {group.epoch} {group.shards.start}" if settings.shuffle else None
         if not settings.pack:
             return ShuffleSpan(group.epoch, positions, group.shards, (windows,), key)
-        number, turns, blocks = block_group_at(position - positions.start, windows, settings.seq_len, key)
+        number, turns, blocks = _block_group_at(position - positions.start, windows, settings.seq_len, key)
         span_key = key and f"{key} hand {number}"  # the word is part of the released order
         return ShuffleSpan(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, span_key)
 

@@ -101,7 +101,7 @@ def saved_files(listing: Listing, folder: str, selection: Selection) -> list[str
     return [posixpath.join(folder, str(each.get("filename") if isinstance(each, dict) else each)) for each in entries]
 
 
-def choose_split(name: str, splits: list[str], selection: Selection) -> str:
+def _choose_split(name: str, splits: list[str], selection: Selection) -> str:
     """Return the split that is asked for, or the only one, or else train."""
     split = selection.split or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
@@ -113,7 +113,7 @@ def _choose_saved_split(name: str, splits: list[str], selection: Selection) -> s
     """Choose a split by its name, or else as `datasets` does on the Hub, where "valid" stands for "validation"."""
     wanted = selection.split or "train"
     alike = [split for split in splits if _SPLIT_WORDS.get(wanted, set()).intersection(re.split("[-._ 0-9]", split))]
-    return alike[0] if wanted not in splits and len(alike) == 1 else choose_split(name, splits, selection)
+    return alike[0] if wanted not in splits and len(alike) == 1 else _choose_split(name, splits, selection)
 
 
 def _read_list(listing: Listing, path: str, key: str) -> list[object]:
@@ -169,7 +169,7 @@ def files_by_patterns(data_set: DataSet, selection: Selection, reading: Reading)
         )
     folder = _inside(data_set, str(config.get("data_dir") or "."))
     splits = _patterns_by_split(data_set, folder, config)
-    patterns = splits[choose_split(data_set.name, list(splits), selection)] if splits else []
+    patterns = splits[_choose_split(data_set.name, list(splits), selection)] if splits else []
     return _matching_all(data_set, folder, patterns, each_must_match=False), config.get("sample_by") != "document"
 
 

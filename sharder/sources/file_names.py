@@ -42,7 +42,7 @@ _ABOUT_THE_DATA = re.compile(
 _TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # such a file describes the other files
 
-TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
+_TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
 
 _HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
 _LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
@@ -82,7 +82,7 @@ def is_code(name: str) -> bool:
     return bool(_CODE.fullmatch(_ending(unpacked_name(name))))
 
 
-def is_archive(name: str) -> bool:
+def _is_archive(name: str) -> bool:
     return bool(_ARCHIVE.fullmatch(name))
 
 
@@ -93,14 +93,14 @@ def file_type(name: str, given: GivenType | None = None) -> FileType | None:
 
 @lru_cache(1024)  # a source may have a million files, but few endings
 def _type_by_endings(name: str, given: GivenType | None) -> FileType | None:
-    if is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
+    if _is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
     if given == "known or code":
         found = "text" if is_code(name) else found
     elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
         found = given
-    return found if found in TEXT_FORMATS or not compression(name) else None
+    return found if found in _TEXT_FORMATS or not compression(name) else None
 
 
 def is_about_the_data(name: str) -> bool:
@@ -139,7 +139,7 @@ def advice_for_unread(names: Sequence[str]) -> str:
     )
     if any(_ending(name) in (".npy", ".bin") for name in names):
         return f"Files of tokens need no building: `sharder adopt` takes in their folder. {advice}"
-    if any(map(is_archive, names)):
+    if any(map(_is_archive, names)):
         return f"It does not look inside tar or zip archives: unpack them first. {advice}"
     return advice
 
@@ -164,7 +164,7 @@ def check_unused_flags(source: Source, reading: Reading) -> list[InputProblem]:
         ("--separator", reading.separator, types & {"text"}, "plain text files", False),
         ("--column", reading.column, types - {"text"}, "files that have columns", reading.column == ("text",)),
         ("--no-quotes", not reading.quotes, types & {"csv", "tsv"}, "CSV and TSV files", True),
-        ("--encoding", reading.encoding, types & set(TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
+        ("--encoding", reading.encoding, types & set(_TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
         ("--as", reading.file_type, types - {None}, "files", True),
     ):
         if is_given and not applies:
@@ -325,7 +325,7 @@ def _is_named_like_data(path: str) -> bool:
     if is_about_the_data(path) or _DERIVED_ENDING.fullmatch(name.suffix):
         return False
     has_data_ending = any(file_type(ending) or ending in _OTHER_DATA_ENDINGS for ending in name.suffixes)
-    is_packed = is_archive(path) or compression(path) is not None
+    is_packed = _is_archive(path) or compression(path) is not None
     return has_data_ending or is_packed or bool(_NAME_OF_A_PART.fullmatch(name.name))
 
 

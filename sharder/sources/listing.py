@@ -77,7 +77,7 @@ class DiskListing:
             return []
         return [
             posixpath.join(each, name)
-            for each in (folders_from(self, folder) if recursive else [folder])
+            for each in (_folders_from(self, folder) if recursive else [folder])
             for name, is_folder in self.children(each).items()
             if not is_folder
         ]
@@ -115,13 +115,13 @@ def _as_folder(folder: str) -> Path:
     return Path(posixpath.join(folder, ""))  # without the slash, C: would be the current folder of that drive
 
 
-def folders_from(listing: Listing, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+def _folders_from(listing: Listing, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Yield a folder and all below it that are not hidden. Links are followed, but not in a circle."""
     if (resolved := listing.resolve(folder)) not in above:
         yield folder
         for name, is_folder in listing.children(folder).items():
             if is_folder and not name.startswith("."):
-                yield from folders_from(listing, posixpath.join(folder, name), above | {resolved})
+                yield from _folders_from(listing, posixpath.join(folder, name), above | {resolved})
 
 
 def split_on_disk(name: str) -> tuple[str, tuple[str, ...]]:
@@ -142,7 +142,7 @@ def glob_matches(listing: Listing, base: str, parts: Sequence[str]) -> list[str]
     if not listing.is_folder(base):
         return []
     if parts[0] == "**":
-        found = list(folders_from(listing, base))
+        found = list(_folders_from(listing, base))
     else:
         found = [posixpath.join(base, name) for name in _matching_names(listing, base, parts[0])]
     return [path for each in found for path in glob_matches(listing, each, parts[1:])]

@@ -286,7 +286,7 @@ class RemoteOrigin(_DownloadedOrigin):
     all_splits: bool = False  # whether to take all the files of a data set, whatever its card says
 
     def _list_files(self, reading: Reading) -> PinnedSource:
-        return list_addresses(self.source, reading, self.all_splits)
+        return _list_addresses(self.source, reading, self.all_splits)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):
@@ -295,7 +295,7 @@ class RemoteOrigin(_DownloadedOrigin):
             yield from self._changed_selection(recorded)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        return sorted(set(addresses_if_quick(self.source, reading)) - _full_paths(self.source))
+        return sorted(set(_addresses_if_quick(self.source, reading)) - _full_paths(self.source))
 
 
 @dataclass(frozen=True)
@@ -381,7 +381,7 @@ class RemoteListing:
         return f"{self._url}/{path}" if path else self._url
 
 
-class HubListing(RemoteListing):
+class _HubListing(RemoteListing):
     """A repository on the Hub. Requests are limited there, so only the folders that a pattern needs are listed."""
 
     pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
@@ -402,7 +402,7 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
 
     selection = wanted.selection
     with closing(open_source_storage(wanted, DownloadOptions())) as storage:
-        listing, commit = HubListing(wanted.root, storage), str(storage.commit)
+        listing, commit = _HubListing(wanted.root, storage), str(storage.commit)
         arguments = [Argument(wanted.root, "", is_repository=True)]
         if is_preset:  # its files are known, which saves importing `datasets`
             listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
@@ -414,7 +414,7 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
     return selected.pin(replace(wanted, revision=commit, files=files), root="")
 
 
-def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
+def _list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
     """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
     host = _host_of(wanted)
     with closing(open_storage(host, DownloadOptions())) as storage:
@@ -427,7 +427,7 @@ def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> Pinned
     return selected.pin(replace(wanted, root=root, files=files), folder)
 
 
-def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
+def _addresses_if_quick(source: Source, reading: Reading) -> list[str]:
     """Return the addresses of the files that a source would have now, or none if its bucket is slow or fails.
 
     This is for a run that may not need its source at all.

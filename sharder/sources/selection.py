@@ -51,7 +51,7 @@ _OUTPUT_NAME = re.compile("|".join(pattern.pattern for pattern in _OUTPUT_FILES)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 # Spark's unfinished attempts, and the logs of tables. No file in these folders is data.
-BOOKKEEPING_FOLDERS = frozenset({"_temporary", "_delta_log", "_change_data", "_spark_metadata"})
+_BOOKKEEPING_FOLDERS = frozenset({"_temporary", "_delta_log", "_change_data", "_spark_metadata"})
 # A folder that has one of these is a table.
 LOG_FOLDERS = ("_delta_log", "_spark_metadata", ".hoodie")
 _DELTA_COMMIT = re.compile(r"[0-9]{20}\.json")
@@ -408,7 +408,7 @@ def _relative(path: str, base: str) -> str:
 
 
 def _is_bookkeeping(path: str, base: str) -> bool:
-    return not BOOKKEEPING_FOLDERS.isdisjoint(path.removeprefix(base).split("/"))
+    return not _BOOKKEEPING_FOLDERS.isdisjoint(path.removeprefix(base).split("/"))
 
 
 def _resolve_file(listing: Listing, path: str) -> str:

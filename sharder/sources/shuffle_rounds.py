@@ -43,14 +43,14 @@ _FEW_STREAMS = 16
 
 
 @dataclass(frozen=True)
-class WholePiece:
+class _WholePiece:
     """Documents that all go into one round."""
 
     text_bytes: int  # about
     read: Callable[[], list[Chunk]]
 
 
-class FileStream:
+class _FileStream:
     """A file, or huge row groups, that can only be read from the start. It gives a part to each round until it ends."""
 
     def __init__(self, place: StreamPlace, text_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
@@ -75,7 +75,7 @@ class FileStream:
             self.place = self.place._replace(row=self._next.rows.start, byte_offset=self._next.byte_offset)
 
 
-def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
+def _begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
     """A function that gives the work's result. If the work is a download, it begins now."""
     if feed.is_remote:
         return partial(threads.result, threads.start(work))
@@ -83,10 +83,10 @@ def begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
 
 
 def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
-    return begin_if_remote(feed, partial(feed.open, file, MOST_STREAMS))
+    return _begin_if_remote(feed, partial(feed.open, file, MOST_STREAMS))
 
 
-class PieceOpener:
+class _PieceOpener:
     """Opens the files of one source, and keeps those of the latest slices open."""
 
     def __init__(self, feed: FileFeed) -> None:
@@ -115,21 +115,21 @@ class PieceOpener:
             return size * _USUAL_PARQUET_PACKING
         return size * _USUAL_PACKING if self.is_compressed(file) else size
 
-    def prepare(self, taken: Slice) -> Callable[[], WholePiece | FileStream | None]:
+    def prepare(self, taken: Slice) -> Callable[[], _WholePiece | _FileStream | None]:
         """Call this some time before the result is needed, so that a footer can be on its way."""
         if not self.can_be_sliced(taken.file):
             return partial(self._piece_of_file, taken.file)
         get_opened = self._begin_opening(taken.file)
         return lambda: self._piece_of_slice(get_opened(), taken)
 
-    def _piece_of_file(self, file: int) -> WholePiece | FileStream:
+    def _piece_of_file(self, file: int) -> _WholePiece | _FileStream:
         if self.is_one_document(file):
-            return WholePiece(self.likely_text_bytes(file), partial(self._read_document, file))
+            return _WholePiece(self.likely_text_bytes(file), partial(self._read_document, file))
         if self._files[file].size <= shuffle_order.SLICE_BYTES and not self.is_compressed(file):
-            return WholePiece(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
+            return _WholePiece(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
         return self.open_stream(StreamPlace(file))
 
-    def _piece_of_slice(self, opened: Opened, taken: Slice) -> WholePiece | FileStream | None:
+    def _piece_of_slice(self, opened: Opened, taken: Slice) -> _WholePiece | _FileStream | None:
         file = taken.file
         if isinstance(opened, ParquetFile):
             bundle = self._bundle_for(taken, opened)
@@ -138,11 +138,13 @@ class PieceOpener:
             text_bytes = sum(group.most_text_bytes for group in bundle)
             if text_bytes > MOST_BUNDLE_BYTES:
                 return self._stream_of_bundle(opened, bundle, StreamPlace(file, bundle[0].rows.start))
-            return WholePiece(text_bytes, lambda: list(_from_file(opened.chunks_with_fixed_cuts(bundle), opened, file)))
+            return _WholePiece(
+                text_bytes, lambda: list(_from_file(opened.chunks_with_fixed_cuts(bundle), opened, file))
+            )
         assert isinstance(opened, JsonFile | TextFile)
         if decoder := opened.line_decoder:
             read = partial(slice_of_lines, self._feed.file(file), decoder, taken.stored)
-            return WholePiece(len(taken.stored), lambda: list(_from_file(read(), opened, file)))
+            return _WholePiece(len(taken.stored), lambda: list(_from_file(read(), opened, file)))
         # An array, or not UTF-8. The first of its slices to be taken stands for all of it.
         return self.open_stream(StreamPlace(file)) if taken.turn == 0 else None
 
@@ -159,20 +161,20 @@ class PieceOpener:
         order = shuffle_order.golden_order(len(bundles), f"{self._feed.reading.seed} groups {taken.file}")
         return bundles[int(order[dealt_before])]
 
-    def open_stream(self, place: StreamPlace) -> FileStream:
+    def open_stream(self, place: StreamPlace) -> _FileStream:
         if self._types[place.file] == "parquet":
             opened = self._begin_opening(place.file)()
             assert isinstance(opened, ParquetFile)
             bundle = next(each for each in _bundles_of(opened) if place.row < each[-1].rows.stop)
             return self._stream_of_bundle(opened, bundle, place)
-        begin = begin_if_remote(self._feed, lambda: _first_and_rest(self._chunks_of_file(place)))
-        return FileStream(place, self.likely_text_bytes(place.file), begin)
+        begin = _begin_if_remote(self._feed, lambda: _first_and_rest(self._chunks_of_file(place)))
+        return _FileStream(place, self.likely_text_bytes(place.file), begin)
 
-    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> FileStream:
+    def _stream_of_bundle(self, opened: ParquetFile, bundle: list[RowGroup], place: StreamPlace) -> _FileStream:
         left = [group for group in bundle if group.rows.stop > place.row]
         chunks = (chunk for group in left for chunk in opened.streamed(group, place.row, PORTION_BYTES))
-        begin = begin_if_remote(self._feed, partial(_first_and_rest, _from_file(chunks, opened, place.file)))
-        return FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
+        begin = _begin_if_remote(self._feed, partial(_first_and_rest, _from_file(chunks, opened, place.file)))
+        return _FileStream(place, sum(group.encoded_bytes for group in bundle), begin)
 
     def _chunks_of_file(self, place: StreamPlace) -> Iterator[Chunk]:
         opened = self._feed.open(place.file, min(len(self._files), MOST_STREAMS))
@@ -257,7 +259,7 @@ class _Planner:
     """Fills one round after another. Between two, all that it must remember is a `Round`."""
 
     def __init__(self, feed: FileFeed, start: Round) -> None:
-        pieces = PieceOpener(feed)
+        pieces = _PieceOpener(feed)
         sizes = [file.size for file in feed.source.files]
         slices = SliceOrder(sizes, [pieces.can_be_sliced(file) for file in range(len(sizes))], feed.reading.seed)
         prepared = map(pieces.prepare, islice(slices, start.slices_taken, None))
@@ -274,7 +276,7 @@ class _Planner:
             if not wholes and not self._streams:
                 return
             for whole in wholes:
-                yield _Step(this, begin_if_remote(self._feed, whole.read))
+                yield _Step(this, _begin_if_remote(self._feed, whole.read))
             for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):
                 for chunk in stream.take(num_portions):
                     yield _Step(this, partial(list, [chunk]))
@@ -283,19 +285,19 @@ class _Planner:
                 return
             self._streams = [stream for stream in self._streams if not stream.has_ended]
 
-    def _take_slices(self) -> list[WholePiece]:
+    def _take_slices(self) -> list[_WholePiece]:
         """Until the round is full. The streams among them join those that are open."""
-        wholes: list[WholePiece] = []
+        wholes: list[_WholePiece] = []
         while not self._is_full(wholes) and (prepared := next(self._upcoming, None)):
             self._slices_taken += 1
             match prepared():
-                case WholePiece() as whole:
+                case _WholePiece() as whole:
                     wholes.append(whole)
-                case FileStream() as stream:
+                case _FileStream() as stream:
                     self._streams.append(stream)
         return wholes
 
-    def _is_full(self, wholes: list[WholePiece]) -> bool:
+    def _is_full(self, wholes: list[_WholePiece]) -> bool:
         num_bytes = sum(whole.text_bytes for whole in wholes) + sum(map(self._weight, self._streams))
         return (
             num_bytes >= ROUND_BYTES
@@ -303,12 +305,12 @@ class _Planner:
             or len(self._streams) >= MOST_STREAMS
         )
 
-    def _weight(self, stream: FileStream) -> int:
+    def _weight(self, stream: _FileStream) -> int:
         """Return a stream's bytes in a round: its share of the source, or more if it is one of very many."""
         share = ROUND_BYTES * stream.text_bytes // self._text_bytes
         return max(1, share, min(stream.text_bytes, ROUND_BYTES // MOST_STREAMS))
 
-    def _share_out(self, wholes: list[WholePiece]) -> list[int]:
+    def _share_out(self, wholes: list[_WholePiece]) -> list[int]:
         """How many portions each stream gives: by their weights, they fill what the others have left of the round."""
         weights = [self._weight(stream) for stream in self._streams]
         num_bytes = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
@@ -320,7 +322,7 @@ def _estimate_streams(feed: FileFeed) -> tuple[int, float]:
 
     What only an open file shows, such as an array or huge row groups, is judged by the largest few.
     """
-    pieces = PieceOpener(feed)
+    pieces = _PieceOpener(feed)
     sizes = {file: pieces.likely_text_bytes(file) for file in range(len(feed.source.files))}
     sliced = sorted((file for file in sizes if pieces.can_be_sliced(file)), key=sizes.__getitem__, reverse=True)
     unsliced = [file for file in sizes if not pieces.can_be_sliced(file)]
@@ -328,7 +330,7 @@ def _estimate_streams(feed: FileFeed) -> tuple[int, float]:
     num_streams, stream_bytes = float(len(streams)), float(sum(sizes[file] for file in streams))
     probes = {file: pieces.prepare(Slice(file, range(shuffle_order.SLICE_BYTES))) for file in sliced[:_FILES_TO_PROBE]}
     for file, prepared in probes.items():
-        if isinstance(piece := prepared(), FileStream):
+        if isinstance(piece := prepared(), _FileStream):
             stands_for = sum(sizes[each] for each in sliced) / sum(sizes[each] for each in probes)
             num_streams += stands_for * max(1, sizes[file] // piece.text_bytes)
             stream_bytes += stands_for * sizes[file]

@@ -73,7 +73,7 @@ _HASH_ATTRIBUTE = "sha256"
 _BLOCK_BYTES = 1 << 18
 
 
-def needs_aws_profile() -> bool:
+def _needs_aws_profile() -> bool:
     """Return whether the keys must come from a profile, because no variable gives them."""
     if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE"):
         return False
@@ -123,7 +123,7 @@ class AwsProfile:
         }
 
 
-class BucketClient:
+class _BucketClient:
     """Makes requests to one bucket, and explains its refusals."""
 
     def __init__(self, url: str, waits_for_network: bool) -> None:
@@ -157,7 +157,7 @@ class BucketClient:
         retries = {"max_retries": _RETRIES_OF_A_PART if read_seconds > _ANSWER_SECONDS else _RETRIES}
         try:
             if self._settings is None:
-                self._profile = AwsProfile() if self._scheme == "s3" and needs_aws_profile() else None
+                self._profile = AwsProfile() if self._scheme == "s3" and _needs_aws_profile() else None
                 self._settings = _s3_settings(self._profile) if self._scheme == "s3" else {}
             store: ObjectStore = from_url(self.name, client_options=options, retry_config=retries, **self._settings)  # type: ignore[call-overload]
         except ImportError:
@@ -262,10 +262,10 @@ def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
-class BucketUploader:
+class _BucketUploader:
     """Sends one file at a time, and remembers the speed of the link from one file to the next."""
 
-    def __init__(self, client: BucketClient) -> None:
+    def __init__(self, client: _BucketClient) -> None:
         self._client = client
         self._bytes_per_second = 0.0
 
@@ -319,9 +319,9 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
     """A prefix in a bucket. Each object is pinned by its ETag. A copy on another machine uses that machine's keys."""
 
     def __init__(self, url: str, download_options: DownloadOptions) -> None:
-        self._client = BucketClient(url, download_options.waits_for_network)
+        self._client = _BucketClient(url, download_options.waits_for_network)
         super().__init__(url, download_options, self._client.retry)
-        self._uploader = BucketUploader(self._client)
+        self._uploader = _BucketUploader(self._client)
         self._needs_bare_etag = False
 
     def _key(self, name: str) -> str:

@@ -97,7 +97,7 @@ def is_sha256(text: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{64}", text))
 
 
-class Checksum:
+class _Checksum:
     """Hashes one pass over a file. The hash is checked only if all of the file's bytes come by in order."""
 
     def __init__(self, file: File) -> None:
@@ -133,7 +133,7 @@ class Prefetcher(Generic[T]):
         self.is_all_wanted = is_all_wanted  # if not, it stays at most twice as far ahead as has been read
         self.following: Prefetcher[Any] | None = None  # downloads next, once all items here have been started
         self._locate = locate
-        self._checksum: Checksum | None = None
+        self._checksum: _Checksum | None = None
         self._latest: tuple[File, range] | None = None  # the last download that was started
         self._bytes_taken = 0
         self.restart(items)
@@ -188,13 +188,13 @@ class Prefetcher(Generic[T]):
             return False
         file, wanted = self._latest = self._locate(item)
         if not (self._checksum and self._checksum.file == file):
-            self._checksum = Checksum(file) if file.sha256 else None
+            self._checksum = _Checksum(file) if file.sha256 else None
         before = [self._started[-1][1]] if self._started else []
         self._started.append((item, threads.start(_download, file, wanted, self._checksum, before)))
         return True
 
 
-def _download(file: File, wanted: range, checksum: Checksum | None, before: list[Future[memoryview]]) -> memoryview:
+def _download(file: File, wanted: range, checksum: _Checksum | None, before: list[Future[memoryview]]) -> memoryview:
     """Download a range. Its own thread hashes it, once the range before it has been hashed."""
     data = file.view(wanted.start, wanted.stop)
     if checksum:

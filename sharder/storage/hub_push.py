@@ -91,7 +91,7 @@ def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
         module.XetUploadProgressReporter = original
 
 
-class HubUploader:
+class _HubUploader:
     """Sends files to a Hub repository through the Hub's own client."""
 
     def __init__(self, client: HubClient, repo: str, revision: str | None) -> None:
@@ -220,8 +220,8 @@ class WritableHubStorage(HubStorage, WritableStorage):
     _last_commit_at = 0.0
 
     @cached_property
-    def _uploader(self) -> HubUploader:
-        return HubUploader(self.client, self.repo, self._revision)
+    def _uploader(self) -> _HubUploader:
+        return _HubUploader(self.client, self.repo, self._revision)
 
     def prepare(self, is_public: bool) -> None:
         self._uploader.create(is_public)

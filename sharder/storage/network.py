@@ -24,7 +24,7 @@ from sharder.storage.interface import Storage
 from sharder.storage.retry import RetryPolicy
 from sharder.units import divide_up
 
-FEWEST_CONNECTIONS = 4
+_FEWEST_CONNECTIONS = 4
 _WORTHWHILE_SHARE = 0.25  # of what more connections would add, were each as fast as those before
 _SHORTEST_MEASURE_SECONDS = 0.2
 _FIRST_REST_SECONDS = 1
@@ -42,7 +42,7 @@ class ConnectionTuner:
     """
 
     def __init__(self, most: int) -> None:
-        self.connections = FEWEST_CONNECTIONS
+        self.connections = _FEWEST_CONNECTIONS
         self._most = most
         self._before: tuple[int, float] | None = None  # the connections before the last step, and their rate
         self._rest_left = 0.0
@@ -54,7 +54,7 @@ class ConnectionTuner:
         if self._rest_left > 0:
             self._rest_left -= seconds
             if self._rest_left <= 0:
-                self.connections = max(FEWEST_CONNECTIONS, self.connections // 2)
+                self.connections = max(_FEWEST_CONNECTIONS, self.connections // 2)
         elif self._before and not self._has_gained(*self._before, rate):
             self.connections = self._before[0]
             self._rest(self._next_rest)

@@ -83,23 +83,23 @@ def load(name: str, delimiter: str | None = None, prefer_eos: bool = False) -> T
     if folder_state := _shard_folder(name):
         return _of_shard_folder(folder_state, delimiter)
     find: Callable[[str], Path | None]
-    if is_local(name):
+    if _is_local(name):
         file = _local_file(name)
         name = str(Path(name).expanduser().absolute())
         find = partial(_file_in, file.parent)
     else:
         file = _hub_file(name)
-        find = partial(download_from_hub, name)
+        find = partial(_download_from_hub, name)
 
     def roles() -> TokenRoles:
         try:
-            return roles_beside(find)
+            return _roles_beside(find)
         except SharderError as error:
             if delimiter is None:
                 raise SharderError(f"{error} That file may name the BOS token; --delimiter does without it.") from error
             return TokenRoles()  # the shards do not depend on them, and `export` asks for an EOS that is not recorded
 
-    return from_json(name, with_added_tokens(name, file.read_bytes(), find), roles, delimiter, prefer_eos)
+    return from_json(name, _with_added_tokens(name, file.read_bytes(), find), roles, delimiter, prefer_eos)
 
 
 def from_object(tokenizer: object, delimiter: str | None) -> Tokenizer:
@@ -107,7 +107,7 @@ def from_object(tokenizer: object, delimiter: str | None) -> Tokenizer:
     import tiktoken
 
     if isinstance(tokenizer, tiktoken.Encoding):
-        return from_encoding(tokenizer, delimiter)
+        return _from_encoding(tokenizer, delimiter)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise UsageError(
@@ -121,20 +121,20 @@ def from_object(tokenizer: object, delimiter: str | None) -> Tokenizer:
     return from_json(f"a Python {type(tokenizer).__name__}", data, lambda: roles, delimiter, prefer_eos=False)
 
 
-def is_local(name: str) -> bool:
+def _is_local(name: str) -> bool:
     return name not in TIKTOKEN_NAMES and Path(name).expanduser().exists()
 
 
 def local_sha256(name: str) -> str | None:
     """The hash that a folder would record for a local tokenizer, or None if the name is no local one."""
-    if not is_local(name):
+    if not _is_local(name):
         return None
     if folder_state := _shard_folder(name):
         return load_folder_tokenizer(folder_state).record().sha256
     file = _local_file(name)
-    data = with_added_tokens(name, file.read_bytes(), partial(_file_in, file.parent))
+    data = _with_added_tokens(name, file.read_bytes(), partial(_file_in, file.parent))
     with suppress(ValueError):  # it is then no folder's tokenizer, and loading it says why
-        data = as_utf8(data)
+        data = _as_utf8(data)
     return hashlib.sha256(data).hexdigest()
 
 
@@ -172,7 +172,7 @@ def _local_file(name: str) -> Path:
     if file := _file_in(path, "tokenizer.json"):
         return file
     if others := [file for pattern in _OTHER_KINDS for file in path.glob(pattern)]:
-        raise not_a_tokenizer_json(str(others[0]), others[0].read_bytes(), "and its folder has none")
+        raise _not_a_tokenizer_json(str(others[0]), others[0].read_bytes(), "and its folder has none")
     raise SharderError(f"{path} has no tokenizer.json. Write one with transformers' save_pretrained.")
 
 
@@ -184,7 +184,7 @@ def _hub_file(repo: str) -> Path:
     refuse_address(repo, "Download the tokenizer.json, or give --tokenizer a Hub model's id as owner/name.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo) or repo.endswith(".json"):
         raise UsageError(f"There is no tokenizer at {repo}. Give a tokenizer.json, its folder, or a Hub model id.")
-    if file := download_from_hub(repo, "tokenizer.json"):
+    if file := _download_from_hub(repo, "tokenizer.json"):
         return file
     raise SharderError(
         f"The Hub has no tokenizer.json for {repo}. Check the name, or write one with transformers: "
@@ -223,7 +223,7 @@ def from_tiktoken_name(name: str, delimiter: str | None) -> Tokenizer:
     return _from_ranks(name, found["mergeable_ranks"], found["pat_str"], found["special_tokens"], delimiter)
 
 
-def from_encoding(encoding: "tiktoken.Encoding", delimiter: str | None) -> Tokenizer:
+def _from_encoding(encoding: "tiktoken.Encoding", delimiter: str | None) -> Tokenizer:
     """tiktoken's README gives these three attributes as the way to extend an encoding."""
     name = f"the tiktoken.Encoding {encoding.name}"
     return _from_ranks(name, encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens, delimiter)
@@ -259,7 +259,7 @@ def _gpt2_ranks() -> dict[bytes, int]:
     from huggingface_hub.constants import HF_HUB_CACHE  # the rest of the package takes 0.4 s to import
 
     cached = Path(HF_HUB_CACHE).glob(f"models--{_GPT2_REPO.replace('/', '--')}/snapshots/*/vocab.json")
-    path = next((each for each in cached if each.is_file()), None) or download_from_hub(_GPT2_REPO, "vocab.json")
+    path = next((each for each in cached if each.is_file()), None) or _download_from_hub(_GPT2_REPO, "vocab.json")
     data = path.read_bytes() if path else b""
     if hashlib.sha256(data).hexdigest() != _GPT2_VOCAB_SHA256:
         raise SharderError(
@@ -279,7 +279,7 @@ class TokenRoles:
     are_ids: bool = False  # from a model's config.json, which is often left over from another tokenizer
 
 
-def as_utf8(data: bytes) -> bytes:
+def _as_utf8(data: bytes) -> bytes:
     return data.decode(json.detect_encoding(data)).encode()
 
 
@@ -287,13 +287,13 @@ def from_json(
     name: str, data: bytes, roles: Callable[[], TokenRoles], delimiter: str | None, prefer_eos: bool
 ) -> Tokenizer:
     try:
-        data = as_utf8(data)
+        data = _as_utf8(data)
         settings = json.loads(data)
         ids = all_ids(settings)
         added = settings.get("added_tokens") or []
         vocab_size = max(ids.values()) + 1
     except (ValueError, LookupError, TypeError) as error:
-        raise not_a_tokenizer_json(name, data, f"{type(error).__name__}: {error}") from error
+        raise _not_a_tokenizer_json(name, data, f"{type(error).__name__}: {error}") from error
     named = roles()
     texts = {number: text for text, number in ids.items()}
     special = [token["content"] for token in added if token.get("special")]
@@ -319,7 +319,7 @@ def from_json(
     return Tokenizer(name, data, None, vocab_size, chosen, id_of(named.eos), texts.get(chosen), markers)
 
 
-def not_a_tokenizer_json(name: str, data: bytes, reason: str) -> SharderError:
+def _not_a_tokenizer_json(name: str, data: bytes, reason: str) -> SharderError:
     """Says what the file is instead, if it is a kind that people have."""
     if re.match(rb"\x80[\x02-\x05]", data):
         what, advice = _PICKLE
@@ -332,18 +332,18 @@ def not_a_tokenizer_json(name: str, data: bytes, reason: str) -> SharderError:
     return SharderError(f"{name} is {what}. {advice}")
 
 
-def roles_beside(find: Callable[[str], Path | None]) -> TokenRoles:
+def _roles_beside(find: Callable[[str], Path | None]) -> TokenRoles:
     """From the first of the config files that names either token. `find` gives None for one that does not exist."""
     for name, ending in _CONFIG_FILES.items():
         if path := find(name):
-            config = read_config(path)
+            config = _read_config(path)
             bos, eos = _token_in(config.get(f"bos{ending}")), _token_in(config.get(f"eos{ending}"))
             if bos or eos:
                 return TokenRoles(bos, eos, are_ids=ending == "_token_id")
     return TokenRoles()
 
 
-def read_config(path: Path) -> dict[str, object]:
+def _read_config(path: Path) -> dict[str, object]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -358,10 +358,10 @@ def _token_in(value: object) -> str | None:
     return None if value in (None, "") else str(value)
 
 
-def with_added_tokens(name: str, data: bytes, find: Callable[[str], Path | None]) -> bytes:
+def _with_added_tokens(name: str, data: bytes, find: Callable[[str], Path | None]) -> bytes:
     """The tokenizer.json with those tokens in it. If there are none, or it is no tokenizer.json, its very bytes."""
     try:
-        settings = json.loads(as_utf8(data))
+        settings = json.loads(_as_utf8(data))
         added = settings.get("added_tokens") or []
         ids = all_ids(settings)
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -406,7 +406,7 @@ def _config_in(find: Callable[[str], Path | None], name: str) -> dict[str, Any]:
     """Without the network, a cached tokenizer is what the cache has of it, as it is for transformers."""
     with suppress(UnreachableError):
         if path := find(name):
-            return read_config(path)
+            return _read_config(path)
     return {}
 
 
@@ -425,7 +425,7 @@ class UnreachableError(SharderError):
     """The Hub has given no answer at all."""
 
 
-def download_from_hub(repo: str, name: str) -> Path | None:
+def _download_from_hub(repo: str, name: str) -> Path | None:
     """Return the path of a file in the cache, after downloading it if necessary. A cached file needs no network.
 
     Returns None only if the Hub says that the repository has no such file.

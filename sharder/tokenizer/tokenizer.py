@@ -73,7 +73,7 @@ class TokenizerJson(TypedDict):
     piece_normalizer: NotRequired[Stage | None]
 
 
-def parse_settings(data: bytes) -> TokenizerJson:
+def _parse_settings(data: bytes) -> TokenizerJson:
     """Without what would cut, pad or randomise a document."""
     settings = json.loads(data) | {"truncation": None, "padding": None}
     settings["added_tokens"] = settings.get("added_tokens") or []
@@ -158,7 +158,7 @@ class Tokenizer:
 
     def settings(self) -> TokenizerJson:
         """A fresh copy of the tokenizer.json, which the caller may change."""
-        return parse_settings(self.data)
+        return _parse_settings(self.data)
 
 
 def find_token_id(token: str, ids: Mapping[str, int], vocab_size: int) -> int | None:

@@ -96,7 +96,7 @@ def text_column(file: str, reading: Reading, columns: Sequence[Column], are_keys
         raise SharderError(f"{file} has several likely text columns: {some(found)}. Choose one with --column.")
     if found:
         if not are_keys:
-            refuse_rivals(file, reading, names)
+            _refuse_rivals(file, reading, names)
         if not reading.column and not named("text", found):
             _refuse_short_column(file, reading, by_name(found[0], columns), columns)
         return TextColumn(found[0])
@@ -125,7 +125,7 @@ def by_name(name: str, columns: Sequence[Column]) -> Column:
     return min((column for column in columns if column.name == name), key=lambda column: len(column.path))
 
 
-def refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
+def _refuse_rivals(file: str, reading: Reading, names: Sequence[str]) -> None:
     """Of one table or record."""
     present = {name.casefold(): name for wanted in reading.column for name in named(wanted, names)}
     if len(present) > 1:
@@ -288,7 +288,7 @@ def choose_keys(name: str, reading: Reading, sample: Sequence[object]) -> Keys:
     if len(reading.column) > 1:
         for record in objects:
             filled = [each.name for each in _columns_in(record, ()) if each.holds != "nulls"]
-            refuse_rivals(name, reading, filled)
+            _refuse_rivals(name, reading, filled)
     if reading.on_error == "fail":  # otherwise later records may still hold text there
         check_holds_text(name, by_name(text.name, found), found)
     tested = _names(tested_columns(name, reading, found))

@@ -34,11 +34,11 @@ from sharder.terminal import get_logger
 
 log = get_logger(__name__)
 
-HEAD_ROWS = 40  # the header is among the first half of these, and is compared with the rest
-UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
-QUOTES_ADVICE = "if quotes are text, add --no-quotes"
+_HEAD_ROWS = 40  # the header is among the first half of these, and is compared with the rest
+_UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
+_QUOTES_ADVICE = "if quotes are text, add --no-quotes"
 # The first line of a cell that may have more lines. Nothing shows which of the following lines belong to the cell.
-OPEN_QUOTE = Bad(f"{UNCLOSED_QUOTE} ({QUOTES_ADVICE})")
+_OPEN_QUOTE = Bad(f"{_UNCLOSED_QUOTE} ({_QUOTES_ADVICE})")
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel's first line
 _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
 _TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
@@ -47,7 +47,7 @@ _ROWS_MEASURED = 500
 
 
 @dataclass(frozen=True)
-class TableRow:
+class _TableRow:
     """One of a table's first rows."""
 
     lines: range  # counted from 0 in the data
@@ -96,8 +96,8 @@ class Dialect:
                     first = start + reader.line_num
             except csv.Error as error:
                 is_open = start + reader.line_num > first + 1 or lines[first].count('"') % 2 == 1
-                bad = Bad(f"{UNCLOSED_QUOTE} ({error}; {QUOTES_ADVICE})")
-                yield range(first, first + 1), OPEN_QUOTE if is_open and lines[first].endswith("\n") else bad
+                bad = Bad(f"{_UNCLOSED_QUOTE} ({error}; {_QUOTES_ADVICE})")
+                yield range(first, first + 1), _OPEN_QUOTE if is_open and lines[first].endswith("\n") else bad
                 first += 1
 
 
@@ -112,7 +112,7 @@ class Header:
     is_below_a_full_row: bool  # so that it could also be the first row of data
 
 
-def find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
+def _find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
     """The first row that names the text and is as wide as those below, under the likeliest separator."""
     separators = "\t,;|" if is_tsv else ",;\t|"
     if declared := _DECLARED_SEPARATOR.match(head):
@@ -138,10 +138,10 @@ def _has_a_space_after_each(separator: str, line: bytes) -> bool:
 
 
 def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterator[Header]:
-    records = islice(dialect.records(head), HEAD_ROWS)
-    rows = [TableRow(lines, cells) for lines, cells in records if not isinstance(cells, Bad)]
+    records = islice(dialect.records(head), _HEAD_ROWS)
+    rows = [_TableRow(lines, cells) for lines, cells in records if not isinstance(cells, Bad)]
     rows = [row for row in rows if row.lines.start > 0 or not row.cells[0].lower().startswith("sep=")]
-    for at, row in enumerate(rows[: HEAD_ROWS // 2]):
+    for at, row in enumerate(rows[: _HEAD_ROWS // 2]):
         above, below = rows[:at], rows[at + 1 :]
         fits = _fits_rows_below(row, below) if below else not above
         if above and not _may_follow_titles(row, above, below, reading):
@@ -150,13 +150,13 @@ def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterat
         yield Header(dialect, row.lines.start, row.cells[: row.width], fits, is_below_a_full_row)
 
 
-def _fits_rows_below(row: TableRow, below: list[TableRow]) -> bool:
+def _fits_rows_below(row: _TableRow, below: list[_TableRow]) -> bool:
     """Whether at least half of the rows below fit under it."""
     fitting = [each for each in below if len(each.cells) >= row.width and not any(each.cells[row.width :])]
     return 2 * len(fitting) >= len(below)
 
 
-def _may_follow_titles(row: TableRow, above: list[TableRow], below: list[TableRow], reading: Reading) -> bool:
+def _may_follow_titles(row: _TableRow, above: list[_TableRow], below: list[_TableRow], reading: Reading) -> bool:
     """Whether all rows above this one are titles. If one of them could be the header, this one could be data."""
     if not _fits_rows_below(row, below) or not (below or row.has_only_names):
         return False
@@ -173,19 +173,19 @@ def _may_follow_titles(row: TableRow, above: list[TableRow], below: list[TableRo
     )
 
 
-def _is_too_narrow_to_head(title: TableRow, row: TableRow) -> bool:
+def _is_too_narrow_to_head(title: _TableRow, row: _TableRow) -> bool:
     """A header can lack one name, as that of R's row labels."""
     if title.has_only_names and title.width > 1:
         return title.width < row.width - 1
     return title.width < row.width
 
 
-def _follows_a_gap(row: TableRow, above: list[TableRow], below: list[TableRow]) -> bool:
+def _follows_a_gap(row: _TableRow, above: list[_TableRow], below: list[_TableRow]) -> bool:
     """A blank line above it, in a file that does not have one after every row."""
     return bool(below) and above[-1].lines.stop < row.lines.start and row.lines.stop == below[0].lines.start
 
 
-def _stands_out(row: TableRow, title: TableRow, below: list[TableRow]) -> bool:
+def _stands_out(row: _TableRow, title: _TableRow, below: list[_TableRow]) -> bool:
     """Whether it is one word over a column of prose, or has a name over a column of numbers."""
     if not below:
         return False
@@ -224,7 +224,7 @@ class Table(TextDecoder):
         records = _whole_records(dialect).match(window.data)
         assert records  # if only of nothing
         if not records.end() and len(window.data) > MAX_RECORD_BYTES:
-            raise FlawError(0, f"{TOO_LONG.reason}, or {UNCLOSED_QUOTE} ({QUOTES_ADVICE})")
+            raise FlawError(0, f"{TOO_LONG.reason}, or {_UNCLOSED_QUOTE} ({_QUOTES_ADVICE})")
         return Cut(records.end(), count_lines(window.data, records.end()))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
@@ -234,7 +234,7 @@ class Table(TextDecoder):
             number = chunk.rows.start + lines.start
             if number <= self.header.line:
                 continue
-            if cells is OPEN_QUOTE and number >= chunk.first_row:
+            if cells is _OPEN_QUOTE and number >= chunk.first_row:
                 self._refuse_open_quote(number)
             row = self._row(number, cells)
             # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
@@ -262,7 +262,7 @@ class Table(TextDecoder):
         """Stop even under --on-error skip, because the rest of the cell would be read as rows."""
         problem = InputProblem(
             "open-quote",
-            f"{self.place(number)}: {OPEN_QUOTE.reason}. Add the closing quote, or double a quote inside the cell. "
+            f"{self.place(number)}: {_OPEN_QUOTE.reason}. Add the closing quote, or double a quote inside the cell. "
             "--on-error skip could leave out only "
             "this line, and would read any further lines of the cell as rows.",
         )
@@ -291,8 +291,8 @@ class DelimitedFile:
         self._table: Table | None = None
         self.column: TextColumn | None = None
         self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line
-        head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > HEAD_ROWS)
-        header = find_header(head, reading, is_tsv)
+        head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > _HEAD_ROWS)
+        header = _find_header(head, reading, is_tsv)
         if header is None:
             if head.strip(b" \t\r\n,;|"):
                 raise SharderError(f"{file.name} has no header row. Add one that names the text's column.")
@@ -347,7 +347,7 @@ def _measured_columns(header: Header, head: bytes) -> list[Column]:
     for lines, cells in islice(header.dialect.records(head), _ROWS_MEASURED):
         if lines.start <= header.line:
             continue
-        if cells is OPEN_QUOTE:  # the head probably ends within this cell, whose lines are not rows
+        if cells is _OPEN_QUOTE:  # the head probably ends within this cell, whose lines are not rows
             break
         if not isinstance(cells, Bad):
             for at, cell in enumerate(cells[: len(lengths)]):

@@ -65,7 +65,7 @@ _parsing = threading.Lock()  # a footer takes four times its size meanwhile, and
 
 
 @dataclass(frozen=True)
-class PageRun:
+class _PageRun:
     """Consecutive pages that can be decoded without any others. A dictionary stays with all that point into it."""
 
     rows: range
@@ -83,16 +83,16 @@ class PageRun:
     def weight(self) -> int:
         return max(self.unpacked_bytes, len(self.span), _ROW_BYTES * len(self.rows))
 
-    def joined_with(self, later: "PageRun") -> "PageRun":
+    def joined_with(self, later: "_PageRun") -> "_PageRun":
         rows, span = range(self.rows.start, later.rows.stop), range(self.span.start, later.span.stop)
         unpacked_bytes, num_indices = self.unpacked_bytes + later.unpacked_bytes, self.num_indices + later.num_indices
         num_entries = self.num_entries + later.num_entries
-        return PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
+        return _PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
 
 
-def page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[PageRun]:
+def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[_PageRun]:
     """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
-    run = PageRun(rows[:0], span[:0])
+    run = _PageRun(rows[:0], span[:0])
     for header, page in _pages(reader, span, rows.start, most_bytes):
         if header.kind == DICTIONARY and page.span.start == span.start:
             page = replace(page, num_entries=header.num_values)
@@ -104,7 +104,7 @@ def page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_b
             return
         elif run.rows and run.weight + page.weight > usual_bytes:
             yield run
-            run = PageRun(page.rows[:0], page.span[:0])
+            run = _PageRun(page.rows[:0], page.span[:0])
         run = run.joined_with(page)
         if run.weight > most_bytes:
             return
@@ -112,7 +112,7 @@ def page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_b
         yield run
 
 
-def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, PageRun]]:
+def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, _PageRun]]:
     """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
     reader.seek(span.start)
     head = b""  # what has been read of the span
@@ -129,11 +129,11 @@ def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[t
         else:
             reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
         rows = range(row, row if header.kind == DICTIONARY else row + header.num_values)
-        yield header, PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
+        yield header, _PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
         span, head, row = span[num_bytes:], head[num_bytes:], rows.stop
 
 
-class PageReader(Reader):
+class _PageReader(Reader):
     """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
 
     The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
@@ -306,7 +306,7 @@ class ParquetFile:
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
             reader = self._download or Reader(self._file)
-            for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, parquet_footer.MAX_GROUP_BYTES):
+            for run in _page_runs(reader, text.span, group.rows, CHUNK_BYTES, parquet_footer.MAX_GROUP_BYTES):
                 if run.rows.stop > first_row:
                     if (chunk := self._chunk_of_pages(run, text)) is None:
                         break
@@ -315,7 +315,7 @@ class ParquetFile:
         if row < group.rows.stop:
             yield from self.streamed(group, max(row, first_row), download=self._download)
 
-    def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk | None:
+    def _chunk_of_pages(self, run: _PageRun, column: StoredColumn) -> Chunk | None:
         """None if its rows repeat, and may come to far more than its pages. The fast path takes no such rows."""
         part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
         decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
@@ -370,7 +370,7 @@ class ParquetFile:
                 end = group.stored_of(stored).stop
                 shared = download if at == self._leaves.main_at else None
                 own = shared or Reader(self._file, [range(stored.span.start, end)])
-                source = PageReader(self._file, own, stored.span, end, place, self._reading.allow)
+                source = _PageReader(self._file, own, stored.span, end, place, self._reading.allow)
             file = parquet_footer.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)

@@ -32,7 +32,7 @@ PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTH, RLE_DICTIONARY = 0, 2, 3, 6, 8  # en
 _TRUE, _FALSE, _INT16, _INT32, _INT64, _BYTES, _STRUCT = 1, 2, 4, 5, 6, 8, 12
 _DETAILS = {DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}  # the field that has them
 
-Fields = dict[int, "int | Fields"]
+_Fields = dict[int, "int | _Fields"]
 
 CODECS = ("SNAPPY", "ZSTD", "UNCOMPRESSED")
 _MOST_UNPACKED_BYTES = 50_000_000  # a chunk's pages, and the texts that their indices stand for
@@ -77,15 +77,15 @@ def parse_header(data: bytes | memoryview) -> PageHeader | None:
     return header if min(header.unpacked_bytes, header.stored_bytes) >= 0 else None
 
 
-def _numbers_of(struct: "int | Fields") -> dict[int, int]:
+def _numbers_of(struct: "int | _Fields") -> dict[int, int]:
     if isinstance(struct, int):
         raise ValueError("a number stands for a struct")
     return {field: value for field, value in struct.items() if isinstance(value, int)}
 
 
-def _struct(stream: io.BytesIO) -> Fields:
+def _struct(stream: io.BytesIO) -> _Fields:
     """Its 32-bit integers, truth values and structs. Only its statistics have other fields."""
-    found: Fields = {}
+    found: _Fields = {}
     field = 0
     while first := stream.read(1)[0]:
         step, kind = divmod(first, 16)
@@ -97,20 +97,20 @@ def _struct(stream: io.BytesIO) -> Fields:
         elif kind == _STRUCT:
             found[field] = _struct(stream)
         elif kind in (_INT16, _INT64):
-            varint(stream)
+            _varint(stream)
         elif kind == _BYTES:
-            stream.read(min(varint(stream), MOST_HEADER_BYTES))
+            stream.read(min(_varint(stream), MOST_HEADER_BYTES))
         else:
             raise ValueError("no page's header has a field of that type")
     return found
 
 
 def _integer(stream: io.BytesIO) -> int:
-    number = varint(stream)
+    number = _varint(stream)
     return number >> 1 ^ -(number & 1)  # its last bit is the sign
 
 
-def varint(stream: io.BytesIO) -> int:
+def _varint(stream: io.BytesIO) -> int:
     number = 0
     for shift in range(0, 70, 7):
         byte = stream.read(1)[0]
@@ -227,7 +227,7 @@ def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
     _expect(num_bits <= 32)
     stream, runs = io.BytesIO(data), []
     while count:
-        length, is_packed = divmod(varint(stream), 2)
+        length, is_packed = divmod(_varint(stream), 2)
         num_bytes = length * num_bits if is_packed else (num_bits + 7) // 8
         _expect(0 < length <= count and num_bytes <= len(data) - stream.tell())
         run = stream.read(num_bytes)

@@ -52,7 +52,7 @@ else:
     from backports import zstd
 
 
-class Unpacked(io.BufferedIOBase):
+class _Unpacked(io.BufferedIOBase):
     """A file's content, read in sequence."""
 
     def __init__(self, file: File, stored: Reader) -> None:
@@ -88,7 +88,7 @@ class Unpacked(io.BufferedIOBase):
         return DamagedFileError(self.name, message)
 
 
-def refuse_hidden_compression(name: str, head: bytes) -> None:
+def _refuse_hidden_compression(name: str, head: bytes) -> None:
     """Raise if a file's content begins like compressed data, although it should be text by now."""
     for ending, signature in _SIGNATURES.items():
         if re.match(signature, head):
@@ -249,12 +249,12 @@ class TextStream:
         self._reading = reading
         self._stored = Reader(file)
         self.prefetcher = self._stored.prefetcher
-        self._unpacked = Unpacked(file, self._stored)
+        self._unpacked = _Unpacked(file, self._stored)
         self._offset = 0  # of the buffer's first byte
         self._buffer = b""
         self._has_ended = False
         head = self._unpacked.read(_HEAD_BYTES)
-        refuse_hidden_compression(file.name, head)
+        _refuse_hidden_compression(file.name, head)
         encoding = _encoding_of(file.name, head, reading.encoding)
         self._decoded: io.TextIOWrapper | None = None
         if encoding in ("utf-8", "utf-8-sig"):  # which the workers check, a record at a time
@@ -279,7 +279,7 @@ class TextStream:
 
     def _undecodable_line(self, encoding: str) -> int:
         """Only an error needs this, so the file is read again."""
-        again = Unpacked(self._file, Reader(self._file))
+        again = _Unpacked(self._file, Reader(self._file))
         with suppress(UnicodeError):  # UTF-16 without its mark fails at once
             for number, line in enumerate(io.TextIOWrapper(again, encoding, "replace"), 1):
                 if "\ufffd" in line:

@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 300_000_000
 _MOST_EXAMPLES = 5_000_000
 _ROWS_AT_ONCE = 1000
 
-PlacedContent = tuple[str, object]
+_PlacedContent = tuple[str, object]
 
 _ADDRESS = re.compile(r"https?://\S+")
 _LEAST_MEMBERS = 10  # of a list or object that holds a file's examples
@@ -155,7 +155,7 @@ def _texts_of(content: object) -> list[str]:
     return texts
 
 
-def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
+def _records_of(feed: Feed, name: str) -> Iterator[_PlacedContent]:
     for chunk in feed.fetch(feed.chunks(Cursor())):
         for row, content, _ in chunk.decode():
             place = chunk.place_of(row)
@@ -164,7 +164,7 @@ def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
             yield name + place.removeprefix(chunk.name), as_record(content)
 
 
-def _rows_above_the_data(feed: Feed, name: str) -> list[PlacedContent]:
+def _rows_above_the_data(feed: Feed, name: str) -> list[_PlacedContent]:
     """What is taken for a table's header or titles may be examples: MMLU's tables, for one, have no header."""
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.delimited import DelimitedFile
@@ -179,11 +179,11 @@ def _has_long_text(content: object) -> bool:
     return any(len(text.encode(errors="ignore")) >= MATCH_LETTERS for text in _texts_of(content))
 
 
-def _rows_within(name: str, place: str, record: object) -> list[PlacedContent]:
+def _rows_within(name: str, place: str, record: object) -> list[_PlacedContent]:
     """A file that is one object, such as {"data": {"test": [...]}}, has its examples in the outermost long
     collections.
     """
-    rows: list[PlacedContent] = []
+    rows: list[_PlacedContent] = []
     rest = []
     parts = [("", record)]
     for path, part in parts:  # which grows

@@ -53,20 +53,6 @@ class MixRequest:
     max_tokens: int | None
 
 
-def _given_eos(folder_state: FolderState, token: str) -> int:
-    folder, manifest = folder_state.folder, folder_state.manifest
-    record = manifest.tokenizer
-    ids = {}
-    if record and record.name in loading.TIKTOKEN_NAMES:
-        ids = {END_OF_TEXT: loading.from_tiktoken_name(record.name, None).delimiter}
-    elif record and record.pattern is None:
-        added = load_folder_tokenizer(folder_state).settings()["added_tokens"]
-        ids = {each["content"]: each["id"] for each in added}
-    elif not token.isdecimal():
-        raise UsageError(f"{folder} does not keep the texts of its special tokens. Give --eos as an id.")
-    return token_id(f"the tokenizer of {folder}", token, ids, manifest.vocab_size or 1 << 16, "--eos")
-
-
 def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: MixRequest | None = None) -> Exported:
     """No file gets its name until all are written."""
     if has_manifest(out):
@@ -140,3 +126,17 @@ def _eos_for(folder_state: FolderState, format: str, given: str | None) -> tuple
         f"{folder_state.folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
         f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."
     ]
+
+
+def _given_eos(folder_state: FolderState, token: str) -> int:
+    folder, manifest = folder_state.folder, folder_state.manifest
+    record = manifest.tokenizer
+    ids = {}
+    if record and record.name in loading.TIKTOKEN_NAMES:
+        ids = {END_OF_TEXT: loading.from_tiktoken_name(record.name, None).delimiter}
+    elif record and record.pattern is None:
+        added = load_folder_tokenizer(folder_state).settings()["added_tokens"]
+        ids = {each["content"]: each["id"] for each in added}
+    elif not token.isdecimal():
+        raise UsageError(f"{folder} does not keep the texts of its special tokens. Give --eos as an id.")
+    return token_id(f"the tokenizer of {folder}", token, ids, manifest.vocab_size or 1 << 16, "--eos")

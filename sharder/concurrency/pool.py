@@ -4,8 +4,8 @@ Each worker is a `multiprocess` process with a pipe that only it and its parent 
 feeds it. `multiprocess.Pool` shares its queues instead. There, one killed worker can leave a lock held or half a
 message behind, and the other workers wait for ever.
 
-The last part of the module works out how many workers this machine or container has room for, and returns freed
-memory to the system.
+The last part of the module works out how many workers this machine or container can run, and returns freed memory to
+the system.
 """
 
 import ctypes
@@ -58,6 +58,126 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
 _PARENT_BYTES = 200_000_000
 _FILES_PER_WORKER = 4  # three for its process and pipe, and its share of the temporary files and connections
+
+
+@dataclass(frozen=True)
+class Task(Generic[Item, Value]):
+    """One item of work for `Pool.map`."""
+
+    name: str  # for messages
+    item: Item
+    weight: int = 1  # how many ordinary tasks it counts for among those in flight
+    known: Value | None = None  # its result, if that needs no worker
+
+
+class WorkerTracebackError(Exception):
+    """The cause of an error from a worker, so that a traceback goes on into that process."""
+
+
+class Pool(ABC):
+    """Runs tasks somewhere else, and gives their results in order.
+
+    A task whose process dies is tried again. An ordinary exception is raised to the caller, in its task's turn.
+    """
+
+    num_workers: int
+    is_on_other_machines = False  # if so, a task should download its own input
+
+    @abstractmethod
+    def _submit(
+        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
+    ) -> Future[Value]:
+        """Start a task. Once `abandoned` is set, nobody waits for its result."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def _most_in_flight(self) -> int:
+        return 3 * self.num_workers + 2
+
+    def map(
+        self,
+        function: Callable[[Item], Value],
+        tasks: Iterable[Task[Item, Value]],
+        in_thread: bool = True,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Generator[Value, None, None]:
+        """`function(task.item)` for each task. Few are in flight, so a slow caller slows `tasks` down.
+
+        With `in_thread`, another thread goes through `tasks`. `meanwhile` is called in this thread before each
+        result, and often during a wait for one.
+        """
+        abandoned = threading.Event()
+
+        def submit() -> Iterator[Future[Value] | None]:
+            for task in tasks:
+                if task.known is None:
+                    future = self._submit(function, task, abandoned)
+                else:
+                    future = Future()
+                    future.set_result(task.known)
+                yield future
+                for _ in range(task.weight - 1):
+                    yield None  # takes up a place in flight
+
+        depth = self._most_in_flight
+        if in_thread:
+            in_flight = threads.ahead(submit(), depth, meanwhile)
+        else:
+            in_flight = threads.buffered(submit(), lambda: depth)
+        with closing(in_flight):
+            try:
+                for future in in_flight:
+                    if future is not None:
+                        meanwhile()
+                        yield threads.result(future, meanwhile)
+            finally:
+                abandoned.set()
+
+
+class ProcessPool(Pool):
+    """Worker processes on this machine. A worker that dies, panics or is stuck is replaced."""
+
+    def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
+        """The workers start at once, and import those modules while they wait for a task."""
+        self.num_workers = num_workers
+        self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._workers = [_Worker(imports, self._closed) for _ in range(num_workers)]
+        self._feeders = [threads.start(self._feed, worker) for worker in self._workers]
+        threads.start(self._kill_stuck_workers)
+
+    def _submit(
+        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
+    ) -> Future[Value]:
+        future: Future[Value] = Future()
+
+        def carry_out(worker: _Worker) -> None:
+            if not abandoned.is_set():
+                threads.settle(future, partial(worker.run, function, task))
+
+        self._orders.put(carry_out)
+        return future
+
+    def _feed(self, worker: "_Worker") -> None:
+        while order := self._orders.get():
+            order(worker)
+            del order  # it can be large, and the wait for the next can be long
+        worker.child.close()
+
+    def _kill_stuck_workers(self) -> None:
+        """Seconds are counted, and not read from a clock, so that a suspended machine makes no worker look stuck."""
+        while not self._closed.wait(1):
+            for worker in self._workers:
+                worker.count_a_second()
+
+    def close(self) -> None:
+        self._closed.set()
+        for worker in self._workers:
+            worker.child.kill()
+            self._orders.put(None)
+        wait(self._feeders, 1)
 
 
 class PeerGoneError(Exception):
@@ -193,126 +313,6 @@ def _run_child(serve: Callable[[Channel], None], end: connection.Connection) -> 
 def _end_with_parent() -> None:
     multiprocess.parent_process().join()
     os._exit(1)
-
-
-@dataclass(frozen=True)
-class Task(Generic[Item, Value]):
-    """One item of work for `Pool.map`."""
-
-    name: str  # for messages
-    item: Item
-    weight: int = 1  # how many ordinary tasks it counts for among those in flight
-    known: Value | None = None  # its result, if that needs no worker
-
-
-class WorkerTracebackError(Exception):
-    """The cause of an error from a worker, so that a traceback goes on into that process."""
-
-
-class Pool(ABC):
-    """Runs tasks somewhere else, and gives their results in order.
-
-    A task whose process dies is tried again. An ordinary exception is raised to the caller, in its task's turn.
-    """
-
-    num_workers: int
-    is_on_other_machines = False  # if so, a task should download its own input
-
-    @abstractmethod
-    def _submit(
-        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
-    ) -> Future[Value]:
-        """Start a task. Once `abandoned` is set, nobody waits for its result."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @property
-    def _most_in_flight(self) -> int:
-        return 3 * self.num_workers + 2
-
-    def map(
-        self,
-        function: Callable[[Item], Value],
-        tasks: Iterable[Task[Item, Value]],
-        in_thread: bool = True,
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> Generator[Value, None, None]:
-        """`function(task.item)` for each task. Few are in flight, so a slow caller slows `tasks` down.
-
-        With `in_thread`, another thread goes through `tasks`. `meanwhile` is called in this thread before each
-        result, and often during a wait for one.
-        """
-        abandoned = threading.Event()
-
-        def submit() -> Iterator[Future[Value] | None]:
-            for task in tasks:
-                if task.known is None:
-                    future = self._submit(function, task, abandoned)
-                else:
-                    future = Future()
-                    future.set_result(task.known)
-                yield future
-                for _ in range(task.weight - 1):
-                    yield None  # takes up a place in flight
-
-        depth = self._most_in_flight
-        if in_thread:
-            in_flight = threads.ahead(submit(), depth, meanwhile)
-        else:
-            in_flight = threads.buffered(submit(), lambda: depth)
-        with closing(in_flight):
-            try:
-                for future in in_flight:
-                    if future is not None:
-                        meanwhile()
-                        yield threads.result(future, meanwhile)
-            finally:
-                abandoned.set()
-
-
-class ProcessPool(Pool):
-    """Worker processes on this machine. A worker that dies, panics or is stuck is replaced."""
-
-    def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
-        """The workers start at once, and import those modules while they wait for a task."""
-        self.num_workers = num_workers
-        self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
-        self._closed = threading.Event()
-        self._workers = [_Worker(imports, self._closed) for _ in range(num_workers)]
-        self._feeders = [threads.start(self._feed, worker) for worker in self._workers]
-        threads.start(self._kill_stuck_workers)
-
-    def _submit(
-        self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
-    ) -> Future[Value]:
-        future: Future[Value] = Future()
-
-        def carry_out(worker: _Worker) -> None:
-            if not abandoned.is_set():
-                threads.settle(future, partial(worker.run, function, task))
-
-        self._orders.put(carry_out)
-        return future
-
-    def _feed(self, worker: "_Worker") -> None:
-        while order := self._orders.get():
-            order(worker)
-            del order  # it can be large, and the wait for the next can be long
-        worker.child.close()
-
-    def _kill_stuck_workers(self) -> None:
-        """Seconds are counted, and not read from a clock, so that a suspended machine makes no worker look stuck."""
-        while not self._closed.wait(1):
-            for worker in self._workers:
-                worker.count_a_second()
-
-    def close(self) -> None:
-        self._closed.set()
-        for worker in self._workers:
-            worker.child.kill()
-            self._orders.put(None)
-        wait(self._feeders, 1)
 
 
 @dataclass(frozen=True)

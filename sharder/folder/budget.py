@@ -1,7 +1,7 @@
 """Keep a folder within its --max-disk budget, by evicting shards that can be got again.
 
-The first half of this module computes what fits in a budget. The process that fills the folder and the folder's loaders
-must agree on that, so both use these functions.
+`DiskBudget` evicts the shards. The functions after it compute what fits in a budget. The process that fills the folder
+and the folder's loaders must agree on that, so both use these functions.
 """
 
 import os
@@ -29,123 +29,8 @@ _COUNT_BYTES = 30  # the count of that file's dropped documents, in a shard's li
 _DOCUMENTS_MARGIN = 1.25  # for a shard that has more documents than the average
 
 
-def on_disk(num_bytes: int) -> int:
-    """A file takes whole blocks."""
-    return divide_up(num_bytes, _BLOCK_BYTES) * _BLOCK_BYTES
-
-
-def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = None) -> int:
-    """The disk that a shard and its index take."""
-    if num_documents is None:
-        num_documents = _likely_documents(manifest, num_tokens)
-    return on_disk(layout.shard_bytes(manifest, num_tokens)) + on_disk(layout.index_size(num_documents))
-
-
-def _likely_documents(manifest: Manifest, num_tokens: int) -> int:
-    return int(_DOCUMENTS_MARGIN * num_tokens * (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1))
-
-
-def _hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
-    """The disk that the hashes of a shard's documents take under --dedup. Without their number, of a likely shard."""
-    if not manifest.can_be_made_again or not layout.num_hashed_shards(manifest, 1):
-        return 0
-    if num_documents is None:
-        num_tokens = manifest.shard_size if manifest.dedup == "all" else layout.plan_shard(manifest, 0).capacity
-        num_documents = _likely_documents(manifest, num_tokens)
-    return on_disk(layout.hash_file_size(num_documents))
-
-
-def _cost_of_all_hashes(manifest: Manifest) -> int:
-    """Of the recorded shards, evicted or not, and of a likely one that is being made."""
-    recorded = manifest.shards[: layout.num_hashed_shards(manifest, len(manifest.shards))]
-    return _hashes_cost(manifest) + sum(_hashes_cost(manifest, shard.documents) for shard in recorded)
-
-
-def smallest_for(folder_state: FolderState, group_size: int) -> int:
-    """Return the smallest budget for a folder as it is."""
-    tokenizer = folder_state.manifest.tokenizer
-    stamp = files.stamp(folder_state.folder / tokenizer.file) if tokenizer else None
-    return _smallest_budget(
-        folder_state.manifest,
-        stamp.size if stamp else 0,
-        folder_state.max_shards,
-        group_size,
-        bool(folder_state.pulled),
-    )
-
-
-def refuse_small_budget(
-    manifest: Manifest, max_disk: int, tokenizer_bytes: int, max_shards: int | None, counts_recorded: bool
-) -> None:
-    if max_disk < (least := _smallest_budget(manifest, tokenizer_bytes, max_shards, 1, counts_recorded)):
-        other_way = "; or choose a smaller --shard-size" if manifest.can_be_made_again else ""
-        raise UsageError(
-            f"--max-disk {size(max_disk)} cannot hold validation and two training shards. "
-            f"The smallest that works is --max-disk {size_at_least(least)}{other_way}."
-        )
-
-
-def _smallest_budget(
-    manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int, counts_recorded: bool
-) -> int:
-    """Return the budget that holds validation, the group of shards that is being read, and the next group.
-
-    The size of an index is estimated. With `counts_recorded`, the recorded shards count where they are larger. That is
-    left out for a budget that a build has accepted already, so that later shards cannot make a running job invalid.
-    """
-    num_val = layout.num_val_shards(manifest)
-    if manifest.recipe:
-        val_bytes = sum(shard_cost(manifest, layout.plan_shard(manifest, number).capacity) for number in range(num_val))
-    else:  # whose files may have any size
-        val_bytes = num_val * shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))
-    two_shards_bytes = 2 * shard_cost(manifest, manifest.shard_size)
-    if counts_recorded:
-        costs = [shard_cost(manifest, shard.tokens, shard.documents) for shard in manifest.shards]
-        val_bytes = max(val_bytes, sum(costs[:num_val]))
-        two_shards_bytes = max(two_shards_bytes, sum(sorted(costs[num_val:])[-2:]))
-    train_bytes = group_size * two_shards_bytes
-    num_shards = _final_num_shards(manifest, max_shards)
-    manifest_bytes = 2 * on_disk(_manifest_bytes(manifest, num_shards))  # there are two while it is saved
-    hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * _hashes_cost(manifest)
-    return val_bytes + train_bytes + manifest_bytes + hashes_bytes + on_disk(tokenizer_bytes) + _SLACK_BYTES
-
-
-def _final_num_shards(manifest: Manifest, max_shards: int | None) -> int:
-    num_shards = 2 + (manifest.estimated_tokens or 0) // manifest.shard_size  # the last of each split may be short
-    if max_shards is None:
-        return num_shards
-    return min(num_shards, max_shards) if manifest.recipe else max_shards
-
-
-def _manifest_bytes(manifest: Manifest, num_shards: int) -> int:
-    record_bytes = _RECORD_BYTES + _ROUNDS_BYTES if manifest.is_shuffled else _RECORD_BYTES
-    of_example_files = len(manifest.example_files) * (_MATCHES_BYTES + _COUNT_BYTES * num_shards)
-    return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + record_bytes * num_shards + of_example_files
-
-
 class OverBudgetError(SharderError):
     """Nothing more can be evicted."""
-
-
-def refuse_budget_under_readers(folder_state: FolderState, max_disk: int | None) -> None:
-    """A budget may be changed while the folder is being read, if its readers can go on. The caller holds the lock."""
-    folder = folder_state.folder
-    if max_disk is None or max_disk == folder_state.max_disk:
-        return
-    if is_in_use(folder_state):
-        raise SharderError(
-            f"A Loader, Shards or Windows has {folder} open and counts on all its shards, which --max-disk would "
-            "delete. End that program, or drop the object if it is in this one, and run this again."
-        )
-    loaders = live_needs(folder)
-    num_held = len({number for needs in loaders for number in needs.held})
-    group_size = max([divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
-    least = smallest_for(folder_state, group_size)
-    if loaders and max_disk < least:
-        raise SharderError(
-            f"The loaders that are reading {folder} need --max-disk {size_at_least(least)}. "
-            f"End them before lowering it to {size(max_disk)}."
-        )
 
 
 class DiskBudget:
@@ -304,4 +189,119 @@ class DiskBudget:
             f"sharder may delete. Run the {self._folder_state.command} command with a larger --max-disk, "
             "or move any files "
             "of yours out of it."
+        )
+
+
+def on_disk(num_bytes: int) -> int:
+    """A file takes whole blocks."""
+    return divide_up(num_bytes, _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def shard_cost(manifest: Manifest, num_tokens: int, num_documents: int | None = None) -> int:
+    """The disk that a shard and its index take."""
+    if num_documents is None:
+        num_documents = _likely_documents(manifest, num_tokens)
+    return on_disk(layout.shard_bytes(manifest, num_tokens)) + on_disk(layout.index_size(num_documents))
+
+
+def _likely_documents(manifest: Manifest, num_tokens: int) -> int:
+    return int(_DOCUMENTS_MARGIN * num_tokens * (manifest.estimated_documents or 0) / (manifest.estimated_tokens or 1))
+
+
+def _hashes_cost(manifest: Manifest, num_documents: int | None = None) -> int:
+    """The disk that the hashes of a shard's documents take under --dedup. Without their number, of a likely shard."""
+    if not manifest.can_be_made_again or not layout.num_hashed_shards(manifest, 1):
+        return 0
+    if num_documents is None:
+        num_tokens = manifest.shard_size if manifest.dedup == "all" else layout.plan_shard(manifest, 0).capacity
+        num_documents = _likely_documents(manifest, num_tokens)
+    return on_disk(layout.hash_file_size(num_documents))
+
+
+def _cost_of_all_hashes(manifest: Manifest) -> int:
+    """Of the recorded shards, evicted or not, and of a likely one that is being made."""
+    recorded = manifest.shards[: layout.num_hashed_shards(manifest, len(manifest.shards))]
+    return _hashes_cost(manifest) + sum(_hashes_cost(manifest, shard.documents) for shard in recorded)
+
+
+def smallest_for(folder_state: FolderState, group_size: int) -> int:
+    """Return the smallest budget for a folder as it is."""
+    tokenizer = folder_state.manifest.tokenizer
+    stamp = files.stamp(folder_state.folder / tokenizer.file) if tokenizer else None
+    return _smallest_budget(
+        folder_state.manifest,
+        stamp.size if stamp else 0,
+        folder_state.max_shards,
+        group_size,
+        bool(folder_state.pulled),
+    )
+
+
+def refuse_small_budget(
+    manifest: Manifest, max_disk: int, tokenizer_bytes: int, max_shards: int | None, counts_recorded: bool
+) -> None:
+    if max_disk < (least := _smallest_budget(manifest, tokenizer_bytes, max_shards, 1, counts_recorded)):
+        other_way = "; or choose a smaller --shard-size" if manifest.can_be_made_again else ""
+        raise UsageError(
+            f"--max-disk {size(max_disk)} cannot hold validation and two training shards. "
+            f"The smallest that works is --max-disk {size_at_least(least)}{other_way}."
+        )
+
+
+def _smallest_budget(
+    manifest: Manifest, tokenizer_bytes: int, max_shards: int | None, group_size: int, counts_recorded: bool
+) -> int:
+    """Return the budget that holds validation, the group of shards that is being read, and the next group.
+
+    The size of an index is estimated. With `counts_recorded`, the recorded shards count where they are larger. That is
+    left out for a budget that a build has accepted already, so that later shards cannot make a running job invalid.
+    """
+    num_val = layout.num_val_shards(manifest)
+    if manifest.recipe:
+        val_bytes = sum(shard_cost(manifest, layout.plan_shard(manifest, number).capacity) for number in range(num_val))
+    else:  # whose files may have any size
+        val_bytes = num_val * shard_cost(manifest, divide_up(manifest.val_tokens, num_val or 1))
+    two_shards_bytes = 2 * shard_cost(manifest, manifest.shard_size)
+    if counts_recorded:
+        costs = [shard_cost(manifest, shard.tokens, shard.documents) for shard in manifest.shards]
+        val_bytes = max(val_bytes, sum(costs[:num_val]))
+        two_shards_bytes = max(two_shards_bytes, sum(sorted(costs[num_val:])[-2:]))
+    train_bytes = group_size * two_shards_bytes
+    num_shards = _final_num_shards(manifest, max_shards)
+    manifest_bytes = 2 * on_disk(_manifest_bytes(manifest, num_shards))  # there are two while it is saved
+    hashes_bytes = (layout.num_hashed_shards(manifest, num_shards) + 1) * _hashes_cost(manifest)
+    return val_bytes + train_bytes + manifest_bytes + hashes_bytes + on_disk(tokenizer_bytes) + _SLACK_BYTES
+
+
+def _final_num_shards(manifest: Manifest, max_shards: int | None) -> int:
+    num_shards = 2 + (manifest.estimated_tokens or 0) // manifest.shard_size  # the last of each split may be short
+    if max_shards is None:
+        return num_shards
+    return min(num_shards, max_shards) if manifest.recipe else max_shards
+
+
+def _manifest_bytes(manifest: Manifest, num_shards: int) -> int:
+    record_bytes = _RECORD_BYTES + _ROUNDS_BYTES if manifest.is_shuffled else _RECORD_BYTES
+    of_example_files = len(manifest.example_files) * (_MATCHES_BYTES + _COUNT_BYTES * num_shards)
+    return _MANIFEST_HEAD_BYTES + len(records.dumps(manifest.recipe)) + record_bytes * num_shards + of_example_files
+
+
+def refuse_budget_under_readers(folder_state: FolderState, max_disk: int | None) -> None:
+    """A budget may be changed while the folder is being read, if its readers can go on. The caller holds the lock."""
+    folder = folder_state.folder
+    if max_disk is None or max_disk == folder_state.max_disk:
+        return
+    if is_in_use(folder_state):
+        raise SharderError(
+            f"A Loader, Shards or Windows has {folder} open and counts on all its shards, which --max-disk would "
+            "delete. End that program, or drop the object if it is in this one, and run this again."
+        )
+    loaders = live_needs(folder)
+    num_held = len({number for needs in loaders for number in needs.held})
+    group_size = max([divide_up(num_held, 2), *(needs.group_size for needs in loaders)])
+    least = smallest_for(folder_state, group_size)
+    if loaders and max_disk < least:
+        raise SharderError(
+            f"The loaders that are reading {folder} need --max-disk {size_at_least(least)}. "
+            f"End them before lowering it to {size(max_disk)}."
         )

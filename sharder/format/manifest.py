@@ -211,6 +211,11 @@ class Manifest:
         return self.is_complete or (max_shards is not None and len(self.shards) >= max_shards)
 
 
+def expected_total_tokens(manifest: Manifest) -> int | None:
+    """The tokens in the whole source, as far as that is known."""
+    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
+
+
 def dump_manifest(manifest: Manifest) -> str:
     """With a line for each key and for each shard, so that people can read it."""
     head = {
@@ -314,8 +319,3 @@ class LocalState:
     max_disk: int | None
     last_run: LastRun
     pulled: Pulled | None = None
-
-
-def expected_total_tokens(manifest: Manifest) -> int | None:
-    """The tokens in the whole source, as far as that is known."""
-    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens

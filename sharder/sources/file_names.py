@@ -47,6 +47,7 @@ _TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which h
 _HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
 _LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
 
+_HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
 _NUMBER_IN_A_NAME = re.compile(r"[-_. ]*\d+([kmb](?![a-z])|-of-\d+(-[0-9a-f]{16})?)?")
 _CODE_ENDINGS = {
     *(".c", ".cc", ".cpp", ".cs", ".cu", ".go", ".h", ".ipynb", ".java", ".jl", ".js", ".json", ".kt", ".lua", ".m"),
@@ -142,9 +143,6 @@ def advice_for_unread(names: Sequence[str]) -> str:
     if any(map(_is_archive, names)):
         return f"It does not look inside tar or zip archives: unpack them first. {advice}"
     return advice
-
-
-_HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
 
 
 def check_unused_excludes(patterns: Iterable[str]) -> Iterator[InputProblem]:

@@ -42,6 +42,37 @@ _FILES_TO_PROBE = 3
 _FEW_STREAMS = 16
 
 
+class ShuffledFeed(FileFeed):
+    """A source's files in the order of --shuffle."""
+
+    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
+        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
+        held = None  # until it is known whether it is its round's last
+        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
+            if step.read:
+                for chunk in step.read():
+                    if held:
+                        yield replace(held, round=InRound(step.round, is_last=False))
+                    held = chunk
+            elif held:
+                yield replace(held, round=InRound(step.round, is_last=True))
+                held = None
+
+    def describe_order(self) -> str:
+        shuffled = f"shuffled with seed {self.reading.seed}"
+        num_streams, share = _estimate_streams(self)
+        if share < 0.1:
+            return f"{shuffled}, so that any start is a sample of the whole"
+        if num_streams >= _FEW_STREAMS:
+            return f"{shuffled}, from a spread of {MOST_STREAMS} files or row groups at a time"
+        return (
+            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the "
+            f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
+            "small row groups, or plain JSON lines, mixes fully"
+        )
+
+
 @dataclass(frozen=True)
 class _WholePiece:
     """Documents that all go into one round."""
@@ -222,37 +253,6 @@ class _Step:
 
     round: Round
     read: Callable[[], list[Chunk]] | None  # None at the round's end
-
-
-class ShuffledFeed(FileFeed):
-    """A source's files in the order of --shuffle."""
-
-    def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
-        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
-        held = None  # until it is known whether it is its round's last
-        for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
-            if step.read:
-                for chunk in step.read():
-                    if held:
-                        yield replace(held, round=InRound(step.round, is_last=False))
-                    held = chunk
-            elif held:
-                yield replace(held, round=InRound(step.round, is_last=True))
-                held = None
-
-    def describe_order(self) -> str:
-        shuffled = f"shuffled with seed {self.reading.seed}"
-        num_streams, share = _estimate_streams(self)
-        if share < 0.1:
-            return f"{shuffled}, so that any start is a sample of the whole"
-        if num_streams >= _FEW_STREAMS:
-            return f"{shuffled}, from a spread of {MOST_STREAMS} files or row groups at a time"
-        return (
-            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the "
-            f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
-            "small row groups, or plain JSON lines, mixes fully"
-        )
 
 
 class _Planner:

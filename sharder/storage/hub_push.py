@@ -34,61 +34,52 @@ _QUICK_COMMITS = 10
 _SECONDS_BETWEEN_COMMITS = 90  # after those. The Hub is reported to allow 128 in an hour
 
 
-def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
-    """Return an operation for each file, which reports how far an LFS upload has read the file."""
-    positions = {prefix + upload.name: 0 for upload in uploads}
+class WritableHubStorage(HubStorage, WritableStorage):
+    """A folder on the Hub that can be pushed to."""
 
-    class AdditionWithProgress(CommitOperationAdd):
-        @contextmanager
-        def as_file(self, with_tqdm: bool = False) -> Iterator[BinaryIO]:
-            with super().as_file() as file:
-                read = file.read
+    most_shards = 9_990  # a folder there has at most 10,000 entries
+    _num_commits = 0
+    _last_commit_at = 0.0
 
-                def read_and_report(size: int = -1) -> bytes:
-                    positions[self.path_in_repo] = file.tell()
-                    sent.reach(sum(positions.values()))
-                    return read(size)
+    @cached_property
+    def _uploader(self) -> "_HubUploader":
+        return _HubUploader(self.client, self.repo, self._revision)
 
-                if with_tqdm:  # the client asks for a bar only when it sends the file
-                    file.read = read_and_report  # type: ignore[method-assign]
-                yield file
+    def prepare(self, is_public: bool) -> None:
+        self._uploader.create(is_public)
 
-    return [AdditionWithProgress(prefix + upload.name, upload.path) for upload in uploads]
+    def wait_for_turn(self, is_cancelled: Callable[[], bool]) -> None:
+        if self._num_commits >= _QUICK_COMMITS:
+            while time.monotonic() < self._last_commit_at + _SECONDS_BETWEEN_COMMITS and not is_cancelled():
+                time.sleep(0.1)
 
-
-class _XetReporter:
-    """Stands in for the client's bars of a Xet upload."""
-
-    def __init__(self, sent: SentBytes) -> None:
-        self._sent = sent
-
-    def update_progress(self, report: object, *_: object) -> None:
-        self._sent.reach(getattr(report, "total_bytes_completed", 0))
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *_, **__: None
-
-
-@contextmanager
-def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
-    """Report the progress of a Xet upload. The client's bars must be off before the block, and are off after it."""
-    module: Any = None
-    with suppress(ImportError):
-        from huggingface_hub.utils import _runtime, _xet_progress_reporting
-
-        if _runtime.is_xet_available():
-            module = _xet_progress_reporting
-    original = getattr(module, "XetUploadProgressReporter", None)
-    if original is None or constants.HF_HUB_DISABLE_PROGRESS_BARS:
+    @contextmanager
+    def claiming(self, hashes: Mapping[str, str]) -> Iterator[None]:
+        self.refresh()
         yield
-        return
-    module.XetUploadProgressReporter = lambda *_, **__: _XetReporter(sent)
-    enable_progress_bars()  # or else the client makes no reporter
-    try:
-        yield
-    finally:
-        disable_progress_bars()
-        module.XetUploadProgressReporter = original
+
+    def publish(self, publication: Publication, on_sent: Callable[[int], None]) -> None:
+        texts = {MANIFEST: publication.manifest}
+        if publication.before is None and self.find(_CARD) is None:
+            texts[_CARD] = publication.card.encode()
+        self._num_commits += 1
+        self._last_commit_at = time.monotonic()  # a slow upload counts as part of the wait for the next
+        commit = self._uploader.commit(self._prefix, publication.uploads, texts, parent=self.commit, on_sent=on_sent)
+        self.refresh()
+        for upload in publication.uploads:
+            if self.commit == commit:
+                self._note_own_file(upload)
+            if not self.holds(upload.name, upload.sha256):
+                raise StorageError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")
+
+    def _note_own_file(self, upload: Upload) -> None:
+        """Note the SHA-256 of a file that was just sent by Xet, so that it is not downloaded to be checked.
+
+        The Hub's client has made the Xet hash from the local file, so that file must still be unchanged.
+        """
+        entry = self.find(upload.name)
+        if entry and entry.digest.startswith(XET) and files.has_hash(upload.path, upload.sha256):
+            self.note_hash(entry, upload.sha256)
 
 
 class _HubUploader:
@@ -212,49 +203,58 @@ def _quiet_client() -> Iterator[None]:
             enable_progress_bars()
 
 
-class WritableHubStorage(HubStorage, WritableStorage):
-    """A folder on the Hub that can be pushed to."""
+def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
+    """Return an operation for each file, which reports how far an LFS upload has read the file."""
+    positions = {prefix + upload.name: 0 for upload in uploads}
 
-    most_shards = 9_990  # a folder there has at most 10,000 entries
-    _num_commits = 0
-    _last_commit_at = 0.0
+    class AdditionWithProgress(CommitOperationAdd):
+        @contextmanager
+        def as_file(self, with_tqdm: bool = False) -> Iterator[BinaryIO]:
+            with super().as_file() as file:
+                read = file.read
 
-    @cached_property
-    def _uploader(self) -> _HubUploader:
-        return _HubUploader(self.client, self.repo, self._revision)
+                def read_and_report(size: int = -1) -> bytes:
+                    positions[self.path_in_repo] = file.tell()
+                    sent.reach(sum(positions.values()))
+                    return read(size)
 
-    def prepare(self, is_public: bool) -> None:
-        self._uploader.create(is_public)
+                if with_tqdm:  # the client asks for a bar only when it sends the file
+                    file.read = read_and_report  # type: ignore[method-assign]
+                yield file
 
-    def wait_for_turn(self, is_cancelled: Callable[[], bool]) -> None:
-        if self._num_commits >= _QUICK_COMMITS:
-            while time.monotonic() < self._last_commit_at + _SECONDS_BETWEEN_COMMITS and not is_cancelled():
-                time.sleep(0.1)
+    return [AdditionWithProgress(prefix + upload.name, upload.path) for upload in uploads]
 
-    @contextmanager
-    def claiming(self, hashes: Mapping[str, str]) -> Iterator[None]:
-        self.refresh()
+
+class _XetReporter:
+    """Stands in for the client's bars of a Xet upload."""
+
+    def __init__(self, sent: SentBytes) -> None:
+        self._sent = sent
+
+    def update_progress(self, report: object, *_: object) -> None:
+        self._sent.reach(getattr(report, "total_bytes_completed", 0))
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+@contextmanager
+def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
+    """Report the progress of a Xet upload. The client's bars must be off before the block, and are off after it."""
+    module: Any = None
+    with suppress(ImportError):
+        from huggingface_hub.utils import _runtime, _xet_progress_reporting
+
+        if _runtime.is_xet_available():
+            module = _xet_progress_reporting
+    original = getattr(module, "XetUploadProgressReporter", None)
+    if original is None or constants.HF_HUB_DISABLE_PROGRESS_BARS:
         yield
-
-    def publish(self, publication: Publication, on_sent: Callable[[int], None]) -> None:
-        texts = {MANIFEST: publication.manifest}
-        if publication.before is None and self.find(_CARD) is None:
-            texts[_CARD] = publication.card.encode()
-        self._num_commits += 1
-        self._last_commit_at = time.monotonic()  # a slow upload counts as part of the wait for the next
-        commit = self._uploader.commit(self._prefix, publication.uploads, texts, parent=self.commit, on_sent=on_sent)
-        self.refresh()
-        for upload in publication.uploads:
-            if self.commit == commit:
-                self._note_own_file(upload)
-            if not self.holds(upload.name, upload.sha256):
-                raise StorageError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")
-
-    def _note_own_file(self, upload: Upload) -> None:
-        """Note the SHA-256 of a file that was just sent by Xet, so that it is not downloaded to be checked.
-
-        The Hub's client has made the Xet hash from the local file, so that file must still be unchanged.
-        """
-        entry = self.find(upload.name)
-        if entry and entry.digest.startswith(XET) and files.has_hash(upload.path, upload.sha256):
-            self.note_hash(entry, upload.sha256)
+        return
+    module.XetUploadProgressReporter = lambda *_, **__: _XetReporter(sent)
+    enable_progress_bars()  # or else the client makes no reporter
+    try:
+        yield
+    finally:
+        disable_progress_bars()
+        module.XetUploadProgressReporter = original

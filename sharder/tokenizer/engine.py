@@ -1,9 +1,9 @@
 """Encode text with gigatoken, with guards that keep its ids equal to those of the reference library.
 
+- `Engine` is what a build calls. It applies the guards around gigatoken.
 - `Cutter` finds places where a long text can be cut without changing its tokens, so that a long text needs no more
   memory than a short one.
 - `Gigatoken` loads gigatoken so that it behaves like the reference.
-- `Engine` is what a build calls. It applies the guards around gigatoken.
 """
 
 import json
@@ -65,138 +65,6 @@ _CHECK_EVERY_BYTES = 4_000_000
 _CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
 _CACHE_BYTES = 80_000_000
 _WORTH_A_CALL_BYTES = 500  # of a text, since the reference takes each by itself
-
-
-def last_cut(places: re.Pattern[str], data: bytes) -> int:
-    """The byte offset of the last place, or 0. It looks at ever longer ends of the data."""
-    length = 256
-    while True:
-        text = data[-length:].decode("utf-8", "surrogateescape")
-        if ends := [match.end() for match in places.finditer(text)]:
-            return len(data) - len(text[ends[-1] :].encode("utf-8", "surrogateescape"))
-        if length >= len(data):
-            return 0
-        length *= 32
-
-
-def _allowed_cuts(tokenizer: Tokenizer) -> tuple[str, ...]:
-    """The kinds of place that are safe for this tokenizer, as far as its settings tell."""
-    if tokenizer.pattern:
-        return ALL_CUTS if tokenizer.pattern in SCHEMES else ()
-    steps = pre_tokenizers(tokenizer.settings())
-    if checks.splits_like_tiktoken(steps) and _has_a_familiar_pattern(steps[0]):
-        return ALL_CUTS
-    return (_BEFORE_SPACE,) if any(map(_splits_at_spaces, steps)) else ()
-
-
-def _has_a_familiar_pattern(step: Stage) -> bool:
-    match step:
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
-            return pattern in (CL100K_PATTERN, O200K_PATTERN) or pattern.startswith(_START_OF_LLAMA3_PATTERN)
-    return step["type"] == "ByteLevel"  # which has GPT-2's
-
-
-def _splits_at_spaces(step: Stage) -> bool:
-    if step["type"] == "ByteLevel":
-        return bool(step.get("use_regex", True))
-    if step["type"] == "Metaspace":
-        return bool(step.get("split", True))
-    return step["type"] in ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
-
-
-class Cutter:
-    """Finds cuts for one tokenizer. A kind of place is used only if its settings allow it and a probe confirms it."""
-
-    def __init__(self, tokenizer: Tokenizer, reference: Reference | None = None) -> None:
-        self._tokenizer = tokenizer
-        self._reference = reference
-
-    @cached_property
-    def _places(self) -> re.Pattern[str]:
-        encode = (self._reference or load_reference(self._tokenizer)).encode
-        text = checks.probe_text(self._tokenizer).replace("\r", "")
-        whole = encode(text)
-
-        def is_exact(place: str) -> bool:
-            return [each for part in re.split(place, text) for each in encode(part)] == whole
-
-        return re.compile("|".join(filter(is_exact, _allowed_cuts(self._tokenizer))) or _NOWHERE)
-
-    def __call__(self, data: bytes) -> int:
-        return last_cut(self._places, data)
-
-    def parts(self, text: bytes, num_bytes: int) -> Iterator[bytes]:
-        """Of about that size, wherever there is a place to cut."""
-        start = 0
-        for window in range(0, len(text) - num_bytes, num_bytes):
-            cut = self(text[window : window + num_bytes])
-            # Within a document \r is text, and \r\n is two characters of white space.
-            if cut and text[window + cut - 2] != ord("\r"):
-                yield text[start : window + cut]
-                start = window + cut
-        yield text[start:]
-
-
-class Gigatoken:
-    """One loaded copy, with its cache of the words that it has seen."""
-
-    def __init__(self, tokenizer: Tokenizer, family: Family) -> None:
-        import gigatoken
-
-        self.marker_id = tokenizer.vocab_size
-        self._knows_marker = True
-        if tokenizer.pattern:
-            self._backend = _from_ranks(tokenizer.data, SCHEMES[tokenizer.pattern], self.marker_id).backend
-            return
-        settings = tokenizer.settings()
-        settings["added_tokens"] = ordinary_tokens(settings)  # special ones stay text
-        if family is Family.SINGLE_DIGITS:
-            _split_digits_as_added_tokens(settings, first_spare_id=self.marker_id + 1)
-        if family is Family.BYTE_LEVEL and not settings["added_tokens"]:
-            settings["added_tokens"] = [plain_token(self.marker_id, MARKER)]
-        else:  # looking for other added tokens and the marker together more than doubles the time
-            self._knows_marker = False
-        self._backend = gigatoken.Tokenizer.from_json(json.dumps(settings)).backend
-
-    def encode(self, text: bytes) -> NDArray[np.uint32]:
-        return self._backend.encode(text)
-
-    def encode_without_the_gil(self, text: bytes) -> NDArray[np.uint32]:
-        return np.asarray(self._backend.encode_batch([text], parallel=False)[0])
-
-    def encode_marked(self, texts: Joined) -> NDArray[np.uint32]:
-        """Each text's ids, after `marker_id`."""
-        if self._knows_marker:
-            return self._backend.encode(bytes(texts.data))
-        marker = np.array([self.marker_id], np.uint32)
-        return np.concatenate([part for text in texts for part in (marker, self._backend.encode(text))])
-
-
-def _split_digits_as_added_tokens(settings: TokenizerJson, first_spare_id: int) -> None:
-    """gigatoken has no Digits step, but it splits text at added tokens in the same way.
-
-    It also wants a token for every byte. No text with a missing one comes here, so any ids will do for those.
-    """
-    vocab = settings["model"]["vocab"]
-    assert isinstance(vocab, dict)
-    settings["pre_tokenizer"] = pre_tokenizers(settings)[-1]
-    settings["added_tokens"] = [plain_token(vocab[digit], digit) for digit in string.digits]
-    for number, byte in enumerate(missing_bytes(settings), first_spare_id):
-        vocab[byte_alphabet()[byte]] = number
-
-
-def _from_ranks(ranks: bytes, scheme: str, marker_id: int) -> "gigatoken.Tokenizer":
-    """It wants a path. On POSIX a file without a name has one, and cannot be left behind by a kill."""
-    import gigatoken
-
-    if sys.platform != "win32" and Path("/dev/fd").is_dir():
-        with tempfile.TemporaryFile() as file:
-            file.write(ranks)
-            file.seek(0)
-            return gigatoken.Tokenizer.from_tiktoken(f"/dev/fd/{file.fileno()}", scheme, {MARKER: marker_id})
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "ranks").write_bytes(ranks)
-        return gigatoken.Tokenizer.from_tiktoken(Path(folder, "ranks"), scheme, {MARKER: marker_id})
 
 
 class DisagreementError(SharderError):
@@ -435,3 +303,135 @@ class _GuardedGigatoken:
         # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
         above = max(self._start_bytes + _CACHE_BYTES, self._private_bytes() + _CACHE_BYTES // 2)
         self._reload_above = min(above, self._start_bytes + 3 * _CACHE_BYTES)
+
+
+def last_cut(places: re.Pattern[str], data: bytes) -> int:
+    """The byte offset of the last place, or 0. It looks at ever longer ends of the data."""
+    length = 256
+    while True:
+        text = data[-length:].decode("utf-8", "surrogateescape")
+        if ends := [match.end() for match in places.finditer(text)]:
+            return len(data) - len(text[ends[-1] :].encode("utf-8", "surrogateescape"))
+        if length >= len(data):
+            return 0
+        length *= 32
+
+
+def _allowed_cuts(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """The kinds of place that are safe for this tokenizer, as far as its settings tell."""
+    if tokenizer.pattern:
+        return ALL_CUTS if tokenizer.pattern in SCHEMES else ()
+    steps = pre_tokenizers(tokenizer.settings())
+    if checks.splits_like_tiktoken(steps) and _has_a_familiar_pattern(steps[0]):
+        return ALL_CUTS
+    return (_BEFORE_SPACE,) if any(map(_splits_at_spaces, steps)) else ()
+
+
+def _has_a_familiar_pattern(step: Stage) -> bool:
+    match step:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+            return pattern in (CL100K_PATTERN, O200K_PATTERN) or pattern.startswith(_START_OF_LLAMA3_PATTERN)
+    return step["type"] == "ByteLevel"  # which has GPT-2's
+
+
+def _splits_at_spaces(step: Stage) -> bool:
+    if step["type"] == "ByteLevel":
+        return bool(step.get("use_regex", True))
+    if step["type"] == "Metaspace":
+        return bool(step.get("split", True))
+    return step["type"] in ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
+
+
+class Cutter:
+    """Finds cuts for one tokenizer. A kind of place is used only if its settings allow it and a probe confirms it."""
+
+    def __init__(self, tokenizer: Tokenizer, reference: Reference | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._reference = reference
+
+    @cached_property
+    def _places(self) -> re.Pattern[str]:
+        encode = (self._reference or load_reference(self._tokenizer)).encode
+        text = checks.probe_text(self._tokenizer).replace("\r", "")
+        whole = encode(text)
+
+        def is_exact(place: str) -> bool:
+            return [each for part in re.split(place, text) for each in encode(part)] == whole
+
+        return re.compile("|".join(filter(is_exact, _allowed_cuts(self._tokenizer))) or _NOWHERE)
+
+    def __call__(self, data: bytes) -> int:
+        return last_cut(self._places, data)
+
+    def parts(self, text: bytes, num_bytes: int) -> Iterator[bytes]:
+        """Of about that size, wherever there is a place to cut."""
+        start = 0
+        for window in range(0, len(text) - num_bytes, num_bytes):
+            cut = self(text[window : window + num_bytes])
+            # Within a document \r is text, and \r\n is two characters of white space.
+            if cut and text[window + cut - 2] != ord("\r"):
+                yield text[start : window + cut]
+                start = window + cut
+        yield text[start:]
+
+
+class Gigatoken:
+    """One loaded copy, with its cache of the words that it has seen."""
+
+    def __init__(self, tokenizer: Tokenizer, family: Family) -> None:
+        import gigatoken
+
+        self.marker_id = tokenizer.vocab_size
+        self._knows_marker = True
+        if tokenizer.pattern:
+            self._backend = _from_ranks(tokenizer.data, SCHEMES[tokenizer.pattern], self.marker_id).backend
+            return
+        settings = tokenizer.settings()
+        settings["added_tokens"] = ordinary_tokens(settings)  # special ones stay text
+        if family is Family.SINGLE_DIGITS:
+            _split_digits_as_added_tokens(settings, first_spare_id=self.marker_id + 1)
+        if family is Family.BYTE_LEVEL and not settings["added_tokens"]:
+            settings["added_tokens"] = [plain_token(self.marker_id, MARKER)]
+        else:  # looking for other added tokens and the marker together more than doubles the time
+            self._knows_marker = False
+        self._backend = gigatoken.Tokenizer.from_json(json.dumps(settings)).backend
+
+    def encode(self, text: bytes) -> NDArray[np.uint32]:
+        return self._backend.encode(text)
+
+    def encode_without_the_gil(self, text: bytes) -> NDArray[np.uint32]:
+        return np.asarray(self._backend.encode_batch([text], parallel=False)[0])
+
+    def encode_marked(self, texts: Joined) -> NDArray[np.uint32]:
+        """Each text's ids, after `marker_id`."""
+        if self._knows_marker:
+            return self._backend.encode(bytes(texts.data))
+        marker = np.array([self.marker_id], np.uint32)
+        return np.concatenate([part for text in texts for part in (marker, self._backend.encode(text))])
+
+
+def _split_digits_as_added_tokens(settings: TokenizerJson, first_spare_id: int) -> None:
+    """gigatoken has no Digits step, but it splits text at added tokens in the same way.
+
+    It also wants a token for every byte. No text with a missing one comes here, so any ids will do for those.
+    """
+    vocab = settings["model"]["vocab"]
+    assert isinstance(vocab, dict)
+    settings["pre_tokenizer"] = pre_tokenizers(settings)[-1]
+    settings["added_tokens"] = [plain_token(vocab[digit], digit) for digit in string.digits]
+    for number, byte in enumerate(missing_bytes(settings), first_spare_id):
+        vocab[byte_alphabet()[byte]] = number
+
+
+def _from_ranks(ranks: bytes, scheme: str, marker_id: int) -> "gigatoken.Tokenizer":
+    """It wants a path. On POSIX a file without a name has one, and cannot be left behind by a kill."""
+    import gigatoken
+
+    if sys.platform != "win32" and Path("/dev/fd").is_dir():
+        with tempfile.TemporaryFile() as file:
+            file.write(ranks)
+            file.seek(0)
+            return gigatoken.Tokenizer.from_tiktoken(f"/dev/fd/{file.fileno()}", scheme, {MARKER: marker_id})
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "ranks").write_bytes(ranks)
+        return gigatoken.Tokenizer.from_tiktoken(Path(folder, "ranks"), scheme, {MARKER: marker_id})

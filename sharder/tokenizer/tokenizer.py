@@ -1,7 +1,7 @@
 """Describe a tokenizer as plain data, which workers can load and a folder can keep.
 
-This covers the parts of a tokenizer.json that sharder reads, the `Tokenizer` itself, and the tokenizer_config.json that
-tells transformers the role of each special token.
+`Tokenizer` is that description. The functions save and load a folder's copy of it, with a tokenizer_config.json that
+tells transformers the role of each special token. The last ones read the parts of a tokenizer.json.
 """
 
 import binascii
@@ -71,64 +71,6 @@ class TokenizerJson(TypedDict):
     pre_tokenizer: NotRequired[Stage | None]
     decoder: NotRequired[Stage | None]
     piece_normalizer: NotRequired[Stage | None]
-
-
-def _parse_settings(data: bytes) -> TokenizerJson:
-    """Without what would cut, pad or randomise a document."""
-    settings = json.loads(data) | {"truncation": None, "padding": None}
-    settings["added_tokens"] = settings.get("added_tokens") or []
-    if settings["model"].get("dropout"):
-        settings["model"]["dropout"] = None
-    return cast(TokenizerJson, settings)
-
-
-def piece_ids(settings: TokenizerJson) -> dict[str, int]:
-    """The model's own pieces, without the added tokens."""
-    vocab = settings["model"]["vocab"]
-    if isinstance(vocab, dict):
-        return dict(vocab)
-    return {str(entry[0]): number for number, entry in enumerate(vocab)}
-
-
-def all_ids(settings: TokenizerJson) -> dict[str, int]:
-    return piece_ids(settings) | {token["content"]: token["id"] for token in settings.get("added_tokens") or []}
-
-
-def normalizers(settings: TokenizerJson) -> list[Stage]:
-    return _flattened(settings.get("normalizer"), "normalizers")
-
-
-def pre_tokenizers(settings: TokenizerJson) -> list[Stage]:
-    return _flattened(settings.get("pre_tokenizer"), "pretokenizers")
-
-
-def decoders(settings: TokenizerJson) -> list[Stage]:
-    return _flattened(settings.get("decoder"), "decoders")
-
-
-def _flattened(step: Stage | None, key: str) -> list[Stage]:
-    if not step:
-        return []
-    if step["type"] == "Sequence":
-        return [each for inner in cast(list[Stage], step[key]) for each in _flattened(inner, key)]
-    return [step]
-
-
-def special_tokens(settings: TokenizerJson) -> list[AddedToken]:
-    """These are never found in a document's text."""
-    return [token for token in settings["added_tokens"] if token.get("special")]
-
-
-def ordinary_tokens(settings: TokenizerJson) -> list[AddedToken]:
-    """These are found in the text before it is split in any other way."""
-    return [token for token in settings["added_tokens"] if not token.get("special")]
-
-
-def plain_token(number: int, content: str) -> AddedToken:
-    """An ordinary token that is matched wherever it stands."""
-    return AddedToken(
-        id=number, content=content, special=False, normalized=False, single_word=False, lstrip=False, rstrip=False
-    )
 
 
 @dataclass(frozen=True)
@@ -251,3 +193,61 @@ def keep_tokenizer_copy(folder: Path, tokenizer: Tokenizer, over_damage: bool = 
         eos = None if tokenizer.eos is None else special.get(tokenizer.eos)
         files.write_whole(folder, config_name, config_text([*special.values()], special.get(tokenizer.delimiter), eos))
     files.keep_tokenizer_file(folder, record, tokenizer.data, over_damage)
+
+
+def _parse_settings(data: bytes) -> TokenizerJson:
+    """Without what would cut, pad or randomise a document."""
+    settings = json.loads(data) | {"truncation": None, "padding": None}
+    settings["added_tokens"] = settings.get("added_tokens") or []
+    if settings["model"].get("dropout"):
+        settings["model"]["dropout"] = None
+    return cast(TokenizerJson, settings)
+
+
+def piece_ids(settings: TokenizerJson) -> dict[str, int]:
+    """The model's own pieces, without the added tokens."""
+    vocab = settings["model"]["vocab"]
+    if isinstance(vocab, dict):
+        return dict(vocab)
+    return {str(entry[0]): number for number, entry in enumerate(vocab)}
+
+
+def all_ids(settings: TokenizerJson) -> dict[str, int]:
+    return piece_ids(settings) | {token["content"]: token["id"] for token in settings.get("added_tokens") or []}
+
+
+def normalizers(settings: TokenizerJson) -> list[Stage]:
+    return _flattened(settings.get("normalizer"), "normalizers")
+
+
+def pre_tokenizers(settings: TokenizerJson) -> list[Stage]:
+    return _flattened(settings.get("pre_tokenizer"), "pretokenizers")
+
+
+def decoders(settings: TokenizerJson) -> list[Stage]:
+    return _flattened(settings.get("decoder"), "decoders")
+
+
+def _flattened(step: Stage | None, key: str) -> list[Stage]:
+    if not step:
+        return []
+    if step["type"] == "Sequence":
+        return [each for inner in cast(list[Stage], step[key]) for each in _flattened(inner, key)]
+    return [step]
+
+
+def special_tokens(settings: TokenizerJson) -> list[AddedToken]:
+    """These are never found in a document's text."""
+    return [token for token in settings["added_tokens"] if token.get("special")]
+
+
+def ordinary_tokens(settings: TokenizerJson) -> list[AddedToken]:
+    """These are found in the text before it is split in any other way."""
+    return [token for token in settings["added_tokens"] if not token.get("special")]
+
+
+def plain_token(number: int, content: str) -> AddedToken:
+    """An ordinary token that is matched wherever it stands."""
+    return AddedToken(
+        id=number, content=content, special=False, normalized=False, single_word=False, lstrip=False, rstrip=False
+    )

@@ -1,6 +1,6 @@
 """Read CSV and TSV files.
 
-The first part detects how a file is written: its separator, its quoting, and which of its first rows is the header.
+Opening a file detects how it is written: its separator, its quoting, and which of its first rows is the header.
 Every cell stays a string, and a row's number is the number of the line on which it begins.
 """
 
@@ -44,6 +44,49 @@ _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
 _TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
 
 _ROWS_MEASURED = 500
+
+
+class DelimitedFile:
+    """A CSV or TSV file whose header has been found. An empty one has none, and no rows."""
+
+    def __init__(self, file: File, reading: Reading, is_tsv: bool) -> None:
+        self._stream = TextStream(file, reading)
+        self.prefetcher = self._stream.prefetcher
+        self._table: Table | None = None
+        self.column: TextColumn | None = None
+        self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line
+        head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > _HEAD_ROWS)
+        header = _find_header(head, reading, is_tsv)
+        if header is None:
+            if head.strip(b" \t\r\n,;|"):
+                raise SharderError(f"{file.name} has no header row. Add one that names the text's column.")
+            return
+        if re.search("[\udc80-\udcff]", "".join(header.names)):
+            raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}.")
+        top = takewhile(lambda record: record[0].start <= header.line, header.dialect.records(head))
+        self.top_rows = [(lines.start, cells) for lines, cells in top]
+        found = [Column((name,)) for name in header.names]
+        text_at, kept_at = None, {}
+        if reading.whole_rows:
+            if header.is_below_a_full_row and not reading.allows_everything:
+                log.warning("%s", _about_titles(file.name, header))
+            kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
+        else:
+            self.column = _text_column(file.name, reading, header, head)
+            text_at = header.names.index(self.column.name)
+        tested_at = tuple(found.index(column) for column in columns.tested_columns(file.name, reading, found))
+        self._table = Table(file.name, header, text_at, kept_at, tested_at, reading.allow)
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        if self._table:
+            yield from self._stream.chunks(self._table, start, chunk_bytes)
+
+    def record(self, at: Cursor) -> dict[str, object]:
+        data, rows = bytes_holding(self.chunks(at), at.row)
+        assert self._table
+        header = self._table.header
+        cells = next(cells for lines, cells in header.dialect.records(data) if rows.start + lines.start == at.row)
+        return {} if isinstance(cells, Bad) else dict(zip(header.names, cells, strict=False))
 
 
 @dataclass(frozen=True)
@@ -280,49 +323,6 @@ class Table(TextDecoder):
                 "If quotes are just text in this file, add --no-quotes."
             )
             refuse_unless_allowed([InputProblem("quoted-rows", message)], self.allowed)
-
-
-class DelimitedFile:
-    """A CSV or TSV file whose header has been found. An empty one has none, and no rows."""
-
-    def __init__(self, file: File, reading: Reading, is_tsv: bool) -> None:
-        self._stream = TextStream(file, reading)
-        self.prefetcher = self._stream.prefetcher
-        self._table: Table | None = None
-        self.column: TextColumn | None = None
-        self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line
-        head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > _HEAD_ROWS)
-        header = _find_header(head, reading, is_tsv)
-        if header is None:
-            if head.strip(b" \t\r\n,;|"):
-                raise SharderError(f"{file.name} has no header row. Add one that names the text's column.")
-            return
-        if re.search("[\udc80-\udcff]", "".join(header.names)):
-            raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}.")
-        top = takewhile(lambda record: record[0].start <= header.line, header.dialect.records(head))
-        self.top_rows = [(lines.start, cells) for lines, cells in top]
-        found = [Column((name,)) for name in header.names]
-        text_at, kept_at = None, {}
-        if reading.whole_rows:
-            if header.is_below_a_full_row and not reading.allows_everything:
-                log.warning("%s", _about_titles(file.name, header))
-            kept_at = _places_by_name(header.names, columns.kept_columns(file.name, reading, found))
-        else:
-            self.column = _text_column(file.name, reading, header, head)
-            text_at = header.names.index(self.column.name)
-        tested_at = tuple(found.index(column) for column in columns.tested_columns(file.name, reading, found))
-        self._table = Table(file.name, header, text_at, kept_at, tested_at, reading.allow)
-
-    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        if self._table:
-            yield from self._stream.chunks(self._table, start, chunk_bytes)
-
-    def record(self, at: Cursor) -> dict[str, object]:
-        data, rows = bytes_holding(self.chunks(at), at.row)
-        assert self._table
-        header = self._table.header
-        cells = next(cells for lines, cells in header.dialect.records(data) if rows.start + lines.start == at.row)
-        return {} if isinstance(cells, Bad) else dict(zip(header.names, cells, strict=False))
 
 
 def _text_column(name: str, reading: Reading, header: Header, head: bytes) -> TextColumn:

@@ -35,6 +35,47 @@ _LINE_END = re.compile(rb"\r\n|\n|\r")
 _OVERHANG_BYTES = 1 << 16  # enough for the end of most lines
 
 
+class JsonFile:
+    """A file of JSON lines or of JSON values, as its first bytes show."""
+
+    def __init__(self, file: File, reading: Reading) -> None:
+        self._file = file
+        self._stream = TextStream(file, reading)
+        self.prefetcher = self._stream.prefetcher
+        start = self._stream.peek(4096)
+        is_array = bool(_ARRAY.match(start))
+        has_values = is_array or bool(_OBJECT_OVER_LINES.match(start))
+        sample = _first_values(self._stream.head(_first_values)) if has_values else self._first_lines()
+        if _PANDAS_BY_COLUMN.match(start) and all(map(_has_only_objects, sample)):
+            _refuse_pandas_layout(file.name, reading)
+        keys = choose_keys(file.name, reading, sample)
+        self.column = keys.column
+        self._has_lines = not has_values
+        self._decoder = _JsonLines(file.name, keys)
+        if has_values:
+            self._decoder = _JsonValues(file.name, keys, is_array)
+
+    @property
+    def line_decoder(self) -> Decoder | None:
+        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
+        return self._decoder if self._has_lines and self._stream.is_stored_as_read else None
+
+    def _first_lines(self) -> list[object]:
+        head = self._stream.head(lambda data: len(data.lstrip().splitlines()) > 1)
+        return [record for record in map(_parse, head.splitlines()) if not isinstance(record, Bad)]
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        return self._stream.chunks(self._decoder, start, chunk_bytes, by_line=self._has_lines)
+
+    def record(self, at: Cursor) -> dict[str, object]:
+        chunks = self.chunks(at)
+        if at.row >= BYTE_ROW:
+            chunks = slice_of_lines(self._file, self._decoder, range(at.row - BYTE_ROW, at.row - BYTE_ROW + 1))
+        data, rows = bytes_holding(chunks, at.row)
+        record = _parse(dict(self._decoder.sources(data, rows))[at.row])
+        return record if isinstance(record, dict) else {"text": record}
+
+
 def _parse(source: bytes) -> object:
     """The value, or a Bad."""
     try:
@@ -136,47 +177,6 @@ class _JsonValues(_JsonLines):
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
         for number, (start, end) in zip(rows, _value_spans(data), strict=False):
             yield number, data[start:end]
-
-
-class JsonFile:
-    """A file of JSON lines or of JSON values, as its first bytes show."""
-
-    def __init__(self, file: File, reading: Reading) -> None:
-        self._file = file
-        self._stream = TextStream(file, reading)
-        self.prefetcher = self._stream.prefetcher
-        start = self._stream.peek(4096)
-        is_array = bool(_ARRAY.match(start))
-        has_values = is_array or bool(_OBJECT_OVER_LINES.match(start))
-        sample = _first_values(self._stream.head(_first_values)) if has_values else self._first_lines()
-        if _PANDAS_BY_COLUMN.match(start) and all(map(_has_only_objects, sample)):
-            _refuse_pandas_layout(file.name, reading)
-        keys = choose_keys(file.name, reading, sample)
-        self.column = keys.column
-        self._has_lines = not has_values
-        self._decoder = _JsonLines(file.name, keys)
-        if has_values:
-            self._decoder = _JsonValues(file.name, keys, is_array)
-
-    @property
-    def line_decoder(self) -> Decoder | None:
-        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
-        return self._decoder if self._has_lines and self._stream.is_stored_as_read else None
-
-    def _first_lines(self) -> list[object]:
-        head = self._stream.head(lambda data: len(data.lstrip().splitlines()) > 1)
-        return [record for record in map(_parse, head.splitlines()) if not isinstance(record, Bad)]
-
-    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        return self._stream.chunks(self._decoder, start, chunk_bytes, by_line=self._has_lines)
-
-    def record(self, at: Cursor) -> dict[str, object]:
-        chunks = self.chunks(at)
-        if at.row >= BYTE_ROW:
-            chunks = slice_of_lines(self._file, self._decoder, range(at.row - BYTE_ROW, at.row - BYTE_ROW + 1))
-        data, rows = bytes_holding(chunks, at.row)
-        record = _parse(dict(self._decoder.sources(data, rows))[at.row])
-        return record if isinstance(record, dict) else {"text": record}
 
 
 def _has_only_objects(record: object) -> bool:

@@ -90,107 +90,6 @@ class _PageRun:
         return _PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
 
 
-def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[_PageRun]:
-    """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
-    run = _PageRun(rows[:0], span[:0])
-    for header, page in _pages(reader, span, rows.start, most_bytes):
-        if header.kind == DICTIONARY and page.span.start == span.start:
-            page = replace(page, num_entries=header.num_values)
-        elif header.kind not in (DATA_V1, DATA_V2) or header.num_values < 0 or page.rows.stop > rows.stop:
-            return
-        elif header.points_into_dictionary and run.num_entries:
-            page = replace(page, num_indices=header.num_values)
-        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
-            return
-        elif run.rows and run.weight + page.weight > usual_bytes:
-            yield run
-            run = _PageRun(page.rows[:0], page.span[:0])
-        run = run.joined_with(page)
-        if run.weight > most_bytes:
-            return
-    if run.rows and run.span.stop == span.stop:
-        yield run
-
-
-def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, _PageRun]]:
-    """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
-    reader.seek(span.start)
-    head = b""  # what has been read of the span
-    while span:
-        for length in (_USUAL_HEADER_BYTES, MOST_HEADER_BYTES):
-            head += reader.read(max(0, min(length, len(span)) - len(head)))
-            if header := parse_header(head):
-                break
-        if header is None or (num_bytes := header.num_bytes + header.stored_bytes) > min(len(span), most_bytes):
-            return
-        parts: tuple[bytes, ...] = ()
-        if reader.prefetcher:
-            parts = (head[:num_bytes], reader.read(max(0, num_bytes - len(head))))
-        else:
-            reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
-        rows = range(row, row if header.kind == DICTIONARY else row + header.num_values)
-        yield header, _PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
-        span, head, row = span[num_bytes:], head[num_bytes:], rows.stop
-
-
-class _PageReader(Reader):
-    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
-
-    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
-    """
-
-    def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
-        super().__init__(file, spans=())
-        self._source, self._end = source, end
-        self._unseen = span  # from the next header on
-        self._place = place
-        self._allowed = allowed
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._source.seek(self.tell())
-        num_left = max(0, self._end - start)
-        data = self._source.read(num_left if size < 0 else min(size, num_left))
-        self.seek(start + len(data))
-        while self._unseen and start <= self._unseen.start < start + len(data):
-            header = parse_header(data[self._unseen.start - start : self._header_end() - start])
-            header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))
-            if header is None:  # Arrow will say what is wrong with it
-                self._unseen = range(0)
-                break
-            self._refuse_if_huge(header.stored_bytes, header.unpacked_bytes)
-            self._unseen = self._unseen[header.num_bytes + header.stored_bytes :]
-        return data
-
-    def _header_end(self) -> int:
-        return min(self._unseen.stop, self._unseen.start + MOST_HEADER_BYTES)
-
-    def _refuse_if_huge(self, stored_bytes: int, unpacked_bytes: int) -> None:
-        limit = _MAX_HIGHLY_PACKED_PAGE_BYTES if unpacked_bytes > _HIGH_PACKING * stored_bytes else _MAX_PAGE_BYTES
-        if unpacked_bytes > limit:
-            message = (
-                f"{self._place}: a page of {units.size(stored_bytes)} unpacks to {units.size(unpacked_bytes)}, over "
-                f"the limit of {units.size(limit)}. Write the file again with smaller row groups, and with no record "
-                f"over {units.size(MAX_RECORD_BYTES)}."
-            )
-            refuse_unless_allowed([InputProblem("large-pages", message)], self._allowed)
-
-
-def _gaps(spans: list[range], size: int) -> list[int]:
-    """The bytes before, between and after those of a file."""
-    return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
-
-
-@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
-def _read_footer(file: File) -> memoryview:
-    tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
-    length = int.from_bytes(tail[-8:-4], "little") + 8
-    if not tail.endswith(b"PAR1") or length > file.size:
-        raise unreadable(file.name, "Parquet", "it has no footer")
-    if length <= len(tail):
-        return memoryview(tail)[-length:]
-    return file.view(file.size - length, file.size)
-
-
 class ParquetFile:
     """A Parquet file whose footer has been read."""
 
@@ -400,3 +299,104 @@ class ParquetFile:
         source = Reader(self._file, spans=())
         file = parquet_footer.open_with(_read_footer(self._file), source, 1 << 22, self._dictionaries_in(group))
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)
+
+
+def _gaps(spans: list[range], size: int) -> list[int]:
+    """The bytes before, between and after those of a file."""
+    return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
+
+
+@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
+def _read_footer(file: File) -> memoryview:
+    tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or length > file.size:
+        raise unreadable(file.name, "Parquet", "it has no footer")
+    if length <= len(tail):
+        return memoryview(tail)[-length:]
+    return file.view(file.size - length, file.size)
+
+
+def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[_PageRun]:
+    """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
+    run = _PageRun(rows[:0], span[:0])
+    for header, page in _pages(reader, span, rows.start, most_bytes):
+        if header.kind == DICTIONARY and page.span.start == span.start:
+            page = replace(page, num_entries=header.num_values)
+        elif header.kind not in (DATA_V1, DATA_V2) or header.num_values < 0 or page.rows.stop > rows.stop:
+            return
+        elif header.points_into_dictionary and run.num_entries:
+            page = replace(page, num_indices=header.num_values)
+        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
+            return
+        elif run.rows and run.weight + page.weight > usual_bytes:
+            yield run
+            run = _PageRun(page.rows[:0], page.span[:0])
+        run = run.joined_with(page)
+        if run.weight > most_bytes:
+            return
+    if run.rows and run.span.stop == span.stop:
+        yield run
+
+
+def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, _PageRun]]:
+    """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
+    reader.seek(span.start)
+    head = b""  # what has been read of the span
+    while span:
+        for length in (_USUAL_HEADER_BYTES, MOST_HEADER_BYTES):
+            head += reader.read(max(0, min(length, len(span)) - len(head)))
+            if header := parse_header(head):
+                break
+        if header is None or (num_bytes := header.num_bytes + header.stored_bytes) > min(len(span), most_bytes):
+            return
+        parts: tuple[bytes, ...] = ()
+        if reader.prefetcher:
+            parts = (head[:num_bytes], reader.read(max(0, num_bytes - len(head))))
+        else:
+            reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
+        rows = range(row, row if header.kind == DICTIONARY else row + header.num_values)
+        yield header, _PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
+        span, head, row = span[num_bytes:], head[num_bytes:], rows.stop
+
+
+class _PageReader(Reader):
+    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
+
+    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
+    """
+
+    def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
+        super().__init__(file, spans=())
+        self._source, self._end = source, end
+        self._unseen = span  # from the next header on
+        self._place = place
+        self._allowed = allowed
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._source.seek(self.tell())
+        num_left = max(0, self._end - start)
+        data = self._source.read(num_left if size < 0 else min(size, num_left))
+        self.seek(start + len(data))
+        while self._unseen and start <= self._unseen.start < start + len(data):
+            header = parse_header(data[self._unseen.start - start : self._header_end() - start])
+            header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))
+            if header is None:  # Arrow will say what is wrong with it
+                self._unseen = range(0)
+                break
+            self._refuse_if_huge(header.stored_bytes, header.unpacked_bytes)
+            self._unseen = self._unseen[header.num_bytes + header.stored_bytes :]
+        return data
+
+    def _header_end(self) -> int:
+        return min(self._unseen.stop, self._unseen.start + MOST_HEADER_BYTES)
+
+    def _refuse_if_huge(self, stored_bytes: int, unpacked_bytes: int) -> None:
+        limit = _MAX_HIGHLY_PACKED_PAGE_BYTES if unpacked_bytes > _HIGH_PACKING * stored_bytes else _MAX_PAGE_BYTES
+        if unpacked_bytes > limit:
+            message = (
+                f"{self._place}: a page of {units.size(stored_bytes)} unpacks to {units.size(unpacked_bytes)}, over "
+                f"the limit of {units.size(limit)}. Write the file again with smaller row groups, and with no record "
+                f"over {units.size(MAX_RECORD_BYTES)}."
+            )
+            refuse_unless_allowed([InputProblem("large-pages", message)], self._allowed)

@@ -17,6 +17,57 @@ _OVERLAP_BYTES = 1 << 14
 FindCut = Callable[[bytes], int]
 
 
+class TextFile:
+    """A plain text file, cut into documents as the flags say."""
+
+    column = None
+
+    def __init__(self, file: File, reading: Reading, cutter: FindCut) -> None:
+        if reading.where:
+            raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
+        self._name = file.name
+        self._reading = reading
+        self._cutter = cutter
+        self._stream = TextStream(file, reading)
+        self.prefetcher = self._stream.prefetcher
+
+    @property
+    def line_decoder(self) -> Decoder | None:
+        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
+        return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
+
+    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+        skip = self._reading.on_error == "skip"
+        if self._reading.lines:
+            return self._stream.chunks(_EachLine(self._name), start, chunk_bytes, by_line=True)
+        if self._reading.separator:
+            return self._stream.chunks(
+                _Separated(self._name, unix_lines(self._reading.separator.encode())), start, chunk_bytes
+            )
+        if self._reading.whole_rows:
+            return self._as_one_document(self._stream.chunks(_Uncut(self._name), start))
+        # A document in several parts cannot be left out once its first part is in a shard.
+        parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
+        return self._as_one_document(self._stream.chunks(parts, start))
+
+    def _as_one_document(self, parts: Iterator[Chunk]) -> Iterator[Chunk]:
+        text_before = b""
+        for part in parts:
+            assert isinstance(part.content, Undecoded)
+            yield replace(
+                part,
+                content=Undecoded(_Whole(self._name), part.content.data),
+                rows=range(1),
+                continued=part.byte_offset > 0,
+                goes_on=bool(self._stream.peek(1)),
+                text_before=text_before,
+            )
+            text_before = overlap_of(text_before + part.content.data[-_OVERLAP_BYTES:])
+
+    def record(self, at: Cursor) -> dict[str, object]:
+        return {}  # the text is all that there is
+
+
 def between_words(data: bytes) -> int:
     """A FindCut for when there is no tokenizer: before a late space or line, or failing that before any character."""
     middle = len(data) // 2
@@ -125,54 +176,3 @@ class _Parts(_Whole):
             if invalid_at is not None:  # or else it only has surrogates, which as_text repairs
                 raise FlawError(invalid_at, NOT_UTF8.reason)
         return Cut(end, 0)
-
-
-class TextFile:
-    """A plain text file, cut into documents as the flags say."""
-
-    column = None
-
-    def __init__(self, file: File, reading: Reading, cutter: FindCut) -> None:
-        if reading.where:
-            raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
-        self._name = file.name
-        self._reading = reading
-        self._cutter = cutter
-        self._stream = TextStream(file, reading)
-        self.prefetcher = self._stream.prefetcher
-
-    @property
-    def line_decoder(self) -> Decoder | None:
-        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
-        return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
-
-    def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        skip = self._reading.on_error == "skip"
-        if self._reading.lines:
-            return self._stream.chunks(_EachLine(self._name), start, chunk_bytes, by_line=True)
-        if self._reading.separator:
-            return self._stream.chunks(
-                _Separated(self._name, unix_lines(self._reading.separator.encode())), start, chunk_bytes
-            )
-        if self._reading.whole_rows:
-            return self._as_one_document(self._stream.chunks(_Uncut(self._name), start))
-        # A document in several parts cannot be left out once its first part is in a shard.
-        parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
-        return self._as_one_document(self._stream.chunks(parts, start))
-
-    def _as_one_document(self, parts: Iterator[Chunk]) -> Iterator[Chunk]:
-        text_before = b""
-        for part in parts:
-            assert isinstance(part.content, Undecoded)
-            yield replace(
-                part,
-                content=Undecoded(_Whole(self._name), part.content.data),
-                rows=range(1),
-                continued=part.byte_offset > 0,
-                goes_on=bool(self._stream.peek(1)),
-                text_before=text_before,
-            )
-            text_before = overlap_of(text_before + part.content.data[-_OVERLAP_BYTES:])
-
-    def record(self, at: Cursor) -> dict[str, object]:
-        return {}  # the text is all that there is

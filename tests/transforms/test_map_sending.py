@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import sharder
 from sharder.transforms.map import pickling
 from tests.helpers import cli, stream_of, tokens_in, write_jsonl
 
@@ -231,3 +232,9 @@ def test_a_function_gets_its_own_fingerprint_for_each_value_that_it_holds():
 
     assert len(set(map(holding, values))) == len(values)
     assert holding({"a", "b", "c"}) == holding({"c", "b", "a"})
+
+
+def test_no_file_of_sharder_counts_as_the_users_own():
+    package = Path(sharder.__file__).parent
+    assert not any(map(pickling.is_users_own, package.rglob("*.py")))
+    assert pickling.is_users_own(Path("prepare.py").absolute())

@@ -40,7 +40,7 @@ from sharder.errors import UsageError
 _SYSTEM_FOLDERS = (
     Path(sysconfig.get_path("stdlib")),
     Path(sys.base_prefix, "DLLs"),
-    Path(__file__).parent.parent,
+    Path(__file__).parents[2],  # the sharder package, which in a clone is not in site-packages
     Path("/dev"),
     Path("/proc"),
     Path("/sys"),

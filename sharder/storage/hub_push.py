@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants
+from huggingface_hub import CommitOperationAdd, constants
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from sharder.concurrency import threads
@@ -23,6 +23,9 @@ from sharder.storage.errors import Kind, StorageError, classify
 from sharder.storage.http import host_of
 from sharder.storage.hub import LOG_IN, XET, HubClient, HubEnvironment, HubStorage, allowing_slow_uploads
 from sharder.storage.interface import OvertakenError, Publication, SentBytes, Upload, WritableStorage
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 T = TypeVar("T")
 
@@ -106,7 +109,7 @@ class _HubUploader:
     ) -> str:
         """Commit all of the files or none, and return the commit. The Hub keeps what a failed try has sent."""
 
-        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: HfApi) -> None:
+        def send(additions: list[CommitOperationAdd], sent: SentBytes, api: "HfApi") -> None:
             with _reporting_xet_progress(sent):
                 # The repository's own .gitignore would have files left out without a word.
                 api.preupload_lfs_files(
@@ -138,7 +141,9 @@ class _HubUploader:
         )
         return made.oid
 
-    def _call(self, action: Callable[[HfApi], T], sent: SentBytes | None = None) -> T:
+    def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
+        from huggingface_hub import HfApi
+
         def attempt() -> T:
             settings = HubEnvironment.read()  # a token may have been renewed
             settings.refuse_if_offline()

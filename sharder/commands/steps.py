@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import units
 from sharder.commands.show import Shown, Viewer
 from sharder.errors import DamagedError, RangeError, SharderError, UsageError, cannot_read
 from sharder.format import layout
@@ -24,7 +23,7 @@ from sharder.loader.folder_reader import FolderReader
 from sharder.loader.mix import Mix, check_mix
 from sharder.loader.order import Settings
 from sharder.loader.stream import Stream, open_stream
-from sharder.units import plural
+from sharder.units import plural, some
 
 _MOST_STEP_TOKENS = 1 << 27  # a run at home has 1 << 19
 _MOST_STEP_ROWS = 1 << 18
@@ -131,7 +130,7 @@ def olmo_step(folder: Path, split: str, order_path: Path, step: int, tokens_per_
     positions = _positions_of(step, tokens_per_step, seq_len)
     stream = open_stream(folder, split)
     folder = stream.folder
-    rows = [BatchRow(folder, [span]) for span in instance_spans(stream, order_path, positions, seq_len)]
+    rows = [BatchRow(folder, [span]) for span in _instance_spans(stream, order_path, positions, seq_len)]
     return Step(rows, {folder: range(1)}, {folder: Viewer(stream)})
 
 
@@ -158,7 +157,7 @@ def _load_order(path: Path) -> NDArray[np.integer]:
     return order
 
 
-def instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: int) -> list[range]:
+def _instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: int) -> list[range]:
     """The tokens of the instances at those positions, once the order is known to be this data's."""
     order = _load_order(order_path)
     firsts = list(accumulate((shard.tokens // seq_len for shard in stream.shards), initial=0))
@@ -191,9 +190,9 @@ def instance_spans(stream: Stream, order_path: Path, positions: range, seq_len: 
 def _describe_gap(stream: Stream, order_path: Path, seq_len: int, expected: int, found: int) -> str:
     gap = abs(expected - found)
     how = "missing" if found < expected else "too many"
-    amount = f"{units.plural(gap, 'instance')} (about {gap * seq_len * stream.dtype.itemsize:,} bytes)"
+    amount = f"{plural(gap, 'instance')} (about {gap * seq_len * stream.dtype.itemsize:,} bytes)"
     return (
-        f"{order_path} orders {expected:,} instances, but the {units.plural(len(stream.shards), 'file')} in "
+        f"{order_path} orders {expected:,} instances, but the {plural(len(stream.shards), 'file')} in "
         f"{stream.folder} hold {found:,} of {seq_len:,} tokens: {amount} {how}."
     )
 
@@ -204,7 +203,7 @@ def _describe_cut_files(stream: Stream) -> str:
     if delimiter is None:
         delimiter = Counter(last_tokens).most_common(1)[0][0]
     if cut := [shard.file for shard, last in zip(stream.shards, last_tokens, strict=True) if last != delimiter]:
-        return f"These look cut, because they do not end on the delimiter {delimiter}: {units.some(cut, 30)}."
+        return f"These look cut, because they do not end on the delimiter {delimiter}: {some(cut, 30)}."
     return f"No file looks cut: all end on {delimiter}. Compare the list of files with the run's config."
 
 

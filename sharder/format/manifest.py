@@ -26,9 +26,8 @@ from sharder.format.recipe import (
     TokenizerRecord,
 )
 
-PRIVATE_FOLDER = (
-    ".sharder"  # build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither
-)
+# build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither.
+PRIVATE_FOLDER = ".sharder"
 
 Split = Literal["train", "val"]
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
@@ -139,7 +138,7 @@ class Manifest:
 
     @property
     def val_tokens(self) -> int:
-        """The room that validation has in the stream."""
+        """The number of tokens at the start of the stream that are set aside for validation."""
         if self.val_end is not None:
             return self.val_end
         return self.recipe.val_tokens if self.recipe else self.tokens_in("val")
@@ -210,6 +209,11 @@ class Manifest:
     def is_finished_at(self, max_shards: int | None) -> bool:
         """Whether a run with that limit has no shard to add."""
         return self.is_complete or (max_shards is not None and len(self.shards) >= max_shards)
+
+
+def expected_total_tokens(manifest: Manifest) -> int | None:
+    """The tokens in the whole source, as far as that is known."""
+    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
 
 
 def dump_manifest(manifest: Manifest) -> str:
@@ -315,8 +319,3 @@ class LocalState:
     max_disk: int | None
     last_run: LastRun
     pulled: Pulled | None = None
-
-
-def expected_total_tokens(manifest: Manifest) -> int | None:
-    """The tokens in the whole source, as far as that is known."""
-    return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens

@@ -15,7 +15,6 @@ from sharder import units
 from sharder.format.recipe import FileType, GivenType, PassedOver, Reading, Source, SourceFile
 from sharder.options import InputProblem
 from sharder.terminal import get_logger
-from sharder.units import plural, some
 
 log = get_logger(__name__)
 
@@ -43,11 +42,12 @@ _ABOUT_THE_DATA = re.compile(
 _TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # such a file describes the other files
 
-TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
+_TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
 
 _HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
 _LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
 
+_HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
 _NUMBER_IN_A_NAME = re.compile(r"[-_. ]*\d+([kmb](?![a-z])|-of-\d+(-[0-9a-f]{16})?)?")
 _CODE_ENDINGS = {
     *(".c", ".cc", ".cpp", ".cs", ".cu", ".go", ".h", ".ipynb", ".java", ".jl", ".js", ".json", ".kt", ".lua", ".m"),
@@ -56,7 +56,7 @@ _CODE_ENDINGS = {
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
 _CACHE_FILE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
-_LEAST_COPY_BYTES = 10_000  # smaller files are often alike, and do little harm
+_LEAST_DUPLICATE_BYTES = 10_000  # smaller files are often alike, and do little harm
 
 _MOST_NAMES = 10
 _MOST_NAME_LENGTH = 200
@@ -83,7 +83,7 @@ def is_code(name: str) -> bool:
     return bool(_CODE.fullmatch(_ending(unpacked_name(name))))
 
 
-def is_archive(name: str) -> bool:
+def _is_archive(name: str) -> bool:
     return bool(_ARCHIVE.fullmatch(name))
 
 
@@ -94,14 +94,14 @@ def file_type(name: str, given: GivenType | None = None) -> FileType | None:
 
 @lru_cache(1024)  # a source may have a million files, but few endings
 def _type_by_endings(name: str, given: GivenType | None) -> FileType | None:
-    if is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
+    if _is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
     if given == "known or code":
         found = "text" if is_code(name) else found
     elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
         found = given
-    return found if found in TEXT_FORMATS or not compression(name) else None
+    return found if found in _TEXT_FORMATS or not compression(name) else None
 
 
 def is_about_the_data(name: str) -> bool:
@@ -128,8 +128,8 @@ def warn_of_unread(names: list[str]) -> None:
     if names:
         others = [name for name in names if not is_about_the_data(name)]
         advice = f" {advice_for_unread(others)}" if others else ""
-        count = plural(len(names), "file")
-        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, some(names), advice)
+        count = units.plural(len(names), "file")
+        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, units.some(names), advice)
 
 
 def advice_for_unread(names: Sequence[str]) -> str:
@@ -140,12 +140,9 @@ def advice_for_unread(names: Sequence[str]) -> str:
     )
     if any(_ending(name) in (".npy", ".bin") for name in names):
         return f"Files of tokens need no building: `sharder adopt` takes in their folder. {advice}"
-    if any(map(is_archive, names)):
+    if any(map(_is_archive, names)):
         return f"It does not look inside tar or zip archives: unpack them first. {advice}"
     return advice
-
-
-_HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
 
 
 def check_unused_excludes(patterns: Iterable[str]) -> Iterator[InputProblem]:
@@ -165,7 +162,7 @@ def check_unused_flags(source: Source, reading: Reading) -> list[InputProblem]:
         ("--separator", reading.separator, types & {"text"}, "plain text files", False),
         ("--column", reading.column, types - {"text"}, "files that have columns", reading.column == ("text",)),
         ("--no-quotes", not reading.quotes, types & {"csv", "tsv"}, "CSV and TSV files", True),
-        ("--encoding", reading.encoding, types & set(TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
+        ("--encoding", reading.encoding, types & set(_TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
         ("--as", reading.file_type, types - {None}, "files", True),
     ):
         if is_given and not applies:
@@ -184,7 +181,7 @@ def check_whole_files(paths: Sequence[str]) -> Iterator[InputProblem]:
     if paths:
         yield InputProblem(
             "whole-files",
-            f"Each text file would be one document, where `datasets` reads one a line: {some(paths, 3)}. "
+            f"Each text file would be one document, where `datasets` reads one a line: {units.some(paths, 3)}. "
             "Add --lines, or --separator.",
         )
 
@@ -218,7 +215,7 @@ def check_held_out(paths: Sequence[str], reading: Reading) -> Iterator[InputProb
     if found := [path for path in paths if (training or path in named) and is_held_out(path)]:
         yield InputProblem(
             "held-out",
-            f"These are named as test or validation data, and would go into training: {some(found)}. "
+            f"These are named as test or validation data, and would go into training: {units.some(found)}. "
             "Leave them out with --exclude.",
         )
 
@@ -257,7 +254,7 @@ def check_duplicates(files: Sequence[SourceFile], reading: Reading) -> Iterator[
     if len(files) > 1 and (caches := [path for path in paths if _CACHE_FILE.fullmatch(path)]):
         groups.append([*caches[:2], "the data set that `datasets` has made it from"])
     if groups:
-        shown = some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
+        shown = units.some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
         yield InputProblem("copies", f"These look like the same data twice: {shown}. Leave one out with --exclude.")
 
 
@@ -276,7 +273,7 @@ def _without_type(path: str) -> str:
 
 def _content_and_plain_name(file: SourceFile) -> Hashable:
     """Return a key that is the same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
-    if not file.digest or file.size < _LEAST_COPY_BYTES:
+    if not file.digest or file.size < _LEAST_DUPLICATE_BYTES:
         return file.path
     return file.digest, file.size, _COPY_MARK.sub("", PurePosixPath(file.path).name)
 
@@ -326,7 +323,7 @@ def _is_named_like_data(path: str) -> bool:
     if is_about_the_data(path) or _DERIVED_ENDING.fullmatch(name.suffix):
         return False
     has_data_ending = any(file_type(ending) or ending in _OTHER_DATA_ENDINGS for ending in name.suffixes)
-    is_packed = is_archive(path) or compression(path) is not None
+    is_packed = _is_archive(path) or compression(path) is not None
     return has_data_ending or is_packed or bool(_NAME_OF_A_PART.fullmatch(name.name))
 
 

@@ -24,7 +24,7 @@ from sharder.storage.interface import Storage
 from sharder.storage.retry import RetryPolicy
 from sharder.units import divide_up
 
-FEWEST_CONNECTIONS = 4
+_FEWEST_CONNECTIONS = 4
 _WORTHWHILE_SHARE = 0.25  # of what more connections would add, were each as fast as those before
 _SHORTEST_MEASURE_SECONDS = 0.2
 _FIRST_REST_SECONDS = 1
@@ -32,6 +32,101 @@ _LONGEST_REST_SECONDS = 60
 
 _USUAL_LENGTHS = range(RANGE_BYTES * 2 // 3, RANGE_BYTES * 4 // 3)
 _MOST_SPARE_BUFFERS = 3
+
+
+@dataclass(frozen=True)
+class RemoteFile(File):
+    """A file that is downloaded."""
+
+    storage: "NetworkStorage"
+    version: str = ""  # each answer must show this version, if the address alone does not pin the bytes
+    is_remote = True
+
+    def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
+        return self.storage.ranges_ahead(range_bytes)
+
+    def read(self, start: int, end: int) -> bytes:
+        return self.view(start, end).tobytes() if start < end else b""
+
+    def view(self, start: int, end: int) -> memoryview:
+        return self.storage.download(self, range(start, end))
+
+
+class NetworkStorage(Storage):
+    """A storage whose files are downloaded. A subclass makes single requests, and this class runs and repeats them."""
+
+    is_remote = True
+
+    def __init__(self, url: str, download_options: DownloadOptions, retry: RetryPolicy) -> None:
+        self.url = url
+        self.retry = retry
+        self._download_options = download_options
+        self._request_queue = RequestQueue(download_options.most_connections)
+        self._buffers = _Buffers()
+
+    @abstractmethod
+    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
+        """Yield those bytes from one request. After a TransientError, the rest is requested again."""
+
+    def _more_arguments(self) -> tuple[Hashable, ...]:
+        """Return what the constructor needs after `url` and `download_options` to open the same storage again."""
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A storage is sent once the network is known to work, so the copy waits even for its first answer.
+        download_options = replace(self._download_options, waits_for_network=True)
+        return _open_copy, (type(self), self.url, download_options, *self._more_arguments())
+
+    def close(self) -> None:
+        self.retry.cancel()
+
+    @property
+    def _sends_whole_files(self) -> bool:
+        return False
+
+    def bytes_received(self) -> int:
+        return self._request_queue.bytes_received
+
+    def ranges_ahead(self, range_bytes: int) -> int:
+        """Return a few more than there are connections, so that no connection waits for the reader."""
+        if self._sends_whole_files:
+            return 1
+        usual = self._request_queue.connections * 9 // 8 + 2
+        return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
+
+    def download(self, file: RemoteFile, wanted: range) -> memoryview:
+        """Return exactly those bytes. A long range comes in parts, each on a connection of its own."""
+        data = self._buffers.take(len(wanted))
+        num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
+        step = divide_up(len(wanted), num_parts)
+        parts = [slice(start, start + step) for start in range(0, len(wanted), step)]
+        requests = [self._request_queue.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]
+        for request in requests:
+            threads.result(request)
+        return data
+
+    def _fill(self, data: memoryview, file: RemoteFile, wanted: range) -> None:
+        num_filled = 0
+
+        def read_the_rest() -> None:
+            nonlocal num_filled
+            for block in self._blocks(file, wanted[num_filled:]):
+                self.retry.raise_if_cancelled()
+                data[num_filled : num_filled + len(block)] = block
+                num_filled += len(block)
+
+        self.retry.run(read_the_rest, progress=lambda: num_filled)
+
+
+_copies: dict[tuple[Hashable, ...], NetworkStorage] = {}
+
+
+def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> NetworkStorage:
+    """Open an unpickled storage once in each process, so that its tasks share connections and signed addresses."""
+    key = (make, *arguments)
+    if key not in _copies or _copies[key].retry.is_cancelled:
+        _copies[key] = make(*arguments)
+    return _copies[key]
 
 
 class ConnectionTuner:
@@ -42,7 +137,7 @@ class ConnectionTuner:
     """
 
     def __init__(self, most: int) -> None:
-        self.connections = FEWEST_CONNECTIONS
+        self.connections = _FEWEST_CONNECTIONS
         self._most = most
         self._before: tuple[int, float] | None = None  # the connections before the last step, and their rate
         self._rest_left = 0.0
@@ -54,7 +149,7 @@ class ConnectionTuner:
         if self._rest_left > 0:
             self._rest_left -= seconds
             if self._rest_left <= 0:
-                self.connections = max(FEWEST_CONNECTIONS, self.connections // 2)
+                self.connections = max(_FEWEST_CONNECTIONS, self.connections // 2)
         elif self._before and not self._has_gained(*self._before, rate):
             self.connections = self._before[0]
             self._rest(self._next_rest)
@@ -74,11 +169,11 @@ class ConnectionTuner:
 
 
 class RequestQueue:
-    """Makes requests in the order in which they are asked for, as many at a time as the climb allows."""
+    """Makes requests in the order in which they are asked for, as many at a time as the tuner allows."""
 
     def __init__(self, most_connections: int) -> None:
         self.bytes_received = 0  # the requests add to this
-        self._climb = ConnectionTuner(most_connections)
+        self._tuner = ConnectionTuner(most_connections)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._num_running = 0
@@ -88,7 +183,7 @@ class RequestQueue:
 
     @property
     def connections(self) -> int:
-        return self._climb.connections
+        return self._tuner.connections
 
     def start(self, request: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
@@ -123,28 +218,10 @@ class RequestQueue:
         """Pass on a measurement, once it spans a whole request with its wait for the first byte."""
         now, before = self._counted_to[0], self.connections
         if began >= self._changed_at and self._full_seconds >= max(0.9 * (now - began), _SHORTEST_MEASURE_SECONDS):
-            self._climb.note(self._full_bytes, self._full_seconds)
+            self._tuner.note(self._full_bytes, self._full_seconds)
             self._full_seconds, self._full_bytes = 0.0, 0
             if self.connections != before:
                 self._changed_at = now
-
-
-@dataclass(frozen=True)
-class RemoteFile(File):
-    """A file that is downloaded."""
-
-    storage: "NetworkStorage"
-    version: str = ""  # each answer must show this version, if the address alone does not pin the bytes
-    is_remote = True
-
-    def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
-        return self.storage.ranges_ahead(range_bytes)
-
-    def read(self, start: int, end: int) -> bytes:
-        return self.view(start, end).tobytes() if start < end else b""
-
-    def view(self, start: int, end: int) -> memoryview:
-        return self.storage.download(self, range(start, end))
 
 
 class _Buffers:
@@ -166,79 +243,3 @@ class _Buffers:
         owner = np.frombuffer(memory, np.uint8, num_bytes)  # which lives as long as any view of it
         weakref.finalize(owner, self._spare.append, memory)
         return owner.data
-
-
-class NetworkStorage(Storage):
-    """A storage whose files are downloaded. A subclass makes single requests, and this class runs and repeats them."""
-
-    is_remote = True
-
-    def __init__(self, url: str, fetching: DownloadOptions, retry: RetryPolicy) -> None:
-        self.url = url
-        self.retry = retry
-        self._fetching = fetching
-        self._link = RequestQueue(fetching.most_connections)
-        self._buffers = _Buffers()
-
-    @abstractmethod
-    def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
-        """Yield those bytes from one request. After a TransientError, the rest is requested again."""
-
-    def _more_arguments(self) -> tuple[Hashable, ...]:
-        """Return what the constructor needs after `url` and `fetching` to open the same storage again."""
-        return ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A storage is sent once the network is known to work, so the copy waits even for its first answer.
-        fetching = replace(self._fetching, waits_for_network=True)
-        return _open_copy, (type(self), self.url, fetching, *self._more_arguments())
-
-    def close(self) -> None:
-        self.retry.cancel()
-
-    @property
-    def _sends_whole_files(self) -> bool:
-        return False
-
-    def bytes_received(self) -> int:
-        return self._link.bytes_received
-
-    def ranges_ahead(self, range_bytes: int) -> int:
-        """Return a few more than there are connections, so that no connection waits for the reader."""
-        if self._sends_whole_files:
-            return 1
-        usual = self._link.connections * 9 // 8 + 2
-        return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
-
-    def download(self, file: RemoteFile, wanted: range) -> memoryview:
-        """Return exactly those bytes. A long range comes in parts, each on a connection of its own."""
-        data = self._buffers.take(len(wanted))
-        num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
-        step = divide_up(len(wanted), num_parts)
-        parts = [slice(start, start + step) for start in range(0, len(wanted), step)]
-        for fetching in [self._link.start(partial(self._fill, data[part], file, wanted[part])) for part in parts]:
-            threads.result(fetching)
-        return data
-
-    def _fill(self, data: memoryview, file: RemoteFile, wanted: range) -> None:
-        num_filled = 0
-
-        def read_the_rest() -> None:
-            nonlocal num_filled
-            for block in self._blocks(file, wanted[num_filled:]):
-                self.retry.raise_if_cancelled()
-                data[num_filled : num_filled + len(block)] = block
-                num_filled += len(block)
-
-        self.retry.run(read_the_rest, progress=lambda: num_filled)
-
-
-_copies: dict[tuple[Hashable, ...], NetworkStorage] = {}
-
-
-def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> NetworkStorage:
-    """Open an unpickled storage once in each process, so that its tasks share connections and signed addresses."""
-    key = (make, *arguments)
-    if key not in _copies or _copies[key].retry.is_cancelled:
-        _copies[key] = make(*arguments)
-    return _copies[key]

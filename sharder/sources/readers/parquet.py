@@ -51,7 +51,7 @@ from sharder.sources.readers.parquet_pages import (
 from sharder.storage.files import MOST_SKIPPED_BYTES, File, Prefetcher, Reader
 
 _USUAL_HEADER_BYTES = 1024
-_ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take room too
+_ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take memory too
 
 _MAX_PAGE_BYTES = 1_000_000_000  # a thousand books in one page, as `datasets` writes them, have half of that
 _MAX_HIGHLY_PACKED_PAGE_BYTES = 256_000_000
@@ -65,7 +65,7 @@ _parsing = threading.Lock()  # a footer takes four times its size meanwhile, and
 
 
 @dataclass(frozen=True)
-class PageRun:
+class _PageRun:
     """Consecutive pages that can be decoded without any others. A dictionary stays with all that point into it."""
 
     rows: range
@@ -83,112 +83,11 @@ class PageRun:
     def weight(self) -> int:
         return max(self.unpacked_bytes, len(self.span), _ROW_BYTES * len(self.rows))
 
-    def joined_with(self, later: "PageRun") -> "PageRun":
+    def joined_with(self, later: "_PageRun") -> "_PageRun":
         rows, span = range(self.rows.start, later.rows.stop), range(self.span.start, later.span.stop)
         unpacked_bytes, num_indices = self.unpacked_bytes + later.unpacked_bytes, self.num_indices + later.num_indices
         num_entries = self.num_entries + later.num_entries
-        return PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
-
-
-def page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[PageRun]:
-    """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
-    run = PageRun(rows[:0], span[:0])
-    for header, page in _pages(reader, span, rows.start, most_bytes):
-        if header.kind == DICTIONARY and page.span.start == span.start:
-            page = replace(page, num_entries=header.num_values)
-        elif header.kind not in (DATA_V1, DATA_V2) or header.num_values < 0 or page.rows.stop > rows.stop:
-            return
-        elif header.points_into_dictionary and run.num_entries:
-            page = replace(page, num_indices=header.num_values)
-        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
-            return
-        elif run.rows and run.weight + page.weight > usual_bytes:
-            yield run
-            run = PageRun(page.rows[:0], page.span[:0])
-        run = run.joined_with(page)
-        if run.weight > most_bytes:
-            return
-    if run.rows and run.span.stop == span.stop:
-        yield run
-
-
-def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, PageRun]]:
-    """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
-    reader.seek(span.start)
-    head = b""  # what has been read of the span
-    while span:
-        for length in (_USUAL_HEADER_BYTES, MOST_HEADER_BYTES):
-            head += reader.read(max(0, min(length, len(span)) - len(head)))
-            if header := parse_header(head):
-                break
-        if header is None or (num_bytes := header.num_bytes + header.stored_bytes) > min(len(span), most_bytes):
-            return
-        parts: tuple[bytes, ...] = ()
-        if reader.ahead:
-            parts = (head[:num_bytes], reader.read(max(0, num_bytes - len(head))))
-        else:
-            reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
-        rows = range(row, row if header.kind == DICTIONARY else row + header.num_values)
-        yield header, PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
-        span, head, row = span[num_bytes:], head[num_bytes:], rows.stop
-
-
-class PageReader(Reader):
-    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
-
-    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
-    """
-
-    def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
-        super().__init__(file, spans=())
-        self._source, self._end = source, end
-        self._unseen = span  # from the next header on
-        self._place = place
-        self._allowed = allowed
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._source.seek(self.tell())
-        num_left = max(0, self._end - start)
-        data = self._source.read(num_left if size < 0 else min(size, num_left))
-        self.seek(start + len(data))
-        while self._unseen and start <= self._unseen.start < start + len(data):
-            header = parse_header(data[self._unseen.start - start : self._header_end() - start])
-            header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))
-            if header is None:  # Arrow will say what is wrong with it
-                self._unseen = range(0)
-                break
-            self._refuse_if_huge(header.stored_bytes, header.unpacked_bytes)
-            self._unseen = self._unseen[header.num_bytes + header.stored_bytes :]
-        return data
-
-    def _header_end(self) -> int:
-        return min(self._unseen.stop, self._unseen.start + MOST_HEADER_BYTES)
-
-    def _refuse_if_huge(self, stored_bytes: int, unpacked_bytes: int) -> None:
-        limit = _MAX_HIGHLY_PACKED_PAGE_BYTES if unpacked_bytes > _HIGH_PACKING * stored_bytes else _MAX_PAGE_BYTES
-        if unpacked_bytes > limit:
-            message = (
-                f"{self._place}: a page of {units.size(stored_bytes)} unpacks to {units.size(unpacked_bytes)}, over "
-                f"the limit of {units.size(limit)}. Write the file again with smaller row groups, and with no record "
-                f"over {units.size(MAX_RECORD_BYTES)}."
-            )
-            refuse_unless_allowed([InputProblem("large-pages", message)], self._allowed)
-
-
-def _gaps(spans: list[range], size: int) -> list[int]:
-    """The bytes before, between and after those of a file."""
-    return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
-
-
-@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
-def _read_footer(file: File) -> memoryview:
-    tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
-    length = int.from_bytes(tail[-8:-4], "little") + 8
-    if not tail.endswith(b"PAR1") or length > file.size:
-        raise unreadable(file.name, "Parquet", "it has no footer")
-    if length <= len(tail):
-        return memoryview(tail)[-length:]
-    return file.view(file.size - length, file.size)
+        return _PageRun(rows, span, unpacked_bytes, self.parts + later.parts, num_entries, num_indices)
 
 
 class ParquetFile:
@@ -237,8 +136,8 @@ class ParquetFile:
         return not all(map(fits_one_worker, self.groups))
 
     @property
-    def ahead(self) -> Prefetcher[range] | None:
-        return self._download.ahead if self._download else None
+    def prefetcher(self) -> Prefetcher[range] | None:
+        return self._download.prefetcher if self._download else None
 
     @cached_property
     def _download(self) -> Reader | None:
@@ -306,7 +205,7 @@ class ParquetFile:
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
             reader = self._download or Reader(self._file)
-            for run in page_runs(reader, text.span, group.rows, CHUNK_BYTES, parquet_footer.MAX_GROUP_BYTES):
+            for run in _page_runs(reader, text.span, group.rows, CHUNK_BYTES, parquet_footer.MAX_GROUP_BYTES):
                 if run.rows.stop > first_row:
                     if (chunk := self._chunk_of_pages(run, text)) is None:
                         break
@@ -315,8 +214,8 @@ class ParquetFile:
         if row < group.rows.stop:
             yield from self.streamed(group, max(row, first_row), download=self._download)
 
-    def _chunk_of_pages(self, run: PageRun, column: StoredColumn) -> Chunk | None:
-        """None if its rows repeat, and may come to far more than its pages. The tuned path takes no such rows."""
+    def _chunk_of_pages(self, run: _PageRun, column: StoredColumn) -> Chunk | None:
+        """None if its rows repeat, and may come to far more than its pages. The fast path takes no such rows."""
         part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
         decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
         if not (run.parts or run.may_repeat):
@@ -343,7 +242,7 @@ class ParquetFile:
         return GroupDecoder(self._file.name, self._needed, footer, self._main, of_each_group)
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
-        """Whether those are fetched too, so that a pass over the file can be held against its SHA-256."""
+        """Whether those are fetched too, so that a pass over the file can be checked against its SHA-256."""
         return bool(self._file.sha256) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
@@ -370,7 +269,7 @@ class ParquetFile:
                 end = group.stored_of(stored).stop
                 shared = download if at == self._leaves.main_at else None
                 own = shared or Reader(self._file, [range(stored.span.start, end)])
-                source = PageReader(self._file, own, stored.span, end, place, self._reading.allow)
+                source = _PageReader(self._file, own, stored.span, end, place, self._reading.allow)
             file = parquet_footer.open_with(self._footer_for([group], start=0), source, 1 << 20, as_dictionary)
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
@@ -400,3 +299,104 @@ class ParquetFile:
         source = Reader(self._file, spans=())
         file = parquet_footer.open_with(_read_footer(self._file), source, 1 << 22, self._dictionaries_in(group))
         return nth_record(file.iter_batches(BATCH_ROWS, [group.number], use_threads=False), at.row - group.rows.start)
+
+
+def _gaps(spans: list[range], size: int) -> list[int]:
+    """The bytes before, between and after those of a file."""
+    return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
+
+
+@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
+def _read_footer(file: File) -> memoryview:
+    tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or length > file.size:
+        raise unreadable(file.name, "Parquet", "it has no footer")
+    if length <= len(tail):
+        return memoryview(tail)[-length:]
+    return file.view(file.size - length, file.size)
+
+
+def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[_PageRun]:
+    """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
+    run = _PageRun(rows[:0], span[:0])
+    for header, page in _pages(reader, span, rows.start, most_bytes):
+        if header.kind == DICTIONARY and page.span.start == span.start:
+            page = replace(page, num_entries=header.num_values)
+        elif header.kind not in (DATA_V1, DATA_V2) or header.num_values < 0 or page.rows.stop > rows.stop:
+            return
+        elif header.points_into_dictionary and run.num_entries:
+            page = replace(page, num_indices=header.num_values)
+        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
+            return
+        elif run.rows and run.weight + page.weight > usual_bytes:
+            yield run
+            run = _PageRun(page.rows[:0], page.span[:0])
+        run = run.joined_with(page)
+        if run.weight > most_bytes:
+            return
+    if run.rows and run.span.stop == span.stop:
+        yield run
+
+
+def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, _PageRun]]:
+    """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
+    reader.seek(span.start)
+    head = b""  # what has been read of the span
+    while span:
+        for length in (_USUAL_HEADER_BYTES, MOST_HEADER_BYTES):
+            head += reader.read(max(0, min(length, len(span)) - len(head)))
+            if header := parse_header(head):
+                break
+        if header is None or (num_bytes := header.num_bytes + header.stored_bytes) > min(len(span), most_bytes):
+            return
+        parts: tuple[bytes, ...] = ()
+        if reader.prefetcher:
+            parts = (head[:num_bytes], reader.read(max(0, num_bytes - len(head))))
+        else:
+            reader.seek(max(0, num_bytes - len(head)), io.SEEK_CUR)
+        rows = range(row, row if header.kind == DICTIONARY else row + header.num_values)
+        yield header, _PageRun(rows, span[:num_bytes], header.unpacked_bytes, parts)
+        span, head, row = span[num_bytes:], head[num_bytes:], rows.stop
+
+
+class _PageReader(Reader):
+    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
+
+    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
+    """
+
+    def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
+        super().__init__(file, spans=())
+        self._source, self._end = source, end
+        self._unseen = span  # from the next header on
+        self._place = place
+        self._allowed = allowed
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._source.seek(self.tell())
+        num_left = max(0, self._end - start)
+        data = self._source.read(num_left if size < 0 else min(size, num_left))
+        self.seek(start + len(data))
+        while self._unseen and start <= self._unseen.start < start + len(data):
+            header = parse_header(data[self._unseen.start - start : self._header_end() - start])
+            header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))
+            if header is None:  # Arrow will say what is wrong with it
+                self._unseen = range(0)
+                break
+            self._refuse_if_huge(header.stored_bytes, header.unpacked_bytes)
+            self._unseen = self._unseen[header.num_bytes + header.stored_bytes :]
+        return data
+
+    def _header_end(self) -> int:
+        return min(self._unseen.stop, self._unseen.start + MOST_HEADER_BYTES)
+
+    def _refuse_if_huge(self, stored_bytes: int, unpacked_bytes: int) -> None:
+        limit = _MAX_HIGHLY_PACKED_PAGE_BYTES if unpacked_bytes > _HIGH_PACKING * stored_bytes else _MAX_PAGE_BYTES
+        if unpacked_bytes > limit:
+            message = (
+                f"{self._place}: a page of {units.size(stored_bytes)} unpacks to {units.size(unpacked_bytes)}, over "
+                f"the limit of {units.size(limit)}. Write the file again with smaller row groups, and with no record "
+                f"over {units.size(MAX_RECORD_BYTES)}."
+            )
+            refuse_unless_allowed([InputProblem("large-pages", message)], self._allowed)

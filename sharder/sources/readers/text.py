@@ -17,116 +17,6 @@ _OVERLAP_BYTES = 1 << 14
 FindCut = Callable[[bytes], int]
 
 
-def between_words(data: bytes) -> int:
-    """A FindCut for when no tokenizer is at hand: before a late space or line, or failing that before any character."""
-    middle = len(data) // 2
-    if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
-        return late
-    for at in range(len(data) - 1, 0, -1):
-        is_within_a_character = data[at] & 0xC0 == 0x80
-        if not is_within_a_character and data[at - 1 : at + 1] != b"\r\n":
-            return at
-    return 0
-
-
-def overlap_of(part: bytes) -> bytes:
-    """Of a long text, the end of a part. It is searched again with the next, since a match may span the cut."""
-    return part[-_OVERLAP_BYTES:].decode(errors="ignore").encode()
-
-
-def _first_invalid(data: bytes) -> int | None:
-    """The offset of the first byte that is not UTF-8. Unlike is_utf8, this lets surrogates pass."""
-    try:
-        data.decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError as error:
-        return error.start
-    return None
-
-
-def _mended_or_bad(text: bytes) -> bytes | Bad | None:
-    """For text from a chunk that is not strictly UTF-8. Surrogates are mended, and any other flaw is Bad."""
-    return as_text(text) if _first_invalid(text) is None else NOT_UTF8
-
-
-class _EachLine(TextDecoder):
-    """Decodes each line as a document, for --lines. A blank line is no document."""
-
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = is_utf8(data)
-        for number, line in zip(chunk.rows, data.splitlines(), strict=True):
-            if line.strip():
-                yield number, line if valid else _mended_or_bad(line), ()
-
-
-@dataclass(frozen=True)
-class _Separated(TextDecoder):
-    """Decodes each stretch between separators as a row, for --separator. A blank one is no document."""
-
-    separator: bytes
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, document {row + 1}"
-
-    def cut(self, window: Window) -> Cut:
-        data = window.data
-        line_end = rb"(?:\r\n|\r(?!\n)|\n)" if b"\r" in data else b"\n"
-        pattern = line_end.join(map(re.escape, self.separator.split(b"\n")))
-        ends = [match.end() for match in re.finditer(pattern, data)]
-        if window.is_last:
-            return Cut(len(data), len(ends) + 1)
-        ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
-        return Cut(ends[-1] if ends else 0, len(ends))
-
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = is_utf8(data)
-        texts = unix_lines(data).split(self.separator)
-        texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
-        for number, text in zip(chunk.rows, texts, strict=False):
-            if text.strip():
-                yield number, text if valid else _mended_or_bad(text), ()
-
-
-class _Whole(TextDecoder):
-    """The file is one document, of which a chunk may hold only a part."""
-
-    def place(self, row: int) -> str:
-        return self.name
-
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        text = unix_lines(data)
-        yield 0, text if is_utf8(text) else _mended_or_bad(text), ()
-
-
-class _Uncut(_Whole):
-    """Keeps the one document in one chunk, for --map."""
-
-    def place(self, row: int) -> str:
-        return f"{self.name} (which --map would get whole; try --lines or --separator)"
-
-    def cut(self, window: Window) -> Cut:
-        return Cut(len(window.data) if window.is_last else 0, 0)
-
-
-@dataclass(frozen=True)
-class _Parts(_Whole):
-    """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
-
-    cutter: FindCut
-    skippable: bool
-
-    def place(self, row: int) -> str:
-        return f"{self.name} (with no place where this tokenizer allows a cut; try --lines or --separator)"
-
-    def cut(self, window: Window) -> Cut:
-        data = window.data
-        end = len(data) if window.is_last else self.cutter(data)
-        if not self.skippable and not is_utf8(data[:end]):
-            invalid_at = _first_invalid(data[:end])
-            if invalid_at is not None:  # or else it only has surrogates, which as_text mends
-                raise FlawError(invalid_at, NOT_UTF8.reason)
-        return Cut(end, 0)
-
-
 class TextFile:
     """A plain text file, cut into documents as the flags say."""
 
@@ -139,11 +29,11 @@ class TextFile:
         self._reading = reading
         self._cutter = cutter
         self._stream = TextStream(file, reading)
-        self.ahead = self._stream.ahead
+        self.prefetcher = self._stream.prefetcher
 
     @property
     def line_decoder(self) -> Decoder | None:
-        """None unless any stretch of the stored bytes can be read as lines."""
+        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
         return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
@@ -176,3 +66,113 @@ class TextFile:
 
     def record(self, at: Cursor) -> dict[str, object]:
         return {}  # the text is all that there is
+
+
+def between_words(data: bytes) -> int:
+    """A FindCut for when there is no tokenizer: before a late space or line, or failing that before any character."""
+    middle = len(data) // 2
+    if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
+        return late
+    for at in range(len(data) - 1, 0, -1):
+        is_within_a_character = data[at] & 0xC0 == 0x80
+        if not is_within_a_character and data[at - 1 : at + 1] != b"\r\n":
+            return at
+    return 0
+
+
+def overlap_of(part: bytes) -> bytes:
+    """Of a long text, the end of a part. It is searched again with the next, since a match may span the cut."""
+    return part[-_OVERLAP_BYTES:].decode(errors="ignore").encode()
+
+
+def _first_invalid(data: bytes) -> int | None:
+    """The offset of the first byte that is not UTF-8. Unlike is_utf8, this lets surrogates pass."""
+    try:
+        data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def _repaired_or_bad(text: bytes) -> bytes | Bad | None:
+    """Repair the surrogates in a text that is not strictly UTF-8. Return a Bad for any other flaw."""
+    return as_text(text) if _first_invalid(text) is None else NOT_UTF8
+
+
+class _EachLine(TextDecoder):
+    """Decodes each line as a document, for --lines. A blank line is no document."""
+
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        valid = is_utf8(data)
+        for number, line in zip(chunk.rows, data.splitlines(), strict=True):
+            if line.strip():
+                yield number, line if valid else _repaired_or_bad(line), ()
+
+
+@dataclass(frozen=True)
+class _Separated(TextDecoder):
+    """Decodes the text between separators as a row, for --separator. A blank one is no document."""
+
+    separator: bytes
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, document {row + 1}"
+
+    def cut(self, window: Window) -> Cut:
+        data = window.data
+        line_end = rb"(?:\r\n|\r(?!\n)|\n)" if b"\r" in data else b"\n"
+        pattern = line_end.join(map(re.escape, self.separator.split(b"\n")))
+        ends = [match.end() for match in re.finditer(pattern, data)]
+        if window.is_last:
+            return Cut(len(data), len(ends) + 1)
+        ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
+        return Cut(ends[-1] if ends else 0, len(ends))
+
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        valid = is_utf8(data)
+        texts = unix_lines(data).split(self.separator)
+        texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
+        for number, text in zip(chunk.rows, texts, strict=False):
+            if text.strip():
+                yield number, text if valid else _repaired_or_bad(text), ()
+
+
+class _Whole(TextDecoder):
+    """The file is one document, of which a chunk may hold only a part."""
+
+    def place(self, row: int) -> str:
+        return self.name
+
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        text = unix_lines(data)
+        yield 0, text if is_utf8(text) else _repaired_or_bad(text), ()
+
+
+class _Uncut(_Whole):
+    """Keeps the one document in one chunk, for --map."""
+
+    def place(self, row: int) -> str:
+        return f"{self.name} (which --map would get whole; try --lines or --separator)"
+
+    def cut(self, window: Window) -> Cut:
+        return Cut(len(window.data) if window.is_last else 0, 0)
+
+
+@dataclass(frozen=True)
+class _Parts(_Whole):
+    """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
+
+    cutter: FindCut
+    skippable: bool
+
+    def place(self, row: int) -> str:
+        return f"{self.name} (with no place where this tokenizer allows a cut; try --lines or --separator)"
+
+    def cut(self, window: Window) -> Cut:
+        data = window.data
+        end = len(data) if window.is_last else self.cutter(data)
+        if not self.skippable and not is_utf8(data[:end]):
+            invalid_at = _first_invalid(data[:end])
+            if invalid_at is not None:  # or else it only has surrogates, which as_text repairs
+                raise FlawError(invalid_at, NOT_UTF8.reason)
+        return Cut(end, 0)

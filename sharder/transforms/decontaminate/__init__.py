@@ -155,9 +155,9 @@ class _DropMatches(WorkerStep):
         dropped: dict[int, tuple[str, str | None]] = {}
         num_dropped: Counter[str] = Counter()
         for position, match in sorted(first_matches.items()):
-            reason, example = _reason(index.file_of(match.field)), None
+            reason, description = _reason(index.file_of(match.field)), None
             if num_dropped[reason] < MOST_EXAMPLES:  # finding the shared text takes time
-                example = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
+                description = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
             num_dropped[reason] += 1
-            dropped[position] = reason, example
+            dropped[position] = reason, description
         return dropped

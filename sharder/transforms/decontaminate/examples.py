@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 300_000_000
 _MOST_EXAMPLES = 5_000_000
 _ROWS_AT_ONCE = 1000
 
-PlacedContent = tuple[str, object]
+_PlacedContent = tuple[str, object]
 
 _ADDRESS = re.compile(r"https?://\S+")
 _LEAST_MEMBERS = 10  # of a list or object that holds a file's examples
@@ -79,7 +79,7 @@ def _with_note_on_flags(error: SharderError) -> SharderError:
 
 def _rows_of(source: ExampleSource) -> Iterator[tuple[str, list[str]]]:
     try:
-        yield from rows_of(source.origin, _READING)
+        yield from _rows_of_files(source.origin)
     except StorageError:
         raise
     except SharderError as error:
@@ -126,14 +126,14 @@ def _as_letters(texts: list[str]) -> list[bytes]:
     return letters_of(joined).tobytes().split(BETWEEN_TEXTS)
 
 
-def rows_of(origin: Origin, reading: Reading) -> Iterator[tuple[str, list[str]]]:
-    """The place of each, and its texts."""
+def _rows_of_files(origin: Origin) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the texts of each row in the files."""
     files = origin.source.files
     for file in files:
         if len(files) > 1 and file_names.is_about_the_data(file.path):
             continue
         alone = replace(origin, source=replace(origin.source, files=(file,)))
-        with alone.open_for_text(reading) as feed:
+        with alone.open_for_text(_READING) as feed:
             rows = _records_of(feed, file.path)
             first = list(islice(rows, 2))
             if file_names.file_type(file.path) in ("csv", "tsv"):
@@ -155,7 +155,7 @@ def _texts_of(content: object) -> list[str]:
     return texts
 
 
-def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
+def _records_of(feed: Feed, name: str) -> Iterator[_PlacedContent]:
     for chunk in feed.fetch(feed.chunks(Cursor())):
         for row, content, _ in chunk.decode():
             place = chunk.place_of(row)
@@ -164,7 +164,7 @@ def _records_of(feed: Feed, name: str) -> Iterator[PlacedContent]:
             yield name + place.removeprefix(chunk.name), as_record(content)
 
 
-def _rows_above_the_data(feed: Feed, name: str) -> list[PlacedContent]:
+def _rows_above_the_data(feed: Feed, name: str) -> list[_PlacedContent]:
     """What is taken for a table's header or titles may be examples: MMLU's tables, for one, have no header."""
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.delimited import DelimitedFile
@@ -179,11 +179,11 @@ def _has_long_text(content: object) -> bool:
     return any(len(text.encode(errors="ignore")) >= MATCH_LETTERS for text in _texts_of(content))
 
 
-def _rows_within(name: str, place: str, record: object) -> list[PlacedContent]:
+def _rows_within(name: str, place: str, record: object) -> list[_PlacedContent]:
     """A file that is one object, such as {"data": {"test": [...]}}, has its examples in the outermost long
     collections.
     """
-    rows: list[PlacedContent] = []
+    rows: list[_PlacedContent] = []
     rest = []
     parts = [("", record)]
     for path, part in parts:  # which grows

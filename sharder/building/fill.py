@@ -28,7 +28,7 @@ log = get_logger(__name__)
 
 
 def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock | None = None) -> "Outcome":
-    """Get the shards that the goal wants, or raise BusyError. Pass `hold` if the caller has locked the folder."""
+    """Get the shards that the goal wants, or raise BusyError. Pass `write_lock` if the caller has the lock."""
     limits = provider.limits
     with ExitStack() as stack:
         # 1. Look. Taking the lock would leave a trace, and would stop the background process of a training run.

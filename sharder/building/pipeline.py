@@ -31,7 +31,7 @@ from sharder.terminal import get_logger
 from sharder.tokenizer.engine import EngineReport
 from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy
 from sharder.transforms import Transform, WorkerStep
-from sharder.transforms.tokens import MOST_EXAMPLES, StreamState, Summary, Tokens, with_whole_documents
+from sharder.transforms.tokens import MOST_ROWS_NAMED, StreamState, Summary, Tokens, with_whole_documents
 
 log = get_logger(__name__)
 
@@ -163,7 +163,7 @@ class Pipeline:
         manifest.engines = list(dict.fromkeys([*manifest.engines, *self._workers.engine.libraries]))
         for reason, examples in written.examples.items():
             known = manifest.first_bad_records if reason == "bad" else manifest.first_matches.setdefault(reason, [])
-            known[:] = list(dict.fromkeys([*known, *examples]))[:MOST_EXAMPLES]
+            known[:] = list(dict.fromkeys([*known, *examples]))[:MOST_ROWS_NAMED]
 
     def _note_end_of_source(self, number: int) -> None:
         """Handle a source that has no token left for the shard of that number."""

@@ -19,7 +19,7 @@ from sharder.tokenizer.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizer.joined import Joined
 from sharder.tokenizer.tokenizer import Tokenizer
 from sharder.transforms import WorkerStep
-from sharder.transforms.tokens import LOST, MOST_EXAMPLES, Part, Summary, Tokens
+from sharder.transforms.tokens import LOST, MOST_ROWS_NAMED, Part, Summary, Tokens
 
 _FIRST_TEXT_BYTES = 1000
 _LOST_BYTES_SHOWN = 12
@@ -171,7 +171,7 @@ class _Rows:
                 self.left_out[text_or_reason].append(row)
                 if text_or_reason not in ("bad", "null"):
                     self.has_dropped_rows = True
-                elif text_or_reason == "bad" and len(self.examples["bad"]) < MOST_EXAMPLES:
+                elif text_or_reason == "bad" and len(self.examples["bad"]) < MOST_ROWS_NAMED:
                     self.examples["bad"].append(self._chunk.place_of(row))
             else:
                 self.kept.append(row)
@@ -189,7 +189,7 @@ class _Rows:
         rows = self.kept[-len(batch) :]
         for position, (reason, example) in sorted(dropped.items()):
             self.left_out[reason].append(rows[position])
-            if example and len(self.examples[reason]) < MOST_EXAMPLES:
+            if example and len(self.examples[reason]) < MOST_ROWS_NAMED:
                 self.examples[reason].append(f"{self._chunk.place_of(rows[position])} {example}")
             self.why_dropped = self.why_dropped or f"{self._chunk.place_of(rows[position])} {example or reason}"
         self.kept[-len(batch) :] = array("q", [row for position, row in enumerate(rows) if position not in dropped])

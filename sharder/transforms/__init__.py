@@ -132,7 +132,7 @@ class Transform:
     # Starting a run
 
     def open(self, reading: Reading, folder_state: FolderState | None) -> None:
-        """Find the transform's own inputs. `ledger` is the folder's, if the folder has this recipe already."""
+        """Find the transform's own inputs. `folder_state` is None unless the folder has this recipe already."""
 
     def bytes_per_worker(self) -> int:
         """Estimate how much more memory each worker needs."""

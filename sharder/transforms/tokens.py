@@ -21,7 +21,7 @@ from sharder.sources import chunks
 from sharder.sources.chunks import Chunk, InRound, TextColumn
 from sharder.tokenizer.engine import EngineReport, Ids
 
-MOST_EXAMPLES = 5
+MOST_ROWS_NAMED = 5  # in the manifest, for each reason to leave a row out
 LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped
 
 
@@ -65,7 +65,7 @@ class LeftOut:
 
     def __add__(self, later: "LeftOut") -> "LeftOut":
         more = {
-            reason: (self.examples.get(reason, ()) + each)[:MOST_EXAMPLES] for reason, each in later.examples.items()
+            reason: (self.examples.get(reason, ()) + each)[:MOST_ROWS_NAMED] for reason, each in later.examples.items()
         }
         return LeftOut(self.counts + later.counts, self.examples | more)
 

@@ -24,7 +24,7 @@ from sharder.sources.origins import origin_of
 from sharder.transforms import Description, Transform, WorkerStep
 from sharder.transforms.decontaminate.examples import ExampleSource, locate_examples, pinned, read_index
 from sharder.transforms.decontaminate.index import ExampleIndex
-from sharder.transforms.tokens import MOST_EXAMPLES
+from sharder.transforms.tokens import MOST_ROWS_NAMED
 
 _INDEX_BYTES_PER_BYTE = 8  # of a benchmark's files, in each worker
 _MATCHES_SHOWN = 3
@@ -156,7 +156,7 @@ class _DropMatches(WorkerStep):
         num_dropped: Counter[str] = Counter()
         for position, match in sorted(first_matches.items()):
             reason, description = _reason(index.file_of(match.field)), None
-            if num_dropped[reason] < MOST_EXAMPLES:  # finding the shared text takes time
+            if num_dropped[reason] < MOST_ROWS_NAMED:  # finding the shared text takes time
                 description = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
             num_dropped[reason] += 1
             dropped[position] = reason, description

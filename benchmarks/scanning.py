@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from measuring import SHARDER, judge, measure, show, typical
 
-from sharder.concurrency.pool import num_cpus
+from sharder.concurrency.resources import num_cpus
 from sharder.folder.state import FolderState
 from sharder.tokenizer.checks import family_of
 from sharder.tokenizer.engine import Gigatoken

@@ -9,7 +9,7 @@ import pytest
 
 import sharder
 from sharder import Loader, SharderError
-from sharder.concurrency import pool
+from sharder.concurrency import resources
 from sharder.folder import lock
 from tests.helpers import SAMPLE, TINY_TOKENIZER, cli, posix_only
 
@@ -50,7 +50,7 @@ def test_the_limits_of_a_job_in_cgroup_version_1(tmp_path, monkeypatch):
     for name, text in limits.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(pool, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**12))
-    assert (pool.num_cpus(tmp_path), pool.default_workers(tmp_path)) == (5, 3)
+    assert (resources.num_cpus(tmp_path), resources.default_workers(tmp_path)) == (5, 3)

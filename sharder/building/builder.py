@@ -19,7 +19,8 @@ from sharder.building.request import (
     with_revised_source,
 )
 from sharder.building.work import Present, ShardRun, Work, look_at, missing_shards, refuse_to_leave_gaps
-from sharder.concurrency.pool import Pool, ProcessPool, default_workers
+from sharder.concurrency.pool import Pool, ProcessPool
+from sharder.concurrency.resources import default_workers
 from sharder.errors import SharderError
 from sharder.folder import budget, files
 from sharder.folder.budget import OverBudgetError

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from sharder import terminal
 from sharder.concurrency import threads
-from sharder.concurrency.pool import num_cpus
+from sharder.concurrency.resources import num_cpus
 from sharder.errors import DamagedError
 from sharder.folder.presence import EvictedError
 from sharder.format.layout import TokenArray

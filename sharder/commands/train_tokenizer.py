@@ -26,7 +26,8 @@ import regex
 
 from sharder import terminal, transforms, units
 from sharder.concurrency import threads
-from sharder.concurrency.pool import Channel, Child, PeerGoneError, num_cpus
+from sharder.concurrency.pool import Channel, Child, PeerGoneError
+from sharder.concurrency.resources import num_cpus
 from sharder.errors import SharderError, UsageError, missing_extra
 from sharder.folder import files
 from sharder.folder.lock import locked

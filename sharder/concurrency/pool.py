@@ -3,15 +3,10 @@
 Each worker is a `multiprocess` process with a pipe that only it and its parent share, and a thread in the parent that
 feeds it. `multiprocess.Pool` shares its queues instead. There, one killed worker can leave a lock held or half a
 message behind, and the other workers wait for ever.
-
-The last part of the module works out how many workers this machine or container can run, and returns freed memory to
-the system.
 """
 
-import ctypes
 import gc
 import importlib
-import math
 import os
 import pickle
 import queue
@@ -27,11 +22,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Generic, NoReturn, TypeVar, cast
 
 import multiprocess
-import psutil
 from multiprocess import connection, resource_tracker, spawn, util
 
 from sharder import paths
@@ -52,12 +45,6 @@ Value = TypeVar("Value")
 ATTEMPTS = 3
 STUCK_SECONDS = 600  # without a result or a report of progress
 _REPORT_EVERY_SECONDS = 0.5
-
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-_WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
-_PARENT_BYTES = 200_000_000
-_FILES_PER_WORKER = 4  # three for its process and pipe, and its share of the temporary files and connections
 
 
 @dataclass(frozen=True)
@@ -427,64 +414,3 @@ def result_or_failure(function: Callable[[object], object], item: object) -> obj
             expected=error if isinstance(error, SharderError) else None,
             is_crash=isinstance(error, MemoryError) or not isinstance(error, Exception),
         )
-
-
-def default_workers(cgroup_root: Path = _CGROUP_ROOT, more_bytes_each: int = 0) -> int:
-    fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // (_WORKER_BYTES + more_bytes_each)
-    return max(1, min(num_cpus(cgroup_root), fitting, _open_file_limit() // _FILES_PER_WORKER))
-
-
-def _open_file_limit() -> int:
-    if sys.platform == "win32":
-        return sys.maxsize
-    import resource
-
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
-
-
-def num_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup versions 2 and 1
-        limits += [math.ceil(quota / period) for quota, period in _cgroup_limits(cgroup_root, "cpu", names)]
-    return min(limits)
-
-
-def _available_memory(cgroup_root: Path) -> int:
-    limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory.limit_in_bytes"):  # cgroup versions 2 and 1
-        limits += [num_bytes for (num_bytes,) in _cgroup_limits(cgroup_root, "memory", [name])]
-    return min(limits)
-
-
-def _cgroup_limits(root: Path, controller: str, names: list[str]) -> Iterator[list[int]]:
-    """The numbers in the named files, for each control group that has them. "max" and -1 mean no limit."""
-    for folder in _cgroup_folders(root, controller):
-        try:
-            numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
-        except (OSError, ValueError):
-            continue
-        if numbers and min(numbers) > 0:
-            yield numbers
-
-
-def _cgroup_folders(root: Path, controller: str) -> set[Path]:
-    """Return the folders of this process's control group and of all groups above it.
-
-    Version 2 has one tree, whose line names no controller. Version 1 has a tree for each controller.
-    """
-    trees = {"": root, controller: root / controller}
-    folders = set(trees.values())
-    with suppress(OSError, ValueError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for name in trees.keys() & controllers.split(","):
-                folders.update(trees[name] / group for group in (own, *own.parents))
-    return folders
-
-
-def release_freed_memory() -> None:
-    """glibc would keep it, in an arena for each thread."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

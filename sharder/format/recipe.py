@@ -26,7 +26,7 @@ class SourceFile:
 
     path: str  # relative to the source's root, with forward slashes
     size: int
-    digest: str = ""  # see sources/local.py and storage/interface.py
+    digest: str = ""  # see sources/origins.py and storage/interface.py
     mtime_ns: int = 0
 
 

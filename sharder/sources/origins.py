@@ -1,51 +1,39 @@
 """Origins: what a build needs from its source, whether that is on this disk, on the Hub, at an address, or in Python.
 
-The second half has the listings of the Hub, of buckets and of https addresses, through which a remote source is pinned
-to its files.
+An origin pins the source to a list of files, and later checks that those files have not changed. A local file is known
+by its size, its time and a hash, which the last part of this module computes.
 
 The readers are imported only when a source is opened, because Arrow is slow to load, and a build starts its workers
 first.
 """
 
+import hashlib
 import os
-import posixpath
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import quote, unquote
+from typing import TYPE_CHECKING
 
-from sharder.concurrency import threads
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError, cannot_read
 from sharder.format.recipe import Reading, Source, SourceFile
 from sharder.options import InputProblem, changed_flags, refuse_unless_allowed
-from sharder.sources import file_names, local
+from sharder.sources import file_names
 from sharder.sources.chunks import Feed
 from sharder.sources.listing import DiskListing, is_excluded, split_on_disk
-from sharder.sources.selection import (
-    LOG_FOLDERS,
-    Argument,
-    PinnedSource,
-    find_dead_files,
-    folder_and_above,
-    select_files,
-)
-from sharder.storage.addresses import open_source_storage, open_storage
-from sharder.storage.files import DownloadOptions, File
+from sharder.sources.remote_listing import addresses_if_quick, list_addresses, list_hub_files
+from sharder.sources.selection import Argument, PinnedSource, find_dead_files, select_files
+from sharder.storage.addresses import open_source_storage
+from sharder.storage.files import DownloadOptions
 from sharder.units import some
 
 if TYPE_CHECKING:
     from sharder.sources.readers.text import FindCut
-    from sharder.storage.interface import Storage
 
-T = TypeVar("T")
-
-_REQUESTS_AT_ONCE = 8
-_QUICK_SECONDS = 2
+HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
+_END_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -168,7 +156,7 @@ class LocalOrigin(Origin):
     excluded: frozenset[str] = frozenset()  # by --exclude, named as the source's files are
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
-        return LocalOrigin(local.confirm(self.source, file_numbers, trust_ends))
+        return LocalOrigin(confirm_local_files(self.source, file_numbers, trust_ends))
 
     def recorded_problems(self, reading: Reading) -> list[InputProblem]:
         paths = [Path(self.source.root, file.path).as_posix() for file in self.source.files]
@@ -186,7 +174,7 @@ class LocalOrigin(Origin):
             yield from self._differences_in_names(recorded)
         else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
-                if how := local.change(before, now, trust_ends):
+                if how := local_change(before, now, trust_ends):
                     yield f"{Path(self.source.root, now.path)} has changed since ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
@@ -286,7 +274,7 @@ class RemoteOrigin(_DownloadedOrigin):
     all_splits: bool = False  # whether to take all the files of a data set, whatever its card says
 
     def _list_files(self, reading: Reading) -> PinnedSource:
-        return _list_addresses(self.source, reading, self.all_splits)
+        return list_addresses(self.source, reading, self.all_splits)
 
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
         if (recorded.kind, recorded.names) != ("remote", self.source.names):
@@ -295,7 +283,7 @@ class RemoteOrigin(_DownloadedOrigin):
             yield from self._changed_selection(recorded)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        return sorted(set(_addresses_if_quick(self.source, reading)) - _full_paths(self.source))
+        return sorted(set(addresses_if_quick(self.source, reading)) - _full_paths(self.source))
 
 
 @dataclass(frozen=True)
@@ -320,172 +308,47 @@ class PythonOrigin(Origin):
             yield "the Dataset has another fingerprint"
 
 
-class RemoteListing:
-    """The remote files that have been listed. Only `read` makes a request."""
-
-    pointer_sizes = range(126, 140)  # the sizes that git writes, so that few other files are downloaded
-
-    def __init__(self, url: str, open_file: Callable[[SourceFile], File]) -> None:
-        self.exclude_root: str | None = ""
-        self.files: dict[str, SourceFile] = {}
-        self._url, self._open_file = url, open_file
-        self._children: dict[str, dict[str, bool]] = {"": {}}
-        self._contents: dict[str, bytes] = {}
-
-    def add(self, files: Iterable[SourceFile]) -> None:
-        for file in files:
-            self.files[file.path] = file
-            path, is_new = file.path, True
-            while path and is_new:
-                folder, _, name = path.rpartition("/")
-                is_new = folder not in self._children
-                self._children.setdefault(folder, {})[name] = path in self._children
-                path = folder
-                if path in self.files and file_names.file_type(path):  # a bucket allows this
-                    raise SharderError(f"{self.describe(path)} is both a file and a folder. Name the files to read.")
-
-    def children(self, folder: str) -> Mapping[str, bool]:
-        return self._children.get(folder, {})
-
-    def files_in(self, folder: str, recursive: bool) -> list[str]:
-        paths = []
-        for name, is_folder in self.children(folder).items():
-            if not is_folder:
-                paths.append(posixpath.join(folder, name))
-            elif recursive:
-                paths += self.files_in(posixpath.join(folder, name), recursive)
-        return paths
-
-    def is_folder(self, path: str) -> bool:
-        return path in self._children
-
-    def size(self, path: str) -> int | None:
-        return self.files[path].size if path in self.files else None
-
-    def read(self, path: str) -> bytes:
-        if path not in self._contents:
-            self._contents[path] = self._open_file(self.files[path]).read(0, self.files[path].size)
-        return self._contents[path]
-
-    def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
-        return threads.mapped(function, paths, lambda: _REQUESTS_AT_ONCE)
-
-    def resolve(self, folder: str) -> str:
-        return folder
-
-    def sort_key(self, path: str) -> list[str]:
-        """Sort by the whole path, as a bucket does."""
-        return [path]
-
-    def describe(self, path: str) -> str:
-        return f"{self._url}/{path}" if path else self._url
+def fingerprint_local_file(path: Path, name: str, whole: bool) -> SourceFile:
+    """Return what a recipe records of a file. Without `whole`, only its first and last 64 KiB are hashed."""
+    if not path.is_file():
+        raise SharderError(
+            f"The source file {path} is missing or is no regular file. Put it back, then run this again."
+        )
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if whole or status.st_size <= 2 * _END_BYTES:
+            digest = "whole:" + hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        else:
+            head = file.read(_END_BYTES)
+            file.seek(-_END_BYTES, os.SEEK_END)
+            digest = "ends:" + hashlib.sha256(head + file.read()).hexdigest()[:32]
+    return SourceFile(name, status.st_size, digest, status.st_mtime_ns)
 
 
-class _HubListing(RemoteListing):
-    """A repository on the Hub. Requests are limited there, so only the folders that a pattern needs are listed."""
-
-    pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
-
-    def __init__(self, name: str, storage: "Storage") -> None:
-        super().__init__(name, storage.open)
-        self._storage = storage
-
-    def files_in(self, folder: str, recursive: bool) -> list[str]:
-        files = self._storage.listing(folder, recursive)
-        self.add(file for file in files if file.path not in self.files)
-        return [file.path for file in files]
+def local_change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str | None:
+    """Describe how a file differs from its record. If only its ends were hashed, a new time counts too."""
+    if now.size != before.size:
+        return f"it had {before.size:,} bytes and now has {now.size:,}"
+    if now.digest != before.digest:
+        return "its content differs"
+    if now.mtime_ns != before.mtime_ns and before.digest.startswith("ends:") and not trust_ends:
+        was = datetime.fromtimestamp(before.mtime_ns / 1e9)
+        return f"its modification time was {was}; if it was only touched or copied, add --allow touched-source"
+    return None
 
 
-def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) -> PinnedSource:
-    """Pin a Hub data set to a commit, and choose its files."""
-    from sharder.storage.hub import as_source_file
-
-    selection = wanted.selection
-    with closing(open_source_storage(wanted, DownloadOptions())) as storage:
-        listing, commit = _HubListing(wanted.root, storage), str(storage.commit)
-        arguments = [Argument(wanted.root, "", is_repository=True)]
-        if is_preset:  # its files are known, which saves importing `datasets`
-            listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
-            arguments = [Argument(path, path) for path in sorted(listed) if path.endswith(".parquet")]
-            selection = replace(selection, config=None, data_files=())
-        selected = select_files(listing, arguments, selection, reading)
-        selected.check_and_warn(arguments, f"{wanted.root} at {commit[:10]}")
-    files = tuple(as_source_file(listing.files[path]) for path in selected.files)
-    return selected.pin(replace(wanted, revision=commit, files=files), root="")
-
-
-def _list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
-    """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
-    host = _host_of(wanted)
-    with closing(open_storage(host, DownloadOptions())) as storage:
-        listing, arguments = _list_on(storage, wanted.names)
-        selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
-        selected.check_and_warn(arguments, some(wanted.names))
-    folder = posixpath.join(listing.exclude_root or "", "")
-    files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in selected.files)
-    root = f"{host}/{quote(folder) if _is_web(host) else folder}".removesuffix("/")
-    return selected.pin(replace(wanted, root=root, files=files), folder)
-
-
-def _addresses_if_quick(source: Source, reading: Reading) -> list[str]:
-    """Return the addresses of the files that a source would have now, or none if its bucket is slow or fails.
-
-    This is for a run that may not need its source at all.
-    """
-    if _is_web(source.root):  # each file there was named
-        return []
-    with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as storage:
-        listing, arguments = threads.start(_list_on, storage, source.names).result(_QUICK_SECONDS)
-        return list(map(listing.describe, select_files(listing, arguments, source.selection, reading).files))
-    return []
-
-
-def _is_web(address: str) -> bool:
-    return address.startswith("https:")
-
-
-def _host_of(source: Source) -> str:
-    hosts = {"/".join(address.split("/")[:3]) for address in source.names}
-    if len(hosts) > 1:
-        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
-    return hosts.pop()
-
-
-def _list_on(storage: "Storage", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
-    listing, arguments = RemoteListing(storage.url, storage.open), []
-    for argument, files in listing.map(partial(_look_up, storage), addresses):
-        arguments.append(argument)
-        listing.add(files)
-    listed = {argument.base for argument in arguments if listing.is_folder(argument.base)}
-    folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
-    listing.exclude_root = shared = posixpath.commonpath(folders)
-    if not _is_web(storage.url):
-        # An address may lead into a table, such as to one partition. Then the table's log is in a folder above.
-        above = {each for folder in (shared, *listed) for each in folder_and_above(folder)} - listed
-        logs = [posixpath.join(folder, name) for folder in sorted(above) for name in LOG_FOLDERS]
-        for files in listing.map(partial(_list_if_allowed, storage), logs):
-            listing.add(files)
-    return listing, arguments
-
-
-def _look_up(storage: "Storage", address: str) -> tuple[Argument, list[SourceFile]]:
-    """Find the one file at an address, or else list the folder before its first wildcard."""
-    path = address.removeprefix(storage.url).removeprefix("/")
-    if _is_web(address):
-        if file := storage.find(unquote(path)):
-            return Argument(address, file.path), [file]
-        raise SharderError(f"{address} was not found. Give the address of each file: a host has no listing.")
-    if path and "*" not in path and (file := storage.find(path)):
-        return Argument(address, path), [file]
-    for wildcard in (r"\*", r"[*\[]"):  # a folder that exists is taken as it is, whatever brackets it has
-        start, *rest = re.split(wildcard, path, maxsplit=1)
-        folder = start.rpartition("/")[0] if rest else path
-        if files := storage.listing(folder):
-            return Argument(address, folder, tuple(filter(None, path[len(folder) :].split("/")))), files
-    raise SharderError(f"There are no files at {address}. Check the address.")
-
-
-def _list_if_allowed(storage: "Storage", folder: str) -> list[SourceFile]:
-    with suppress(SharderError):  # the keys may only be good for the source's own prefix
-        return storage.listing(folder)
-    return []
+def confirm_local_files(source: Source, numbers: Iterable[int], trust_ends: bool = False) -> Source:
+    """Raise if one of those files has changed. Otherwise return the source with their present times."""
+    files = list(source.files)
+    for number in numbers:
+        before = files[number]
+        path = Path(source.root, before.path)
+        try:
+            files[number] = fingerprint_local_file(path, before.path, before.digest.startswith("whole:"))
+        except OSError as error:
+            raise cannot_read(path, error) from error
+        if how := local_change(before, files[number], trust_ends):
+            raise SharderError(
+                f"{path} has changed since the build began: {how}. Restore it, or build into a new folder."
+            )
+    return replace(source, files=tuple(files))

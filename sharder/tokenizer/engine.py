@@ -24,7 +24,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from sharder.concurrency.pool import release_freed_memory
+from sharder.concurrency.resources import release_freed_memory
 from sharder.errors import SharderError
 from sharder.paths import quoted
 from sharder.tokenizer import checks

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import sharder
-from sharder.concurrency import pool, threads
+from sharder.concurrency import pool, resources, threads
 from sharder.concurrency.pool import ProcessPool, Task
 from tests.helpers import (
     ROOT,
@@ -195,20 +195,20 @@ def test_workers_find_a_zipped_sharder_and_what_only_the_scripts_folder_has(tmp_
 
 
 def test_workers_fit_the_containers_limits(tmp_path):
-    unlimited = pool.num_cpus(tmp_path)
+    unlimited = resources.num_cpus(tmp_path)
     (tmp_path / "cpu.max").write_text("max 100000")
-    assert pool.num_cpus(tmp_path) == unlimited
+    assert resources.num_cpus(tmp_path) == unlimited
     (tmp_path / "memory.max").write_text("1300000000")
-    assert pool.default_workers(tmp_path) == 1
+    assert resources.default_workers(tmp_path) == 1
     (tmp_path / "cpu.max").write_text("50000 100000")
-    assert pool.num_cpus(tmp_path) == 1
+    assert resources.num_cpus(tmp_path) == 1
 
 
 @pytest.mark.parametrize(("gigabytes", "expected"), [(256, 48), (20, 33), (0.5, 1)])
 def test_a_large_machine_gets_a_worker_for_each_core_that_has_memory(tmp_path, monkeypatch, gigabytes, expected):
-    monkeypatch.setattr(pool, "num_cpus", lambda _: 48)
+    monkeypatch.setattr(resources, "num_cpus", lambda _: 48)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=int(gigabytes * 1e9)))
-    assert pool.default_workers(tmp_path) == expected
+    assert resources.default_workers(tmp_path) == expected
 
 
 @posix_only

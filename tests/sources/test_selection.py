@@ -11,7 +11,7 @@ import pytest
 import sharder
 from sharder import SharderError
 from sharder.format.recipe import SourceFile
-from sharder.sources.origins import RemoteListing
+from sharder.sources.remote_listing import RemoteListing
 from sharder.transforms.decontaminate.examples import locate_examples, pinned
 from tests.helpers import cli_here, make_texts, manifest_of, stream_of, tokens_in, write_jsonl
 from tests.sources.trees import (

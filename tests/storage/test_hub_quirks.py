@@ -16,8 +16,8 @@ from sharder import SharderError
 from sharder.building import progress
 from sharder.format.recipe import Reading, Selection, Source
 from sharder.sources import file_feed
-from sharder.sources.origins import list_hub_files
 from sharder.sources.readers import parquet
+from sharder.sources.remote_listing import list_hub_files
 from sharder.storage import http, retry
 from tests.helpers import (
     FINEWEB,

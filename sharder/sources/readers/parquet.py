@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharder import units
-from sharder.concurrency.pool import release_freed_memory
+from sharder.concurrency.resources import release_freed_memory
 from sharder.format.recipe import Cursor, Reading
 from sharder.options import InputProblem, refuse_unless_allowed
 from sharder.sources.chunks import (

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from sharder import units
-from sharder.concurrency.pool import release_freed_memory
+from sharder.concurrency.resources import release_freed_memory
 from sharder.errors import SharderError
 from sharder.folder.state import FolderState
 from sharder.format.manifest import Manifest

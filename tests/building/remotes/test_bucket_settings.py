@@ -87,7 +87,7 @@ def test_keys_that_expire_are_renewed(bucket, use_profile, tmp_path, can_renew):
 
 @pytest.mark.slow
 def test_a_store_that_refuses_an_etag_in_quotes(bucket, corpus, out, monkeypatch):
-    monkeypatch.setattr("sharder.building.mirror._MOST_AT_ONCE", 1)
+    monkeypatch.setattr("sharder.building.pushing._MOST_AT_ONCE", 1)
     conditions = []
 
     def refuse_quotes(head):

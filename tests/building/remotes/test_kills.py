@@ -15,7 +15,7 @@ NUM_KILLS = 17  # of each command on each remote, which makes 102
 # It says when its imports are done, and pushes few shards at a time.
 COMMAND = patched(
     "import huggingface_hub.hf_api, sharder.cli.app, sharder.building.api\n"
-    "from sharder.building import mirror; mirror._MOST_AT_ONCE = 3\n"
+    "from sharder.building import pushing as mirror; mirror._MOST_AT_ONCE = 3\n"
     "from sharder.storage import hub_push as hub_remote; hub_remote._SECONDS_BETWEEN_COMMITS = 0\n"
     "print('ready', flush=True)"
 )

@@ -7,7 +7,7 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.building import mirror
+from sharder.building import pushing
 from sharder.folder.state import FolderState
 from sharder.format import manifest, publishing
 from sharder.storage.local import LocalStorage
@@ -94,8 +94,8 @@ def test_a_push_goes_on_after_a_bad_file_was_excluded(on_path, tmp_path, out):
 def test_a_slow_link_publishes_a_manifest_after_each_shard(
     on_path, built, monkeypatch, seconds_between_manifests, expected
 ):
-    monkeypatch.setattr(mirror, "_FIRST_BYTES_AT_ONCE", 1)
-    monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_MANIFESTS", seconds_between_manifests)
+    monkeypatch.setattr(pushing, "_FIRST_BYTES_AT_ONCE", 1)
+    monkeypatch.setattr(pushing, "_SECONDS_BETWEEN_MANIFESTS", seconds_between_manifests)
     sent, publish = [], LocalStorage.publish
 
     def count_shards(self, news, *rest):

@@ -11,7 +11,7 @@ import pytest
 
 import sharder
 from sharder import SharderError, UsageError
-from sharder.building import mirror, pushing
+from sharder.building import pushing
 from sharder.folder.budget import DiskBudget
 from sharder.storage import bucket as storage_bucket
 from sharder.storage import hub_push
@@ -85,8 +85,8 @@ def test_a_damaged_shard_is_not_sent(remote, built):
 @pytest.mark.parametrize("is_same_data", [False, True])
 def test_two_pushes_at_once(remote, corpus, other, out, monkeypatch, is_same_data):
     """Both have looked at the empty remote before either sends anything."""
-    have_looked, look = threading.Barrier(2, timeout=60), mirror.Mirror.look
-    monkeypatch.setattr(mirror.Mirror, "look", lambda *given: (look(*given), have_looked.wait()))
+    have_looked, look = threading.Barrier(2, timeout=60), pushing.Mirror.look
+    monkeypatch.setattr(pushing.Mirror, "look", lambda *given: (look(*given), have_looked.wait()))
     folders = [corpus.built, build_corpus(corpus, out, max_shards=3) if is_same_data else other]
     with ThreadPoolExecutor(2) as pool:
         errors = [each.exception() for each in [pool.submit(sharder.push, folder, remote.url) for folder in folders]]

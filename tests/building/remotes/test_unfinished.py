@@ -10,7 +10,7 @@ import pytest
 import sharder
 from sharder import Loader, SharderError
 from sharder.building import api, background, puller
-from sharder.building.mirror import Mirror
+from sharder.building.pushing import Mirror
 from sharder.folder.lock import locked
 from sharder.folder.presence import Needs
 from tests.building.remotes.checks import build_corpus

@@ -171,9 +171,8 @@ class Pipeline:
             raise NotAsRecordedError(self._recorder.folder_state, number)
         if number == 0:
             flags = ["--column", *(flag_of(each.name) for each in self._transforms if each.given is not None)]
-            raise SharderError(
-                f"There are no documents in {describe(self._feed.source)}. Check the source and {', '.join(flags)}."
-            )
+            source = describe(self._feed.source)
+            raise SharderError(f"There are no documents in {source}. Check the source and {' and '.join(flags)}.")
         self._manifest.status = "complete"
         self._recorder.save()
 

@@ -166,8 +166,8 @@ class FolderReader:
         ends_in_span = positions and positions[-1] in self._span.positions
         if self.spec.settings.shuffle and self._has_read_from_disk_lately() and ends_in_span:
             self._prefetch(positions)
-        if self._packed_rows and (upcoming := self._next_block_group()):
-            share_served = (position - self._span.positions.start) / len(self._span.positions)
+        share_served = (position - self._span.positions.start) / len(self._span.positions)
+        if self._packed_rows and (upcoming := self._next_block_group()):  # which drops the span if the data has ended
             self._packed_rows.prepare(upcoming, share_served / _PACKED_AHEAD_BY)
 
     def _has_read_from_disk_lately(self) -> bool:

@@ -42,7 +42,7 @@ _ABOUT_THE_DATA = re.compile(
 _TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # such a file describes the other files
 
-_TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
+TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
 
 _HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
 _LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
@@ -101,7 +101,7 @@ def _type_by_endings(name: str, given: GivenType | None) -> FileType | None:
         found = "text" if is_code(name) else found
     elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
         found = given
-    return found if found in _TEXT_FORMATS or not compression(name) else None
+    return found if found in TEXT_FORMATS or not compression(name) else None
 
 
 def is_about_the_data(name: str) -> bool:
@@ -162,7 +162,7 @@ def check_unused_flags(source: Source, reading: Reading) -> list[InputProblem]:
         ("--separator", reading.separator, types & {"text"}, "plain text files", False),
         ("--column", reading.column, types - {"text"}, "files that have columns", reading.column == ("text",)),
         ("--no-quotes", not reading.quotes, types & {"csv", "tsv"}, "CSV and TSV files", True),
-        ("--encoding", reading.encoding, types & set(_TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
+        ("--encoding", reading.encoding, types & set(TEXT_FORMATS), "text, JSON, CSV and TSV files", True),
         ("--as", reading.file_type, types - {None}, "files", True),
     ):
         if is_given and not applies:

@@ -175,7 +175,8 @@ def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
 @cache
 def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
     plain, flags = PurePath(pattern).as_posix(), glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
-    return [_matcher((each, f"{each}/**", glob.escape(each)), flags) for each in (plain, f"**/{plain}")]
+    forms = (plain, f"{plain}/**", glob.escape(plain))  # the last is for a name that has brackets
+    return [_matcher(tuple(start + form for form in forms), flags) for start in ("", "**/")]
 
 
 def without_excluded(

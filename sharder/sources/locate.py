@@ -33,8 +33,13 @@ class Names(list[str]):
     """Strings that are known not to be documents."""
 
 
-def locate(source: object, selection: Selection, reading: Reading, out: Path | None) -> Origin:
-    """Return the origin of a source argument. This needs no network, so a remote source has no files yet."""
+def locate(
+    source: object, selection: Selection, reading: Reading, out: Path | None, all_splits: bool = False
+) -> Origin:
+    """Return the origin of a source argument. This needs no network, so a remote source has no files yet.
+
+    With `all_splits`, a data set on disk or in a bucket gives all its files, whatever its card says.
+    """
     if not isinstance(source, Iterable | os.PathLike) or isinstance(source, dict | bytes):
         splits = f" Pick one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
         raise UsageError(f"A source is a path, a Hub id, a list of paths or an iterable of documents.{splits}")
@@ -58,13 +63,13 @@ def locate(source: object, selection: Selection, reading: Reading, out: Path | N
         raise UsageError("--revision is for one Hub data set (owner/name).")
     if all(map(_is_bucket_or_web_address, names)) and not isinstance(source, Path):
         addresses = tuple(map(parse_address, names))
-        return RemoteOrigin(Source("remote", addresses[0], None, selection, names=addresses))
+        return RemoteOrigin(Source("remote", addresses[0], None, selection, names=addresses), all_splits=all_splits)
     advice = "Give only paths, or only addresses in one bucket or on one https host, or a Hub id as owner/name."
     if type(source) in (list, tuple):
         advice += " If these are documents, pass iter(...) of them."
     for name in names:
         refuse_address(name, advice)
-    return find_local_files(names, selection, reading, out)
+    return find_local_files(names, selection, reading, out, all_splits)
 
 
 def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
@@ -165,11 +170,14 @@ def _describe_records(records: Iterable[object]) -> Source:
     return Source("python", name, dataset_fingerprint(records), files=(file,))
 
 
-def find_local_files(names: Sequence[str], selection: Selection, reading: Reading, out: Path | None) -> LocalOrigin:
+def find_local_files(
+    names: Sequence[str], selection: Selection, reading: Reading, out: Path | None, all_splits: bool = False
+) -> LocalOrigin:
     """Choose and hash the files that these paths and globs stand for, and warn of whatever is left out."""
     arguments = [Argument(name, *split_on_disk(name)) for name in names]
     try:
-        selected = select_files(DiskListing(), arguments, selection, reading, out.resolve().as_posix() if out else None)
+        resolved_out = out.resolve().as_posix() if out else None
+        selected = select_files(DiskListing(), arguments, selection, reading, resolved_out, all_splits)
         selected.check_and_warn(arguments, some(names))
         return _pin_on_disk(selected, names, selection)
     except OSError as error:

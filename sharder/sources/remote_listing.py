@@ -131,9 +131,18 @@ def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> Pinned
         selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
         selected.check_and_warn(arguments, some(wanted.names))
     folder = posixpath.join(listing.exclude_root or "", "")
-    files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in selected.files)
+    # An empty text file in a bucket's folder gets no number, because the numbers decide the released shuffled order.
+    named = {argument.base for argument in arguments}
+    paths = [path for path in selected.files if path in named or not _is_empty_text(listing.files[path], reading)]
+    files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in paths or selected.files)
     root = f"{host}/{quote(folder) if is_web(host) else folder}".removesuffix("/")
     return selected.pin(replace(wanted, root=root, files=files), folder)
+
+
+def _is_empty_text(file: SourceFile, reading: Reading) -> bool:
+    """Return whether a file is empty and valid. An empty Parquet file or compressed file is a damaged one."""
+    is_text = file_names.file_type(file.path, reading.file_type) in file_names.TEXT_FORMATS
+    return file.size == 0 and is_text and not file_names.compression(file.path)
 
 
 def addresses_if_quick(source: Source, reading: Reading) -> list[str]:

@@ -8,6 +8,7 @@ of the next: one part on a slow link, and many parts on a fast link. The end of 
 """
 
 import os
+import re
 import threading
 import time
 from bisect import bisect_left
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -42,7 +43,7 @@ from sharder.storage.retry import RetryPolicy, Service
 from sharder.units import divide_up
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta, PutMode
+    from obstore import GetResult, ObjectMeta, PutMode
     from obstore.store import ObjectStore, S3Credential
 
 _LONGEST_LIFE_SECONDS = 24 * 3600
@@ -55,6 +56,7 @@ _KEYS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME, with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
 }
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_REGIONS = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _SENT_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
 _ANSWER_SECONDS = 20
 _SLOWEST_BYTES_PER_SECOND = 62_500  # 0.5 Mbit/s. A body that is sent more slowly looks like a dead connection
@@ -88,7 +90,7 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
     def find(self, name: str) -> Entry | None:
         key = self._key(name)
         try:
-            answer = self._client.call(key, lambda store: store.get(key, options={"head": True}))
+            answer = self._client.call(key, partial(_head, key))
         except MissingError:
             return None
         entry = Entry(name, answer.meta["size"], _version_of(answer.meta))
@@ -102,8 +104,17 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
             found = self._client.call(key, lambda store: store.list(key or None, chunk_size=1000).collect())
         else:
             found = self._client.call(key, lambda store: store.list_with_delimiter(key or None)["objects"])
-        entries = [Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta)) for meta in found]
-        return sorted((entry for entry in entries if entry.size), key=lambda entry: entry.path)  # a folder has no bytes
+        # Some tools make an empty object for each folder, and its name comes here without the slash at its end.
+        parents = {meta["path"].rpartition("/")[0] for meta in found}
+        folders = {key, *parents, *(str(above) for parent in parents for above in PurePosixPath(parent).parents)}
+        return sorted(
+            (
+                Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta))
+                for meta in found
+                if meta["size"] or (PurePosixPath(meta["path"]).suffix and meta["path"] not in folders)
+            ),
+            key=lambda entry: entry.path,
+        )
 
     def open(self, entry: Entry) -> File:
         return RemoteFile(self.url_of(entry.path), self.url_of(entry.path), entry.size, self, entry.digest)
@@ -156,7 +167,7 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
 
     def _unchanged_manifest(self, before: Entry | None) -> "ObjectMeta | None":
         try:
-            now = self._client.call(self._key(MANIFEST), lambda store: store.head(self._key(MANIFEST)))
+            now = self._client.call(self._key(MANIFEST), partial(_head, self._key(MANIFEST))).meta
         except MissingError:
             now = None
         if (now and _version_of(now)) != (before and before.digest):
@@ -174,6 +185,16 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         """Try to delete a claim. If the keys may not delete, it stays and does no harm."""
         with suppress(Exception):
             self._client.call(self._key(name), lambda store: store.delete(self._key(name)))
+
+
+def _head(key: str, store: "ObjectStore") -> "GetResult":
+    try:
+        return store.get(key, options={"head": True})
+    except Exception as error:
+        if classify_obstore(error).status != 400:
+            raise
+    # Only the body of a 400 tells an expired login from a timeout, and the answer to a HEAD request has no body.
+    return store.get(key, options={"range": (0, 1)})
 
 
 def _version_of(meta: Mapping[str, Any]) -> str:
@@ -370,7 +391,14 @@ def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
     for variable in _SENT_IN_HEADERS:  # obstore would crash
         if not os.environ.get(variable, "").isprintable():
             raise UsageError(f"{variable} has a character that no key has, such as a line end. Set it again.")
-    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
+    for variable in _REGIONS:
+        if not re.fullmatch(r"[\w.-]*", os.environ.get(variable, ""), re.ASCII):
+            raise UsageError(f"{variable} has a character that no region has, such as a line end. Set it again.")
+    variable = next(filter(os.environ.get, _ENDPOINTS), "")
+    if (endpoint := os.environ.get(variable)) and not re.fullmatch(r"https?://[!-~]+", endpoint, re.IGNORECASE):
+        raise UsageError(
+            f"{variable} must begin with https:// or http://, and have no space or line end. Set it again."
+        )
     settings: dict[str, Any] = {"endpoint": endpoint}
     if profile:
         endpoint = endpoint or profile.own_endpoint()

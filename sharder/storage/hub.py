@@ -69,7 +69,13 @@ class HubEnvironment:
         if not re.match(r"https?://[^/]", endpoint, re.IGNORECASE):
             raise UsageError("HF_ENDPOINT must be an address that begins with https:// or http://.")
         timeout = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or str(DEFAULT_READ_SECONDS)
-        token = get_token()
+        try:
+            token = get_token()
+        except (OSError, UnicodeError) as error:
+            raise UsageError(
+                f"The file with the Hub token cannot be read ({type(error).__name__}). Run `hf auth login`, or set "
+                "HF_TOKEN."
+            ) from None
         if token and not (token.isascii() and token.isprintable()):
             raise UsageError("The Hub token has a character that no token has. Copy it into HF_TOKEN again.")
         withholds_token = _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN")

@@ -8,7 +8,19 @@ import pytest
 
 import sharder
 from sharder import Loader
-from tests.helpers import cli_here, finish, make_texts, num_shards, same_batches, start, wait_for
+from tests.helpers import (
+    TINY_TOKENIZER,
+    cli_here,
+    finish,
+    make_texts,
+    manifest_of,
+    num_shards,
+    same_batches,
+    start,
+    wait_for,
+    wait_until_its_builder_ends,
+    write_jsonl,
+)
 
 
 def refusals(folder, tmp_path):
@@ -69,3 +81,18 @@ def test_a_run_resumes_on_its_own_shards_though_their_extension_was_killed(corpu
     resumed = Loader(out, 2, 8)
     resumed.load_state_dict(loader.state_dict())
     same_batches(resumed, loader, 5)
+
+
+def test_a_packed_loader_goes_on_when_the_build_that_it_follows_reaches_the_end_of_the_source(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", make_texts(6000))
+    options = {"shard_size": 400_000, "val_tokens": 10_000, "tokenizer": TINY_TOKENIZER, "delimiter": 299}
+    folders = (
+        sharder.build(source, out=out, max_disk="30MB", **options),
+        sharder.build(source, out=tmp_path / "full", **options),
+    )
+    loader, expected = (sharder.Loader(folder, 32, 2048, pack=True, shuffle_group=2) for folder in folders)
+    same_batches(loader, expected, 1)
+    wait_for(lambda: manifest_of(out)["status"] == "complete")
+    same_batches(loader, expected, 80)
+    del loader
+    wait_until_its_builder_ends(out)

@@ -13,7 +13,7 @@ from sharder import SharderError
 from sharder.format.recipe import SourceFile
 from sharder.sources.remote_listing import RemoteListing
 from sharder.transforms.decontaminate.examples import locate_examples, pinned
-from tests.helpers import cli_here, make_texts, manifest_of, stream_of, tokens_in, write_jsonl
+from tests.helpers import cli_here, make_texts, manifest_of, stream_of, tokens_in, write_jsonl, write_parquet
 from tests.sources.trees import (
     CARD,
     LFS_POINTER,
@@ -183,6 +183,27 @@ def test_a_begun_folder_goes_on_in_a_table_of_json_files(tmp_path, out):
 def test_a_benchmark_gives_all_its_splits(copy_to_place, tmp_path):
     source = copy_to_place(plant(tmp_path / "set", {"README.md": CARD, "z.jsonl": "z", "held/b.jsonl": "b"}))
     assert {file.path for file in pinned(locate_examples(source)).origin.source.files} >= {"held/b.jsonl", "z.jsonl"}
+
+
+@pytest.mark.parametrize("copy_to_place", ["disk", "hub", IN_A_BUCKET], indirect=True)
+def test_a_benchmark_within_a_folder_gives_all_its_splits(copy_to_place, tmp_path):
+    files = {"gsm/README.md": CARD, "gsm/z.jsonl": "z", "gsm/held/b.jsonl": "b"}
+    source = pinned(locate_examples(copy_to_place(plant(tmp_path / "all", files)))).origin.source
+    assert {file.path.removeprefix("gsm/") for file in source.files} >= {"held/b.jsonl", "z.jsonl"}
+
+
+def test_an_empty_text_file_is_fine_and_an_empty_parquet_file_is_damage(copy_to_place, tmp_path, out):
+    folder = plant(tmp_path / "text", {"a.jsonl": record("a"), "b.jsonl": ""})
+    built = sharder.build(copy_to_place(folder), out=out, data_files=["a.jsonl", "b.jsonl"])
+    assert np.array_equal(tokens_in(built), stream_of(["a"]))
+    write_parquet(plant(tmp_path / "parquet", {"b.parquet": ""}) / "a.parquet", ["a"])
+    with pytest.raises(SharderError, match="b.parquet"):
+        sharder.build(copy_to_place(tmp_path / "parquet"), out=tmp_path / "other")
+
+
+def test_a_name_with_brackets_can_be_excluded(copy_to_place, tmp_path):
+    folder = plant(tmp_path / "set", {"a.jsonl": record("a"), "sub/[x].jsonl": record("x")})
+    assert len(outcome(copy_to_place(folder), exclude="[x].jsonl")) == 1
 
 
 def test_a_name_that_is_both_a_file_and_a_folder_is_refused():

@@ -112,6 +112,9 @@ def test_a_lapsed_login_fails_at_once(bucket_server, no_retries, tmp_path, monke
     ("scheme", "variable", "value", "said"),
     [
         ("az", "AZURE_STORAGE_ACCOUNT_KEY", "not base64!", "Cannot use az://tests .*STORAGE_ACCOUNT_KEY"),
+        ("s3", "AWS_REGION", "us-east-1\r", "AWS_REGION has a character that no region has"),
+        ("s3", "AWS_ENDPOINT_URL", "127.0.0.1:1", "AWS_ENDPOINT_URL must begin with"),
+        ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:1\r", "AWS_ENDPOINT_URL must begin with"),
         ("s3", "AWS_ACCESS_KEY_ID", "key\r", "AWS_ACCESS_KEY_ID has a character that no key has"),
     ],
 )
@@ -138,6 +141,27 @@ def test_a_bucket_that_refuses_a_listing_is_not_waited_out(bucket_server, no_ret
     with pytest.raises(SharderError, match=said) as caught:
         open_bucket().listing()
     assert bucket_server.url not in str(caught.value)
+
+
+def test_an_expired_login_is_named_although_the_answer_to_a_head_request_has_no_body(bucket_server, no_retries):
+    bucket_server.respond = lambda request: request.refuse(400, "ExpiredToken")
+    with pytest.raises(SharderError, match=r"refused the keys \(status 400 ExpiredToken\)"):
+        open_bucket().find("a.jsonl")
+
+
+def test_a_timeout_on_a_head_request_is_not_a_refusal(bucket_server):
+    def respond(request):
+        request.refuse(400, "RequestTimeout") if request.command == "HEAD" else request.send_file(LINES)
+
+    bucket_server.respond = respond
+    assert open_bucket().find("a.jsonl").size == len(LINES)
+
+
+def test_an_unreadable_token_file_is_named(hub, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("hf_s3cr3t", "utf-16")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    with pytest.raises(SharderError, match="file with the Hub token cannot be read"):
+        sharder.fineweb()
 
 
 def test_a_bucket_with_an_untrusted_certificate_is_not_waited_out(https_server, no_retries, monkeypatch):

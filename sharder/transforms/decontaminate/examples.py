@@ -17,7 +17,7 @@ from sharder.options import ALLOW_WORDS
 from sharder.sources import file_names
 from sharder.sources.chunks import Bad, Feed, as_record, texts_in
 from sharder.sources.locate import Names, locate
-from sharder.sources.origins import HubOrigin, Origin, RemoteOrigin
+from sharder.sources.origins import HubOrigin, Origin
 from sharder.storage.addresses import hub_parts
 from sharder.storage.errors import StorageError
 from sharder.transforms.decontaminate.index import Example, ExampleIndex, index_of
@@ -60,12 +60,10 @@ def _origin_of(name: str) -> Origin:
         files = path if file_names.file_type(path) or "*" in path else f"{path}/**".lstrip("/")
         return locate(f"hf://datasets/{repo}", Selection(revision, data_files=(files,)), _READING, None)
     if Path(name).expanduser().is_dir():
-        return locate(Path(name, "**", "*"), Selection(), _READING, None)
-    origin = locate(Names([name]), Selection(), _READING, None)
+        return locate(Path(name, "**", "*"), Selection(), _READING, None, all_splits=True)
+    origin = locate(Names([name]), Selection(), _READING, None, all_splits=True)
     if isinstance(origin, HubOrigin):
         return HubOrigin(replace(origin.source, selection=Selection(data_files=("**",))))
-    if isinstance(origin, RemoteOrigin):
-        return replace(origin, all_splits=True)
     return origin
 
 

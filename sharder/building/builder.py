@@ -71,18 +71,19 @@ class Builder(Provider):
         if before:
             before.manifest = with_revised_source(request, before)
         request = self._request = request.for_folder(before)
-        if before is None or (before.manifest.recipe and not before.manifest.shards):  # no shard ties it to a recipe
+        if before and (request.is_resume or before.manifest.shards or before.manifest.recipe is None):
+            refuse_another_recipe(request, before)
+        if before is None or not before.manifest.shards:  # no shard ties it to a recipe
             _refuse_foreign_shards(folder, before.manifest if before and self._has_recipe_of(before) else None, present)
             return Work(afresh=True)
 
         manifest, max_shards = before.manifest, request.run_options_for(before.manifest).max_shards
-        refuse_another_recipe(request, before)
         before.refuse_if_distrusted()
         assert manifest.tokenizer
         _refuse_small_budget(request, before, present.get(manifest.tokenizer.file, 0))
         refuse_to_leave_gaps(before, present, max_shards, request.max_disk)
         work = missing_shards(before, present, max_shards, request.max_disk)
-        work = replace(work, needs_trial=bool(self._wanting_trial(before, request.origin.is_on_this_disk())))
+        work = replace(work, is_trial_wanted=bool(self._wanting_trial(before, request.origin.is_on_this_disk())))
         needs_tokenizer = request.is_from_manifest and manifest.tokenizer.file not in present
         if work == Work() and not needs_tokenizer and not _must_record(request, before):
             return None
@@ -160,7 +161,7 @@ class Builder(Provider):
             )
         needed: Sequence[int] = range(len(source.files))
         if request.is_from_manifest:  # so the files have not been looked at
-            if not (relies_on_source or work.needs_trial):
+            if not (relies_on_source or work.is_trial_wanted):
                 needed = manifest.source_files_of(work.remade_numbers)
             origin = origin.confirm(needed, trust_ends=not relies_on_source or "touched-source" in request.run.allow)
         self._confirmed_files.update(needed)
@@ -235,8 +236,13 @@ class Builder(Provider):
     def check(self, recorder: Recorder, work: Work) -> None:
         self._recorder, self._has_worked = recorder, True
         manifest = self.folder_state.manifest
-        if work.add or recorder.budget or work.needs_trial:
+        if work.add or recorder.budget or work.is_trial_wanted:
             if manifest.needs_trial:
+                log.warning(
+                    "An older version of sharder built %s. So all its shards are first built once more and compared, "
+                    "which reads their source again.",
+                    self.folder_state.folder,
+                )
                 self.rebuild_on_trial(0, len(manifest.shards))
                 manifest.needs_trial = False
             for transform in self._request.transforms:

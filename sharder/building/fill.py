@@ -54,10 +54,11 @@ def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock
         folder_state = provider.open(before, work)
         pusher = stack.enter_context(_pushing(folder_state, limits)) if provider.is_open else None
         plan = goal.plan(provider)
-        if write_lock is None:  # a dry run
+        if limits.dry_run:
             return Outcome(folder_state, plan)
 
         # 4. Get the shards, and 5. record each one as it arrives.
+        assert write_lock
         recorder = Recorder(write_lock, folder_state, provider.confirm, pusher, work.replaces_damage)
         provider.check(recorder, work)
         goal.get_shards(provider, recorder, work)
@@ -103,14 +104,17 @@ class Outcome:
 
 
 class Provider(ABC):
-    """Gets the shards of one folder from somewhere. `fill` calls these methods in the order in which they stand."""
+    """Gets the shards of one folder from somewhere. The methods stand in the order in which a run first needs them."""
 
     limits: Limits
     is_open = False  # whether `open` has opened the source or the remote. It need not, if only a limit changes
 
     @abstractmethod
     def decide(self, before: FolderState | None, present: Present) -> Work | None:
-        """Return the work that the limits ask for, or None if there is none. Raise if the folder has other data."""
+        """Return the work that the limits ask for, or None if there is none. Raise if the folder has other data.
+
+        This is called again once the folder is locked, and `open` goes by the latest call.
+        """
 
     @abstractmethod
     def finish_without_work(self, before: FolderState | None) -> FolderState:
@@ -144,7 +148,7 @@ class Provider(ABC):
 
     @abstractmethod
     def report(self, outcome: Outcome) -> None:
-        """Warn of what the user would not expect in the result of a command."""
+        """Warn of what the user would not expect in the result of a command. The caller of `fill` calls this."""
 
     @abstractmethod
     def close(self) -> None:
@@ -200,6 +204,7 @@ class UpToLimits(Goal):
                 self._get_missing(provider, recorder)
 
     def _get_missing(self, provider: Provider, recorder: Recorder) -> None:
+        """Look at the disk once more, because a new folder has only now got its manifest, and files may have come."""
         folder_state = recorder.folder_state
         _, present = look_at(folder_state.folder, folder_state)
         if recorder.pusher and recorder.budget:

@@ -24,7 +24,7 @@ from sharder.concurrency.pool import Pool, Task
 from sharder.errors import SharderError
 from sharder.format import layout
 from sharder.format.recipe import Reading
-from sharder.options import InputProblem, flag_of, refuse_unless_allowed
+from sharder.options import InputProblem, refuse_unless_allowed
 from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn
 from sharder.sources.origins import describe
 from sharder.terminal import get_logger
@@ -170,9 +170,10 @@ class Pipeline:
         if number < len(self._manifest.shards):
             raise NotAsRecordedError(self._recorder.folder_state, number)
         if number == 0:
-            flags = ["--column", *(flag_of(each.name) for each in self._transforms if each.given is not None)]
-            source = describe(self._feed.source)
-            raise SharderError(f"There are no documents in {source}. Check the source and {' and '.join(flags)}.")
+            raise SharderError(
+                f"There are no documents in {describe(self._feed.source)}. Check the source, --column, and any flag "
+                "that leaves out rows, such as --where."
+            )
         self._manifest.status = "complete"
         self._recorder.save()
 
@@ -251,7 +252,8 @@ def _take_if_same(
 
 
 def _as_task(chunks: list[Chunk], known: list[Tokens] | None = None) -> Task[list[Chunk], list[Tokens]]:
-    return Task(chunks[0].place(), chunks, weight=max(1, chunks[0].num_bytes() // CHUNK_BYTES), known=known)
+    place = replace(chunks[0], rows=range(chunks[0].rows.start, chunks[-1].rows.stop)).place()
+    return Task(place, chunks, weight=max(1, chunks[0].num_bytes() // CHUNK_BYTES), known=known)
 
 
 class SourceChecks:

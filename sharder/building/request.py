@@ -70,12 +70,11 @@ class Request(Limits):
         if (recipe := folder_state.manifest.recipe) is None:
             return request
         as_begun = replace(request, transforms=transforms.with_recorded(self.transforms, folder_state))
-        if not self.is_resume:
-            as_recorded = replace(request.reading, transforms=())
-            as_begun = replace(
-                as_begun, reading=transforms.configured(as_begun.transforms, as_recorded, recipe.reading)
-            )
-        # A folder without shards may take another recipe.
+        if self.is_resume:
+            return as_begun
+        unconfigured = replace(request.reading, transforms=())
+        as_begun = replace(as_begun, reading=transforms.configured(as_begun.transforms, unconfigured, recipe.reading))
+        # A build command may give another recipe to a folder without shards.
         return (
             as_begun if folder_state.manifest.shards or not any(recipe_differences(as_begun, folder_state)) else request
         )

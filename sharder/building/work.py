@@ -60,7 +60,7 @@ class Work:
     remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
     add: ShardRun | None = None
     afresh: bool = False  # the folder gets a new manifest. For a build, the shards are not known until then
-    needs_trial: bool = False  # a transform wants recorded shards rebuilt on trial, even with none to add
+    is_trial_wanted: bool = False  # a transform wants recorded shards rebuilt on trial, even with none to add
     replaces_damage: bool = False
 
     @property

@@ -67,10 +67,10 @@ def summary(folder_state: FolderState) -> list[str]:
         lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
     if manifest.first_bad_records:
         lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
-    if manifest.needs_trial:
+    if manifest.needs_trial and manifest.can_be_made_again:
         lines.append(
-            "An older version of sharder built it, which read some files differently. Before the folder is extended, "
-            "its shards are built again and compared."
+            "An older version of sharder built it, which read some files differently. Before a shard is added or "
+            "evicted, all its shards are built once more and compared."
         )
     if comparison := publishing.compare_with_published(manifest):
         lines.append(str(comparison))

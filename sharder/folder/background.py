@@ -96,7 +96,8 @@ class BackgroundBuilder:
         if self._is_running():
             return None
         if error := self.relay_report():
-            return f"its builder failed: {error} To give the builder a flag, use: sharder resume {quoted(self._folder)}"
+            resume = f"sharder resume {quoted(self._folder)}"
+            return f"its builder failed: {error} If that asks for a flag, give it to: {resume}"
         if len(self._folder_state.manifest.shards) != self._num_shards_at_start:
             self._num_starts = 0
         if self._process and self._num_starts >= _MOST_FAILED_STARTS:

@@ -111,7 +111,7 @@ def test_a_task_that_keeps_crashing_ends_the_build_and_names_its_rows(cluster, o
         "import os; from sharder.building import pipeline; pipeline.TokenizeTask = lambda *_: lambda _: os._exit(1)"
     )
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=faulty, status=1)
-    assert "Ray failed on" in done.stderr and "sample.jsonl, line 1" in done.stderr
+    assert "Ray failed on" in done.stderr and "sample.jsonl, line 1 to" in done.stderr
 
 
 @pytest.mark.slow

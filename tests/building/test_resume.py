@@ -6,7 +6,16 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from tests.helpers import SAMPLE, TINY_TOKENIZER, assert_same_folder, cli_here, manifest_of, num_shards
+from tests.helpers import (
+    SAMPLE,
+    TINY_TOKENIZER,
+    assert_same_folder,
+    cli_here,
+    make_texts,
+    manifest_of,
+    num_shards,
+    write_parquet,
+)
 
 
 def test_max_tokens_is_in_whole_shards_and_no_part_of_the_recipe(hub, corpus, fineweb, out):
@@ -108,3 +117,15 @@ def test_a_folder_that_has_all_it_was_asked_for_needs_no_source(project, tmp_pat
         project("typo", max_shards=2)
     with pytest.raises(SharderError, match="--shard-size was 500"):
         project(max_shards=2, shard_size=400)
+
+
+def test_resume_keeps_every_transform_of_a_folder_that_has_no_shard_yet(tmp_path, out, monkeypatch):
+    texts = make_texts(60)
+    source = write_parquet(tmp_path / "a.parquet", [*texts, *texts], n=[0, 1] * 60)
+    options = {"where": "n==1", "dedup": "all", "shuffle": True, "shard_size": 2000, "val_tokens": 2000}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("sharder.building.pipeline.Pipeline.run", lambda _: 1 / 0)
+        sharder.build(source, out=out, **options)
+    with pytest.raises(sharder.SharderError, match="--map was not given and is now"):
+        sharder.resume(out, map=lambda row: row["text"])
+    assert_same_folder(sharder.resume(out), sharder.build(source, out=tmp_path / "whole", **options))

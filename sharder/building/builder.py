@@ -1,7 +1,7 @@
 """The provider that builds shards from a source. pipeline.py does the tokenizing."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +15,7 @@ from sharder.building.request import (
     Request,
     how_to_add_files,
     recipe_differences,
+    record_guessed_column,
     refuse_another_recipe,
     with_revised_source,
 )
@@ -27,7 +28,7 @@ from sharder.folder.budget import OverBudgetError
 from sharder.folder.state import FolderState
 from sharder.format import layout, publishing
 from sharder.format.manifest import LastRun, Manifest
-from sharder.format.recipe import Cursor, Reading
+from sharder.format.recipe import Reading
 from sharder.options import flag_of, refuse_unless_allowed
 from sharder.paths import quoted
 from sharder.sources.file_names import compression
@@ -51,7 +52,7 @@ class Builder(Provider):
     folder_state: FolderState  # from `open` on
 
     def __init__(self, request: Request, is_in_background: bool = False) -> None:
-        """In the background, even the first request waits for the network, and a touched source file is read on."""
+        """Set `is_in_background` to always wait for the network, and to go on if a source file is touched."""
         self.limits = self._asked = self._request = request
         self._is_in_background = is_in_background
         self._resources = ExitStack()
@@ -166,7 +167,7 @@ class Builder(Provider):
             origin = origin.confirm(needed, trust_ends=not relies_on_source or "touched-source" in request.run.allow)
         self._confirmed_files.update(needed)
         if manifest.needs_trial and not manifest.own_recipe.reading.column:
-            _record_guessed_column(manifest, origin)
+            record_guessed_column(manifest, origin)
         reading = replace(manifest.own_recipe.reading, on_error=request.run.on_error, allow=request.run.allow)
         self._start(origin, reading, folder_state)
         recipe = replace(manifest.own_recipe, source=source)
@@ -254,7 +255,7 @@ class Builder(Provider):
             transform.accept(self.folder_state)
 
     def _try_shards_of_failed_file(self) -> None:
-        """In a compressed download, a bad record can be the first sign of damage that began in earlier shards."""
+        """Check the shards of a compressed download that had a bad record. Its damage may have begun in them."""
         failed = self.folder_state.last_run.failed_file
         is_suspect = failed and self._origin.is_remote and compression(failed)
         if is_suspect and (first := self._recorder.first_shard_with(failed)) is not None:
@@ -458,22 +459,3 @@ def _warn_before_work(request: Request, folder_state: FolderState) -> None:
             len(manifest.shards),
             max_shards,
         )
-
-
-def _record_guessed_column(manifest: Manifest, origin: Origin) -> None:
-    """Record as --column what format version 1 took without asking: any lone column of strings."""
-    from sharder.sources.readers.columns import AmbiguousColumnError
-
-    recipe = manifest.own_recipe
-    usual, guessed = [], []
-    with origin.open_for_text(replace(recipe.reading.for_recorded_rows(), shuffle=False)) as feed:
-        for file in range(1 if origin.is_remote else len(recipe.source.files)):
-            with suppress(SharderError):  # a file that cannot be read is reported by the run that needs it
-                try:
-                    if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
-                        usual.append(chunk.column.name)
-                except AmbiguousColumnError as error:
-                    guessed.append(error.column)
-    if guessed:
-        column = tuple(dict.fromkeys(usual + guessed))
-        manifest.recipe = replace(recipe, reading=replace(recipe.reading, column=column), guessed_column=column)

@@ -124,7 +124,7 @@ class Puller(Provider):
     _folder_state: FolderState  # with what is asked
 
     def __init__(self, request: PullRequest, is_in_background: bool = False) -> None:
-        """In the background, even the first request waits for the network."""
+        """Set `is_in_background` to wait for the network even at the first request."""
         self.limits = self._request = request
         self._folder = request.folder
         self._fetching = DownloadOptions(MOST_CONNECTIONS, is_in_background)
@@ -436,7 +436,9 @@ class Puller(Provider):
                     if not self._remote.has_hash(entry, sha256):
                         raise ChangedError(self._remote.url_of(name))
         except SharderError as error:
-            raise SharderError(f"No more shards are evicted, because they could not be had again: {error}") from error
+            raise SharderError(
+                f"No more shards are evicted, because they could not be downloaded again: {error}"
+            ) from error
 
     # Ending
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
@@ -13,7 +14,7 @@ from sharder.folder import presence
 from sharder.folder.state import FolderState
 from sharder.format import layout
 from sharder.format.manifest import Format, Manifest, RunOptions
-from sharder.format.recipe import Reading, Selection, Source
+from sharder.format.recipe import Cursor, Reading, Selection, Source
 from sharder.options import BuildOptions, ResumeOptions, ShardOptions, changed_flags, check_options, choice
 from sharder.paths import parse_path, quoted
 from sharder.sources import arguments
@@ -321,3 +322,22 @@ def recipe_differences(request: Request, folder_state: FolderState) -> Iterator[
         yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
         yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"
+
+
+def record_guessed_column(manifest: Manifest, origin: Origin) -> None:
+    """Record as --column what format version 1 took without asking: any lone column of strings."""
+    from sharder.sources.readers.columns import AmbiguousColumnError
+
+    recipe = manifest.own_recipe
+    usual, guessed = [], []
+    with origin.open_for_text(replace(recipe.reading.for_recorded_rows(), shuffle=False)) as feed:
+        for file in range(1 if origin.is_remote else len(recipe.source.files)):
+            with suppress(SharderError):  # a file that cannot be read is reported by the run that needs it
+                try:
+                    if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
+                        usual.append(chunk.column.name)
+                except AmbiguousColumnError as error:
+                    guessed.append(error.column)
+    if guessed:
+        column = tuple(dict.fromkeys(usual + guessed))
+        manifest.recipe = replace(recipe, reading=replace(recipe.reading, column=column), guessed_column=column)

@@ -43,8 +43,9 @@ class TokenizeTask:
     def __call__(self, chunks: list[Chunk]) -> list[Tokens]:
         """Tokenize at least the first chunk. What is left for other tasks is in the `rest` of the last result."""
         done: list[Tokens] = []
+        fetched = self.feed.fetch(chunks) if self.feed else iter(chunks)
         try:
-            for chunk in self.feed.fetch(chunks) if self.feed else chunks:
+            for chunk in fetched:
                 done.append(self.tokenize(chunk))
                 if done[-1].rest:
                     break

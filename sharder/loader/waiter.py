@@ -104,7 +104,9 @@ class ShardWaiter:
         self._lease: Lease | None = None
         self._held = self._expected = _NO_SHARDS
         self._last_used = time.monotonic()
-        self._busy = threading.Lock()  # between the loader's thread and the thread that renews the lease
+        # This is between the loader's thread and the thread that renews the lease. It is reentrant, because a trainer
+        # may save its state in a signal handler, in the middle of a read.
+        self._busy = threading.RLock()
         if self._uses_lease:
             from sharder.folder.background import BackgroundBuilder
 

@@ -175,7 +175,8 @@ def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
 @cache
 def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
     plain, flags = PurePath(pattern).as_posix(), glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
-    forms = (plain, f"{plain}/**", glob.escape(plain))  # the last is for a name that has brackets
+    literal = glob.escape(plain)  # for a name that has brackets
+    forms = (plain, f"{plain}/**", literal, f"{literal}/**")
     return [_matcher(tuple(start + form for form in forms), flags) for start in ("", "**/")]
 
 

@@ -154,7 +154,8 @@ def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
         return []
     with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as storage:
         listing, arguments = threads.start(_list_on, storage, source.names).result(_QUICK_SECONDS)
-        return list(map(listing.describe, select_files(listing, arguments, source.selection, reading).files))
+        paths = select_files(listing, arguments, source.selection, reading).files
+        return [listing.describe(path) for path in paths if not _is_empty_text(listing.files[path], reading)]
     return []
 
 

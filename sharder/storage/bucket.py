@@ -72,6 +72,7 @@ _BATCH_SECONDS = 20
 
 _ETAG = "etag:"
 _HASH_ATTRIBUTE = "sha256"
+_FOUND_AT_ONCE = 16
 _BLOCK_BYTES = 1 << 18
 
 
@@ -104,17 +105,13 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
             found = self._client.call(key, lambda store: store.list(key or None, chunk_size=1000).collect())
         else:
             found = self._client.call(key, lambda store: store.list_with_delimiter(key or None)["objects"])
-        # Some tools make an empty object for each folder, and its name comes here without the slash at its end.
-        parents = {meta["path"].rpartition("/")[0] for meta in found}
-        folders = {key, *parents, *(str(above) for parent in parents for above in PurePosixPath(parent).parents)}
-        return sorted(
-            (
-                Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta))
-                for meta in found
-                if meta["size"] or (PurePosixPath(meta["path"]).suffix and meta["path"] not in folders)
-            ),
-            key=lambda entry: entry.path,
-        )
+        entries = [Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta)) for meta in found]
+        # Some tools make an empty object for each folder, and its name comes here without the slash at its end. So an
+        # empty object counts as a file only if it has a file's ending, and is found under exactly that name.
+        empty = [entry.path for entry in entries if not entry.size and PurePosixPath(entry.path).suffix]
+        empty_files = threads.mapped(self.find, empty, lambda: _FOUND_AT_ONCE)
+        files = [entry for entry in entries if entry.size] + [each for each in empty_files if each and not each.size]
+        return sorted(set(files), key=lambda entry: entry.path)
 
     def open(self, entry: Entry) -> File:
         return RemoteFile(self.url_of(entry.path), self.url_of(entry.path), entry.size, self, entry.digest)
@@ -392,8 +389,10 @@ def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
         if not os.environ.get(variable, "").isprintable():
             raise UsageError(f"{variable} has a character that no key has, such as a line end. Set it again.")
     for variable in _REGIONS:
-        if not re.fullmatch(r"[\w.-]*", os.environ.get(variable, ""), re.ASCII):
+        if not os.environ.get(variable, "").isprintable():
             raise UsageError(f"{variable} has a character that no region has, such as a line end. Set it again.")
+    if os.environ.get("AWS_ENDPOINT_URL_S3") == "":  # obstore would prefer it to every other endpoint
+        raise UsageError("AWS_ENDPOINT_URL_S3 is empty. Set it to an address, or unset it.")
     variable = next(filter(os.environ.get, _ENDPOINTS), "")
     if (endpoint := os.environ.get(variable)) and not re.fullmatch(r"https?://[!-~]+", endpoint, re.IGNORECASE):
         raise UsageError(

@@ -8,6 +8,8 @@ import pytest
 
 import sharder
 from sharder import Loader
+from sharder.concurrency import threads
+from sharder.loader.stream import Stream
 from tests.helpers import (
     TINY_TOKENIZER,
     cli_here,
@@ -96,3 +98,14 @@ def test_a_packed_loader_goes_on_when_the_build_that_it_follows_reaches_the_end_
     same_batches(loader, expected, 80)
     del loader
     wait_until_its_builder_ends(out)
+
+
+def test_a_state_can_be_saved_in_the_middle_of_a_read_as_a_signal_handler_does(tmp_path, out, monkeypatch):
+    options = {"shard_size": 5000, "val_tokens": 1000, "tokenizer": TINY_TOKENIZER, "delimiter": 299}
+    sharder.build(write_jsonl(tmp_path / "a.jsonl", make_texts(100)), out=out, max_disk="5MB", **options)
+    loader, states, read_each = sharder.Loader(out, 2, 16, shuffle_group=2), [], Stream.read_each
+    next(loader)
+    before = loader.state_dict()
+    monkeypatch.setattr(Stream, "read_each", lambda *given: states.append(loader.state_dict()) or read_each(*given))
+    threads.start(next, loader).result(timeout=20)
+    assert states == [before]

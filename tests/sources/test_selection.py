@@ -202,8 +202,17 @@ def test_an_empty_text_file_is_fine_and_an_empty_parquet_file_is_damage(copy_to_
 
 
 def test_a_name_with_brackets_can_be_excluded(copy_to_place, tmp_path):
-    folder = plant(tmp_path / "set", {"a.jsonl": record("a"), "sub/[x].jsonl": record("x")})
-    assert len(outcome(copy_to_place(folder), exclude="[x].jsonl")) == 1
+    folder = plant(
+        tmp_path / "set", {"a.jsonl": record("a"), "sub/[x].jsonl": record("x"), "sub/d[1]/y.jsonl": record("y")}
+    )
+    assert len(outcome(copy_to_place(folder), exclude=["[x].jsonl", "d[1]"])) == 1
+
+
+@pytest.mark.parametrize("copy_to_place", [IN_A_BUCKET], indirect=True)
+def test_an_empty_text_file_in_a_bucket_is_not_taken_for_a_new_file(copy_to_place, tmp_path, out):
+    write_jsonl(plant(tmp_path / "set", {"b.jsonl": ""}) / "a.jsonl", make_texts(30))
+    sharder.build(copy_to_place(tmp_path / "set"), out=out, shard_size=1000, max_shards=2)
+    assert "now also has" not in cli_here("resume", out, "--max-shards", 3).stderr
 
 
 def test_a_name_that_is_both_a_file_and_a_folder_is_refused():

@@ -112,6 +112,7 @@ def test_a_lapsed_login_fails_at_once(bucket_server, no_retries, tmp_path, monke
     ("scheme", "variable", "value", "said"),
     [
         ("az", "AZURE_STORAGE_ACCOUNT_KEY", "not base64!", "Cannot use az://tests .*STORAGE_ACCOUNT_KEY"),
+        ("s3", "AWS_ENDPOINT_URL_S3", "", "AWS_ENDPOINT_URL_S3 is empty"),
         ("s3", "AWS_REGION", "us-east-1\r", "AWS_REGION has a character that no region has"),
         ("s3", "AWS_ENDPOINT_URL", "127.0.0.1:1", "AWS_ENDPOINT_URL must begin with"),
         ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:1\r", "AWS_ENDPOINT_URL must begin with"),
@@ -155,6 +156,17 @@ def test_a_timeout_on_a_head_request_is_not_a_refusal(bucket_server):
 
     bucket_server.respond = respond
     assert open_bucket().find("a.jsonl").size == len(LINES)
+
+
+def test_the_marker_of_an_empty_folder_is_no_file_whatever_its_ending(bucket_server):
+    def respond(request):
+        if "list-type" in request.path:
+            request.send_listing({"a.jsonl": 5, "empty.parquet": 0, "old.parquet/": 0})
+        else:
+            request.answer(200 if request.path.endswith("empty.parquet") else 404)
+
+    bucket_server.respond = respond
+    assert [entry.path for entry in open_bucket().listing()] == ["a.jsonl", "empty.parquet"]
 
 
 def test_an_unreadable_token_file_is_named(hub, tmp_path, monkeypatch):

@@ -153,6 +153,8 @@ def check_can_rewrite(folder: Path) -> None:
             file.close()
     with _needed_of(folder, "rename a file"):
         retry_while_in_use(lambda: temp_file.replace(renamed))
+    with suppress(OSError):  # it is cleared with the other temporary files then
+        renamed.unlink()
 
 
 @contextmanager

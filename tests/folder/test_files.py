@@ -79,3 +79,8 @@ def test_threads_can_read_npy_headers_at_once():
     finally:
         gc.callbacks.remove(let_others_run)
         gc.set_threshold(*before)
+
+
+def test_the_check_of_a_file_system_leaves_no_file(tmp_path):
+    files.check_can_rewrite(tmp_path)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -64,9 +64,12 @@ class InBucket:
         self.url = f"s3://tests/{self.prefix}".rstrip("/")
 
     def files(self):
-        listed = self.client.list_objects_v2(Bucket="tests", Prefix=self.prefix).get("Contents", [])
-        bodies = {each["Key"]: self.client.get_object(Bucket="tests", Key=each["Key"])["Body"] for each in listed}
-        return {key.removeprefix(self.prefix): body.read() for key, body in bodies.items()}
+        found = {}
+        for entry in self.client.list_objects_v2(Bucket="tests", Prefix=self.prefix).get("Contents", []):
+            with suppress(self.client.exceptions.NoSuchKey):  # a push that is under way has deleted it
+                body = self.client.get_object(Bucket="tests", Key=entry["Key"])["Body"]
+                found[entry["Key"].removeprefix(self.prefix)] = body.read()
+        return found
 
     def put(self, name, data):
         self.client.put_object(Bucket="tests", Key=self.prefix + name, Body=data)

@@ -30,7 +30,7 @@ from typing import (
 from sharder.errors import SharderError, UsageError
 from sharder.units import some
 
-# docs/sources.md says what each stands for.
+# docs/reference/sources.md says what each stands for.
 AllowWord = Literal[
     "addresses",
     "binary",

@@ -1,4 +1,4 @@
-"""The rule of --decontaminate in plain Python, as docs/format.md words it, and texts to try it on."""
+"""The rule of --decontaminate in plain Python, as docs/reference/format.md words it, and texts to try it on."""
 
 import json
 import random

@@ -14,7 +14,7 @@ import pytest
 from sharder import terminal
 from tests.helpers import ROOT, cli_here, posix_only
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def output_of(command, monkeypatch):
@@ -62,4 +62,4 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{name}#{anchor}"
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text("utf-8")
+    assert page == PAGES[0] or page.relative_to(ROOT).as_posix() in PAGES[0].read_text("utf-8")

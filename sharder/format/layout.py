@@ -283,7 +283,7 @@ def hash_file_size(num_documents: int) -> int:
 
 
 def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) -> Hashes:
-    """Of the documents that begin there, each with its delimiter. This is a released format (docs/format.md)."""
+    """Hash the documents that start there. This is a released format (docs/reference/format.md)."""
     import xxhash
 
     bounds = [*starts.tolist(), len(ids)]

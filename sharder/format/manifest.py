@@ -1,6 +1,7 @@
 """Define a folder's two JSON files.
 
-manifest.json says what the data is, and docs/format.md describes each key. The file can contain anything, so every part
+manifest.json says what the data is, and docs/reference/format.md describes each key. The file can contain anything, so
+every part
 of it is checked when it is parsed.
 
 .sharder/local.json says which options were last used for the folder on this disk. Nothing in it changes a recorded

@@ -62,7 +62,7 @@ class Caller:
         if self.is_one_ahead or self.is_accelerate:
             raise UsageError(
                 f"{harm}, because accelerate or Lightning has read that already. Take the batches yourself, as "
-                "docs/frameworks.md shows."
+                "docs/reference/frameworks.md shows."
             )
 
     def check_may_start_over(self) -> None:

@@ -98,7 +98,7 @@ class Loader:
             raise UsageError(
                 f"{harm}: a pass over as_dataset() has gone ahead with a copy of this Loader, as it does in a worker, "
                 'under accelerate and with format="hf". Train without those, or from the start with next(loader). For '
-                "a state, use torchdata's StatefulDataLoader; the Trainer needs none. See docs/frameworks.md."
+                "a state, use torchdata's StatefulDataLoader; the Trainer needs none. See docs/reference/frameworks.md."
             )
 
     def batch(self, index: int) -> Batch:

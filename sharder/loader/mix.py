@@ -38,7 +38,7 @@ XAndY = NDArray[np.int64]  # of shape (2, batch_size, seq_len)
 
 ANOTHER_SEQ_LEN = (
     "To change the context during a run, open the loader at the longest seq_len from the start, and reshape its rows "
-    "while it is shorter: x, y = x.reshape(-1, short), y.reshape(-1, short). See docs/reading.md."
+    "while it is shorter: x, y = x.reshape(-1, short), y.reshape(-1, short). See docs/reference/loader.md."
 )
 
 

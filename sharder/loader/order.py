@@ -2,7 +2,8 @@
 
 `Order` does that for one folder, and `Schedule` for a mix of folders.
 
-All of this is a released format (docs/format.md). Changing it changes what every saved seed means. It has four parts.
+All of this is a released format (docs/reference/format.md). Changing it changes what every saved seed means. It has
+four parts.
 
 **The permutation** has any length and needs O(1) memory. It is a Feistel network with cycle walking.
 

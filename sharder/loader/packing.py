@@ -6,7 +6,8 @@ to close the gaps. So there is no padding, no token is lost, and a block has as 
 
 A piece that does not begin at a delimiter is always first in its row, so the documents can be told apart from x alone.
 
-`pack` reads no file, and its result is a released format (docs/format.md). PackedRows packs the blocks that a folder
+`pack` reads no file, and its result is a released format (docs/reference/format.md). PackedRows packs the blocks that a
+folder
 reader needs, and keeps them while their block group is served.
 """
 

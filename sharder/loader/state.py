@@ -1,4 +1,4 @@
-"""What `Loader.state_dict()` holds. It is a released format (docs/format.md).
+"""What `Loader.state_dict()` holds. It is a released format (docs/reference/format.md).
 
 Its shape follows from torch.distributed.checkpoint, which loads just the keys that a fresh loader's state has, and
 fails if one of them was not saved. It makes keys of the dicts in a list, and takes a tuple as one value. Therefore:

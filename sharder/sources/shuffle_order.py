@@ -1,7 +1,7 @@
 """Order the slices of a source for --shuffle, so that any prefix of the order is spread over the whole source.
 
 The order needs only the sizes of the files, so nothing is downloaded to compute it. It is a released format
-(docs/format.md): changing a number here changes the meaning of every shuffled folder.
+(docs/reference/format.md): changing a number here changes the meaning of every shuffled folder.
 """
 
 import hashlib

@@ -4,7 +4,8 @@ Slices are taken in the order of shuffle_order.py until a round is full. Once it
 documents that all go into one round, or a stream that gives a part to each of several rounds. The build then permutes
 the documents of each round.
 
-This is a released format (docs/format.md): changing a number here changes the meaning of every shuffled folder.
+This is a released format (docs/reference/format.md): changing a number here changes the meaning of every shuffled
+folder.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,7 +1,7 @@
 """--shuffle: permute the documents within each round of about 128 MB of text.
 
 A shuffled source is read in rounds, each drawn from all over the source: sources/shuffle_rounds.py says which
-documents a round has. Their order is a released format (docs/format.md).
+documents a round has. Their order is a released format (docs/reference/format.md).
 """
 
 import hashlib

@@ -107,7 +107,7 @@ def test_sorted_topics_come_out_mixed_and_anew_each_epoch(tmp_path):
 
 
 def spelled_out(index, length, key):
-    """The permutation as docs/format.md gives it, in plain integers."""
+    """The permutation as docs/reference/format.md gives it, in plain integers."""
     digest, bits = hashlib.sha512(key.encode()).digest(), max(2, (length - 1).bit_length())
     while True:
         low_bits = bits // 2

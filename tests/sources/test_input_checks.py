@@ -306,5 +306,5 @@ def test_a_dataset_gives_what_its_transform_gives(out):
 
 
 def test_the_docs_explain_each_word():
-    text = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in ("sources", "trainers", "travel"))
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
     assert [word for word in ALLOW_WORDS if f"| `{word}` |" not in text] == []

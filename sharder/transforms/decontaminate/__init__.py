@@ -2,7 +2,8 @@
 
 This module pins the benchmark's files in the recipe and drops the documents. The matching is shared with `grep --file`:
 examples.py reads the examples, letters.py takes case, spacing and punctuation out of a text, and index.py finds the
-runs of letters that a text shares with them. The rule decides the bytes, so it is a released format (docs/format.md).
+runs of letters that a text shares with them. The rule decides the bytes, so it is a released format
+(docs/reference/format.md).
 """
 
 from collections import Counter

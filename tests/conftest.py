@@ -42,6 +42,12 @@ if os.name == "posix":
     os.nice(max(0, 9 - os.nice(0)))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--update-docs", action="store_true", help="write real output and generated tables into the manual"
+    )
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     """A command with no --out must not meet the shards that someone has built in the checkout."""

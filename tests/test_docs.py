@@ -1,55 +1,108 @@
-"""The guide works as it is written, and the pages' links lead somewhere."""
+"""The manual is true: its examples give the output that it shows, its tables match the code, and its links work."""
 
-import io
+import gzip
+import json
 import re
-import runpy
 import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import redirect_stdout
 
 import pytest
+import typer
+from huggingface_hub import hf_hub_download
 
 from sharder import terminal
-from tests.helpers import ROOT, cli_here, posix_only
+from sharder.cli.app import app
+from tests import manual
+from tests.conftest import C4_CARD
+from tests.helpers import C4_FILES, FINEWEB, ROOT, posix_only, write_jsonl, write_parquet
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+HOW_TO_PAGES = sorted(ROOT.glob("docs/how-to/*.md"))
+COMMANDS = {name: command for name, command in typer.main.get_command(app).commands.items() if not command.hidden}
 
 
-def output_of(command, monkeypatch):
-    program, *arguments = shlex.split(command)
-    if program == "sharder":
-        done = cli_here(*arguments)
-        return done.stderr + done.stdout
-    if program == "python":
-        monkeypatch.setattr(sys, "argv", arguments)
-        with redirect_stdout(io.StringIO()) as printed:
-            runpy.run_path(arguments[0])
-        return printed.getvalue()
-    return subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-def as_pattern(shown):
-    """`...` stands for any lines, and the model's figures may differ in their decimals."""
-    lines = ["(?:.*\n)*" if line == "..." else re.escape(line) + "\n" for line in shown.splitlines()]
-    return re.sub(r"(?<=loss\\ )(\d+)\\\.\d\d|(?<=validation:\\ )(\d+)\\\.\d\d", r"\1\2\\.\\d\\d", "".join(lines))
+@pytest.fixture
+def assert_page_is(request):
+    """Compare a page with the text that it should have. With --update-docs, write that text instead."""
+
+    def check(page, expected):
+        if request.config.getoption("--update-docs"):
+            page.write_text(expected, "utf-8")
+        assert page.read_text("utf-8") == expected, "If the new text is right, run this test with --update-docs."
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def pythia_is_cached():
+    for name in ("config.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("EleutherAI/pythia-70m", name)
+
+
+@pytest.fixture
+def in_a_clone(tmp_path, monkeypatch, pythia_is_cached, on_hub, own_cache):
+    """Work in a folder with the example data, which a stand-in for the Hub serves as FineWeb, FineWeb-Edu and C4."""
+    clone, repos = tmp_path / "clone", tmp_path / "repos"
+    for name in ("data", "scripts"):
+        shutil.copytree(ROOT / name, clone / name)
+    monkeypatch.chdir(clone)
+    monkeypatch.setattr(terminal, "width_of", lambda stream: 100)
+    printable = terminal.printable  # It runs before lines are wrapped, so the real path does not move the line breaks.
+    monkeypatch.setattr(terminal, "printable", lambda text: printable(manual.without_real_path(text)))
+    subprocess.run([sys.executable, "scripts/make_example_data.py"], check=True, capture_output=True)
+
+    rows = [json.loads(line) for line in (clone / "example/web.jsonl").read_text("utf-8").splitlines()]
+    for number, name in enumerate(C4_FILES):
+        part = rows[500 * number : 500 * (number + 1)]
+        texts, scores = [row["text"] for row in part], [row["score"] for row in part]
+        write_parquet(repos / f"fineweb/sample/10BT/{number:03d}_00000.parquet", texts, 100, "none", int_score=scores)
+        path = write_jsonl(repos / "c4" / name, texts)
+        path.write_bytes(gzip.compress(path.read_bytes(), compresslevel=0, mtime=0))
+    (repos / "c4/README.md").write_text(C4_CARD)
+    for repo, folder in {FINEWEB: "fineweb", f"{FINEWEB}-edu": "fineweb", "allenai/c4": "c4"}.items():
+        on_hub.hub.publish(repo, repos / folder)
 
 
 @posix_only
-def test_the_guide_gives_the_output_that_it_shows(tmp_path, monkeypatch):
-    pytest.importorskip("torch")
-    guide = (ROOT / "docs/guide.md").read_text("utf-8")
-    shutil.copytree(ROOT / "data", tmp_path / "data")
-    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(terminal, "width_of", lambda stream: 80)
-    sessions = "".join(re.findall(r"```console\n(.*?)```", guide, re.DOTALL))
-    steps = [step.partition("\n") for step in re.split(r"^\$ ", sessions, flags=re.MULTILINE)[1:]]
-    assert len(steps) > 10
-    for command, _, shown in steps:
-        printed = output_of(command, monkeypatch)
-        assert re.fullmatch(as_pattern(shown), printed), f"{command}\n{printed}"
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "docs/guide.md", *(pytest.param(page, marks=pytest.mark.slow) for page in HOW_TO_PAGES)],
+    ids=name_of,
+)
+def test_a_page_shows_the_output_that_its_commands_give(page, in_a_clone, assert_page_is):
+    text = page.read_text("utf-8")
+    assert "```console\n$ " in text
+    assert_page_is(page, manual.with_real_output(text))
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_match"),
+    [
+        ("Wrote 2 shards in 3 s.\nloss 4.12", True),
+        ("Wrote 2 shards\n...", True),
+        ("Wrote 3 shards in 1 s.\nloss 4.50", False),
+        ("Wrote 2 shards in 1 s.\nloss 5.50", False),
+        ("Wrote 2 shards in 1 s.", False),
+        ("", False),
+    ],
+)
+def test_only_times_and_the_like_may_differ_from_the_shown_output(shown, is_match):
+    assert manual.matches(shown, "Wrote 2 shards in 1 s. loss 4.50\n") == is_match
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_commands_that_are_not_run_have_valid_flags(page):
+    for kind, code in manual.BLOCK.findall(page.read_text("utf-8")):
+        for line in re.findall(r"^sharder .*", code.replace("\\\n", ""), re.MULTILINE) if kind == "sh" else ():
+            _, name, *arguments = shlex.split(line, comments=True)
+            if "--help" not in arguments:
+                COMMANDS[name].make_context(name, arguments)
 
 
 def anchors_of(page):
@@ -57,9 +110,9 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{name}#{anchor}"
-    assert page == PAGES[0] or page.relative_to(ROOT).as_posix() in PAGES[0].read_text("utf-8")
+    assert page == PAGES[0] or name_of(page) in PAGES[0].read_text("utf-8")

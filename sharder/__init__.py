@@ -1,4 +1,16 @@
-"""Stream a corpus into token shards, and read them back in a trainer."""
+"""Turn a corpus into token shards, and read the shards in a trainer.
+
+`fineweb`, `fineweb_edu` and `build` write a folder of shards, and `resume` continues one. `push` and `pull` move a
+folder between machines. `Loader` serves its batches. `Shards`, `Windows` and `load_tokenizer` give direct access to the
+tokens and the text.
+
+Example:
+    >>> path = sharder.build("data/sample.jsonl", out="sample")
+    >>> loader = sharder.Loader(path, batch_size=4, seq_len=32)
+    >>> x, y = next(loader)
+    >>> x.shape
+    (4, 32)
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -30,7 +42,7 @@ __all__ = [
     "resume",
 ]
 
-# Imported on first use, so that a trainer never pays for the building half.
+# These modules are imported on first use, so that a trainer does not import the code that builds shards.
 _MODULES = {
     "Loader": "loader.loader",
     "Shards": "loader.shards",

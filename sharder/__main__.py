@@ -1,4 +1,4 @@
-"""`python -m sharder`."""
+"""Run the command line as `python -m sharder`."""
 
 import os
 import sys

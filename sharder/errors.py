@@ -1,40 +1,70 @@
-"""The expected failures. Each message says what happened, where, and what to do next."""
+"""Define the errors that sharder raises. Each message says what happened, where, and what to do next."""
 
 
 class SharderError(Exception):
-    """Any expected failure."""
+    """Raised for every expected failure, such as a bad source file, a full disk or a network that stays down.
+
+    The message says what happened and what to do next. `UsageError` and `DamagedError` are subclasses.
+
+    Example:
+        >>> try:
+        ...     sharder.Loader("no-such-folder", batch_size=4, seq_len=32)
+        ... except sharder.SharderError as error:
+        ...     print("no-such-folder" in str(error))
+        True
+    """
 
     def __str__(self) -> str:
-        from sharder.terminal import printable  # not earlier: __main__ must first take the user's folder off the path
+        # This import is late because __main__ must first move the user's folder to the end of the import path.
+        from sharder.terminal import printable
 
         return printable(super().__str__())
 
 
 class UsageError(SharderError, ValueError):
-    """An argument that cannot be right, whatever the data."""
+    """Raised when an argument is wrong. It is also a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     sharder.build("data/sample.jsonl", shardsize=500)
+        ... except sharder.UsageError as error:
+        ...     print(error)
+        There is no keyword 'shardsize'. Did you mean 'shard_size'?
+    """
 
 
 class DamagedError(SharderError):
-    """A shard, index or manifest is not what was written."""
+    """Raised when a shard, an index or a manifest has changed since sharder wrote it.
+
+    Run `sharder verify FOLDER --repair` to replace damaged shards.
+
+    Example:
+        >>> np.save("shards/data_train_000001.npy", np.zeros(500, np.uint16))  # Overwrite a shard.
+        >>> try:
+        ...     next(sharder.Loader("shards", batch_size=4, seq_len=32))
+        ... except sharder.DamagedError as error:
+        ...     print("data_train_000001.npy" in str(error))
+        True
+    """
 
 
 class RangeError(SharderError, IndexError):
-    """A token, document or window that the data does not have."""
+    """Raised when the index of a token, a document or a window is out of range."""
 
 
 def unexpected(summary: str, place: str) -> SharderError:
-    """For an exception in a worker, which the caller sets as the cause."""
+    """Return the error to raise for an unexpected exception in a worker process."""
     return SharderError(
-        f"A worker met an unexpected error on {place}: {summary}. Run it with --debug to see where, and please "
-        "report it."
+        f"A worker process failed with an unexpected error on {place}: {summary}. Run the command again with --debug "
+        "to see the traceback, and please report the error."
     )
 
 
 def missing_extra(feature: str, package: str, extra: str) -> SharderError:
     return SharderError(
-        f'{feature} needs {package}. Install it with: pip install {package}  (it is the extra "{extra}")'
+        f'{feature} needs {package}, from the optional extra "{extra}". Install it with: pip install {package}'
     )
 
 
 def cannot_read(path: object, error: OSError) -> SharderError:
-    return SharderError(f"Cannot read {path}: {error.strerror}. Make it readable at that path, then run this again.")
+    return SharderError(f"Cannot read {path}: {error.strerror}. Check that it exists and is readable, then try again.")

@@ -1,11 +1,11 @@
-"""Declare each option once. The command line's flags and the Python keywords both come from here.
+"""Declare each option once, for both the command line's flags and the Python keywords.
 
 Each options class lists keywords with the types that a caller may pass. `check_options` fills in the defaults, and
-converts each value to the form that its flag would give. The code that uses a value decides what it means, such as
-"100M" for a count.
+converts each value to what the command line would give: text, a list of texts, or a bool. The code that uses a value
+parses it, for example "100M" into a number.
 
-The words of --allow are here too. Input that is probably not what the user meant is an `InputProblem`. It is refused,
-unless --allow names that kind of problem.
+The words for --allow are here too. An `InputProblem` describes input that would probably give the wrong data. sharder
+refuses such input, unless --allow names that kind of problem.
 """
 
 import difflib
@@ -30,7 +30,7 @@ from typing import (
 from sharder.errors import SharderError, UsageError
 from sharder.units import some
 
-# docs/reference/sources.md says what each stands for.
+# docs/reference/input-checks.md explains each word.
 AllowWord = Literal[
     "addresses",
     "binary",
@@ -61,41 +61,52 @@ Choice = TypeVar("Choice", bound=str)
 
 Number = int | float | str  # such as 100_000_000, 1e8 or "100M"
 PathName = str | os.PathLike[str]
-Strings = str | Iterable[str]  # one, or several
+Strings = str | Iterable[str]  # one string, or several
 Globs = PathName | Iterable[PathName]
 TokenizerObject = object  # a tiktoken.Encoding, a tokenizers.Tokenizer, or a tokenizer from transformers
 
-# In their order in --help.
-GROUPS = ("Common options", "Which text", "Which files", "The shards", "How it runs", "Token files", "Options")
+# The headings under which --help lists the flags, in order.
+GROUPS = (
+    "Common options",
+    "Reading and cleaning the text",
+    "Choosing the files",
+    "Tokens and shards",
+    "Running",
+    "Token files from other tools",
+    "Other options",
+)
 
 ALLOW_WORDS: tuple[AllowWord, ...] = get_args(AllowWord)
 
 
 @dataclass(frozen=True)
 class InputProblem:
+    """Describe input that fails an input check."""
+
     word: AllowWord
-    message: str  # the cause, and what to do if it is not meant
+    message: str  # The cause, and how to fix the input.
 
     def __str__(self) -> str:
-        return f"{self.message} If it is meant, add --allow {self.word}."
+        return f"{self.message} If this is intended, add --allow {self.word}."
 
 
 def refuse_unless_allowed(problems: Iterable[InputProblem], allowed: Collection[str]) -> None:
-    """All that are not allowed go into one error, so that one more run can settle them."""
+    """Raise one error that lists every problem that is not allowed, so that the user can fix them all at once."""
     if left := [problem for problem in problems if problem.word not in allowed]:
         raise SharderError("\n".join(map(str, left)))
 
 
 @dataclass(frozen=True)
 class Flag:
-    """How an option appears on the command line."""
+    """Describe how an option appears on the command line."""
 
-    metavar: str | None  # None for a switch, which takes no value
+    metavar: str | None  # This is None for a switch, which takes no value.
     help: str
     default: str | bool | None = None
     repeatable: bool = False
-    spelling: str | None = None  # if it is not the keyword's. A switch that begins with --no- turns its keyword off
-    group: str = "Options"  # in --help
+    # The flag's name, if it differs from the keyword. A switch that starts with --no- sets its keyword to False.
+    spelling: str | None = None
+    group: str = GROUPS[-1]
 
 
 Common, OfText, OfFiles, OfShards, OfRun, OfTokenFiles = (partial(Flag, group=group) for group in GROUPS[:-1])
@@ -104,201 +115,253 @@ Common, OfText, OfFiles, OfShards, OfRun, OfTokenFiles = (partial(Flag, group=gr
 class AllowOptions(TypedDict, total=False):
     allow: Annotated[
         Strings | None,
-        OfRun("WHAT", "Go on with input that was refused as doubtful. The error has the word.", repeatable=True),
+        OfRun("WORD", "Accept input that an input check refuses. The error tells you which word.", repeatable=True),
     ]
 
 
 class MapOptions(TypedDict, total=False):
     map: Annotated[
         str | Callable[[dict[str, Any]], str | None] | None,
-        OfText("FILE.py:FUNCTION", "Your function from a row, as a dict, to its text, or to None to drop it."),
+        OfText(
+            "FILE.py:FUNCTION",
+            "Call your function on each row. It gets a dict, and returns the text, or None to drop the row.",
+        ),
     ]
 
 
 class RowOptions(AllowOptions, MapOptions, total=False):
-    """Which rows of a source count."""
+    """Declare the options that decide which rows of a source are used."""
 
     revision: Annotated[
-        str | None, OfFiles("REV", "Hub branch, tag or commit. Default: main, pinned at the first run.")
+        str | None,
+        OfFiles("REV", "The branch, tag or commit on the Hub. Later runs use the first run's commit. Default: main."),
     ]
     where: Annotated[
         Strings | None,
-        OfText("EXPR", 'Keep only rows that pass a test, such as "int_score>=4". Repeatable.', repeatable=True),
+        OfText("EXPR", 'Keep only the rows that meet a condition, such as "int_score>=4".', repeatable=True),
     ]
 
 
 class SourceOptions(RowOptions, total=False):
-    """How any source is found and read."""
+    """Declare the options that decide how a source is found and read."""
 
-    config: Annotated[str | None, OfFiles("NAME", "Config of a data set: on the Hub, on disk or in a bucket.")]
+    config: Annotated[
+        str | None, OfFiles("NAME", "The config (subset) of a data set, such as en. Default: its default config.")
+    ]
     source_split: Annotated[
-        str | None, OfFiles("NAME", "Split of a data set that has some. Default: train, or the only one.")
+        str | None, OfFiles("NAME", "The split of a data set to read. Default: train, or the only split.")
     ]
     data_files: Annotated[
         Globs | Mapping[str, Globs] | None,
-        OfFiles("GLOB", "Files of a data set, in place of a config. Repeatable.", repeatable=True),
+        OfFiles("GLOB", "Read these files of a data set, instead of a config.", repeatable=True),
     ]
-    exclude: Annotated[Globs | None, OfFiles("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)]
+    exclude: Annotated[Globs | None, OfFiles("GLOB", "Do not read these files or folders.", repeatable=True)]
     file_type: Annotated[
         str | None,
         OfText(
-            "text|jsonl|csv|tsv|parquet|arrow", "Read the files as this type, whatever their ending.", spelling="--as"
+            "text|jsonl|csv|tsv|parquet|arrow",
+            "Read all files as this type. Default: the type that each file's extension shows.",
+            spelling="--as",
         ),
     ]
     column: Annotated[
         str | Iterable[str | int] | None,
         OfText(
             "NAME",
-            "The text's column, or a path such as data.text. Repeat it if files differ, or for each that --map needs.",
+            "The column that contains the text, or a nested one such as data.text. Give several names if the files "
+            "use different columns. With --map, name the columns that your function needs. Default: text, or a column "
+            "with a similar name such as content.",
             repeatable=True,
         ),
     ]
-    lines: Annotated[bool, OfText(None, "In text files, each line is a document.", False)]
-    separator: Annotated[str | None, OfText("TEXT", r"Split text files into documents at this text; \n is a line end.")]
-    quotes: Annotated[bool, OfText(None, "In CSV and TSV, a quote is just text.", True, spelling="--no-quotes")]
-    encoding: Annotated[str | None, OfText("NAME", "Encoding of text formats. Default: UTF-8, or what a BOM says.")]
-    on_error: Annotated[str, OfText("fail|skip", "Stop at a bad record, or count it and go on.", "fail")]
+    lines: Annotated[bool, OfText(None, "Treat each line of a text file as one document.", False)]
+    separator: Annotated[
+        str | None, OfText("TEXT", r"Split text files into documents at this text. Write \n for a line break.")
+    ]
+    quotes: Annotated[
+        bool, OfText(None, "Treat quotes in CSV and TSV files as ordinary characters.", True, spelling="--no-quotes")
+    ]
+    encoding: Annotated[
+        str | None, OfText("NAME", "The encoding of text files that have no byte-order mark. Default: UTF-8.")
+    ]
+    on_error: Annotated[
+        str, OfText("fail|skip", "What to do with a record that cannot be read: stop, or skip and count it.", "fail")
+    ]
 
 
-class LimitOptions(AllowOptions, total=False):
-    """How far one build or pull goes. None of it changes the data."""
+class QuietOptions(TypedDict, total=False):
+    # In Python there is a third value: None shows only the progress bars. See `terminal.showing_progress`.
+    quiet: Annotated[bool | None, OfRun(None, "Do not show progress.")]
+
+
+class LimitOptions(AllowOptions, QuietOptions, total=False):
+    """Declare the options that decide how far one build or pull goes. They do not change the tokens."""
 
     max_shards: Annotated[
-        Number | None, Common("N", "Stop after this many shards, counting validation. Raise it later to continue.")
+        Number | None,
+        Common("N", "Stop when the folder has this many shards, including validation. You can raise it later."),
     ]
     max_tokens: Annotated[
-        Number | None, Common("TOKENS", "Stop once training has at least this many, in whole shards.")
+        Number | None, Common("TOKENS", "Stop after the shard with which training reaches this many tokens.")
     ]
     max_disk: Annotated[
-        Number | None, Common("SIZE", "Keep the folder within this size; a Loader then gets shards as it needs them.")
+        Number | None,
+        Common(
+            "SIZE",
+            "Keep the folder within this size, such as 2GB. While you train, the Loader gets the next shards and "
+            "deletes used ones.",
+        ),
     ]
-    dry_run: Annotated[bool, Common(None, "Say what would be downloaded and written, then stop.", False)]
-    quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
+    dry_run: Annotated[bool, Common(None, "Only show what would be downloaded and written.", False)]
 
 
 class PublicOptions(TypedDict, total=False):
-    public: Annotated[
-        bool, OfRun(None, "When pushing, make a new Hub repository public. One that exists stays as it is.", False)
-    ]
+    public: Annotated[bool, OfRun(None, "If the push creates a Hub repository, make it public, not private.", False)]
 
 
 class PerRunOptions(LimitOptions, PublicOptions, total=False):
-    """And how a build runs."""
+    """Declare the options of a build that can change from run to run."""
 
-    push: Annotated[PathName | None, OfRun("URL", "Send the shards to a bucket, the Hub or a path as they are made.")]
-    workers: Annotated[
-        Number | None, OfRun("N", "Worker processes. Default: as many as the CPUs and the memory allow.")
+    push: Annotated[
+        PathName | None, OfRun("URL", "Upload each shard to a bucket, the Hub or a path as soon as it is built.")
     ]
-    ray: Annotated[str | None, OfRun("ADDRESS", "Build on a Ray cluster: local, auto or its address.")]
+    workers: Annotated[
+        Number | None, OfRun("N", "The number of worker processes. Default: one for each CPU, if memory allows.")
+    ]
+    ray: Annotated[str | None, OfRun("ADDRESS", "Build on a Ray cluster. Give local, auto or HOST:PORT.")]
 
 
 class ResumeOptions(PerRunOptions, MapOptions, total=False):
-    """The keywords of `sharder.resume`."""
+    """Declare the keywords of `sharder.resume`."""
 
-    on_error: Annotated[str, OfText("fail|skip", "Stop at a bad record, or count it and go on. Skip stays on.", "fail")]
+    on_error: Annotated[
+        str,
+        OfText(
+            "fail|skip",
+            "What to do with a record that cannot be read: stop, or skip and count it. If the last run skipped such "
+            "records, this run does too.",
+            "fail",
+        ),
+    ]
 
 
 class ShardOptions(PerRunOptions, RowOptions, total=False):
-    """What is written, and how."""
+    """Declare the keywords of `sharder.fineweb` and `sharder.fineweb_edu`."""
 
-    out: Annotated[PathName | None, Common("DIR", "Output folder.")]
+    out: Annotated[PathName | None, Common("DIR", "The output folder. Default: the folder that is named above.")]
     shuffle: Annotated[
-        bool, Common(None, "Mix the documents, so that any start is a fair sample of the source.", False)
+        bool, Common(None, "Shuffle the documents, so that the first shards are a fair sample of the source.", False)
     ]
-    seed: Annotated[Number | None, OfShards("N", "Seed of --shuffle. Default: 0.")]
+    seed: Annotated[Number | None, OfShards("N", "The random seed for --shuffle. Default: 0.")]
     dedup: Annotated[
         str | None,
         OfText(
             "all|val|none",
-            "Leave out all copies of documents, or training's copies of validation. Default: val, but none for FineWeb "
-            "without --shuffle.",
+            "Which duplicate documents to drop: all of them, only training documents that also occur in validation, "
+            "or none. Default: val, but none for fineweb and fineweb-edu without --shuffle.",
         ),
     ]
     decontaminate: Annotated[
         Globs | None,
-        OfText("FILE", "Leave out documents that hold text of this benchmark's items. Repeatable.", repeatable=True),
+        OfText("FILE", "Drop documents that contain text from the examples in this benchmark file.", repeatable=True),
     ]
-    shard_size: Annotated[Number, OfShards("TOKENS", "Tokens in a shard.", "100M")]
+    shard_size: Annotated[Number, OfShards("TOKENS", "The number of tokens in a shard.", "100M")]
     val_tokens: Annotated[
-        Number | None, OfShards("TOKENS", "Validation tokens. Default: a shard of FineWeb, 1% of other sources.")
+        Number | None,
+        OfShards(
+            "TOKENS",
+            "The number of validation tokens. Default: one shard for fineweb and fineweb-edu, or 1% of another "
+            "source, up to one shard.",
+        ),
     ]
     tokenizer: Annotated[
         PathName | TokenizerObject,
-        OfShards("NAME", "A tiktoken encoding, a Hub model id, or a tokenizer.json or its folder.", "gpt2"),
+        OfShards("NAME", "A tiktoken encoding, a model id on the Hub, or a tokenizer.json or its folder.", "gpt2"),
     ]
     delimiter: Annotated[
-        str | int | None, OfShards("TOKEN", "Token or id before each document. Default: BOS, else EOS.")
+        str | int | None,
+        OfShards(
+            "TOKEN",
+            "The token that goes before each document, as text or as an id. Default: the tokenizer's BOS token, or "
+            "else its EOS token.",
+        ),
     ]
-    format: Annotated[str, OfShards("npy|llmc", "For build-nanogpt, or for llm.c and modded-nanogpt.", "npy")]
+    format: Annotated[
+        str, OfShards("npy|llmc", "The file format: npy for build-nanogpt, llmc for llm.c and modded-nanogpt.", "npy")
+    ]
 
 
 class BuildOptions(ShardOptions, SourceOptions, total=False):
-    """The keywords of `sharder.build`."""
+    """Declare the keywords of `sharder.build`."""
 
-    prefix: Annotated[str, OfShards("NAME", "How the shards' names begin.", "data")]
+    prefix: Annotated[str, OfShards("NAME", "The start of each shard's file name.", "data")]
 
 
 class TokenFileOptions(AllowOptions, total=False):
-    """What the user says of token files that have no manifest."""
+    """Declare the options that describe token files from another tool, which have no manifest."""
 
-    dtype: Annotated[str | None, OfTokenFiles("uint16|uint32", "The type of the ids, for files without a header.")]
-    exclude: Annotated[
-        Strings | None, OfTokenFiles("GLOB", "Leave out these files or folders. Repeatable.", repeatable=True)
+    dtype: Annotated[
+        str | None, OfTokenFiles("uint16|uint32", "The type of the token ids. Files without a header need this.")
     ]
+    exclude: Annotated[Strings | None, OfTokenFiles("GLOB", "Do not use these files or folders.", repeatable=True)]
     tokenizer: Annotated[
         PathName | None,
-        OfTokenFiles("NAME", "Gives the delimiter and vocabulary, and lets `show` decode. GPT-2 is recognised."),
+        OfTokenFiles(
+            "NAME",
+            "The tokenizer that produced the ids. sharder needs it to show text. Default: the one in the folder's "
+            "tokenizer/, or GPT-2 if the ids look like GPT-2's.",
+        ),
     ]
     delimiter: Annotated[
-        str | int | None, OfTokenFiles("TOKEN", "The id between documents, if not the tokenizer's own.")
+        str | int | None, OfTokenFiles("TOKEN", "The token between documents. Default: the tokenizer's delimiter.")
     ]
     vocab_size: Annotated[
-        Number | None, OfTokenFiles("N", "Ids must be below this, if not below the tokenizer's size.")
+        Number | None, OfTokenFiles("N", "Check that all ids are below this number. Default: the tokenizer's size.")
     ]
 
 
 class PullOptions(LimitOptions, TokenFileOptions, total=False):
-    """The keywords of `sharder.pull`."""
+    """Declare the keywords of `sharder.pull`."""
 
-    out: Annotated[PathName | None, Common("DIR", "Output folder. Default: the address's last part.")]
+    out: Annotated[PathName | None, Common("DIR", "The output folder. Default: the last part of the URL.")]
 
 
-class PushOptions(PublicOptions, total=False):
-    """The keywords of `sharder.push`."""
-
-    quiet: Annotated[bool, OfRun(None, "Show no progress.", True)]
+class PushOptions(PublicOptions, QuietOptions, total=False):
+    """Declare the keywords of `sharder.push`."""
 
 
 @cache
 def flags_of(kind: type) -> dict[str, Flag]:
-    """The options of one of these classes, by keyword."""
+    """Return the flags that an options class declares, by keyword."""
     return {name: get_args(hint)[1] for name, hint in get_type_hints(kind, include_extras=True).items()}
 
 
 def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
-    """Every option of the class, as given or by default. A wrong keyword or type is a UsageError."""
+    """Return every option of a class with its given value or its default. Raise UsageError for a wrong one."""
     flags = flags_of(kind)
     checked: dict[str, object] = {name: flag.default for name, flag in flags.items()}
     for name, value in given.items():
         if name not in flags:
             raise _unknown_keyword(name, list(flags))
         flag = flags[name]
-        # False is as from `where=strict and "score>3"`. For a count it might have meant 0, and for dedup "none".
-        is_left_out = value is None or (value is False and flag.metavar not in ("N", "TOKENS") and name != "dedup")
+        # False means "not given", as in `where=strict and "score>3"`. But for a switch, False is a real value, and for
+        # a count or for dedup the caller might have intended 0 or "none".
+        is_false_a_value = flag.metavar in (None, "N", "TOKENS") or name == "dedup"
+        is_left_out = value is None or (value is False and not is_false_a_value)
         if flag.default is not None or not is_left_out:
             checked[name] = _as_flag_value(name, flag, value)
     return cast(Options, checked)
 
 
 def _as_flag_value(name: str, flag: Flag, value: object) -> object:
-    """A switch is true or false. Any other value is text, or if the flag is repeatable a list of texts."""
+    """Convert a value to a bool for a switch, to a list of texts for a repeatable flag, or else to text."""
     if flag.metavar is None:
         if isinstance(value, Iterable) or value not in (True, False, None):
             raise UsageError(f"{name} must be True or False; got {value!r:.60}.")
         return flag.default if value is None else bool(value)
-    if name == "data_files" and isinstance(value, Mapping):  # by split
+    if name == "data_files" and isinstance(value, Mapping):  # The keys are the names of splits.
         return {split: _as_flag_value(name, flag, files) for split, files in value.items()}
-    if name == "tokenizer" and not isinstance(value, str | os.PathLike):  # which is checked when it is loaded
+    if name == "tokenizer" and not isinstance(value, str | os.PathLike):  # It is checked when it is loaded.
         return value
     if name == "map" and callable(value):
         return value
@@ -320,7 +383,7 @@ def _unknown_keyword(name: str, known: list[str]) -> UsageError:
 
 
 def as_strings(value: PathName | Iterable[PathName | int] | None) -> tuple[str, ...]:
-    """A repeatable option's values."""
+    """Return the value or values of a repeatable option as a tuple of strings."""
     if isinstance(value, str | os.PathLike):
         return (os.fspath(value),)
     return tuple(map(str, value or ()))
@@ -331,11 +394,11 @@ def allowed_words(value: Strings | None) -> tuple[AllowWord, ...]:
 
 
 def whole_number(value: object, name: str, least: int) -> int:
-    """An int, or one of numpy's or torch's."""
+    """Check that a value is a large enough integer, and return it as an int. It may be from numpy or torch."""
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
         raise UsageError(f"{name} must be an integer of at least {least}; got {value!r}.")
     if operator.index(value) >= 2**63:
-        raise UsageError(f"{name} must be an integer below 2**63; got {value!r}. Use a smaller one.")
+        raise UsageError(f"{name} must be an integer below 2**63; got {value!r}. Use a smaller number.")
     return operator.index(value)
 
 
@@ -351,7 +414,7 @@ def flag_of(keyword: str) -> str:
 
 
 def changed_flags(**before_and_now: tuple[object, object]) -> Iterator[str]:
-    """A clause for each flag whose two values differ."""
+    """Yield a phrase such as "--seed was 0 and is now 1" for each flag whose value has changed."""
     for name, (before, now) in before_and_now.items():
         if before != now:
             yield f"{flag_of(name)} was {_flag_value(before)} and is now {_flag_value(now)}"
@@ -364,4 +427,4 @@ def _flag_value(value: object) -> str:
         return "given"
     if isinstance(value, tuple):
         return some(value)
-    return repr(value).strip("'")  # so that a line end shows as \n
+    return repr(value).strip("'")  # repr shows a line break as \n.

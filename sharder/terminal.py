@@ -2,7 +2,7 @@
 
 Control characters in file names and corpus text are escaped wherever a message shows them, so they cannot control the
 terminal. Long lines are wrapped only on a terminal. In a file or a pipe they stay whole, so that tools can search them.
-The log and the bars go to stderr, for the command line and for callers who pass quiet=False.
+The log and the bars go to stderr. Bars are drawn only on a terminal or in a notebook.
 
 rich and tqdm are imported inside functions, because the loader imports this module and needs only numpy.
 """
@@ -14,7 +14,7 @@ import sys
 import textwrap
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -29,20 +29,24 @@ _NARROWEST = 40
 _OPENING_COLUMNS = 80
 _EXCERPT_CHARACTERS = 400
 _BEFORE_A_COMMAND = re.compile(r"(?<=:) (?=(?:sharder|pip) )")
-_LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # a line that goes on is indented past it
+_LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # A wrapped line is indented to the end of this label.
 _MORE = "..."
 _LONGEST_WORD = 15
 
 _log = logging.getLogger("sharder")
+_calls_with_bars: list[object] = []  # There is an entry for each running call that wants progress bars.
 
 
 def printable(text: str) -> str:
-    """With its control characters spelled out."""
+    r"""Return the text with each control character written as an escape, such as \x1b."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Its records are printable for any handler, such as a trainer's. A filter holds only for its own logger."""
+    """Return a logger that escapes control characters, so that its records are safe for any handler.
+
+    Each module's logger needs its own filter, because a logger does not inherit the filters of its parent.
+    """
     logger = logging.getLogger(name)
     logger.addFilter(_make_printable)
     return logger
@@ -54,7 +58,7 @@ def _make_printable(record: logging.LogRecord) -> bool:
 
 
 def width_of(stream: TextIO) -> int | None:
-    """None if it is no terminal, or one that does not say."""
+    """Return the terminal's width in columns, or None if the stream is not a terminal or its width is unknown."""
     try:
         width = os.get_terminal_size(stream.fileno()).columns
     except (OSError, ValueError):
@@ -63,7 +67,7 @@ def width_of(stream: TextIO) -> int | None:
 
 
 def fit_to_terminal(text: str, stream: TextIO) -> str:
-    """Safe to print, and with its lines broken between words."""
+    """Escape control characters and, if the stream is a terminal, wrap long lines between words."""
     text = printable(text)
     if (width := width_of(stream)) is None:
         return text
@@ -71,7 +75,7 @@ def fit_to_terminal(text: str, stream: TextIO) -> str:
 
 
 def _wrap_line(line: str, width: int) -> list[str]:
-    """A command at the end gets a line of its own, and is never broken, so that it can be copied."""
+    """Wrap one line. A command at its end gets a whole line of its own, so that the user can copy it."""
     if len(line) <= width:
         return [line]
     words, *commands = _BEFORE_A_COMMAND.split(line, maxsplit=1)
@@ -82,12 +86,12 @@ def _wrap_line(line: str, width: int) -> list[str]:
 
 
 def one_line(text: str) -> str:
-    """Text from a corpus, safe to print, with one space for each run of white space."""
+    """Make text from a corpus safe to print on one line. Each run of white space becomes one space."""
     return printable(re.sub(r"\s+", " ", text))
 
 
 def start_of(text: str, width: int) -> str:
-    """As many columns as fit. If that is not all, it ends with a whole word where it can."""
+    """Shorten text to a width in columns. Shortened text ends with "...", if possible after a whole word."""
     from rich.cells import cell_len, set_cell_size
 
     if cell_len(text) <= width:
@@ -109,7 +113,7 @@ def opening_words(text: str) -> str:
 
 
 def excerpt(message: str) -> str:
-    """Of what a server has said, which can be a whole page. It is cut between words."""
+    """Shorten a server's error message, which can be a whole web page, without cutting a word."""
     return textwrap.shorten(message, _EXCERPT_CHARACTERS, placeholder=" ...")
 
 
@@ -118,13 +122,13 @@ def _tqdm() -> "type[Bar]":
     from tqdm import tqdm
 
     class WithoutSemaphore(tqdm):  # type: ignore[type-arg]
-        _lock = threading.RLock()  # its default is a semaphore, which a killed process would leave behind
+        _lock = threading.RLock()  # tqdm's default lock is a semaphore, which a killed process would leave behind.
 
     return WithoutSemaphore
 
 
 class _LogHandler(logging.Handler):
-    """Prints log records on stderr, above the bars if there are any."""
+    """Print log records on stderr, above the bars if there are any."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -136,8 +140,24 @@ class _LogHandler(logging.Handler):
 
 
 @contextmanager
+def showing_progress(quiet: bool | None) -> Iterator[None]:
+    """Show the progress of a call, as its `quiet` keyword asks.
+
+    True shows nothing. None shows progress bars, and leaves the log to the caller's own logging setup. False shows the
+    bars and also prints the log, as the command line does.
+    """
+    with ExitStack() as stack:
+        if not quiet:
+            _calls_with_bars.append(stack)
+            stack.callback(_calls_with_bars.remove, stack)
+        if quiet is False:
+            stack.enter_context(showing_log(logging.INFO))
+        yield
+
+
+@contextmanager
 def showing_log(level: int) -> Iterator[None]:
-    """Print what is logged at `level` and above, clear of any bars."""
+    """Print log records of `level` and above on stderr, instead of passing them to other handlers."""
     old_level, old_handlers, old_propagate = _log.level, _log.handlers, _log.propagate
     _log.setLevel(level)
     _log.handlers, _log.propagate = [_LogHandler()], False
@@ -149,17 +169,22 @@ def showing_log(level: int) -> Iterator[None]:
 
 
 def has_bars() -> bool:
-    shown = any(isinstance(each, _LogHandler) for each in _log.handlers) and _log.isEnabledFor(logging.INFO)
-    return shown and sys.stderr.isatty()
+    """Return whether progress bars are shown: a running call wants them, and stderr is a terminal or a notebook."""
+    return bool(_calls_with_bars) and sys.stderr is not None and (sys.stderr.isatty() or is_in_notebook())
+
+
+def is_in_notebook() -> bool:
+    """Return whether stderr goes to a cell of a Jupyter notebook."""
+    return type(sys.stderr).__module__.startswith("ipykernel.")
 
 
 def progress_bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
-    """A bar, which shows only on a terminal. The options are tqdm's."""
+    """Return a tqdm bar, which is disabled unless `has_bars()` is true. The options are passed to tqdm."""
     shown = has_bars()
     return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not shown, **options)
 
 
 def finish_bar(bar: "Bar", done: float) -> None:
-    """End at 100%, whatever the estimate was."""
+    """Close a bar at 100%, even if its total was a wrong estimate."""
     bar.total = bar.n = done
     bar.close()

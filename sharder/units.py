@@ -41,7 +41,7 @@ def parse_size(value: object, name: str) -> int:
 
 
 def divide_up(number: int, divisor: int) -> int:
-    """Division that rounds up. Unlike math.ceil, it is exact for integers of any size."""
+    """Divide and round up. Unlike math.ceil, it is exact for integers of any size."""
     return -(-number // divisor)
 
 
@@ -53,15 +53,17 @@ def _scaled(number: float, units: tuple[str, ...]) -> str:
 
 
 def count(number: float) -> str:
+    """Format a count with three digits, as in "2.5B"."""
     return _scaled(number, ("", "K", "M", "B", "T"))
 
 
 def size(num_bytes: float) -> str:
+    """Format a size with three digits, as in "612 MB"."""
     return _scaled(num_bytes, (" bytes", " kB", " MB", " GB", " TB"))
 
 
 def size_at_least(num_bytes: int) -> str:
-    """Rounded up, and without a space, for use as a flag's value."""
+    """Format a size for use as a flag's value: rounded up, and without a space, as in "613MB"."""
     step = 10 ** max(0, len(str(num_bytes)) - 3)
     return size(divide_up(num_bytes, step) * step).replace(" bytes", "").replace(" ", "")
 
@@ -71,7 +73,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def some(names: Iterable[object], most: int = 8) -> str:
-    """The first few names, for a message."""
+    """Join the first few names for a message, as in "a, b and 7 more"."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 

@@ -1,9 +1,8 @@
-"""The public functions that fill a folder or send it on. options.py declares their keywords."""
+"""Define the public functions that build, download and upload a folder. options.py declares their keywords."""
 
-import logging
 import os
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -40,52 +39,222 @@ log = get_logger(__name__)
 
 
 def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
-    """Build FineWeb's shards, or whichever are still missing, and return their folder.
+    """Build shards from FineWeb, and return their folder.
 
-    `size` is 10B, 100B, 350B or full. The keywords are the command's flags: `out`, `max_tokens`, `shuffle`,
-    `val_tokens`, `tokenizer`, `where`, `workers` and so on. `quiet=False` shows progress.
+    Only the data that is needed is downloaded. If the folder exists, only missing shards are built, so you can call
+    this at the start of every training run.
+
+    Args:
+        size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
+        out: The output folder. The default is "fineweb10B", or a similar name for another size.
+        max_shards: Stop when the folder has this many shards, including validation.
+        max_tokens: Stop after the shard with which training reaches this many tokens, such as "2.5B".
+        max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train.
+        shuffle: Shuffle the documents, so that the first shards are a fair sample of the whole data set.
+        **options: These keywords of `sharder.build`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
+            `format`, `map`, `public`, `push`, `quiet`, `ray`, `revision`, `seed`, `shard_size`, `tokenizer`,
+            `val_tokens`, `where` and `workers`. Two defaults differ, so that the shards are the same as those of
+            build-nanogpt's script: validation is one whole shard, and `dedup` is "none" unless you shuffle.
+
+    Returns:
+        The path of the shard folder, which you can pass to `sharder.Loader`.
+
+    Example:
+        >>> path = sharder.fineweb(size="10B", max_shards=10)
+        >>> path.name
+        'fineweb10B'
     """
     return _run(preset_request(arguments.FINEWEB, size, options))
 
 
 def fineweb_edu(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
-    """Like `fineweb`, for FineWeb-Edu, which build-nanogpt trains on."""
+    """Build shards from FineWeb-Edu, which build-nanogpt trains on, and return their folder.
+
+    This works like `sharder.fineweb`, with another data set.
+
+    Args:
+        size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
+        out: The output folder. The default is "edu_fineweb10B", or a similar name for another size.
+        max_shards: Stop when the folder has this many shards, including validation.
+        max_tokens: Stop after the shard with which training reaches this many tokens, such as "2.5B".
+        where: Keep only the rows that meet a condition. For example, "int_score>=4" keeps the best-rated pages.
+        **options: The other keywords of `sharder.fineweb`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
+            `format`, `map`, `max_disk`, `public`, `push`, `quiet`, `ray`, `revision`, `seed`, `shard_size`, `shuffle`,
+            `tokenizer`, `val_tokens` and `workers`.
+
+    Returns:
+        The path of the shard folder, which you can pass to `sharder.Loader`.
+
+    Example:
+        >>> path = sharder.fineweb_edu(where="int_score>=4", max_tokens="1B", out="edu4")
+        >>> path.name
+        'edu4'
+    """
     return _run(preset_request(arguments.FINEWEB_EDU, size, options))
 
 
 def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[BuildOptions]) -> Path:
-    """Build shards from any source, and return their folder. The keywords are the command's flags.
+    """Build shards from your own files, a data set on the Hub or a Python object, and return their folder.
 
-    `source` is a path, glob or Hub id, a list of paths, a datasets.Dataset, or any iterable of strings or dicts.
-    A build from an iterable cannot be resumed or repaired; one from a Dataset can, by this call alone.
+    If the folder exists, only missing shards are built. So you can repeat the call to continue after an interruption,
+    or to extend the folder with a higher limit. If another process is writing the folder, the call waits for it. Your
+    script needs no `if __name__ == "__main__"` guard.
+
+    A count can be a number or a string such as "100M". Where the description says "or a list", you can pass several
+    values.
+
+    Args:
+        source: A path, a glob, a URL, or a list of them; the id of a data set on the Hub; a `datasets.Dataset` or a
+            pandas `DataFrame`; or any iterable of strings or dicts. Of these Python objects, only a `Dataset` can be
+            continued after an interruption.
+        out: The output folder. The default is "shards".
+        max_shards: Stop when the folder has this many shards, including validation.
+        max_tokens: Stop after the shard with which training reaches this many tokens.
+        max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train, and
+            deletes used ones.
+        shuffle: Shuffle the documents, so that the first shards are a fair sample of the source.
+        seed: The random seed for `shuffle`. The default is 0.
+        column: The column that contains the text, or a list if the files use different columns. With `map`, the
+            columns that your function needs. The default is "text", or a column with a similar name.
+        where: Keep only the rows that meet a condition such as "score>=3", or a list of conditions.
+        map: A function that gets each row as a dict, and returns its text, or None to drop the row.
+        dedup: Which duplicate documents to drop. "all" drops all of them, and "none" drops none. The default, "val",
+            drops training documents that also occur in validation.
+        decontaminate: A benchmark file, or a list. Documents that contain text from its examples are dropped.
+        file_type: Read all files as "text", "jsonl", "csv", "tsv", "parquet" or "arrow", whatever their extension.
+        lines: Treat each line of a text file as one document. By default, each text file is one document.
+        separator: Split text files into documents at this text.
+        quotes: Pass False to treat quotes in CSV and TSV files as ordinary characters.
+        encoding: The encoding of text files that have no byte-order mark. The default is UTF-8.
+        on_error: What to do with a record that cannot be read: "fail" (the default) or "skip".
+        config: The config (subset) of a data set, such as "en".
+        source_split: The split of a data set to read. The default is "train", or the only split.
+        data_files: Files of a data set to read instead of a config: a glob, a list, or a dict of globs by split.
+        exclude: A glob of files or folders that are not read, or a list.
+        revision: The branch, tag or commit on the Hub. The default is "main". Later runs use the first run's commit.
+        tokenizer: A tiktoken encoding's name, a model id on the Hub, a tokenizer.json or its folder, or a tokenizer
+            object from tiktoken, tokenizers or transformers. The default is "gpt2".
+        delimiter: The token that goes before each document, as text or as an id. The default is the tokenizer's BOS
+            token, or else its EOS token.
+        shard_size: The number of tokens in a shard. The default is "100M".
+        val_tokens: The number of validation tokens. The default is about 1% of the source, up to one shard.
+        format: "npy" (the default) for build-nanogpt, or "llmc" for llm.c and modded-nanogpt. `Loader` reads both.
+        prefix: The start of each shard's file name. The default is "data".
+        push: Upload each shard to this bucket, Hub repository or path as soon as it is built.
+        public: If `push` creates a Hub repository, make it public, not private.
+        workers: The number of worker processes. The default is one for each CPU, if memory allows.
+        ray: Build on a Ray cluster: "local", "auto" or "HOST:PORT".
+        allow: Accept input that an input check refuses. Pass the word that the error names, or a list.
+        dry_run: Only print what would be downloaded and written.
+        quiet: By default, progress bars appear in a terminal or a notebook. True hides them. False also prints the
+            plan and the other messages that the command line prints during a build.
+
+    Returns:
+        The path of the shard folder, which you can pass to `sharder.Loader`.
+
+    Raises:
+        UsageError: An argument is wrong.
+        SharderError: The build failed. The message says why, and what to do next. Finished shards are kept.
+
+    Example:
+        >>> path = sharder.build("data/sample.jsonl", out="sample", val_tokens=200)
+        >>> sharder.Shards(path, split="train").num_tokens
+        1260
     """
     return _run(build_request(source, options))
 
 
 def pull(url: str | os.PathLike[str], **options: Unpack[PullOptions]) -> Path:
-    """Download shards, or whichever are still missing, and return their folder. The keywords are its flags."""
+    """Download a pushed shard folder, or ready-made token files, and return the local folder.
+
+    Each file is checked against its hash. If the folder exists, only missing shards are downloaded.
+
+    Args:
+        url: Where to download from: "hf://datasets/owner/name", "s3://...", "gs://...", "az://...", "https://..." or a
+            path.
+        out: The output folder. The default is the last part of the URL.
+        max_shards: Stop when the folder has this many shards, including validation.
+        max_tokens: Stop after the shard with which training reaches this many tokens, such as "1B".
+        max_disk: Keep the folder within this size, such as "20GB". A `Loader` then downloads shards while you train,
+            and deletes used ones.
+        dry_run: Only print what would be downloaded.
+        quiet: True hides the progress bar. False also prints the plan and other messages.
+        allow: Accept input that an input check refuses. Pass the word that the error names, or a list.
+        dtype: For token files without a manifest or a header, the type of the ids: "uint16" or "uint32".
+        exclude: For token files without a manifest, a glob of files that are not used, or a list.
+        tokenizer: For token files without a manifest, the tokenizer that produced the ids. GPT-2 is recognised.
+        delimiter: For token files without a manifest, the token between documents.
+        vocab_size: For token files without a manifest, check that all ids are below this number.
+
+    Returns:
+        The path of the shard folder, which you can pass to `sharder.Loader`.
+
+    Raises:
+        SharderError: The download failed, or the push to this remote has not finished. Downloaded shards are kept.
+
+    Example:
+        >>> sharder.push("shards", "hf://datasets/me/my-shards")
+        >>> path = sharder.pull("hf://datasets/me/my-shards", max_shards=2)
+        >>> sorted(file.name for file in path.glob("*.npy"))
+        ['data_train_000001.npy', 'data_val_000000.npy']
+    """
     from sharder.building.puller import pull_request
 
     return _run(pull_request(url, options))
 
 
 def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Path:
-    """Continue or extend a folder from its manifest alone, and return it. Shards that are missing are had again.
+    """Continue or extend a build or a pull, and return its folder.
 
-    With neither `max_shards` nor `max_tokens`, it finishes what the last run was asked for.
+    The settings come from the folder's manifest.json, so you do not have to repeat them. Missing shards are rebuilt or
+    downloaded again. Without `max_shards` or `max_tokens`, the limit of the last run applies.
+
+    Args:
+        path: The shard folder.
+        max_shards: Stop when the folder has this many shards, including validation.
+        max_tokens: Stop after the shard with which training reaches this many tokens, such as "5B".
+        max_disk: Keep the folder within this size, such as "2GB". By default, the folder keeps its disk budget.
+        map: The function that the folder was built with. You need to pass it only if the folder was copied or moved.
+        **options: These keywords of `sharder.build`: `allow`, `dry_run`, `on_error`, `public`, `push`, `quiet`, `ray`
+            and `workers`.
+
+    Returns:
+        The path of the shard folder.
+
+    Example:
+        >>> path = sharder.build("data/sample.jsonl", out="part", shard_size=500, max_shards=2)
+        >>> path = sharder.resume(path, max_shards=3)
+        >>> sharder.Shards(path, split="train").num_tokens
+        1000
     """
     return _run(request_to_resume(FolderState.load(parse_path(path, "path")), options))
 
 
 def push(path: str | os.PathLike[str], url: str | os.PathLike[str], **options: Unpack[PushOptions]) -> None:
-    """Send a folder's shards to a bucket, the Hub or a path, or those that it still lacks.
+    """Upload a shard folder to a bucket, the Hub or a path.
 
-    A new repository on the Hub is private, unless `public=True`.
+    Only missing files are uploaded, so you can repeat the call after an interruption. Download the folder elsewhere
+    with `sharder.pull`.
+
+    Args:
+        path: The shard folder.
+        url: Where to upload to: "hf://datasets/owner/name", "s3://...", "gs://...", "az://..." or a path.
+        public: If the push creates a Hub repository, make it public. By default, a new repository is private.
+        quiet: True hides the progress bar. False also prints progress messages.
+
+    Returns:
+        None.
+
+    Raises:
+        SharderError: The upload failed, or the remote already contains other data.
+
+    Example:
+        >>> sharder.push("shards", "hf://datasets/me/my-shards")
     """
     from sharder.building.pushing import push_folder
 
     checked = check_options(PushOptions, options)
-    with nullcontext() if checked["quiet"] else terminal.showing_log(logging.INFO):
+    with terminal.showing_progress(checked["quiet"]):
         push_folder(parse_path(path, "path"), parse_address(url), bool(checked["public"]))
 
 
@@ -119,7 +288,7 @@ def carry_out(request: "Request | PullRequest", wait: bool) -> Outcome:
         return outcome
 
     outcome = while_busy(folder, attempt, wait)
-    if request.push and not request.dry_run and outcome.pushed is None:  # as no shard had to be made
+    if request.push and not request.dry_run and outcome.pushed is None:  # No shard was built, so none was pushed.
         from sharder.building.pushing import push_folder
 
         outcome = replace(outcome, pushed=push_folder(folder, request.push, request.is_public))
@@ -129,7 +298,7 @@ def carry_out(request: "Request | PullRequest", wait: bool) -> Outcome:
 
 
 def _run(request: "Request | PullRequest") -> Path:
-    with terminal.showing_log(logging.INFO) if request.dry_run or not request.quiet else nullcontext():
+    with terminal.showing_progress(False if request.dry_run else request.quiet):
         outcome = carry_out(request, wait=True)
         if request.dry_run:
             log.info("%s", outcome.plan or "There is nothing to do.")
@@ -137,7 +306,7 @@ def _run(request: "Request | PullRequest") -> Path:
 
 
 def repair(folder: Path, numbers: Iterable[int], options: MapOptions) -> None:
-    """Get those shards and their indexes again, and the copy of the tokenizer if it is damaged."""
+    """Rebuild or download the shards with these numbers, and their indexes. Replace a damaged tokenizer file too."""
     with files.explaining_disk_errors(folder), locked(folder) as write_lock:
         folder_state, goal = FolderState.load(folder), Repair(sorted(numbers))
         if not folder_state.pulled:
@@ -154,7 +323,10 @@ def repair(folder: Path, numbers: Iterable[int], options: MapOptions) -> None:
 
 
 def serve_loaders(write_lock: WriteLock) -> None:
-    """Get shards for as long as the locked folder has loaders. The caller turns SIGTERM into Ctrl-C."""
+    """Build or download shards for as long as the locked folder has loaders.
+
+    The caller must turn SIGTERM into KeyboardInterrupt.
+    """
     from sharder.building import background
 
     with suppress(KeyboardInterrupt, ReplacedError), files.explaining_disk_errors(write_lock.folder):
@@ -171,7 +343,7 @@ def serve_loaders(write_lock: WriteLock) -> None:
 def _refuse_if_it_cannot_be_built(folder_state: FolderState) -> None:
     folder_state.refuse_if_distrusted()
     if not folder_state.manifest.can_be_made_again:
-        advice = " If it was a Dataset, delete the damaged shards and call sharder.build again."
+        advice = " If the source was a datasets.Dataset, delete the damaged shards and call sharder.build again."
         raise SharderError(
             f"{folder_state.folder} cannot be repaired. "
             f"{folder_state.remedy}{advice if folder_state.manifest.recipe else ''}"

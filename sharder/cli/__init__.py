@@ -1,4 +1,8 @@
-"""Run the command line. Each command parses, calls and prints, and imports what it needs only when it runs."""
+"""Run the command line.
+
+Each command parses its arguments, calls the library and prints the result. It imports what it needs only when it runs,
+so that the program starts quickly.
+"""
 
 import atexit
 import gc
@@ -13,12 +17,15 @@ from sharder.errors import SharderError, UsageError
 from sharder.terminal import fit_to_terminal
 
 _CONTINUING_COMMANDS = {"fineweb", "fineweb-edu", "build", "resume", "push", "pull", "--repair"}
-_HOW_TO_CONTINUE = " What was finished is kept; run the same command to continue."
+_HOW_TO_CONTINUE = " Finished shards are kept. Run the same command again to continue."
 _GRACE_SECONDS = 1.5
 
 
 class _Signals:
-    """Ctrl-C and SIGTERM unwind the command. If that stalls, the process just ends, which a folder always survives."""
+    """Turn Ctrl-C and SIGTERM into KeyboardInterrupt, and end the process if the command does not stop in time.
+
+    Ending the process is safe, because a shard folder survives a kill at any moment.
+    """
 
     def __init__(self) -> None:
         self.status = 0
@@ -31,7 +38,7 @@ class _Signals:
     def _handle(self, number: int, _: object) -> None:
         if not self.status:
             self.status = 128 + number
-            if self.command_has_ended:  # there is nothing left to unwind, or to catch the interrupt
+            if self.command_has_ended:  # No code is left that would catch a KeyboardInterrupt.
                 self.leave()
             timer = threading.Timer(_GRACE_SECONDS, self.leave)
             timer.daemon = True
@@ -39,7 +46,7 @@ class _Signals:
             raise KeyboardInterrupt
 
     def _unraisable(self, event: "sys.UnraisableHookArgs") -> None:
-        if not self.status:  # an interrupt inside a __del__ is swallowed; the timer takes care of it
+        if not self.status:  # Python ignores an interrupt inside __del__. The timer then ends the process.
             sys.__unraisablehook__(event)
 
     def leave(self) -> NoReturn:
@@ -54,23 +61,25 @@ def run(arguments: list[str], is_interrupted: Callable[[], bool] = lambda: False
     try:
         from sharder.cli.app import app
 
-        # On Windows it would expand globs, in an order of its own.
+        # On Windows, typer would expand globs itself, in an order that differs from sharder's.
         app(arguments, prog_name="sharder", windows_expand_args=False)
     except SystemExit as end:
         return int(end.code or 0)
     except Exception as error:
         if is_interrupted() or "--debug" in arguments:
             raise
-        expected = isinstance(error, SharderError)
-        message = str(error) if expected else f"{type(error).__name__}: {error}. Run it with --debug to see where."
+        message = str(error)
+        if not isinstance(error, SharderError):
+            message = f"{type(error).__name__}: {error}. Run the command again with --debug to see the traceback."
         print(fit_to_terminal(f"error: {message}", sys.stderr), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would spin at import, and do nothing after
-    # Collecting garbage would take a tenth of the start, and most of the exit.
+    # numpy's BLAS threads use CPU time at import, and sharder never needs them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Garbage collection would take a tenth of the start-up time, and most of the time to exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
@@ -80,6 +89,6 @@ def main() -> None:
         status = run(sys.argv[1:], lambda: bool(signals.status))
         signals.command_has_ended = True
     finally:
-        if signals.status:  # whatever libraries have made of the interrupt on its way up
+        if signals.status:  # A library may have turned the KeyboardInterrupt into another exception.
             signals.leave()
     sys.exit(status)

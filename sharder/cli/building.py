@@ -17,9 +17,9 @@ from sharder.options import (
     GROUPS,
     BuildOptions,
     Common,
-    Flag,
     PullOptions,
     PushOptions,
+    QuietOptions,
     ResumeOptions,
     ShardOptions,
     SourceOptions,
@@ -34,26 +34,38 @@ if TYPE_CHECKING:
     from sharder.building.puller import PullRequest
     from sharder.building.request import Request
 
-_NICENESS = 10  # of the background process, so that training goes first
+_NICENESS = 10  # The background process runs at this low priority, so that it does not slow down training.
 
 Size = Annotated[
     str,
-    typer.Option(metavar="|".join(arguments.PRESET_SIZES), help="Which sample, in tokens.", rich_help_panel=GROUPS[0]),
+    typer.Option(
+        metavar="|".join(arguments.PRESET_SIZES),
+        help="Which sample of the data set to read, by its number of tokens.",
+        rich_help_panel=GROUPS[0],
+    ),
 ]
 Sources = Annotated[
     list[str],
-    typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or a Hub data set's id.", show_default=False),
+    typer.Argument(
+        metavar="SOURCE...",
+        help="Files, folders, globs or URLs, or the id of a data set on the Hub.",
+        show_default=False,
+    ),
 ]
 
-_ADDRESSES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
-Target = Annotated[str, typer.Argument(metavar="URL", help=f"{_ADDRESSES}.", show_default=False)]
-Address = Annotated[str, typer.Argument(metavar="URL", help=f"https://..., {_ADDRESSES}.", show_default=False)]
+_REMOTES = "hf://datasets/owner/name[@revision][/folder], s3://..., gs://..., az://... or a path"
+Target = Annotated[str, typer.Argument(metavar="URL", help=f"Where to upload to: {_REMOTES}.", show_default=False)]
+Address = Annotated[
+    str, typer.Argument(metavar="URL", help=f"Where to download from: https://..., {_REMOTES}.", show_default=False)
+]
 
 
 def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
-    """Build shards of FineWeb, in fineweb10B/ by default.
+    """Build shards from FineWeb.
 
-    It streams only what it needs. Run it again to go on after an interruption, or with a higher limit for more.
+    sharder downloads only the data that it needs, and stores only the shards. They go to fineweb10B/ by default, or
+    to a similar folder for another --size. After an interruption, run the same command again to continue. To get more
+    shards, run it again with a higher limit.
 
         sharder fineweb --size 10B --max-shards 10
         sharder fineweb --size 100B --shuffle --max-tokens 2.5B
@@ -65,9 +77,10 @@ def fineweb(*, size: Size = "10B", options: ShardOptions) -> Result:
 
 
 def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
-    """Build shards of FineWeb-Edu, as build-nanogpt reads them.
+    """Build shards from FineWeb-Edu, which build-nanogpt uses.
 
-    They go to edu_fineweb10B/ by default. Run it again to go on after an interruption, or with a higher limit for more.
+    The shards go to edu_fineweb10B/ by default, or to a similar folder for another --size. After an interruption, run
+    the same command again to continue. To get more shards, run it again with a higher limit.
 
         sharder fineweb-edu --size 10B
         sharder fineweb-edu --where "int_score>=4" --max-tokens 1B --out edu4
@@ -78,10 +91,10 @@ def fineweb_edu(*, size: Size = "10B", options: ShardOptions) -> Result:
 
 
 def build(sources: Sources, options: BuildOptions) -> Result:
-    """Build shards of any corpus, in shards/ by default.
+    """Build shards from your own files or any Hub data set.
 
-    It first shows which text it has chosen. Run it again to go on after an interruption, or with a higher limit for
-    more.
+    sharder first shows which files and which column it will read. The shards go to shards/ by default. After an
+    interruption, run the same command again to continue. To get more shards, run it again with a higher limit.
 
         sharder build notes/ --out shards
         sharder build corpus.txt --lines --tokenizer EleutherAI/pythia-70m
@@ -94,9 +107,10 @@ def build(sources: Sources, options: BuildOptions) -> Result:
 
 
 def resume(folder: Folder, options: ResumeOptions) -> Result:
-    """Continue or extend a folder from its manifest alone.
+    """Continue or extend a build or a pull.
 
-    Without a limit, it finishes what the folder's last run was asked for.
+    The settings come from the folder's manifest.json, so you do not have to repeat them. Without --max-shards or
+    --max-tokens, the limit of the last run applies.
 
         sharder resume fineweb10B
         sharder resume fineweb10B --max-tokens 5B
@@ -108,7 +122,7 @@ def resume(folder: Folder, options: ResumeOptions) -> Result:
 
 
 def builder(folder: Folder) -> Result:
-    """Make shards for the loaders of a --max-disk folder, for as long as there are any. They start this themselves."""
+    """Build or download shards for as long as a --max-disk folder has loaders. The loaders start this command."""
     import psutil
 
     from sharder.folder.background import reporting
@@ -124,7 +138,8 @@ def builder(folder: Folder) -> Result:
             reporting(write_lock),
             suppress(KeyboardInterrupt),
         ):
-            from sharder.building.api import serve_loaders  # late, since another rank's process may have the lock
+            # This slow import comes after the lock, because another rank's process may already have the lock.
+            from sharder.building.api import serve_loaders
 
             serve_loaders(write_lock)
     return Result("", {})
@@ -150,7 +165,10 @@ def _run_request(request: "Request | PullRequest") -> Result:
         and not any(each.name == "dedup" for each in request.transforms)
         and manifest.dedup == "none"
     ):
-        lines.append("Training may hold copies of validation documents. In a new folder, --dedup val leaves them out.")
+        lines.append(
+            "Training may contain duplicates of validation documents. To drop them, build a new folder with "
+            "--dedup val."
+        )
     content = totals(outcome.folder_state) | {"written": len(outcome.written), "seconds": seconds}
     if outcome.pushed:
         lines += pushed_lines(outcome.pushed)
@@ -159,9 +177,9 @@ def _run_request(request: "Request | PullRequest") -> Result:
 
 
 def push(folder: Folder, url: Target, options: PushOptions) -> Result:
-    """Send a folder to a bucket, the Hub or a path.
+    """Upload a shard folder to a bucket, the Hub or a path.
 
-    It sends only what is missing there, and replaces nothing but its own earlier manifest.
+    Only missing files are uploaded. A push overwrites nothing, except the manifest of an earlier push of the same data.
 
         sharder push fineweb10B s3://mine/fineweb10B
         sharder push fineweb10B hf://datasets/me/fineweb10B --public
@@ -177,7 +195,8 @@ def push(folder: Folder, url: Target, options: PushOptions) -> Result:
 def pull(url: Address, options: PullOptions) -> Result:
     """Download a pushed folder, or ready-made token files.
 
-    Each file is checked against its hash. Run it again to go on after an interruption, or for what has been added.
+    Each file is checked against its hash. Run the same command again to continue after an interruption, or to get
+    shards that have been pushed since.
 
         sharder pull s3://mine/fineweb10B --max-disk 20GB
         sharder pull hf://datasets/kjj0/fineweb10B-gpt2 --max-shards 10
@@ -187,26 +206,30 @@ def pull(url: Address, options: PullOptions) -> Result:
     return _run_request(pull_request(url, options))
 
 
-class TrainingOptions(SourceOptions):
-    out: Annotated[str | None, Common("DIR", "Folder for tokenizer.json. Required.")]
+class TrainingOptions(SourceOptions, QuietOptions):
+    out: Annotated[str | None, Common("DIR", "The folder to write tokenizer.json to. Required.")]
     vocab_size: Annotated[
-        str | None, Common("N", "Tokens in all, counting the special ones and the delimiter. Required.")
+        str | None, Common("N", "The number of tokens, including <|endoftext|> and other special tokens. Required.")
     ]
     special: Annotated[
-        Strings | None, Common("TEXT", "A special token, besides <|endoftext|>. Repeatable.", repeatable=True)
+        Strings | None, Common("TEXT", "Add a special token. <|endoftext|> is always included.", repeatable=True)
     ]
     pattern: Annotated[
-        str, Common("o200k|gpt2", "How text is split into words. gpt2 cuts at every combining mark.", "o200k")
+        str,
+        Common(
+            "o200k|gpt2",
+            "How text is split into words. gpt2 also splits at combining marks, such as Hindi vowel signs.",
+            "o200k",
+        ),
     ]
     max_bytes: Annotated[str, Common("SIZE", "Train on at most this much text, sampled from the whole source.", "2GB")]
-    seed: Annotated[str, Common("N", "Seed of the sample.", "0")]
-    quiet: Annotated[bool, Flag(None, "Show no progress.", False)]
+    seed: Annotated[str, Common("N", "The random seed for that sample.", "0")]
 
 
 def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
-    """Train a byte-level BPE tokenizer for build --tokenizer.
+    """Train a byte-level BPE tokenizer on your own text.
 
-    It reads any source that build does, and samples a large one evenly.
+    This command reads the same sources as `sharder build`. From a large source it takes an even sample.
 
         sharder train-tokenizer corpus.txt --lines --vocab-size 32000 --out tok
         sharder build corpus.txt --lines --tokenizer tok
@@ -227,12 +250,14 @@ def train_tokenizer(sources: Sources, options: TrainingOptions) -> Result:
     text = f"{units.size(done.text_bytes)} of text"
     if done.sampled:
         text = f"a sample of {text}"
-    lines = [f"Trained {done.vocab_size:,} tokens on {text}. Use them with --tokenizer {quoted(done.folder)}"]
+    lines = [
+        f"Trained a tokenizer with {done.vocab_size:,} tokens on {text}. Use it with --tokenizer {quoted(done.folder)}"
+    ]
     if done.bytes_per_token:
         gpt2 = f" (GPT-2: {done.gpt2_bytes_per_token:.2f})" if done.gpt2_bytes_per_token else ""
         lines.append(
             f"On {units.size(done.held_out_bytes)} of held-out text: {done.bytes_per_token:.2f} bytes per token{gpt2}."
         )
     else:
-        lines.append("There was too little text to hold any out and measure.")
+        lines.append("The source is too small to set aside some text, so bytes per token were not measured.")
     return Result("\n".join(lines), vars(done))

@@ -29,31 +29,32 @@ if TYPE_CHECKING:
 
     from sharder.commands.scanning import Skipped
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of shards.", show_default=False, parser=str)]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A shard folder.", show_default=False, parser=str)]
 
 _WIDEST_FLAG = 22
 
 
 class Result(NamedTuple):
-    """What a command returns."""
+    """Hold what a command prints, and its exit status."""
 
-    text: str  # for people
-    content: Mapping[str, object]  # for --json
+    text: str
+    content: Mapping[str, object]  # With --json, this is printed instead of the text.
     status: int = 0
-    to_copy: str = ""  # printed after the text, and never broken to fit the terminal
+    to_copy: str = ""  # This is printed after the text. It is never wrapped, so that the user can copy it.
 
 
 def describe_skipped(skipped: "Skipped") -> list[str]:
     lines = []
     if skipped.shards:
         lines.append(
-            f"Skipped {plural(skipped.shards, 'shard')} with {plural(skipped.tokens, 'token')}, evicted to stay within "
-            "--max-disk. A document that reaches into one counts as far as it is on disk."
+            f"Skipped {plural(skipped.shards, 'evicted shard')} with {plural(skipped.tokens, 'token')}. Evicted shards "
+            "were deleted to stay within --max-disk. If a document is partly in such a shard, only the part on disk "
+            "is counted."
         )
     if skipped.unmade:
         lines.append(
-            "Skipped the shards that are not made yet, which may be most of the data. To have them all, run the build "
-            "or pull command again, without --max-disk if it had that."
+            "Skipped the shards that are not built or downloaded yet, which may be most of the data. To get all "
+            "shards, run the build or pull command again, without --max-disk."
         )
     return lines
 
@@ -64,7 +65,7 @@ def parse_weights(text: str | None) -> list[float] | None:
     try:
         return [float(each) for each in text.split(",")]
     except ValueError:
-        raise UsageError(f"--weights must be numbers between commas, such as 0.7,0.3; got {text!r}.") from None
+        raise UsageError(f"--weights must be numbers separated by commas, such as 0.7,0.3; got {text!r}.") from None
 
 
 def _keyword(name: str, kind: object, default: object, option: object) -> inspect.Parameter:
@@ -84,13 +85,13 @@ def _parameter(name: str, flag: Flag) -> inspect.Parameter:
 def _as_keyword_value(name: str, flag: Flag, typed: object) -> object:
     if flag.spelling and flag.spelling.startswith("--no-"):
         return not typed
-    if name == "separator" and isinstance(typed, str):  # a shell makes these hard to type
+    if name == "separator" and isinstance(typed, str):  # Real line breaks and tabs are hard to type in a shell.
         return typed.replace(r"\n", "\n").replace(r"\t", "\t")
     return typed
 
 
 def _plain(value: object) -> object:
-    return as_dict(value) if is_dataclass(value) else str(value)  # a source row may hold dates and bytes
+    return as_dict(value) if is_dataclass(value) else str(value)  # A source row may contain dates and bytes.
 
 
 def _print(result: Result, as_json: bool) -> None:
@@ -103,20 +104,24 @@ def _print(result: Result, as_json: bool) -> None:
 
 
 def command(function: Callable[..., Result]) -> Callable[..., None]:
-    """A parameter called `options` becomes one flag for each option of its class, and `folder` a checked path."""
+    """Wrap a function as a command for typer, which prints the function's result.
+
+    A parameter called `options` becomes one flag for each option of its class. A parameter called `folder` is checked
+    to be a local path. Every command also gets --json and --debug.
+    """
     parameters = dict(inspect.signature(function).parameters)
     kind = parameters.pop("options").annotation if "options" in parameters else None
     declared = flags_of(kind) if kind else {}
 
     @wraps(function)
     def run(as_json: bool, debug: bool, **arguments: object) -> None:
-        level = logging.WARNING if arguments.get("quiet") else logging.INFO
+        quiet = bool(arguments.get("quiet"))
         if "folder" in arguments:
             arguments["folder"] = parse_path(arguments["folder"], "DIR")
         if kind:
             given = {name: _as_keyword_value(name, flag, arguments.pop(name)) for name, flag in declared.items()}
             arguments["options"] = check_options(kind, given)
-        with terminal.showing_log(level):
+        with terminal.showing_log(logging.WARNING), terminal.showing_progress(quiet):
             result = function(**arguments)
         _print(result, as_json)
         if result.status:
@@ -126,7 +131,9 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         *parameters.values(),
         *(_parameter(name, flag) for name, flag in declared.items()),
         _keyword("as_json", bool, False, typer.Option("--json", help="Print the result as JSON.")),
-        _keyword("debug", bool, False, typer.Option("--debug", help="Show the traceback of a failure.")),
+        _keyword(
+            "debug", bool, False, typer.Option("--debug", help="If the command fails, show the Python traceback.")
+        ),
     ]
     run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in flags}
@@ -134,10 +141,10 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
 
 
 class Command(TyperCommand):
-    """Its help comes from the function's docstring, in which an indented paragraph holds the examples."""
+    """Format --help from the docstring of a command's function. An indented paragraph there contains the examples."""
 
     def collect_usage_pieces(self, ctx: "Context") -> list[str]:
-        return [*(str(argument.metavar) for argument in self._arguments()), "[OPTIONS]"]
+        return [*(str(argument.metavar) for argument in self.arguments()), "[OPTIONS]"]
 
     def format_help(self, ctx: "Context", formatter: "HelpFormatter") -> None:
         self.format_usage(ctx, formatter)
@@ -147,29 +154,33 @@ class Command(TyperCommand):
                 formatter.write("Examples:\n" + "".join(f"  {line.strip()}\n" for line in paragraph.splitlines()))
             else:
                 formatter.write_text(paragraph)
-        sections = {"Arguments": [(str(each.metavar), each.help or "") for each in self._arguments()]}
-        sections |= self._flags_by_group()
+        sections = {"Arguments": [(str(each.metavar), each.help or "") for each in self.arguments()]}
+        sections |= {title: [describe_flag(each) for each in flags] for title, flags in self.flags_by_group().items()}
+        sections[GROUPS[-1]].append(("-h, --help", "Show this message and exit."))
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows, col_max=_WIDEST_FLAG)
 
-    def _arguments(self) -> list[TyperArgument]:
+    def arguments(self) -> list[TyperArgument]:
         return [each for each in self.params if isinstance(each, TyperArgument)]
 
-    def _flags_by_group(self) -> dict[str, list[tuple[str, str]]]:
-        """A command's own groups come before the shared ones."""
-        sections: dict[str, list[tuple[str, str]]] = {}
+    def flags_by_group(self) -> dict[str, list[TyperOption]]:
+        """Return the flags under each heading of --help. The command's own headings come before the shared ones."""
+        sections: dict[str, list[TyperOption]] = {}
         for each in self.params:
             if isinstance(each, TyperOption):
-                sections.setdefault(each.rich_help_panel or GROUPS[-1], []).append(_row(each))
-        sections[GROUPS[-1]].append(("-h, --help", "Show this message and exit."))
+                sections.setdefault(each.rich_help_panel or GROUPS[-1], []).append(each)
         shared = {title: sections.pop(title, []) for title in GROUPS}
         return sections | shared
 
 
-def _row(option: TyperOption) -> tuple[str, str]:
-    flag = f"{option.opts[0]} {option.metavar}" if option.metavar else option.opts[0]
+def describe_flag(option: TyperOption) -> tuple[str, str]:
+    """Return a flag as it is typed, and its help text. If the flag has a default, the help text ends with it."""
+    typed = f"{option.opts[0]} {option.metavar}" if option.metavar else option.opts[0]
+    text, label, default = (option.help or "").partition(" Default: ")
+    if option.multiple:
+        text += " You can repeat this flag."
     if isinstance(option.default, str):
-        return flag, f"{option.help} Default: {option.default}."
-    return flag, option.help or ""
+        return typed, f"{text} Default: {option.default}."
+    return typed, text + label + default

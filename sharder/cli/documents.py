@@ -34,11 +34,14 @@ _MOST_SOURCES = 10
 _NAME_COLUMNS = 56
 _FEW_DOCUMENTS = 20
 
-Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders of shards.", show_default=False)]
+Folders = Annotated[list[str], typer.Argument(metavar="DIR...", help="One or more shard folders.", show_default=False)]
 
 Text = Annotated[
     str | None,
-    typer.Argument(metavar="[TEXT]", help="Plain text, not a pattern. Put -- before one that begins with -."),
+    typer.Argument(
+        metavar="[TEXT]",
+        help="The text to find. It is not a regular expression. If it starts with -, put -- before it.",
+    ),
 ]
 
 _COLUMNS_IN_A_FILE = 160
@@ -47,14 +50,14 @@ _RUN_OPTIONS = ("seq_len", "shuffle_group", "shuffle", "no_shuffle", "pack", "we
 _OPENING_COLUMNS = 70
 _NUMBER_COLUMNS = 9
 What = partial(Flag, group="What to show")
-Run = partial(Flag, group="The run, for --step")
+Run = partial(Flag, group="Settings of the training run, for --step")
 
 
 def stats(folders: Folders) -> Result:
-    """Measure folders: lengths, sources and duplicates.
+    """Show document lengths, source files and duplicates.
 
-    It also counts the validation documents that are in training too, in the same folder or in another of a mix. It
-    reads every shard, and stores nothing.
+    This also counts the validation documents that occur in training. With several folders, it checks each folder's
+    validation against the training data of all the folders. It reads every shard, and writes nothing.
 
         sharder stats fineweb10B
         sharder stats web code
@@ -98,7 +101,7 @@ def _histogram(bins: list["Bin"]) -> list[str]:
     most = max(each.documents for each in bins)
     lines = [f"  {'tokens, up to':>13} {'documents':>12}"]
     for each in bins:
-        bar = "#" * units.divide_up(each.documents * _BAR_COLUMNS, most)  # so that one document shows
+        bar = "#" * units.divide_up(each.documents * _BAR_COLUMNS, most)  # Round up, so that one document shows.
         lines.append(f"  {each.most:13,} {each.documents:12,}  {bar}".rstrip())
     return lines
 
@@ -116,16 +119,16 @@ def _describe_duplicates(folder: Path, found: "Stats") -> list[str]:
         return [f"{folder} has no shards yet."]
     if found.duplicates is None or found.val_in_train is None:
         adopt = f"sharder adopt {quoted(folder)} --delimiter ID"
-        return [f"Its documents are not known, because its delimiter is not. Run: {adopt}"]
+        return [f"sharder cannot find the documents, because it does not know the delimiter. Run: {adopt}"]
     num_documents = sum(split.documents or 0 for split in found.splits.values())
-    lines = [f"Duplicates: {_share(found.duplicates, num_documents)} equal an earlier one."]
+    lines = [f"Duplicates: {_share(found.duplicates, num_documents)} have the same tokens as an earlier document."]
     if found.duplicates:
-        lines.append("A build with --dedup all leaves them out.")
+        lines.append("To drop the duplicates, build a new folder with --dedup all.")
     if val := found.splits.get("val"):
         lines += _describe_validation(folder, found, val.documents or 0)
     if found.tokens_outside_documents:
         outside = units.plural(found.tokens_outside_documents, "token")
-        lines.append(f"These figures leave out {outside} of documents whose delimiter is not on disk.")
+        lines.append(f"These figures do not include {outside} from documents whose start is not on disk.")
     return lines
 
 
@@ -133,12 +136,19 @@ def _describe_validation(folder: Path, found: "Stats", num_documents: int) -> li
     lines = [f"Validation documents also in training: {_share(found.val_in_train or 0, num_documents)}."]
     examples = list(found.val_in_train_examples)
     for leak in found.val_in_other_train:
-        lines.append(f"Validation documents in the training of {leak.folder}: {_share(leak.documents, num_documents)}.")
+        lines.append(
+            f"Validation documents in the training data of {leak.folder}: {_share(leak.documents, num_documents)}."
+        )
         examples += leak.examples
     if examples:
         show = f"sharder show {quoted(folder)} --split val --document {examples[0]}"
-        lines.append(f"They make the validation loss look better than it is. See the first with: {show}")
-    advice = "so its loss says little about the rest. Build with more --val-tokens, or split long files with --lines"
+        lines.append(
+            f"These documents make the validation loss look better than it is. To read the first one, run: {show}"
+        )
+    advice = (
+        "so the validation loss says little about the rest of the data. Build with a higher --val-tokens, or split "
+        "long files with --lines"
+    )
     if num_documents > 1 and (found.val_largest_share or 0) > 0.5:
         lines.append(f"Validation is mostly one document ({found.val_largest_share:.0%} of its tokens), {advice}.")
     elif num_documents < _FEW_DOCUMENTS:
@@ -153,16 +163,18 @@ def _share(number: int, num_documents: int) -> str:
 
 class GrepOptions(TypedDict):
     file: Annotated[
-        str | None, Flag("FILE", "In place of TEXT: look for each item of a benchmark, as --decontaminate does.")
+        str | None,
+        Flag("FILE", "Instead of TEXT, search for each example in this benchmark file, as --decontaminate does."),
     ]
-    ignore_case: Annotated[bool, Flag(None, "Take capitals and small letters as the same.", False)]
-    first: Annotated[str, Flag("N", "Show this many matches in context. All are counted.", "10")]
+    ignore_case: Annotated[bool, Flag(None, "Ignore the difference between upper and lower case.", False)]
+    first: Annotated[str, Flag("N", "Show this many matches. The count always includes all matches.", "10")]
 
 
 def grep(folder: Folder, text: Text = None, *, options: GrepOptions) -> Result:
-    """Count and show where a text occurs in the documents.
+    """Search the documents for a text.
 
-    It searches both splits, and finds the text however it was tokenized. The exit status is 1 if there is no match.
+    This searches the decoded text of training and validation, so it does not matter how the text was split into tokens.
+    The exit status is 1 if there is no match.
 
         sharder grep fineweb10B "Natalia sold clips to 48 of her friends"
         sharder grep fineweb10B greenland --ignore-case --first 50
@@ -173,7 +185,7 @@ def grep(folder: Folder, text: Text = None, *, options: GrepOptions) -> Result:
         return _grep_text(folder, text, options["ignore_case"], num_shown)
     if text is None and options["file"] is not None:
         return _grep_examples(folder, options["file"], num_shown)
-    raise UsageError("Give a text to look for, or --file, but not both.")
+    raise UsageError("Give either a text to search for or --file, but not both.")
 
 
 def _grep_text(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Result:
@@ -181,14 +193,16 @@ def _grep_text(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Re
 
     found = tool.grep(folder, text, ignore_case, num_shown)
     if not found.matches:
-        nor_lines = " Nor for a line of it, but short ones were not looked for." if found.by_line else ""
+        nor_lines = " Its single lines do not occur either. Short lines were not searched for." if found.by_line else ""
         lines = [f"No match for {text!r}.{nor_lines}", *describe_skipped(found.skipped)]
         return Result("\n".join(lines), vars(found), status=1)
     by_split = ", ".join(f"{count:,} in {split}" for split, count in found.matches_by_split.items())
     matches = "1 match" if found.matches == 1 else f"{found.matches:,} matches"
     lines = [f"{matches} in {units.plural(found.documents, 'document')} ({by_split})."]
     if found.by_line:
-        lines[0] = f"The text does not occur whole, but its lines do: {lines[0]} To look for many texts, use --file."
+        lines[0] = (
+            f"The whole text does not occur, but lines of it do: {lines[0]} To search for many texts, use --file."
+        )
     width = terminal.width_of(sys.stdout) or _COLUMNS_IN_A_FILE
     lines += [_match_line(match, width) for match in found.first_matches]
     lines += _how_to_read(folder, found.first_matches)
@@ -199,7 +213,7 @@ def _grep_examples(folder: Path, file: str, num_shown: int) -> Result:
     from sharder.commands.grep_examples import grep_examples
 
     found = grep_examples(folder, file)
-    examples = units.plural(found.items, "item")
+    examples = units.plural(found.items, "benchmark example")
     lines = [f"Found none of {examples}."]
     if found.items_found:
         by_split = ", ".join(f"{count:,} in {split}" for split, count in found.documents_by_split.items())
@@ -208,7 +222,7 @@ def _grep_examples(folder: Path, file: str, num_shown: int) -> Result:
         ]
     lines[0] += not_looked_for(found.items_too_short, found.items_with_common_text)
     if found.first_too_short:
-        lines[0] += f" The first is at {found.first_too_short[0]}."
+        lines[0] += f" The first example that is too short is at {found.first_too_short[0]}."
     for each in found.found[:num_shown]:
         others = f", and {each.documents - 1:,} more" if each.documents > 1 else ""
         document = "a document" if each.document is None else f"document {each.document}"
@@ -217,20 +231,21 @@ def _grep_examples(folder: Path, file: str, num_shown: int) -> Result:
         lines.append("... (--json lists them all)")
     if found.items_found:
         lines += _how_to_read(folder, found.found)
-        lines.append(f"To leave them out, build a new folder with: --decontaminate {quoted(file)}")
+        lines.append(f"To drop these documents, build a new folder with: --decontaminate {quoted(file)}")
     return Result("\n".join(lines + describe_skipped(found.skipped)), vars(found), status=0 if found.items_found else 1)
 
 
 def _how_to_read(folder: Path, matches: "Sequence[Occurrence | FoundExample]") -> list[str]:
     return [
-        f"Read one with: sharder show {quoted(folder)} --split {match.split} --document {match.document}"
+        f"To read a whole document, run: sharder show {quoted(folder)} --split {match.split} "
+        f"--document {match.document}"
         for match in matches
         if match.document is not None
     ][:1]
 
 
 def _match_line(match: "Occurrence", width: int) -> str:
-    """The match in brackets, with as much on each side as fits."""
+    """Return a line with the match in brackets, and as much of the text around it as fits."""
     place = f"{match.split:5} {'-' if match.document is None else match.document:>9}  "
     columns_left = width - len(place)
     before, text, after = map(terminal.one_line, (match.before, match.text, match.after))
@@ -240,24 +255,40 @@ def _match_line(match: "Occurrence", width: int) -> str:
 
 
 class ShowOptions(TypedDict):
-    document: Annotated[str | None, What("N", "Print this document in full.")]
-    token: Annotated[str | None, What("N", "Print the document that holds this token.")]
+    document: Annotated[str | None, What("N", "Print the document with this number, counted from 0 within the split.")]
+    token: Annotated[str | None, What("N", "Print the document that contains the token at this position of the split.")]
     random: Annotated[str | None, What("N", "Print this many documents, chosen at random.")]
     step: Annotated[str | None, What("N", "List the documents of this optimizer step, counted from 0.")]
-    tokens_per_step: Annotated[str | None, Run("K", "Tokens in a step, over all ranks and accumulation.")]
-    state: Annotated[str | None, Run("FILE", "A loader's state_dict() as JSON, in place of the loader's settings.")]
+    tokens_per_step: Annotated[
+        str | None, Run("K", "The tokens in one step: batch size x seq_len x GPUs x gradient accumulation steps.")
+    ]
+    state: Annotated[
+        str | None,
+        Run("FILE", "A JSON file with the loader's state_dict(). Then you need not give the loader's settings."),
+    ]
     seq_len: Annotated[str | None, Run("T", "The loader's seq_len.")]
-    seed: Annotated[str | None, What("N", "For --step, the loader's seed, or else 0. For --random, it fixes the draw.")]
+    seed: Annotated[
+        str | None,
+        What(
+            "N",
+            "With --step, the loader's seed. With --random, a seed that repeats the same choice. Default: 0 for "
+            "--step, and a new choice each time for --random.",
+        ),
+    ]
     shuffle_group: Annotated[str | None, Run("K", "The loader's shuffle_group.")]
     shuffle: Annotated[bool, Run(None, "The loader had shuffle=True (the default for train).", False)]
     no_shuffle: Annotated[bool, Run(None, "The loader had shuffle=False (the default for val).", False)]
     pack: Annotated[bool, Run(None, "The loader had pack=True.", False)]
-    mix: Annotated[Strings | None, Run("DIR", "The next folder of the loader's mix. Repeatable.", repeatable=True)]
+    mix: Annotated[Strings | None, Run("DIR", "The next folder of the loader's mix, after DIR.", repeatable=True)]
     weights: Annotated[str | None, Run("W,W", "The weights of DIR and of each --mix, such as 0.7,0.3.")]
-    order: Annotated[str | None, Run("FILE", "OLMo's global_indices.npy, in place of the loader's order.")]
-    split: Annotated[str, What("train|val", "The split.", "train")]
-    grep: Annotated[str | None, What("TEXT", "Keep only the documents that contain this text.")]
-    source: Annotated[bool, What(None, "Fetch each document's original row, with its URL.", False)]
+    order: Annotated[
+        str | None, Run("FILE", "For an OLMo run, its global_indices.npy, which lists the rows of each step.")
+    ]
+    split: Annotated[str, What("train|val", "The split to read.", "train")]
+    grep: Annotated[str | None, What("TEXT", "Show only the documents that contain this text.")]
+    source: Annotated[
+        bool, What(None, "Also read each document's original row from the source, and show its other columns.", False)
+    ]
 
 
 def show(folder: Folder, options: ShowOptions) -> Result:
@@ -284,11 +315,13 @@ def _show_documents(folder: Path, split: str, options: ShowOptions) -> Result:
     from sharder.loader.stream import open_stream
 
     if options["random"] is not None and options["grep"] is not None:
-        raise UsageError("--random draws from all documents. To find those with a text, use `sharder grep`.")
+        raise UsageError(
+            "--random cannot be combined with --grep. To find documents that contain a text, use `sharder grep`."
+        )
     if idle := [
         flag_of(name) for name in (*_RUN_OPTIONS, "tokens_per_step", "state", "mix", "order") if options.get(name)
     ]:
-        log.warning("%s: without --step, that does nothing.", ", ".join(idle))
+        log.warning("Ignoring %s, which can only be used with --step.", ", ".join(idle))
     viewer = Viewer(open_stream(folder, split))
     if options["random"] is not None:
         count = units.parse_count(options["random"], "--random", 1)
@@ -315,7 +348,7 @@ def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
     title += _counted(found, documents, options)
     if (grep := options["grep"]) is not None:
         content["matches_in_step"] = sum(each.was_seen_with(grep) for each in documents)
-        title += f" ({content['matches_in_step']:,} where the step saw it)"
+        title += f" ({content['matches_in_step']:,} with the text in the part that the step saw)"
     lines = [f"{title}."]
     for own_folder, own in groupby(documents, lambda each: each.folder):
         if options["mix"]:
@@ -328,7 +361,9 @@ def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step"
     from sharder.commands import steps
 
     if not options["tokens_per_step"] or not (options["seq_len"] or options["state"]):
-        raise UsageError("--step needs --tokens-per-step, and --seq-len or --state, as the trainer had them.")
+        raise UsageError(
+            "--step needs the settings of your training run. Give --tokens-per-step, and either --seq-len or --state."
+        )
     tokens_per_step = units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1)
     if not options["order"]:
         return steps.loader_step(_mix(folder, split, options), number, tokens_per_step)
@@ -360,7 +395,7 @@ def _mix(folder: Path, split: str, options: ShowOptions) -> "Mix":
 def _refuse_beside(flag: str, names: tuple[str, ...], options: ShowOptions) -> None:
     for name in names:
         if options.get(name):
-            raise UsageError(f"{flag} says which rows the step had, so leave out {flag_of(name)}.")
+            raise UsageError(f"{flag} already says which rows the step had. Remove {flag_of(name)}.")
 
 
 def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) -> str:
@@ -387,14 +422,14 @@ def _place(shown: "Shown") -> str:
 
 
 def _entry(shown: "Shown", grep: str | None) -> str:
-    """On a terminal, the opening words with the rest below them. In a file or a pipe, one line for each document."""
+    """Format one document of a step: on several lines for a terminal, or on one line for a file or a pipe."""
     number = f"{'-' if shown.document is None else shown.document:>{_NUMBER_COLUMNS}}"
     text = _opening_of_seen(shown)
     notes = []
     if url := _url(shown):
         notes.append(url)
     if grep and not shown.was_seen_with(grep):
-        notes.append("(the match is outside this step's windows)")
+        notes.append("(the text is in a part of the document that this step did not see)")
     if (width := terminal.width_of(sys.stdout)) is None:
         return "  ".join([number, _place(shown), terminal.start_of(text, _OPENING_COLUMNS), *notes])
     indent = " " * (_NUMBER_COLUMNS + 2)
@@ -403,14 +438,14 @@ def _entry(shown: "Shown", grep: str | None) -> str:
 
 
 def _opening_of_seen(shown: "Shown") -> str:
-    """Of the first part that the step saw, which may lie deep in the document."""
+    """Return the first words that the step saw of a document. They may be from the middle of the document."""
     part = next((part for part in shown.seen if part["text"]), shown.seen[0])
     text = terminal.one_line(part["text"][: 10 * _OPENING_COLUMNS]).strip()
     return text if shown.is_whole and part["start"] == shown.start else f"...{text}"
 
 
 def _url(shown: "Shown") -> str | None:
-    """The row's own, if it has one, and else that of its file."""
+    """Return the value of the source row's `url` column or, if there is no such column, the source file's URL."""
     if not shown.source:
         return None
     for key, value in shown.source.items():
@@ -420,12 +455,19 @@ def _url(shown: "Shown") -> str | None:
 
 
 def _in_full(shown: "Shown") -> str:
-    name = "The end of a document from the split before" if shown.document is None else f"Document {shown.document}"
-    lines = [f"{name}: {units.plural(shown.tokens, 'token')} from token {shown.start:,}", f"in: {_place(shown)}"]
+    name = (
+        "The end of a document that starts in the previous split"
+        if shown.document is None
+        else f"Document {shown.document}"
+    )
+    lines = [
+        f"{name}: {units.plural(shown.tokens, 'token')}, starting at token {shown.start:,}",
+        f"in: {_place(shown)}",
+    ]
     if shown.source is not None:
         lines.append(f"from: {shown.source_url}")
         lines += [f"{key}: {value}" for key, value in shown.source.items() if value != shown.text]
     lines += ["", shown.text]
     if shown.rest_in_train:
-        lines += ["", "Validation ends here. The document goes on in training:", "", shown.rest_in_train]
+        lines += ["", "Validation ends here. The document continues in training:", "", shown.rest_in_train]
     return "\n".join(lines)

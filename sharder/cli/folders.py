@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sharder.folder.presence import Presence
     from sharder.folder.state import FolderState
 
-_MOST_SHARDS_LISTED = 30  # of more, only the first, the last and the lost ones
+_MOST_SHARDS_LISTED = 30  # With more shards than this, info lists only the first, the last and the missing ones.
 _NUM_FIRST = 10
 _NUM_LAST = 5
 _MANIFEST_KEYS = ("dtype", "shard_size", "format", "delimiter", "eos", "tokenizer", "engines")
@@ -33,9 +33,10 @@ _TRAINERS = {
 
 
 def info(folder: Folder) -> Result:
-    """Describe a folder: its recipe and its shards.
+    """Show a folder's settings and list its shards.
 
-    It is instant, because it neither reads nor checks the shards. For that there are stats and verify.
+    This is instant, because it does not read the shards. To measure their contents, use `sharder stats`. To check them
+    for damage, use `sharder verify`.
 
         sharder info fineweb10B
     """
@@ -48,7 +49,10 @@ def info(folder: Folder) -> Result:
     lines = [*summary(folder_state), "", *_recipe_lines(folder_state), "", *_shard_lines(manifest.shards, states)]
     lines += short_last_shard(manifest)
     if num_lost := states.count("lost"):
-        lines += ["", f"{units.plural(num_lost, 'shard')} lost, or not made again yet. {folder_state.remedy}"]
+        lines += [
+            "",
+            f"The folder is missing {units.plural(num_lost, 'shard')}, marked as lost above. {folder_state.remedy}",
+        ]
     content = totals(folder_state) | {key: getattr(manifest, key) for key in _MANIFEST_KEYS}
     content |= {"max_disk": folder_state.max_disk, "recipe": None, "chosen": manifest.chosen or Chosen()}
     if recipe := manifest.recipe:
@@ -66,7 +70,7 @@ def _recipe_lines(folder_state: "FolderState") -> list[str]:
     from sharder.sources.origins import describe
 
     manifest = folder_state.manifest
-    facts = {"source": "made elsewhere"} | (manifest.chosen or Chosen()).described()
+    facts = {"source": "unknown (the shards come from another tool)"} | (manifest.chosen or Chosen()).described()
     delimiter_text = facts.pop("delimiter", "")
     if recipe := manifest.recipe:
         facts["source"] = f"{describe(recipe.source)}, {units.plural(len(recipe.source.files), 'file')}"
@@ -75,8 +79,8 @@ def _recipe_lines(folder_state: "FolderState") -> list[str]:
         facts["tokenizer"] = f"{manifest.tokenizer.name}, {units.plural(manifest.vocab_size or 0, 'id')}"
     if manifest.delimiter is not None:
         facts["delimiter"] = f"{manifest.delimiter} {delimiter_text}".strip()
-    facts["engines"] = ", ".join(manifest.engines)
-    facts["format"] = f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens a shard"
+    facts["libraries"] = ", ".join(manifest.engines)
+    facts["format"] = f"{manifest.format}, {manifest.dtype}, {manifest.shard_size:,} tokens per shard"
     if folder_state.pulled:
         facts["pulled"] = folder_state.pulled.url + (
             f" at {folder_state.pulled.commit[:10]}" if folder_state.pulled.commit else ""
@@ -100,14 +104,15 @@ def _shard_lines(shards: list[Shard], states: list["Presence"]) -> list[str]:
 
 
 class VerifyOptions(MapOptions):
-    repair: Annotated[bool, Flag(None, "Make the damaged shards again from the source, or download them again.", False)]
+    repair: Annotated[bool, Flag(None, "Rebuild damaged shards from the source, or download them again.", False)]
 
 
 def verify(folder: Folder, options: VerifyOptions) -> Result:
-    """Check every shard and index against the manifest.
+    """Check a folder for damaged or missing files.
 
-    The exit status is 1 if anything is damaged, if the folder is unfinished and not under --max-disk, or if there is
-    a stray file that a trainer would load.
+    Every shard and index is checked against its hash in the manifest. The exit status is 1 if a file is damaged or
+    missing, or if the folder has a stray file: one that is not in the manifest, but that a trainer would load. It is
+    also 1 if the folder is unfinished, unless the folder was created with --max-disk.
 
         sharder verify fineweb10B
         sharder verify fineweb10B --repair
@@ -133,45 +138,58 @@ def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
     folder, manifest = verdict.folder_state.folder, verdict.folder_state.manifest
     kinds = {problem.kind for problem in verdict.problems}
     if manifest.distrust:
-        lines = ["It cannot be repaired."]
+        lines = ["The folder cannot be repaired."]
     elif kinds - {"stray", "unfinished"}:
         lines = [verdict.folder_state.remedy]
     elif "unfinished" in kinds:
         lines = ["No shard is damaged.", verdict.folder_state.how_to_finish]
     else:
         checked = units.plural(len(manifest.shards) - num_evicted, "shard")
-        lines = [f"Whole: {checked} in {folder} checked against the manifest."]
+        lines = [f"No damage: checked {checked} in {folder} against the manifest."]
     if num_evicted:
-        lines.append(f"{num_evicted:,} more evicted to stay within --max-disk; they come back when needed.")
+        lines.append(
+            f"Did not check {units.plural(num_evicted, 'evicted shard')}. Evicted shards were deleted to stay within "
+            "--max-disk, and come back when a loader needs them."
+        )
     if "stray" in kinds:
-        lines.append("Move the strays out of the folder; sharder never deletes them.")
+        lines.append("Move the stray files out of the folder. sharder never deletes them.")
         if manifest.recipe is None:
-            lines.append(f"If they are further shards, run: sharder adopt {quoted(folder)}")
+            lines.append(f"If they are new shards that you want to add, run: sharder adopt {quoted(folder)}")
         elif not manifest.is_complete:
-            lines.append("If a build was killed, running it again takes up its last shards.")
+            lines.append("If they are the last shards of a build that was killed, run that build again to record them.")
     if comparison := verdict.published:
         lines.append(f"warning: {comparison}" if comparison.different else str(comparison))
     return lines
 
 
 class ExportOptions(TypedDict):
-    eos: Annotated[str | None, Flag("TOKEN", "Text or id that ends each document. Default: the tokenizer's EOS.")]
-    mix: Annotated[Strings | None, Flag("DIR", "Mix in this folder's documents. Repeatable.", repeatable=True)]
-    weights: Annotated[str | None, Flag("W,W", "The shares of the tokens, for DIR and each --mix, such as 0.7,0.3.")]
+    eos: Annotated[
+        str | None,
+        Flag("TOKEN", "The token that ends each document, as text or as an id. Default: the tokenizer's EOS token."),
+    ]
+    mix: Annotated[Strings | None, Flag("DIR", "Mix in the documents of this folder.", repeatable=True)]
+    weights: Annotated[
+        str | None, Flag("W,W", "Each folder's share of the tokens: first DIR, then each --mix, such as 0.7,0.3.")
+    ]
     max_tokens: Annotated[
-        str | None, Flag("TOKENS", "Training tokens, repeating a folder if need be. Default: until the first runs out.")
+        str | None,
+        Flag(
+            "TOKENS",
+            "Write this many training tokens, and repeat a folder if it is too small. Default: stop when one of the "
+            "folders runs out.",
+        ),
     ]
 
 
 def export(
     folder: Folder,
     format: Annotated[str, typer.Option(metavar="|".join(_TRAINERS), help="The trainer's format. Required.")],
-    out: Annotated[str, typer.Option(metavar="DIR", help="Output folder. Required.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The output folder. Required.")],
     options: ExportOptions,
 ) -> Result:
     """Convert a folder, or a mix of several, for another trainer.
 
-    It copies the tokens, without tokenizing again, and prints the setting that points the trainer at them.
+    The tokens are copied, not tokenized again. At the end, the command prints the setting to give to your trainer.
 
         sharder export fineweb10B --format nanogpt --out data/fineweb
         sharder export web --mix code --weights 7,3 --format llmc --out mixed
@@ -185,30 +203,35 @@ def export(
     mix = tool.MixRequest(others, weights or [1], max_tokens) if others or weights or max_tokens else None
     done = tool.export(folder, format, parse_path(out, "--out"), options["eos"], mix)
     lines = [_describe_share(share, done.shares) for share in done.shares]
-    lines.append(f"Wrote {units.plural(len(done.files), 'file')} to {out}. For {_TRAINERS[format]}:")
+    lines.append(f"Wrote {units.plural(len(done.files), 'file')} to {out}. Use this setting for {_TRAINERS[format]}:")
     return Result("\n".join(lines), vars(done), to_copy=done.setting)
 
 
 def _describe_share(share: "Share", shares: list["Share"]) -> str:
     total = sum(each.tokens for each in shares if each.split == share.split)
-    use = f"{share.passes:.1%} of what it has"
+    use = f"which uses {share.passes:.1%} of that folder's tokens"
     if share.passes > 1:
-        use = f"which repeats it: {math.ceil(100 * share.passes) / 100:g} times what it has"
+        use = f"which repeats that folder's tokens {math.ceil(100 * share.passes) / 100:g} times"
     return (
-        f"{share.split}: {units.plural(share.tokens, 'token')} ({share.tokens / total:.1%}) of {share.folder}, {use}."
+        f"{share.split}: {units.plural(share.tokens, 'token')} ({share.tokens / total:.1%}) from {share.folder}, {use}."
     )
 
 
 class AdoptOptions(TokenFileOptions):
     files: Annotated[
-        str | None, Flag("LIST", "A text file that names the shards in order, one a line. Default: sorted.")
+        str | None,
+        Flag(
+            "LIST",
+            "A text file that lists the token files in order, one on each line. Default: all token files, "
+            "sorted by name.",
+        ),
     ]
 
 
 def adopt(folder: Folder, options: AdoptOptions) -> Result:
-    """Take in shards that were made elsewhere.
+    """Add a manifest to token files that another tool wrote.
 
-    They are checked and get a manifest, so that the loader and the other commands work on them. None is changed.
+    After that, the Loader and the other commands work on the folder. The token files are checked, but never changed.
 
         sharder adopt edu_fineweb10B
         sharder adopt data/openwebtext --dtype uint16

@@ -45,7 +45,7 @@ def _left_out_lines(manifest: Manifest) -> list[str]:
         for reason, count in manifest.skipped.items()
         if (phrase := words.get(reason, reason))
     ]
-    return [f"Left out: {', '.join(counts)}.", *described.summary_lines] if counts else described.summary_lines
+    return [f"Dropped: {', '.join(counts)}.", *described.summary_lines] if counts else described.summary_lines
 
 
 def summary(folder_state: FolderState) -> list[str]:
@@ -55,22 +55,26 @@ def summary(folder_state: FolderState) -> list[str]:
         amount += f" from {units.plural(manifest.total_documents, 'document')}"
     lines = [
         f"{_state(folder_state)}: {units.plural(len(manifest.shards), 'shard')} in {folder}, {amount}.",
-        f"Training has {units.plural(manifest.tokens_in('train'), 'token')}, and validation "
+        f"Training has {units.plural(manifest.tokens_in('train'), 'token')}, and validation has "
         f"{manifest.tokens_in('val'):,}.",
     ]
     if manifest.empty_documents:
-        lines.append(f"It has {units.plural(manifest.empty_documents, 'empty document')}, each a delimiter alone.")
+        lines.append(
+            f"The folder has {units.plural(manifest.empty_documents, 'empty document')}, stored as only a delimiter."
+        )
     lines += _left_out_lines(manifest)
     if manifest.passed_over:
-        lines.append(f"Not read: {manifest.passed_over}.")
+        lines.append(f"Ignored: {manifest.passed_over}.")
     if manifest.lost_bytes:
-        lines.append(f"The tokenizer has dropped {units.plural(manifest.lost_bytes, 'byte')} that it has no token for.")
+        lines.append(
+            f"The tokenizer dropped {units.plural(manifest.lost_bytes, 'byte')} of text that it has no token for."
+        )
     if manifest.first_bad_records:
-        lines.append(f"The first that could not be read: {'; '.join(manifest.first_bad_records)}.")
+        lines.append(f"The first rows that could not be read: {'; '.join(manifest.first_bad_records)}.")
     if manifest.needs_trial and manifest.can_be_made_again:
         lines.append(
-            "An older version of sharder built it, which read some files differently. Before a shard is added or "
-            "evicted, all its shards are built once more and compared."
+            "This folder was built by an older version of sharder, which read some files differently. Before sharder "
+            "adds or evicts a shard, it will rebuild all shards once and compare their hashes."
         )
     if comparison := publishing.compare_with_published(manifest):
         lines.append(str(comparison))
@@ -78,50 +82,56 @@ def summary(folder_state: FolderState) -> list[str]:
 
 
 def _state(folder_state: FolderState) -> str:
-    """The manifest's own word for a run that has reached its limit is "stopped", which would read as a failure."""
+    """Return the words that start a summary: the folder's state, and what that state means.
+
+    The manifest calls a run that has reached its limit "stopped". People would read that word as a failure.
+    """
     manifest = folder_state.manifest
     if manifest.distrust:
-        return "Not to be trusted"
+        return "Do not use (failed the tokenizer check)"
     if manifest.is_complete:
-        return "Complete"
+        return "Complete (covers the whole source)"
     if folder_state.is_finished:
-        return "Done"
+        return "Done (reached the limit that you set)"
     if (
         folder_state.max_disk
         and len(manifest.shards) > layout.num_val_shards(manifest)
         and not folder_state.last_run.error
     ):
-        return "Ready"
-    return "Unfinished"
+        return "Ready to train (more shards follow as you train)"
+    return "Unfinished (still running, or ended early)"
 
 
 def _what_next(folder_state: FolderState) -> list[str]:
     manifest, error = folder_state.manifest, folder_state.last_run.error
     if manifest.distrust:
-        return [f"Do not train on it: {manifest.distrust}"]
+        return [f"Do not train on this folder: {manifest.distrust}"]
     if folder_state.max_disk:
         up_to = f", up to --max-shards {folder_state.max_shards}" if folder_state.max_shards else ""
+        lines = [f"The folder stays within {units.size(folder_state.max_disk)}."]
+        if num_evicted := len(presence.absent(folder_state)):
+            lines[0] += f" To save space, sharder has evicted (deleted) {units.plural(num_evicted, 'shard')}."
         return [
-            f"It is kept within {units.size(folder_state.max_disk)} ({len(presence.absent(folder_state)):,} evicted): "
-            "a "
-            f"sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'makes'} shards as it needs "
-            f"them{up_to}. To fill it in, run the {folder_state.command} command without --max-disk."
+            *lines,
+            f"A sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'builds'} shards when it "
+            f"needs them{up_to}.",
+            f"To keep all shards on disk, run the {folder_state.command} command again without --max-disk.",
         ]
     if manifest.is_complete:
         return []
     lines = [f"The last run ended early: {error}"] if error and not folder_state.is_finished else []
     if not folder_state.pulled and (manifest.recipe is None or manifest.recipe.source.is_detached):
-        return [*lines, f"For more, run: sharder pull URL --out {quoted(folder_state.folder)}"]
+        return [*lines, f"To get more shards, run: sharder pull URL --out {quoted(folder_state.folder)}"]
     if not folder_state.can_be_restored:
-        return [*lines, "To continue, repeat the call, with a larger limit if it had one."]
+        return [*lines, "To continue, call sharder.build again. If the call had a limit, raise the limit."]
     resume = f"sharder resume {quoted(folder_state.folder)}"
     if not folder_state.is_finished:
-        return [*lines, f"To continue, run the same command again, or: {resume}"]
+        return [*lines, f"To continue, run the same command again, or run: {resume}"]
     if folder_state.pulled:
-        return [*lines, "For any more that the remote has, pull again with a higher limit or none."]
+        return [*lines, "If the remote has more shards, you can pull again with a higher limit, or without a limit."]
     if not manifest.is_shuffled:
-        lines.append("This is the start of the source. For a fair sample, build with --shuffle.")
-    return [*lines, f"For more, raise --max-shards or --max-tokens, or: {resume} --max-shards N"]
+        lines.append("These shards contain only the start of the source. For a fair sample, build with --shuffle.")
+    return [*lines, f"To get more shards, raise the limit: {resume} --max-shards N"]
 
 
 def work_done(outcome: "Outcome", seconds: float) -> str:
@@ -138,20 +148,18 @@ def work_done(outcome: "Outcome", seconds: float) -> str:
 
 def pushed_lines(pushed: "Pushed") -> list[str]:
     sent = (
-        f"Sent {units.plural(pushed.sent, 'shard')}, {units.size(pushed.bytes_sent)}."
+        f"Uploaded {units.plural(pushed.sent, 'shard')}, {units.size(pushed.bytes_sent)}."
         if pushed.bytes_sent
-        else "Nothing had to be sent."
+        else "Nothing had to be uploaded."
     )
-    lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of the folder."]
+    lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')}."]
     if not pushed.finished:
-        lines.append(
-            "The folder is unfinished. Finish it and push again, or give --push to the command that builds it."
-        )
-    return [*lines, f"To have them elsewhere, run: sharder pull {quoted(pushed.url)}"]
+        lines.append("The folder is unfinished. Finish the build and push again, or add --push to the build command.")
+    return [*lines, f"To download the shards on another machine, run: sharder pull {quoted(pushed.url)}"]
 
 
 def short_last_shard(manifest: Manifest) -> list[str]:
-    """People take a last shard that is smaller than the others for a damaged one."""
+    """Return a line that explains a short last shard, because people might think that it is damaged."""
     if not (manifest.recipe and manifest.is_complete and len(manifest.numbers("train")) > 1):
         return []
     if manifest.shards[-1].tokens == manifest.shard_size:

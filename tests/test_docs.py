@@ -1,26 +1,30 @@
 """The manual is true: its examples give the output that it shows, its tables match the code, and its links work."""
 
+import doctest
 import gzip
+import inspect
 import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import typing
 
+import numpy as np
 import pytest
-import typer
 from huggingface_hub import hf_hub_download
 
+import sharder
 from sharder import terminal
-from sharder.cli.app import app
+from sharder.options import flags_of
 from tests import manual
 from tests.conftest import C4_CARD
 from tests.helpers import C4_FILES, FINEWEB, ROOT, posix_only, write_jsonl, write_parquet
+from tests.reference_pages import COMMANDS, PUBLIC, members_of, with_generated_text
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 HOW_TO_PAGES = sorted(ROOT.glob("docs/how-to/*.md"))
-COMMANDS = {name: command for name, command in typer.main.get_command(app).commands.items() if not command.hidden}
 
 
 def name_of(page):
@@ -103,6 +107,53 @@ def test_commands_that_are_not_run_have_valid_flags(page):
             _, name, *arguments = shlex.split(line, comments=True)
             if "--help" not in arguments:
                 COMMANDS[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("name", ["commands", "python"])
+def test_generated_text_matches_the_code(name, assert_page_is):
+    page = ROOT / f"docs/reference/{name}.md"
+    text = page.read_text("utf-8")
+    assert f"<!-- generated: {name} -->" in text
+    assert_page_is(page, with_generated_text(text))
+
+
+DOCUMENTED = PUBLIC | {
+    f"{owner}.{name}": member
+    for owner in PUBLIC
+    for name, member in members_of(PUBLIC[owner]).items()
+    if inspect.isfunction(member)
+}
+
+
+def test_the_reference_has_every_public_name():
+    assert set(PUBLIC) == {*sharder.__all__, "FolderTokenizer"}
+
+
+@pytest.mark.parametrize("name", [name for name in DOCUMENTED if not name.endswith(("Error", "FolderTokenizer"))])
+def test_a_public_docstring_explains_each_argument_and_the_result(name):
+    thing = DOCUMENTED[name]
+    text, signature = inspect.getdoc(thing), inspect.signature(thing)
+    arguments = set(signature.parameters) - {"self", "options"}
+    if options := signature.parameters.get("options"):
+        arguments |= set(flags_of(typing.get_args(options.annotation)[0]))
+    explained = re.findall(r"^    (\w+): ", text, re.MULTILINE)
+    if others := re.search(r"^    \*\*options: .*(\n        .*)*", text, re.MULTILINE):
+        explained += re.findall(r"`(\w+)`", others[0])
+    assert arguments <= set(explained)
+    assert signature.return_annotation is None or re.search("^(Returns|Yields):$", text, re.MULTILINE)
+
+
+def test_the_examples_in_public_docstrings_give_the_results_that_they_show(in_a_clone, monkeypatch, tmp_path):
+    for name in ("shards", "code"):
+        sharder.build("data/sample.jsonl", out=name, shard_size=500, val_tokens=200)
+    for name, thing in (DOCUMENTED | {"sharder": sharder}).items():
+        names = {"sharder": sharder, "np": np}
+        test = doctest.DocTestParser().get_doctest(inspect.getdoc(thing), names, name, None, None)
+        monkeypatch.chdir(
+            shutil.copytree(tmp_path / "clone", tmp_path / name, ignore=shutil.ignore_patterns("example"))
+        )
+        failed, attempted = doctest.DocTestRunner(verbose=False).run(test)
+        assert attempted and not failed, name
 
 
 def anchors_of(page):

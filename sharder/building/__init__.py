@@ -1,1 +1,1 @@
-"""Filling a folder with shards, from a source or from a remote. Start reading at fill.py."""
+"""Fill a folder with shards, from a source or from a remote. Start reading at fill.py."""

@@ -1,4 +1,7 @@
-"""The background process of a folder with a budget: get the shards that its loaders ask for, while it has loaders."""
+"""Run the background process, which builds or downloads the shards that a folder's loaders ask for.
+
+The process exits when the folder has no loaders left. folder/background.py starts it.
+"""
 
 import _thread
 import signal
@@ -24,19 +27,22 @@ _END_AFTER_IDLE_SECONDS = 1
 
 @dataclass(frozen=True)
 class ServeLoaders(Goal):
-    """The goal of the background process. Under a budget, only an interrupt or an error ends it."""
+    """Get the shards that the loaders need. This is the goal of the background process.
 
-    watch: Future[None]  # the thread that runs `interrupt_when_unneeded`
+    Under a disk budget, it runs until it is interrupted or fails.
+    """
+
+    watch: Future[None]  # This is the future of the thread that runs `interrupt_when_unneeded`.
 
     def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work:
         return Work()
 
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
         folder_state = recorder.folder_state
-        recorder.save()  # what the provider's check has found
+        recorder.save()  # Save any changes that `provider.check` made.
         if recorder.budget:
             self._follow_demand(provider, recorder, recorder.budget)
-        # Without a budget, this is a pull whose remote is still being pushed.
+        # This point is reached only without a disk budget, in a pull whose remote is still being pushed.
         provider.prepare(recorder)
         while not folder_state.is_finished:
             provider.get(ShardRun(len(folder_state.manifest.shards), folder_state.max_shards), recorder)
@@ -44,13 +50,15 @@ class ServeLoaders(Goal):
         recorder.save()
 
     def _follow_demand(self, provider: Provider, recorder: Recorder, budget: DiskBudget) -> None:
+        """Get each shard that the loaders need, in an endless loop."""
         folder_state = recorder.folder_state
         demand = _Demand(folder_state, budget)
 
         def wait_for_demand() -> int:
             while (number := demand.next_shard(live_needs(folder_state.folder))) is None:
                 if self.watch.done():
-                    self.watch.result()  # if it has failed, nothing else would end this process
+                    # If the thread has failed, raise its error. Nothing else would end this process.
+                    self.watch.result()
                 time.sleep(_POLL_SECONDS)
             return number
 
@@ -59,8 +67,9 @@ class ServeLoaders(Goal):
             first, num_recorded = wait_for_demand(), len(folder_state.manifest.shards)
             end = num_recorded if first < num_recorded else folder_state.max_shards
             try:
-                budget.make_room(budget.cost(first))  # before anything is fetched for the shard
-                # While the loaders go on in order, the next shard needs no fresh start.
+                # Check the disk space before anything is downloaded for the shard.
+                budget.make_room(budget.cost(first))
+                # While the loaders ask for consecutive shards, the provider continues without a restart.
                 provider.get(ShardRun(first, end, is_wanted=lambda number: wait_for_demand() == number), recorder)
             except OverBudgetError:
                 if demand.is_hopeless(live_needs(folder_state.folder)):
@@ -69,7 +78,7 @@ class ServeLoaders(Goal):
 
 
 class _Demand:
-    """Which shard the folder's loaders need next, going by their leases."""
+    """Read the loaders' leases to decide which shard to get next."""
 
     def __init__(self, folder_state: FolderState, budget: DiskBudget) -> None:
         self._folder_state = folder_state
@@ -78,7 +87,10 @@ class _Demand:
         self._loaders_when_chosen: list[Needs] = []
 
     def next_shard(self, loaders: list[Needs]) -> int | None:
-        """The most urgent missing shard. One that nobody waits for yet must fit beside the more urgent ones."""
+        """Return the number of the most urgent missing shard, or None if there is nothing to get.
+
+        If no loader is waiting for that shard yet, it must fit in the disk budget together with all more urgent shards.
+        """
         self._loaders_when_chosen = loaders
         num_recorded = len(self._manifest.shards)
         on_disk = self._budget.training_shards_on_disk()
@@ -87,7 +99,8 @@ class _Demand:
         if missing is None:
             return None
         if num_recorded in on_disk and not self._folder_state.is_finished:
-            # A kill has left it unrecorded. It cannot be evicted until it has been made again and compared.
+            # A killed run wrote this shard but did not record it. The shard cannot be evicted until it has been rebuilt
+            # and compared.
             self._budget.set_priorities(spared=(), wanted=wanted)
             return num_recorded
         more_urgent = wanted[: wanted.index(missing)]
@@ -96,27 +109,35 @@ class _Demand:
         if not is_awaited and cost > self._budget.bytes_for_training_shards():
             return None
         self._budget.set_priorities(spared=more_urgent, wanted=wanted)
-        return min(missing, num_recorded)  # a new shard's cursor is known only from the one before
+        # New shards are built in order, because each starts where the previous one ends.
+        return min(missing, num_recorded)
 
     def is_hopeless(self, loaders: list[Needs]) -> bool:
-        """Given that there was no room: whether someone waits for that shard, and nobody can let go of another."""
+        """Return whether waiting cannot help, after a shard did not fit in the disk budget.
+
+        This is the case if a loader is waiting for a shard, and no loader is reading a shard that it could release.
+        """
         if loaders != self._loaders_when_chosen or any(needs.held for needs in loaders):
             return False
         on_disk = self._budget.recorded_training_shards_on_disk()
         waiting = [needs for needs in loaders if needs.awaited]
         for needs in waiting:
             if on_disk.issuperset(needs.awaited) or len(self._possible(needs.awaited)) < len(needs.awaited):
-                return False  # that loader is about to go on
+                return False  # This loader is about to stop waiting.
         return bool(waiting)
 
     def _possible(self, numbers: Iterable[int]) -> list[int]:
-        """Without those beyond the end of the data."""
+        """Return the shard numbers that are not beyond the end of the data."""
         end = len(self._manifest.shards) if self._folder_state.is_finished else self._folder_state.max_shards
         return [number for number in numbers if end is None or number < end]
 
 
 def _by_urgency(loaders: list[Needs]) -> list[int]:
-    """The shards that are being read, then those that are waited for, then each loader's next ones in turn."""
+    """Return the shards that the loaders need, with the most urgent first.
+
+    The shards that are being read come first, and then the shards that a loader is waiting for. The upcoming shards
+    follow, taken from each loader in turn.
+    """
     numbers = [number for needs in loaders for number in needs.held]
     numbers += [number for needs in loaders for number in needs.awaited]
     for turn in zip_longest(*(needs.ahead for needs in loaders)):
@@ -125,9 +146,10 @@ def _by_urgency(loaders: list[Needs]) -> list[int]:
 
 
 def interrupt_when_unneeded(write_lock: lock.WriteLock) -> None:
-    """Once the folder has had no loader for a second, is wanted by a command, or is gone.
+    """Wait until the background process is no longer needed, and then interrupt the main thread.
 
-    An interrupt also ends a shard midway, or a wait for the network.
+    The process is not needed if the folder has had no loader for a second, if a command is waiting for the lock, or if
+    the folder is gone. An interrupt is used because it also stops a half-built shard, or a wait for the network.
     """
     idle_seconds = 0.0
     with suppress(lock.ReplacedError):

@@ -1,4 +1,4 @@
-"""The provider that builds shards from a source. pipeline.py does the tokenizing."""
+"""Provide shards by building them from a source. pipeline.py does the tokenizing."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -43,38 +43,45 @@ from sharder.tokenizer.tokenizer import Tokenizer, keep_tokenizer_copy, load_fol
 log = get_logger(__name__)
 
 _WORKER_IMPORTS = ("sharder.building.tokenize", "sharder.sources.readers.parquet_pages", "gigatoken")
-_BYTES_PER_WORKER = 2_000_000  # starting a worker takes longer than it needs for less
+_BYTES_PER_WORKER = 2_000_000  # For less text than this, starting a worker takes longer than the work itself.
 
 
 class Builder(Provider):
-    """Makes shards from the source of a request. It is also the `Build` that the transforms see."""
+    """Build shards from the source of a request.
 
-    folder_state: FolderState  # from `open` on
+    This class also implements the `Build` protocol, through which the transforms use the running build.
+    """
+
+    folder_state: FolderState  # `open` sets this attribute.
 
     def __init__(self, request: Request, is_in_background: bool = False) -> None:
-        """Set `is_in_background` to always wait for the network, and to go on if a source file is touched."""
+        """Prepare a build, without opening the source.
+
+        Set `is_in_background` in the background process. The builder then waits for the network even at the first
+        request, and continues if only the modification time of a source file has changed.
+        """
         self.limits = self._asked = self._request = request
         self._is_in_background = is_in_background
         self._resources = ExitStack()
-        self._confirmed_files: set[int] = set()  # local source files that are known to be as recorded
-        self._reached_files: set[int] = set()  # remote source files that are known to be there
+        self._confirmed_files: set[int] = set()  # These local source files are known to be unchanged.
+        self._reached_files: set[int] = set()  # These remote source files are known to be reachable.
         self._has_worked = False
 
-    # Looking
+    # Deciding what to do
 
     def decide(self, before: FolderState | None, present: Present) -> Work | None:
         request, folder = self._asked, self._asked.folder
         if before and before.pulled:
             raise SharderError(
-                f"{folder} was pulled from {before.pulled.url}. Choose another folder with --out; or to go on with "
-                f"it, run: sharder resume {quoted(folder)}"
+                f"{folder} was pulled from {before.pulled.url}. To build, choose another folder with --out. To "
+                f"continue the pull, run: sharder resume {quoted(folder)}"
             )
         if before:
             before.manifest = with_revised_source(request, before)
         request = self._request = request.for_folder(before)
         if before and (request.is_resume or before.manifest.shards or before.manifest.recipe is None):
             refuse_another_recipe(request, before)
-        if before is None or not before.manifest.shards:  # no shard ties it to a recipe
+        if before is None or not before.manifest.shards:  # A folder without shards can still change its recipe.
             _refuse_foreign_shards(folder, before.manifest if before and self._has_recipe_of(before) else None, present)
             return Work(afresh=True)
 
@@ -95,6 +102,7 @@ class Builder(Provider):
         return not any(recipe_differences(self._request, folder_state))
 
     def _wanting_trial(self, folder_state: FolderState, can_read_source: bool) -> list[transforms.Transform]:
+        """Return the transforms that need the recorded shards to be rebuilt and compared with their hashes."""
         request = self._request
         return [each for each in request.transforms if each.wants_trial(folder_state, can_read_source, request.dry_run)]
 
@@ -106,11 +114,11 @@ class Builder(Provider):
                 transform.accept(before)
         for problem in request.origin.problems:
             if problem.word not in request.run.allow:
-                log.warning("%s is built already. %s", request.folder, problem.message)
+                log.warning("%s is already built. %s", request.folder, problem.message)
         _warn_before_work(request, before)
         return before
 
-    # Opening
+    # Opening the source
 
     def open(self, before: FolderState | None, work: Work) -> FolderState:
         if before is None or work.afresh:
@@ -122,7 +130,8 @@ class Builder(Provider):
         before.max_disk = request.max_disk
         before.note_run(request.run_options_for(before.manifest))
         assert before.manifest.tokenizer
-        # Lowering the limit keeps what a failed build has made. It needs no source, whose loss may have been the cause.
+        # A user can lower the limit to keep what a failed build has written. That must work without the source, because
+        # a missing source may be why the build failed.
         is_only_a_limit = (
             work == Work() and not has_budget and (before.folder / before.manifest.tokenizer.file).exists()
         )
@@ -131,7 +140,10 @@ class Builder(Provider):
         return before
 
     def _open_new_folder(self, begun: FolderState | None) -> FolderState:
-        """Read a sample of the source and make a manifest. `begun` is an earlier start of the same recipe."""
+        """Read a sample of the source, and create a manifest.
+
+        `begun` is the state of an earlier run that had the same recipe but recorded no shard.
+        """
         request = self._request
         origin = request.origin.pin(None, request.reading)
         if request.is_from_manifest:
@@ -149,19 +161,21 @@ class Builder(Provider):
         return folder_state
 
     def _open_begun_folder(self, work: Work) -> None:
+        """Open the source of a folder that already has shards, and check that the source has not changed."""
         request, folder_state, manifest = self._request, self.folder_state, self.folder_state.manifest
         if not (work.replaces_damage or self._is_in_background):
             _warn_before_work(request, folder_state)
         origin = request.origin.pin(manifest.own_recipe.source, request.reading)
-        source = origin.source  # local files may have moved
-        # A recorded shard that is made again is checked against its hash. Anything more relies on the source itself.
+        source = origin.source  # Local files may have moved since the last run.
+        # A rebuilt shard is checked against its hash, so it does not rely on the source being unchanged. Adding or
+        # evicting a shard does rely on that.
         relies_on_source = bool(work.add or request.max_disk) and not work.replaces_damage
         if relies_on_source and not folder_state.is_finished:
             refuse_unless_allowed(
                 request.origin.problems or origin.recorded_problems(request.reading), request.run.allow
             )
         needed: Sequence[int] = range(len(source.files))
-        if request.is_from_manifest:  # so the files have not been looked at
+        if request.is_from_manifest:  # The source files have not been checked yet.
             if not (relies_on_source or work.is_trial_wanted):
                 needed = manifest.source_files_of(work.remade_numbers)
             origin = origin.confirm(needed, trust_ends=not relies_on_source or "touched-source" in request.run.allow)
@@ -177,7 +191,8 @@ class Builder(Provider):
         if request.dry_run:
             for transform in self._wanting_trial(folder_state, bool(work.add) or origin.is_on_this_disk()):
                 log.warning(
-                    "%s, or what it uses, may have changed. A run would first try all recorded shards with it.",
+                    "The code or the inputs of %s may have changed. A real run would first rebuild all recorded "
+                    "shards and compare their hashes.",
                     flag_of(transform.name),
                 )
 
@@ -186,13 +201,14 @@ class Builder(Provider):
         request = self._request
         for transform in request.transforms:
             transform.open(reading, begun)
-        # The workers start first, so that they load their libraries while this process loads its own.
+        # Start the workers first, so that they import their libraries while this process imports its own.
         pool = self._resources.enter_context(closing(self._start_pool(origin)))
         steps = transforms.worker_steps(request.transforms, reading)
         tokenizer = self._folders_tokenizer(begun) if begun and begun.manifest.shards else request.load_tokenizer()
         self._workers = Workers(pool, tokenizer, steps)
         self._open_feed(origin, reading)
-        if pool.is_on_other_machines:  # having no network fails quickly here, and after this first answer tasks wait
+        # Tasks wait a long time for the network, so make one request here that fails quickly if there is no network.
+        if pool.is_on_other_machines:
             self._feed.check_reachable([0])
         self.is_open = True
 
@@ -214,7 +230,11 @@ class Builder(Provider):
         self._feed = self._resources.enter_context(origin.open(reading, Cutter(self._workers.tokenizer), fetching))
 
     def _folders_tokenizer(self, folder_state: FolderState) -> Tokenizer:
-        """Load the folder's copy. If that is gone, as when only the manifest has been brought along, put it back."""
+        """Load the saved tokenizer.
+
+        If the file is missing, for example because only the manifest was copied, load the original tokenizer and save
+        it again.
+        """
         request, record = self._request, folder_state.manifest.tokenizer
         assert record
         if (folder_state.folder / record.file).exists():
@@ -240,8 +260,8 @@ class Builder(Provider):
         if work.add or recorder.budget or work.is_trial_wanted:
             if manifest.needs_trial:
                 log.warning(
-                    "An older version of sharder built %s. So all its shards are first built once more and compared, "
-                    "which reads their source again.",
+                    "An older version of sharder built %s. sharder first rebuilds all its shards and compares their "
+                    "hashes, which reads the source again.",
                     self.folder_state.folder,
                 )
                 self.rebuild_on_trial(0, len(manifest.shards))
@@ -249,20 +269,23 @@ class Builder(Provider):
             for transform in self._request.transforms:
                 transform.check_folder(self)
             self._try_shards_of_failed_file()
-        if work.add:  # before the new limit is saved, so that a refusal leaves a finished folder finished
+        if work.add:  # Check before the new limit is saved, so that a finished folder stays finished after an error.
             self._prepare_for(work.add)
         for transform in self._request.transforms:
             transform.accept(self.folder_state)
 
     def _try_shards_of_failed_file(self) -> None:
-        """Check the shards of a compressed download that had a bad record. Its damage may have begun in them."""
+        """Rebuild and compare the shards of a compressed download in which the last run found a bad record.
+
+        The download may have been damaged, and the damage may have started in shards that are already recorded.
+        """
         failed = self.folder_state.last_run.failed_file
         is_suspect = failed and self._origin.is_remote and compression(failed)
         if is_suspect and (first := self._recorder.first_shard_with(failed)) is not None:
             try:
                 self.rebuild_on_trial(first, len(self.folder_state.manifest.shards))
             except (NotAsRecordedError, DamagedFileError):
-                cause = f"{failed} was damaged on its way here in an earlier run. Run the same command again."
+                cause = f"The download of {failed} was damaged in an earlier run. Run the same command again."
                 raise self._recorder.withdraw(first, cause) from None
         self.folder_state.last_run = replace(self.folder_state.last_run, failed_file=None)
 
@@ -271,20 +294,22 @@ class Builder(Provider):
         return self._origin.is_on_this_disk()
 
     def rebuild_on_trial(self, first: int, end: int | None) -> None:
-        log.info("Checking that recorded shards come out the same.")
+        """Rebuild these recorded shards without keeping them. Raise an error if one does not match its hash."""
+        log.info("Rebuilding the recorded shards to compare their hashes.")
         with TemporaryDirectory() if self._recorder.budget else nullcontext(self.folder_state.folder) as place:
             self._make(ShardRun(first, end), TrialRecorder(self._recorder, Path(place)))
 
     def save(self) -> None:
         self._recorder.save()
 
-    # Making shards
+    # Building shards
 
     def get(self, shards: ShardRun, recorder: Recorder) -> None:
         try:
             self._make(shards, recorder)
         except SharderError as error:
-            # Reading stops at a file that has a new time. If its hash shows that it was only touched, training goes on.
+            # Reading fails on a source file whose modification time has changed. If the file's hash shows that its
+            # content is the same, the background process carries on, so that training continues.
             if not self._is_in_background or isinstance(error, OverBudgetError):
                 raise
             recorder.write_lock.check()
@@ -293,7 +318,10 @@ class Builder(Provider):
                 raise
 
     def _confirm_files(self, numbers: Iterable[int], trust_ends: bool) -> bool:
-        """Raise unless those source files have their recorded content. Return whether one had a new time."""
+        """Raise an error unless these source files have their recorded content.
+
+        Return whether any of the files has a new modification time.
+        """
         origin = self._origin.confirm(numbers, trust_ends)
         if is_touched := origin.source != self._origin.source:
             self._open_feed(origin, self._feed.reading)
@@ -322,7 +350,7 @@ class Builder(Provider):
             error.args = (f"{error} {self._why_shards_differ()}",)
             raise
         except SourceFileError as error:
-            if is_remaking:  # so each shard has been checked against its hash
+            if is_remaking:  # Each rebuilt shard was checked against its hash, so none needs to be discarded.
                 raise
             raise self._note_failed_file(error, recorder) from None
         except DisagreementError as error:
@@ -334,20 +362,24 @@ class Builder(Provider):
                 files.clear_temp_files(self.folder_state.folder)
 
     def _why_shards_differ(self) -> str:
+        """Return the likely reason why a rebuilt shard does not match its hash, with advice."""
         manifest = self.folder_state.manifest
         if manifest.needs_trial:
             return (
-                "An older version of sharder made it, which read some files differently and could give wrong data. Or "
-                "else the source has changed. Build into a new folder."
+                "An older version of sharder built the shard. That version read some files differently, and could "
+                "produce wrong data. It is also possible that the source has changed. Build into a new folder."
             )
         reasons = (each.why_shards_may_differ for each in self._request.transforms)
         return next(filter(None, reasons), None) or (
-            f"The source has changed, or the tokenizer libraries have (they were {units.some(manifest.engines)}). "
+            f"The source or the tokenizer libraries have changed (the libraries were {units.some(manifest.engines)}). "
             "Restore them, or build into a new folder."
         )
 
     def _note_failed_file(self, error: SourceFileError, recorder: Recorder) -> SharderError:
-        """Record which source file has stopped the run, and withdraw its shards if it is damaged."""
+        """Record which source file stopped the run, and return the error to raise.
+
+        If the file is damaged, discard the shards that may contain its text.
+        """
         recorder.write_lock.check()
         source = self.folder_state.manifest.own_recipe.source
         failed = next((file.path for file in source.files if Path(source.root, file.path) == Path(error.name)), None)
@@ -357,9 +389,12 @@ class Builder(Provider):
         return error if first is None else recorder.withdraw(first, str(error))
 
     def _distrust(self, error: DisagreementError, recorder: Recorder) -> SharderError:
-        """Mark the folder for good, because the engine that was caught has made some of its shards."""
+        """Mark the folder permanently as having failed the tokenizer check, and return the error to raise.
+
+        The fast tokenizer that gave wrong ids has built some of the folder's shards.
+        """
         distrust = self.folder_state.manifest.distrust = (
-            f"{error.finding}, so the shards of this run cannot be trusted. Build into a new folder with "
+            f"{error.finding}, so the shards may contain wrong token ids. Build into a new folder with "
             "SHARDER_ENGINE=reference, and please report this."
         )
         recorder.write_lock.check()
@@ -376,10 +411,12 @@ class Builder(Provider):
                 transform.check_inputs(recipe)
             self._feed.check_reachable([each for each in file_numbers if each not in self._reached_files])
         except SharderError as error:
-            raise SharderError(f"No more shards are evicted, because they could not be made again: {error}") from error
+            raise SharderError(
+                f"sharder stopped deleting shards for --max-disk, because it could not rebuild them: {error}"
+            ) from error
         self._reached_files.update(file_numbers)
 
-    # Ending
+    # Ending the run
 
     def report(self, outcome: Outcome) -> None:
         if not self._has_worked:
@@ -395,7 +432,11 @@ class Builder(Provider):
             ):
                 log.warning("%s", warning)
         if strays := layout.unlisted_files(layout.entry_names(folder), manifest):
-            log.warning("A trainer would take %s in %s for a shard. Move it away.", units.some(strays, 3), folder)
+            log.warning(
+                "A trainer would mistake these entries in %s for shards: %s. Move them out of the folder.",
+                folder,
+                units.some(strays, 3),
+            )
         if (comparison := publishing.compare_with_published(manifest)) and comparison.different:
             log.warning("%s", comparison)
 
@@ -404,32 +445,30 @@ class Builder(Provider):
 
 
 def _must_record(request: Request, folder_state: FolderState) -> bool:
-    """Return whether the folder's record must change although no shard is made."""
-    if request.push and request.max_disk:  # which may have evicted shards to make again
+    """Return whether the run must lock and update the folder, even though the folder lacks no shard."""
+    if request.push and request.max_disk:  # The push may need evicted shards to be rebuilt.
         return True
-    if (
-        request.max_disk != folder_state.max_disk or folder_state.status == "building"
-    ):  # that run was killed, or must be waited for
+    if request.max_disk != folder_state.max_disk:
+        return True
+    if folder_state.status == "building":  # The last run was killed, or it is still running and must be waited for.
         return True
     options = folder_state.options_after(request.run_options_for(folder_state.manifest))
-    if not folder_state.is_finished and folder_state.manifest.is_finished_at(
-        options.max_shards
-    ):  # it keeps what there is
-        return True
-    return bool(request.max_disk) and options != folder_state.options_after(
-        folder_state.last_run.options
-    )  # for its builder
+    if not folder_state.is_finished and folder_state.manifest.is_finished_at(options.max_shards):
+        return True  # The new limit finishes the folder with the shards that it has.
+    # Under a disk budget, the background process uses the saved options.
+    return bool(request.max_disk) and options != folder_state.options_after(folder_state.last_run.options)
 
 
 def _refuse_foreign_shards(folder: Path, manifest: Manifest | None, present: Present) -> None:
+    """Raise an error if the folder contains shard files that do not belong to this build."""
     shards = layout.unlisted_shards(present, manifest)
-    if manifest:  # those that a kill has left are made again and compared
+    if manifest:  # Unrecorded shards from a killed run are allowed. They are rebuilt and compared.
         shards = sorted(set(shards).difference(layout.unrecorded(manifest, present)))
     if shards:
         raise SharderError(
-            f"{folder} holds shards that are not this build's: {units.some(shards, 3)}. They were left alone. "
-            f"Choose another folder with --out, or move them away. To use them as they are, run: sharder adopt "
-            f"{quoted(folder)}"
+            f"{folder} contains shards that are not from this build: {units.some(shards, 3)}. sharder did not change "
+            "them. Choose another folder with --out, or move the shards away. To use them as they are, run: "
+            f"sharder adopt {quoted(folder)}"
         )
 
 
@@ -446,6 +485,7 @@ def _refuse_small_budget(request: Request, folder_state: FolderState, tokenizer_
 
 
 def _warn_before_work(request: Request, folder_state: FolderState) -> None:
+    """Warn if the source has new files, or if the limit is lower than the number of recorded shards."""
     manifest = folder_state.manifest
     source = manifest.own_recipe.source
     is_unseen = source.can_be_read_again and (request.is_from_manifest or request.origin.is_remote)
@@ -454,7 +494,7 @@ def _warn_before_work(request: Request, folder_state: FolderState) -> None:
     max_shards = request.run_options_for(manifest).max_shards
     if request.max_disk and max_shards is not None and max_shards < len(manifest.shards):
         log.warning(
-            "%s has recorded %d shards already, so its loaders read those, and not only %d.",
+            "%s has already recorded %d shards, so its loaders read all of them, and not only %d.",
             request.folder,
             len(manifest.shards),
             max_shards,

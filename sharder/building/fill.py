@@ -1,8 +1,13 @@
-"""The one driver that fills a folder: for a build, a pull, a resume, a repair and the background process.
+"""Fill a folder with shards. A build, a pull, a resume, a repair and the background process all call `fill`.
 
-A *provider* knows where shards come from: builder.py tokenizes a source, and puller.py downloads from a remote.
-A *goal* knows which shards are wanted: those up to the limits of a command, the damaged ones, or the ones that loaders
-ask for (background.py). The provider hands each shard to the recorder (recorder.py), which names it and lists it.
+`fill` connects three objects:
+
+- A *provider* knows where shards come from. `Builder` (builder.py) tokenizes a source, and `Puller` (puller.py)
+  downloads from a remote.
+- A *goal* decides which shards to get: all shards up to the limits of a command, the damaged shards, or the shards that
+  loaders ask for (background.py).
+- The *recorder* (recorder.py) receives each shard from the provider, renames its files into place, and adds it to the
+  manifest.
 """
 
 from abc import ABC, abstractmethod
@@ -28,19 +33,23 @@ log = get_logger(__name__)
 
 
 def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock | None = None) -> "Outcome":
-    """Get the shards that the goal wants, or raise BusyError. Pass `write_lock` if the caller has the lock."""
+    """Get the shards that `goal` chooses from `provider`, and add them to the folder.
+
+    Raise BusyError if another process is writing the folder. Pass `write_lock` if the caller already has the lock.
+    """
     limits = provider.limits
     with ExitStack() as stack:
-        # 1. Look. Taking the lock would leave a trace, and would stop the background process of a training run.
+        # 1. Decide without the lock. Taking the lock would create files, and would stop the background process of a
+        # training run.
         stack.enter_context(closing(provider))
         before, present = look_at(folder)
         work = goal.decide(provider, before, present)
 
-        # 2. Lock, and look again, because another process may have got there first.
+        # 2. Lock the folder and decide again, because another process may have done the work in the meantime.
         if work and not limits.dry_run and write_lock is None:
             stack.enter_context(files.explaining_disk_errors(folder))
             write_lock = stack.enter_context(locked(folder))
-            stack.enter_context(closing(provider))  # so that the workers end before the lock is given up
+            stack.enter_context(closing(provider))  # Stop the workers before the lock is released.
             before, present = look_at(folder)
             work = goal.decide(provider, before, present)
         if work is None:
@@ -50,14 +59,14 @@ def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock
             if before and not work.afresh:
                 refuse_budget_under_readers(before, limits.max_disk)
 
-        # 3. Plan.
+        # 3. Open the source or the remote, and show the plan.
         folder_state = provider.open(before, work)
         pusher = stack.enter_context(_pushing(folder_state, limits)) if provider.is_open else None
         plan = goal.plan(provider)
         if limits.dry_run:
             return Outcome(folder_state, plan)
 
-        # 4. Get the shards, and 5. record each one as it arrives.
+        # 4. Get the shards, and record each shard as it arrives.
         assert write_lock
         recorder = Recorder(write_lock, folder_state, provider.confirm, pusher, work.replaces_damage)
         provider.check(recorder, work)
@@ -67,7 +76,7 @@ def fill(folder: Path, provider: "Provider", goal: "Goal", write_lock: WriteLock
 
 @contextmanager
 def _pushing(folder_state: FolderState, limits: Limits) -> Iterator["Pusher | None"]:
-    """Start the push that --push asks for. It observes the shards that the recorder adds."""
+    """Start the push that --push asks for, and yield its `Pusher`. Yield None without --push, and in a dry run."""
     if not limits.push:
         yield None
         return
@@ -80,14 +89,14 @@ def _pushing(folder_state: FolderState, limits: Limits) -> Iterator["Pusher | No
 
 
 class Plan(Protocol):
-    """What a run will download and write. As a str it is the output of --dry-run."""
+    """Describe what a run will download and write. Its `str` is the output of --dry-run."""
 
     def content(self) -> dict[str, object]:
         """Return the output of --dry-run --json."""
 
     @property
     def bytes_lacking(self) -> int | None:
-        """How much more disk space the plan needs than is free, if that is known."""
+        """Return how many more bytes the plan needs than the disk has free, or None if that is unknown."""
 
     def warning(self) -> str | None:
         """Return a warning if the plan does not fit on the disk."""
@@ -95,60 +104,68 @@ class Plan(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one call of `fill` has done."""
+    """Describe what one call of `fill` did."""
 
     folder_state: FolderState
-    plan: Plan | None = None  # None if there was nothing to do
-    written: tuple[int, ...] = ()  # the numbers of the shards
+    plan: Plan | None = None  # This is None if there was nothing to do.
+    written: tuple[int, ...] = ()  # These are the numbers of the shards that were written.
     pushed: "Pushed | None" = None
 
 
 class Provider(ABC):
-    """Gets the shards of one folder from somewhere. The methods stand in the order in which a run first needs them."""
+    """Build or download the shards of one folder. The methods are listed in the order in which a run calls them."""
 
     limits: Limits
-    is_open = False  # whether `open` has opened the source or the remote. It need not, if only a limit changes
+    # This is True once the source or the remote is open. A run that only changes a limit does not need to open it.
+    is_open = False
 
     @abstractmethod
     def decide(self, before: FolderState | None, present: Present) -> Work | None:
-        """Return the work that the limits ask for, or None if there is none. Raise if the folder has other data.
+        """Return the work that the limits ask for, or None if there is nothing to do.
 
-        This is called again once the folder is locked, and `open` goes by the latest call.
+        Raise an error if the folder contains different data. This method is called again after the folder is locked,
+        and `open` uses the result of the latest call.
         """
 
     @abstractmethod
     def finish_without_work(self, before: FolderState | None) -> FolderState:
-        """End a run that has nothing to do. Return the folder's record."""
+        """End a run that has nothing to do, and return the folder's state."""
 
     @abstractmethod
     def open(self, before: FolderState | None, work: Work) -> FolderState:
-        """Open the source or the remote. Return the folder's record with this run's limits, which is not saved yet."""
+        """Open the source or the remote. Return the folder's state with this run's limits, without saving it."""
 
     @abstractmethod
     def shard_limit(self) -> int | None:
-        """Return how many of the first shards this run is asked for, or None for all."""
+        """Return the number of shards that this run is limited to, or None if it has no limit."""
 
     @abstractmethod
     def plan(self) -> Plan:
         """Estimate the work that is left."""
 
     def check(self, recorder: Recorder, work: Work) -> None:  # noqa: B027
-        """Raise unless this run fits the recorded shards. This precedes saving the new limits."""
+        """Raise an error if this run is incompatible with the recorded shards.
+
+        This is called before the new limits are saved.
+        """
 
     def prepare(self, recorder: Recorder) -> None:  # noqa: B027
-        """Put into the folder whatever must precede the shards."""
+        """Write whatever the folder needs before its shards, such as the saved tokenizer."""
 
     @abstractmethod
     def get(self, shards: ShardRun, recorder: Recorder) -> None:
-        """Hand those shards to the recorder, in order. They are either all recorded already, or all new."""
+        """Build or download these shards, and pass them to the recorder in order.
+
+        The shards are either all in the manifest already, or all new.
+        """
 
     @abstractmethod
     def confirm(self, numbers: Sequence[int]) -> None:
-        """Raise unless those shards could be got again. This precedes evicting them."""
+        """Raise an error unless these shards can be built or downloaded again. This is called before evicting them."""
 
     @abstractmethod
     def report(self, outcome: Outcome) -> None:
-        """Warn of what the user would not expect in the result of a command. The caller of `fill` calls this."""
+        """Warn about anything in the result that the user would not expect. The caller of `fill` calls this."""
 
     @abstractmethod
     def close(self) -> None:
@@ -156,7 +173,7 @@ class Provider(ABC):
 
 
 class Goal(ABC):
-    """Chooses the shards that a run gets."""
+    """Choose the shards that a run gets."""
 
     @abstractmethod
     def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work | None: ...
@@ -169,7 +186,10 @@ class Goal(ABC):
 
 
 class UpToLimits(Goal):
-    """The goal of a build, a pull and a resume: all shards up to the limits, or under a budget the first few."""
+    """Get all shards up to the limits. This is the goal of a build, a pull and a resume.
+
+    Under a disk budget, get only the first few shards, unless the run also pushes them.
+    """
 
     def decide(self, provider: Provider, before: FolderState | None, present: Present) -> Work | None:
         return provider.decide(before, present)
@@ -187,7 +207,7 @@ class UpToLimits(Goal):
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
         folder_state = recorder.folder_state
         if recorder.budget and not work.afresh:
-            recorder.wait_for_push()  # before any shard is evicted
+            recorder.wait_for_push()  # The remote must have the shards before any of them is evicted.
             recorder.budget.confirm_if_too_full()
         with recorder.running(lambda: provider.plan().bytes_lacking if provider.is_open else None):
             provider.prepare(recorder)
@@ -196,7 +216,7 @@ class UpToLimits(Goal):
                 recorder.budget.make_room()
             num_val_shards = layout.num_val_shards(folder_state.manifest)
             self._get_missing(provider, recorder)
-            # A shuffled folder's validation can turn out to take fewer shards, which changes the limit.
+            # In a shuffled folder, validation can need fewer shards than expected. That changes the shard limit.
             if layout.num_val_shards(folder_state.manifest) != num_val_shards:
                 folder_state.note_run(replace(folder_state.last_run.options, max_shards=provider.shard_limit()))
                 recorder.save()
@@ -204,7 +224,11 @@ class UpToLimits(Goal):
                 self._get_missing(provider, recorder)
 
     def _get_missing(self, provider: Provider, recorder: Recorder) -> None:
-        """Look at the disk once more, because a new folder has only now got its manifest, and files may have come."""
+        """Get the shards that the folder lacks.
+
+        The files are listed again, because a new folder had no manifest at the first look, and files may have been
+        added since.
+        """
         folder_state = recorder.folder_state
         _, present = look_at(folder_state.folder, folder_state)
         if recorder.pusher and recorder.budget:
@@ -217,7 +241,7 @@ class UpToLimits(Goal):
 
 @dataclass(frozen=True)
 class Repair(Goal):
-    """The goal of `verify --repair`: those shards, in place of the damaged files."""
+    """Replace the damaged shards that have these numbers. This is the goal of `verify --repair`."""
 
     numbers: list[int]
 
@@ -227,12 +251,13 @@ class Repair(Goal):
     def get_shards(self, provider: Provider, recorder: Recorder, work: Work) -> None:
         provider.prepare(recorder)
         if recorder.budget:
-            recorder.save()  # what the provider's check has found
+            recorder.save()  # Save any changes that `provider.check` made.
         try:
             for shards in work.remake:
                 provider.get(shards, recorder)
         except OverBudgetError:
-            # Damaged shards can fill a small budget. Those for training are then evicted, to come when they are needed.
+            # The damaged shards can fill a small disk budget. In that case, evict the damaged training shards. A loader
+            # gets them again when it needs them.
             assert recorder.budget
             left = [number for number in self.numbers if number not in recorder.added]
             in_validation = [number for number in left if recorder.folder_state.manifest.shards[number].split == "val"]

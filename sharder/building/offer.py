@@ -1,7 +1,7 @@
-"""Find out what a remote offers, and download its files.
+"""Find out which shards a remote offers, and download its files.
 
-A remote offers either the shards of its manifest, or ready-made token files that have no manifest. A file that is being
-downloaded lies in the folder's .sharder/, where a later run can continue it.
+A remote offers either the shards that its manifest lists, or ready-made token files that have no manifest. A partial
+download is kept in the folder's .sharder/ directory, so that a later run can continue it.
 """
 
 import hashlib
@@ -33,23 +33,27 @@ from sharder.tokenizer.tokenizer import Tokenizer
 _PULLED = " (pulled)"
 
 _PARTS = f"{manifest.PRIVATE_FOLDER}/parts"
-_MOST_REPLACEMENTS = 5  # of one file during its download
+_MOST_REPLACEMENTS = 5  # A download fails if the remote file is replaced more often than this.
 
 
 @dataclass(frozen=True)
 class Offer:
-    manifest: Manifest  # with every shard. Of token files, only the names and sizes are known
+    """Describe the shards that can be downloaded from a remote."""
+
+    # This lists every shard of the remote. For token files without a manifest, only the names and sizes are known.
+    manifest: Manifest
     pulled: Pulled
-    tokenizer: Tokenizer | None = None  # that token files have been found to have
+    tokenizer: Tokenizer | None = None  # This is the tokenizer that was identified for token files without a manifest.
 
     @property
     def has_own_manifest(self) -> bool:
         return not self.pulled.token_files
 
     def num_shards_for(self, max_shards: int | None, max_tokens: int | None) -> int | None:
-        """Return how many shards a folder with these limits is meant to have.
+        """Return how many shards a folder with these limits will have when it is finished.
 
-        If the remote is unfinished, that can be more than it has yet, or None for all that it will get.
+        If the remote is unfinished, the result can be more than the remote has so far. None means all the shards that
+        the remote will have.
         """
         manifest = self.manifest
         if max_tokens is not None:
@@ -58,7 +62,7 @@ class Offer:
         return min(filter(None, [max_shards, final_num_shards]), default=None)
 
     def _num_shards_holding(self, train_tokens: int) -> int:
-        """Count the shards up to that many training tokens. Shards that are still to come are taken to be full."""
+        """Return how many shards are needed for this many training tokens. Assume that future shards are full."""
         manifest = self.manifest
         trained = accumulate(shard.tokens if shard.split == "train" else 0 for shard in manifest.shards)
         for number, total in enumerate(trained):
@@ -69,7 +73,7 @@ class Offer:
 
 
 def pinned_offer(remote: Storage, folder_state: FolderState) -> Offer:
-    """Return what the last run has seen. If that was too little to finish the folder, look for newer shards."""
+    """Return the offer that the last pull saw. If it has too few shards to finish the folder, look for newer ones."""
     assert folder_state.pulled
     if folder_state.pulled.token_files:
         return _of_token_files(folder_state.manifest, folder_state.pulled, None)
@@ -80,16 +84,16 @@ def pinned_offer(remote: Storage, folder_state: FolderState) -> Offer:
 
 
 def refreshed_offer(remote: Storage, folder_state: FolderState) -> Offer:
-    """Look again at a remote that is still being pushed."""
+    """Return the latest offer of a remote that is still being pushed."""
     remote.refresh()
     return current_offer(remote, folder_state, GivenDetails())
 
 
 def current_offer(remote: Storage, folder_state: FolderState | None, known: GivenDetails) -> Offer:
-    """It must have the data that the folder has."""
+    """Return what the remote offers. Raise an error if that is not the same data as the folder has."""
     found = read_manifest(remote)
     listing = [] if found else remote.listing()
-    if any(entry.path == MANIFEST for entry in listing):  # a push has just ended
+    if any(entry.path == MANIFEST for entry in listing):  # A push has just written the manifest.
         found = read_manifest(remote)
     if found:
         offer = _of_manifest(remote, found[0], known)
@@ -98,31 +102,33 @@ def current_offer(remote: Storage, folder_state: FolderState | None, known: Give
         offer = _of_listing(remote, listing, folder_state, known)
         difference = folder_state and _difference_in_files(remote, folder_state, offer)
     if folder_state and not difference and len(offer.manifest.shards) < len(folder_state.manifest.shards):
-        difference = "it has fewer shards, as when some were withdrawn"
+        difference = "the remote has fewer shards, perhaps because some were discarded"
     if folder_state and difference:
         raise SharderError(
-            f"{remote.url} holds other data than {folder_state.folder}: {difference}. Nothing was changed. "
-            "Choose another "
-            "folder with --out."
+            f"{remote.url} contains different data from {folder_state.folder}: {difference}. Nothing was changed. "
+            "Choose another folder with --out."
         )
     return offer
 
 
 def _of_manifest(remote: Storage, manifest: Manifest, known: GivenDetails) -> Offer:
+    """Return the offer of a remote that has a manifest."""
     if replace(known, allow=()) != GivenDetails():
         raise UsageError(
-            f"{remote.url} has a manifest, which says what its shards are. Leave out --dtype, --exclude, --tokenizer, "
+            f"{remote.url} has a manifest that describes its shards. Leave out --dtype, --exclude, --tokenizer, "
             "--delimiter and --vocab-size."
         )
     if manifest.distrust:
-        raise DamagedError(f"{remote.url} may hold wrong token ids. When it was built, {manifest.distrust}")
+        raise DamagedError(f"{remote.url} may contain wrong token ids. When it was built, {manifest.distrust}")
     if not manifest.shards:
-        raise SharderError(f"{remote.url} has no shard yet. Pull again once it has.")
-    if recipe := manifest.recipe:  # so that nothing here is ever read from where a stranger says
+        raise SharderError(f"{remote.url} has no shards yet. Pull again after some have been pushed.")
+    # A remote's manifest is not trusted. Detach its source, so that sharder never reads from a place that it names.
+    if recipe := manifest.recipe:
         manifest.recipe = replace(recipe, source=replace(recipe.source, is_detached=True))
     else:
         manifest.val_shards, manifest.val_end = layout.num_val_shards(manifest), manifest.val_tokens
-        if (tokenizer := manifest.tokenizer) and tokenizer.name != "gpt2":  # likewise: this names no file and no model
+        # For the same reason, change the tokenizer's name so that it refers to no file and no model.
+        if (tokenizer := manifest.tokenizer) and tokenizer.name != "gpt2":
             manifest.tokenizer = replace(tokenizer, name=f"{tokenizer.name.removesuffix(_PULLED)}{_PULLED}")
     if manifest.is_complete or not manifest.estimated_tokens:
         manifest.estimated_tokens, manifest.estimated_documents = manifest.total_tokens, manifest.total_documents
@@ -130,16 +136,20 @@ def _of_manifest(remote: Storage, manifest: Manifest, known: GivenDetails) -> Of
 
 
 def _of_listing(remote: Storage, listing: list[Entry], folder_state: FolderState | None, known: GivenDetails) -> Offer:
+    """Return the offer of a remote that has token files but no manifest."""
     if not listing:
-        raise SharderError(f"There is no folder at {remote.url}, or it is empty. Check the address.")
+        raise SharderError(f"There is no folder at {remote.url}, or it is empty. Check the URL.")
     if any(entry.path.startswith((f"{CLAIMS}/", "index/0")) for entry in listing):
-        raise SharderError(f"{remote.url} has no {MANIFEST} yet: the push to it has not got so far. Let it go on.")
+        raise SharderError(
+            f"{remote.url} has no {MANIFEST} yet, because a push has started but has not written it. Wait for the "
+            "push, or run it again."
+        )
     before = folder_state.pulled if folder_state else None
     exclude = known.exclude or (before.exclude if before else ())
     entries = {entry.path: entry for entry in listing if token_files.may_hold_tokens(PurePosixPath(entry.path))}
     names = token_files.choose(PurePosixPath(), remote.url, list(entries), exclude, known.allow, are_all_meant=False)
     if unfit := [name for name in names if not is_shard_name(name)]:
-        raise SharderError(f"{unfit[0]!r} is no name for a shard. Leave it out with --exclude.")
+        raise SharderError(f"{unfit[0]!r} is not a valid name for a shard. Exclude the file with --exclude.")
     refuse_unless_allowed(_several_folders(remote.url, names), known.allow)
     pulled = Pulled(remote.url, remote.commit, tuple(entries[name] for name in names), exclude)
     if folder_state and folder_state.manifest.shards and replace(known, allow=(), exclude=()) == GivenDetails():
@@ -149,17 +159,20 @@ def _of_listing(remote: Storage, listing: list[Entry], folder_state: FolderState
 
 
 def _several_folders(url: str, names: list[str]) -> Iterator[InputProblem]:
-    """A repository often has a folder for each of several tokenizers."""
+    """Yield a problem if the token files of one split are in several folders.
+
+    A repository often has one folder for each of several tokenizers, and their files must not be mixed.
+    """
     folders = defaultdict(set)
     for name in names:
         folders[token_files.split_of(name)].add(f"{PurePosixPath(name).parent}/")
     if several := sorted({folder for of_split in folders.values() if len(of_split) > 1 for folder in of_split}):
         message = f"{url} has token files in several folders, which would be mixed: {units.some(several)}."
-        yield InputProblem("several-folders", f"{message} Add one of them to the address.")
+        yield InputProblem("several-folders", f"{message} Add one of these folders to the URL.")
 
 
 def _recognise(remote: Storage, first: Entry, known: GivenDetails) -> tuple[Manifest, Tokenizer | None]:
-    """By the start of the first file."""
+    """Download the start of the first token file, and identify the format and the tokenizer from it."""
     with TemporaryDirectory() as empty_folder:
         start = Path(empty_folder, "start")
         start.write_bytes(remote.open(first).read(0, min(first.size, token_files.BYTES_TO_RECOGNISE)))
@@ -173,6 +186,7 @@ def _recognise(remote: Storage, first: Entry, known: GivenDetails) -> tuple[Mani
 
 
 def _of_token_files(like: Manifest, pulled: Pulled, tokenizer: Tokenizer | None) -> Offer:
+    """Return an offer for the token files in `pulled`. Their format and tokenizer are taken from `like`."""
     header_bytes, token_bytes = layout.shard_bytes(like, 0), layout.token_dtype(like).itemsize
     shards = [
         Shard(file.path, token_files.split_of(file.path), max(1, (file.size - header_bytes) // token_bytes), sha256="")
@@ -188,33 +202,43 @@ def _of_token_files(like: Manifest, pulled: Pulled, tokenizer: Tokenizer | None)
 
 
 def _difference_in_files(remote: Storage, folder_state: FolderState, offer: Offer) -> str | None:
-    """Of those that the folder has recorded."""
+    """Return a clause that says how the remote's token files differ from those that the folder has recorded.
+
+    Return None if they are the same.
+    """
     if not folder_state.manifest.shards:
         return None
     if not (folder_state.pulled and folder_state.pulled.token_files):
-        return "it has no manifest"
+        return "the remote has no manifest"
     files = zip(folder_state.manifest.shards, folder_state.pulled.token_files, offer.pulled.token_files, strict=False)
     is_same_commit = remote.commit and (remote.url, remote.commit) == (
         folder_state.pulled.url,
         folder_state.pulled.commit,
     )
     for shard, before, now in files:
-        is_same = before.path == now.path if is_same_commit else before == now  # an older record may have no digest
+        # Within one commit, compare only the paths, because an older record may have no digest.
+        is_same = before.path == now.path if is_same_commit else before == now
         if not is_same and not (now.path == shard.file and remote.has_hash(now, shard.sha256)):
-            return f"{before.path} has changed, or another file has come before it"
+            return f"{before.path} has changed, or a new file comes before it"
     ours, theirs = (replace(manifest, shards=[]) for manifest in (folder_state.manifest, offer.manifest))
     if ours.vocab_size != theirs.vocab_size:
-        return "they differ in their vocabulary's size"
+        return "they have different vocabulary sizes"
     if folder_state.manifest.numbers("train") and ours.val_shards != theirs.val_shards:
-        return "they differ in their validation"
+        return "they have different validation shards"
     return publishing.first_difference(ours, theirs)
 
 
 class Download:
-    """One file's download. It begins in `finish`, or earlier if it is chained to another by `opened_in_line`."""
+    """Download one file into the folder's directory of partial downloads.
+
+    The download starts when `finish` is called, or earlier if `open_in_order` prefetches it.
+    """
 
     def __init__(self, remote: Storage, folder: Path, entry: Entry, sha256: str | None) -> None:
-        """A partial file of an earlier run is used only if there is a hash to check the result against."""
+        """Prepare the download.
+
+        A partial file from an earlier run is continued only if there is a hash to check the result against.
+        """
         self.entry = entry
         self.sha256 = sha256
         self._remote = remote
@@ -229,27 +253,31 @@ class Download:
 
     def _start_at(self, start: int) -> None:
         self._start = start
-        file = replace(self._remote.open(self.entry), sha256=None)  # it is hashed here, so the prefetcher need not
+        # `_fill` hashes the file, so the prefetcher does not need to.
+        file = replace(self._remote.open(self.entry), sha256=None)
         self._reader = Reader(file, [range(start, file.size)], is_all_wanted=True)
 
     def finish(self, on_written: Callable[[int], object]) -> Path:
-        """Download the rest of the file, sync it, check it against its hash if it has one, and return its path."""
-        if self._start and not self.path.exists():  # another file of the same bytes has taken it
+        """Download the rest of the file, sync it, and return its path. Check its hash if the hash is known."""
+        if self._start and not self.path.exists():  # Another file with the same hash has used the partial file.
             self._start_at(0)
         found = self._fill(on_written)
-        if self.sha256 not in (None, found):  # a power cut may have damaged the partial file, or the network a range
+        # Try once more from the start. A power cut may have damaged the partial file, or the network may have damaged a
+        # range.
+        if self.sha256 not in (None, found):
             self._start_at(0)
             found = self._fill(lambda _: None)
         if self.sha256 not in (None, found):
             self.path.unlink()
             raise DamagedError(
-                f"{self._remote.url_of(self.entry.path)} does not have the SHA-256 that is recorded for it, so it was "
-                "not used. It has been altered there: delete it, and push again."
+                f"{self._remote.url_of(self.entry.path)} does not match its recorded SHA-256, so it was not used. "
+                "The file was altered on the remote. Delete it there, and push again."
             )
         self._remote.note_hash(self.entry, found)
         return self.path
 
     def _fill(self, on_written: Callable[[int], object]) -> str:
+        """Download the missing bytes, and return the SHA-256 of the whole file."""
         digest, position = hashlib.sha256(), self._start
         self.path.parent.mkdir(exist_ok=True)
         with self.path.open("r+b" if position else "wb") as part:
@@ -268,7 +296,11 @@ class Download:
         return digest.hexdigest()
 
     def _block_from(self, position: int) -> bytes | memoryview:
-        """Read the next block. A file that has been copied over is still used, because its hash decides in the end."""
+        """Read the next block of the remote file.
+
+        If the file is replaced by a file of the same size, continue with the new file. The final hash check shows
+        whether the bytes are the same.
+        """
         while True:
             try:
                 self._reader.seek(position)
@@ -283,7 +315,7 @@ class Download:
 
 
 def clear_parts(folder: Path, but: Collection[str | None] = ()) -> None:
-    """Delete the partial files, except for those of files with these hashes."""
+    """Delete the partial downloads, except those of the files whose hashes are in `but`."""
     with suppress(OSError):
         for path in list((folder / _PARTS).iterdir()):
             if path.name not in but:

@@ -1,8 +1,9 @@
-"""How a source becomes shards: fetch and tokenize chunks, apply the transforms, cut the stream, write each shard.
+"""Turn a source into shards: fetch and tokenize chunks, apply the transforms, cut the stream, and write each shard.
 
-Threads plan and fetch the chunks, and a pool tokenizes them: worker processes on this machine, or a Ray cluster. The
-calling thread applies the transforms and records the shards, and each shard is written by a thread of its own. Every
-queue is bounded, so memory is flat and a slow disk slows the download.
+Threads plan and fetch the chunks. A pool tokenizes them, either in worker processes on this machine or on a Ray
+cluster. The calling thread applies the transforms and records the shards. Each shard is written by its own thread.
+
+Every queue has a maximum size. Memory use therefore stays constant, and a slow disk slows down the download.
 """
 
 import logging
@@ -35,15 +36,16 @@ from sharder.transforms.tokens import MOST_ROWS_NAMED, StreamState, Summary, Tok
 
 log = get_logger(__name__)
 
-_MOST_SAMPLED_TOKENS = 32_000_000  # that are kept for the run that follows
-_BYTES_PER_REMOTE_TASK = 21_000_000  # each process must ask the Hub for a file's address, so each task takes a lot
-_TRACE_SHARE = 0.001  # of the text, that a tokenizer may lose
-_TRACE_BYTES = 100  # more, so that a stray character in a short file stops nothing
-_TRACE_SHARE_OF_A_SAMPLE = 0.02  # however short it is
+_MOST_SAMPLED_TOKENS = 32_000_000  # At most this many tokens of the sample are kept for the build to reuse.
+# Tasks on Ray are large, because each process must first ask the Hub for the URL of a file.
+_BYTES_PER_REMOTE_TASK = 21_000_000
+_TRACE_SHARE = 0.001  # A tokenizer may lose this share of the text without failing the input check.
+_TRACE_BYTES = 100  # It may lose this many bytes more, so that one odd character in a short file is accepted.
+_TRACE_SHARE_OF_A_SAMPLE = 0.02  # This limit applies to the first sample, however short the sample is.
 
 
 class Pipeline:
-    """Makes one run of shards, from the cursor at which its first shard begins."""
+    """Build one run of consecutive shards, starting at the place in the source where the first shard starts."""
 
     def __init__(
         self, feed: Feed, workers: "Workers", transforms: Sequence[Transform], shards: ShardRun, recorder: Recorder
@@ -75,6 +77,7 @@ class Pipeline:
         self._note_end_of_source(number)
 
     def _checked(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
+        """Yield each piece of tokens, after running the input checks on it and counting it as progress."""
         checks = SourceChecks(self._feed, self._workers.tokenizer)
         for piece in pieces:
             self._meter.note_chunk(piece.summary)
@@ -90,10 +93,11 @@ class Pipeline:
         return self._state.following(pieces)
 
     def _write(self, number: int, stream: TokenStream) -> Future[WrittenShard]:
-        """Return once the shard has all its tokens, which its thread may still be hashing and writing.
+        """Pass the tokens of one shard to a writer thread, and return a future for the written shard.
 
-        One such thread keeps up with about 20 workers. For more, the next shard begins while this one's backlog is
-        worked off, so the backlog may grow with the number of workers.
+        This returns as soon as the thread has all the tokens, so the thread may still be hashing and writing them. One
+        writer thread keeps up with about 20 workers. With more workers, the next shard starts while the thread works
+        through its queue. That is why the length of the queue grows with the number of workers.
         """
         shard_plan = layout.plan_shard(self._manifest, number)
 
@@ -114,30 +118,37 @@ class Pipeline:
 
     @property
     def _most_unfinished(self) -> int:
-        """How many shards may still be being written when the next one is begun."""
-        if self._recorder.budget:  # which has room for one
+        """Return how many shards may still be being written when the next shard is started."""
+        if self._recorder.budget:  # The disk budget reserves space for only one new shard.
             return 0
-        if not self._feed.any_thread:  # while such a source stalls, this thread can record nothing
+        if not self._feed.any_thread:  # This thread reads the source, so it could not record a shard during a stall.
             return 0
         return 1 + self._workers.pool.num_workers // 8
 
     def _record_written(self, most_unfinished: int | None = None) -> None:
-        """Record the shards that are written, in order. Wait for as long as more than that many are unfinished."""
+        """Record the shards that have been written, in order.
+
+        If `most_unfinished` is given, wait until at most that many shards are still being written.
+        """
         writing = self._writing
         while writing and (writing[0].done() or (most_unfinished is not None and len(writing) > most_unfinished)):
             try:
                 self._record(writing.popleft().result())
             except BaseException:
-                writing.clear()  # no shard may be recorded after a gap
+                writing.clear()  # No later shard may be recorded, because that would leave a gap.
                 raise
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        """Keep the shards that were filled before a failure, since they are whole. After Ctrl-C none is waited for."""
+        """Wait for the writer threads at the end of the `with` block, and record their shards.
+
+        This also happens after an exception, because the shards that were filled before it are complete. After Ctrl-C,
+        nothing is waited for.
+        """
         try:
             yield
         except Exception:
-            with suppress(Exception):  # the first failure is the one to report
+            with suppress(Exception):  # Report the first exception, and not a later one.
                 self._record_written(most_unfinished=0)
             raise
         self._record_written(most_unfinished=0)
@@ -154,8 +165,10 @@ class Pipeline:
         self._meter.note_recorded(number, written.shard, written.is_last)
 
     def _note_new_shard(self, written: WrittenShard) -> None:
+        """Add a new shard's library versions and example rows to the manifest. Save the tokenizer with shard 0."""
         manifest, tokenizer = self._manifest, self._workers.tokenizer
-        if written.number == 0:  # and no sooner, so that a build that comes to nothing can start anew
+        # The tokenizer is not saved earlier, so that a build that produces no shard can restart with other settings.
+        if written.number == 0:
             if self._recorder.budget:
                 self._recorder.budget.make_room(len(tokenizer.data))
             keep_tokenizer_copy(self._recorder.folder_state.folder, tokenizer)
@@ -166,33 +179,34 @@ class Pipeline:
             known[:] = list(dict.fromkeys([*known, *examples]))[:MOST_ROWS_NAMED]
 
     def _note_end_of_source(self, number: int) -> None:
-        """Handle a source that has no token left for the shard of that number."""
+        """Handle the end of the source, which has no token left for shard `number`."""
         if number < len(self._manifest.shards):
             raise NotAsRecordedError(self._recorder.folder_state, number)
         if number == 0:
             raise SharderError(
                 f"There are no documents in {describe(self._feed.source)}. Check the source, --column, and any flag "
-                "that leaves out rows, such as --where."
+                "that drops rows, such as --where."
             )
         self._manifest.status = "complete"
         self._recorder.save()
 
 
 class Workers:
-    """Tokenizes chunks in a pool, in order. One object serves all the pipelines of a build."""
+    """Tokenize chunks in a pool, and return the results in order. All pipelines of a build share one instance."""
 
     def __init__(self, pool: Pool, tokenizer: Tokenizer, steps: tuple[WorkerStep, ...]) -> None:
         self.pool = pool
         self.tokenizer = tokenizer
         self.engine: EngineReport | None = None
         self._steps = steps
-        self._functions: dict[Reading, TokenizeTask] = {}  # kept, so that a large function is sent to a worker once
-        self._sampled: deque[tuple[Reading, Chunk, Tokens]] = deque()  # so that the sample is not tokenized twice
+        # Reusing a function means that it is sent to a worker only once.
+        self._functions: dict[Reading, TokenizeTask] = {}
+        self._sampled: deque[tuple[Reading, Chunk, Tokens]] = deque()  # The build reuses the tokens of the sample.
 
     def tokenize(
         self, feed: Feed, chunks: Iterable[Chunk], meanwhile: Callable[[], None]
     ) -> Generator[Tokens, None, None]:
-        """Yield the tokens of each chunk. `meanwhile` is called often, also while the source stalls."""
+        """Yield the tokens of each chunk. `meanwhile` is called often, even while the source is stalled."""
         groups: Iterable[list[Chunk]]
         if self.pool.is_on_other_machines:
             from sharder.sources.file_feed import in_ranges
@@ -207,18 +221,21 @@ class Workers:
                 yield from self._with_rest(feed, result, meanwhile)
 
     def _with_rest(self, feed: Feed, result: list[Tokens], meanwhile: Callable[[], None]) -> Iterator[Tokens]:
-        """Yield a task's tokens, and then the tokens of the chunks that it has left over, which the workers share."""
+        """Yield a task's tokens, and then the tokens of any chunks that the task returned unfinished.
+
+        The unfinished chunks become new tasks, so that all workers share them.
+        """
         while rest := result[-1].rest:
             yield from (replace(tokens, rest=()) for tokens in result)
             tasks = (_as_task([chunk]) for chunk in rest)
             with closing(self.pool.map(self._function_for(feed), tasks, meanwhile=meanwhile)) as results:
                 for each in islice(results, len(rest) - 1):
                     yield from self._with_rest(feed, each, meanwhile)
-                result = next(results)  # the last chunk can be long, so its rest is left to this loop
+                result = next(results)  # The last chunk can be long, so this loop handles its rest without recursion.
         yield from result
 
     def summarize(self, feed: Feed, chunks: list[Chunk]) -> list[Summary]:
-        """Tokenize a few chunks, for an estimate."""
+        """Tokenize a few chunks for an estimate, and return their summaries."""
         chunks = list(feed.fetch(chunks))
         results = self.pool.map(self._function_for(feed), (_as_task([chunk]) for chunk in chunks))
         summaries, num_tokens = [], 0
@@ -235,7 +252,7 @@ class Workers:
         return self._functions.setdefault(feed.reading, task)
 
     def note_engine(self, engine: EngineReport) -> None:
-        """Say once which engine the workers use."""
+        """Log which tokenizer implementation the workers use. Only the first call logs anything."""
         if self.engine is None:
             self.engine = engine
             log.log(logging.WARNING if engine.is_broken else logging.INFO, "%s", engine)
@@ -244,7 +261,10 @@ class Workers:
 def _take_if_same(
     sampled: deque[tuple[Reading, Chunk, Tokens]], reading: Reading, group: list[Chunk]
 ) -> list[Tokens] | None:
-    """Return the sample's next tokens. The bytes are compared too, since only the run's are checked against a hash."""
+    """Return the tokens of the next sampled chunk if `group` is that same chunk, and None otherwise.
+
+    The bytes are compared too, because the bytes of the sample were not checked against the source file's hash.
+    """
     if sampled and sampled[0][0] == reading and [sampled[0][1]] == group:
         return [sampled.popleft()[2]]
     sampled.clear()
@@ -257,17 +277,17 @@ def _as_task(chunks: list[Chunk], known: list[Tokens] | None = None) -> Task[lis
 
 
 class SourceChecks:
-    """The input checks that need several chunks together. A worker makes those that need only one.
+    """Run the input checks that compare several chunks. The workers run the checks that need only one chunk.
 
-    It sees the summaries of one pass over a source, each before its tokens go into a shard.
+    An instance receives the summary of each chunk in one pass over a source, before the chunk's tokens go into a shard.
     """
 
     def __init__(self, feed: Feed, tokenizer: Tokenizer) -> None:
         self._files = feed.source.files
         self._allowed = feed.reading.allow
         self._tokenizer = tokenizer
-        self._first_uses: dict[TextColumn, int] = {}  # with the file that had it
-        self._text_bytes = self._lost_bytes = 0  # of the latest chunks
+        self._first_uses: dict[TextColumn, int] = {}  # This maps each column to the first file that used it.
+        self._text_bytes = self._lost_bytes = 0  # These count only the latest chunks.
 
     def see_sample(self, summaries: list[Summary]) -> None:
         for summary in summaries:
@@ -285,7 +305,8 @@ class SourceChecks:
         self._lost_bytes += summary.lost_bytes
         if self._lost_bytes > _TRACE_BYTES + _TRACE_SHARE * self._text_bytes:
             self._refuse_loss(summary, self._lost_bytes, self._text_bytes)
-        if self._text_bytes >= CHUNK_BYTES:  # so that a long good start hides no file in another script
+        # Restart the counts, so that a long stretch of good text cannot hide a file in an unsupported script.
+        if self._text_bytes >= CHUNK_BYTES:
             self._text_bytes = self._lost_bytes = 0
 
     def _stray_columns(self) -> Iterator[InputProblem]:
@@ -294,14 +315,14 @@ class SourceChecks:
             if column.is_unusual and others:
                 yield InputProblem(
                     "stray-column",
-                    f"{self._files[file].path} would be read from its column {column.name!r}, and other files from "
-                    f"{others[0]!r}. If it is a stray file, leave it out with --exclude.",
+                    f"{self._files[file].path} would be read from its column {column.name!r}, but other files from "
+                    f"{others[0]!r}. If the file does not belong to the source, exclude it with --exclude.",
                 )
 
     def _refuse_loss(self, summary: Summary, lost_bytes: int, text_bytes: int) -> None:
         message = (
             f"The tokenizer {self._tokenizer.name} drops text that it has no token for: {lost_bytes:,} of "
-            f"{text_bytes:,} bytes up to {self._files[summary.file].path}, such as {summary.first_lost!r}. Use one "
-            "that covers this text, as those of `sharder train-tokenizer` do."
+            f"{text_bytes:,} bytes up to {self._files[summary.file].path}, such as {summary.first_lost!r}. Use a "
+            "tokenizer that covers this text, such as one from `sharder train-tokenizer`."
         )
         refuse_unless_allowed([InputProblem("lost-text", message)], self._allowed)

@@ -1,7 +1,7 @@
 """Estimate a build before it starts.
 
-`new_manifest` tokenizes a sample of the source, to see which text was chosen and how large the whole source is.
-`make_plan` turns a manifest's estimate into what a run will download and write.
+`new_manifest` tokenizes a sample of the source, to see which text was chosen and to estimate the size of the whole
+source. `make_plan` uses that estimate to calculate what a run will download and write.
 """
 
 import math
@@ -29,25 +29,25 @@ from sharder.transforms.tokens import Summary
 log = get_logger(__name__)
 
 _SAMPLE_BYTES = 10_000_000
-_SAMPLE_CHUNKS = 3  # besides the first of each file
+_SAMPLE_CHUNKS = 3  # The first chunk of each file does not count toward this limit.
 _SAMPLE_FILES = 200
-_SPREAD_WINDOWS = (16, 64)  # the larger sample is taken if the smaller one finds too little
-_ENOUGH_CHUNKS = 4  # that have documents, for an estimate to be trusted
+_SPREAD_WINDOWS = (16, 64)  # The larger sample is taken if the smaller sample finds too few documents.
+_ENOUGH_CHUNKS = 4  # An estimate is trusted if at least this many sampled chunks contain documents.
 
 
 @dataclass(frozen=True)
 class _Estimate:
-    """The size of the whole source. If that size is unknown, the counts are those of the sample."""
+    """Hold the estimated size of the whole source. If that size is unknown, hold the size of the sample."""
 
     num_tokens: int
     num_documents: int
     is_of_whole_source: bool = True
-    most_val_tokens: int | None = None  # where the estimate may be far too high
-    first_text: bytes = b""  # of the first document that a spread sample has found
+    most_val_tokens: int | None = None  # This limits validation if the estimate may be far too high.
+    first_text: bytes = b""  # This is the start of the first document that a spread sample found.
 
 
 def new_manifest(request: Request, feed: Feed, workers: Workers) -> Manifest:
-    """Make a manifest without shards. Unless the source's size is known, it is estimated by tokenizing a sample."""
+    """Create a manifest that has no shards yet. Estimate the source's size from a sample, unless the size is known."""
     source, tokenizer, transforms = feed.source, workers.tokenizer, request.transforms
     is_size_known = request.tokenizer == "gpt2" and not any(transform.changes_size for transform in transforms)
     preset = request.preset if is_size_known else None
@@ -97,26 +97,35 @@ def new_manifest(request: Request, feed: Feed, workers: Workers) -> Manifest:
 
 
 def _default_val_tokens(estimate: _Estimate, shard_size: int) -> int:
-    """Return 1% of the source, to two digits. That is at least one token, and at most a shard."""
+    """Return the default size of validation: 1% of the source, rounded to two significant digits.
+
+    The result is at least one token, and at most one shard.
+    """
     if not estimate.num_tokens and not estimate.is_of_whole_source:
         raise SharderError(
-            "A sample of the source has no documents, so sharder cannot tell how many tokens 1% for validation is. "
+            "A sample of the source has no documents, so sharder cannot set aside 1% of the tokens for validation. "
             "Check --where, --map and --column. If the rows that you want are just rare, set the size of validation "
             "with --val-tokens (val_tokens in Python)."
         )
-    if not estimate.num_tokens:  # the whole source was read, and the build will say that it has no documents
+    if not estimate.num_tokens:  # The whole source was read. The build reports later that it has no documents.
         return 0
     one_percent = int(float(f"{estimate.num_tokens // 100:.2g}"))
     val_tokens = max(1, min(one_percent, shard_size, estimate.most_val_tokens or shard_size))
     if not estimate.is_of_whole_source:
-        log.warning("The source's length is unknown, so validation gets %s tokens; val_tokens sets it.", val_tokens)
+        log.warning(
+            "The source's length is unknown, so validation gets %s tokens. To choose another size, pass val_tokens.",
+            val_tokens,
+        )
     return val_tokens
 
 
 def _estimate(
     feed: Feed, workers: Workers, start: list[Summary], share: float | None, is_whole: bool, is_uneven: bool
 ) -> _Estimate:
-    """Estimate from the start of the source, unless rows are dropped and so the start says little about the rest."""
+    """Estimate the size of the source from its first chunks.
+
+    If rows are dropped, the start of the source says little about the rest, so use a sample from the whole source.
+    """
     num_tokens = sum(summary.num_tokens for summary in start)
     num_documents = sum(summary.num_documents for summary in start)
     if is_whole or (num_tokens and not is_uneven):
@@ -125,8 +134,11 @@ def _estimate(
 
 
 def _estimate_from_spread(feed: Feed, workers: Workers) -> _Estimate | None:
-    """Return None if the source allows no spread sample, or if that sample has no documents."""
-    from sharder.sources.sample import spread_sample  # which loads Arrow
+    """Estimate the size of the source from chunks that are spread over all of it.
+
+    Return None if the source cannot be sampled in that way, or if the sample has no documents.
+    """
+    from sharder.sources.sample import spread_sample  # This import loads Arrow, which is slow.
 
     for num_windows in _SPREAD_WINDOWS:
         with showing_download(feed):
@@ -137,7 +149,7 @@ def _estimate_from_spread(feed: Feed, workers: Workers) -> _Estimate | None:
             break
     if not found:
         return None
-    # A few chunks with documents may be all that there are. Training must still get half of them.
+    # If few chunks have documents, the source may have no other documents. Training must still get half of them.
     half_of_found = sum(summary.num_tokens for _, summary in found) // 2
     return _Estimate(
         num_tokens=round(sum(each.weight * summary.num_tokens for each, summary in found)),
@@ -148,7 +160,11 @@ def _estimate_from_spread(feed: Feed, workers: Workers) -> _Estimate | None:
 
 
 def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], float | None, bool]:
-    """Return the first chunks, their share of the source (None if its size is unknown), and whether they are all."""
+    """Read the first chunks of the source.
+
+    Return the chunks, the fraction of the source that they cover, and whether they are the whole source. The fraction
+    is None if the size of the source is unknown.
+    """
     source = SourceMap(feed.source)
     chunks, files = [], set()
     for chunk in feed.preview():
@@ -169,7 +185,7 @@ def _first_text_of(summaries: Iterable[Summary]) -> bytes:
 
 
 def _release_arrows_memory() -> None:
-    """Give back what reading the sample took. This process would otherwise keep it for the whole build."""
+    """Release the memory that Arrow used for the sample. This process would otherwise keep it for the whole build."""
     import pyarrow
 
     pyarrow.default_memory_pool().release_unused()
@@ -177,7 +193,10 @@ def _release_arrows_memory() -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildPlan:
-    """What --dry-run prints; the fields are its JSON keys. Estimates are None where the source's length is unknown."""
+    """Describe what a build will download and write. --dry-run prints this, and the fields are its JSON keys.
+
+    The estimates are None if the length of the source is unknown.
+    """
 
     folder: str
     source: str
@@ -186,11 +205,11 @@ class BuildPlan:
     passed_over: PassedOver | None
     download_bytes: int
     tokens: int | None
-    val_tokens: int  # of those
+    val_tokens: int  # These are included in `tokens`.
     shards: int | None
     write_bytes: int | None
     free_bytes: int
-    shards_that_fit: int  # counting those in the folder
+    shards_that_fit: int  # This includes the shards that are already in the folder.
     max_disk: int | None
     chosen: Chosen | None
     of_transforms: transforms.Description
@@ -207,38 +226,39 @@ class BuildPlan:
         source = self.source
         if self.source_bytes:
             source += f": {units.plural(self.source_files, 'file')}, {units.size(self.source_bytes)}"
-        work = "write shards"
-        if self.tokens is not None and self.shards is not None and self.write_bytes is not None:
-            for_validation = f", {units.count(self.val_tokens)} of them for validation" if self.val_tokens else ""
-            amount = f"{units.plural(self.shards, 'shard')}, {units.count(self.tokens)} tokens{for_validation}"
-            work = f"write about {units.size(self.write_bytes)} ({amount})"
-        if self.download_bytes:
-            work = f"download about {units.size(self.download_bytes)}, storing none of it, and {work}"
-        if self.max_disk:
-            work += f" as training goes, at most {units.size(self.max_disk)} at a time,"
         lines = [f"Source: {source}."]
         if self.passed_over:
-            lines.append(f"Not read: {self.passed_over}.")
+            lines.append(f"Ignored: {self.passed_over}.")
         if self.chosen:
             lines += [f"{name.capitalize()}: {value}" for name, value in self.chosen.described().items()]
         lines += self.of_transforms.plan_lines
-        lines.append(f"Will {work} to {self.folder}; {units.size(self.free_bytes)} is free.")
+        if self.max_disk:
+            lines.append(f"Disk budget: at most {units.size(self.max_disk)} is kept on disk at a time.")
+        if self.download_bytes:
+            lines.append(f"Will download about {units.size(self.download_bytes)} of the source, without storing it.")
+        work = f"shards to {self.folder}"
+        if self.tokens is not None and self.shards is not None and self.write_bytes is not None:
+            for_validation = f", {units.count(self.val_tokens)} of them for validation" if self.val_tokens else ""
+            amount = f"{units.plural(self.shards, 'shard')}, {units.count(self.tokens)} tokens{for_validation}"
+            work = f"about {units.size(self.write_bytes)} ({amount}) to {self.folder}"
+        when = ", as the shards are needed" if self.max_disk else ""
+        lines.append(f"Will write {work}{when}. The disk has {units.size(self.free_bytes)} free.")
         return "\n".join(lines)
 
     def warning(self) -> str | None:
         if (self.bytes_lacking or 0) <= 0 or (self.max_disk and self.max_disk <= self.free_bytes):
             return None
         if self.max_disk:
-            advice = "a smaller --max-disk might"
+            advice = "Choose a smaller --max-disk."
         elif self.shards_that_fit:
-            advice = f"--max-shards {self.shards_that_fit} would"
+            advice = f"With --max-shards {self.shards_that_fit}, they would fit."
         else:
-            advice = "not even one shard would"
-        return f"That will not fit in the {units.size(self.free_bytes)} that is free; {advice}."
+            advice = "Not even one shard would fit."
+        return f"The shards will not fit in the {units.size(self.free_bytes)} of free disk space. {advice}"
 
 
 def make_plan(folder_state: FolderState, origin: Origin, remake: Sequence[ShardRun]) -> BuildPlan:
-    """For making those shards again, and new ones up to the folder state's max_shards."""
+    """Return the plan for rebuilding the shards in `remake`, and for adding new shards up to the folder's limit."""
     manifest = folder_state.manifest
     remade = [shard for run in remake for shard in manifest.shards[run.first : run.end]]
     remade_tokens = sum(shard.tokens for shard in remade)
@@ -248,7 +268,8 @@ def make_plan(folder_state: FolderState, origin: Origin, remake: Sequence[ShardR
     download_bytes = 0
     val_tokens = sum(shard.tokens for shard in remade if shard.split == "val")
     if (final_tokens := _final_tokens(manifest, folder_state.max_shards)) is not None:
-        final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1  # with the last, full or not
+        # The last shard counts even if it is not full.
+        final_shards = layout.shards_filled_by(manifest, final_tokens - 1) + 1
         num_tokens = remade_tokens + max(0, final_tokens - manifest.total_tokens)
         val_tokens += max(0, min(final_tokens, manifest.val_tokens) - manifest.total_tokens)
         num_shards = len(remade) + max(0, final_shards - len(manifest.shards))
@@ -278,7 +299,7 @@ def make_plan(folder_state: FolderState, origin: Origin, remake: Sequence[ShardR
 
 
 def final_bytes(folder_state: FolderState) -> int:
-    """Estimate the size of all shards and indexes once the folder has reached its limit, evicted ones included."""
+    """Estimate the size of all shards and indexes when the folder reaches its limit, including the evicted shards."""
     manifest = folder_state.manifest
     num_tokens = max(manifest.total_tokens, _final_tokens(manifest, folder_state.max_shards) or 0)
     return round(num_tokens * _bytes_per_token(manifest))
@@ -290,7 +311,7 @@ def _bytes_per_token(manifest: Manifest) -> float:
 
 
 def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:
-    """How many the folder is expected to end with."""
+    """Return how many tokens the folder is expected to have when it is finished, or None if that is unknown."""
     total = expected_total_tokens(manifest)
     if max_shards is None:
         return total
@@ -299,5 +320,6 @@ def _final_tokens(manifest: Manifest, max_shards: int | None) -> int | None:
 
 
 def free_bytes_in(folder: Path) -> int:
+    """Return the free space on the folder's disk. The folder does not need to exist."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return shutil.disk_usage(nearest).free

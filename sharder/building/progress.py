@@ -1,4 +1,8 @@
-"""Show a build's progress: a bar for the shard and one overall, or without a terminal a line for each shard."""
+"""Show the progress of a build.
+
+A terminal gets one bar for the current shard and one for the whole run. Without a terminal, one line is logged for each
+shard.
+"""
 
 import threading
 import time
@@ -18,15 +22,16 @@ from sharder.transforms.tokens import Summary
 
 log = get_logger(__name__)
 
-TICK_SECONDS = 0.5  # so that what is shown moves while the work waits
+TICK_SECONDS = 0.5  # The display is refreshed this often, even while the build is waiting.
 _TOKENS_BEFORE_REESTIMATING = 1_000_000
-_SILENCE_SECONDS = 20  # without a terminal, a download is reported after that long without a line
-# With both the rate of tokens and the download, a bar would not fit in 80 columns. The shard's bar has that rate.
+_SILENCE_SECONDS = 20  # Without a terminal, the download is reported if no line was logged for this long.
+# The overall bar would not fit in 80 columns with both the token rate and the download. This format omits the token
+# rate, which the shard's bar shows anyway.
 _WITHOUT_RATE = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 
 
 class _Download:
-    """How much a feed has downloaded since this was made."""
+    """Measure how much a feed has downloaded since this object was created."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -47,10 +52,10 @@ class _Download:
 
 @contextmanager
 def showing_download(feed: Feed) -> Iterator[None]:
-    """For the wait before there is a plan."""
+    """Show the download while the `with` block reads a sample of the source, before there is a plan."""
     download = _Download(feed)
     with terminal.progress_bar(
-        "reading the start", None, "", bar_format="{desc} [{elapsed}{postfix}]", leave=False
+        "reading a sample", None, "", bar_format="{desc} [{elapsed}{postfix}]", leave=False
     ) as bar:
 
         def tick() -> None:
@@ -64,7 +69,7 @@ def showing_download(feed: Feed) -> Iterator[None]:
 
 
 class BuildProgress:
-    """The progress of one run of shards. Its positions count tokens from the start of the whole stream."""
+    """Show the progress of one run of shards. Positions are counted in tokens from the start of the whole stream."""
 
     def __init__(self, manifest: Manifest, shards: ShardRun, feed: Feed) -> None:
         self._download = _Download(feed)
@@ -78,15 +83,16 @@ class BuildProgress:
         self._bars = _Bars() if terminal.has_bars() else None
 
     def tick(self) -> None:
-        """Called from another thread, also while no tokens come."""
+        """Refresh the display. Another thread calls this regularly, even while no tokens arrive."""
         if self._bars:
             self._bars.tick(str(self._download))
         else:
             self._download.log_after_a_silence()
 
     def note_chunk(self, summary: Summary) -> None:
+        """Count a tokenized chunk, and update the estimate of the source's size."""
         self._tokenized += summary.num_tokens
-        if summary.round:  # a place in a file says nothing of how far a shuffled source has been read
+        if summary.round:  # In a shuffled source, the offset in one file does not show the overall progress.
             return
         share = self._source.share(summary.file, summary.stored_offset)
         if share and self._tokenized > _TOKENS_BEFORE_REESTIMATING and not self._manifest.is_complete:
@@ -96,7 +102,7 @@ class BuildProgress:
         if self._bars is None:
             return
         self._bars.note_begun(shard_plan.file)
-        if shard_plan.number != self._next_number:  # the bars stay with a shard until it is recorded
+        if shard_plan.number != self._next_number:  # The bars show a shard until it is recorded.
             return
         shard_start = layout.tokens_before(self._manifest, shard_plan.number)
         end = self._expected_end(at_least=shard_start + num_tokens)
@@ -122,7 +128,10 @@ class BuildProgress:
         self._download.last_line_at = time.monotonic()
 
     def _expected_end(self, at_least: int) -> int | None:
-        """Of this run: at its last shard or at the source's end, whichever comes first."""
+        """Return the position at which this run will end, or None if it is unknown.
+
+        The run ends at its shard limit or at the end of the source, whichever comes first.
+        """
         ends = []
         if self._limit is not None:
             ends.append(self._limit)
@@ -136,12 +145,12 @@ class BuildProgress:
 
 
 class _Bars:
-    """The shard's bar, above the overall one. A bar that finishes stays on the screen."""
+    """Draw a bar for the current shard above a bar for the whole run. A finished bar stays on the screen."""
 
     def __init__(self) -> None:
         self._overall = terminal.progress_bar("overall", None, " tokens", position=1, smoothing=0.02)
         self._shard: terminal.Bar | None = None
-        self._drawing = threading.Lock()  # for the ticks, which come from another thread
+        self._drawing = threading.Lock()  # Another thread calls `tick`.
         self._begun_at: dict[str, float] = {}
 
     def tick(self, download: str) -> None:
@@ -153,7 +162,10 @@ class _Bars:
                 shard.refresh()
 
     def note_begun(self, name: str) -> None:
-        """A shard can be begun before it gets its bar, whose rate must count from then."""
+        """Remember when a shard was started.
+
+        A shard can be started before it gets its bar, and the bar's rate must be measured from the real start.
+        """
         self._begun_at.setdefault(name, time.time())
 
     def show_shard(self, name: str, done: int, total: int) -> "terminal.Bar":
@@ -177,7 +189,7 @@ class _Bars:
         self._begun_at.pop(name, None)
 
     def finish_overall(self, num_tokens: int) -> None:
-        self._overall.pos = 0  # no shard's bar is above it any more
+        self._overall.pos = 0  # Move the bar up, because there is no shard's bar above it any more.
         terminal.finish_bar(self._overall, num_tokens)
 
     def close(self) -> None:

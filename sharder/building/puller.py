@@ -1,4 +1,4 @@
-"""The provider that downloads shards from a remote. offer.py finds out what the remote has."""
+"""Provide shards by downloading them from a remote. offer.py finds out which shards the remote has."""
 
 import re
 import time
@@ -44,22 +44,22 @@ from sharder.tokenizer.tokenizer import as_in_folder, keep_tokenizer_copy
 log = get_logger(__name__)
 
 _FILES_OPENED_EARLY = 8
-_MOST_HEADER_BYTES = 1 << 16  # more than the usual one, in a shard that was adopted
+_MOST_HEADER_BYTES = 1 << 16  # An adopted shard can have a header that is up to this much longer than usual.
 _MOST_TOKENIZER_BYTES = 200_000_000
-_WAIT_FOR_PUSH_SECONDS = 60 * 60  # a shard of 200 MB takes 53 minutes at 0.5 Mbit/s
+_WAIT_FOR_PUSH_SECONDS = 60 * 60  # Pushing a shard of 200 MB takes 53 minutes at 0.5 Mbit/s.
 _MOST_SECONDS_BETWEEN_LOOKS = 30
 _PAUSE_SECONDS = 0.2
-_HOW_TO_FIX = "Delete what is there under that name, and push or copy it again."
+_HOW_TO_FIX = "Delete any file of that name on the remote, and push or copy the folder again."
 
 
 @dataclass(frozen=True, kw_only=True)
 class PullRequest(Limits):
-    """What a caller has asked of a pull, checked and in plain types."""
+    """Hold the validated and parsed options of one pull."""
 
     url: str
     folder: Path
     known: GivenDetails
-    keeps_pin: bool = False  # whether the remote is taken as it was last seen, and not looked at for more
+    keeps_pin: bool = False  # If this is True, the pull uses the version of the remote that the last pull saw.
 
 
 def pull_request(address: object, given: PullOptions) -> PullRequest:
@@ -67,17 +67,18 @@ def pull_request(address: object, given: PullOptions) -> PullRequest:
     last_part = re.split(r"[/\\]", url)[-1].partition("@")[0]
     folder = parse_path(options["out"] or re.sub(r"[^\w.-]", "_", last_part).lstrip(".") or "shards", "--out")
     if not is_address(url) and folder.resolve().is_relative_to(Path(url).resolve()):
-        raise UsageError(f"{folder} is the remote itself, or lies within it. Choose another folder with --out.")
+        raise UsageError(f"{folder} is the remote itself, or is inside it. Choose another folder with --out.")
     return PullRequest(url=url, folder=folder, known=GivenDetails.of(options), **vars(parse_limits(options)))
 
 
 def resume_pull_request(folder_state: FolderState, options: ResumeOptions) -> PullRequest:
-    """Make the request that continues a pulled folder. Its limit and its budget hold, unless others are given."""
+    """Return the request that continues a pulled folder. Keep its limit and disk budget, unless new ones are given."""
     folder = folder_state.folder
     assert folder_state.pulled
     if options["push"] or options["public"] or options["ray"] or options["map"]:
         raise UsageError(
-            f"{folder} was pulled, so --push, --public, --ray and --map do not apply. `sharder push` sends it on."
+            f"{folder} was pulled, so --push, --public, --ray and --map do not apply. To upload the folder, use "
+            "`sharder push`."
         )
     limits = {name: value for name, value in options.items() if name in flags_of(LimitOptions)}
     request = pull_request(folder_state.pulled.url, check_options(PullOptions, limits | {"out": folder}))
@@ -88,18 +89,18 @@ def resume_pull_request(folder_state: FolderState, options: ResumeOptions) -> Pu
 
 @dataclass(frozen=True)
 class PullPlan:
-    """What --dry-run prints. The fields are its JSON keys."""
+    """Describe what a pull will download. --dry-run prints this, and the fields are its JSON keys."""
 
     url: str
     folder: str
-    shards: int  # to download now
+    shards: int  # This counts only the shards that this run downloads.
     download_bytes: int
     free_bytes: int
 
     def __str__(self) -> str:
         return (
             f"Will download {units.plural(self.shards, 'shard')}, about {units.size(self.download_bytes)}, from "
-            f"{self.url} to {self.folder}; {units.size(self.free_bytes)} is free."
+            f"{self.url} to {self.folder}. The disk has {units.size(self.free_bytes)} free."
         )
 
     def content(self) -> dict[str, object]:
@@ -112,37 +113,45 @@ class PullPlan:
     def warning(self) -> str | None:
         if self.bytes_lacking <= 0:
             return None
-        return f"That will not fit in the {units.size(self.free_bytes)} that is free; add --max-disk or a limit."
+        return (
+            f"The shards will not fit in the {units.size(self.free_bytes)} of free disk space. Limit the pull with "
+            "--max-disk, --max-shards or --max-tokens."
+        )
 
 
 class Puller(Provider):
-    """Downloads the shards of a remote's manifest, or ready-made token files that have no manifest."""
+    """Download the shards that a remote's manifest lists, or ready-made token files that have no manifest."""
 
-    # From the first look at the remote on.
+    # These attributes are set when the remote is first read.
     _remote: Storage
     _offer: Offer
-    _folder_state: FolderState  # with what is asked
+    _folder_state: FolderState  # This has the limit and the disk budget of this run.
 
     def __init__(self, request: PullRequest, is_in_background: bool = False) -> None:
-        """Set `is_in_background` to wait for the network even at the first request."""
+        """Prepare a pull, without contacting the remote.
+
+        Set `is_in_background` in the background process. The puller then waits for the network even at the first
+        request.
+        """
         self.limits = self._request = request
         self._folder = request.folder
         self._fetching = DownloadOptions(MOST_CONNECTIONS, is_in_background)
-        self._looked_with: object = None  # the stamps that the folder's record had when the remote was looked at
+        # These are the stamps that the folder's state had when the remote was last read.
+        self._looked_with: object = None
         self._has_worked = False
-        self._next_look = 0.0  # at a remote that is still being pushed
+        self._next_look = 0.0  # This is the earliest time to poll a remote that is still being pushed.
         self._seconds_between_looks = 1.0
-        self._seconds_waited = 0.0  # by a loader, since the remote last grew
+        self._seconds_waited = 0.0  # This is how long a loader has waited since the remote last got a new shard.
 
     @property
     def _manifest(self) -> Manifest:
         return self._folder_state.manifest
 
-    # Looking
+    # Deciding what to do
 
     def decide(self, before: FolderState | None, present: Present) -> Work | None:
         request = self._request
-        if before and self._has_what_is_asked(before, present):  # which needs no network
+        if before and self._has_what_is_asked(before, present):  # This check does not need the network.
             self._folder_state = before
             return None
         if before and not (before.pulled or before.last_run.is_assumed):
@@ -150,8 +159,8 @@ class Puller(Provider):
         self._look_at_remote(before)
         if shards := layout.unlisted_shards(layout.entry_names(self._folder), self._offer.manifest):
             raise SharderError(
-                f"{request.folder} holds shards that {request.url} does not have: {units.some(shards, 3)}. They were "
-                "left alone. Choose another folder with --out, or move them away."
+                f"{request.folder} contains shards that {request.url} does not have: {units.some(shards, 3)}. sharder "
+                "did not change them. Choose another folder with --out, or move the shards away."
             )
         folder_state = self._folder_state = self._as_asked(before)
         if request.max_disk:
@@ -168,6 +177,7 @@ class Puller(Provider):
         return None if work == Work() and before == folder_state and _has_tokenizer(folder_state) else work
 
     def _has_what_is_asked(self, folder_state: FolderState, present: Present) -> bool:
+        """Return whether the folder already has everything that this pull asks for."""
         request = self._request
         if not (folder_state.pulled and folder_state.pulled.url == request.url and request.known == GivenDetails()):
             return False
@@ -189,6 +199,7 @@ class Puller(Provider):
         )
 
     def _look_at_remote(self, before: FolderState | None) -> None:
+        """Open the remote and read its offer. Read the offer again only if the folder's state has changed."""
         request, stamps = self._request, before.stamps if before else ()
         if not self.is_open:
             commit = before.pulled.commit if before and before.pulled and request.keeps_pin else None
@@ -205,14 +216,16 @@ class Puller(Provider):
         return folder_state.options_after(RunOptions(allow=allow)).allow if folder_state else allow
 
     def _as_asked(self, before: FolderState | None) -> FolderState:
-        """Return the folder's record with this run's limit and budget."""
+        """Return the folder's state with the limit and the disk budget of this run."""
         request, offer = self._request, self._offer
         limit = offer.num_shards_for(request.max_shards, request.max_tokens)
-        recorded = list(before.manifest.shards) if before and before.pulled else []  # a copy's are checked one by one
-        if limit is not None:  # a manifest only grows, and shards that are here must not look like unlisted files
+        # If the folder was copied and not pulled, start with no shards. `prepare` then checks each shard and lists it.
+        recorded = list(before.manifest.shards) if before and before.pulled else []
+        # Raise the limit if necessary. A manifest never loses shards, and every shard on disk must be listed in it.
+        if limit is not None:
             is_here = [(self._folder / shard.file).exists() for shard in offer.manifest.shards]
             limit = max(limit, len(recorded), [*is_here, False].index(False))
-        if request.max_disk and offer.has_own_manifest:  # so that a loader can begin anywhere
+        if request.max_disk and offer.has_own_manifest:  # List all shards at once, so that a loader can start anywhere.
             recorded = offer.manifest.shards[:limit]
         manifest = replace(publishing.start_of(offer.manifest, len(recorded)), shards=recorded)
         last_run = LastRun(RunOptions(max_shards=limit, allow=self._allowed(before)))
@@ -232,7 +245,7 @@ class Puller(Provider):
         return self._folder_state
 
     def open(self, before: FolderState | None, work: Work) -> FolderState:
-        if not self.is_open:  # for a repair or the background process, which take the folder as it is
+        if not self.is_open:  # A repair and the background process keep the folder's limit and disk budget.
             assert before
             self._look_at_remote(before)
             self._folder_state = before
@@ -241,7 +254,7 @@ class Puller(Provider):
         return self._folder_state
 
     def shard_limit(self) -> int:
-        """Return how many shards are asked for, as far as the remote has them yet."""
+        """Return how many of the requested shards the remote has so far."""
         asked = self._offer.num_shards_for(self._request.max_shards, self._request.max_tokens)
         return len(self._offer.manifest.shards[:asked])
 
@@ -260,7 +273,8 @@ class Puller(Provider):
     def prepare(self, recorder: Recorder) -> None:
         self._has_worked = True
         self._keep_tokenizer(recorder.replaces_damage)
-        # Shards can be here without being listed, after a kill or in a copy that was made by other means.
+        # A shard can be on disk without being in the manifest, if a run was killed or another tool copied the folder.
+        # List each such shard that matches its hash.
         while self._offer.has_own_manifest and (number := len(self._manifest.shards)) < self._num_offered:
             is_here = all((self._folder / each.name).is_file() for each in self._listed(number))
             if not (is_here and all(hashed.check(self._folder, each) for each in self._listed(number))):
@@ -268,7 +282,10 @@ class Puller(Provider):
             recorder.list_shard(self._offered(number), self._is_last(number))
 
     def get(self, shards: ShardRun, recorder: Recorder) -> None:
-        """If the remote does not have the first shard yet, return without it, so that other shards can be got."""
+        """Download these shards.
+
+        If the remote does not have the first shard yet, return without it, so that the caller can ask for other shards.
+        """
         if numbers := range(self._num_offered)[shards.first : shards.end]:
             self._download(numbers, shards.is_wanted, recorder)
         elif time.monotonic() >= self._next_look:
@@ -278,19 +295,18 @@ class Puller(Provider):
 
     @property
     def _num_offered(self) -> int:
-        """How many shards the remote has, within the folder's limit."""
+        """Return how many shards the remote has within the folder's limit."""
         return len(self._offer.manifest.shards[: self._folder_state.max_shards])
 
     def _look_for_new_shards(self, recorder: Recorder) -> None:
-        """Read the remote's manifest again. The longer it has not grown, the less often this is done."""
+        """Read the remote's manifest again. The pause between reads grows for as long as no shard is added."""
         folder_state, num_before = self._folder_state, self._num_offered
         self._offer = refreshed_offer(self._remote, folder_state)
         folder_state.pulled = self._offer.pulled
         folder_state.note_run(RunOptions(max_shards=self._offer.num_shards_for(folder_state.max_shards, None)))
         recorded = self._manifest.shards
-        if recorder.budget and len(recorded) >= layout.num_val_shards(
-            self._manifest
-        ):  # so that a loader can begin anywhere
+        if recorder.budget and len(recorded) >= layout.num_val_shards(self._manifest):
+            # List all the new shards at once, so that a loader can start anywhere.
             recorded += self._offer.manifest.shards[len(recorded) : self._num_offered]
         offered = publishing.start_of(self._offer.manifest, len(recorded))
         self._manifest.status, self._manifest.val_end = offered.status, offered.val_end
@@ -300,10 +316,11 @@ class Puller(Provider):
             self._seconds_between_looks, self._seconds_waited = 1, 0
         if self._seconds_waited > _WAIT_FOR_PUSH_SECONDS:
             raise SharderError(
-                f"{self._remote.url} is unfinished, and has got no new shard for {_WAIT_FOR_PUSH_SECONDS // 60} "
-                "minutes. Run its build or push again where it stopped."
+                f"{self._remote.url} is unfinished, and has received no new shard for {_WAIT_FOR_PUSH_SECONDS // 60} "
+                "minutes. Run the build or push again on the machine where it stopped."
             )
-        # Seconds are counted, so that no time passes while this machine sleeps, or while the loaders still have data.
+        # Count the seconds instead of reading a clock. The time then does not advance while this machine is suspended,
+        # or while the loaders still have data.
         is_awaited = any(needs.awaited for needs in live_needs(self._folder))
         self._seconds_waited = self._seconds_waited + self._seconds_between_looks if is_awaited else 0
         self._next_look = time.monotonic() + self._seconds_between_looks
@@ -325,18 +342,23 @@ class Puller(Provider):
         return self._offer.manifest.is_complete and number + 1 == len(self._offer.manifest.shards)
 
     def _offered(self, number: int) -> Shard:
-        """Return a shard's record, as far as it is known."""
+        """Return a shard's record from the folder's manifest, or from the remote's offer if it is not listed yet."""
         return (self._manifest if number < len(self._manifest.shards) else self._offer.manifest).shards[number]
 
     def _hashes_of(self, number: int) -> dict[str, str]:
-        """Return the files to download for a shard. A token file has no index, and no hash until it is recorded."""
+        """Return the name and the hash of each file to download for a shard.
+
+        A ready-made token file has no index on the remote, and its hash is "" until the file is recorded.
+        """
         listed = self._listed(number)
         return {each.name: each.sha256 for each in (listed if self._offer.has_own_manifest else listed[-1:])}
 
     def _entry(self, number: int, name: str) -> Entry:
+        """Return the remote's entry for one file of a shard."""
         if not self._offer.has_own_manifest:
             pinned = self._offer.pulled.token_files[number]
-            if number < len(self._manifest.shards):  # its hash pins it now, so it may have another time or ETag
+            # The file's hash is known, so its time or ETag is allowed to change.
+            if number < len(self._manifest.shards):
                 return self._find(name, range(pinned.size, pinned.size + 1))
             return pinned
         shard = self._offered(number)
@@ -346,10 +368,11 @@ class Puller(Provider):
         return self._find(name, range(layout.index_size(shard.documents), layout.index_size(shard.documents) + 1))
 
     def _find(self, name: str, sizes: range) -> Entry:
+        """Return the remote's entry for a file. Raise DamagedError if it is missing or its size is not in `sizes`."""
         entry = self._remote.find(name)
         if entry is None or entry.size not in sizes:
-            how = "is missing" if entry is None else f"cannot have {entry.size:,} bytes"
-            raise DamagedError(f"{self._remote.url_of(name)} {how}, going by the manifest. {_HOW_TO_FIX}")
+            how = "it is missing" if entry is None else f"it has the wrong size ({entry.size:,} bytes)"
+            raise DamagedError(f"The manifest lists {self._remote.url_of(name)}, but {how}. {_HOW_TO_FIX}")
         return entry
 
     def _openers(self, numbers: Sequence[int]) -> Iterator[Callable[[], Download]]:
@@ -382,15 +405,15 @@ class Puller(Provider):
             self._add_token_file(number, paths[name], recorder)
 
     def _add_token_file(self, number: int, path: Path, recorder: Recorder) -> None:
-        """Check a downloaded token file, make its index, and add both to the folder."""
+        """Check a downloaded token file, create its index, and add both to the folder."""
         name, index_path = self._offered(number).file, files.temp_path(self._folder)
         allowed = self._folder_state.last_run.options.allow
         try:
             shard, _ = token_files.scan_file(path, name, self._manifest, index_path, lambda _: None, "zeros" in allowed)
         except ValueError as flaw:
             raise DamagedError(
-                f"{self._remote.url_of(name)} {flaw}. Leave it out with --exclude if it holds no tokens, or check "
-                "--dtype and --tokenizer."
+                f"{self._remote.url_of(name)} {flaw}. If the file does not contain tokens, exclude it with --exclude. "
+                "Otherwise, check --dtype and --tokenizer."
             ) from None
         samples = {name: path} | {first.file: self._folder / first.file for first in self._manifest.shards[:1]}
         first_ids = [
@@ -400,10 +423,11 @@ class Puller(Provider):
         if not recorder.replaces_damage:
             files.check_replaceable(self._folder / name, shard.sha256)
         if number == len(self._manifest.shards):
-            # It is listed before it gets its name, because only its hash could tell a later run whose file it is.
+            # List the file in the manifest before renaming it into place. If the run were killed in between, a later
+            # run could recognise the file only by its recorded hash.
             recorder.list_shard(shard, self._is_last(number))
             recorder.save()
-        if recorder.budget:  # for the index, whose size was a guess
+        if recorder.budget:  # The size of the index was only an estimate until now.
             recorder.budget.make_room(recorder.budget.cost(number))
         recorder.add(
             NewShard(number, shard, {name: path, layout.index_name(number): index_path}, self._is_last(number))
@@ -411,10 +435,11 @@ class Puller(Provider):
         index_path.unlink(missing_ok=True)
 
     def _keep_tokenizer(self, over_damage: bool) -> None:
+        """Write the saved tokenizer, unless the folder already has it."""
         record = self._manifest.tokenizer
         if record is None or files.has_hash(self._folder / record.file, record.sha256):
             return
-        if not self._offer.has_own_manifest:  # so it is one that the user has named, or GPT-2's
+        if not self._offer.has_own_manifest:  # The tokenizer is GPT-2's, or one that the user named.
             keep_tokenizer_copy(self._folder, self._offer.tokenizer or load_again(self._folder_state), over_damage)
             return
         entry = self._find(record.file, range(1, _MOST_TOKENIZER_BYTES))
@@ -422,11 +447,14 @@ class Puller(Provider):
         try:
             keep_tokenizer_copy(self._folder, as_in_folder(self._manifest, path.read_bytes()), over_damage)
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise DamagedError(f"{self._remote.url_of(record.file)} is no tokenizer. Check the address.") from None
+            raise DamagedError(f"{self._remote.url_of(record.file)} is not a tokenizer. Check the URL.") from None
         path.unlink()
 
     def confirm(self, numbers: Sequence[int]) -> None:
-        """Read a byte of each file, which shows that today's keys still work."""
+        """Raise an error unless these shards can be downloaded again.
+
+        One byte of each file is read, to show that the current credentials still work.
+        """
         try:
             for number in numbers:
                 for name, sha256 in self._hashes_of(number).items():
@@ -437,13 +465,16 @@ class Puller(Provider):
                         raise ChangedError(self._remote.url_of(name))
         except SharderError as error:
             raise SharderError(
-                f"No more shards are evicted, because they could not be downloaded again: {error}"
+                f"sharder stopped deleting shards for --max-disk, because it could not download them again: {error}"
             ) from error
 
-    # Ending
+    # Ending the run
 
     def report(self, outcome: Outcome) -> None:
-        """Raise if the remote is unfinished. A trainer that reads the files could not tell that data is missing."""
+        """Raise an error if the remote is unfinished, or only warn under a disk budget and in a dry run.
+
+        This is an error because a trainer that reads the files directly could not tell that data is missing.
+        """
         if self._looked_with is None:
             return
         request, offered = self._request, self._offer.manifest
@@ -456,15 +487,16 @@ class Puller(Provider):
             return
         problem = (
             f"{request.url} is unfinished: it has only the first {units.plural(len(offered.shards), 'shard')}. Its "
-            "build or push is still running, or has ended early."
+            "build or push is still running, or ended early."
         )
-        if request.max_disk or request.dry_run:  # only a Loader can train on such a folder, and it waits for the rest
-            log.warning("%s A Loader that has shuffle_group will wait for the rest.", problem)
+        # Only a Loader can read a folder that has a disk budget, and a Loader waits for the remaining shards.
+        if request.max_disk or request.dry_run:
+            log.warning("%s A Loader with shuffle_group will wait for the remaining shards.", problem)
             return
         raise SharderError(
-            f"{problem} So {request.folder} is unfinished too, until the rest has been pushed and pulled. To train in "
-            "the meantime, pull with --max-disk and give the Loader a "
-            f"shuffle_group.\n{self._folder_state.how_to_finish}"
+            f"{problem} {request.folder} is also unfinished until the remaining shards are pushed and pulled. To train "
+            "in the meantime, pull with --max-disk and give the Loader a shuffle_group."
+            f"\n{self._folder_state.how_to_finish}"
         )
 
     def close(self) -> None:

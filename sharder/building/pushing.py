@@ -1,7 +1,7 @@
 """Push a finished folder, or push the shards of a running build as they are recorded.
 
-`Mirror` finds out what the remote lacks and sends it: the shards first and the manifest last, so that a reader always
-sees a whole folder. `Pusher` runs a mirror in a thread beside a build.
+`Mirror` finds out which files the remote lacks, and uploads them. It uploads the shards first and the manifest last, so
+that every shard that a reader sees in the manifest is complete. `Pusher` runs a `Mirror` in a thread during a build.
 """
 
 import threading
@@ -28,38 +28,45 @@ from sharder.terminal import get_logger
 
 log = get_logger(__name__)
 
-_FREE_PRIVATE_BYTES = 100 * 10**9  # for all private repositories of a free account on the Hub
+_FREE_PRIVATE_BYTES = 100 * 10**9  # This limit is for all private repositories of a free Hub account together.
 
 _TICK_SECONDS = 0.5
 _LINE_SECONDS = 20
-_STALLED_SECONDS = 120  # more than one part of a file may take on a slow link
+_STALLED_SECONDS = 120  # On a slow link, uploading one part of a file takes less than this.
 
-# Readers see a shard only once a manifest lists it. So a manifest follows about every two minutes, even on a slow link.
+# Readers see a shard only when a manifest lists it. A manifest is therefore uploaded about every two minutes, even on a
+# slow link.
 _SECONDS_BETWEEN_MANIFESTS = 120
-_FIRST_BYTES_AT_ONCE = 100_000_000  # before the link's rate is known
-_MOST_AT_ONCE = 48  # shards. With their indexes and three other files, that is within the Hub's 100 for a commit
+_FIRST_BYTES_AT_ONCE = 100_000_000  # This applies until the upload speed is known.
+# This many shards, their indexes and three other files stay within the Hub's limit of 100 files in a commit.
+_MOST_AT_ONCE = 48
 _CHECKED_AT_ONCE = 8
-_ATTEMPTS = 8  # when other pushes keep changing the remote
+_ATTEMPTS = 8  # A step is retried when another push has changed the remote.
 
 
 @dataclass(frozen=True)
 class Pushed:
-    """The fields are keys of `push --json`."""
+    """Describe the result of a push. The fields are keys of `push --json`."""
 
     url: str
-    num_shards: int  # of the folder's, that the remote now holds
-    sent: int  # of those
+    num_shards: int  # The remote has this many of the folder's shards.
+    sent: int  # This push uploaded this many shards.
     bytes_sent: int
-    finished: bool  # whether those are all the shards that the folder is meant to have
+    finished: bool  # This is True if the folder is finished, and the remote has all its shards.
 
 
 class Mirror:
-    """A remote that holds the start of one folder's data, or nothing yet. One thread at a time may push."""
+    """Upload one folder to a remote that is empty, or that has the first shards of the same data.
+
+    Only one thread may push at a time.
+    """
 
     def __init__(self, remote: WritableStorage, folder_state: FolderState) -> None:
         self.remote = remote
-        self.num_listed = 0  # of the folder's first shards, that the remote is seen to list and to hold
-        self._found_there: set[int] = set()  # at the first look, also beyond a shard that the remote has lost
+        self.num_listed = 0  # The remote lists and contains this many of the folder's first shards.
+        # The remote had these shards when `look` was called. They can include shards after one that the remote has
+        # lost.
+        self._found_there: set[int] = set()
         self.num_sent = self.bytes_sent = 0
         self._bytes_at_once = _FIRST_BYTES_AT_ONCE
         self._folder_state = folder_state
@@ -67,11 +74,11 @@ class Mirror:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the remote has all the shards that the folder is meant to have."""
+        """Return whether the folder is finished, and the remote has all its shards."""
         return self._folder_state.is_finished and self.num_listed == len(self._folder_state.manifest.shards)
 
     def look(self, manifest: Manifest, is_public: bool = False) -> None:
-        """Find out which shards the remote has, and raise if this folder cannot be pushed there."""
+        """Find out which shards the remote has. Raise an error if this folder cannot be pushed to the remote."""
         self._refuse_unfit(manifest)
         self.remote.prepare(is_public)
         theirs, their_entry = self._remotes_manifest(manifest)
@@ -82,7 +89,11 @@ class Mirror:
             self.num_listed = min(set(range(len(listed) + 1)) - self._found_there)
 
     def _has_shard(self, manifest: Manifest, their_manifest: Entry, number: int) -> bool:
-        """On a path, where that would mean reading it, a shard of its size that is older than the manifest passes."""
+        """Return whether the remote has all the files of a shard.
+
+        If the remote is a path, checking a hash means reading the whole file. A shard there is therefore accepted
+        without reading if it has the right size and is older than the remote's manifest.
+        """
         shard = manifest.shards[number]
         for upload in self._uploads_of(manifest, range(number, number + 1)):
             if upload.name == shard.file and their_manifest.mtime_ns and (entry := self.remote.find(shard.file)):
@@ -94,41 +105,48 @@ class Mirror:
         return True
 
     def _refuse_unfit(self, manifest: Manifest) -> None:
+        """Raise an error if the folder has too many shards for the remote, or a file name that a pull would refuse."""
         if self.remote.most_shards and len(manifest.shards) > self.remote.most_shards:
             raise SharderError(
-                f"A folder at {self.remote.url} takes at most {self.remote.most_shards:,} shards. Push to a bucket, or "
-                "build with a larger --shard-size."
+                f"A folder at {self.remote.url} can have at most {self.remote.most_shards:,} shards. Push to a "
+                "bucket, or build with a larger --shard-size."
             )
         if unfit := [shard.file for shard in manifest.shards if not is_shard_name(shard.file)]:
-            raise SharderError(f"`sharder pull` would refuse the name {unfit[0]!r}. Rename it, and adopt the folder.")
+            raise SharderError(
+                f"`sharder pull` would refuse the name {unfit[0]!r}. Rename the file, and adopt the folder again."
+            )
 
     def _remotes_manifest(self, ours: Manifest) -> tuple[Manifest | None, Entry | None]:
+        """Return the remote's manifest and its entry, if there is one. Raise an error if it describes other data."""
         if (found := read_manifest(self.remote)) is None:
             return None, None
         theirs = found[0]
-        difference = theirs.distrust and "its ids are marked as wrong"
+        difference = theirs.distrust and "the remote's shards failed the tokenizer check"
         difference = difference or publishing.first_difference(ours, theirs)
         if difference := difference or publishing.difference_in_inputs(ours, theirs):
             raise SharderError(
-                f"{self.remote.url} holds other data than {self._folder}: {difference}. Nothing there was replaced. "
-                "Push to another address."
+                f"{self.remote.url} contains different data from {self._folder}: {difference}. Nothing on the remote "
+                "was replaced. Push to another URL."
             )
         return found
 
     def num_ready(self, manifest: Manifest) -> int:
-        """Up to which shard the remote can be brought with what is on this disk."""
+        """Return how many shards the remote can have, using only the shards that are on this disk or already there."""
         for number in range(self.num_listed, len(manifest.shards)):
             if number not in self._found_there and not (self._folder / manifest.shards[number].file).exists():
                 return number
         return len(manifest.shards)
 
     def push_next(self, manifest: Manifest, on_sent: Callable[[int], None]) -> None:
-        """Some of the shards that are ready. With none, the manifest alone may have news, such as that it is whole."""
+        """Upload the next few shards that are ready, and then the manifest.
+
+        If no shard is ready, the manifest may still be uploaded, for example to say that the folder is finished.
+        """
         self._refuse_unfit(manifest)
         num_at_once = min(1 + self._bytes_at_once // layout.shard_bytes(manifest, manifest.shard_size), _MOST_AT_ONCE)
         numbers = range(self.num_listed, self.num_ready(manifest))[:num_at_once]
         uploads = list(self._uploads_of(manifest, numbers))
-        # With the shards' places too, since two data sets need share no name.
+        # Claim the shard numbers as well as the file names, because two data sets may have no file name in common.
         claims = {upload.name: upload.sha256 for upload in uploads}
         claims |= {f"shard {number}": manifest.shards[number].sha256 for number in numbers}
         for _ in range(_ATTEMPTS):
@@ -139,16 +157,18 @@ class Mirror:
                 continue
             self.num_listed = numbers.stop
             return
-        raise SharderError(f"Other pushes keep changing {self.remote.url}. Push again once they have ended.")
+        raise SharderError(f"Other pushes keep changing {self.remote.url}. Push again after they have ended.")
 
     def _publish(
         self, manifest: Manifest, num_shards: int, uploads: list[Upload], on_sent: Callable[[int], None]
     ) -> None:
+        """Upload the missing files and a manifest of the first `num_shards` shards. Keep a newer remote manifest."""
         theirs, before = self._remotes_manifest(manifest)
         public = publishing.for_publishing(publishing.start_of(manifest, num_shards))
         missing = [upload for upload in uploads if self._is_missing(upload)]
         if theirs and not self._replaces(public, theirs):
-            public = publishing.for_publishing(theirs)  # release 0.1.0 published the start of the first document
+            # Keep the remote's manifest, but remove the start of the first document, which release 0.1.0 published.
+            public = publishing.for_publishing(theirs)
             if not missing and public == theirs:
                 return
         self._check_hashes(missing)
@@ -164,7 +184,8 @@ class Mirror:
         """Return whether our manifest is newer than the remote's manifest of the same data."""
         if len(ours.shards) != len(theirs.shards):
             return len(ours.shards) > len(theirs.shards)
-        # With equal shards, this folder says whether more are to come, unless it is only a downloaded copy.
+        # Both have the same shards. This folder decides whether more shards will follow, unless it is only a downloaded
+        # copy.
         if ours.is_complete or theirs.is_complete:
             return not theirs.is_complete
         recipe = self._folder_state.manifest.recipe
@@ -178,16 +199,20 @@ class Mirror:
         return (Upload(name, self._folder / name, sha256) for name, sha256 in hashes.items())
 
     def _is_missing(self, upload: Upload) -> bool:
+        """Return whether the remote lacks a file. Raise an error if it has a different file under that name."""
         is_held = self.remote.holds(upload.name, upload.sha256)
         if is_held is False:
             raise SharderError(
-                f"{self.remote.url_of(upload.name)} is in the way and is not this folder's, so it was left alone. "
-                "If it is damaged or not needed, delete it; or else push to another address."
+                f"{self.remote.url_of(upload.name)} already exists, and is not this folder's file. sharder did not "
+                "change it. If the file is damaged or not needed, delete it. Otherwise, push to another URL."
             )
         return is_held is None
 
     def _check_hashes(self, uploads: list[Upload]) -> None:
-        """Each is read for that, whatever is known of it: a remote's file is never replaced."""
+        """Raise DamagedError unless each local file matches its hash.
+
+        Each file is hashed even if it has matched before, because a push never replaces a file on the remote.
+        """
         for upload in uploads:
             if not files.has_hash(upload.path, upload.sha256):
                 raise DamagedError(
@@ -195,15 +220,18 @@ class Mirror:
                 )
 
     def confirm(self, manifest: Manifest, numbers: list[int]) -> None:
-        """Before those are evicted."""
+        """Raise an error unless the remote has intact copies of these shards. Call this before evicting them."""
         for number in numbers:
             for upload in self._uploads_of(manifest, range(number, number + 1)):
                 self.remote.refuse_if_same_file(upload.name, upload.path)
                 if not self.remote.holds(upload.name, upload.sha256):
-                    raise SharderError(f"{self.remote.url_of(upload.name)} is gone or altered.")
+                    raise SharderError(f"{self.remote.url_of(upload.name)} is missing or altered.")
 
     def retract(self, manifest: Manifest) -> None:
-        """Once shards have been withdrawn or distrusted here, the remote must not offer them either."""
+        """Update the remote's manifest after local shards were discarded or failed the tokenizer check.
+
+        The remote must stop offering those shards.
+        """
         with self.remote.claiming({}):
             if (found := read_manifest(self.remote)) and not publishing.first_difference(manifest, found[0]):
                 theirs, before = found
@@ -215,7 +243,7 @@ class Mirror:
 @contextmanager
 def _open_mirror(folder_state: FolderState, url: str, is_public: bool) -> Iterator[Mirror]:
     if not is_address(url) and Path(url).resolve().is_relative_to(folder_state.folder.resolve()):
-        raise UsageError(f"{url} is within {folder_state.folder}. Push to a path outside it.")
+        raise UsageError(f"{url} is inside {folder_state.folder}. Push to a path outside the folder.")
     folder_state.refuse_if_distrusted()
     with closing(open_writable(url)) as remote:
         mirror = Mirror(remote, folder_state)
@@ -224,11 +252,14 @@ def _open_mirror(folder_state: FolderState, url: str, is_public: bool) -> Iterat
 
 
 def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
-    """It takes no lock, so a running build's folder is pushed as far as it has come."""
+    """Upload the shards that the remote lacks, and return the result.
+
+    This does not lock the folder. If a build is running, the shards that it has recorded so far are pushed.
+    """
     folder_state = FolderState.load(folder)
     manifest = folder_state.manifest
     if not manifest.shards:
-        raise SharderError(f"{folder} has no shard yet. Build it first.")
+        raise SharderError(f"{folder} has no shards yet. Build it first.")
     with _open_mirror(folder_state, url, is_public) as mirror:
         if mirror.num_listed < len(manifest.shards):
             warn_of_storage_limit(url, is_public, bytes_of(manifest, manifest.shards))
@@ -245,20 +276,20 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
 
 
 def warn_of_storage_limit(url: str, is_public: bool, num_bytes: int) -> None:
-    """Warn if a folder of that size would go to a private Hub repository, and is too large for a free account."""
+    """Warn if a push goes to a private Hub repository, and is too large for a free account."""
     if num_bytes <= _FREE_PRIVATE_BYTES or not (parts := hub_parts(url)):
         return
     from sharder.storage.hub import is_private
 
     try:
         will_be_private = is_private(parts[0])
-    except SharderError:  # in a dry run, the repository may not exist yet
+    except SharderError:  # In a dry run, the repository may not exist yet.
         will_be_private = not is_public
     if will_be_private:
         log.warning(
-            "This push puts about %s in the private repository %s, and a free account on the Hub has %s of private "
-            "storage. Unless your plan has more, push to a bucket, push to a new repository with --public, or make "
-            "this repository public in its settings.",
+            "This push puts about %s in the private repository %s, but a free Hub account has only %s of private "
+            "storage. Unless your plan includes more, push to a bucket, push to a new repository with --public, or "
+            "make this repository public in its settings.",
             units.size(num_bytes),
             parts[0],
             units.size(_FREE_PRIVATE_BYTES),
@@ -266,14 +297,16 @@ def warn_of_storage_limit(url: str, is_public: bool, num_bytes: int) -> None:
 
 
 def _absent_error(folder_state: FolderState, mirror: Mirror) -> SharderError:
+    """Return the error for a push that stopped because the next shard is not on this disk."""
     manifest, url = folder_state.manifest, mirror.remote.url
     advice = folder_state.remedy
     if manifest.can_be_made_again:
-        advice = f"To make and push the rest, run: sharder resume {quoted(folder_state.folder)} --push {quoted(url)}"
+        resume = f"sharder resume {quoted(folder_state.folder)} --push {quoted(url)}"
+        advice = f"To build and push the remaining shards, run: {resume}"
     elif folder_state.max_disk:
-        advice = "Pull the folder again without --max-disk first."
+        advice = "Pull the folder again without --max-disk, and then push it."
     return SharderError(
-        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}, and "
+        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}, but "
         f"{manifest.shards[mirror.num_listed].file} is not in {folder_state.folder}. {advice}"
     )
 
@@ -283,14 +316,15 @@ def outcome_of(mirror: Mirror) -> Pushed:
 
 
 class Pusher:
-    """Pushes a build's shards in a thread of its own, as they are recorded. Its failure ends the build."""
+    """Push the shards of a build in a separate thread, as they are recorded. If the push fails, the build fails."""
 
     def __init__(self, mirror: Mirror, manifest: Manifest) -> None:
         self.mirror = mirror
         self._meter = PushProgress(mirror)
         self._manifest = manifest
         self._changed = threading.Condition()
-        self._offered: Manifest | None = None  # until the remote has all of it that is on disk
+        # The thread pushes the shards of this manifest. It is set to None when there is nothing left to push.
+        self._offered: Manifest | None = None
         self._most_offered = len(manifest.shards)
         self._is_closed = False
         self._thread = threads.start(self._keep_pushing)
@@ -300,7 +334,7 @@ class Pusher:
         return self.mirror.num_listed
 
     def offer(self) -> None:
-        """Have the manifest's shards pushed. Call this in the recorder's thread, when the manifest has been saved."""
+        """Ask the thread to push the recorded shards. Call this in the recorder's thread, after each save."""
         self._raise_if_failed()
         self._most_offered = max(self._most_offered, len(self._manifest.shards))
         if self._manifest.shards:
@@ -327,12 +361,12 @@ class Pusher:
             self._thread.result()
 
     def wait_beyond(self, num_listed: int) -> bool:
-        """Until the remote has more shards than that. False if it has all that it can get."""
+        """Wait until the remote has more than `num_listed` shards. Return False if there is nothing more to push."""
         self._wait_while(lambda: self.mirror.num_listed <= num_listed)
         return self.mirror.num_listed > num_listed
 
     def _wait_while(self, is_behind: Callable[[], bool]) -> None:
-        """Show the progress while the condition holds and the remote lacks some of what was offered."""
+        """Wait and show the progress, for as long as `is_behind()` is true and the thread has shards to push."""
         if offered := self._offered:
             with self._meter.showing(offered), self._changed:
                 while self._offered and is_behind():
@@ -340,13 +374,19 @@ class Pusher:
                     self._changed.wait(0.1)
 
     def confirm(self, numbers: Sequence[int]) -> None:
-        """Before those shards are evicted. One that is not pushed yet lies beyond a gap, and will be made again."""
+        """Raise an error unless the remote has intact copies of these shards. Call this before evicting them.
+
+        A shard that is not pushed yet is not checked. It comes after a missing shard, so it will be rebuilt anyway.
+        """
         try:
             self.mirror.confirm(self._manifest, [number for number in numbers if number < self.mirror.num_listed])
         except SharderError as error:
-            raise SharderError(f"No more shards are evicted: {error} Run the same command again.") from error
+            raise SharderError(
+                f"sharder stopped deleting shards for --max-disk: {error} Run the same command again."
+            ) from error
 
     def catch_up(self) -> None:
+        """Wait until the remote has all the recorded shards that can be pushed."""
         self.offer()
         self._wait_while(lambda: True)
 
@@ -360,7 +400,7 @@ class Pusher:
             self._changed.notify_all()
 
     def retract_if_needed(self) -> None:
-        """After a failure, which may have withdrawn or distrusted shards."""
+        """Update the remote's manifest if a failed build discarded shards or failed the tokenizer check."""
         if self._manifest.distrust or len(self._manifest.shards) < self._most_offered:
             self.close()
             with suppress(SharderError, OSError):
@@ -370,7 +410,7 @@ class Pusher:
 
 @contextmanager
 def pushing_beside(folder_state: FolderState, url: str, is_public: bool) -> Iterator[Pusher]:
-    """Push the shards that are recorded within the block. The caller holds the folder's lock."""
+    """Push the shards that are recorded during the `with` block. The caller must have the folder's lock."""
     with _open_mirror(folder_state, url, is_public) as mirror, closing(Pusher(mirror, folder_state.manifest)) as pusher:
         try:
             yield pusher
@@ -378,22 +418,25 @@ def pushing_beside(folder_state: FolderState, url: str, is_public: bool) -> Iter
             try:
                 pusher.retract_if_needed()
             except SharderError as failure:
-                raise SharderError(f"{error} {url} may still offer those shards, so delete it: {failure}") from error
+                raise SharderError(
+                    f"{error} {url} may still offer those shards, so delete it. sharder could not update its "
+                    f"manifest: {failure}"
+                ) from error
             raise
 
 
 def bytes_of(manifest: Manifest, shards: Iterable[Shard]) -> int:
-    """Return the size of those shards with their indexes."""
+    """Return the disk space that these shards and their indexes take."""
     return sum(budget.shard_cost(manifest, shard.tokens, shard.documents) for shard in shards)
 
 
 class PushProgress:
-    """Counts the bytes that one thread pushes, and shows them to whoever waits for that thread."""
+    """Count the bytes that one thread uploads, and show the progress while a caller waits for the upload."""
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self._bytes_sent = 0
-        self._bytes_before_step = 0  # a step sends some shards and then the manifest
+        self._bytes_before_step = 0  # One step of a push uploads some shards and then the manifest.
         self._step_began_at = self._last_sent_at = time.monotonic()
 
     def push_next(self, manifest: Manifest) -> None:
@@ -411,19 +454,20 @@ class PushProgress:
 
     @contextmanager
     def showing(self, manifest: Manifest) -> Iterator[None]:
-        """Show how much has been sent of the shards that are ready now, for as long as the block lasts."""
+        """Show the upload progress of the shards that are currently ready, until the `with` block ends."""
         start = self._bytes_before_step
         ready = manifest.shards[self._mirror.num_listed : self._mirror.num_ready(manifest)]
         total = bytes_of(manifest, ready)
 
         def num_done() -> int:
-            return min(self._bytes_sent - start, total)  # the total leaves out the tokenizer
+            return min(self._bytes_sent - start, total)  # The total does not include the saved tokenizer.
 
         if not terminal.has_bars():
             with threads.every(_LINE_SECONDS, lambda: log.info("%s", self._line(num_done(), total))):
                 yield
             return
-        # With miniters=0, the clock moves even while the count does not. With the delay, a short wait shows no bar.
+        # With miniters=0, the elapsed time advances even if the count does not. The delay hides the bar during a short
+        # wait.
         options = {"initial": num_done(), "miniters": 0, "smoothing": 0, "delay": _TICK_SECONDS, "leave": False}
         with (
             terminal.progress_bar("pushing", total, "B", **options) as bar,

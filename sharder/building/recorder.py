@@ -1,7 +1,8 @@
-"""Adding shards to a locked folder, wherever they come from.
+"""Add built or downloaded shards to a locked folder.
 
-The recorder makes room within the budget, gives a shard's temporary files their names, lists the shard in the manifest,
-and tells a push about it. Whenever the process is killed, every file that has its name is whole.
+The recorder frees space within the disk budget, renames a shard's temporary files into place, adds the shard to the
+manifest, and tells a running push about it. Even if the process is killed, every file that has its final name is
+complete.
 """
 
 import time
@@ -32,24 +33,25 @@ _RUN_TIME_PER_SAVING_TIME = 20
 
 @dataclass(frozen=True)
 class NewShard:
-    """A shard whose files are written and synced, and have no names yet."""
+    """Describe a shard whose temporary files are written and synced, but not yet renamed into place."""
 
     number: int
     shard: Shard
-    paths: dict[str, Path]  # the temporary file for each name: the shard's, and its index's if it has one
-    is_last: bool  # whether the data ends with this shard
+    # This maps each final name to its temporary file. It has the shard, and the index if there is one.
+    paths: dict[str, Path]
+    is_last: bool  # This is True if the data ends with this shard.
 
 
 class NotAsRecordedError(SharderError):
-    """A shard that was got again has another hash."""
+    """Raised when a rebuilt shard does not match the hash in the manifest."""
 
     def __init__(self, folder_state: FolderState, number: int) -> None:
         name = folder_state.manifest.shards[number].file
-        super().__init__(f"Making {name} again did not give its recorded hash, so nothing was replaced.")
+        super().__init__(f"Rebuilding {name} did not give its recorded hash, so nothing was replaced.")
 
 
 class Recorder:
-    """Records the shards that a provider hands over. It is used from one thread."""
+    """Add the shards that a provider delivers to the folder. Only one thread may use a recorder."""
 
     def __init__(
         self,
@@ -59,20 +61,27 @@ class Recorder:
         pusher: "Pusher | None" = None,
         replaces_damage: bool = False,
     ) -> None:
-        """`confirm` raises unless the provider could get those shards again."""
+        """Prepare to add shards to a locked folder.
+
+        `confirm` is called before shards are evicted. It must raise an exception if the provider cannot build or
+        download them again.
+        """
         self.write_lock = write_lock
         self.folder_state = folder_state
         self.temporary_folder = folder_state.folder
         self.pusher = pusher
         self.replaces_damage = replaces_damage
         self.budget = DiskBudget(folder_state, self._confirm_eviction) if folder_state.max_disk else None
-        self.added: list[int] = []  # the numbers of the shards that have got their names
+        self.added: list[int] = []  # These are the numbers of the shards that have been renamed into place.
         self._confirm = confirm
         self._num_saved = len(folder_state.manifest.shards)
         self._next_save = 0.0
 
     def before_write(self, shard_plan: ShardPlan, num_tokens: int, num_documents: int) -> None:
-        """Make room for a shard that is being built. Call this with no tokens first, and then before each write."""
+        """Free space in the disk budget for a shard that is being built.
+
+        Call this with `num_tokens=0` before the shard is started, and again before each write.
+        """
         if num_tokens == 0:
             self.write_lock.check()
         while self.budget:
@@ -81,7 +90,7 @@ class Recorder:
                 self.budget.set_priorities(spared=range(num_pushed, shard_plan.number), wanted=())
             try:
                 return self.budget.reserve(shard_plan, num_tokens, num_documents)
-            except OverBudgetError:  # the shards that are on their way to the remote must stay, so wait for them
+            except OverBudgetError:  # Shards cannot be evicted until they are pushed, so wait for the push.
                 if not self.pusher:
                     raise
                 self.save()
@@ -89,18 +98,21 @@ class Recorder:
                     raise
 
     def check(self, new: NewShard) -> None:
-        """Raise if the folder is gone, or if the shard is recorded with another hash."""
+        """Raise an error if the folder is gone, or if the manifest has a different hash for this shard."""
         self.write_lock.check()
         manifest = self.folder_state.manifest
         if new.number < len(manifest.shards):
             recorded = manifest.shards[new.number]
             if (new.shard.sha256, new.shard.index_sha256) != (recorded.sha256, recorded.index_sha256):
                 raise NotAsRecordedError(self.folder_state, new.number)
-        elif manifest.is_complete:  # the data ended with the shard before
+        elif manifest.is_complete:  # According to the manifest, the data ended with the previous shard.
             raise NotAsRecordedError(self.folder_state, new.number - 1)
 
     def add(self, new: NewShard) -> None:
-        """Give the files their names, and then list the shard. So a listed shard is always whole."""
+        """Rename a shard's files into place, and then add the shard to the manifest.
+
+        Because of this order, every shard that the manifest lists is complete.
+        """
         self.check(new)
         paths = {listed: new.paths[listed.name] for listed in hashed.listed_files(new.shard, new.number)}
         hashed.publish(self.folder_state.folder, paths, self.replaces_damage)
@@ -114,26 +126,31 @@ class Recorder:
         """Append a shard to the manifest."""
         manifest = self.folder_state.manifest
         manifest.shards.append(shard)
-        if is_last:  # after the shard, because an interrupt saves whatever has been set
+        if is_last:  # Set this after appending the shard, because an interrupt saves the manifest as it is.
             manifest.status = "complete"
         if self._is_save_due():
             self.save()
 
     def _is_save_due(self) -> bool:
-        """Saving a long manifest for each shard would take quadratic time. The next run takes up what a kill leaves."""
+        """Return whether to save the manifest after the shard that was just added.
+
+        Saving a long manifest after every shard would take quadratic time, so it is saved less often. If the run is
+        killed, the next run recovers the shards that were written but not saved in the manifest.
+        """
         num_shards = len(self.folder_state.manifest.shards)
         if num_shards <= _ALWAYS_SAVE_UP_TO_SHARDS or time.monotonic() >= self._next_save:
             return True
         if self.budget is None:
             return False
-        if self.pusher is None:  # a loader is waiting for the shard
+        if self.pusher is None:  # A loader is waiting for the shard.
             return True
-        # Only listed shards can be evicted, so unlisted ones must never fill the budget.
+        # Only shards in the saved manifest can be evicted, so the other shards must never fill the disk budget.
         return (
             2 * (num_shards - self._num_saved) * self.budget.cost(num_shards) >= self.budget.bytes_for_training_shards()
         )
 
     def save(self) -> None:
+        """Save the folder's state, and tell a running push about the new shards."""
         self.write_lock.check()
         started = time.monotonic()
         self.folder_state.save()
@@ -156,14 +173,14 @@ class Recorder:
 
     @contextmanager
     def running(self, bytes_lacking: Callable[[], int | None]) -> Iterator[None]:
-        """Keep the folder's record of the last command true, however the block ends."""
+        """Record in the folder that a run is in progress, and afterwards record whether it ended with an error."""
         try:
             with files.explaining_disk_errors(self.folder_state.folder, bytes_lacking):
                 self._note_run(is_running=True, error=None)
                 yield
                 self._note_run(is_running=False, error=None)
         except BaseException as error:
-            self.write_lock.check()  # if the folder is gone, that is the cause
+            self.write_lock.check()  # If the folder is gone, report that as the cause.
             with suppress(OSError):
                 self._note_run(False, str(error) if isinstance(error, Exception) else "It was interrupted.")
             raise
@@ -174,7 +191,7 @@ class Recorder:
         self.folder_state.save()
 
     def first_shard_with(self, file_path: str | None) -> int | None:
-        """Return the first shard that may hold anything of that source file."""
+        """Return the number of the first shard that may contain text from this source file, or None."""
         folder, manifest = self.folder_state.folder, self.folder_state.manifest
         paths = [file.path for file in manifest.own_recipe.source.files]
         if file_path not in paths:
@@ -190,14 +207,16 @@ class Recorder:
         return next(filter(may_hold_file, range(len(manifest.shards))), None)
 
     def withdraw(self, first: int, cause: str) -> SharderError:
-        """Take back that shard and all after it, because a source file was damaged. Return the error to raise.
+        """Discard shard `first` and all later shards, because a source file was damaged. Return the error to raise.
 
-        A compressed file's checksum, and a download's SHA-256, can be checked only at the file's end. The file's start
-        is in recorded shards by then, and a run that went on from their cursor would complete the folder with them.
+        The checksum of a compressed file and the SHA-256 of a download can be checked only at the end of the file. By
+        then, the start of the file is in recorded shards. If those shards stayed, the next run would continue after
+        them, and the finished folder would contain the damaged text.
         """
         folder, manifest = self.folder_state.folder, self.folder_state.manifest
         withdrawn = manifest.shards[first:]
-        # The files go first. The other way round, a kill would leave them in the way of the right ones.
+        # Delete the files before changing the manifest. In the opposite order, a kill would leave unlisted files that
+        # block the correct shards.
         for number, shard in enumerate(withdrawn, first):
             for listed in reversed(hashed.listed_files(shard, number)):
                 if files.has_hash(folder / listed.name, listed.sha256):
@@ -207,13 +226,16 @@ class Recorder:
         del manifest.shards[first:]
         self.folder_state.save()
         return SharderError(
-            f"{cause} Its damage may be in {units.plural(len(withdrawn), 'shard')} from {withdrawn[0].file} on, which "
-            "sharder has withdrawn."
+            f"{cause} sharder discarded {units.plural(len(withdrawn), 'shard')} that may contain the damaged text, "
+            f"starting with {withdrawn[0].file}."
         )
 
 
 class TrialRecorder(Recorder):
-    """Checks each shard against its record, and then deletes it. Its files take no room in the budget."""
+    """Compare each rebuilt shard with its recorded hash, and then delete it.
+
+    The temporary files do not count toward the disk budget.
+    """
 
     def __init__(self, real: Recorder, temporary_folder: Path) -> None:
         super().__init__(real.write_lock, real.folder_state, real._confirm)

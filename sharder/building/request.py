@@ -1,4 +1,4 @@
-"""What a caller has asked a build for, checked and in plain types, and how that differs from a folder's recipe."""
+"""Validate and parse the options of a build, and compare them with the recipe of an existing folder."""
 
 import os
 import re
@@ -31,39 +31,42 @@ _FORMATS: tuple[Format, ...] = ("npy", "llmc")
 
 @dataclass(frozen=True, kw_only=True)
 class Request(Limits):
-    """One call of a build command or function."""
+    """Hold the validated and parsed options of one build command or function call."""
 
     folder: Path
     preset: Preset | None
 
-    # The data, which a folder keeps for good.
+    # These fields decide the data. A folder keeps them permanently.
     origin: Origin
     reading: Reading
     transforms: list[Transform]
     prefix: str
     format: Format
     shard_size: int
-    val_tokens: int | None  # None where it follows from the size of the source
+    val_tokens: int | None  # None means that the size of the source decides.
     tokenizer: str
-    tokenizer_sha256: str | None  # of a local one or an object, which are known by their content
-    tokenizer_object: Tokenizer | None  # if the caller gave one
+    tokenizer_sha256: str | None  # A local tokenizer or a tokenizer object is identified by its content.
+    tokenizer_object: Tokenizer | None  # This is set if the caller passed a tokenizer object.
     delimiter: str | None
 
-    # This run.
-    run: RunOptions  # without its limit: see `run_options_for`
+    # These fields apply only to this run.
+    run: RunOptions  # This has no shard limit. `run_options_for` adds the limit.
     ray: str | None
-    is_from_manifest: bool = False  # whether the source is the recorded one, which has not been looked at
-    is_resume: bool = False  # whether the whole recipe is the recorded one
+    is_from_manifest: bool = False  # The source is taken from the manifest, and its files have not been checked.
+    is_resume: bool = False  # The whole recipe is taken from the manifest.
 
     def run_options_for(self, manifest: Manifest) -> RunOptions:
-        """With --max-tokens as a number of shards, which depends on how many validation takes."""
+        """Return the run's options with a shard limit.
+
+        --max-tokens is converted to a number of shards, which depends on how many validation shards the manifest has.
+        """
         if self.max_tokens is None:
             return replace(self.run, max_shards=self.max_shards)
         num_train_shards = units.divide_up(self.max_tokens, manifest.shard_size)
         return replace(self.run, max_shards=layout.num_val_shards(manifest) + num_train_shards)
 
     def for_folder(self, folder_state: FolderState | None) -> "Request":
-        """Add what a begun folder remembers: the words that were allowed, and its transforms with their settings."""
+        """Return this request with what an existing folder has saved: its --allow words and its transforms."""
         if folder_state is None:
             return self
         allow = folder_state.options_after(self.run).allow
@@ -75,7 +78,7 @@ class Request(Limits):
             return as_begun
         unconfigured = replace(request.reading, transforms=())
         as_begun = replace(as_begun, reading=transforms.configured(as_begun.transforms, unconfigured, recipe.reading))
-        # A build command may give another recipe to a folder without shards.
+        # A build command may change the recipe of a folder that has no shards.
         return (
             as_begun if folder_state.manifest.shards or not any(recipe_differences(as_begun, folder_state)) else request
         )
@@ -85,8 +88,9 @@ class Request(Limits):
 
 
 def preset_request(preset: Preset, size: str, given: ShardOptions) -> Request:
+    """Return the request for a FineWeb or FineWeb-Edu build."""
     given = check_options(ShardOptions, given)
-    options = check_options(BuildOptions, given)  # the keywords that a preset does not take get their defaults
+    options = check_options(BuildOptions, given)  # The keywords that a preset does not accept get their defaults.
     size = arguments.parse_preset_size(size)
     selection = Selection(options["revision"], size, data_files=(f"{arguments.PRESET_SIZES[size]}/**",))
     origin = HubOrigin(Source("hub", preset.repo, None, selection), is_preset=True)
@@ -110,18 +114,21 @@ def build_request(source: object, given: BuildOptions) -> Request:
         and begun.manifest.can_be_made_again
         and is_gone(source, selection, recorded := begun.manifest.own_recipe.source)
     ):
-        # That is no matter if the folder has all that is asked.
+        # The source is gone. That is not an error if the folder already has all the requested shards.
         return replace(_make_request(folder, origin_of(recorded), reading, used, options), is_from_manifest=True)
     return _make_request(folder, locate(source, selection, reading, folder), reading, used, options)
 
 
 def resume_request(folder_state: FolderState, given: ResumeOptions) -> Request:
-    """The recipe is the folder's own. So are the limit and the budget, unless others are given."""
+    """Return the request that continues a folder with its own recipe.
+
+    The folder's limit and disk budget are kept, unless new ones are given.
+    """
     options = check_options(BuildOptions, given)
     folder, manifest = folder_state.folder, folder_state.manifest
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
-        raise SharderError(f"{folder} holds shards that were made elsewhere, so sharder cannot make more of them.")
+        raise SharderError(f"{folder} contains shards from another tool, so sharder cannot build more of them.")
     origin: Origin
     if manifest.can_be_made_again:
         origin = origin_of(recipe.source)
@@ -129,16 +136,18 @@ def resume_request(folder_state: FolderState, given: ResumeOptions) -> Request:
         origin = PythonOrigin(recipe.source, records=())
     elif recipe.source.is_detached:
         raise SharderError(
-            f"{folder} has come from another machine without its source. To complete it, run: sharder pull URL --out "
-            f"{quoted(folder)}"
+            f"{folder} was copied from another machine without its source. To finish the folder, run: "
+            f"sharder pull URL --out {quoted(folder)}"
         )
     else:
         raise SharderError(
-            f"{folder} was built from a Python {recipe.source.root}. Call sharder.build with that again."
+            f"{folder} was built from a Python {recipe.source.root}. To continue, call sharder.build with that "
+            "object again."
         )
     options.update({"prefix": recipe.prefix, "delimiter": recipe.delimiter, "val_tokens": recipe.val_tokens})
     options.update({"format": manifest.format, "shard_size": manifest.shard_size})
-    # A finished manifest that has come alone has no limit under a new budget, which makes shards as training goes.
+    # If a finished manifest was copied without its local state, a new disk budget removes its limit. The shards are
+    # then built as training needs them.
     keeps_limit = not (options["max_disk"] and folder_state.last_run.is_assumed and folder_state.is_finished)
     if options["max_shards"] is None and options["max_tokens"] is None and keeps_limit:
         options["max_shards"] = folder_state.max_shards
@@ -153,6 +162,7 @@ def resume_request(folder_state: FolderState, given: ResumeOptions) -> Request:
 
 
 def _keeps_what_there_is(folder_state: FolderState, options: BuildOptions) -> bool:
+    """Return whether the options only limit the folder to the shards that it already has on disk."""
     max_shards = units.parse_optional_count(options["max_shards"], "--max-shards", 1)
     return max_shards == len(folder_state.manifest.shards) and not presence.absent(folder_state)
 
@@ -166,7 +176,7 @@ def _make_request(
     preset: Preset | None = None,
 ) -> Request:
     if units.parse_optional_count(options["seed"], "--seed") and not options["shuffle"]:
-        raise UsageError("--seed is the seed of --shuffle. Add that, or leave it out.")
+        raise UsageError("--seed applies only to --shuffle. Add --shuffle, or leave out --seed.")
     limits = replace(
         parse_limits(options),
         push=None if options["push"] is None else parse_address(options["push"]),
@@ -207,17 +217,22 @@ def _make_request(
 
 
 def _check(request: Request) -> None:
+    """Raise UsageError if the options of a request are invalid together."""
     if request.is_public and not request.push:
-        raise UsageError("--public is for a repository that --push makes on the Hub. Add --push, or leave it out.")
+        raise UsageError(
+            "--public applies only to a Hub repository that --push creates. Add --push, or leave out --public."
+        )
     if request.reading.shuffle and not request.origin.source.can_be_read_again:
-        raise UsageError("shuffle needs files, which can be read in any order. Save the documents as Parquet first.")
+        raise UsageError(
+            "shuffle needs files, because it reads the source out of order. Save the documents as Parquet first."
+        )
     if request.ray:
         from sharder.concurrency.ray_pool import check_installed
 
         check_installed()
     if request.ray and request.max_disk:
         raise UsageError(
-            "Give --ray or --max-disk, not both: a folder under a budget is filled by the trainer's own machine."
+            "Give --ray or --max-disk, not both. Under --max-disk, the machine that trains also builds the shards."
         )
     if (request.ray or request.max_disk) and not request.origin.source.can_be_read_again:
         raise UsageError("max_disk and ray need files that can be read again. Save the documents as Parquet first.")
@@ -225,15 +240,16 @@ def _check(request: Request) -> None:
         raise UsageError("llm.c cannot seek in a file over 2 GiB. Choose a --shard-size of at most 1B.")
     if not re.fullmatch(r"\w[\w.-]*", request.prefix) or re.search("train|val", request.prefix):
         raise UsageError(
-            f"--prefix {request.prefix!r} will not do. Use letters, digits, '_', '-' and '.', without 'train' or "
-            "'val': trainers pick shards by those words."
+            f"--prefix {request.prefix!r} is not valid. Use only letters, digits, '_', '-' and '.'. Do not include "
+            "'train' or 'val', because trainers select shards by those words."
         )
 
 
 def with_revised_source(request: Request, folder_state: FolderState) -> Manifest:
-    """Return the manifest with the changes that a user may make to the source files that no shard has reached.
+    """Return the manifest, updated with the allowed changes to source files that no shard has reached yet.
 
-    A new --exclude may take such files out. And the local file that has stopped the last run may be fixed.
+    Two changes are allowed. A new --exclude may remove such files, and the user may fix the local file that stopped the
+    last run.
     """
     manifest = folder_state.manifest
     if manifest.recipe is None:
@@ -255,36 +271,42 @@ def with_revised_source(request: Request, folder_state: FolderState) -> Manifest
 
 
 def refuse_another_recipe(request: Request, folder_state: FolderState) -> None:
+    """Raise an error if the request has a different recipe from the folder."""
     folder = request.folder
     if folder_state.manifest.recipe is None or (
         folder_state.manifest.recipe.source.is_detached and not request.is_from_manifest
     ):
-        raise SharderError(f"{folder} holds shards that were made elsewhere. Choose another folder with --out.")
+        raise SharderError(f"{folder} contains shards that were built elsewhere. Choose another folder with --out.")
     if differences := list(recipe_differences(request, folder_state)):
-        how_to_continue = "To continue it, repeat the earlier call"
+        how_to_continue = "To continue with the earlier settings, repeat the earlier call."
         if folder_state.manifest.can_be_made_again:
-            how_to_continue = f"To continue it as it was begun, run: sharder resume {quoted(folder)}"
+            how_to_continue = f"To continue with the earlier settings, run: sharder resume {quoted(folder)}"
         if len(differences) == 1 and request.origin.only_adds_to(folder_state.manifest.recipe.source):
             raise SharderError(
-                f"{folder} was built already, and {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
+                f"{folder} is already built, but {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
             )
         raise SharderError(
-            f"{folder} was built from another recipe: {'; '.join(differences)}. "
-            f"For the new one, choose another folder with --out. {how_to_continue}"
+            f"{folder} was built with different settings: {'; '.join(differences)}. "
+            f"To use the new settings, choose another folder with --out. {how_to_continue}"
         )
 
 
 def how_to_add_files(folder: Path) -> str:
+    """Return advice on how to train on source files that were added after the folder was started."""
     return (
-        "A folder keeps the files that it was begun with. To train on the new ones too and keep a run's checkpoint, "
-        f"build just those into a second folder, and mix it in: open Loader({{{str(folder)!r}: 1, 'NEW': 0}}), restore "
-        "its state, and call set_weights."
+        "A folder keeps the source files that it started with. To also train on the new files, build only those files "
+        f"into a second folder NEW. To continue from a checkpoint, open Loader({{{str(folder)!r}: 1, 'NEW': 0}}), "
+        "restore its state, and call set_weights."
     )
 
 
 def _was_found_by(typed: str, recorded: str) -> bool:
-    """Whether a path that leads nowhere now is the one by which a local tokenizer was found, perhaps elsewhere."""
-    path = PureWindowsPath(recorded)  # which takes either kind of slash
+    """Return whether `typed` could be the path that led to the recorded local tokenizer.
+
+    `typed` does not exist here, but the folder may have been built from another directory or on another machine. For
+    example, "tok/tokenizer.json" matches "/data/tok/tokenizer.json".
+    """
+    path = PureWindowsPath(recorded)  # This class accepts both kinds of slash.
     is_local = bool(path.root)
     if not is_local or typed in loading.TIKTOKEN_NAMES:
         return False
@@ -319,20 +341,23 @@ def recipe_differences(request: Request, folder_state: FolderState) -> Iterator[
         if not _was_found_by(request.tokenizer, manifest.tokenizer.name):
             yield from changed_flags(tokenizer=(manifest.tokenizer.name, request.tokenizer))
     elif request.tokenizer_sha256 != manifest.tokenizer.sha256:
-        yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} is not that file as it was then"
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {request.tokenizer} has different content"
     elif given and (given.pattern, given.delimiter) != (manifest.tokenizer.pattern, manifest.delimiter):
-        yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has another pattern or BOS"
+        yield f"--tokenizer was {manifest.tokenizer.name}, and {given.name} has a different pattern or BOS token"
 
 
 def record_guessed_column(manifest: Manifest, origin: Origin) -> None:
-    """Record as --column what format version 1 took without asking: any lone column of strings."""
+    """Record the columns that format version 1 chose automatically, as if they had been given with --column.
+
+    That version accepted any column that was the only string column of its file.
+    """
     from sharder.sources.readers.columns import AmbiguousColumnError
 
     recipe = manifest.own_recipe
     usual, guessed = [], []
     with origin.open_for_text(replace(recipe.reading.for_recorded_rows(), shuffle=False)) as feed:
         for file in range(1 if origin.is_remote else len(recipe.source.files)):
-            with suppress(SharderError):  # a file that cannot be read is reported by the run that needs it
+            with suppress(SharderError):  # The run that needs an unreadable file reports the error.
                 try:
                     if (chunk := next(feed.chunks(Cursor(file)), None)) and chunk.column:
                         usual.append(chunk.column.name)

@@ -1,9 +1,9 @@
-"""Find, check, identify and index token files that another tool made, for `adopt` and `pull`.
+"""Find, check, identify and index token files that another tool wrote, for `adopt` and `pull`.
 
-- Find the files, and check that each is intact.
-- Refuse files among them that are not training tokens: held-out data, masks, counts, or ids of another width.
-- Identify their tokenizer and delimiter, from the user's options, from their folder, or from the ids themselves.
-- Scan each file to make its record and its index.
+- Find the files, and check that each file is intact.
+- Refuse files that are not training tokens, such as test data, masks, counts, or ids of a different width.
+- Identify the tokenizer and the delimiter, from the user's options, from the folder, or from the ids themselves.
+- Scan each file to create its manifest record and its index.
 """
 
 import hashlib
@@ -41,15 +41,15 @@ from sharder.units import divide_up, some
 log = get_logger(__name__)
 
 _BLOCK_TOKENS = 1 << 22
-_ZERO_TAIL_TOKENS = 128  # no tokenizer makes that many of id 0 in a row from real text
-_HOLE = bytes(4096)  # a block of a disk
-_IF_PADDING = "If that is padding, add --allow zeros"
+_ZERO_TAIL_TOKENS = 128  # No tokenizer produces id 0 this many times in a row from real text.
+_HOLE = bytes(4096)  # This is one disk block of zeros.
+_IF_PADDING = "If the zeros are padding, add --allow zeros"
 _DASH_OR_COMMENT = re.compile(r"^\s*-\s+|(^|\s)#.*")
 
 _ABOUT_TOKENS = re.compile(r"(?<![a-z])(mask|label|byte|idx|offset|length|len|weight|score|position)s?(?![a-z])")
 _LEAST_IDS_TO_JUDGE = 32
-_HIGHEST_COUNT = 255  # of a mask's values, or of a token's bytes
-_HIGHEST_UPPER_HALF = 15  # of an id of 32 bits, in a vocabulary of a million
+_HIGHEST_COUNT = 255  # The values of a mask, and the byte counts of tokens, are at most this high.
+_HIGHEST_UPPER_HALF = 15  # In a vocabulary of a million, the upper 16 bits of an id are at most this high.
 _HIGHEST_ID = 1 << 24
 
 _GPT2_VOCAB_SIZE = 50257
@@ -63,24 +63,33 @@ BYTES_TO_RECOGNISE = 1 << 22
 
 
 def find(folder: Path, listing: Path | None, exclude: Sequence[str], allowed: Sequence[str]) -> list[str]:
-    """The token files: in a list's order, or else sorted as trainers sort them."""
+    """Return the names of a folder's token files.
+
+    If `listing` is given, the order is that of the list. Otherwise the names are sorted, as trainers sort them.
+    """
     paths = (path.relative_to(folder) for path in folder.rglob("*"))
     names = sorted(path.as_posix() for path in paths if may_hold_tokens(path))
     if listing:
         names = list(_listed(listing, names, folder))
         if not names:
-            raise SharderError(f"{listing} names no shard. List one on each line, or leave out --files.")
+            raise SharderError(f"{listing} lists no shards. Put one name on each line, or leave out --files.")
     return choose(folder, str(folder), names, exclude, allowed, are_all_meant=listing is not None)
 
 
 def choose(
     base: PurePath, place: str, names: list[str], exclude: Sequence[str], allowed: Sequence[str], are_all_meant: bool
 ) -> list[str]:
-    """Of the names below `base`, those that are not excluded, with validation first. `place` is for messages."""
-    but = " but excluded ones" if names else ""
+    """Return the names that are not excluded, with the validation files first.
+
+    The names are relative to `base`, and `place` names their folder in messages. Unless `are_all_meant` is set, names
+    that suggest test data or something other than tokens fail an input check.
+    """
+    but = ", other than the excluded files" if names else ""
     names, problems = without_excluded(names, base, exclude)
     if not names:
-        raise SharderError(f"There are no .npy or .bin files{but} in {place}. Give the folder that holds the shards.")
+        raise SharderError(
+            f"There are no .npy or .bin files in {place}{but}. Give the folder that contains the shards."
+        )
     if not are_all_meant:
         problems += name_problems(names, split_of)
     refuse_unless_allowed(problems, allowed)
@@ -96,7 +105,7 @@ def may_hold_tokens(path: PurePath) -> bool:
 
 
 def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
-    """The names that a list's lines stand for, in its order."""
+    """Yield the name of the file that each line of a list refers to, in the order of the list."""
     by_ending: dict[str, list[str]] = {}
     for name in names:
         for ending in _endings(name):
@@ -105,22 +114,22 @@ def _listed(listing: Path, names: list[str], folder: Path) -> Iterator[str]:
     for number, entry in _entries(listing):
         found = _names_for(entry, by_ending)
         if len(found) != 1 or found[0] in seen:
-            problem = "is missing from" if not found else "is ambiguous or listed twice in"
-            raise SharderError(
-                f"{listing}, line {number}: {entry} {problem} {folder}. Download it, or correct the list."
-            )
+            problem = f"is missing from {folder}. Download the file, or correct the list."
+            if found:
+                problem = f"is listed twice, or matches several files in {folder}. Correct the list."
+            raise SharderError(f"{listing}, line {number}: {entry} {problem}")
         seen.add(found[0])
         yield found[0]
 
 
 def _entries(listing: Path) -> Iterator[tuple[int, str]]:
-    """Each line's number and path, without what a YAML list has around it."""
+    """Yield the line number and the path of each entry in a list. Strip YAML's dashes, quotes and comments."""
     try:
         data = listing.read_bytes()
         lines = data.decode(json.detect_encoding(data)).splitlines()
     except (OSError, ValueError) as error:
         raise UsageError(
-            f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file, one name a line."
+            f"Cannot read the list {listing}: {error}. Give --files a UTF-8 file with one name on each line."
         ) from None
     for number, line in enumerate(lines, 1):
         if entry := _DASH_OR_COMMENT.sub("", line).strip(" \t'\","):
@@ -128,16 +137,19 @@ def _entries(listing: Path) -> Iterator[tuple[int, str]]:
 
 
 def _endings(path: str) -> list[str]:
-    """The longest first: a/b/c, b/c and c."""
+    """Return every suffix of a path, with the longest first. For "a/b/c", these are "a/b/c", "b/c" and "c"."""
     parts = path.split("/")
     return ["/".join(parts[at:]) for at in range(len(parts))]
 
 
 def _names_for(entry: str, by_ending: dict[str, list[str]]) -> list[str]:
-    """An entry may be a URL from a trainer's config, so the file that shares the most of its ending is meant."""
+    """Return the names of the files that share the longest path suffix with an entry of a list.
+
+    Only the suffix is compared, because an entry may be a URL from a trainer's config.
+    """
     for ending in _endings(entry):
         names = by_ending.get(ending, [])
-        if ending in names:  # a file's whole name
+        if ending in names:  # The suffix is the whole name of a file.
             return [ending]
         if names:
             return names
@@ -145,11 +157,15 @@ def _names_for(entry: str, by_ending: dict[str, list[str]]) -> list[str]:
 
 
 def split_of(name: str) -> Split:
+    """Return "val" if a file's name contains the word val, valid or validation, and "train" otherwise."""
     return "val" if re.search(r"(?<![a-z])(val|valid|validation)(?![a-z])", name.lower()) else "train"
 
 
 def detect(paths: list[Path]) -> tuple[Format, Dtype | None]:
-    """The format and dtype that most headers give. Headerless files say nothing of their dtype."""
+    """Return the format and the dtype that most of the files' headers give.
+
+    If no file has a header, the format is "raw" and the dtype is None.
+    """
     found: Counter[tuple[Format, Dtype]] = Counter()
     for path in paths:
         for format, read_header in layout.HEADER_READERS.items():
@@ -159,13 +175,13 @@ def detect(paths: list[Path]) -> tuple[Format, Dtype | None]:
 
 
 def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash", allows_zeros: bool) -> Iterator[TokenArray]:
-    """Read a file's ids once, and give `digest` all its bytes.
+    """Yield a file's ids in blocks, check them, and pass all the file's bytes to `digest`.
 
-    The ValueError for a damaged file completes a sentence that starts with its name.
+    Raise ValueError if the file is damaged. Its message completes a sentence that starts with the file's name.
     """
     dtype = layout.token_dtype(manifest)
-    tail = b""  # of the bytes so far
-    hole = None  # a file has runs of zeros where it was never written
+    tail = b""  # These are the last bytes that have been read.
+    hole = None  # This is where the first long run of zeros starts. An unwritten part of a file reads as zeros.
     with path.open("rb") as file:
         header_bytes, num_tokens = _check_header_and_size(file, manifest, path.stat().st_size)
         file.seek(0)
@@ -182,25 +198,27 @@ def checked_blocks(path: Path, manifest: Manifest, digest: "hashlib._Hash", allo
     if allows_zeros:
         return
     if tail.endswith(bytes(_ZERO_TAIL_TOKENS * dtype.itemsize)):
-        raise ValueError(f"has a zero-filled tail, as a file does whose writer was stopped. {_IF_PADDING}")
+        raise ValueError(f"has a zero-filled tail, so its writer may have been interrupted. {_IF_PADDING}")
     if hole is not None:
         raise ValueError(f"has a zero-filled stretch of {len(_HOLE):,} bytes or more at token {hole:,}. {_IF_PADDING}")
 
 
 def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tuple[int, int]:
-    """Returns the header's bytes and the number of tokens."""
+    """Check a file's header against its size. Return the size of the header in bytes, and the number of tokens."""
     token_bytes = layout.token_dtype(manifest).itemsize
     header_bytes = 0
     if manifest.format == "raw":
         if file.read(len(layout.NPY_MAGIC)) == layout.NPY_MAGIC:
-            raise ValueError("has an NPY header that is cut short or is not that of a row of unsigned integers")
+            raise ValueError(
+                "has an NPY header that is cut short, or does not describe a 1-D array of unsigned integers"
+            )
     else:
         try:
             dtype, num_promised = layout.HEADER_READERS[manifest.format](file)
         except ValueError as error:
-            raise ValueError(f"is unlike the others: {error}") from None
+            raise ValueError(f"has a different format from the other files: {error}") from None
         if dtype != manifest.dtype:
-            raise ValueError(f"holds {dtype}, and the others {manifest.dtype}")
+            raise ValueError(f"contains {dtype}, but the other files contain {manifest.dtype}")
         header_bytes = file.tell()
         expected = header_bytes + num_promised * token_bytes
         if size != expected:
@@ -208,7 +226,7 @@ def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tup
             raise ValueError(f"is {how} than its header says: expected {expected:,} bytes, found {size:,}")
     num_tokens, extra_bytes = divmod(size - header_bytes, token_bytes)
     if extra_bytes:
-        raise ValueError(f"has an odd length for {manifest.dtype}: {size:,} bytes")
+        raise ValueError(f"has {size:,} bytes, which is not a whole number of {manifest.dtype} tokens")
     if not num_tokens:
         raise ValueError("has no tokens")
     return header_bytes, num_tokens
@@ -221,21 +239,24 @@ def _check_ids(start: int, ids: TokenArray, vocab_size: int | None) -> None:
 
 
 def name_problems(names: Sequence[str], split_of: Callable[[str], Split]) -> Iterator[InputProblem]:
-    """A word that all the names have says nothing."""
+    """Yield a problem for files whose names suggest test data, or something other than tokens.
+
+    Files are not suspected of being masks or counts if all the names suggest that.
+    """
     side_files = [name for name in names if _ABOUT_TOKENS.search(name.lower())]
     if 0 < len(side_files) < len(names):
-        yield _not_tokens(f"These are named as something other than tokens: {some(side_files)}.")
+        yield _not_tokens(f"The names of these files suggest that they do not contain tokens: {some(side_files)}.")
     if held_out := [name for name in named_as_held_out(names) if split_of(name) == "train"]:
-        message = f"These are named as test data, and would go into training: {some(held_out)}."
-        yield InputProblem("held-out", f"{message} Leave them out with --exclude.")
+        message = f"These files are named as test data, but would go into training: {some(held_out)}."
+        yield InputProblem("held-out", f"{message} Exclude them with --exclude.")
 
 
 def id_problems(first_ids: Iterable[tuple[str, TokenArray]], manifest: Manifest) -> Iterator[InputProblem]:
-    """By each file's name and first ids."""
+    """Yield a problem if a file's first ids do not look like tokens. `first_ids` has each file's name and ids."""
     highest_ids = {}
     widths: list[InputProblem] = []
     for name, ids in first_ids:
-        if len(ids) >= _LEAST_IDS_TO_JUDGE and ids.any():  # zeros alone are damage
+        if len(ids) >= _LEAST_IDS_TO_JUDGE and ids.any():  # A file of only zeros is reported elsewhere, as damaged.
             highest_ids[name] = int(ids.max())
             if manifest.format == "raw":
                 widths += _width_problems(name, ids, manifest)
@@ -243,6 +264,7 @@ def id_problems(first_ids: Iterable[tuple[str, TokenArray]], manifest: Manifest)
 
 
 def _width_problems(name: str, ids: TokenArray, manifest: Manifest) -> Iterator[InputProblem]:
+    """Yield a problem if the ids suggest that a file without a header is being read with the wrong dtype."""
     num_bits = 8 * ids.itemsize
     lower, upper = int(ids[::2].max()), int(ids[1::2].max())
     if num_bits < 64 and upper <= _HIGHEST_UPPER_HALF < lower:
@@ -252,26 +274,27 @@ def _width_problems(name: str, ids: TokenArray, manifest: Manifest) -> Iterator[
     else:
         return
     yield InputProblem(
-        "not-tokens", f"Read as {manifest.dtype}, {name} is not like tokens: {sign}. Try --dtype {dtype}."
+        "not-tokens", f"Read as {manifest.dtype}, {name} does not look like tokens: {sign}. Try --dtype {dtype}."
     )
 
 
 def _range_problems(highest_ids: Mapping[str, int]) -> Iterator[InputProblem]:
+    """Yield a problem for files whose ids are all far smaller than the ids of the other files."""
     highest = max(highest_ids.values(), default=0)
     if small := [name for name, own in highest_ids.items() if own <= min(_HIGHEST_COUNT, highest // 32)]:
         yield _not_tokens(
-            f"These hold only small numbers, as masks and counts do, where others have ids up to {highest:,}: "
-            f"{some(small)}."
+            f"These files contain only small numbers, like masks or counts: {some(small)}. Other files have ids up to "
+            f"{highest:,}."
         )
 
 
 def _not_tokens(finding: str) -> InputProblem:
-    return InputProblem("not-tokens", f"{finding} Leave them out with --exclude.")
+    return InputProblem("not-tokens", f"{finding} Exclude the listed files with --exclude.")
 
 
 @dataclass(frozen=True)
 class GivenDetails:
-    """What the user says of the files."""
+    """Hold the options with which the user describes the token files."""
 
     dtype: Dtype | None = None
     files: Path | None = None
@@ -297,7 +320,10 @@ class GivenDetails:
 def identify(
     folder: Path, ids: TokenArray, manifest: Manifest, known: GivenDetails, earlier: FolderState | None
 ) -> Tokenizer | None:
-    """Set the manifest's tokenizer, delimiter and vocabulary. `ids` are the first file's first."""
+    """Set the manifest's tokenizer, delimiter and vocabulary size, and return the tokenizer if it is known.
+
+    `ids` are the first ids of the first file.
+    """
     tokenizer = _given_or_kept(folder, ids, manifest.delimiter_first, known, earlier)
     if tokenizer is None and known.delimiter is not None:
         manifest.delimiter = units.parse_count(known.delimiter, "Without --tokenizer, --delimiter")
@@ -314,6 +340,7 @@ def identify(
 def _given_or_kept(
     folder: Path, ids: TokenArray, delimiter_first: bool, known: GivenDetails, earlier: FolderState | None
 ) -> Tokenizer | None:
+    """Load the tokenizer that the user named, or else the saved tokenizer. Return None if there is neither."""
     if known.tokenizer:
         return loading.load(known.tokenizer, known.delimiter, prefer_eos=not delimiter_first)
     if earlier and earlier.manifest.tokenizer and known.delimiter is None:
@@ -322,10 +349,12 @@ def _given_or_kept(
         return loading.load("gpt2", known.delimiter)
     if (folder / RANKS_FILE).exists():
         log.warning(
-            "%s does not say how text is split, so it is not used. Name it with --tokenizer.", folder / RANKS_FILE
+            "%s does not say how to split text into words, so it is not used. Name the tokenizer with --tokenizer.",
+            folder / RANKS_FILE,
         )
     elif (folder / JSON_FILE).exists():
-        # The copy does not say which token was the delimiter, but a built folder begins with it.
+        # The saved tokenizer does not say which token is the delimiter. However, the shards that sharder builds start
+        # with the delimiter.
         special = special_tokens(loading.load(str(folder / JSON_FILE), delimiter="0").settings())
         begins_with_one = delimiter_first and len(ids) and any(token["id"] == ids[0] for token in special)
         delimiter = known.delimiter or (str(ids[0]) if begins_with_one else None)
@@ -334,7 +363,10 @@ def _given_or_kept(
 
 
 def _recognise(ids: TokenArray, manifest: Manifest) -> Tokenizer | None:
-    """Set the delimiter and the vocabulary if the ids are GPT-2's, or Llama 3's as llm.c writes them."""
+    """Set the delimiter and the vocabulary size if the ids are from GPT-2, or from Llama 3 in llm.c's format.
+
+    Return the tokenizer only for GPT-2.
+    """
     if len(ids) and GPT2_DELIMITER in (ids[0], ids.max()):
         manifest.delimiter = GPT2_DELIMITER
         manifest.vocab_size = _GPT2_VOCAB_SIZE
@@ -350,13 +382,17 @@ def _recognise(ids: TokenArray, manifest: Manifest) -> Tokenizer | None:
 
 
 def _opening(ids: TokenArray, tokenizer: Tokenizer) -> str:
+    """Decode the first words of the token files."""
     first = ids[:_OPENING_TOKENS]
     is_text = (first != tokenizer.delimiter) & (first < tokenizer.vocab_size)
     return terminal.opening_words(load_reference(tokenizer).decode(np.compress(is_text, first).tolist()))
 
 
 def empty_manifest(paths: list[Path], first_name: str, given_dtype: Dtype | None) -> Manifest:
-    """By the headers of those files. The name is for a message."""
+    """Create a manifest without shards, with the format and the dtype that the files' headers give.
+
+    `first_name` names the first file in error messages.
+    """
     format, dtype = detect(paths)
     if dtype and given_dtype not in (None, dtype):
         raise UsageError(f"The header of {first_name} says {dtype}, not {given_dtype}. Leave out --dtype.")
@@ -377,10 +413,10 @@ def first_ids_of(path: Path, manifest: Manifest) -> TokenArray:
 def scan_file(
     path: Path, name: str, manifest: Manifest, temp_file: Path, on_read: Callable[[int], object], allows_zeros: bool
 ) -> tuple[Shard, int | None]:
-    """One file's record and last id. Its index is written to the temporary file."""
+    """Check a token file, and write its index to `temp_file`. Return the file's record and its last id."""
     digest = hashlib.sha256()
     num_tokens = num_documents = 0
-    last_id = manifest.delimiter  # a file begins with a document
+    last_id = manifest.delimiter  # Assume that a file starts with a new document.
     with temp_file.open("wb") as file:
         file.write(layout.index_header(0))
         for ids in checked_blocks(path, manifest, digest, allows_zeros):
@@ -401,7 +437,7 @@ def scan_file(
 
 
 def _after_gaps(names: list[str]) -> list[str]:
-    """Those whose number is more than one above that of the name before."""
+    """Return the names whose shard number is more than one above the number of the previous name."""
     found = []
     for before, after in pairwise(map(_NUMBERED.fullmatch, names)):
         if (
@@ -419,10 +455,12 @@ def warn_of_gaps_or_no_documents(manifest: Manifest) -> None:
         log.warning("The numbering has a gap before %s. Is a shard missing?", units.some(gaps))
     if manifest.delimiter is not None and not manifest.total_documents:
         log.warning(
-            "No file holds the delimiter %d, so no document is known. Give the right one with --delimiter.",
+            "No file contains the delimiter %d, so sharder found no documents. Give the right delimiter with "
+            "--delimiter.",
             manifest.delimiter,
         )
     if manifest.delimiter is None:
         log.warning(
-            "The delimiter is unknown, so there is no index of documents. --tokenizer or --delimiter gives one."
+            "The delimiter is unknown, so there is no index of documents. To get an index, add --tokenizer or "
+            "--delimiter."
         )

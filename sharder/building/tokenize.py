@@ -1,4 +1,4 @@
-"""What a worker does with a chunk: decode it, tokenize its documents, and say where each one came from."""
+"""Do a worker's job for one chunk: decode it, tokenize its documents, and record which row each document came from."""
 
 import time
 from array import array
@@ -23,25 +23,26 @@ from sharder.transforms.tokens import LOST, MOST_ROWS_NAMED, Part, Summary, Toke
 
 _FIRST_TEXT_BYTES = 1000
 _LOST_BYTES_SHOWN = 12
-_BATCH_DOCUMENTS = 20_000  # joining takes 80 bytes for each, however short
-# A transform can turn a short row into a long text. A task then ends after this many tokens, and returns the rest.
+_BATCH_DOCUMENTS = 20_000  # Joining a batch takes 80 bytes of memory for each document, however short it is.
+# A transform can turn a short row into a long text. A task then stops after this many tokens, and returns the rest of
+# its rows for other tasks.
 MOST_TASK_TOKENS = 8_000_000
 _MOST_PARTS = 32
 
-_load_engine = lru_cache(maxsize=1)(Engine)  # once in each process
+_load_engine = lru_cache(maxsize=1)(Engine)  # Each process loads the tokenizer only once.
 
 TextBatch = list[bytes] | Joined
 
 
 @dataclass(frozen=True)
 class TokenizeTask:
-    """The function that a pool runs: from some consecutive chunks to their tokens."""
+    """Tokenize some consecutive chunks. This is the callable that a pool runs."""
 
     tokenize: "Tokenize"
-    feed: Feed | None = None  # if the task downloads its chunks itself
+    feed: Feed | None = None  # This is set if the task downloads its own chunks.
 
     def __call__(self, chunks: list[Chunk]) -> list[Tokens]:
-        """Tokenize at least the first chunk. What is left for other tasks is in the `rest` of the last result."""
+        """Tokenize at least the first chunk. Return any unfinished chunks in the `rest` of the last result."""
         done: list[Tokens] = []
         fetched = self.feed.fetch(chunks) if self.feed else iter(chunks)
         try:
@@ -50,18 +51,19 @@ class TokenizeTask:
                 if done[-1].rest:
                     break
         except SharderError:
-            if not done:  # otherwise the chunks before the bad one count, and the next task fails in its turn
+            # If earlier chunks succeeded, return them. The bad chunk becomes a new task, which raises the error again.
+            if not done:
                 raise
         return [*done[:-1], replace(done[-1], rest=(*done[-1].rest, *chunks[len(done) :]))]
 
 
 @dataclass(frozen=True)
 class Tokenize:
-    """The function from one chunk to its tokens."""
+    """Tokenize one chunk, and apply the worker steps of the transforms to it."""
 
     tokenizer: Tokenizer
     reading: Reading
-    steps: tuple[WorkerStep, ...] = ()  # of the transforms
+    steps: tuple[WorkerStep, ...] = ()
 
     def __call__(self, chunk: Chunk) -> Tokens:
         engine = _load_engine(self.tokenizer)
@@ -74,7 +76,7 @@ class Tokenize:
 
     def _tokenize(self, chunk: Chunk, engine: Engine) -> Tokens:
         started = time.monotonic()
-        # A text file is checked all through. A column shows what it holds at its start.
+        # The input checks look at all of a text file. For a column, the start of the file is enough.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW and chunk.stop_row is None
         read = documents if is_at_start else documents_and_runs
@@ -101,7 +103,7 @@ class Tokenize:
                 break
         encoded, kept = concatenate(parts), np.array(rows.kept, np.int64)
         bounds = np.append(encoded.starts, len(encoded.ids))
-        if chunk.continued:  # its one document has had its delimiter in an earlier chunk
+        if chunk.continued:  # The chunk continues a document whose delimiter is in an earlier chunk.
             encoded, kept, bounds = Encoded(encoded.ids[1:], encoded.starts[1:]), kept[1:], bounds[:1]
 
         part = None
@@ -146,24 +148,27 @@ def _first_text_in(batch: TextBatch) -> bytes:
 
 
 class _Rows:
-    """What becomes of a chunk's rows, by their numbers."""
+    """Track which rows of a chunk are kept, and which are dropped or skipped."""
 
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = chunk
         self.kept = array("q")
-        self.latest = 0  # the last row that has been looked at
-        self.left_out: dict[str, list[int]] = defaultdict(list)  # by reason
+        self.latest = 0  # This is the number of the last row that was read.
+        self.left_out: dict[str, list[int]] = defaultdict(list)  # This maps each reason to its row numbers.
         self.examples: dict[str, list[str]] = defaultdict(list)
-        self.has_dropped_rows = False  # by a transform's `rows`
-        self.why_dropped: str | None = None  # of the first text that a transform's `leave_out` has dropped
+        self.has_dropped_rows = False  # This is True if a transform's `rows` method dropped a row.
+        self.why_dropped: str | None = None  # This describes the first text that a transform's `leave_out` dropped.
 
     def batches(self, rows: Iterator[tuple[int, bytes | Joined | str]]) -> Iterator[TextBatch]:
-        """At least one. Each is of the last rows that have been kept."""
+        """Yield the texts of the rows in batches. There is always at least one batch, which may be empty.
+
+        When a batch is yielded, its row numbers are the last entries of `kept`.
+        """
         batch: list[bytes] = []
         num_bytes = 0
         for row, text_or_reason in rows:
             self.latest = row
-            if isinstance(text_or_reason, Joined):  # and so is all of the chunk
+            if isinstance(text_or_reason, Joined):  # The whole chunk is already joined.
                 for part in text_or_reason.parts(BATCH_BYTES):
                     self.kept.extend(range(row, row + len(part)))
                     row += len(part)
@@ -184,7 +189,7 @@ class _Rows:
         yield batch
 
     def without(self, batch: TextBatch, dropped: Mapping[int, tuple[str, str | None]]) -> TextBatch:
-        """Take the texts at those positions out of the latest batch."""
+        """Return the latest batch without the texts at the positions in `dropped`, and record why they were dropped."""
         if not dropped:
             return batch
         rows = self.kept[-len(batch) :]

@@ -1,4 +1,4 @@
-"""Which shards a folder lacks, given the limits of a run. Building and pulling follow the same rules."""
+"""Work out which shards a folder lacks, given the limits of a run. A build and a pull follow the same rules."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -12,15 +12,16 @@ from sharder.folder.state import FolderState
 from sharder.format import layout
 from sharder.options import LimitOptions
 
-FIRST_TRAIN_SHARDS = 2  # that a command gets under a budget. The folder's loaders ask for the rest
+# Under a disk budget, a command gets only this many training shards. The folder's loaders ask for the others.
+FIRST_TRAIN_SHARDS = 2
 
-# The size of each file in a folder, by its path within the folder.
+# This maps the relative path of each file in a folder to the file's size.
 Present = Mapping[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """How far one run goes, and where else its shards go. None of this changes the data."""
+    """Hold the options that say how far one run goes and where it pushes its shards. They never change the data."""
 
     max_shards: int | None = None
     max_tokens: int | None = None
@@ -45,23 +46,27 @@ def parse_limits(options: LimitOptions) -> Limits:
 
 @dataclass(frozen=True)
 class ShardRun:
-    """Consecutive shards, by number."""
+    """Describe a range of consecutive shard numbers, from `first` up to but not including `end`."""
 
     first: int
-    end: int | None  # None to go on until the data ends
-    # Asked before each shard but the first. It may wait for its answer.
+    end: int | None  # None means until the data ends.
+    # This is called before each shard except the first, and the run stops if it returns False. The call may block.
     is_wanted: Callable[[int], bool] = field(default=lambda _: True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a run does. With no shard to get, it still has a new limit, budget or status to record."""
+    """Describe what a run has to do.
 
-    remake: tuple[ShardRun, ...] = ()  # shards that are recorded already
-    add: ShardRun | None = None
-    afresh: bool = False  # the folder gets a new manifest. For a build, the shards are not known until then
-    is_trial_wanted: bool = False  # a transform wants recorded shards rebuilt on trial, even with none to add
-    replaces_damage: bool = False
+    A run that has no shard to get may still have to save a new limit, disk budget or status.
+    """
+
+    remake: tuple[ShardRun, ...] = ()  # These shards are in the manifest, and must be rebuilt or downloaded again.
+    add: ShardRun | None = None  # These shards are new.
+    afresh: bool = False  # The folder gets a new manifest. A build does not know its shards until then.
+    # A transform needs the recorded shards to be rebuilt and compared with their hashes, even if no shard is added.
+    is_trial_wanted: bool = False
+    replaces_damage: bool = False  # The run is a repair, so it may overwrite damaged files.
 
     @property
     def runs(self) -> tuple[ShardRun, ...]:
@@ -73,6 +78,7 @@ class Work:
 
 
 def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
+    """Group shard numbers into runs of consecutive numbers."""
     runs: list[ShardRun] = []
     for number in sorted(numbers):
         if runs and runs[-1].end == number:
@@ -83,12 +89,12 @@ def in_runs(numbers: Iterable[int]) -> tuple[ShardRun, ...]:
 
 
 def look_at(folder: Path, folder_state: FolderState | None = None) -> tuple[FolderState | None, Present]:
-    """List the folder's files, and load its record unless that is given."""
-    # The files are listed first. Otherwise the newest shards of a running build would seem to be unlisted.
+    """Return the folder's state and the sizes of its files. Load the state unless it is given."""
+    # List the files before loading the manifest. In the opposite order, the newest shards of a running build would
+    # appear to be missing from the manifest.
     present = _sizes_in(folder, ["", "index/", "tokenizer/"])
-    if folder_state := folder_state or FolderState.load_if_present(
-        folder
-    ):  # ready-made token files can lie in subfolders
+    if folder_state := folder_state or FolderState.load_if_present(folder):
+        # Ready-made token files can be in subfolders.
         subfolders = {
             shard.file.rpartition("/")[0] + "/" for shard in folder_state.manifest.shards if "/" in shard.file
         }
@@ -101,16 +107,16 @@ def _sizes_in(folder: Path, prefixes: Iterable[str]) -> dict[str, int]:
     for prefix in prefixes:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder / prefix) as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):  # it has just been evicted, or is a broken link
+                with suppress(FileNotFoundError):  # The file has just been evicted, or it is a broken link.
                     sizes[prefix + entry.name] = entry.stat().st_size
     return sizes
 
 
 def missing_shards(folder_state: FolderState, present: Present, max_shards: int | None, max_disk: int | None) -> Work:
-    """Return the shards that the folder lacks within those limits.
+    """Return the shards that the folder lacks within these limits.
 
-    Under a budget, the folder starts with validation and the first shards for training. Once its loaders have moved
-    on, those first shards are not got again.
+    Under a disk budget, the folder starts with the validation shards and the first training shards. If any training
+    shard is on disk, the first training shards are not restored, because the loaders may have moved past them.
     """
     manifest = folder_state.manifest
     keep_up_to = add_up_to = max_shards
@@ -126,7 +132,10 @@ def missing_shards(folder_state: FolderState, present: Present, max_shards: int 
 
 
 def shards_to_push(folder_state: FolderState, present: Present, num_pushed: int) -> Work:
-    """Return the work of --push under a budget, which goes on to the end and needs the unpushed shards in order."""
+    """Return the work for --push under a disk budget.
+
+    Such a run continues to the end of the data. It needs all the shards that are not pushed yet, in order.
+    """
     manifest = folder_state.manifest
     num_recorded, num_val = len(manifest.shards), layout.num_val_shards(manifest)
     validation = [number for number in range(min(num_val, num_recorded)) if _is_missing(folder_state, number, present)]
@@ -137,16 +146,19 @@ def shards_to_push(folder_state: FolderState, present: Present, num_pushed: int)
 
 
 def refuse_to_leave_gaps(before: FolderState, present: Present, max_shards: int | None, max_disk: int | None) -> None:
-    """Refuse to take a folder's budget away and get only some of its evicted shards. No loader could read that."""
+    """Raise an error if a run would remove the disk budget but restore only some of the evicted shards.
+
+    No loader could read the resulting folder.
+    """
     if before.max_disk is None or max_disk is not None or max_shards is None:
         return
     shards = before.manifest.shards
     if num_evicted := sum(shard.file not in present for shard in shards[max_shards:]):
         raise SharderError(
-            f"{before.folder} lists {units.plural(len(shards), 'shard')}, and without --max-disk it must hold all. "
-            f"This limit would leave out {num_evicted:,} that were evicted. Nothing was changed. To get them all, use "
-            f"--max-shards {len(shards)}. To keep the budget, add --max-disk {units.size_at_least(before.max_disk)}. "
-            "For fewer shards, choose another folder with --out."
+            f"{before.folder} lists {units.plural(len(shards), 'shard')}, and without --max-disk all of them must be "
+            f"on disk. With this limit, {units.plural(num_evicted, 'evicted shard')} would stay missing. Nothing was "
+            f"changed. To get all the shards, use --max-shards {len(shards)}. To keep the disk budget, add --max-disk "
+            f"{units.size_at_least(before.max_disk)}. For fewer shards, choose another folder with --out."
         )
 
 
@@ -155,7 +167,7 @@ def _at_most(number: int, limit: int | None) -> int:
 
 
 def _is_missing(folder_state: FolderState, number: int, present: Present) -> bool:
-    """Return whether a recorded shard or its index is absent. Raise if the shard has the wrong size."""
+    """Return whether a recorded shard or its index is missing. Raise DamagedError if the shard has the wrong size."""
     manifest = folder_state.manifest
     shard = manifest.shards[number]
     if shard.file not in present or (shard.index_sha256 and layout.index_name(number) not in present):
@@ -171,7 +183,7 @@ def _is_missing(folder_state: FolderState, number: int, present: Present) -> boo
         raise DamagedError(f"{path} {layout.size_flaw(found, expected)}. {folder_state.remedy}")
     try:
         with path.open("rb") as file:
-            layout.first_token_offset(file, manifest, shard)  # a file that was made elsewhere may have a longer header
+            layout.first_token_offset(file, manifest, shard)  # A file from another tool may have a longer header.
     except ValueError as flaw:
         raise DamagedError(f"{path} {flaw}. {folder_state.remedy}") from None
     return False

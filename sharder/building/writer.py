@@ -1,4 +1,4 @@
-"""Cutting the token stream into shards, and writing each shard and its index to temporary files."""
+"""Cut the token stream into shards, and write each shard and its index to temporary files."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,41 +17,41 @@ from sharder.format.recipe import Cursor
 from sharder.tokenizer.engine import Ids
 from sharder.transforms.tokens import LOST, LeftOut, Tokens
 
-_MOST_PART_TOKENS = 2_000_000  # so that a bound on the parts in flight is a bound on memory
+_MOST_PART_TOKENS = 2_000_000  # With this limit, limiting the number of queued parts also limits the memory.
 
 
 @dataclass(frozen=True)
 class ShardPart:
-    """The part of one chunk's tokens that goes into one shard."""
+    """Hold consecutive tokens from one chunk that go into one shard."""
 
     ids: Ids
-    entries: NDArray[np.void]  # for the shard's index
+    entries: NDArray[np.void]  # These are the entries for the shard's index.
     left_out: LeftOut
-    num_empty: int  # of the documents that begin in it
+    num_empty: int  # This counts the empty documents that start in this part.
     end: Cursor
-    tokens_so_far: int  # in the shard, with this part
+    tokens_so_far: int  # This counts the tokens in the shard, including this part.
     documents_so_far: int
     ends_stream: bool
 
 
 class TokenStream:
-    """Chunks of tokens, taken in any amounts.
+    """Read any number of tokens at a time from a sequence of chunks.
 
-    A row that was left out is counted with the token that follows it, or else with the stream's last. So the counts
-    of a shard never depend on where chunks end.
+    A dropped or skipped row is counted in the shard that has the next token, or in the last shard if no token follows.
+    The counts of a shard therefore never depend on where the chunks end.
     """
 
     def __init__(self, chunks: Iterator[Tokens], skip: int) -> None:
-        """The first `skip` tokens are in an earlier shard."""
+        """Start the stream after its first `skip` tokens, which belong to an earlier shard."""
         self._chunks = chunks
         self._chunk: Tokens | None = None
-        self._offset = 0  # of the next token in that chunk
-        self._left_out = LeftOut()  # at the ends of the chunks since the last token taken
+        self._offset = 0  # This is the offset of the next token in the current chunk.
+        self._left_out = LeftOut()  # These rows were dropped at the ends of chunks, after the last token taken.
         for _ in self.take(lambda: skip):
             pass
 
     def has_more(self) -> bool:
-        """This waits for the next chunk if it must."""
+        """Return whether the stream has another token. Wait for the next chunk if necessary."""
         while self._chunk is None or self._offset == len(self._chunk.ids):
             if self._chunk:
                 self._left_out += self._chunk.left_out_before(range(self._offset, self._offset + 1))
@@ -61,9 +61,9 @@ class TokenStream:
         return True
 
     def take(self, capacity: Callable[[], int]) -> Iterator[ShardPart]:
-        """The parts of a shard of that many tokens, or of fewer if the stream ends.
+        """Yield the parts of one shard, until it has `capacity()` tokens or the stream ends.
 
-        The capacity is asked again for each part, since a shuffled folder's validation may turn out to end sooner.
+        `capacity` is called again for each part, because validation in a shuffled folder can end earlier than expected.
         """
         num_tokens = num_documents = 0
         while num_tokens < capacity() and self.has_more():
@@ -75,7 +75,8 @@ class TokenStream:
             ends_stream = not self.has_more()
             if ends_stream:
                 left_out += self._pop_left_out()
-            documents = slice(*np.searchsorted(chunk.starts, [taken.start, taken.stop]))  # that begin there
+            # Select the documents that start within the taken tokens.
+            documents = slice(*np.searchsorted(chunk.starts, [taken.start, taken.stop]))
             entries = _index_entries(chunk, documents, shift=num_tokens - taken.start)
             num_tokens += len(taken)
             num_documents += len(entries)
@@ -96,7 +97,7 @@ class TokenStream:
 
 
 def _index_entries(chunk: Tokens, documents: slice, shift: int) -> NDArray[np.void]:
-    """`shift` turns an offset in the chunk into one in the shard."""
+    """Return the index entries of some documents. Adding `shift` turns a chunk offset into a shard offset."""
     entries = np.empty(documents.stop - documents.start, layout.INDEX_DTYPE)
     entries["offset"] = chunk.starts[documents] + shift
     entries["file"] = chunk.files[documents]
@@ -106,18 +107,23 @@ def _index_entries(chunk: Tokens, documents: slice, shift: int) -> NDArray[np.vo
 
 @dataclass(frozen=True)
 class WrittenShard(NewShard):
-    """A shard that was built. Its record lacks the first cursor, which is the end of the shard before."""
+    """Describe a shard that was just built.
 
-    examples: dict[str, tuple[str, ...]]  # of the rows that were left out, by reason
+    Its record has no start cursor yet. The caller takes that cursor from the end of the previous shard.
+    """
+
+    examples: dict[str, tuple[str, ...]]  # These describe a few dropped or skipped rows, by reason.
 
 
 def write_shard(
     shard_plan: ShardPlan, folder: Path, parts: Iterable[ShardPart], keep_cached: bool = False
 ) -> WrittenShard:
-    """Write one or more parts as a shard. With `keep_cached` it stays in the page cache, for a loader that waits."""
-    digest = hashlib.sha256(
-        shard_plan.header(shard_plan.capacity)
-    )  # it is hashed as it is written, with the header of a full one
+    """Write one or more parts to temporary files, as a shard and its index.
+
+    With `keep_cached`, the shard stays in the page cache for a loader that is waiting for it.
+    """
+    # Hash the shard while writing it, on the assumption that it will have the header of a full shard.
+    digest = hashlib.sha256(shard_plan.header(shard_plan.capacity))
     shard_path, index_path = files.temp_path(folder), files.temp_path(folder)
     left_out = LeftOut()
     num_empty = 0
@@ -139,7 +145,8 @@ def write_shard(
         shard_plan.file,
         shard_plan.split,
         tokens=part.tokens_so_far,
-        sha256=digest.hexdigest() if is_full else files.sha256(shard_path),  # a short shard has got another header
+        # A short shard has a different header than was assumed, so it must be hashed again.
+        sha256=digest.hexdigest() if is_full else files.sha256(shard_path),
         documents=part.documents_so_far,
         index_sha256=files.sha256(index_path),
         end=part.end,

@@ -1,1 +1,1 @@
-"""Run work in threads and in worker processes. Nothing here knows what the work is."""
+"""Run work in threads, in worker processes and on Ray. This package knows nothing about the work itself."""

@@ -1,8 +1,10 @@
 """Run tasks in worker processes that can be killed at any moment without hanging the build.
 
-Each worker is a `multiprocess` process with a pipe that only it and its parent share, and a thread in the parent that
-feeds it. `multiprocess.Pool` shares its queues instead. There, one killed worker can leave a lock held or half a
-message behind, and the other workers wait for ever.
+Each worker is a `multiprocess` process. It has its own pipe to the parent, and its own thread in the parent that sends
+it tasks.
+
+`multiprocess.Pool` is not used, because its workers share their queues. A killed worker can leave a shared queue
+locked, or leave half a message in it, and the other workers then wait forever.
 """
 
 import gc
@@ -34,8 +36,9 @@ from sharder.terminal import get_logger
 
 log = get_logger(__name__)
 
-_SPAWN = multiprocess.get_context("spawn")  # a fork would copy the caller's threads' locks, and its GPU's state
-_BLOCK_BYTES = 1 << 18  # receiving megabytes as one message takes twice the CPU time
+# A fork would copy the locks of the caller's threads and the state of the caller's GPU.
+_SPAWN = multiprocess.get_context("spawn")
+_BLOCK_BYTES = 1 << 18  # Receiving several megabytes as one message takes twice the CPU time.
 _END = b""
 _starting = threading.Lock()
 
@@ -43,38 +46,39 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 ATTEMPTS = 3
-STUCK_SECONDS = 600  # without a result or a report of progress
+STUCK_SECONDS = 600  # A worker is stuck if it sends no result and reports no progress for this long.
 _REPORT_EVERY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Task(Generic[Item, Value]):
-    """One item of work for `Pool.map`."""
+    """Describe one item of work for `Pool.map`."""
 
-    name: str  # for messages
+    name: str  # Error messages show this name.
     item: Item
-    weight: int = 1  # how many ordinary tasks it counts for among those in flight
-    known: Value | None = None  # its result, if that needs no worker
+    weight: int = 1  # The task counts as this many ordinary tasks toward the limit on tasks in flight.
+    known: Value | None = None  # If the result is already known, the task is not sent to a worker.
 
 
 class WorkerTracebackError(Exception):
-    """The cause of an error from a worker, so that a traceback goes on into that process."""
+    """Carry a worker's traceback. It is set as the cause of an error, so that the parent prints that traceback too."""
 
 
 class Pool(ABC):
-    """Runs tasks somewhere else, and gives their results in order.
+    """Run tasks in other processes, and return their results in order.
 
-    A task whose process dies is tried again. An ordinary exception is raised to the caller, in its task's turn.
+    If a task's process dies, the task is retried. If a task raises an ordinary exception, the caller gets the exception
+    after the results of all earlier tasks.
     """
 
     num_workers: int
-    is_on_other_machines = False  # if so, a task should download its own input
+    is_on_other_machines = False  # If this is True, each task should download its own input.
 
     @abstractmethod
     def _submit(
         self, function: Callable[[Item], Value], task: Task[Item, Value], abandoned: threading.Event
     ) -> Future[Value]:
-        """Start a task. Once `abandoned` is set, nobody waits for its result."""
+        """Start a task, and return a future for its result. `abandoned` is set when the result is no longer needed."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -90,10 +94,12 @@ class Pool(ABC):
         in_thread: bool = True,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Generator[Value, None, None]:
-        """`function(task.item)` for each task. Few are in flight, so a slow caller slows `tasks` down.
+        """Yield `function(task.item)` for each task, in order.
 
-        With `in_thread`, another thread goes through `tasks`. `meanwhile` is called in this thread before each
-        result, and often during a wait for one.
+        Only a few tasks are in flight at a time, so a slow caller also slows down the reading of `tasks`.
+
+        With `in_thread`, another thread iterates over `tasks`. `meanwhile` is called in the calling thread before each
+        result, and repeatedly while waiting for a result.
         """
         abandoned = threading.Event()
 
@@ -106,7 +112,7 @@ class Pool(ABC):
                     future.set_result(task.known)
                 yield future
                 for _ in range(task.weight - 1):
-                    yield None  # takes up a place in flight
+                    yield None  # This placeholder takes one place among the tasks in flight.
 
         depth = self._most_in_flight
         if in_thread:
@@ -124,10 +130,10 @@ class Pool(ABC):
 
 
 class ProcessPool(Pool):
-    """Worker processes on this machine. A worker that dies, panics or is stuck is replaced."""
+    """Run tasks in worker processes on this machine. Replace a worker that dies, panics or is stuck."""
 
     def __init__(self, num_workers: int, imports: Sequence[str] = ()) -> None:
-        """The workers start at once, and import those modules while they wait for a task."""
+        """Start the workers. They import the modules in `imports` while they wait for their first task."""
         self.num_workers = num_workers
         self._orders: queue.SimpleQueue[Callable[[_Worker], None] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
@@ -150,11 +156,15 @@ class ProcessPool(Pool):
     def _feed(self, worker: "_Worker") -> None:
         while order := self._orders.get():
             order(worker)
-            del order  # it can be large, and the wait for the next can be long
+            del order  # Free the task's data, which can be large, before waiting for the next task.
         worker.child.close()
 
     def _kill_stuck_workers(self) -> None:
-        """Seconds are counted, and not read from a clock, so that a suspended machine makes no worker look stuck."""
+        """Check once a second for stuck workers, and kill them.
+
+        The seconds are counted instead of read from a clock, so that suspending the machine does not make a worker look
+        stuck.
+        """
         while not self._closed.wait(1):
             for worker in self._workers:
                 worker.count_a_second()
@@ -168,17 +178,23 @@ class ProcessPool(Pool):
 
 
 class PeerGoneError(Exception):
-    """The process at the other end has ended."""
+    """Raised when the process at the other end of a pipe has ended."""
 
 
 class Channel:
-    """One end of the pipe. It uses pickle, because dill takes a hundred times as long for a list of rows."""
+    """Send and receive Python objects through one end of a pipe.
+
+    This class uses pickle. dill, which `multiprocess` uses, takes a hundred times as long for a list of rows.
+    """
 
     def __init__(self, end: connection.Connection) -> None:
         self._end = end
 
     def send(self, message: object) -> None:
-        """Arrays and other buffers follow the pickle, which saves copying them into it and out again."""
+        """Send an object to the other process.
+
+        Arrays and other buffers are sent after the pickle, which avoids copying them into the pickle and out again.
+        """
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         try:
@@ -200,7 +216,7 @@ class Channel:
 
 
 class Child:
-    """A process that calls `serve(channel)`. It ends with its parent, however that ends."""
+    """Run `serve(channel)` in a child process. The child exits when its parent ends, even if the parent is killed."""
 
     def __init__(self, serve: Callable[[Channel], None]) -> None:
         try:
@@ -214,7 +230,10 @@ class Child:
         self._channel: Channel | None = None
 
     def channel(self) -> Channel:
-        """This waits until the process has its end. On Windows, one that dies sooner leaves the pipe open."""
+        """Return the channel to the child. The first call waits until the child has opened its end of the pipe.
+
+        The wait is needed on Windows, where the pipe stays open if the child dies before that moment.
+        """
         if self._channel is None:
             if self._end not in connection.wait([self._end, self._process.sentinel]):
                 raise PeerGoneError
@@ -223,35 +242,41 @@ class Child:
         return self._channel
 
     def kill(self) -> None:
-        """Any thread may call this. One that is using the channel then gets PeerGoneError."""
+        """Kill the process. Any thread may call this, and a thread that is using the channel gets PeerGoneError."""
         self._process.kill()
 
     def close(self) -> None:
-        """End the process and free the pipe, which no other thread may be using."""
+        """Kill the process and close the pipe. No other thread may be using the pipe."""
         self.kill()
         self._process.join()
         self._end.close()
 
     def cause_of_death(self) -> str:
-        """For a message, once the channel has closed."""
+        """Return a phrase for a message that says how the process ended. Call this after the channel has closed."""
         self._process.join(1)
         status = self._process.exitcode or 0
         if status < 0:
             return f"killed by signal {-status}, perhaps for lack of memory"
-        return f"it ended with status {status}"
+        return f"it exited with status {status}"
 
 
 @contextmanager
 def _without_the_users_code() -> Iterator[None]:
-    """A spawned process is usually prepared by running the caller's script again, and trainers have no guard."""
+    """Make the processes that are spawned in the `with` block start without running the caller's script.
+
+    A spawned process normally runs the caller's script again. That would restart training, because many training
+    scripts have no `if __name__ == "__main__"` guard.
+    """
     caller = multiprocess.current_process()
     is_daemon, prepare, list_flags = caller.daemon, spawn.get_preparation_data, util._args_from_interpreter_flags
     command_line = spawn.get_command_line
     variables = paths.import_path_variables()
     before = {name: os.environ[name] for name in variables if name in os.environ}
-    caller.daemon = False  # a daemon may have no children, lest they outlive it. These do not
+    # A daemon process may not have children, because they could outlive it. These children exit with their parent.
+    caller.daemon = False
     spawn.get_preparation_data = lambda name: {}
-    util._args_from_interpreter_flags = list  # none, since -E would have it ignore the variables
+    # Pass no interpreter flags, because -E would make the child ignore the environment variables.
+    util._args_from_interpreter_flags = list
     spawn.get_command_line = lambda **options: _ending_quietly(command_line(**options))
     os.environ.update(variables)
     try:
@@ -265,18 +290,21 @@ def _without_the_users_code() -> Iterator[None]:
 
 
 def _ending_quietly(command: list[str]) -> list[str]:
-    """Change a new process's program to print no traceback if its parent ends before it has sent the first message."""
+    """Change a child's command line so that it prints no traceback if the parent ends before its first message."""
     quiet = "import sys; sys.excepthook = lambda kind, *rest: kind is EOFError or sys.__excepthook__(kind, *rest); "
     return [quiet + word if before == "-c" else word for before, word in pairwise(["", *command])]
 
 
 @contextmanager
 def _ignoring_ctrl_c() -> Iterator[None]:
-    """A process inherits the mask, so Ctrl-C is left to its parent from its very start."""
+    """Block Ctrl-C while a child is started.
+
+    The child inherits the signal mask, so only the parent handles Ctrl-C, even while the child is starting.
+    """
     if sys.platform == "win32":
         yield
         return
-    resource_tracker.ensure_running()  # which would lift the mask
+    resource_tracker.ensure_running()  # Start the tracker first, because starting it unblocks the signal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -285,9 +313,9 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 
 
 def _run_child(serve: Callable[[Channel], None], end: connection.Connection) -> None:
-    """In the child."""
+    """Set up the child process, tell the parent that it is ready, and call `serve`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the parent's output may be JSON
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Discard stdout, because the parent may be printing JSON.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     channel = Channel(end)
     try:
@@ -304,19 +332,22 @@ def _end_with_parent() -> None:
 
 @dataclass(frozen=True)
 class TaskFailure:
-    """A call has raised an exception. Only sharder's own are sure to survive pickling, so others travel as text."""
+    """Describe an exception that a task raised.
+
+    Only sharder's own exceptions are sure to survive pickling, so other exceptions are sent as text.
+    """
 
     summary: str
     traceback: str
     expected: SharderError | None
-    is_crash: bool  # a panic in Rust or a lack of memory, after which a fresh process may do better
+    is_crash: bool  # This is True after a panic in Rust or a MemoryError. A new process may then succeed.
 
     def raise_for(self, task: Task[Item, Value]) -> NoReturn:
         raise self.expected or unexpected(self.summary, task.name) from WorkerTracebackError(self.traceback)
 
 
 class _Worker:
-    """One process after another, as far as they are lost. One thread gives it tasks."""
+    """Run tasks in one child process, and replace that process if it fails. Only one thread may call `run`."""
 
     def __init__(self, imports: Sequence[str], closed: threading.Event) -> None:
         self._imports = imports
@@ -326,9 +357,10 @@ class _Worker:
 
     def _start(self) -> None:
         self.child = Child(partial(_serve, self._imports))
-        self._function: object = None  # that the process has
+        self._function: object = None  # This is the function that was last sent to the process.
 
     def count_a_second(self) -> None:
+        """Add one second to the time of the current task, and kill the process if it is stuck."""
         if (seconds := self._seconds_on_task) is not None:
             self._seconds_on_task = seconds + 1
             if seconds >= STUCK_SECONDS:
@@ -347,14 +379,17 @@ class _Worker:
                 raise CancelledError
             self._start()
             if attempt < ATTEMPTS:
-                log.warning("A worker failed (%s). Starting another, and doing its work again.", reason)
+                log.warning("A worker failed (%s). Starting a new worker to retry its task.", reason)
         raise SharderError(
-            f"A worker failed {ATTEMPTS} times on {task.name} ({reason}). If it printed an error, start "
-            "there. If memory is short, run the same command with fewer --workers; otherwise look at that data."
+            f"A worker failed {ATTEMPTS} times on {task.name} ({reason}). If the worker printed an error, read that "
+            "first. If memory is low, run the same command with fewer --workers. Otherwise, check that data."
         ) from cause
 
     def _call(self, function: Callable[[Item], object], item: Item) -> object:
-        """A function can be large, so it is sent only when it changes."""
+        """Call `function(item)` in the child process, and return its result or a TaskFailure.
+
+        A function can be large, so it is sent only when it differs from the previous function.
+        """
         self._seconds_on_task = 0
         try:
             self.child.channel().send((None if function is self._function else function, item))
@@ -370,15 +405,15 @@ class _Worker:
 
 
 class _Progress:
-    """A worker's message that its task is slow, and not stuck."""
+    """Tell the parent that a worker's task is making progress, and is not stuck."""
 
 
-_channel_to_parent: Channel | None = None  # in a worker process
+_channel_to_parent: Channel | None = None  # This is set only in a worker process.
 _next_report = 0.0
 
 
 def report_progress() -> None:
-    """Tell the pool that the running task has done a further step, such as a row. Outside a worker, do nothing."""
+    """Tell the pool that the running task has finished another step, such as a row. Outside a worker, do nothing."""
     global _next_report
     if _channel_to_parent and time.monotonic() >= _next_report:
         _next_report = time.monotonic() + _REPORT_EVERY_SECONDS
@@ -386,14 +421,16 @@ def report_progress() -> None:
 
 
 def _serve(imports: Sequence[str], channel: Channel) -> None:
-    """In a worker process: answer each call in turn."""
+    """Receive tasks from the parent, run them, and send back the results. This is the main loop of a worker."""
     global _channel_to_parent
     _channel_to_parent = channel
-    gc.set_threshold(100_000)  # little here makes cycles, and collecting would take a tenth of the start
+    # Workers create few reference cycles, and garbage collection would take a tenth of their startup time.
+    gc.set_threshold(100_000)
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # as fast as Arrow's own, which holds 40 MB more
+    # The system allocator is as fast as Arrow's own allocator, which keeps 40 MB more memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     for module in imports:
-        with suppress(Exception):  # a call that needs the module meets the same failure, and reports it
+        with suppress(Exception):  # A task that needs the module gets the same exception, and reports it.
             importlib.import_module(module)
     function = None
     while True:
@@ -401,13 +438,14 @@ def _serve(imports: Sequence[str], channel: Channel) -> None:
         function = new_function or function
         assert function
         channel.send(result_or_failure(function, item))
-        del item  # it can be large, and the wait for the next can be long
+        del item  # Free the task's data, which can be large, before waiting for the next task.
 
 
 def result_or_failure(function: Callable[[object], object], item: object) -> object:
+    """Return `function(item)`, or a TaskFailure if the call raises an exception."""
     try:
         return function(item)
-    except BaseException as error:  # a panic in Rust is no Exception
+    except BaseException as error:  # A panic in Rust is not a subclass of Exception.
         return TaskFailure(
             summary=f"{type(error).__name__}: {error}",
             traceback=traceback.format_exc(),

@@ -1,4 +1,4 @@
-"""Work out how many workers this machine or container can run, and return freed memory to the system."""
+"""Calculate how many workers this machine or container can run, and return freed memory to the system."""
 
 import ctypes
 import math
@@ -12,12 +12,15 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_WORKER_BYTES = 600_000_000  # at its worst, on endless new words, with its share of the data in flight
+# This is the worst case for one worker: text in which every word is new, plus its share of the queued data.
+_WORKER_BYTES = 600_000_000
 _PARENT_BYTES = 200_000_000
-_FILES_PER_WORKER = 4  # three for its process and pipe, and its share of the temporary files and connections
+# A worker's process and pipe take three file descriptors. The fourth is its share of temporary files and connections.
+_FILES_PER_WORKER = 4
 
 
 def default_workers(cgroup_root: Path = _CGROUP_ROOT, more_bytes_each: int = 0) -> int:
+    """Return how many workers the CPUs, the free memory and the limit on open files allow."""
     fitting = (_available_memory(cgroup_root) - _PARENT_BYTES) // (_WORKER_BYTES + more_bytes_each)
     return max(1, min(num_cpus(cgroup_root), fitting, _open_file_limit() // _FILES_PER_WORKER))
 
@@ -32,21 +35,26 @@ def _open_file_limit() -> int:
 
 
 def num_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:
+    """Return how many CPUs this process may use, given its CPU affinity and the quota of its container."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup versions 2 and 1
+    # These are the files of cgroup versions 2 and 1.
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         limits += [math.ceil(quota / period) for quota, period in _cgroup_limits(cgroup_root, "cpu", names)]
     return min(limits)
 
 
 def _available_memory(cgroup_root: Path) -> int:
     limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory.limit_in_bytes"):  # cgroup versions 2 and 1
+    for name in ("memory.max", "memory.limit_in_bytes"):  # These are the files of cgroup versions 2 and 1.
         limits += [num_bytes for (num_bytes,) in _cgroup_limits(cgroup_root, "memory", [name])]
     return min(limits)
 
 
 def _cgroup_limits(root: Path, controller: str, names: list[str]) -> Iterator[list[int]]:
-    """The numbers in the named files, for each control group that has them. "max" and -1 mean no limit."""
+    """Yield the numbers in the named files, for each control group that sets a limit.
+
+    A file that contains "max" or -1 sets no limit.
+    """
     for folder in _cgroup_folders(root, controller):
         try:
             numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
@@ -59,7 +67,8 @@ def _cgroup_limits(root: Path, controller: str, names: list[str]) -> Iterator[li
 def _cgroup_folders(root: Path, controller: str) -> set[Path]:
     """Return the folders of this process's control group and of all groups above it.
 
-    Version 2 has one tree, whose line names no controller. Version 1 has a tree for each controller.
+    cgroup version 2 has a single tree, and its line in /proc/self/cgroup names no controller. Version 1 has one tree
+    for each controller.
     """
     trees = {"": root, controller: root / controller}
     folders = set(trees.values())
@@ -73,6 +82,6 @@ def _cgroup_folders(root: Path, controller: str) -> set[Path]:
 
 
 def release_freed_memory() -> None:
-    """glibc would keep it, in an arena for each thread."""
+    """Return freed memory to the operating system. glibc would otherwise keep it, in one arena for each thread."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

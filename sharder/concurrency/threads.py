@@ -1,6 +1,6 @@
-"""Run work ahead in threads, with a limit on how far ahead, and return the results in order.
+"""Run work ahead of the caller in threads, limit how far ahead it gets, and return the results in order.
 
-The threads are daemons, so a stalled read never delays the exit.
+The threads are daemon threads, so a stalled read never delays the exit of the program.
 """
 
 import queue
@@ -15,17 +15,21 @@ from typing import ParamSpec, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
-_TICK_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
+_TICK_SECONDS = 0.1  # Waits are short, because Windows does not deliver Ctrl-C during a wait.
 
 
 def start(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
-    """Call the function in a new thread. Its exception is in the future alone, so the caller must look at that."""
+    """Call a function in a new thread, and return a future for its result.
+
+    An exception is stored in the future and is not printed, so the caller must check the future.
+    """
     future: Future[T] = Future()
     threading.Thread(target=settle, args=(future, partial(function, *arguments, **keywords)), daemon=True).start()
     return future
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:
+    """Call `work`, and store its result or its exception in `future`."""
     try:
         future.set_result(work())
     except BaseException as error:
@@ -33,7 +37,7 @@ def settle(future: Future[T], work: Callable[[], T]) -> None:
 
 
 def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T:
-    """Wait for it, and call `meanwhile` ten times a second until then."""
+    """Wait for a future and return its result. Call `meanwhile` ten times a second during the wait."""
     while not future.done():
         if not wait([future], _TICK_SECONDS).done:
             meanwhile()
@@ -42,7 +46,7 @@ def result(future: Future[T], meanwhile: Callable[[], None] = lambda: None) -> T
 
 @contextmanager
 def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
-    """Call it that often from another thread, for as long as the block lasts."""
+    """Call `action` at this interval from another thread, until the `with` block ends."""
     has_ended = threading.Event()
 
     def repeat() -> None:
@@ -59,7 +63,10 @@ def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
 
 
 def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None, None]:
-    """Pull `depth` items early, in this thread. An error is raised only after the items before it."""
+    """Yield the items, while reading `depth()` items ahead in the calling thread.
+
+    If `items` raises an exception, the buffered items are yielded before the exception is raised.
+    """
     waiting: deque[T] = deque()
     try:
         for item in items:
@@ -74,13 +81,21 @@ def buffered(items: Iterable[T], depth: Callable[[], int]) -> Generator[T, None,
 
 
 def mapped(function: Callable[[T], R], items: Iterable[T], depth: Callable[[], int]) -> Iterator[R]:
-    """The results in order. Each call has a thread of its own, and `depth` of them are begun early."""
+    """Return the results of calling `function` on each item, in order.
+
+    Each call runs in its own thread, and `depth()` calls are started ahead.
+    """
     return map(result, buffered((start(function, item) for item in items), depth))
 
 
 def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
-    """Like `buffered`, in a thread of its own, so that a slow source never holds back items that are ready."""
-    waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)  # each item in a tuple, and None for the end
+    """Yield the items, while another thread reads up to `depth` items ahead.
+
+    Unlike with `buffered`, a slow source never delays the items that are ready. `meanwhile` is called ten times a
+    second while no item is ready.
+    """
+    # Each item is wrapped in a tuple, so that None can mark the end.
+    waiting: queue.Queue[tuple[T] | None] = queue.Queue(depth)
     closed = threading.Event()
 
     def feed() -> None:
@@ -109,15 +124,17 @@ def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda
         with suppress(queue.Empty):
             while True:
                 waiting.get_nowait()
-        wait([feeder], 0.3)  # a thread that is inside Arrow when Python exits aborts the process
+        wait([feeder], 0.3)  # The process aborts if a thread is still inside Arrow when Python exits.
 
 
 def hand_over(items: Iterable[T], consume: Callable[[Iterator[T]], R], depth: int) -> Future[R]:
-    """Pull the items in this thread, for `consume` to go through in another, at most `depth` items behind.
+    """Read the items in this thread, and pass them to `consume`, which runs in another thread.
 
-    Returns once the last item is handed over. If either side fails before that, both stop and the error is raised.
+    `consume` may fall at most `depth` items behind. This function returns a future for the result of `consume` as soon
+    as the last item is queued. If either thread fails before then, both stop and the exception is raised.
     """
-    waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()  # each item in a tuple, and None for the end
+    # Each item is wrapped in a tuple, so that None can mark the end.
+    waiting: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()
     free_places = threading.Semaphore(depth)
     cancelled = threading.Event()
 

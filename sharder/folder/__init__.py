@@ -1,1 +1,1 @@
-"""Manage a shard folder on this disk: its state, its lock, its disk budget, leases, and which files are verified."""
+"""Manage a shard folder on this disk: its state, its lock, its disk budget, its leases and its hash checks."""

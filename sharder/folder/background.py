@@ -1,8 +1,13 @@
-"""The background builder as a process: how a loader starts it, and the one record through which it answers."""
+"""Start the background process from a loader, and pass the warnings and errors of that process back to the loader.
+
+The background process builds or downloads the shards that loaders need. It has no terminal, so it writes its warnings
+and its error to a report file in the folder's `.sharder/` directory. The loaders read that file.
+"""
 
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import time
@@ -24,15 +29,19 @@ _REPORT = f"{manifest.PRIVATE_FOLDER}/builder.json"
 _MOST_WARNINGS = 8
 _LOOK_EVERY_SECONDS = 1.0
 _MOST_FAILED_STARTS = 5
+# An error can ask for one of these flags. `sharder resume` accepts them, and saves them for the background process.
+_RESUME_FLAGS = re.compile(r"--(?:allow|on-error|workers)\b")
 
 
 @dataclass(frozen=True)
 class _Report:
-    warnings: tuple[str, ...] = ()  # the latest
-    error: str | None = None  # that ended it
+    warnings: tuple[str, ...] = ()  # Only the latest warnings are kept.
+    error: str | None = None  # The error that ended the process.
 
 
 class _Reporter(logging.Handler):
+    """Write each warning of the background process to the report file."""
+
     def __init__(self, write_lock: lock.WriteLock) -> None:
         super().__init__(logging.WARNING)
         self._write_lock = write_lock
@@ -50,7 +59,7 @@ class _Reporter(logging.Handler):
 
 @contextmanager
 def reporting(write_lock: lock.WriteLock) -> Iterator[None]:
-    """Pass the warnings and the error of the background builder on to the loaders."""
+    """Report the warnings and the exception of the `with` block to the loaders."""
     reporter = _Reporter(write_lock)
     logging.getLogger("sharder").addHandler(reporter)
     try:
@@ -61,20 +70,26 @@ def reporting(write_lock: lock.WriteLock) -> Iterator[None]:
 
 
 class BackgroundBuilder:
-    """The `sharder builder` process that one loader has started. The folder's lock lets only one such process run."""
+    """Start and watch the `sharder builder` process on behalf of one loader.
+
+    Every loader may start such a process, but the folder's lock allows only one of them to run.
+    """
 
     def __init__(self, folder_state: FolderState) -> None:
         self._folder_state = folder_state
         self._folder = folder_state.folder
         self._process: subprocess.Popen[bytes] | None = None
-        self._num_starts = 0  # within one wait, since a shard was last added
+        self._num_starts = 0  # The count restarts with each wait, and whenever a shard is added.
         self._num_shards_at_start = 0
         self._earlier_report: files.Stamp | None = None
         self._relayed: tuple[str, ...] = ()
         self._next_look = 0.0
 
     def keep_running(self) -> None:
-        """Start the builder early, so that shards are ready in time. A failure is raised only when one is needed."""
+        """Start the background process before a shard is needed, so that the shards are ready in time.
+
+        This method ignores a failure of the process. The loader reports the failure when it has to wait for a shard.
+        """
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
             self.relay_report()
@@ -86,23 +101,25 @@ class BackgroundBuilder:
                 self.start()
 
     def forget_failures(self) -> None:
-        """Start counting failures afresh, because what failed while nobody waited may work by now."""
+        """Reset the count of failed starts, because a problem from before the current wait may be fixed."""
         self._num_starts = 0
         if not self._is_running():
             self._process = None
 
     def start(self) -> str | None:
-        """Start the builder unless it is running. Return None, or the reason why no builder will come."""
+        """Start the background process unless it is already running.
+
+        Return None on success. If the process keeps failing, return a clause for an error message that says why.
+        """
         if self._is_running():
             return None
         if error := self.relay_report():
-            resume = f"sharder resume {quoted(self._folder)}"
-            return f"its builder failed: {error} If that asks for a flag, give it to: {resume}"
+            return f"the background process failed: {error}{_where_to_pass_flags(self._folder, error)}"
         if len(self._folder_state.manifest.shards) != self._num_shards_at_start:
             self._num_starts = 0
         if self._process and self._num_starts >= _MOST_FAILED_STARTS:
             cause = _cause_of_end(self._folder, self._process.returncode)
-            return f"its builder has ended {self._num_starts} times in a row before it could make that. {cause}"
+            return f"the background process exited {self._num_starts} times in a row without adding a shard. {cause}"
         self._num_starts += 1
         self._num_shards_at_start = len(self._folder_state.manifest.shards)
         self._earlier_report = files.stamp(self._folder / _REPORT)
@@ -112,7 +129,8 @@ class BackgroundBuilder:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            process_group=None if sys.platform == "win32" else 0,  # Ctrl-C is for the trainer
+            # The process gets its own process group, so that Ctrl-C reaches only the trainer.
+            process_group=None if sys.platform == "win32" else 0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         return None
@@ -121,21 +139,37 @@ class BackgroundBuilder:
         return self._process is not None and self._process.poll() is None
 
     def relay_report(self) -> str | None:
-        """Log what the builder has warned of since the last call, and return its error."""
+        """Log the new warnings of the background process, and return its error message if it has failed."""
         path = self._folder / _REPORT
         if self._process is None or files.stamp(path) in (None, self._earlier_report):
             return None
         report = records.load(_Report, json.loads(files.retry_while_in_use(path.read_bytes)))
         for warning in report.warnings:
             if warning not in self._relayed:
-                log.warning("The builder of %s says: %s", self._folder, warning)
+                log.warning("From the background process of %s: %s", self._folder, warning)
         self._relayed = report.warnings
         return report.error
 
 
+def _where_to_pass_flags(folder: Path, error: str) -> str:
+    """Return a sentence that says which command takes the flags that an error names, or "" if it names none.
+
+    The user sees the error in a trainer, where there is no command line to add a flag to.
+    """
+    flags = list(dict.fromkeys(_RESUME_FLAGS.findall(error)))
+    if not flags or "sharder resume" in error:
+        return ""
+    resume = f"sharder resume {quoted(folder)}"
+    return f" To give {' or '.join(flags)} to the background process, add it to this command: {resume}"
+
+
 def _cause_of_end(folder: Path, status: int) -> str:
+    """Explain the exit status of a background process that reported no error."""
     if status < 0:
-        return "It was killed. If memory is short, build with fewer --workers."
+        return "The process was killed. If memory is low, build with fewer --workers."
     if status == 0:
-        return "It saw no loader, as happens on a mount that keeps no modification times. Use a local disk."
+        return (
+            "The process could not see this loader, which happens on a mount that does not keep modification times. "
+            "Use a folder on a local disk."
+        )
     return f"To see why, run: sharder builder {quoted(folder)}"

@@ -1,11 +1,12 @@
-"""Write files so that they appear whole or not at all, and survive a power cut.
+"""Write files atomically, so that a file is either complete or absent, even after a power cut.
 
-A file is first written under a temporary name in the folder's `.sharder/` directory. It is synced, and only then gets
-its real name.
+A file is first written under a temporary name in the folder's `.sharder/` directory. It is then synced to disk, and
+renamed to its real name.
 
-A folder also keeps a copy of its tokenizer, from its first shard on. The copy goes into `OUT/tokenizer/`, where users
-may keep their own tokenizer, and it may be the only copy of a trained tokenizer. So it is never deleted. Only a repair
-replaces it, and only if a receipt shows that sharder wrote it.
+This module also writes the saved tokenizer, which a folder has from its first shard on. The file goes into
+`OUT/tokenizer/`. Users may keep their own tokenizer in that directory, and the file may be the only copy of a trained
+tokenizer. sharder therefore never deletes the file. Only a repair replaces it, and only if a receipt file shows that
+sharder wrote it.
 """
 
 import errno
@@ -34,26 +35,28 @@ _WRITTEN = b"written"
 
 
 class Stamp(NamedTuple):
-    """What changes when a file is written or replaced."""
+    """Hold the file metadata that changes when a file is written or replaced."""
 
     inode: int
     mtime_ns: int
-    ctime_ns: int  # which, unlike the other, a copy cannot set back
+    ctime_ns: int  # A copy can preserve the mtime, but not the ctime.
     size: int
 
 
 def stamp(file: Path | str | int) -> Stamp | None:
-    """Of a path or a descriptor; None if there is no such file."""
+    """Return the stamp of a file, given its path or file descriptor. Return None if the file cannot be found."""
     try:
-        status = os.stat(file)  # noqa: PTH116 (a loader does this for each batch, and Path would double the time)
+        # A loader calls this for each batch, and Path.stat() would double the time.
+        status = os.stat(file)  # noqa: PTH116
     except OSError:
         return None
-    ctime_ns = 0 if sys.platform == "win32" else status.st_ctime_ns  # there, it differs between a path and a descriptor
+    # On Windows, a path and a descriptor of the same file give different ctimes.
+    ctime_ns = 0 if sys.platform == "win32" else status.st_ctime_ns
     return Stamp(status.st_ino, status.st_mtime_ns, ctime_ns, status.st_size)
 
 
 def temp_path(folder: Path) -> Path:
-    """A new name for a file that is still being written."""
+    """Return a new, unique path for a temporary file inside the folder."""
     (folder / _TEMP_FILES).mkdir(parents=True, exist_ok=True)
     return folder / _TEMP_FILES / uuid.uuid4().hex
 
@@ -63,25 +66,29 @@ def clear_temp_files(folder: Path) -> None:
 
 
 def sync(file: BinaryIO) -> None:
+    """Flush a file, and wait until its bytes are stored on the disk."""
     file.flush()
-    if sys.platform == "darwin":  # where fsync leaves the bytes in the drive's own cache
+    if sys.platform == "darwin":  # On macOS, fsync leaves the bytes in the drive's own cache.
         import fcntl
 
-        with suppress(OSError):  # a network share cannot
+        with suppress(OSError):  # A network share does not support this call.
             fcntl.fcntl(file, fcntl.F_FULLFSYNC)
             return
     os.fsync(file.fileno())
 
 
 def finish(file: BinaryIO, header: bytes) -> None:
-    """Give a temporary file its true header, which has the length, and sync it."""
+    """Write the final header at the start of a temporary file, and sync the file.
+
+    The header is written last because it contains the file's length.
+    """
     file.seek(0)
     file.write(header)
     sync(file)
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot
+    with suppress(OSError):  # Windows and some network file systems cannot sync a directory.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -90,9 +97,10 @@ def _sync_folder(folder: Path) -> None:
 
 
 def start_writeback(file: BinaryIO, num_bytes: int, keep_cached: bool = False) -> None:
-    """After a large write, have Linux start storing it, so that the final sync has little to wait for.
+    """Ask Linux to start storing the last `num_bytes` bytes, so that the final sync is quick.
 
-    What is stored already leaves the page cache, unless it is about to be read, so that it pushes nothing else out.
+    This does nothing after a small write. The call also removes the bytes that are already stored from the page cache,
+    so that they do not push other data out. Set `keep_cached` if the file is about to be read.
     """
     if hasattr(os, "posix_fadvise") and num_bytes >= _LARGE_WRITE_BYTES:
         start = file.tell() - num_bytes if keep_cached else 0
@@ -100,7 +108,10 @@ def start_writeback(file: BinaryIO, num_bytes: int, keep_cached: bool = False) -
 
 
 def retry_while_in_use(action: Callable[[], T]) -> T:
-    """Windows refuses a file for as long as a reader or a virus scanner has it open. This tries for five seconds."""
+    """Call `action`. On Windows, retry for up to five seconds if it raises PermissionError.
+
+    Windows refuses to replace or delete a file while a reader or a virus scanner has it open.
+    """
     if os.name == "nt":
         for _ in range(100):
             with suppress(PermissionError):
@@ -110,20 +121,21 @@ def retry_while_in_use(action: Callable[[], T]) -> T:
 
 
 def publish(temp_file: Path, path: Path) -> None:
-    """Give a synced temporary file its name."""
+    """Rename a synced temporary file to its final path, and sync the directory."""
     path.parent.mkdir(exist_ok=True)
     retry_while_in_use(lambda: temp_file.replace(path))
     _sync_folder(path.parent)
 
 
 def write_whole(folder: Path, name: str, data: bytes) -> None:
+    """Write `data` atomically to the file `name` in the folder."""
     with _synced_temp_file(folder, data) as temp_file:
         publish(temp_file, folder / name)
 
 
 @contextmanager
 def _synced_temp_file(folder: Path, data: bytes) -> Iterator[Path]:
-    """A temporary file of those bytes, which is removed unless it is published."""
+    """Write `data` to a temporary file and yield its path. Delete the file afterwards, unless it was renamed."""
     temp_file = temp_path(folder)
     try:
         with temp_file.open("wb") as file:
@@ -135,7 +147,10 @@ def _synced_temp_file(folder: Path, data: bytes) -> Iterator[Path]:
 
 
 def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
-    """For a note between living processes: it appears whole, and need not survive a power cut."""
+    """Replace a small text file atomically, without syncing it.
+
+    Use this for messages between running processes, which do not need to survive a power cut.
+    """
     temp_file = path.with_suffix(".draft")
     temp_file.touch(mode)
     temp_file.write_text(text)
@@ -143,7 +158,10 @@ def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
 
 
 def check_can_rewrite(folder: Path) -> None:
-    """A shard gets its header last, and then its name. Mounts of buckets tend to allow neither."""
+    """Raise an error unless the folder's file system can overwrite part of a file and rename a file.
+
+    sharder writes a shard's header last, and then renames the shard. A mounted bucket often allows neither step.
+    """
     temp_file, renamed = temp_path(folder), temp_path(folder)
     with temp_file.open("wb", buffering=0) as file:
         file.write(b"draft")
@@ -153,20 +171,22 @@ def check_can_rewrite(folder: Path) -> None:
             file.close()
     with _needed_of(folder, "rename a file"):
         retry_while_in_use(lambda: temp_file.replace(renamed))
-    with suppress(OSError):  # it is cleared with the other temporary files then
+    with suppress(OSError):  # If this fails, the file is deleted later with the other temporary files.
         renamed.unlink()
 
 
 @contextmanager
 def _needed_of(folder: Path, ability: str) -> Iterator[None]:
+    """Turn an OSError into an error that says which ability the folder's file system lacks."""
     try:
         yield
     except OSError as error:
         if error.errno in _DISK_FULL:
             raise
         raise SharderError(
-            f"Sharder must be able to {ability}, and in {folder} it cannot ({error.strerror}), as on a mount that only "
-            "appends, such as mountpoint-s3 or hf-mount. Use a folder on a local disk, and copy it there afterwards."
+            f"Cannot {ability} in {folder} ({error.strerror}), which sharder needs to do. This happens on a mount "
+            "that only appends, such as mountpoint-s3 or hf-mount. Use a folder on a local disk, and copy it to the "
+            "mount afterwards."
         ) from error
 
 
@@ -180,17 +200,23 @@ def has_hash(path: Path, expected_sha256: str | None) -> bool:
 
 
 def check_replaceable(path: Path, new_sha256: str | None) -> None:
-    """A file may be replaced by one with the same bytes: a run that was killed before recording it leaves one."""
+    """Raise an error if a link, or a file with other bytes, is at `path`.
+
+    A file with the same bytes may be replaced. A run leaves such a file if it is killed before it records the file.
+    """
     if path.is_symlink() or (path.exists() and not has_hash(path, new_sha256)):
         raise SharderError(
-            f"{path} is in the way and is not what sharder would write there, so it was left alone. "
-            "Move it away, or use another folder."
+            f"{path} already exists, and is not the file that sharder would write. sharder did not change it. "
+            "Move the file away, or use another folder."
         )
 
 
 @contextmanager
 def explaining_disk_errors(folder: Path, bytes_lacking: Callable[[], int | None] = lambda: None) -> Iterator[None]:
-    """Turn a full disk, or a failure to write in the folder, into an error that says what to do."""
+    """Turn a full disk, or a failure to write in the folder, into an error that says what to do.
+
+    `bytes_lacking` returns how much more disk space the run needs, if that is known.
+    """
     try:
         yield
     except OSError as error:
@@ -198,33 +224,39 @@ def explaining_disk_errors(folder: Path, bytes_lacking: Callable[[], int | None]
             clear_temp_files(folder)
             raise _disk_full(folder, error, bytes_lacking()) from error
         if error.filename and (path := Path(error.filename).absolute()).is_relative_to(folder.absolute()):
-            raise SharderError(f"Cannot write {path}: {error.strerror}. Mend that, or use another folder.") from error
+            raise SharderError(
+                f"Cannot write {path}: {error.strerror}. Make the path writable, or use another folder."
+            ) from error
         raise
 
 
 def _disk_full(folder: Path, error: OSError, bytes_lacking: int | None) -> SharderError:
-    amount = "More is needed"
+    amount = ""
     if bytes_lacking is not None and bytes_lacking > 0:
-        amount = f"About {units.size(bytes_lacking)} more is needed to finish"
+        amount = f" About {units.size(bytes_lacking)} more is needed to finish."
     return SharderError(
-        f"The disk that holds {folder} is full ({error.strerror}). {amount}. What was finished is kept: "
-        "free some space and run the same command again."
+        f"The disk that contains {folder} is full ({error.strerror}).{amount} The finished work is kept. "
+        "Free some space, and run the same command again."
     )
 
 
 def check_tokenizer_place(folder: Path, record: TokenizerRecord) -> None:
-    """Refuse if another file lies where this copy would go."""
+    """Raise an error if a different file is at the path of the saved tokenizer."""
     if not has_hash(folder / record.file, record.sha256):
         check_replaceable(folder / record.file, record.sha256)
 
 
 def keep_tokenizer_file(folder: Path, record: TokenizerRecord, data: bytes, over_damage: bool = False) -> None:
-    """A file with the same bytes that is there already serves as the copy."""
+    """Write the saved tokenizer, unless a file with the same bytes is already there.
+
+    With `over_damage`, replace a damaged file if sharder wrote it.
+    """
     if has_hash(folder / record.file, record.sha256):
         return
     receipt = f"{PRIVATE_FOLDER}/{Path(record.file).name}.receipt"
     has_receipt = (folder / receipt).exists() and (folder / receipt).read_bytes().startswith(_WRITTEN)
-    is_ours = has_receipt or record.pattern is not None  # no user keeps a list of ranks there
+    # Only a tiktoken vocabulary has a pattern, and users do not keep their own file under that name.
+    is_ours = has_receipt or record.pattern is not None
     if not (over_damage and is_ours):
         check_tokenizer_place(folder, record)
     write_whole(folder, receipt, _WRITTEN)

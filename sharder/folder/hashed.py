@@ -1,12 +1,15 @@
-"""The record of which files have matched their hash, so that each file is hashed only once on this machine.
+"""Remember which files have matched their hash, so that each file is hashed only once on this machine.
 
-The record has a slot for each shard and each index. A slot holds a digest of the file's hash, of its stamp and of the
-outcome, so it says nothing about a file that has been written, replaced or copied since. Slots are written in place
-and with no lock: if one is torn or lost, its file is just hashed again. Each process also remembers the outcomes that
-it has seen, which saves reading the record, and works where nothing can be written.
+The results are in a record file, which has one slot for each shard and one for each index. A slot contains a digest of
+three things: the file's expected hash, the file's stamp, and whether the file matched. If the file is later written,
+replaced or copied, its stamp changes and the slot stops applying.
 
-Processes that need the same files share the hashing. Each claims a file by locking one byte, and learns the others'
-outcomes from the record. A claim only saves work: in the end, a process hashes whatever nobody else has matched.
+Slots are written in place, without a lock. If a slot is half written or lost, the file is simply hashed again. Each
+process also keeps the results in memory. This saves reading the record, and it works where nothing can be written.
+
+Processes that need the same files share the hashing. A process *claims* a file by locking one byte of a claims file,
+and reads the results of the other processes from the record. Claims only save work, and correctness does not depend on
+them: in the end, each process hashes every file that no other process has matched.
 """
 
 import hashlib
@@ -37,26 +40,26 @@ else:
 
 log = get_logger(__name__)
 
-NUM_THREADS = min(8, 2 * (os.cpu_count() or 1))  # hashing releases the GIL
+NUM_THREADS = min(8, 2 * (os.cpu_count() or 1))  # Hashing releases the GIL, so threads run in parallel.
 _RECORD = "hashed"
 _SLOT_BYTES = 8
 BYTES_PER_SHARD = 2 * _SLOT_BYTES
 _CLAIMS = "hashing"
 _POLL_SECONDS = 0.02
-_CLAIMS_LAPSE_SECONDS = 30  # the process that holds them may be suspended
+_CLAIMS_LAPSE_SECONDS = 30  # Claims are ignored after this time, because their process may be suspended.
 _FIRST_NOTE_SECONDS = 1
 _NOTE_EVERY_SECONDS = 10
 
 
 class Listed(NamedTuple):
-    """A shard or an index, as the manifest lists it."""
+    """Describe a shard file or an index file that the manifest lists."""
 
     name: str
     sha256: str
     slot: int
 
 
-# By folder and slot: the expected hash, the file's stamp, and whether the file matched.
+# This maps (folder, slot) to the expected hash, the file's stamp, and whether the file matched.
 _remembered: dict[tuple[Path, int], tuple[str, Stamp, bool]] = {}
 
 
@@ -70,13 +73,16 @@ def listed_index(shard: Shard, number: int) -> Listed:
 
 
 def listed_files(shard: Shard, number: int) -> list[Listed]:
-    """Return a shard's index, if it has one, and then the shard. They get their names in that order."""
+    """Return a shard's index, if it has one, and then the shard. The files are renamed into place in this order."""
     indexes = [listed_index(shard, number)] if shard.index_sha256 else []
     return [*indexes, listed_shard(shard, number)]
 
 
 def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
-    """Return those of the files that have matched with these stamps, and have not failed since. Hash nothing."""
+    """Return the files that are already known to match their hash, without hashing anything.
+
+    A file counts if it matched while it had the given stamp, and has not failed a check since.
+    """
     if not stamps:
         return {}
     slots = range(min(listed.slot for listed in stamps), max(listed.slot for listed in stamps) + 1)
@@ -93,21 +99,28 @@ def known(folder: Path, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
 
 
 def has_matched(folder: Path, listed: Listed, stamp: Stamp) -> bool:
-    """Return whether this process has already seen that the file matches. This reads nothing."""
+    """Return whether this process already knows that the file matches its hash. This does not read the disk."""
     return _remembered.get((folder, listed.slot)) == (listed.sha256, stamp, True)
 
 
 def check(folder: Path, listed: Listed) -> Stamp | None:
-    """Hash a file, whatever is known of it, and record the outcome. Return its stamp if it matches."""
+    """Hash a file, even if it has been hashed before, and record the result.
+
+    Return the file's stamp if the file matches its hash, and None otherwise.
+    """
     with (folder / listed.name).open("rb") as file:
-        stamp = files.stamp(file.fileno())  # first, so that a write during the reading leaves a different stamp
+        # Take the stamp first. If the file is written while it is hashed, its stamp then differs from this one.
+        stamp = files.stamp(file.fileno())
         matches = hashlib.file_digest(file, "sha256").hexdigest() == listed.sha256
     note(folder, listed, stamp, matches)
     return stamp if matches else None
 
 
 def note(folder: Path, listed: Listed, stamp: Stamp | None, matches: bool = True) -> None:
-    """Record an outcome. Failures are recorded too, because a disk can damage a file without changing its stamp."""
+    """Record whether a file matched its hash.
+
+    Failures are recorded too, because a disk can damage a file without changing its stamp.
+    """
     if stamp is None:
         return
     _remembered[folder, listed.slot] = listed.sha256, stamp, matches
@@ -117,7 +130,11 @@ def note(folder: Path, listed: Listed, stamp: Stamp | None, matches: bool = True
 
 
 def publish(folder: Path, temp_files: dict[Listed, Path], over_damage: bool) -> None:
-    """Give checked temporary files their names, in order. Only a repair may replace a file that has other bytes."""
+    """Rename temporary files into place, in order, and record that they match their hashes.
+
+    The caller must have checked the hashes. A file with other bytes is replaced only if `over_damage` is set, as it is
+    in a repair.
+    """
     if not over_damage:
         for listed in temp_files:
             files.check_replaceable(folder / listed.name, listed.sha256)
@@ -128,9 +145,10 @@ def publish(folder: Path, temp_files: dict[Listed, Path], over_damage: bool) -> 
 
 
 def require(folder_state: FolderState, stamps: Mapping[Listed, Stamp]) -> dict[Listed, Stamp]:
-    """Hash those of the files that have not matched yet, and raise DamagedError if one is altered.
+    """Make sure that the files match their hashes, and raise DamagedError if a file is altered.
 
-    Return the stamp with which each file has matched. A file that is gone by now is left out.
+    Only the files that have not matched before are hashed. Return the stamp with which each file matched. A file that
+    has been deleted in the meantime is missing from the result.
     """
     matched = {listed: stamp for listed, stamp in stamps.items() if has_matched(folder_state.folder, listed, stamp)}
     matched |= known(folder_state.folder, {listed: stamp for listed, stamp in stamps.items() if listed not in matched})
@@ -141,7 +159,7 @@ def require(folder_state: FolderState, stamps: Mapping[Listed, Stamp]) -> dict[L
 
 
 class _SharedHashing:
-    """One process's share in hashing some files, with its progress."""
+    """Hash some files together with any other processes that need them, and show the progress."""
 
     def __init__(self, folder_state: FolderState, pending: dict[Listed, Stamp]) -> None:
         self._folder_state = folder_state
@@ -151,7 +169,7 @@ class _SharedHashing:
         self._done_bytes = 0
         self._last_progress = time.monotonic()
         self._next_note = time.monotonic() + _FIRST_NOTE_SECONDS
-        # A trainer gets lines in its log, and needs no tqdm.
+        # Without a bar, the progress is logged as lines, so that a trainer does not need tqdm.
         self._bar = (
             terminal.progress_bar("checking", self._total_bytes, "B", leave=False) if terminal.has_bars() else None
         )
@@ -167,10 +185,11 @@ class _SharedHashing:
             time.sleep(_POLL_SECONDS)
 
     def _own_share(self, claim: Callable[[int], bool]) -> Iterator[Listed]:
+        """Yield the pending files that this process must hash, and settle those that another process has matched."""
         have_claims_lapsed = time.monotonic() - self._last_progress > _CLAIMS_LAPSE_SECONDS
         for listed, stamp in list(self._pending.items()):
             is_own = claim(listed.slot) or have_claims_lapsed
-            # Look after claiming, because the process that had the claim may just have finished.
+            # Read the record after claiming, because the process that had the claim may just have finished.
             if known(self._folder_state.folder, {listed: stamp}):
                 self._settle(listed, stamp)
             elif is_own:
@@ -186,10 +205,11 @@ class _SharedHashing:
             return None
         except OSError as error:
             raise cannot_read(path, error) from error
-        self._folder_state.refresh()  # this raises if the cause is that the folder was built anew
-        raise DamagedError(f"{path} is altered: its SHA-256 is not the recorded one. {self._folder_state.remedy}")
+        self._folder_state.refresh()  # If the folder was rebuilt, this raises a better error.
+        raise DamagedError(f"{path} is altered: its SHA-256 does not match the manifest. {self._folder_state.remedy}")
 
     def _settle(self, listed: Listed, stamp: Stamp | None) -> None:
+        """Mark a file as done. `stamp` is None if the file no longer exists."""
         num_bytes = self._pending.pop(listed).size
         if stamp:
             self._matched[listed] = stamp
@@ -203,7 +223,7 @@ class _SharedHashing:
             self._next_note = time.monotonic() + _NOTE_EVERY_SECONDS
             done, total = units.size(self._done_bytes), units.size(self._total_bytes)
             log.warning(
-                "Checking the hashes in %s, which is needed once: %s of %s.", self._folder_state.folder, done, total
+                "Checking the hashes in %s (needed only once): %s of %s.", self._folder_state.folder, done, total
             )
 
     def close(self) -> None:
@@ -213,7 +233,10 @@ class _SharedHashing:
 
 @contextmanager
 def _claiming(folder: Path) -> Iterator[Callable[[int], bool]]:
-    """Provide a function that claims a slot, unless another process has. The claims last as long as the block."""
+    """Yield a function that tries to claim a slot, and returns False if another process has claimed it.
+
+    The claims are released at the end of the `with` block.
+    """
     with ExitStack() as stack:
         claims = None
         with suppress(OSError):
@@ -230,15 +253,16 @@ def _lock_byte(claims: FileIO, offset: int) -> bool:
             fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
     except (BlockingIOError, PermissionError):
         return False
-    except OSError:  # the file system has no such locks
+    except OSError:  # The file system has no byte locks, so each process hashes the file itself.
         pass
     return True
 
 
 def _open_to_write(folder: Path, name: str) -> FileIO:
-    """Open a file in the folder's .sharder/, or in the user's cache if the folder cannot be written."""
+    """Open a file in the folder's .sharder/ directory, or in the user's cache if the folder is not writable."""
     with suppress(OSError):
-        (folder / manifest.PRIVATE_FOLDER).mkdir(exist_ok=True)  # never the folder itself, which may have been deleted
+        # Do not create the parents. If the folder has been deleted, it must stay deleted.
+        (folder / manifest.PRIVATE_FOLDER).mkdir(exist_ok=True)
         return FileIO(folder / manifest.PRIVATE_FOLDER / name, "r+", opener=_create_if_absent)
     place = place_in_users_cache(folder)
     place.mkdir(parents=True, exist_ok=True)
@@ -246,11 +270,15 @@ def _open_to_write(folder: Path, name: str) -> FileIO:
 
 
 def _create_if_absent(path: str, flags: int) -> int:
-    """Refuse a link, because in a stranger's folder it could lead to any file."""
+    """Open a file and create it if necessary, but do not follow a symbolic link.
+
+    In a folder that came from someone else, a link could point to any file on this machine.
+    """
     return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
 
 def _read_records(folder: Path, slots: range) -> Iterator[bytes]:
+    """Yield these slots from the record in the folder, and then from the record in the user's cache."""
     with suppress(OSError):
         yield _read_slots(folder / manifest.PRIVATE_FOLDER, slots)
     with suppress(OSError):
@@ -264,5 +292,6 @@ def _read_slots(place: Path, slots: range) -> bytes:
 
 
 def _entry(listed: Listed, stamp: Stamp, matches: bool) -> bytes:
+    """Return the bytes that a slot contains for this file, stamp and result."""
     facts = " ".join(map(str, [listed.sha256, *stamp, matches]))
     return hashlib.blake2b(facts.encode(errors="replace"), digest_size=_SLOT_BYTES).digest()

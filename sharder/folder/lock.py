@@ -1,8 +1,10 @@
-"""Allow one writer for each folder, and tell other processes who that writer is and whether it is still running.
+"""Allow only one writer in a folder, and tell other processes who the writer is and whether it is still running.
 
-The system releases the lock when its holder dies. The background builder of a disk budget holds the lock for as long as
-training lasts. So a command first takes a second lock, the *turn*. The builder exits when it sees that the turn is
-taken, and the loaders start a new builder once the command is done.
+The operating system releases the lock when the writer dies.
+
+Under a disk budget, the background process keeps the lock for as long as training lasts. A command therefore first
+takes a second lock, called the *turn*. The background process exits when it sees that the turn is taken. The loaders
+start a new background process when the command is done.
 """
 
 import errno
@@ -31,26 +33,30 @@ T = TypeVar("T")
 _LOCK = f"{manifest.PRIVATE_FOLDER}/lock"
 _TURN = f"{manifest.PRIVATE_FOLDER}/turn"
 _HOLDER = f"{manifest.PRIVATE_FOLDER}/holder"
-_PROBE_SECONDS = 0.5  # whoever looks whether a lock is held takes it for an instant
+_PROBE_SECONDS = 0.5  # A process that only tests a lock takes it for an instant, so wait a little.
 _BUILDER_ENDS_WITHIN_SECONDS = 15
 _SIGN_OF_LIFE_SECONDS = 1
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class BusyError(SharderError):
-    """Another process is writing in the folder."""
+    """Raised when another process is writing the folder."""
 
 
 class ReplacedError(SharderError):
-    """The folder was deleted under its writer. Whatever is at its path now is someone else's."""
+    """Raised when a folder is deleted or moved while it is being written.
+
+    A new folder at the same path belongs to someone else, so the writer must not touch it.
+    """
 
 
 class WriteLock:
-    """The lock of one folder, as opposed to a later one at the same path."""
+    """Identify the folder that was locked, so that a new folder at the same path is not mistaken for it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock_inode = (folder / _LOCK).stat().st_ino  # no other file gets it while the lock is open
+        # No other file can get this inode while the lock file is open.
+        self._lock_inode = (folder / _LOCK).stat().st_ino
         self._has_seen_manifest = has_manifest(folder)
 
     def is_on_same_folder(self) -> bool:
@@ -58,19 +64,29 @@ class WriteLock:
         return lock_stamp is not None and lock_stamp.inode == self._lock_inode
 
     def check(self) -> None:
-        """Call this before each write. `rm -r folder/*` leaves the lock, so the manifest must stay too."""
+        """Raise ReplacedError if the folder has been deleted or moved. Call this before each write.
+
+        `rm -r folder/*` does not delete the hidden lock file, so this also checks that the manifest still exists.
+        """
         is_listed = has_manifest(self.folder)
         if not self.is_on_same_folder() or (self._has_seen_manifest and not is_listed):
-            raise ReplacedError(f"{self.folder} was deleted or moved while it was being written. Run this again.")
+            raise ReplacedError(
+                f"{self.folder} was deleted or moved while it was being written. Run the command again."
+            )
         self._has_seen_manifest = is_listed
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[WriteLock]:
-    """Be the folder's one writer, or raise BusyError. Temporary files are cleared before and after."""
+    """Lock the folder for writing, or raise BusyError. Create the folder if necessary.
+
+    Temporary files are deleted at the start and at the end of the `with` block.
+    """
     is_new = not folder.exists()
     (folder / manifest.PRIVATE_FOLDER).mkdir(parents=True, exist_ok=True)
-    leaves_no_trace = False  # as after an export, or a build that came to nothing
+    # If the folder has no manifest at the end, remove the lock files. This happens after an export, and after a build
+    # that failed early.
+    leaves_no_trace = False
     try:
         with _acquired(folder, _TURN, _PROBE_SECONDS), _acquired(folder, _LOCK, _BUILDER_ENDS_WITHIN_SECONDS):
             write_lock = WriteLock(folder)
@@ -87,7 +103,7 @@ def locked(folder: Path) -> Iterator[WriteLock]:
 
 
 def while_busy(folder: Path, attempt: Callable[[], T], wait: bool) -> T:
-    """With `wait`, try again for as long as another process is writing the folder."""
+    """Return the result of `attempt`. With `wait`, retry for as long as another process is writing the folder."""
     has_waited = False
     while True:
         try:
@@ -102,7 +118,10 @@ def while_busy(folder: Path, attempt: Callable[[], T], wait: bool) -> T:
 
 @contextmanager
 def locked_in_background(folder: Path) -> Iterator[WriteLock]:
-    """The same for a writer that ends as soon as `is_wanted`, in a folder that exists."""
+    """Lock an existing folder for the background process, or raise BusyError.
+
+    This does not take the turn. The caller must release the lock as soon as `is_wanted` returns True.
+    """
     with _acquired(folder, _LOCK, _PROBE_SECONDS):
         write_lock = WriteLock(folder)
         with _announcing_holder(folder, write_lock):
@@ -118,10 +137,11 @@ def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
             raise
         raise SharderError(
             f"Cannot lock {folder}, because its file system has no file locks ({error.strerror}). Use a folder on a "
-            "local disk, or mount this one with locks (for NFS, with a lock service or the option local_lock=all)."
+            "local disk, or mount the file system with locks (for NFS, use a lock service or the option "
+            "local_lock=all)."
         ) from error
     if lock is None:
-        raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for it to end, or stop it.")
+        raise BusyError(f"{folder} is being written by {holder(folder)}. Wait for that process to finish, or stop it.")
     try:
         yield
     finally:
@@ -129,21 +149,27 @@ def _acquired(folder: Path, name: str, seconds: float) -> Iterator[None]:
 
 
 def _try_to_lock(path: Path, seconds: float) -> BaseFileLock | None:
-    """Return the lock, or None if another process holds it. Raise OSError if the file system has no locks."""
+    """Take a lock and return it. Return None if another process still has the lock after `seconds`.
+
+    Raise OSError if the file system has no locks.
+    """
     lock = FileLock(path)
     try:
         lock.acquire(timeout=seconds)
-    except NotImplementedError:  # older versions of filelock raise this for ENOSYS
+    except NotImplementedError:  # Older versions of filelock raise this for ENOSYS.
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS)) from None
     except Timeout:
-        if sys.platform != "win32":  # older versions take every other failure for a lock that is held
+        # Older versions of filelock report every other failure as a timeout, so find out whether locks work at all.
+        if sys.platform != "win32":
             import fcntl
 
             try:
                 with path.open("rb") as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except OSError as error:
-                if error.errno in _NO_LOCKS and error.errno != errno.ENOSYS:  # for ENOSYS, newer ones lock by a file
+                # ENOSYS is not an error here, because newer versions of filelock then use a file's existence as the
+                # lock.
+                if error.errno in _NO_LOCKS and error.errno != errno.ENOSYS:
                     raise
         return None
     return lock
@@ -151,7 +177,7 @@ def _try_to_lock(path: Path, seconds: float) -> BaseFileLock | None:
 
 @contextmanager
 def _announcing_holder(folder: Path, write_lock: WriteLock) -> Iterator[None]:
-    """Record which process has the write lock, and keep showing that it is running."""
+    """Record which process has the write lock, and touch that record every second to show that the process runs."""
 
     def show_life() -> None:
         if write_lock.is_on_same_folder():
@@ -161,7 +187,7 @@ def _announcing_holder(folder: Path, write_lock: WriteLock) -> Iterator[None]:
     try:
         files.clear_temp_files(folder)
         who = f"process {os.getpid()} on {socket.gethostname()} (since {time.strftime('%H:%M:%S')})"
-        with suppress(OSError):  # a full disk gets a better message later
+        with suppress(OSError):  # If the disk is full, a later write gives a better message.
             (folder / _HOLDER).write_text(who, "utf-8")
         with threads.every(_SIGN_OF_LIFE_SECONDS, show_life):
             yield
@@ -173,9 +199,13 @@ def _announcing_holder(folder: Path, write_lock: WriteLock) -> Iterator[None]:
 
 
 def _remove_traces(folder: Path, is_new: bool) -> None:
-    """Each step fails, as it should, if the folder has other files or another writer has come."""
+    """Remove the lock files on Windows, and the folder itself if this run created it.
+
+    Each step is intended to fail if the folder contains other files, or if another writer has started.
+    """
     with suppress(OSError):
-        # Windows deletes no open file. So our lock files are still there, and if another writer has them, they stay.
+        # Windows cannot delete an open file, so the lock files survived the earlier cleanup. For the same reason, they
+        # stay if another writer has opened them.
         if sys.platform == "win32":
             (folder / _TURN).unlink(missing_ok=True)
             (folder / _LOCK).unlink(missing_ok=True)
@@ -186,24 +216,26 @@ def _remove_traces(folder: Path, is_new: bool) -> None:
 
 
 def holder(folder: Path) -> str:
-    """Who is writing in the folder, for a message."""
+    """Return a description of the process that is writing the folder, for use in a message."""
     with suppress(OSError):
         return (folder / _HOLDER).read_text("utf-8", "replace") or "another process"
     return "another process"
 
 
 def sign_of_life(folder: Path) -> files.Stamp | None:
-    """This changes every second while a writer runs, and not while it is suspended."""
+    """Return a value that changes every second while a writer runs, but not while the writer is suspended."""
     return files.stamp(folder / _HOLDER)
 
 
 def has_writer(folder: Path) -> bool:
-    # The turn comes last, since looking at it takes it for an instant, which a builder would mistake for a command.
+    """Return whether a process is writing the folder, or is about to."""
+    # Test the turn last. The test takes the lock for an instant, and a background process that saw the turn taken
+    # would exit to make way for a command.
     return _is_held(folder / _LOCK) or _is_held(folder / _TURN)
 
 
 def is_wanted(folder: Path) -> bool:
-    """Whether a command is waiting for the background builder to end."""
+    """Return whether a command is waiting for the background process to exit."""
     return _is_held(folder / _TURN)
 
 
@@ -213,6 +245,6 @@ def _is_held(lock_file: Path) -> bool:
     try:
         if lock := _try_to_lock(lock_file, 0):
             lock.release()
-    except OSError:  # a folder that is read-only here, or that has no locks
+    except OSError:  # The folder is read-only, or its file system has no locks.
         return False
     return lock is None

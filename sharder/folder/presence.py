@@ -1,17 +1,18 @@
-"""Which shards are on this disk, and which of them readers need to stay there.
+"""Track which shards are on this disk, and which shards must stay because a reader needs them.
 
-A training shard is *evicted* if it is absent from a folder that has a budget.
+A training shard is *evicted* if it is missing from a folder that has a disk budget. Any other missing shard is *lost*.
 
-**Under a budget**, each loader tells the builder which shards it needs through a lease, a small file that it touches
-several times a second. A loader writes its lease and then looks for the shard; the builder takes the shard's name away
-and then reads the leases. So one of the two always sees the other, and no shard is deleted under a loader.
+**Under a disk budget**, each loader has a *lease*: a small file that lists the shards that the loader needs. The loader
+touches the file several times a second. A loader first writes its lease and then looks for the shard. The background
+process first renames the shard and then reads the leases. At least one of the two therefore sees what the other did,
+and a shard is never deleted while a loader reads it.
 
-A lease lapses when it is not touched, which a lock would not do for a suspended loader, or while a dead one's forked
-child lives. A loader that wakes to find its shards gone asks for them again.
+A lease expires when it is not touched. A lock would not be released if the loader were suspended, or if the loader died
+and left a forked child. If a loader wakes up and its shards are gone, it asks for them again.
 
-**Without a budget**, a reader marks the folder as in use, so that no budget is added. It holds the tokenizer's copy
-open, because every folder that can have a budget has that file, and it is never evicted. On POSIX the reader also
-takes a shared lock on it. This writes nothing, so it works in a read-only folder.
+**Without a disk budget**, a reader marks the folder as in use, so that nobody can add a budget. To do this, the reader
+keeps the saved tokenizer open. Every folder that can have a budget has that file, and the file is never evicted. On
+POSIX, the reader also takes a shared lock on the file. The reader writes nothing, so this works in a read-only folder.
 """
 
 import json
@@ -47,19 +48,20 @@ _CLOCK = f"{manifest.PRIVATE_FOLDER}/clock"
 
 
 class EvictedError(SharderError):
-    """A shard that was deleted to stay within a disk budget."""
+    """Raised when a reader needs a shard that was deleted to stay within the disk budget."""
 
 
 def is_being_built(folder_state: FolderState) -> bool:
     """Return whether a process is writing the folder, or has written it since its manifest was read."""
     if folder_state.manifest.recipe is None and folder_state.pulled is None:
         return False
-    from sharder.folder.lock import has_writer  # on use, because it needs filelock
+    from sharder.folder.lock import has_writer  # This needs filelock, which a finished folder does not.
 
     return has_writer(folder_state.folder) or folder_state.is_outdated
 
 
 def absent(folder_state: FolderState) -> set[int]:
+    """Return the numbers of the recorded shards that are not on disk."""
     return {
         number
         for number, shard in enumerate(folder_state.manifest.shards)
@@ -80,14 +82,14 @@ def states(folder_state: FolderState) -> list[Presence]:
 
 
 def absence(folder_state: FolderState, number: int, path: Path) -> SharderError:
-    """Return the error for a shard, or its index, that was not found at `path`."""
+    """Return the exception to raise for a shard or an index that was not found at `path`."""
     folder_state.refresh()
     shard = folder_state.manifest.shards[number]
     shard_path = folder_state.folder / shard.file
     if _may_be_evicted(folder_state, number) and (path == shard_path or not shard_path.exists()):
         return EvictedError(
-            f"{shard_path} was evicted to stay within --max-disk, and a Loader brings it back when it needs it. To "
-            f"have every shard, run the {folder_state.command} command without --max-disk."
+            f"{shard_path} was evicted (deleted to stay within --max-disk). A Loader restores the shard when it needs "
+            f"it. To have every shard on disk, run the {folder_state.command} command without --max-disk."
         )
     expected = ""
     if path == shard_path:
@@ -96,10 +98,10 @@ def absence(folder_state: FolderState, number: int, path: Path) -> SharderError:
 
 
 def _warn_of_absent_shards(folder_state: FolderState) -> None:
-    """Warn if a run's limit has left out shards that the manifest lists."""
+    """Warn if the manifest lists shards that are not on disk because they are beyond the limit of this run."""
     if not folder_state.max_disk and (num_absent := len(absent(folder_state))):
         log.warning(
-            "Of the %d shards that the manifest lists, %d lie beyond this limit and are not here. For them, run: "
+            "The manifest lists %d shards, but %d of them are beyond this limit and are not on disk. To get them, run: "
             "sharder resume %s",
             len(folder_state.manifest.shards),
             num_absent,
@@ -108,7 +110,7 @@ def _warn_of_absent_shards(folder_state: FolderState) -> None:
 
 
 def warn_of_a_shortfall(folder_state: FolderState, max_tokens: int | None) -> None:
-    """Warn at the end of a build or a pull if the folder has less than was asked for."""
+    """Warn at the end of a build or a pull if the folder has fewer tokens than requested, or lacks listed shards."""
     train_tokens = folder_state.manifest.tokens_in("train")
     has_all = folder_state.is_finished if folder_state.pulled else folder_state.manifest.is_complete
     if max_tokens and has_all and train_tokens < max_tokens:
@@ -119,17 +121,20 @@ def warn_of_a_shortfall(folder_state: FolderState, max_tokens: int | None) -> No
 
 @dataclass(frozen=True)
 class Needs:
-    """Shards by their number in the manifest."""
+    """List the shards that one loader needs, by their numbers in the manifest."""
 
-    held: tuple[int, ...] = ()  # being read
-    awaited: tuple[int, ...] = ()
-    ahead: tuple[int, ...] = ()  # in the order in which they will be needed
-    since_ns: int = 0  # those who wait are served in turn
-    group_size: int = 1  # the budget must go on holding two groups
+    held: tuple[int, ...] = ()  # The loader is reading these shards.
+    awaited: tuple[int, ...] = ()  # The loader is waiting for these shards.
+    ahead: tuple[int, ...] = ()  # The loader will need these shards next, in this order.
+    since_ns: int = 0  # The time at which the wait started. The loader that has waited longest is served first.
+    group_size: int = 1  # The disk budget must stay large enough for two shuffle groups of this size.
 
 
 class Lease:
-    """One loader's lease, which any thread may write or renew. It ends when this object is collected."""
+    """Write and renew the lease file of one loader.
+
+    Any thread may call the methods. The file is deleted when this object is garbage collected.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.needs = Needs()
@@ -140,7 +145,8 @@ class Lease:
     def write(self, needs: Needs) -> None:
         with self._writing:
             self.needs = needs
-            if not self._path.parent.exists():  # never the folder itself, which may have been deleted
+            # Create only the two inner directories. If the folder has been deleted, it must stay deleted.
+            if not self._path.parent.exists():
                 self._path.parent.parent.mkdir(exist_ok=True)
                 self._path.parent.mkdir(exist_ok=True)
             files.replace_text(self._path, records.dumps(needs))
@@ -149,13 +155,13 @@ class Lease:
         with self._writing:
             try:
                 os.utime(self._path)
-            except FileNotFoundError:  # it had lapsed
+            except FileNotFoundError:  # The lease expired, and another process deleted it.
                 if self._path.parent.exists():
                     self.write(self.needs)
 
 
 def _end_lease(path: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # and not a forked child
+    if os.getpid() == owner_pid:  # A forked child must not delete the lease of its parent.
         _remove_lease(path)
 
 
@@ -166,16 +172,20 @@ def _remove_lease(path: Path) -> None:
 
 
 def live_needs(folder: Path) -> list[Needs]:
-    """Return what each living loader needs, the longest waiting first. Remove the leases that have lapsed."""
+    """Return what each running loader needs, and delete the leases that have expired.
+
+    The loaders that are not waiting come first. The others follow, starting with the one that has waited longest.
+    """
     try:
-        # The file system's clock may be another machine's. It is read from a file, as gcsfuse has no time for a folder.
+        # Use the file system's clock, which may belong to another machine. Read it from a file, because gcsfuse keeps
+        # no modification time for a directory.
         (folder / _CLOCK).touch()
         now = (folder / _CLOCK).stat().st_mtime
     except FileNotFoundError:
         return []
     found = []
     for path in (folder / _LEASES).glob("*.json"):
-        with suppress(FileNotFoundError):  # it has just ended
+        with suppress(FileNotFoundError):  # The loader has just deleted its lease.
             if abs(now - path.stat().st_mtime) > _LAPSE_AFTER_SECONDS:
                 _remove_lease(path)
             else:
@@ -184,7 +194,10 @@ def live_needs(folder: Path) -> list[Needs]:
 
 
 def open_file_allowance() -> int:
-    """Return a quarter of the process's limit on open files. Maps may use that many, and so may InUse marks."""
+    """Return a quarter of this process's limit on open files.
+
+    Memory-mapped shards may use that many file descriptors, and `InUse` marks may use as many again.
+    """
     if sys.platform == "win32":
         return 256
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -192,10 +205,10 @@ def open_file_allowance() -> int:
 
 
 class InUse:
-    """Marks a folder until this object is collected, or its process ends.
+    """Mark a folder as in use, until this object is garbage collected or the process ends.
 
-    A folder stays unmarked if the process has no open file to spare. If one of its shards is then evicted, reading
-    that shard raises an error that says so.
+    The folder is not marked if the process has no file descriptor to spare. If a shard is then evicted, reading that
+    shard raises an error that explains the cause.
     """
 
     def __init__(self, folder_state: FolderState) -> None:
@@ -213,16 +226,17 @@ _marks: weakref.WeakSet[InUse] = weakref.WeakSet()
 
 
 def is_in_use(folder_state: FolderState) -> bool:
+    """Return whether a reader in any process has marked the folder with `InUse`."""
     assert folder_state.manifest.tokenizer
     path = folder_state.folder / folder_state.manifest.tokenizer.file
     try:
         if sys.platform == "win32":
-            path.rename(path)  # which Windows refuses while anyone has the file open
+            path.rename(path)  # Windows refuses this while any process has the file open.
         else:
             with path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return True
-    except OSError:  # there is no copy, or the file system has no such locks
+    except OSError:  # The saved tokenizer is missing, or the file system has no locks.
         return False
     return False

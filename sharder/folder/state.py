@@ -1,7 +1,7 @@
 """Load and save everything that a folder records.
 
-The manifest says what the data is, and is copied with the data. The rest, such as the budget and the last run, applies
-only to this disk.
+The manifest describes the data, and is copied together with the data. The local state, such as the disk budget and the
+last run, applies only to this disk.
 """
 
 import json
@@ -30,7 +30,7 @@ from sharder.paths import quoted
 
 MANIFEST = "manifest.json"
 LOCAL = f"{PRIVATE_FOLDER}/local.json"
-_MOST_BYTES = 1_000_000_000  # a million shards take half of that, and a million source files a fifth
+_MOST_BYTES = 1_000_000_000  # A million shards take half of this limit, and a million source files take a fifth.
 _MOST_RECORDS = 10_000_000
 _Stamps = tuple[files.Stamp | None, ...]
 
@@ -41,14 +41,18 @@ def has_manifest(folder: Path) -> bool:
 
 @dataclass
 class FolderState:
-    """A folder's manifest, its last run and its budget. Only the holder of the folder's lock changes or saves them."""
+    """Hold a folder's manifest, its last run and its disk budget.
+
+    Only the process that has the folder's lock may change or save them.
+    """
 
     folder: Path
     manifest: Manifest
     last_run: LastRun
     max_disk: int | None = None
     pulled: Pulled | None = None
-    stamps: _Stamps = ()  # of the two files, from before they were read
+    # The stamps of the manifest and of the local state, taken before the two files were read.
+    stamps: _Stamps = ()
 
     def __post_init__(self) -> None:
         self.manifest.requested_shards = self.max_shards
@@ -57,21 +61,21 @@ class FolderState:
     def load(cls, folder: Path) -> Self:
         stamps = _stamps_in(folder)
         if not folder.is_dir():
-            raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
+            raise SharderError(f"There is no folder {folder}. Give the folder that contains the shards.")
         if not has_manifest(folder):
             raise SharderError(
-                f"{folder} has no {MANIFEST}. For shards made elsewhere, run: sharder adopt {quoted(folder)}"
+                f"{folder} has no {MANIFEST}. If another tool wrote the shards, run: sharder adopt {quoted(folder)}"
             )
         advice = (
-            "Restore it from a copy, build into another folder, or move it and index/ away and run `sharder adopt` on "
-            "the shards."
+            "Restore the manifest from a copy, or build into another folder. You can also move the manifest and index/ "
+            "away, and run `sharder adopt` on the shards."
         )
         with _json_in(folder / MANIFEST, advice) as content:
             if _version_of(folder / MANIFEST, content) < VERSION:
                 manifest, local = migration.migrate(folder, content)
             else:
                 manifest = parse_manifest(content)
-                local = _load_local(folder, manifest)  # afterwards, since a writer saves it first
+                local = _load_local(folder, manifest)  # Read this file last, because a writer saves it first.
         return cls(folder, manifest, local.last_run, local.max_disk, local.pulled, stamps)
 
     @classmethod
@@ -79,7 +83,10 @@ class FolderState:
         return cls.load(folder) if has_manifest(folder) else None
 
     def save(self) -> None:
-        """A file that would not change is not written, so that readers parse the manifest only when it has grown."""
+        """Write the local state and then the manifest.
+
+        A file that would not change is not written, so that readers parse the manifest only when it has grown.
+        """
         local = records.dumps(LocalState(self.max_disk, self.last_run, self.pulled))
         for name, text in ((LOCAL, local), (MANIFEST, dump_manifest(self.manifest))):
             path = self.folder / name
@@ -88,26 +95,31 @@ class FolderState:
 
     @property
     def is_outdated(self) -> bool:
+        """Return whether the manifest or the local state has changed on disk since it was loaded."""
         return self.stamps != _stamps_in(self.folder)
 
     def refresh(self) -> None:
-        """For a reader: learn what has been recorded since. Raises unless the folder still has the data that it had."""
+        """Reload the state if it has changed on disk, so that a reader sees the newly recorded shards.
+
+        Raise an error if the folder is gone, or if its earlier shards have changed.
+        """
         if not self.is_outdated:
             return
         if not has_manifest(self.folder):
-            raise SharderError(f"{self.folder} was deleted or moved while it was being read. Put it back.")
+            raise SharderError(f"{self.folder} was deleted or moved while it was being read. Put the folder back.")
         now = self.load(self.folder)
         hashes_before = [shard.sha256 for shard in self.manifest.shards]
         if [shard.sha256 for shard in now.manifest.shards[: len(hashes_before)]] != hashes_before:
             raise SharderError(
-                f"{self.folder} was built anew while it was being read, or shards of a damaged source were withdrawn. "
-                "Build the earlier data again to go on, or open it afresh to start on the new."
+                f"{self.folder} was rebuilt while it was being read, or some of its shards were discarded because "
+                "their source was damaged. To continue, rebuild the earlier data. To read the new data, open the "
+                "folder again."
             )
         vars(self).update(vars(now))
 
     @property
     def status(self) -> str:
-        """As `info` gives it."""
+        """Return the status that `sharder info` shows: "building", "stopped" or "complete"."""
         return "building" if self.last_run.is_running and not self.manifest.is_complete else self.manifest.status
 
     @property
@@ -116,11 +128,15 @@ class FolderState:
 
     @property
     def is_finished(self) -> bool:
-        """Whether no further shard is to come, unless a later run asks for more."""
+        """Return whether the folder has recorded all its shards, unless a later run raises the limit."""
         return self.manifest.is_finished_at(self.max_shards)
 
     def options_after(self, run: RunOptions) -> RunOptions:
-        """What that run leaves for `resume` and for a budget's builder. It undoes nothing that is recorded."""
+        """Merge the options of a new run into the saved options, and return the result.
+
+        `resume` and the background process use the saved options. A new run cannot lower the limit below the number of
+        recorded shards, turn off --on-error skip, or remove an --allow word.
+        """
         before = self.last_run.options
         return RunOptions(
             max_shards=None if run.max_shards is None else max(run.max_shards, len(self.manifest.shards)),
@@ -130,53 +146,58 @@ class FolderState:
         )
 
     def note_run(self, run: RunOptions) -> None:
+        """Merge the options of a new run into this state, without saving it."""
         self.last_run = replace(self.last_run, options=self.options_after(run), is_assumed=False)
         self.manifest.requested_shards = self.max_shards
 
     def refuse_if_distrusted(self) -> None:
+        """Raise DamagedError if the folder failed the tokenizer check."""
         if distrust := self.manifest.distrust:
-            raise DamagedError(f"{self.folder} may hold wrong token ids. When it was built, {distrust}")
+            raise DamagedError(f"{self.folder} may contain wrong token ids. When it was built, {distrust}")
 
     @property
     def command(self) -> str:
-        """That fills the folder, for a message."""
+        """Return the name of the command that fills this folder, for use in a message."""
         return "pull" if self.pulled else "build"
 
     @property
     def can_be_restored(self) -> bool:
-        """Whether a shard that is gone can be had again, from the source or from a remote."""
+        """Return whether a missing shard can be rebuilt from the source or downloaded from a remote."""
         return self.pulled is not None or self.manifest.can_be_made_again
 
     @property
     def has_background_builder(self) -> bool:
-        """Whether loaders start a process that brings missing shards: under a budget, or to finish a pull."""
+        """Return whether loaders start a background process to get the missing shards.
+
+        They do so under a disk budget, and to finish a pull.
+        """
         return self.max_disk is not None or (self.pulled is not None and not self.is_finished)
 
     @property
     def how_to_finish(self) -> str:
-        """The lines that follow the statement that this folder is unfinished."""
+        """Return the lines of advice that follow a message that this folder is unfinished."""
         recipe = self.manifest.recipe
         if self.can_be_restored:
-            lines = [f"To finish it, run: sharder resume {quoted(self.folder)}"]
+            lines = [f"To finish the folder, run: sharder resume {quoted(self.folder)}"]
         elif recipe and not recipe.source.is_detached:
-            lines = ["To finish it, repeat the call of sharder.build."]
+            lines = ["To finish the folder, repeat the call of sharder.build."]
         else:
-            lines = [f"To finish it, run: sharder pull URL --out {quoted(self.folder)}"]
+            lines = [f"To finish the folder, run: sharder pull URL --out {quoted(self.folder)}"]
         if self.manifest.shards and (recipe or self.pulled):
             lines.append(self.how_to_end_here)
         return "\n".join(lines)
 
     @property
     def how_to_end_here(self) -> str:
-        """The advice for making an unfinished folder count as finished with the shards that it has."""
+        """Return advice on how to mark an unfinished folder as finished with the shards that it has."""
         resume = f"sharder resume {quoted(self.folder)} --max-shards {len(self.manifest.shards)}"
-        return f"To keep only the shards that it has, run: {resume}"
+        return f"To keep only the existing shards, run: {resume}"
 
     @property
     def remedy(self) -> str:
-        """The sentence that follows a report of damage."""
+        """Return the sentence of advice that follows a message about a damaged file."""
         if not self.can_be_restored:
-            return "Sharder cannot read this folder's source again, so restore the file from where it came."
+            return "sharder cannot read this folder's source again, so restore the file from a copy."
         return f"Run: sharder verify {quoted(self.folder)} --repair"
 
 
@@ -194,32 +215,38 @@ def _json_in(path: Path, advice: str) -> AbstractContextManager[dict[str, object
 
 @contextmanager
 def json_of(path: Path | str, read: Callable[[], bytes], advice: str) -> Iterator[dict[str, object]]:
-    """A ValueError within is reported as damage to that file."""
+    """Read a JSON object with `read`, and yield it.
+
+    A ValueError from parsing or from the `with` block becomes a DamagedError that names `path` and ends with `advice`.
+    """
     try:
         data = read()
         check_limits(path, len(data), data.count(b"{") + data.count(b"["))
         content = json.loads(data)
         if not isinstance(content, dict):
-            raise ValueError("it is no JSON object")
+            raise ValueError("it is not a JSON object")
         yield content
     except OSError as error:
         raise cannot_read(error.filename or path, error) from error
     except MemoryError:
-        raise SharderError(f"There is too little memory to read {path}. Check that it is sharder's.") from None
+        raise SharderError(f"There is not enough memory to read {path}. Check that sharder wrote this file.") from None
     except (ValueError, RecursionError) as error:
-        raise DamagedError(f"{path} is damaged or is not sharder's: {error}. It was left as it is. {advice}") from error
+        raise DamagedError(
+            f"{path} is damaged or was not written by sharder: {error}. The file was not changed. {advice}"
+        ) from error
 
 
 def check_limits(path: Path | str, num_bytes: int, num_records: int = 0) -> None:
+    """Raise an error if a JSON file is too large to parse safely."""
     if num_bytes > _MOST_BYTES or num_records > _MOST_RECORDS:
         raise SharderError(
-            f"{path} is over the limit of {units.size(_MOST_BYTES)} or of {_MOST_RECORDS:,} objects and lists, so it "
-            "is hardly sharder's. It was left as it is. Use another folder."
+            f"{path} is over the limit of {units.size(_MOST_BYTES)} or of {_MOST_RECORDS:,} objects and lists, so "
+            "sharder probably did not write it. The file was not changed. Use another folder."
         )
 
 
 def manifest_of(place: str, content: dict[str, object]) -> Manifest:
-    """Of any version, and without the rest of its folder."""
+    """Parse a manifest of any format version, without reading any other file of its folder."""
     if _version_of(place, content) < VERSION:
         return migration.migrate(None, content)[0]
     return parse_manifest(content)
@@ -231,14 +258,16 @@ def _version_of(place: Path | str, content: dict[str, object]) -> int:
         raise ValueError("it has no valid version")
     if version > VERSION:
         raise SharderError(
-            f"{place} has format version {version}, and this sharder reads up to {VERSION}. Upgrade sharder."
+            f"{place} has format version {version}, but this sharder reads only versions up to {VERSION}. "
+            "Upgrade sharder."
         )
     return version
 
 
 def _load_local(folder: Path, manifest: Manifest) -> LocalState:
+    """Load the folder's local state. If the file does not exist, derive the state from the manifest."""
     if not (folder / LOCAL).exists():
         return LocalState(None, LastRun(RunOptions(max_shards=manifest.requested_shards), is_assumed=True))
-    with _json_in(folder / LOCAL, "Delete it, and run the build command again.") as content:
+    with _json_in(folder / LOCAL, "Delete the file, and run the build command again.") as content:
         local = records.load(LocalState, content)
     return local if local.pulled or manifest.can_be_made_again else replace(local, max_disk=None)

@@ -127,7 +127,7 @@ def test_two_ranks_get_a_full_folders_batches_through_kills(hub, large, out):
 def window(hub, corpus, out):
     """The small corpus within the smallest budget that works."""
     options = {"out": out, "shard_size": corpus.shard_size}
-    with pytest.raises(sharder.UsageError, match="smallest that works") as caught:
+    with pytest.raises(sharder.UsageError, match="smallest budget that works") as caught:
         sharder.fineweb(max_disk="1MB", **options)
     assert not out.exists()
     yield sharder.fineweb(max_disk=re.search(r"is --max-disk (\S+);", str(caught.value))[1], **options)
@@ -148,7 +148,7 @@ def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus,
     assert len(evicted) >= len(states) - 4 and "lost" not in states.values()
     assert "evicted" in cli_here("verify", window).stdout
     token = (int(evicted[0][-10:-4]) - 1) * corpus.shard_size + 25_000
-    assert "was evicted to stay within" in cli_here("show", window, "--token", token, status=1).stderr
+    assert "was evicted (deleted to stay within" in cli_here("show", window, "--token", token, status=1).stderr
     lost = next(name for name, state in states.items() if state == "present" and "train" in name)
     (window / lost).unlink()
     cli_here("verify", window)
@@ -179,7 +179,9 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
     hub.fault = lambda seen: "500"
     threading.Timer(5, lambda: (hub.gated.add(FINEWEB), setattr(hub, "fault", lambda seen: None))).start()
     loader = Loader(window, 64, 500, shuffle=False)
-    with pytest.raises(sharder.SharderError, match="needs .*000003.npy, and its builder failed: .* is gated"):
+    with pytest.raises(
+        sharder.SharderError, match="needs .*000003.npy, and the background process failed: .* is gated"
+    ):
         for _ in range(10):
             next(loader)
     assert "The loader is waiting for" in caplog.text

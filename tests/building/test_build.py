@@ -201,7 +201,7 @@ def test_a_dry_run_plans_and_writes_nothing(corpus, out):
 def test_a_build_that_will_not_fit_names_the_shards_that_would(corpus, out, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 350_000}))
     sharder.build(corpus.repo, out=out, shard_size=50_000, val_tokens=50_000, max_shards=4)
-    assert "will not fit" in caplog.text and "--max-shards 3 would" in caplog.text
+    assert "will not fit" in caplog.text and "--max-shards 3, they would fit" in caplog.text
 
 
 def test_a_script_without_a_main_guard_runs_once(tmp_path, out):

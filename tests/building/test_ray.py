@@ -144,7 +144,7 @@ def test_ctrl_c_and_resuming_either_way(cluster, hub, corpus, fineweb, out, gate
 def test_nodes_with_other_versions_or_without_the_source_are_named(cluster, out):
     older = patched("import sharder; sharder.__version__ = '0.0.1'")
     done = cli("build", SAMPLE, "--out", out, "--ray", cluster.address, command=older, status=1)
-    assert f"has sharder {sharder.__version__}, and this machine 0.0.1" in done.stderr
+    assert f"has sharder {sharder.__version__}, but this machine has 0.0.1" in done.stderr
     blind = patched(
         "from sharder.concurrency import ray_pool; check = ray_pool._make_node_check\n"
         "ray_pool._make_node_check = lambda file: check(file + '.elsewhere')"

@@ -107,17 +107,17 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed_served_or_
     assert len(manifest_of(out)["shards"]) == 6
     (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
     before = contents(out), manifest_of(out)
-    assert "may hold wrong token ids" in cli_here(*build, status=1).stderr
+    assert "may contain wrong token ids" in cli_here(*build, status=1).stderr
     assert "distrusted: " in cli_here("verify", out, "--repair", status=1).stdout
     assert (contents(out), manifest_of(out)) == before
     (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
     described = cli_here("info", out).stdout
     assert "Do not train on it" in described and "To continue" not in described
     for open_folder in (lambda: sharder.Loader(out, 1, 8, verify=False), lambda: sharder.Shards(out)):
-        with pytest.raises(sharder.SharderError, match="may hold wrong token ids"):
+        with pytest.raises(sharder.SharderError, match="may contain wrong token ids"):
             open_folder()
     export = ["export", out, "--format", "llmc", "--out", tmp_path / "exported"]
-    assert "may hold wrong token ids" in cli_here(*export, status=1).stderr
+    assert "may contain wrong token ids" in cli_here(*export, status=1).stderr
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_a_manifest_alone_is_rebuilt_and_held_to_its_hashes(corpus, out, caplog)
     out.mkdir()
     shutil.copy(corpus.built / "manifest.json", out)
     sharder.resume(out, max_shards=2)
-    assert "are not here" in caplog.text
+    assert "are not on disk" in caplog.text
     assert_same_folder(sharder.resume(out), corpus.built)
     shutil.rmtree(out / "tokenizer")
     assert_same_folder(sharder.resume(out), corpus.built)

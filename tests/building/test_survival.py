@@ -228,7 +228,7 @@ def test_a_foreign_file_under_the_next_shards_name_is_left_alone(out):
     sharder.build(SAMPLE, out=out, shard_size=100, max_shards=2)
     (out / "data_train_000002.npy").write_text("theirs")
     before = contents(out)
-    with pytest.raises(sharder.SharderError, match="data_train_000002.npy is in the way"):
+    with pytest.raises(sharder.SharderError, match="data_train_000002.npy already exists"):
         sharder.build(SAMPLE, out=out, shard_size=100)
     assert contents(out) == before
 

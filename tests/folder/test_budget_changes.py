@@ -77,7 +77,7 @@ def test_a_state_restores_after_max_shards_is_raised(source, out, tmp_path, num_
 def test_max_shards_below_what_is_recorded_gives_up_nothing(source, out, caplog):
     source.build(out, max_shards=6)
     source.build(out, max_shards=3, max_disk=source.smallest_budget)
-    assert "recorded 6 shards already" in caplog.text and num_shards(out) == 6
+    assert "already recorded 6 shards" in caplog.text and num_shards(out) == 6
     same_batches(open_loader(out), open_loader(source.full), 9)
 
 
@@ -139,7 +139,7 @@ def test_an_altered_shard_that_takes_the_room_is_named(source, out):
     source.build(out, max_disk=source.smallest_budget)
     loader, altered = Loader(out, 1, 30_000, shuffle=False), training_shards(out)[0]
     altered.write_bytes(theirs := altered.read_bytes()[:-2] + b"\xff\xff")
-    with pytest.raises(sharder.SharderError, match=f"has been altered: {altered.name}"):
+    with pytest.raises(sharder.SharderError, match=f"have been altered: {altered.name}"):
         loader.batch(4)  # its window lies in two shards
     assert altered.read_bytes() == theirs
 
@@ -203,7 +203,7 @@ def test_indexes_that_a_stopped_run_left_without_shards_do_not_fill_the_budget(s
 def test_a_budget_is_not_added_under_a_reader(source, out, reader):
     source.build(out)
     opened = reader(out)
-    with pytest.raises(sharder.SharderError, match="counts on all its shards"):
+    with pytest.raises(sharder.SharderError, match="needs all its shards"):
         source.build(out, max_disk=source.smallest_budget)
     assert_true_manifest(out)
     del opened

@@ -39,7 +39,7 @@ def test_nothing_is_evicted_whose_source_is_gone(hub, fineweb, out, how, command
     before = contents(out)
     lose(hub, how)
     arguments = fineweb if command == "fineweb" else ["resume", out]
-    assert "could not be made again" in cli_here(*arguments, "--max-disk", BUDGET, status=1).stderr
+    assert "could not rebuild them" in cli_here(*arguments, "--max-disk", BUDGET, status=1).stderr
     assert contents(out) == before and FolderState.load(out).max_disk is None
 
 
@@ -47,8 +47,9 @@ def test_a_loaders_builder_evicts_nothing_whose_source_is_gone(hub, fineweb, out
     cli_here(*fineweb, "--max-disk", BUDGET)
     before = contents(out)
     lose(hub, "repository")
-    with pytest.raises(SharderError, match="its builder failed: .* was not found"):
+    with pytest.raises(SharderError, match="the background process failed: .* was not found") as caught:
         Loader(out, 1, 100, shuffle=False).batch(2000)
+    assert "sharder resume" not in str(caught.value)  # The error asks for no flag, so it needs no advice on flags.
     assert contents(out) == before
     wait_until_its_builder_ends(out)
 

@@ -216,7 +216,7 @@ def test_a_rank_that_hangs_holds_no_other_up(tmp_path, monkeypatch):
 def test_a_folder_that_has_failed_a_spot_check_is_neither_served_nor_exported(copy, tmp_path):
     save_manifest(copy, replace(FolderState.load(copy).manifest, distrust="a check failed."))
     for opener in OPENERS:
-        with pytest.raises(sharder.DamagedError, match="may hold wrong token ids.*a check failed"):
+        with pytest.raises(sharder.DamagedError, match="may contain wrong token ids.*a check failed"):
             opener(copy, verify=False)
     for command, *flags in (
         ["stats"],

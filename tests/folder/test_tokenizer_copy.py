@@ -33,7 +33,7 @@ def another(tmp_path):
 
 def test_a_build_with_another_tokenizer_leaves_theirs(out, theirs, another):
     before = identity(theirs)
-    with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
+    with pytest.raises(sharder.SharderError, match="tokenizer.json already exists"):
         sharder.build(SAMPLE, out=out, tokenizer=another, delimiter=299)
     sharder.build(SAMPLE, out=out)
     assert identity(theirs) == before and manifest_of(out)["tokenizer"]["name"] == "gpt2"
@@ -50,7 +50,7 @@ def test_adopting_again_leaves_theirs_and_uses_it(out, theirs, another):
     before = identity(theirs)
     np.save(out / "a.npy", np.array([298, 1, 2, 298, 3], np.uint16))
     first = adopt(out, GivenDetails(tokenizer=str(theirs), delimiter="298")).manifest
-    with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
+    with pytest.raises(sharder.SharderError, match="tokenizer.json already exists"):
         adopt(out, GivenDetails(tokenizer=str(another), delimiter="298"))
     assert adopt(out, GivenDetails()).manifest == first
     assert adopt(out, GivenDetails(tokenizer="gpt2", delimiter="298")).manifest.tokenizer.name == "gpt2"
@@ -85,7 +85,7 @@ def test_a_repair_does_not_undo_their_change(out, theirs, has_receipts):
     if not has_receipts:
         shutil.rmtree(out / ".sharder")
     theirs.write_text("trained again")
-    with pytest.raises(sharder.SharderError, match="tokenizer.json is in the way"):
+    with pytest.raises(sharder.SharderError, match="tokenizer.json already exists"):
         repair(out, [], {})
     assert theirs.read_text() == "trained again"
     theirs.unlink()

@@ -68,7 +68,7 @@ def test_same_shards_with_resume_and_repair(place, corpus, out):
     cli_here("verify", out, "--repair")
     assert_same_folder(out, corpus.built)
     assert "000_00000.parquet" in cli_here("show", out, "--document", 0, "--source").stdout
-    with pytest.raises(SharderError, match="another recipe: the source was"):
+    with pytest.raises(SharderError, match="different settings: the source was"):
         sharder.build(f"{place.url}/in/000_00000.parquet", **options_of(corpus, out))
 
 

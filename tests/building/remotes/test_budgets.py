@@ -45,7 +45,7 @@ def test_a_budget_is_not_taken_away_while_shards_beyond_the_limit_stay_evicted(b
 def test_the_smallest_budget_that_a_pull_names_holds_the_largest_indexes(on_path, tmp_path, out):
     source = write_jsonl(tmp_path / "a.jsonl", [*make_texts(400), *(f"n{number}" for number in range(30_000))])
     sharder.build(source, out=tmp_path / "built", shard_size=60_000, val_tokens=2000, push=on_path.url, **TINY)
-    with pytest.raises(UsageError, match="smallest that works") as refusal:
+    with pytest.raises(UsageError, match="smallest budget that works") as refusal:
         sharder.pull(on_path.url, out=out, max_disk="1kB")
     budget = re.findall(r"--max-disk ([\d.]+ ?[kM]B)", str(refusal.value))[-1]
     loader = Loader(sharder.pull(on_path.url, out=out, max_disk=budget), 32, 512, shuffle_group=1)

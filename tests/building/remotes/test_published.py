@@ -54,7 +54,7 @@ def test_another_recipe_is_refused_though_its_first_shards_are_equal(
     before = on_path.files()
     sharder.build(source, out=out, max_shards=3, **SIZES, **options)
     assert manifest_of(out)["shards"][:2] == manifest_of(first)["shards"][:2]
-    with pytest.raises(SharderError, match=f"holds other data .*{difference}"):
+    with pytest.raises(SharderError, match=f"contains different data .*{difference}"):
         sharder.push(out, on_path.url)
     assert on_path.files() == before
 

@@ -73,7 +73,7 @@ def test_a_remote_that_is_other_data_now_is_refused(remote, url, other, out):
     for name in remote.files():
         remote.delete(name)
     sharder.push(other, url)
-    with pytest.raises(SharderError, match="holds other data"):
+    with pytest.raises(SharderError, match="contains different data"):
         sharder.pull(url, out=out)
     assert manifest_of(out) == before
 
@@ -81,7 +81,10 @@ def test_a_remote_that_is_other_data_now_is_refused(remote, url, other, out):
 def test_an_altered_file_gets_no_name(remote, url, out):
     name = "fineweb_train_000002.npy"
     whole = remote.files()[name]
-    for altered, problem in ((whole[:-2] + b"xy", "does not have the SHA-256"), (whole * 9, "cannot have 9")):
+    for altered, problem in (
+        (whole[:-2] + b"xy", "does not match its recorded SHA-256"),
+        (whole * 9, r"wrong size \(9"),
+    ):
         remote.put(name, altered)
         with pytest.raises(DamagedError, match=f"{name} {problem}"):
             sharder.pull(url, out=out)
@@ -148,7 +151,7 @@ def test_batches_and_states_under_a_budget_are_those_of_the_original(url, corpus
 
 
 def test_a_budget_that_is_too_small_names_the_smallest(url, out):
-    with pytest.raises(UsageError, match="The smallest that works is --max-disk (.*).") as refusal:
+    with pytest.raises(UsageError, match="The smallest budget that works is --max-disk (.*).") as refusal:
         sharder.pull(url, out=out, max_disk="1MB")
     sharder.pull(url, out=out, max_disk=str(refusal.value).rpartition("--max-disk ")[2].rstrip("."))
     assert len(list(out.glob("*.npy"))) == 3
@@ -161,7 +164,7 @@ def test_the_only_good_copy_is_not_evicted(request, kind, corpus, out):
     sharder.pull(remote.url, out=out)
     name = "fineweb_train_000005.npy"
     remote.put(name, remote.files()[name][:-2] + b"xy")
-    with pytest.raises(SharderError, match=f"No more shards are evicted.*{name} has changed"):
+    with pytest.raises(SharderError, match=f"stopped deleting shards for --max-disk.*{name} has changed"):
         sharder.pull(remote.url, out=out, max_disk=BUDGET)
     assert_same_folder(out, corpus.built)
 
@@ -171,7 +174,7 @@ def test_links_to_the_folders_own_files_are_no_copy(on_path, corpus, out, tmp_pa
     sharder.push(corpus.built, on_path.url)
     shutil.copytree(on_path.root, out)
     links = shutil.copytree(out, tmp_path / "links", copy_function=os.symlink)
-    with pytest.raises(SharderError, match="No more shards are evicted.*is the same file as"):
+    with pytest.raises(SharderError, match="stopped deleting shards for --max-disk.*is the same file as"):
         sharder.pull(links, out=out, max_disk=BUDGET)
     assert contents(out) == contents(corpus.built)
 
@@ -218,7 +221,7 @@ def test_other_folders_are_left_alone(on_path, corpus, built, other, out):
         sharder.pull(on_path.url, out=on_path.root)
     out.mkdir()
     shutil.copy(other / "fineweb_train_000001.npy", out)
-    with pytest.raises(SharderError, match="000001.npy is in the way"):
+    with pytest.raises(SharderError, match="000001.npy already exists"):
         sharder.pull(on_path.url, out=out)
     with pytest.raises(SharderError, match="was pulled from"):
         build_corpus(corpus, out)
@@ -241,7 +244,7 @@ def test_no_name_in_a_manifest_leaves_its_place(on_path, corpus, out, name):
     manifest = json.loads(on_path.files()["manifest.json"]) | {"recipe": None}
     manifest["shards"][1]["file"] = name
     on_path.put("manifest.json", json.dumps(manifest).encode())
-    with pytest.raises(DamagedError, match="is not sharder's"):
+    with pytest.raises(DamagedError, match="was not written by sharder"):
         sharder.pull(on_path.url, out=out)
     assert not out.exists()
 
@@ -271,7 +274,7 @@ def test_nothing_is_read_from_where_a_manifest_says(on_path, hub, corpus, built,
 
 def test_a_folder_that_is_distrusted_is_not_pulled(built, out):
     (built / "manifest.json").write_text(json.dumps(manifest_of(built) | {"distrust": "the engine failed."}))
-    with pytest.raises(DamagedError, match="may hold wrong token ids"):
+    with pytest.raises(DamagedError, match="may contain wrong token ids"):
         sharder.pull(built, out=out)
 
 

@@ -43,16 +43,16 @@ def test_other_data_and_other_files_are_never_replaced(remote, built, other):
     remote.put("fineweb_train_000002.npy", b"mine")
     remote.put("README.md", b"mine too")
     before = remote.files()
-    with pytest.raises(SharderError, match="000002.npy is in the way"):
+    with pytest.raises(SharderError, match="000002.npy already exists"):
         sharder.push(built, remote.url)
     assert remote.files() == before
     remote.delete("fineweb_train_000002.npy")
     sharder.push(built, remote.url)
     before = remote.files()
-    with pytest.raises(SharderError, match="holds other data.*fineweb_val_000000.npy"):
+    with pytest.raises(SharderError, match="contains different data.*fineweb_val_000000.npy"):
         sharder.push(other, remote.url)
     remote.put("manifest.json", b'{"name": "a web app"}')
-    with pytest.raises(SharderError, match="is not sharder's"):
+    with pytest.raises(SharderError, match="was not written by sharder"):
         sharder.push(built, remote.url)
     assert remote.files() == before | {"manifest.json": b'{"name": "a web app"}', "README.md": b"mine too"}
 
@@ -66,7 +66,7 @@ def test_files_that_were_copied_there_by_other_means_are_not_sent_again(remote, 
 def test_damage_at_the_remote_is_named_and_can_be_mended(remote, built, name):
     sharder.push(built, remote.url)
     remote.put(name, remote.files()[name][:-2] + b"xy")
-    with pytest.raises(SharderError, match=f"{name} is in the way.*delete it"):
+    with pytest.raises(SharderError, match=f"{name} already exists.*delete it"):
         sharder.push(built, remote.url)
     remote.delete(name)
     (built / "fineweb_train_000005.npy").unlink()  # which the remote has
@@ -223,7 +223,7 @@ def test_files_without_a_listed_sha256_are_not_downloaded_after_their_push(on_hu
     assert assert_whole(on_hub) == len(manifest_of(built)["shards"])
     assert not [seen for seen in on_hub.hub.requests("cdn") if seen.path.endswith(".npy")]
     on_hub.put("index/000002.npy", on_hub.files()["index/000002.npy"][:-2] + b"xy")
-    with pytest.raises(SharderError, match="000002.npy is in the way"):
+    with pytest.raises(SharderError, match="000002.npy already exists"):
         sharder.push(built, on_hub.url)
 
 
@@ -263,7 +263,7 @@ def test_keys_that_are_refused_end_a_push_with_advice(on_hub, bucket, built, mon
         ("s3://tests/x?X-Amz-Signature=s3cr3t", "password or a query"),
         ("ftp://127.0.0.1:1/x", "no address that sharder knows"),
         ("hf://datasets/me/shards/../x", "no address that sharder knows"),
-        ("BUILT/inside", "is within"),
+        ("BUILT/inside", "is inside"),
     ],
 )
 def test_wrong_addresses(built, url, problem):
@@ -330,7 +330,7 @@ def test_shards_that_are_withdrawn_are_no_longer_offered(hub, on_path, tmp_path,
     write_jsonl(tmp_path / "in/a.jsonl", make_texts(30))
     write_jsonl(tmp_path / "in/b.jsonl", make_texts(1500, seed=1))
     hub.hashes[hub.publish("example/set", tmp_path / "in"), "b.jsonl"] = "0" * 64
-    with pytest.raises(SharderError, match="withdrawn"):
+    with pytest.raises(SharderError, match="sharder discarded"):
         sharder.build(
             "example/set", out=out, data_files="*", shard_size=5000, val_tokens=0, push=on_path.url, max_disk="1.1MB"
         )

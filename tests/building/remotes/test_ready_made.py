@@ -90,7 +90,7 @@ def test_another_tokenizers_ids_under_gpt2s_header_are_not_taken_for_gpt2s(on_hu
 def test_a_file_is_held_against_the_listings_hash(on_hub, corpus, out):
     put_all(on_hub, llmc_files(corpus.stream, [4000] * 3))
     on_hub.hub.hashes[on_hub.hub.heads[on_hub.repo], "a folder/fineweb_train_000002.bin"] = "0" * 64
-    with pytest.raises(DamagedError, match="000002.bin does not have the SHA-256"):
+    with pytest.raises(DamagedError, match="000002.bin does not match its recorded SHA-256"):
         sharder.pull(on_hub.url, out=out)
     assert len(manifest_of(out)["shards"]) == len(list(out.glob("*.bin"))) == 2
 
@@ -101,7 +101,7 @@ def test_damaged_and_changed_files_are_refused(remote, corpus, out):
     with pytest.raises(DamagedError, match="000002.bin is shorter than its header says"):
         sharder.pull(remote.url, out=out)
     put_all(remote, llmc_files(corpus.stream[9:], [4000] * 4))
-    with pytest.raises(SharderError, match="holds other data.*000000.bin has changed"):
+    with pytest.raises(SharderError, match="contains different data.*000000.bin has changed"):
         sharder.pull(remote.url, out=out)
 
 
@@ -113,7 +113,7 @@ def test_files_without_a_listed_sha256_never_come_from_two_commits(on_hub, corpu
     on_hub.put("README.md", b"another commit with the same data")
     sharder.pull(on_hub.url, out=out, max_shards=3)
     put_all(on_hub, llmc_files(corpus.stream[9:], [4000] * 4))
-    with pytest.raises(SharderError, match="holds other data.*000000.bin has changed"):
+    with pytest.raises(SharderError, match="contains different data.*000000.bin has changed"):
         sharder.pull(on_hub.url, out=out)
     assert np.array_equal(sharder.Shards(out)[:], corpus.stream[4000:12_000])
 
@@ -130,7 +130,7 @@ def test_a_folder_that_recorded_no_digests_is_extended_only_with_the_same_data(o
     on_hub.hub.seen.clear()
     if since == "other data":
         put_all(on_hub, llmc_files(corpus.stream[9:], [4000] * 4))
-        with pytest.raises(SharderError, match="holds other data"):
+        with pytest.raises(SharderError, match="contains different data"):
             sharder.pull(on_hub.url, out=out)
         return
     if since == "a new card":

@@ -148,6 +148,6 @@ def test_following_a_push_that_has_died_ends_with_an_error(on_path, built, out, 
     monkeypatch.setattr(background, "interrupt_when_unneeded", lambda _: None)  # no loader is there to keep it running
     answers = [[Needs(awaited=(3,))], [Needs(ahead=(3,))]]  # at first, the loader still has data
     monkeypatch.setattr(puller, "live_needs", lambda _: answers.pop())
-    with locked(out) as hold, pytest.raises(SharderError, match="is unfinished, and has got no new shard"):
+    with locked(out) as hold, pytest.raises(SharderError, match="is unfinished, and has received no new shard"):
         api.serve_loaders(hold)
     assert not answers

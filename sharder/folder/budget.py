@@ -289,7 +289,7 @@ def refuse_small_budget(
 ) -> None:
     """Raise UsageError unless `max_disk` is enough for the validation shards and two training shards."""
     if max_disk < (least := _smallest_budget(manifest, tokenizer_bytes, max_shards, 1, counts_recorded)):
-        other_way = ". You can also choose a smaller --shard-size" if manifest.can_be_made_again else ""
+        other_way = "; or choose a smaller --shard-size" if manifest.can_be_made_again else ""
         raise UsageError(
             f"--max-disk {size(max_disk)} is too small for the validation shards and two training shards. "
             f"The smallest budget that works is --max-disk {size_at_least(least)}{other_way}."

@@ -103,7 +103,7 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed_served_or_
     write_jsonl(tmp_path / "in/z.jsonl", ["zebra"])
     (tmp_path / "sitecustomize.py").write_text(WRONG_ON_ONE_WORD)
     build = ["build", tmp_path / "in", "--out", out, "--shard-size", 300, "--val-tokens", 0]
-    assert "cannot be trusted" in cli(*build, env=importing_from(tmp_path), status=1).stderr
+    assert "the shards may contain wrong token ids" in cli(*build, env=importing_from(tmp_path), status=1).stderr
     assert len(manifest_of(out)["shards"]) == 6
     (out / "data_train_000005.npy").rename(tmp_path / "kept.npy")
     before = contents(out), manifest_of(out)

@@ -219,7 +219,7 @@ def test_a_changed_file_is_refused_and_a_moved_one_is_not(tmp_path, out):
 def test_someone_elses_file_is_never_overwritten(out, name):
     (out / name).parent.mkdir(parents=True)
     (out / name).write_text("theirs")
-    with pytest.raises(sharder.SharderError, match="left"):
+    with pytest.raises(sharder.SharderError, match="did not change|was not changed"):
         sharder.build(SAMPLE, out=out)
     assert (out / name).read_text() == "theirs"
 

@@ -93,6 +93,6 @@ def test_only_a_killed_builder_is_blamed_on_memory(out, tmp_path, monkeypatch, c
     sharder.build(SAMPLE, out=out, shard_size=100, max_disk="1GB")
     (tmp_path / "sharder.py").write_text(code)
     monkeypatch.setattr(paths, "import_path_variables", lambda: {"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"})
-    with pytest.raises(SharderError, match=f"has ended 5 times.*{cause}") as caught:
+    with pytest.raises(SharderError, match=f"exited 5 times.*{cause}") as caught:
         Loader(out, 1, 100, shuffle=False).batch(8)
     assert "memory" not in str(caught.value)

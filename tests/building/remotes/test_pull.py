@@ -82,11 +82,11 @@ def test_an_altered_file_gets_no_name(remote, url, out):
     name = "fineweb_train_000002.npy"
     whole = remote.files()[name]
     for altered, problem in (
-        (whole[:-2] + b"xy", "does not match its recorded SHA-256"),
-        (whole * 9, r"wrong size \(9"),
+        (whole[:-2] + b"xy", " does not match its recorded SHA-256"),
+        (whole * 9, r", but it has the wrong size \(9"),
     ):
         remote.put(name, altered)
-        with pytest.raises(DamagedError, match=f"{name} {problem}"):
+        with pytest.raises(DamagedError, match=f"{name}{problem}"):
             sharder.pull(url, out=out)
         assert not (out / name).exists() and len(manifest_of(out)["shards"]) == 2
     with pytest.raises(SharderError, match="ended early"):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,7 +94,8 @@ def test_two_pushes_at_once(remote, corpus, other, out, monkeypatch, is_same_dat
     if is_same_data:
         assert errors == [None, None] and assert_whole(remote) == len(manifest_of(corpus.built)["shards"])
     else:
-        assert any(errors) and all("ther data" in str(error) for error in errors if error)
+        refusal = "Other data is being pushed|contains different data"
+        assert any(errors) and all(re.search(refusal, str(error)) for error in errors if error)
         winners = [folder for folder, error in zip(folders, errors, strict=True) if not error]
         assert assert_whole(remote) == sum(len(manifest_of(folder)["shards"]) for folder in winners)
 
@@ -198,7 +200,7 @@ def test_a_push_warns_of_the_private_storage_limit(on_hub, built, monkeypatch, e
         on_hub.hub.written.private |= {on_hub.repo} if existing == "private" else set()
     for command in (["resume", built, "--push", on_hub.url], ["push", built, on_hub.url]):
         said = cli_here(*command, *["--public"] * is_public).stderr
-        assert ("has 500 kB of private storage" in said) == warns
+        assert ("has only 500 kB of private storage" in said) == warns
         assert not warns or said.index("private storage") < said.index("now has")
         on_hub.delete("manifest.json")
     sharder.push(built, on_hub.url)

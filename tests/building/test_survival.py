@@ -219,7 +219,7 @@ def test_a_changed_file_is_refused_and_a_moved_one_is_not(tmp_path, out):
 def test_someone_elses_file_is_never_overwritten(out, name):
     (out / name).parent.mkdir(parents=True)
     (out / name).write_text("theirs")
-    with pytest.raises(sharder.SharderError, match="left"):
+    with pytest.raises(sharder.SharderError, match="did not change|was not changed"):
         sharder.build(SAMPLE, out=out)
     assert (out / name).read_text() == "theirs"
 
@@ -228,7 +228,7 @@ def test_a_foreign_file_under_the_next_shards_name_is_left_alone(out):
     sharder.build(SAMPLE, out=out, shard_size=100, max_shards=2)
     (out / "data_train_000002.npy").write_text("theirs")
     before = contents(out)
-    with pytest.raises(sharder.SharderError, match="data_train_000002.npy is in the way"):
+    with pytest.raises(sharder.SharderError, match="data_train_000002.npy already exists"):
         sharder.build(SAMPLE, out=out, shard_size=100)
     assert contents(out) == before
 

@@ -1,1 +1,1 @@
-"""Carry out the commands that check, inspect and convert data. `sharder.cli` parses their arguments and prints."""
+"""Implement the commands that check, inspect and convert data. `sharder.cli` parses their arguments and prints."""

@@ -1,4 +1,4 @@
-"""Give a manifest and an index to shards that another tool made, if they are intact. No shard is changed."""
+"""Check shards that another tool has written, and add a manifest and an index. The shards are never modified."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,18 +28,21 @@ log = get_logger(__name__)
 
 
 def adopt(folder: Path, details: GivenDetails) -> FolderState:
+    """Check the token files in a folder, write their manifest and indexes, and return the folder's state."""
     if not folder.is_dir():
-        raise SharderError(f"There is no folder {folder}. Give the folder that holds the shards.")
+        raise SharderError(f"There is no folder {folder}. Give the folder that contains the shards.")
     earlier = FolderState.load_if_present(folder)
     before = earlier.manifest if earlier else None
     if earlier and earlier.pulled:
         _refuse_pulled(earlier)
     if before and before.recipe:
-        raise SharderError(f"Sharder built {folder}, so it needs no adopting. To check it, run `sharder verify`.")
+        raise SharderError(
+            f"{folder} was built by sharder, so you do not need to adopt it. To check it, run `sharder verify`."
+        )
     if earlier and not earlier.is_finished:
         raise SharderError(
-            f"{folder} is unfinished: it has only the first shards of a push. {earlier.how_to_finish}\nTo take these "
-            f"shards for the whole data, delete {folder / MANIFEST} and adopt the folder again."
+            f"{folder} is unfinished: it has only the first shards of a push. {earlier.how_to_finish}\n"
+            f"To treat these shards as the complete data, delete {folder / MANIFEST} and adopt the folder again."
         )
     run = RunOptions(allow=details.allow)
     allowed = earlier.options_after(run).allow if earlier else run.allow
@@ -61,22 +64,25 @@ def adopt(folder: Path, details: GivenDetails) -> FolderState:
 
 
 def _refuse_pulled(folder_state: FolderState) -> NoReturn:
-    message = f"{folder_state.folder} was pulled, so it needs no adopting."
+    message = f"{folder_state.folder} was pulled, so you do not need to adopt it."
     if folder_state.manifest.recipe is None:
-        message += " For another tokenizer or delimiter, pull into a new folder with those flags."
+        message += " To use another tokenizer or delimiter, pull into a new folder with those flags."
         if folder_state.is_finished and not folder_state.max_disk:
-            message += f" Or delete {folder_state.folder / LOCAL}, so that it forgets its remote, and adopt it then."
+            message += f" Or delete {folder_state.folder / LOCAL}, which records the remote, and then adopt the folder."
     raise SharderError(message)
 
 
 def _record(
     folder_state: FolderState, tokenizer: Tokenizer | None, temp_files: dict[str, Path], earlier_indexes: dict[str, str]
 ) -> None:
-    """Put the indexes and the manifest in place of those of an earlier adoption."""
+    """Save the tokenizer, the indexes and the manifest. They replace the files of any earlier adoption."""
     folder = folder_state.folder
     for name in temp_files.keys() - earlier_indexes.keys():
         if (folder / name).exists() and not files.has_hash(folder / name, files.sha256(temp_files[name])):
-            raise SharderError(f"{folder / 'index'} holds other indexes, which were left alone. Move that folder away.")
+            raise SharderError(
+                f"{folder / 'index'} already contains other indexes, which sharder does not overwrite. Move that "
+                "folder away."
+            )
     if tokenizer:
         keep_tokenizer_copy(folder, tokenizer)
     for name, temp_file in temp_files.items():
@@ -88,7 +94,10 @@ def _record(
 
 
 def _note_as_hashed(folder_state: FolderState, stamps: list[files.Stamp | None]) -> None:
-    """The stamps are the shards', from before they were read."""
+    """Record that the shards and their indexes match their hashes, so that readers do not hash them again.
+
+    `stamps` must be the stamps that the shards had before they were read.
+    """
     folder = folder_state.folder
     for number, (shard, stamp) in enumerate(zip(folder_state.manifest.shards, stamps, strict=True)):
         hashed.note(folder, hashed.listed_shard(shard, number), stamp)
@@ -97,13 +106,13 @@ def _note_as_hashed(folder_state: FolderState, stamps: list[files.Stamp | None])
 
 
 def _indexes_of(manifest: Manifest) -> dict[str, str]:
-    """The hash of each, by name."""
+    """Return the SHA-256 of each index file, by file name."""
     numbered = enumerate(manifest.shards)
     return {layout.index_name(number): shard.index_sha256 for number, shard in numbered if shard.index_sha256}
 
 
 def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: bool) -> dict[str, Path]:
-    """Fill in the manifest's shards, and return the temporary files of their indexes."""
+    """Read every file, and add it to the manifest as a shard. Return the temporary file of each index, by name."""
     temp_files = {}
     damage = []
     unfinished = []
@@ -124,19 +133,27 @@ def _scan_all(folder: Path, names: list[str], manifest: Manifest, allows_zeros: 
                     unfinished.append(name)
     if damage:
         raise DamagedError(
-            f"Nothing was adopted, because of damage in {folder}:{''.join(damage)}\n"
-            "Download or make these again, or leave out with --exclude any that hold no tokens. "
-            "If all are named, check --dtype and --tokenizer."
+            f"Nothing was adopted, because these files in {folder} are damaged:{''.join(damage)}\n"
+            "Download or create them again. If a file does not contain tokens, exclude it with --exclude. "
+            "If every file is listed, check --dtype and --tokenizer."
         )
     if unfinished:
-        log.warning("These may be cut, because they do not end on the delimiter: %s.", units.some(unfinished, 30))
+        log.warning(
+            "These files may be truncated, because they do not end with the delimiter: %s.", units.some(unfinished, 30)
+        )
     manifest.shard_size = max(shard.tokens for shard in manifest.shards)
     return temp_files
 
 
 def _changes(manifest: Manifest, before: Manifest | None) -> Iterator[InputProblem]:
-    """Adopting again must not make damage that `verify` has found look whole."""
+    """Yield a problem if any file has changed since the folder was last adopted.
+
+    Without this check, adopting a folder again would hide damage that `verify` has found.
+    """
     recorded = {shard.file: shard.sha256 for shard in before.shards} if before else {}
     if changed := [shard.file for shard in manifest.shards if recorded.get(shard.file, shard.sha256) != shard.sha256]:
-        message = f"These have changed since they were last adopted: {units.some(changed)}. If by damage, restore them."
+        message = (
+            f"These files have changed since they were last adopted: {units.some(changed)}. If they are damaged, "
+            "restore them."
+        )
         yield InputProblem("changed-files", message)

@@ -31,10 +31,52 @@ def calibration(
     seed: int = 0,
     **options: Unpack[SourceOptions],
 ) -> NDArray[np.int64]:
-    """An int64 array of (samples, seq_len): each row a random window of a random document that is long enough.
+    """Draw random windows of tokens from a source, as calibration samples for pruning or quantization.
 
-    `tokenizer` is a name as `build` takes it, or a transformers tokenizer. The other keywords select and read the
-    source as in `build`, such as `data_files`. The source's text is held in memory.
+    The windows are drawn in the same way as in the code of GPTQ and Wanda. For each sample, this function picks random
+    documents until it finds one that is longer than `seq_len` tokens. It then picks a random window in that document.
+    Documents are tokenized with the special tokens that the tokenizer normally adds.
+
+    This function writes no shards. It loads all the text of the source into memory, so select only part of a large data
+    set, for example with `data_files`.
+
+    Args:
+        source: The text to draw from, as for `sharder.build`: a file, a folder, a glob, a URL, the name of a Hub data
+            set, or an iterable of documents.
+        tokenizer: A transformers tokenizer, or a name as for `sharder.build`: a tiktoken encoding, a Hub model id, or
+            the path of a tokenizer.json or of its folder.
+        samples: The number of windows to draw.
+        seq_len: The number of tokens in each window.
+        seed: The seed for `random.Random`. The global random state is not used or changed.
+        **options: The keywords below, which select and read the source in the same way as for `sharder.build`.
+        config: The config of a data set.
+        source_split: The split of a data set. The default is "train", or the only split.
+        data_files: One or more globs that select files of a data set, instead of a config.
+        revision: The branch, tag or commit of a Hub data set. The default is "main".
+        exclude: One or more globs of files or folders to exclude.
+        file_type: Read the files as "text", "jsonl", "csv", "tsv", "parquet" or "arrow", and ignore their extension.
+        column: The column that contains the text, or a path such as "data.text".
+        lines: Whether each line of a text file is a document. The default is False.
+        separator: Split text files into documents at this text.
+        quotes: Pass False to treat quotes in CSV and TSV files as ordinary text.
+        encoding: The encoding of text files. The default is UTF-8, unless a byte order mark says otherwise.
+        where: One or more conditions that a row must meet, such as "int_score>=4".
+        map: A function that takes a row as a dict, and returns its text, or None to drop the row. You can also name the
+            function as "FILE.py:FUNCTION".
+        on_error: "fail" (the default) to stop at a bad record, or "skip" to skip it.
+        allow: One or more input checks to switch off. The error message of a check gives its name.
+
+    Returns:
+        An int64 array of shape `(samples, seq_len)`.
+
+    Raises:
+        UsageError: An argument is invalid.
+        SharderError: The source cannot be read, or no document is longer than `seq_len` tokens.
+
+    Example:
+        >>> windows = sharder.calibration("data/sample.jsonl", samples=4, seq_len=16)
+        >>> windows.shape
+        (4, 16)
     """
     samples, seq_len = whole_number(samples, "samples", 1), whole_number(seq_len, "seq_len", 1)
     options = check_options(SourceOptions, options)
@@ -64,7 +106,9 @@ def calibration(
 
 
 def _check_one_is_long_enough(texts: list[bytes], length: Callable[[int], int], seq_len: int) -> None:
-    # A byte gives at most one token, but for a few special ones and what normalizing adds.
+    """Raise unless at least one document has more than `seq_len` tokens."""
+    # Skip documents that are clearly too short. A byte gives at most one token, and the margin allows for special
+    # tokens and for text that normalization adds.
     hopeful = [number for number, text in enumerate(texts) if 2 * len(text) + 16 > seq_len]
     if not any(length(number) > seq_len for number in sorted(hopeful, key=lambda number: -len(texts[number]))):
         raise SharderError(
@@ -74,6 +118,7 @@ def _check_one_is_long_enough(texts: list[bytes], length: Callable[[int], int], 
 
 
 def _texts(source: object, options: SourceOptions) -> list[bytes]:
+    """Return all the documents of the source as UTF-8."""
     parts: list[list[bytes]] = []
     reading, steps = transforms.for_text(options, parse_reading(options))
     with open_for_text(source, options, reading, None) as feed:
@@ -87,7 +132,7 @@ def _texts(source: object, options: SourceOptions) -> list[bytes]:
 
 
 def _encoder(tokenizer: object) -> Callable[[str], Sequence[int]]:
-    """With the special tokens that the tokenizer usually adds and recognises."""
+    """Return a function that tokenizes a text, with the special tokens that the tokenizer adds and recognises."""
     if callable(tokenizer):
         return lambda text: tokenizer(text)["input_ids"]
     if not isinstance(tokenizer, str | os.PathLike):
@@ -96,7 +141,8 @@ def _encoder(tokenizer: object) -> Callable[[str], Sequence[int]]:
         )
     name = os.fspath(tokenizer)
     if name not in loading.TIKTOKEN_NAMES:
-        return Tokenizers(loading.load(name, delimiter="0")).encode_as_usual  # the delimiter is not used
+        # load() needs a delimiter, but it is not used here.
+        return Tokenizers(loading.load(name, delimiter="0")).encode_as_usual
     loaded = loading.load(name)
     encode = Tiktoken(loaded).encode
 

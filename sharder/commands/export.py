@@ -36,27 +36,30 @@ EXPORTERS = {
 
 @dataclass(frozen=True)
 class Exported:
-    """The fields are keys of `export --json`."""
+    """Describe the result of an export. The fields are the keys of `export --json`."""
 
     files: list[str]
-    setting: str  # what points the trainer at them
+    setting: str  # This is the flag or the configuration that tells the trainer where the files are.
     notes: list[str]
-    shares: list[Share]  # of a mix
+    shares: list[Share]  # This list is empty unless the export is a mix.
 
 
 @dataclass(frozen=True)
 class MixRequest:
-    """What is asked beyond a copy of one folder."""
+    """Hold the options for exporting a mix: the other folders, the weights and the limit on tokens."""
 
     others: Sequence[Path]
-    weights: Sequence[float]  # of all
+    weights: Sequence[float]  # There is one weight for each folder, including the first folder.
     max_tokens: int | None
 
 
 def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: MixRequest | None = None) -> Exported:
-    """No file gets its name until all are written."""
+    """Write the tokens of a folder, or of a mix, to `out` in a trainer's format.
+
+    All files are written under temporary names, and are renamed only after the last file is complete.
+    """
     if has_manifest(out):
-        raise UsageError(f"{out} is a folder of shards itself. Choose another with --out.")
+        raise UsageError(f"{out} is already a shard folder. Choose another folder with --out.")
     first = _open_folder(folder)
     eos_id, notes = _eos_for(first.stream.folder_state, format, eos)
     mixed = _open_mix(first, mix, notes) if mix else None
@@ -87,11 +90,16 @@ def export(folder: Path, format: str, out: Path, eos: str | None = None, mix: Mi
 
 
 def _open_folder(folder: Path) -> FolderTokens:
-    """An export hashes all that it copies, whatever is known of it."""
+    """Open all the shards of a folder for export.
+
+    The stream does not verify hashes. FolderTokens hashes every file that it copies, even a file that has matched its
+    hash before.
+    """
     return FolderTokens(open_stream(folder, split=None, verify=False))
 
 
 def _open_mix(first: FolderTokens, mix: MixRequest, notes: list[str]) -> MixedTokens:
+    """Open and validate the other folders of a mix, and return the mixed tokens. Add any warnings to `notes`."""
     folders = [first, *map(_open_folder, mix.others)]
     check_mix([each.stream.folder for each in folders], mix.weights)
     for other in folders[1:]:
@@ -102,33 +110,42 @@ def _open_mix(first: FolderTokens, mix: MixRequest, notes: list[str]) -> MixedTo
     notes += [note for each in used for note in each.notes]
     with_val = [share.folder for share in mixed.shares if share.split == "val"]
     if with_val and len(with_val) < len(used):
-        notes.append(f"Validation is of {units.some(with_val)} alone, because the others have none.")
+        notes.append(
+            f"The validation data comes only from {units.some(with_val)}, because the other folders have none."
+        )
     for split, error in mixed.share_errors.items():
         if error > _MOST_SHARE_ERROR:
-            notes.append(f"The shares in {split} are up to {error:.0%} off the weights, because it has few documents.")
+            notes.append(
+                f"The folders' shares of the {split} split differ from the weights by up to {error:.0%}, because the "
+                "split has few documents."
+            )
     return mixed
 
 
 def _eos_for(folder_state: FolderState, format: str, given: str | None) -> tuple[int | None, list[str]]:
-    """The id that is written for each delimiter, or None to keep it; and any notes on that."""
+    """Return the id to write in place of each delimiter, and a list of warnings. An id of None keeps the delimiter."""
     manifest = folder_state.manifest
     if format in ("npy", "llmc") or manifest.delimiter is None:
         if given is not None:
-            raise UsageError("--eos is for nanogpt, megatron and olmo, and a folder whose documents are known.")
+            raise UsageError(
+                "--eos works only with the formats nanogpt, megatron and olmo, and only if the folder's delimiter is "
+                "known."
+            )
         return None, []
     if given is not None:
         return _given_eos(folder_state, given), []
-    if not manifest.delimiter_first:  # adopted files may end with it already
+    if not manifest.delimiter_first:  # Adopted files that have the delimiter after each document keep that delimiter.
         return manifest.delimiter, []
     if manifest.eos is not None:
         return manifest.eos, []
     return None, [
-        f"{folder_state.folder} has not recorded its tokenizer's EOS, so each document ends with its delimiter, "
-        f"{manifest.delimiter}. If EOS is another token, export again into a new folder with --eos TOKEN."
+        f"{folder_state.folder} does not record its tokenizer's EOS token, so each document ends with the delimiter, "
+        f"{manifest.delimiter}. If EOS is a different token, export again into a new folder with --eos TOKEN."
     ]
 
 
 def _given_eos(folder_state: FolderState, token: str) -> int:
+    """Return the id of the token that --eos gives as a text or as an id."""
     folder, manifest = folder_state.folder, folder_state.manifest
     record = manifest.tokenizer
     ids = {}
@@ -138,5 +155,5 @@ def _given_eos(folder_state: FolderState, token: str) -> int:
         added = load_folder_tokenizer(folder_state).settings()["added_tokens"]
         ids = {each["content"]: each["id"] for each in added}
     elif not token.isdecimal():
-        raise UsageError(f"{folder} does not keep the texts of its special tokens. Give --eos as an id.")
+        raise UsageError(f"{folder} does not store the texts of its special tokens. Give --eos as an id.")
     return token_id(f"the tokenizer of {folder}", token, ids, manifest.vocab_size or 1 << 16, "--eos")

@@ -1,9 +1,11 @@
 """Write the token files of other trainers, with one function for each format.
 
-- build-nanogpt (.npy) and llm.c (.bin): shards with a header, and the delimiter before each document.
-- nanoGPT: train.bin and val.bin of bare uint16, with the delimiter after each document.
-- Megatron's IndexedDataset: a .bin of bare tokens, and an .idx in which each document is one sequence.
-- OLMo: .npy files without a header that hold whole documents. A .csv.gz for each file says where the documents are.
+- build-nanogpt (.npy) and llm.c (.bin) read shards that have a header, with the delimiter before each document.
+- nanoGPT reads train.bin and val.bin, which contain uint16 tokens and no header. The delimiter follows each document.
+- Megatron's IndexedDataset reads a .bin of tokens with no header, and an .idx in which each document is one sequence.
+- OLMo reads .npy files that contain whole documents and no header. A .csv.gz for each file lists the documents.
+
+Each `export_*` function opens its files with `create`, and returns the setting that tells the trainer where they are.
 """
 
 import csv
@@ -31,7 +33,7 @@ _USUAL_SHARD_SIZE = 100_000_000
 _DEFAULT_VOCAB_SIZE = 50304
 
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
-_UINT16_BELOW = 65_500  # Megatron's own rule
+_UINT16_BELOW = 65_500  # Megatron itself uses uint16 only for a vocabulary below this size.
 _PATH_FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}
 
 
@@ -42,7 +44,7 @@ def export_npy(tokens: ExportedStream, create: Create, out: Path) -> str:
 
 def export_llmc(tokens: ExportedStream, create: Create, out: Path) -> str:
     dtype = tokens.narrowest_dtype()
-    prefix = _prefix(tokens.manifest).replace("edufineweb", "edu_fineweb")  # as llm.c's scripts spell it
+    prefix = _prefix(tokens.manifest).replace("edufineweb", "edu_fineweb")  # llm.c's scripts use this spelling.
     sizes = _write_shards(tokens, create, prefix, "llmc")
     _refuse_other_shards(out, f"{prefix}_*.bin", sizes)
     tokens.notes += layout.llmc_warnings(sizes, dtype)
@@ -50,18 +52,18 @@ def export_llmc(tokens: ExportedStream, create: Create, out: Path) -> str:
     val = quoted(out / f"{prefix}_val_*.bin")
     if dtype == "uint16":
         return f"-i {train} -j {val}"
-    return f"--input_bin {train} --input_val_bin {val}"  # train_llama3.py's flags
+    return f"--input_bin {train} --input_val_bin {val}"  # These are the flags of train_llama3.py.
 
 
 def _write_shards(tokens: ExportedStream, create: Create, prefix: str, format: str) -> dict[str, int]:
-    """Returns the tokens in each, by its name."""
+    """Write both splits as shards with a header. Return the number of tokens in each shard, by file name."""
     dtype = tokens.narrowest_dtype()
     shard_size = _shard_size(tokens.manifest)
     sizes: dict[str, int] = {}
     for split, whole in tokens.splits().items():
         moved = tokens.with_delimiter_first(whole)
         span = moved.span
-        first = span.start - 1 if moved.prepend else span.start  # a delimiter put in front counts as a token
+        first = span.start - 1 if moved.prepend else span.start  # A delimiter that is added in front counts as a token.
         for start in range(first, span.stop, shard_size):
             stop = min(start + shard_size, span.stop)
             name = layout.shard_name(prefix, split, len(sizes), format)
@@ -73,10 +75,11 @@ def _write_shards(tokens: ExportedStream, create: Create, prefix: str, format: s
 
 
 def _refuse_other_shards(out: Path, pattern: str, own: Container[str]) -> None:
+    """Raise if `out` contains shards that match the pattern, but are not part of this export."""
     if others := layout.unlisted_files((path.name for path in out.glob(pattern) if path.name not in own), None):
         raise SharderError(
-            f"{out} holds other shards, which the trainer would read too: {some(others, 3)}. They were left alone. "
-            "Choose another folder with --out."
+            f"{out} already contains other shards, which the trainer would read too: {some(others, 3)}. sharder did "
+            "not change them. Choose another folder with --out."
         )
 
 
@@ -97,21 +100,31 @@ def export_nanogpt(tokens: ExportedStream, create: Create, out: Path) -> str:
         with create(f"{split}.bin") as file:
             tokens.write(file, tokens.with_delimiter_last(span), "uint16")
     if len(tokens.splits()) < 2:
-        tokens.notes.append("nanoGPT needs both train.bin and val.bin, and this folder has only one split.")
+        tokens.notes.append("nanoGPT needs both train.bin and val.bin, but this folder has only one split.")
     if (tokens.manifest.vocab_size or 0) > _DEFAULT_VOCAB_SIZE:
         with create("meta.pkl") as file:
             pickle.dump({"vocab_size": tokens.vocab_size}, file, protocol=4)
-        tokens.notes.append("meta.pkl gives train.py the vocabulary's size. sample.py cannot use this tokenizer.")
-    return f"--dataset={quoted(out)}"  # train.py joins it to data/, which an absolute path replaces
+        tokens.notes.append(
+            "meta.pkl tells nanoGPT's train.py the vocabulary size. Its sample.py cannot use this tokenizer."
+        )
+    # train.py joins this path to data/, but joining an absolute path gives that absolute path.
+    return f"--dataset={quoted(out)}"
 
 
 def _write_megatron_index(file: BinaryIO, tokens: ExportedStream, span: range, dtype: str) -> None:
-    """A header, and three arrays: each sequence's length, its byte offset, and each document's first sequence."""
+    """Write Megatron's .idx file for the documents in `span`.
+
+    The file has a header and three arrays: the length of each sequence, the byte offset of each sequence, and the first
+    sequence of each document.
+    """
     count = len(tokens.source.documents.under(span))
     file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _DTYPE_CODES[dtype], count, count + 1))
     for _, bounds in tokens.bounds(span):
         if (lengths := np.diff(bounds)).max() >= 2**31:
-            raise SharderError("Megatron cannot index a document of 2^31 tokens. Build with --lines or --separator.")
+            raise SharderError(
+                "Megatron cannot index a document of 2^31 tokens or more. To split it, build with --lines or "
+                "--separator."
+            )
         file.write(lengths.astype("<i4").data)
     for _, bounds in tokens.bounds(span):
         file.write((bounds[:-1] * np.dtype(dtype).itemsize).astype("<i8").data)
@@ -150,14 +163,18 @@ def export_olmo(tokens: ExportedStream, create: Create, out: Path) -> str:
 
 
 def _file_spans(tokens: ExportedStream, split: range) -> list[range]:
-    """A file begins with the first document of each shard."""
+    """Divide a split into one range of tokens for each output file. A file starts at the first document of a shard."""
     starts = {tokens.document_start_from(start) for start in tokens.source.shard_starts if start in split}
     cuts = sorted({split.start, split.stop} | {start for start in starts if start in split})
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
 def _write_olmo_sidecar(file: BinaryIO, tokens: ExportedStream, span: range) -> None:
-    """A row for each document: start, end, id, source file, and its row there counted from 1, or else its byte."""
+    """Write the .csv.gz file that lists the documents of one OLMo token file.
+
+    Each line has a document's start, end, id, source file, and row in that file, counted from 1. If the index stores a
+    byte offset instead of a row, the line has that offset, also counted from 1.
+    """
     with gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0) as packed:
         for numbers, bounds in tokens.bounds(span):
             entries = tokens.source.documents.entries(numbers)
@@ -172,8 +189,10 @@ def _write_olmo_sidecar(file: BinaryIO, tokens: ExportedStream, span: range) -> 
 
 
 def _cell(path: str) -> str:
-    if path.startswith(("=", "+", "-", "@", "\t", "\r")):  # a spreadsheet would take it for a formula
+    """Return a path as one CSV cell, with quotes if they are needed."""
+    if path.startswith(("=", "+", "-", "@", "\t", "\r")):  # A spreadsheet would treat this path as a formula.
         path = f"./{path}"
     output = io.StringIO()
-    csv.writer(output).writerow([path])  # which quotes a line break only if it ends its rows with one
+    # Keep the default line terminator. Without it, the writer would not quote a path that contains a line break.
+    csv.writer(output).writerow([path])
     return output.getvalue().removesuffix("\r\n")

@@ -1,9 +1,11 @@
 """Provide the token stream that every export format copies, with the delimiter before or after each document.
 
-The stream holds the tokens of one folder, or a mix of whole documents from several folders. In a mix, every part of the
-stream has each folder's share of the tokens. A document is due at the number of tokens before it in its folder, divided
-by that folder's share. Documents come in the order in which they are due. So any period of the mix follows from a few
-index entries, and no order has to be stored.
+The stream contains either the tokens of one folder, or a mix of whole documents from several folders. In a mix, each
+folder has its share of the tokens in every part of the stream.
+
+To achieve that, each document gets a *due time*: the number of tokens before it in its own folder, divided by that
+folder's share. The mix contains the documents in order of their due times. So any period of the mix can be computed
+from a few index entries, and the order does not have to be stored.
 
     web, 2/3      a a a a b b c c c c      due at 0, 6 and 9
     code, 1/3     x x y y y                due at 0 and 6
@@ -33,7 +35,7 @@ from sharder.loader.stream import Stream
 
 BLOCK_TOKENS = 1 << 21
 
-# Opens a new output file by name. It gets that name only when the whole export has been written.
+# A Create function opens a new output file. The file gets the given name only after the whole export is written.
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
 BLOCK_DOCUMENTS = 1 << 18
@@ -43,24 +45,24 @@ _MOST_DOCUMENT_TOKENS = 32_000_000
 
 
 class SourceTokens(Protocol):
-    """Validation and then training, as one stream."""
+    """Provide the tokens to export as one stream: first the validation split, and then the training split."""
 
-    name: str  # for a message
-    manifest: Manifest  # for what its ids are
+    name: str  # Messages use this name.
+    manifest: Manifest  # The manifest describes the ids: their dtype, vocabulary and delimiter.
     val_tokens: int
-    shard_starts: Sequence[int]  # and then the end
-    source_paths: Sequence[str]  # by the `file` of a document's entry
+    shard_starts: Sequence[int]  # This is each shard's first token, followed by the end of the stream.
+    source_paths: Sequence[str]  # The `file` field of an index entry is an index into this list.
     ends_with_a_document: bool
 
     @property
     def documents(self) -> DocumentIndex: ...
 
     def blocks(self, span: range, delimiter: int | None) -> Iterator[TokenArray]:
-        """Those tokens, with that id for each document's delimiter."""
+        """Yield the tokens of `span` in blocks, with each document's delimiter replaced by `delimiter`."""
 
 
 class FolderTokens:
-    """Each shard and index is checked against its hash before it is copied."""
+    """Provide the SourceTokens of one folder. Each shard and index is checked against its hash before it is copied."""
 
     def __init__(self, stream: Stream) -> None:
         if evicted := sorted(stream.files.absent):
@@ -93,7 +95,7 @@ class FolderTokens:
         if not (folder / name).exists():
             raise self.stream.files.absence(at, folder / name)
         if not files.has_hash(folder / name, sha256):
-            raise DamagedError(f"{folder / name} does not have its recorded hash. {self.stream.folder_state.remedy}")
+            raise DamagedError(f"{folder / name} does not match its hash. {self.stream.folder_state.remedy}")
         self._checked.add(name)
 
     def blocks(self, span: range, delimiter: int | None) -> Iterator[TokenArray]:
@@ -114,7 +116,7 @@ class FolderTokens:
 
 @dataclass(frozen=True)
 class FileContent:
-    """What goes into one output file: a span of the stream, perhaps with a delimiter put before or after it."""
+    """Describe the content of one output file: a span of the stream, with an optional delimiter before or after it."""
 
     span: range
     prepend: bool = False
@@ -122,16 +124,16 @@ class FileContent:
 
 
 def _splits_at(middle: int, end: int) -> dict[str, range]:
-    """Without one that would be empty."""
+    """Return the ranges of the two splits, which meet at `middle`. Omit a split that is empty."""
     both = {"val": range(middle), "train": range(middle, end)}
     return {split: span for split, span in both.items() if span}
 
 
 class ExportedStream:
-    """The tokens of a folder or a mix, as an exporter sees them."""
+    """Provide the operations that the export formats need on the tokens of a folder or a mix."""
 
     def __init__(self, source: SourceTokens, eos: int | None) -> None:
-        """`eos` is written in place of each delimiter. With None, the folder's own stays."""
+        """Wrap a source of tokens. If `eos` is not None, it is written in place of each delimiter."""
         self.source = source
         self.manifest = manifest = source.manifest
         self.num_tokens = source.shard_starts[-1]
@@ -140,6 +142,7 @@ class ExportedStream:
         self.delimiter = manifest.delimiter if eos is None else eos
 
     def is_delimiter(self, token: int) -> bool:
+        """Return whether the token at this offset is the folder's delimiter."""
         delimiter = self.manifest.delimiter
         return (
             0 <= token < self.num_tokens
@@ -150,35 +153,40 @@ class ExportedStream:
         return _splits_at(self.source.val_tokens, self.num_tokens)
 
     def document_splits(self) -> dict[str, range]:
-        """Splits of whole documents. One that runs from val into train belongs to val."""
+        """Return the ranges of the splits, adjusted so that they contain only whole documents.
+
+        A document that starts in validation and ends in training belongs to validation.
+        """
         documents, end = self.source.documents, self.num_tokens
         if not self.source.ends_with_a_document:
             end = documents.start(len(documents) - 1)
             self.notes.append(
-                f"The build of {self.source.name} stops before the source ends, so its last document, which may be "
-                "cut, was left out."
+                f"The build of {self.source.name} stopped before the end of the source, so its last document may be "
+                "incomplete. That document was not exported."
             )
         middle = min(end, self.document_start_from(self.source.val_tokens))
         if middle == end:
             raise SharderError(
-                f"No whole document begins in the train split of {self.source.name}, and this export needs that. "
-                "Build with --lines or --separator, or with --val-tokens 0."
+                f"No whole document starts in the train split of {self.source.name}, but this export needs at least "
+                "one. Build with --lines or --separator, or with --val-tokens 0."
             )
         return _splits_at(middle, end)
 
     def document_start_from(self, token: int) -> int:
-        """The first start of a document at or after a token, or the stream's end."""
+        """Return the start of the first document at or after this token, or the end of the stream."""
         documents = self.source.documents
         return documents.start(documents.at(token - 1) + 1) if token else 0
 
     def bounds(self, span: range) -> Iterator[tuple[range, NDArray[np.int64]]]:
-        """For a run of whole documents, in blocks: their numbers, and each one's start and then the last one's end.
+        """Yield the numbers and the boundaries of the documents in `span`, one block of documents at a time.
 
-        These are places in a file of that span, with the delimiter last.
+        `span` must contain only whole documents. The boundaries are the start of each document, followed by the end of
+        the last document. They are token offsets in an output file that contains this span with the delimiter after
+        each document.
         """
         numbers = self.source.documents.under(span)
         part = self.with_delimiter_last(span)
-        # With the delimiter first, a document comes to end just after the next one's.
+        # If the folder has the delimiter first, each exported document ends with the delimiter of the next document.
         shift = (1 if self.manifest.delimiter_first else 0) - part.span.start
         for first in numbers[::BLOCK_DOCUMENTS]:
             block = range(first, min(first + BLOCK_DOCUMENTS, numbers.stop))
@@ -191,6 +199,7 @@ class ExportedStream:
             yield block, bounds
 
     def with_delimiter_first(self, span: range) -> FileContent:
+        """Return the content of a file that contains this span with the delimiter before each document."""
         if self.manifest.delimiter is None or self.manifest.delimiter_first:
             return FileContent(span)
         if self.is_delimiter(span[-1]):
@@ -198,6 +207,7 @@ class ExportedStream:
         return FileContent(span, prepend=True)
 
     def with_delimiter_last(self, span: range) -> FileContent:
+        """Return the content of a file that contains this span with the delimiter after each document."""
         if self.manifest.delimiter is None or not self.manifest.delimiter_first:
             return FileContent(span)
         ends_document = span.stop == self.num_tokens or self.is_delimiter(span.stop)
@@ -220,31 +230,41 @@ class ExportedStream:
         return "uint16" if self.vocab_size <= 1 << 16 else "uint32"
 
     def refusal(self, why: str) -> SharderError:
-        advice = "Use another format" if self.manifest.vocab_size else "If they fit, adopt it again with --vocab-size"
-        return SharderError(f"The ids in {self.source.name} go up to {self.vocab_size - 1:,}, and {why}. {advice}.")
+        """Return the error for ids that are too large for a format. `why` describes the limit of the format."""
+        advice = (
+            "Use another format"
+            if self.manifest.vocab_size
+            else ("If the real ids are small enough, adopt the folder again with --vocab-size")
+        )
+        return SharderError(f"The ids in {self.source.name} can go up to {self.vocab_size - 1:,}, but {why}. {advice}.")
 
 
 @dataclass(frozen=True)
 class Share:
-    """What a folder has in a split of the mix. The fields are keys of `export --json`."""
+    """Describe what one folder contributes to one split of the mix. The fields are keys of `export --json`."""
 
     folder: str
     split: str
     tokens: int
-    passes: float  # over its own split
+    passes: float  # The mix uses the folder's own split this many times.
 
 
 class _RepeatedSplit:
-    """Repeats the whole documents of one folder's split. Token and document numbers keep growing with each pass."""
+    """Repeat the whole documents of one folder's split endlessly.
+
+    Token offsets and document numbers continue to increase from one pass to the next.
+    """
 
     def __init__(self, tokens: ExportedStream, span: range, share: Fraction, first_file: int) -> None:
         self.tokens = tokens
         self.span = span
         self.share = share
         self._numbers = tokens.source.documents.under(span)
-        self._first_file = first_file  # among the source files of all folders
+        # This is the number of the folder's first source file, among the source files of all folders.
+        self._first_file = first_file
 
     def num_due_before(self, time: Fraction) -> int:
+        """Return how many documents have a due time before `time`."""
         num_passes, token = divmod(ceil(time * self.share), len(self.span))
         number_in_pass = self.tokens.source.documents.at(self.span[token - 1]) + 1 - self._numbers.start if token else 0
         return num_passes * len(self._numbers) + number_in_pass
@@ -268,7 +288,7 @@ class _RepeatedSplit:
 
 
 def _split_by_pass(wanted: range, one_pass: range) -> Iterator[tuple[int, range]]:
-    """Yield each pass that the range touches: how many passes come before it, and the touched part of `one_pass`."""
+    """Yield each pass that `wanted` overlaps, as the number of earlier passes and the overlapped part of `one_pass`."""
     for num_passes in range(wanted.start // len(one_pass), (wanted.stop - 1) // len(one_pass) + 1):
         offset = num_passes * len(one_pass)
         if part := one_pass[max(0, wanted.start - offset) : wanted.stop - offset]:
@@ -277,7 +297,7 @@ def _split_by_pass(wanted: range, one_pass: range) -> Iterator[tuple[int, range]
 
 @dataclass(frozen=True)
 class _Period:
-    """The documents that are due within BLOCK_TOKENS of time."""
+    """Hold the documents whose due times are in one interval of length BLOCK_TOKENS."""
 
     numbers: list[tuple[_RepeatedSplit, range]]
     num_tokens: int
@@ -289,16 +309,19 @@ class _Period:
 
 @dataclass(frozen=True)
 class _Order:
-    """A period's documents, in the order of the mix."""
+    """Hold the documents of one period, in the order of the mix."""
 
-    index: NDArray[np.void]  # whose offsets count from the period's start
-    own_starts: NDArray[np.int64]  # in their own folder's repeated split
-    owners: NDArray[np.intp]  # places in the period's `numbers`
-    bounds: NDArray[np.int64]  # in the mix: the start of each, and then the last one's end
+    index: NDArray[np.void]  # The offsets in this index count from the start of the period.
+    own_starts: NDArray[np.int64]  # This is each document's start in the repeated split of its own folder.
+    owners: NDArray[np.intp]  # This is each document's folder, as an index into the period's `numbers`.
+    bounds: NDArray[np.int64]  # This is each document's start in the mix, followed by the end of the last document.
 
 
 class MixedTokens:
-    """The SourceTokens of a mix. Validation is mixed like training, and ends when the first folder's does."""
+    """Provide the SourceTokens of a mix.
+
+    Validation is mixed in the same way as training. It ends as soon as one folder runs out of validation documents.
+    """
 
     def __init__(self, folders: Sequence[ExportedStream], weights: Sequence[int], max_tokens: int | None) -> None:
         self.name = " and ".join(each.source.name for each in folders)
@@ -306,7 +329,8 @@ class MixedTokens:
         self.source_paths: Sequence[str] = [path for each in folders for path in each.source.source_paths]
         self.ends_with_a_document = True
         self.shares: list[Share] = []
-        self.share_errors: dict[str, float] = {}  # by split, the largest
+        # For each split, this is the largest difference between a folder's real share and its intended share.
+        self.share_errors: dict[str, float] = {}
         self._periods: list[_Period] = []
         first_files = list(accumulate((len(each.source.source_paths) for each in folders), initial=0))
         spans = list(map(_whole_documents, folders))
@@ -328,13 +352,14 @@ class MixedTokens:
         self._order_of = lru_cache(maxsize=2)(self._work_out_order)
 
     def _add_split(self, split: str, folders: list[_RepeatedSplit], max_tokens: int | None) -> None:
+        """Append the periods of one split to the mix, and record each folder's share of that split."""
         first_to_end = min(folders, key=lambda each: len(each.span) / each.share)
         one_pass = len(first_to_end.span) / first_to_end.share
         end = one_pass if max_tokens is None else Fraction(max_tokens)
         if end > _MOST_PASSES * one_pass:
             raise UsageError(
-                f"That would repeat {first_to_end.tokens.source.name} over {_MOST_PASSES:,} times, which is the limit. "
-                "Lower its weight, or --max-tokens."
+                f"This mix would repeat {first_to_end.tokens.source.name} more than {_MOST_PASSES:,} times, which is "
+                "the limit. Lower the weight of that folder, or lower --max-tokens."
             )
         times = [*map(Fraction, range(0, ceil(end), BLOCK_TOKENS)), end]
         due = [[each.num_due_before(time) for time in times] for each in folders]
@@ -350,12 +375,13 @@ class MixedTokens:
         for each, own in zip(folders, starts, strict=True):
             if len(folders) > 1 and np.diff(own).max() > _MOST_DOCUMENT_TOKENS:
                 raise SharderError(
-                    f"{each.tokens.source.name} has a document of over {_MOST_DOCUMENT_TOKENS:,} tokens, so whole ones "
-                    "cannot be mixed evenly. Build it with --lines or --separator."
+                    f"{each.tokens.source.name} has a document of more than {_MOST_DOCUMENT_TOKENS:,} tokens, so whole "
+                    "documents cannot be mixed evenly. Build the folder with --lines or --separator."
                 )
             self.shares.append(Share(each.tokens.source.name, split, own[-1], own[-1] / len(each.span)))
 
     def _work_out_order(self, at: int) -> _Order:
+        """Sort the documents of period `at` by their due times."""
         entries, lengths, times = [], [], []
         for folder, numbers in self._periods[at].numbers:
             entries.append(np.concatenate(list(folder.entries(numbers))))
@@ -384,7 +410,11 @@ class MixedTokens:
             start = stop
 
     def _read(self, period: _Period, order: _Order, span: range) -> TokenArray:
-        """What a folder has of any span of the mix is consecutive in that folder, so it is read at once."""
+        """Return the tokens of a span of the mix that is within one period.
+
+        The tokens that a folder contributes to a span are consecutive in that folder, so each folder needs only one
+        read.
+        """
         cut = order.bounds.clip(span.start, span.stop)
         within = np.flatnonzero(np.diff(cut))
         owners, lengths = order.owners[within], np.diff(cut)[within]
@@ -399,7 +429,10 @@ class MixedTokens:
 
 
 def _whole_documents(tokens: ExportedStream) -> dict[str, range]:
-    """By split. Files that were made elsewhere can begin or end within a document."""
+    """Return the range of whole documents in each split.
+
+    Files that another tool has written can start or end in the middle of a document.
+    """
     documents, spans = tokens.source.documents, {}
     for split, span in tokens.document_splits().items():
         start, stop = max(span.start, documents.start(0)), span.stop

@@ -1,7 +1,7 @@
 """Search a folder's documents for a text.
 
-The documents are decoded to UTF-8 first, many at a time and without their delimiters. So the text is found however it
-was tokenized.
+The documents are first decoded to UTF-8, many at a time and without their delimiters. So the search finds the text
+regardless of how it was tokenized.
 """
 
 import re
@@ -34,17 +34,17 @@ log = get_logger(__name__)
 _CONTEXT_TOKENS = 16
 
 _CONTEXT_BYTES = 120
-_MOST_CHARACTERS = 10_000  # Arrow refuses a much longer pattern
-_LEAST_LINE_BYTES = 12  # a shorter line, such as "A" or "else:", is in any text
-_CASED_BELOW = 0x1F000  # no character from here up has another case
+_MOST_CHARACTERS = 10_000  # Arrow rejects a much longer pattern.
+_LEAST_LINE_BYTES = 12  # A shorter line, such as "A" or "else:", occurs in almost any corpus.
+_CASED_BELOW = 0x1F000  # No character from this code point on has an upper or lower case form.
 
 
 @dataclass(frozen=True)
 class Occurrence:
-    """One occurrence, with the text around it. The fields are keys of `grep --json`."""
+    """Describe one match, with the text around it. The fields are keys of `grep --json`."""
 
-    split: Split  # where its document begins
-    document: int | None  # for `show`. None if the document's start is not on disk
+    split: Split  # The document starts in this split.
+    document: int | None  # This is the number for `show --document`. It is None if the document's start is not on disk.
     before: str
     text: str
     after: str
@@ -52,17 +52,18 @@ class Occurrence:
 
 @dataclass(frozen=True)
 class Found:
-    """The fields are keys of `grep --json`. Occurrences do not overlap, as in `str.count`."""
+    """Hold the result of a search. The fields are keys of `grep --json`. As in `str.count`, matches do not overlap."""
 
     matches: int
-    documents: int  # that have any
-    matches_by_split: dict[Split, int]  # by where each match ends
+    documents: int  # This many documents have at least one match.
+    matches_by_split: dict[Split, int]  # A match counts for the split in which it ends.
     first_matches: list[Occurrence]
     skipped: Skipped
-    by_line: bool  # whether these are matches of the text's lines, because the whole has none
+    by_line: bool  # This is true if the whole text had no match, so its lines were searched separately.
 
 
 def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
+    """Count the matches of a text in a folder, and return the first `num_shown` matches with their context."""
     if not 0 < len(text) <= _MOST_CHARACTERS:
         raise UsageError(
             f"Give a text of 1 to {_MOST_CHARACTERS:,} characters; got {len(text):,}. For many texts, use --file."
@@ -75,7 +76,8 @@ def grep(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Found:
     lines = [line.strip() for line in text.splitlines() if len(line.strip().encode()) >= _LEAST_LINE_BYTES]
     if found.matches or not lines or text.splitlines() == [text]:
         return found
-    # It may be a list of questions, or have other line ends than the documents. Neither makes the folder clean.
+    # Search for each line separately. The text may be a list of questions, or have different line breaks than the
+    # documents. In both cases, reporting no match would wrongly suggest that the folder does not contain the text.
     pattern = _Pattern(sorted(set(lines), key=len, reverse=True), ignore_case)
     found = scanning.with_whole_stream(folder, partial(_grep, pattern=pattern, num_shown=num_shown))
     return replace(found, by_line=True)
@@ -100,23 +102,26 @@ def _grep(stream: Stream, pattern: "_Pattern", num_shown: int) -> Found:
 
 
 def _warn_if_not_kept(tokenizer: Tokenizer, text: str) -> None:
-    """T5 has no token for "<", for example, so no document of its folder has one, whatever the source had."""
-    if tokenizer.pattern:  # tiktoken keeps all text
+    """Warn if the tokenizer changes the text, so that a search for the original text cannot match.
+
+    For example, T5 has no token for "<". So no decoded document contains "<", even if the source did.
+    """
+    if tokenizer.pattern:  # A tiktoken tokenizer never changes text.
         return
     reference = load_reference(tokenizer)
     kept = reference.decode(reference.encode(text))
     if text.strip() not in kept:
-        log.warning("The tokenizer %s stores this text as %r. Look for that.", tokenizer.name, kept)
+        log.warning("The tokenizer %s stores this text as %r. Search for that instead.", tokenizer.name, kept)
 
 
 class _Pattern:
-    """A regular expression over UTF-8 bytes that means the same to Arrow, which counts, and to Python, which shows.
+    """Hold a regular expression over UTF-8 bytes that matches any of several texts.
 
-    The cases of each character are spelled out, because the two would fold them differently.
+    Arrow counts the matches, and Python finds the matches to show, so the expression must mean the same to both. To
+    ignore case, it lists every case of each character, because the two libraries fold case differently.
     """
 
     def __init__(self, texts: list[str], ignore_case: bool) -> None:
-        """It matches any of them."""
         self.texts = texts
         characters = "".join(texts)
         cases = _cases_of(characters) if ignore_case else {character: [character] for character in characters}
@@ -125,11 +130,11 @@ class _Pattern:
         self._most_bytes = 4 * max(map(len, texts))
 
     def occurrences(self, parts: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
-        """In one text that comes in parts: each match, between what is before and after it."""
+        """Yield each match in a text that arrives in parts, as a tuple of (before, match, after)."""
         text, start = b"", 0
         for part in parts:
             text += part
-            # A match that begins later might go on in the next part, or its context might.
+            # A match that starts after this offset, or its context, might continue in the next part.
             settled = len(text) - self._most_bytes - _CONTEXT_BYTES
             for found in self._compiled.finditer(text, start):
                 if found.start() >= settled:
@@ -149,7 +154,7 @@ def _in_context(found: re.Match[bytes]) -> tuple[bytes, bytes, bytes]:
 
 
 def _cases_of(text: str) -> dict[str, list[str]]:
-    """For each of its characters, all those that fold to the same."""
+    """Map each character of the text to all the characters that have the same case folding."""
     by_fold: dict[str, list[str]] = {character.casefold(): [] for character in text}
     for character in map(chr, range(_CASED_BELOW)):
         if character.casefold() in by_fold:
@@ -158,13 +163,14 @@ def _cases_of(text: str) -> dict[str, list[str]]:
 
 
 def _any_of(characters: list[str]) -> str:
+    """Return a regular expression that matches the UTF-8 bytes of any of these characters."""
     spelled = ["".join(f"\\x{byte:02x}" for byte in character.encode()) for character in characters]
     return spelled[0] if len(spelled) == 1 else f"(?:{'|'.join(spelled)})"
 
 
 @dataclass(frozen=True)
 class _Hits:
-    """What a thread finds in a batch."""
+    """Hold the matches that a thread has found in one batch."""
 
     by_split: dict[Split, int]
     num_documents: int
@@ -172,7 +178,7 @@ class _Hits:
 
 
 class _Searcher:
-    """Searches batches, from any thread."""
+    """Search batches of documents for a pattern. Several threads can use one searcher at the same time."""
 
     def __init__(self, stream: Stream, tokenizer: Tokenizer, pattern: _Pattern, num_shown: int) -> None:
         self._stream = stream
@@ -196,11 +202,12 @@ class _Searcher:
         return _Hits({batch.split: int(counts.sum())}, int(np.count_nonzero(counts)), first)
 
     def _search_one(self, batch: DocumentBatch) -> _Hits:
+        """Search a batch that is a single document, which may be too large to decode at once."""
         occurrences = self._occurrences_in(batch.tokens)
         first = [_match(batch.split, batch.first_number, each) for each in islice(occurrences, self._num_shown)]
         num_matches = len(first) + sum(1 for _ in occurrences)
         by_split = {batch.split: num_matches}
-        if batch.split == "val" and self._val_end in batch.tokens:  # it runs on into training
+        if batch.split == "val" and self._val_end in batch.tokens:  # The document continues in the training split.
             num_in_val = sum(1 for _ in self._occurrences_in(range(batch.tokens.start, self._val_end)))
             by_split = {"val": num_in_val, "train": num_matches - num_in_val}
         return _Hits(by_split, min(1, num_matches), first)
@@ -210,11 +217,13 @@ class _Searcher:
 
 
 def _match(split: Split, document: int | None, occurrence: tuple[bytes, bytes, bytes]) -> Occurrence:
-    before, text, after = (each.decode(errors="ignore") for each in occurrence)  # the context may cut a character
+    # The context may start or end in the middle of a character.
+    before, text, after = (each.decode(errors="ignore") for each in occurrence)
     return Occurrence(split, document, before, text, after)
 
 
 def detokenizer_for(tokenizer: Tokenizer) -> "Detokenizer":
+    """Return the fastest decoder that gives the right text for this tokenizer."""
     decoding = decoding_of(tokenizer)
     if decoding is Decoding.OTHER:
         return _ByReference(tokenizer)
@@ -222,44 +231,51 @@ def detokenizer_for(tokenizer: Tokenizer) -> "Detokenizer":
 
 
 def texts_of(stream: Stream, batch: DocumentBatch, detokenizer: "Detokenizer") -> pa.Array:
-    """Of a batch of several documents."""
+    """Decode a batch of several documents, and return their texts as an Arrow array."""
     read = read_texts(stream, batch)
     edges = np.append(0, np.cumsum(read.stops - read.starts))
     return detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
 
 
 class _ByTable:
-    """Arrow looks up each id's text and joins them, faster than any tokenizer's own decoding, and without the GIL."""
+    """Decode ids by looking up the text of each id in a table, and joining the texts.
+
+    Arrow does this faster than any tokenizer's own decoder, and it releases the GIL.
+    """
 
     def __init__(self, texts: list[bytes], drops_first_space: bool) -> None:
         self._vocab_size = len(texts)
         self._drops_first_space = drops_first_space
-        if drops_first_space:  # a document's first token is looked up in this second half
+        if drops_first_space:  # The first token of each document is looked up in this second half of the table.
             texts = texts + [text.removeprefix(b" ") for text in texts]
         self._texts = pa.array(texts, pa.binary())
 
     def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
-        """The text between each two edges, as an array of binary."""
+        """Return the text between each pair of consecutive edges, as an Arrow array of bytes."""
         if self._drops_first_space:
             ids = ids.astype(np.uint64)
             ids[edges[:-1][np.diff(edges) > 0]] += self._vocab_size
         return self._joined(ids, edges)
 
     def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
-        """One document's text, a part at a time. A part may end within a character."""
+        """Yield the text of one document, one part at a time. A part may end in the middle of a character."""
         for number, ids in enumerate(parts):
             decode = self.documents if number == 0 else self._joined
             yield decode(ids, np.array([0, len(ids)]))[0].as_py()
 
     def _joined(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
-        """The tokens' texts lie end to end in one buffer, so the documents need only offsets of their own."""
+        """Return the joined token texts between each pair of consecutive edges.
+
+        Arrow puts the token texts next to each other in one buffer. So the documents can share that buffer, and need
+        only their own offsets.
+        """
         _, offsets, data = self._texts.take(ids).buffers()
         own_offsets = np.frombuffer(offsets, np.int32, len(ids) + 1)[edges]
         return pa.Array.from_buffers(pa.binary(), len(edges) - 1, [None, pa.py_buffer(own_offsets), data])
 
 
 class _ByReference:
-    """For tokenizers such as T5 and BERT, whose decoding does more than join."""
+    """Decode ids with the reference tokenizer. T5 and BERT need this, because their decoding does more than join."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._decode = load_reference(tokenizer).decode
@@ -269,7 +285,8 @@ class _ByReference:
         return pa.array(texts, pa.binary())
 
     def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
-        before: list[int] = []  # a part's first token is decoded as it is after these
+        # These are the last ids of the previous part. The text of the next token can depend on them.
+        before: list[int] = []
         for ids in parts:
             yield self._decode(before + ids.tolist())[len(self._decode(before)) :].encode()
             before = ids[-_CONTEXT_TOKENS:].tolist()

@@ -25,27 +25,27 @@ _NUM_TOO_SHORT_SHOWN = 10
 
 @dataclass(frozen=True)
 class FoundExample:
-    """An example, and the first document that has it. The fields are keys of `grep --file --json`."""
+    """Describe an example and the first document that contains it. The fields are keys of `grep --file --json`."""
 
-    item: str  # its place in the file
-    documents: int  # that have it
+    item: str  # This says where the example is in the benchmark file.
+    documents: int  # This many documents contain the example.
     split: Split
-    document: int | None  # for `show`. None if the document's start is not on disk
-    text: str  # that they share, as the document has it
+    document: int | None  # This is the number for `show --document`. It is None if the document's start is not on disk.
+    text: str  # This is the matching text, as it is written in the document.
 
 
 @dataclass(frozen=True)
 class FoundExamples:
-    """The fields are keys of `grep --file --json`."""
+    """Hold the result of a search for benchmark examples. The fields are keys of `grep --file --json`."""
 
     items: int
     items_found: int
-    items_too_short: int  # which were not looked for
+    items_too_short: int  # This many examples were too short to search for.
     first_too_short: list[str]
-    items_with_common_text: int  # which was not looked for either
-    documents: int  # that have any
+    items_with_common_text: int  # This many examples contain common text, which the search ignored.
+    documents: int  # This many documents contain at least one example.
     documents_by_split: dict[Split, int]
-    found: list[FoundExample]  # in the file's order. Rows that are equal come once
+    found: list[FoundExample]  # The examples are in the order of the file. Equal rows are listed only once.
     skipped: Skipped
 
 
@@ -58,7 +58,7 @@ def _grep_examples(stream: Stream, index: ExampleIndex) -> FoundExamples:
     check_indexed(stream)
     search = partial(_search, stream, detokenizer_for(load_folder_tokenizer(stream.folder_state)), index)
     by_split = Counter({shard.split: 0 for shard in stream.shards})
-    num_documents: Counter[int] = Counter()  # by example
+    num_documents: Counter[int] = Counter()  # This counts the matching documents of each example.
     firsts: dict[int, FoundExample] = {}
     examples_by_field = defaultdict(list)
     for example, field in index.example_fields.tolist():
@@ -93,7 +93,7 @@ def _grep_examples(stream: Stream, index: ExampleIndex) -> FoundExamples:
 def _search(
     stream: Stream, detokenizer: Detokenizer, index: ExampleIndex, batch: DocumentBatch
 ) -> list[tuple[Match, bytes]]:
-    """The first match of each document with each field, and the text in which it lies."""
+    """Return the first match between each document and each example field, with the text that contains the match."""
     if not batch.is_one_document:
         texts = texts_of(stream, batch, detokenizer).to_pylist()
         return [(match, texts[match.text]) for match in index.matches(texts)]
@@ -104,7 +104,10 @@ def _search(
 
 
 def _overlapping(parts: Iterator[bytes]) -> Iterator[bytes]:
-    """Each with whole characters, and after the end of the one before."""
+    """Yield each part of a text with the end of the previous part in front, so that a match can span two parts.
+
+    Each result contains only whole characters.
+    """
     text = b""
     for part in codecs.iterdecode(parts, "utf-8", "ignore"):
         text = overlap_of(text) + part.encode()

@@ -1,7 +1,7 @@
-"""Scan all of a folder's documents on every core, in constant memory, for `stats` and `grep`.
+"""Scan all the documents of a folder in parallel and in constant memory, for `stats` and `grep`.
 
-The splits are read as one stream, so a document that continues into the next shard or split stays whole. The work is
-done in threads, by libraries that release the GIL.
+The splits are read as one stream, so a document stays whole even if it continues in the next shard or split. The work
+runs in threads, and uses libraries that release the GIL.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,21 +26,25 @@ from sharder.loader.stream import Stream, open_stream
 T = TypeVar("T")
 
 BATCH_TOKENS = 1 << 20
-_MOST_THREADS = 16  # each takes up to 40 MB, and more of them would only wait for the GIL
+_MOST_THREADS = 16  # Each thread uses up to 40 MB, and additional threads would only wait for the GIL.
 _NUM_RESTARTS = 3
 
 
 @dataclass(frozen=True)
 class DocumentBatch:
-    """Consecutive documents that begin in one shard: about BATCH_TOKENS of them, or just one.
+    """Describe consecutive documents that start in one shard, and have about BATCH_TOKENS tokens in total.
 
-    A longer one is alone, and so is a shard's last, which may run on into the other split.
+    A document that is longer than BATCH_TOKENS is a batch by itself. The last document of a shard is also a batch by
+    itself, because it may continue in the other split.
     """
 
     split: Split
-    first_number: int | None  # in the split. None for the end of a document whose start is not there
-    edges: NDArray[np.int64]  # each document's first token in the stream, and then the last one's end
-    files: NDArray[np.uint32]  # each document's source file
+    # This is the number of the first document within its split. It is None if the batch is the end of a document whose
+    # start is not on disk.
+    first_number: int | None
+    # This is each document's first token in the stream, followed by the end of the last document.
+    edges: NDArray[np.int64]
+    files: NDArray[np.uint32]  # This is the number of each document's source file.
 
     @property
     def tokens(self) -> range:
@@ -53,19 +57,20 @@ class DocumentBatch:
 
 @dataclass(frozen=True)
 class Skipped:
-    """What a scan could not read. The fields are keys of --json."""
+    """Describe the data that a scan could not read. The fields are keys of --json."""
 
-    shards: int  # that are evicted
-    tokens: int  # in those
-    unmade: bool  # whether the build was asked for shards that it has not made yet
+    shards: int  # This many shards are evicted.
+    tokens: int  # The evicted shards contain this many tokens.
+    unmade: bool  # This is true if the build was asked for shards that it has not built yet.
 
 
 def with_whole_stream(folder: Path, scan: Callable[[Stream], T]) -> T:
+    """Call `scan` on the stream of all shards of one folder, and return its result."""
     return with_whole_streams([folder], lambda streams: scan(streams[0]))
 
 
 def with_whole_streams(folders: Sequence[Path], scan: Callable[[list[Stream]], T]) -> T:
-    """Call `scan` on the folders' streams, and start again if a builder evicts a shard meanwhile."""
+    """Call `scan` on the streams of these folders. Start again if a shard is evicted during the scan."""
     for _ in range(_NUM_RESTARTS):
         try:
             return scan(list(map(_open_checked, folders)))
@@ -86,7 +91,7 @@ def skipped_in(stream: Stream) -> Skipped:
 
 
 def scan(stream: Stream, work: Callable[[DocumentBatch], T], title: str) -> Iterator[tuple[DocumentBatch, T]]:
-    """Yield each batch of the shards that are on disk, in order, with the result of `work` on it."""
+    """Run `work` on every batch of documents on disk, and yield each batch with its result, in order."""
     depth = min(num_cpus(), _MOST_THREADS)
     with terminal.progress_bar(title, stream.num_tokens - skipped_in(stream).tokens, " tokens", leave=False) as bar:
         for batch, result in threads.mapped(lambda each: (each, work(each)), _batches(stream), lambda: depth):
@@ -96,12 +101,12 @@ def scan(stream: Stream, work: Callable[[DocumentBatch], T], title: str) -> Iter
 
 @dataclass(frozen=True)
 class Texts:
-    """A batch's ids, and where each document's own tokens are among them, without its delimiter."""
+    """Hold the ids of a batch, and the start and the stop of each document without its delimiter."""
 
     ids: TokenArray
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
-    delimiters: NDArray[np.int64]  # the places of all other ids
+    delimiters: NDArray[np.int64]  # These are the offsets of the delimiters in `ids`.
 
 
 def read_texts(stream: Stream, batch: DocumentBatch) -> Texts:
@@ -116,13 +121,14 @@ def read_texts(stream: Stream, batch: DocumentBatch) -> Texts:
 
 
 def read_text_in_parts(stream: Stream, document: range) -> Iterator[TokenArray]:
-    """Yield one document's tokens in parts, because it can be larger than the memory."""
+    """Yield the tokens of one document without its delimiter, in parts, because the document may not fit in memory."""
     tokens = without_delimiter(stream, document)
     for start in tokens[::BATCH_TOKENS]:
         yield _read_checked(stream, range(start, min(start + BATCH_TOKENS, tokens.stop)))
 
 
 def _read_checked(stream: Stream, tokens: range) -> TokenArray:
+    """Read tokens, and raise DamagedError if an id is outside the vocabulary."""
     ids = stream.read_unmapped(tokens)
     vocab_size = stream.manifest.vocab_size
     if vocab_size and ids.max() >= vocab_size:
@@ -136,7 +142,7 @@ def _batches(stream: Stream) -> Iterator[DocumentBatch]:
     first_numbers = _first_numbers(stream)
     for run in stream.runs_on_disk():
         with_documents = [at for at in run if stream.shards[at].documents]
-        # Where the first document of each begins, which is where the last of the one before ends.
+        # Find where the first document of each shard starts. The last document of the previous shard ends there.
         firsts = [int(starts_in_shard(stream, at, count=1)[0]) for at in with_documents]
         firsts.append(stream.starts[run.stop])
         if (start := stream.starts[run.start]) < firsts[0]:
@@ -157,7 +163,7 @@ def _first_numbers(stream: Stream) -> list[int]:
 
 
 def _batches_of_shard(stream: Stream, at: int, first_number: int, end: int) -> Iterator[DocumentBatch]:
-    """Split a shard's documents into batches. `end` is where its last document ends."""
+    """Split the documents of a shard into batches. `end` is the offset at which the shard's last document ends."""
     edges = np.append(starts_in_shard(stream, at), end)
     files = files_in_shard(stream, at)
     last = len(files) - 1

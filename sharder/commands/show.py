@@ -1,7 +1,7 @@
-"""Find the documents behind a step, a token or a document number, with their text and where they came from.
+"""Find the documents for a step, a token or a document number, with their text and their origin.
 
-A document's original row, with all its columns, can be read from the source too. The source's readers load Arrow, so
-they are imported only then.
+This module can also read a document's original row from the source, with all its columns. The source readers import
+Arrow, so they are imported only for that purpose.
 """
 
 import random
@@ -25,11 +25,12 @@ from sharder.tokenizer.tokenizer import load_folder_tokenizer
 
 T = TypeVar("T")
 
-_LONGEST_TOKENS = 2_000_000  # of a longer document, a step's list decodes only what the step saw
+# If a document of a step is longer than this, only the parts that the step saw are decoded.
+_LONGEST_TOKENS = 2_000_000
 
 
 class SeenPart(TypedDict):
-    """A part of a document that a step saw."""
+    """Describe a part of a document that a training step saw."""
 
     start: int
     tokens: int
@@ -38,35 +39,38 @@ class SeenPart(TypedDict):
 
 @dataclass
 class Shown:
-    """One document. Its fields are keys of `show --json`."""
+    """Describe one document. The fields are keys of `show --json`."""
 
-    document: int | None  # None for the end of a document that began in the split before
+    document: int | None  # This is None for the end of a document that started in the previous split.
     folder: str
     shard: str
-    start: int  # in the split's tokens
+    start: int  # This is the offset of the document's first token in the split.
     tokens: int
     text: str
     seen: list[SeenPart]
     source_file: str | None = None
     source_row: int | None = None
-    source_byte: int | None = None  # in place of the row, for a line of a file that --shuffle has sliced
-    source: dict[str, object] | None = None  # the original row
+    # This byte offset replaces the row for a line of a file that --shuffle has cut into slices.
+    source_byte: int | None = None
+    source: dict[str, object] | None = None  # This is the original row of the source.
     source_url: str | None = None
-    rest_in_train: str | None = None  # of validation's last document
-    is_whole: bool = True  # else `text` has only the parts that the step saw
+    rest_in_train: str | None = None  # For the last validation document, this is the text that continues in training.
+    is_whole: bool = True  # If this is False, `text` contains only the parts that the step saw.
 
     def was_seen_with(self, text: str) -> bool:
+        """Return whether the text occurs in a part of the document that the step saw."""
         return any(text in part["text"] for part in self.seen)
 
 
 class Viewer:
-    """The documents of one split as text, with where each came from."""
+    """Decode the documents of one split, and find where each document came from."""
 
     def __init__(self, stream: Stream, waiter: ShardWaiter | None = None) -> None:
-        """Open a split. With a `waiter`, a step's evicted shards can be made again."""
+        """Open a split. With a `waiter`, the evicted shards of a step can be rebuilt or downloaded."""
         check_indexed(stream)
         self._waiter = waiter
-        self._origins: dict[int, tuple[int, int]] = {}  # by a shown document's start, as its index may be evicted later
+        # This maps the start of each shown document to its source file and row, because its index may be evicted later.
+        self._origins: dict[int, tuple[int, int]] = {}
         self.stream = stream
         self.documents = Documents(stream)
         self._decode = load_reference(load_folder_tokenizer(stream.folder_state)).decode
@@ -77,6 +81,7 @@ class Viewer:
         return self._decode(self.stream.read(own.start, own.stop).tolist())
 
     def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
+        """Return a document by its number. `parts` are the ranges of its tokens that a step saw."""
         span, seen = self.documents.span(number), list(map(self._seen, parts))
         text = None if seen and len(span) > _LONGEST_TOKENS else self._text(span)
         return self._shown(number, span, text, seen, self.documents.origin(number))
@@ -107,9 +112,11 @@ class Viewer:
         return shown
 
     def numbered(self, number: int) -> Shown:
+        """Return the whole document with this number. Raise if the number is out of range."""
         return self._in_full(self.stream.check_index(number, len(self.documents), "document"))
 
     def holding(self, token: int) -> Shown:
+        """Return the whole document that contains this token. Raise if the token is out of range."""
         return self._in_full(self.documents.at(self.stream.check_index(token, self.stream.num_tokens, "token")))
 
     def _in_full(self, number: int) -> Shown:
@@ -119,7 +126,7 @@ class Viewer:
         return shown
 
     def _opening_of_train(self) -> str | None:
-        """Return the text that training has before its first document, if that is on disk."""
+        """Return the text before the first document of the training split, or None if it is empty or not on disk."""
         train = Stream(self.stream.folder_state, "train")
         if not train.shards:
             return None
@@ -129,13 +136,16 @@ class Viewer:
         return None
 
     def at_random(self, count: int, seed: int | None) -> list[Shown]:
-        """Draw that many documents, or all. Each is equally likely, among those whose shards are not evicted."""
+        """Return `count` random documents, or all documents if there are fewer.
+
+        Each document whose shards are on disk is equally likely.
+        """
         on_disk = self.documents.on_disk()
         totals = list(accumulate(map(len, on_disk), initial=0))
         if not totals[-1]:
             raise SharderError(
-                f"The {self.stream.split} split of {self.stream.folder} has no whole document on disk. To read a part "
-                "of one, use --token."
+                f"The {self.stream.split} split of {self.stream.folder} has no whole document on disk. To read part of "
+                "a document, use --token."
             )
         found = []
         for place in random.Random(seed).sample(range(totals[-1]), min(count, totals[-1])):
@@ -144,9 +154,10 @@ class Viewer:
         return found
 
     def within(self, spans: list[range], are_packed: bool) -> list[Shown]:
-        """Return each document that the spans touch, in the order in which they first touch it.
+        """Return each document that the spans overlap, in order of its first appearance in the spans.
 
-        They are read in the stream's order, so that a small budget need not have a shard made again and again.
+        The documents are read in the order of the stream. Under a small disk budget, that avoids rebuilding the same
+        shard many times.
         """
         self.stream.files.check_hashes({at for span in spans for at in self.stream.shards_under(span)})
         found = {}
@@ -166,7 +177,7 @@ class Viewer:
         return self._waiter.while_holding(shards, read) if self._waiter else read()
 
     def _parts_of(self, span: range, is_packed: bool) -> dict[int, range]:
-        """Split a span by document. This reads only the span's own shards."""
+        """Split a span into parts, and return them by document number. This reads only the span's own shards."""
         numbers = self._numbers_in(span, is_packed)
         touched = self.documents.under(span)
         edges = [span.start, *map(self.documents.start, touched[1:]), span.stop]
@@ -174,7 +185,7 @@ class Viewer:
         return {number: part for number, part in parts if number in numbers}
 
     def _as_seen(self, number: int, parts: list[range]) -> Shown:
-        """Return the whole document, or only its seen parts if the budget cannot hold its other shards."""
+        """Return the whole document, or only the parts that the step saw if its shards do not fit the disk budget."""
         with suppress(EvictedError):
             return self._while_holding_shards(self.documents.shards_of(number), partial(self.document, number, parts))
         seen = [self._while_holding(part, partial(self._seen, part)) for part in parts]
@@ -182,7 +193,7 @@ class Viewer:
         return self._shown(number, span, None, seen, self._while_holding(span[:1], partial(self._origin, number, span)))
 
     def _origin(self, number: int, part: range) -> tuple[int, int]:
-        """Return a document's source file and row, using only the shard in which this part of it begins."""
+        """Return a document's source file and row, using only the shard in which this part of the document starts."""
         at = self.stream.shard_at(part.start)
         cursor = self.stream.shards[at].cursor
         if cursor and self.documents.shards_of(number).start < at:
@@ -190,16 +201,20 @@ class Viewer:
         return self.documents.origin(number)
 
     def _numbers_in(self, span: range, is_packed: bool) -> range:
+        """Return the numbers of the documents that a span belongs to."""
         if not is_packed:
             return self.documents.under(span)
-        # A packed piece is of one document, though the delimiter at one of its ends may be its neighbour's.
+        # A packed piece belongs to one document, although the delimiter at one end may belong to the adjacent document.
         number = self.documents.at(span[0 if self.stream.manifest.delimiter_first else 1])
         return range(number, number + 1)
 
     def add_sources(self, documents: list[Shown]) -> None:
+        """Read each document's original row from the source, and set its `source` and `source_url`."""
         manifest = self.stream.manifest
         if manifest.recipe is None or not manifest.recipe.source.can_be_read_again:
-            raise SharderError(f"The source of {self.stream.folder} cannot be read again. Leave out --source.")
+            raise SharderError(
+                f"The source of {self.stream.folder} cannot be read again. Run the command without --source."
+            )
         with _open_whole_rows(manifest.recipe) as fetch:
             for shown in documents:
                 file, row = self._origins[shown.start]
@@ -209,7 +224,10 @@ class Viewer:
 
 
 def select(documents: list[Shown], viewers: Iterable[Viewer], text: str | None, with_sources: bool) -> list[Shown]:
-    """Return the documents that contain the text, or all if it is None. Each must come from one of the viewers."""
+    """Return the documents that contain `text`, or all documents if `text` is None.
+
+    With `with_sources`, also read their original rows. Each document must come from one of the viewers.
+    """
     kept = [each for each in documents if text is None or text in each.text]
     if with_sources:
         for viewer in viewers:
@@ -219,7 +237,11 @@ def select(documents: list[Shown], viewers: Iterable[Viewer], text: str | None, 
 
 @contextmanager
 def _open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tuple[dict[str, object], str]]]:
-    """A function from a file, a row and a cursor before them to the row and the file's address."""
+    """Open the source, and yield a function that reads one original row.
+
+    The function takes a file number, a row number and a cursor before that row. It returns the row and the URL of the
+    file.
+    """
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.origins import origin_of
 
@@ -233,7 +255,8 @@ def _open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tu
 
         def fetch(file: int, row: int, near: Cursor) -> tuple[dict[str, object], str]:
             if near.file == file and row > 0 and not recipe.reading.shuffle:
-                start = replace(near, row=row)  # a text file is then read from the cursor's byte offset
+                # With this cursor, a text file is read from the cursor's byte offset instead of from its start.
+                start = replace(near, row=row)
             else:
                 start = Cursor(file, row)
             return confirmed_feed(file).open(file).record(start), feed.file(file).url

@@ -1,7 +1,7 @@
 """Compute a folder's statistics: the lengths of its documents, where they came from, and how many are exact duplicates.
 
-Duplicates are counted in bounded memory, by a 64-bit hash of each document's tokens. Among 100 million documents, the
-chance that any two different ones are counted as equal is 1 in 3,700.
+Duplicates are counted in bounded memory, with a 64-bit hash of each document's tokens. Among 100 million documents, the
+chance that any two different documents have the same hash is 1 in 3,700.
 """
 
 import heapq
@@ -32,18 +32,19 @@ _SPLITS: tuple[Split, ...] = ("train", "val")
 _PERCENTILES = (1, 10, 50, 90, 99)
 _NUM_LONGEST = 5
 _NUM_EXAMPLES = 10
-_CACHED_TOKENS = 1 << 16  # looked up at a time, so that numpy's copy of them stays in the CPU's cache
+_CACHED_TOKENS = 1 << 16  # Look up this many tokens at a time, so that numpy's copy of them stays in the CPU cache.
 
-_MOST_HASHES = 50_000_000  # 400 MB
-MOST_SHORT_TOKENS = 100  # beyond which a call of xxh3 for each document is the faster way
-_SHORT_AT_ONCE = 20_000  # each is padded to the length of the longest
-_IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)  # by a document's length, and a place
+_MOST_HASHES = 50_000_000  # This many hashes use 400 MB.
+MOST_SHORT_TOKENS = 100  # For longer documents, it is faster to call xxh3 once for each document.
+_SHORT_AT_ONCE = 20_000  # Hash this many short documents at a time. Each is padded to the length of the longest.
+# _IS_WITHIN[length, offset] is true if the offset is inside a document of that length.
+_IS_WITHIN = np.tri(MOST_SHORT_TOKENS + 1, k=-1, dtype=np.bool_)
 _WEIGHTS = splitmix(np.arange(1, 2 * MOST_SHORT_TOKENS + 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
 
 
 @dataclass(frozen=True)
 class Bin:
-    """The documents with lengths from `least` to `most`."""
+    """Count the documents whose length is from `least` to `most` tokens."""
 
     least: int
     most: int
@@ -58,23 +59,30 @@ class LongDocument:
 
 @dataclass(frozen=True)
 class SplitStats:
-    """The fields are keys of `stats --json`. Lengths are in tokens, with the delimiter. None means unknown."""
+    """Hold the statistics of one split. The fields are keys of `stats --json`.
+
+    Lengths are in tokens, and include the delimiter. None means that a value is unknown.
+    """
 
     tokens: int
     documents: int | None
-    duplicates: int | None  # that equal an earlier document of this split
-    bytes_per_token: float | None  # without the delimiters
+    duplicates: int | None  # This many documents equal an earlier document of this split.
+    bytes_per_token: float | None  # The delimiters are not counted.
     percentiles: dict[int, int]
     histogram: list[Bin]
     longest: list[LongDocument]
-    files: dict[str, int]  # the tokens from each source file, or in an adopted folder of each shard
+    # This counts the tokens from each source file. In an adopted folder, it counts the tokens of each shard.
+    files: dict[str, int]
 
     def sources(self, most: int) -> Counter[str]:
-        """`files`, merged into their folders until there are no more than that, if they have folders."""
+        """Return the tokens from each source file, merged by parent folder until at most `most` entries remain.
+
+        Merging stops early if it would leave only one entry.
+        """
         tokens = Counter(self.files)
         while len(tokens) > most:
             merged = _by_deepest_folder(tokens)
-            if len(merged) == 1:  # which would say nothing
+            if len(merged) == 1:  # A single entry would give no information.
                 break
             tokens = merged
         return tokens
@@ -82,28 +90,30 @@ class SplitStats:
 
 @dataclass(frozen=True)
 class Leak:
-    """Validation documents that another folder's training has."""
+    """Describe the validation documents that also occur in the training split of `folder`."""
 
     folder: str
     documents: int
-    examples: list[int]  # their numbers in validation
+    examples: list[int]  # These are the numbers of the first few documents, in the validation split.
 
 
 @dataclass(frozen=True)
 class Stats:
-    """The fields are keys of `stats --json`. All of it is about the shards that are on disk."""
+    """Hold the statistics of one folder. The fields are keys of `stats --json`, and cover only the shards on disk."""
 
     splits: dict[Split, SplitStats]
-    duplicates: int | None  # that equal an earlier document of either split
+    duplicates: int | None  # This many documents equal an earlier document of either split.
     val_in_train: int | None
-    val_in_train_examples: list[int]  # their numbers in validation
-    val_in_other_train: list[Leak]  # of each other folder that was given
-    val_largest_share: float | None  # of its tokens, that one document has
-    tokens_outside_documents: int | None  # before the first delimiter, or after an evicted shard
+    val_in_train_examples: list[int]  # These are the numbers of the first few such documents, in the validation split.
+    val_in_other_train: list[Leak]  # There is one entry for each other folder that was given.
+    val_largest_share: float | None  # This is the largest share of the validation tokens that one document has.
+    # These tokens come before the first delimiter, or between an evicted shard and the next delimiter.
+    tokens_outside_documents: int | None
     skipped: Skipped
 
 
 def stats(folders: Sequence[Path]) -> list[Stats]:
+    """Return the statistics of each folder, including its validation documents that another folder trains on."""
     refuse_repeats(folders)
     return scanning.with_whole_streams(folders, _stats_of)
 
@@ -128,15 +138,15 @@ def _refuse_if_not_comparable(streams: list[Stream]) -> None:
     if len(known) > 1:
         raise SharderError(
             f"{some(known.values())} have different tokenizers, so their documents cannot be compared. "
-            "Give each by itself."
+            "Run `sharder stats` on each folder separately."
         )
 
 
 class _Folder:
-    """What the passes over one folder find."""
+    """Collect the statistics of one folder, in one or more passes."""
 
     def __init__(self, stream: Stream, dtype: np.dtype[np.unsignedinteger], num_passes: int) -> None:
-        """The ids are hashed as `dtype`, so that equal documents are equal in every folder."""
+        """Prepare the scan. The ids are hashed as `dtype`, so that equal documents have equal hashes in all folders."""
         self.duplicates = _DuplicateCounter(num_passes)
         self._stream = stream
         self._dtype = dtype
@@ -144,7 +154,7 @@ class _Folder:
         self._tallies = {split: _Tally(ends[split]) for split in _SPLITS if stream.manifest.numbers(split)}
 
     def scan(self, number: int, title: str) -> None:
-        """The first pass fills the tallies, and any others only look for duplicates."""
+        """Run pass `number`. The first pass collects all statistics, and later passes only look for duplicates."""
         stream, lengths = self._stream, None
         if not is_indexed(stream):
             return
@@ -184,7 +194,7 @@ class _Folder:
 
 @dataclass(frozen=True)
 class _Measured:
-    """What a thread finds in a batch. Delimiters count in none of it."""
+    """Hold the measurements of one batch. They do not include the delimiters."""
 
     hashes: NDArray[np.uint64]
     text_tokens: int
@@ -194,6 +204,7 @@ class _Measured:
 def _measure(
     stream: Stream, dtype: np.dtype[np.unsignedinteger], lengths: NDArray[np.uint16] | None, batch: DocumentBatch
 ) -> _Measured:
+    """Hash each document of a batch, and count the batch's tokens and bytes. `lengths` has the bytes of each id."""
     if batch.is_one_document:
         digest, opening = xxhash.xxh3_64(), np.empty(0, dtype)
         num_tokens = num_bytes = 0
@@ -219,11 +230,11 @@ def _text_bytes(ids: TokenArray, lengths: NDArray[np.uint16] | None) -> int:
 
 
 class _Tally:
-    """The running counts of one split."""
+    """Accumulate the counts of one split during a scan."""
 
     def __init__(self, end: int) -> None:
-        self.end = end  # of the split, in the stream. Its last document may run on
-        self.most_tokens_of_one = 0  # within the split
+        self.end = end  # This is the end of the split in the stream. The split's last document may continue beyond it.
+        self.most_tokens_of_one = 0  # This is the largest number of tokens that one document has within the split.
         self.documents_by_length: Counter[int] = Counter()
         self.tokens_by_file: Counter[int] = Counter()
         self.longest: list[LongDocument] = []
@@ -272,7 +283,7 @@ def _split_stats(stream: Stream, split: Split, tally: _Tally, duplicates: int | 
 
 
 def _by_deepest_folder(tokens_by_path: Counter[str]) -> Counter[str]:
-    """With the deepest paths merged into their folders."""
+    """Return the token counts, with the deepest paths merged into their parent folders."""
     depth = max(len(PurePath(name).parts) for name in tokens_by_path)
     merged: Counter[str] = Counter()
     for name, tokens in tokens_by_path.items():
@@ -282,7 +293,10 @@ def _by_deepest_folder(tokens_by_path: Counter[str]) -> Counter[str]:
 
 
 def _percentiles(counts: Counter[int]) -> dict[int, int]:
-    """For each, the least length that at least that share of the documents keep within."""
+    """Return the percentiles of the document lengths, from the number of documents of each length.
+
+    For example, the 90th percentile is the smallest length that at least 90% of the documents do not exceed.
+    """
     if not counts:
         return {}
     lengths = sorted(counts)
@@ -291,7 +305,7 @@ def _percentiles(counts: Counter[int]) -> dict[int, int]:
 
 
 def _histogram(counts: Counter[int]) -> list[Bin]:
-    """Each bin ends at a power of two, as context lengths do."""
+    """Return a histogram of the document lengths. Each bin ends at a power of two, like common context lengths."""
     by_power: Counter[int] = Counter()
     for length, count in counts.items():
         by_power[(length - 1).bit_length()] += count
@@ -301,7 +315,7 @@ def _histogram(counts: Counter[int]) -> list[Bin]:
 
 
 def hashes_between(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """Of the documents between those places."""
+    """Return a 64-bit hash of each document `ids[start:stop]`."""
     hashes = np.empty(len(starts), np.uint64)
     is_short = stops - starts <= MOST_SHORT_TOKENS
     short, padded = np.flatnonzero(is_short), np.pad(ids, (0, MOST_SHORT_TOKENS))
@@ -313,7 +327,11 @@ def hashes_between(ids: TokenArray, starts: NDArray[np.int64], stops: NDArray[np
 
 
 def _hashes_of_short(ids: TokenArray, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """All at once: the sum of a document's ids, each times a random weight for its place, and a part for its length."""
+    """Hash many short documents with a few numpy operations.
+
+    Each id is multiplied by a random weight for its offset in the document. The hash mixes the sum of those products
+    and a random value for the document's length.
+    """
     width = lengths.max(initial=0)
     rows = sliding_window_view(ids, width)[starts]
     rows *= _IS_WITHIN[:, :width].take(lengths, axis=0)
@@ -325,22 +343,24 @@ def _num_passes_for(num_documents: int) -> int:
 
 
 class _DuplicateCounter:
-    """Of one folder. Give it every document's hash, `num_passes` times over, and end each pass with `end_pass`.
+    """Count the duplicates in one folder, in bounded memory.
 
-    A pass keeps only the hashes with one remainder, so equal ones are always kept in the same pass.
+    Make `num_passes` passes. In each pass, call `add` with the hash of every document, and then call `end_pass`. Pass
+    number n keeps only the hashes for which `hash % num_passes == n`, so equal hashes are always kept in the same pass.
     """
 
     def __init__(self, num_passes: int) -> None:
-        self.within: dict[Split, int] = {"train": 0, "val": 0}  # documents that equal an earlier one of their split
-        # The numbers of validation documents, by the folder whose training has them too.
+        # This counts the documents that equal an earlier document of the same split.
+        self.within: dict[Split, int] = {"train": 0, "val": 0}
+        # For each folder's counter, this lists our validation documents that occur in that folder's training split.
         self.val_in_train: dict[_DuplicateCounter, list[int]] = defaultdict(list)
-        self.num_shared_texts = 0  # distinct ones that both its splits have
+        self.num_shared_texts = 0  # This many distinct documents occur in both splits.
         self._num_passes = num_passes
         self._remainder = 0
         self._begin_pass()
 
     def _begin_pass(self) -> None:
-        # These grow in place, where joining a list of arrays would take twice the memory.
+        # A bytearray grows in place. Joining a list of arrays would need twice the memory.
         self._hashes = {"train": bytearray(), "val": bytearray()}
         self._val_numbers = bytearray()
 
@@ -352,6 +372,7 @@ class _DuplicateCounter:
 
     @staticmethod
     def end_pass(folders: "Sequence[_DuplicateCounter]") -> None:
+        """Count the duplicates among the hashes of this pass, within and between the folders. Start the next pass."""
         for trained in folders:
             train = np.frombuffer(trained._hashes["train"], np.uint64)
             train.sort()

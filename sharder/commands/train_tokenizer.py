@@ -1,11 +1,12 @@
 """Train a tokenizer on a source: count words, merge them, save the result, and measure it on held-out text.
 
-The training text is a seeded sample that is spread over the source and read in one pass. Files are thinned out first,
-then Parquet chunks, then passages, each only as far as needed. Two limits apply to the sample: its bytes, and the bytes
-of its distinct words, which decide the trainer's memory and merging time.
+The training text is a random sample that is spread over the whole source, and is read in one pass. To keep the sample
+small enough, this module first skips whole files, then chunks of Parquet files, and then single passages. Each step
+skips only as much as necessary. The sample has two limits: its total bytes, and the bytes of its distinct words. The
+distinct words decide how much memory and time the merging needs.
 
-The trainer runs in a child process (see tokenizer/training.py). This module sends it the sample, waits for its merges,
-and shows how long that will take.
+The trainer runs in a child process (see tokenizer/training.py). This module sends the sample to the trainer, waits for
+the merges, and shows an estimate of the time.
 """
 
 import math
@@ -48,17 +49,18 @@ log = get_logger(__name__)
 
 PATTERNS = {"o200k": O200K_PATTERN, "gpt2": GPT2_PATTERN}
 
-MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each
+MAX_DISTINCT_BYTES = 26_000_000  # rustbpe needs about 55 bytes of memory for each byte of distinct words.
 _PASSAGE_BYTES = 16_000
-_RUN_BYTES = 256  # merging takes time in proportion to a word's length, for every merge
-_CONTINUATION_BYTES = range(0x80, 0xC0)  # in UTF-8, those within a character
+# Long runs are cut into blocks of this size, because every merge takes time in proportion to a word's length.
+_RUN_BYTES = 256
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # In UTF-8, these bytes never start a character.
 _HELD_OUT_BYTES = 2_000_000
 _HELD_OUT_SHARE = 0.05
 _LEAST_FILES = 16
 _LEAST_CHUNKS = 32
 
-_MERGING_COST = 14  # merging a byte of distinct words takes as much CPU as counting that many bytes of text
-_ENDING_SECONDS = 2  # for saving and measuring
+_MERGING_COST = 14  # Merging one byte of distinct words takes as much CPU time as counting this many bytes of text.
+_ENDING_SECONDS = 2  # Saving and measuring the tokenizer takes about this long.
 _SECONDS_BEFORE_ESTIMATING = 2
 _BATCHES_AHEAD = 6
 _MERGING_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
@@ -66,29 +68,30 @@ _MERGING_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 @dataclass(frozen=True)
 class TrainingRequest:
-    """The tokenizer that is asked for."""
+    """Describe the tokenizer that the user wants to train."""
 
     vocab_size: int
-    special: tuple[str, ...]  # besides the delimiter
-    pattern: str  # the regular expression
+    special: tuple[str, ...]  # These are the special tokens other than the delimiter.
+    pattern: str  # This regular expression splits the text into words.
     max_bytes: int
     seed: int
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """The fields are keys of `train-tokenizer --json`."""
+    """Describe a trained tokenizer. The fields are keys of `train-tokenizer --json`."""
 
     folder: str
     vocab_size: int
     text_bytes: int
     sampled: bool
     held_out_bytes: int
-    bytes_per_token: float | None  # on the held-out text
+    bytes_per_token: float | None  # This is measured on the held-out text.
     gpt2_bytes_per_token: float | None
 
 
 def train(source: object, options: SourceOptions, out: Path, wanted: TrainingRequest) -> TrainingResult:
+    """Train a tokenizer on a sample of the source, save it in `out`, and return its measurements."""
     special = list(dict.fromkeys([END_OF_TEXT, *wanted.special]))
     _check_can_train(out, wanted, special)
     reading, steps = transforms.for_text(options, parse_reading(options))
@@ -101,13 +104,16 @@ def train(source: object, options: SourceOptions, out: Path, wanted: TrainingReq
         tokens = list(dict.fromkeys(_learn_merges(sample, wanted.vocab_size - len(special), wanted.pattern)))
         if len(tokens) + len(special) < wanted.vocab_size:
             raise SharderError(
-                f"The {units.size(sample.num_bytes)} of text is too small for {wanted.vocab_size:,} tokens: it gives "
-                f"only {len(tokens) + len(special):,}. Use a --vocab-size well below that, or more text."
+                f"The {units.size(sample.num_bytes)} of text is too small for a vocabulary of {wanted.vocab_size:,} "
+                f"tokens: it gives only {len(tokens) + len(special):,}. Use a --vocab-size well below that number, or "
+                "use more text."
             )
         for name, data in tokenizer_files(tokens, wanted.pattern, special).items():
             files.write_whole(out, name, data)
     if sample.is_too_varied:
-        log.warning("The text has so many distinct words that less of it was used, to stay within 2 GB of memory.")
+        log.warning(
+            "The text has very many distinct words, so sharder used less of the text to stay within 2 GB of memory."
+        )
     return TrainingResult(
         folder=str(out),
         vocab_size=wanted.vocab_size,
@@ -126,29 +132,39 @@ def _check_can_train(out: Path, wanted: TrainingRequest, special: list[str]) -> 
         if not text or regex.findall(wanted.pattern, text) == [text]:
             raise UsageError(f"--special {text!r} could be learnt as an ordinary token. Use a form such as <name>.")
     if not 256 + len(special) <= wanted.vocab_size <= 2**31:
-        raise UsageError(f"--vocab-size must be at least {256 + len(special)}: 256 bytes, and the special tokens.")
+        raise UsageError(
+            f"--vocab-size must be at least {256 + len(special)} (one token for each of the 256 bytes, plus the "
+            "special tokens), and at most 2^31."
+        )
     for name in FILE_NAMES:
         if (out / name).exists():
-            raise SharderError(f"{out / name} exists and was left alone. Move it away, or choose another --out.")
+            raise SharderError(
+                f"{out / name} already exists, and sharder does not overwrite it. Move it away, or choose another "
+                "--out."
+            )
 
 
 def _gpt2_bytes_per_token(texts: list[bytes]) -> float | None:
     try:
         return _bytes_per_token(loading.load("gpt2"), texts)
     except SharderError as error:
-        log.warning("There is no comparison with GPT-2. %s", error)
+        log.warning("Cannot compare the new tokenizer with GPT-2. %s", error)
         return None
 
 
 def _bytes_per_token(tokenizer: Tokenizer, texts: list[bytes]) -> float | None:
     if not texts:
         return None
-    num_tokens = len(Engine(tokenizer).encode(texts).ids) - len(texts)  # without the delimiters
+    # Each text has one delimiter, which is not counted.
+    num_tokens = len(Engine(tokenizer).encode(texts).ids) - len(texts)
     return sum(map(len, texts)) / num_tokens
 
 
 def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
-    """Choose one file from each of several equal sections of the list, so that few files have to be opened."""
+    """Return the source with fewer files, so that the sample does not have to open every file.
+
+    The list of files is divided into equal sections, and one random file is chosen from each section.
+    """
     total = len(source.files)
     count = max(_LEAST_FILES, math.ceil(total * 2 * max_bytes / max(1, source.size)))
     if count >= total:
@@ -158,17 +174,18 @@ def _spread_files(source: Source, max_bytes: int, rng: random.Random) -> Source:
 
 
 def _passages(text: bytes) -> Iterator[bytes]:
+    """Cut a text into passages of at most _PASSAGE_BYTES, between words where possible."""
     start = 0
     while len(text) - start > _PASSAGE_BYTES:
         length = between_words(text[start : start + _PASSAGE_BYTES])
-        assert length  # valid UTF-8 of that length has a place to cut
+        assert length  # Valid UTF-8 of that length always has a place where it can be cut.
         yield text[start : start + length]
         start += length
     yield text[start:]
 
 
 def _without_long_runs(passage: bytes) -> list[bytes]:
-    """Cut wherever a whole block has no white space, or nothing else."""
+    """Cut a passage after each block of _RUN_BYTES that contains no white space, or only white space."""
     if len(passage) <= 4 * _RUN_BYTES:
         return [passage]
     blocks = np.frombuffer(passage, np.uint8, len(passage) - len(passage) % _RUN_BYTES).reshape(-1, _RUN_BYTES)
@@ -184,17 +201,20 @@ def _without_long_runs(passage: bytes) -> list[bytes]:
 
 @dataclass(frozen=True)
 class Passages:
-    """Passages to train on, and how far the pass has come with them."""
+    """Hold a batch of passages to train on, and the progress of the pass up to this batch."""
 
     passages: list[bytes]
-    share: float  # of the source, read so far
-    num_bytes: int  # of the sample so far
-    expected_bytes: float  # of the whole sample
+    share: float  # This share of the source has been read so far.
+    num_bytes: int  # The sample has this many bytes so far.
+    expected_bytes: float  # This is the estimated final size of the sample.
     expected_distinct_bytes: float
 
 
 class TrainingText:
-    """The batches of one pass over the source, within both caps. Its attributes are final once the pass is over."""
+    """Read the source once, and yield batches of passages that together stay within both limits of the sample.
+
+    The public attributes have their final values only after the iteration has ended.
+    """
 
     def __init__(self, feed: Feed, steps: list[RowStep], max_bytes: int, pattern: str, seed: int) -> None:
         self._steps = steps
@@ -206,11 +226,12 @@ class TrainingText:
             self._feed = replace(feed, source=_spread_files(feed.source, max_bytes, self._rng))
         self._seen_bytes = 0
         self._distinct_bytes = 0.0
-        self._bytes_to_hold_out = 0.0  # that are due, and wait for a passage that is no longer
+        # This many bytes should still be held out. The next passage that is not longer than this is held out.
+        self._bytes_to_hold_out = 0.0
         self.num_bytes = 0
         self.held_out: list[bytes] = []
         self.is_thinned = self._feed.source != feed.source
-        self.is_too_varied = False  # whether it was the cap on distinct words that thinned it
+        self.is_too_varied = False  # This is true if the limit on distinct words has reduced the sample.
 
     def __iter__(self) -> Iterator[Passages]:
         source = SourceMap(self._feed.source)
@@ -221,7 +242,11 @@ class TrainingText:
                 yield self._batch_of(passages, share=source.share(chunk.file, chunk.stored_offset) or 1)
 
     def _chunks(self) -> Iterator[Chunk]:
-        """Row groups that are passed over are never fetched. A stream must be read all the same."""
+        """Yield the chunks to sample from.
+
+        Parquet row groups that are not needed are skipped, so they are never downloaded. Chunks of other formats have
+        already been read, so all of them are yielded.
+        """
         wanted_bytes = max(1.5 * self._max_bytes, _LEAST_CHUNKS * CHUNK_BYTES)
         share_kept = min(1, wanted_bytes / max(1, self._feed.source.size))
         credit = 1 - share_kept * self._rng.random()
@@ -236,11 +261,12 @@ class TrainingText:
                 yield chunk
 
     def _batch_of(self, passages: list[bytes], share: float) -> Passages:
-        """Keep as much of the passages as would fill the caps just at the source's end."""
+        """Sample these passages at a rate that would reach the limits exactly at the end of the source."""
         self._new_words.see(passages)
         length = sum(map(len, passages))
         self._seen_bytes += length
-        coming_bytes = length + self._seen_bytes / share - self._seen_bytes  # these passages, and all after them
+        # This estimates the bytes of these passages and of all later passages.
+        coming_bytes = length + self._seen_bytes / share - self._seen_bytes
 
         bytes_left = self._max_bytes - self.num_bytes
         distinct_bytes_left = MAX_DISTINCT_BYTES - self._distinct_bytes
@@ -263,7 +289,7 @@ class TrainingText:
         return Passages(kept, share, self.num_bytes, expected_bytes, expected_distinct_bytes)
 
     def _choose(self, passages: list[bytes], chance: float, most_bytes: float, held_out_share: float) -> list[bytes]:
-        """Each passage is held out, kept or dropped."""
+        """Decide for each passage whether to hold it out, train on it or drop it. Return the passages to train on."""
         kept: list[bytes] = []
         for passage in passages:
             self._bytes_to_hold_out += held_out_share * len(passage)
@@ -280,27 +306,29 @@ class TrainingText:
 
 
 def _learn_merges(sample: TrainingText, num_tokens: int, pattern: str) -> list[bytes]:
-    """The tokens in the order of their ranks."""
+    """Run the trainer on the sample in a child process, and return the tokens in the order of their ranks."""
     with closing(Child(partial(training.serve_trainer, num_tokens, pattern, num_cpus()))) as child:
         try:
             clock = _Clock(psutil.Process(child.pid))
             _count(sample, child.channel(), clock)
             return _merge(child.channel(), clock)
         except (PeerGoneError, psutil.NoSuchProcess):
-            raise SharderError(f"The trainer stopped ({child.cause_of_death()}). Try a smaller --max-bytes.") from None
+            raise SharderError(
+                f"The tokenizer training process stopped ({child.cause_of_death()}). Try a smaller --max-bytes."
+            ) from None
 
 
 class _Clock:
-    """The estimate for the whole: on a terminal beside the bar, and otherwise as a line now and then."""
+    """Estimate the total training time, and show it next to the progress bar, or in occasional log lines."""
 
     def __init__(self, trainer: psutil.Process) -> None:
-        self.merging_seconds = 0.0  # as expected
+        self.merging_seconds = 0.0  # This is the estimated duration of the merging.
         self._trainer = trainer
         self._started = time.monotonic()
         self._next_line_at = 3.0
 
     def expect_merging(self, distinct_bytes: float, counted_bytes: int) -> None:
-        """By how fast the trainer has counted so far."""
+        """Estimate the merging time from the CPU time that the trainer has used for counting so far."""
         times = self._trainer.cpu_times()
         self.merging_seconds = _MERGING_COST * distinct_bytes * (times.user + times.system) / max(1, counted_bytes)
 
@@ -308,7 +336,7 @@ class _Clock:
         return time.monotonic() - self._started
 
     def show(self, bar: "terminal.Bar", doing: str, seconds_left: float) -> None:
-        whole = f"about {units.duration(self.elapsed() + seconds_left + _ENDING_SECONDS)} in all"
+        whole = f"about {units.duration(self.elapsed() + seconds_left + _ENDING_SECONDS)} in total"
         bar.set_postfix_str(whole, refresh=False)
         if self.elapsed() >= self._next_line_at and not terminal.has_bars():
             self._next_line_at = max(self.elapsed() + 4, 1.15 * self.elapsed())
@@ -316,6 +344,7 @@ class _Clock:
 
 
 def _count(sample: TrainingText, channel: Channel, clock: _Clock) -> None:
+    """Send the sample to the trainer, which counts its words, and show the progress."""
     batches = threads.ahead(sample, _BATCHES_AHEAD)
     with terminal.progress_bar("counting words", None, "B", smoothing=0.05) as bar, closing(batches):
         for batch in batches:
@@ -328,11 +357,12 @@ def _count(sample: TrainingText, channel: Channel, clock: _Clock) -> None:
                 clock.show(bar, f"counted the words in {batch.share:.0%} of the source", seconds_left)
         terminal.finish_bar(bar, sample.num_bytes)
     if not sample.num_bytes:
-        raise SharderError("The source gave no text to train on. Check it, --column, --where and --max-bytes.")
+        raise SharderError("The source gave no text to train on. Check the source, --column, --where and --max-bytes.")
     channel.send(None)
 
 
 def _merge(channel: Channel, clock: _Clock) -> list[bytes]:
+    """Show the trainer's progress while it merges, and return the tokens that it has learnt."""
     began = clock.elapsed()
     answer: object = None
     with terminal.progress_bar("merging", 100, "", bar_format=_MERGING_BAR, smoothing=0) as bar:
@@ -348,6 +378,7 @@ def _merge(channel: Channel, clock: _Clock) -> list[bytes]:
             if not isinstance(answer, int):
                 terminal.finish_bar(bar, 100)
                 return cast(list[bytes], answer)
-            done = 0.2 + 0.8 * (answer / 100) ** 0.25  # the first merges touch the most words
+            # The first merges affect the most words, so they take the longest.
+            done = 0.2 + 0.8 * (answer / 100) ** 0.25
             clock.show(bar, f"made {answer}% of the merges", (clock.elapsed() - began) * (1 / done - 1))
             bar.update(100 * done - bar.n)

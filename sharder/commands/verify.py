@@ -18,28 +18,30 @@ from sharder.format import layout, publishing
 from sharder.format.manifest import Manifest
 from sharder.options import MapOptions
 
-_refreshing = threading.Lock()  # of two threads that reload a growing manifest, one would find it shorter than it was
+# Only one thread at a time may reload the manifest. If two threads reloaded a growing manifest, one of them could find
+# it shorter than before.
+_refreshing = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One file that is not as it should be. The fields are keys of `verify --json`."""
+    """Describe a problem with one file. The fields are keys of `verify --json`."""
 
     file: str
     kind: Literal["missing", "short", "altered", "unreadable", "stray", "distrusted", "unfinished"]
     detail: str
-    shard: int | None = None  # the shard that must be made again to repair it
+    shard: int | None = None  # To repair the problem, this shard must be rebuilt or downloaded.
 
 
 @dataclass(frozen=True)
 class _Expected:
-    """One file as the manifest describes it."""
+    """Hold what the manifest says about one file."""
 
     file: str
     sha256: str
     size: int | None = None
     shard: int | None = None
-    slot: int | None = None  # in the record of hashed files, which has no place for the tokenizer
+    slot: int | None = None  # This is the file's slot in the record of hashed files. The saved tokenizer has no slot.
 
 
 def _expected(manifest: Manifest) -> Iterator[_Expected]:
@@ -60,6 +62,7 @@ def _has_its_hash(folder: Path, expected: _Expected) -> bool:
 
 
 def _check(folder_state: FolderState, expected: _Expected) -> Problem | None:
+    """Return the problem with one file, or None if the file matches its hash or was evicted."""
     name, number = expected.file, expected.shard
     path = folder_state.folder / name
     try:
@@ -70,35 +73,36 @@ def _check(folder_state: FolderState, expected: _Expected) -> Problem | None:
         if number is not None:
             with _refreshing:
                 is_evicted = isinstance(presence.absence(folder_state, number, path), presence.EvictedError)
-            if is_evicted or path.exists():  # a builder may have made it again meanwhile
+            if is_evicted or path.exists():  # The background process may have rebuilt the shard in the meantime.
                 return None
-        return Problem(name, "missing", "the manifest lists it", number)
+        return Problem(name, "missing", "the manifest lists it, but it does not exist", number)
     except OSError as error:
         return Problem(name, "unreadable", str(error.strerror), number)
     found = status.st_size
     if expected.size is None or found == expected.size:
-        return Problem(name, "altered", "its SHA-256 is not the recorded one", number)
+        return Problem(name, "altered", "its SHA-256 does not match the manifest", number)
     sizes = f"expected {expected.size:,} bytes, found {found:,}"
     return Problem(name, "short" if found < expected.size else "altered", sizes, number)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `verify` has found and done."""
+    """Hold the problems that `verify` has found, and the problems that it has repaired."""
 
     folder_state: FolderState
-    problems: list[Problem]  # that are left
+    problems: list[Problem]  # These problems remain after any repair.
     repaired: list[Problem]
 
     @property
     def published(self) -> publishing.Comparison | None:
+        """Return a comparison of the shards with their published hashes, or None if there are none to compare with."""
         return publishing.compare_with_published(
             self.folder_state.manifest, frozenset(problem.file for problem in self.problems)
         )
 
 
 def verify(folder: Path, repair: bool, options: MapOptions | None = None) -> Verdict:
-    """Find the problems of a folder. With `repair`, get the damaged files again and check them again."""
+    """Find the problems in a folder. With `repair`, rebuild or download the damaged files, and check them again."""
     folder_state = FolderState.load(folder)
     problems = find_problems(folder_state)
     damage = [problem for problem in problems if problem.kind not in ("stray", "unfinished")]
@@ -111,6 +115,7 @@ def verify(folder: Path, repair: bool, options: MapOptions | None = None) -> Ver
 
 
 def find_problems(folder_state: FolderState, only: set[int | None] | None = None) -> list[Problem]:
+    """Return all the problems in a folder. With `only`, hash only the files of those shard numbers."""
     expected = [each for each in _expected(folder_state.manifest) if only is None or each.shard in only]
     findings = threads.mapped(partial(_check, folder_state), expected, lambda: hashed.NUM_THREADS)
     problems = []
@@ -119,7 +124,8 @@ def find_problems(folder_state: FolderState, only: set[int | None] | None = None
             if problem:
                 problems.append(problem)
             bar.update(each.size or 0)
-    # Before the manifest, which then lists all of them but a builder's newest.
+    # List the files before reloading the manifest. The manifest then includes all of those files, except for the newest
+    # files of a running build.
     names = set(layout.entry_names(folder_state.folder))
     is_being_written = has_writer(folder_state.folder)
     folder_state.refresh()
@@ -128,9 +134,10 @@ def find_problems(folder_state: FolderState, only: set[int | None] | None = None
         names.difference_update(layout.unrecorded(manifest, names))
     if manifest.distrust:
         problems.append(Problem(MANIFEST, "distrusted", f"when the folder was built, {manifest.distrust}"))
-    # Under a budget, the other shards come when they are needed.
+    # A folder with a disk budget is not reported as unfinished, because loaders get its other shards when they need
+    # them.
     if not (folder_state.is_finished or folder_state.max_disk):
         so_far = f"the folder has only the first {units.plural(len(manifest.shards), 'shard')}"
         problems.append(Problem(MANIFEST, "unfinished", so_far))
-    detail = "the manifest does not list it, and a trainer would load it"
+    detail = "the manifest does not list it, but a trainer would load it"
     return problems + [Problem(name, "stray", detail) for name in layout.unlisted_files(names, manifest)]

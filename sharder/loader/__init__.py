@@ -1,1 +1,1 @@
-"""From a folder of shards to tokens, documents and batches. What a trainer imports from here needs numpy alone."""
+"""Read tokens, documents and batches from a shard folder. This package needs only numpy to read a finished folder."""

@@ -1,10 +1,10 @@
-"""A Loader inside torch's DataLoader and transformers' Trainer.
+"""Wrap a Loader as a data set for torch's DataLoader and the transformers Trainer.
 
-A pass over the data set often has to read from a copy of the loader. Passes is what the loader and those copies know
-of each other, also across processes. For the Trainer, the data set checks the model's inputs, and finds where a
-resumed run is.
+A *pass* is one iteration over the data set. A pass often has to read from a copy of the loader, for example in a worker
+process. `Passes` holds the information that the loader and its copies share, even across processes. For the Trainer,
+the data set also validates the model's inputs, and finds the position of a resumed run.
 
-This module imports torch, so only `Loader.as_dataset` imports it.
+This module imports torch, so it is imported only by `Loader.as_dataset`.
 """
 
 import copy
@@ -31,16 +31,19 @@ from sharder.loader.mix import Mix, XAndY
 from sharder.loader.ranks import ONLY_RANK, Ranks
 from sharder.loader.tensors import Batch
 
-_NUM_PLACES = 256  # one for each rank, since a launcher's processes can all get their loader from one parent
+# Each rank has its own slot in shared memory, because a launcher's processes can all inherit their loader from one
+# parent.
+_NUM_PLACES = 256
 
 DatasetFormat = Literal["xy", "hf"]
 FORMATS: tuple[DatasetFormat, ...] = ("xy", "hf")
 TrainerRow = dict[str, NDArray[np.generic]]
 _NO_TARGET = -100
 _SECOND_PASS = (
-    "A second pass over as_dataset() would repeat the batches of the first, which read from a copy of the Loader, as "
-    'it does in a worker, under accelerate and with format="hf". Train without those; or in one pass, which has no '
-    "end. To begin again on purpose, as after a look at the first batch, call loader.reset()."
+    "A second pass over as_dataset() would repeat batches, because the first pass read from a copy of the Loader. "
+    'DataLoader workers, accelerate and format="hf" all read from a copy. Train without them, or train in a single '
+    "pass, which never ends. To start again from the first batch, for example after you have inspected it, call "
+    "loader.reset(). See docs/how-to/dataloader.md."
 )
 
 _TRANSFORMERS_COLLATORS = "transformers.data.data_collator"
@@ -48,19 +51,27 @@ _TRAINER_STATE_KEY = "sharder"
 
 
 class Passes:
-    """Its counts lie in shared memory, which a DataLoader's workers keep."""
+    """Track how far the copies of a loader have read, and whether the loader has changed since they were made.
+
+    The counters are in shared memory, so that a DataLoader's workers can read and update them.
+    """
 
     def __init__(self) -> None:
-        self._reached = torch.zeros(_NUM_PLACES, dtype=torch.int64).share_memory_()  # the last position of a copy
-        self._num_changes = torch.zeros(_NUM_PLACES, dtype=torch.int64).share_memory_()  # of the loader
-        self._num_known_changes = 0  # in a worker, those from before it started
-        self.are_shared_out = False  # by accelerate, whose first process may then read for all
+        # For each rank, this is the position that a copy has reached.
+        self._reached = torch.zeros(_NUM_PLACES, dtype=torch.int64).share_memory_()
+        # For each rank, this counts the changes to the loader.
+        self._num_changes = torch.zeros(_NUM_PLACES, dtype=torch.int64).share_memory_()
+        self._num_known_changes = 0  # In a worker, this counts only the changes from before the worker started.
+        # This is true if accelerate divides the batches among processes. Its first process may then read for all of
+        # them.
+        self.are_shared_out = False
 
     def have_read_past(self, mix: Mix) -> bool:
+        """Return whether a copy has read beyond the position of this mix."""
         return int(self._reached[_place_of(mix)]) > mix.position
 
     def read(self, copy: Mix, original: Mix, caller: Caller, may_repeat: bool) -> Iterator[XAndY]:
-        """Yield the batches of a new pass. Unless passes may repeat, this ends any earlier one."""
+        """Yield the batches of a new pass from `copy`. Unless `may_repeat` is true, this ends any earlier pass."""
         place, num_changes, reached = _place_of(original), self._num_known_changes, 0
         if not may_repeat:
             self._reached[place] = reached
@@ -68,15 +79,15 @@ class Passes:
             batch = copy.take(caller)
             if self._num_changes[place] > num_changes or (not may_repeat and self._reached[place] != reached):
                 raise UsageError(
-                    "The Loader was changed after this pass over as_dataset() had begun, which reads from a copy. "
-                    "Begin a new pass, and do not use persistent_workers."
+                    "The Loader was changed after this pass over as_dataset() started. The pass reads from a copy of "
+                    "the Loader, so it cannot apply the change. Start a new pass, and do not use persistent_workers."
                 )
             if not may_repeat:
                 self._reached[place] = reached = copy.position
             yield batch
 
     def note_change(self, mix: Mix) -> None:
-        """Record that the loader has changed, so that earlier copies no longer stand for it."""
+        """Record that the loader has changed, so that its earlier copies are out of date."""
         self._num_known_changes += 1
         self._num_changes[_place_of(mix)] = self._num_known_changes
 
@@ -87,43 +98,49 @@ class Passes:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._reached.share_memory_()  # after a plain pickle
+        self._reached.share_memory_()  # A plain pickle restores the tensors in private memory, so share them again.
         self._num_changes.share_memory_()
 
 
 def _place_of(mix: Mix) -> int:
+    """Return the index of this rank's slot in the shared counters."""
     return mix.ranks.confirmed().rank % _NUM_PLACES
 
 
 class LoaderDataset(IterableDataset):  # type: ignore[misc]
-    """A loader's batches from where it stands, in order; or with the format "hf", their rows.
+    """Yield a loader's batches in order, starting at its current position. With the format "hf", yield single rows.
 
-    A pass moves the loader where that stays exact. Otherwise it reads from a copy, and tells the loader that it has.
-    The first worker serves all batches, and any others end at once: one process assembles them hundreds of times faster
-    than a GPU uses them, and this way there is one state, and one lease under --max-disk.
+    A pass advances the loader itself when the loader's position can stay exact. Otherwise the pass reads from a copy,
+    and records in `Passes` that it has done so.
+
+    The first DataLoader worker serves all the batches, and the other workers finish immediately. One process is enough,
+    because it assembles batches hundreds of times faster than a GPU uses them. With one process there is also only one
+    state, and only one lease under --max-disk.
     """
 
     def __init__(self, mix: Mix, passes: Passes, format: DatasetFormat) -> None:
         self._mix = mix
         self._passes = passes
         self._format = format
-        self._copy: Mix | None = None  # that the current pass reads from
-        self._num_rows_left = 0  # of its last batch
-        self._parents_caller: Caller | None = None  # in a worker that was spawned, and has none of its parent's stack
+        self._copy: Mix | None = None  # The current pass reads from this copy.
+        self._num_rows_left = 0  # This many rows of the copy's last batch have not been yielded yet.
+        # A spawned worker does not inherit its parent's call stack, so the parent finds the caller and stores it here.
+        self._parents_caller: Caller | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Prepare a pass under accelerate. Unlike `__iter__`, this runs on every rank, and never in a worker."""
+        """Prepare for a pass. accelerate calls this on every rank, and unlike `__iter__`, never in a worker."""
         caller, trainer = find_caller(), find_trainer()
         if trainer:
             _check_trainer_inputs(trainer, self._format)
         if self._may_repeat(caller):
             return
         if trainer and trainer.train_dataset is self and self._format == "hf":
-            self._passes.forget(self._mix)  # any earlier pass was a look at the data, or another run
+            self._passes.forget(self._mix)  # Any earlier pass only inspected the data, or belonged to another run.
             _continue_trainer_run(trainer, self._mix)
         self._passes.are_shared_out = caller.num_sharing > 1
 
     def _may_repeat(self, caller: Caller) -> bool:
+        """Return whether this pass is an evaluation, which is allowed to read the same batches every time."""
         return self._mix.split == "val" or caller.is_evaluating
 
     def __iter__(self) -> Iterator[Batch | TrainerRow]:
@@ -140,8 +157,8 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
             yield from self._rows(caller)
         elif is_in_worker and mix.device_type != "cpu":
             raise UsageError(
-                "A DataLoader's workers cannot put batches on a GPU. Leave device out of the Loader, and move each "
-                "batch in the training loop; or pass num_workers=0."
+                "A DataLoader's workers cannot put batches on a GPU. Create the Loader without a device, and move "
+                "each batch in the training loop. Or pass num_workers=0."
             )
         elif is_in_worker or caller.is_accelerate or self._may_repeat(caller):
             yield from map(mix.deliver, self._read_from_copy(caller))
@@ -150,6 +167,7 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
                 yield mix.deliver(mix.take(caller))
 
     def _refuse_wrong_pass(self, caller: Caller) -> None:
+        """Raise if a new pass by this caller would repeat or lose rows."""
         if not caller.is_accelerate and self._mix.ranks.world_size > 1:
             refuse_if_shared_out_again()
         may_read_again = self._may_repeat(caller) or caller.skips_batches
@@ -158,8 +176,9 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         items_per_batch = self._mix.batch_size if self._format == "hf" else 1
         if caller.is_one_ahead and items_per_fetch() != items_per_batch:
             raise UsageError(
-                "Lightning reads one batch ahead, so its batches must be the Loader's, or a resumed run would miss "
-                f"rows. Give the DataLoader batch_size={items_per_batch if self._format == 'hf' else None}."
+                "Lightning reads one batch ahead, so each batch of the DataLoader must be exactly one batch of the "
+                "Loader. Otherwise a resumed run would miss rows. Give the DataLoader "
+                f"batch_size={items_per_batch if self._format == 'hf' else None}."
             )
 
     def _copy_for(self, caller: Caller) -> Mix:
@@ -172,15 +191,18 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
         return self._passes.read(self._copy_for(caller), self._mix, caller, self._may_repeat(caller))
 
     def _rows(self, caller: Caller) -> Iterator[TrainerRow]:
-        if self._may_repeat(caller):  # an evaluation must end
+        """Yield single rows in the form that the transformers Trainer expects."""
+        if self._may_repeat(caller):  # An evaluation must end, so it makes a single pass.
             source = self._copy_for(caller).once(None, _NO_TARGET)
         else:
             source = self._read_from_copy(caller)
-        # A batch that is all padding has no mean loss, so it is there only for ranks that must take equal steps.
+        # A batch that contains only padding has no mean loss. So rows of padding are kept only if several ranks must
+        # take the same number of steps.
         keeps_padding = self._mix.ranks.world_size > 1 and not caller.is_accelerate
         for x, y in source:
             positions = tensors.positions(self._mix.document_starts(x))
-            # The model takes each label for the target of the token before. After a piece that was cut, it is not.
+            # The model uses each label as the target of the previous token. That is wrong after a piece that was cut,
+            # so the label there is masked.
             labels = x.copy()
             labels[:, 1:][x[:, 1:] != y[:, :-1]] = _NO_TARGET
             for row in range(len(x)):
@@ -189,16 +211,21 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
                     yield {"input_ids": x[row], "labels": labels[row], "position_ids": positions[row]}
 
     def state_dict(self) -> dict[str, object]:
-        """Return the state for torchdata's StatefulDataLoader, which asks each worker."""
+        """Return the state for torchdata's StatefulDataLoader, which calls this method in each worker."""
         if not _is_serving_process():
             return {}
         if self._num_rows_left:
-            raise UsageError("A state lies between two of the Loader's batches. Give the DataLoader its batch_size.")
-        if self._copy is None and self._passes.have_read_past(self._mix):  # it asks before a pass begins
+            raise UsageError(
+                "Cannot save a state in the middle of one of the Loader's batches. Give the DataLoader the same "
+                "batch_size as the Loader."
+            )
+        # StatefulDataLoader also asks for the state before a pass starts.
+        if self._copy is None and self._passes.have_read_past(self._mix):
             raise UsageError(_SECOND_PASS)
         return states.to_dict((self._copy or self._mix).state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Restore a state that torchdata's StatefulDataLoader has saved."""
         if _is_serving_process():
             self._mix.restore(states.from_dict(state))
             self._copy, self._num_rows_left = None, 0
@@ -210,46 +237,51 @@ class LoaderDataset(IterableDataset):  # type: ignore[misc]
 
 
 def _is_serving_process() -> bool:
+    """Return whether this process is the first DataLoader worker, or is not a worker."""
     worker = get_worker_info()
     return worker is None or worker.id == 0
 
 
 def _for_accelerate(own: Ranks, num_sharing: int) -> Ranks:
-    """Return ranks that read the whole job's batches, which accelerate then deals out in turn."""
+    """Return ranks that read the batches of the whole job. accelerate then gives them to its processes in turn."""
     if own.world_size not in (1, num_sharing):
         raise UsageError(
-            f"accelerate shares the data out among {num_sharing} processes, and the Loader is one of {own.world_size} "
-            "ranks already. Leave rank and world_size out of it; or do not prepare it, and call next(loader)."
+            f"accelerate divides the data among {num_sharing} processes, but the Loader is already one of "
+            f"{own.world_size} ranks. Create the Loader without rank and world_size. Or do not prepare it, and call "
+            "next(loader)."
         )
     return ONLY_RANK
 
 
 def _check_trainer_inputs(trainer: Any, format: str) -> None:
-    """Raise unless attention will stay within documents. That needs `position_ids`, no mask and no cache."""
+    """Raise unless attention stays within documents, which requires `position_ids`, no mask and no cache."""
     collator = trainer.data_collator
     classes = [each for each in type(collator).__mro__ if each.__module__ == _TRANSFORMERS_COLLATORS]
     if format != "hf":
         if classes or getattr(collator, "__module__", None) == _TRANSFORMERS_COLLATORS:
-            raise UsageError('The Trainer takes rows, and not (x, y). Give it loader.as_dataset(format="hf").')
+            raise UsageError(
+                'The Trainer takes single rows, not (x, y) batches. Give it loader.as_dataset(format="hf").'
+            )
         return
     crossing = "Attention would cross from one document into the next"
     if classes and classes[0].__name__ not in ("DefaultDataCollator", "DataCollatorMixin"):
         raise UsageError(
-            f"{crossing}, because {classes[0].__name__} adds a mask or other positions. Give the Trainer "
+            f"{crossing}, because {classes[0].__name__} adds a mask or changes the positions. Give the Trainer "
             "data_collator=transformers.default_data_collator."
         )
     if getattr(getattr(trainer.model, "config", None), "use_cache", False):
         raise UsageError(
-            f"{crossing}, because the model uses a cache. Leave use_cache out of the TrainingArguments, or set "
+            f"{crossing}, because the model uses a cache. Remove use_cache from the TrainingArguments, or set "
             "trainer.model.config.use_cache = False."
         )
 
 
 def _continue_trainer_run(trainer: Any, mix: Mix) -> None:
-    """Put the loader where the Trainer's next step gets the first rows that the run has not had.
+    """Position the loader so that the Trainer's next step gets the first rows that the run has not trained on.
 
-    To resume, the Trainer skips as many steps as it has taken, but at today's rows per step, and of whatever data it
-    is given. So the run's data and pace are noted in the one part of its checkpoints that takes new keys.
+    To resume, the Trainer skips as many steps as it has taken. But it uses the current number of rows per step, and it
+    does not check that the data is the same. So this function records the loader's state and the rows per step in
+    `stateful_callbacks`, which is the only part of a Trainer checkpoint that accepts new keys.
     """
     args, step = trainer.args, trainer.state.global_step
     rows_per_step = trainer.get_total_train_batch_size(args)
@@ -261,8 +293,9 @@ def _continue_trainer_run(trainer: Any, mix: Mix) -> None:
         position = record["position"] + (step - record["step"]) * record["rows_per_step"]
         if num_skipped > position:
             raise UsageError(
-                f"The Trainer would skip {num_skipped:,} rows to resume, and this Loader has served only {position:,}. "
-                "Pass ignore_data_skip=True to the TrainingArguments: it then goes on with exactly the next row."
+                f"The Trainer would skip {num_skipped:,} rows to resume, but this Loader has served only {position:,}. "
+                "Pass ignore_data_skip=True to the TrainingArguments. Training then continues with exactly the next "
+                "row."
             )
         start = record["state"]
         mix.move_to(position - num_skipped)
@@ -273,14 +306,19 @@ def _continue_trainer_run(trainer: Any, mix: Mix) -> None:
 
 
 def _restore_same_data(mix: Mix, saved: states.State) -> bool:
-    """Restore the Trainer's saved state. Return False if the caller has chosen other data on purpose."""
+    """Restore the state from a Trainer checkpoint, and return True.
+
+    If the state does not match the loader, raise an error. But if the user has called `reset` or `load_state_dict`, the
+    different data is intended, so return False.
+    """
     try:
         mix.restore(saved)
     except SharderError as error:
         if mix.was_placed:
             return False
         raise UsageError(
-            f"The Trainer's checkpoint is from another Loader. {error}\nTo go on with other data, call loader.reset() "
-            "first, and pass ignore_data_skip=True to the TrainingArguments."
+            f"The Trainer's checkpoint is from a different Loader. {error}\n"
+            "To continue with different data, call loader.reset() first, and pass ignore_data_skip=True to the "
+            "TrainingArguments."
         ) from error
     return True

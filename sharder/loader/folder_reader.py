@@ -1,8 +1,10 @@
-"""Reading the rows of one folder for a loader.
+"""Read the rows of one folder for a loader.
 
-A FolderReader asks the order which tokens belong to a position, has the waiter make sure that their shards are on
-disk, and reads them. It has no position of its own, and its limit never changes. When a saved state, another rank or a
-finished build calls for a different limit, the functions at the end of this file open a new reader.
+A FolderReader reads a row in three steps. It asks the Order which tokens belong to the row's position. It asks the
+ShardWaiter to make sure that the shards with those tokens are on disk. Then it reads the tokens.
+
+A reader does not store a position. Its *limit*, the number of shards that it reads, never changes. When a saved state,
+another rank or a finished build requires a different limit, the functions at the end of this file open a new reader.
 """
 
 import json
@@ -32,28 +34,34 @@ from sharder.terminal import get_logger
 log = get_logger(__name__)
 
 _NO_SPAN = ShuffleSpan(0, range(0), range(0), ())
-_PACKED_AHEAD_BY = 0.75  # when this share of a block group has been served, the next one should be fully packed
-_PREFETCH_BATCHES = 200  # after a read from disk. Prefetching takes almost as long as a warm batch, so it then stops
+# When this share of a block group has been served, the next block group should be fully packed.
+_PACKED_AHEAD_BY = 0.75
+# Prefetch for this many batches after a read from disk, and then stop. Prefetching takes almost as long as reading a
+# batch from the page cache.
+_PREFETCH_BATCHES = 200
 _SURROUNDINGS_BYTES = 1 << 17
 
-RowPieces = Sequence[Sequence[int]]  # each piece is a first token and a number of inputs. A window is one piece
+# Each piece is a pair: the offset of its first token, and its number of inputs. A row that is not packed has one piece.
+RowPieces = Sequence[Sequence[int]]
 
-# Where a reader's limit comes from:
-#   found       this rank found that many shards in the folder
-#   shared      all ranks are known to have that limit, from a saved state or by agreement
-#   unfinished  a build has made only that many so far. The reader serves nothing, unless a state needs no more
+# A reader's limit comes from one of three places:
+#   found       This rank found that many shards in the folder.
+#   shared      All ranks are known to have this limit, from a saved state or because they agreed on it.
+#   unfinished  The build has written only that many shards so far. The reader serves no rows, unless a restored
+#               state needs only those shards.
 LimitSource = Literal["found", "shared", "unfinished"]
 
 
 @dataclass(frozen=True)
 class ReaderSpec:
-    """What a folder reader reads, and how."""
+    """Describe which split a FolderReader reads, and with which settings."""
 
     folder: Path
     split: str
     settings: Settings
     verify: bool = True
-    is_inspecting: bool = False  # whether it only looks at recorded shards, as `show` does
+    # This is true for `sharder show`, which reads only the shards that the manifest already lists.
+    is_inspecting: bool = False
 
     def open_stream(self) -> Stream:
         follows_build = self.settings.group_size is not None
@@ -69,7 +77,7 @@ class ReaderSpec:
 
 
 class _Prefetched(NamedTuple):
-    """The rows that are read next, whose pages the system has been asked to load."""
+    """Hold the rows that are read next. The operating system has been asked to load their pages."""
 
     positions: range
     span: ShuffleSpan
@@ -77,7 +85,7 @@ class _Prefetched(NamedTuple):
 
 
 class FolderReader:
-    """Reads the rows at any positions of one split. Positions count only this folder's rows, also in a mix."""
+    """Read the rows at any positions of one split. Positions count only this folder's rows, even in a mix."""
 
     def __init__(
         self,
@@ -97,17 +105,22 @@ class FolderReader:
         self.limit_source = limit_source
         self.waiter = ShardWaiter(stream.files, limit, settings.group_size, spec.is_inspecting)
         if spec.is_inspecting and settings.group_size is None and not self.waiter.has_ended:
-            raise UsageError(f"A loader of {stream.folder} has had --shuffle-group or --no-shuffle. Give the same.")
+            raise UsageError(
+                f"{stream.folder} does not have all its shards yet, so its loader must have used shuffle_group or "
+                "shuffle=False. Give the same setting with --shuffle-group or --no-shuffle."
+            )
         self._growths = growths
         self._packed_rows = PackedRows(stream, self.waiter, settings) if settings.pack else None
         self._has_warned_of_repeats = False
         self._num_faults = _num_major_faults()
         self._prefetches_left = 0
         self._prefetched: _Prefetched | None = None
-        self._span = _NO_SPAN  # the span that was read last
-        self._upcoming: ShuffleSpan | None = None  # in a packed run, the next block group, once it is certain
+        self._span = _NO_SPAN  # This is the span that was read last.
+        # In a packed run, this is the next block group, as soon as that group is known for certain.
+        self._upcoming: ShuffleSpan | None = None
         self._make_order()
-        if limit_source != "unfinished" and not spec.is_inspecting:  # last, because it can take minutes
+        # Check the hashes last, because that can take minutes.
+        if limit_source != "unfinished" and not spec.is_inspecting:
             stream.files.check_hashes(with_indexes=settings.pack)
 
     def read(self, positions: range) -> tuple[TokenArray, TokenArray]:
@@ -119,7 +132,7 @@ class FolderReader:
             else:
                 pieces += self.waiter.while_holding(span.shards, partial(self.stream.read_each, wanted))
         dtype = self.stream.dtype
-        if len(pieces) == len(positions):  # every row is one piece, so x and y can share their tokens
+        if len(pieces) == len(positions):  # Every row is one piece, so x and y can be views of the same tokens.
             windows = np.frombuffer(b"".join(pieces), dtype).reshape(len(positions), -1)
             return windows[:, :-1], windows[:, 1:]
         x = np.frombuffer(b"".join([piece[: -dtype.itemsize] for piece in pieces]), dtype)
@@ -127,14 +140,14 @@ class FolderReader:
         return x.reshape(len(positions), -1), y.reshape(len(positions), -1)
 
     def _pieces(self, positions: range) -> Iterator[tuple[ShuffleSpan, RowPieces]]:
-        """Yield the pieces of all these rows, one shuffle span at a time."""
+        """Yield each shuffle span that these positions touch, with the pieces of its rows in one list."""
         prefetched = self._prefetched
         if prefetched and prefetched.positions == positions and prefetched.span is self._span:
             return iter([(prefetched.span, prefetched.pieces)])
         return ((span, list(chain.from_iterable(rows))) for span, rows in self.rows(positions))
 
     def rows(self, positions: range) -> Iterator[tuple[ShuffleSpan, Sequence[RowPieces]]]:
-        """Yield where the rows at these positions lie in the stream, one shuffle span at a time."""
+        """Yield each shuffle span that these positions touch, with a list of pieces for each of its rows."""
         seq_len = self.spec.settings.seq_len
         while positions:
             if positions.start not in self._span.positions:
@@ -148,7 +161,7 @@ class FolderReader:
             positions = positions[len(windows) :]
 
     def read_tokens(self, tokens: range) -> TokenArray:
-        """Read consecutive tokens one shard at a time, so that the smallest budget is enough."""
+        """Read consecutive tokens one shard at a time, so that the smallest disk budget is enough."""
         parts = []
         for at, part in self.stream.by_shard(tokens):
             read = partial(self.stream.read, part.start, part.stop)
@@ -156,7 +169,7 @@ class FolderReader:
         return np.concatenate(parts)
 
     def expect(self, positions: range) -> None:
-        """Prepare for reading these rows next. If the range is empty, the next read begins at its start."""
+        """Prepare to read these positions next. If the range is empty, the next read starts at `positions.start`."""
         position = positions.start
         is_in_span = position in self._span.positions
         if not self.waiter.has_all_shards:
@@ -167,26 +180,28 @@ class FolderReader:
         if self.spec.settings.shuffle and self._has_read_from_disk_lately() and ends_in_span:
             self._prefetch(positions)
         share_served = (position - self._span.positions.start) / len(self._span.positions)
-        if self._packed_rows and (upcoming := self._next_block_group()):  # which drops the span if the data has ended
+        # _next_block_group() resets self._span if it finds the end of the data, so share_served is computed first.
+        if self._packed_rows and (upcoming := self._next_block_group()):
             self._packed_rows.prepare(upcoming, share_served / _PACKED_AHEAD_BY)
 
     def _has_read_from_disk_lately(self) -> bool:
-        """Call this once for each batch."""
+        """Return whether a recent batch had to wait for the disk. Call this exactly once for each batch."""
         before, self._num_faults = self._num_faults, _num_major_faults()
         self._prefetches_left = _PREFETCH_BATCHES if self._num_faults > before else self._prefetches_left - 1
         return self._prefetches_left > 0
 
     def _prefetch(self, positions: range) -> None:
-        """Ask the system to load the pages of these rows while the trainer takes its step.
+        """Ask the operating system to load the pages of these rows while the trainer computes its step.
 
-        A shuffled batch that is not in the page cache takes about a hundred reads, and page faults would wait for each
-        in turn. A group of shards is soon read in full, so there each piece brings its surroundings too.
+        A shuffled batch that is not in the page cache needs about a hundred disk reads. Without prefetching, page
+        faults would wait for those reads one after another. With shuffle groups, the whole group is soon read anyway,
+        so this also loads the bytes around each piece.
         """
         ((span, pieces),) = self._pieces(positions)
         self._prefetched = _Prefetched(positions, span, pieces)
         stream, files, token_bytes = self.stream, self.stream.files, self.stream.dtype.itemsize
         unit = mmap.PAGESIZE if files.random_access else _SURROUNDINGS_BYTES
-        with suppress(SharderError, OSError):  # any problem is reported when the rows are read
+        with suppress(SharderError, OSError):  # Any problem is reported later, when the rows are read.
             for start, num_inputs in pieces:
                 at = stream.shard_at(start)
                 memory, offset, _ = files.maps.get(at) or files.map(at)
@@ -195,18 +210,19 @@ class FolderReader:
                 memory.madvise(mmap.MADV_WILLNEED, offset - before, max(unit, before + (num_inputs + 1) * token_bytes))
 
     def _next_block_group(self) -> ShuffleSpan | None:
-        """Return the block group that is served next, or None until its shards are recorded."""
+        """Return the block group that is served next, or None if the manifest does not list its shards yet."""
         if self._upcoming is None:
-            position = self._span.positions.stop + 1  # past the single row that begins a group of shards
+            # Add 1 to skip the first row of a shuffle group, which is a span by itself.
+            position = self._span.positions.stop + 1
             shards = self._order.span_at(position).shards
             if self.waiter.has_records(shards):
-                self._wait_for_records(shards)  # this returns at once, and makes the order final
+                self._wait_for_records(shards)  # This call returns immediately, and makes the order final.
                 final = self._order.span_at(position)
                 self._upcoming = final if self.waiter.has_records(final.shards) else None
         return self._upcoming
 
-    # The order takes shards that are not recorded yet to be full. But they may be shorter, or the data may end sooner.
-    # So an answer is final only once the shards that it depends on are recorded.
+    # The order assumes that every shard that the manifest does not list yet is full. But such a shard may be shorter,
+    # or the data may end earlier. So a result is final only when the manifest lists all the shards that it depends on.
 
     def _make_order(self) -> None:
         self._order_has_end = self.waiter.has_ended
@@ -217,15 +233,17 @@ class FolderReader:
         self._span, self._upcoming = _NO_SPAN, None
 
     def _wait_for_records(self, shards: range) -> None:
+        """Wait until the manifest lists these shards. If the end of the split becomes known, recompute the order."""
         self.waiter.wait_for_records(shards)
         if self.waiter.has_ended and not self._order_has_end:
             self._make_order()
 
     def wait_for_length(self, num_shards: int) -> None:
-        """Wait until the split has this many recorded shards, or has ended."""
+        """Wait until the manifest lists this many shards of the split, or the split has ended."""
         self._wait_for_records(range(num_shards - 1, num_shards))
 
     def _final_span_at(self, position: int) -> ShuffleSpan:
+        """Return the span that contains this position, after waiting until new shards cannot change that span."""
         while True:
             span = self._order.span_at(position)
             self._wait_for_records(span.shards)
@@ -233,6 +251,7 @@ class FolderReader:
                 return span
 
     def _final_length(self, needed: Callable[[], int]) -> int:
+        """Return the number of shards that `needed` computes, after waiting until new shards cannot change it."""
         while True:
             num_shards = needed()
             self.wait_for_length(num_shards)
@@ -240,7 +259,7 @@ class FolderReader:
                 return num_shards
 
     def num_tokens_up_to(self, most: int) -> int:
-        """Return `most`, or the split's number of tokens if that is less."""
+        """Return the smaller of `most` and the split's number of tokens. Wait for more shards if necessary."""
         while self.stream.num_tokens < most and not self.waiter.has_ended:
             self.wait_for_length(len(self.stream.shards) + 1)
         return min(most, self.stream.num_tokens)
@@ -261,10 +280,13 @@ class FolderReader:
         return self._order.span_at(position).epoch
 
     def epochs_before(self, position: int) -> float:
-        """Return the epochs before this position as a fraction. Until the split's end is known, it is an estimate."""
+        """Return the number of passes before this position, including fractions.
+
+        The result is an estimate until the end of the split is known.
+        """
         if position == 0:
             return 0.0
-        self.epoch_at(position - 1)  # this makes the order final that far
+        self.epoch_at(position - 1)  # This call makes the order final up to that position.
         group = self._order.groups.group_at(position - 1)
         num_served = group.windows.start + position - group.positions.start
         num_tokens = self.stream.num_tokens if self._order_has_end else self.stream.likely_tokens(self.limit)
@@ -286,7 +308,10 @@ class FolderReader:
 
 
 def _num_major_faults() -> int:
-    """Return how often this process has waited for a page from disk. Windows reports none, so it never prefetches."""
+    """Return how often this process has waited for a page from disk.
+
+    Windows does not report this number, so the result there is 0, and the reader never prefetches.
+    """
     if sys.platform == "win32":
         return 0
     import resource
@@ -295,7 +320,7 @@ def _num_major_faults() -> int:
 
 
 def open_reader(spec: ReaderSpec, stream: Stream | None = None) -> FolderReader:
-    """Open a reader with the limit that the folder gives now."""
+    """Open a reader whose limit is based on the current contents of the folder."""
     stream = stream or spec.open_stream()
     limit = choose_limit(stream.files, spec.settings.group_size)
     is_unfinished = stream.is_unfinished and limit == len(stream.shards)
@@ -311,7 +336,7 @@ def _unpickle_reader(
 
 
 def reopen_from_state(reader: FolderReader, state: ReaderState, position: int) -> FolderReader:
-    """Return a reader that continues from a saved state, in the folder as it is now."""
+    """Open the folder again, and return a reader that continues from a saved state."""
     spec = reader.spec
     stream = spec.open_stream()
     if spec.settings.group_size is not None or (position == 0 and stream.is_unfinished):
@@ -321,8 +346,8 @@ def reopen_from_state(reader: FolderReader, state: ReaderState, position: int) -
     _check_same_data(stream, state)
     if len(stream.shards) > state.shards:
         log.warning(
-            "%s now has %d %s shards. This run keeps to the %d that it began with; shuffle_group lets a run go on "
-            "into new ones.",
+            "%s now has %d %s shards, but this run uses only the %d that it started with. Only a run with "
+            "shuffle_group or shuffle=False can continue into new shards.",
             stream.folder,
             len(stream.shards),
             stream.split,
@@ -332,7 +357,7 @@ def reopen_from_state(reader: FolderReader, state: ReaderState, position: int) -
 
 
 def reopen_without_state(reader: FolderReader) -> FolderReader:
-    """Return a reader that serves what a new loader would serve, even if a state has limited it to the first shards."""
+    """Return a reader that serves the same rows as a new loader, even if a state has limited the old reader."""
     spec = reader.spec
     if spec.settings.group_size is None and reader.limit != len(reader.stream.manifest.numbers(spec.split)):
         return open_reader(spec)
@@ -341,10 +366,14 @@ def reopen_without_state(reader: FolderReader) -> FolderReader:
 
 
 def reopen_as_agreed(reader: FolderReader, position: int) -> FolderReader:
-    """Return a reader with the limit of the first rank that opened the folder. Later ranks may find more shards."""
+    """Return a reader with the limit of the first rank that opened the folder.
+
+    All ranks need the same limit, but a rank that opens the folder later may find more shards.
+    """
     spec = reader.spec
     reader.wait_for_length(1)
-    # Two folders that were built from one source can share their first shard, so that shard alone names no folder.
+    # Two folders that were built from the same source can have the same first shard, so that shard alone does not
+    # identify a folder.
     folder_name = ranks.agree_on_folder_name(spec.folder, reader.stream.digest(1))
     subject = f"{folder_name} {reader.stream.digest(1)} {spec.split} {spec.settings} {position}"
     limit = json.loads(ranks.agree(subject, json.dumps(reader.limit)))
@@ -354,16 +383,18 @@ def reopen_as_agreed(reader: FolderReader, position: int) -> FolderReader:
     stream = spec.open_stream()
     if limit is not None and len(stream.shards) < limit and spec.settings.group_size is None:
         raise SharderError(
-            f"Another rank shuffles {limit} {stream.split} shards, and {stream.folder} has only "
-            f"{len(stream.shards)} here, so their windows would overlap. Build the rest first."
+            f"Another rank shuffles {limit} {stream.split} shards, but this rank finds only {len(stream.shards)} in "
+            f"{stream.folder}, so the ranks would get overlapping rows. Build or download the other shards first."
         )
     if limit is not None and len(stream.shards) > limit:
-        log.warning("This job first found only %d shards in %s, so all its ranks keep to those.", limit, stream.folder)
+        log.warning(
+            "This job first found only %d shards in %s, so all its ranks use only those shards.", limit, stream.folder
+        )
     return _carry_over(reader, FolderReader(spec, stream, limit, "shared"), position)
 
 
 def reopen_if_grown(reader: FolderReader, position: int) -> FolderReader:
-    """Return a reader with the limit that the folder gives now, if that has changed since the reader was opened."""
+    """Return a new reader if the folder has grown since this reader was opened, and otherwise the same reader."""
     folder_state = reader.stream.folder_state
     folder_state.refresh()
     is_same = folder_state.is_finished and len(folder_state.manifest.numbers(reader.spec.split)) == reader.limit
@@ -373,15 +404,17 @@ def reopen_if_grown(reader: FolderReader, position: int) -> FolderReader:
 
 
 def _carry_over(old: FolderReader, new: FolderReader, position: int) -> FolderReader:
-    """Make the new reader keep the order that the old one has served before this position."""
+    """Return the new reader, adjusted to keep the order that the old reader has served before this position."""
     if old.spec.settings.group_size is not None and position:
         _apply_state(new, old.state_at(position), position)
     return new
 
 
 def _apply_state(reader: FolderReader, state: ReaderState, position: int) -> None:
+    """Check that a reader has the state's shards, and make it keep the order that the saved run has served."""
     reader.wait_for_length(1)
-    if state.first == reader.stream.digest(1):  # otherwise it is not worth reading the source that far
+    # If the first shard differs, the check below fails anyway, so do not wait for more shards to be built.
+    if state.first == reader.stream.digest(1):
         reader.wait_for_length(state.shards)
     _check_same_data(reader.stream, state)
     growths = state.growths
@@ -395,14 +428,17 @@ def _apply_state(reader: FolderReader, state: ReaderState, position: int) -> Non
 def _has_relied_on_an_end(reader: FolderReader, state: ReaderState, position: int) -> bool:
     """Return whether a longer split would have had a different order before this position.
 
-    With groups of two and five shards, that is true from shard 4 on: it was shuffled alone, and not with shard 5.
+    For example, take five shards and shuffle groups of two. The result is true from shard 4 on, because shard 4 was
+    shuffled alone. A longer split would have shuffled it together with shard 5.
     """
     spec = reader.spec
     if position == 0 or spec.settings.group_size is None:
         return False
     first_length = state.growths[0].shards if state.growths else state.shards
     if reader.stream.starts[first_length] <= spec.settings.seq_len:
-        raise UsageError("This is no loader state: its shards hold no window. Pass what state_dict() returned.")
+        raise UsageError(
+            "This is not a loader state: its shards are too short for one row. Pass what state_dict() returned."
+        )
     ended = spec.order(reader.stream, state.shards, state.growths)
     endless = spec.order(reader.stream, None, state.growths)
     return ended.groups.group_at(position - 1) != endless.groups.group_at(position - 1)
@@ -411,11 +447,11 @@ def _has_relied_on_an_end(reader: FolderReader, state: ReaderState, position: in
 def _check_same_data(stream: Stream, state: ReaderState) -> None:
     if state.first == stream.digest(1) and len(stream.shards) < state.shards:
         raise SharderError(
-            f"The state was saved with {state.shards} {stream.split} shards, and {stream.folder} has only "
-            f"{len(stream.shards)}. Build the rest first."
+            f"The state was saved with {state.shards} {stream.split} shards, but {stream.folder} has only "
+            f"{len(stream.shards)}. Build or download the other shards first."
         )
     if state.digest != stream.digest(state.shards):
         raise SharderError(
-            f"The state is for other data than the {stream.split} split of {stream.folder}: the shards' hashes "
-            "differ. Point the loader at the folder and split that it was saved from."
+            f"The state was saved from different data: its shard hashes do not match the {stream.split} split of "
+            f"{stream.folder}. Open the loader on the folder and split that the state was saved from."
         )

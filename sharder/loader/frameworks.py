@@ -1,11 +1,12 @@
-"""Adapters for accelerate and Lightning: whether one of them is reading a loader, and what it does with the batches.
+"""Detect whether accelerate or Lightning is reading a loader, and describe what the framework does with the batches.
 
-accelerate shares a data set out among the processes, and both frameworks read ahead of training. Neither tells the
-data set, but both are on the call stack when they read it. A forked worker has its parent's stack. So each adapter is
-a function that looks for its framework on the stack, and describes it as a Caller.
+accelerate divides a data set among the processes, and both frameworks read ahead of training. Neither framework tells
+the data set about this. But a framework is on the call stack while it reads, and a forked worker inherits the stack of
+its parent. So each framework has an adapter: a function that looks for the framework on the stack, and returns a
+Caller.
 
-The loader asks the adapters only if the program has imported one of the frameworks. It then asks for every batch,
-because the same loader can be read by hand first and by a framework later.
+The loader calls the adapters only if the program has imported one of the frameworks. It then calls them for every
+batch, because a program can read a loader directly at first, and through a framework later.
 """
 
 import math
@@ -25,10 +26,11 @@ _LIGHTNING_ITERATORS = ("lightning.pytorch.utilities.combined_loader", "pytorch_
 _TORCHDATA = "torchdata.stateful_dataloader"
 _FETCHER = "torch.utils.data._utils.fetch"
 FRAMEWORK_MODULES = (_ACCELERATE, *_LIGHTNING)
-_EVALUATING = ("evaluation_loop", "prediction_loop")  # modules of Lightning, and methods of the Trainer
+# These are the names of modules in Lightning, and of methods in the transformers Trainer.
+_EVALUATING = ("evaluation_loop", "prediction_loop")
 
 _TO_RESUME_UNDER_ACCELERATE = (
-    "Leave the Loader unprepared, and take its batches yourself:\n"
+    "Do not pass the Loader to accelerator.prepare. Take its batches yourself:\n"
     "    accelerator.register_for_checkpointing(loader)\n"
     "    x, y = next(loader)"
 )
@@ -36,19 +38,22 @@ _TO_RESUME_UNDER_ACCELERATE = (
 
 @dataclass(frozen=True)
 class Caller:
-    """The code that reads a loader's batches. The defaults describe a plain loop."""
+    """Describe the code that reads a loader's batches. The defaults describe a plain training loop."""
 
-    is_evaluating: bool = False  # the split does not tell, because that of a held-out folder is "train"
+    # The split cannot show this, because a separate folder of held-out data is read through its "train" split.
+    is_evaluating: bool = False
 
-    # accelerate, also within transformers' Trainer
+    # These fields describe accelerate, which the transformers Trainer also uses.
     is_accelerate: bool = False
-    num_sharing: int = 1  # the number of processes among which it shares the batches out
-    skips_batches: bool = False  # it resumes by skipping, so it counts on getting the same batches again
-    is_stateful: bool = False  # whether torchdata saves the data set's state
+    num_sharing: int = 1  # accelerate divides the batches among this many processes.
+    # This is true if accelerate resumes by skipping batches. It then expects to get the same batches again.
+    skips_batches: bool = False
+    is_stateful: bool = False  # This is true if torchdata saves the data set's state.
 
-    # Lightning's training loop
-    is_one_ahead: bool = False
-    has_trained: bool = False  # whether it has taken steps already, perhaps before a checkpoint
+    # These fields describe Lightning's training loop.
+    is_one_ahead: bool = False  # This is true if Lightning reads one batch ahead of training.
+    # This is true if Lightning has already taken steps, including steps before a checkpoint that it resumed from.
+    has_trained: bool = False
 
     def check_position_is_known(self) -> None:
         """Raise if the loader cannot know which of its batches have been trained on."""
@@ -59,19 +64,22 @@ class Caller:
             )
 
     def check_has_not_read_ahead(self, harm: str) -> None:
+        """Raise if the framework has already read the next batch. `harm` is the start of the error message."""
         if self.is_one_ahead or self.is_accelerate:
+            framework = "accelerate" if self.is_accelerate else "Lightning"
             raise UsageError(
-                f"{harm}, because accelerate or Lightning has read that already. Take the batches yourself, as "
-                "docs/reference/frameworks.md shows."
+                f"{harm}, because {framework} has already read that batch. Take the batches yourself with "
+                f"next(loader). See docs/how-to/{framework.lower()}.md."
             )
 
     def check_may_start_over(self) -> None:
         """Raise if a resumed run would get the first batch again."""
         if self.has_trained:
             raise UsageError(
-                "Lightning has trained already, and this Loader is at its first batch, so the data would repeat. Train "
-                "with one StatefulDataLoader, from torchdata, so that checkpoints have its state. To go on from a "
-                "checkpoint that has none, call loader.load_state_dict; if this is new data, loader.reset()."
+                "Lightning has already trained, but this Loader is at its first batch, so the data would repeat. "
+                "Train with a single StatefulDataLoader from torchdata, so that checkpoints contain the loader's "
+                "state. To continue from a checkpoint without that state, call loader.load_state_dict. If this is new "
+                "data, call loader.reset(). See docs/how-to/lightning.md."
             )
 
 
@@ -79,7 +87,7 @@ PLAIN_LOOP = Caller()
 
 
 def find_caller() -> Caller:
-    """Ask each adapter whether its framework is reading now."""
+    """Return a description of the framework that is on the call stack, or PLAIN_LOOP if there is none."""
     return _find_accelerate() or _find_lightning() or PLAIN_LOOP
 
 
@@ -89,7 +97,7 @@ def find_caller() -> Caller:
 def _find_accelerate() -> Caller | None:
     if _ACCELERATE not in sys.modules:
         return None
-    # skip_first_batches also wraps a DataLoader that was never prepared.
+    # Ignore SkipDataLoader, because skip_first_batches also uses it to wrap a DataLoader that was never prepared.
     prepared = [each for each in _running_objects(_ACCELERATE) if type(each).__name__ != "SkipDataLoader"]
     if not prepared:
         return None
@@ -103,31 +111,33 @@ def _find_accelerate() -> Caller | None:
 
 
 def refuse_if_shared_out_again() -> None:
-    """Raise if accelerate shares out the batches of a loader that serves only one rank's rows already.
+    """Raise if accelerate divides the batches of a loader that already serves only one rank's rows.
 
-    accelerate has a flag for whether it is iterating over any prepared data set. Unless that is set, this is cheap.
+    accelerate sets a flag while it iterates over any prepared data set. This check is cheap unless that flag is set.
     """
     if _ACCELERATE not in sys.modules:
         return
     state = sys.modules["accelerate.state"]
     is_iterating = state.GradientState._shared_state and state.GradientState().in_dataloader
-    if not (is_iterating or num_dataloader_workers()):  # a worker may have been forked before the flag was set
+    # A worker may have been forked before the flag was set, so a worker always searches the stack.
+    if not (is_iterating or num_dataloader_workers()):
         return
     if (caller := _find_accelerate()) and caller.num_sharing > 1:
         raise UsageError(
-            "accelerate shares this data set out, and its Loader has done that already, so rows would be lost. "
-            "Prepare loader.as_dataset() instead; or make the Loader with rank=0, world_size=1."
+            "accelerate divides this data set among the processes, but its Loader has already done that, so rows "
+            "would be lost. Prepare loader.as_dataset() instead, or create the Loader with rank=0, world_size=1."
         )
-    is_in_thread = threading.current_thread() is not threading.main_thread()  # whose stack does not show whom it feeds
+    # The stack of a background thread does not show which code receives the batches.
+    is_in_thread = threading.current_thread() is not threading.main_thread()
     if is_in_thread and is_iterating and state.PartialState().num_processes > 1:
         raise UsageError(
-            "A thread reads the Loader while accelerate shares out a data set. If the one feeds the other, rows would "
-            f"be lost. {_TO_RESUME_UNDER_ACCELERATE}"
+            "A background thread reads the Loader while accelerate divides a data set among the processes. If that "
+            f"data set gets its batches from the thread, rows would be lost. {_TO_RESUME_UNDER_ACCELERATE}"
         )
 
 
 def find_trainer() -> Any:
-    """Return the Trainer of transformers that is running, or None."""
+    """Return the transformers Trainer that is on the call stack, or None."""
     return next(iter(_running_objects(_TRAINER)), None)
 
 
@@ -143,21 +153,22 @@ def _find_lightning() -> Caller | None:
     if any(type(each).__module__.endswith(_EVALUATING) for each in loops):
         return Caller(is_evaluating=True)
     return Caller(
-        # It reads ahead to find the end of data that has neither a length nor a limit. len() would refuse infinity.
+        # If the data has no length and no limit, Lightning reads ahead to find its end. The length is then infinity,
+        # which len() does not accept.
         is_one_ahead=any(hasattr(each, "prefetch_batches") for each in loops) and iterators[0].__len__() == math.inf,
         has_trained=any(each.trainer.global_step for each in loops if hasattr(each, "trainer")),
     )
 
 
 def items_per_fetch() -> int:
-    """Return the batch size of the DataLoader that is reading."""
+    """Return the batch size of the DataLoader that is on the call stack, or 1 if there is none."""
     for frame in _running_frames(_FETCHER):
         return len(frame.f_locals.get("possibly_batched_index") or [None])
     return 1
 
 
 def _running_frames(modules: str | tuple[str, ...]) -> list[FrameType]:
-    """Return the frames of these modules that are on the stack, from the innermost."""
+    """Return the stack frames that belong to these modules, with the innermost frame first."""
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -168,5 +179,5 @@ def _running_frames(modules: str | tuple[str, ...]) -> list[FrameType]:
 
 
 def _running_objects(modules: str | tuple[str, ...]) -> list[Any]:
-    """Return the objects of these modules whose methods are running, from the innermost."""
+    """Return the `self` of each method on the stack that belongs to these modules, with the innermost first."""
     return [frame.f_locals["self"] for frame in _running_frames(modules) if "self" in frame.f_locals]

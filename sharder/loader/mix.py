@@ -1,7 +1,7 @@
-"""A loader's folders as one sequence of rows, and this rank's position in that sequence.
+"""Combine a loader's folders into one sequence of rows, and track this rank's position in that sequence.
 
-The schedule says which folder serves each position, and that folder's reader finds and reads the row. A loader of one
-folder is a mix of one.
+The schedule decides which folder serves each position. The reader of that folder then finds the row and reads it. A
+loader with a single folder uses the same code, as a mix of one folder.
 """
 
 import os
@@ -32,20 +32,22 @@ from sharder.loader.tensors import Array, Batch, Device
 from sharder.paths import parse_path, quoted, refuse_repeats
 from sharder.units import plural, some
 
-FolderName = str | Path  # as the caller wrote it
+FolderName = str | Path  # This is the name exactly as the caller wrote it.
 Weights = Mapping[str, float] | Mapping[Path, float]
-XAndY = NDArray[np.int64]  # of shape (2, batch_size, seq_len)
+XAndY = NDArray[np.int64]  # The shape is (2, batch_size, seq_len).
 
 ANOTHER_SEQ_LEN = (
-    "To change the context during a run, open the loader at the longest seq_len from the start, and reshape its rows "
-    "while it is shorter: x, y = x.reshape(-1, short), y.reshape(-1, short). See docs/reference/loader.md."
+    "To train with a short context first, open the loader with the longest seq_len from the start. While the context "
+    "is short, reshape each batch with x, y = x.reshape(-1, short), y.reshape(-1, short). See "
+    "docs/reference/loader.md."
 )
 
 
 class Mix:
-    """Serves one rank's batches from one or more folders. A copy continues by itself from the same position.
+    """Serve one rank's batches from one or more folders.
 
-    The position counts the rows that all ranks together have been served.
+    `position` counts the rows that all ranks together have been served. A copy of a mix starts at the same position and
+    then advances independently.
     """
 
     def __init__(
@@ -64,8 +66,10 @@ class Mix:
         self.settings = settings
         self.ranks = own_ranks
         self.batch_size = batch_size
-        self.device_type = tensors.device_type(device)  # a wrong device is better found before the shards are hashed
-        self._device = device  # as it was given, so that "cuda" means whichever GPU is current at each batch
+        # Validate the device first, because hashing the shards can take a long time.
+        self.device_type = tensors.device_type(device)
+        # Keep the device as it was given, so that "cuda" means the GPU that is current at each batch.
+        self._device = device
         if isinstance(path, Mapping):
             self.names: list[FolderName] = list(path)
             weights = whole_weights(list(path.values()))
@@ -79,14 +83,14 @@ class Mix:
         for one, other in pairwise(self.readers):
             check_same_tokenizer(one.stream, other.stream)
         self.position = 0
-        self.caller = PLAIN_LOOP  # who took the last batch
-        self.was_placed = False  # whether a state or a reset has set the position on purpose
-        self._last_position = 0  # where the last batch began
+        self.caller = PLAIN_LOOP  # This describes the code that took the last batch.
+        self.was_placed = False  # This is true after restore() or reset() has set the position.
+        self._last_position = 0  # This is the position at which the last batch started.
         self._has_begun = False
         self._join_ranks()
 
     def take(self, caller: Caller) -> XAndY:
-        """Read the next batch, and move past it."""
+        """Return the next batch, and advance the position."""
         self._prepare_to_serve()
         position = self.position
         if position == 0 and not self.was_placed:
@@ -95,30 +99,33 @@ class Mix:
         next_position = position + self.ranks.world_size * self.batch_size
         self._expect(self._own_rows(next_position))
         if self.position != position:
-            raise UsageError("Another thread has just taken the same batch. Call next(loader) in one, or under a lock.")
-        # The position moves last, so that a batch that failed can be asked for again.
+            raise UsageError(
+                "Another thread has just taken the same batch. Call next(loader) from only one thread, or protect it "
+                "with a lock."
+            )
+        # Advance the position last, so that the caller can retry a batch that failed.
         self._last_position, self.position, self.caller = position, next_position, caller
         for reader in self.readers:
             reader.warn_once_of_repeats()
         return batch
 
     def numbered(self, index: int) -> XAndY:
-        """Read this rank's batch with that number, without moving."""
+        """Return this rank's batch number `index`, without advancing the position."""
         self._prepare_to_serve()
         return self._read(self._own_rows(index * self.ranks.world_size * self.batch_size))
 
     def once(self, max_targets: int | None, ignore_index: int) -> Iterator[XAndY]:
-        """Return this rank's batches of one pass in stored order, without moving."""
+        """Return this rank's batches for one pass in stored order, without advancing the position."""
         self._prepare_to_serve()
         return _one_pass(self.readers, self.ranks, (self.batch_size, self.settings.seq_len), max_targets, ignore_index)
 
     def deliver(self, both: XAndY) -> Batch:
-        """Split a batch into x and y, on the loader's device."""
+        """Move a batch to the loader's device, and split it into x and y."""
         moved = both if self._device is None else tensors.move(both, self._device, self.device_type == "cuda")
         return moved[0], moved[1]
 
     def _own_rows(self, position: int) -> range:
-        """Return the positions of this rank's rows in the step that begins at `position`."""
+        """Return the positions of this rank's rows in the step that starts at `position`."""
         start = position + self.ranks.rank * self.batch_size
         return range(start, start + self.batch_size)
 
@@ -135,6 +142,7 @@ class Mix:
         return both
 
     def _expect(self, positions: range) -> None:
+        """Tell the readers that these positions are read next, so that they can prepare."""
         if len(self.readers) == 1:
             self.readers[0].expect(positions)
             return
@@ -144,11 +152,11 @@ class Mix:
                 reader.expect(own)
 
     def positions_by_folder(self, positions: range) -> list[range]:
-        """Translate positions of the mix into each folder's own positions."""
+        """Convert a range of the mix's positions into a range of each folder's own positions."""
         return list(map(range, self.schedule.counts(positions.start), self.schedule.counts(positions.stop)))
 
     def _readers_at(self, position: int) -> list[tuple[FolderReader, int]]:
-        """Return each reader with its own position."""
+        """Return each reader, paired with the number of rows that it serves before this position of the mix."""
         return list(zip(self.readers, self.schedule.counts(position), strict=True))
 
     def _prepare_to_serve(self) -> None:
@@ -158,13 +166,17 @@ class Mix:
         self._has_begun = True
 
     def refuse_if_unfinished(self) -> None:
-        """Raise for a folder whose build is unfinished. Opening allows one, since a state may need no more shards."""
+        """Raise if the build of any folder is unfinished.
+
+        The constructor accepts an unfinished folder, because the caller may then restore a state that needs only the
+        existing shards.
+        """
         for reader in self.readers:
             if reader.limit_source == "unfinished":
                 raise reader.stream.unfinished_error()
 
     def look_again(self) -> None:
-        """Catch up with the job's ranks. Before the first batch, also catch up with folders that have grown."""
+        """Update the rank and the world size. Before the first batch, also reopen any folder that has grown."""
         self._join_ranks()
         if self._has_begun:
             return
@@ -175,6 +187,7 @@ class Mix:
         self._join_ranks()
 
     def _join_ranks(self) -> None:
+        """Take the rank from the framework if it has started, and agree with the other ranks on each folder's limit."""
         self.ranks = self.ranks.confirmed()
         if self.ranks.world_size > 1 and ranks.can_agree():
             for number, (reader, own) in enumerate(self._readers_at(self.position)):
@@ -187,56 +200,65 @@ class Mix:
         return min(reader.epoch_at(own) for (reader, own), weight in pairs if weight)
 
     def epochs(self) -> dict[FolderName, float]:
+        """Return the number of passes over each folder so far, including fractions."""
         served = [reader.epochs_before(own) for reader, own in self._readers_at(self.position)]
         return dict(zip(self.names, served, strict=True))
 
     def document_starts(self, x: Array) -> Array:
+        """Return a mask of `x` that is true where a document or a row starts."""
         stream = self.readers[0].stream
-        # Packing cuts before each delimiter, also where the folder has it after its document.
+        # Packing always cuts before a delimiter, even in a folder that has the delimiter after each document.
         delimiter_first = stream.manifest.delimiter_first or self.settings.pack
         return tensors.document_starts(x, stream.known_delimiter(), delimiter_first)
 
     def schedule_with(self, weights: Weights) -> Schedule:
-        """Return the schedule with these weights from now on. If they hold already, it is the present schedule."""
+        """Return a schedule that uses these weights from the current position on.
+
+        If the weights already apply, the result is the current schedule object.
+        """
         if not isinstance(weights, Mapping):
             raise UsageError(f"set_weights needs a dict of folders and weights; got {weights!r:.60}.")
         by_number = {self._number_of(name): weight for name, weight in weights.items()}
         if len(weights) != len(self.names) or len(by_number) != len(self.names):
             raise UsageError(
-                f"set_weights needs one weight for each of {some(self.names)}; got them for "
-                f"{some(weights) or 'none'}. Give 0 to pause a folder."
+                f"set_weights needs one weight for each of {some(self.names)}; got weights for "
+                f"{some(weights) or 'none'}. To pause a folder, give it a weight of 0."
             )
         whole = whole_weights([by_number[number] for number in range(len(self.names))])
         return self.schedule.changed(self.position, whole)
 
     def _number_of(self, name: FolderName) -> int:
+        """Return the index of a folder in the mix. Any path to the folder is accepted."""
         if name in self.names:
             return self.names.index(name)
         folders = [reader.stream.folder.resolve() for reader in self.readers]
         if (folder := _absolute(name).resolve()) in folders:
             return folders.index(folder)
         raise UsageError(
-            f"{name} is not in this loader's mix, which has {some(self.names)}. To bring a folder in later, open the "
-            "loader with a weight of 0 for it."
+            f"{name} is not in this loader's mix, which has {some(self.names)}. To start using a folder later in a "
+            "run, open the loader with a weight of 0 for that folder."
         )
 
     def move_to(self, position: int) -> None:
         self.position, self.caller = position, PLAIN_LOOP
 
     def take_back_what_was_read_ahead(self) -> None:
-        """Call this at the start of a pass, when a framework drops the batch that it had read ahead."""
+        """Go back by one batch if the framework has read a batch ahead of training.
+
+        Call this at the start of a pass, because the framework discards that batch then.
+        """
         if self.caller.is_one_ahead:
             self.move_to(self._last_position)
 
     def reset(self) -> None:
-        """Go back to the first batch. Forget all changes of weight, and all that a restored state has set."""
+        """Go back to the first batch, and undo all changes of weight and any restored state."""
         self.move_to(0)
         self.was_placed = True
         self.schedule = self.opening_schedule
         self.readers = [reopen_without_state(reader) for reader in self.readers]
 
     def state(self) -> State:
-        """Return the state from before the first batch that has not been trained on."""
+        """Return the state that resumes at the first batch that has not been trained on."""
         self.caller.check_position_is_known()
         self.look_again()
         position = self._last_position if self.caller.is_one_ahead else self.position
@@ -247,7 +269,7 @@ class Mix:
         return self.readers[0].stream.manifest.delimiter if self.settings.pack else None
 
     def restore(self, saved: State) -> None:
-        """Continue from a state. Any folders after those of the state are new to the run, and begin at their start."""
+        """Continue from a saved state. Any folder that is not in the state starts at its first row."""
         self._check_same_settings(saved)
         schedule = saved.schedule.with_folders(len(self.readers))
         self._check_same_mix(schedule)
@@ -267,39 +289,41 @@ class Mix:
             if value != (now := getattr(self.settings, name)):
                 advice = f" {ANOTHER_SEQ_LEN}" if name == "seq_len" else ""
                 raise SharderError(
-                    f"The state was saved with {name}={value}, and this loader has {name}={now}. Use the same.{advice}"
+                    f"The state was saved with {name}={value}, but this loader has {name}={now}. Open the loader with "
+                    f"{name}={value}.{advice}"
                 )
         if saved.packing_delimiter != self._packing_delimiter():
             raise SharderError(
-                f"The state was saved with documents packed at the delimiter {saved.packing_delimiter}, and this "
-                f"folder's is {self._packing_delimiter()}. Point the loader at the folder that it was saved from."
+                f"The state was saved with documents packed at the delimiter {saved.packing_delimiter}, but this "
+                f"folder's delimiter is {self._packing_delimiter()}. Open the loader on the folder that the state was "
+                "saved from."
             )
 
     def _check_same_mix(self, saved: Schedule) -> None:
-        """Accept a loader that was opened with any weights that the saved run has had."""
+        """Raise unless the loader was opened with weights that the saved run has used at some point."""
         opening = self.opening_schedule.weights_at(0)
         if all(phase.weights != opening for phase in saved.phases):
             raise SharderError(
-                f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, and this loader has "
-                f"{_ratio(opening)}. Use the same mix, with any new folder last and at the weight 0. To change it, "
-                "call set_weights after load_state_dict."
+                f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, but this loader has "
+                f"{_ratio(opening)}. Open the loader with the same mix. Put any new folder last, with a weight of 0. "
+                "To change the weights, call set_weights after load_state_dict."
             )
 
     def __getstate__(self) -> dict[str, object]:
-        self.look_again()  # a spawned worker cannot ask the job for its rank
+        self.look_again()  # Find the rank before pickling, because a spawned worker cannot ask the job for it.
         return vars(self)
 
 
 def _one_pass(
     readers: Sequence[FolderReader], job: Ranks, shape: tuple[int, int], max_targets: int | None, ignore_index: int
 ) -> Iterator[XAndY]:
-    """Yield this rank's batches of that shape, folder by folder. The folders share `max_targets` equally."""
+    """Yield this rank's batches for one pass, folder by folder. Each folder gets an equal share of `max_targets`."""
     batch_tokens = shape[0] * shape[1]
     for number, reader in enumerate(readers):
         share = None
         if max_targets is not None:
             share = (number + 1) * max_targets // len(readers) - number * max_targets // len(readers)
-        # Padding with the delimiter would make every padded token a document for cu_seqlens.
+        # Do not pad with the delimiter, because cu_seqlens would count each padded token as a document.
         padding = 1 if reader.stream.manifest.delimiter == 0 else 0
         for step in _steps_of_pass(reader, job.world_size * batch_tokens, share):
             own = step[job.rank * batch_tokens :][:batch_tokens]
@@ -314,7 +338,11 @@ def _one_pass(
 
 
 def _steps_of_pass(reader: FolderReader, step_tokens: int, max_targets: int | None) -> Iterator[range]:
-    """Yield the inputs of all ranks together, step by step. Under a budget, the split's end is known only when met."""
+    """Yield, for each step of a pass, the range of input tokens of all ranks together.
+
+    The steps are computed one at a time. Under a disk budget, the length of the split is not known until the pass
+    reaches its end.
+    """
     for start in count(0, step_tokens):
         stop = start + step_tokens
         if max_targets is not None:
@@ -334,23 +362,29 @@ def _ratio(weights: tuple[int, ...]) -> str:
 
 
 def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
-    """Check a command's DIR, --mix and --weights."""
+    """Raise unless a command has one of --weights for each folder (DIR and each --mix), and no folder is repeated."""
     if len(weights) != len(folders):
-        raise UsageError(f"--weights needs a number for each of the {plural(len(folders), 'folder')}, such as 0.7,0.3.")
+        raise UsageError(
+            f"--weights needs one number for each folder, such as 0.7,0.3. You gave {plural(len(folders), 'folder')}."
+        )
     refuse_repeats(folders)
 
 
 def check_same_tokenizer(one: Stream, other: Stream) -> None:
+    """Raise unless two streams have the same tokenizer and delimiter, with the delimiter on the same side."""
     if _tokenizer_facts(one) != _tokenizer_facts(other):
-        advice = "Build both with one --tokenizer and one --delimiter, or adopt them with the same flags."
+        advice = "Build both folders with the same --tokenizer and --delimiter, or adopt them with the same flags."
     elif one.manifest.delimiter_first != other.manifest.delimiter_first:
         folder = other.folder if one.manifest.delimiter_first else one.folder
         advice = (
-            f"To move its delimiter, adopt what this writes: sharder export {quoted(folder)} --format npy --out NEW"
+            "To put the delimiter before each document, export the folder and then adopt the result: sharder export "
+            f"{quoted(folder)} --format npy --out NEW"
         )
     else:
         return
-    raise SharderError(f"These cannot be mixed: {_describe_tokenizer(one)}, and {_describe_tokenizer(other)}. {advice}")
+    raise SharderError(
+        f"These folders cannot be mixed: {_describe_tokenizer(one)}, but {_describe_tokenizer(other)}. {advice}"
+    )
 
 
 def _tokenizer_facts(stream: Stream) -> tuple[object, ...]:

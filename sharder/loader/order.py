@@ -1,32 +1,36 @@
-"""Work out which row is served at each position. Nothing here reads a file.
+"""Compute which row is served at each position. This module does not read any files.
 
-`Order` does that for one folder, and `Schedule` for a mix of folders.
+`Order` computes the order for one folder, and `Schedule` computes it for a mix of folders. A *window* is a run of
+`seq_len + 1` consecutive tokens, which gives one row. A *position* is the number of a row in the order of the whole
+job.
 
-All of this is a released format (docs/reference/format.md). Changing it changes what every saved seed means. It has
-four parts.
+The order is a released format (see docs/reference/format.md). Any change to it would change the batches of every saved
+run. The order has four parts.
 
-**The permutation** has any length and needs O(1) memory. It is a Feistel network with cycle walking.
+**The permutation** works for any length, and needs O(1) memory. It is a Feistel network with cycle walking.
 
-**Groups of shards.** An epoch goes through a split's shards in order, a group at a time, and windows are shuffled
-within a group. A window belongs to the group that holds its last token, so adding shards never changes a full group.
-With groups of two, and five shards:
+**Shuffle groups.** An epoch reads the shards of a split in order, one group at a time, and shuffles the windows within
+each group. A window belongs to the group that contains its last token, so adding shards never changes a full group.
+This example has five shards and groups of two:
 
     shards    0  1 | 2  3 | 4 || 0  1 | 2  3 | 4 || ...
     epoch     0               || 1               || 2
 
-Suppose that the run is saved within shard 4 of epoch 1, and restored when the split has seven shards. The group that
-it has begun keeps its end, the new shards follow in the same epoch, and later epochs have the usual groups:
+Suppose that the run is saved in shard 4 of epoch 1, and is restored after the split has grown to seven shards. The
+current group still ends after shard 4. The new shards follow in the same epoch, and later epochs have the usual groups:
 
     shards    0  1 | 2  3 | 4 || 0  1 | 2  3 | 4 | 5 | 6 || 0  1 | 2  3 | 4  5 | 6 || ...
 
-**Block groups.** In a packed run, a window's number stands for a packed row. Rows are packed a *block* at a time:
-consecutive windows with about four million tokens. A whole split would take minutes to pack, so the blocks of a group
-of shards are shuffled and divided into *block groups* of up to 32. Rows are shuffled within one block group at a time.
+**Block groups.** In a packed run, the number of a window identifies a packed row. Rows are packed one *block* at a
+time. A block is a run of consecutive windows with about four million tokens. Packing a whole split would take minutes,
+so the blocks of a shuffle group are shuffled, and then divided into *block groups* of up to 32 blocks. Rows are
+shuffled within one block group at a time. This example has block groups of three:
 
     blocks          0  1  2  3  4  5  6  7  8
-    block groups    5 0 3 | 7 2 4 | 1 6 8          with groups of three
+    block groups    5 0 3 | 7 2 4 | 1 6 8
 
-**The schedule** says which folder of a mix serves each position: exactly in proportion, and as evenly as possible.
+**The schedule** decides which folder of a mix serves each position. Each folder gets exactly its share of the
+positions, and its positions are spread as evenly as possible.
 """
 
 import hashlib
@@ -50,11 +54,12 @@ from sharder.units import divide_up
 _ROUNDS = 8
 
 BLOCKS_PER_GROUP = 32
-_BLOCK_TOKENS = 1 << 22  # in smaller ones, fewer rows can be filled to the brim
-_FEWEST_BLOCK_ROWS = 256  # each block's end cuts one document
+_BLOCK_TOKENS = 1 << 22  # In a smaller block, fewer rows can be filled exactly with whole documents.
+_FEWEST_BLOCK_ROWS = 256  # The end of each block cuts one document, so a block must not have too few rows.
 _MOST_BLOCK_ROWS = 16_384
 
-_PAGE_POSITIONS = 4096  # permuted at a time, because numpy takes hardly longer for those than for one
+# Permute this many positions at a time, because numpy takes hardly longer for all of them than for one.
+_PAGE_POSITIONS = 4096
 
 
 def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
@@ -62,7 +67,7 @@ def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
 
 
 def permute(indices: range, length: int, key: str) -> NDArray[np.int64]:
-    """Return where each of the indices goes, among `length` places."""
+    """Return the values at `indices` in a permutation of `range(length)`. The key selects the permutation."""
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8", _ROUNDS)
     num_bits = max(2, (length - 1).bit_length())
     values = np.arange(indices.start, indices.stop, dtype=np.uint64)
@@ -81,9 +86,9 @@ def permute(indices: range, length: int, key: str) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Boundaries:
-    """Where a split's shards begin. Those that are not made yet are taken to be full."""
+    """Describe where the shards of a split start. Shards that are not built yet are assumed to be full."""
 
-    starts: Sequence[int]  # each known shard's first token, and then their total
+    starts: Sequence[int]  # This is the first token of each known shard, followed by the total number of tokens.
     shard_size: int
     seq_len: int
 
@@ -103,13 +108,14 @@ class Boundaries:
         return max(0, self.first_token(shard) - 1) // self.seq_len
 
     def shards_under(self, window: int) -> range:
+        """Return the shards that contain the tokens of this window."""
         first_token = window * self.seq_len
         return range(self.shard_at(first_token), self.shard_at(first_token + self.seq_len) + 1)
 
 
 @dataclass(frozen=True)
 class Group:
-    """One group of shards in one epoch. It has as many positions as windows."""
+    """Describe one shuffle group in one epoch. It has one position for each of its windows."""
 
     epoch: int
     shards: range
@@ -119,14 +125,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Growth:
-    """A run was restored at `position` on a longer split. What it had served until then was of `shards` shards."""
+    """Record that a run was restored at `position` on a longer split. Until then, the split had `shards` shards."""
 
     position: int
     shards: int
 
 
 class WholeSplit:
-    """Each epoch is one group of all the shards."""
+    """Treat all the shards of a split as one shuffle group, in every epoch."""
 
     def __init__(self, boundaries: Boundaries, num_shards: int) -> None:
         self._shards = range(num_shards)
@@ -143,19 +149,19 @@ class WholeSplit:
 
 @dataclass(frozen=True)
 class _Era:
-    """The positions between two growths, during which the split has one length."""
+    """Describe the positions between two growths. The length of the split does not change during an era."""
 
-    num_shards: int | None  # None if its end is not known yet
-    first_epoch: int = 0  # the one that is under way when the era begins
-    epoch_start: int = 0  # the position at which that epoch began
-    early_ends: tuple[int, ...] = ()  # in that epoch, a group also ends before each of these shards
+    num_shards: int | None  # This is None if the end of the split is not known yet.
+    first_epoch: int = 0  # This is the epoch that is in progress when the era starts.
+    epoch_start: int = 0  # This is the position at which `first_epoch` started.
+    early_ends: tuple[int, ...] = ()  # In `first_epoch`, a group also ends before each of these shards.
 
 
 class ShardGroups:
-    """Each epoch takes the shards in order, `group_size` at a time.
+    """Divide each epoch into shuffle groups of `group_size` consecutive shards.
 
-    While `num_shards` is None, the split goes on without end. That gives the same groups as any real end does, up to
-    the one that the end falls in.
+    If `num_shards` is None, the split is treated as endless. An endless split has the same groups as a finite split,
+    except for the group that contains the end.
     """
 
     def __init__(
@@ -173,12 +179,12 @@ class ShardGroups:
         return self._group_in(self._era_at(position), position)
 
     def num_shards_relied_on(self, position: int) -> int:
-        """Return how many shards decide the order before this position. Later ones need not exist."""
+        """Return how many shards the order before this position depends on. Later shards do not have to exist."""
         if position == 0:
             return 1
         era = self._era_at(position - 1)
         group = self._group_in(era, position - 1)
-        if group.epoch > era.first_epoch:  # it has come round the end
+        if group.epoch > era.first_epoch:  # The run has passed the end of the split.
             assert era.num_shards
             num_shards = era.num_shards
         else:
@@ -189,6 +195,7 @@ class ShardGroups:
         return self._eras[bisect_right(self._growths, position, key=lambda growth: growth.position)]
 
     def _era_after(self, before: _Era, position: int, num_shards: int | None) -> _Era:
+        """Return the era that starts when the run is restored at `position` on a split of `num_shards` shards."""
         begun = self._group_in(before, position - 1)
         early_ends = before.early_ends if begun.epoch == before.first_epoch else ()
         epoch_start = begun.positions.start - begun.windows.start
@@ -221,9 +228,10 @@ class ShardGroups:
 
 
 def _block_group_at(turn: int, windows: range, seq_len: int, key: str | None) -> tuple[int, range, tuple[range, ...]]:
-    """Return the block group that serves this turn of the windows: its number, its turns and its blocks.
+    """Return the block group that serves this turn, as its number, its range of turns and its blocks.
 
-    Turns count from 0. A block's rows have the numbers of its windows. With no key, the blocks come in order.
+    A *turn* is a position counted from 0 within `windows`. The rows of a block have the same numbers as its windows. If
+    `key` is None, the blocks are not shuffled.
     """
     block_rows = min(max(_BLOCK_TOKENS // seq_len, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     num_blocks = max(1, len(windows) // block_rows)
@@ -232,7 +240,8 @@ def _block_group_at(turn: int, windows: range, seq_len: int, key: str | None) ->
     group = ((place + 1) * num_groups - 1) // num_blocks
     places = range(group * num_blocks // num_groups, (group + 1) * num_blocks // num_groups)
 
-    # The last block also has the windows that fill no further one. It stays last, so that the others are alike.
+    # The last block also gets the remaining windows, which are too few for another block. It is always served last, so
+    # that all the shuffled blocks have the same length.
     last = num_blocks - 1
     movable = range(places.start, min(places.stop, last))
     numbers = movable if key is None else permute(movable, last, f"{key} blocks").tolist()
@@ -245,7 +254,7 @@ def _block_group_at(turn: int, windows: range, seq_len: int, key: str | None) ->
 
 @dataclass(frozen=True)
 class Settings:
-    """The loader's arguments that decide the order. A saved state holds them under these names."""
+    """Hold the loader's arguments that decide the order. A saved state stores them under the same names."""
 
     seq_len: int
     seed: int
@@ -257,6 +266,7 @@ class Settings:
     def checked(
         cls, split: str, seq_len: int, seed: int, shuffle: bool | None, shuffle_group: int | None, pack: bool
     ) -> Self:
+        """Validate the loader's arguments, and return them as settings with the defaults filled in."""
         shuffle = split == "train" if shuffle is None else truth_value(shuffle, "shuffle")
         group = None
         if shuffle and shuffle_group is not None:
@@ -266,28 +276,30 @@ class Settings:
 
     @property
     def group_size(self) -> int | None:
-        """How many shards are read at a time, or None for the whole split."""
+        """Return how many shards are read at a time, or None if the whole split is shuffled."""
         return self.shuffle_group if self.shuffle else 1
 
 
 def truth_value(value: object, name: str) -> bool:
-    if not isinstance(value, int | np.bool_ | np.integer):  # the text "False" would count as true
+    """Return the argument `name` as a bool. Raise unless it is a bool or an integer."""
+    if not isinstance(value, int | np.bool_ | np.integer):  # Reject strings, because "False" would count as true.
         raise UsageError(f"{name} must be True or False; got {value!r}.")
     return bool(value)
 
 
 @dataclass(frozen=True)
 class ShuffleSpan:
-    """Consecutive positions whose windows are shuffled together, and all lie within the same shards."""
+    """Describe a run of consecutive positions whose windows are shuffled together. The windows are all in `shards`."""
 
     epoch: int
     positions: range
     shards: range
-    blocks: tuple[range, ...]  # its windows. A block group has several, all of one length but the last
-    key: str | None = None  # None to serve them in order
+    # These are the span's windows. A block group has several blocks, and only the last can have a different length.
+    blocks: tuple[range, ...]
+    key: str | None = None  # If this is None, the windows are served in order.
 
     def windows(self, turns: range) -> list[int]:
-        """Return the windows that are served at these turns of the span, which count from 0."""
+        """Return the windows that are served at these turns. A turn is a position counted from the span's start."""
         if self.key is None:
             places = np.arange(turns.start, turns.stop, dtype=np.int64)
         else:
@@ -299,9 +311,9 @@ class ShuffleSpan:
 
 
 class Order:
-    """The order of one split, as a pure function of its settings and its shards' sizes.
+    """Compute the order of one split from only the settings and the sizes of the shards.
 
-    `num_shards` is None while the split's end is not known, which needs an order that reads a group at a time.
+    `num_shards` is None while the end of the split is not known. In that case, `settings.group_size` must not be None.
     """
 
     def __init__(
@@ -319,10 +331,10 @@ class Order:
         self._page_windows: list[int] = []
 
     def span_at(self, position: int) -> ShuffleSpan:
-        """Return the span that holds this position: a group of shards, or in a packed run a block group.
+        """Return the span that contains this position. A span is a shuffle group, or a block group in a packed run.
 
-        A later group's first window begins in the shard before. It is served first, as a span by itself, so that
-        that shard can then go.
+        In every shuffle group but the first, the first window starts in the previous shard. That window is served
+        first, as a span by itself, so that the previous shard can then be evicted.
         """
         settings, group = self._settings, self.groups.group_at(position)
         positions, windows = group.positions, group.windows
@@ -336,11 +348,12 @@ class Order:
         if not settings.pack:
             return ShuffleSpan(group.epoch, positions, group.shards, (windows,), key)
         number, turns, blocks = _block_group_at(position - positions.start, windows, settings.seq_len, key)
-        span_key = key and f"{key} hand {number}"  # the word is part of the released order
+        # The word "hand" is part of the released order, so it must not change.
+        span_key = key and f"{key} hand {number}"
         return ShuffleSpan(group.epoch, positions[turns.start : turns.stop], group.shards, blocks, span_key)
 
     def windows(self, span: ShuffleSpan, positions: range) -> list[int]:
-        """Return the window of each of these positions in the span, or in a packed run its row."""
+        """Return the window number for each of these positions in the span. In a packed run, it is the row number."""
         found: list[int] = []
         position = positions.start
         while position < positions.stop:
@@ -356,16 +369,17 @@ class Order:
 
 
 def whole_weights(weights: Sequence[object]) -> tuple[int, ...]:
-    """Return the same proportions in lowest terms: 0.7 and 0.3 become 7 and 3."""
+    """Return the weights as the smallest integers with the same proportions. For example, 0.7 and 0.3 give 7 and 3."""
     if not all(map(_is_weight, weights)) or not any(weights):
         raise UsageError(
-            "A mix needs a positive weight or 0 for each folder, and not 0 for all. A positive one must lie between "
-            f"1e-9 and 1e18; got {list(weights)}."
+            "Each weight of a mix must be 0 or a positive number between 1e-9 and 1e18, and at least one weight must "
+            f"be positive; got {list(weights)}."
         )
     fractions = [Fraction(str(weight)).limit_denominator(10**9) for weight in weights]
     scale = math.lcm(*(each.denominator for each in fractions))
     numbers = [int(each * scale) for each in fractions]
-    if (total := sum(numbers) // math.gcd(*numbers)) >= 2**62:  # unrelated irrational weights
+    # Unrelated irrational weights would give huge integers, so round them.
+    if (total := sum(numbers) // math.gcd(*numbers)) >= 2**62:
         return tuple(max(1, round(each / sum(fractions) * 10**12)) if each else 0 for each in fractions)
     return tuple(number * total // sum(numbers) for number in numbers)
 
@@ -377,7 +391,10 @@ def _is_weight(value: object) -> bool:
 
 
 def _counts(weights: Sequence[int], position: int) -> list[int]:
-    """Count each folder's rows among the first `position`. Each takes its share of what earlier folders left."""
+    """Return how many of the first `position` rows each folder serves.
+
+    Each folder in turn takes its share of the rows that the earlier folders have left.
+    """
     served = []
     positions_left, weight_left = position, sum(weights)
     for weight in weights:
@@ -390,40 +407,44 @@ def _counts(weights: Sequence[int], position: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Phase:
-    """The weights from one position on."""
+    """Hold the weights that apply from one position until the next phase."""
 
     position: int
     weights: tuple[int, ...]
 
 
 class Schedule:
-    """A run's weights over time. The first phase has those that it was opened with, even if they were changed at 0.
+    """Decide which folder serves each position, with weights that can change during the run.
 
-    Each phase takes its turns as if its weights had held from the start. If it began its pattern afresh, weights that
-    change at every step would always round in favour of the first folder.
+    The first phase always has the weights that the loader was opened with, even if they were changed at position 0.
+
+    Each phase assigns its positions as if its weights had applied from the start of the run. If each phase restarted
+    the pattern instead, weights that change at every step would always be rounded in favour of the first folder.
     """
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self.phases = tuple(phases)
-        # For each phase and folder: the positions that it has really served, less those that these weights would give.
+        # For each phase and folder, the *lead* is the number of rows that the folder has really served before the
+        # phase, minus the number that it would have served with the phase's weights.
         self._leads = [[0] * len(phases[0].weights)]
         for before, phase in pairwise(phases):
             self._leads.append(_lead_after(self._leads[-1], before.weights, phase))
 
     def _number_at(self, position: int) -> int:
+        """Return the index of the phase that contains this position."""
         return bisect_right(self.phases, position, key=lambda phase: phase.position) - 1
 
     def weights_at(self, position: int) -> tuple[int, ...]:
         return self.phases[self._number_at(position)].weights
 
     def counts(self, position: int) -> list[int]:
-        """Return how many of the positions before this one each folder serves."""
+        """Return how many rows each folder serves before this position."""
         number = self._number_at(position)
         due = _counts(self.phases[number].weights, position)
         return [lead + count for lead, count in zip(self._leads[number], due, strict=True)]
 
     def turns(self, positions: range) -> list[int]:
-        """Return the folder of each position."""
+        """Return the index of the folder that serves each of these positions."""
         found, before = [], self.counts(positions.start)
         for position in positions:
             after = self.counts(position + 1)
@@ -441,11 +462,12 @@ class Schedule:
         return Schedule([*earlier, Phase(position, weights)])
 
     def with_folders(self, num_folders: int) -> "Schedule":
-        """Return a schedule for this many folders, in which the added ones have always had the weight 0."""
+        """Return a schedule for `num_folders` folders, in which the added folders have a weight of 0 in every phase."""
         zeros = (0,) * (num_folders - len(self.phases[0].weights))
         return Schedule([Phase(phase.position, phase.weights + zeros) for phase in self.phases])
 
 
 def _lead_after(leads: list[int], weights_before: tuple[int, ...], phase: Phase) -> list[int]:
+    """Return each folder's lead in `phase`, from the leads and the weights of the previous phase."""
     by_old, by_new = _counts(weights_before, phase.position), _counts(phase.weights, phase.position)
     return [lead + old - new for lead, old, new in zip(leads, by_old, by_new, strict=True)]

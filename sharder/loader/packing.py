@@ -1,14 +1,15 @@
-"""Laying a block's documents into full rows, so that few are cut.
+"""Pack the documents of a block into full rows, so that few documents are cut.
 
-A document is some full rows and a *part* of 1 to `seq_len` tokens: one that fits in a row is just its part. Rows are
-filled one by one with whole parts, completely where the sizes allow. The few parts that are left over are then cut up
-to close the gaps. So there is no padding, no token is lost, and a block has as many rows as it has windows.
+Each document is divided into zero or more full rows, and one *part* of 1 to `seq_len` tokens. A document that fits in a
+row consists only of its part. The rows are filled one at a time with whole parts, and exactly where the sizes allow.
+The few parts that are left over are then cut up to fill the gaps. So there is no padding, no token is lost, and a block
+has as many rows as it has windows.
 
-A piece that does not begin at a delimiter is always first in its row, so the documents can be told apart from x alone.
+A *piece* is a run of consecutive tokens in a row. A piece that does not start with a delimiter is always first in its
+row. So the boundaries between documents can be found from x alone.
 
-`pack` reads no file, and its result is a released format (docs/reference/format.md). PackedRows packs the blocks that a
-folder
-reader needs, and keeps them while their block group is served.
+`pack` does not read any files, and its result is a released format (see docs/reference/format.md). `PackedRows` packs
+the blocks that a FolderReader needs, and caches them while their block group is served.
 """
 
 from bisect import bisect_right
@@ -27,18 +28,20 @@ from sharder.loader.shards import delimiters_in
 from sharder.loader.stream import Stream
 from sharder.loader.waiter import ShardWaiter
 
-Piece = tuple[int, int]  # its first token in the stream, and how many inputs it has
+Piece = tuple[int, int]  # A piece is the offset of its first token in the stream, and its number of inputs.
 
-_MOST_KEPT = 2 * BLOCKS_PER_GROUP + 2  # two block groups, and the single row that can come before each
+# The cache fits two block groups, and the single row that can come before each of them.
+_MOST_KEPT = 2 * BLOCKS_PER_GROUP + 2
 _MOST_PREPARED_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
 class PackedBlock:
-    """The rows of one block."""
+    """Hold the packed rows of one block."""
 
-    pieces: NDArray[np.int64]  # a line for each Piece, row after row
-    first_pieces: NDArray[np.int64]  # of each row, and then their total
+    pieces: NDArray[np.int64]  # This array has one Piece on each line, ordered by row.
+    # This is the index in `pieces` of each row's first piece, followed by the total number of pieces.
+    first_pieces: NDArray[np.int64]
 
     def row(self, number: int) -> list[list[int]]:
         pieces: list[list[int]] = self.pieces[self.first_pieces[number] : self.first_pieces[number + 1]].tolist()
@@ -46,11 +49,16 @@ class PackedBlock:
 
 
 def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -> PackedBlock:
-    """Pack a block. `inputs` are the tokens of a whole number of rows, and `delimiters` are where documents begin."""
+    """Pack one block, and return its rows.
+
+    `inputs` is the block's range of tokens, and its length must be a multiple of `seq_len`. `delimiters` contains the
+    offsets at which documents start. `key` selects the shuffle of the documents.
+    """
     edges = np.concatenate([delimiters, [inputs.stop]])
     starts, lengths = _shuffled_documents(edges, seq_len, key)
     sizes = (lengths - 1) % seq_len + 1
-    # What comes before the first delimiter is the end of an earlier document. It counts as left over.
+    # The tokens before the first delimiter are the end of an earlier document. They are used to fill gaps, like a part
+    # that is left over.
     opening_full_rows, opening_size = divmod(int(edges[0]) - inputs.start, seq_len)
 
     unplaced = _UnplacedParts(sizes.tolist(), seq_len)
@@ -60,7 +68,7 @@ def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -
     spare = deque(heads[number] for number in unplaced.remaining())
     if opening_size:
         spare.appendleft((inputs.start, opening_size))
-    rests = lengths - sizes  # what the long documents have beside their parts
+    rests = lengths - sizes  # This is the number of tokens that each document has in full rows.
     rows, part_is_last = _lay_out(chosen, heads, rests.tolist(), spare, seq_len)
 
     opening_starts = inputs.start + opening_size + seq_len * np.arange(opening_full_rows)
@@ -71,7 +79,10 @@ def pack(inputs: range, delimiters: NDArray[np.int64], seq_len: int, key: str) -
 def _shuffled_documents(
     edges: NDArray[np.int64], seq_len: int, key: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the documents' starts and lengths. Short ones come first, so that mostly long ones get cut."""
+    """Return the starts and the lengths of the documents, in shuffled order.
+
+    Documents that fit in a row come first, so that most of the documents that are cut are long ones.
+    """
     lengths = np.diff(edges)
     order = permute(range(len(lengths)), len(lengths), key)
     order = order[np.argsort(lengths[order] > seq_len, kind="stable")]
@@ -79,21 +90,25 @@ def _shuffled_documents(
 
 
 class _UnplacedParts:
-    """The parts that have no row yet, by the numbers of their documents. Of equal ones it gives the lowest number."""
+    """Hold the parts that are not in a row yet, and choose the parts for each row.
+
+    A part is identified by the number of its document. Among parts of the same size, the lowest number is chosen first.
+    """
 
     def __init__(self, sizes: list[int], seq_len: int) -> None:
         self._sizes = sizes
         self._seq_len = seq_len
         self._is_taken = [False] * len(sizes)
-        self._lowest = 0  # all below it are taken
+        self._lowest = 0  # All parts with a lower number than this are taken.
         self._by_size: dict[int, list[int]] = {}
         for number in reversed(range(len(sizes))):
             self._by_size.setdefault(sizes[number], []).append(number)
-        # Sets of sizes as bits, so that one AND finds every pair of sizes with a given sum.
+        # These are sets of sizes, stored as bits, so that one AND finds every pair of sizes with a given sum.
         self._present = sum(1 << size for size in self._by_size)
         self._mirrored = sum(1 << (seq_len - size) for size in self._by_size)
 
     def take_row(self) -> list[int]:
+        """Remove parts until no further part fits in one row, and return their numbers."""
         numbers = []
         space = self._seq_len
         while space and (size := self._best_size_for(space)):
@@ -111,7 +126,7 @@ class _UnplacedParts:
             return None
         half_a_row = self._seq_len // 2
         are_all_small = self._present >> half_a_row == 0
-        if are_all_small and space > half_a_row:  # any will do, so chance decides
+        if are_all_small and space > half_a_row:  # Every part fits, so the shuffled order decides.
             return self._size_of_lowest()
         is_row_empty = space == self._seq_len
         if is_row_empty or largest_fitting == space:
@@ -123,17 +138,18 @@ class _UnplacedParts:
         return sizes.bit_length() - 1 if sizes else None
 
     def _size_of_lowest(self) -> int:
+        """Return the size of the remaining part that has the lowest number."""
         while self._is_taken[self._lowest]:
             self._lowest += 1
         return self._sizes[self._lowest]
 
     def _larger_of_a_pair(self, space: int) -> int | None:
-        """Return the largest size that fills the space exactly together with one other part."""
+        """Return the largest size that fills the space exactly together with one other part, or None."""
         pairs = self._present & (self._mirrored >> (self._seq_len - space))
         if not pairs:
             return None
         size = pairs.bit_length() - 1
-        if 2 * size == space and len(self._by_size[size]) == 1:  # it cannot pair with itself
+        if 2 * size == space and len(self._by_size[size]) == 1:  # A part cannot be paired with itself.
             return None
         return size
 
@@ -149,10 +165,10 @@ class _UnplacedParts:
 def _lay_out(
     chosen: list[list[int]], heads: list[Piece], rests: list[int], spare: deque[Piece], seq_len: int
 ) -> tuple[list[list[Piece]], NDArray[np.bool_]]:
-    """Return the pieces of each row, and for each document whether its part is its end.
+    """Return the pieces of each row, and a mask of the documents whose part is taken from their end.
 
-    A long document's part is its last tokens where that piece can come first in the row, and else its first tokens,
-    which `heads` has.
+    `heads` gives each part as the first tokens of its document. For a long document, the part is taken from the end
+    instead, if that piece can come first in its row. Gaps are filled from `spare`.
     """
     rows = []
     part_is_last = np.zeros(len(heads), bool)
@@ -170,7 +186,7 @@ def _lay_out(
 
 
 def _cut_off(spare: deque[Piece], num_tokens: int) -> list[Piece]:
-    """Take that many tokens from the front."""
+    """Remove `num_tokens` tokens from the front of `spare`, and return them as pieces."""
     pieces = []
     while num_tokens:
         start, size = spare.popleft()
@@ -183,7 +199,10 @@ def _cut_off(spare: deque[Piece], num_tokens: int) -> list[Piece]:
 
 
 def _in_stream_order(rows: list[list[Piece]], starts_of_full_rows: NDArray[np.int64], seq_len: int) -> PackedBlock:
-    """Sort all rows by their first token. They were made in order of the size of their parts."""
+    """Return a block with all the rows, sorted by the offset of their first token.
+
+    The rows need sorting because they were created in order of the size of their parts.
+    """
     flat = np.fromiter(chain.from_iterable(chain.from_iterable(rows)), np.int64).reshape(-1, 2)
     full_rows = np.stack([starts_of_full_rows, np.full_like(starts_of_full_rows, seq_len)], axis=1)
     pieces = np.concatenate([flat, full_rows])
@@ -194,30 +213,34 @@ def _in_stream_order(rows: list[list[Piece]], starts_of_full_rows: NDArray[np.in
 
 
 def _runs(firsts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1) -> NDArray[np.int64]:
-    """Return `counts[i]` numbers from each `firsts[i]`: [10, 20] and [3, 1] give [10, 11, 12, 20]."""
+    """Return `counts[i]` numbers, `step` apart, starting at each `firsts[i]`.
+
+    For example, firsts of [10, 20] and counts of [3, 1] give [10, 11, 12, 20].
+    """
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     runs: NDArray[np.int64] = np.repeat(firsts, counts) + step * places
     return runs
 
 
 class PackedRows:
-    """The pieces of any packed row.
+    """Return the pieces of any packed row, and pack its block when it is needed.
 
-    The next block group is packed a little with each batch, so that no batch waits for all of it. A thread would gain
-    nothing, since packing holds the GIL.
+    A few blocks of the next block group are packed with each batch, so that no batch has to wait for the whole group. A
+    background thread would not help, because packing holds the GIL.
     """
 
     def __init__(self, stream: Stream, waiter: ShardWaiter, settings: Settings) -> None:
         self._stream = stream
         self._waiter = waiter
         self._settings = settings
-        self._packed: dict[tuple[int, range], PackedBlock] = {}  # by epoch and block, the oldest first
+        # The keys are the epoch and the block. The oldest entry comes first.
+        self._packed: dict[tuple[int, range], PackedBlock] = {}
         self._span: ShuffleSpan | None = None
-        self._block_starts: list[int] = []  # of that span, sorted
-        self._blocks: list[PackedBlock] = []  # likewise
+        self._block_starts: list[int] = []  # This is the first row of each block of `_span`, in ascending order.
+        self._blocks: list[PackedBlock] = []  # These are the packed blocks of `_span`, in the same order.
 
     def rows(self, span: ShuffleSpan, numbers: list[int]) -> list[list[list[int]]]:
-        """Return the pieces of each of these rows, which all lie in that span."""
+        """Return the pieces of each of these rows. All the rows must be in `span`."""
         if span != self._span:
             self._waiter.while_holding(span.shards, partial(self._open, span))
         rows = []
@@ -233,12 +256,16 @@ class PackedRows:
         self._span = span
 
     def prepare(self, upcoming: ShuffleSpan, share: float) -> None:
-        """Pack a few more blocks of the span, until that share of them is packed. This never waits or holds a shard."""
+        """Pack a few more blocks of an upcoming span, unless `share` of its blocks are already packed.
+
+        This never waits for a shard, and does not protect any shard from eviction.
+        """
         due = upcoming.blocks[: round(share * len(upcoming.blocks))]
         missing = [block for block in due if (upcoming.epoch, block) not in self._packed]
         for block in missing[:_MOST_PREPARED_AT_ONCE]:
             if self._is_on_disk(block):
-                with suppress(SharderError, OSError):  # evicted meanwhile, or damage that is reported when it matters
+                # The shard may have been evicted just now. Any damage is reported later, when the rows are read.
+                with suppress(SharderError, OSError):
                     self._pack(upcoming.epoch, block)
 
     def _is_on_disk(self, block: range) -> bool:

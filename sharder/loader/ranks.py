@@ -1,4 +1,7 @@
-"""Which of a job's processes this is, and how they agree. torch and JAX are used only if the caller has them."""
+"""Find this process's rank in a distributed job, and let the ranks agree on a value.
+
+This module uses torch and JAX only if the program has already imported them.
+"""
 
 import json
 import os
@@ -10,8 +13,8 @@ from types import ModuleType
 from sharder.errors import UsageError
 from sharder.options import whole_number
 
-# Each launcher's variables for a task's number and for how many there are. SLURM_NTASKS will not do: a batch script
-# has it too, in which only one process may run.
+# These are each launcher's environment variables for the number of a task, and for the total number of tasks.
+# SLURM_NTASKS is not used, because it is also set in a batch script, which may run only one process.
 _LAUNCHERS = {
     "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     "mpiexec": ("PMI_RANK", "PMI_SIZE"),
@@ -19,17 +22,23 @@ _LAUNCHERS = {
 }
 
 _shares_parents_store = False
-_folders_by_first_shard: dict[str, list[Path]] = {}  # in the order in which this process has opened them
+# Each list has the folders in the order in which this process opened them.
+_folders_by_first_shard: dict[str, list[Path]] = {}
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Hold this process's rank and the number of ranks in the job."""
+
     rank: int
     world_size: int
-    is_provisional: bool = False  # torch.distributed or JAX has the last word, should it be initialised later
-    launcher: str | None = None  # that has started several tasks, with nothing to say whether they train together
+    # If this is true, torch.distributed or JAX overrides these values when it is initialised later.
+    is_provisional: bool = False
+    # This names a launcher that has started several tasks, if nothing shows whether those tasks train together.
+    launcher: str | None = None
 
     def confirmed(self) -> "Ranks":
+        """Return the framework's ranks if these ranks are provisional and it has started. Otherwise return `self`."""
         return (_of_framework() or self) if self.is_provisional else self
 
     def refuse_if_unknown(self) -> None:
@@ -37,9 +46,10 @@ class Ranks:
             return
         rank, size = (f'int(os.environ["{name}"])' for name in _LAUNCHERS[self.launcher])
         raise UsageError(
-            f"{self.launcher} has started several tasks and the Loader has no rank, so all would get equal batches. "
-            "If they train one model, initialise torch.distributed or jax.distributed before the first batch, or pass "
-            f"rank={rank}, world_size={size}. If they are separate runs, pass world_size=1."
+            f"{self.launcher} has started several tasks, but the Loader has no rank, so all tasks would get the same "
+            "batches. If they train one model, initialise torch.distributed or jax.distributed before the first "
+            f"batch, or pass rank={rank}, world_size={size}. If they are separate runs, pass world_size=1. See "
+            "docs/how-to/slurm.md."
         )
 
 
@@ -47,10 +57,14 @@ ONLY_RANK = Ranks(0, 1)
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """Take the ranks from the arguments, else from torch.distributed or JAX, else from RANK and WORLD_SIZE."""
+    """Return the rank and the world size.
+
+    The arguments have the highest priority, then torch.distributed or JAX, and then the environment variables RANK and
+    WORLD_SIZE.
+    """
     if world_size is not None:
         world_size = whole_number(world_size, "world_size", 1)
-    if rank is None and world_size == 1:  # one rank of a larger job may ask for all the data, as for validation
+    if rank is None and world_size == 1:  # One rank of a larger job may ask for all the data, for example to validate.
         rank = 0
     if rank is None:
         return _ranks_of_job(world_size)
@@ -63,8 +77,8 @@ def _ranks_of_job(world_size: int | None) -> Ranks:
     job_size = _job_size()
     if world_size and job_size and world_size != job_size:
         raise UsageError(
-            f"world_size is {world_size} in a job of {job_size}, so the job's rank cannot be the loader's. "
-            "Pass rank too: with tensor or pipeline parallelism, the data-parallel one."
+            f"world_size is {world_size}, but the job has a world size of {job_size}, so the loader cannot use the "
+            "job's rank. Pass rank too. With tensor or pipeline parallelism, pass the data-parallel rank."
         )
     is_provisional = framework is None and world_size is None
     world_size = world_size or job_size or 1
@@ -72,13 +86,15 @@ def _ranks_of_job(world_size: int | None) -> Ranks:
         return replace(_checked(rank, world_size), is_provisional=is_provisional)
     if world_size > 1:
         raise UsageError(
-            f"The world size is {world_size} and the rank is not known, so every rank would get the same batches. "
-            "Pass rank, or make the Loader once torch.distributed is initialised: in Lightning, in train_dataloader()."
+            f"The world size is {world_size}, but the rank is not known, so every rank would get the same batches. "
+            "Pass rank, or create the Loader after torch.distributed is initialised. In Lightning, create it in "
+            "train_dataloader()."
         )
     return Ranks(0, 1, is_provisional=True, launcher=_launcher_of_several())
 
 
 def _launcher_of_several() -> str | None:
+    """Return the name of the launcher that has started this process as one of several tasks, or None."""
     for launcher, (rank, size) in _LAUNCHERS.items():
         if _variable(rank, least=0) or (_variable(size, least=1) or 1) > 1:
             return launcher
@@ -86,6 +102,7 @@ def _launcher_of_several() -> str | None:
 
 
 def _of_framework() -> Ranks | None:
+    """Return the ranks that torch.distributed or JAX reports, or None if neither runs a distributed job."""
     if distributed := _distributed():
         return Ranks(distributed.get_rank(), distributed.get_world_size())
     if (jax := _started_jax()) and jax.process_count() > 1:
@@ -94,7 +111,10 @@ def _of_framework() -> Ranks | None:
 
 
 def _started_jax() -> ModuleType | None:
-    """Return JAX only if it has started. Starting it would take the GPU, and rule out jax.distributed.initialize."""
+    """Return the jax module if JAX has already started, and otherwise None.
+
+    sharder must not start JAX. That would reserve the GPU, and would make a later jax.distributed.initialize fail.
+    """
     jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
     if jax and bridge and not (bridge.backends_are_initialized() or bridge.distributed.global_state.client):
         return None
@@ -107,6 +127,7 @@ def _job_size() -> int | None:
 
 
 def _variable(name: str, least: int) -> int | None:
+    """Return an environment variable as an integer of at least `least`, or None if it is empty or not set."""
     text = os.environ.get(name, "").strip()
     if not text:
         return None
@@ -121,6 +142,7 @@ def _checked(rank: int, world_size: int) -> Ranks:
 
 
 def _distributed() -> ModuleType | None:
+    """Return the torch.distributed module if it is initialised, and otherwise None."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed
@@ -136,42 +158,53 @@ def num_dataloader_workers() -> int:
 
 
 def can_agree() -> bool:
+    """Return whether this process can use `agree` to exchange values with other ranks."""
     distributed = _distributed()
     if distributed is None or _shares_parents_store or num_dataloader_workers():
         return False
-    return bool(distributed.get_world_size() > 1 and distributed.get_backend() != "mpi")  # which has no store
+    # The MPI backend has no key-value store.
+    return bool(distributed.get_world_size() > 1 and distributed.get_backend() != "mpi")
 
 
 def agree(subject: str, proposal: str) -> str:
     """Return the first proposal that any rank of this job has made about this subject.
 
-    This goes through the job's store, so unlike a broadcast it waits for no other rank, and cannot hang.
+    This uses the job's key-value store. Unlike a broadcast, it does not wait for other ranks, so it cannot hang.
     """
     distributed = _distributed()
     assert distributed
     try:
-        store = distributed.distributed_c10d._get_default_store()  # torch has no public name for it
+        store = distributed.distributed_c10d._get_default_store()  # torch has no public function for this.
         return str(store.compare_set(f"sharder {subject}", "", proposal).decode()) or proposal
-    except RuntimeError:  # a store need not have this operation
+    except RuntimeError:  # Some stores do not support compare_set.
         return proposal
 
 
 def agree_on_folder_name(folder: Path, first_shard_digest: str) -> str:
-    """Return the name by which all ranks of this job know a folder.
+    """Return a name for the folder that is the same on all ranks of this job.
 
-    That name is normally the folder's path. But each machine may keep the folder at another path. So if another rank
-    has opened a path that does not exist here, at the same turn and with the same first shard, it is the same folder.
+    The name is normally the folder's path. But each machine may keep the folder at a different path. So this function
+    uses another rank's path as the name if all of these are true:
+
+    - The two folders have the same first shard.
+    - Each rank opened its folder at the same point, for example as its second folder with that first shard.
+    - The other rank's path does not exist on this machine.
     """
     opened = _folders_by_first_shard.setdefault(first_shard_digest, [])
     if folder not in opened:
         opened.append(folder)
-    own_name = json.dumps(str(folder))  # which any file name survives
+    own_name = json.dumps(str(folder))  # JSON can encode any file name without loss.
     first_name = agree(f"folder {opened.index(folder)} with {first_shard_digest}", own_name)
-    return own_name if os.path.exists(json.loads(first_name)) else first_name  # noqa: PTH110 (Path's can raise)
+    # Path.exists can raise an exception, but os.path.exists cannot.
+    return own_name if os.path.exists(json.loads(first_name)) else first_name  # noqa: PTH110
 
 
 def _note_fork() -> None:
-    global _shares_parents_store  # two processes on one connection would get each other's answers
+    """Stop a forked child from using its parent's connection to the key-value store.
+
+    Two processes on one connection would receive each other's answers.
+    """
+    global _shares_parents_store
     _shares_parents_store = _distributed() is not None
 
 

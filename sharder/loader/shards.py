@@ -1,6 +1,7 @@
-"""A split by token, by document and by window.
+"""Read a split by token, by document or by window.
 
-The folder's index says where each document begins and where it came from. Shards and Windows are the public classes.
+`Shards` and `Windows` are the public classes. The other code reads the folder's index, which records where each
+document starts, and which source file and row it came from.
 """
 
 import operator
@@ -26,14 +27,43 @@ Int64Array = NDArray[np.int64]
 
 
 class Shards:
-    """One split of a folder as a continuous stream of tokens: `shards[a:b]`, `shards.document(i)`."""
+    """Read one split of a shard folder as a single sequence of tokens.
+
+    Index or slice this object like a list. A slice can cross the boundary between shards. The shards are memory-mapped,
+    so only the tokens that you ask for are read. A pickle of this object contains little more than the path, so you can
+    send it to worker processes.
+
+    Args:
+        path: A shard folder.
+        split: "train" or "val".
+        verify: Whether to check each shard against its SHA-256 before reading it. sharder remembers the result, so a
+            shard is hashed only once on each machine. With False, sharder checks sizes and headers, and hashes only the
+            files that change while this object is open.
+
+    Attributes:
+        num_tokens: The number of tokens in the split. `len(shards)` gives the same number.
+        num_documents: The number of documents that start in the split.
+
+    Raises:
+        DamagedError: A shard is missing, or does not match the manifest.
+        SharderError: The folder does not exist, or it has only part of the split. That happens if its build is
+            unfinished, or if it has a disk budget (`--max-disk`).
+
+    Example:
+        >>> shards = sharder.Shards("shards")
+        >>> shards.num_tokens, shards.num_documents
+        (1260, 13)
+        >>> shards[:4].tolist()
+        [257, 1573, 287, 257]
+    """
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train", *, verify: bool = True) -> None:
         stream = open_stream(path, split, verify=truth_value(verify, "verify"))
         if stream.files.is_under_budget and (stream.is_unfinished or stream.files.absent):
             raise SharderError(
-                f"{stream.folder} is kept within --max-disk, so it holds only a part of its training split. Read it "
-                "with sharder.Loader, which has the rest made; or run the build command without --max-disk."
+                f"{stream.folder} has a disk budget (--max-disk), so it contains only part of its training split. Read "
+                "it with sharder.Loader, which builds or downloads shards when it needs them. Or run the "
+                f"{stream.folder_state.command} command without --max-disk."
             )
         if stream.is_unfinished:
             raise stream.unfinished_error()
@@ -46,15 +76,17 @@ class Shards:
 
     @property
     def num_tokens(self) -> int:
+        """Return the number of tokens in the split."""
         return self._stream.num_tokens
 
     @property
     def num_documents(self) -> int:
-        """The number of documents that begin in this split."""
+        """Return the number of documents that start in the split."""
         check_indexed(self._stream)
         return len(self._documents)
 
     def __len__(self) -> int:
+        """Return the number of tokens in the split."""
         return self.num_tokens
 
     @overload
@@ -64,7 +96,23 @@ class Shards:
     def __getitem__(self, index: slice) -> TokenArray: ...
 
     def __getitem__(self, index: SupportsIndex | slice) -> int | TokenArray:
-        """Return a token, or a slice as a new array of the shards' dtype. A slice is clipped as a list's is."""
+        """Return one token, or a slice of tokens.
+
+        Args:
+            index: The number of a token, or a slice. As with a list, negative numbers count from the end, and a slice
+                is clipped to the length of the split.
+
+        Returns:
+            An int for a number. For a slice, a new array with the shards' dtype, which is uint16 or uint32.
+
+        Raises:
+            IndexError: The number is out of range.
+
+        Example:
+            >>> shards = sharder.Shards("shards")
+            >>> shards[0], shards[490:510].shape
+            (257, (20,))
+        """
         if not isinstance(index, slice):
             at = self._stream.check_index(operator.index(index), self.num_tokens, "token")
             return int(self._stream.read(at, at + 1)[0])
@@ -75,7 +123,25 @@ class Shards:
         return self._stream.read(first, last + 1)[:: wanted.step]
 
     def document(self, index: int) -> TokenArray:
-        """Return a document's tokens, with its delimiter. The split's end may cut its last document short."""
+        """Return the tokens of one document, including its delimiter.
+
+        A document belongs to the split in which it starts. The last document can be cut short by the end of the split.
+
+        Args:
+            index: The number of the document in the split, counted from 0. Negative numbers count from the end.
+
+        Returns:
+            A new array with the shards' dtype, which is uint16 or uint32.
+
+        Raises:
+            IndexError: `index` is out of range.
+            SharderError: The folder has no index of documents, because it was adopted without a known delimiter.
+
+        Example:
+            >>> tokens = sharder.Shards("shards").document(0)
+            >>> len(tokens), tokens[:3].tolist()  # The first token is GPT-2's delimiter.
+            (74, [50256, 32, 12835])
+        """
         number = self._stream.check_index(operator.index(index), self.num_documents, "document")
         span = self._documents.span(number)
         return self._stream.read(span.start, span.stop)
@@ -102,9 +168,36 @@ class Shards:
 
 
 class Windows:
-    """A split as a map-style data set: `windows[i]` is int64 `(x, y)`, starting at token `i * seq_len`.
+    """Read one split of a shard folder as a map-style data set, for your own sampler or a torch `DataLoader`.
 
-    With `format="hf"` it is `{"input_ids": x, "labels": x}`, because the models of transformers shift the labels.
+    `windows[i]` is `(x, y)`, which are int64 arrays of `seq_len` tokens. `x` starts at token `i * seq_len`, and `y`
+    starts one token later. Tokens at the end of the split that do not fill a window are not used.
+
+    Unlike `Loader`, this class does not shuffle, mix, pack or divide the data among ranks. A pickle of this object
+    contains little more than the path, so you can send it to worker processes.
+
+    Args:
+        path: A shard folder.
+        seq_len: The number of tokens in `x` and in `y`.
+        split: "train" or "val".
+        format: With "xy", each item is `(x, y)`. With "hf", each item is `{"input_ids": x, "labels": x}`, for the
+            transformers `Trainer`. Its models shift the labels themselves.
+        verify: Whether to check each shard against its SHA-256 before reading it. sharder remembers the result, so a
+            shard is hashed only once on each machine. With False, sharder checks sizes and headers, and hashes only the
+            files that change while this object is open.
+
+    Raises:
+        UsageError: An argument is invalid.
+        DamagedError: A shard is missing, or does not match the manifest.
+        SharderError: The folder does not exist, it has only part of the split, or the split is shorter than one window.
+
+    Example:
+        >>> windows = sharder.Windows("shards", seq_len=4)
+        >>> len(windows)
+        314
+        >>> x, y = windows[0]
+        >>> x.tolist(), y.tolist()
+        ([257, 1573, 287, 257], [1573, 287, 257, 23243])
     """
 
     def __init__(
@@ -122,9 +215,26 @@ class Windows:
         self._shards._stream.check_long_enough(self._seq_len)
 
     def __len__(self) -> int:
+        """Return the number of windows in the split."""
         return (len(self._shards) - 1) // self._seq_len
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Int64Array, Int64Array] | dict[str, Int64Array]:
+        """Return one window.
+
+        Args:
+            index: The number of the window, counted from 0. Negative numbers count from the end.
+
+        Returns:
+            `(x, y)`, or with `format="hf"` a dict of `input_ids` and `labels`. Each value is an int64 array of
+            `seq_len` tokens.
+
+        Raises:
+            IndexError: `index` is out of range.
+
+        Example:
+            >>> sharder.Windows("shards", seq_len=4, format="hf")[0]["labels"].tolist()
+            [257, 1573, 287, 257]
+        """
         start = self._shards._stream.check_index(operator.index(index), len(self), "window") * self._seq_len
         tokens = self._shards[start : start + self._seq_len + 1]
         x = tokens[:-1].astype(np.int64)
@@ -146,6 +256,7 @@ def check_indexed(stream: Stream) -> None:
 
 
 def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
+    """Return the index entries of the documents that start in shard `at`."""
     count = stream.shards[at].documents
     if not count:
         return np.empty(0, layout.INDEX_DTYPE)
@@ -160,7 +271,7 @@ def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
 
 
 def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArray[np.int64]:
-    """Return the first token of each document that begins in this shard, or of the first `count`."""
+    """Return the stream offset of each document that starts in this shard, or of only the first `count` documents."""
     offsets = np.array(_index_of(stream, at)["offset"][:count], np.int64)
     if np.any(np.diff(offsets, prepend=-1, append=stream.shards[at].tokens) <= 0):
         raise _damaged_index(stream, at, "its documents are out of order")
@@ -168,7 +279,7 @@ def starts_in_shard(stream: Stream, at: int, count: int | None = None) -> NDArra
 
 
 def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
-    """Return the source file of each document that begins in this shard."""
+    """Return the number of the source file of each document that starts in this shard."""
     files = np.array(_index_of(stream, at)["file"])
     recipe = stream.manifest.recipe
     if files.max(initial=0) >= (len(recipe.source.files) if recipe else 1):
@@ -177,7 +288,10 @@ def files_in_shard(stream: Stream, at: int) -> NDArray[np.uint32]:
 
 
 def without_delimiter(stream: Stream, tokens: range) -> range:
-    """Trim the delimiter from a document or a part of one. A part, or an adopted file's end, may have none."""
+    """Return the range of a document, or of a part of a document, without its delimiter.
+
+    A part may have no delimiter. The last document of an adopted file may also have none.
+    """
     manifest = stream.manifest
     end, rest = (tokens[:1], tokens[1:]) if manifest.delimiter_first else (tokens[-1:], tokens[:-1])
     has_delimiter = end and stream.read_unmapped(end)[0] == manifest.delimiter
@@ -185,11 +299,13 @@ def without_delimiter(stream: Stream, tokens: range) -> range:
 
 
 def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
-    """Return the positions of the documents' delimiters among these tokens.
+    """Return the stream offsets of the document delimiters in this range of tokens.
 
-    This goes by the index, since a delimiter such as a line end also stands within documents.
+    This uses the index instead of searching the tokens, because a delimiter such as a line break can also occur inside
+    a document.
     """
-    lag = 0 if stream.manifest.delimiter_first else 1  # a delimiter that comes last is just before the next document
+    # A delimiter that follows its document is one token before the start of the next document.
+    lag = 0 if stream.manifest.delimiter_first else 1
     shards = stream.shards_under(range(tokens.start + lag, min(tokens.stop + lag, stream.num_tokens)))
     starts = [starts_in_shard(stream, at) for at in shards]
     found: NDArray[np.int64] = np.concatenate([*starts, [stream.num_tokens]]) - lag
@@ -197,14 +313,22 @@ def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
 
 
 class DocumentIndex:
-    """Where documents begin in a stream that is indexed in parts. Number -1 is what comes before the first of them."""
+    """Find the documents in a stream whose index is stored in several parts.
+
+    The document number -1 stands for the tokens before the first document.
+    """
 
     def __init__(
         self, starts: Sequence[int], counts: Iterable[int], index_of: Callable[[int], NDArray[np.void]]
     ) -> None:
-        """Take each part's first token, number of documents and index entries. `starts` also has the stream's end."""
+        """Describe the parts of the stream.
+
+        `starts` contains the first token of each part, followed by the end of the stream. `counts` contains the number
+        of documents in each part. `index_of` returns the index entries of a part.
+        """
         self._starts = starts
-        self._firsts = list(accumulate(counts, initial=0))  # the number of each part's first document, then their total
+        # This is the number of each part's first document, followed by the total number of documents.
+        self._firsts = list(accumulate(counts, initial=0))
         self._index_of = index_of
 
     def __len__(self) -> int:
@@ -214,7 +338,7 @@ class DocumentIndex:
         return bisect_right(self._firsts, number) - 1
 
     def start(self, number: int) -> int:
-        """Return a document's first token. After the last document, return the stream's end."""
+        """Return the offset of a document's first token. For a number after the last document, return the end."""
         if number < 0:
             return 0
         if number >= len(self):
@@ -227,12 +351,12 @@ class DocumentIndex:
         return range(self.start(number), self.start(number + 1))
 
     def at(self, token: int) -> int:
-        """Return the number of the document that holds this token."""
+        """Return the number of the document that contains this token."""
         at = bisect_right(self._starts, token) - 1
         return self._firsts[at] + bisect_right(self._index_of(at)["offset"], token - self._starts[at]) - 1
 
     def under(self, tokens: range) -> range:
-        """Return the numbers of the documents that hold these tokens."""
+        """Return the numbers of the documents that contain these tokens."""
         return range(self.at(tokens.start), self.at(tokens.stop - 1) + 1)
 
     def entries(self, numbers: range) -> NDArray[np.void]:
@@ -249,16 +373,17 @@ class DocumentIndex:
 
 
 class Documents(DocumentIndex):
-    """A split's documents are those that begin in it. Its parts are its shards."""
+    """Find the documents that start in one split. Each shard is one part of the index."""
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream.starts, (shard.documents for shard in stream.shards), partial(_index_of, stream))
         self._stream = stream
 
     def on_disk(self) -> list[range]:
-        """Return the numbers of the documents whose shards are not evicted, and whose end is known."""
+        """Return ranges of the numbers of the documents whose shards are not evicted, and whose end is known."""
         stream = self._stream
-        ends_with_a_document = stream.manifest.is_complete or stream.split == "val"  # whose last goes on in training
+        # The last validation document is included, because the training split contains its end.
+        ends_with_a_document = stream.manifest.is_complete or stream.split == "val"
         found = []
         for run in stream.runs_on_disk():
             numbers = range(self._firsts[run.start], self._firsts[run.stop])
@@ -267,7 +392,7 @@ class Documents(DocumentIndex):
         return found
 
     def shards_of(self, number: int) -> range:
-        """Return the shards that are needed to find and read a document. This reads nothing itself."""
+        """Return the shards that are needed to find and read a document. This method does not read any files."""
         last = min(self._part_of(number + 1), len(self._stream.shards) - 1)
         return range(max(0, self._part_of(number)), last + 1)
 

@@ -1,11 +1,14 @@
-"""What `Loader.state_dict()` holds. It is a released format (docs/reference/format.md).
+"""Convert a loader's state to and from the dict that `Loader.state_dict()` returns.
 
-Its shape follows from torch.distributed.checkpoint, which loads just the keys that a fresh loader's state has, and
-fails if one of them was not saved. It makes keys of the dicts in a list, and takes a tuple as one value. Therefore:
+The dict is a released format (see docs/reference/format.md). Its layout is designed for torch.distributed.checkpoint.
+That library loads only the keys that the state of a new loader has, and it fails if one of those keys was not saved. It
+turns each dict in a list into separate keys, but it treats a tuple as a single value. This has two consequences:
 
-- What a run gains on its way, growths and changes of weight, goes into a key of version 1, as a tuple.
-- A loader that lacks `pack` or a folder is never given those keys, and would take the state for its own. So each
-  digest, which it is given, also names the number of folders and the packing.
+- Growths and changes of weight are added during a run, so a new loader has no keys for them. They are stored as tuples,
+  under keys that version 1 already had.
+- A loader that is opened without `pack`, or without one of the folders, never receives those keys. It would then accept
+  a state that does not match. So each digest, which the loader does receive, also records the number of folders and the
+  packing.
 """
 
 import re
@@ -23,28 +26,28 @@ _DIGEST = re.compile(r"(?P<digest>\S*)(?: folders=(?P<folders>\d+))?(?: packed=(
 
 @dataclass(frozen=True)
 class ReaderState:
-    """One folder's part."""
+    """Hold the part of a state that belongs to one folder."""
 
-    first: str  # a digest of the first shard
-    shards: int  # how many the order has relied on so far
-    digest: str  # of those
+    first: str  # This is a digest of the first shard's hash.
+    shards: int  # The order has depended on this many shards so far.
+    digest: str  # This is a digest of the hashes of those shards.
     growths: tuple[Growth, ...]
 
 
 @dataclass(frozen=True)
 class State:
-    """All that a loader needs to go on."""
+    """Hold everything that a loader needs to resume."""
 
     position: int
     settings: Settings
     schedule: Schedule
     data: tuple[ReaderState, ...]
-    packing_delimiter: int | None  # adopting a folder again can change it, and with it the rows
+    packing_delimiter: int | None  # Adopting a folder again can change its delimiter, which changes the packed rows.
 
 
 @dataclass(frozen=True)
 class _WeightFrom:
-    """One folder's weight from a position on."""
+    """Hold the weight that one folder has from a position on."""
 
     position: int
     weight: int
@@ -52,7 +55,7 @@ class _WeightFrom:
 
 @dataclass(frozen=True)
 class _Saved:
-    """The keys of the dict, but for the folders' weights."""
+    """Describe the keys of the saved dict, except for the weights of the folders."""
 
     version: int
     position: int
@@ -83,16 +86,20 @@ def _reader_to_dict(state: State, number: int) -> dict[str, object]:
         "first": reader.first,
         "shards": reader.shards,
         "digest": digest,
-        "growths": tuple(map(asdict, reader.growths)) if reader.growths else [],  # none are a list, as in JSON
+        # If there are no growths, use an empty list, which is also what JSON gives back.
+        "growths": tuple(map(asdict, reader.growths)) if reader.growths else [],
     }
 
 
 def from_dict(content: object) -> State:
+    """Validate a saved dict, and return it as a State."""
     if not isinstance(content, Mapping):
-        raise UsageError(f"This is no loader state: it is {content!r:.40}. Pass what state_dict() returned.")
+        raise UsageError(f"This is not a loader state: it is {content!r:.40}. Pass what state_dict() returned.")
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:
-        raise SharderError(f"The state has version {version}, and this sharder reads up to {VERSION}. Upgrade it.")
+        raise SharderError(
+            f"The state has version {version}, but this sharder reads only up to version {VERSION}. Upgrade sharder."
+        )
     try:
         saved = records.load(_Saved, dict(content))
         if saved.version < 1:
@@ -102,13 +109,13 @@ def from_dict(content: object) -> State:
         schedule = _schedule_of([_weights_in(reader.get("weight")) for reader in content["data"]])
         marks = _DIGEST.fullmatch(saved.data[0].digest)
         if marks is None:
-            raise ValueError("its digest is not one")
+            raise ValueError("its digest is not valid")
     except ValueError as error:
-        raise UsageError(f"This is no loader state: {error}. Pass what state_dict() returned.") from None
+        raise UsageError(f"This is not a loader state: {error}. Pass what state_dict() returned.") from None
     if marks["folders"] and int(marks["folders"]) != len(saved.data):
         raise SharderError(
-            f"The state was saved with {marks['folders']} folders, and only {len(saved.data)} of them have been "
-            "loaded. Open the loader with all of them."
+            f"The state was saved with {marks['folders']} folders, but only {len(saved.data)} of them were loaded from "
+            "the checkpoint. Open the loader with all the folders."
         )
     delimiter = int(marks["delimiter"]) if marks["delimiter"] else None
     settings = replace(saved.settings, pack=delimiter is not None)
@@ -128,7 +135,7 @@ def _schedule_of(weights_by_folder: list[list[_WeightFrom]]) -> Schedule:
     positions = [each.position for each in weights_by_folder[0]]
     are_alike = all([each.position for each in weights] == positions for weights in weights_by_folder)
     if not are_alike or positions[0] != 0 or positions != sorted(positions):
-        raise ValueError("its changes of weight do not fit together")
+        raise ValueError("its changes of weight are inconsistent")
     phases = [
         Phase(position, tuple(weights[number].weight for weights in weights_by_folder))
         for number, position in enumerate(positions)
@@ -139,7 +146,8 @@ def _schedule_of(weights_by_folder: list[list[_WeightFrom]]) -> Schedule:
 
 
 def _check_counts(reader: ReaderState) -> None:
+    """Raise ValueError unless the positions and the shard counts of the growths are positive and never decrease."""
     positions = [1, *(growth.position for growth in reader.growths)]
     lengths = [1, *(growth.shards for growth in reader.growths), reader.shards]
     if any(before > after for before, after in (*pairwise(positions), *pairwise(lengths))):
-        raise ValueError("its shard counts do not fit together")
+        raise ValueError("its shard counts are inconsistent")

@@ -1,7 +1,7 @@
-"""Read a split's shards as one token stream.
+"""Read the shards of a split as one stream of tokens.
 
-`Stream` reads tokens across the shards, and returns copies. `ShardFiles` opens the shards that are on this disk, and
-only those that match the manifest.
+`Stream` reads tokens across the boundaries between shards, and returns copies of them. `ShardFiles` opens the shard
+files that are on this disk, and checks that they match the manifest.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ from sharder.units import plural
 
 _MOST_MAPS = 1024
 
-# The maps of all readers in this process, the oldest first. Each map holds a file descriptor.
+# These are the memory maps of all readers in this process, with the oldest first. Each map uses a file descriptor.
 _open_maps: "OrderedDict[tuple[weakref.ref[ShardFiles], int], None]" = OrderedDict()
 
 
@@ -44,7 +44,10 @@ def parse_split(split: str) -> str:
 def open_stream(
     path: str | os.PathLike[str], split: str | None, follows_build: bool = False, verify: bool = True
 ) -> "Stream":
-    """Open a split, and check its sizes. With `follows_build`, shards may be missing while a build remakes them."""
+    """Open a split, or all shards if `split` is None, and check the sizes of the shard files.
+
+    With `follows_build`, missing shards are accepted while a running build is rebuilding them.
+    """
     folder_state = FolderState.load(parse_path(path, "the folder").absolute())
     folder_state.refuse_if_distrusted()
     stream = Stream(folder_state, split and parse_split(split), verify)
@@ -55,14 +58,18 @@ def open_stream(
 
 
 class Stream:
-    """The tokens of one split, or with no split of all shards. `at` is a shard's place in it, counted from 0."""
+    """Read the tokens of one split, or of all shards if `split` is None.
+
+    In this class, `at` is the index of a shard within the stream, counted from 0.
+    """
 
     def __init__(self, folder_state: FolderState, split: str | None, verify: bool = True) -> None:
         self.folder_state = folder_state
         self.folder = folder_state.folder
         self.files = files = ShardFiles(folder_state, split, verify)
         self.split = files.split
-        self.shards, self.numbers, self.starts = files.shards, files.numbers, files.starts  # which grow with a build
+        # These lists are shared with `files`, so they grow when a running build adds shards.
+        self.shards, self.numbers, self.starts = files.shards, files.numbers, files.starts
         self.dtype = layout.token_dtype(folder_state.manifest)
         self._digests: dict[int, str] = {}
 
@@ -76,7 +83,7 @@ class Stream:
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether the build was asked for more shards of this split than it has made."""
+        """Return whether the build was asked for more shards of this split than it has written."""
         if self.folder_state.is_finished:
             return False
         if self.split == "val":
@@ -84,38 +91,39 @@ class Stream:
         return True
 
     def unfinished_error(self) -> SharderError:
-        """Return the error for a reader that would mistake the shards made so far for the whole split."""
+        """Return the error for a reader that needs the whole split, when only the first shards exist."""
         folder_state = self.folder_state
         num_shards = len(self.manifest.shards)
         so_far = f"it has only the first {plural(num_shards, 'shard')}"
         if self.split != "val" and folder_state.max_disk:
             keep = f"\n{folder_state.how_to_end_here}" if num_shards else ""
             return SharderError(
-                f"{self.folder} is kept within --max-disk, and {so_far}. To have all, run the "
+                f"{self.folder} has a disk budget (--max-disk), and {so_far}. To get all the shards, run the "
                 f"{folder_state.command} command without --max-disk.{keep}"
             )
         if is_being_built(folder_state):
             return SharderError(
-                f"{self.folder} is still being built, and {so_far}. Wait for the build to end; or follow it with a "
-                "Loader that has shuffle_group."
+                f"{self.folder} is still being built, and {so_far}. Wait for the build to end. Or use a Loader with "
+                "shuffle_group, which can read the folder while it is being built."
             )
         follow = ""
         if folder_state.pulled and self.split == "train":
-            follow = " A Loader that has shuffle_group downloads the rest as it trains."
+            follow = " A Loader with shuffle_group downloads the other shards during training."
         return SharderError(
             f"The {folder_state.command} of {self.folder} ended early, "
             f"and {so_far}.{follow}\n{folder_state.how_to_finish}"
         )
 
     def known_delimiter(self) -> int:
+        """Return the folder's delimiter. Raise if it is unknown."""
         if self.manifest.delimiter is None:
             raise SharderError(
-                f"The delimiter of {self.folder} is unknown. Run `sharder adopt` on it with --delimiter."
+                f"The delimiter of {self.folder} is unknown. Run `sharder adopt` on the folder with --delimiter."
             )
         return self.manifest.delimiter
 
     def likely_tokens(self, limit: int | None) -> int:
-        """Estimate the final length of a split that is still being made, and will have at most `limit` shards."""
+        """Estimate the final number of tokens of a split that is still growing, up to `limit` shards."""
         manifest = self.manifest
         likely = manifest.val_tokens
         if self.split == "train":
@@ -128,16 +136,17 @@ class Stream:
         return bisect_right(self.starts, token) - 1
 
     def shards_under(self, tokens: range) -> range:
+        """Return the shards that contain these tokens."""
         return range(self.shard_at(tokens.start), self.shard_at(tokens.stop - 1) + 1)
 
     def by_shard(self, tokens: range) -> Iterator[tuple[int, range]]:
-        """Yield each shard that holds some of these tokens, with its part of them."""
+        """Yield each shard that contains some of these tokens, together with the range of tokens that it contains."""
         for at in self.shards_under(tokens):
             if part := range(max(tokens.start, self.starts[at]), min(tokens.stop, self.starts[at + 1])):
                 yield at, part
 
     def digest(self, num_shards: int) -> str:
-        """Return a digest of the first shards' hashes."""
+        """Return a digest of the hashes of the first `num_shards` shards."""
         num_shards = min(num_shards, len(self.shards))
         if num_shards not in self._digests:
             hashes = "".join(shard.sha256 for shard in self.shards[:num_shards])
@@ -155,18 +164,23 @@ class Stream:
 
     def check_digest(self, num_shards: int, digest: str) -> None:
         if self.digest(num_shards) != digest:
-            raise SharderError(f"{self.folder} holds other shards than when this was pickled. Open it afresh.")
+            raise SharderError(
+                f"The shards in {self.folder} have changed since this object was pickled. Open the folder again."
+            )
 
     def check_long_enough(self, seq_len: int) -> None:
         if self.num_tokens <= seq_len:
             more = "a larger --val-tokens" if self.split == "val" else "more data or a smaller --val-tokens"
             raise SharderError(
-                f"The {self.split} split of {self.folder} has {self.num_tokens:,} tokens, and one window needs "
+                f"The {self.split} split of {self.folder} has {self.num_tokens:,} tokens, but one row needs "
                 f"{seq_len + 1:,}. Use a smaller seq_len, or build with {more}."
             )
 
     def check_index(self, number: int, length: int, noun: str) -> int:
-        """Check the number of a token, document or window, and return it. Negative ones count from the end."""
+        """Validate the number of a token, document or window, and return it counted from the start.
+
+        A negative number counts from the end.
+        """
         if not -length <= number < length:
             valid = f"{noun}s 0 to {length - 1:,}" if length else f"no {noun}s"
             raise RangeError(f"There is no {noun} {number:,}: the {self.split} split of {self.folder} has {valid}.")
@@ -188,7 +202,10 @@ class Stream:
         return np.frombuffer(self._read_bytes(start, stop), self.dtype).copy()
 
     def read_unmapped(self, tokens: range) -> TokenArray:
-        """Read without a map. In a pass over everything, mapped pages would count as the process's memory."""
+        """Read tokens without a memory map.
+
+        Use this for a pass over all the data, in which mapped pages would count as the memory of the process.
+        """
         ids = np.empty(len(tokens), self.dtype)
         for at, part in self.by_shard(tokens):
             target = ids[part.start - tokens.start : part.stop - tokens.start]
@@ -199,9 +216,10 @@ class Stream:
         return ids
 
     def read_each(self, pieces: Sequence[Sequence[int]]) -> list[bytes]:
-        """Read each piece's inputs and the one token after them. A piece is a first token and a number of inputs.
+        """Return the bytes of each piece: its inputs, and one more token for the last target.
 
-        This is the loader's inner loop, which is why it repeats `_read_bytes`.
+        A piece is the offset of its first token and its number of inputs. This is the loader's inner loop, so for speed
+        it repeats the code of `_read_bytes`.
         """
         shard_starts, maps, token_bytes = self.starts, self.files.maps, self.dtype.itemsize
         places = [bisect_right(shard_starts, start) - 1 for start, _ in pieces]
@@ -213,17 +231,20 @@ class Stream:
             offset += (start - shard_starts[at]) * token_bytes
             num_bytes = (num_inputs + 1) * token_bytes
             tokens = memory[offset : offset + num_bytes]
-            if len(tokens) < num_bytes:  # it goes on in the next shard
+            if len(tokens) < num_bytes:  # The piece continues in the next shard.
                 tokens = self._read_bytes(start, start + num_inputs + 1)
             found.append(tokens)
         return found
 
 
 class ShardFiles:
-    """The files of one split, or with no split of all shards. `at` is a shard's place among them, counted from 0.
+    """Open and check the files of one split, or of all shards if `split` is None.
 
-    No file is opened for a caller before it has matched its hash. Without `verify`, each file is accepted as it was
-    first found, and is hashed only if it has been written since.
+    A caller gets a file only after the file has matched its hash. If `verify` is False, each file is accepted as it was
+    first found, and is hashed only if it has been modified since.
+
+    In this class, `at` is the index of a shard within the split, counted from 0. A file's *stamp* contains its size,
+    inode and times, so a new stamp shows that the file has changed.
     """
 
     def __init__(self, folder_state: FolderState, split: str | None, verify: bool = True) -> None:
@@ -231,31 +252,34 @@ class ShardFiles:
         self.verify = verify
         self.split = split or "whole"
         self.shards: list[Shard] = []
-        self.numbers: list[int] = []  # of the same shards, in the manifest
-        self.starts = [0]  # each one's first token, and then their total
-        self.maps: dict[int, tuple[mmap.mmap, int, Stamp]] = {}  # with the first token's offset and the file's stamp
+        self.numbers: list[int] = []  # This is each shard's number in the manifest.
+        self.starts = [0]  # This is each shard's first token, followed by the total number of tokens.
+        # Each value is a memory map, the byte offset of the first token, and the file's stamp.
+        self.maps: dict[int, tuple[mmap.mmap, int, Stamp]] = {}
         self.random_access = False
         self._paths: list[str] = []
-        self._first_found: dict[Listed, Stamp] = {}  # the stamp that each file had when it was first seen
+        self._first_found: dict[Listed, Stamp] = {}  # This is the stamp that each file had when it was first seen.
         self._in_use = InUse(folder_state) if split == "train" and not folder_state.max_disk else None
         self.take_new_records(None)
         absent = presence.absent(folder_state)
-        self.absent = {at for at, number in enumerate(self.numbers) if number in absent}  # when it was opened
+        # These shards were not on disk when the folder was opened.
+        self.absent = {at for at, number in enumerate(self.numbers) if number in absent}
 
     @property
     def is_under_budget(self) -> bool:
-        """Whether these shards can be evicted. Validation shards never are."""
+        """Return whether these shards can be evicted. Validation shards are never evicted."""
         return self.split == "train" and self.folder_state.max_disk is not None
 
     def path(self, at: int) -> Path:
         return Path(self._paths[at])
 
     def keep_to(self, limit: int | None) -> None:
+        """Forget all shards after the first `limit`. If `limit` is None, do nothing."""
         if limit is not None:
             del self.shards[limit:], self.numbers[limit:], self._paths[limit:], self.starts[limit + 1 :]
 
     def take_new_records(self, limit: int | None) -> None:
-        """Add the shards that the manifest has gained, up to that many in all."""
+        """Add the shards that are new in the manifest, up to a total of `limit` shards."""
         recorded = self.folder_state.manifest.shards
         for number in range(self.numbers[-1] + 1 if self.numbers else 0, len(recorded)):
             shard = recorded[number]
@@ -268,7 +292,7 @@ class ShardFiles:
                 self.starts.append(self.starts[-1] + shard.tokens)
 
     def check_sizes(self, may_lack_shards: bool = False) -> None:
-        """Check the size and the header of every shard that has not matched its hash."""
+        """Check the size and the header of every shard that is not already known to match its hash."""
         listed = list(map(self._shard, range(len(self.shards))))
         known = hashed.known(self.folder_state.folder, self._first_stamps(listed))
         for at, each in enumerate(listed):
@@ -277,7 +301,10 @@ class ShardFiles:
                     pass
 
     def check_hashes(self, among: Iterable[int] | None = None, with_indexes: bool = False) -> None:
-        """Check these shards, or all that are on disk, so that damage shows now and not days into a run."""
+        """Check the hashes of the shards in `among`, or of all shards on disk.
+
+        Checking them in advance reports damage immediately, instead of days into a run.
+        """
         places = range(len(self.shards)) if among is None else sorted(among)
         listed = [self._shard(at) for at in places]
         if with_indexes:
@@ -287,11 +314,11 @@ class ShardFiles:
             hashed.require(self.folder_state, stamps)
 
     def check_unchanged(self, at: int) -> None:
-        """Check a mapped shard again if its file has been replaced or written, which the map itself does not show."""
+        """Check and map a shard again if its file has been replaced or modified. A memory map does not report that."""
         if (mapped := self.maps.get(at)) is None:
             return
         stamp = files.stamp(self._paths[at])
-        if stamp is None and not self.is_under_budget:  # the map still has the right tokens
+        if stamp is None and not self.is_under_budget:  # The file was deleted, but the map still has the right tokens.
             if has_manifest(self.folder_state.folder):
                 self.folder_state.refresh()
         elif stamp != mapped[2]:
@@ -299,11 +326,15 @@ class ShardFiles:
             self.map(at)
 
     def map(self, at: int) -> tuple[mmap.mmap, int, Stamp]:
-        """Map a shard. If the process then has too many maps, close the oldest, whichever reader they belong to."""
+        """Memory-map a shard, and return its entry in `maps`.
+
+        If the process then has too many maps, close the oldest maps, even if they belong to another reader.
+        """
         with self._opened_as_it_is(at) as (file, offset):
             stamp = self._check_hash(self._shard(at), file)
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if self.random_access and hasattr(mmap, "MADV_RANDOM"):  # else each window read from disk drags megabytes along
+        # Without this advice, the system would read megabytes from disk for each window.
+        if self.random_access and hasattr(mmap, "MADV_RANDOM"):
             memory.madvise(mmap.MADV_RANDOM)
         self.maps[at] = memory, offset, stamp
         key = weakref.ref(self), at
@@ -312,18 +343,20 @@ class ShardFiles:
         while len(_open_maps) > min(_MOST_MAPS, open_file_allowance()):
             (reference, oldest), _ = _open_maps.popitem(last=False)
             if owner := reference():
-                owner.maps.pop(oldest, None)  # a thread that is reading from the map keeps it open until it is done
+                # If a thread is reading from the map, the map stays open until that thread has finished.
+                owner.maps.pop(oldest, None)
         return memory, offset, stamp
 
     @contextmanager
     def opened(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
-        """Provide a shard's file, and the offset of its first token."""
+        """Open a shard and check its hash. Yield the file and the byte offset of its first token."""
         with self._opened_as_it_is(at) as (file, offset):
             self._check_hash(self._shard(at), file)
             yield file, offset
 
     @contextmanager
     def opened_index(self, at: int) -> Iterator[BufferedReader]:
+        """Open a shard's index, check its size and its hash, and yield the file."""
         listed = self._index(at)
         with self._reading(at, self.folder_state.folder / listed.name) as file:
             layout.check_size(file, layout.index_size(self.shards[at].documents))
@@ -332,12 +365,13 @@ class ShardFiles:
 
     @contextmanager
     def _opened_as_it_is(self, at: int) -> Iterator[tuple[BufferedReader, int]]:
+        """Open a shard like `opened`, but check only its size and its header."""
         with self._reading(at, self.path(at)) as file:
             yield file, layout.first_token_offset(file, self.folder_state.manifest, self.shards[at])
 
     @contextmanager
     def _reading(self, at: int, path: Path) -> Iterator[BufferedReader]:
-        """Open a file, and report a ValueError within the block as damage to that file."""
+        """Open a file. Report a ValueError from the `with` block as damage to that file."""
         try:
             with path.open("rb") as file:
                 yield file
@@ -350,7 +384,7 @@ class ShardFiles:
             raise cannot_read(path, error) from error
 
     def _check_hash(self, listed: Listed, file: BufferedReader) -> Stamp:
-        """Return the stamp with which this open file is accepted."""
+        """Check an open file against its hash, if that is necessary. Return the stamp of the accepted file."""
         stamp = files.stamp(file.fileno())
         assert stamp
         if not self.verify and self._first_found.setdefault(listed, stamp) == stamp:
@@ -371,11 +405,12 @@ class ShardFiles:
         return hashed.listed_index(self.shards[at], self.numbers[at])
 
     def _first_stamps(self, listed: list[Listed]) -> dict[Listed, Stamp]:
-        """Return the stamp with which each file was first found. A file that has never been on disk is left out."""
+        """Return the stamp that each file had when it was first seen. Omit the files that have never been on disk."""
         for each in listed:
             if each not in self._first_found and (stamp := files.stamp(f"{self.folder_state.folder}/{each.name}")):
                 self._first_found[each] = stamp
         return {each: stamp for each in listed if (stamp := self._first_found.get(each))}
 
     def absence(self, at: int, path: Path) -> SharderError:
+        """Return the error for a shard or an index that was not found: it was evicted, or it is missing."""
         return presence.absence(self.folder_state, self.numbers[at], path)

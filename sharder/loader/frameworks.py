@@ -40,7 +40,8 @@ _TO_RESUME_UNDER_ACCELERATE = (
 class Caller:
     """Describe the code that reads a loader's batches. The defaults describe a plain training loop."""
 
-    # The split cannot show this, because a separate folder of held-out data is read through its "train" split.
+    # This is true during an evaluation. The name of the split does not show that, because a separate folder of held-out
+    # data is read through its "train" split.
     is_evaluating: bool = False
 
     # These fields describe accelerate, which the transformers Trainer also uses.

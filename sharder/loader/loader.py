@@ -41,9 +41,9 @@ _USE_AS_DATASET = (
 class Loader:
     """Read shuffled training batches from a shard folder, or from a mix of folders.
 
-    A loader is an endless iterator. `next(loader)` returns `(x, y)`, which are int64 arrays of shape `(batch_size,
-    seq_len)`. `x` contains the inputs. `y` contains the targets: the next token for each input. When the loader has
-    served all the data, it starts a new epoch. In a distributed job, each rank gets different rows.
+    A loader is an endless iterator. `next(loader)` returns `(x, y)`, which are int64 arrays of shape
+    `(batch_size, seq_len)`. `x` contains the inputs. `y` contains the targets: the next token for each input. When the
+    loader has served all the data, it starts a new epoch. In a distributed job, each rank gets different rows.
 
     If you pickle or fork a loader, the copy starts at the same position and then advances independently.
 

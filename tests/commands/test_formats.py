@@ -175,7 +175,7 @@ def test_adopting_refuses_an_odd_length_and_a_built_folder(tmp_path, out):
     (tmp_path / "train.bin").write_bytes(b"abc")
     with pytest.raises(sharder.DamagedError, match="train.bin has an odd length"):
         adopt(tmp_path, GivenDetails("uint16"))
-    with pytest.raises(sharder.SharderError, match="needs no adopting"):
+    with pytest.raises(sharder.SharderError, match="you do not need to adopt it"):
         adopt(sharder.build(SAMPLE, out=out), GivenDetails())
 
 
@@ -225,18 +225,16 @@ def test_whether_an_olmo_batch_held_a_word(olmo):
         shown = json.loads(cli_here(*showing, each, "--tokens-per-step", 256, "--seq-len", 64).stdout)
         assert shown["matches_in_step"] == matches
     wrong = cli_here(*showing, 0, "--tokens-per-step", 256, "--seq-len", 128, status=1).stderr
-    assert "would fit --dtype uint16 with --seq-len 64 or --dtype uint32 with --seq-len 32" in wrong
+    assert "would match --dtype uint16 with --seq-len 64 or --dtype uint32 with --seq-len 32" in wrong
 
 
 def test_a_cut_olmo_file_is_explained(olmo):
     folder, adopting, showing, served = olmo
     path = folder / "v1/part-c.npy"
     path.write_bytes(path.read_bytes()[: -10 * 64 * 2])
-    assert "may be cut, because they do not end on the delimiter: v1/part-c.npy" in cli_here(*adopting).stderr
+    assert "may be truncated, because they do not end with the delimiter: v1/part-c.npy" in cli_here(*adopting).stderr
     done = cli_here(*showing, 0, "--tokens-per-step", 256, "--seq-len", 64, status=1)
-    assert (
-        f"orders {len(served)} instances" in done.stderr and "10 instances (about 1,280 bytes) missing" in done.stderr
-    )
+    assert f"lists {len(served)} instances" in done.stderr and "10 instances (about 1,280 bytes) missing" in done.stderr
     assert "delimiter 50256: v1/part-c.npy." in done.stderr and "No other dtype" in done.stderr and not done.stdout
 
 
@@ -291,6 +289,6 @@ def test_export_checks_what_it_reads(corpus, tmp_path, out, name):
     with (folder / name).open("r+b") as file:
         file.seek(300)
         file.write(b"\x07\x07")
-    with pytest.raises(sharder.DamagedError, match="does not have its recorded hash.*--repair"):
+    with pytest.raises(sharder.DamagedError, match="does not match its hash.*--repair"):
         export(folder, "megatron", out)
     assert not list(out.glob("*.bin"))

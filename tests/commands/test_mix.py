@@ -125,7 +125,7 @@ def test_a_plain_export_to_npy_has_the_folders_own_bytes(two, out):
     for name in export(two[0], "npy", out).files:
         assert (out / name).read_bytes() == (two[0] / name).read_bytes()
     (out / name).rename(out / "earlier_train_000009.npy")
-    with pytest.raises(sharder.SharderError, match="holds other shards"):
+    with pytest.raises(sharder.SharderError, match="already contains other shards"):
         export(two[0], "npy", out)
 
 
@@ -148,10 +148,10 @@ def test_what_cannot_be_mixed_is_refused(two, tmp_path, out):
         iter(["a b", "c d"]), out=tmp_path / "a", tokenizer=TINY_TOKENIZER, delimiter=299, val_tokens=0
     )
     for flags, message in (
-        (["--mix", code], "a number for each of the 2 folders"),
+        (["--mix", code], "one number for each folder, such as 0.7,0.3. You gave 2 folders"),
         (["--mix", web, "--weights", "1,1"], "given twice"),
         (["--mix", other, "--weights", "1,1"], "cannot be mixed"),
-        (["--mix", code, "--weights", "1,1", "--max-tokens", "1B"], "over 1,000 times"),
+        (["--mix", code, "--weights", "1,1", "--max-tokens", "1B"], "more than 1,000 times"),
     ):
         assert message in cli_here("export", web, *flags, "--format", "npy", "--out", out, status=None).stderr
     assert not out.exists()

@@ -46,7 +46,7 @@ def test_the_same_input_gives_the_same_file_and_a_measure(trained, tmp_path):
     assert (tmp_path / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
     assert result["sampled"] and 450_000 < result["text_bytes"] <= 500_000 and result["held_out_bytes"] > 10_000
     assert "a sample of" in printed and f"{result['bytes_per_token']:.2f} bytes per token (GPT-2: " in printed
-    assert "left alone" in cli_here(*command, folder, status=1).stderr
+    assert "does not overwrite it" in cli_here(*command, folder, status=1).stderr
 
 
 def test_build_runs_it_on_the_fast_engine_with_the_ids_of_tokenizers(trained, out):
@@ -80,7 +80,7 @@ def test_any_text_decodes_back_to_itself_with_tokenizers(codec, text):
 @pytest.mark.parametrize(
     ("flags", "status", "named"),
     [
-        (["--vocab-size", 52_000], 1, "too small for 52,000 tokens"),
+        (["--vocab-size", 52_000], 1, "too small for a vocabulary of 52,000 tokens"),
         (["--vocab-size", 200], 2, "at least 257"),
         (["--vocab-size", 300, "--special", "pad"], 2, "ordinary token"),
     ],

@@ -68,11 +68,11 @@ def test_what_a_worker_has_read_is_neither_repeated_nor_changed_in_silence(tmp_p
     batches = data_loader(loader.as_dataset(), **options)
     same_batches(iter(batches), Loader(mix, 2, 4), 3)
     for use in (loader.state_dict, loader.__next__, lambda: loader.epoch):
-        with pytest.raises(sharder.UsageError, match="has gone ahead with a copy.*StatefulDataLoader"):
+        with pytest.raises(sharder.UsageError, match="has read ahead from a copy.*StatefulDataLoader"):
             use()
-    with pytest.raises(sharder.UsageError, match="set_weights cannot hold from the next batch on"):
+    with pytest.raises(sharder.UsageError, match="set_weights cannot take effect at the next batch"):
         loader.set_weights(mix | {tmp_path / "a": 2})
-    with pytest.raises(sharder.UsageError, match="batch_size cannot hold from the next batch on"):
+    with pytest.raises(sharder.UsageError, match="batch_size cannot take effect at the next batch"):
         loader.batch_size = 5
     assert "A second pass" in refusal_of(iter(batches))
 

@@ -93,7 +93,7 @@ def test_the_whole_split_shuffle_keeps_to_the_shards_it_began_with(tmp_path, cap
     starts([loader], 3)
     state, expected = loader.state_dict(), starts([loader], 30)
     (resumed,) = ranks(counting_folder(tmp_path, [100] * 4), 1, 4, 5, state)
-    assert starts([resumed], 30) == expected and "keeps to the 2" in caplog.text
+    assert starts([resumed], 30) == expected and "uses only the 2" in caplog.text
 
 
 def test_sorted_topics_come_out_mixed_and_anew_each_epoch(tmp_path):
@@ -195,7 +195,7 @@ def test_epoch_batch_reset_and_one_note_on_repeating(tmp_path, caplog, monkeypat
         ({"seed": 1}, "seed=0"),
         ({"seq_len": 5}, "seq_len=4"),
         ({"shuffle_group": 2}, "shuffle_group"),
-        ({}, "other data"),
+        ({}, "different data"),
     ],
 )
 def test_a_state_for_something_else_is_refused(tmp_path, change, named):
@@ -208,7 +208,7 @@ def test_a_state_for_something_else_is_refused(tmp_path, change, named):
 
 @pytest.mark.parametrize("state", [None, {}, {"version": 1, "position": -1}, {"version": 9}])
 def test_what_is_no_state_is_refused(tmp_path, state):
-    with pytest.raises(sharder.SharderError, match="no loader state|Upgrade"):
+    with pytest.raises(sharder.SharderError, match="not a loader state|Upgrade"):
         Loader(counting_folder(tmp_path, [50]), 2, 4).load_state_dict(state)
 
 
@@ -252,7 +252,7 @@ def test_document_boundaries_of_anything_that_numpy_can_read(corpus):
         assert loader.cu_seqlens(x).tolist() == [0, 2, 4, 5, 8]
     assert loader.positions(rows[0]).tolist() == [0, 1, 0, 1]
     for wrong in ("text", [[1], [2, 3]], [], 5, None):
-        with pytest.raises(sharder.UsageError, match="x must be a row of ids"):
+        with pytest.raises(sharder.UsageError, match="x must be a row of token ids"):
             loader.positions(wrong)
 
 

@@ -118,7 +118,12 @@ def test_a_paused_folder_does_not_hold_the_epoch_back(folders):
 
 @pytest.mark.parametrize(
     ("weights", "named"),
-    [([1], "one weight for each"), ([1, 1, 1], "not in this loader's mix"), ([0, 0], "not 0 for all"), ([1, -1], "-1")],
+    [
+        ([1], "one weight for each"),
+        ([1, 1, 1], "not in this loader's mix"),
+        ([0, 0], "at least one weight must be positive"),
+        ([1, -1], "-1"),
+    ],
 )
 def test_wrong_weights_are_refused_and_change_nothing(folders, weights, named):
     loader = Loader(mix_of(folders, [1, 2]), 1, 2)

@@ -161,7 +161,7 @@ def test_a_pickled_loader_goes_on_by_itself(folder, mode):
     del loader
     gc.collect()  # on Windows, a mapped file cannot be written
     counting_folder(folder, [40, 40, 40, 21], first=1000)
-    with pytest.raises(sharder.SharderError, match="other shards than when this was pickled"):
+    with pytest.raises(sharder.SharderError, match="have changed since this object was pickled"):
         pickle.loads(pickled)
 
 

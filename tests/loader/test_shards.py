@@ -46,7 +46,7 @@ def test_windows_overlap_by_one_token(tmp_path):
     windows = sharder.Windows(counting_folder(tmp_path, [7, 7, 3]), seq_len=4)
     assert [(x.tolist(), y.tolist()) for x, y in windows][-1] == ([12, 13, 14, 15], [13, 14, 15, 16])
     assert len(windows) == 4 and windows[0][0].dtype == np.int64
-    with pytest.raises(sharder.SharderError, match="has 17 tokens, and one window needs 18"):
+    with pytest.raises(sharder.SharderError, match="has 17 tokens, but one row needs 18"):
         sharder.Windows(tmp_path, seq_len=17)
 
 

@@ -1,17 +1,18 @@
-"""Define the name, header and size of each binary file in a folder, and check that a file matches its record.
+"""Define the name, header and size of each binary file in a shard folder, and check files against the manifest.
 
-- A .npy shard uses NPY 1.0. sharder writes the header itself, so that the header never depends on the version of numpy
-  and the length can be filled in last.
-- A .bin shard is for llm.c and modded-nanogpt: 256 int32 values (magic, version, token count, zeros), then the tokens.
-- index/NNNNNN.npy has the token offset, source file and source row of each document that starts in a shard.
-- .sharder/documents/NNNNNN has the hash of each document that starts in a shard, for --dedup. It stays when the shard
-  is evicted. It ends with a checksum that also covers the shard's own hash. So a file that is damaged, or is left over
-  from another shard, counts as lost, and the builder computes it again.
+- A .npy shard uses NPY version 1.0. sharder writes the header itself. That way the header never depends on the version
+  of numpy, and the token count can be filled in last.
+- A .bin shard is for llm.c and modded-nanogpt. It has 256 int32 values (magic number, version, token count, zeros),
+  followed by the tokens.
+- An index, index/NNNNNN.npy, has the token offset, source file and source row of each document that starts in a shard.
+- A hash file, .sharder/documents/NNNNNN, has the hash of each document that starts in a shard, for --dedup. The hash
+  file is kept when its shard is evicted. It ends with a checksum that also covers the SHA-256 of the shard. If the hash
+  file is damaged or belongs to another shard, the checksum does not match, and sharder computes the hashes again.
 
-`splitmix` is part of the format too. It is the hash behind two released orders: the order of a loader's windows, and
-the order of a shuffled folder's documents.
+`splitmix` is part of the format too. It is the hash function that decides the order of a loader's windows, and the
+order of the documents in a shuffled folder. Both orders must stay the same in every release.
 
-xxhash is imported inside functions, because the loader imports this module and needs only numpy.
+xxhash is imported inside functions, because the loader imports this module and must need only numpy.
 """
 
 import os
@@ -29,7 +30,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from sharder.format.manifest import PRIVATE_FOLDER, Dtype, Format, Manifest, Shard, Split
-from sharder.units import divide_up, some
+from sharder.units import divide_up, plural, some
 
 if TYPE_CHECKING:
     import xxhash
@@ -39,14 +40,16 @@ TokenArray = NDArray[np.unsignedinteger]
 _NPY_SUFFIX = ".npy"
 NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER_BYTES = 128
-_NPY_PREFIX_BYTES = 10  # the magic, the version, and the length of the rest
-_parsing = threading.Lock()  # numpy uses Python's parser, which in 3.11 can fail when two threads are in it
+_NPY_PREFIX_BYTES = 10  # This covers the magic string, the version, and the length of the remaining header.
+# numpy parses a header with Python's parser. In Python 3.11, that parser can fail if two threads use it at once.
+_parsing = threading.Lock()
 
 _LLMC_SUFFIX = ".bin"
 _LLMC_HEADER_BYTES = 1024
-LLMC_MAX_TOKENS = 10**9  # its C loader cannot seek past 2 GiB
-_USUAL_BATCH_TOKENS = 8 * 64 * 1024  # GPUs, rows and context
-_LLMC_VARIANTS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # GPT-2's and Llama 3's
+LLMC_MAX_TOKENS = 10**9  # The C loader of llm.c cannot seek past 2 GiB.
+_USUAL_BATCH_TOKENS = 8 * 64 * 1024  # This is GPUs x batch size x context length.
+# Each pair is a magic number and a version. GPT-2 uses the uint16 header, and Llama 3 uses the uint32 header.
+_LLMC_VARIANTS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 
 _SUFFIXES = {"npy": _NPY_SUFFIX, "llmc": _LLMC_SUFFIX}
 
@@ -54,18 +57,21 @@ _HEADER_BYTES = {"npy": _NPY_HEADER_BYTES, "llmc": _LLMC_HEADER_BYTES, "raw": 0}
 
 INDEX_DTYPE = np.dtype([("offset", "<u8"), ("file", "<u4"), ("row", "<u8")])
 INDEX_HEADER_BYTES = 192
-BYTE_ROW = 1 << 62  # a row from here up is the byte offset of a line plus this, as --shuffle gives for a sliced file
+# --shuffle reads slices from the middle of a file, where line numbers are unknown. The row number of such a line is
+# BYTE_ROW plus the byte offset of the line.
+BYTE_ROW = 1 << 62
 
 Hashes = NDArray[np.uint64]
 
 _HASH_DTYPE = np.dtype("<u8")
-NO_HASH = 0  # of a document over the limit, which is never taken for a duplicate
+NO_HASH = 0  # A document over the size limit gets this hash, so it never counts as a duplicate.
 
-if sys.platform != "win32":  # so that no forked child finds it held
+if sys.platform != "win32":  # A forked child must not inherit the lock while another thread holds it.
     os.register_at_fork(before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release)
 
 
 def _array_header(description: object, length: int, num_bytes: int) -> bytes:
+    """Return an NPY header for a one-dimensional array, padded to `num_bytes`."""
     text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': ({length},), }}"
     rest = text.ljust(num_bytes - _NPY_PREFIX_BYTES - 1).encode() + b"\n"
     return NPY_MAGIC + b"\x01\x00" + len(rest).to_bytes(2, "little") + rest
@@ -76,7 +82,7 @@ def npy_header(dtype: str, num_tokens: int) -> bytes:
 
 
 def read_npy_header(file: BinaryIO) -> tuple[str, int]:
-    """The dtype and token count. Leaves the file at the first token."""
+    """Read an NPY header, and return the dtype and the token count. Leave the file at the first token."""
     try:
         version = npy_format.read_magic(file)
     except ValueError:
@@ -85,10 +91,10 @@ def read_npy_header(file: BinaryIO) -> tuple[str, int]:
     try:
         with _parsing:
             shape, _, dtype = read(file)
-    except Exception:  # numpy lets the errors of Python's own parser through
-        raise ValueError("its NPY header is cut short or damaged") from None
+    except Exception:  # numpy does not catch the exceptions that Python's parser raises.
+        raise ValueError("its NPY header is truncated or damaged") from None
     if len(shape) != 1 or dtype.kind != "u" or dtype != dtype.newbyteorder("<"):
-        raise ValueError("its NPY header is not that of a row of little-endian unsigned integers")
+        raise ValueError("its NPY header does not describe a one-dimensional array of little-endian unsigned integers")
     return dtype.name, shape[0]
 
 
@@ -97,30 +103,36 @@ def llmc_header(dtype: str, num_tokens: int) -> bytes:
 
 
 def _read_llmc_header(file: BinaryIO) -> tuple[str, int]:
-    """The dtype and token count. Leaves the file at the first token."""
+    """Read an llm.c header, and return the dtype and the token count. Leave the file at the first token."""
     data = file.read(_LLMC_HEADER_BYTES)
     for dtype, variant in _LLMC_VARIANTS.items():
         if data.startswith(struct.pack("<2i", *variant)):
             if len(data) < _LLMC_HEADER_BYTES:
-                raise ValueError("its llm.c header is cut short")
+                raise ValueError("its llm.c header is truncated")
             return dtype, int.from_bytes(data[8:12], "little")
     raise ValueError("it has no llm.c header")
 
 
 def llmc_warnings(num_tokens: dict[str, int], dtype: str) -> list[str]:
-    """What could keep these trainers from starting on shards of those sizes."""
+    """Return a warning for each reason why llm.c or modded-nanogpt might not start on these shards.
+
+    `num_tokens` maps the file name of each shard to its token count.
+    """
     found = []
     if short := [name for name, count in num_tokens.items() if count <= _USUAL_BATCH_TOKENS]:
         least = min(num_tokens.values())
         found.append(
-            f"llm.c will not start unless every shard has more tokens than GPUs x batch x context "
-            f"({_USUAL_BATCH_TOKENS:,} with 8 x 64 x 1,024), and the shortest here has {least:,}. "
-            f"Use a smaller batch, or leave out of its pattern: {some(short, 3)}."
+            "llm.c will not start unless every shard has more tokens than GPUs x batch size x context length "
+            f"({_USUAL_BATCH_TOKENS:,} with 8 x 64 x 1,024). The shortest shard has {plural(least, 'token')}. Use a "
+            f"smaller batch, or exclude these shards from llm.c's file pattern: {some(short, 3)}."
         )
     if sum("_train_" in name for name in num_tokens) < 2:
         found.append("modded-nanogpt needs at least two training shards.")
     if dtype != "uint16":
-        found.append("These ids need Llama 3's header, which only llm.c's train_llama3.py reads.")
+        found.append(
+            "These shards have 32-bit token ids, so they use the Llama 3 header. Only llm.c's train_llama3.py reads "
+            "that header."
+        )
     return found
 
 
@@ -130,12 +142,12 @@ HEADER_READERS = {"npy": read_npy_header, "llmc": _read_llmc_header}
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """A shard before it is written."""
+    """Describe a shard that has not been written yet."""
 
     number: int
     file: str
     split: Split
-    capacity: int  # in tokens
+    capacity: int  # The shard can contain at most this many tokens.
     format: Format
     dtype: Dtype
 
@@ -148,6 +160,7 @@ def shard_name(prefix: str, split: str, number: int, format: str) -> str:
 
 
 def plan_shard(manifest: Manifest, number: int) -> ShardPlan:
+    """Return the name, split and capacity of the shard with the given number."""
     split: Split = "val" if number < num_val_shards(manifest) else "train"
     capacity = tokens_before(manifest, number + 1) - tokens_before(manifest, number)
     name = shard_name(manifest.own_recipe.prefix, split, number, manifest.format)
@@ -155,7 +168,7 @@ def plan_shard(manifest: Manifest, number: int) -> ShardPlan:
 
 
 def _number_of(manifest: Manifest, name: str) -> int | None:
-    """Of the shard that has, or would have, that file name."""
+    """Return the number of the shard that has, or would have, this file name. Return None for any other name."""
     digits = name.removesuffix(_SUFFIXES[manifest.format]).rpartition("_")[2]
     if digits.isdecimal() and plan_shard(manifest, int(digits)).file == name:
         return int(digits)
@@ -163,7 +176,7 @@ def _number_of(manifest: Manifest, name: str) -> int | None:
 
 
 def numbers_on_disk(folder: Path, manifest: Manifest) -> set[int]:
-    """Of the shards that have their names, recorded or not."""
+    """Return the numbers of the shards whose files are in the folder, even if the manifest does not list them."""
     if manifest.recipe is None:
         return {number for number, shard in enumerate(manifest.shards) if (folder / shard.file).exists()}
     found = (_number_of(manifest, name) for name in entry_names(folder))
@@ -171,7 +184,10 @@ def numbers_on_disk(folder: Path, manifest: Manifest) -> set[int]:
 
 
 def unrecorded(manifest: Manifest, names: Container[str]) -> list[str]:
-    """Those of the names that go on where the manifest ends, as a build leaves them that runs or was killed."""
+    """Return the names in `names` that continue the series of shards after the last shard in the manifest.
+
+    A build that is running or was killed can have written shards that the manifest does not list yet.
+    """
     if manifest.recipe is None:
         return []
     following = (plan_shard(manifest, number).file for number in count(len(manifest.shards)))
@@ -179,20 +195,21 @@ def unrecorded(manifest: Manifest, names: Container[str]) -> list[str]:
 
 
 def num_val_shards(manifest: Manifest) -> int:
+    """Return the number of shards that the validation split has when it is complete."""
     if manifest.recipe is None:
         return len(manifest.numbers("val")) if manifest.val_shards is None else manifest.val_shards
     return divide_up(manifest.val_tokens, manifest.shard_size)
 
 
 def num_hashed_shards(manifest: Manifest, num_shards: int) -> int:
-    """How many of that many first shards hold documents whose later duplicates are left out."""
+    """Return how many of the first `num_shards` shards need a hash file for --dedup."""
     if manifest.dedup == "none":
         return 0
     return num_shards if manifest.dedup == "all" else min(num_shards, num_val_shards(manifest))
 
 
 def tokens_before(manifest: Manifest, number: int) -> int:
-    """The capacity of the first `number` shards."""
+    """Return the total capacity of the first `number` shards, in tokens."""
     num_val = num_val_shards(manifest)
     if number < num_val:
         return number * manifest.shard_size
@@ -200,7 +217,7 @@ def tokens_before(manifest: Manifest, number: int) -> int:
 
 
 def shards_filled_by(manifest: Manifest, num_tokens: int) -> int:
-    """How many shards the stream's first tokens fill to the brim."""
+    """Return how many shards the first `num_tokens` tokens of the stream fill completely."""
     val_tokens = manifest.val_tokens
     if num_tokens < val_tokens:
         return num_tokens // manifest.shard_size
@@ -212,35 +229,43 @@ def token_dtype(manifest: Manifest) -> np.dtype[np.unsignedinteger]:
 
 
 def shard_bytes(manifest: Manifest, num_tokens: int) -> int:
-    """The size of a shard with the usual header."""
+    """Return the size in bytes of a shard file that has the standard header."""
     return _HEADER_BYTES[manifest.format] + num_tokens * token_dtype(manifest).itemsize
 
 
 def first_token_offset(file: BinaryIO, manifest: Manifest, shard: Shard) -> int:
-    """Check an open shard's size and header. The ValueError completes a sentence that starts with its name."""
+    """Check the size and header of an open shard, and return the byte offset of its first token.
+
+    A mismatch raises ValueError. The caller puts the name of the file before the message to form a sentence.
+    """
     if manifest.format == "raw":
         check_size(file, shard_bytes(manifest, shard.tokens))
         return 0
     try:
         dtype, num_tokens = HEADER_READERS[manifest.format](file)
     except ValueError as flaw:
-        check_size(file, shard_bytes(manifest, shard.tokens))  # a file that was cut short is better called so
+        # If the file is truncated, report its size rather than its header.
+        check_size(file, shard_bytes(manifest, shard.tokens))
         raise ValueError(f"is altered: {flaw}") from None
-    check_size(file, file.tell() + shard.tokens * token_dtype(manifest).itemsize)  # an adopted header may be longer
+    # An adopted shard can have a longer header than the standard one.
+    check_size(file, file.tell() + shard.tokens * token_dtype(manifest).itemsize)
     if (dtype, num_tokens) != (manifest.dtype, shard.tokens):
-        raise ValueError(f"is altered: its header says {num_tokens:,} tokens of {dtype}")
+        raise ValueError(
+            f"is altered: its header says {num_tokens:,} tokens of {dtype}, which does not match the manifest"
+        )
     return file.tell()
 
 
 def check_size(file: BinaryIO, expected: int) -> None:
+    """Raise ValueError if an open file does not have the expected size in bytes."""
     found = os.fstat(file.fileno()).st_size
     if found != expected:
         raise ValueError(size_flaw(found, expected))
 
 
 def size_flaw(found: int, expected: int) -> str:
-    """Complete a sentence that starts with the name of a file of the wrong size."""
-    return f"is {'short' if found < expected else 'altered'}: expected {expected:,} bytes, found {found:,}"
+    """Describe a wrong file size, as in "is too short: ...". The caller puts the name of the file before the text."""
+    return f"is {'too short' if found < expected else 'altered'}: expected {expected:,} bytes, found {found:,}"
 
 
 def entry_names(folder: Path) -> list[str]:
@@ -248,17 +273,18 @@ def entry_names(folder: Path) -> list[str]:
 
 
 def unlisted_files(names: Iterable[str], manifest: Manifest | None) -> list[str]:
-    """Those of a folder's entries that are no listed shard, and that a trainer would take for one."""
+    """Return the names that a trainer would mistake for shards, although the manifest does not list them."""
     found = {name for name in names if "train" in name or "val" in name}
     if manifest is None:
         return sorted(found)
-    if manifest.format != "npy":  # only build-nanogpt ignores endings
+    # build-nanogpt reads .npy shards, and it is the only trainer that ignores file extensions.
+    if manifest.format != "npy":
         found = {name for name in found if name.endswith(_LLMC_SUFFIX)}
     return sorted(found - {shard.file.split("/")[0] for shard in manifest.shards})
 
 
 def unlisted_shards(names: Iterable[str], manifest: Manifest | None) -> list[str]:
-    """Those of the unlisted files that are named as shards are."""
+    """Return the names from `unlisted_files` that have the file extension of a shard."""
     return [name for name in unlisted_files(names, manifest) if name.endswith(tuple(_SUFFIXES.values()))]
 
 
@@ -271,6 +297,7 @@ def index_header(num_documents: int) -> bytes:
 
 
 def index_size(num_documents: int) -> int:
+    """Return the size in bytes of an index file."""
     return INDEX_HEADER_BYTES + num_documents * INDEX_DTYPE.itemsize
 
 
@@ -279,11 +306,15 @@ def hash_file_name(number: int) -> str:
 
 
 def hash_file_size(num_documents: int) -> int:
+    """Return the size in bytes of a hash file, including its checksum."""
     return (num_documents + 1) * _HASH_DTYPE.itemsize
 
 
 def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) -> Hashes:
-    """Hash the documents that start there. This is a released format (docs/reference/format.md)."""
+    """Return the hash of each document in `ids`. `starts` has the offset of each document's first token.
+
+    These hashes are part of the format, so they must not change. See docs/reference/format.md.
+    """
     import xxhash
 
     bounds = [*starts.tolist(), len(ids)]
@@ -292,12 +323,13 @@ def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) 
 
 
 def hash_file_checksum(of_hashes: "xxhash.xxh3_64", shard_sha256: str) -> bytes:
+    """Return the checksum that ends a hash file. `of_hashes` must already have hashed the documents' hashes."""
     of_hashes.update(shard_sha256.encode())
     return of_hashes.digest()
 
 
 def read_hash_file(folder: Path, manifest: Manifest, number: int) -> Hashes | None:
-    """None if they are lost."""
+    """Return the stored document hashes of a shard, or None if its hash file is missing or damaged."""
     import xxhash
 
     shard = manifest.shards[number]
@@ -314,7 +346,10 @@ def read_hash_file(folder: Path, manifest: Manifest, number: int) -> Hashes | No
 
 
 def splitmix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser. With a weaker one, the output's parity follows an input bit."""
+    """Hash each value with the finaliser of SplitMix64.
+
+    A weaker hash is not enough, because the parity of its output would follow one bit of the input.
+    """
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -1,11 +1,10 @@
-"""Define a folder's two JSON files.
+"""Define the two JSON files of a shard folder.
 
-manifest.json says what the data is, and docs/reference/format.md describes each key. The file can contain anything, so
-every part
-of it is checked when it is parsed.
+manifest.json describes the data. docs/reference/format.md explains each key. The file could contain anything, so every
+value is validated when the file is parsed.
 
-.sharder/local.json says which options were last used for the folder on this disk. Nothing in it changes a recorded
-shard.
+.sharder/local.json records the options that were last used for the folder on this disk. Nothing in local.json changes
+the content of a recorded shard.
 """
 
 import re
@@ -27,7 +26,7 @@ from sharder.format.recipe import (
     TokenizerRecord,
 )
 
-# build-nanogpt loads every entry whose name holds "train" or "val", so this name has neither.
+# build-nanogpt loads every entry whose name contains "train" or "val", so this name contains neither.
 PRIVATE_FOLDER = ".sharder"
 
 Split = Literal["train", "val"]
@@ -39,33 +38,34 @@ VERSION = 3
 
 @dataclass(frozen=True)
 class Shard:
-    """The record of one shard."""
+    """Describe one shard in the manifest."""
 
     file: str
     split: Split
     tokens: int
     sha256: str
-    documents: int = 0  # that start in it
+    documents: int = 0  # This counts the documents that start in this shard.
     index_sha256: str | None = None
     cursor: Cursor | None = None
     end: Cursor | None = None
-    skipped: dict[str, int] = field(default_factory=dict)  # source rows left out, by reason
-    empty: int = 0  # of its documents
-    lost_bytes: int = 0  # of their text, which the tokenizer has dropped
+    skipped: dict[str, int] = field(default_factory=dict)  # This counts the dropped and skipped source rows, by reason.
+    empty: int = 0  # This counts the documents that have no text.
+    lost_bytes: int = 0  # This counts the bytes of text that the tokenizer dropped.
 
     OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("lost_bytes",)
 
 
 @dataclass(frozen=True)
 class Chosen:
-    """What decides a folder's data, as the start of its source shows it. It is for people to check."""
+    """Record what sharder chose when it read the start of the source, so that a person can check it."""
 
     column: str | None = None
-    delimiter: str | None = None  # as text
-    first_document: str | None = None  # the opening words of the first that has any
-    order: str | None = None  # what --shuffle comes to for this source
+    delimiter: str | None = None  # This is the delimiter as text, not its token id.
+    first_document: str | None = None  # This is the start of the first document that is not empty.
+    order: str | None = None  # This describes how well --shuffle mixes this source.
 
     def described(self) -> dict[str, str]:
+        """Return the label and text of each choice, as the plan and `sharder info` show them."""
         facts = {"column": self.column, "delimiter": self.delimiter, "first text": self.first_document}
         described = {name: repr(value) for name, value in facts.items() if value is not None}
         if self.order:
@@ -75,36 +75,47 @@ class Chosen:
 
 @dataclass
 class Manifest:
-    """Its fields are the file's keys, in their order. Its shards only grow, unless some are withdrawn."""
+    """Hold the content of manifest.json. The fields are the keys of the file, in the same order.
 
-    status: Literal["stopped", "complete"]  # whether the shards stop before the source ends
+    The list of shards only grows, unless shards are discarded because their source file proved damaged.
+    """
+
+    status: Literal["stopped", "complete"]  # The status is "complete" if the shards reach the end of the source.
     dtype: Dtype
     shard_size: int
     shards: list[Shard]
-    requested_shards: int | None = None  # how many the folder is meant to have. None means all that the source fills
+    # The folder is intended to have this many shards. None means as many as the source fills.
+    requested_shards: int | None = None
     format: Format = "npy"
     vocab_size: int | None = None
     delimiter: int | None = None
     delimiter_first: bool = True
-    eos: int | None = None  # None if the tokenizer names none, or it was not recorded
+    eos: int | None = None  # This is None if the tokenizer has no EOS token, or if it was not recorded.
     tokenizer: TokenizerRecord | None = None
     engines: list[str] = field(default_factory=list)
-    recipe: Recipe | None = None  # None for shards made elsewhere
+    recipe: Recipe | None = None  # This is None if another tool built the shards.
     chosen: Chosen | None = None
-    first_bad_records: list[str] = field(default_factory=list)  # the places of a few that were skipped
-    first_matches: dict[str, list[str]] = field(default_factory=dict)  # a few of --decontaminate's, by their reason
-    val_end: int | None = None  # in a shuffled folder, once known: the tokens in validation, which ends with a document
-    val_shards: int | None = None  # without a recipe: how many validation has, once all are recorded
+    # These are the locations of the first few skipped records.
+    first_bad_records: list[str] = field(default_factory=list)
+    # These are the first few matches of --decontaminate, by reason.
+    first_matches: dict[str, list[str]] = field(default_factory=dict)
+    # In a shuffled folder, validation ends at the end of a document. This is its token count, once that is known.
+    val_end: int | None = None
+    # A folder without a recipe stores here how many shards validation has when all of them are recorded.
+    val_shards: int | None = None
     estimated_tokens: int | None = None
     estimated_documents: int | None = None
-    needs_trial: bool = False  # an older version made the shards, so they are rebuilt on trial before any is added
-    earlier_inputs: tuple[str, ...] = ()  # see `revise_recipe`
-    distrust: str | None = None  # why its ids may be wrong
+    # This is true if an older format version built the shards. Before a shard is added, sharder rebuilds them and
+    # compares their hashes.
+    needs_trial: bool = False
+    earlier_inputs: tuple[str, ...] = ()  # See `revise_recipe`.
+    distrust: str | None = None  # If the folder failed the tokenizer check, this says why.
 
     def revise_recipe(self, recipe: Recipe) -> None:
-        """Take a recipe that gives the same recorded shards, as after a function was fixed or a bad file was excluded.
+        """Replace the recipe with one that gives the same recorded shards.
 
-        The earlier recipe's digest is kept, so that a push still recognises the remote that this folder has begun.
+        This happens after the user fixes a --map function or excludes a bad file. The digest of the earlier recipe is
+        kept, so that a push still recognises a remote that this folder was pushed to before.
         """
         if recipe != self.recipe and (digest := self.own_recipe.digest_of_inputs()) != recipe.digest_of_inputs():
             self.earlier_inputs = (*self.earlier_inputs, digest)
@@ -112,12 +123,13 @@ class Manifest:
 
     @property
     def own_recipe(self) -> Recipe:
-        """The recipe, for code that only meets folders that sharder built."""
+        """Return the recipe. Use this only where the folder is known to have a recipe."""
         assert self.recipe
         return self.recipe
 
     @property
     def can_be_made_again(self) -> bool:
+        """Return whether sharder can rebuild the shards from the recorded source."""
         return self.recipe is not None and self.recipe.source.can_be_read_again
 
     @property
@@ -130,16 +142,17 @@ class Manifest:
 
     @property
     def example_files(self) -> tuple[ExampleFile, ...]:
-        """Of --decontaminate."""
+        """Return the benchmark files that were given to --decontaminate."""
         return self.recipe.decontaminate if self.recipe else ()
 
     @property
     def passed_over(self) -> PassedOver | None:
+        """Return the record of the source's ignored files, or None if there are none."""
         return self.recipe.source.passed_over if self.recipe else None
 
     @property
     def val_tokens(self) -> int:
-        """The number of tokens at the start of the stream that are set aside for validation."""
+        """Return the number of tokens at the start of the stream that are reserved for validation."""
         if self.val_end is not None:
             return self.val_end
         return self.recipe.val_tokens if self.recipe else self.tokens_in("val")
@@ -162,6 +175,7 @@ class Manifest:
 
     @property
     def skipped(self) -> dict[str, int]:
+        """Return the number of dropped and skipped source rows in all shards, by reason."""
         total: Counter[str] = Counter()
         for shard in self.shards:
             total.update(shard.skipped)
@@ -171,10 +185,11 @@ class Manifest:
         return sum(shard.tokens for shard in self.shards if shard.split == split)
 
     def numbers(self, split: str) -> list[int]:
+        """Return the numbers of the shards in a split."""
         return [number for number, shard in enumerate(self.shards) if shard.split == split]
 
     def cursor_before(self, number: int) -> Cursor:
-        """Where in the source that shard begins: at the end of the one before, which must be recorded."""
+        """Return the position in the source at which a shard starts. The previous shard must be recorded."""
         if number == 0:
             return Cursor()
         end = self.shards[number - 1].end
@@ -182,43 +197,46 @@ class Manifest:
         return end
 
     def source_files_of(self, shard_numbers: Iterable[int]) -> list[int]:
-        """Return the numbers of the source files that are read to make those recorded shards."""
+        """Return the numbers of the source files that must be read to rebuild the given shards."""
         file_numbers: set[int] = set()
         for number in shard_numbers:
-            if self.is_shuffled:  # any shard can draw on every file
+            if self.is_shuffled:  # Any shard can contain documents from any file.
                 return list(range(len(self.own_recipe.source.files)))
             file_numbers.update(range(self.cursor_before(number).file, self.cursor_before(number + 1).file + 1))
         return sorted(file_numbers)
 
     @property
     def num_files_reached(self) -> int:
-        """How many of the first source files the recorded shards depend on. The later files may still change."""
+        """Return how many source files the recorded shards depend on, counted from the first file.
+
+        The files after those may still be changed or excluded.
+        """
         if self.is_shuffled:
             return len(self.own_recipe.source.files)
         return self.cursor_before(len(self.shards)).file + 1
 
     @property
     def is_complete(self) -> bool:
-        """Whether the source has ended. Then no run can add a shard."""
+        """Return whether the shards cover the whole source. If they do, no run can add a shard."""
         return self.status == "complete"
 
     @property
     def is_finished(self) -> bool:
-        """Whether all requested shards are recorded. Only then may a reader take the shards for the whole data."""
+        """Return whether all requested shards are recorded. Until then, a reader must expect more shards."""
         return self.is_finished_at(self.requested_shards)
 
     def is_finished_at(self, max_shards: int | None) -> bool:
-        """Whether a run with that limit has no shard to add."""
+        """Return whether a run with the limit `max_shards` would have no shard to add."""
         return self.is_complete or (max_shards is not None and len(self.shards) >= max_shards)
 
 
 def expected_total_tokens(manifest: Manifest) -> int | None:
-    """The tokens in the whole source, as far as that is known."""
+    """Return the number of tokens in the whole source. Until the folder is complete, this is an estimate or None."""
     return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
 
 
 def dump_manifest(manifest: Manifest) -> str:
-    """With a line for each key and for each shard, so that people can read it."""
+    """Return the manifest as JSON text, with one line for each key and each shard so that people can read it."""
     head = {
         "version": VERSION,
         "status": manifest.status,
@@ -234,24 +252,25 @@ def dump_manifest(manifest: Manifest) -> str:
 
 
 def parse_manifest(content: dict[str, object]) -> Manifest:
-    """A ValueError says what is wrong with it."""
+    """Convert parsed JSON to a Manifest. Raise ValueError with the reason if the content is not valid."""
     manifest = records.load(Manifest, content)
-    if "requested_shards" not in content:  # release 0.1.0 did not record it, and its manifests count as finished
+    if "requested_shards" not in content:  # Release 0.1.0 did not record this key. Its manifests count as finished.
         manifest.requested_shards = len(manifest.shards) or None
-    if content.get("earlier_rules"):  # release 0.1.0 wrote this in place of needs_trial
+    if content.get("earlier_rules"):  # Release 0.1.0 wrote this key instead of needs_trial.
         manifest.needs_trial = True
     if content.get("total_tokens") != manifest.total_tokens:
-        raise ValueError("total_tokens is not the sum of the shards")
+        raise ValueError("total_tokens is not the sum of the shards' tokens")
     check_manifest(manifest)
     return manifest
 
 
 def check_manifest(manifest: Manifest) -> None:
+    """Raise ValueError if the manifest contradicts itself, or if it names a file outside the folder."""
     for shard in manifest.shards:
         if not is_inside(shard.file):
-            raise ValueError(f"the file name {shard.file!r} reaches outside the folder")
+            raise ValueError(f"the file name {shard.file!r} points outside the folder")
         if not 0 < shard.tokens <= manifest.shard_size or shard.documents > shard.tokens:
-            raise ValueError(f"{shard.file} cannot hold {shard.tokens} tokens and {shard.documents} documents")
+            raise ValueError(f"{shard.file} cannot contain {shard.tokens} tokens and {shard.documents} documents")
     if len({shard.file for shard in manifest.shards}) < len(manifest.shards):
         raise ValueError("a shard is listed twice")
     if manifest.recipe:
@@ -262,32 +281,35 @@ def _check_recipe(manifest: Manifest, recipe: Recipe) -> None:
     for shard in manifest.shards:
         for cursor in (shard.cursor, shard.end):
             if cursor is None or cursor.file >= len(recipe.source.files):
-                raise ValueError(f"{shard.file} has no cursor into the source")
+                raise ValueError(f"{shard.file} has no valid position in the source")
         if recipe.reading.shuffle and not (shard.end and _is_a_round_of(recipe, shard.end.round)):
-            raise ValueError(f"{shard.file} does not end in a round of the shuffled source")
+            raise ValueError(f"{shard.file} has no valid end position in the shuffled source")
     if not is_inside(recipe.prefix) or "/" in recipe.prefix:
-        raise ValueError(f"the prefix {recipe.prefix!r} reaches outside the folder")
+        raise ValueError(f"the prefix {recipe.prefix!r} points outside the folder")
     if not (manifest.shard_size and manifest.tokenizer and manifest.vocab_size and recipe.source.files):
         raise ValueError("the recipe is incomplete")
     if recipe.reading.whole_rows != (recipe.map is not None):
-        raise ValueError("the recipe reads whole rows and has no function for them, or the reverse")
+        raise ValueError("the recipe must have both whole_rows and a map function, or neither")
     if manifest.delimiter is None or manifest.format == "raw":
         raise ValueError("the recipe has no delimiter, or a format that sharder does not build")
 
 
 def _is_a_round_of(recipe: Recipe, found: Round | None) -> bool:
+    """Return whether `found` is a round that refers only to the recipe's source files."""
     return found is not None and all(place.file < len(recipe.source.files) for place in found.places())
 
 
 def is_inside(name: str) -> bool:
-    """Whether a name stays within its folder on every system."""
+    """Return whether a relative path stays inside its folder on every operating system."""
     if re.search(r"[\\:\x00-\x1f\ud800-\udfff]", name):
         return False
-    return all(part.strip(". ") for part in name.split("/"))  # which rules out "..", and a leading slash
+    return all(part.strip(". ") for part in name.split("/"))  # This rejects ".." and a leading slash.
 
 
 @dataclass(frozen=True)
 class RunOptions:
+    """Hold the options that control a run but are not part of the recipe."""
+
     max_shards: int | None = None
     on_error: OnError = "fail"
     workers: int | None = None
@@ -296,27 +318,31 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class LastRun:
-    """The last build command or call. A repair and the builder of a budget are none."""
+    """Describe the last build command or call. Repairs and the background process do not count."""
 
     options: RunOptions = RunOptions()
-    is_running: bool = False  # or it was killed
-    error: str | None = None  # why it ended early
-    failed_file: str | None = None  # the path of the source file whose damage or bad record has stopped a run
-    is_assumed: bool = False  # for a manifest that has come alone
+    is_running: bool = False  # This stays true if the run was killed.
+    error: str | None = None  # If the run ended early, this says why.
+    # This is the path of the source file that stopped a run, because it was damaged or had a bad record.
+    failed_file: str | None = None
+    is_assumed: bool = False  # This is true if local.json was missing, so the options were inferred from the manifest.
 
 
 @dataclass(frozen=True)
 class Pulled:
-    """The remote from which a folder's shards are had."""
+    """Describe the remote from which a folder's shards are downloaded."""
 
     url: str
-    commit: str | None = None  # on the Hub
-    token_files: tuple[SourceFile, ...] = ()  # of a remote that has no manifest, as they were listed
-    exclude: tuple[str, ...] = ()  # likewise
+    commit: str | None = None  # Only a remote on the Hub has a commit.
+    # For a remote without a manifest, these two fields record its token files as they were listed, and --exclude.
+    token_files: tuple[SourceFile, ...] = ()
+    exclude: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class LocalState:
+    """Hold the content of .sharder/local.json."""
+
     max_disk: int | None
     last_run: LastRun
     pulled: Pulled | None = None

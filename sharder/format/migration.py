@@ -1,4 +1,4 @@
-"""Convert the records of version 1 and version 2 folders to the current ones. The next save writes version 3."""
+"""Convert the manifest of a version 1 or version 2 folder to the current format. The next save writes version 3."""
 
 import json
 import re
@@ -19,13 +19,14 @@ from sharder.format.manifest import (
 )
 
 _JOURNAL = f"{PRIVATE_FOLDER}/journal"
+# The old versions stored this text in `error` when a folder failed the tokenizer check. It must match exactly.
 _DISTRUST = "so the shards of this run cannot be trusted"
 _TIKTOKEN = re.compile(r"gpt2|[a-z]+\d+k_[a-z]+")
 
 
 @dataclass(frozen=True)
 class _OldKeys:
-    """Those that were not about the data."""
+    """Hold the keys of an old manifest that describe the run rather than the data."""
 
     status: Literal["building", "stopped", "complete"]
     max_shards: int | None = None
@@ -37,12 +38,15 @@ class _OldKeys:
 
 @dataclass(frozen=True)
 class _JournalEntry:
-    generation: int  # of the saved manifest that it adds to
+    """Hold one line of the journal, in which the old versions recorded new shards between two saves."""
+
+    generation: int  # The entry applies only to the saved manifest with this generation.
     number: int
     shard: Shard
 
 
 def migrate(folder: Path | None, content: dict[str, object]) -> tuple[Manifest, LocalState]:
+    """Convert the content of an old manifest to the current records. If `folder` is given, read its journal too."""
     old = records.load(_OldKeys, content)
     manifest = parse_manifest(content | {"status": "complete" if old.status == "complete" else "stopped"})
     if folder:
@@ -56,12 +60,13 @@ def migrate(folder: Path | None, content: dict[str, object]) -> tuple[Manifest, 
         and manifest.tokenizer
         and _TIKTOKEN.fullmatch(manifest.tokenizer.name)
     ):
-        manifest.eos = manifest.delimiter  # <|endoftext|>, which is both
+        manifest.eos = manifest.delimiter  # In tiktoken's encodings, <|endoftext|> is both the delimiter and EOS.
     if (recipe := manifest.recipe) is None:
         return manifest, LocalState(None, LastRun())
-    manifest.needs_trial = bool(manifest.shards)  # those versions read some files differently
+    manifest.needs_trial = bool(manifest.shards)  # The old versions read some files differently.
     source = recipe.source
-    if source.kind == "local" and not source.names:  # one path can be told by where it led
+    # The typed arguments were not recorded, so assume that the user named the only file, or else the root folder.
+    if source.kind == "local" and not source.names:
         source = replace(
             source, names=(str(Path(source.root, source.files[0].path if len(source.files) == 1 else "")),)
         )
@@ -71,14 +76,18 @@ def migrate(folder: Path | None, content: dict[str, object]) -> tuple[Manifest, 
 
 
 def _add_journal(folder: Path, manifest: Manifest, generation: int) -> None:
-    """A build that was killed has its last records there, a line each. A line without an end was torn by the kill."""
+    """Add the shards from the journal to the manifest.
+
+    A build that was killed left its newest shards in the journal, one on each line. A last line without a line break is
+    incomplete, and is ignored.
+    """
     if not (folder / _JOURNAL).exists():
         return
     for line_number, line in enumerate((folder / _JOURNAL).read_bytes().split(b"\n")[:-1], 1):
         try:
             entry = records.load(_JournalEntry, json.loads(line))
         except ValueError as error:
-            raise ValueError(f"line {line_number} of {_JOURNAL}, which belongs to it, is not whole ({error})") from None
+            raise ValueError(f"line {line_number} of its journal, {_JOURNAL}, is not valid ({error})") from None
         if (entry.generation, entry.number) == (generation, len(manifest.shards)):
             manifest.shards.append(entry.shard)
     check_manifest(manifest)

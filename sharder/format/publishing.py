@@ -1,7 +1,9 @@
-"""Prepare a folder's description for publishing, and compare a folder with published ones.
+"""Prepare the description of a folder for a push, and compare a folder with published shards.
 
-Two descriptions leave this machine: a manifest without local paths or document text, and a card for people to read.
-A folder can be compared with another manifest, or with the shards that others have made from FineWeb-Edu 10BT.
+A push uploads two descriptions. One is a manifest without local paths or document text. The other is a data set card
+(README.md) for people to read.
+
+A folder can be compared with another manifest, or with the shards that other people built from FineWeb-Edu 10BT.
 """
 
 import re
@@ -21,45 +23,53 @@ from sharder.terminal import printable
 _LOCAL_ROOT = "local files"
 _DISTRUST = "a spot check found wrong token ids. Build it again in a new folder, with SHARDER_ENGINE=reference."
 
-_PUBLISHED_SOURCE = (14, 28_518_193_415)  # files and bytes
-GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"  # tiktoken's r50k_base ranks
+_PUBLISHED_SOURCE = (14, 28_518_193_415)  # FineWeb-Edu 10BT has this many files and bytes.
+# This is the SHA-256 of the ranks file of tiktoken's r50k_base.
+GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"
 GPT2_DELIMITER = 50256
 _PUBLISHED_SHARD_SIZE = 100_000_000
 
 
 def start_of(manifest: Manifest, num_shards: int) -> Manifest:
-    """Return the manifest as it was when it had just that many shards. Without all its shards, it is unfinished."""
+    """Return the manifest as it was when it had only `num_shards` shards. If shards are removed, it is unfinished."""
     start = replace(manifest, shards=manifest.shards[:num_shards])
     if num_shards >= len(manifest.shards):
         return start
     start.status = "stopped"
     if manifest.is_finished:
         start.requested_shards = len(manifest.shards)
-    if manifest.recipe is None:  # so only the shards, of which some are cut off, say how long validation is
+    # Without a recipe, only the shards show how long validation is, and some of them are removed here.
+    if manifest.recipe is None:
         start.val_shards, start.val_end = layout.num_val_shards(manifest), manifest.val_tokens
     return start
 
 
 def first_difference(ours: Manifest, theirs: Manifest) -> str | None:
-    """Say how two manifests differ. Return None if they have one recipe, and one is the start of the other."""
+    """Describe the first difference between two manifests, as a clause for an error message.
+
+    Return None if they have the same recipe, and the shards of one manifest are the first shards of the other.
+    """
     for fact in ("dtype", "format", "delimiter", "delimiter_first"):
         if getattr(ours, fact) != getattr(theirs, fact):
-            return f"they differ in their {fact.replace('_', ' ')}"
+            return f"their {fact.replace('_', ' ')} settings differ"
     if ours.tokenizer and theirs.tokenizer and ours.tokenizer.sha256 != theirs.tokenizer.sha256:
-        return "they differ in their tokenizer"
+        return "their tokenizers differ"
     for one, other in zip(ours.shards, theirs.shards, strict=False):
         if (one.file, one.sha256, one.index_sha256) != (other.file, other.sha256, other.index_sha256):
-            return f"they differ from {one.file} on"
+            return f"their shards differ, starting with {one.file}"
     shorter, longer = sorted((ours, theirs), key=lambda manifest: len(manifest.shards))
     if shorter.is_complete and shorter.recipe and len(shorter.shards) < len(longer.shards):
-        return "one ends where the other goes on"
+        return "one of them covers its whole source, but the other has more shards"
     if ours.recipe and theirs.recipe:
         return next(_recipe_differences(ours, theirs), None)
     return None
 
 
 def _recipe_differences(ours: Manifest, theirs: Manifest) -> Iterator[str]:
-    """Two recipes can give the same first shards, as when a filter drops only a late row."""
+    """Yield a clause for each difference between the recipes of two manifests.
+
+    Matching shards do not prove that the recipes match. For example, a filter may drop only a row near the end.
+    """
     here, there = ours.own_recipe, theirs.own_recipe
     yield from there.reading.differences(here.reading)
     yield from changed_flags(
@@ -70,11 +80,14 @@ def _recipe_differences(ours: Manifest, theirs: Manifest) -> Iterator[str]:
     if bool(there.map) != bool(here.map):
         yield from changed_flags(map=(there.map and there.map.name, here.map and here.map.name))
     if [each.source.contents for each in here.decontaminate] != [each.source.contents for each in there.decontaminate]:
-        yield "they differ in the files of --decontaminate"
+        yield "their --decontaminate files differ"
 
 
 def difference_in_inputs(ours: Manifest, theirs: Manifest) -> str | None:
-    """Say how the source files or the function differ, unless theirs are an earlier version of our own recipe."""
+    """Describe how the source files, the --map function or the --where rule differ between two manifests.
+
+    Return None if they are the same, or if `theirs` has an earlier version of our own recipe.
+    """
     here, there = ours.recipe, theirs.recipe
     if not (here and there):
         return None
@@ -82,23 +95,23 @@ def difference_in_inputs(ours: Manifest, theirs: Manifest) -> str | None:
     if is_our_earlier_recipe:
         return None
     if here.source.contents != there.source.contents:
-        return "they differ in their source files"
+        return "their source files differ"
     if here.map and there.map and here.map.fingerprint != there.map.fingerprint:
-        return "they differ in the function of --map"
+        return "their --map functions differ"
     if here.reading.numbers_as_printed != there.reading.numbers_as_printed:
-        return "they were begun by releases that compare the numbers of --where differently"
+        return "they were started by sharder releases that compare numbers in --where differently"
     return None
 
 
 def for_publishing(manifest: Manifest) -> Manifest:
-    """Return the manifest without any path of this machine, and without any text of a document or a benchmark."""
+    """Return a copy of the manifest without local paths, and without text from any document or benchmark."""
     public = replace(manifest, first_matches={})
     if manifest.chosen:
         public.chosen = replace(manifest.chosen, first_document=None)
-    if manifest.distrust:  # which quotes the text on which the check failed
+    if manifest.distrust:  # The original message quotes the text on which the check failed.
         public.distrust = _DISTRUST
     if tokenizer := manifest.tokenizer:
-        path = PureWindowsPath(tokenizer.name)  # which takes either kind of slash
+        path = PureWindowsPath(tokenizer.name)  # PureWindowsPath accepts both kinds of slash.
         if path.root:
             public.tokenizer = replace(tokenizer, name=f"a local {'tokenizer.json' if path.suffix else 'tokenizer'}")
     if recipe := manifest.recipe:
@@ -125,20 +138,24 @@ def _source_without_paths(source: Source) -> Source:
         return source
     files = [replace(file, mtime_ns=0) for file in source.files]
     root = PureWindowsPath(source.root)
-    if root.root and (len(root.parts) <= 2 or Path.home().is_relative_to(source.root)):  # their paths would say as much
+    # Paths below a folder such as / or /home can contain a user name, so only the file names are kept.
+    if root.root and (len(root.parts) <= 2 or Path.home().is_relative_to(source.root)):
         files = [replace(file, path=PurePosixPath(file.path).name) for file in files]
     selection = Selection(config=source.selection.config, split=source.selection.split)
     return replace(source, root=_LOCAL_ROOT, selection=selection, files=tuple(files), names=(), is_detached=True)
 
 
 def card(manifest: Manifest, url: str) -> str:
-    """Write the card of a published manifest. What a user has typed stands in indented blocks, so it stays text."""
-    facts: dict[str, object] = {"source": "made elsewhere"}
+    """Return the data set card (README.md) for a pushed folder.
+
+    Values that the user typed are in indented code blocks, so they are never rendered as Markdown.
+    """
+    facts: dict[str, object] = {"source": "built by another tool"}
     if recipe := manifest.recipe:
         source, reading = recipe.source, recipe.reading
         facts = {"source": source.root, "revision": source.revision, "config": source.selection.config}
         facts |= {"files": len(source.files), "where": " and ".join(reading.where)}
-        facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "the source's"
+        facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "as in the source"
         facts["map"] = recipe.map and recipe.map.name
         facts["dedup"] = reading.dedup
         facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
@@ -149,20 +166,21 @@ def card(manifest: Manifest, url: str) -> str:
     lines = [f"{name:10} {fact}" for name, fact in facts.items() if fact not in (None, "")]
     return (
         "---\nviewer: false\ntags:\n- sharder\n---\n\n# Token shards\n\n"
-        "Tokens for pretraining, pushed by sharder. `manifest.json` has each shard's SHA-256 and the whole recipe. "
-        f"The source's licence applies.\n\n{_as_block(lines)}\n\n"
-        f"To download them, or with `--max-disk` to train from them on a small disk:\n\n"
+        "This folder contains tokens for pretraining, pushed by sharder. `manifest.json` lists the SHA-256 of each "
+        f"shard and all settings. The licence of the source applies.\n\n{_as_block(lines)}\n\n"
+        "To download the shards, run this command. Add `--max-disk` to train from them on a small disk.\n\n"
         f"{_as_block([f'sharder pull {shlex.quote(url)}'])}\n"
     )
 
 
 def _as_block(lines: list[str]) -> str:
+    """Format lines as an indented Markdown code block."""
     return "\n".join("    " + printable(" ".join(line.splitlines())) for line in lines)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How many of a folder's shards have the published hash, and the names of those that do not."""
+    """Hold the number of shards that match their published hash, and the names of the shards that do not."""
 
     identical: int
     different: list[str]
@@ -173,13 +191,14 @@ class Comparison:
 
 
 def published_hashes() -> dict[str, str]:
-    """By file name, in order."""
+    """Return the published SHA-256 of each FineWeb-Edu 10BT shard by file name, in the order of the shards."""
     lines = files(__package__).joinpath("edufineweb.sha256").read_text().splitlines()
     rows = [line.split() for line in lines if not line.startswith("#")]
     return {name: sha256 for sha256, _, name in rows}
 
 
 def _has_published_recipe(manifest: Manifest) -> bool:
+    """Return whether the folder was built with the same source and settings as the published shards."""
     recipe, tokenizer = manifest.recipe, manifest.tokenizer
     if recipe is None or tokenizer is None:
         return False
@@ -193,10 +212,14 @@ def _has_published_recipe(manifest: Manifest) -> bool:
 
 
 def compare_with_published(manifest: Manifest, damaged: frozenset[str] = frozenset()) -> Comparison | None:
-    """None where the published hashes say nothing about this folder."""
+    """Compare a folder's shards with the published FineWeb-Edu 10BT shards.
+
+    The shards named in `damaged` count as different. Return None if the published hashes do not apply to the folder.
+    """
     if _has_published_recipe(manifest):
         pairs = list(zip(manifest.shards, published_hashes().values(), strict=False))
-    elif manifest.recipe is None and manifest.shard_size == _PUBLISHED_SHARD_SIZE:  # adopted: only the names can tell
+    elif manifest.recipe is None and manifest.shard_size == _PUBLISHED_SHARD_SIZE:
+        # An adopted folder has no recipe, so its shards are matched by name.
         known = published_hashes()
         pairs = [(shard, known[shard.file]) for shard in manifest.shards if shard.file in known]
     else:

@@ -1,4 +1,7 @@
-"""Define the recipe, which alone determines the token stream, and the cursor, which names a place in that stream."""
+"""Define the recipe and the cursor.
+
+The recipe holds the settings that determine the token stream. A cursor is a position in that stream.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,8 @@ from sharder.units import plural, size
 OnError = Literal["fail", "skip"]
 Dedup = Literal["all", "val", "none"]
 FileType = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow"]
-# What --as says. The last is train-tokenizer's: each file by its ending, and source code as text.
+# These are the values of --as, plus "known or code". train-tokenizer uses that last value to read source code as text,
+# and every other file according to its extension.
 GivenType = Literal[FileType, "known or code"]
 RANKS_FILE = "tokenizer/ranks.tiktoken"
 JSON_FILE = "tokenizer/tokenizer.json"
@@ -22,17 +26,20 @@ JSON_FILE = "tokenizer/tokenizer.json"
 
 @dataclass(frozen=True)
 class SourceFile:
-    """One file of a source, as it was when it was pinned."""
+    """Describe one source file as it was when the source was pinned, that is, when its list of files was fixed."""
 
-    path: str  # relative to the source's root, with forward slashes
+    path: str  # The path is relative to the source's root, and has forward slashes.
     size: int
-    digest: str = ""  # see sources/origins.py and storage/interface.py
+    digest: str = ""  # See sources/origins.py and storage/interface.py.
     mtime_ns: int = 0
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The part of a data set that was asked for, as typed, so that a rerun is recognised without the network."""
+    """Hold the flags that choose a part of a data set, exactly as the user typed them.
+
+    With these values, sharder can recognise a repeated command without using the network.
+    """
 
     revision: str | None = None
     config: str | None = None
@@ -43,11 +50,11 @@ class Selection:
 
 @dataclass(frozen=True)
 class PassedOver:
-    """The files that a source's arguments lead to, but that are not read. This record is for people to check."""
+    """Summarize the files that sharder found in a source but ignored, so that a person can check them."""
 
     files: int
     bytes: int
-    names: tuple[str, ...]  # a few relative paths, with the largest of the files that look like data first
+    names: tuple[str, ...]  # These are a few relative paths. Files that look like data come first, largest first.
     look_like_most_data: bool = False
 
     def __str__(self) -> str:
@@ -58,16 +65,18 @@ class PassedOver:
 
 @dataclass(frozen=True)
 class Source:
-    """Where the documents come from, pinned to a list of files. A cursor's `file` is a place in that list."""
+    """Describe where the documents come from, with a fixed list of files. `Cursor.file` is an index into that list."""
 
     kind: Literal["hub", "local", "python", "remote"]
-    root: str  # a repository id, an absolute folder, the type of a Python object, or a folder's address
-    revision: str | None = None  # the pinned commit, or a Dataset's fingerprint
+    # The root is a repository id, an absolute path, the type name of a Python object, or the URL of a folder.
+    root: str
+    revision: str | None = None  # This is the pinned commit, or the fingerprint of a Dataset.
     selection: Selection = Selection()
     files: tuple[SourceFile, ...] = ()
-    # The files or addresses as they were typed, so that a rerun is recognised when the files are gone.
+    # These are the paths or URLs as the user typed them. They identify a repeated command after the files are gone.
     names: tuple[str, ...] = ()
-    is_detached: bool = False  # whether this record has come from another machine, and only says what the source was
+    # This is true if the record came from another machine. It then only documents the source, which is never read.
+    is_detached: bool = False
     passed_over: PassedOver | None = field(default=None, compare=False)
 
     OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached", "passed_over")
@@ -78,18 +87,21 @@ class Source:
 
     @property
     def contents(self) -> list[tuple[int, str]]:
-        """The size and the digest of each file. They stay the same when the files are moved."""
+        """Return the size and digest of each file. These values stay the same when the files are moved."""
         return [(file.size, file.digest) for file in self.files]
 
     @property
     def can_be_read_again(self) -> bool:
-        """Whether this record is enough to read it: a Python object is gone with its program."""
+        """Return whether a later run can read the source from this record. A Python object cannot be read again."""
         return self.kind != "python" and not self.is_detached
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How source files become documents, and in which order. The fields are named after their keywords."""
+    """Hold the settings that turn source files into documents, and that decide the order of the documents.
+
+    Most fields have the name of the corresponding keyword argument.
+    """
 
     column: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
@@ -101,12 +113,14 @@ class Reading:
     shuffle: bool = False
     seed: int = 0
     dedup: Dedup = "none"
-    whole_rows: bool = False  # whether a row is read with all its columns, or all that `column` names, and not its text
-    # False in a folder that was begun when --where compared numbers in their stored form. That folder keeps its rule.
+    # If this is true, readers return whole rows instead of only the text. `column` can then limit the columns.
+    whole_rows: bool = False
+    # This is false in a folder that was started by a release whose --where compared numbers in their stored form. Such
+    # a folder keeps the old rule.
     numbers_as_printed: bool = False
-    transforms: tuple[str, ...] = ()  # "keyword=value" for each transform that has no field of its own
+    transforms: tuple[str, ...] = ()  # Each transform without its own field has a "keyword=value" entry.
 
-    # Of one run, and never in a manifest.
+    # These two fields apply to one run only. They are never written to a manifest.
     on_error: OnError = "fail"
     allow: tuple[str, ...] = ()
 
@@ -120,12 +134,12 @@ class Reading:
 
     @property
     def tested_columns(self) -> tuple[str, ...]:
-        """The column of each condition in `where`. A reader decodes these beside the text."""
+        """Return the column of each condition in `where`. A reader decodes these columns as well as the text."""
         return tuple(re.split("[<>=!]", condition)[0] for condition in self.where)
 
     @property
     def transform_values(self) -> dict[str, str]:
-        """The values in `transforms`, by keyword."""
+        """Return the entries of `transforms` as a dict from keyword to value."""
         return {name: value for name, _, value in (each.partition("=") for each in self.transforms)}
 
     @property
@@ -133,10 +147,11 @@ class Reading:
         return self.allow == ALLOW_WORDS
 
     def as_recorded(self) -> Self:
+        """Return a copy for the manifest, without the fields that apply to one run only."""
         return replace(self, on_error="fail", allow=())
 
     def differences(self, now: "Reading") -> Iterator[str]:
-        """Yield a clause for each recorded flag that has another value in `now`."""
+        """Yield a clause for each recorded flag that has a different value in `now`."""
         yield from changed_flags(
             column=(self.column, now.column),
             where=(self.where, now.where),
@@ -153,37 +168,40 @@ class Reading:
         yield from changed_flags(**{name: (before.get(name), after.get(name)) for name in before | after})
 
     def for_recorded_rows(self) -> Self:
-        """Return a reading that refuses nothing, for rows that were accepted when their shard was made."""
+        """Return a copy that skips bad records and allows every input check.
+
+        Use it to read rows again that were already accepted when their shard was built.
+        """
         return replace(self, on_error="skip", allow=ALLOW_WORDS)
 
 
 @dataclass(frozen=True)
 class ExampleFile:
-    """One argument of --decontaminate."""
+    """Describe one argument of --decontaminate, and count its benchmark examples."""
 
-    name: str  # as it was typed
+    name: str  # This is the argument as the user typed it.
     source: Source
-    items: int  # the number of benchmark examples
-    too_short: int  # of those, which match nothing
-    with_common_text: int  # likewise, which have text that many share
+    items: int  # This counts all benchmark examples.
+    too_short: int  # This counts the examples that are too short to match any document.
+    with_common_text: int  # This counts the examples that contain text which many other examples share.
 
     def __str__(self) -> str:
-        return f"{self.name}, {plural(self.items, 'item')}.{not_looked_for(self.too_short, self.with_common_text)}"
+        return f"{self.name}, {plural(self.items, 'example')}.{not_looked_for(self.too_short, self.with_common_text)}"
 
 
 def not_looked_for(num_too_short: int, num_with_common_text: int) -> str:
-    """Sentences that follow a count of examples."""
+    """Return sentences that say which benchmark text is not searched for. They follow a count of examples."""
     text = ""
     if num_with_common_text:
-        text += f" Text that many share is not looked for; {num_with_common_text:,} of them have some."
+        text += f" Text that many examples share is ignored (it occurs in {plural(num_with_common_text, 'example')})."
     if num_too_short:
-        text += f" Too short to be looked for: {plural(num_too_short, 'item')}."
+        text += f" Too short to search for: {plural(num_too_short, 'example')}."
     return text
 
 
 @dataclass(frozen=True)
 class MapRecord:
-    """Which function of --map made the shards. It holds no code."""
+    """Identify the --map function that built the shards. The record contains no code."""
 
     name: str
     fingerprint: str
@@ -191,20 +209,25 @@ class MapRecord:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a folder was built from. The manifest has the rest: the tokenizer, the format and the shard size."""
+    """Hold the source and the settings that a folder was built from.
+
+    The tokenizer, the format and the shard size are not here. They are separate keys of the manifest.
+    """
 
     source: Source
     reading: Reading
     prefix: str
     val_tokens: int
-    delimiter: str | None = None  # as it was given; the manifest has its id
-    guessed_column: tuple[str, ...] = ()  # what no --column comes to in this folder, if an earlier sharder began it
+    delimiter: str | None = None  # This is the value that the user gave. The manifest has the token id.
+    # Format version 1 guessed the text column by a looser rule. This records that guess, which applies when the user
+    # gives no --column.
+    guessed_column: tuple[str, ...] = ()
     decontaminate: tuple[ExampleFile, ...] = ()
     map: MapRecord | None = None
 
     @property
     def transform_names(self) -> list[str]:
-        """The keywords of the transforms that are in use."""
+        """Return the keywords of the transforms that are in use."""
         reading = self.reading
         values = {
             "where": reading.where,
@@ -216,55 +239,58 @@ class Recipe:
         return [*(name for name, value in values.items() if value), *reading.transform_values]
 
     def digest_of_inputs(self) -> str:
-        """Hash the two parts of a recipe that can change during a folder's life: the source files and the function."""
+        """Hash the source files and the --map function, which are the parts of a recipe that can be revised later."""
         inputs = json.dumps([self.source.contents, self.map and self.map.fingerprint])
         return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class TokenizerRecord:
-    """Which tokenizer made a folder's shards, and where the folder keeps its copy."""
+    """Identify the tokenizer that built a folder's shards."""
 
     name: str
-    sha256: str  # of the file kept in the folder
-    pattern: str | None = None  # a tiktoken encoding's split pattern; None for a tokenizer.json
+    sha256: str  # This is the hash of the saved tokenizer.
+    pattern: str | None = None  # This is the split pattern of a tiktoken encoding, or None for a tokenizer.json.
 
     @property
     def file(self) -> str:
+        """Return the path of the saved tokenizer, relative to the shard folder."""
         return RANKS_FILE if self.pattern else JSON_FILE
 
 
 class StreamPlace(NamedTuple):
-    """How far a shuffled source has been read in a file, or a row group, that can only be read from its start."""
+    """Record how far --shuffle has read a stream. A stream is a file or row group that must be read from its start."""
 
     file: int
     row: int = 0
-    byte_offset: int = 0  # in a text file, where that row begins
+    byte_offset: int = 0  # In a text file, `row` starts at this offset.
 
 
 @dataclass(frozen=True)
 class Round:
-    """A round of a shuffled source, named by how much had been read before it."""
+    """Identify a round of --shuffle by how much of the source was read before it. See sources/shuffle_rounds.py."""
 
     slices_taken: int = 0
-    streams: tuple[int, ...] = ()  # the StreamPlace of each that was open, one after another, for a short manifest
+    # This holds the StreamPlace of each open stream. The numbers are in one flat tuple to keep the manifest short.
+    streams: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, slices_taken: int, places: Iterable[StreamPlace]) -> Self:
         return cls(slices_taken, tuple(number for place in places for number in place))
 
     def places(self) -> list[StreamPlace]:
+        """Return the position of each stream that was open at the start of the round."""
         width = len(StreamPlace._fields)
         return [StreamPlace(*self.streams[at : at + width]) for at in range(0, len(self.streams), width)]
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """The place `token` tokens into the document at `row` of source file number `file`.
+    """Point to the position `token` tokens into the document at `row` of the source file with the number `file`.
 
-    In a text file, reading can start at `byte_offset`, where row `byte_row` begins. A document that is read in
-    parts has `byte_offset` inside it, and then `token` counts from there. In a shuffled source, reading
-    starts at the `round` that has the document.
+    In a text file, reading can start at `byte_offset`, which is the start of the row `byte_row`. A very long document
+    is read in parts. Then `byte_offset` is inside the document, and `token` counts from that offset. In a shuffled
+    source, reading starts at the `round` that contains the document.
     """
 
     file: int = 0
@@ -278,16 +304,17 @@ class Cursor:
 
 
 class SourceMap:
-    """How far into the source a place in one of its files is."""
+    """Convert a byte offset in one file to a position in the whole source."""
 
     def __init__(self, source: Source) -> None:
         self._starts = list(accumulate((file.size for file in source.files), initial=0))
 
     def offset(self, file: int, stored_offset: int) -> int:
+        """Return the number of source bytes before this offset in this file."""
         return self._starts[file] + stored_offset
 
     def share(self, file: int, stored_offset: int) -> float | None:
-        """None if the source's size is unknown."""
+        """Return the fraction of the source that is before this offset, or None if the source's size is unknown."""
         if not self._starts[-1]:
             return None
         return min(1, self.offset(file, stored_offset) / self._starts[-1])

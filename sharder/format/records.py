@@ -1,6 +1,6 @@
 """Convert dataclasses to and from JSON.
 
-Every type is checked on loading, because a manifest or a loader state can contain anything.
+The type of every value is validated when it is loaded, because a manifest or a loader state could contain anything.
 """
 
 import json
@@ -17,7 +17,7 @@ def dumps(record: object) -> str:
 
 
 def as_dict(record: object) -> dict[str, object]:
-    """A dataclass's fields, without those that it lists in OMITTED_AT_DEFAULT and that have their default."""
+    """Return the fields of a dataclass as a dict. Omit each field in OMITTED_AT_DEFAULT that has its default value."""
     content = dict(vars(record))
     for name in getattr(record, "OMITTED_AT_DEFAULT", ()):
         if content[name] == getattr(type(record), name):
@@ -26,12 +26,15 @@ def as_dict(record: object) -> dict[str, object]:
 
 
 def load(kind: type[T], value: object) -> T:
-    """Raise ValueError naming the first key that does not fit. Unknown keys are ignored; integers are counts."""
+    """Convert parsed JSON to the type `kind`. Raise ValueError that names the first key with an invalid value.
+
+    Unknown keys are ignored. Every integer must be at least 0 and below 2**63.
+    """
     return cast(T, _load(kind, value, ""))
 
 
 def _load(kind: object, value: object, place: str) -> object:
-    """`kind` is a type hint, and `place` is the path of keys to the value."""
+    """Convert a value according to the type hint `kind`. `place` is the path of keys to the value, for errors."""
     if type(value) is kind and (type(value) is not int or 0 <= value < 2**63):
         return value
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
@@ -62,7 +65,7 @@ def _load_dataclass(kind: type, content: dict[str, object], place: str) -> objec
 
 @cache
 def _fields_of(kind: type) -> list[tuple[Field[object], object]]:
-    """Each with its type hint."""
+    """Return each field of a dataclass together with its type hint."""
     hints = get_type_hints(kind)
     return [(field, hints[field.name]) for field in fields(kind)]
 

@@ -1,1 +1,1 @@
-"""From what the user names to pinned files, and from those files to chunks of documents."""
+"""Turn the user's source arguments into a fixed list of files, and read those files as chunks of documents."""

@@ -1,9 +1,9 @@
-"""What a user can give to name a source: a FineWeb preset, the flags that choose and read files, or a Dataset.
+"""Parse the values that describe a source: a FineWeb preset, the flags that choose and read files, or a Dataset.
 
-The presets have the names that build-nanogpt and llm.c give their shards. The flags are checked and put into the form
-that a recipe records. A Dataset is recognised without importing `datasets`.
+The presets use the shard names of build-nanogpt and llm.c. The flags are validated and converted to the form that a
+recipe records. A Dataset is recognised without importing `datasets`.
 
-The command line imports this module before it parses its arguments, so it must stay quick to import.
+The command line imports this module before it parses its arguments, so the module must stay fast to import.
 """
 
 import codecs
@@ -27,12 +27,12 @@ _ROWS_TO_RECOGNISE = 100
 
 @dataclass(frozen=True)
 class Preset:
-    """A Hub data set that has a command of its own."""
+    """Describe a Hub data set that has its own command, such as `sharder fineweb`."""
 
     repo: str
-    folder: str  # how the default output folder's name begins
-    prefixes: dict[str, str]  # of the shards' names, by format
-    tokens_per_byte: float  # GPT-2 tokens over Parquet bytes, in the 10BT sample
+    folder: str  # The name of the default output folder starts with this text.
+    prefixes: dict[str, str]  # This maps each format to the prefix of the shard names.
+    tokens_per_byte: float  # This is GPT-2 tokens per byte of Parquet, measured on the 10BT sample.
     documents_per_byte: float
 
 
@@ -53,20 +53,21 @@ FINEWEB_EDU = Preset(
 
 
 def parse_preset_size(size: str) -> str:
+    """Return the key of PRESET_SIZES for a --size value. Spellings such as "10b" and "sample-10BT" are accepted."""
     for name in PRESET_SIZES:
         if str(size).lower().removeprefix("sample-").removesuffix("t") == name.lower():
             return name
     amount = size if re.fullmatch(r"[\d.]+[kmbt]", str(size), re.IGNORECASE) else "1B"
     raise UsageError(
-        f"--size must be one of {', '.join(PRESET_SIZES)}; got {size!r}. It names a published sample. "
-        "For another amount, "
-        f"add --max-tokens {amount} to a size that has as much."
+        f"--size must be one of {', '.join(PRESET_SIZES)}; got {size!r}. These are the names of the published "
+        f"samples. For a different number of tokens, choose a size that is large enough and add --max-tokens {amount}."
     )
 
 
 def parse_selection(options: SourceOptions) -> Selection:
+    """Return the options that choose the source's files."""
     files = options["data_files"]
-    if isinstance(files, Mapping):  # by split, as load_dataset takes them
+    if isinstance(files, Mapping):  # As in `load_dataset`, a dict maps each split to its files.
         split = options["source_split"] or (next(iter(files)) if len(files) == 1 else "train")
         if split not in files:
             raise UsageError(f"data_files has no split {split!r}. Choose one of {list(files)} with source_split.")
@@ -76,10 +77,11 @@ def parse_selection(options: SourceOptions) -> Selection:
 
 
 def parse_reading(options: SourceOptions) -> Reading:
+    """Validate and return the options that say how the source's files are read."""
     if options["lines"] and options["separator"] is not None:
-        raise UsageError("Give --lines or --separator, not both.")
+        raise UsageError("Use --lines or --separator, not both.")
     if options["separator"] == "":
-        raise UsageError("--separator cannot be empty. Leave it out to keep each file whole.")
+        raise UsageError("--separator cannot be empty. Omit it to read each file as one document.")
     return Reading(
         column=as_strings(options["column"]),
         lines=bool(options["lines"]),
@@ -94,22 +96,23 @@ def parse_reading(options: SourceOptions) -> Reading:
 
 def _canonical_encoding(name: str) -> str:
     try:
-        "a".encode(name)  # which also refuses a codec that is not for text, such as "hex"
+        "a".encode(name)  # This also rejects a codec that is not a text encoding, such as "hex".
         return codecs.lookup(name).name.removesuffix("-sig")
     except LookupError:
-        raise UsageError(f"--encoding {name} is unknown. Use a name from Python's list of codecs.") from None
+        raise UsageError(f"--encoding {name} is unknown. Use a Python codec name, such as latin-1.") from None
 
 
 def has_transform(records: object) -> bool:
-    """Check for `with_transform`, which a Dataset stores as one of its formats."""
+    """Return whether `records` is a Dataset on which `with_transform` was called. A Dataset stores that as a format."""
     format = getattr(records, "format", None)
     return isinstance(format, dict) and format.get("type") == "custom"
 
 
 def dataset_fingerprint(records: Iterable[object]) -> str | None:
-    """Return a text by which a Dataset is recognised again, or None for any other object.
+    """Return a string that identifies a Dataset in a later run, or None for any other object.
 
-    A Dataset's own fingerprint knows an imported transform only by its name, so the first rows are hashed too.
+    The fingerprint from `datasets` covers only the name of an imported transform, not its code. For a Dataset with a
+    transform, the first rows are therefore hashed too.
     """
     own: str | None = getattr(records, "_fingerprint", None) if hasattr(records, "select") else None
     if own is None or not has_transform(records):

@@ -1,7 +1,7 @@
-"""Define the chunk, which is the unit of work, and the rules that turn its rows into documents.
+"""Define the chunk, which is the unit of work, and the rules that turn the rows of a chunk into documents.
 
-A `Feed` gives a source as an ordered series of chunks, starting from any cursor. Workers call `text_problems` on what
-they tokenize, to find documents that can be read but do not look like text to train on.
+A `Feed` yields a source as an ordered series of chunks, starting from any cursor. Workers call `text_problems` on the
+text that they tokenize. It finds documents that are readable but do not look like training text.
 """
 
 import pickle
@@ -21,48 +21,55 @@ from sharder.tokenizer.joined import Joined
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
-_ROW_OVERHEAD_BYTES = 64  # so that empty rows fill a chunk too. The shuffled order, a released format, depends on it
+# Each row counts for this many extra bytes, so that empty rows also fill a chunk. The shuffled order depends on this
+# number, so it must not change.
+_ROW_OVERHEAD_BYTES = 64
 
-ENCODING_CAVEAT = "--encoding applies to all files, so use it only if they all have the same encoding"
+ENCODING_CAVEAT = "Note that --encoding applies to all files, so use it only if they all have the same encoding."
 
-Record = dict[str, object]  # a whole row, by column
+Record = dict[str, object]  # A record maps each column name of a row to its value.
 
 _COMMON_MARKERS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<eos>")
-_AS_IN_A_MENTION = rb"""["'`)\]>.,;:?!\\|*]| +[a-z(=,"'`#|-]"""  # what follows a token that a sentence or code names
+# This matches what usually follows a special token when a sentence or source code only mentions the token.
+_AS_IN_A_MENTION = rb"""["'`)\]>.,;:?!\\|*]| +[a-z(=,"'`#|-]"""
 _MANY_MARKERS = 20
-_STRUCK_THROUGH = re.compile(rb"<s>(?<=[^\n]<s>)(?<!</s><s>)(?<!</s> <s>)[^\n<]*</s>")  # HTML, within a line
+# This matches HTML's <s>...</s> within a line, which is struck-through text and not a special token.
+_STRUCK_THROUGH = re.compile(rb"<s>(?<=[^\n]<s>)(?<!</s><s>)(?<!</s> <s>)[^\n<]*</s>")
 _ADDRESS = re.compile(rb"https?://\S+")
 _CONTROL_BYTES = bytes({*range(0x20)} - set(b"\a\b\t\n\v\f\r\x1b"))
-_BINARY_SHARE = 0.02  # of control characters. Random bytes have 9%
+_BINARY_SHARE = 0.02  # Text with a higher share of control characters counts as binary. Random bytes have 9%.
 
 
 @dataclass(frozen=True)
 class Bad:
-    """Stands for the text of a row that cannot be read."""
+    """Replace the text of a row that cannot be read, and explain why."""
 
-    reason: str
+    reason: str  # This is a clause, such as "the line is not valid JSON".
+    advice: str = ""  # These are full sentences that say how to fix the row, if there is specific advice.
 
 
 TOO_LONG = Bad(f"the record is over the limit of {MAX_RECORD_BYTES // 10**6} MB")
 
 NOT_UTF8 = Bad(
-    "the text is not valid UTF-8 (convert this file to UTF-8, for example with iconv, or leave it out with --exclude; "
-    f"{ENCODING_CAVEAT})"
+    "the text is not valid UTF-8",
+    "Convert the file to UTF-8 (for example with iconv), exclude it with --exclude, or name its encoding with "
+    f"--encoding. {ENCODING_CAVEAT}",
 )
 
-# A row's number, its content, and the values of the columns that --where tests. The content is one of these:
-#   bytes    its text, as valid UTF-8
-#   Joined   the texts of a run of rows, with no value to test and none over the limit
-#   Record   all its columns, where whole rows are read from a file that has columns
-#   None     null text
-#   Bad      it cannot be read
-#   str      the reason why a transform has dropped it
+# A row has a number, its content, and the values of the columns that --where tests. The type of the content says what
+# it means:
+#   bytes    The text of the row, as valid UTF-8.
+#   Joined   The texts of several consecutive rows. They have no values to test, and none is over the size limit.
+#   Record   All columns of the row. This is used when whole rows are read from a file that has columns.
+#   None     The text is null.
+#   Bad      The row cannot be read.
+#   str      A transform dropped the row for this reason.
 Row = tuple[int, bytes | Joined | Record | Bad | str | None, Sequence[object]]
-RowStep = Callable[[Iterator[Row], "Chunk"], Iterator[Row]]  # the `rows` method of a transform's worker step
+RowStep = Callable[[Iterator[Row], "Chunk"], Iterator[Row]]  # This is the type of `WorkerStep.rows` in a transform.
 
 
 def as_record(content: object) -> Record:
-    """Of a whole row. Plain text has no columns."""
+    """Return the content of a whole row as a record. Plain text has no columns, so it becomes {"text": ...}."""
     if isinstance(content, bytes):
         return {"text": content.decode()}
     assert isinstance(content, dict)
@@ -70,10 +77,10 @@ def as_record(content: object) -> Record:
 
 
 def texts_in(value: object) -> list[str | bytes]:
-    """Every string and all bytes in a record, however it is nested, the outer ones first. Keys are none."""
+    """Return all string and bytes values in a record at any depth, outermost first. Keys are not included."""
     texts: list[str | bytes] = []
     values = [value]
-    for each in values:  # which grows
+    for each in values:  # The loop appends nested values to this list.
         if isinstance(each, (str, bytes)):
             texts.append(each)
         elif isinstance(each, dict):
@@ -85,12 +92,12 @@ def texts_in(value: object) -> list[str | bytes]:
 
 @dataclass(frozen=True)
 class Decoder(ABC):
-    """Turns a chunk's bytes into rows. It is made where the file is planned and sent to the workers."""
+    """Turn the bytes of a chunk into rows. The process that opens a file sends a decoder for it to the workers."""
 
-    name: str  # of the file
+    name: str  # This is the name of the file.
 
     def place(self, row: int) -> str:
-        """Where a row is, for a message."""
+        """Return the location of a row for a message, such as "a.parquet, row 7"."""
         return f"{self.name}, row {row}"
 
     @abstractmethod
@@ -99,7 +106,10 @@ class Decoder(ABC):
 
 @dataclass(frozen=True)
 class Unread:
-    """Bytes of a stored file that nobody has read yet. A worker reads local ones; remote ones are fetched for it."""
+    """Refer to bytes of a file that have not been read yet.
+
+    A worker reads the bytes of a local file itself. The bytes of a remote file are downloaded first by `Feed.fetch`.
+    """
 
     decoder: Decoder
     file: File
@@ -109,36 +119,37 @@ class Unread:
 
 @dataclass(frozen=True)
 class Undecoded:
-    """Bytes for a worker to decode."""
+    """Hold bytes that a worker will decode."""
 
     decoder: Decoder
     data: bytes | memoryview
 
     def __reduce__(self) -> tuple[type, tuple[Decoder, pickle.PickleBuffer]]:
-        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))  # which is sent without being copied first
+        # A PickleBuffer is sent without an extra copy.
+        return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """Rows that could only be decoded in sequence, and so were decoded where the file is planned."""
+    """Hold rows that can only be decoded in sequence. The process that opened the file has already decoded them."""
 
     name: str
     rows: list[Row]
-    by_line: bool = False  # whether people would count them as lines, from 1
+    by_line: bool = False  # If this is true, messages call the rows lines and count them from 1.
 
 
 @dataclass(frozen=True)
 class TextColumn:
-    """The column that a file's text is taken from."""
+    """Describe the column from which a file's text is read."""
 
     name: str
-    is_unusual: bool = False  # taken for being the only one of strings, and not for its name
+    is_unusual: bool = False  # This is true if the column was chosen only because no other column has strings.
     warning: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class InRound:
-    """Where a chunk of a shuffled source stands."""
+    """Record which round of a shuffled source a chunk belongs to, and whether the chunk ends that round."""
 
     round: Round
     is_last: bool
@@ -146,32 +157,33 @@ class InRound:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A run of rows in one source file."""
+    """Hold a range of consecutive rows from one source file."""
 
     content: Unread | Undecoded | Decoded
     rows: range
-    stored_offset: int  # how much of the stored file has been read at the chunk's end
-    byte_offset: int = 0  # in a text file, where the chunk begins
-    continued: bool = False  # whether it goes on with the document of the chunk before
-    goes_on: bool = False  # whether the next chunk does so with this one's
-    text_before: bytes = b""  # the end of the chunk that it continues
-    file: int = 0  # its number among the source's files
-    column: TextColumn | None = None  # None for plain text
-    first_row: int = 0  # the rows before it are in earlier shards, or in earlier parts of this chunk
-    stop_row: int | None = None  # the rows from it on are in later parts of this chunk
+    stored_offset: int  # At the end of the chunk, this many bytes of the stored file have been read.
+    byte_offset: int = 0  # In a text file, the chunk starts at this offset.
+    continued: bool = False  # This is true if the chunk continues the document of the previous chunk.
+    goes_on: bool = False  # This is true if the next chunk continues the document of this chunk.
+    text_before: bytes = b""  # If `continued` is true, this is the end of the previous chunk's text.
+    file: int = 0  # This is the index of the file in the source's list.
+    column: TextColumn | None = None  # This is None for plain text and for whole rows.
+    first_row: int = 0  # Earlier rows belong to earlier shards, or to earlier parts of this chunk.
+    stop_row: int | None = None  # This row and all later rows belong to later parts of this chunk.
     round: InRound | None = None
 
     @property
     def name(self) -> str:
-        """Of its file."""
+        """Return the name of the chunk's file."""
         return self.content.name if isinstance(self.content, Decoded) else self.content.decoder.name
 
     @property
     def is_part(self) -> bool:
-        """Whether the chunk holds only a part of one very long document."""
+        """Return whether the chunk contains only a part of one very long document."""
         return self.continued or self.goes_on
 
     def decode(self) -> Iterator[Row]:
+        """Decode all rows of the chunk, including the rows outside `first_row` and `stop_row`."""
         match self.content:
             case Unread(decoder, file, start, end):
                 return decoder.rows(file.read(start, end), self)
@@ -193,9 +205,10 @@ class Chunk:
                 yield row
 
     def parts_from(self, row: int, most_parts: int) -> tuple["Chunk", ...]:
-        """Cut the rows from `row` on into chunks, given that the rows before it were just too much for one task.
+        """Split the rows from `row` to the end into at most `most_parts` chunks.
 
-        The last part takes all the rows that are left over.
+        Call this when the rows before `row` were slightly too large for one task. Each part gets three quarters of that
+        number of rows, and the last part gets all remaining rows.
         """
         step = max(1, (row - max(self.first_row, self.rows.start)) * 3 // 4)
         stop = self.rows.stop if self.stop_row is None else self.stop_row
@@ -205,15 +218,16 @@ class Chunk:
         return *parts, replace(self, first_row=last_start)
 
     def num_bytes(self) -> int:
-        """Roughly how much it holds, if that is more than usual."""
+        """Return the approximate size of the chunk in memory. The result matters only for unusually large chunks."""
         match self.content:
             case Undecoded(_, data):
                 return len(data)
-            case Decoded(_, [*_, (_, bytes(last_text), _)]):  # only the last row can take it past the usual size
+            case Decoded(_, [*_, (_, bytes(last_text), _)]):  # Only the last row can make the chunk larger than usual.
                 return len(last_text)
         return 0
 
     def place_of(self, row: int) -> str:
+        """Return the location of a row for a message, such as "a.jsonl, line 7"."""
         if not isinstance(self.content, Decoded):
             return self.content.decoder.place(row)
         if self.content.by_line:
@@ -221,7 +235,7 @@ class Chunk:
         return f"{self.content.name}, row {row}"
 
     def place(self) -> str:
-        """Such as "a.jsonl, line 1 to 900"."""
+        """Return the location of the whole chunk for a message, such as "a.jsonl, line 1 to 900"."""
         first = self.place_of(self.rows.start)
         if len(self.rows) < 2:
             return first
@@ -231,7 +245,7 @@ class Chunk:
 def in_chunks(
     rows: Iterator[Row], name: str, stored_offset: Callable[[int], int], chunk_bytes: int | None = None
 ) -> Iterator[Chunk]:
-    """Gather rows that can only be decoded in sequence."""
+    """Group decoded rows into chunks. This is for rows that can only be decoded in sequence."""
 
     def chunk() -> Chunk:
         numbers = range(batch[0][0], batch[-1][0] + 1)
@@ -252,7 +266,10 @@ def in_chunks(
 
 
 def as_text(value: object) -> bytes | Bad | None:
-    """A cell as valid UTF-8. Surrogates are treated as tiktoken treats them: pairs join, lone ones become U+FFFD."""
+    """Convert a cell to valid UTF-8. Return None for a null, and a Bad for a value that is not text.
+
+    Surrogates are treated as in tiktoken: a pair becomes one character, and a lone surrogate becomes U+FFFD.
+    """
     if isinstance(value, bytes):
         try:
             value = value.decode("utf-8", "surrogatepass")
@@ -265,16 +282,22 @@ def as_text(value: object) -> bytes | Bad | None:
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
     if value is None:
         return None
-    return Bad(f"the text is not a string but {value!r:.40}")
+    return Bad(f"the text must be a string, but it is {value!r:.40}")
 
 
 def bad_record(name: str, place: str, bad: Bad, skippable: bool = True) -> BadRecordError:
-    advice = "Correct it, or add --on-error skip to leave such records out." if skippable else "Correct the file."
+    """Return the error for a record that cannot be read. `skippable` says whether --on-error skip would help."""
+    if not skippable:
+        advice = bad.advice or "Fix the file."
+    elif bad.advice:
+        advice = f"{bad.advice} To skip bad records instead, add --on-error skip."
+    else:
+        advice = "Fix the record, or add --on-error skip to skip bad records."
     return BadRecordError(name, f"{place}: {bad.reason}. {advice}")
 
 
 def documents(chunk: Chunk, reading: Reading, steps: Sequence[RowStep] = ()) -> Iterator[tuple[int, bytes | str]]:
-    """Yield each row's number with its text, or with the reason (a str) why it is left out."""
+    """Yield the number of each row with its text (bytes), or with the reason (a str) why it is dropped or skipped."""
     for number, text in documents_and_runs(chunk, reading, steps):
         if isinstance(text, Joined):
             yield from enumerate(text, number)
@@ -285,8 +308,8 @@ def documents(chunk: Chunk, reading: Reading, steps: Sequence[RowStep] = ()) -> 
 def documents_and_runs(
     chunk: Chunk, reading: Reading, steps: Sequence[RowStep]
 ) -> Iterator[tuple[int, bytes | Joined | str]]:
-    """Do what `documents` does, but keep texts that are joined already together, under the number of the first."""
-    assert steps or not reading.where  # the readers only decode the columns that --where tests
+    """Yield the same rows as `documents`, but yield each Joined as one item with the number of its first row."""
+    assert steps or not reading.where  # The readers only decode the columns for --where. A step must apply the filter.
     rows = chunk.own_rows()
     for step in steps:
         rows = step(rows, chunk)
@@ -302,91 +325,110 @@ def documents_and_runs(
 
 
 class Feed(ABC):
-    """An open source: the files of file_feed.py, or the records of python.py."""
+    """Read an open source as chunks. file_feed.py implements this for files, and python.py for Python objects."""
 
     source: Source
     reading: Reading
-    any_thread = True  # whether another thread than the caller's may run `chunks`
+    any_thread = True  # If this is false, only the caller's own thread may run `chunks`.
 
     @abstractmethod
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        """The chunks from the one that holds `start` through the one that holds `stop`. Some still need `fetch`."""
+        """Yield the chunks from the one that contains `start` through the one that contains `stop`.
+
+        Pass the chunks through `fetch` before decoding them, because their bytes may not be downloaded yet.
+        """
 
     @abstractmethod
     def preview(self) -> Iterator[Chunk]:
-        """The chunks from the start, without using them up."""
+        """Yield the chunks from the start of the source. A later call of `chunks` still returns the same rows."""
 
     def chunks_with_fixed_cuts(self) -> Iterator[Chunk]:
-        """All of them, cut as every release cuts them, for a sample: validation's size or a tokenizer rests on it."""
+        """Yield all chunks with boundaries that are the same in every release.
+
+        Use this to take a sample. The size of validation and a trained tokenizer depend on the exact sample.
+        """
         return self.chunks(Cursor())
 
     @abstractmethod
     def with_reading(self, reading: Reading) -> "Feed":
-        """The same feed, for a run that is more or less strict."""
+        """Return a feed of the same source with other settings, such as another --on-error or --allow."""
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Yield the chunks in order, and download the bytes that a worker cannot read itself."""
         return iter(chunks)
 
     def check_reachable(self, file_numbers: Sequence[int]) -> None:  # noqa: B027
-        """Raise unless those files can still be downloaded, if they need to be."""
+        """Raise an error if any of the given remote files cannot be downloaded. Do nothing for other sources."""
 
     def describe_order(self) -> str | None:
-        """For the plan. None if it is the source's own."""
+        """Describe the order of the documents for the plan. Return None if they are in the source's order."""
         return None
 
     def bytes_downloaded(self) -> int:
-        """By this process, so far."""
+        """Return the number of bytes that this process has downloaded so far."""
         return 0
 
 
 def text_problems(
     texts: Sequence[bytes], chunk: Chunk, is_plain: bool, markers: Sequence[str]
 ) -> Iterator[InputProblem]:
-    """`texts` are some of the chunk's documents, and `is_plain` says whether it is of a text file."""
+    """Yield a failed input check for binary data, for a column of URLs, and for special tokens in the text.
+
+    `texts` are some of the chunk's documents. `is_plain` says whether they come from a plain text file. `markers` are
+    the special tokens to look for in addition to the common ones.
+    """
     text = b"\n".join(texts)
     if text.find(0) != text.rfind(0) and len(text.translate(None, _CONTROL_BYTES)) < (1 - _BINARY_SHARE) * len(text):
         yield InputProblem(
             "binary",
-            f"{chunk.name} is full of NULs and other control characters, as a binary file is, or UTF-16 without a "
-            "byte-order mark. Convert the file to UTF-8, leave it out with --exclude, or add --encoding utf-16-le "
-            f"({ENCODING_CAVEAT}).",
+            f"{chunk.name} contains many NUL bytes and other control characters. It is probably a binary file, or "
+            "UTF-16 without a byte-order mark. Convert the file to UTF-8, exclude it with --exclude, or add "
+            f"--encoding utf-16-le. {ENCODING_CAVEAT}",
         )
     if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
         yield InputProblem(
-            "addresses", f"In {chunk.name}, the column {chunk.column.name!r} holds addresses. Check --column."
+            "addresses",
+            f"In {chunk.name}, the column {chunk.column.name!r} contains URLs instead of text. Choose the text column "
+            "with --column.",
         )
-    if b"<" not in text and b"[" not in text:  # which is much faster than looking for each marker
+    if b"<" not in text and b"[" not in text:  # This test is much faster than searching for each marker.
         return
     text = _STRUCK_THROUGH.sub(b"", text)
     for marker in dict.fromkeys([*_COMMON_MARKERS, *markers]):
         if marker.encode() not in text:
             continue
-        problem = f"{chunk.name} holds {marker}, which would be tokenized as text, and not as that special token."
+        problem = f"{chunk.name} contains {marker}, which would be tokenized as ordinary text, not as a special token."
         if is_plain and _separates_documents(marker, text, chunk.name):
-            advice = f"If it stands between documents, use --separator {quoted(_separator_for(marker, text))}."
+            advice = f"If it separates your documents, add --separator {quoted(_separator_for(marker, text))}."
             yield InputProblem("special-text", f"{problem} {advice}")
         elif not is_plain and _count_as_separator(marker, text) >= max(2, len(texts) / 2):
             yield InputProblem(
-                "special-text", f"{problem} Sharder adds the delimiter itself, so take it out of the text."
+                "special-text",
+                f"{problem} Remove it from the text, because sharder adds the delimiter to each document.",
             )
 
 
 def _count_as_separator(marker: str, text: bytes) -> int:
+    """Count the occurrences of a special token that do not look like a mention in a sentence or in code."""
     return len(re.findall(rb"%s(?!%s)" % (re.escape(marker.encode()), _AS_IN_A_MENTION), text))
 
 
 def _separates_documents(marker: str, text: bytes, name: str) -> bool:
-    """Code and Markdown show such tokens in examples, so there it takes many."""
+    """Return whether a special token seems to separate the documents of a plain text file.
+
+    Source code and Markdown often show special tokens in examples, so any file other than .txt needs many of them.
+    """
     total, separating = text.count(marker.encode()), _count_as_separator(marker, text)
     if PurePath(file_names.unpacked_name(name)).suffix.lower() != ".txt":
         return separating >= max(_MANY_MARKERS, 0.9 * total)
     has_its_own_line = marker.encode() in text.splitlines()
-    is_all_over = text.count(f" {marker} ".encode()) >= 10 * _MANY_MARKERS  # as in a corpus in lower case
+    # In a corpus that is all lower case, every separator looks like a mention.
+    is_all_over = text.count(f" {marker} ".encode()) >= 10 * _MANY_MARKERS
     return is_all_over or (2 * separating > total and (separating > 1 or has_its_own_line))
 
 
 def _separator_for(marker: str, text: bytes) -> str:
-    """With the line ends around it, if it always has them."""
+    """Return the --separator value to suggest. It includes line breaks if the token is always on its own line."""
     on_own_lines = rf"\n{marker}\n"
     has_both = text.count(f"\n{marker}\n".encode()) == text.count(marker.encode())
     return on_own_lines if has_both else marker

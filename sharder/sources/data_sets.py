@@ -1,10 +1,12 @@
-"""Folders that say which of their files are the data: those of `save_to_disk`, and those with a card.
+"""Find the files of a data set, which is a folder that declares which of its files are the data.
 
-The files of a config, a split or --data-files are found by the `datasets` library. If it listed the Hub itself, it
-would follow a mirror's links to another host, and have other retries and messages. So it is shown a file system that
-only has the names from our listing, and it makes no request.
+Such a folder was written by `save_to_disk`, or has a card (a README.md with `configs` in its front matter).
 
-Importing `datasets` takes seconds, so only the functions that need it import it.
+The `datasets` library resolves a config, a split or --data-files to files. If that library listed the Hub itself, it
+would follow a mirror's links to another host, and would use its own retries and messages. sharder therefore gives it a
+file system that contains only the names from sharder's own listing, so `datasets` makes no request.
+
+Importing `datasets` takes seconds, so it is imported only inside the functions that need it.
 """
 
 import glob
@@ -28,9 +30,9 @@ if TYPE_CHECKING:
 _CARD_WITH_CONFIGS = re.compile(
     rb"(\xef\xbb\xbf)?\s*---\s*[\r\n](?:(?!---).*\n)*?configs\s*:(?:(?!---).*\n)*?.*config_name"
 )
-_RECORDS = frozenset({"state.json", "dataset_dict.json"})  # of `save_to_disk`
-_MOST_STATE_BYTES = 50_000_000  # a larger state.json is somebody's data, and is not downloaded to find that out
-# The words by which `datasets` knows a split in the name of a folder.
+_RECORDS = frozenset({"state.json", "dataset_dict.json"})  # `save_to_disk` writes these metadata files.
+_MOST_STATE_BYTES = 50_000_000  # A larger state.json is a data file, so it is not downloaded to check its content.
+# `datasets` recognises a split by these words in the name of a folder.
 _SPLIT_WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "dev", "val"},
@@ -39,10 +41,11 @@ _SPLIT_WORDS = {
 
 Config = Mapping[str, object]
 
-# What a config may set without changing which text is read: any value, or one of these.
+# A config may set the following keys, because sharder applies them or they do not change which text is read. The keys
+# in _HARMLESS_VALUES are accepted only with the listed values.
 _CHOOSING_KEYS = ("config_name", "data_files", "data_dir", "default")
 _HARMLESS_KEYS = ("description", "version", "features", "batch_size", "chunksize", "block_size", "use_threads")
-_SEPARATORS = (",", ";", "\t", "|")  # which are recognised from the file
+_SEPARATORS = (",", ";", "\t", "|")  # sharder detects these separators from the file.
 _HARMLESS_VALUES = {"sep": _SEPARATORS, "delimiter": _SEPARATORS, "encoding": ("utf-8", "utf8")}
 _FRONT_MATTER = re.compile(r"\s*---[\r\n]+(.*?)[\r\n]+---[ \t]*(?:[\r\n]|$)", re.DOTALL)
 _WAY_AROUND = "name its files with --data-files"
@@ -68,6 +71,7 @@ def _has_card(listing: Listing, folder: str) -> bool:
 
 
 def is_saved(listing: Listing, folder: str) -> bool:
+    """Return whether a folder was written by `save_to_disk`."""
     if listing.size(posixpath.join(folder, "dataset_dict.json")):
         return True
     state = posixpath.join(folder, "state.json")
@@ -75,9 +79,10 @@ def is_saved(listing: Listing, folder: str) -> bool:
 
 
 def is_saved_repository(listing: Listing, is_data: Callable[[str], bool]) -> bool:
-    """Check whether the records of `save_to_disk` decide which files of a repository on the Hub are read.
+    """Return whether the metadata from `save_to_disk` decides which files of a Hub repository are read.
 
-    A repository may still have those records after it got a card with configs, or data files of another type.
+    A repository can still contain that metadata after it gets a card with configs, or data files of another type. In
+    both cases the metadata is ignored.
     """
     if _RECORDS.isdisjoint(listing.files_in("", recursive=False)) or _has_card(listing, ""):
         return False
@@ -86,23 +91,23 @@ def is_saved_repository(listing: Listing, is_data: Callable[[str], bool]) -> boo
 
 
 def saved_files(listing: Listing, folder: str, selection: Selection) -> list[str]:
-    """Return the files that `load_from_disk` would read for the chosen split, in its order."""
+    """Return the files that `load_from_disk` would read for the chosen split, in the same order."""
     name = listing.describe(folder)
     if selection.config not in (None, "default"):
-        raise SharderError(f"{name} was written by save_to_disk, and so has no configs. Leave out --config.")
+        raise SharderError(f"{name} was written by save_to_disk, so it has no configs. Remove --config.")
     if listing.size(dictionary := posixpath.join(folder, "dataset_dict.json")):
         splits = [str(split) for split in _read_list(listing, dictionary, "splits")]
         folder = posixpath.join(folder, _choose_saved_split(name, splits, selection))
     else:
         saved_split = _read_json(listing, posixpath.join(folder, "state.json")).get("_split") or "train"
         if selection.split not in (None, saved_split):
-            raise SharderError(f"{name} holds one saved data set, without splits. Leave out --source-split.")
+            raise SharderError(f"{name} contains one saved data set without splits. Remove --source-split.")
     entries = _read_list(listing, posixpath.join(folder, "state.json"), "_data_files")
     return [posixpath.join(folder, str(each.get("filename") if isinstance(each, dict) else each)) for each in entries]
 
 
 def _choose_split(name: str, splits: list[str], selection: Selection) -> str:
-    """Return the split that is asked for, or the only one, or else train."""
+    """Return the requested split. The default is the only split, or else "train"."""
     split = selection.split or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
         raise SharderError(f"{name} has no split {split!r}. Choose one with --source-split: {some(splits, 200)}.")
@@ -110,7 +115,10 @@ def _choose_split(name: str, splits: list[str], selection: Selection) -> str:
 
 
 def _choose_saved_split(name: str, splits: list[str], selection: Selection) -> str:
-    """Choose a split by its name, or else as `datasets` does on the Hub, where "valid" stands for "validation"."""
+    """Return the split with the requested name, or else the only split with an equivalent name.
+
+    For example, "valid" is equivalent to "validation". `datasets` uses the same rule on the Hub.
+    """
     wanted = selection.split or "train"
     alike = [split for split in splits if _SPLIT_WORDS.get(wanted, set()).intersection(re.split("[-._ 0-9]", split))]
     return alike[0] if wanted not in splits and len(alike) == 1 else _choose_split(name, splits, selection)
@@ -133,12 +141,14 @@ def _read_json(listing: Listing, path: str) -> dict[str, object]:
 
 
 def _damaged(listing: Listing, path: str, problem: str) -> SharderError:
-    return SharderError(f"{listing.describe(path)} {problem}. Save the data set again, or name its data-*.arrow files.")
+    return SharderError(
+        f"{listing.describe(path)} {problem}. Save the data set again, or give its data-*.arrow files as the source."
+    )
 
 
 @dataclass(frozen=True)
 class DataSet:
-    """The folder of a data set. Its paths are relative to that folder, which is itself ""."""
+    """Give access to the folder of a data set. All paths are relative to that folder, and "" is the folder itself."""
 
     listing: Listing
     folder: str
@@ -157,15 +167,15 @@ class DataSet:
 
 
 def files_by_patterns(data_set: DataSet, selection: Selection, reading: Reading) -> tuple[list[str], bool]:
-    """Return the files that `datasets` matches, in its order, and whether it would read text files line by line."""
+    """Return the files that `datasets` would read, in order, and whether it would read text files line by line."""
     if selection.data_files:
         return _matching_all(data_set, "", selection.data_files, each_must_match=True), True
     config = _choose_config(data_set, selection.config)
     if unapplied := [f"{key}={value!r:.80}" for key, value in config.items() if not _is_honoured(key, value, reading)]:
         raise SharderError(
-            f"The card of {data_set.name} sets {some(unapplied)} for the config {config['config_name']!r}, which "
-            f"sharder does not apply. To read it all the same, {_WAY_AROUND}, and say what is meant with --where, "
-            "--column or --lines."
+            f"The card (README.md) of {data_set.name} sets {some(unapplied)} for the config "
+            f"{config['config_name']!r}, but sharder does not support that setting. To read the data set anyway, "
+            f"{_WAY_AROUND}. Then use --where, --column or --lines to get the same effect."
         )
     folder = _inside(data_set, str(config.get("data_dir") or "."))
     splits = _patterns_by_split(data_set, folder, config)
@@ -174,6 +184,7 @@ def files_by_patterns(data_set: DataSet, selection: Selection, reading: Reading)
 
 
 def _is_honoured(key: str, value: object, reading: Reading) -> bool:
+    """Return whether sharder reads the same text as `datasets` when a config has this setting."""
     if value is None or key in _CHOOSING_KEYS or key in _HARMLESS_KEYS:
         return True
     if key == "sample_by":
@@ -182,14 +193,19 @@ def _is_honoured(key: str, value: object, reading: Reading) -> bool:
 
 
 def _choose_config(data_set: DataSet, wanted: str | None) -> Config:
+    """Return the requested config from the card, or the default config."""
     top_files = data_set.files_in("", recursive=False)
     card = _read_card(data_set, top_files)
     listed = _dicts_in(card.get("configs"))
     if not all("config_name" in each for each in listed):
-        raise SharderError(f"The card of {data_set.name} has a config without a name. To do without it, {_WAY_AROUND}.")
+        raise SharderError(
+            f"The card (README.md) of {data_set.name} has a config without a name. To read the data set without its "
+            f"card, {_WAY_AROUND}."
+        )
     if not listed and (script := f"{posixpath.basename(data_set.name)}.py") in top_files:
         raise SharderError(
-            f"{data_set.name} is loaded by {script}, which sharder does not run. Instead, {_WAY_AROUND}."
+            f"{data_set.name} has a loading script, {script}, and sharder does not run such scripts. To read the data "
+            f"set, {_WAY_AROUND}."
         )
     configs = {str(each["config_name"]): each for each in listed or [{"config_name": "default"}]}
     name = wanted or _default_config(configs, card)
@@ -200,7 +216,10 @@ def _choose_config(data_set: DataSet, wanted: str | None) -> Config:
 
 
 def _default_config(configs: Mapping[str, Config], card: Config) -> str | None:
-    """Return the only config, or the only one that is marked as the default, or the only one that is described."""
+    """Return the name of the default config, or None if there is no clear default.
+
+    The default is the only config, or else the only config marked as default, or else the only one in `dataset_info`.
+    """
     marked = [name for name, config in configs.items() if name == "default" or config.get("default")]
     described = [str(each.get("config_name", "default")) for each in _dicts_in(card.get("dataset_info"))]
     for names in (list(configs), marked, described):
@@ -215,6 +234,7 @@ def _dicts_in(value: object) -> list[Config]:
 
 
 def _read_card(data_set: DataSet, top_files: list[str]) -> dict[str, object]:
+    """Return the YAML metadata from README.md and .huggingface.yaml."""
     import yaml
 
     card: dict[str, object] = {}
@@ -226,7 +246,10 @@ def _read_card(data_set: DataSet, top_files: list[str]) -> dict[str, object]:
         if ".huggingface.yaml" in top_files:
             card |= yaml.safe_load(data_set.read(".huggingface.yaml")) or {}
     except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise SharderError(f"The card of {data_set.name} is not valid ({error}). Name the files instead.") from error
+        raise SharderError(
+            f"The card (README.md) of {data_set.name} is not valid ({error}). To read the data set without its card, "
+            f"{_WAY_AROUND}."
+        ) from error
     return card
 
 
@@ -238,29 +261,41 @@ def _patterns_by_split(data_set: DataSet, folder: str, config: Config) -> dict[s
             return _usual_patterns(data_set, folder)
         return dict(sanitize_patterns(config["data_files"]))
     except (ValueError, TypeError) as error:
-        raise SharderError(f"`datasets` cannot list {data_set.name} ({error}). Name the files instead.") from error
+        raise SharderError(
+            f"The `datasets` library cannot list the files of {data_set.name} ({error}). To read the data set, "
+            f"{_WAY_AROUND}."
+        ) from error
 
 
 def _matching_all(data_set: DataSet, folder: str, patterns: Sequence[str], each_must_match: bool) -> list[str]:
-    """Return each matching file once. Most globs that `datasets` tries match nothing, but a plain name must exist."""
+    """Return the files that match any of the patterns, without repeats.
+
+    A pattern without wildcards must match a file. A glob must match only with `each_must_match`, because most of the
+    globs that `datasets` tries match nothing.
+    """
     paths: list[str] = []
     for pattern in patterns:
         found = _matching(data_set, folder, _inside(data_set, pattern))
         if not found and (each_must_match or not glob.has_magic(pattern)):
-            raise SharderError(f"No file of {data_set.name} matches {pattern}. Check that path within it.")
+            raise SharderError(
+                f"No file of {data_set.name} matches {pattern}. Check the path, which must be relative to the data set."
+            )
         paths += found
     return list(dict.fromkeys(paths))
 
 
 def _inside(data_set: DataSet, path: str) -> str:
+    """Normalize a relative path, and raise an error if it points outside the data set."""
     normal = posixpath.normpath(path)
     if "://" in path or "::" in path or normal.startswith(("/", "../")):
-        raise SharderError(f"{path} lies outside {data_set.name}. Download those files, and build from the copies.")
+        raise SharderError(
+            f"{path} is outside the data set {data_set.name}. Download those files, and build from the local copies."
+        )
     return "" if normal == "." else normal
 
 
 def _matching(data_set: DataSet, folder: str, pattern: str) -> list[str]:
-    """Return the files that a pattern matches in that folder, as `datasets` selects and sorts them."""
+    """Return the files in a folder that match a pattern, selected and sorted by `datasets`."""
     from datasets.data_files import resolve_pattern
 
     try:
@@ -268,12 +303,14 @@ def _matching(data_set: DataSet, folder: str, pattern: str) -> list[str]:
     except FileNotFoundError:
         return []
     except ValueError as error:
-        raise SharderError(f"{pattern} is no valid pattern for {data_set.name} ({error}). Correct it.") from error
+        raise SharderError(
+            f"{pattern} is not a valid pattern for {data_set.name} ({error}). Fix the pattern."
+        ) from error
     return [_path_of(url) for url in urls]
 
 
 def _usual_patterns(data_set: DataSet, folder: str) -> dict[str, list[str]]:
-    """Guess the patterns of each split from the names of the files, for a config that lists none."""
+    """Guess the patterns of each split from the file names. This is for a config that does not list its files."""
     from datasets.data_files import get_data_patterns
 
     try:
@@ -292,6 +329,7 @@ def _path_of(url: str) -> str:
 
 
 def _config_for(data_set: DataSet) -> "DownloadConfig":
+    """Return the options that make `datasets` use sharder's listing of this data set."""
     from datasets import DownloadConfig
 
     _register_file_system()
@@ -304,10 +342,11 @@ def _entry(path: str) -> dict[str, object]:
 
 @cache
 def _register_file_system() -> None:
+    """Register an fsspec file system that serves the file names of a `DataSet`."""
     import fsspec
 
     class NamesOnly(fsspec.AbstractFileSystem):  # type: ignore[misc]
-        """As much of a file system as `glob` needs."""
+        """Implement only the methods of a file system that `glob` needs."""
 
         protocol = _PROTOCOL
         cachable = False
@@ -322,7 +361,7 @@ def _register_file_system() -> None:
             return _entry(_path_of(path))
 
         def exists(self, path: str, **_: object) -> bool:
-            """Look the file up. The base class would take a failed request for a missing file."""
+            """Return whether a file exists. The base class would treat a failed request as a missing file."""
             name = _path_of(path)
             return name in self._data_set.files_in(posixpath.dirname(name), recursive=False)
 

@@ -20,18 +20,19 @@ from sharder.storage.files import RANGE_BYTES, File, Prefetcher, open_in_order
 from sharder.storage.interface import Storage
 from sharder.units import divide_up
 
-_MAX_GAP_BYTES = 2_000_000  # between chunks that one request brings
+_MAX_GAP_BYTES = 2_000_000  # One request can cover two chunks if the gap between them is at most this large.
 _MOST_FILES_TRIED = 200
 _FILES_TRIED_AT_ONCE = 16
 
-# A file whose header or footer has been read. Each has a `column`, gives `chunks` from a cursor, and gives a `record`,
-# which is one row with all its columns. If its chunks are downloaded as they are planned, it has a `prefetcher`.
+# An opened file is a reader that has read the file's header or footer. Every reader has a `column`, a method `chunks`
+# that starts at a cursor, and a method `record` that returns one row with all its columns. A reader that downloads the
+# bytes while it creates the chunks also has a `prefetcher`.
 Opened = ParquetFile | ArrowFile | JsonFile | DelimitedFile | TextFile
 
 
 @dataclass(frozen=True)
 class FileFeed(Feed):
-    """A source's files, each through the reader for its type. For --shuffle, see ShuffledFeed."""
+    """Read the files of a source in order, each with the reader for its type. For --shuffle, see ShuffledFeed."""
 
     source: Source
     reading: Reading
@@ -64,6 +65,7 @@ class FileFeed(Feed):
         return self.storage.open(self.source.files[number])
 
     def open(self, number: int, side_by_side: int = 1) -> Opened:
+        """Open a file with the reader for its type. `side_by_side` is the number of files that are read at once."""
         file = replace(self.file(number), side_by_side=side_by_side)
         match file_type := file_names.file_type(file.name, self.reading.file_type):
             case "parquet":
@@ -76,10 +78,15 @@ class FileFeed(Feed):
                 return DelimitedFile(file, self.reading, is_tsv=file_type == "tsv")
             case "text":
                 return TextFile(file, self.reading, self.cutter)
-        raise SharderError(f"Sharder cannot read {file.name}. {file_names.advice_for_unread([file.name])}")
+        raise SharderError(
+            f"Cannot read {file.name}, because its file type is unknown. {file_names.advice_for_unread([file.name])}"
+        )
 
     def check_reachable(self, file_numbers: Sequence[int]) -> None:
-        """Read a byte of each file. Of very many files only some are tried, as each counts against the Hub's quota."""
+        """Read one byte of each remote file to check that it can be downloaded.
+
+        If there are very many files, only some are tried, because each request counts against the Hub's quota.
+        """
         if self.is_remote:
             spread = file_numbers[:: divide_up(len(file_numbers), _MOST_FILES_TRIED) or 1]
             files = map(self.file, spread)
@@ -92,11 +99,12 @@ class FileFeed(Feed):
             at = start if number == start.file else Cursor()
             for chunk in opened.chunks(at):
                 yield replace(chunk, file=number, column=opened.column, first_row=at.row)
-                # A file that is one document has row 0 in every chunk, so it is read for as long as it is wanted.
+                # A file that is one document has row 0 in every chunk. Reading continues until the caller stops.
                 if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
                     return
 
     def _open_ahead(self, numbers: range, are_all_wanted: bool) -> Iterator[Opened]:
+        """Yield the opened files in order. Open remote files in the background before they are needed."""
         if not self.is_remote:
             return map(self.open, numbers)
 
@@ -123,7 +131,7 @@ class FileFeed(Feed):
 
 
 class _Request(NamedTuple):
-    """One range of a file, and the chunks whose bytes are in it."""
+    """Hold one byte range of a file, and the chunks whose bytes are in that range."""
 
     file: File
     span: range
@@ -131,8 +139,12 @@ class _Request(NamedTuple):
 
 
 def _requests_for(chunks: Iterable[Chunk]) -> Iterator[_Request]:
-    """Group unread chunks into ranges. A file that is read from its first row gets no gaps, for its hash's sake."""
-    gapless: tuple[File, int] | None = None  # such a file, and how far it has been requested
+    """Group unread chunks into requests for byte ranges.
+
+    If a file has a known SHA-256 and is read from its first row, the requests also cover small gaps between chunks. All
+    bytes of the file are then downloaded, so that its hash can be checked.
+    """
+    gapless: tuple[File, int] | None = None  # This is the file without gaps, and the end of its last request.
     for group in in_ranges(chunks, RANGE_BYTES * 2 // 3):
         unread = [chunk.content for chunk in group if isinstance(chunk.content, Unread)]
         file, start, end = unread[0].file, unread[0].start, max(each.end for each in unread)
@@ -144,6 +156,7 @@ def _requests_for(chunks: Iterable[Chunk]) -> Iterator[_Request]:
 
 
 def _with_bytes(chunk: Chunk, data: memoryview, data_offset: int) -> Chunk:
+    """Return a copy of an unread chunk that contains its bytes. `data` starts at `data_offset` in the file."""
     unread = chunk.content
     assert isinstance(unread, Unread)
     return replace(
@@ -156,7 +169,7 @@ def _ends_a_round(chunk: Chunk) -> bool:
 
 
 def in_ranges(chunks: Iterable[Chunk], range_bytes: int) -> Iterator[list[Chunk]]:
-    """Group neighbouring unread chunks into ranges of about `range_bytes`. Any other chunk is a group by itself."""
+    """Group neighbouring unread chunks into ranges of about `range_bytes`. Every other chunk is its own group."""
     group: list[Chunk] = []
     start = end = 0
     try:
@@ -176,7 +189,7 @@ def in_ranges(chunks: Iterable[Chunk], range_bytes: int) -> Iterator[list[Chunk]
             if end - start >= range_bytes:
                 yield group
                 group = []
-    except Exception:  # a later file is unreadable; these chunks may be all that the build needs
+    except Exception:  # A later file is unreadable, but the build may need only the chunks before it.
         if group:
             yield group
         raise

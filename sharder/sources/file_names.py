@@ -1,7 +1,7 @@
-"""What the names of a source's files tell: the type of each file, and whether the list is probably a mistake.
+"""Find the type of each source file from its name, and check a list of files for likely mistakes.
 
-A file's type comes from its ending or from --as. The input checks find flags that apply to no file, held-out data,
-duplicate files, and a source whose unread files hold most of its data.
+The type of a file comes from its extension or from --as. The input checks find flags that apply to no file, test or
+validation data, files that contain the same data, and sources whose ignored files contain most of the data.
 """
 
 import re
@@ -40,12 +40,14 @@ _ABOUT_THE_DATA = re.compile(
     r"(readme|license|licence)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
 )
 _TYPES_BY_PREFERENCE: tuple[FileType, ...] = ("parquet", "arrow", "jsonl", "csv", "text", "tsv")
-_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # such a file describes the other files
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # A file with this name describes the other files.
 
-TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")  # which have an encoding, and may be compressed
+# These formats have an encoding, and can be compressed.
+TEXT_FORMATS: tuple[FileType, ...] = ("text", "jsonl", "csv", "tsv")
 
 _HELD_OUT_WORDS = ("test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout")
-_LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"  # also with an accent, so that "Valéry" is one word
+# Accented letters are included, so that "Valéry" does not match "val".
+_LATIN_LETTER = "[a-z\u00df-\u024f\u0300-\u036f]"
 
 _HELD_OUT = re.compile(f"(?<!{_LATIN_LETTER})({'|'.join(_HELD_OUT_WORDS)})(?:sets?)?(?!{_LATIN_LETTER})")
 _NUMBER_IN_A_NAME = re.compile(r"[-_. ]*\d+([kmb](?![a-z])|-of-\d+(-[0-9a-f]{16})?)?")
@@ -56,15 +58,16 @@ _CODE_ENDINGS = {
 _NUMBERED = re.compile(r"(?P<export>.*?)(?P<number>\d+)-of-(?P<total>\d+)(?P<hash>-[0-9a-f]{16})?(?P<rest>.*)")
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ _-]+copy( \d+)?)(?=\.)", re.IGNORECASE)
 _CACHE_FILE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
-_LEAST_DUPLICATE_BYTES = 10_000  # smaller files are often alike, and do little harm
+_LEAST_DUPLICATE_BYTES = 10_000  # Smaller files are often identical by chance, and do little harm.
 
 _MOST_NAMES = 10
 _MOST_NAME_LENGTH = 200
-_USUAL_PACKING = 3  # the bytes of text for each byte of a compressed file
+_USUAL_PACKING = 3  # A compressed file usually contains this many bytes of text per stored byte.
 _OTHER_DATA_ENDINGS = {".avro", ".jsonlines", ".ldjson", ".log", ".orc", ".parq", ".pq", ".text", ".wet", ".xml"}
-# These may follow a data ending, as in a.jsonl.idx, in the name of a file that was derived from the data.
+# A file with one of these extensions is not data, even if it was derived from data, such as a.jsonl.idx.
 _DERIVED_ENDING = re.compile(r"\.(bin|crc|gif|idx|index|jpe?g|mp[34]|np[yz]|pdf|pkl|png|pt|svg|wav|webp)")
-_NAME_OF_A_PART = re.compile(r"[^.]*\d[^.]*|.*\.\d+|x[a-z]{2}")  # such as wiki_00, corpus.001, or xaa from `split`
+# Examples are wiki_00, corpus.001, and xaa from the `split` command.
+_NAME_OF_A_PART = re.compile(r"[^.]*\d[^.]*|.*\.\d+|x[a-z]{2}")
 
 
 def _ending(name: str) -> str:
@@ -72,10 +75,12 @@ def _ending(name: str) -> str:
 
 
 def compression(name: str) -> str | None:
+    """Return the compression format that a file's extension indicates, or None."""
     return _COMPRESSIONS.get(_ending(name))
 
 
 def unpacked_name(name: str) -> str:
+    """Return a file name without its compression extension. For example, "a.jsonl.gz" becomes "a.jsonl"."""
     return name[: name.rfind(".")] if compression(name) else name
 
 
@@ -88,31 +93,32 @@ def _is_archive(name: str) -> bool:
 
 
 def file_type(name: str, given: GivenType | None = None) -> FileType | None:
-    """Return the type of a file, or None if sharder does not read it. `given` is what --as says."""
+    """Return the type of a file, or None if sharder cannot read it. `given` is the value of --as."""
     return _type_by_endings(".".join(["file", *name.rsplit(".", 2)[1:]]), given)
 
 
-@lru_cache(1024)  # a source may have a million files, but few endings
+@lru_cache(1024)  # A source can have a million files, but it has few different extensions.
 def _type_by_endings(name: str, given: GivenType | None) -> FileType | None:
     if _is_archive(name) and not _ending(name).endswith(tuple(_TYPES)):
         return None
     found = _TYPES.get(_ending(unpacked_name(name)))
     if given == "known or code":
         found = "text" if is_code(name) else found
-    elif given and not (given == "text" and found in ("parquet", "arrow")):  # which never are text
+    # --as text never applies to Parquet or Arrow files.
+    elif given and not (given == "text" and found in ("parquet", "arrow")):
         found = given
     return found if found in TEXT_FORMATS or not compression(name) else None
 
 
 def is_about_the_data(name: str) -> bool:
-    """Check for a file that comes with a data set but is no part of its text, such as a README."""
+    """Return whether a file describes a data set instead of containing its text, as a README does."""
     return bool(_ABOUT_THE_DATA.fullmatch(name.rpartition("/")[2]))
 
 
 def not_of_the_main_type(paths: Collection[str]) -> set[str]:
-    """Return the files that `datasets` leaves out: it reads only the commonest type of file, and no Markdown.
+    """Return the files that `datasets` would ignore. It reads only the most common file type, and never Markdown.
 
-    Files of unknown types are not among them, so that they are reported as unread.
+    Files of unknown types are not returned, so that the caller reports them together with the other unreadable files.
     """
     types = {path: file_type(path) for path in paths}
     markdown = {path for path in paths if path.lower().endswith(".md")}
@@ -125,33 +131,40 @@ def not_of_the_main_type(paths: Collection[str]) -> set[str]:
 
 
 def warn_of_unread(names: list[str]) -> None:
+    """Log a warning that lists the ignored files, if there are any."""
     if names:
         others = [name for name in names if not is_about_the_data(name)]
         advice = f" {advice_for_unread(others)}" if others else ""
         count = units.plural(len(names), "file")
-        log.warning("Passed over %s that sharder does not read as data: %s.%s", count, units.some(names), advice)
+        log.warning("Ignored %s that sharder does not read as data: %s.%s", count, units.some(names), advice)
 
 
 def advice_for_unread(names: Sequence[str]) -> str:
-    """Return advice on how to get those files read."""
+    """Return advice on how to make sharder read these ignored files."""
+    if all(is_about_the_data(name) and file_type(name) for name in names):
+        return "sharder reads a README, a licence or a metadata file only if you give that file as the source."
+    about_archives = "sharder does not read archives such as tar or zip, so unpack them first."
+    if all(_is_archive(name) or is_about_the_data(name) for name in names) and any(map(_is_archive, names)):
+        return about_archives
     advice = (
-        f"Sharder reads {' '.join(_TYPES)}, and the text formats also as .gz .zst .bz2 .xz. "
-        "For any other ending, name the type with --as, such as --as text or --as jsonl."
+        f"sharder reads {' '.join(_TYPES)}, and the text formats can be compressed as .gz .zst .bz2 .xz. To read a "
+        "file with another extension, give its type, such as --as text or --as jsonl."
     )
     if any(_ending(name) in (".npy", ".bin") for name in names):
-        return f"Files of tokens need no building: `sharder adopt` takes in their folder. {advice}"
+        return f"If the files already contain tokens, run `sharder adopt` on their folder instead. {advice}"
     if any(map(_is_archive, names)):
-        return f"It does not look inside tar or zip archives: unpack them first. {advice}"
+        return f"{about_archives} {advice}"
     return advice
 
 
 def check_unused_excludes(patterns: Iterable[str]) -> Iterator[InputProblem]:
+    """Yield a failed input check for each of these --exclude patterns, which matched no file."""
     for pattern in patterns:
-        yield InputProblem("unused-exclude", f"--exclude {pattern} leaves out no file. Correct it, or leave it out.")
+        yield InputProblem("unused-exclude", f"--exclude {pattern} matches no file. Fix the pattern, or remove it.")
 
 
 def check_unused_flags(source: Source, reading: Reading) -> list[InputProblem]:
-    """Find the flags that apply to no file. A flag that only asks for what happens anyway gets a warning."""
+    """Return a failed input check for each flag that applies to no file. Only warn if the flag is harmless."""
     types = {file_type(file.path, reading.file_type) for file in source.files}
     if not source.can_be_read_again:
         types = {None}
@@ -166,41 +179,42 @@ def check_unused_flags(source: Source, reading: Reading) -> list[InputProblem]:
         ("--as", reading.file_type, types - {None}, "files", True),
     ):
         if is_given and not applies:
-            message = f"{flag} does nothing here: it is for {purpose}, and this source has none."
+            message = f"{flag} has no effect, because it applies only to {purpose}, and this source has none."
             if is_harmless:
                 log.warning("%s", message)
             else:
                 problems.append(
-                    InputProblem("unused-flag", f"{message} Leave it out, or name the files' type with --as.")
+                    InputProblem("unused-flag", f"{message} Remove the flag, or set the file type with --as.")
                 )
     return problems
 
 
 def check_whole_files(paths: Sequence[str]) -> Iterator[InputProblem]:
-    """Refuse text files that would each be one document, although `datasets` reads them line by line."""
+    """Yield a failed input check for text files that sharder would read whole, but `datasets` reads by lines."""
     if paths:
         yield InputProblem(
             "whole-files",
-            f"Each text file would be one document, where `datasets` reads one a line: {units.some(paths, 3)}. "
-            "Add --lines, or --separator.",
+            "sharder would read each of these text files as one document, but the `datasets` library reads each line "
+            f"as a document: {units.some(paths, 3)}. Add --lines or --separator to split the files.",
         )
 
 
 def named_as_held_out(paths: Sequence[str]) -> list[str]:
-    """Return the paths that have a word such as "test" or "val". A word that all the paths have does not count."""
+    """Return the paths that contain a word such as "test" or "val". A word that is in every path does not count."""
     words = [set(_HELD_OUT.findall(path.lower())) for path in paths]
     shared = set.intersection(*words) if words else set()
     return [path for path, own in zip(paths, words, strict=True) if own - shared]
 
 
 def check_held_out(paths: Sequence[str], reading: Reading) -> Iterator[InputProblem]:
-    """Find test or validation data beside other data. The paths count from the folder that they share.
+    """Yield a failed input check if test or validation data is mixed with other data.
 
-    A matching name with "train" is a sure sign. Without that sign, a word such as "test" counts only for a file of many
-    documents, because a single document often has such a word in its title.
+    The paths are relative to their common folder. A file is reported if there is a matching name with "train". Without
+    such a match, a word such as "test" counts only for a file with many documents, because the title of a single
+    document often contains such a word.
     """
     named = set(named_as_held_out(paths))
-    if len(named) == len(paths):  # test data alone is taken to be meant
+    if len(named) == len(paths):  # If there is only test data, the user probably intends to read it.
         return
     training = {name for path in paths if "train" in path.lower() for name in _plain_names(path)}
 
@@ -215,18 +229,24 @@ def check_held_out(paths: Sequence[str], reading: Reading) -> Iterator[InputProb
     if found := [path for path in paths if (training or path in named) and is_held_out(path)]:
         yield InputProblem(
             "held-out",
-            f"These are named as test or validation data, and would go into training: {units.some(found)}. "
-            "Leave them out with --exclude.",
+            "These files are named like test or validation data, but would be used for training: "
+            f"{units.some(found)}. Exclude them with --exclude.",
         )
 
 
 def _plain_names(path: str) -> list[str]:
-    """Return the path and its folders in lower case, without numbers or a file type, in which twins may differ."""
+    """Return the parent folders of a path and the path itself, in lower case and without numbers or extensions.
+
+    A training file and its matching test file can differ in those details.
+    """
     return list(accumulate(_NUMBER_IN_A_NAME.sub("", _without_type(path.lower())).split("/"), "{}/{}".format))
 
 
 def _has_a_training_twin(path: str, training: set[str]) -> bool:
-    """Check for a pair such as testset.jsonl and trainset.jsonl, test/a.md and train/, or val.txt and train_all.txt."""
+    """Return whether `training` contains the training counterpart of a test or validation path.
+
+    Examples are testset.jsonl and trainset.jsonl, test/a.md and train/, or val.txt and train_all.txt.
+    """
     folder, slash, stem = _plain_names(path)[-1].rpartition("/")
     starts = tuple(f"{folder}{slash}train{mark}" for mark in "_-.")
     if stem in _HELD_OUT_WORDS and any(name.startswith(starts) and not is_code(name) for name in training):
@@ -242,7 +262,7 @@ def _has_a_training_twin(path: str, training: set[str]) -> bool:
 
 
 def check_duplicates(files: Sequence[SourceFile], reading: Reading) -> Iterator[InputProblem]:
-    """Find files that look like the same data twice."""
+    """Yield a failed input check if several files seem to contain the same data."""
     tables = [file for file in files if file_type(file.path, reading.file_type) != "text"]
     paths = [file.path for file in files]
     groups = [
@@ -252,13 +272,16 @@ def check_duplicates(files: Sequence[SourceFile], reading: Reading) -> Iterator[
         *_rival_exports(paths),
     ]
     if len(files) > 1 and (caches := [path for path in paths if _CACHE_FILE.fullmatch(path)]):
-        groups.append([*caches[:2], "the data set that `datasets` has made it from"])
+        groups.append([*caches[:2], "the data set that this cache was made from"])
     if groups:
         shown = units.some(dict.fromkeys(" and ".join(group[:3]) for group in groups), 3)
-        yield InputProblem("copies", f"These look like the same data twice: {shown}. Leave one out with --exclude.")
+        yield InputProblem(
+            "copies", f"These files seem to contain the same data: {shown}. Exclude the extra copies with --exclude."
+        )
 
 
 def _alike(files: Iterable[SourceFile], key: Callable[[SourceFile], Hashable]) -> list[list[str]]:
+    """Return the groups of two or more paths whose files have the same key."""
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for file in files:
         groups[key(file)].append(file.path)
@@ -266,20 +289,23 @@ def _alike(files: Iterable[SourceFile], key: Callable[[SourceFile], Hashable]) -
 
 
 def _without_type(path: str) -> str:
-    """Remove the endings that tell a file's type. Another ending, as in part.001, is part of the name."""
+    """Remove the extensions for the file type and compression. Keep any other extension, as in part.001."""
     name = unpacked_name(path)
     return name.rpartition(".")[0] if file_type(name) else name
 
 
 def _content_and_plain_name(file: SourceFile) -> Hashable:
-    """Return a key that is the same for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl`, if their hashes are."""
+    """Return a key that is equal for `a.jsonl`, `a (1).jsonl` and `backup/a.jsonl` if their hashes are equal."""
     if not file.digest or file.size < _LEAST_DUPLICATE_BYTES:
         return file.path
     return file.digest, file.size, _COPY_MARK.sub("", PurePosixPath(file.path).name)
 
 
 def _rival_exports(paths: Iterable[str]) -> Iterator[list[str]]:
-    """Yield groups of files whose -of-N differ, or that differ only in the hash that `datasets` once added."""
+    """Yield groups of files that seem to come from different exports of the same data.
+
+    Their names differ in the N of "-of-N", or only in the hash that old versions of `datasets` added.
+    """
     by_total: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     by_number: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in paths:
@@ -293,7 +319,10 @@ def _rival_exports(paths: Iterable[str]) -> Iterator[list[str]]:
 def summarize_passed_over(
     read: Sequence[SourceFile], unread: Sequence[SourceFile], on_purpose: Sequence[SourceFile] = ()
 ) -> PassedOver | None:
-    """Sum up the files that are passed over. Those `on_purpose` are known not to be data, such as a table's log."""
+    """Summarize the ignored files, or return None if there are none.
+
+    `on_purpose` has the ignored files that are known not to be data, such as the log of a Delta table.
+    """
     like_data = [file for file in unread if _is_named_like_data(file.path)]
     first = set(like_data)
     files = sorted([*unread, *on_purpose], key=lambda file: (file not in first, -file.size, file.path))
@@ -308,17 +337,18 @@ def summarize_passed_over(
 
 
 def check_passed_over(source: Source) -> Iterator[InputProblem]:
+    """Yield a failed input check if the ignored files seem to contain most of the data."""
     if (passed_over := source.passed_over) and passed_over.look_like_most_data:
         yield InputProblem(
             "passed-over",
-            f"Most of the data seems to be in files that would not be read: {passed_over}. Only "
-            f"{units.size(source.size)} would be read. {advice_for_unread(passed_over.names)} "
-            "If those files are not data, leave them out with --exclude.",
+            f"Most of the data seems to be in files that would be ignored: {passed_over}. Only "
+            f"{units.size(source.size)} would be read. {advice_for_unread(passed_over.names)} If the ignored files "
+            "are not data, exclude them with --exclude.",
         )
 
 
 def _is_named_like_data(path: str) -> bool:
-    """Tell archives, numbered parts and names such as a.jsonl.1 from images, programs and other files."""
+    """Return whether an ignored file looks like data: an archive, a numbered part, or a name such as a.jsonl.1."""
     name = PurePosixPath(path.lower())
     if is_about_the_data(path) or _DERIVED_ENDING.fullmatch(name.suffix):
         return False
@@ -328,4 +358,5 @@ def _is_named_like_data(path: str) -> bool:
 
 
 def _unpacked_bytes(file: SourceFile) -> int:
+    """Estimate the size of a file after decompression."""
     return file.size * (_USUAL_PACKING if compression(file.path) else 1)

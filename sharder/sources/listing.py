@@ -1,9 +1,10 @@
-"""Listings, and matching globs against them.
+"""Define the `Listing` interface, and match globs against a listing.
 
-A listing is all that the rule for choosing files may know about the place where the files are. The listing of this
-disk is here, and those of remote places are in origins.py.
+The code that chooses a source's files accesses the storage only through a listing. This module has the listing for the
+local disk. The listings for remote storage are in remote_listing.py.
 
-Globs mean the same in every place: they are case-sensitive, and only a literal dot matches a hidden name.
+Globs work the same on every storage. They are case-sensitive, and only a literal dot matches the start of a hidden
+name.
 """
 
 import os
@@ -25,18 +26,18 @@ T = TypeVar("T")
 
 
 class Listing(Protocol):
-    """A tree of files on this disk, on the Hub, in a bucket or on a web server. Paths have forward slashes."""
+    """Describe a tree of files on this disk, on the Hub, in a bucket or on a web server. Paths have forward slashes."""
 
-    # The folder from which --exclude matches. If it is None, each argument's own folder is used.
+    # --exclude patterns are relative to this folder. If it is None, each argument's own folder is used.
     exclude_root: str | None
-    # The sizes of the files that are opened, to see whether Git LFS has left a pointer in place of the data.
+    # A file with one of these sizes is read, to check whether it is a Git LFS pointer instead of the data.
     pointer_sizes: range
 
     def children(self, folder: str) -> Mapping[str, bool]:
         """Return the names in a folder, including hidden ones, and for each name whether it is a folder."""
 
     def files_in(self, folder: str, recursive: bool) -> list[str]:
-        """Return the paths of the files in a folder, in any order. A missing folder has none."""
+        """Return the paths of the files in a folder, in any order. Return an empty list if the folder is missing."""
 
     def is_folder(self, path: str) -> bool: ...
 
@@ -44,23 +45,23 @@ class Listing(Protocol):
         """Return the size of a file in bytes, or None if there is no regular file at that path."""
 
     def read(self, path: str) -> bytes:
-        """Return the content of a small file, such as a card."""
+        """Return the content of a small file, such as a README.md."""
 
     def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
-        """Call a function that reads small files for each path, several at a time if reading is slow."""
+        """Call `function` on each path. If the storage is slow to read, run several calls at once."""
 
     def resolve(self, folder: str) -> str:
-        """Return the one name that a folder has, whichever links lead to it."""
+        """Return the canonical path of a folder, with all symbolic links resolved."""
 
     def sort_key(self, path: str) -> list[str]:
-        """Return the key by which files are sorted. The path of a folder is given with a slash at its end."""
+        """Return the key by which paths are sorted. The path of a folder must end with a slash."""
 
     def describe(self, path: str) -> str:
-        """Return a path as a message shows it."""
+        """Return a path in the form that messages show."""
 
 
 class DiskListing:
-    """The files on this machine. Paths are absolute or relative, as they were typed, and "" is the current folder."""
+    """List the files on this machine. Paths are absolute or relative, as typed, and "" is the current folder."""
 
     exclude_root: str | None = None
     pointer_sizes = range(1024)
@@ -83,7 +84,8 @@ class DiskListing:
         ]
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path or ".")  # noqa: PTH112 (Path's own is slower, and raises if it may not look)
+        # Path.is_dir is slower, and it raises an exception if permission is denied.
+        return os.path.isdir(path or ".")  # noqa: PTH112
 
     def size(self, path: str) -> int | None:
         try:
@@ -104,7 +106,7 @@ class DiskListing:
         return self._resolved[folder]
 
     def sort_key(self, path: str) -> list[str]:
-        """Sort folder by folder. macOS may store names with their accents decomposed."""
+        """Return a key that sorts folder by folder. Names are normalized, because macOS can decompose accents."""
         return unicodedata.normalize("NFC", path).split("/")
 
     def describe(self, path: str) -> str:
@@ -112,11 +114,12 @@ class DiskListing:
 
 
 def _as_folder(folder: str) -> Path:
-    return Path(posixpath.join(folder, ""))  # without the slash, C: would be the current folder of that drive
+    # Without the trailing slash, "C:" would mean the current folder of that drive.
+    return Path(posixpath.join(folder, ""))
 
 
 def _folders_from(listing: Listing, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yield a folder and all below it that are not hidden. Links are followed, but not in a circle."""
+    """Yield a folder and all its subfolders that are not hidden. Follow symbolic links, but stop at a cycle."""
     if (resolved := listing.resolve(folder)) not in above:
         yield folder
         for name, is_folder in listing.children(folder).items():
@@ -125,13 +128,17 @@ def _folders_from(listing: Listing, folder: str, above: frozenset[str] = frozens
 
 
 def split_on_disk(name: str) -> tuple[str, tuple[str, ...]]:
-    """Split a typed path into the start that exists, whatever characters it has, and the parts of a glob."""
+    """Split a path into its longest prefix that exists, and the remaining parts, which are treated as a glob.
+
+    The prefix is taken literally, even if it contains characters such as * or [.
+    """
     path = Path(name).expanduser()
     base = next((each for each in (path, *path.parents) if os.path.lexists(each)), Path())
     return base.as_posix() if base.parts else "", path.parts[len(base.parts) :]
 
 
 def matches_on_disk(name: str) -> list[str]:
+    """Return the local files and folders that match a path or a glob."""
     return glob_matches(DiskListing(), *split_on_disk(name))
 
 
@@ -153,7 +160,7 @@ def _matching_names(listing: Listing, folder: str, pattern: str) -> list[str]:
         return [pattern]
     try:
         return list(filter(_matcher((pattern,), glob.CASE), listing.children(folder)))
-    except OSError:  # like a shell, a glob passes over a folder that it may not read
+    except OSError:  # Like a shell, ignore a folder that cannot be read.
         return []
 
 
@@ -164,9 +171,9 @@ def _matcher(patterns: tuple[str, ...], flags: int) -> Callable[[str], bool]:
 
 
 def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
-    """Check whether --exclude matches a file or a folder above it.
+    """Return whether an --exclude pattern matches a file or one of its parent folders.
 
-    The pattern may match from the start of `path`, or at any depth of `relative_path`.
+    The pattern can match from the start of `path`, or at any depth of `relative_path`.
     """
     from_the_start, at_any_depth = _exclude_matchers(pattern)
     return from_the_start(path) or at_any_depth(relative_path)
@@ -175,7 +182,7 @@ def is_excluded(pattern: str, path: str, relative_path: str) -> bool:
 @cache
 def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
     plain, flags = PurePath(pattern).as_posix(), glob.CASE | glob.GLOBSTAR | glob.DOTGLOB
-    literal = glob.escape(plain)  # for a name that has brackets
+    literal = glob.escape(plain)  # The literal form matches a name that contains brackets.
     forms = (plain, f"{plain}/**", literal, f"{literal}/**")
     return [_matcher(tuple(start + form for form in forms), flags) for start in ("", "**/")]
 
@@ -183,7 +190,7 @@ def _exclude_matchers(pattern: str) -> list[Callable[[str], bool]]:
 def without_excluded(
     names: Sequence[str], base: PurePath, patterns: Sequence[str]
 ) -> tuple[list[str], list[InputProblem]]:
-    """Return the names below `base` that are not excluded, and a failed check for each pattern that matches none."""
+    """Return the names below `base` that are not excluded, and a failed input check for each unused pattern."""
     excluded = {
         each: {name for name in names if is_excluded(each, (base / name).as_posix(), name)} for each in patterns
     }

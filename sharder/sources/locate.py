@@ -1,6 +1,6 @@
-"""Working out what a source argument is: paths, a Hub id, addresses, or documents.
+"""Decide whether a source argument contains paths, a Hub id, URLs or documents.
 
-Files on this disk are chosen and hashed at once. A remote source gets its files later, from `Origin.pin`.
+Local files are chosen and hashed immediately. The files of a remote source are listed later, by `Origin.pin`.
 """
 
 import os
@@ -30,50 +30,53 @@ _HUB_PREFIX = "hf://datasets/"
 
 
 class Names(list[str]):
-    """Strings that are known not to be documents."""
+    """Mark a list of strings as paths, URLs or Hub ids, so that the strings are never treated as documents."""
 
 
 def locate(
     source: object, selection: Selection, reading: Reading, out: Path | None, all_splits: bool = False
 ) -> Origin:
-    """Return the origin of a source argument. This needs no network, so a remote source has no files yet.
+    """Return the origin for a source argument. This does not use the network, so a remote origin has no files yet.
 
-    With `all_splits`, a data set on disk or in a bucket gives all its files, whatever its card says.
+    With `all_splits`, all files of a data set on disk or in a bucket are read, regardless of its card.
     """
     if not isinstance(source, Iterable | os.PathLike) or isinstance(source, dict | bytes):
-        splits = f" Pick one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
-        raise UsageError(f"A source is a path, a Hub id, a list of paths or an iterable of documents.{splits}")
+        splits = f" Pass one of its splits: {', '.join(map(str, source))}." if isinstance(source, dict) else ""
+        raise UsageError(f"The source must be a path, a Hub id, a list of paths or an iterable of documents.{splits}")
     names = _as_names(source)
     if names is None:
         assert isinstance(source, Iterable)
         if selection != Selection():
-            raise UsageError("revision, config, source_split, data_files and exclude are for files, not documents.")
+            raise UsageError(
+                "revision, config, source_split, data_files and exclude apply only to files. Remove them when you "
+                "pass documents."
+            )
         return PythonOrigin(_describe_records(source), source)
     repos: list[str] = []
-    if not isinstance(source, Path):  # a Path is never a Hub id
+    if not isinstance(source, Path):  # A Path object is never a Hub id.
         repos = [repo for name in names if (repo := _as_hub_id(name, selection))]
     if repos:
         if len(names) > 1:
             raise UsageError(
-                f"{repos[0]} is no file here, and a Hub id must stand alone. Build each source into a folder of its "
-                "own; a Loader can mix them."
+                f"{repos[0]} is not a local file, and a Hub id cannot be combined with other sources. Build each "
+                "source into its own folder. A Loader can then mix the folders."
             )
         return HubOrigin(Source("hub", repos[0], None, _without_legacy_config(repos[0], selection)))
     if selection.revision:
-        raise UsageError("--revision is for one Hub data set (owner/name).")
+        raise UsageError("--revision applies only to a Hub data set (owner/name). Remove --revision.")
     if all(map(_is_bucket_or_web_address, names)) and not isinstance(source, Path):
         addresses = tuple(map(parse_address, names))
         return RemoteOrigin(Source("remote", addresses[0], None, selection, names=addresses), all_splits=all_splits)
-    advice = "Give only paths, or only addresses in one bucket or on one https host, or a Hub id as owner/name."
+    advice = "Give only paths, only URLs in one bucket or on one https host, or one Hub id (owner/name)."
     if type(source) in (list, tuple):
-        advice += " If these are documents, pass iter(...) of them."
+        advice += " If these strings are documents, wrap the list in iter(...)."
     for name in names:
         refuse_address(name, advice)
     return find_local_files(names, selection, reading, out, all_splits)
 
 
 def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
-    """Check whether a recorded local source was found by this same argument, and nothing is there any more."""
+    """Return whether `source` is the argument of a recorded local source, and no file matches it any more."""
     names = [os.fspath(source)] if isinstance(source, str | os.PathLike) else source
     if recorded.kind != "local" or not isinstance(names, list | tuple) or selection != recorded.selection:
         return False
@@ -88,9 +91,9 @@ def is_gone(source: object, selection: Selection, recorded: Source) -> bool:
 def open_for_text(
     source: object, options: SourceOptions, reading: Reading, out: Path | None, takes_code: bool = False
 ) -> Iterator[Feed]:
-    """Open a source for a command that wants its text and builds no shards.
+    """Open a source for a command that reads its text but does not build shards.
 
-    With `takes_code`, local source code is read as text, such as *.py beside Parquet.
+    With `takes_code`, local source code files such as *.py are read as text, and other files keep their usual type.
     """
     if takes_code and not reading.file_type and any(map(_has_code, _as_names(source) or ())):
         reading = replace(reading, file_type="known or code")
@@ -101,13 +104,14 @@ def open_for_text(
 
 
 def _has_code(name: str) -> bool:
+    """Return whether a local path or glob includes a source code file that is not hidden."""
     disk, found = DiskListing(), [] if is_address(name) else matches_on_disk(name)
     paths = (path for top in found for path in (top, *disk.files_in(top, recursive=True)))
     return any(file_names.is_code(path) and not Path(path).name.startswith(".") for path in paths)
 
 
 def _as_names(source: object) -> list[str] | None:
-    """Return the paths, globs or Hub id in a source argument, or None if it holds documents."""
+    """Return the paths, globs, URLs or Hub id in a source argument, or None if it contains documents."""
     if isinstance(source, str | os.PathLike):
         return [os.fspath(source)]
     if isinstance(source, Names):
@@ -116,7 +120,7 @@ def _as_names(source: object) -> list[str] | None:
         return None
     if any(isinstance(item, os.PathLike) for item in source):
         if others := [item for item in source if not isinstance(item, str | os.PathLike)]:
-            raise UsageError(f"The source is a list of paths, but it also holds {others[0]!r:.40}.")
+            raise UsageError(f"The source is a list of paths, but it also contains {others[0]!r:.40}.")
         return [os.fspath(item) for item in source]
     if not all(isinstance(item, str) and 0 < len(item) < 1000 and item.isprintable() for item in source):
         return None
@@ -125,7 +129,8 @@ def _as_names(source: object) -> list[str] | None:
     if files := [item for item in source if _exists(item)]:
         other = next(item for item in source if item not in files)
         raise UsageError(
-            f"{files[0]!r} is a path but {other!r} is not. Correct the path, or pass iter(...) if these are documents."
+            f"{files[0]!r} is a path but {other!r} is not. Fix the path. If these strings are documents, wrap the "
+            "list in iter(...)."
         )
     return None
 
@@ -145,7 +150,7 @@ def _exists(name: str) -> bool:
 
 
 def _as_hub_id(name: str, selection: Selection) -> str | None:
-    """Return the name as owner/name, or None if it is a path or could be a mistyped one."""
+    """Return the name as owner/name, or None if it is a local path or could be a mistyped local path."""
     repo = name.removeprefix(_HUB_PREFIX)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII) or file_names.file_type(repo) or Path(repo).exists():
         return None
@@ -154,18 +159,24 @@ def _as_hub_id(name: str, selection: Selection) -> str | None:
 
 
 def _without_legacy_config(repo: str, selection: Selection) -> Selection:
-    """Replace the config owner--name. Old versions of `datasets` made it up, and much code still passes it for C4."""
+    """Replace the obsolete config name "owner--name".
+
+    Old versions of `datasets` generated that name, and a lot of code still passes it for C4.
+    """
     if selection.config != repo.replace("/", "--"):
         return selection
     config = "en" if repo == "allenai/c4" and not selection.data_files else None
-    instead = "the files given" if selection.data_files else f"the config {config or 'that is the default'}"
-    log.warning("The config name %s is no longer in use; reading %s.", selection.config, instead)
+    instead = f"the config {config}" if config else "the default config"
+    if selection.data_files:
+        instead = "the files from --data-files"
+    log.warning("The config name %s is obsolete. Reading %s instead.", selection.config, instead)
     return replace(selection, config=config)
 
 
 def _describe_records(records: Iterable[object]) -> Source:
+    """Return the Source record for a Python object, which is treated as a single file."""
     name = type(records).__name__
-    # Progress is measured in rows here, so they stand in for bytes.
+    # Progress through a Python object is measured in rows, so the size is a number of rows.
     file = SourceFile(name, len(records) if isinstance(records, Sized) else 0)
     return Source("python", name, dataset_fingerprint(records), files=(file,))
 
@@ -173,7 +184,7 @@ def _describe_records(records: Iterable[object]) -> Source:
 def find_local_files(
     names: Sequence[str], selection: Selection, reading: Reading, out: Path | None, all_splits: bool = False
 ) -> LocalOrigin:
-    """Choose and hash the files that these paths and globs stand for, and warn of whatever is left out."""
+    """Choose and hash the files that these paths and globs match, and warn about ignored files."""
     arguments = [Argument(name, *split_on_disk(name)) for name in names]
     try:
         resolved_out = out.resolve().as_posix() if out else None
@@ -185,7 +196,8 @@ def find_local_files(
 
 
 def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selection) -> LocalOrigin:
-    # The excluded files count towards the root and the kind of hash, so that --exclude can be added later.
+    """Hash the selected local files, and return them as an origin."""
+    # Excluded files also decide the root and the kind of hash. That way, adding --exclude later changes neither.
     excluded = [path for path in selected.excluded if selected.listing.size(path) is not None]
     root = _shared_folder([*selected.files, *excluded])
     whole = sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= origins.HASH_WHOLE_BYTES
@@ -201,15 +213,15 @@ def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selec
 
 
 def _shared_folder(paths: list[str]) -> str:
-    """Return the folder that holds all the files, with a slash at its end. It is "" for files on several drives."""
+    """Return the common parent folder of the files, with a trailing slash. Return "" if they are on several drives."""
     first, last = min(paths), max(paths)
     folders = (first[: at + 1] for at in reversed(range(len(first))) if first[at] == "/")
     return next(filter(last.startswith, folders), "")
 
 
 def _may_name_a_user(root: Path) -> bool:
-    """Check whether the paths below a folder can have a user's name in them, as those below / or /home do."""
-    with suppress(RuntimeError):  # a container's user may have no home
+    """Return whether the paths below a folder can contain a user name, as the paths below / or /home do."""
+    with suppress(RuntimeError):  # In a container, the user may have no home folder.
         if Path.home().is_relative_to(root):
             return True
     return len(root.parts) <= 2

@@ -1,10 +1,10 @@
-"""Origins: what a build needs from its source, whether that is on this disk, on the Hub, at an address, or in Python.
+"""Define the origin, which gives a build one interface to local files, the Hub, URLs and Python objects.
 
-An origin pins the source to a list of files, and later checks that those files have not changed. A local file is known
-by its size, its time and a hash, which the last part of this module computes.
+An origin pins the source, which means that it fixes the list of files. In later runs, the origin checks that those
+files have not changed. A local file is identified by its size, its modification time and a hash. The functions at the
+end of this module compute those values.
 
-The readers are imported only when a source is opened, because Arrow is slow to load, and a build starts its workers
-first.
+The readers are imported only when a source is opened. Arrow is slow to import, and a build starts its workers first.
 """
 
 import hashlib
@@ -32,49 +32,54 @@ from sharder.units import some
 if TYPE_CHECKING:
     from sharder.sources.readers.text import FindCut
 
-HASH_WHOLE_BYTES = 256_000_000  # in a larger source, only the ends of each file are hashed
+HASH_WHOLE_BYTES = 256_000_000  # In a larger source, only the start and the end of each file are hashed.
 _END_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Origin(ABC):
-    """A source that is not open yet. `locate` makes an origin from an argument, and `origin_of` from a recipe."""
+    """Represent a source that is not open yet. `locate` creates it from an argument, and `origin_of` from a recipe."""
 
-    source: Source  # what a recipe records. A remote source has no files until it is pinned
-    problems: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # found in its list of files
-    problems_if_new: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # these do not stop a begun folder
-    is_remote = False  # whether reading it is a download
+    source: Source  # The recipe records this. A remote source has no files until it is pinned.
+    problems: tuple[InputProblem, ...] = field(default=(), kw_only=True)  # The list of files failed these input checks.
+    # These failed input checks stop only a new folder.
+    problems_if_new: tuple[InputProblem, ...] = field(default=(), kw_only=True)
+    is_remote = False  # This is true if reading the source downloads it.
 
     @property
     def num_bytes(self) -> int | None:
-        """The size of its files, or None if it has no files."""
+        """Return the total size of the source's files, or None if the source has no files to read."""
         return self.source.size if self.source.can_be_read_again else None
 
     def open(
         self, reading: Reading, cutter: "FindCut", download_options: DownloadOptions
     ) -> AbstractContextManager[Feed]:
+        """Open the source as a feed. `cutter` finds where a long text can be split without changing its tokens."""
         return _open_files(self.source, reading, cutter, download_options)
 
     def open_for_text(self, reading: Reading) -> AbstractContextManager[Feed]:
-        """Open the source without a tokenizer. A long text file comes in parts of whole words."""
+        """Open the source without a tokenizer. A long text file is split between words."""
         from sharder.sources.readers.text import between_words
 
         return self.open(reading, between_words, DownloadOptions())
 
     def pin(self, recorded: Source | None, reading: Reading) -> "Origin":
-        """Settle which files are read. `recorded` is the source of a begun folder, and has no `differences`."""
+        """Return an origin with a fixed list of files.
+
+        `recorded` is the source of an existing folder, or None. The caller has checked that it has no `differences`.
+        """
         return self
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> "Origin":
-        """Raise unless those files of a recorded source are still what they were.
+        """Raise an error if any of the given files has changed since it was recorded.
 
-        With `trust_ends`, a large local file may have a new time. That is for making recorded shards again, whose
-        hashes are the final check, and for --allow touched-source.
+        With `trust_ends`, a large local file may have a new modification time. This is used for --allow touched-source,
+        and for rebuilding recorded shards, because their hashes are checked afterwards.
         """
         return self
 
     def run_input_checks(self, reading: Reading) -> None:
-        """Raise if a pinned source fails an input check that is not allowed. Call this before a new folder is begun."""
+        """Raise an error if the pinned source fails an input check that is not allowed. Call this for a new folder."""
         of_recorded_source = (
             *file_names.check_unused_flags(self.source, reading),
             *file_names.check_passed_over(self.source),
@@ -82,7 +87,7 @@ class Origin(ABC):
         refuse_unless_allowed([*self.problems, *self.problems_if_new, *of_recorded_source], reading.allow)
 
     def recorded_problems(self, reading: Reading) -> list[InputProblem]:
-        """Check a recorded list of files again. The folder may have been begun before these checks existed."""
+        """Run the input checks on a recorded list of files. The folder may be older than these checks."""
         source, selection = self.source, self.source.selection
         is_one_split = not selection.data_files and (source.kind == "hub" or selection.config or selection.split)
         paths = [] if is_one_split else [file.path for file in source.files]
@@ -90,21 +95,22 @@ class Origin(ABC):
 
     @abstractmethod
     def differences(self, recorded: Source, trust_ends: bool) -> Iterator[str]:
-        """Yield a clause of a message for each difference from a folder's source. This needs no network."""
+        """Yield a clause for each difference from a folder's recorded source. This does not use the network."""
 
     def only_adds_to(self, recorded: Source) -> bool:
-        """Check whether this source has all the files of a folder's source, and more."""
+        """Return whether this source has all the files of a folder's recorded source, and additional files."""
         return False
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        """Return the new files that the arguments of a recorded source would choose now."""
+        """Return the files that match the arguments of this recorded source today, but are not in its list."""
         return []
 
     def excludes(self, file: SourceFile) -> bool:
-        """Check whether this source's --exclude leaves out a file of a recorded source."""
+        """Return whether this source's --exclude matches a file of a recorded source."""
         return False
 
     def is_on_this_disk(self) -> bool:
+        """Return whether the source is local and its first file exists."""
         return False
 
 
@@ -116,7 +122,7 @@ def origin_of(source: Source) -> Origin:
 
 
 def describe(source: Source) -> str:
-    """Name a source for a message."""
+    """Return the name of a source for a message."""
     if source.kind == "python":
         return f"a Python {source.root}"
     if source.kind == "hub":
@@ -144,6 +150,7 @@ def _another_source(recorded: Source, source: Source) -> str:
 
 
 def _full_paths(source: Source) -> set[str]:
+    """Return the complete path or URL of each file of a source."""
     if source.kind == "local":
         return {os.path.normpath(Path(source.root, file.path)) for file in source.files}
     return {f"{source.root}/{file.path}" for file in source.files}
@@ -151,9 +158,9 @@ def _full_paths(source: Source) -> set[str]:
 
 @dataclass(frozen=True)
 class LocalOrigin(Origin):
-    """Files on this machine. They are known by their content, so they may be moved together."""
+    """Represent local files. They are identified by relative path and content, so their folder can be moved."""
 
-    excluded: frozenset[str] = frozenset()  # by --exclude, named as the source's files are
+    excluded: frozenset[str] = frozenset()  # --exclude matched these paths, which are relative to the source's root.
 
     def confirm(self, file_numbers: Iterable[int], trust_ends: bool = False) -> Origin:
         return LocalOrigin(confirm_local_files(self.source, file_numbers, trust_ends))
@@ -163,7 +170,10 @@ class LocalOrigin(Origin):
         dead = find_dead_files(DiskListing(), paths)
         problems = [*super().recorded_problems(reading), *dead.problems]
         if dead.removed:
-            message = f"Their table has removed {some(dead.removed, 3)}. Build into a new folder."
+            message = (
+                f"The source includes files that their Delta table has removed: {some(dead.removed, 3)}. Build into a "
+                "new folder."
+            )
             problems.append(InputProblem("dead-files", message))
         return problems
 
@@ -175,7 +185,7 @@ class LocalOrigin(Origin):
         else:
             for before, now in zip(recorded.files, self.source.files, strict=True):
                 if how := local_change(before, now, trust_ends):
-                    yield f"{Path(self.source.root, now.path)} has changed since ({how})"
+                    yield f"{Path(self.source.root, now.path)} has changed ({how})"
 
     def _differences_in_names(self, recorded: Source) -> Iterator[str]:
         before, now = _full_paths(recorded), _full_paths(self.source)
@@ -184,17 +194,19 @@ class LocalOrigin(Origin):
         if now - before:
             yield f"the source now also has {some(sorted(now - before), 3)}"
         if before == now:
-            yield "the source files are in another order"
+            yield "the source files are in a different order"
 
     def only_adds_to(self, recorded: Source) -> bool:
         return _full_paths(recorded) < _full_paths(self.source)
 
     def files_added_since(self, reading: Reading, out: Path) -> list[str]:
-        # A recipe does not record where its arguments were typed. Take the nearest folder from which they lead to the
-        # first file.
         source, disk = self.source, DiskListing()
         first = Path(source.root, source.files[0].path)
-        for start in first.parents if first.is_file() else ():
+        if not first.is_file():
+            return []
+        # A recipe does not record the working directory. Use the nearest parent folder of the first file from which the
+        # arguments match that file.
+        for start in first.parents:
             paths = [str(start / Path(name).expanduser()) for name in source.names]
             with suppress(SharderError, OSError):
                 arguments = [Argument(path, *split_on_disk(path)) for path in paths]
@@ -212,7 +224,7 @@ class LocalOrigin(Origin):
 
 @dataclass(frozen=True)
 class _DownloadedOrigin(Origin):
-    """Remote files. The first run pins their list, so a recorded source is compared without the network."""
+    """Represent remote files. The first run pins the list of files, so later runs need no network to compare it."""
 
     is_remote = True
 
@@ -240,9 +252,9 @@ class _DownloadedOrigin(Origin):
 
 @dataclass(frozen=True)
 class HubOrigin(_DownloadedOrigin):
-    """A data set on the Hub. Once it is pinned to a commit, it cannot change."""
+    """Represent a data set on the Hub. After it is pinned to a commit, it cannot change."""
 
-    is_preset: bool = False  # FineWeb, whose config is the --size and whose folders are known
+    is_preset: bool = False  # This is true for FineWeb, whose config is the --size and whose folders are known.
 
     def _list_files(self, reading: Reading) -> PinnedSource:
         return list_hub_files(self.source, reading, self.is_preset)
@@ -260,7 +272,7 @@ class HubOrigin(_DownloadedOrigin):
             yield from self._changed_selection(recorded)
 
     def _names_the_commit_of(self, recorded: Source) -> bool:
-        """Check that --revision is absent, or is what it was then, or is the start of the commit's hash."""
+        """Return whether --revision is absent, has its recorded value, or is a prefix of the recorded commit."""
         revision = self.source.selection.revision
         if revision is None or revision == (recorded.selection.revision or "main"):
             return True
@@ -269,9 +281,9 @@ class HubOrigin(_DownloadedOrigin):
 
 @dataclass(frozen=True)
 class RemoteOrigin(_DownloadedOrigin):
-    """Files in a bucket or at https addresses. Each is pinned by its ETag, which every read must match."""
+    """Represent files in a bucket or at https URLs. Each file is pinned by its ETag, which every read must match."""
 
-    all_splits: bool = False  # whether to take all the files of a data set, whatever its card says
+    all_splits: bool = False  # If this is true, all files of a data set are read, regardless of its card.
 
     def _list_files(self, reading: Reading) -> PinnedSource:
         return list_addresses(self.source, reading, self.all_splits)
@@ -288,7 +300,7 @@ class RemoteOrigin(_DownloadedOrigin):
 
 @dataclass(frozen=True)
 class PythonOrigin(Origin):
-    """Documents that a program passes in. Only a Dataset can be recognised again, by its fingerprint."""
+    """Represent documents that a Python program passes in. Only a Dataset can be recognised in a later run."""
 
     records: Iterable[object]
 
@@ -303,16 +315,16 @@ class PythonOrigin(Origin):
         if (recorded.kind, recorded.root) != ("python", self.source.root):
             yield _another_source(recorded, self.source)
         elif self.source.revision is None:
-            yield "it came from a Python iterable, which cannot be recognised or resumed"
+            yield "the source was a Python iterable, which sharder cannot recognise or resume"
         elif self.source.revision != recorded.revision:
-            yield "the Dataset has another fingerprint"
+            yield "the Dataset has a different fingerprint"
 
 
 def fingerprint_local_file(path: Path, name: str, whole: bool) -> SourceFile:
-    """Return what a recipe records of a file. Without `whole`, only its first and last 64 KiB are hashed."""
+    """Return the size, hash and time of a file. Without `whole`, only its first and last 64 KiB are hashed."""
     if not path.is_file():
         raise SharderError(
-            f"The source file {path} is missing or is no regular file. Put it back, then run this again."
+            f"The source file {path} is missing or is not a regular file. Restore it, then run the same command again."
         )
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
@@ -326,19 +338,25 @@ def fingerprint_local_file(path: Path, name: str, whole: bool) -> SourceFile:
 
 
 def local_change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str | None:
-    """Describe how a file differs from its record. If only its ends were hashed, a new time counts too."""
+    """Describe how a file differs from its record, or return None if it is unchanged.
+
+    If only the start and end of the file were hashed, a new modification time also counts, unless `trust_ends` is set.
+    """
     if now.size != before.size:
         return f"it had {before.size:,} bytes and now has {now.size:,}"
     if now.digest != before.digest:
         return "its content differs"
     if now.mtime_ns != before.mtime_ns and before.digest.startswith("ends:") and not trust_ends:
         was = datetime.fromtimestamp(before.mtime_ns / 1e9)
-        return f"its modification time was {was}; if it was only touched or copied, add --allow touched-source"
+        return (
+            f"its modification time differs from {was}; "
+            "if the file was only touched or copied, add --allow touched-source"
+        )
     return None
 
 
 def confirm_local_files(source: Source, numbers: Iterable[int], trust_ends: bool = False) -> Source:
-    """Raise if one of those files has changed. Otherwise return the source with their present times."""
+    """Raise an error if any of the given files has changed. Otherwise return the source with updated file times."""
     files = list(source.files)
     for number in numbers:
         before = files[number]
@@ -349,6 +367,6 @@ def confirm_local_files(source: Source, numbers: Iterable[int], trust_ends: bool
             raise cannot_read(path, error) from error
         if how := local_change(before, files[number], trust_ends):
             raise SharderError(
-                f"{path} has changed since the build began: {how}. Restore it, or build into a new folder."
+                f"{path} has changed since the build started: {how}. Restore the file, or build into a new folder."
             )
     return replace(source, files=tuple(files))

@@ -25,9 +25,9 @@ _FRAME_ROWS_AT_ONCE = 1000
 
 
 class RecordFeed(Feed):
-    """One pass over the records. Only a Dataset can be entered midway."""
+    """Read a Python object in a single pass. Only a Dataset can be resumed from the middle."""
 
-    any_thread = False  # a database cursor, for one, belongs to its thread
+    any_thread = False  # Some iterables, such as a database cursor, work only in their own thread.
 
     def __init__(self, source: Source, records: Iterable[object], reading: Reading) -> None:
         self.source = source
@@ -38,7 +38,7 @@ class RecordFeed(Feed):
         self._rest = self._read(0)
 
     def with_reading(self, reading: Reading) -> "RecordFeed":
-        """There is only one pass, so this is the same object."""
+        """Change the settings and return this same feed, because the records can be read only once."""
         self.reading = reading
         return self
 
@@ -48,18 +48,18 @@ class RecordFeed(Feed):
             yield chunk
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        if self.source.revision:  # a Dataset's fingerprint
+        if self.source.revision:  # Only a Dataset has a fingerprint, which is stored as the revision.
             return self._read(start.row)
         previewed, self._previewed = self._previewed, []
         return chain(previewed, self._rest)
 
     @property
     def can_skip_rows(self) -> bool:
-        """Check whether `read_rows` can be used, as it can for a Dataset, a DataFrame or a list."""
+        """Return whether `read_rows` can be used. This is true for a Dataset, a pandas object or a sequence."""
         return bool(self.source.revision) or isinstance(self._records, Sequence) or _is_from_pandas(self._records)
 
     def read_rows(self, rows: range, chunk_bytes: int) -> Iterator[Chunk]:
-        """Read some rows for a sample, after the preview. This does not use up the one pass."""
+        """Read a range of rows for a sample, without affecting the main pass. Call `preview` first."""
         assert self._first_keys
         records = islice(_iterate(self._records, rows.start), len(rows))
         return self._in_chunks(self._first_keys, records, rows.start, chunk_bytes)
@@ -73,9 +73,10 @@ class RecordFeed(Feed):
         sample = list(islice(records, _SAMPLE_RECORDS))
         if sample and isinstance(sample[0], os.PathLike):
             raise UsageError(
-                "An iterator is read as documents. To read the files that it names, pass sorted(...) of it."
+                "The source is an iterator of paths, but sharder reads an iterator as documents. To read the files, "
+                "wrap the iterator in sorted(...)."
             )
-        keys = choose_keys(self._name, self.reading, sample)
+        keys = choose_keys(self._name, self.reading, sample, is_file=False)
         self._first_keys = self._first_keys or keys
         yield from self._in_chunks(keys, chain(sample, records), first_row)
 
@@ -96,19 +97,24 @@ def _is_from_pandas(records: object) -> bool:
 
 
 def _narrow_float_of(records: Iterable[object], column: str) -> NarrowFloat | None:
-    """Return a column's type if it is float16 or float32. Datasets and DataFrames widen such values in their rows."""
+    """Return the type of a column if it is float16 or float32, and otherwise None.
+
+    A Dataset or DataFrame converts these values to Python floats in its rows, so the rows do not show the type.
+    """
     fields = list(getattr(getattr(records, "features", None), "arrow_schema", ()))
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(records, pandas.DataFrame):
         for name, values in records.items():
             if f"{column}.".startswith(f"{name}."):
-                with suppress(pa.ArrowException, TypeError, OverflowError):  # a column of mixed objects has no type
+                # A column of mixed objects has no Arrow type.
+                with suppress(pa.ArrowException, TypeError, OverflowError):
                     fields.append(pa.field(str(name), pa.array(values.dropna().head(_FRAME_ROWS_AT_ONCE)).type))
     return narrow_floats(fields).get(column)
 
 
 def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
-    pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
+    """Iterate over the records as plain Python values, starting at `first_row`."""
+    pandas = sys.modules.get("pandas")  # If the caller has a DataFrame, pandas is already imported.
     if pandas and isinstance(records, pandas.DataFrame):
         return _rows_of_frame(records.iloc[first_row:])
     if pandas and isinstance(records, pandas.Series):
@@ -121,15 +127,21 @@ def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
     if first_row:
         assert isinstance(records, Sized) and hasattr(records, "select")
         records = records.select(range(first_row, len(records)))
-    if hasattr(records, "with_format") and not has_transform(records):  # a Dataset may be set to give tensors
+    # A Dataset can have a format that returns tensors.
+    if hasattr(records, "with_format") and not has_transform(records):
         records = records.with_format(None)
     return iter(records)
 
 
 def _rows_of_frame(frame: "pandas.DataFrame") -> Iterator[object]:
-    """A DataFrame's own iterator gives the names of its columns. A missing value becomes None."""
+    """Yield each row of a DataFrame as a dict, with None for missing values.
+
+    Iterating over the DataFrame itself would yield the names of its columns.
+    """
     if frame.columns.has_duplicates:
-        raise UsageError("The DataFrame has several columns of one name. Rename them, or pass just the text's.")
+        raise UsageError(
+            "The DataFrame has several columns with the same name. Rename them, or pass only the text column."
+        )
     for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
         part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].rename(columns=str)
         yield from part.astype(object).where(part.notna(), None).to_dict("records")

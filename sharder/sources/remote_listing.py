@@ -1,6 +1,4 @@
-"""List a source that is on the Hub, in a bucket or at https addresses, so that `select_files` can pin it to its
-files.
-"""
+"""List a source that is on the Hub, in a bucket or at https URLs, and pin it to the files from `select_files`."""
 
 import posixpath
 import re
@@ -30,9 +28,10 @@ _QUICK_SECONDS = 2
 
 
 class RemoteListing:
-    """The remote files that have been listed. Only `read` makes a request."""
+    """Hold the remote files that have been listed so far. Only `read` makes a request."""
 
-    pointer_sizes = range(126, 140)  # the sizes that git writes, so that few other files are downloaded
+    # Git LFS pointers have these sizes. The range is narrow so that few other files are downloaded.
+    pointer_sizes = range(126, 140)
 
     def __init__(self, url: str, open_file: Callable[[SourceFile], File]) -> None:
         self.exclude_root: str | None = ""
@@ -42,6 +41,7 @@ class RemoteListing:
         self._contents: dict[str, bytes] = {}
 
     def add(self, files: Iterable[SourceFile]) -> None:
+        """Add files and their parent folders to the listing."""
         for file in files:
             self.files[file.path] = file
             path, is_new = file.path, True
@@ -50,8 +50,12 @@ class RemoteListing:
                 is_new = folder not in self._children
                 self._children.setdefault(folder, {})[name] = path in self._children
                 path = folder
-                if path in self.files and file_names.file_type(path):  # a bucket allows this
-                    raise SharderError(f"{self.describe(path)} is both a file and a folder. Name the files to read.")
+                # In a bucket, a file and a folder can have the same name.
+                if path in self.files and file_names.file_type(path):
+                    raise SharderError(
+                        f"{self.describe(path)} is both a file and a folder. Give the URL of each file that you want "
+                        "to read."
+                    )
 
     def children(self, folder: str) -> Mapping[str, bool]:
         return self._children.get(folder, {})
@@ -91,9 +95,9 @@ class RemoteListing:
 
 
 class _HubListing(RemoteListing):
-    """A repository on the Hub. Requests are limited there, so only the folders that a pattern needs are listed."""
+    """List a Hub repository. The Hub limits requests, so a folder is listed only when a pattern needs it."""
 
-    pointer_sizes = range(0)  # the Hub serves the data that a pointer stands for
+    pointer_sizes = range(0)  # The Hub resolves Git LFS pointers itself.
 
     def __init__(self, name: str, storage: "Storage") -> None:
         super().__init__(name, storage.open)
@@ -113,7 +117,7 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
     with closing(open_source_storage(wanted, DownloadOptions())) as storage:
         listing, commit = _HubListing(wanted.root, storage), str(storage.commit)
         arguments = [Argument(wanted.root, "", is_repository=True)]
-        if is_preset:  # its files are known, which saves importing `datasets`
+        if is_preset:  # The files of a preset are known, which avoids importing `datasets`.
             listed = listing.files_in(selection.data_files[0].removesuffix("/**"), recursive=True)
             arguments = [Argument(path, path) for path in sorted(listed) if path.endswith(".parquet")]
             selection = replace(selection, config=None, data_files=())
@@ -124,14 +128,15 @@ def list_hub_files(wanted: Source, reading: Reading, is_preset: bool = False) ->
 
 
 def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> PinnedSource:
-    """Choose the files at some addresses in one bucket or on one web server. The folder that they share is the root."""
+    """Choose the files at URLs in one bucket or on one web server. Their common folder becomes the source's root."""
     host = _host_of(wanted)
     with closing(open_storage(host, DownloadOptions())) as storage:
         listing, arguments = _list_on(storage, wanted.names)
         selected = select_files(listing, arguments, wanted.selection, reading, all_splits=all_splits)
         selected.check_and_warn(arguments, some(wanted.names))
     folder = posixpath.join(listing.exclude_root or "", "")
-    # An empty text file in a bucket's folder gets no number, because the numbers decide the released shuffled order.
+    # An empty text file in a bucket's folder is removed from the list. The shuffled order depends on the numbers of the
+    # files, and that order must be the same in every release.
     named = {argument.base for argument in arguments}
     paths = [path for path in selected.files if path in named or not _is_empty_text(listing.files[path], reading)]
     files = tuple(replace(listing.files[path], path=path[len(folder) :]) for path in paths or selected.files)
@@ -140,17 +145,17 @@ def list_addresses(wanted: Source, reading: Reading, all_splits: bool) -> Pinned
 
 
 def _is_empty_text(file: SourceFile, reading: Reading) -> bool:
-    """Return whether a file is empty and valid. An empty Parquet file or compressed file is a damaged one."""
+    """Return whether a file is an empty text file. An empty Parquet or compressed file is damaged instead."""
     is_text = file_names.file_type(file.path, reading.file_type) in file_names.TEXT_FORMATS
     return file.size == 0 and is_text and not file_names.compression(file.path)
 
 
 def addresses_if_quick(source: Source, reading: Reading) -> list[str]:
-    """Return the addresses of the files that a source would have now, or none if its bucket is slow or fails.
+    """Return the URLs of the files that a source would have today. Return no URLs if the bucket is slow or fails.
 
-    This is for a run that may not need its source at all.
+    The caller may not need the source at all, so this function must not delay or stop the run.
     """
-    if is_web(source.root):  # each file there was named
+    if is_web(source.root):  # A web server has no listing, so the source cannot gain files.
         return []
     with suppress(SharderError, TimeoutError), closing(open_storage(_host_of(source), DownloadOptions())) as storage:
         listing, arguments = threads.start(_list_on, storage, source.names).result(_QUICK_SECONDS)
@@ -166,11 +171,14 @@ def is_web(address: str) -> bool:
 def _host_of(source: Source) -> str:
     hosts = {"/".join(address.split("/")[:3]) for address in source.names}
     if len(hosts) > 1:
-        raise UsageError("The addresses must be in one bucket, or on one host. Build each into a folder of its own.")
+        raise UsageError(
+            "All URLs must be in one bucket or on one host. Build each bucket or host into its own folder."
+        )
     return hosts.pop()
 
 
 def _list_on(storage: "Storage", addresses: Sequence[str]) -> tuple[RemoteListing, list[Argument]]:
+    """List the files at the given URLs. Return the listing, and an Argument for each URL."""
     listing, arguments = RemoteListing(storage.url, storage.open), []
     for argument, files in listing.map(partial(_look_up, storage), addresses):
         arguments.append(argument)
@@ -179,7 +187,7 @@ def _list_on(storage: "Storage", addresses: Sequence[str]) -> tuple[RemoteListin
     folders = [each.base if each.base in listed else posixpath.dirname(each.base) for each in arguments]
     listing.exclude_root = shared = posixpath.commonpath(folders)
     if not is_web(storage.url):
-        # An address may lead into a table, such as to one partition. Then the table's log is in a folder above.
+        # A URL can point inside a table, such as to one partition. The table's log is then in a parent folder.
         above = {each for folder in (shared, *listed) for each in folder_and_above(folder)} - listed
         logs = [posixpath.join(folder, name) for folder in sorted(above) for name in LOG_FOLDERS]
         for files in listing.map(partial(_list_if_allowed, storage), logs):
@@ -188,23 +196,26 @@ def _list_on(storage: "Storage", addresses: Sequence[str]) -> tuple[RemoteListin
 
 
 def _look_up(storage: "Storage", address: str) -> tuple[Argument, list[SourceFile]]:
-    """Find the one file at an address, or else list the folder before its first wildcard."""
+    """Find the file at a URL. If there is no such file, list the folder before the URL's first wildcard."""
     path = address.removeprefix(storage.url).removeprefix("/")
     if is_web(address):
         if file := storage.find(unquote(path)):
             return Argument(address, file.path), [file]
-        raise SharderError(f"{address} was not found. Give the address of each file: a host has no listing.")
+        raise SharderError(
+            f"{address} was not found. Give the full URL of each file, because sharder cannot list the files on a web "
+            "server."
+        )
     if path and "*" not in path and (file := storage.find(path)):
         return Argument(address, path), [file]
-    for wildcard in (r"\*", r"[*\[]"):  # a folder that exists is taken as it is, whatever brackets it has
+    for wildcard in (r"\*", r"[*\[]"):  # Try brackets as literal characters first, in case such a folder exists.
         start, *rest = re.split(wildcard, path, maxsplit=1)
         folder = start.rpartition("/")[0] if rest else path
         if files := storage.listing(folder):
             return Argument(address, folder, tuple(filter(None, path[len(folder) :].split("/")))), files
-    raise SharderError(f"There are no files at {address}. Check the address.")
+    raise SharderError(f"There are no files at {address}. Check the URL.")
 
 
 def _list_if_allowed(storage: "Storage", folder: str) -> list[SourceFile]:
-    with suppress(SharderError):  # the keys may only be good for the source's own prefix
+    with suppress(SharderError):  # The credentials may allow access only to the source's own prefix.
         return storage.listing(folder)
     return []

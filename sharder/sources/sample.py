@@ -1,16 +1,17 @@
-"""Take a sample that is spread over a whole source, with weights that turn it into an estimate for the whole source.
+"""Take a sample that is spread over a whole source, with weights that scale it up to the whole source.
 
-The source's files are laid end to end and cut into equal sections. One window of about 1 MB is read from each section.
-A chunk's weight says how many such chunks it stands for, so a weighted sum over the sample estimates the sum over the
-source. If the windows cover the whole source, every weight is 1 and the sum is exact.
+The files are treated as one long sequence of bytes, which is divided into equal sections. One window of about 1 MB is
+read from each section. The weight of a chunk says how many similar chunks it represents. A weighted sum over the sample
+therefore estimates the sum over the source. If the windows cover the whole source, every weight is 1 and the sum is
+exact.
 
     source    |-- section --|-- section --|-- section --|
     windows      [#]                 [#]     [#]
 
-A compressed file, a CSV, an Arrow file or a large row group can only be read from its start. A limited amount is read
-for each of its windows, and that start stands for the rest.
+A compressed file, a CSV file, an Arrow file or a large row group can only be read from its start. For each window in
+such a file, a limited amount is read from the start, and that text represents the whole file or row group.
 
-The sample depends only on the source, and never on the number of workers or on a seed.
+The sample depends only on the source. It never depends on the number of workers or on a seed.
 """
 
 from bisect import bisect_right
@@ -31,17 +32,19 @@ from sharder.sources.readers.text import TextFile
 from sharder.sources.shuffle_rounds import MOST_STREAMS, PORTION_BYTES
 
 _WINDOW_BYTES = PORTION_BYTES
-_GOLDEN_STEP = 0.618034  # moves each window within its section, so that equal files are not all read at one place
-_MOST_GROUP_BYTES = 8_000_000  # of a larger row group, only the start is read
+# This varies the position of each window in its section, so that files of equal size are not all read at the same
+# offset.
+_GOLDEN_STEP = 0.618034
+_MOST_GROUP_BYTES = 8_000_000  # If a row group is larger, only its start is read.
 _FILES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class _Budget:
-    """The most that is read for one window."""
+    """Limit how much is read for one window."""
 
     num_files: int
-    num_portions: int  # of a file that can only be read from its start
+    num_portions: int  # This applies to a file that can only be read from its start.
 
 
 _LOCAL = _Budget(num_files=64, num_portions=8)
@@ -50,7 +53,7 @@ _REMOTE = _Budget(num_files=4, num_portions=2)
 
 @dataclass(frozen=True)
 class Sampled:
-    """A chunk of the sample, with its bytes fetched."""
+    """Hold a chunk of the sample and its weight. Remote bytes are already downloaded."""
 
     chunk: Chunk
     weight: float
@@ -58,10 +61,10 @@ class Sampled:
 
 @dataclass(frozen=True)
 class _Window:
-    """Some bytes of a source or of a file, or some rows of a Python object."""
+    """Describe a range of bytes in a source or a file, or a range of rows in a Python object."""
 
     span: range
-    weight: float  # the length of its section, divided by its own length
+    weight: float  # This is the length of the window's section divided by the length of the window.
 
 
 def spread_sample(feed: Feed, num_windows: int) -> list[Sampled] | None:
@@ -82,6 +85,7 @@ def spread_sample(feed: Feed, num_windows: int) -> list[Sampled] | None:
 
 
 def _windows(total: int, count: int, length: int) -> Iterator[_Window]:
+    """Divide `total` bytes or rows into `count` sections, and yield a window of up to `length` in each section."""
     for number in range(count):
         section = range(number * total // count, (number + 1) * total // count)
         start = int(max(0, len(section) - length) * ((number + 0.5) * _GOLDEN_STEP % 1))
@@ -90,7 +94,7 @@ def _windows(total: int, count: int, length: int) -> Iterator[_Window]:
 
 
 def _windows_by_file(sizes: Sequence[int], count: int, budget: _Budget) -> dict[int, list[_Window]]:
-    """Cut the source's windows at the ends of its files. A window over very many small files is made shorter."""
+    """Return the windows of each file, by file number. A window that covers too many small files is shortened."""
     starts = list(accumulate(sizes, initial=0))
     by_file = defaultdict(list)
     for window in _windows(starts[-1], count, _WINDOW_BYTES):
@@ -109,12 +113,13 @@ def _overlap(one: range, other: range) -> range:
 
 
 def _weight_of(span: range, windows: Sequence[_Window]) -> float:
-    """Return the weight of some bytes that are taken as a whole, wherever the windows touch them."""
+    """Return the weight of a byte range that is read as a whole, based on how much of it the windows cover."""
     return sum(window.weight * _length(_overlap(span, window.span)) for window in windows) / _length(span)
 
 
 def _length(span: range) -> int:
-    return max(0, span.stop - span.start)  # len() fails beyond 2**63, which a Parquet file's rows times bytes can reach
+    # len() fails for a range longer than 2**63. The rows times the bytes of a Parquet file can exceed that.
+    return max(0, span.stop - span.start)
 
 
 def _sample_file(feed: FileFeed, number: int, windows: list[_Window], budget: _Budget) -> list[Sampled]:
@@ -130,10 +135,10 @@ def _sample_file(feed: FileFeed, number: int, windows: list[_Window], budget: _B
 
 
 def _sample_row_groups(opened: ParquetFile, size: int, windows: list[_Window], budget: _Budget) -> Iterator[Sampled]:
-    """Take the row groups that the windows touch. Every row counts for an equal part of the file's size."""
+    """Sample the row groups that overlap the windows. Each row counts as an equal share of the file's size."""
     groups = [group for group in opened.groups if group.rows]
     num_rows = sum(len(group.rows) for group in groups)
-    # A place in the file is counted in units of 1 / num_rows bytes, so that a row begins at a whole number.
+    # Positions in the file are counted in units of 1 / num_rows bytes, so that each row starts at an integer.
     scaled = [replace(each, span=range(each.span.start * num_rows, each.span.stop * num_rows)) for each in windows]
 
     def span_of(rows: range) -> range:
@@ -165,7 +170,7 @@ def _is_small(group: RowGroup) -> bool:
 def _sample_stream(
     chunks: Iterator[Chunk], share_read: Callable[[Chunk], float], weight: float, num_windows: int, budget: _Budget
 ) -> list[Sampled]:
-    """Read as far as the budget allows, and keep evenly spaced chunks: at most two for each window."""
+    """Read chunks from the start up to the budget, and keep evenly spaced ones, at most two for each window."""
     kept: list[Chunk] = []
     step, num_read, share = 1, 0, 1.0
     most_read = num_windows * budget.num_portions
@@ -176,7 +181,7 @@ def _sample_stream(
             kept, step = kept[::2], 2 * step
         if num_read == most_read:
             share = share_read(chunk) or 1
-    # Each kept chunk stands for itself and for the chunks that were dropped after it.
+    # Each kept chunk represents itself and the chunks that were discarded after it.
     return [Sampled(chunk, weight * min(step, num_read - at * step) / share) for at, chunk in enumerate(kept)]
 
 
@@ -185,7 +190,7 @@ def _sample_records(feed: RecordFeed, num_windows: int) -> list[Sampled]:
     windows = _windows(feed.source.size, num_windows, len(first.rows) if first else 1)
     sample = []
     for window in windows:
-        # Later rows may be far longer than the first rows, so a window can end early.
+        # Later rows can be much longer than the first rows, so a window can end early.
         chunks = list(islice(feed.read_rows(window.span, _WINDOW_BYTES), 2))
         num_rows = sum(len(chunk.rows) for chunk in chunks)
         sample += [Sampled(chunk, window.weight * len(window.span) / num_rows) for chunk in chunks]

@@ -1,12 +1,13 @@
-"""The one rule that chooses the files of a source, whether they are on this disk, on the Hub or in a bucket.
+"""Choose the files of a source. The same rule applies on this disk, on the Hub and in a bucket.
 
-`select_files` knows the place only through a `Listing`. It takes these steps:
+`select_files` accesses the storage only through a `Listing`. It takes these steps:
 
-1. Each argument leads to files. A folder gives all that is below it and not hidden, except that the folder of a data
-   set gives the files of the chosen config and split.
-2. What sharder has written, such as shards or a tokenizer, is dropped.
-3. Files without a reader, a README that nothing names, and the files that --exclude matches are set aside.
-4. So are dead files: the logs of tables, the files that a table has removed, and Spark's unfinished attempts.
+1. It expands each argument to files. A folder expands to all files below it that are not hidden. The folder of a data
+   set expands only to the files of the chosen config and split.
+2. It ignores sharder's own output, such as shards or a tokenizer.
+3. It ignores files of unknown types, a README that was not explicitly requested, and files that --exclude matches.
+4. It ignores dead files. These are the logs of tables (such as Delta tables), the files that a table has removed, and
+   the output of unfinished Spark jobs.
 """
 
 import json
@@ -39,7 +40,8 @@ from sharder.units import plural, some
 
 log = get_logger(__name__)
 
-# What sharder's commands write, and what transformers saves with a tokenizer: a name, and what must be beside it.
+# These patterns match the files that sharder's commands write, and the files that transformers saves with a tokenizer.
+# A matching file counts as output only if one of the listed neighbours exists.
 _OUTPUT_FILES = {
     re.compile(r"manifest\.json"): ("index", PRIVATE_FOLDER),
     re.compile(r"tokenizer\.json|ranks\.tiktoken"): ("tokenizer_config.json", "../manifest.json"),
@@ -50,52 +52,53 @@ _OUTPUT_FILES = {
 _OUTPUT_NAME = re.compile("|".join(pattern.pattern for pattern in _OUTPUT_FILES))
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
-# Spark's unfinished attempts, and the logs of tables. No file in these folders is data.
+# These folders contain the logs of tables or the output of unfinished Spark jobs. No file in them is data.
 _BOOKKEEPING_FOLDERS = frozenset({"_temporary", "_delta_log", "_change_data", "_spark_metadata"})
-# A folder that has one of these is a table.
+# A folder that contains one of these folders is a table.
 LOG_FOLDERS = ("_delta_log", "_spark_metadata", ".hoodie")
 _DELTA_COMMIT = re.compile(r"[0-9]{20}\.json")
 
 
 class Argument(NamedTuple):
-    """One file, folder or glob of a source."""
+    """Describe one file, folder or glob that the user gave as a source."""
 
-    name: str  # for messages
-    base: str  # the start of the path that exists in the listing
-    glob: tuple[str, ...] = ()  # the parts after it
-    is_repository: bool = False  # a repository on the Hub is a data set even if it has no card
+    name: str  # Messages show this name.
+    base: str  # This is the prefix of the path that exists in the listing.
+    glob: tuple[str, ...] = ()  # These are the parts of the path after `base`.
+    is_repository: bool = False  # A Hub repository is a data set even if it has no card.
 
 
 class PinnedSource(NamedTuple):
-    """A source with its list of files, and the input checks that the list fails."""
+    """Hold a source with its list of files, and the input checks that the list failed."""
 
     source: Source
     problems: tuple[InputProblem, ...]
-    problems_if_new: tuple[InputProblem, ...]  # these do not stop a folder that has been begun
+    problems_if_new: tuple[InputProblem, ...]  # These failed input checks stop only a new folder.
 
 
 @dataclass
 class SelectedFiles:
-    """The files to read, and those that are left out, by the reason. Paths that are kept in sets are resolved."""
+    """Hold the files to read, and the ignored files grouped by reason. The paths in the sets are resolved."""
 
     listing: Listing
     reading: Reading
-    files: list[str] = field(default_factory=list)  # resolved, and in the order of reading
-    declared: set[str] = field(default_factory=set)  # a data set has said that these are the chosen split
-    by_lines: set[str] = field(default_factory=set)  # `datasets` would read these line by line, and sharder would not
+    files: list[str] = field(default_factory=list)  # These paths are resolved, and are in reading order.
+    declared: set[str] = field(default_factory=set)  # A data set lists these files as the chosen split.
+    # `datasets` would read these files line by line, but sharder would read them whole.
+    by_lines: set[str] = field(default_factory=set)
     excluded: set[str] = field(default_factory=set)
-    other_types: list[str] = field(default_factory=list)  # a data set has only one type of file
-    unread: list[str] = field(default_factory=list)
-    beside_output: list[str] = field(default_factory=list)
+    other_types: list[str] = field(default_factory=list)  # These files do not have their data set's main file type.
+    unread: list[str] = field(default_factory=list)  # These files have an unknown type, or are a README or similar.
+    beside_output: list[str] = field(default_factory=list)  # These files are in one of sharder's output folders.
     dead: list[str] = field(default_factory=list)
     problems: list[InputProblem] = field(default_factory=list)
     problems_if_new: list[InputProblem] = field(default_factory=list)
 
     def check_and_warn(self, arguments: Sequence[Argument], place: str) -> None:
-        """Raise if there is nothing to read or a file is not really there, and warn of what is left out."""
+        """Raise an error if there is nothing to read or a file is missing, and warn about ignored files."""
         if self.other_types:
             others = some(map(self.listing.describe, self.other_types))
-            log.warning("A data set has only one type of file, so these are passed over: %s.", others)
+            log.warning("sharder reads only the most common file type of a data set, so it ignores: %s.", others)
         if not self.files:
             raise self._nothing_to_read(arguments, place)
         self._check_files_are_there()
@@ -106,57 +109,61 @@ class SelectedFiles:
             log.warning("%s", self._about_dead_files())
 
     def _check_files_are_there(self) -> None:
+        """Raise an error if a selected file is missing, or is only a Git LFS pointer."""
         listing = self.listing
         sizes = {path: listing.size(path) for path in self.files}
         if missing := [path for path, size in sizes.items() if size is None]:
             raise SharderError(
-                f"The source file {listing.describe(missing[0])} is missing or is no regular file. Put it back, then "
-                "run this again."
+                f"The source file {listing.describe(missing[0])} is missing or is not a regular file. Restore it, "
+                "then run the same command again."
             )
         small = [path for path, size in sizes.items() if size in listing.pointer_sizes]
         contents = zip(small, listing.map(listing.read, small), strict=True)
         if pointers := [listing.describe(path) for path, content in contents if content.startswith(_LFS_POINTER)]:
             raise SharderError(
-                f"Git LFS has left pointers in place of the data: {some(pointers, 3)}. "
-                "Run `git lfs pull` there, or leave them out with --exclude."
+                f"These files are Git LFS pointers and do not contain the data: {some(pointers, 3)}. Run `git lfs "
+                "pull` in their repository, or exclude them with --exclude."
             )
 
     def _nothing_to_read(self, arguments: Sequence[Argument], place: str) -> SharderError:
+        """Return an error that explains why no file was selected."""
         for argument in arguments:
             if not argument.glob and self.listing.size(posixpath.join(argument.base, MANIFEST)) is not None:
                 return SharderError(
-                    f"{argument.name} holds shards already, which a Loader reads as they are, after `sharder pull` if "
-                    "they are remote. Files of tokens need no building: `sharder adopt` takes in those that were made "
-                    "elsewhere."
+                    f"{argument.name} already contains shards, so there is nothing to build. Open the folder with "
+                    "sharder.Loader. If it is remote, download it first with `sharder pull`. For token files that "
+                    "another tool wrote, use `sharder adopt`."
                 )
         if self.excluded:
-            reason = f"--exclude leaves out all {plural(len(self.excluded), 'file')}."
+            reason = f"--exclude matches every data file ({len(self.excluded):,} in total)."
         elif self.dead:
             reason = self._about_dead_files()
         elif self.beside_output:
             reason = self._about_files_beside_output()
         elif names := [posixpath.basename(path) for path in self.unread]:
-            reason = f"Passed over: {some(names)}. {file_names.advice_for_unread(names)}"
+            reason = f"Ignored: {some(names)}. {file_names.advice_for_unread(names)}"
         else:
-            reason = "It holds no data files that are not hidden."
+            reason = "It contains no data files. Hidden files are ignored."
         return SharderError(f"Nothing to read in {place}. {reason}")
 
     def _about_dead_files(self) -> str:
         return (
-            f"Passed over {plural(len(self.dead), 'file')} of a table's log, of its earlier versions or of an "
+            f"Ignored {plural(len(self.dead), 'file')} from a table's log, an earlier version of a table, or an "
             f"unfinished Spark job: {some(map(self.listing.describe, self.dead), 3)}."
         )
 
     def _about_files_beside_output(self) -> str:
         return (
-            f"Passed over {plural(len(self.beside_output), 'file')} in a folder of sharder's own output: "
-            f"{some(map(self.listing.describe, self.beside_output))}. To read them, name them or move them out."
+            f"Ignored {plural(len(self.beside_output), 'file')} in one of sharder's output folders: "
+            f"{some(map(self.listing.describe, self.beside_output))}. To read such a file, give its path as a source "
+            "or move it to another folder."
         )
 
     def pin(self, source: Source, root: str, hide_folders: bool = False) -> PinnedSource:
-        """Check the names of a source that has these files below `root`, and record which files are not read.
+        """Run the input checks on the names of the selected files, and record the ignored files in `source`.
 
-        A manifest may be published, so it only gets paths below the root. With `hide_folders`, it gets bare names.
+        The selected files are below `root`. A manifest may be published, so it gets only paths relative to `root`. With
+        `hide_folders`, it gets only the names of the ignored files, without their folders.
         """
 
         def records(paths: Iterable[str]) -> list[SourceFile]:
@@ -187,30 +194,32 @@ def select_files(
     out: str | None = None,
     all_splits: bool = False,
 ) -> SelectedFiles:
-    """Choose the files to read, in the order of the arguments, and sorted within each argument.
+    """Choose the files to read. The arguments keep their order, and the files of each argument are sorted.
 
-    `out` is the resolved output folder, if the listing has it. With `all_splits`, a data set is an ordinary folder.
+    `out` is the resolved output folder, if it is on the same storage. With `all_splits`, a data set is treated as an
+    ordinary folder.
     """
     search = _Search(listing, selection, reading, out, all_splits)
     selected = search.run(arguments, as_data_sets=bool(selection.data_files))
     if (selection.config or selection.split) and not search.has_met_data_set:
-        # The flags say that a folder is a data set, as it would be on the Hub.
+        # --config and --source-split imply that the folder is a data set, as it would be on the Hub.
         return _Search(listing, selection, reading, out, all_splits).run(arguments, as_data_sets=True)
     return selected
 
 
 class _Candidate(NamedTuple):
-    """A file that an argument leads to, before it is known whether it is read."""
+    """Describe a file that an argument expands to, before sharder decides whether to read it."""
 
-    order: tuple[list[str], int]  # the key of its path, or the key of its data set and its place in that
+    # This is the sort key of the path. For a file of a data set, it is the data set's key and the file's position.
+    order: tuple[list[str], int]
     path: str
-    is_named: bool = False  # by an argument, a glob or a data set, as opposed to just being in a folder
-    is_declared: bool = False
-    is_spelled_out: bool = False  # its whole name was typed
+    is_named: bool = False  # An argument, a glob or a data set names the file. It was not merely found in a folder.
+    is_declared: bool = False  # A data set lists the file as part of the chosen split.
+    is_spelled_out: bool = False  # The user typed the complete name of the file.
 
 
 class _Search:
-    """Follows the arguments, and sorts the files that it meets into a `SelectedFiles`."""
+    """Expand the arguments to files, and classify each file into a `SelectedFiles`."""
 
     def __init__(
         self, listing: Listing, selection: Selection, reading: Reading, out: str | None, all_splits: bool
@@ -219,7 +228,7 @@ class _Search:
         self._listing, self._selection, self._reading = listing, selection, reading
         self._out, self._all_splits = out, all_splits
         self._result = SelectedFiles(listing, reading)
-        self._chosen: dict[str, bool] = {}  # whether each is declared
+        self._chosen: dict[str, bool] = {}  # This maps each chosen path to whether a data set declares it.
         self._used_excludes: set[str] = set()
         self._is_output_folder = cache(self._check_output_folder)
 
@@ -234,7 +243,7 @@ class _Search:
         result.files = list(chosen)
         result.declared = {path for path, is_declared in chosen.items() if is_declared}
         result.dead += tables.removed
-        # One argument may pass over a file that another argument names.
+        # A file is not ignored if another argument selects it.
         for paths in (result.unread, result.beside_output, result.dead):
             paths[:] = [path for path in dict.fromkeys(paths) if _resolve_file(self._listing, path) not in chosen]
         unused_excludes = [each for each in self._selection.exclude if each not in self._used_excludes]
@@ -243,23 +252,30 @@ class _Search:
         return result
 
     def _candidates(self, argument: Argument, is_data_set: bool) -> list[_Candidate]:
+        """Expand one argument to its files, in reading order."""
         listing, base = self._listing, argument.base
         is_folder = not argument.glob and listing.is_folder(base)
         if not argument.glob and listing.resolve(base) == self._out:
-            raise SharderError(f"{argument.name} is also the output folder. Choose another one with --out.")
+            raise SharderError(
+                f"{argument.name} is also the output folder. Choose a different output folder with --out."
+            )
         found = glob_matches(listing, base, argument.glob) if argument.glob else [base]
         if not found:
-            raise SharderError(f"No file or folder matches {argument.name}. Check the path; a Hub id is owner/name.")
+            raise SharderError(
+                f"No file or folder matches {argument.name}. Check the path. For a Hub data set, use the form "
+                "owner/name."
+            )
         if is_data_set and not is_folder:
             raise UsageError(
-                "--config, --source-split and --data-files are for a Hub data set (owner/name) or the folder of a data "
-                f"set, and {argument.name} is neither. Give that folder, or name the files without these flags."
+                "--config, --source-split and --data-files apply only to a Hub data set (owner/name) or to the "
+                f"folder of a data set, and {argument.name} is neither. Give the data set's folder as the source, or "
+                "remove these flags."
             )
         if is_data_set:
             return self._files_of_data_set(base, argument)
         if not is_folder and not argument.glob:
             return [_Candidate(([], 0), base, is_named=True, is_spelled_out=True)]
-        # Of the matches of `a/**/*`, a/b/c.txt is left to its folder a/b, which is a match too.
+        # `a/**/*` matches both a/b and a/b/c.txt. Skip the file here, because expanding the folder a/b finds it.
         folders = {path for path in found if listing.is_folder(path)}
         tops = [path for path in found if (parent := posixpath.dirname(path)) == path or parent not in folders]
         files = [_Candidate((listing.sort_key(path), 0), path, is_named=True) for path in tops if path not in folders]
@@ -267,8 +283,10 @@ class _Search:
         return sorted(files, key=lambda candidate: candidate.order)
 
     def _files_below(self, folders: list[str], argument: Argument, above: frozenset[str]) -> Iterator[_Candidate]:
+        """Yield the files below the given folders. `above` has the resolved folders that are already being searched."""
         listing = self._listing
-        folders = [folder for folder in folders if listing.resolve(folder) not in above]  # links may go in a circle
+        # Symbolic links can form a cycle.
+        folders = [folder for folder in folders if listing.resolve(folder) not in above]
         data_sets = set() if self._all_splits else data_sets_among(listing, folders)
         for folder in folders:
             if folder in data_sets:
@@ -299,6 +317,8 @@ class _Search:
         ]
 
     def _is_saved(self, folder: str, argument: Argument) -> bool:
+        """Return whether the metadata from `save_to_disk` decides which files of this folder are read."""
+
         def is_data(path: str) -> bool:
             return not (path.endswith(".md") or file_names.is_about_the_data(path) or self._is_output(path))
 
@@ -318,10 +338,11 @@ class _Search:
         return paths
 
     def _of_one_type(self, paths: list[str], base: str) -> list[str]:
-        """Keep the commonest type among the files of a data set, as `datasets` does.
+        """Keep only the files of a data set that have its most common type, as `datasets` does.
 
-        That library also counts the files of a tokenizer or of a table's log. If no data has their type, they are not
-        counted here. Otherwise, if they decide the type, it is unclear which files are meant.
+        `datasets` also counts the files of a tokenizer or of a table's log. If those files have the most common type
+        and no data file has that type, they are not counted here. If they only change which type of data wins, the
+        user's intent is unclear, and an input check fails.
         """
         data = {path for path in paths if not self._is_output(path) and not _is_bookkeeping(path, base)}
         left_out, left_out_by_data = (
@@ -332,15 +353,16 @@ class _Search:
             left_out = left_out_by_data
         elif left_out != left_out_by_data:
             message = (
-                "Files that are not data, such as a tokenizer's, decide which type of file is the commonest, and these "
-                f"would not be read: {some(map(self._listing.describe, sorted(left_out)), 3)}. Name the data with "
-                "--data-files."
+                "sharder reads only the most common file type of a data set. Here, files that are not data (such as "
+                "tokenizer files) decide that type, so these data files would be ignored: "
+                f"{some(map(self._listing.describe, sorted(left_out)), 3)}. Choose the data files with --data-files."
             )
             self._result.problems_if_new.append(InputProblem("passed-over", message))
         self._result.other_types += sorted(left_out)
         return [path for path in paths if path not in left_out]
 
     def _classify(self, candidate: _Candidate, argument: Argument) -> None:
+        """Choose a file for reading, or record why it is ignored."""
         path, result = candidate.path, self._result
         folder, name = posixpath.split(path)
         if not candidate.is_spelled_out:
@@ -373,7 +395,10 @@ class _Search:
         return bool(matching)
 
     def _is_output(self, path: str) -> bool:
-        """Recognise a file that sharder wrote by its neighbours. A copy of a folder may have lost its hidden mark."""
+        """Return whether sharder wrote a file, judging by its name and the files next to it.
+
+        The hidden .sharder folder is not enough, because a copy of a shard folder may not include it.
+        """
         if not _OUTPUT_NAME.fullmatch(name := path.rpartition("/")[2]):
             return False
         listing, folder = self._listing, posixpath.dirname(path)
@@ -386,10 +411,10 @@ class _Search:
         return any(listing.size(each) is not None or listing.is_folder(each) for each in neighbours)
 
     def _check_output_folder(self, folder: str, base: str, is_asked_for: bool) -> bool:
-        """Check whether a folder is in sharder's own output, so that none of its files are read.
+        """Return whether a folder is inside sharder's own output, so that none of its files are read.
 
-        `data/` and `data/**/*.txt` pass over all of data/shards/. But `data/shards/` and `data/*/a.txt` ask for that
-        folder, and then only what sharder wrote is left out.
+        For example, the arguments `data/` and `data/**/*.txt` ignore all of data/shards/. But `data/shards/` and
+        `data/*/a.txt` explicitly ask for that folder. In that case only the files that sharder wrote are ignored.
         """
         for each in folder_and_above(folder):
             if self._listing.resolve(each) == self._out:
@@ -408,26 +433,29 @@ def _relative(path: str, base: str) -> str:
 
 
 def _is_bookkeeping(path: str, base: str) -> bool:
+    """Return whether a file is in a table's log or an unfinished Spark job. Only folders below `base` count."""
     return not _BOOKKEEPING_FOLDERS.isdisjoint(path.removeprefix(base).split("/"))
 
 
 def _resolve_file(listing: Listing, path: str) -> str:
-    """Resolve the folder of a file. A link to a file keeps its own name, which tells its type."""
+    """Resolve the links in a file's folder. A link to a file keeps its own name, because the name gives its type."""
     folder, name = posixpath.split(path)
     return posixpath.join(listing.resolve(folder), name)
 
 
 @dataclass
 class DeadFiles:
-    """What the logs of tables say about some files."""
+    """Hold the source files that a table has removed, and the failed input checks for unsupported tables."""
 
     removed: list[str] = field(default_factory=list)
-    problems: list[InputProblem] = field(default_factory=list)  # for the Parquet tables whose dead files cannot be told
-    problems_without_parquet: list[InputProblem] = field(default_factory=list)  # for such tables of other files
+    # Each problem is a Parquet table whose dead files sharder cannot identify.
+    problems: list[InputProblem] = field(default_factory=list)
+    # These are the same problems for tables without Parquet files.
+    problems_without_parquet: list[InputProblem] = field(default_factory=list)
 
 
 def find_dead_files(listing: Listing, paths: Iterable[str]) -> DeadFiles:
-    """Look for a table in every folder above the files, whose paths must be resolved."""
+    """Find the files that a table has removed, by looking for a table in every parent folder. Pass resolved paths."""
     by_folder: dict[str, list[str]] = {}
     for path in paths:
         parquet_files = by_folder.setdefault(posixpath.dirname(path), [])
@@ -452,12 +480,14 @@ def find_dead_files(listing: Listing, paths: Iterable[str]) -> DeadFiles:
 
 
 def folder_and_above(folder: str) -> Iterator[str]:
+    """Yield a folder and each of its parent folders."""
     yield folder
     if (parent := posixpath.dirname(folder)) != folder:
         yield from folder_and_above(parent)
 
 
 def _tables_with_unread_logs(listing: Listing, folder: str, has_parquet: bool) -> Iterator[str]:
+    """Yield the kind of table that a folder is, if sharder cannot read the log of that kind."""
     if has_parquet and listing.is_folder(metadata := posixpath.join(folder, "metadata")):
         with suppress(PermissionError):
             if any(name.endswith(".metadata.json") for name in listing.children(metadata)):
@@ -465,11 +495,14 @@ def _tables_with_unread_logs(listing: Listing, folder: str, has_parquet: bool) -
     if has_parquet and listing.is_folder(posixpath.join(folder, ".hoodie")):
         yield "a Hudi table"
     if listing.is_folder(posixpath.join(folder, "_spark_metadata")):
-        yield "a table of Spark's streaming"
+        yield "a Spark streaming table"
 
 
 def _live_in_delta_table(listing: Listing, folder: str) -> set[str] | None:
-    """Replay the table's log. Return None if its start has been cleaned up, or if rows are deleted within files."""
+    """Return the current files of a Delta table, by replaying its log.
+
+    Return None if the log is damaged, if its oldest commits were deleted, or if it deletes rows within files.
+    """
     log_folder = posixpath.join(folder, "_delta_log")
     commits = sorted(filter(_DELTA_COMMIT.fullmatch, listing.children(log_folder)))
     if not commits or int(commits[-1].removesuffix(".json")) != len(commits) - 1:
@@ -492,6 +525,6 @@ def _live_in_delta_table(listing: Listing, folder: str) -> set[str] | None:
 def _table_problem(place: str, table: str) -> InputProblem:
     return InputProblem(
         "dead-files",
-        f"{place} is {table}, whose files can hold earlier versions and deleted rows. Export its current rows to plain "
-        "Parquet files, and build from those.",
+        f"{place} is {table}. Its files can contain old versions and deleted rows, which sharder cannot identify. "
+        "Export the current rows to plain Parquet files, and build from those files.",
     )

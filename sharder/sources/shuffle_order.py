@@ -1,7 +1,10 @@
 """Order the slices of a source for --shuffle, so that any prefix of the order is spread over the whole source.
 
-The order needs only the sizes of the files, so nothing is downloaded to compute it. It is a released format
-(docs/reference/format.md): changing a number here changes the meaning of every shuffled folder.
+A slice is about 2 MB of a file, or a whole file if the file cannot be split. The order depends only on the names and
+sizes of the files, so computing it downloads nothing.
+
+The order is part of the format (docs/reference/format.md). Changing a number here would change the meaning of every
+shuffled folder.
 """
 
 import hashlib
@@ -17,25 +20,26 @@ from numpy.typing import NDArray
 from sharder.units import divide_up
 
 SLICE_BYTES = 2_000_000
-FILES_AT_ONCE = 64  # each costs a footer and a unit of the Hub's quota
-SLICES_IN_A_VISIT = 512  # to one batch of files
-_GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
+FILES_AT_ONCE = 64  # Each open file costs one footer download and one request from the Hub's quota.
+SLICES_IN_A_VISIT = 512  # A visit takes up to this many slices from one batch of files.
+_GOLDEN_STEP = 0x9E3779B97F4A7C15  # This is 2^64 divided by the golden ratio.
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Some stored bytes of a file. A line belongs to the slice in which it begins."""
+    """Describe a range of the stored bytes of a file. A line belongs to the slice in which it starts."""
 
     file: int
     stored: range
-    turn: int = 0  # how many slices of its file come before it
+    turn: int = 0  # This many slices of the same file come earlier in the order.
 
 
 def golden_order(count: int, key: str) -> NDArray[np.intp]:
-    """The numbers below `count`, such that any run of them is spread evenly.
+    """Return a permutation of `range(count)` in which any consecutive values are spread evenly over the range.
 
-    Steps of the golden ratio round a circle always fall into one of the widest gaps. Of a source in 20 topics, 72 such
-    picks have 8% in the wrong topic, where random ones have 21%.
+    When points are placed around a circle in steps of the golden ratio, each new point falls into one of the widest
+    gaps. For a source with 20 topics, 72 picks in this order put 8% of the picks in the wrong topic, compared with 21%
+    for random picks.
     """
     start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
     points = np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN_STEP) + np.uint64(start)
@@ -43,7 +47,7 @@ def golden_order(count: int, key: str) -> NDArray[np.intp]:
 
 
 class SliceOrder:
-    """The slices of a list of files, each once."""
+    """Yield every slice of a list of files exactly once, in the order of --shuffle."""
 
     def __init__(self, sizes: Sequence[int], can_be_sliced: Sequence[bool], seed: int) -> None:
         self._sizes = [max(1, size) for size in sizes]
@@ -57,17 +61,22 @@ class SliceOrder:
             turns[each.file] += 1
 
     def _slices(self) -> Iterator[Slice]:
-        """Large files are sliced together from start to end. Beside them, the many others take turns."""
+        """Yield the slices in order, without their `turn`.
+
+        All large files are read throughout the order. The small files take turns in batches, interleaved with the large
+        files.
+        """
         total = sum(self._sizes)
         large = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE >= total]
         small = [file for file, size in enumerate(self._sizes) if size * FILES_AT_ONCE < total]
         unsliced = [file for file in large if not self._can_be_sliced[file]]
         for at in golden_order(len(unsliced), f"{self._seed} streams").tolist():
-            # Such a file is read a little in every round, so it must begin as early as it can.
+            # A file that cannot be sliced is read a little in every round, so it must start as early as possible.
             yield Slice(unsliced[at], range(self._sizes[unsliced[at]]))
         sliced = [file for file in large if self._can_be_sliced[file]]
-        # Always from the one of which the smaller fraction has been taken, and at a tie from the first. Each count is
-        # multiplied by the other's total, which compares the fractions exactly.
+        # Take the next slice from the sequence that has yielded the smaller fraction of its bytes. In a tie, take it
+        # from the large files. Each byte count is multiplied by the total of the other sequence, which compares the
+        # fractions exactly.
         of_large = _with_bytes_before(self._slices_of(sliced, "large", 0, 1), times=self._size_of(small))
         of_small = _with_bytes_before(self._in_batches(small), times=self._size_of(sliced))
         for _, taken in heapq.merge(of_large, of_small, key=itemgetter(0)):
@@ -80,7 +89,7 @@ class SliceOrder:
         return divide_up(self._sizes[file], SLICE_BYTES) if self._can_be_sliced[file] else 1
 
     def _slices_of(self, files: list[int], name: str, part: int, num_parts: int) -> Iterator[Slice]:
-        """One of several equal parts of the golden order of those files' slices."""
+        """Put the slices of these files in golden order, divide them into `num_parts` parts, and yield one part."""
         firsts = np.cumsum([0, *map(self._num_slices, files)])
         count = int(firsts[-1])
         picks = golden_order(count, f"{self._seed} {name}")[part * count // num_parts : (part + 1) * count // num_parts]
@@ -93,7 +102,10 @@ class SliceOrder:
             yield Slice(file, stored)
 
     def _in_batches(self, files: list[int]) -> Iterator[Slice]:
-        """Each batch is a spread of the files. It is visited as often as its size needs, at even intervals."""
+        """Yield the slices of the small files, batch by batch.
+
+        The files of each batch are spread over the source. A large batch is visited several times, at even intervals.
+        """
         picks = [files[at] for at in golden_order(len(files), f"{self._seed} files").tolist()]
         count = divide_up(len(picks), FILES_AT_ONCE)
         batches = [sorted(picks[at * len(picks) // count : (at + 1) * len(picks) // count]) for at in range(count)]
@@ -108,6 +120,7 @@ class SliceOrder:
 
 
 def _with_bytes_before(slices: Iterator[Slice], times: int) -> Iterator[tuple[int, Slice]]:
+    """Yield each slice together with the total size of the slices before it, multiplied by `times`."""
     bytes_before = 0
     for each in slices:
         yield bytes_before * times, each

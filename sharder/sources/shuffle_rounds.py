@@ -1,11 +1,15 @@
-"""Read a source in rounds for --shuffle. A round holds about 128 MB of text from all over the source.
+"""Read a source in rounds for --shuffle. A round contains about 128 MB of text from all over the source.
 
-Slices are taken in the order of shuffle_order.py until a round is full. Once its file is open, a slice gives either
-documents that all go into one round, or a stream that gives a part to each of several rounds. The build then permutes
-the documents of each round.
+Slices are taken in the order from shuffle_order.py until the round is full. When its file is open, a slice becomes one
+of two kinds of piece, or adds nothing:
 
-This is a released format (docs/reference/format.md): changing a number here changes the meaning of every shuffled
-folder.
+- A whole piece is a set of documents that all go into one round.
+- A stream is data that can only be read from its start. It adds a few portions of 1 MB to each of several rounds.
+
+The build then shuffles the documents within each round.
+
+The rounds are part of the format (docs/reference/format.md). Changing a number here would change the meaning of every
+shuffled folder.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,27 +33,27 @@ from sharder.sources.shuffle_order import Slice, SliceOrder
 
 T = TypeVar("T")
 
-PORTION_BYTES = 1_000_000  # a stream is taken in chunks of this size
-MOST_BUNDLE_BYTES = 32_000_000  # row groups with more text are a stream
-MOST_STREAMS = 32  # each has a decompressor's window and its own read-ahead
-# How much text a stored byte is taken to hold, when only its size is known.
+PORTION_BYTES = 1_000_000  # A stream is read in chunks of this size.
+MOST_BUNDLE_BYTES = 32_000_000  # A bundle of row groups with more text than this becomes a stream.
+MOST_STREAMS = 32  # Each open stream needs memory for a decompressor and a read-ahead buffer.
+# These are the assumed bytes of text per stored byte, for when only the size of a file is known.
 _USUAL_PACKING = 3
 _USUAL_PARQUET_PACKING = 2
 
 ROUND_BYTES = 128_000_000
-MOST_PIECES = 64  # in a round. Of small files, each is a request
+MOST_PIECES = 64  # This limits the pieces in a round, because each small file costs one request.
 _STEPS_AHEAD = 16
 _FILES_TO_PROBE = 3
 _FEW_STREAMS = 16
 
 
 class ShuffledFeed(FileFeed):
-    """A source's files in the order of --shuffle."""
+    """Read the files of a source in the order of --shuffle."""
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
-        """Those of the rounds from the one of `start` through the one of `stop`, each marked with its round."""
+        """Yield the chunks of the rounds from `start` through `stop`. Each chunk is marked with its round."""
         steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
-        held = None  # until it is known whether it is its round's last
+        held = None  # Each chunk is held back until the next step shows whether it ends its round.
         for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
             if step.read:
                 for chunk in step.read():
@@ -64,37 +68,38 @@ class ShuffledFeed(FileFeed):
         shuffled = f"shuffled with seed {self.reading.seed}"
         num_streams, share = _estimate_streams(self)
         if share < 0.1:
-            return f"{shuffled}, so that any start is a sample of the whole"
+            return f"{shuffled}, so the first shards are a sample of the whole source"
         if num_streams >= _FEW_STREAMS:
-            return f"{shuffled}, from a spread of {MOST_STREAMS} files or row groups at a time"
+            return f"{shuffled}, mixing {MOST_STREAMS} files or row groups at a time from across the source"
         return (
-            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text: about {share:.0%} of the "
-            f"source is in {units.plural(num_streams, 'piece')} that can only be read from the start. Parquet with "
-            "small row groups, or plain JSON lines, mixes fully"
+            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text. About {share:.0%} of the "
+            f"source is in files or row groups that can only be read from the start ({num_streams:,} in total). For "
+            "full mixing, use Parquet with small row groups or uncompressed JSON lines"
         )
 
 
 @dataclass(frozen=True)
 class _WholePiece:
-    """Documents that all go into one round."""
+    """Describe a set of documents that all go into one round."""
 
-    text_bytes: int  # about
+    text_bytes: int  # This is an estimate.
     read: Callable[[], list[Chunk]]
 
 
 class _FileStream:
-    """A file, or huge row groups, that can only be read from the start. It gives a part to each round until it ends."""
+    """Read a file or very large row groups from the start, and add some portions to each round until the end."""
 
     def __init__(self, place: StreamPlace, text_bytes: int, begin: Callable[[], tuple[Chunk | None, Iterator[Chunk]]]):
-        """`begin` gives the chunk at that place, and those after it."""
+        """Create the stream. `begin` returns the chunk at `place`, and an iterator over the chunks after it."""
         self.place = place
-        self.text_bytes = text_bytes  # about, in all
+        self.text_bytes = text_bytes  # This is an estimate for the whole stream.
         self.has_ended = False
         self._begin = begin
         self._next: Chunk | None = None
         self._rest: Iterator[Chunk] | None = None
 
     def take(self, num_portions: int) -> Iterator[Chunk]:
+        """Yield up to `num_portions` chunks, and advance `place`."""
         if self._rest is None:
             self._next, self._rest = self._begin()
         for _ in range(num_portions):
@@ -108,7 +113,7 @@ class _FileStream:
 
 
 def _begin_if_remote(feed: FileFeed, work: Callable[[], T]) -> Callable[[], T]:
-    """A function that gives the work's result. If the work is a download, it begins now."""
+    """Return a function that returns the result of `work`. For a remote source, start `work` now in a thread."""
     if feed.is_remote:
         return partial(threads.result, threads.start(work))
     return cache(work)
@@ -119,7 +124,7 @@ def _begin_opening(feed: FileFeed, file: int) -> Callable[[], Opened]:
 
 
 class _PieceOpener:
-    """Opens the files of one source, and keeps those of the latest slices open."""
+    """Turn slices into pieces. The files of the most recent slices are kept open."""
 
     def __init__(self, feed: FileFeed) -> None:
         self._feed = feed
@@ -128,7 +133,10 @@ class _PieceOpener:
         self._begin_opening = lru_cache(2 * shuffle_order.FILES_AT_ONCE)(partial(_begin_opening, feed))
 
     def can_be_sliced(self, file: int) -> bool:
-        """As far as its name and size tell. A file of lines that fits one slice is read as a file."""
+        """Return whether a file can be sliced, judging only by its name and size.
+
+        A file of lines that fits into one slice is read as a whole file instead.
+        """
         if self._types[file] == "parquet":
             return True
         is_lines = self._types[file] == "jsonl" or (self._types[file] == "text" and self._feed.reading.lines)
@@ -148,7 +156,10 @@ class _PieceOpener:
         return size * _USUAL_PACKING if self.is_compressed(file) else size
 
     def prepare(self, taken: Slice) -> Callable[[], _WholePiece | _FileStream | None]:
-        """Call this some time before the result is needed, so that a footer can be on its way."""
+        """Return a function that returns the piece for a slice.
+
+        Call this early, so that the footer of a remote file downloads in the background.
+        """
         if not self.can_be_sliced(taken.file):
             return partial(self._piece_of_file, taken.file)
         get_opened = self._begin_opening(taken.file)
@@ -177,13 +188,15 @@ class _PieceOpener:
         if decoder := opened.line_decoder:
             read = partial(slice_of_lines, self._feed.file(file), decoder, taken.stored)
             return _WholePiece(len(taken.stored), lambda: list(_from_file(read(), opened, file)))
-        # An array, or not UTF-8. The first of its slices to be taken stands for all of it.
+        # The file is a JSON array or is not UTF-8. The first slice that is taken represents the whole file.
         return self.open_stream(StreamPlace(file)) if taken.turn == 0 else None
 
     def _bundle_for(self, taken: Slice, opened: ParquetFile) -> list[RowGroup] | None:
-        """A file's bundles are dealt out evenly to its slices, which are no fewer, in a golden order of their own.
+        """Return the bundle of row groups for a slice, or None if the slice gets no bundle.
 
-        Going by a slice's own bytes, a third of FineWeb's would hold no group, and a shard would be half as even.
+        A file has at least as many slices as bundles. The bundles are put in their own golden order and are distributed
+        evenly over the slices. If each slice got the row groups in its own bytes instead, a third of FineWeb's slices
+        would be empty, and a shard would be only half as evenly mixed.
         """
         bundles = _bundles_of(opened)
         num_slices = units.divide_up(self._files[taken.file].size, shuffle_order.SLICE_BYTES)
@@ -214,20 +227,24 @@ class _PieceOpener:
         return _from_file(opened.chunks(start, PORTION_BYTES), opened, place.file)
 
     def _read_document(self, file: int) -> list[Chunk]:
+        """Return all chunks of a text file that is one document. Raise an error if the document is too long."""
         chunks = []
         opened = self._feed.open(file)
         for chunk in _from_file(opened.chunks(Cursor(file)), opened, file):
             chunks.append(chunk)
             if chunk.byte_offset + chunk.num_bytes() > MAX_RECORD_BYTES:
                 raise SharderError(
-                    f"{self._feed.file(file).name} is one document of over {MAX_RECORD_BYTES // 10**6} MB, which "
-                    "--shuffle cannot mix with others. Split it with --lines or --separator, or leave out --shuffle."
+                    f"{self._feed.file(file).name} is one document of over {MAX_RECORD_BYTES // 10**6} MB, which is "
+                    "too long for --shuffle. Split it with --lines or --separator, or remove --shuffle."
                 )
         return chunks
 
 
 def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
-    """A bundle is the row groups whose text begins within one slice, so that small ones share a request."""
+    """Group a file's row groups into bundles. A bundle has the row groups whose text starts in the same slice.
+
+    Small row groups can then share one request.
+    """
     bundles: list[list[RowGroup]] = []
     last_slice = -1
     for group in opened.groups:
@@ -241,6 +258,7 @@ def _bundles_of(opened: ParquetFile) -> list[list[RowGroup]]:
 
 
 def _from_file(chunks: Iterator[Chunk], opened: Opened, file: int) -> Iterator[Chunk]:
+    """Yield the chunks with their file number and text column filled in."""
     return (replace(chunk, file=file, column=opened.column) for chunk in chunks)
 
 
@@ -250,14 +268,14 @@ def _first_and_rest(chunks: Iterator[Chunk]) -> tuple[Chunk | None, Iterator[Chu
 
 @dataclass(frozen=True)
 class _Step:
-    """Some of a round's chunks, which may still be on their way."""
+    """Hold some chunks of a round, which may still be downloading."""
 
     round: Round
-    read: Callable[[], list[Chunk]] | None  # None at the round's end
+    read: Callable[[], list[Chunk]] | None  # None marks the end of the round.
 
 
 class _Planner:
-    """Fills one round after another. Between two, all that it must remember is a `Round`."""
+    """Fill one round after another. A `Round` holds all the state that is needed to continue between two rounds."""
 
     def __init__(self, feed: FileFeed, start: Round) -> None:
         pieces = _PieceOpener(feed)
@@ -271,6 +289,7 @@ class _Planner:
         self._streams = [pieces.open_stream(place) for place in start.places()]
 
     def steps(self, last: Round | None) -> Iterator[_Step]:
+        """Yield the steps of each round, through the round `last` or to the end of the source."""
         while True:
             this = Round.of(self._slices_taken, [stream.place for stream in self._streams])
             wholes = self._take_slices()
@@ -287,7 +306,7 @@ class _Planner:
             self._streams = [stream for stream in self._streams if not stream.has_ended]
 
     def _take_slices(self) -> list[_WholePiece]:
-        """Until the round is full. The streams among them join those that are open."""
+        """Take slices until the round is full. Return the whole pieces, and add new streams to the open streams."""
         wholes: list[_WholePiece] = []
         while not self._is_full(wholes) and (prepared := next(self._upcoming, None)):
             self._slices_taken += 1
@@ -307,21 +326,25 @@ class _Planner:
         )
 
     def _weight(self, stream: _FileStream) -> int:
-        """Return a stream's bytes in a round: its share of the source, or more if it is one of very many."""
+        """Return how many bytes of a round are reserved for a stream.
+
+        This is the stream's share of the source, but a stream that is one of very many gets more than its share.
+        """
         share = ROUND_BYTES * stream.text_bytes // self._text_bytes
         return max(1, share, min(stream.text_bytes, ROUND_BYTES // MOST_STREAMS))
 
     def _share_out(self, wholes: list[_WholePiece]) -> list[int]:
-        """How many portions each stream gives: by their weights, they fill what the others have left of the round."""
+        """Return how many portions each stream adds. The streams divide the free part of the round by their weights."""
         weights = [self._weight(stream) for stream in self._streams]
         num_bytes = max(sum(weights), ROUND_BYTES - sum(whole.text_bytes for whole in wholes))
         return [max(1, num_bytes * weight // sum(weights) // PORTION_BYTES) for weight in weights]
 
 
 def _estimate_streams(feed: FileFeed) -> tuple[int, float]:
-    """About how many the source has, and their share of its text.
+    """Estimate the number of streams in a source, and the fraction of the text that is in streams.
 
-    What only an open file shows, such as an array or huge row groups, is judged by the largest few.
+    A JSON array or very large row groups can only be detected by opening a file. Only the few largest files are opened,
+    and they represent the others.
     """
     pieces = _PieceOpener(feed)
     sizes = {file: pieces.likely_text_bytes(file) for file in range(len(feed.source.files))}

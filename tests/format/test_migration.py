@@ -123,7 +123,7 @@ def test_the_journal_of_a_killed_build_is_read(begun, out):
     (out / ".sharder/journal").write_text("".join(lines)[:-9])
     assert (len(FolderState.load(out).manifest.shards), FolderState.load(out).status) == (4, "building")
     (out / ".sharder/journal").write_text(lines[0][:30] + "\n" + lines[1])
-    with pytest.raises(sharder.DamagedError, match="line 1 of .sharder/journal"):
+    with pytest.raises(sharder.DamagedError, match="line 1 of its journal, .sharder/journal"):
         FolderState.load(out)
     (out / ".sharder/journal").write_text("".join(lines))
     assert num_shards(sharder.resume(out)) == len(shards) and tokens_in(out).tolist() == ids_of(SAMPLE_TEXTS)

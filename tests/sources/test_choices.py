@@ -44,7 +44,7 @@ def table(request, tmp_path):
 )
 def test_a_label_is_not_taken_for_the_text(table, name):
     path = table([{name: "abc", "n": 1}])
-    with pytest.raises(SharderError, match=f"'{name}', is named like a label.*--column.*--exclude"):
+    with pytest.raises(SharderError, match=f"'{name}', is named like metadata.*--column.*--exclude"):
         read(path)
     assert read(path, column=name) == ["abc"]
 
@@ -75,7 +75,7 @@ def test_a_guessed_column_is_refused_if_another_holds_far_more_text(tmp_path, ou
         source = tmp_path / kind
     elif "." in kind:
         source = save(tmp_path / kind, COURSES)
-    with pytest.raises(SharderError, match="column 'code', but 'description' holds far more text.*--column"):
+    with pytest.raises(SharderError, match="column 'code', but 'description' contains much more text.*--column"):
         sharder.build(source, out=out)
     for name, options in (("description", {"column": "description"}), ("code", {"allow": "short-column"})):
         built = sharder.build(source, out=tmp_path / name, **options)
@@ -83,9 +83,9 @@ def test_a_guessed_column_is_refused_if_another_holds_far_more_text(tmp_path, ou
 
 
 def test_text_in_a_nested_column_or_a_list_counts_and_numbers_do_not(table):
-    with pytest.raises(SharderError, match="'page.words' holds far more"):
+    with pytest.raises(SharderError, match="'page.words' contains much more"):
         read(table([{"code": each["code"], "page": {"n": 1, "words": each["description"]}} for each in COURSES]))
-    with pytest.raises(SharderError, match="'turns' holds far more"):
+    with pytest.raises(SharderError, match="'turns' contains much more"):
         read(table([{"code": each["code"], "turns": [{"says": each["description"]}]} for each in COURSES]))
     numbers = [number / 7 for number in range(900)]
     assert read(table([{"body": text, "v": numbers, "m": {"v": numbers, "by": "me"}} for text in PROSE])) == PROSE
@@ -101,9 +101,9 @@ def test_one_column_of_prose_is_taken(table):
 
 def test_a_list_or_a_nested_column_is_not_text(table):
     path = table([{"text": ["a"], "data": {"body": "b"}}])
-    with pytest.raises(SharderError, match="'text' holds lists.*plain text"):
+    with pytest.raises(SharderError, match="'text' contains lists.*plain text"):
         read(path)
-    with pytest.raises(SharderError, match="is nested.*data.body"):
+    with pytest.raises(SharderError, match="contains nested columns.*data.body"):
         read(path, column="data")
 
 
@@ -135,7 +135,7 @@ def test_column_and_where_take_paths(table):
     ],
 )
 def test_a_data_row_is_never_the_header(tmp_path, data):
-    with pytest.raises(SharderError, match="no column 'text'.* words.*Line 1 was taken"):
+    with pytest.raises(SharderError, match="no column 'text'.* words.*Line 1 was read as the header"):
         read(tmp_path / "a.csv", data)
 
 
@@ -198,7 +198,7 @@ def test_a_damaged_later_stream_is_an_error(tmp_path_factory, ending, pack, at, 
     later = bytearray(pack(b"b\n"))
     later[at] ^= 0x55
     data = pack(b"a\n") + (pack(b"b\n")[: at + 1] if is_cut else later)
-    with pytest.raises(SharderError, match="cut short, damaged"):
+    with pytest.raises(SharderError, match="truncated, damaged"):
         read(tmp_path_factory.mktemp("packed") / f"a.txt.{ending}", data, lines=True)
 
 
@@ -241,8 +241,9 @@ def test_a_data_frame_gives_its_rows(out):
     assert np.array_equal(tokens_in(sharder.build(frame, out=out, where="0>0")), stream_of(SAMPLE_TEXTS[1:]))
     assert manifest_of(out)["skipped"] == {"filtered": 1, "null": 1}
     chat = pandas.DataFrame({"conv": ["c1"], "turns": [np.array([{"content": PROSE[0]}])]})
-    with pytest.raises(SharderError, match="'turns' holds more"):
+    with pytest.raises(SharderError, match="'turns' seems to contain more data") as caught:
         sharder.build(chat, out=out.with_name("chat"))
+    assert "--exclude" not in str(caught.value)
 
 
 def test_a_nested_column_that_is_null_at_first_can_be_tested(tmp_path):
@@ -251,7 +252,7 @@ def test_a_nested_column_that_is_null_at_first_can_be_tested(tmp_path):
 
 
 def test_another_encoding_fails_by_line_and_one_nul_is_text(tmp_path):
-    with pytest.raises(SharderError, match="line 2: .* not shift_jis"):
+    with pytest.raises(SharderError, match="line 2: .* not valid shift_jis"):
         read(tmp_path / "a.txt", b"one\n\x81\n", encoding="shift_jis")
     assert read(tmp_path / "a.txt", "a\0b and more") == ["a\0b and more"]
 

@@ -144,7 +144,7 @@ def test_parquet_and_arrow(tmp_path_factory, texts, kind, layout, group_rows):
 @given(share=st.floats(0, 0.999))
 def test_a_cut_archive_is_never_an_early_end(tmp_path_factory, packing, share):
     data = PACKERS[packing]("".join(f'{{"text": "{number}"}}\n' for number in range(300)).encode())
-    with pytest.raises(SharderError, match="cut short"):
+    with pytest.raises(SharderError, match="truncated"):
         read(tmp_path_factory.mktemp("cut") / f"a.jsonl{packing}", data[: int(share * len(data))], on_error="skip")
 
 
@@ -158,30 +158,33 @@ def test_joined_archives_are_read_to_the_end(tmp_path, packing):
 
 @given(length=st.integers(1, 38))
 def test_a_cut_json_array_is_an_error(tmp_path_factory, length):
-    with pytest.raises(SharderError, match="a.json, line .*cut short"):
+    with pytest.raises(SharderError, match="a.json, line .*truncated"):
         read(tmp_path_factory.mktemp("cut") / "a.json", '[\n{"text": "one"},\n{"text": "two"}\n    ]'[:length])
 
 
 def test_cut_parquet_and_arrow_are_errors(tmp_path):
-    with pytest.raises(SharderError, match="cut short"):
+    with pytest.raises(SharderError, match="truncated"):
         read(tmp_path / "b.parquet", write_parquet(tmp_path / "a.parquet", ["a"]).read_bytes()[:-3])
     table, sink = pa.table({"text": ["12345678"]}), io.BytesIO()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    with pytest.raises(SharderError, match="cut short"):
+    with pytest.raises(SharderError, match="truncated"):
         read(tmp_path / "a.arrow", sink.getvalue()[:-8])
 
 
 @pytest.mark.parametrize(
     ("name", "data", "options", "named"),
     [
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', {}, "line 3: it is not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', {}, "line 2: the text is not a string"),
-        ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}', {}, "line 2: the record has no 'text'"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*convert this file"),
-        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*convert this file"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', {}, "line 3: the record is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', {}, "line 2: the text must be a string"),
+        ("a.jsonl", '{"text": "a"}\n{"txet": "b"}\n{"text": "c"}', {}, "line 2: the record has no key 'text'"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n{"text": "c"}', {}, "line 2: .*Convert the file to UTF-8"),
+        ("a.csv", b'id,text\n"1\n",a\n2,caf\xe9\n3,c', {}, "line 4: .*Convert the file to UTF-8"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}', {}, "line 2: .* delimiter at column 14"),
+        ("a.csv", "id,text\n1,a\n2\n3,c", {}, "line 3: the row has 1 cell, .*put quotes around"),
+        ("a.csv", "id,text\n1,a\n2\n3,c", {"quotes": False}, "line 3: .*With --no-quotes, a cell cannot"),
         ("a.csv", "id,text\n1,a\n2,b, and more\n3,c", {}, "line 3: the row has 3 cells"),
-        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*convert this file"),
+        ("a.txt", b"a\ncaf\xe9\nc", {"lines": True}, "line 2: .*Convert the file to UTF-8"),
     ],
 )
 def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
@@ -193,11 +196,11 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, name, data, options, named):
 @pytest.mark.parametrize(
     ("name", "data", "named"),
     [
-        ("a.csv", "content,body\na,b", "several likely text columns: content, body.*--column"),
+        ("a.csv", "content,body\na,b", "several columns that could be the text: content, body.*--column"),
         ("a.csv", "id;words\n1;b\n2;c", "Its columns are: id, words.*--column"),
         ("a.jsonl", '{"a": "x", "b": "y"}', "Its columns are: a, b.*--column"),
         ("a.txt", "hello".encode("utf-16-le"), "--encoding utf-16-le"),
-        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*convert this file"),
+        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: .*Convert the file to UTF-8"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}\n{text}]', "line 3: the JSON is"),
     ],
 )
@@ -320,7 +323,7 @@ def test_gzip_may_end_in_zero_padding(tmp_path, out, num_zeros):
     path.write_bytes(padded)
     assert tokens_in(sharder.build(path, out=out, lines=True)).tolist() == stream_of(["One.", "Two."]).tolist()
     for damaged in (padded + b"more", gzip.compress(b"One. Two.\n")[:-10] + bytes(num_zeros), bytes(num_zeros)):
-        with pytest.raises(SharderError, match="cut short, damaged"):
+        with pytest.raises(SharderError, match="truncated, damaged"):
             read(tmp_path / "b.txt.gz", damaged, lines=True)
 
 
@@ -328,7 +331,7 @@ def test_a_file_that_is_not_utf8_is_named_and_no_encoding_is_guessed(tmp_path, o
     texts = ["Le théâtre est fermé.", "Лодка шла к берегу."]
     (tmp_path / "a.txt").write_bytes(texts[0].encode())
     (tmp_path / "b.txt").write_bytes(texts[1].encode("cp1251"))
-    with pytest.raises(SharderError, match="b.txt, line 1: .*convert.*--exclude; --encoding applies to all") as caught:
+    with pytest.raises(SharderError, match="b.txt, line 1: .*Convert.*--exclude.*--encoding applies to all") as caught:
         sharder.build(tmp_path, out=out)
     assert "cp125" not in str(caught.value)
     (tmp_path / "b.txt").write_bytes(texts[1].encode())

@@ -43,7 +43,7 @@ def test_exclude(tmp_path, monkeypatch, exclude, kept):
 
 def test_an_exclude_that_matches_all_says_so(tmp_path):
     plant(tmp_path, "a.txt")
-    with pytest.raises(SharderError, match="--exclude leaves out all 1 file"):
+    with pytest.raises(SharderError, match="--exclude matches every data file .1 in total"):
         found(tmp_path, exclude=("*",))
 
 
@@ -70,7 +70,7 @@ def test_files_beside_shards_are_named(tmp_path, caplog):
     plant(tmp_path, "train.txt", "latest.txt", "dev/a.txt", "wiki.test.txt")
     plant(tmp_path / "built", ".sharder/lock", "manifest.json", "tokenizer/tokenizer.json", "notes.txt")
     assert len(found(tmp_path)) == 4
-    assert f"1 file in a folder of sharder's own output: {tmp_path / 'built/notes.txt'}." in caplog.text
+    assert f"1 file in one of sharder's output folders: {tmp_path / 'built/notes.txt'}." in caplog.text
     caplog.clear()
     assert found(tmp_path / "built") == ["notes.txt"] and found(tmp_path / "*.test.txt") and not caplog.text
 
@@ -84,7 +84,7 @@ def test_a_git_lfs_pointer_is_no_data(tmp_path):
 def test_a_hub_id_must_stand_alone(tmp_path, out):
     from sharder.sources.locate import Names
 
-    with pytest.raises(sharder.UsageError, match="allenai/c4 .* must stand alone"):
+    with pytest.raises(sharder.UsageError, match="allenai/c4 .* cannot be combined with other sources"):
         sharder.build(Names([str(tmp_path), "allenai/c4"]), out=out)
 
 
@@ -103,7 +103,7 @@ def test_a_saved_data_set_is_read_as_datasets_reads_it(tmp_path):
         found(tmp_path / "saved", split="dev")
     with pytest.raises(SharderError, match="no split 'test'.*: train"):
         found(plant(tmp_path / "plain", "a.txt"), split="test")
-    with pytest.raises(sharder.UsageError, match="--source-split .* are for .* the folder of a data set"):
+    with pytest.raises(sharder.UsageError, match="--source-split .* apply only to .* the folder of a data set"):
         found(tmp_path / "plain/*.txt", split="test")
 
 
@@ -127,7 +127,7 @@ def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path):
     assert found(root, config="one", split="test") == ["test.jsonl"]
     with pytest.raises(SharderError, match="several configs.*one, wrapped"):
         found(root)
-    with pytest.raises(SharderError, match="sets field='rows'.*does not apply"):
+    with pytest.raises(SharderError, match="sets field='rows'.*does not support"):
         found(root, config="wrapped")
 
 
@@ -185,10 +185,19 @@ def test_a_source_whose_data_is_mostly_unread_is_refused(tmp_path, out, name):
     texts = make_texts(20)
     for each in ("part.jsonl", name.format(1), name.format(2)):
         write_jsonl(tmp_path / "in" / each, texts)
-    with pytest.raises(SharderError, match="Most of the data.* 2 files.*--as.*--allow passed-over"):
+    advice = "unpack them first" if name.endswith(".zip") else "--as"
+    with pytest.raises(SharderError, match=f"Most of the data.* 2 files.*{advice}.*--allow passed-over"):
         sharder.build(tmp_path / "in", out=out)
     assert np.array_equal(tokens_in(sharder.build(tmp_path / "in", out=out, allow="passed-over")), stream_of(texts))
     sharder.build(tmp_path / "in", out=tmp_path / "other", exclude=name.format("*"))
+
+
+@pytest.mark.parametrize(("name", "advice"), [("README.md", "only if you give that file"), ("a.zip", "unpack")])
+def test_as_is_not_suggested_where_it_cannot_help(tmp_path, out, name, advice):
+    write_jsonl(tmp_path / "in" / name, ["a"])
+    with pytest.raises(SharderError, match=f"Nothing to read.*{advice}") as caught:
+        sharder.build(tmp_path / "in", out=out)
+    assert "--as" not in str(caught.value)
 
 
 def test_unread_files_do_not_stop_a_begun_folder(tmp_path, out):

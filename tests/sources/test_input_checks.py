@@ -75,18 +75,18 @@ def jsonl(*texts):
         ({"a.txt": f"a\n{EOT}\nb\n"}, {}, "special-text", rf"\n{EOT}\n"),
         ({"a.txt": f"One.{EOT}Two.{EOT}Three."}, {}, "special-text", "--separator"),
         ({"a.txt": f"One.\n{EOT}\nTwo.\n"}, {"lines": True}, "special-text", "--separator"),
-        ({"a.jsonl": jsonl("a</s>", "b</s>")}, {}, "special-text", "adds the delimiter itself"),
-        ({"a.txt": "Да, it is".encode("utf-16-le")}, {}, "binary", "a.txt is full of NULs"),
+        ({"a.jsonl": jsonl("a</s>", "b</s>")}, {}, "special-text", "adds the delimiter to each document"),
+        ({"a.txt": "Да, it is".encode("utf-16-le")}, {}, "binary", "a.txt contains many NUL bytes"),
         ({"a.png": bytes(range(256)) * 9}, {"file_type": "text", "encoding": "latin-1"}, "binary", "a.png"),
-        ({"a.tsv": 'title\ttext\n"A\ta\nB"\tb\n'}, {}, "quoted-rows", "line 2: a quoted cell runs on"),
+        ({"a.tsv": 'title\ttext\n"A\ta\nB"\tb\n'}, {}, "quoted-rows", "line 2: a quoted cell continues over"),
         ({"a.csv": 'n,text\n0,x\n1,"a\n2,b\n3",c\n'}, {"on_error": "skip"}, "quoted-rows", "line 3"),
         ({"a.csv": 'n,text\n0,x\n1,"a\n2,b\n'}, {"on_error": "skip"}, "open-quote", "line 3"),
-        ({"a.csv": "q,a\n1,2\n"}, {"column": ["q", "a"]}, "several-columns", "Only 'q' would be read"),
+        ({"a.csv": "q,a\n1,2\n"}, {"column": ["q", "a"]}, "several-columns", "only 'q' would be read"),
         ({"a.jsonl": '{"q": "x", "a": "y"}'}, {"column": ["q", "a"]}, "several-columns", "and not 'a'"),
-        ({"a.jsonl": '{"title": "https://example.org"}\n' * 2}, {}, "addresses", "'title' holds addresses"),
+        ({"a.jsonl": '{"title": "https://example.org"}\n' * 2}, {}, "addresses", "'title' contains URLs"),
         ({"a.jsonl": ROW, "b.jsonl": '{"verse": "c"}'}, {}, "stray-column", "from its column 'verse'"),
-        ({"a.jsonl": ROW}, {"separator": "\n\n"}, "unused-flag", "--separator does nothing"),
-        ({"a.txt": "id,body\n1,a"}, {"column": "body"}, "unused-flag", "--column does nothing"),
+        ({"a.jsonl": ROW}, {"separator": "\n\n"}, "unused-flag", "--separator has no effect"),
+        ({"a.txt": "id,body\n1,a"}, {"column": "body"}, "unused-flag", "--column has no effect"),
     ],
 )
 def test_doubtful_input_is_refused_until_its_word_is_allowed(tmp_path, out, files, options, word, cause):
@@ -154,7 +154,7 @@ def test_the_separator_that_is_suggested_gives_the_stories(tmp_path, out):
     stories = ["Once there was a fox.", "It slept.", "It's the end."]
     planted(tmp_path, {"a.txt": f"\n{EOT}\n".join(stories) + "\n"})
     said = cli_here("build", tmp_path / "a.txt", "--out", out, status=1).stderr
-    flag = re.search(r"use (--separator .*?)\. If", said)[1]
+    flag = re.search(r"add (--separator .*?)\. If", said)[1]
     cli_here("build", tmp_path / "a.txt", "--out", out, *shlex.split(flag))
     assert np.array_equal(tokens_in(out), stream_of(stories))
 
@@ -288,7 +288,7 @@ def test_a_space_after_each_separator_is_no_text(tmp_path, separator):
 
 
 def test_a_table_without_a_header_is_told_to_add_one(tmp_path):
-    with pytest.raises(SharderError, match="if it is data, add a header"):
+    with pytest.raises(SharderError, match="If it is data, add a header"):
         read(tmp_path / "a.csv", "1,The tide came in.\n2,Nobody rang the bell.\n")
 
 
@@ -301,7 +301,7 @@ def test_a_dataset_gives_what_its_transform_gives(out):
     for _ in range(2):
         assert np.array_equal(tokens_in(sharder.build(redacted, out=out)), stream_of(["[x] a", "b [x]"]))
     word[0] = "[y]"  # which its own fingerprint does not show
-    with pytest.raises(SharderError, match="another fingerprint"):
+    with pytest.raises(SharderError, match="a different fingerprint"):
         sharder.build(redacted, out=out)
 
 

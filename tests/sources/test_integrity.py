@@ -100,7 +100,7 @@ def test_a_local_gz_whose_checksum_fails_leaves_no_shard_of_its_own(tmp_path, ou
     write_jsonl(tmp_path / "in/a.jsonl", FIRST)
     path.write_bytes(path.read_bytes().replace(b"The good word", b"The evil word"))
     for _ in range(2):
-        with pytest.raises(SharderError, match="b.jsonl.gz is cut short, damaged.*withdrawn"):
+        with pytest.raises(SharderError, match="b.jsonl.gz is truncated, damaged.*withdrawn"):
             sharder.build(tmp_path / "in", out=out, shard_size=5000)
     write(path, SECOND[:5])
     sharder.build(tmp_path / "in", out=out, shard_size=5000, exclude=None if is_mended else path.name)

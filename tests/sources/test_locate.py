@@ -99,7 +99,7 @@ def test_c4_fetches_just_the_files_asked_for(hub, c4, out, flags, files):
     assert {seen.path.split("/", 3)[3] for seen in hub.requests("cdn") if ".gz" in seen.path} == {
         C4_FILES[n] for n in files
     }
-    assert ("no longer in use" in done.stderr) == ("allenai--c4" in flags)
+    assert ("is obsolete" in done.stderr) == ("allenai--c4" in flags)
     hub.seen.clear()
     assert "Nothing to do" in cli_here("build", "allenai/c4", *flags, "--out", out).stdout and not hub.seen
 
@@ -127,7 +127,7 @@ def test_any_iterable_builds_and_says_that_it_cannot_resume(tmp_path, monkeypatc
     for name, source in (("rows", rows), ("list", SAMPLE_TEXTS)):
         assert np.array_equal(tokens_in(sharder.build(source, out=tmp_path / name)), stream_of(SAMPLE_TEXTS))
     database.close()
-    with pytest.raises(sharder.SharderError, match="cannot be recognised or resumed"):
+    with pytest.raises(sharder.SharderError, match="cannot recognise or resume"):
         sharder.build(SAMPLE_TEXTS, out=tmp_path / "list")
     (tmp_path / "list/data_train_000001.npy").unlink()
     assert "cannot be repaired" in cli_here("verify", tmp_path / "list", "--repair", status=1).stderr
@@ -142,7 +142,7 @@ def test_a_dataset_resumes_and_an_iterable_dataset_builds(tmp_path):
     sharder.build(dataset.to_iterable_dataset(), out=tmp_path / "b", shard_size=200, where="n>2")
     assert np.array_equal(tokens_in(tmp_path / "a"), stream_of(SAMPLE_TEXTS[3:]))
     assert_same_folder(tmp_path / "a", tmp_path / "b")
-    with pytest.raises(sharder.UsageError, match="Pick one of its splits: train"):
+    with pytest.raises(sharder.UsageError, match="Pass one of its splits: train"):
         sharder.build(datasets.DatasetDict(train=dataset))
 
 

@@ -1,1 +1,1 @@
-"""Read each file type. A reader cuts a file into chunks, and decodes a chunk into rows."""
+"""Read each file type. A reader splits a file into chunks, and decodes a chunk into rows."""

@@ -22,11 +22,11 @@ _NARROW_FLOATS: dict[pa.DataType, NarrowFloat] = {pa.float16(): np.float16, pa.f
 
 @dataclass(frozen=True)
 class NeededColumns:
-    """The columns that are read from a table."""
+    """Describe which columns are read from a table, and convert their arrays to rows."""
 
-    text: TextColumn | None  # None where whole rows are read
-    kept: tuple[Column, ...]  # the text's, or a whole row's
-    tested: tuple[Column, ...]  # by --where
+    text: TextColumn | None  # This is None if whole rows are read.
+    kept: tuple[Column, ...]  # This is the text column, or all the columns of a whole row.
+    tested: tuple[Column, ...]  # --where tests these columns.
     numbers_as_printed: bool
 
     @property
@@ -37,7 +37,7 @@ class NeededColumns:
         return self.rows([array_of(batch, column) for column in self.columns], first_row)
 
     def rows(self, arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
-        """From an array for each of the columns."""
+        """Convert arrays to rows. `arrays` has one array for each entry of `columns`."""
         kept, tested = arrays[: len(self.kept)], arrays[len(self.kept) :]
         values = zip(*map(self._values, tested), strict=True) if tested else repeat(())
         if self.text:
@@ -46,14 +46,16 @@ class NeededColumns:
         return zip(count(first_row), _records(batch), values, strict=False)
 
     def _values(self, array: pa.Array) -> list[object]:
+        """Return the values of a column that --where tests."""
         stored_as = _narrow_float(array.type)
-        if stored_as and (self.numbers_as_printed or array.type == pa.float32()):  # under both rules, see Reading
+        # float32 is converted even under the old rule. See `Reading.numbers_as_printed`.
+        if stored_as and (self.numbers_as_printed or array.type == pa.float32()):
             return [as_printed(value, stored_as) for value in array.to_pylist()]
         return list(array.to_pylist())
 
 
 def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> NeededColumns:
-    """Choose the columns to read. `sizes` has the bytes of each column in the file's first rows, by its name."""
+    """Choose the columns to read. `sizes` maps each column name to its size in bytes in the file's first rows."""
     types = dict(_nested_types(schema, ()))
     found = [
         Column(path, _holds(kind), sizes.get(".".join(path), 0), _holds(kind) == "lists" and _has_strings(kind))
@@ -69,28 +71,35 @@ def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mappin
         kind, kept = types[text.path], (text,)
         if not (text.holds == "strings" or kind in _AS_BYTES.values() or pa.types.is_null(kind)):
             raise SharderError(
-                f"{name}: the column {text.name!r} holds {kind}, not text. Choose another with --column."
+                f"{name}: the column {text.name!r} contains {kind}, not text. Choose the text column with --column."
             )
     tested = columns.tested_columns(name, reading, found)
     for column in tested:
         if column.holds in ("lists", "columns"):
+            advice = "Test a column of single values, or filter the rows with --map."
+            if column.holds == "columns":
+                advice = f"Name one of its fields, as in {column.name}.KEY."
             raise SharderError(
-                f"{name}: --where cannot test {column.name!r}, which holds {types[column.path]}. "
-                f"Name a single value, as in {column.name}.KEY."
+                f"{name}: --where cannot test the column {column.name!r}, which contains {types[column.path]}. {advice}"
             )
     return NeededColumns(choice, kept, tested, reading.numbers_as_printed)
 
 
 def _refuse_clashing_names(name: str, kept: Sequence[Column], found: Sequence[Column]) -> None:
-    """A struct `a` with a field `b` has the name of a column `a.b` too."""
+    """Raise an error if two columns that are read have the same name.
+
+    For example, the field `b` of a struct `a` has the same name as a column called `a.b`.
+    """
     counts, outermost = Counter(column.name for column in found), {column.name for column in kept}
     if clashing := [column.name for column in found if counts[column.name] > 1 and column.path[0] in outermost]:
         raise SharderError(
-            f"{name} has several columns that are named {clashing[0]!r}. Rename one, or name only others with --column."
+            f"{name} has several columns named {clashing[0]!r}. Rename one of them, or use --column to read only "
+            "other columns."
         )
 
 
 def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    """Yield the path and type of each field, including the fields inside structs."""
     for field in fields:
         path = (*outer, field.name)
         yield path, field.type
@@ -99,6 +108,7 @@ def _nested_types(fields: Iterable[pa.Field], outer: tuple[str, ...]) -> Iterato
 
 
 def _holds(kind: pa.DataType) -> Holds:
+    """Classify an Arrow type by the kind of values that it contains."""
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
     if pa.types.is_struct(kind):
@@ -113,7 +123,7 @@ def _has_strings(kind: pa.DataType) -> bool:
 
 
 def _sizes_of(fields: Iterable[pa.Field], arrays: Iterable[pa.Array], outer: str = "") -> Iterator[tuple[str, int]]:
-    """Yield the name and the bytes of each column, and of the columns that are nested in it."""
+    """Yield the name and size in bytes of each column, including nested columns."""
     for field, array in zip(fields, arrays, strict=True):
         yield outer + field.name, array.nbytes
         if pa.types.is_struct(field.type):
@@ -121,23 +131,27 @@ def _sizes_of(fields: Iterable[pa.Field], arrays: Iterable[pa.Array], outer: str
 
 
 def array_of(batch: pa.RecordBatch, column: Column) -> pa.Array:
+    """Return the array of a column, which can be nested in structs."""
     array = batch[column.path[0]]
     for name in column.path[1:]:
-        array = array.flatten()[array.type.get_field_index(name)]  # which is null wherever the outer one is
+        # `flatten` makes a field null wherever its struct is null.
+        array = array.flatten()[array.type.get_field_index(name)]
     return array
 
 
 def _records(batch: pa.RecordBatch) -> list[Record | Bad]:
+    """Convert a batch to records. A row that cannot be converted becomes a Bad."""
     try:
         return list(batch.to_pylist())
-    except (ValueError, OverflowError) as error:  # as for text that is not UTF-8, or a year beyond 9999
+    except (ValueError, OverflowError) as error:  # Examples are text that is not UTF-8, and a year after 9999.
         if len(batch) == 1:
             return [Bad(f"a value cannot be read ({error})")]
         return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
 
 
 def _texts(array: pa.Array) -> list[bytes | Bad | None]:
-    if pa.types.is_dictionary(array.type):  # equal rows share one object, so that memory stays flat
+    """Convert an array to UTF-8 texts, with None for a null and a Bad for an invalid value."""
+    if pa.types.is_dictionary(array.type):  # Equal rows share one object, so that repeats use no extra memory.
         used = array.indices.unique().drop_null()
         by_index = dict(zip(used.to_pylist(), _texts(array.dictionary.take(used)), strict=True))
         return [by_index.get(index) for index in array.indices.to_pylist()]
@@ -162,18 +176,21 @@ def narrow_floats(fields: Iterable[pa.Field]) -> dict[str, NarrowFloat]:
 
 
 def interpolate(row: int, rows: range, stored: range) -> int:
-    """About where a row lies in the stored bytes of its batch."""
+    """Estimate the byte offset of a row, given the range of rows and the range of stored bytes of its batch."""
     return stored.start + len(stored) * (row - rows.start) // max(1, len(rows))
 
 
 def unreadable(name: str, what: str, error: object) -> SharderError:
+    """Return the error for a Parquet or Arrow file that cannot be decoded. `what` names the expected format."""
     if isinstance(error, MemoryError):
-        return SharderError(f"There is too little memory to unpack {name}. Write it again in smaller parts.")
-    return SharderError(f"{name} is cut short, damaged or not {what} ({error}). Download or export it again.")
+        return SharderError(
+            f"There is not enough memory to decompress {name}. Write the file again with smaller row groups or batches."
+        )
+    return SharderError(f"{name} is truncated, damaged or not {what} ({error}). Download or export the file again.")
 
 
 def nth_record(batches: Iterator[pa.RecordBatch], row: int) -> dict[str, object]:
-    """One row with all its columns. `row` counts from the start of the first batch."""
+    """Return one row with all its columns. `row` counts from the start of the first batch."""
     batch = next(batches)
     while row >= batch.num_rows:
         row -= batch.num_rows
@@ -182,13 +199,13 @@ def nth_record(batches: Iterator[pa.RecordBatch], row: int) -> dict[str, object]
 
 
 class ArrowFile:
-    """An Arrow or Feather file, for one pass. It has no index of rows, so that pass begins at its start."""
+    """Read an Arrow or Feather file in a single pass. The file has no row index, so reading starts at the top."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
         self._reader = Reader(file)
         self.prefetcher = self._reader.prefetcher
-        self._batch_rows = self._batch_bytes = range(0)  # of the batch that is being read
+        self._batch_rows = self._batch_bytes = range(0)  # These two ranges describe the current batch.
         try:
             schema, batches = self._open()
             first = next(batches, None)
@@ -206,13 +223,14 @@ class ArrowFile:
         file, options = self._file, pa.ipc.IpcReadOptions(use_threads=False)
         magic = file.read(0, min(6, file.size))
         if magic.startswith(b"FEA1"):
-            raise pa.ArrowInvalid("it is in the first version of Feather")
+            raise pa.ArrowInvalid("it uses Feather version 1, and sharder reads only version 2")
         if magic == b"ARROW1":
             whole = pa.ipc.open_file(self._reader, options=options)
             return whole.schema, map(whole.get_batch, range(whole.num_record_batches))
         stream = pa.ipc.open_stream(self._reader, options=options)
         if file.read(file.size - 4, file.size) != bytes(4):
-            raise pa.ArrowInvalid("it has no end marker")  # Arrow takes a cut between two batches for the end
+            # Without this check, Arrow would accept a file that is truncated between two batches.
+            raise pa.ArrowInvalid("it has no end marker")
         return stream.schema, iter(stream)
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
@@ -237,7 +255,7 @@ class ArrowFile:
 
 
 def is_utf8(data: bytes | memoryview) -> bool:
-    """Arrow checks this several times as fast as decoding does."""
+    """Return whether the bytes are valid UTF-8. Arrow validates several times as fast as Python decodes."""
     offsets = pa.py_buffer(bytes(8) + len(data).to_bytes(8, "little"))
     try:
         pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)

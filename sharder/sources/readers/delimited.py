@@ -1,7 +1,7 @@
 """Read CSV and TSV files.
 
-Opening a file detects how it is written: its separator, its quoting, and which of its first rows is the header.
-Every cell stays a string, and a row's number is the number of the line on which it begins.
+When a file is opened, this module detects its separator, its quoting, and which of its first rows is the header. Every
+cell stays a string. The number of a row is the number of the line on which it starts, counted from 0.
 """
 
 import csv
@@ -31,38 +31,40 @@ from sharder.sources.readers.stream import (
 from sharder.storage.errors import BadRecordError
 from sharder.storage.files import File
 from sharder.terminal import get_logger
+from sharder.units import plural
 
 log = get_logger(__name__)
 
-_HEAD_ROWS = 40  # the header is among the first half of these, and is compared with the rest
-_UNCLOSED_QUOTE = "a quoted cell is not closed where it should be"
-_QUOTES_ADVICE = "if quotes are text, add --no-quotes"
-# The first line of a cell that may have more lines. Nothing shows which of the following lines belong to the cell.
-_OPEN_QUOTE = Bad(f"{_UNCLOSED_QUOTE} ({_QUOTES_ADVICE})")
-_DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel's first line
+_HEAD_ROWS = 40  # The header is searched for in the first half of these rows, and is compared with the rows below it.
+_QUOTES_ADVICE = "If quotes are ordinary text in this file, add --no-quotes."
+_CLOSING_QUOTE_ADVICE = f'Add the closing quote, and write any quote inside the cell as "". {_QUOTES_ADVICE}'
+# This marks the first line of a cell that has no closing quote. It is unknown which later lines belong to the cell.
+_OPEN_QUOTE = Bad("a quoted cell is not closed correctly", _CLOSING_QUOTE_ADVICE)
+_DECLARED_SEPARATOR = re.compile(rb'"?sep=([\t -~])"?[,;]*[\r\n]', re.IGNORECASE)  # Excel accepts such a first line.
 _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
-_TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # a comment, a "key: value" or a year
+_TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # A title often is a comment, a "key: value" pair, or has a year.
 
 _ROWS_MEASURED = 500
 
 
 class DelimitedFile:
-    """A CSV or TSV file whose header has been found. An empty one has none, and no rows."""
+    """Read a CSV or TSV file. The constructor finds the header. An empty file has no header and no rows."""
 
     def __init__(self, file: File, reading: Reading, is_tsv: bool) -> None:
         self._stream = TextStream(file, reading)
         self.prefetcher = self._stream.prefetcher
         self._table: Table | None = None
         self.column: TextColumn | None = None
-        self.top_rows: list[tuple[int, list[str] | Bad]] = []  # the titles and the header, each with its line
+        # These are the title rows and the header, each with its line number.
+        self.top_rows: list[tuple[int, list[str] | Bad]] = []
         head = self._stream.head(lambda data: data.count(b"\n") + data.count(b"\r") > _HEAD_ROWS)
         header = _find_header(head, reading, is_tsv)
         if header is None:
             if head.strip(b" \t\r\n,;|"):
-                raise SharderError(f"{file.name} has no header row. Add one that names the text's column.")
+                raise SharderError(f"{file.name} has no header row. Add a first line that names the columns.")
             return
         if re.search("[\udc80-\udcff]", "".join(header.names)):
-            raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}.")
+            raise SharderError(f"{file.name}, line {header.line + 1}: {NOT_UTF8.reason}. {NOT_UTF8.advice}")
         top = takewhile(lambda record: record[0].start <= header.line, header.dialect.records(head))
         self.top_rows = [(lines.start, cells) for lines, cells in top]
         found = [Column((name,)) for name in header.names]
@@ -91,34 +93,35 @@ class DelimitedFile:
 
 @dataclass(frozen=True)
 class _TableRow:
-    """One of a table's first rows."""
+    """Hold one of the first rows of a table."""
 
-    lines: range  # counted from 0 in the data
+    lines: range  # The lines are counted from 0.
     cells: list[str]
 
     @property
     def width(self) -> int:
-        """Without the empty cells at its end."""
+        """Return the number of cells, without the empty cells at the end."""
         return max((number for number, cell in enumerate(self.cells, 1) if cell.strip()), default=1)
 
     @property
     def has_only_names(self) -> bool:
-        """Whether each cell is empty, or a word such as `doc_id`."""
+        """Return whether every cell is empty or is an identifier such as `doc_id`."""
         return all(not cell.strip() or cell.strip().isidentifier() for cell in self.cells)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What stands between a table's cells, and whether quotes enclose a cell or are just text."""
+    """Describe how a table separates its cells, and whether quotes enclose a cell or are ordinary text."""
 
     separator: str
     quotes: bool
-    is_spaced: bool = False  # whether a space follows each separator, and is no part of the cell
+    is_spaced: bool = False  # If this is true, a space follows each separator and is not part of the cell.
 
     def records(self, data: bytes) -> Iterator[tuple[range, list[str] | Bad]]:
-        """The lines and cells of each row that is not blank. Bytes that are not UTF-8 come out as surrogates.
+        """Yield the range of lines and the cells of each row that is not blank.
 
-        A row with a misplaced or missing quote gives a Bad for its first line, and reading goes on at the next line.
+        Bytes that are not valid UTF-8 become surrogates. For a row with a misplaced or missing quote, this yields a Bad
+        for the row's first line, and continues with the next line.
         """
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
         lines = io.TextIOWrapper(io.BytesIO(unix_lines(data)), "utf-8", "surrogateescape", newline="\n").readlines()
@@ -126,7 +129,8 @@ class Dialect:
         while first < len(lines):
             start = first
             reader = csv.reader(
-                chain(map(lines.__getitem__, range(start, len(lines))), ["\n"]),  # an open cell always has a next line
+                # The extra line makes an unclosed cell on the last line look like any other unclosed cell.
+                chain(map(lines.__getitem__, range(start, len(lines))), ["\n"]),
                 delimiter=self.separator,
                 quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
                 skipinitialspace=self.is_spaced,
@@ -139,24 +143,28 @@ class Dialect:
                     first = start + reader.line_num
             except csv.Error as error:
                 is_open = start + reader.line_num > first + 1 or lines[first].count('"') % 2 == 1
-                bad = Bad(f"{_UNCLOSED_QUOTE} ({error}; {_QUOTES_ADVICE})")
+                bad = replace(_OPEN_QUOTE, reason=f"{_OPEN_QUOTE.reason} ({error})".replace("\t", r"\t"))
                 yield range(first, first + 1), _OPEN_QUOTE if is_open and lines[first].endswith("\n") else bad
                 first += 1
 
 
 @dataclass(frozen=True)
 class Header:
-    """A row that is, or may be, a table's header."""
+    """Describe a row that is, or could be, the header of a table."""
 
     dialect: Dialect
     line: int
     names: list[str]
     fits_those_below: bool
-    is_below_a_full_row: bool  # so that it could also be the first row of data
+    is_below_a_full_row: bool  # If this is true, the row could also be the first row of data.
 
 
 def _find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
-    """The first row that names the text and is as wide as those below, under the likeliest separator."""
+    """Return the most likely header of a table, or None if there are no rows.
+
+    Every possible separator is tried. The best header is the first row that names the text column and is as wide as the
+    rows below it.
+    """
     separators = "\t,;|" if is_tsv else ",;\t|"
     if declared := _DECLARED_SEPARATOR.match(head):
         separators = declared[1].decode()
@@ -169,7 +177,7 @@ def _find_header(head: bytes, reading: Reading, is_tsv: bool) -> Header | None:
         if not is_spaced or _has_a_space_after_each(separator, lines[each.line])
     ]
     naming = [each for each in options if columns.candidates(reading, each.names)]
-    # Where none names the text, this ends in an error, which should list the table's columns and not its title.
+    # If no row names the text column, an error follows. That error should list the table's columns, not its title.
     options = naming or [each for each in options if len(each.names) > 1] or options
     options = [each for each in options if each.fits_those_below] or options
     return min(options, key=lambda each: (each.line, -len(each.names)), default=None)
@@ -181,6 +189,7 @@ def _has_a_space_after_each(separator: str, line: bytes) -> bool:
 
 
 def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterator[Header]:
+    """Yield each of the first rows that could be the header in this dialect."""
     records = islice(dialect.records(head), _HEAD_ROWS)
     rows = [_TableRow(lines, cells) for lines, cells in records if not isinstance(cells, Bad)]
     rows = [row for row in rows if row.lines.start > 0 or not row.cells[0].lower().startswith("sep=")]
@@ -194,18 +203,21 @@ def _possible_headers(head: bytes, dialect: Dialect, reading: Reading) -> Iterat
 
 
 def _fits_rows_below(row: _TableRow, below: list[_TableRow]) -> bool:
-    """Whether at least half of the rows below fit under it."""
+    """Return whether at least half of the rows below have the same number of columns as `row`."""
     fitting = [each for each in below if len(each.cells) >= row.width and not any(each.cells[row.width :])]
     return 2 * len(fitting) >= len(below)
 
 
 def _may_follow_titles(row: _TableRow, above: list[_TableRow], below: list[_TableRow], reading: Reading) -> bool:
-    """Whether all rows above this one are titles. If one of them could be the header, this one could be data."""
+    """Return whether `row` can be the header, with all rows above it being titles.
+
+    If a row above could be the header, then `row` could be data, so stronger evidence is required.
+    """
     if not _fits_rows_below(row, below) or not (below or row.has_only_names):
         return False
     if all(_is_too_narrow_to_head(each, row) for each in above):
         return True
-    # Otherwise this row must look like nothing but a header, and there must be some sign that the table begins here.
+    # Otherwise the row must clearly look like a header, and there must be a sign that the table starts here.
     if not row.has_only_names or not any(columns.named(name, row.cells) for name in reading.column or ["text"]):
         return False
     return (
@@ -217,19 +229,22 @@ def _may_follow_titles(row: _TableRow, above: list[_TableRow], below: list[_Tabl
 
 
 def _is_too_narrow_to_head(title: _TableRow, row: _TableRow) -> bool:
-    """A header can lack one name, as that of R's row labels."""
+    """Return whether `title` has too few cells to be the header of `row`.
+
+    A header can have one cell fewer than its rows. For example, R writes no name for its column of row labels.
+    """
     if title.has_only_names and title.width > 1:
         return title.width < row.width - 1
     return title.width < row.width
 
 
 def _follows_a_gap(row: _TableRow, above: list[_TableRow], below: list[_TableRow]) -> bool:
-    """A blank line above it, in a file that does not have one after every row."""
+    """Return whether there is a blank line above `row`, but none directly below it."""
     return bool(below) and above[-1].lines.stop < row.lines.start and row.lines.stop == below[0].lines.start
 
 
 def _stands_out(row: _TableRow, title: _TableRow, below: list[_TableRow]) -> bool:
-    """Whether it is one word over a column of prose, or has a name over a column of numbers."""
+    """Return whether `row` is a single word above a column of prose, or has a name above a column of numbers."""
     if not below:
         return False
     if row.width == 1:
@@ -240,7 +255,7 @@ def _stands_out(row: _TableRow, title: _TableRow, below: list[_TableRow]) -> boo
 
 @cache
 def _whole_records(dialect: Dialect) -> re.Pattern[bytes]:
-    """Finds record ends as `Dialect.records` does, without making cells."""
+    """Return a pattern that matches complete records. It agrees with `Dialect.records`, but creates no cells."""
     separator, spaces = re.escape(dialect.separator), " *+" if dialect.is_spaced else ""
     quoted, other = r'"(?:[^"]++|"")*+"', rf"[^{separator}\r\n]"
     cell = rf'{spaces}(?:{quoted}|(?!"){other}*+)'
@@ -252,11 +267,11 @@ def _whole_records(dialect: Dialect) -> re.Pattern[bytes]:
 
 @dataclass(frozen=True)
 class Table(TextDecoder):
-    """Decodes the rows below a header."""
+    """Decode the rows below the header of a CSV or TSV file."""
 
     header: Header
-    text_at: int | None  # None where whole rows are read
-    kept_at: dict[str, int]  # of those, by the name in the record
+    text_at: int | None  # This is the index of the text column, or None if whole rows are read.
+    kept_at: dict[str, int]  # For whole rows, this maps each key of the record to its column index.
     tested_at: tuple[int, ...]
     allowed: tuple[str, ...]
 
@@ -265,9 +280,9 @@ class Table(TextDecoder):
         if window.is_last or not dialect.quotes or b'"' not in window.data:
             return super().cut(window)
         records = _whole_records(dialect).match(window.data)
-        assert records  # if only of nothing
+        assert records  # The pattern always matches, because it can match zero records.
         if not records.end() and len(window.data) > MAX_RECORD_BYTES:
-            raise FlawError(0, f"{TOO_LONG.reason}, or {_UNCLOSED_QUOTE} ({_QUOTES_ADVICE})")
+            raise FlawError(0, Bad(f"{TOO_LONG.reason}, or {_OPEN_QUOTE.reason}", f"Fix the file. {_QUOTES_ADVICE}"))
         return Cut(records.end(), count_lines(window.data, records.end()))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
@@ -280,7 +295,7 @@ class Table(TextDecoder):
             if cells is _OPEN_QUOTE and number >= chunk.first_row:
                 self._refuse_open_quote(number)
             row = self._row(number, cells)
-            # In prose, commas make many a line look like a row. So in CSV the record must be a bad one too.
+            # Commas make many lines of prose look like rows. In a CSV file, only a bad record is therefore checked.
             is_suspect = is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
             if len(lines) > 1 and is_suspect and number >= chunk.first_row:
                 self._refuse_swallowed_rows(number, source_lines()[lines.start : lines.stop])
@@ -291,8 +306,11 @@ class Table(TextDecoder):
             return number, cells, ()
         width = len(self.header.names)
         if len(cells) < width or any(cells[width:]):
-            hint = f"is a cell with {self.header.dialect.separator!r} or a line break in it not quoted?"
-            return number, Bad(f"the row has {len(cells)} cells and the header {width}; {hint}"), ()
+            reason = f"the row has {plural(len(cells), 'cell')}, but the header has {width}"
+            special = f"{self.header.dialect.separator!r} or a line break"
+            if self.header.dialect.quotes:
+                return number, Bad(reason, f"Fix the row, and put quotes around any cell that contains {special}."), ()
+            return number, Bad(reason, f"Fix the row. With --no-quotes, a cell cannot contain {special}."), ()
         tested = [cells[at] for at in self.tested_at]
         try:
             if self.text_at is not None:
@@ -302,52 +320,55 @@ class Table(TextDecoder):
             return number, NOT_UTF8, ()
 
     def _refuse_open_quote(self, number: int) -> None:
-        """Stop even under --on-error skip, because the rest of the cell would be read as rows."""
+        """Fail an input check even with --on-error skip, because the later lines of the cell would be read as rows."""
         problem = InputProblem(
             "open-quote",
-            f"{self.place(number)}: {_OPEN_QUOTE.reason}. Add the closing quote, or double a quote inside the cell. "
-            "--on-error skip could leave out only "
-            "this line, and would read any further lines of the cell as rows.",
+            f"{self.place(number)}: {_OPEN_QUOTE.reason}. {_OPEN_QUOTE.advice} --on-error skip alone does not skip "
+            "this record, because any later lines of the cell would be read as rows.",
         )
         if problem.word not in self.allowed:
             raise BadRecordError(self.name, str(problem))
 
     def _refuse_swallowed_rows(self, number: int, lines: list[bytes]) -> None:
-        """Of one record's lines. Code that is indented with tabs looks like no row, since it has no first cell."""
+        """Fail an input check if the lines of one record look like separate rows.
+
+        A line of code that is indented with tabs does not count as a row, because its first cell would be empty.
+        """
         separator, width = self.header.dialect.separator.encode(), len(self.header.names)
         first, *later = (line for line in lines if line)
         like_rows = [line for line in later if line.count(separator) >= width - 1 and not line.startswith(separator)]
         if first.count(separator) >= width - 1 and 2 * len(like_rows) > len(later):
             message = (
-                f"{self.place(number)}: a quoted cell runs on through lines that look like rows of their own. "
-                "If quotes are just text in this file, add --no-quotes."
+                f"{self.place(number)}: a quoted cell continues over several lines that look like separate rows. "
+                f"{_QUOTES_ADVICE}"
             )
             refuse_unless_allowed([InputProblem("quoted-rows", message)], self.allowed)
 
 
 def _text_column(name: str, reading: Reading, header: Header, head: bytes) -> TextColumn:
+    """Choose the text column of a table. If no column has a likely name, the error also questions the header."""
     has_likely_name = bool(columns.candidates(reading, header.names))
     try:
         found = _measured_columns(header, head) if has_likely_name else [Column((each,)) for each in header.names]
         column = columns.text_column(name, reading, found)
     except SharderError as error:
-        if has_likely_name:  # so it is a header
+        if has_likely_name:  # A row that names the text column is certainly the header.
             raise
         advice = (
-            f"Line {header.line + 1} was taken for the header. If it is a title, delete it; if it is data, add a "
-            "header above it that names the text's column."
+            f"Line {header.line + 1} was read as the header. If that line is a title, delete it. If it is data, "
+            "add a header line above it."
         )
         raise SharderError(f"{error} {advice}") from None
     return replace(column, warning=_about_titles(name, header)) if header.is_below_a_full_row else column
 
 
 def _measured_columns(header: Header, head: bytes) -> list[Column]:
-    """Return the table's columns, each with the length of its cells at the start of the file."""
+    """Return the table's columns, each with the total length of its cells in the first rows."""
     lengths = [0] * len(header.names)
     for lines, cells in islice(header.dialect.records(head), _ROWS_MEASURED):
         if lines.start <= header.line:
             continue
-        if cells is _OPEN_QUOTE:  # the head probably ends within this cell, whose lines are not rows
+        if cells is _OPEN_QUOTE:  # `head` probably ends inside this cell, so the following lines are not rows.
             break
         if not isinstance(cells, Bad):
             for at, cell in enumerate(cells[: len(lengths)]):
@@ -356,11 +377,14 @@ def _measured_columns(header: Header, head: bytes) -> list[Column]:
 
 
 def _about_titles(name: str, header: Header) -> str:
-    return f"In {name}, line {header.line + 1} is taken for the header, and the rows above it for titles."
+    return f"In {name}, line {header.line + 1} is read as the header. The rows above it are ignored as titles."
 
 
 def _places_by_name(names: list[str], kept: tuple[Column, ...]) -> dict[str, int]:
-    """Without outer spaces. A name that comes again gets its column's number, as in "answer.3"."""
+    """Map the name of each kept column to its index.
+
+    Outer spaces are removed from the names. A repeated name gets its column index as a suffix, as in "answer.3".
+    """
     wanted = {column.name for column in kept}
     places: dict[str, int] = {}
     for at, name in enumerate(names):

@@ -1,7 +1,8 @@
-"""Read JSON lines and JSON arrays. A record is an object or a bare string.
+"""Read JSON lines and JSON arrays. A record is an object or a plain string.
 
-`slice_of_lines` reads only the lines that begin within a byte range, in any file with one record on each line. Nothing
-before the range is read, so the line numbers are unknown. A line's row is then its byte offset plus `BYTE_ROW`.
+`slice_of_lines` reads only the lines that start within a byte range. It works for any file with one record on each
+line. Nothing before the range is read, so the line numbers are unknown. The row number of such a line is its byte
+offset plus `BYTE_ROW`.
 """
 
 import codecs
@@ -23,20 +24,21 @@ from sharder.sources.readers.columns import Keys, choose_keys
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, unix_lines
 from sharder.storage.files import File
 
-_JSON = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only one thing
+_JSON = json.JSONDecoder(strict=False)  # This accepts raw control characters such as a tab in a string.
 _OPENING = re.compile(r"(\s*\[)?")
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n,]*")
 _ARRAY = re.compile(rb"\s*\[")
 _OBJECT_OVER_LINES = re.compile(rb"\s*\{\s*[\r\n]")
 _PANDAS_BY_COLUMN = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
-_LONGEST_LITERAL = 16  # an error this near to the end of a window may only be a literal or an escape cut in two
+# An error this close to the end of a window may only mean that the window ends inside a literal or an escape.
+_LONGEST_LITERAL = 16
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
-_OVERHANG_BYTES = 1 << 16  # enough for the end of most lines
+_OVERHANG_BYTES = 1 << 16  # This many extra bytes are read after a slice, which is enough to finish most lines.
 
 
 class JsonFile:
-    """A file of JSON lines or of JSON values, as its first bytes show."""
+    """Read a JSON file. Its first bytes show whether it has JSON lines, an array, or multi-line objects."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
@@ -57,7 +59,7 @@ class JsonFile:
 
     @property
     def line_decoder(self) -> Decoder | None:
-        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
+        """Return the decoder for lines, or None if reading cannot start at an arbitrary byte of the stored file."""
         return self._decoder if self._has_lines and self._stream.is_stored_as_read else None
 
     def _first_lines(self) -> list[object]:
@@ -77,26 +79,28 @@ class JsonFile:
 
 
 def _parse(source: bytes) -> object:
-    """The value, or a Bad."""
+    """Parse one JSON record. Return a Bad if it is not valid."""
     try:
-        # Files that were joined with `cat` keep their byte-order marks.
+        # Files that were joined with `cat` can have byte-order marks in the middle.
         return _JSON.decode(source.decode("utf-8", "surrogatepass").removeprefix("\ufeff"))
     except UnicodeDecodeError:
         return NOT_UTF8
     except json.JSONDecodeError as error:
-        return Bad(f"it is not valid JSON ({error.msg}, column {error.colno})")
-    except (ValueError, RecursionError) as error:  # a number of thousands of digits, or endless nesting
-        return Bad(f"it is not valid JSON ({error})")
+        # Some of the parser's messages end in " at". Its `colno` would restart after the record's own line break.
+        return Bad(f"the record is not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})")
+    # The causes are a number with thousands of digits, or very deep nesting.
+    except (ValueError, RecursionError) as error:
+        return Bad(f"the record is not valid JSON ({error})")
 
 
 @dataclass(frozen=True)
 class _JsonLines(TextDecoder):
-    """Decodes a record from each line that is not blank."""
+    """Decode one record from each line that is not blank."""
 
     keys: Keys
 
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
-        """Each record's row and bytes."""
+        """Yield the row number and the bytes of each record."""
         data = unix_lines(data)
         start = 0
         for number in rows:
@@ -116,8 +120,11 @@ def _end_of_match(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _value_spans(data: bytes) -> Iterator[tuple[int, int]]:
-    """The start and end of each value. Raises JSONDecodeError where there is no further one, also at the end."""
-    text = data.decode("latin-1")  # one character a byte, so the offsets are byte offsets
+    """Yield the start and end offset of each JSON value.
+
+    This always ends by raising JSONDecodeError where no further value can be parsed, even at the end of valid data.
+    """
+    text = data.decode("latin-1")  # Latin-1 has one character per byte, so the offsets are byte offsets.
     end = _end_of_match(_OPENING, text, 0)
     while True:
         start = _end_of_match(_BETWEEN_VALUES, text, end)
@@ -140,7 +147,7 @@ def _first_values(data: bytes) -> list[object]:
 
 @dataclass(frozen=True)
 class _JsonValues(_JsonLines):
-    """The elements of an array, or objects that each take several lines. Rows count the values."""
+    """Decode the elements of a JSON array, or objects that span several lines. Each value is one row."""
 
     is_array: bool
 
@@ -165,14 +172,16 @@ class _JsonValues(_JsonLines):
                 rest == b"]" or error.msg.startswith("Unterminated") or error.pos >= len(data) - _LONGEST_LITERAL
             )
             if window.is_last or not may_go_on:
-                raise FlawError(error.pos, f"the JSON is cut short or not valid ({error.msg})") from None
-        if ends[-1] == len(data):  # a number may go on
+                detail = error.msg.removesuffix(" starting at")
+                raise FlawError(error.pos, Bad(f"the JSON is truncated or not valid ({detail})")) from None
+        if ends[-1] == len(data):  # The last value could be a number that continues in the next window.
             ends.pop()
         return Cut(ends[-1], len(ends) - 1)
 
     def _check_gap(self, data: bytes, start: int, end: int, expected: bytes) -> None:
+        """Raise FlawError if the text between two elements of an array is not `expected`."""
         if self.is_array and data[start:end].strip() != expected:
-            raise FlawError(end, "the JSON is cut short or not valid (the array has a comma too many or too few)")
+            raise FlawError(end, Bad("the JSON is truncated or not valid (the array has a missing or extra comma)"))
 
     def sources(self, data: bytes, rows: range) -> Iterator[tuple[int, bytes]]:
         for number, (start, end) in zip(rows, _value_spans(data), strict=False):
@@ -184,19 +193,20 @@ def _has_only_objects(record: object) -> bool:
 
 
 def _refuse_pandas_layout(name: str, reading: Reading) -> None:
-    if not any("." in column for column in reading.column):  # or else a part of it is meant
+    # A dotted --column shows that the user wants a nested value.
+    if not any("." in column for column in reading.column):
         raise SharderError(
-            f"{name} holds a table column by column, as pandas writes it by default. "
-            'Write it as records instead: df.to_json(path, orient="records", lines=True).'
+            f"{name} stores a table column by column, which is the default layout of pandas. sharder needs one record "
+            'for each row. Write the file again with: df.to_json(path, orient="records", lines=True)'
         )
 
 
 @dataclass(frozen=True)
 class _ByOffset(Decoder):
-    """Decodes whole lines with a decoder that counts them, and numbers them by their offsets."""
+    """Decode whole lines with the decoder `by_line`, and number the rows by byte offset instead of by line."""
 
     by_line: Decoder
-    ends_with_a_long_line: bool  # which is left out of the data, and would begin just after it
+    ends_with_a_long_line: bool  # If this is true, a line that is over the size limit starts right after the data.
 
     def place(self, row: int) -> str:
         return f"{self.name}, the line at byte {row - BYTE_ROW}"
@@ -218,8 +228,8 @@ def _line_starts(data: bytes) -> "array[int]":
 
 
 def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chunk]:
-    """One chunk, or none if no line begins there."""
-    base = max(0, stored.start - 1)  # that byte tells whether a line begins at the start
+    """Yield one chunk with the lines that start in the byte range `stored`, or nothing if no line starts in it."""
+    base = max(0, stored.start - 1)  # The previous byte shows whether a line starts exactly at `stored.start`.
     data = file.read(base, min(file.size, stored.stop + _OVERHANG_BYTES))
     limit = stored.stop - base
     first = _after_line_end(data, 0) if stored.start else 0
@@ -227,17 +237,20 @@ def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chun
         return
     data, end = _read_to_line_end(file, base, data, limit)
     is_too_long = end is None
-    if end is None:  # the data then stops before that line
+    if end is None:  # The last line is too long, so the data stops before that line.
         end = max(first, data.rfind(b"\n", 0, limit) + 1, data.rfind(b"\r", 0, limit) + 1)
     content = Undecoded(_ByOffset(file.name, by_line, is_too_long), data[first:end])
     yield Chunk(content, range(BYTE_ROW + base + first, BYTE_ROW + stored.stop), stored.stop)
 
 
 def _read_to_line_end(file: File, base: int, data: bytes, limit: int) -> tuple[bytes, int | None]:
-    """More of the file, until the line that holds the byte before `limit` has ended. None if that line is too long."""
+    """Extend `data` to the end of the line that contains the byte before `limit`.
+
+    Return the data and the offset at which that line ends. The offset is None if the line is over the size limit.
+    """
     while True:
         end = _after_line_end(data, limit - 1)
-        if end is not None and end < len(data):  # a last \r may be half of \r\n
+        if end is not None and end < len(data):  # A final \r could be the first half of \r\n.
             return data, end
         if base + len(data) == file.size:
             return data, len(data)

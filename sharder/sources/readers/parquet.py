@@ -1,8 +1,8 @@
-"""Cut a Parquet file into chunks.
+"""Split a Parquet file into chunks.
 
-The footer says where each row group lies, so a worker decodes a group from just those bytes. The text of a large row
-group is cut between its pages, by their headers, so that several workers can decompress it. A page that would fill the
-memory is refused before Arrow decompresses it.
+The footer gives the byte range of each row group, so a worker can decode a row group from only those bytes. The text of
+a large row group is split between its pages, using the page headers, so that several workers can decompress it. A page
+that would use too much memory is rejected before Arrow decompresses it.
 
 parquet_footer.py reads and writes footers, and parquet_pages.py decodes a chunk.
 """
@@ -51,36 +51,43 @@ from sharder.sources.readers.parquet_pages import (
 from sharder.storage.files import MOST_SKIPPED_BYTES, File, Prefetcher, Reader
 
 _USUAL_HEADER_BYTES = 1024
-_ROW_BYTES = 200  # that a row counts for at least, as its tokens and index entry take memory too
+_ROW_BYTES = 200  # A row counts for at least this many bytes, because its tokens and index entry also use memory.
 
-_MAX_PAGE_BYTES = 1_000_000_000  # a thousand books in one page, as `datasets` writes them, have half of that
+_MAX_PAGE_BYTES = 1_000_000_000  # A page of a thousand books, as `datasets` writes it, has about half this size.
 _MAX_HIGHLY_PACKED_PAGE_BYTES = 256_000_000
-_HIGH_PACKING = 10  # text packs to a third or a fifth
+_HIGH_PACKING = 10  # Normal text compresses by a factor of only 3 to 5.
 
-_MOST_MEAN_ROW_BYTES = 12_000  # for a large group to be cut at its pages, which often have 1,024 rows each
+# A large row group is split between pages only if its mean row is at most this large. A page often has 1,024 rows.
+_MOST_MEAN_ROW_BYTES = 12_000
 _WORTH_CUTTING_BYTES = 1024 * _MOST_MEAN_ROW_BYTES
 _TAIL_BYTES = 1 << 16
 _LARGE_FOOTER_BYTES = 1_000_000
-_parsing = threading.Lock()  # a footer takes four times its size meanwhile, and --shuffle opens 64 files at once
+# Parsing a footer takes four times its size in memory, and --shuffle opens 64 files at once.
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
 class _PageRun:
-    """Consecutive pages that can be decoded without any others. A dictionary stays with all that point into it."""
+    """Describe consecutive pages that can be decoded without any other page.
+
+    A dictionary page is always in the same run as all pages that refer to it.
+    """
 
     rows: range
     span: range
     unpacked_bytes: int = 0
-    parts: tuple[bytes, ...] = ()  # its bytes, if they are kept
-    num_entries: int = 0  # of its dictionary
-    num_indices: int = 0  # that point into that
+    parts: tuple[bytes, ...] = ()  # These are the bytes of the pages, if they were downloaded.
+    num_entries: int = 0  # The dictionary has this many entries.
+    num_indices: int = 0  # The pages have this many indices into the dictionary.
 
     @property
     def may_repeat(self) -> bool:
+        """Return whether rows may share dictionary entries, so that the text could be larger than the pages."""
         return self.num_indices != self.num_entries
 
     @property
     def weight(self) -> int:
+        """Return the approximate number of bytes of memory that decoding the run needs."""
         return max(self.unpacked_bytes, len(self.span), _ROW_BYTES * len(self.rows))
 
     def joined_with(self, later: "_PageRun") -> "_PageRun":
@@ -91,7 +98,7 @@ class _PageRun:
 
 
 class ParquetFile:
-    """A Parquet file whose footer has been read."""
+    """Read a Parquet file. The constructor reads the footer."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
@@ -107,11 +114,12 @@ class ParquetFile:
         try:
             metadata = parquet_footer.parse_footer(footer)
             self._footers = FooterWriter(footer, metadata)
-            stored = pq.ParquetSchema(metadata)  # `metadata.schema` makes a cycle, which would keep megabytes alive
+            # `metadata.schema` would create a reference cycle that keeps megabytes in memory.
+            stored = pq.ParquetSchema(metadata)
             schema = stored.to_arrow_schema()
             paths = [stored.column(number).path for number in range(metadata.num_columns)]
         except (pa.ArrowException, OSError, ValueError) as error:
-            raise unreadable(file.name, "Parquet", error) from error
+            raise unreadable(file.name, "a Parquet file", error) from error
         self._leaves = leaves = needed_leaves(file.name, schema, paths, metadata, reading)
         self._needed, self.column = leaves.needed, leaves.needed.text
         self._main = leaves.needed.columns[leaves.main_at]
@@ -126,9 +134,10 @@ class ParquetFile:
             (self._is_only_text or is_text_of_rows) and is_flat and text.physical_type == "BYTE_ARRAY"
         )
         self._text_has_levels = bool(text.max_definition_level)
-        self._main_is_a_leaf = self._main.name in paths  # as opposed to a list or a struct
+        self._main_is_a_leaf = self._main.name in paths  # This is false for a list or a struct.
 
     def _groups_before(self, row: int) -> int:
+        """Return the number of row groups that end before `row`."""
         return bisect_right(self.groups, row, key=lambda group: group.rows.stop)
 
     @cached_property
@@ -141,12 +150,15 @@ class ParquetFile:
 
     @cached_property
     def _download(self) -> Reader | None:
-        """The one pass over a remote file that has a large group. `chunks` takes all groups from it, in order."""
+        """Return a reader that downloads the file in one pass, or None if the file is local or has no large row group.
+
+        `chunks` reads all row groups from this reader, in order.
+        """
         if not (self._file.is_remote and self._has_large_group):
             return None
         spans = []
         for first, *others in parquet_footer.gather_row_groups(self.groups, CHUNK_BYTES):
-            if self._is_shared_out(first):  # the columns that --where tests then have readers of their own
+            if self._is_shared_out(first):  # In this case, the columns that --where tests get their own readers.
                 spans.append(first.stored_of(first.columns[0]))
             else:
                 spans.append(self._span_of([first, *others]))
@@ -155,25 +167,32 @@ class ParquetFile:
         return Reader(self._file, spans)
 
     def _span_of(self, gathered: list[RowGroup]) -> range:
-        """The bytes of those groups' needed columns, and after the file's last rows those that its hash needs."""
+        """Return the byte range of the needed columns in these row groups.
+
+        For the last row group, the range can extend to the end of the file, so that the file's hash can be checked.
+        """
         start, end = min(group.stored.start for group in gathered), max(group.stored.stop for group in gathered)
         if gathered[-1] is self.groups[-1] and self._is_worth_checking(self._file.size - end):
             end = self._file.size
         return range(start, end)
 
     def _is_shared_out(self, group: RowGroup) -> bool:
-        """Among workers. Beside large groups, so are those that fall just short."""
+        """Return whether a row group is split among several workers.
+
+        If the file has a row group that is too large for one worker, somewhat smaller row groups are split too.
+        """
         is_worth_cutting = self._has_large_group and group.encoded_bytes > _WORTH_CUTTING_BYTES
         return not fits_one_worker(group) or (is_worth_cutting and self._can_be_cut(group))
 
     def _can_be_cut(self, group: RowGroup) -> bool:
-        """At its pages, as far as the footer tells."""
+        """Return whether a row group can be split between its pages, judging only by the footer."""
         has_usual_rows = group.encoded_bytes <= _MOST_MEAN_ROW_BYTES * len(group.rows) and not group.is_repetitive
         return self._is_only_text and self._has_plain_text and has_usual_rows
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
-        """The footer and the pages decide their sizes, whatever `chunk_bytes` is."""
-        first_group = 0 if self._download else self._groups_before(start.row)  # so that they gather as its spans do
+        """Yield the chunks from `start`. The row groups and pages decide their sizes, so `chunk_bytes` is ignored."""
+        # A download starts at the first row group, so that the chunks line up with the ranges that it requests.
+        first_group = 0 if self._download else self._groups_before(start.row)
         for gathered in parquet_footer.gather_row_groups(self.groups[first_group:], CHUNK_BYTES):
             if gathered[-1].rows.stop <= start.row:
                 continue
@@ -187,7 +206,10 @@ class ParquetFile:
             self._download.finish()
 
     def chunks_with_fixed_cuts(self, groups: list[RowGroup]) -> Iterator[Chunk]:
-        """A large group is decoded here, and cut by the size of its text. See `Feed.chunks_with_fixed_cuts`."""
+        """Yield the chunks of these row groups for `Feed.chunks_with_fixed_cuts`.
+
+        A large row group is decoded in this process, and is split by the size of its text.
+        """
         for gathered in parquet_footer.gather_row_groups(groups, CHUNK_BYTES):
             if fits_one_worker(gathered[0]):
                 yield self._unread(gathered)
@@ -195,13 +217,14 @@ class ParquetFile:
                 yield from self.streamed(gathered[0], first_row=0)
 
     def _fetched(self, chunk: Chunk) -> Chunk:
+        """Return a copy of an unread chunk that contains its bytes, taken from the download."""
         unread = chunk.content
         assert self._download and isinstance(unread, Unread)
         self._download.seek(unread.start)
         return replace(chunk, content=Undecoded(unread.decoder, self._download.read(unread.end - unread.start)))
 
     def _cut(self, group: RowGroup, first_row: int) -> Iterator[Chunk]:
-        """A large group, at its pages as far as that goes."""
+        """Split a large row group between its pages as far as possible, and decode any remaining rows in sequence."""
         row, text = group.rows.start, group.columns[0]
         if self._can_be_cut(group):
             reader = self._download or Reader(self._file)
@@ -215,7 +238,11 @@ class ParquetFile:
             yield from self.streamed(group, max(row, first_row), download=self._download)
 
     def _chunk_of_pages(self, run: _PageRun, column: StoredColumn) -> Chunk | None:
-        """None if its rows repeat, and may come to far more than its pages. The fast path takes no such rows."""
+        """Return a chunk for a run of pages, or None if the run must be decoded in sequence instead.
+
+        Repeated rows can expand to much more text than their pages. Such a run becomes a chunk only if the fast path in
+        parquet_pages.py accepts it, because that path limits the size of the text.
+        """
         part = replace(column, span=run.span, num_values=len(run.rows), unpacked_bytes=run.unpacked_bytes)
         decoder = self._decoder_for([(len(run.rows), (part,))], run.span.start)
         if not (run.parts or run.may_repeat):
@@ -226,12 +253,16 @@ class ParquetFile:
         return Chunk(Undecoded(decoder, data), run.rows, run.span.stop)
 
     def _unread(self, groups: list[RowGroup]) -> Chunk:
+        """Return one unread chunk for consecutive row groups."""
         span, rows = self._span_of(groups), range(groups[0].rows.start, groups[-1].rows.stop)
         decoder = self._decoder_for([(len(group.rows), group.columns) for group in groups], span.start)
         return Chunk(Unread(decoder, self._file, span.start, span.stop), rows, span.stop)
 
     def _decoder_for(self, groups: list[tuple[int, tuple[StoredColumn, ...]]], start: int) -> GroupDecoder:
-        """Each group is its number of rows and its columns. The decoder gets the file's bytes from `start` on."""
+        """Return a decoder for row groups, each given as its number of rows and its columns.
+
+        The decoder expects the bytes of the file from the offset `start`.
+        """
         plain = []
         for num_rows, (text, *_) in groups:
             if self._has_plain_text and text.codec in parquet_pages.CODECS and text.num_values == num_rows:
@@ -242,7 +273,7 @@ class ParquetFile:
         return GroupDecoder(self._file.name, self._needed, footer, self._main, of_each_group)
 
     def _is_worth_checking(self, num_unneeded_bytes: int) -> bool:
-        """Whether those are fetched too, so that a pass over the file can be checked against its SHA-256."""
+        """Return whether to download this many unneeded bytes, so that the file can be checked against its SHA-256."""
         return bool(self._file.sha256) and not self._reading.shuffle and num_unneeded_bytes < MOST_SKIPPED_BYTES
 
     def _footer_for(self, groups: list[RowGroup], start: int) -> bytes:
@@ -251,17 +282,22 @@ class ParquetFile:
     def streamed(
         self, group: RowGroup, first_row: int, chunk_bytes: int | None = None, download: Reader | None = None
     ) -> Iterator[Chunk]:
-        """Decode a row group here, in sequence, into many chunks. It is for a group too large for one worker."""
+        """Decode a row group in this process, in sequence, and yield it as many chunks.
+
+        This is for a row group that is too large for one worker.
+        """
         rows = group.rows
         place = f"{self._file.name}, row {rows.start}"
         row_bytes = group.encoded_bytes // max(1, len(rows))
-        if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":  # known without unpacking it
+        # The footer shows that a row is too long, so there is no need to decompress it.
+        if row_bytes > MAX_RECORD_BYTES + 100_000 and self._reading.on_error == "fail":
             raise bad_record(self._file.name, f"{place} to {rows[-1]}" if len(rows) > 1 else place, TOO_LONG)
         batch_size = max(1, min(1024, CHUNK_BYTES // 4 // max(1, row_bytes)))
         as_dictionary = self._dictionaries_in(group)
 
         def arrays(at: int) -> Iterator[pa.Array]:
-            # A reader for each column, so that each moves forward only. A nested one is stored in several places.
+            # Each column has its own reader, so that no reader seeks backwards. A nested column is stored in several
+            # byte ranges.
             column, leaves = self._needed.columns[at], self._leaves.by_column[at]
             source = Reader(self._file, spans=())
             if len(leaves) == 1:
@@ -288,10 +324,10 @@ class ParquetFile:
                 decoded(), self._file.name, lambda row: interpolate(row, rows, group.columns[0].span), chunk_bytes
             )
         except (pa.ArrowException, OSError) as error:
-            raise unreadable(place, "Parquet", error) from error
+            raise unreadable(place, "valid Parquet", error) from error
 
     def _dictionaries_in(self, group: RowGroup) -> list[str]:
-        """The columns to keep as dictionaries, because their rows may come to far more than the group."""
+        """Return the columns to keep dictionary-encoded, because their rows could expand to too much text."""
         return [self._main.name] if group.is_repetitive and self._main_is_a_leaf else []
 
     def record(self, at: Cursor) -> dict[str, object]:
@@ -302,23 +338,26 @@ class ParquetFile:
 
 
 def _gaps(spans: list[range], size: int) -> list[int]:
-    """The bytes before, between and after those of a file."""
+    """Return the sizes of the gaps before, between and after the byte ranges in a file of the given size."""
     return [after.start - before.stop for before, after in pairwise([range(0), *spans, range(size, size)])]
 
 
-@lru_cache(maxsize=1)  # the plan reads the first file's just before the build does
+@lru_cache(maxsize=1)  # The plan reads the first file's footer just before the build reads it again.
 def _read_footer(file: File) -> memoryview:
     tail = file.read(max(0, file.size - _TAIL_BYTES), file.size)
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(b"PAR1") or length > file.size:
-        raise unreadable(file.name, "Parquet", "it has no footer")
+        raise unreadable(file.name, "a Parquet file", "it has no footer")
     if length <= len(tail):
         return memoryview(tail)[-length:]
     return file.view(file.size - length, file.size)
 
 
 def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_bytes: int) -> Iterator[_PageRun]:
-    """Of a column that is nested in no other. They end early, before a run that is too large or is not understood."""
+    """Group the pages of a column that is not nested into runs of about `usual_bytes`.
+
+    Stop early at a run that is larger than `most_bytes`, or at a page that is not supported.
+    """
     run = _PageRun(rows[:0], span[:0])
     for header, page in _pages(reader, span, rows.start, most_bytes):
         if header.kind == DICTIONARY and page.span.start == span.start:
@@ -327,7 +366,8 @@ def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_
             return
         elif header.points_into_dictionary and run.num_entries:
             page = replace(page, num_indices=header.num_values)
-        elif header.encoding not in (PLAIN, DELTA_LENGTH):  # in the others, a page's size says little of its text's
+        # With other encodings, the size of a page says little about the size of its text.
+        elif header.encoding not in (PLAIN, DELTA_LENGTH):
             return
         elif run.rows and run.weight + page.weight > usual_bytes:
             yield run
@@ -340,9 +380,12 @@ def _page_runs(reader: Reader, span: range, rows: range, usual_bytes: int, most_
 
 
 def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[tuple[PageHeader, _PageRun]]:
-    """A download passes only once, so its bytes are kept. Of a local file, only the headers are read."""
+    """Yield the header of each page, and a run that consists of only that page.
+
+    A remote file is downloaded only once, so the run keeps the bytes. For a local file, only the headers are read.
+    """
     reader.seek(span.start)
-    head = b""  # what has been read of the span
+    head = b""  # These bytes from the start of `span` have already been read.
     while span:
         for length in (_USUAL_HEADER_BYTES, MOST_HEADER_BYTES):
             head += reader.read(max(0, min(length, len(span)) - len(head)))
@@ -361,15 +404,15 @@ def _pages(reader: Reader, span: range, row: int, most_bytes: int) -> Iterator[t
 
 
 class _PageReader(Reader):
-    """Reads one column of a row group for Arrow, and looks at each page's header as it goes by.
+    """Read one column of a row group for Arrow, and check the size of each page before Arrow decompresses it.
 
-    The bytes come from `source`, which others may use between two reads. Nothing from `end` on is read.
+    The bytes come from `source`, which other code may use between two reads. Reading stops at the offset `end`.
     """
 
     def __init__(self, file: File, source: Reader, span: range, end: int, place: str, allowed: tuple[str, ...]) -> None:
         super().__init__(file, spans=())
         self._source, self._end = source, end
-        self._unseen = span  # from the next header on
+        self._unseen = span  # This range starts at the next page header.
         self._place = place
         self._allowed = allowed
 
@@ -381,7 +424,7 @@ class _PageReader(Reader):
         while self._unseen and start <= self._unseen.start < start + len(data):
             header = parse_header(data[self._unseen.start - start : self._header_end() - start])
             header = header or parse_header(self._file.read(self._unseen.start, self._header_end()))
-            if header is None:  # Arrow will say what is wrong with it
+            if header is None:  # Arrow will report the invalid header.
                 self._unseen = range(0)
                 break
             self._refuse_if_huge(header.stored_bytes, header.unpacked_bytes)
@@ -395,8 +438,8 @@ class _PageReader(Reader):
         limit = _MAX_HIGHLY_PACKED_PAGE_BYTES if unpacked_bytes > _HIGH_PACKING * stored_bytes else _MAX_PAGE_BYTES
         if unpacked_bytes > limit:
             message = (
-                f"{self._place}: a page of {units.size(stored_bytes)} unpacks to {units.size(unpacked_bytes)}, over "
-                f"the limit of {units.size(limit)}. Write the file again with smaller row groups, and with no record "
-                f"over {units.size(MAX_RECORD_BYTES)}."
+                f"{self._place}: a Parquet page of {units.size(stored_bytes)} decompresses to "
+                f"{units.size(unpacked_bytes)}, which is over the limit of {units.size(limit)}. Write the file again "
+                f"with smaller row groups, and with no record over {units.size(MAX_RECORD_BYTES)}."
             )
             refuse_unless_allowed([InputProblem("large-pages", message)], self._allowed)

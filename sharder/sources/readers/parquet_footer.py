@@ -1,11 +1,13 @@
-"""Read what a Parquet footer says about columns and row groups, and choose the row groups that make up each chunk.
+"""Read the columns and row groups from a Parquet footer, and choose the row groups that form each chunk.
 
-A leaf is a stored column. A nested column has several leaves.
+A leaf is a column as Parquet stores it. A nested column consists of several leaves.
 
-A file's own footer can be larger than a chunk, and takes 10 ms a MB to parse. So a chunk gets a small footer for just
-its row groups. Arrow cannot shorten a footer, so it is written here, in Thrift's compact protocol. The two halves of a
-field's first byte give the difference from the previous field's number, and the field's type: 5 and 6 are integers,
-8 is bytes, 9 is a list and C is a struct.
+The footer of a file can be larger than a chunk, and parsing it takes 10 ms per MB. Each chunk therefore gets a small
+footer that describes only its own row groups. Arrow cannot shorten a footer, so this module writes the small footer
+itself, in Thrift's compact protocol.
+
+In that protocol, each field starts with one byte. The high four bits are the difference from the previous field's
+number. The low four bits are the field's type: 5 and 6 are integers, 8 is bytes, 9 is a list, and C is a struct.
 """
 
 import math
@@ -22,30 +24,30 @@ from sharder.format.recipe import Reading
 from sharder.sources.readers.arrow import NeededColumns, needed_columns
 from sharder.storage.files import Reader
 
-# Arrow's names, in the order of Parquet's numbers. It has none for Hadoop's LZ4.
+# These are Arrow's names, in the order of Parquet's numbers. Arrow has no name for Hadoop's LZ4.
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "UNKNOWN", "ZSTD", "LZ4")
 _ARROW_SCHEMA = b"ARROW:schema"
 _UNREAD_COLUMN = b"\x26\x00\x00"
 
-# A larger row group is shared out instead of going to one worker whole.
+# A larger row group is split among several workers.
 MAX_GROUP_BYTES = 24_000_000
 _MAX_GROUP_ROWS = 20_000
-_OVERREAD_BYTES = 100  # Arrow reads this far past a column in files from old writers
+_OVERREAD_BYTES = 100  # In files from old writers, Arrow reads this far past the end of a column.
 _PAGE_HEADER_BYTES = 30
 
 
 @dataclass(frozen=True)
 class Leaves:
-    """Those of the needed columns, by their numbers in the file."""
+    """Hold the numbers of the leaves that store the needed columns."""
 
     needed: NeededColumns
-    by_column: list[list[int]]  # in the order of `needed.columns`
-    main_at: int  # the place there of the text's column. Of whole rows, the largest stands for it
+    by_column: list[list[int]]  # The entries are in the order of `needed.columns`.
+    main_at: int  # This is the index of the main column: the text column, or the largest column if whole rows are read.
 
     @property
     def numbers(self) -> list[int]:
-        """Those of the main column first."""
+        """Return the numbers of all needed leaves, starting with the leaves of the main column."""
         others = self.by_column[: self.main_at] + self.by_column[self.main_at + 1 :]
         return [leaf for leaves in (self.by_column[self.main_at], *others) for leaf in leaves]
 
@@ -53,7 +55,10 @@ class Leaves:
 def needed_leaves(
     name: str, schema: pa.Schema, paths: list[str], metadata: pq.FileMetaData, reading: Reading
 ) -> Leaves:
-    """`paths` has each leaf's, such as "choices.list.element". Sizes go by the first row group."""
+    """Choose the columns to read, and find their leaves. Column sizes are taken from the first row group.
+
+    `paths` has the path of each leaf, such as "choices.list.element".
+    """
     leaf_bytes = [0] * len(paths)
     if metadata.num_row_groups:
         group = metadata.row_group(0)
@@ -76,10 +81,10 @@ def needed_leaves(
 
 @dataclass(frozen=True, slots=True)
 class StoredColumn:
-    """One column of one row group."""
+    """Describe one leaf column of one row group."""
 
-    leaf: int  # its number in the schema
-    span: range  # of its bytes in the file
+    leaf: int  # This is the number of the leaf in the schema.
+    span: range  # This is the byte range of the column in the file.
     physical_type: str
     codec: str
     num_values: int
@@ -94,10 +99,10 @@ class StoredColumn:
         )
 
     def description(self, start: int) -> bytes:
-        """Its ColumnMetaData, in a file whose bytes are taken to begin at `start`."""
+        """Encode the column's ColumnMetaData, with offsets that are relative to the file offset `start`."""
         fields = [
             b"\x15" + _integer(_TYPES.index(self.physical_type)),
-            b"\x19\x05\x19\x08",  # its encodings and its path, which Arrow does without
+            b"\x19\x05\x19\x08",  # The lists of encodings and path parts are empty, because Arrow does not need them.
             b"\x15" + _integer(_CODECS.index(self.codec)),
             b"\x16" + _integer(self.num_values),
             b"\x16" + _integer(self.unpacked_bytes),
@@ -108,14 +113,14 @@ class StoredColumn:
 
 
 class FooterWriter:
-    """Keeps what the footers of one file share: the schema before the row groups, and the writer's notes after them."""
+    """Write small footers for one file. They reuse the file's schema, its Arrow schema and the writer's name."""
 
     def __init__(self, footer: memoryview, metadata: pq.FileMetaData) -> None:
         self._num_columns = metadata.num_columns
-        # The schema ends where the number of rows and the list of groups follow.
+        # The schema ends just before the number of rows and the list of row groups.
         end = re.search(re.escape(b"\x00\x16" + _integer(metadata.num_rows) + b"\x19"), footer)
         if end is None:
-            raise ValueError("its footer is in an unknown order")
+            raise ValueError("the fields of its footer are in an unsupported order")
         self._head = bytes(footer[: end.start() + 1])
         notes = []
         if schema := (metadata.metadata or {}).get(_ARROW_SCHEMA):
@@ -123,7 +128,10 @@ class FooterWriter:
         self._tail = _list_of(notes) + b"\x18" + _sized(metadata.created_by.encode()) + b"\x00"
 
     def footer_for(self, groups: Sequence[tuple[int, Sequence[StoredColumn]]], start: int) -> bytes:
-        """Each group is its number of rows and the columns to read. The file's bytes are taken to begin at `start`."""
+        """Return a footer for row groups, each given as its number of rows and the columns to read.
+
+        The offsets in the footer are relative to the file offset `start`.
+        """
         total_rows = sum(num_rows for num_rows, _ in groups)
         listed = _list_of([self._group(num_rows, columns, start) for num_rows, columns in groups])
         body = self._head + b"\x16" + _integer(total_rows) + listed + self._tail
@@ -146,6 +154,7 @@ def open_with(
     buffer_size: int = 0,
     as_dictionary: Sequence[str] = (),
 ) -> pq.ParquetFile:
+    """Open Parquet data with the given footer instead of the footer in `source`."""
     return pq.ParquetFile(
         source,
         metadata=parse_footer(footer),
@@ -165,34 +174,41 @@ def _varint(number: int) -> bytes:
 
 
 def _integer(number: int) -> bytes:
+    """Encode a signed integer as a zigzag varint."""
     return _varint(number << 1 ^ number >> 63)
 
 
 def _sized(data: bytes) -> bytes:
+    """Encode bytes with their length in front."""
     return _varint(len(data)) + data
 
 
 def _list_of(structs: Sequence[bytes]) -> bytes:
+    """Encode a field that is a list of structs."""
     return b"\x19\xfc" + _varint(len(structs)) + b"".join(structs)
 
 
 @dataclass(frozen=True, slots=True)
 class RowGroup:
-    """What the footer says of a row group, as far as the needed columns go."""
+    """Describe the needed columns of one row group, based on the footer."""
 
     number: int
     rows: range
-    columns: tuple[StoredColumn, ...]  # the text first
-    stored: range  # the bytes of them all
-    encoded_bytes: int  # of the text, unpacked
+    columns: tuple[StoredColumn, ...]  # The main column comes first.
+    stored: range  # This byte range covers all of `columns`.
+    encoded_bytes: int  # This is the uncompressed size of the main column.
     is_repetitive: bool
 
     @property
     def most_text_bytes(self) -> int:
-        """Where rows repeat, each may be the whole dictionary. The shuffled order, a released format, depends on it."""
+        """Return an upper bound for the size of the text. If rows repeat, each row could be the whole dictionary.
+
+        The shuffled order depends on this value, so the formula must not change.
+        """
         return self.encoded_bytes * len(self.rows) if self.is_repetitive else self.encoded_bytes
 
     def stored_of(self, column: StoredColumn) -> range:
+        """Return the byte range that Arrow may read for one column."""
         return range(column.span.start, min(self.stored.stop, column.span.stop + _OVERREAD_BYTES))
 
 
@@ -216,8 +232,12 @@ def _describe_group(number: int, rows: range, group: pq.RowGroupMetaData, leaves
 
 
 def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
-    """A footer gives a dictionary's size, and not what its rows come to. But n distinct rows need log2(n) bits each
-    to point into it, so with two bits fewer, each entry stands for four rows or more."""
+    """Return whether a dictionary-encoded column repeats its values often.
+
+    The footer gives the size of the dictionary, but not the size of the decoded rows. However, n different rows need
+    log2(n) bits each for their indices. If the rows use two bits fewer, each entry is used by at least four rows on
+    average.
+    """
     dictionary_bytes = text.data_page_offset - start
     if not dictionary_bytes or not text.num_values:
         return False
@@ -226,7 +246,7 @@ def _is_repetitive(text: pq.ColumnChunkMetaData, start: int) -> bool:
 
 
 def _fit_one_chunk(groups: Sequence[RowGroup], num_bytes: int) -> bool:
-    """Whether these consecutive groups make a chunk of at most that much text."""
+    """Return whether consecutive row groups fit into one chunk with at most `num_bytes` of text."""
     first, last = groups[0], groups[-1]
     stored_bytes = max(first.stored.stop, last.stored.stop) - min(first.stored.start, last.stored.start)
     return (
@@ -241,7 +261,10 @@ def fits_one_worker(group: RowGroup) -> bool:
 
 
 def gather_row_groups(groups: list[RowGroup], chunk_bytes: int) -> Iterator[list[RowGroup]]:
-    """Small groups together, as many as make a chunk. Any other is by itself, and one without rows is left out."""
+    """Yield the row groups in lists that each form one chunk.
+
+    Small row groups are combined. A large row group is in a list of its own, and an empty row group is omitted.
+    """
     for gathered in _neighbours(groups, chunk_bytes):
         if with_rows := [group for group in gathered if group.rows]:
             yield with_rows

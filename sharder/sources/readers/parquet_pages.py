@@ -1,11 +1,12 @@
-"""Decode the bytes of Parquet row groups, in a worker.
+"""Decode the bytes of Parquet row groups in a worker.
 
-A column of text takes a fast path, from its pages straight to the form that the tokenizer engine takes. A plain page
-repeats a length of 4 bytes and a text. The engine's marker also has 4 bytes, and is written over each length. Snappy is
-decompressed twice as fast as by Arrow, and single texts are copied out only for --map.
+A text column uses a fast path, which converts its pages directly to the input format of the fast tokenizer. In a plain
+page, each text follows its length, which has 4 bytes. The marker that the tokenizer expects between texts also has 4
+bytes, so the fast path overwrites each length with the marker. It also decompresses Snappy twice as fast as Arrow does,
+and it copies individual texts only for --map.
 
-Anything unusual or wrong, such as nulls, other encodings or bad UTF-8, is left to Arrow, which reads it or reports the
-fault. Page headers are written in Thrift's compact protocol, which parquet_footer.py explains.
+Anything unusual or invalid, such as nulls, other encodings or bad UTF-8, falls back to Arrow. Arrow then reads the data
+or reports the error. Page headers use Thrift's compact protocol, which parquet_footer.py explains.
 """
 
 import io
@@ -26,30 +27,34 @@ from sharder.sources.readers.columns import Column
 from sharder.tokenizer.joined import MARKER, MARKER_BYTES, Joined
 
 MOST_HEADER_BYTES = 1 << 16
-DATA_V1, DICTIONARY, DATA_V2 = 0, 2, 3  # kinds of page
-PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTH, RLE_DICTIONARY = 0, 2, 3, 6, 8  # encodings
+DATA_V1, DICTIONARY, DATA_V2 = 0, 2, 3  # These are Parquet's numbers for the kinds of page.
+PLAIN, PLAIN_DICTIONARY, RLE, DELTA_LENGTH, RLE_DICTIONARY = 0, 2, 3, 6, 8  # These are its numbers for encodings.
 
 _TRUE, _FALSE, _INT16, _INT32, _INT64, _BYTES, _STRUCT = 1, 2, 4, 5, 6, 8, 12
-_DETAILS = {DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}  # the field that has them
+_DETAILS = {DATA_V1: 5, DICTIONARY: 7, DATA_V2: 8}  # For each kind of page, this header field contains the details.
 
 _Fields = dict[int, "int | _Fields"]
 
 CODECS = ("SNAPPY", "ZSTD", "UNCOMPRESSED")
-_MOST_UNPACKED_BYTES = 50_000_000  # a chunk's pages, and the texts that their indices stand for
-_MOST_VALUES = 200_000  # in a page
+# This limits the decompressed pages of a chunk, plus the texts that dictionary indices expand to.
+_MOST_UNPACKED_BYTES = 50_000_000
+_MOST_VALUES = 200_000  # This limit applies to one page.
 _LENGTH = struct.Struct("<I")
-_LEVEL_ENCODING = 3  # of a page of version 1, whose header also has the fields 1, 2 and 4
-_NUM_NULLS, _LEVEL_BYTES, _REPETITION_BYTES, _IS_PACKED = 2, 5, 6, 7  # of version 2, which also has 1, 3 and 4
+_LEVEL_ENCODING = 3  # This is a field number in the details of a version 1 data page. Its other fields are 1, 2 and 4.
+# These are field numbers in the details of a version 2 data page. Its other fields are 1, 3 and 4.
+_NUM_NULLS, _LEVEL_BYTES, _REPETITION_BYTES, _IS_PACKED = 2, 5, 6, 7
 
 
 @dataclass(frozen=True)
 class PageHeader:
-    num_bytes: int  # its own
+    """Hold the parsed header of a Parquet page."""
+
+    num_bytes: int  # This is the size of the header itself.
     kind: int
     unpacked_bytes: int
     stored_bytes: int
     crc: int | None
-    details: dict[int, int]  # by their fields' numbers, which differ between the kinds
+    details: dict[int, int]  # The keys are field numbers, whose meaning depends on the kind of page.
 
     @property
     def num_values(self) -> int:
@@ -65,7 +70,7 @@ class PageHeader:
 
 
 def parse_header(data: bytes | memoryview) -> PageHeader | None:
-    """The one at its start. None if there is no whole header."""
+    """Parse the page header at the start of `data`. Return None if the header is incomplete or invalid."""
     stream = io.BytesIO(data[:MOST_HEADER_BYTES])
     try:
         fields = _struct(stream)
@@ -78,13 +83,17 @@ def parse_header(data: bytes | memoryview) -> PageHeader | None:
 
 
 def _numbers_of(struct: "int | _Fields") -> dict[int, int]:
+    """Return only the integer and boolean fields of a parsed struct."""
     if isinstance(struct, int):
-        raise ValueError("a number stands for a struct")
+        raise ValueError("expected a struct, but found a number")
     return {field: value for field, value in struct.items() if isinstance(value, int)}
 
 
 def _struct(stream: io.BytesIO) -> _Fields:
-    """Its 32-bit integers, truth values and structs. Only its statistics have other fields."""
+    """Parse a Thrift struct, and return its 32-bit integers, booleans and nested structs by field number.
+
+    Fields of other types are skipped. In a page header, they occur only in the statistics.
+    """
     found: _Fields = {}
     field = 0
     while first := stream.read(1)[0]:
@@ -101,13 +110,13 @@ def _struct(stream: io.BytesIO) -> _Fields:
         elif kind == _BYTES:
             stream.read(min(_varint(stream), MOST_HEADER_BYTES))
         else:
-            raise ValueError("no page's header has a field of that type")
+            raise ValueError("a page header cannot have a field of this type")
     return found
 
 
 def _integer(stream: io.BytesIO) -> int:
     number = _varint(stream)
-    return number >> 1 ^ -(number & 1)  # its last bit is the sign
+    return number >> 1 ^ -(number & 1)  # The lowest bit is the sign.
 
 
 def _varint(stream: io.BytesIO) -> int:
@@ -117,21 +126,24 @@ def _varint(stream: io.BytesIO) -> int:
         number |= (byte & 0x7F) << shift
         if byte < 0x80:
             return number
-    raise ValueError("the number has no end")
+    raise ValueError("the varint is too long")
 
 
 @dataclass(frozen=True)
 class PlainColumn:
-    """A column of strings that is nested in no other, in one row group or in some pages of it."""
+    """Describe a string column that is not nested, in one row group or in some pages of a row group."""
 
-    span: range  # within its chunk's bytes
+    span: range  # This byte range is relative to the start of the chunk.
     num_rows: int
     codec: str
-    has_levels: bool  # which say of each row whether it is null
+    has_levels: bool  # Definition levels record whether each row is null.
 
 
 def texts_of(data: bytes, columns: Sequence[PlainColumn]) -> list[Joined] | None:
-    """The rows of each page, as valid UTF-8. None if Arrow must read them."""
+    """Decode the columns with the fast path, and return the texts of each page as valid UTF-8.
+
+    Return None if the fast path cannot decode the data, so that Arrow must read it.
+    """
     try:
         return list(_texts_by_page(memoryview(data), columns))
     except (ValueError, LookupError, struct.error, cramjam.DecompressionError):
@@ -139,8 +151,9 @@ def texts_of(data: bytes, columns: Sequence[PlainColumn]) -> list[Joined] | None
 
 
 def _expect(condition: object) -> None:
+    """Leave the fast path, by raising ValueError, if the condition is false."""
     if not condition:
-        raise ValueError("it is for Arrow")
+        raise ValueError("the fast path cannot decode this page")
 
 
 def _texts_by_page(data: memoryview, columns: Sequence[PlainColumn]) -> Iterator[Joined]:
@@ -180,7 +193,7 @@ def _pages(data: memoryview) -> Iterator[tuple[PageHeader, memoryview]]:
 
 
 def _values(header: PageHeader, stored: memoryview, column: PlainColumn) -> memoryview:
-    """What follows a data page's levels, which must show no null."""
+    """Return the decompressed values of a data page. Raise ValueError if its definition levels contain a null."""
     details = header.details
     if header.kind == DATA_V1:
         _expect(details.keys() == {1, 2, 3, 4})
@@ -211,6 +224,7 @@ def _unpack(stored: memoryview, num_bytes: int, codec: str) -> memoryview:
 
 
 def _marked(values: memoryview, num_texts: int) -> Joined:
+    """Overwrite each length in plain-encoded values with the marker, and return the texts."""
     bounds, marker, end = [0], MARKER.encode(), 0
     for _ in range(num_texts):
         (length,) = _LENGTH.unpack_from(values, end)
@@ -218,12 +232,16 @@ def _marked(values: memoryview, num_texts: int) -> Joined:
         end += MARKER_BYTES + length
         bounds.append(end)
     _expect(end == len(values))
-    _expect(is_utf8(values))  # as one string, in which a character that a text's end has cut meets a marker
+    # One check covers all texts. If a text ends in the middle of a character, the marker after it makes the check fail.
+    _expect(is_utf8(values))
     return Joined(values, np.array(bounds, np.int64))
 
 
 def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
-    """Levels and indices come in runs: of one number many times, or of numbers that are packed in eights."""
+    """Decode `count` definition levels or dictionary indices of `num_bits` bits each.
+
+    They are stored in runs. A run either repeats one number, or contains bit-packed numbers in groups of eight.
+    """
     _expect(num_bits <= 32)
     stream, runs = io.BytesIO(data), []
     while count:
@@ -241,7 +259,7 @@ def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
 
 
 def _looked_up(dictionary: Joined, indices: NDArray[np.int64], most_bytes: int) -> Joined:
-    """The indices count up unless a text repeats, and then nothing needs to be copied."""
+    """Return the texts for dictionary indices. Without repeats the indices are consecutive, so no text is copied."""
     _expect(indices.max() < len(dictionary))
     if (np.diff(indices) == 1).all():
         return dictionary.part(indices[0], indices[-1] + 1)
@@ -251,12 +269,13 @@ def _looked_up(dictionary: Joined, indices: NDArray[np.int64], most_bytes: int) 
 
 @dataclass(frozen=True)
 class GroupDecoder(Decoder):
-    """Decodes a run of row groups, or some pages of one."""
+    """Decode consecutive row groups, or some pages of one row group."""
 
     needed: NeededColumns
-    footer: bytes  # of their own
-    main: Column  # the text's, or of whole rows the largest
-    plain: tuple[PlainColumn, ...]  # that column of each group, if it may take the fast path
+    footer: bytes  # This small footer describes only the chunk's own data.
+    main: Column  # This is the text column, or the largest column if whole rows are read.
+    # This describes the main column in each row group. It is empty if the fast path does not apply.
+    plain: tuple[PlainColumn, ...]
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         pages = texts_of(data, self.plain) if self.plain else None
@@ -271,13 +290,14 @@ class GroupDecoder(Decoder):
             others = self._rows_by_arrow(data, chunk.rows, unread_column=self.main)
             name, strings = self.main.name, chain.from_iterable(map(Joined.strings, pages))
             for (row, record, tested), text in zip(others, strings, strict=True):
-                if isinstance(record, dict):  # or else it is Bad
+                if isinstance(record, dict):  # Otherwise the record is a Bad.
                     record[name] = text
                 yield row, record, tested
 
     def _rows_by_arrow(self, data: bytes, rows: range, unread_column: Column | None) -> Iterator[Row]:
-        """The unread column comes as nulls, which keep its place among a record's keys."""
-        from sharder.sources.readers.parquet_footer import open_with  # 17 MB, which most workers never need
+        """Decode the rows with Arrow. `unread_column` is filled with nulls, which keeps its position among the keys."""
+        # This import takes 17 MB of memory, and most workers never need it.
+        from sharder.sources.readers.parquet_footer import open_with
 
         row, columns = rows.start, self.needed.columns
         names = list(dict.fromkeys(column.name for column in columns if column != unread_column))
@@ -290,4 +310,4 @@ class GroupDecoder(Decoder):
             if row != rows.stop:
                 raise pa.ArrowInvalid("rows are missing")
         except (pa.ArrowException, OSError) as error:
-            raise unreadable(self.place(row), "Parquet", error) from error
+            raise unreadable(self.place(row), "valid Parquet", error) from error

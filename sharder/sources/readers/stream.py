@@ -1,6 +1,7 @@
-"""Read a text file as a stream of UTF-8, whatever its compression and encoding, and cut it into chunks between records.
+"""Read a text file as a stream of UTF-8, and split it into chunks between records.
 
-A compressed file that is truncated or damaged anywhere raises an error. It never just ends early.
+The file can be compressed, and can have any encoding. A compressed file that is truncated or damaged always raises an
+error. It never ends early without an error.
 """
 
 import codecs
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -36,15 +38,17 @@ from sharder.sources.chunks import (
 from sharder.storage.errors import DamagedFileError
 from sharder.storage.files import File, Reader
 
-# The block sizes decide how much of a file a sample has used. A new size would change the default size of validation.
+# The block sizes affect how much of a file a sample appears to have read. Changing them would change the default size
+# of validation.
 _PACKED_BLOCK_BYTES = 1 << 18
 _GZIP_BLOCK_BYTES = 1 << 16
-# How compressed files begin, by their usual ending. No text begins like this.
+# Compressed files start with these bytes, listed by their usual extension. No text starts with them.
 _SIGNATURES = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".xz": rb"\xfd7zXZ\0", ".bz2": rb"BZh[1-9]1AY&SY"}
-_LONGEST_WINDOW = 31  # as a power of two: zstd --long=31. Arrow's zstd stops at 27
+_LONGEST_WINDOW = 31  # This is a power of two, as in zstd --long=31. Arrow's zstd supports only up to 27.
 
 _HEAD_BYTES = 1 << 16
-_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # what json.detect_encoding calls those with a byte-order mark
+# json.detect_encoding returns these names for data that has a byte-order mark.
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -54,16 +58,16 @@ else:
 
 @dataclass(frozen=True)
 class Window:
-    """A part of a stream that begins at the start of a record."""
+    """Hold a part of a stream. The part starts at the start of a record."""
 
     data: bytes
     offset: int
-    is_last: bool  # whether the file ends with it
+    is_last: bool  # This is true if the window reaches the end of the file.
 
 
 @dataclass(frozen=True)
 class Cut:
-    """What the whole records at the start of a window take up."""
+    """Hold the size and number of the complete records at the start of a window."""
 
     num_bytes: int
     num_rows: int
@@ -72,20 +76,21 @@ class Cut:
 class FlawError(Exception):
     """Raised by `cut` when the file cannot be read any further."""
 
-    def __init__(self, offset: int, reason: str) -> None:
-        super().__init__(offset, reason)
-        self.offset = offset  # within the window
-        self.reason = reason
+    def __init__(self, offset: int, bad: Bad) -> None:
+        super().__init__(offset, bad)
+        self.offset = offset  # The offset is relative to the start of the window.
+        self.bad = bad
 
 
 def unix_lines(data: bytes) -> bytes:
+    """Replace each CRLF or CR line break with LF."""
     if b"\r" not in data:
         return data
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def count_lines(data: bytes, end: int) -> int:
-    """The line ends before that offset."""
+    """Count the line breaks before the offset `end`."""
     if data.find(b"\r", 0, end) >= 0:
         return data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
     # This is several times as fast as bytes.count.
@@ -93,36 +98,40 @@ def count_lines(data: bytes, end: int) -> int:
 
 
 class TextDecoder(Decoder):
-    """A decoder for a text format, which also knows where its records end. By default, rows are lines."""
+    """Decode a text format, and find where its records end. By default, each line is a row."""
+
+    too_long: ClassVar[Bad] = TOO_LONG  # This is reported if no record ends within the size limit.
 
     def place(self, row: int) -> str:
         return f"{self.name}, line {row + 1}"
 
     def cut(self, window: Window) -> Cut:
+        """Measure the complete records at the start of a window. The result has 0 bytes if no record is complete."""
         data = window.data
         if window.is_last:
             num_rows = count_lines(data, len(data))
             return Cut(len(data), num_rows if data.endswith((b"\r", b"\n")) else num_rows + 1)
         end = data.rfind(b"\n") + 1
-        end = max(end, data.rfind(b"\r", end, -1) + 1)  # a last \r may be half of \r\n
+        end = max(end, data.rfind(b"\r", end, -1) + 1)  # A final \r could be the first half of \r\n.
         return Cut(end, count_lines(data, end))
 
 
 def _encoding_of(name: str, head: bytes, given: str | None) -> str:
-    """A byte-order mark, or else --encoding, or else UTF-8."""
+    """Return the encoding of a file. A byte-order mark takes priority over --encoding, and the default is UTF-8."""
     detected = json.detect_encoding(head)
     if detected in _MARKED_ENCODINGS:
         return detected
-    if given is None and detected != "utf-8" and json.detect_encoding(head[4:] or head) != "utf-8":  # not one stray NUL
+    # The second test prevents a single stray NUL byte from being mistaken for UTF-16.
+    if given is None and detected != "utf-8" and json.detect_encoding(head[4:] or head) != "utf-8":
         raise SharderError(
-            f"{name} is binary, or is {detected.upper()} without a byte-order mark. "
-            f"Convert the file to UTF-8, leave it out with --exclude, or add --encoding {detected} ({ENCODING_CAVEAT})."
+            f"{name} is a binary file, or is {detected.upper()} without a byte-order mark. Convert the file to UTF-8, "
+            f"exclude it with --exclude, or add --encoding {detected}. {ENCODING_CAVEAT}"
         )
     return given or "utf-8"
 
 
 class TextStream:
-    """One pass over a text file. Offsets count bytes of UTF-8, after any byte-order mark."""
+    """Read a text file in a single pass. Offsets count bytes of UTF-8, after any byte-order mark."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         self._file = file
@@ -130,14 +139,14 @@ class TextStream:
         self._stored = Reader(file)
         self.prefetcher = self._stored.prefetcher
         self._unpacked = _Unpacked(file, self._stored)
-        self._offset = 0  # of the buffer's first byte
+        self._offset = 0  # This is the offset of the buffer's first byte.
         self._buffer = b""
         self._has_ended = False
         head = self._unpacked.read(_HEAD_BYTES)
         _refuse_hidden_compression(file.name, head)
         encoding = _encoding_of(file.name, head, reading.encoding)
         self._decoded: io.TextIOWrapper | None = None
-        if encoding in ("utf-8", "utf-8-sig"):  # which the workers check, a record at a time
+        if encoding in ("utf-8", "utf-8-sig"):  # The workers validate UTF-8, one record at a time.
             self._buffer = head.removeprefix(codecs.BOM_UTF8)
         else:
             self._unpacked.push_back(head)
@@ -153,21 +162,21 @@ class TextStream:
         except UnicodeError as error:
             place = f"{self._file.name}, line {self._undecodable_line(encoding)}"
             raise SharderError(
-                f"{place}: the text is cut short or not {encoding}. Convert this file, leave it out with --exclude, or "
-                f"check --encoding ({ENCODING_CAVEAT})."
+                f"{place}: the text is truncated or is not valid {encoding}. Convert the file to UTF-8, exclude it "
+                f"with --exclude, or check --encoding. {ENCODING_CAVEAT}"
             ) from error
 
     def _undecodable_line(self, encoding: str) -> int:
-        """Only an error needs this, so the file is read again."""
+        """Return the number of the first undecodable line. This rereads the file, so use it only for errors."""
         again = _Unpacked(self._file, Reader(self._file))
-        with suppress(UnicodeError):  # UTF-16 without its mark fails at once
+        with suppress(UnicodeError):  # UTF-16 without a byte-order mark fails immediately.
             for number, line in enumerate(io.TextIOWrapper(again, encoding, "replace"), 1):
                 if "\ufffd" in line:
                     return number
         return 1
 
     def peek(self, num_bytes: int) -> bytes:
-        """The next bytes; fewer only at the end of the file."""
+        """Return the next `num_bytes` bytes without consuming them. Return fewer only at the end of the file."""
         while len(self._buffer) < num_bytes and not self._has_ended:
             data = self._read(num_bytes - len(self._buffer))
             self._has_ended = not data
@@ -175,7 +184,7 @@ class TextStream:
         return self._buffer[:num_bytes]
 
     def head(self, is_enough: Callable[[bytes], object]) -> bytes:
-        """As much of the start as it takes, within the limit on a record."""
+        """Return the start of the file, reading more until `is_enough` accepts it or it exceeds the record limit."""
         length = _HEAD_BYTES
         while True:
             data = self.peek(length)
@@ -199,6 +208,7 @@ class TextStream:
         self._buffer = self._buffer[num_bytes:]
 
     def _stored_offset(self) -> int:
+        """Return how many bytes of the stored file have been consumed. This is approximate for a converted file."""
         if self.is_stored_as_read:
             return self._stored.tell() - len(self._buffer)
         return self._stored.tell()
@@ -209,10 +219,10 @@ class TextStream:
             if len(line) < len(data) or len(data) < CHUNK_BYTES:
                 self._advance(len(line))
                 return
-            self._advance(len(line) - 1)  # its last byte may be half of \r\n
+            self._advance(len(line) - 1)  # The last byte could be the first half of \r\n.
 
     def _line_at(self, offset: int) -> int:
-        """Only an error needs this, so the file is read again."""
+        """Return the number of the line that contains an offset. This rereads the file, so use it only for errors."""
         again = TextStream(self._file, self._reading)
         line = 1
         while data := again.peek(min(CHUNK_BYTES, offset - again._offset)):
@@ -225,12 +235,16 @@ class TextStream:
             return decoder.cut(window)
         except FlawError as flaw:
             place = f"{self._file.name}, line {self._line_at(window.offset + flaw.offset)}"
-            raise bad_record(self._file.name, place, Bad(flaw.reason), skippable=False) from None
+            raise bad_record(self._file.name, place, flaw.bad, skippable=False) from None
 
     def chunks(
         self, decoder: TextDecoder, start: Cursor, chunk_bytes: int | None = None, by_line: bool = False
     ) -> Iterator[Chunk]:
-        """With `by_line`, each line is a record, so that reading can go on after an oversized one."""
+        """Yield chunks of complete records, starting at a cursor.
+
+        `by_line` says that each line is one record. With --on-error skip, a line over the size limit can then be
+        skipped.
+        """
         self._advance(start.byte_offset)
         row = start.byte_row
         length = chunk_bytes = chunk_bytes or CHUNK_BYTES
@@ -241,7 +255,7 @@ class TextStream:
                 self._advance(cut.num_bytes)
                 rows = range(row, row + cut.num_rows)
                 yield Chunk(Undecoded(decoder, data[: cut.num_bytes]), rows, self._stored_offset(), offset)
-            elif length <= MAX_RECORD_BYTES:  # no record ends in the window
+            elif length <= MAX_RECORD_BYTES:  # No record ends in this window, so try a larger window.
                 length = min(4 * length, MAX_RECORD_BYTES + 3)
                 continue
             elif by_line and self._reading.on_error == "skip":
@@ -251,20 +265,20 @@ class TextStream:
                     Decoded(self._file.name, [(row, TOO_LONG, ())], by_line=True), rows, self._stored_offset(), offset
                 )
             else:
-                raise bad_record(self._file.name, decoder.place(row), TOO_LONG, skippable=by_line)
+                raise bad_record(self._file.name, decoder.place(row), decoder.too_long, skippable=by_line)
             row = rows.stop
             length = chunk_bytes
 
 
 def bytes_holding(chunks: Iterator[Chunk], row: int) -> tuple[bytes, range]:
-    """Of a text file's chunks, the bytes and rows of the one that holds that row."""
+    """Return the bytes and the range of rows of the text chunk that contains `row`."""
     chunk = next(chunk for chunk in chunks if row in chunk.rows)
     assert isinstance(chunk.content, Undecoded)
     return bytes(chunk.content.data), chunk.rows
 
 
 class _Unpacked(io.BufferedIOBase):
-    """A file's content, read in sequence."""
+    """Read the content of a file in sequence, and decompress it if necessary."""
 
     def __init__(self, file: File, stored: Reader) -> None:
         self.name = file.name
@@ -291,24 +305,30 @@ class _Unpacked(io.BufferedIOBase):
         return self.read(size)
 
     def push_back(self, data: bytes) -> None:
-        """Have these bytes read again."""
+        """Make the next reads return these bytes again."""
         self._pushed_back = data
 
     def _damaged(self, reason: object) -> DamagedFileError:
-        message = f"{self.name} is cut short, damaged or not {self._compression} ({reason}). Download or pack it again."
+        message = (
+            f"{self.name} is truncated, damaged or not in {self._compression} format ({reason}). Download or compress "
+            "the file again."
+        )
         return DamagedFileError(self.name, message)
 
 
 def _refuse_hidden_compression(name: str, head: bytes) -> None:
-    """Raise if a file's content begins like compressed data, although it should be text by now."""
+    """Raise an error if content that should be text starts with the signature of a compression format."""
     for ending, signature in _SIGNATURES.items():
         if re.match(signature, head):
             how = file_names.compression(ending)
             if file_names.compression(name):
-                raise SharderError(f"{name} is compressed twice, the first time with {how}. Unpack it once.")
+                raise SharderError(
+                    f"{name} is compressed twice, first with {how}. Decompress it once, "
+                    f"and add {ending} to the name of the result."
+                )
             raise SharderError(
-                f"{name} is compressed with {how}, but its name does not say so. An upload with Content-Encoding "
-                f"does this. Add {ending} to its name, or unpack it."
+                f"{name} is compressed with {how}, but its name does not end in {ending}. This can happen after an "
+                f"upload with Content-Encoding. Add {ending} to its name, or decompress it."
             )
 
 
@@ -326,10 +346,10 @@ def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.Co
 
 
 class _GzipDecompressor:
-    """Gives zlib the interface that the decompressors for xz and zstd have."""
+    """Give zlib the same interface as the decompressors for xz and zstd."""
 
     def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 accepts the header of either gzip or zlib
+        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Adding 32 makes zlib accept both gzip and zlib headers.
         self.needs_input = True
         self.eof = False
         self.unused_data = b""
@@ -342,7 +362,7 @@ class _GzipDecompressor:
 
 
 class _Streams:
-    """Compressed streams that follow one another in a file, as after `cat` or a parallel packer."""
+    """Decompress a file that can contain several compressed streams, as `cat` or a parallel compressor writes."""
 
     def __init__(
         self,
@@ -353,7 +373,7 @@ class _Streams:
     ) -> None:
         self._stored = stored
         self._begin = begin
-        self._padding = padding  # the byte that may stand between streams, and after the last stream
+        self._padding = padding  # This byte can occur between streams and after the last stream.
         self._block_bytes = block_bytes
         self._stream = begin()
 
@@ -365,16 +385,17 @@ class _Streams:
         return b"".join(parts)
 
     def _next_input(self) -> bytes | None:
-        """None after the last stream."""
+        """Return the next bytes for the decompressor, which can be empty. Return None after the last stream."""
         if self._stream.eof:
             return self._begin_next_stream()
         if not self._stream.needs_input:
             return b""
         if packed := self._stored.read(self._block_bytes):
             return packed
-        raise EOFError("it ends within a stream")
+        raise EOFError("the compressed data ends too early")
 
     def _begin_next_stream(self) -> bytes | None:
+        """Skip any padding and start a new decompressor. Return its first input, or None at the end of the file."""
         packed = self._stream.unused_data
         while not (packed := packed.lstrip(self._padding)):
             if not (packed := self._stored.read(self._block_bytes)):

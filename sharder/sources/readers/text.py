@@ -6,25 +6,29 @@ from dataclasses import dataclass, replace
 
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, Bad, Chunk, Decoder, Row, Undecoded, as_text
+from sharder.sources.chunks import NOT_UTF8, TOO_LONG, Bad, Chunk, Decoder, Row, Undecoded, as_text
 from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
 from sharder.storage.files import File
 
 _OVERLAP_BYTES = 1 << 14
+_ADVICE_TO_SPLIT = "Split the file into documents with --lines or --separator."
 
-# Gives the last offset at which a text can be cut without changing its tokens, or 0.
+# A FindCut returns the last offset at which a text can be split without changing its tokens, or 0 if there is none.
 FindCut = Callable[[bytes], int]
 
 
 class TextFile:
-    """A plain text file, cut into documents as the flags say."""
+    """Read a plain text file, and split it into documents according to --lines or --separator."""
 
     column = None
 
     def __init__(self, file: File, reading: Reading, cutter: FindCut) -> None:
         if reading.where:
-            raise SharderError(f"{file.name} is plain text and has no columns to test. Leave out the file or --where.")
+            raise SharderError(
+                f"{file.name} is plain text, so it has no columns for --where to test. Remove --where, or exclude the "
+                "file with --exclude."
+            )
         self._name = file.name
         self._reading = reading
         self._cutter = cutter
@@ -33,7 +37,7 @@ class TextFile:
 
     @property
     def line_decoder(self) -> Decoder | None:
-        """The decoder for lines, or None unless any range of the stored bytes can be read as lines."""
+        """Return the decoder for lines, or None if reading cannot start at an arbitrary byte of the stored file."""
         return _EachLine(self._name) if self._reading.lines and self._stream.is_stored_as_read else None
 
     def chunks(self, start: Cursor, chunk_bytes: int | None = None) -> Iterator[Chunk]:
@@ -46,11 +50,12 @@ class TextFile:
             )
         if self._reading.whole_rows:
             return self._as_one_document(self._stream.chunks(_Uncut(self._name), start))
-        # A document in several parts cannot be left out once its first part is in a shard.
+        # A document with several parts cannot be skipped, because its first part may already be in a shard.
         parts = _Parts(self._name, self._cutter, skippable=skip and self._stream.fits_one_chunk())
         return self._as_one_document(self._stream.chunks(parts, start))
 
     def _as_one_document(self, parts: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Mark the chunks as consecutive parts of a single document."""
         text_before = b""
         for part in parts:
             assert isinstance(part.content, Undecoded)
@@ -65,11 +70,15 @@ class TextFile:
             text_before = overlap_of(text_before + part.content.data[-_OVERLAP_BYTES:])
 
     def record(self, at: Cursor) -> dict[str, object]:
-        return {}  # the text is all that there is
+        return {}  # Plain text has no other columns.
 
 
 def between_words(data: bytes) -> int:
-    """A FindCut for when there is no tokenizer: before a late space or line, or failing that before any character."""
+    """Return an offset at which to split a text when there is no tokenizer. This function is a FindCut.
+
+    Split at the last space or line break in the second half of the text. If there is none, split before the last
+    character.
+    """
     middle = len(data) // 2
     if late := max(data.rfind(b" ", middle), data.rfind(b"\n", middle) + 1):
         return late
@@ -81,12 +90,15 @@ def between_words(data: bytes) -> int:
 
 
 def overlap_of(part: bytes) -> bytes:
-    """Of a long text, the end of a part. It is searched again with the next, since a match may span the cut."""
+    """Return the end of one part of a long text.
+
+    This end is searched again together with the next part, because a match can cross the boundary between the parts.
+    """
     return part[-_OVERLAP_BYTES:].decode(errors="ignore").encode()
 
 
 def _first_invalid(data: bytes) -> int | None:
-    """The offset of the first byte that is not UTF-8. Unlike is_utf8, this lets surrogates pass."""
+    """Return the offset of the first byte that is not UTF-8, or None. Unlike `is_utf8`, this accepts surrogates."""
     try:
         data.decode("utf-8", "surrogatepass")
     except UnicodeDecodeError as error:
@@ -95,12 +107,12 @@ def _first_invalid(data: bytes) -> int | None:
 
 
 def _repaired_or_bad(text: bytes) -> bytes | Bad | None:
-    """Repair the surrogates in a text that is not strictly UTF-8. Return a Bad for any other flaw."""
+    """Repair the surrogates in a text that is not strictly UTF-8. Return a Bad if it has any other invalid bytes."""
     return as_text(text) if _first_invalid(text) is None else NOT_UTF8
 
 
 class _EachLine(TextDecoder):
-    """Decodes each line as a document, for --lines. A blank line is no document."""
+    """Decode each line as a document, for --lines. Blank lines are ignored."""
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         valid = is_utf8(data)
@@ -111,7 +123,7 @@ class _EachLine(TextDecoder):
 
 @dataclass(frozen=True)
 class _Separated(TextDecoder):
-    """Decodes the text between separators as a row, for --separator. A blank one is no document."""
+    """Decode the text between two separators as a document, for --separator. Blank documents are ignored."""
 
     separator: bytes
 
@@ -125,20 +137,20 @@ class _Separated(TextDecoder):
         ends = [match.end() for match in re.finditer(pattern, data)]
         if window.is_last:
             return Cut(len(data), len(ends) + 1)
-        ends = [end for end in ends if end < len(data)]  # a last \r may be half of \r\n
+        ends = [end for end in ends if end < len(data)]  # A final \r could be the first half of \r\n.
         return Cut(ends[-1] if ends else 0, len(ends))
 
     def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
         valid = is_utf8(data)
         texts = unix_lines(data).split(self.separator)
-        texts[-1] = texts[-1].removesuffix(b"\n")  # the file's last line end is not the document's
+        texts[-1] = texts[-1].removesuffix(b"\n")  # The file's final line break is not part of the document.
         for number, text in zip(chunk.rows, texts, strict=False):
             if text.strip():
                 yield number, text if valid else _repaired_or_bad(text), ()
 
 
 class _Whole(TextDecoder):
-    """The file is one document, of which a chunk may hold only a part."""
+    """Decode a file that is one document. A chunk may contain only a part of the document."""
 
     def place(self, row: int) -> str:
         return self.name
@@ -149,10 +161,9 @@ class _Whole(TextDecoder):
 
 
 class _Uncut(_Whole):
-    """Keeps the one document in one chunk, for --map."""
+    """Keep a file that is one document in a single chunk, because --map needs the whole text."""
 
-    def place(self, row: int) -> str:
-        return f"{self.name} (which --map would get whole; try --lines or --separator)"
+    too_long = Bad(TOO_LONG.reason, f"--map gets the whole file as one record. {_ADVICE_TO_SPLIT}")
 
     def cut(self, window: Window) -> Cut:
         return Cut(len(window.data) if window.is_last else 0, 0)
@@ -160,19 +171,20 @@ class _Uncut(_Whole):
 
 @dataclass(frozen=True)
 class _Parts(_Whole):
-    """Cuts the one document into chunks. It stays with the planner, because it needs the tokenizer."""
+    """Split a file that is one document into chunks. This needs the tokenizer, so it is never sent to a worker."""
 
     cutter: FindCut
     skippable: bool
 
-    def place(self, row: int) -> str:
-        return f"{self.name} (with no place where this tokenizer allows a cut; try --lines or --separator)"
+    too_long = Bad(
+        f"{TOO_LONG.reason}, and there is no place to split it without changing its tokens", _ADVICE_TO_SPLIT
+    )
 
     def cut(self, window: Window) -> Cut:
         data = window.data
         end = len(data) if window.is_last else self.cutter(data)
         if not self.skippable and not is_utf8(data[:end]):
             invalid_at = _first_invalid(data[:end])
-            if invalid_at is not None:  # or else it only has surrogates, which as_text repairs
-                raise FlawError(invalid_at, NOT_UTF8.reason)
+            if invalid_at is not None:  # Otherwise the text only has surrogates, which `as_text` repairs.
+                raise FlawError(invalid_at, NOT_UTF8)
         return Cut(end, 0)

@@ -1,1 +1,4 @@
-"""One interface to files on this disk, at https addresses, on the Hub and in buckets. Start with interface.py."""
+"""Provide one interface to files on a local disk, at https URLs, on the Hub and in buckets.
+
+To learn how this package works, start with interface.py.
+"""

@@ -1,10 +1,11 @@
-"""A storage in a bucket: S3 or a store like it, GCS, or Azure, through obstore.
+"""Provide the storage for a bucket in S3, an S3-compatible service, GCS or Azure, through obstore.
 
-obstore reads the user's usual variables, but not an AWS profile, so boto3 reads the profile.
+obstore reads the usual environment variables, but not an AWS profile. sharder uses boto3 to read the profile.
 
-obstore reports no progress, and its timeout also runs while a request is being sent. Parts that are sent together
-share the link, so each takes longer. A file is therefore sent in batches of parts. The time of one batch sets the size
-of the next: one part on a slow link, and many parts on a fast link. The end of each batch is reported as progress.
+obstore does not report upload progress, and its timeout includes the time to send a request. Parts that are sent in
+parallel share the bandwidth, so each part takes longer. For these reasons, sharder uploads a file in batches of parts,
+and reports progress after each batch. The duration of one batch decides the size of the next batch: one part on a slow
+network, and many parts on a fast network.
 """
 
 import os
@@ -59,15 +60,16 @@ _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _REGIONS = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _SENT_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
 _ANSWER_SECONDS = 20
-_SLOWEST_BYTES_PER_SECOND = 62_500  # 0.5 Mbit/s. A body that is sent more slowly looks like a dead connection
-# obstore repeats a single part, for up to three minutes. Once it gives up, the whole file must be sent again.
+# This is 0.5 Mbit/s. A slower upload cannot be distinguished from a dead connection.
+_SLOWEST_BYTES_PER_SECOND = 62_500
+# obstore retries a single part for up to three minutes. If it gives up, the whole file must be uploaded again.
 _RETRIES, _RETRIES_OF_A_PART = 2, 30
 
-_PART_BYTES = 5 << 20  # the smallest part that S3 accepts
-_MOST_PARTS = 10_000  # in one object of S3
-_MOST_BATCH_BYTES = 16 * _PART_BYTES  # a batch is held in memory
-# A fifth of a part's timeout, so the link may slow down during a batch. With less, a distant bucket that is slow on
-# each connection would never get a second part at once.
+_PART_BYTES = 5 << 20  # This is the smallest part that S3 accepts.
+_MOST_PARTS = 10_000  # S3 allows this many parts in one object.
+_MOST_BATCH_BYTES = 16 * _PART_BYTES  # A whole batch is kept in memory.
+# A batch should take a fifth of a part's timeout, so that the network can slow down during the batch. With a shorter
+# time, a distant bucket with a low speed per connection would never get two parts in parallel.
 _BATCH_SECONDS = 20
 
 _ETAG = "etag:"
@@ -77,7 +79,10 @@ _BLOCK_BYTES = 1 << 18
 
 
 class BucketStorage(NetworkStorage, FileByFileStorage):
-    """A prefix in a bucket. Each object is pinned by its ETag. A copy on another machine uses that machine's keys."""
+    """Read and write the objects under a prefix in a bucket. A change to an object is detected by its ETag.
+
+    If the storage is pickled and sent to another machine, it uses that machine's credentials.
+    """
 
     def __init__(self, url: str, download_options: DownloadOptions) -> None:
         self._client = _BucketClient(url, download_options.waits_for_network)
@@ -95,7 +100,8 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         except MissingError:
             return None
         entry = Entry(name, answer.meta["size"], _version_of(answer.meta))
-        if sha256 := answer.attributes.get(_HASH_ATTRIBUTE):  # a push sets this, and any other put drops it
+        # A push sets this attribute, and any other write to the object removes it.
+        if sha256 := answer.attributes.get(_HASH_ATTRIBUTE):
             self.note_hash(entry, sha256)
         return entry
 
@@ -106,8 +112,8 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         else:
             found = self._client.call(key, lambda store: store.list_with_delimiter(key or None)["objects"])
         entries = [Entry(meta["path"].removeprefix(start), meta["size"], _version_of(meta)) for meta in found]
-        # Some tools make an empty object for each folder, and its name comes here without the slash at its end. So an
-        # empty object counts as a file only if it has a file's ending, and is found under exactly that name.
+        # Some tools create an empty object for each folder, and obstore lists its name without the trailing slash. An
+        # empty object therefore counts as a file only if it has a file extension and exists under exactly that name.
         empty = [entry.path for entry in entries if not entry.size and PurePosixPath(entry.path).suffix]
         empty_files = threads.mapped(self.find, empty, lambda: _FOUND_AT_ONCE)
         files = [entry for entry in entries if entry.size] + [each for each in empty_files if each and not each.size]
@@ -133,10 +139,13 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
             self._raise_if_resized(key, file)
             raise
         if num_left:
-            raise TransientError(self._client.name, "the answer was cut short")
+            raise TransientError(self._client.name, "the response was incomplete")
 
     def _raise_if_resized(self, key: str, file: RemoteFile) -> None:
-        """Check the object's size. A range beyond its end is refused, and that answer shows no ETag."""
+        """Raise ChangedError if the object's size has changed.
+
+        A bucket refuses a range past the end of an object. That response has no ETag that would reveal the change.
+        """
         size = file.size
         with suppress(Exception):
             size = self._client.store.head(key)["size"]
@@ -150,10 +159,10 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         self._client.call(self._key(name), lambda store: store.put(self._key(name), data))
 
     def _put_manifest(self, data: bytes, before: Entry | None) -> None:
-        """Replace the manifest, on the condition that no other push has replaced it.
+        """Replace the manifest, unless another push has replaced it first.
 
-        Stores that run Ceph refuse an ETag in quotes, even the right ETag. So if the condition is refused although the
-        manifest has not changed, it is tried in the other form.
+        Services that run Ceph refuse an ETag in quotes, even if the ETag is correct. If the write is refused although
+        the manifest has not changed, this method tries again with the other form of the ETag.
         """
         for is_bare in (self._needs_bare_etag, not self._needs_bare_etag):
             with suppress(ConflictError):
@@ -163,6 +172,7 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         raise OvertakenError(self.url)
 
     def _unchanged_manifest(self, before: Entry | None) -> "ObjectMeta | None":
+        """Return the remote manifest's metadata, if any. Raise OvertakenError if it does not match `before`."""
         try:
             now = self._client.call(self._key(MANIFEST), partial(_head, self._key(MANIFEST))).meta
         except MissingError:
@@ -175,22 +185,25 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         key = self._key(MANIFEST)
         try:
             self._client.call(key, lambda store: store.put(key, data, mode=condition), len(data))
-        except UnsupportedError:  # on such a store, two pushes of the same data may leave the shorter manifest
+        # Without conditional writes, two pushes of the same data may leave the shorter of their manifests.
+        except UnsupportedError:
             self._client.call(key, lambda store: store.put(key, data, use_multipart=False), len(data))
 
     def _delete_claim(self, name: str) -> None:
-        """Try to delete a claim. If the keys may not delete, it stays and does no harm."""
+        """Try to delete a claim. If the credentials do not allow deleting, the claim stays, which is harmless."""
         with suppress(Exception):
             self._client.call(self._key(name), lambda store: store.delete(self._key(name)))
 
 
 def _head(key: str, store: "ObjectStore") -> "GetResult":
+    """Request an object's metadata."""
     try:
         return store.get(key, options={"head": True})
     except Exception as error:
         if classify_obstore(error).status != 400:
             raise
-    # Only the body of a 400 tells an expired login from a timeout, and the answer to a HEAD request has no body.
+    # Status 400 can mean an expired login or a timeout. Only the response body says which, and the response to a HEAD
+    # request has no body, so request the first byte.
     return store.get(key, options={"range": (0, 1)})
 
 
@@ -199,16 +212,16 @@ def _version_of(meta: Mapping[str, Any]) -> str:
 
 
 def _condition(meta: "ObjectMeta | None", is_bare: bool) -> "PutMode":
-    """Return the condition that the object is still that one, or is still absent."""
+    """Return the write condition that the object still matches `meta`, or is still absent if `meta` is None."""
     if meta is None:
         return "create"
     etag = (meta["e_tag"] or "").strip('"') if is_bare else meta["e_tag"]
-    # GCS goes by the version, and the others by the ETag.
+    # GCS compares the version. The other services compare the ETag.
     return {"e_tag": etag, "version": meta["version"]} if meta["version"] else {"e_tag": etag}
 
 
 def _needs_aws_profile() -> bool:
-    """Return whether the keys must come from a profile, because no variable gives them."""
+    """Return whether the credentials must come from an AWS profile, because no environment variable gives them."""
     if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE"):
         return False
     variables = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
@@ -217,7 +230,7 @@ def _needs_aws_profile() -> bool:
 
 
 class AwsProfile:
-    """The profile that AWS_PROFILE names, or the default profile."""
+    """Read the credentials and settings of the profile that AWS_PROFILE names, or of the default profile."""
 
     def __init__(self) -> None:
         import boto3
@@ -226,26 +239,28 @@ class AwsProfile:
         self._session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
         self._credentials = self._session.get_credentials()
         if self._credentials is None:
-            raise LookupError("The profile has no keys.")
+            raise LookupError("The profile has no credentials.")
         self._lock = threading.Lock()
         self.name: str = self._session.profile_name
-        self.renewal_failure: Failure | None = None  # the latest, which obstore passes on only as text
+        # The last failure to renew the credentials is kept here, because obstore passes it on only as text.
+        self.renewal_failure: Failure | None = None
         self.region: str | None = self._session.region_name
 
     def own_endpoint(self) -> str | None:
-        """Return the profile's endpoint, unless that is Amazon's."""
+        """Return the profile's endpoint, or None if the profile uses Amazon's endpoint."""
         endpoint: str = self._session.client("s3").meta.endpoint_url
         return None if "amazonaws.com" in endpoint else endpoint
 
     def keys(self) -> "S3Credential":
-        """Return valid keys and the time at which they expire. obstore asks again five minutes before that time."""
+        """Return valid credentials and their expiry time. obstore calls this again five minutes before that time."""
         with self._lock:
             try:
                 keys, expires_at = self._credentials.get_frozen_credentials(), None
-            except Exception as error:  # botocore's errors share no base class
+            except Exception as error:  # botocore's errors have no common base class.
                 self.renewal_failure = classify(error)
                 raise
-            # botocore keeps the expiry private, but it tells whether the keys expire within a given time.
+            # botocore does not expose the expiry time, but it says whether the credentials expire within a given time.
+            # A binary search over that time finds the expiry.
             if expires_within := getattr(self._credentials, "refresh_needed", None):
                 seconds = bisect_left(range(_LONGEST_LIFE_SECONDS), True, key=expires_within) - 1
                 expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
@@ -258,20 +273,21 @@ class AwsProfile:
 
 
 class _BucketClient:
-    """Makes requests to one bucket, and explains its refusals."""
+    """Make requests to one bucket, and convert failures into errors with advice."""
 
     def __init__(self, url: str, waits_for_network: bool) -> None:
         self._scheme, self._bucket = urlsplit(url)[:2]
         self.name = f"{self._scheme}://{self._bucket}"
-        to_check = f"the network, the bucket's endpoint, and the keys in {_KEYS[self._scheme]}"
+        to_check = f"your network, the bucket's endpoint, and the credentials in {_KEYS[self._scheme]}"
         self.retry = RetryPolicy(Service("the bucket", self.name, to_check), waits_for_network)
         self._profile: AwsProfile | None = None
         self._settings: dict[str, Any] | None = None
-        self._stores: dict[int, ObjectStore] = {}  # by their timeout, which obstore cannot set for a single request
+        # There is one store for each timeout, because obstore cannot set a timeout for a single request.
+        self._stores: dict[int, ObjectStore] = {}
         self.store = self._store_for(body_bytes=0)
 
     def _store_for(self, body_bytes: int) -> "ObjectStore":
-        """Return a store whose timeout leaves enough time to send a request of that size over a slow link."""
+        """Return a store whose timeout is long enough to send `body_bytes` bytes over a slow network."""
         seconds = _ANSWER_SECONDS * (1 + int(body_bytes // (_ANSWER_SECONDS * _SLOWEST_BYTES_PER_SECOND)))
         if seconds not in self._stores:
             self._stores[seconds] = self._open(seconds)
@@ -283,8 +299,9 @@ class _BucketClient:
         except ImportError:
             raise missing_extra(self.name, "obstore", "cloud") from None
         options = {
-            "read_timeout": timedelta(seconds=read_seconds),  # this also runs while the request is being sent
-            "timeout": timedelta(hours=1, seconds=read_seconds),  # by default, a whole body must come within 30 s
+            "read_timeout": timedelta(seconds=read_seconds),  # The read timeout includes the time to send the request.
+            # obstore's default would require the whole body to arrive within 30 s.
+            "timeout": timedelta(hours=1, seconds=read_seconds),
             "user_agent": f"sharder/{__version__}",
             "allow_http": True,
         }
@@ -298,9 +315,9 @@ class _BucketClient:
             raise missing_extra("An AWS profile", "boto3", "cloud") from None
         except UsageError:
             raise
-        except Exception as error:  # obstore's and botocore's share no base class
+        except Exception as error:  # The errors of obstore and botocore have no common base class.
             raise StorageError(
-                f"Cannot use {self.name} with the present settings ({type(error).__name__}). Check "
+                f"Cannot use {self.name} with the current settings ({type(error).__name__}). Check "
                 f"{_KEYS[self._scheme]}."
             ) from None
         return store
@@ -312,9 +329,10 @@ class _BucketClient:
         body_bytes: int = 0,
         progress: Callable[[], int] = lambda: 0,
     ) -> T:
-        """Repeat the action until it succeeds or fails for good. It runs in a thread, since obstore ignores Ctrl-C.
+        """Run `action` with a store, retry transient failures, and return the result.
 
-        `key` names the object or folder in messages. `body_bytes` is the size of the action's largest request.
+        The action runs in a separate thread, because obstore ignores Ctrl-C. `key` names the object or folder in error
+        messages. `body_bytes` is the size of the action's largest request.
         """
         store = self._store_for(body_bytes)
 
@@ -326,7 +344,7 @@ class _BucketClient:
 
     @contextmanager
     def explaining(self, key: str) -> Iterator[None]:
-        """Turn the library's errors into sharder's."""
+        """Convert obstore's exceptions in the `with` block into sharder errors."""
         from obstore import exceptions
 
         try:
@@ -338,8 +356,8 @@ class _BucketClient:
             elif failure.kind is Kind.DENIED and self._profile and (renewal := self._profile.renewal_failure):
                 self.retry.raise_if_transient(renewal, self.name)
                 raise StorageError(
-                    f"Cannot renew the keys of the AWS profile {self._profile.name} ({renewal.reason}). Log in again, "
-                    "for example with `aws sso login`, then run the same command again: what was finished is kept."
+                    f"Cannot renew the credentials of the AWS profile {self._profile.name} ({renewal.reason}). Log in "
+                    "again, for example with `aws sso login`, then run the same command again. Finished work is kept."
                 ) from None
             self.retry.raise_if_transient(failure, self.name)
             raise self._explain(failure, f"{self.name}/{key}") from None
@@ -350,53 +368,54 @@ class _BucketClient:
         match failure.kind:
             case Kind.NO_BUCKET:
                 return StorageError(
-                    f"There is no bucket {self.name}. Make it first, or check its name and the endpoint."
+                    f"There is no bucket {self.name}. Create it first, or check its name and the endpoint."
                 )
             case Kind.MISSING:
-                return MissingError(f"{self.name} has answered {reason}. Check the address.")
+                return MissingError(f"{self.name} returned {reason}. Check the URL.")
             case Kind.CONFLICT:
-                return ConflictError(f"{self.name} has answered {reason}.")
+                return ConflictError(f"{self.name} returned {reason}.")
             case Kind.UNSUPPORTED:
-                return UnsupportedError(f"{self.name} cannot do what sharder has asked ({reason}).")
+                return UnsupportedError(f"{self.name} does not support a request that sharder made ({reason}).")
             case Kind.WRONG_REGION:
-                return StorageError(f"{self.name} is in another region. Name it in AWS_REGION.")
+                return StorageError(f"{self.name} is in another region. Set AWS_REGION to the bucket's region.")
             case Kind.DENIED if failure.status:
                 return StorageError(
-                    f"{self.name} has refused the keys ({reason}). They may be wrong, have expired, or not allow "
-                    f"this. Check {keys}, then run the same command again: what was finished is kept."
+                    f"{self.name} refused the credentials ({reason}). They may be wrong or expired, or may not allow "
+                    f"this request. Check {keys}, then run the same command again. Finished work is kept."
                 )
             case Kind.DENIED:
-                return StorageError(f"The keys for {self.name} cannot be read. Check {keys}.")
+                return StorageError(f"Cannot read the credentials for {self.name}. Check {keys}.")
             case Kind.NO_RANGES:
                 return StorageError(
-                    f"{subject} cannot be read: the bucket sends it without its size, or ignores byte ranges. GCS does "
-                    "that for an object that is stored with Content-Encoding: gzip. Remove that setting, and give the "
-                    "object a name that ends in .gz."
+                    f"Cannot read {subject}: the bucket sends the object without its size, or ignores byte ranges. "
+                    "GCS does this for an object that is stored with Content-Encoding: gzip. Remove that setting, "
+                    "and give the object a name that ends in .gz."
                 )
             case Kind.BAD_NAME:
                 return StorageError(
-                    f"Sharder cannot handle the name of an object at {subject} ({failure.message}). Rename or delete "
-                    "that object, or give an address that does not include it."
+                    f"sharder cannot handle the name of an object at {subject} ({failure.message}). Rename or delete "
+                    "that object, or use a URL that does not include it."
                 )
         if failure.status:
-            return StorageError(f"{self.name} has refused a request ({reason}). Check its settings and its quota.")
-        return StorageError(f"A request for {subject} has failed ({failure.message}). Check the endpoint, and {keys}.")
+            return StorageError(f"{self.name} refused a request ({reason}). Check the bucket's settings and quota.")
+        return StorageError(f"A request for {subject} failed ({failure.message}). Check the endpoint, and {keys}.")
 
 
 def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
-    """Return the settings that obstore does not find in the variables by itself."""
-    for variable in _SENT_IN_HEADERS:  # obstore would crash
+    """Validate the AWS environment variables, and return the settings that obstore does not find by itself."""
+    for variable in _SENT_IN_HEADERS:  # A control character in these variables would crash obstore.
         if not os.environ.get(variable, "").isprintable():
-            raise UsageError(f"{variable} has a character that no key has, such as a line end. Set it again.")
+            raise UsageError(f"{variable} contains an invalid character, such as a line break. Set it again.")
     for variable in _REGIONS:
         if not os.environ.get(variable, "").isprintable():
-            raise UsageError(f"{variable} has a character that no region has, such as a line end. Set it again.")
-    if os.environ.get("AWS_ENDPOINT_URL_S3") == "":  # obstore would prefer it to every other endpoint
-        raise UsageError("AWS_ENDPOINT_URL_S3 is empty. Set it to an address, or unset it.")
+            raise UsageError(f"{variable} contains an invalid character, such as a line break. Set it again.")
+    if os.environ.get("AWS_ENDPOINT_URL_S3") == "":  # obstore would use the empty value instead of any other endpoint.
+        raise UsageError("AWS_ENDPOINT_URL_S3 is empty. Set it to a URL, or unset it.")
     variable = next(filter(os.environ.get, _ENDPOINTS), "")
     if (endpoint := os.environ.get(variable)) and not re.fullmatch(r"https?://[!-~]+", endpoint, re.IGNORECASE):
         raise UsageError(
-            f"{variable} must begin with https:// or http://, and have no space or line end. Set it again."
+            f"{variable} must start with https:// or http://, and must not contain a space or a line break. Set it "
+            "again."
         )
     settings: dict[str, Any] = {"endpoint": endpoint}
     if profile:
@@ -406,7 +425,7 @@ def _s3_settings(profile: AwsProfile | None) -> dict[str, Any]:
 
 
 class _BucketUploader:
-    """Sends one file at a time, and remembers the speed of the link from one file to the next."""
+    """Upload one file at a time, and remember the upload speed from one file to the next."""
 
     def __init__(self, client: _BucketClient) -> None:
         self._client = client
@@ -420,16 +439,17 @@ class _BucketUploader:
             try:
                 put(path if sent.total <= part_bytes else self._batches(path, part_bytes, sent))
             except Exception:
-                self._bytes_per_second = 0.0  # the link may have become too slow for a whole batch
+                self._bytes_per_second = 0.0  # The network may have become too slow for a whole batch.
                 raise
 
         self._client.call(key, attempt, body_bytes=min(sent.total, part_bytes), progress=lambda: sent.count)
 
     def _batches(self, path: Path, part_bytes: int, sent: SentBytes) -> Iterator[bytes]:
-        """Yield the file in batches, and measure how long each batch takes to arrive.
+        """Yield the file in batches, and measure how long each batch takes to upload.
 
-        obstore starts all parts of a batch at once. With `max_concurrency=1`, it takes the next item only when no part
-        is on its way. So the empty item after a batch waits for that batch.
+        obstore starts all parts of a batch at the same time. With `max_concurrency=1`, obstore takes the next item only
+        when no part is being uploaded. Yielding an empty item after a batch therefore waits until the batch is
+        uploaded.
         """
         with path.open("rb") as file:
             while True:
@@ -438,7 +458,7 @@ class _BucketUploader:
                 batch_bytes, started = num_parts * part_bytes, time.perf_counter()
                 is_last = file.tell() + batch_bytes >= sent.total
                 yield file.read(batch_bytes)
-                if is_last:  # obstore starts a short last part only once the items have ended
+                if is_last:  # obstore starts a short last part only after the iterator ends.
                     return
                 yield b""
                 self._bytes_per_second = batch_bytes / (time.perf_counter() - started)

@@ -1,13 +1,13 @@
-"""The errors of a storage and its files, and the one place that decides what kind of failure a request has met.
+"""Define the storage errors, and decide which kind of failure a request had.
 
-A SourceFileError is about a file's content. It names the file, so that a build can withdraw that file's shards. A
-StorageError is about reaching the file.
+A SourceFileError reports a problem with a file's content. The error names the file, so that a build can discard the
+shards that came from that file. A StorageError reports a problem with accessing the file.
 
-`classify_answer` takes an HTTP status, and `classify` takes an exception of a client library. Only a TRANSIENT
-failure is retried. Each service words its own message for the other kinds.
+`classify_answer` takes an HTTP status, and `classify` takes an exception from a client library. Only a TRANSIENT
+failure is retried. For the other kinds, each storage service writes its own message.
 
-Two libraries, obstore and hf_xet, give the status only in the text of their exceptions. That text is parsed here and
-nowhere else. It can hold a signed address, so it is never shown as it is.
+Two libraries, obstore and hf_xet, give the HTTP status only in the text of their exceptions. Only this module parses
+that text. The text can contain a signed URL, so sharder never shows it unchanged.
 """
 
 import errno
@@ -19,22 +19,26 @@ from enum import Enum, auto
 from sharder.errors import SharderError
 from sharder.terminal import excerpt, printable
 
-# The classes of Python, requests, urllib3, httpx and botocore are known by name, so that none needs to be imported.
+# These exception classes of Python, requests, urllib3, httpx and botocore are matched by name, so that this module does
+# not have to import the libraries.
 _NETWORK_CLASSES = {
     *("ConnectionError", "TimeoutError", "SSLError", "gaierror"),
     *("Timeout", "ChunkedEncodingError", "ContentDecodingError", "ProtocolError", "TransportError", "HTTPClientError"),
 }
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-_DISK_ERRNOS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOLCK)  # these may come without a file name
+# An OSError with one of these numbers is a disk error, even if it has no file name.
+_DISK_ERRNOS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOLCK)
 
 _OBSTORE_STATUS = re.compile(r"status code: (\d{3})")
 _OBSTORE_CODE = re.compile(r'(?:<Code>|"error": ?")(\w{1,60})[<"]')
 _XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})")
-_XET_NETWORK = "error sending request"  # older versions raise this as a RuntimeError
+_XET_NETWORK = "error sending request"  # Older versions of hf_xet raise a RuntimeError with this text.
 _ADDRESS = re.compile(r"\w+://\S+")
 
 
 class SourceFileError(SharderError):
+    """Raised when the content of the source file `name` cannot be used."""
+
     def __init__(self, name: str, message: str) -> None:
         super().__init__(name, message)
         self.name = name
@@ -45,44 +49,44 @@ class SourceFileError(SharderError):
 
 
 class DamagedFileError(SourceFileError):
-    """The file has failed its checksum, so any text that came from it may be wrong."""
+    """Raised when a file fails its checksum, which means that any text read from the file may be wrong."""
 
 
 class BadRecordError(SourceFileError):
-    """One record of the file cannot be read."""
+    """Raised when one record of a file cannot be read."""
 
 
 class StorageError(SharderError):
-    """A storage cannot give or take a file. This says nothing about the file's content."""
+    """Raised when a storage cannot read or write a file. The file's content may still be valid."""
 
 
 class MissingError(StorageError):
-    """The storage has no such file or folder."""
+    """Raised when a file or folder does not exist in the storage."""
 
 
 class ConflictError(StorageError):
-    """The storage has refused a put, because the put's condition does not hold."""
+    """Raised when the storage refuses a write because of a conflict, such as a failed precondition."""
 
 
 class UnsupportedError(StorageError):
-    """The storage does not offer that kind of request."""
+    """Raised when the storage does not support a kind of request."""
 
 
 class ChangedError(StorageError):
-    """A file is no longer the one that was listed."""
+    """Raised when a file was changed or deleted after it was listed."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
 
     def __str__(self) -> str:
         return (
-            f"{super().__str__()} has changed or gone since it was listed, so none of it is used. Put it back as it "
-            "was, or use a new folder."
+            f"{super().__str__()} has changed or disappeared since it was listed, so sharder does not use it. Restore "
+            "the original file, or use a new folder."
         )
 
 
 class TransientError(Exception):
-    """Tells the retry policy to repeat the request. It never holds an address, which may be signed."""
+    """Raised to make the retry policy repeat a request. It never contains a URL, because a URL may be signed."""
 
     def __init__(self, host: str, reason: str) -> None:
         super().__init__(host, reason)
@@ -91,37 +95,45 @@ class TransientError(Exception):
 
 
 class ExpiredAddressError(TransientError):
-    """A file server has refused a signed address. A new signature helps at once or never, so retries are brief."""
+    """Raised when a file server refuses a signed URL.
+
+    A new signature either helps immediately or does not help at all, so this error is retried only briefly.
+    """
 
 
 class Kind(Enum):
-    TRANSIENT = auto()  # the network has failed, or the server asks for another try
-    UNTRUSTED = auto()  # the server's certificate cannot be verified
-    DENIED = auto()  # the keys or the token are missing, wrong, expired or not enough
+    """List the kinds of failure that sharder handles differently."""
+
+    TRANSIENT = auto()  # The network failed, or the server asked for a retry.
+    UNTRUSTED = auto()  # The server's certificate cannot be verified.
+    DENIED = auto()  # The credentials are missing, wrong or expired, or do not have the permission.
     MISSING = auto()
     NO_BUCKET = auto()
     WRONG_REGION = auto()
     CONFLICT = auto()
     UNSUPPORTED = auto()
-    NO_RANGES = auto()  # a bucket sends an object without its size, or ignores the byte range
-    BAD_NAME = auto()  # an object has a name that the bucket's client cannot handle
+    NO_RANGES = auto()  # A bucket sends an object without its size, or ignores the byte range.
+    BAD_NAME = auto()  # An object has a name that the bucket's client cannot handle.
     LOCAL_DISK = auto()
     OTHER = auto()
 
 
 @dataclass(frozen=True)
 class Failure:
-    """What is known about a failed request. Every field is safe to show."""
+    """Describe a failed request. No field contains a secret, so every field can be shown to the user."""
 
     kind: Kind
-    reason: str  # a few words, such as "status 503" or "ReadTimeout"
+    reason: str  # The reason is a few words, such as "status 503" or "ReadTimeout".
     status: int | None = None
-    code: str = ""  # the service's own name for the error
-    message: str = ""  # the service's or the library's own explanation
+    code: str = ""  # This is the service's own name for the error.
+    message: str = ""  # This is the explanation that the service or the library gave.
 
     @property
     def is_missing_file(self) -> bool:
-        """Whether the Hub lacks the file, as opposed to its repository. A mirror may answer 404 without a code."""
+        """Return whether the Hub reported that the file is missing, rather than its whole repository.
+
+        A mirror may return status 404 without an error code. That also counts as a missing file.
+        """
         return self.status == 404 and self.code in ("", "EntryNotFound")
 
 
@@ -142,7 +154,7 @@ _KIND_BY_STATUS = {
     **dict.fromkeys((408, 429), Kind.TRANSIENT),
     **dict.fromkeys((409, 412), Kind.CONFLICT),
     501: Kind.UNSUPPORTED,
-    507: Kind.OTHER,  # the storage is full
+    507: Kind.OTHER,  # The storage is full, so a retry would not help.
 }
 
 _KIND_BY_OBSTORE_CLASS = {
@@ -157,7 +169,7 @@ _KIND_BY_OBSTORE_CLASS = {
     "InvalidPathError": Kind.BAD_NAME,
     "ValueError": Kind.BAD_NAME,
 }
-_KIND_BY_OBSTORE_TEXT = {  # the first match counts
+_KIND_BY_OBSTORE_TEXT = {  # The first text that matches decides the kind.
     "InvalidCertificate": Kind.UNTRUSTED,
     "HttpError {": Kind.TRANSIENT,
     "BareRedirect": Kind.WRONG_REGION,
@@ -167,17 +179,17 @@ _KIND_BY_OBSTORE_TEXT = {  # the first match counts
 
 
 def classify_answer(status: int, headers: Mapping[str, str]) -> Failure:
-    """Classify an HTTP answer that is not a success."""
+    """Classify an unsuccessful HTTP response."""
     failure = _of_status(status, headers.get("X-Error-Code", ""))
     return replace(failure, message=excerpt(headers.get("X-Error-Message", "")))
 
 
 def classify(error: BaseException) -> Failure:
-    """Classify an exception of requests, huggingface_hub, hf_xet or botocore, by itself or by what caused it."""
+    """Classify an exception from requests, huggingface_hub, hf_xet or botocore, using its chain of causes too."""
     name = type(error).__name__
     for cause in _causes(error):
         response = getattr(cause, "response", None)
-        if isinstance(response, dict):  # botocore's
+        if isinstance(response, dict):  # botocore stores the response as a dict.
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
             return _of_status(status, response.get("Error", {}).get("Code", ""))
         if response is not None and getattr(response, "status_code", 0) >= 300:
@@ -194,17 +206,21 @@ def classify(error: BaseException) -> Failure:
 
 
 def classify_obstore(error: Exception) -> Failure:
-    """Classify an exception of obstore, which has no attributes, and one class for most failures."""
+    """Classify an exception from obstore.
+
+    obstore's exceptions have no attributes, and most failures share one class, so this function parses the text.
+    """
     text, kind = str(error), _KIND_BY_OBSTORE_CLASS.get(type(error).__name__)
     if status := _OBSTORE_STATUS.search(text):
         code = _OBSTORE_CODE.search(text)
         failure = _of_status(int(status[1]), code[1] if code else "")
-        # obstore knows the forms in which each store refuses a conditional put.
+        # Each service refuses a conditional write in its own way, and obstore recognizes all of them.
         return replace(failure, kind=kind) if kind is Kind.CONFLICT and failure.kind is Kind.OTHER else failure
-    if kind is Kind.DENIED:  # the text may hold the output of a program that prints keys
-        return Failure(kind, "no valid keys")
+    # The text is not shown, because it may include the output of a program that prints credentials.
+    if kind is Kind.DENIED:
+        return Failure(kind, "no valid credentials")
     kind = kind or next((kind for part, kind in _KIND_BY_OBSTORE_TEXT.items() if part in text), Kind.OTHER)
-    reason = "no whole answer" if kind is Kind.TRANSIENT else type(error).__name__
+    reason = "no complete response" if kind is Kind.TRANSIENT else type(error).__name__
     return Failure(kind, reason, message=_ADDRESS.sub("...", text.partition("\n")[0])[:300])
 
 
@@ -214,7 +230,10 @@ def _of_status(status: int, code: str = "") -> Failure:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error and those behind it. urllib3 keeps a cause as an argument, without raising from it."""
+    """Yield the error, and then each error in its chain of causes.
+
+    urllib3 stores a cause in the exception's arguments instead of in `__cause__`, so both places are checked.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

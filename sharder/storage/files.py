@@ -1,7 +1,7 @@
-"""Reading an open file of any storage: by byte range, or in sequence through the prefetcher.
+"""Read an open file from any storage, either by byte range or sequentially through the prefetcher.
 
-The prefetcher downloads ranges before they are needed, and checks a file against the SHA-256 in its listing if all of
-its bytes come by. Chunks, streams and pulls all use it.
+The prefetcher downloads byte ranges before they are needed. If it downloads a whole file, it also checks the file
+against the SHA-256 in the storage's listing. Chunks, streams and pulls all use the prefetcher.
 """
 
 import errno
@@ -23,56 +23,63 @@ from sharder.errors import cannot_read
 from sharder.storage.errors import ChangedError, DamagedFileError
 from sharder.units import divide_up
 
-# The size of a usual request. Larger ones would waste less of a connection's time, and hold more memory.
+# This is the usual size of a request. Larger requests would leave a connection idle less often, but would use more
+# memory.
 RANGE_BYTES = 3_000_000
 MOST_CONNECTIONS = 32
-CONNECTIONS_FOR_A_WORKER = 12  # enough to keep a worker busy, at the rate that the Hub gives each connection
+CONNECTIONS_FOR_A_WORKER = 12  # At the Hub's speed per connection, this many connections keep one worker busy.
 
-SHA256 = "sha256:"  # the prefix of such a digest in an entry
+SHA256 = "sha256:"  # An entry's digest starts with this prefix if the digest is a SHA-256.
 
 T = TypeVar("T")
 
-MOST_SKIPPED_BYTES = 8_000_000  # a gap up to this size is downloaded too, because the file's hash needs it
-_FIRST_BLOCK_BYTES = 1_000_000  # enough for a reader that wants only a header
+# A gap of up to this size between two reads is downloaded too, because the file's hash needs every byte.
+MOST_SKIPPED_BYTES = 8_000_000
+_FIRST_BLOCK_BYTES = 1_000_000  # This is enough for a reader that needs only a header.
 _SMALLEST_BLOCK_BYTES = 700_000
-_FEWEST_RANGES_AHEAD = 4  # for each file, when many files are read side by side
+_FEWEST_RANGES_AHEAD = 4  # This minimum applies to each file when many files are read at the same time.
 
 
 @dataclass(frozen=True)
 class DownloadOptions:
-    """How to download. A storage on this disk ignores it."""
+    """Hold the settings for downloads. A local storage ignores them."""
 
     most_connections: int = CONNECTIONS_FOR_A_WORKER
-    waits_for_network: bool = False  # whether even the first request is retried for the full time
+    waits_for_network: bool = False  # If this is True, even the first request gets the full retry time.
 
 
 @dataclass(frozen=True)
 class File(ABC):
-    """A file of known size, of which any range can be read. It can be pickled, and read in another process."""
+    """Represent a file of known size, from which any byte range can be read.
 
-    name: str  # for messages
+    A File can be pickled and then read in another process.
+    """
+
+    name: str  # Messages use this name.
     url: str
     size: int
-    sha256: str | None = field(default=None, compare=False, kw_only=True)  # if the storage's listing gives it
-    side_by_side: int = field(default=1, compare=False, kw_only=True)  # how many files are being read at once
+    # The SHA-256 is None unless the storage's listing provides it.
+    sha256: str | None = field(default=None, compare=False, kw_only=True)
+    # This is the number of files that are being read at the same time.
+    side_by_side: int = field(default=1, compare=False, kw_only=True)
     is_remote = False
 
     def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
-        """Return how many ranges of that size are worth requesting at a time."""
+        """Return how many ranges of `range_bytes` bytes are worth requesting at the same time."""
         return 1
 
     @abstractmethod
     def read(self, start: int, end: int) -> bytes:
-        """Return exactly those bytes. Raises ChangedError if the file is no longer the one that was listed."""
+        """Return the bytes from `start` up to `end`. Raise ChangedError if the file changed after it was listed."""
 
     def view(self, start: int, end: int) -> memoryview:
-        """Read those bytes without copying them."""
+        """Return the bytes from `start` up to `end` as a memoryview, which avoids copying them."""
         return memoryview(self.read(start, end))
 
 
 @dataclass(frozen=True)
 class LocalFile(File):
-    """A file on this disk. Each read checks its size and its modification time."""
+    """Read a file on a local disk. Each read checks that the size and the modification time are unchanged."""
 
     mtime_ns: int
 
@@ -85,7 +92,7 @@ class LocalFile(File):
         except (FileNotFoundError, NotADirectoryError):
             raise ChangedError(self.name) from None
         except OSError as error:
-            if error.errno == errno.ESTALE:  # on NFS, it has been replaced or deleted
+            if error.errno == errno.ESTALE:  # On NFS, this means that the file was replaced or deleted.
                 raise ChangedError(self.name) from None
             raise cannot_read(self.name, error) from error
         if (now.st_size, now.st_mtime_ns) != (self.size, self.mtime_ns):
@@ -98,7 +105,7 @@ def is_sha256(text: str) -> bool:
 
 
 class _Checksum:
-    """Hashes one pass over a file. The hash is checked only if all of the file's bytes come by in order."""
+    """Hash a file while it is downloaded. The hash is checked only if all of the file's bytes arrive in order."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -114,32 +121,35 @@ class _Checksum:
         if self._position == self.file.size and self._digest.hexdigest() != self.file.sha256:
             raise DamagedFileError(
                 self.file.name,
-                f"{self.file.name} has arrived with another SHA-256 than the Hub lists. Run the same command again; "
-                "if this comes back, the mirror or proxy is at fault.",
+                f"The download of {self.file.name} does not match the SHA-256 that the Hub lists. Run the same "
+                "command again. If the error repeats, check your mirror or proxy.",
             )
 
 
 class Prefetcher(Generic[T]):
-    """Yields each item with its bytes, in order, while the bytes of the next items are being downloaded.
+    """Yield each item with its bytes, in order, while downloading the bytes of the next items.
 
-    `locate` gives an item's file and byte range. Items are taken from `items` only when there is room for their
-    download. If `items` raises, the items before the error are still yielded. A file that has a SHA-256 is checked
-    against it, if the ranges cover all of that file in order. One thread at a time may iterate.
+    `locate` returns an item's file and byte range. The prefetcher takes an item from `items` only when it can start the
+    item's download. If `items` raises an exception, the earlier items are yielded first. If a file has a SHA-256 and
+    the ranges cover the whole file in order, the file is checked against the hash. Only one thread at a time may
+    iterate.
     """
 
     def __init__(
         self, items: Iterable[T], locate: Callable[[T], tuple[File, range]], is_all_wanted: bool = True
     ) -> None:
-        self.is_all_wanted = is_all_wanted  # if not, it stays at most twice as far ahead as has been read
-        self.following: Prefetcher[Any] | None = None  # downloads next, once all items here have been started
+        # If this is False, the prefetcher downloads ahead by at most twice the bytes that have been read.
+        self.is_all_wanted = is_all_wanted
+        # The following prefetcher starts its downloads once all downloads of this prefetcher have started.
+        self.following: Prefetcher[Any] | None = None
         self._locate = locate
         self._checksum: _Checksum | None = None
-        self._latest: tuple[File, range] | None = None  # the last download that was started
+        self._latest: tuple[File, range] | None = None  # This is the download that started last.
         self._bytes_taken = 0
         self.restart(items)
 
     def restart(self, items: Iterable[T]) -> None:
-        """Drop the downloads that have been started, and go on with those items."""
+        """Discard the downloads that have started, and continue with `items` instead."""
         self._items = iter(items)
         self._started: deque[tuple[T, Future[memoryview]]] = deque()
         self._error: Exception | None = None
@@ -157,7 +167,7 @@ class Prefetcher(Generic[T]):
         return item, data
 
     def _most_pending(self) -> int:
-        """Return how many downloads should be under way or waiting to be read."""
+        """Return the maximum number of downloads that may be running or waiting to be read."""
         if self._latest is None:
             return 1
         file, wanted = self._latest
@@ -168,7 +178,7 @@ class Prefetcher(Generic[T]):
         return min(share, 1 + divide_up(2 * self._bytes_taken, max(len(wanted), _block_bytes(file))))
 
     def _fill(self) -> None:
-        """Start downloads up to the limit: first for these items, and then for those that follow."""
+        """Start downloads up to the limit, first for this prefetcher and then for the prefetchers that follow it."""
         num_started = 0
         prefetcher: Prefetcher[Any] | None = self
         while prefetcher:
@@ -183,7 +193,7 @@ class Prefetcher(Generic[T]):
             item = next(self._items)
         except StopIteration:
             return False
-        except Exception as error:  # the reader may stop before it gets this far
+        except Exception as error:  # Raise the error later, because the reader may stop before this item.
             self._items, self._error = iter(()), error
             return False
         file, wanted = self._latest = self._locate(item)
@@ -195,7 +205,7 @@ class Prefetcher(Generic[T]):
 
 
 def _download(file: File, wanted: range, checksum: _Checksum | None, before: list[Future[memoryview]]) -> memoryview:
-    """Download a range. Its own thread hashes it, once the range before it has been hashed."""
+    """Download a byte range. With a checksum, wait for the previous range, and then hash this range too."""
     data = file.view(wanted.start, wanted.stop)
     if checksum:
         wait(before)
@@ -208,19 +218,20 @@ def _block_bytes(file: File) -> int:
 
 
 class Reader(io.RawIOBase):
-    """A File as a Python file object.
+    """Wrap a File in a Python file object.
 
-    `spans` are the parts of the file that will be read, in order. By default that is the whole file. Of a remote file
-    they are prefetched in blocks, and nothing outside them may be read. With `spans=()`, each read is one request.
-    Without `is_all_wanted`, the download begins slowly, in case only the start is read.
+    `spans` lists the byte ranges that the caller will read, in order. The default is the whole file. For a remote file,
+    the spans are prefetched in blocks, and the caller must not read outside them. With `spans=()`, nothing is
+    prefetched and each read is one request. Unless `is_all_wanted` is True, the download starts slowly, because the
+    caller may need only the start of the file.
     """
 
     def __init__(self, file: File, spans: Sequence[range] | None = None, is_all_wanted: bool = False) -> None:
         self._file = file
         self._spans = [span for span in ([range(file.size)] if spans is None else spans) if span]
         self._position = 0
-        self._block, self._data = range(0), memoryview(b"")  # the block that is being read
-        self._next_offset = 0  # where the prefetcher's next block begins
+        self._block, self._data = range(0), memoryview(b"")  # These describe the current block.
+        self._next_offset = 0  # The prefetcher's next block starts at this offset.
         self.prefetcher: Prefetcher[range] | None = None
         if file.is_remote and self._spans:
             self.prefetcher = Prefetcher((), lambda block: (file, block), is_all_wanted)
@@ -245,7 +256,7 @@ class Reader(io.RawIOBase):
         return b"".join(parts)
 
     def read_block(self, most_bytes: int) -> bytes | memoryview:
-        """Read up to that many bytes without copying them. A prefetched block may end sooner."""
+        """Read up to `most_bytes` bytes without copying them. Return fewer bytes at the end of a prefetched block."""
         start = self._position
         data: bytes | memoryview
         if self.prefetcher is None:
@@ -266,6 +277,7 @@ class Reader(io.RawIOBase):
             pass
 
     def _first_wanted_from(self, offset: int) -> int:
+        """Return the first offset at or after `offset` that is inside a span, or else the file's size."""
         return next((max(offset, span.start) for span in self._spans if offset < span.stop), self._file.size)
 
     def _prefetch_from(self, offset: int, may_be_header: bool = False) -> None:
@@ -278,6 +290,7 @@ class Reader(io.RawIOBase):
 
 
 def _blocks(spans: list[range], block_bytes: int, first_block_bytes: int) -> Iterator[range]:
+    """Split the spans into the byte ranges to request."""
     length = first_block_bytes
     for span in spans:
         while span:
@@ -294,9 +307,9 @@ Opened = TypeVar("Opened", bound=_HasPrefetcher)
 
 
 def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Opened]:
-    """Open files that will be read in full, one after another, and yield them in order.
+    """Open files that the caller will read completely, one after another, and yield them in order.
 
-    They are opened early and their prefetchers are chained, so that the download does not pause between two files.
+    The files are opened early and their prefetchers are chained, so that downloading does not pause between files.
     """
 
     def open_after(open_file: Callable[[], Opened], before: Future[Opened] | None) -> Opened:

@@ -1,6 +1,6 @@
-"""Reading a data set on the Hub at one commit: the user's settings, the requests, and the storage.
+"""Read a data set on the Hub at one commit, using the user's Hub settings.
 
-Any password is taken out of HF_ENDPOINT, so that no address that is printed or logged has one.
+Any password is removed from HF_ENDPOINT, so that no printed or logged URL contains a password.
 """
 
 import base64
@@ -39,11 +39,11 @@ LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
 _QUOTA_USED_UP = re.compile(r"\br=0; *t=(\d+)")
 _XET_TIMEOUT = "HF_XET_CLIENT_READ_TIMEOUT"
 
-XET = "xet:"  # the prefix of the digest of a file that is listed by its Xet hash
+XET = "xet:"  # An entry's digest starts with this prefix if the Hub lists the file by its Xet hash.
 
 
 def read_endpoint() -> tuple[str, str | None]:
-    """Return HF_ENDPOINT without any password, and the Authorization header for its user and password."""
+    """Return HF_ENDPOINT without its user name and password, and an Authorization header for them, if any."""
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     if found := _WITH_LOGIN.fullmatch(endpoint):
         return found["scheme"] + found["rest"], f"Basic {base64.b64encode(unquote(found['login']).encode()).decode()}"
@@ -52,12 +52,16 @@ def read_endpoint() -> tuple[str, str | None]:
 
 @dataclass(frozen=True)
 class HubEnvironment:
-    """The settings in huggingface_hub's environment variables. That library reads them only once, at import."""
+    """Hold the settings from huggingface_hub's environment variables.
+
+    sharder reads the variables itself, because huggingface_hub reads them only once, when it is imported.
+    """
 
     endpoint: str
     token: str | None = field(default=None, repr=False)
-    login: str | None = field(default=None, repr=False)  # for a mirror that has a password, and no use for a token
-    read_seconds: float = DEFAULT_READ_SECONDS  # between bytes
+    # This Authorization header is for a mirror that needs a password instead of a token.
+    login: str | None = field(default=None, repr=False)
+    read_seconds: float = DEFAULT_READ_SECONDS  # This is the longest wait for the next byte of a response.
     is_offline: bool = False
     withholds_token: bool = False
 
@@ -67,17 +71,17 @@ class HubEnvironment:
 
         endpoint, login = read_endpoint()
         if not re.match(r"https?://[^/]", endpoint, re.IGNORECASE):
-            raise UsageError("HF_ENDPOINT must be an address that begins with https:// or http://.")
+            raise UsageError("HF_ENDPOINT must be a URL that starts with https:// or http://.")
         timeout = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT") or str(DEFAULT_READ_SECONDS)
         try:
             token = get_token()
         except (OSError, UnicodeError) as error:
             raise UsageError(
-                f"The file with the Hub token cannot be read ({type(error).__name__}). Run `hf auth login`, or set "
-                "HF_TOKEN."
+                f"Cannot read the file that contains the Hub token ({type(error).__name__}). Run `hf auth login`, or "
+                "set HF_TOKEN."
             ) from None
         if token and not (token.isascii() and token.isprintable()):
-            raise UsageError("The Hub token has a character that no token has. Copy it into HF_TOKEN again.")
+            raise UsageError("The Hub token contains an invalid character. Copy the token into HF_TOKEN again.")
         withholds_token = _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN")
         return cls(
             endpoint=endpoint,
@@ -90,7 +94,9 @@ class HubEnvironment:
 
     def refuse_if_offline(self) -> None:
         if self.is_offline:
-            raise StorageError(f"HF_HUB_OFFLINE is set, and this needs {self.endpoint}. Unset it.")
+            raise StorageError(
+                f"HF_HUB_OFFLINE is set, but sharder needs to connect to {self.endpoint}. Unset HF_HUB_OFFLINE."
+            )
 
     @property
     def authorization(self) -> str | None:
@@ -103,10 +109,11 @@ def _is_set(variable: str) -> bool:
 
 @contextmanager
 def allowing_slow_uploads() -> Iterator[None]:
-    """Raise the timeout of the Hub's Xet client, unless the user has set it. The client reads it once, when it starts.
+    """Increase the timeout of the Hub's Xet client during the `with` block, unless the user has set the timeout.
 
-    The timeout also runs while a block of 64 MB is being sent, and the client begins with two blocks at once. So its
-    own five minutes need 3.6 Mbit/s, and twenty minutes need 0.9 Mbit/s.
+    The client reads the timeout once, when it starts. The timeout includes the time to send a block of 64 MB, and the
+    client starts by sending two blocks at the same time. The default of five minutes therefore requires 3.6 Mbit/s,
+    while twenty minutes require only 0.9 Mbit/s.
     """
     is_given = _XET_TIMEOUT in os.environ
     os.environ.setdefault(_XET_TIMEOUT, "1200s")
@@ -118,7 +125,7 @@ def allowing_slow_uploads() -> Iterator[None]:
 
 
 class HubStorage(HttpRangeStorage):
-    """A data set on the Hub, or a folder in one. Each folder is listed at most once for each commit."""
+    """Read a data set on the Hub, or a folder in a data set. Each folder is listed at most once per commit."""
 
     def __init__(
         self,
@@ -130,13 +137,14 @@ class HubStorage(HttpRangeStorage):
         commit: str | None = None,
         settings: HubEnvironment | None = None,
     ) -> None:
-        """Without a `commit`, the storage is pinned to the newest commit of `revision` when it is first used."""
+        """Open the storage. Without `commit`, it stays at the commit of `revision` that is newest at first use."""
         self.client = HubClient(settings or HubEnvironment.read(), download_options)
         super().__init__(url, download_options, self.client)
         self.repo, self._revision, self._folder, self._commit = repo, revision, folder, commit
         self._prefix = f"{folder}/" if folder else ""
-        self._listed: dict[tuple[str, str, bool], dict[str, Entry]] = {}  # by commit, folder, and whether recursive
-        # Resolving a file counts against the Hub's quota, so its signed address is kept until it expires.
+        # The listings are cached by (commit, folder, recursive).
+        self._listed: dict[tuple[str, str, bool], dict[str, Entry]] = {}
+        # Resolving a file counts against the Hub's request limit, so each signed URL is kept until it expires.
         self._signed: dict[str, str] = {}
         self._signing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -159,7 +167,7 @@ class HubStorage(HttpRangeStorage):
         answer = next(self.client.pages(path, f"The data set {self.repo}"))
         if not isinstance(answer, dict) or not isinstance(commit := answer.get("sha"), str):
             host = host_of(self.client.settings.endpoint)
-            raise StorageError(f"{host} gave no commit for {self.repo}. Check that HF_ENDPOINT is a Hub mirror.")
+            raise StorageError(f"{host} returned no commit for {self.repo}. Check that HF_ENDPOINT is a Hub mirror.")
         return commit
 
     def listing(self, folder: str = "", recursive: bool = True) -> list[Entry]:
@@ -169,11 +177,11 @@ class HubStorage(HttpRangeStorage):
         return [entries[name] for name in sorted(names)]
 
     def find(self, name: str) -> Entry | None:
-        """Look the file up in a listing of the whole storage, so that finding many files takes no more requests."""
+        """Look up a file in a listing of the whole storage, so that finding many files needs no extra requests."""
         return self._entries_around("", recursive=True).get(name)
 
     def _entries_around(self, folder: str, recursive: bool) -> dict[str, Entry]:
-        """Return a listing, by name, that includes those files. It may be an earlier listing of a folder above."""
+        """Return entries by name that include the files in `folder`. Reuse a parent folder's listing if possible."""
         commit, listed = self.commit, self._listed
         parts = folder.split("/")
         for above in ("/".join(parts[:depth]) for depth in range(len(parts) + 1)):
@@ -191,13 +199,14 @@ class HubStorage(HttpRangeStorage):
             for page in self.client.pages(f"{path}?recursive={str(recursive).lower()}", self.repo):
                 if not isinstance(page, list):
                     host = host_of(self.client.settings.endpoint)
-                    raise StorageError(f"{host} gave no listing of {self.repo}. Check HF_ENDPOINT.")
+                    raise StorageError(f"{host} returned no file list for {self.repo}. Check HF_ENDPOINT.")
                 for each in page:
                     if each["type"] == "file":
                         name = each["path"].removeprefix(self._prefix)
                         entries[name] = Entry(name, each["size"], _digest_of(each, commit))
         except MissingError:
-            if entries or not in_repo:  # only a folder's first page can say that there is no such folder
+            # A 404 means that the folder is absent only if it is the response to the first page of a subfolder.
+            if entries or not in_repo:
                 raise
         return entries
 
@@ -213,25 +222,29 @@ class HubStorage(HttpRangeStorage):
             return self.client.get(address, file.name, headers)
         except ExpiredAddressError:
             with self._signing[file.url]:
-                if self._signed.get(file.url) == address:  # another thread may have got a new one already
+                if self._signed.get(file.url) == address:  # Another thread may already have a new URL.
                     del self._signed[file.url]
             raise
 
     def _signed_address(self, file: RemoteFile) -> str:
+        """Return the signed URL of a file. Ask the Hub only if the URL is not cached."""
         with self._signing[file.url]:
             if file.url not in self._signed:
                 address, sha256 = self.client.locate(file.url, file.name)
                 if file.sha256 and is_sha256(sha256) and sha256 != file.sha256:
                     raise StorageError(
-                        f"{host_of(file.url)} offers {file.name} with another SHA-256 than it has listed for that "
-                        "commit. If HF_ENDPOINT is a mirror, it is out of date: use another."
+                        f"{host_of(file.url)} serves {file.name} with a different SHA-256 than it listed for the same "
+                        "commit. If HF_ENDPOINT is a mirror, the mirror is out of date. Use another mirror."
                     )
                 self._signed[file.url] = address
             return self._signed[file.url]
 
 
 def as_source_file(entry: Entry) -> Entry:
-    """Return what a recipe records of a Hub file. The commit pins it, so the only digest that is kept is a SHA-256."""
+    """Return a Hub file's entry in the form that a recipe records.
+
+    The commit already identifies the file's content, so the digest is kept only if it is a SHA-256.
+    """
     return entry if entry.digest.startswith(SHA256) else replace(entry, digest="")
 
 
@@ -243,10 +256,10 @@ def is_private(repo: str) -> bool:
 
 
 def _digest_of(entry: dict[str, Any], commit: str) -> str:
-    """Return the best hash that the listing gives for a file, or the commit if it gives none.
+    """Return the best hash that the listing gives for a file, or the commit if the listing gives no hash.
 
-    A large file has a SHA-256, or in a Xet V2 repository only a Xet hash. A small file has only git's hash. In a gated
-    data set, a hash can be a row of stars.
+    A large file has a SHA-256, or only a Xet hash if it is in a Xet V2 repository. A small file has only a git hash. In
+    a gated data set, the Hub may replace a hash with asterisks.
     """
     if is_sha256(sha256 := str((entry.get("lfs") or {}).get("oid"))):
         return f"{SHA256}{sha256}"
@@ -257,22 +270,22 @@ def _digest_of(entry: dict[str, Any], commit: str) -> str:
 
 
 class HubClient(HttpClient):
-    """Makes requests to the Hub. The token goes to the endpoint alone, and never to a host that it redirects to."""
+    """Make requests to the Hub. The token is sent only to the endpoint, never to a host that it redirects to."""
 
     def __init__(self, settings: HubEnvironment, download_options: DownloadOptions) -> None:
-        service = Service("the Hub", host_of(settings.endpoint), "the network, any proxy and HF_ENDPOINT")
+        service = Service("the Hub", host_of(settings.endpoint), "your network, your proxy settings and HF_ENDPOINT")
         super().__init__(service, download_options, settings.read_seconds)
         self.settings = settings
 
     def pages(self, path: str, subject: str) -> Iterator[object]:
-        """Yield the JSON of each page of an answer of the API. `path` follows /api/datasets/."""
+        """Yield the parsed JSON of each page of an API response. `path` is the part after /api/datasets/."""
 
         def fetch() -> tuple[object, str | None]:
             with self.get(url, subject) as response:
                 try:
                     content = response.json()
                 except (ValueError, *REQUEST_ERRORS):
-                    raise TransientError(host_of(url), "the answer was cut short, or was not JSON") from None
+                    raise TransientError(host_of(url), "the response was incomplete or was not JSON") from None
                 self.retry.note_answer(host_of(response.url))
                 return content, response.links.get("next", {}).get("url")
 
@@ -282,18 +295,19 @@ class HubClient(HttpClient):
             yield content
             if link is None:
                 return
-            url = urlsplit(url)._replace(query=urlsplit(link).query).geturl()  # a mirror's link may name another host
+            # Use only the link's query, because a mirror's link may point to another host.
+            url = urlsplit(url)._replace(query=urlsplit(link).query).geturl()
 
     def locate(self, url: str, subject: str) -> tuple[str, str]:
-        """Return the signed address of a file's bytes, and the hash that the Hub gives for the file, if any.
+        """Return the signed URL for downloading a file, and the hash that the Hub reports for the file, if any.
 
-        The request has no Range, because the address would then be signed for that range only.
+        The request has no Range header, because the Hub would then sign the URL for that range only.
         """
         response, address = self._follow("HEAD", url, subject, {}, self._is_on_a_hub)
         return address, response.headers.get("X-Linked-Etag", "").removeprefix("W/").strip('"')
 
     def denial_of(self, path: str) -> Failure | None:
-        """Request that path of the API once, and return the failure if the Hub denies access to it."""
+        """Request an API path once. Return the failure if the Hub denies access, and None otherwise."""
         with suppress(TransientError), self._send("GET", f"{self.settings.endpoint}/api/datasets/{path}", {}) as answer:
             failure = classify_answer(answer.status_code, answer.headers)
             if failure.kind is Kind.DENIED:
@@ -310,7 +324,7 @@ class HubClient(HttpClient):
         return urlsplit(url.lower())[:2] == urlsplit(self.settings.endpoint.lower())[:2]
 
     def _is_on_a_hub(self, url: str) -> bool:
-        """Return whether an address is on a Hub, and not on a file server. A mirror may redirect to the real Hub."""
+        """Return whether a URL points to a Hub rather than a file server. A mirror may redirect to the real Hub."""
         return self._is_endpoint(url) or bool(re.search("/resolve/|^/api/", urlsplit(url).path))
 
     def _explain(self, failure: Failure, response: requests.Response, subject: str) -> Exception:
@@ -330,42 +344,60 @@ class HubClient(HttpClient):
         )
 
     def _pause_as_asked(self, response: requests.Response) -> None:
-        # RateLimit is on every answer, and names a time to wait only once none of the quota is left.
+        # Every response has a RateLimit header. Its time is a required wait only when no requests remain (r=0).
         if quota := _QUOTA_USED_UP.search(response.headers.get("RateLimit", "")):
-            advice = "" if self.settings.token else f" {LOG_IN}, for a higher one."
-            self.retry.pause(int(quota[1]), "The Hub's request limit is reached", advice)
+            advice = "" if self.settings.token else (f" A logged-in user has a higher limit. {LOG_IN}.")
+            self.retry.pause(int(quota[1]), "You have reached the Hub's request limit", advice)
         else:
             super()._pause_as_asked(response)
 
     def _has_another_token(self, refused: requests.Response) -> bool:
-        """Read the token again, and return whether it is new. Some last only an hour, and are then renewed."""
+        """Reload the token, and return whether it differs from the token that was refused.
+
+        Some tokens are valid for only an hour and are then renewed.
+        """
         if token := HubEnvironment.read().token:
             self.settings = replace(self.settings, token=token)
         return self.settings.authorization != refused.request.headers.get("Authorization")
 
 
 def _cause_and_advice(failure: Failure, subject: str, endpoint: str, has_token: bool, other_hub: str | None) -> str:
-    """Explain a refusal. `other_hub` is set if a mirror has redirected to another Hub, which got no token."""
+    """Return a message that explains why the Hub refused a request, and what to do next.
+
+    `other_hub` is set if a mirror redirected the request to another Hub, which did not receive the token.
+    """
     status, code = failure.status, failure.code
     is_about_access = status == 401 or code in ("GatedRepo", "RepoNotFound")
     if other_hub and has_token and is_about_access:
         return (
-            f"{subject} was refused: {endpoint} redirected to {other_hub}. Your token goes to HF_ENDPOINT "
-            f"alone, so the redirect dropped it. If you trust {other_hub}, make that the HF_ENDPOINT."
+            f"{subject} cannot be read: {endpoint} redirected to {other_hub}, and sharder sends your token only to "
+            f"HF_ENDPOINT. If you trust {other_hub}, set HF_ENDPOINT to that host."
         )
     if code == "GatedRepo":
         return f"{subject} is gated. Accept its terms on its page at {endpoint}. {LOG_IN}."
     if code == "RevisionNotFound":
-        return f"{subject} has no such revision. Check --revision, or what follows the @, against its branches."
+        return (
+            f"{subject} has no such revision. Check that --revision, or the name after the @ in the URL, is a branch, "
+            "tag or commit of the repository."
+        )
     if code == "RepoNotFound" or (status == 401 and not has_token):
         return (
-            f"{subject} was not found at {endpoint}, or is private. Check the name. "
-            f"If it is private: {LOG_IN} to a token that can read it."
+            f"{subject} was not found at {endpoint}, or is private. Check the name. A private repository needs a "
+            f"token that can read it. {LOG_IN}."
         )
     if status == 401:
-        return f"{subject} cannot be read: the Hub refused your token. {LOG_IN} to a valid one, or unset it."
+        return (
+            f"{subject} cannot be read: the Hub refused your token. {LOG_IN} to a valid token. For public data, you "
+            "can also unset HF_TOKEN."
+        )
     if status == 402:
-        return f"{subject} cannot be read: the Hub will send no more (402). Run the same command again once it will."
+        return (
+            f"{subject} cannot be read: the Hub refuses further downloads (status 402). Run the same command again "
+            "when the Hub allows them."
+        )
     if status == 403:
-        return f"{subject} cannot be read: the Hub refused it (403). Look at its page, and at what your token may read."
-    return f"{subject} cannot be read: {endpoint} answered {status}. Check HF_ENDPOINT, and try again."
+        return (
+            f"{subject} cannot be read: the Hub denied access (status 403). Check the repository's page on the Hub, "
+            "and the permissions of your token."
+        )
+    return f"{subject} cannot be read: {endpoint} returned status {status}. Check HF_ENDPOINT, and try again."

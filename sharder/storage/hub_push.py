@@ -1,8 +1,11 @@
-"""Pushing to a data set on the Hub. A commit changes all of its files at once, so a push needs no claims.
+"""Push to a data set on the Hub. A commit changes all of its files atomically, so a push needs no claims.
 
-huggingface_hub sends a large file by Xet, or without hf_xet by LFS. Its errors and logs can hold a signed address, so
-they are hidden. It has no progress callback, only bars of its own. If a version of it offers neither of the hooks that
-are used here, the upload still works, and the progress moves only when some files have arrived.
+huggingface_hub uploads a large file with Xet, or with LFS if hf_xet is not installed. The library's errors and logs can
+contain a signed URL, so this module hides them.
+
+The library has its own progress bars but no progress callback, so this module gets the progress through two hooks. If a
+version of the library has neither hook, the upload still works, but the progress advances only after each batch of
+files.
 """
 
 import logging
@@ -29,18 +32,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_BYTES_AT_ONCE = 500_000_000  # each batch takes two API calls
+_BYTES_AT_ONCE = 500_000_000  # Files are uploaded in batches of about this size. Each batch needs two API calls.
 _LOGGERS = ("huggingface_hub", "httpx", "httpx2", "urllib3")
 
 _CARD = "README.md"
 _QUICK_COMMITS = 10
-_SECONDS_BETWEEN_COMMITS = 90  # after those. The Hub is reported to allow 128 in an hour
+# This interval applies after the first _QUICK_COMMITS commits. The Hub reportedly allows 128 commits per hour.
+_SECONDS_BETWEEN_COMMITS = 90
 
 
 class WritableHubStorage(HubStorage, WritableStorage):
-    """A folder on the Hub that can be pushed to."""
+    """Push to a folder in a data set on the Hub."""
 
-    most_shards = 9_990  # a folder there has at most 10,000 entries
+    most_shards = 9_990  # A folder on the Hub can have at most 10,000 entries.
     _num_commits = 0
     _last_commit_at = 0.0
 
@@ -66,19 +70,21 @@ class WritableHubStorage(HubStorage, WritableStorage):
         if publication.before is None and self.find(_CARD) is None:
             texts[_CARD] = publication.card.encode()
         self._num_commits += 1
-        self._last_commit_at = time.monotonic()  # a slow upload counts as part of the wait for the next
+        self._last_commit_at = time.monotonic()  # The upload time counts toward the wait for the next commit.
         commit = self._uploader.commit(self._prefix, publication.uploads, texts, parent=self.commit, on_sent=on_sent)
         self.refresh()
         for upload in publication.uploads:
             if self.commit == commit:
                 self._note_own_file(upload)
             if not self.holds(upload.name, upload.sha256):
-                raise StorageError(f"{self.url_of(upload.name)} is not what was just sent there. Check HF_ENDPOINT.")
+                raise StorageError(
+                    f"{self.url_of(upload.name)} differs from the file that was just uploaded. Check HF_ENDPOINT."
+                )
 
     def _note_own_file(self, upload: Upload) -> None:
-        """Note the SHA-256 of a file that was just sent by Xet, so that it is not downloaded to be checked.
+        """Remember the SHA-256 of a file that was just uploaded with Xet, so that checking it needs no download.
 
-        The Hub's client has made the Xet hash from the local file, so that file must still be unchanged.
+        huggingface_hub computed the Xet hash from the local file, so this is valid only if the local file is unchanged.
         """
         entry = self.find(upload.name)
         if entry and entry.digest.startswith(XET) and files.has_hash(upload.path, upload.sha256):
@@ -86,7 +92,7 @@ class WritableHubStorage(HubStorage, WritableStorage):
 
 
 class _HubUploader:
-    """Sends files to a Hub repository through the Hub's own client."""
+    """Upload files to a Hub repository through huggingface_hub."""
 
     def __init__(self, client: HubClient, repo: str, revision: str | None) -> None:
         self._client = client
@@ -94,9 +100,9 @@ class _HubUploader:
         self._revision = revision
 
     def create(self, is_public: bool) -> None:
-        """Create the repository. One that exists stays as it is."""
+        """Create the repository. An existing repository is not changed."""
         if not self._client.settings.authorization:
-            raise StorageError(f"Pushing to {self._repo} needs a token that may write. {LOG_IN}.")
+            raise StorageError(f"Pushing to {self._repo} needs a token with write access. {LOG_IN}.")
         self._call(lambda api: api.create_repo(self._repo, repo_type="dataset", private=not is_public, exist_ok=True))
 
     def commit(
@@ -107,11 +113,14 @@ class _HubUploader:
         parent: str,
         on_sent: Callable[[int], None],
     ) -> str:
-        """Commit all of the files or none, and return the commit. The Hub keeps what a failed try has sent."""
+        """Upload the files, add all of them in one commit, and return the commit's id.
+
+        If the commit fails, the Hub keeps the uploaded data, so the next attempt does not upload it again.
+        """
 
         def send(additions: list[CommitOperationAdd], sent: SentBytes, api: "HfApi") -> None:
             with _reporting_xet_progress(sent):
-                # The repository's own .gitignore would have files left out without a word.
+                # Without `gitignore_content`, the repository's .gitignore could exclude files silently.
                 api.preupload_lfs_files(
                     self._repo,
                     additions,
@@ -142,15 +151,16 @@ class _HubUploader:
         return made.oid
 
     def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
+        """Run `action` with an HfApi client, retry transient failures, and return the result."""
         from huggingface_hub import HfApi
 
         def attempt() -> T:
-            settings = HubEnvironment.read()  # a token may have been renewed
+            settings = HubEnvironment.read()  # Read the settings again, because the token may have been renewed.
             settings.refuse_if_offline()
             headers = {"authorization": settings.login} if settings.login else None
             try:
                 result = action(HfApi(settings.endpoint, token=settings.token or False, headers=headers))
-            except Exception as error:  # the client's errors share no base class
+            except Exception as error:  # huggingface_hub's errors have no common base class.
                 self._raise_for(error, host_of(settings.endpoint))
             self._client.retry.note_answer(host_of(settings.endpoint))
             return result
@@ -159,24 +169,25 @@ class _HubUploader:
             return threads.result(threads.start(self._client.retry.run, attempt, lambda: sent.count if sent else 0))
 
     def _raise_for(self, error: Exception, host: str) -> NoReturn:
+        """Raise a sharder error in place of an exception from huggingface_hub."""
         failure = classify(error)
         if type(error) is ConnectionError:
-            # hf_xet reports every failed request like this, without the answer. If the Hub has refused it the token
-            # for uploads, the same request from here gets the status and the Hub's reason.
+            # hf_xet reports every failed request as a plain ConnectionError, without the response. The Hub may have
+            # refused the upload token, so request that token here to get the status and the Hub's reason.
             token_path = f"{self._repo}/xet-write-token/{quote(self._revision or 'main', safe='')}"
             failure = self._client.denial_of(token_path) or failure
         self._client.retry.raise_if_transient(failure, host)
         if failure.kind is Kind.CONFLICT:
             raise OvertakenError(self._repo) from None
         if failure.status is None and failure.kind is not Kind.DENIED:
-            raise StorageError(f"The Hub's client cannot push to {self._repo} ({failure.reason}).") from None
-        said = f' It says: "{failure.message}"' if failure.message else ""
-        advice = "Look at its page"
+            raise StorageError(f"huggingface_hub failed to push to {self._repo} ({failure.reason}).") from None
+        said = (f' The Hub says: "{failure.message}"') if failure.message else ""
+        advice = "Check the repository's page on the Hub"
         if failure.kind in (Kind.DENIED, Kind.MISSING):
-            advice = f"Check your storage quota, and that your token may write there. {LOG_IN}"
+            advice = f"Check your storage quota, and that your token has write access. {LOG_IN}"
         raise StorageError(
-            f"The Hub has refused the push to {self._repo} ({failure.reason}).{said} {advice}, then push again: what "
-            "was sent is kept."
+            f"The Hub refused the push to {self._repo} ({failure.reason}).{said} {advice}, then push again. The files "
+            "that were already uploaded are kept."
         ) from None
 
 
@@ -193,6 +204,7 @@ def _in_batches(uploads: Sequence[Upload]) -> Iterator[list[Upload]]:
 
 @contextmanager
 def _quiet_client() -> Iterator[None]:
+    """Turn off huggingface_hub's progress bars and logs during the `with` block."""
     had_bars = not are_progress_bars_disabled()
     levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
     if had_bars:
@@ -209,7 +221,7 @@ def _quiet_client() -> Iterator[None]:
 
 
 def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentBytes) -> list[CommitOperationAdd]:
-    """Return an operation for each file, which reports how far an LFS upload has read the file."""
+    """Return a commit operation for each file. During an LFS upload, each operation reports its progress."""
     positions = {prefix + upload.name: 0 for upload in uploads}
 
     class AdditionWithProgress(CommitOperationAdd):
@@ -223,7 +235,7 @@ def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentB
                     sent.reach(sum(positions.values()))
                     return read(size)
 
-                if with_tqdm:  # the client asks for a bar only when it sends the file
+                if with_tqdm:  # huggingface_hub asks for a progress bar only when it uploads the file.
                     file.read = read_and_report  # type: ignore[method-assign]
                 yield file
 
@@ -231,7 +243,7 @@ def _additions_with_progress(prefix: str, uploads: Sequence[Upload], sent: SentB
 
 
 class _XetReporter:
-    """Stands in for the client's bars of a Xet upload."""
+    """Replace huggingface_hub's progress bars for a Xet upload, and pass the progress to `sent` instead."""
 
     def __init__(self, sent: SentBytes) -> None:
         self._sent = sent
@@ -245,7 +257,10 @@ class _XetReporter:
 
 @contextmanager
 def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
-    """Report the progress of a Xet upload. The client's bars must be off before the block, and are off after it."""
+    """Report the progress of a Xet upload to `sent` during the `with` block.
+
+    huggingface_hub's progress bars must be off before the block. They are off again after the block.
+    """
     module: Any = None
     with suppress(ImportError):
         from huggingface_hub.utils import _runtime, _xet_progress_reporting
@@ -257,7 +272,7 @@ def _reporting_xet_progress(sent: SentBytes) -> Iterator[None]:
         yield
         return
     module.XetUploadProgressReporter = lambda *_, **__: _XetReporter(sent)
-    enable_progress_bars()  # or else the client makes no reporter
+    enable_progress_bars()  # huggingface_hub creates a reporter only when progress bars are on.
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""A storage on this machine: a source's folder, or a mounted volume."""
+"""Provide the storage for a path on this machine, such as a source's folder or a mounted volume."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ _TEMPORARY = f"{manifest.PRIVATE_FOLDER}/arriving"
 
 
 class LocalStorage(FileByFileStorage):
-    """A folder on this machine. Each file is pinned by its size and its modification time."""
+    """Read and write a local folder. A change to a file is detected by its size and its modification time."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
@@ -46,16 +46,21 @@ class LocalStorage(FileByFileStorage):
         return LocalFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
 
     def refuse_if_same_file(self, name: str, path: Path) -> None:
-        """Detect a symbolic link or a second mount. A hard link is as good as a copy."""
+        """Raise an error if a symbolic link or a second mount makes `name` and `path` the same file.
+
+        A hard link is accepted, because the data remains when the other link is deleted.
+        """
         own = self.root / name
         is_same_data = own.exists() and path.exists() and own.samefile(path)
         if is_same_data and (own.resolve() == path.resolve() or path.stat().st_nlink == 1):
-            raise SharderError(f"{own} is the same file as {path}, and no copy of it.")
+            raise SharderError(f"{own} is the same file as {path}, not a copy of it.")
 
     def prepare(self, is_public: bool) -> None:
         super().prepare(is_public)
         if (self.root / LOCAL).exists():
-            raise SharderError(f"{self.root} is a folder that sharder builds or pulls into. Push to another path.")
+            raise SharderError(
+                f"Cannot push to {self.root}, because sharder builds or pulls into that folder. Push to another path."
+            )
         with self._writing():
             self.root.mkdir(parents=True, exist_ok=True)
 
@@ -70,7 +75,7 @@ class LocalStorage(FileByFileStorage):
                     sent.reach(source.tell())
             if digest.hexdigest() != upload.sha256:
                 raise SharderError(
-                    f"{upload.path} changed while it was being sent. Run `sharder verify` on its folder."
+                    f"{upload.path} changed while it was being uploaded. Run `sharder verify` on its folder."
                 )
 
         self._write(upload.name, upload.sha256, blocks())
@@ -85,13 +90,16 @@ class LocalStorage(FileByFileStorage):
     def _put_manifest(self, data: bytes, before: Entry | None) -> None:
         def blocks() -> Iterator[bytes]:
             yield data
-            if self.find(MANIFEST) != before:  # checked as late as possible
+            if self.find(MANIFEST) != before:  # Check as late as possible, just before the rename.
                 raise OvertakenError(self.url)
 
         self._write(MANIFEST, hashlib.sha256(data).hexdigest(), blocks())
 
     def _write(self, name: str, sha256: str, blocks: Iterable[bytes]) -> None:
-        """Write a file through a temporary file, and then delete those that other pushes have left for it."""
+        """Write a file atomically, through a temporary file.
+
+        Afterwards, delete the temporary files that other pushes created for the same content.
+        """
         temporary, path = self.root / _TEMPORARY / f"{sha256}-{uuid.uuid4().hex}", self.root / name
         with self._writing():
             for folder in (temporary.parent, path.parent):
@@ -116,9 +124,11 @@ class LocalStorage(FileByFileStorage):
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Convert an OSError in the `with` block into a SharderError with advice."""
         try:
             yield
         except OSError as error:
             raise SharderError(
-                f"Cannot write in {self.root}: {error.strerror}. What was sent is kept: fix that, and push again."
+                f"Cannot write in {self.root}: {error.strerror}. Fix the problem and push again. The files that were "
+                "already pushed are kept."
             ) from error

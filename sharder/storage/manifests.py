@@ -1,4 +1,7 @@
-"""Reading the manifest in a storage. It is untrusted input, so it may name only shards within its own folder."""
+"""Read and validate the manifest of a remote.
+
+A remote manifest is untrusted input, so it may name only shard files inside its own folder.
+"""
 
 import re
 
@@ -9,13 +12,15 @@ from sharder.storage.errors import ChangedError
 from sharder.storage.files import is_sha256
 from sharder.storage.interface import Entry, Storage
 
-_ATTEMPTS = 5  # a running push can replace it between finding and reading
+_ATTEMPTS = 5  # A running push can replace the manifest after it is found and before it is read.
 _MOST_VAL_SHARDS = 100_000
-# Windows takes these names for devices, whatever their ending. Python's own test for them differs between versions.
+# Windows treats these names as devices, whatever their extension. Python has its own test for such names, but the test
+# differs between Python versions.
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?")
 
 
 def read_manifest(remote: Storage) -> tuple[Manifest, Entry] | None:
+    """Return the remote's manifest and the entry of its file, or None if the remote has no manifest."""
     attempts_left = _ATTEMPTS
     while entry := remote.find(state.MANIFEST):
         try:
@@ -29,7 +34,7 @@ def read_manifest(remote: Storage) -> tuple[Manifest, Entry] | None:
 def _parse(remote: Storage, entry: Entry) -> Manifest:
     place = remote.url_of(entry.path)
     state.check_limits(place, entry.size)
-    with state.json_of(place, lambda: remote.open(entry).read(0, entry.size), "Check the address.") as content:
+    with state.json_of(place, lambda: remote.open(entry).read(0, entry.size), "Check the URL.") as content:
         manifest = state.manifest_of(place, content)
         _check_shards(manifest)
     return manifest
@@ -38,21 +43,21 @@ def _parse(remote: Storage, entry: Entry) -> Manifest:
 def _check_shards(manifest: Manifest) -> None:
     for number, shard in enumerate(manifest.shards):
         if not is_shard_name(shard.file):
-            raise ValueError(f"{shard.file!r} is no name for a shard")
+            raise ValueError(f"{shard.file!r} is not a valid shard name")
         if not all(is_sha256(each) for each in (shard.sha256, shard.index_sha256) if each is not None):
             raise ValueError(f"{shard.file} has no SHA-256")
         if manifest.recipe and not (shard.index_sha256 and layout.plan_shard(manifest, number).file == shard.file):
-            raise ValueError(f"{shard.file} is not the shard that the recipe has there")
+            raise ValueError(f"{shard.file} is not the shard that the settings require at that position")
         if (shard.split == "val") != (number < layout.num_val_shards(manifest)):
-            raise ValueError("validation does not come first")
+            raise ValueError("the validation shards do not come first")
     if len({shard.file.casefold() for shard in manifest.shards}) < len(manifest.shards):
-        raise ValueError("two shards' names differ only in their case")
+        raise ValueError("two shard names differ only in upper or lower case")
     if layout.num_val_shards(manifest) > _MOST_VAL_SHARDS:
         raise ValueError(f"validation has over {_MOST_VAL_SHARDS:,} shards")
 
 
 def is_shard_name(name: str) -> bool:
-    """Return whether a relative name can only be a shard, and no other file of the folder, on any system."""
+    """Return whether a relative name is safe for a shard, because no system resolves it to another file."""
     parts = name.lower().split("/")
     if parts[0].rstrip(". ") in ("index", "tokenizer", state.MANIFEST) or not name.lower().endswith((".npy", ".bin")):
         return False

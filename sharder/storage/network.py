@@ -1,7 +1,8 @@
-"""What all storages behind a network share: a range is downloaded in parts, and goes on where a request broke.
+"""Download byte ranges for all network storages, in parallel parts, and resume a request that fails partway.
 
-The number of connections adapts. The Hub's servers limit each connection, so a fast line needs many. A home line
-limits them all together, and there more connections only delay the range that is needed first.
+The number of connections adapts to the network. The Hub's servers limit the speed of each connection, so a fast network
+needs many connections. A home network limits the total speed, so extra connections only delay the range that is needed
+first.
 """
 
 import mmap
@@ -25,7 +26,9 @@ from sharder.storage.retry import RetryPolicy
 from sharder.units import divide_up
 
 _FEWEST_CONNECTIONS = 4
-_WORTHWHILE_SHARE = 0.25  # of what more connections would add, were each as fast as those before
+# Extra connections are kept if they add more than this share of the ideal gain. In the ideal case, each new connection
+# is as fast as the existing connections.
+_WORTHWHILE_SHARE = 0.25
 _SHORTEST_MEASURE_SECONDS = 0.2
 _FIRST_REST_SECONDS = 1
 _LONGEST_REST_SECONDS = 60
@@ -36,10 +39,10 @@ _MOST_SPARE_BUFFERS = 3
 
 @dataclass(frozen=True)
 class RemoteFile(File):
-    """A file that is downloaded."""
+    """Read a file by downloading byte ranges from a network storage."""
 
     storage: "NetworkStorage"
-    version: str = ""  # each answer must show this version, if the address alone does not pin the bytes
+    version: str = ""  # If the URL alone does not identify the content, each response must report this version.
     is_remote = True
 
     def ranges_ahead(self, range_bytes: int = RANGE_BYTES) -> int:
@@ -53,7 +56,7 @@ class RemoteFile(File):
 
 
 class NetworkStorage(Storage):
-    """A storage whose files are downloaded. A subclass makes single requests, and this class runs and repeats them."""
+    """Download files over a network. A subclass makes single requests, and this class schedules and retries them."""
 
     is_remote = True
 
@@ -66,14 +69,18 @@ class NetworkStorage(Storage):
 
     @abstractmethod
     def _blocks(self, file: RemoteFile, wanted: range) -> Iterator[bytes]:
-        """Yield those bytes from one request. After a TransientError, the rest is requested again."""
+        """Yield the bytes in `wanted` from one request.
+
+        After a TransientError, this method is called again for the bytes that are still missing.
+        """
 
     def _more_arguments(self) -> tuple[Hashable, ...]:
-        """Return what the constructor needs after `url` and `download_options` to open the same storage again."""
+        """Return the constructor arguments, after `url` and `download_options`, that reopen this storage."""
         return ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A storage is sent once the network is known to work, so the copy waits even for its first answer.
+        # A storage is sent to another process only after the network has worked, so the unpickled storage gives even
+        # its first request the full retry time.
         download_options = replace(self._download_options, waits_for_network=True)
         return _open_copy, (type(self), self.url, download_options, *self._more_arguments())
 
@@ -88,14 +95,17 @@ class NetworkStorage(Storage):
         return self._request_queue.bytes_received
 
     def ranges_ahead(self, range_bytes: int) -> int:
-        """Return a few more than there are connections, so that no connection waits for the reader."""
+        """Return how many ranges to request at the same time.
+
+        The result is slightly more than the number of connections, so that no connection waits for the reader.
+        """
         if self._sends_whole_files:
             return 1
         usual = self._request_queue.connections * 9 // 8 + 2
         return max(2, usual * RANGE_BYTES // max(range_bytes, RANGE_BYTES * 3 // 4))
 
     def download(self, file: RemoteFile, wanted: range) -> memoryview:
-        """Return exactly those bytes. A long range comes in parts, each on a connection of its own."""
+        """Download the bytes in `wanted`. A long range is split into parts, and each part uses its own connection."""
         data = self._buffers.take(len(wanted))
         num_parts = 1 if self._sends_whole_files else max(1, round(len(wanted) / RANGE_BYTES))
         step = divide_up(len(wanted), num_parts)
@@ -106,6 +116,7 @@ class NetworkStorage(Storage):
         return data
 
     def _fill(self, data: memoryview, file: RemoteFile, wanted: range) -> None:
+        """Download the bytes in `wanted` into `data`. A retry requests only the bytes that are still missing."""
         num_filled = 0
 
         def read_the_rest() -> None:
@@ -122,7 +133,7 @@ _copies: dict[tuple[Hashable, ...], NetworkStorage] = {}
 
 
 def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> NetworkStorage:
-    """Open an unpickled storage once in each process, so that its tasks share connections and signed addresses."""
+    """Open an unpickled storage once per process, so that the process's tasks share connections and signed URLs."""
     key = (make, *arguments)
     if key not in _copies or _copies[key].retry.is_cancelled:
         _copies[key] = make(*arguments)
@@ -130,21 +141,23 @@ def _open_copy(make: Callable[..., NetworkStorage], *arguments: Hashable) -> Net
 
 
 class ConnectionTuner:
-    """Doubles the connections for as long as that raises the rate, and then rests.
+    """Choose the number of connections by measuring the download rate.
 
-    After each rest, which is twice as long as the one before, it climbs again from half as many. So it follows a line
-    that gets better or worse, and no wrong measurement counts for long.
+    The tuner doubles the number of connections while that increases the rate, and then rests. After a rest, it halves
+    the number and starts doubling again. Each rest is twice as long as the previous rest. In this way the tuner follows
+    a network that becomes faster or slower, and a wrong measurement has only a short effect.
     """
 
     def __init__(self, most: int) -> None:
         self.connections = _FEWEST_CONNECTIONS
         self._most = most
-        self._before: tuple[int, float] | None = None  # the connections before the last step, and their rate
+        # This holds the number of connections before the last increase, and the rate that they reached.
+        self._before: tuple[int, float] | None = None
         self._rest_left = 0.0
         self._next_rest: float = _FIRST_REST_SECONDS
 
     def note(self, num_bytes: int, seconds: float) -> None:
-        """Take a measurement from a time in which all connections were in use."""
+        """Adjust the number of connections, given a measurement from a period when all connections were busy."""
         rate = num_bytes / seconds
         if self._rest_left > 0:
             self._rest_left -= seconds
@@ -169,17 +182,19 @@ class ConnectionTuner:
 
 
 class RequestQueue:
-    """Makes requests in the order in which they are asked for, as many at a time as the tuner allows."""
+    """Run requests in the order of submission, with as many at the same time as the tuner allows."""
 
     def __init__(self, most_connections: int) -> None:
-        self.bytes_received = 0  # the requests add to this
+        self.bytes_received = 0  # The requests themselves increase this counter.
         self._tuner = ConnectionTuner(most_connections)
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[None], Callable[[], None]]] = deque()
         self._num_running = 0
-        self._changed_at = time.monotonic()  # when the number of connections last changed
-        self._counted_to = (self._changed_at, 0)  # a time, and the bytes by then
-        self._full_seconds, self._full_bytes = 0.0, 0  # while all connections were in use
+        self._changed_at = time.monotonic()  # The number of connections last changed at this time.
+        # This holds the time of the last count, and the bytes received by then.
+        self._counted_to = (self._changed_at, 0)
+        # These totals cover only the periods when all connections were busy.
+        self._full_seconds, self._full_bytes = 0.0, 0
 
     @property
     def connections(self) -> int:
@@ -208,14 +223,17 @@ class RequestQueue:
             self._fill()
 
     def _count(self) -> None:
-        """Count the time and bytes since the last call if all connections were in use. Otherwise the reader is slow."""
+        """Add the time and the bytes since the last call to the totals, if all connections were busy.
+
+        If a connection was idle, the reader limited the speed, so the period says nothing about the network.
+        """
         (then, bytes_then), self._counted_to = self._counted_to, (time.monotonic(), self.bytes_received)
         if self._num_running >= self.connections:
             self._full_seconds += self._counted_to[0] - then
             self._full_bytes += self._counted_to[1] - bytes_then
 
     def _measure(self, began: float) -> None:
-        """Pass on a measurement, once it spans a whole request with its wait for the first byte."""
+        """Give the totals to the tuner once they cover a whole request, including its wait for the first byte."""
         now, before = self._counted_to[0], self.connections
         if began >= self._changed_at and self._full_seconds >= max(0.9 * (now - began), _SHORTEST_MEASURE_SECONDS):
             self._tuner.note(self._full_bytes, self._full_seconds)
@@ -225,9 +243,10 @@ class RequestQueue:
 
 
 class _Buffers:
-    """Memory for ranges. Buffers of the usual size are reused, because fresh pages take longer than receiving does.
+    """Allocate memory for downloaded ranges.
 
-    The memory is mapped, because the allocator would keep large blocks in each downloading thread's own arena.
+    Buffers of the usual size are reused, because getting new pages takes longer than receiving the data. The buffers
+    use mmap, because the normal allocator would keep large freed blocks in each downloading thread's arena.
     """
 
     def __init__(self) -> None:
@@ -240,6 +259,6 @@ class _Buffers:
             memory = self._spare.pop()
         except IndexError:
             memory = mmap.mmap(-1, _USUAL_LENGTHS.stop, access=mmap.ACCESS_COPY)
-        owner = np.frombuffer(memory, np.uint8, num_bytes)  # which lives as long as any view of it
+        owner = np.frombuffer(memory, np.uint8, num_bytes)  # This array stays alive as long as any view of it exists.
         weakref.finalize(owner, self._spare.append, memory)
         return owner.data

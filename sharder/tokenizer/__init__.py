@@ -1,4 +1,5 @@
-"""Turn text into token ids.
+"""Convert text into token ids.
 
-A reference library defines the right ids. A fast engine produces them wherever it is known to agree with the reference.
+The reference tokenizer (tiktoken or tokenizers) defines the correct ids. The fast tokenizer (gigatoken) does the work
+wherever it is known to give the same ids as the reference tokenizer.
 """

@@ -1,7 +1,7 @@
-"""Find the bytes of text that each token stands for, and give trainers a folder's own tokenizer.
+"""Find the bytes of text that each token represents, and provide `sharder.load_tokenizer`.
 
-The bytes come from the vocabulary. Decoding one token alone would give U+FFFD for a part of a character, and would drop
-a leading space.
+The bytes come directly from the vocabulary. Decoding each token alone would not work, because that gives U+FFFD for a
+partial character and removes a leading space.
 """
 
 import operator
@@ -48,11 +48,11 @@ _PROBE = "Plain words, then  two spaces,\n\n\ta tab, 12345, café, 中文 and �
 
 
 class Decoding(Enum):
-    """How a document's text follows from its tokens' texts."""
+    """List the ways in which the texts of a document's tokens combine into the document's text."""
 
     JOINED = auto()
     JOINED_WITHOUT_FIRST_SPACE = auto()
-    OTHER = auto()  # only the reference library can say
+    OTHER = auto()  # Only the reference tokenizer can decode the ids.
 
 
 def decoding_of(tokenizer: Tokenizer) -> Decoding:
@@ -67,7 +67,7 @@ def decoding_of(tokenizer: Tokenizer) -> Decoding:
 
 
 def token_texts(tokenizer: Tokenizer) -> list[bytes]:
-    """By id. An unused id has none, and neither has a special token of tiktoken."""
+    """Return the bytes of each token, indexed by id. An unused id or a special token of tiktoken has no bytes."""
     if tokenizer.pattern:
         texts = {rank: piece for piece, rank in tokenizer.ranks().items()}
     else:
@@ -75,13 +75,13 @@ def token_texts(tokenizer: Tokenizer) -> list[bytes]:
         text_of = _piece_reader(settings)
         texts = {number: text_of(piece) for piece, number in piece_ids(settings).items()}
         space_mark = SPACE_MARK if _has_space_marks(settings) else " "
-        for token in settings["added_tokens"]:  # which are plain text, also in a byte-level vocabulary
+        for token in settings["added_tokens"]:  # Added tokens are plain text, even in a byte-level vocabulary.
             texts[token["id"]] = token["content"].replace(space_mark, " ").encode()
     return [texts.get(number, b"") for number in range(tokenizer.vocab_size)]
 
 
 def token_bytes(tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """The length of each id's text, with 0 for special tokens."""
+    """Return the length in bytes of each token's text, indexed by id. A special token has length 0."""
     lengths = np.array([len(text) for text in token_texts(tokenizer)], np.int64)
     if not tokenizer.pattern:
         lengths[[token["id"] for token in special_tokens(tokenizer.settings()) if token["id"] < len(lengths)]] = 0
@@ -97,6 +97,7 @@ def _has_space_marks(settings: TokenizerJson) -> bool:
 
 
 def _piece_reader(settings: TokenizerJson) -> Callable[[str], bytes]:
+    """Return a function that converts a piece of the vocabulary into the bytes of text that it represents."""
     if any(step["type"] == "ByteLevel" for step in _steps(settings)):
         byte_of = {character: bytes([byte]) for byte, character in byte_alphabet().items()}
         return lambda piece: b"".join([byte_of.get(each) or each.encode() for each in piece])
@@ -111,7 +112,7 @@ def _piece_reader(settings: TokenizerJson) -> Callable[[str], bytes]:
             return bytes.fromhex(one_byte[1])
         if has_space_marks:
             piece = piece.replace(SPACE_MARK, " ")
-        if continuation:  # WordPiece drops the spaces, so each word gets one
+        if continuation:  # WordPiece removes spaces, so add a space before each word.
             piece = piece.removeprefix(continuation) if piece.startswith(continuation) else f" {piece}"
         if word_end:
             piece = piece.replace(word_end, " ")
@@ -121,12 +122,53 @@ def _piece_reader(settings: TokenizerJson) -> Callable[[str], bytes]:
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> "FolderTokenizer":
-    """The tokenizer that made a folder's shards, from the copy that the folder keeps. It needs no network."""
+    """Load the tokenizer that built a shard folder, to encode prompts and decode tokens.
+
+    The tokenizer is read from the folder itself, so this function needs no network.
+
+    Args:
+        path: The shard folder, which is the folder that contains manifest.json.
+
+    Returns:
+        A `FolderTokenizer`, which has the methods `encode` and `decode`, and the attributes `vocab_size`, `delimiter`
+        and `token_bytes`.
+
+    Raises:
+        UsageError: `path` is not a local path. For example, it is a URL.
+        DamagedError: The manifest is damaged, or the saved tokenizer is missing or has been modified.
+        SharderError: `path` is not a shard folder, or the folder was adopted without a tokenizer.
+
+    Example:
+        >>> tokenizer = sharder.load_tokenizer("shards")
+        >>> tokenizer.encode("Hello world")
+        [15496, 995]
+        >>> tokenizer.decode([15496, 995])
+        'Hello world'
+    """
     return FolderTokenizer(load_folder_tokenizer(FolderState.load(parse_path(path, "the folder"))))
 
 
 class FolderTokenizer:
-    """Text to the ids that the shards have for it, and back."""
+    """Convert between text and the token ids of a shard folder.
+
+    Call `sharder.load_tokenizer` to get an instance. An instance can be pickled.
+
+    Attributes:
+        vocab_size: The highest token id plus one. A model's embedding needs at least this many rows.
+        delimiter: The id that precedes each document in the shards. Start a prompt with this id.
+        token_bytes: An int64 array that gives, for each id, the number of UTF-8 bytes in the token's text. A special
+            token has 0 bytes. Use this array to compute bits per byte.
+
+    Example:
+        >>> tokenizer = sharder.load_tokenizer("shards")
+        >>> tokenizer.vocab_size
+        50257
+        >>> prompt = [tokenizer.delimiter, *tokenizer.encode("Hello world")]
+        >>> prompt
+        [50256, 15496, 995]
+        >>> tokenizer.token_bytes[prompt].tolist()
+        [0, 5, 6]
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -137,42 +179,85 @@ class FolderTokenizer:
 
     @property
     def vocab_size(self) -> int:
-        """The highest id plus one."""
+        """Return the highest token id plus one."""
         return self._tokenizer.vocab_size
 
     @property
     def delimiter(self) -> int:
-        """The id between documents. Begin a prompt with it."""
+        """Return the id that precedes each document in the shards. Start a prompt with this id."""
         return self._tokenizer.delimiter
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a document with that text, without its delimiter. What looks like a special token stays text."""
+        """Convert text into the token ids that the shards would contain for that text.
+
+        No delimiter or other special token is added. Text that looks like a special token, such as "<|endoftext|>", is
+        encoded as ordinary text.
+
+        Args:
+            text: One string. To encode several strings, call this method once for each string.
+
+        Returns:
+            A list of token ids.
+
+        Raises:
+            UsageError: `text` is not a string.
+
+        Example:
+            >>> tokenizer = sharder.load_tokenizer("shards")
+            >>> tokenizer.encode("Hello world")
+            [15496, 995]
+            >>> [tokenizer.delimiter, *tokenizer.encode("Hello world")]  # a prompt
+            [50256, 15496, 995]
+        """
         if not isinstance(text, str):
-            raise UsageError(f"encode takes one string; got {text!r:.60}.")
+            raise UsageError(f"encode takes one string, but got {text!r:.60}.")
         return self._reference.encode(text)
 
     def decode(self, ids: Iterable[SupportsIndex]) -> str:
-        """The text of a list, array or tensor of ids, with the special tokens spelled out."""
+        """Convert token ids into text.
+
+        Special tokens appear in the text, as in "<|endoftext|>". With a tiktoken encoding, a special token other than
+        the delimiter appears as its id, as in "<|100258|>".
+
+        Args:
+            ids: A list, a one-dimensional NumPy array or a one-dimensional tensor of token ids. To decode a batch, call
+                this method once for each row.
+
+        Returns:
+            The text. If the ids contain only part of a character, that part becomes U+FFFD.
+
+        Raises:
+            UsageError: `ids` is not one row of integers, or an id is negative or is not below `vocab_size`.
+
+        Example:
+            >>> tokenizer = sharder.load_tokenizer("shards")
+            >>> tokenizer.decode(np.array([50256, 15496, 995]))
+            '<|endoftext|>Hello world'
+        """
         try:
             numbers = [operator.index(each) for each in (ids.tolist() if hasattr(ids, "tolist") else ids)]
         except TypeError:
-            raise UsageError(f"decode takes one row of ids; got {ids!r:.60}.") from None
+            raise UsageError(f"decode takes one row of ids, but got {ids!r:.60}.") from None
         if wrong := [each for each in numbers if not 0 <= each < self.vocab_size]:
             raise UsageError(
-                f"{wrong[0]} is no id of {self._tokenizer.name}, which has 0 to {self.vocab_size - 1:,}. Leave out "
-                "padding, and sample only from the first vocab_size logits."
+                f"{wrong[0]} is not an id of {self._tokenizer.name}, whose ids are 0 to {self.vocab_size - 1:,}. "
+                "Remove any padding, and sample only from the first vocab_size logits."
             )
         return self._reference.decode(numbers)
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
-        """For each id, the bytes of UTF-8 that it stands for, with 0 for special tokens. It is for bits per byte."""
+        """Return an int64 array of the number of UTF-8 bytes in each id's text, for computing bits per byte.
+
+        A special token has 0 bytes. If the tokenizer changes or drops text, as those of T5 and BERT do, the counts are
+        only approximate, and the first use logs a warning.
+        """
         table = token_bytes(self._tokenizer)
         counted, true = int(table[self.encode(_PROBE)].sum()), len(_PROBE.encode())
-        if counted not in (true, true + 1):  # SentencePiece puts a space before each document
+        if counted not in (true, true + 1):  # SentencePiece adds a space before each document.
             log.warning(
-                "The tokenizer %s changes or drops a part of the text, so token_bytes is not exact: it counts %d bytes "
-                "for a sample of %d. Do not compare its bits per byte with another tokenizer's.",
+                "The tokenizer %s changes or drops part of the text, so token_bytes is not exact: it counts %d bytes "
+                "for a sample of %d bytes. Do not compare its bits per byte with another tokenizer's.",
                 self._tokenizer.name,
                 counted,
                 true,

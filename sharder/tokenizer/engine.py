@@ -1,9 +1,9 @@
-"""Encode text with gigatoken, with guards that keep its ids equal to those of the reference library.
+"""Encode text with the fast tokenizer (gigatoken), with checks that keep its ids equal to the reference ids.
 
-- `Engine` is what a build calls. It applies the guards around gigatoken.
-- `Cutter` finds places where a long text can be cut without changing its tokens, so that a long text needs no more
-  memory than a short one.
-- `Gigatoken` loads gigatoken so that it behaves like the reference.
+- `Engine` is the class that a build calls. It chooses gigatoken or the reference tokenizer for each text.
+- `Cutter` finds positions where a long text can be cut without changing its tokens, so that a long text needs no more
+  memory than a short text.
+- `Gigatoken` configures gigatoken so that it behaves like the reference tokenizer.
 """
 
 import json
@@ -47,44 +47,47 @@ from sharder.tokenizer.tokenizer import (
 if TYPE_CHECKING:
     import gigatoken
 
-# Any character but white space. One that the window cut in two could be white space, so it does not count.
+# This matches any character except white space. It does not match part of a character at the edge of the searched
+# bytes, because that character could be white space.
 _NON_SPACE = r"[^\s\udc80-\udcff]"
 _BEFORE_SPACE = rf"(?<={_NON_SPACE})(?= )"
 _AFTER_LINE = rf"(?:(?<={_NON_SPACE}\n)|(?<={_NON_SPACE}\r\n))(?={_NON_SPACE})(?!/)"
 _BEFORE_STOP = r"(?<=[^\W\d_])(?=[,.，。、])"
 ALL_CUTS = (_BEFORE_SPACE, _AFTER_LINE, _BEFORE_STOP)
 _NOWHERE = "(?!)"
-_START_OF_LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"  # and of Qwen's
+# Qwen's pattern starts in the same way as Llama 3's.
+_START_OF_LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
 
 Ids = NDArray[np.unsignedinteger]
 
-BATCH_BYTES = 1_000_000  # the most text to pass at once
-_LONG_BYTES = 1_000_000  # a longer text is encoded in parts
+BATCH_BYTES = 1_000_000  # Callers pass about this much text at a time.
+_LONG_BYTES = 1_000_000  # A text that is longer than this is encoded in parts.
 _RISKY_PART_BYTES = 1_000
 _CHECK_EVERY_BYTES = 4_000_000
-_CHECK_BYTES = 2_000  # the reference is 20 times slower, so this costs about 1%
+_CHECK_BYTES = 2_000  # The reference tokenizer is 20 times slower, so the checks cost about 1%.
 _CACHE_BYTES = 80_000_000
-_WORTH_A_CALL_BYTES = 500  # of a text, since the reference takes each by itself
+# The reference tokenizer needs one call for each text, so it is faster only if the average text is longer than this.
+_WORTH_A_CALL_BYTES = 500
 
 
 class DisagreementError(SharderError):
-    """A spot check has caught the fast engine giving other ids than the reference."""
+    """Raised when a spot check finds that the fast tokenizer and the reference tokenizer give different ids."""
 
     def __init__(self, engine: str, finding: str) -> None:
         super().__init__(engine, finding)
-        self.engine = engine  # with its version
+        self.engine = engine  # This is the library's name and version.
         self.finding = finding
 
     def __str__(self) -> str:
-        return f"{self.finding}. Run this again with SHARDER_ENGINE=reference, and please report it."
+        return f"{self.finding}. Run the command again with SHARDER_ENGINE=reference, and please report this bug."
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Documents as they stand in the token stream: each one's delimiter, and then its tokens."""
+    """Hold documents as they appear in the token stream, where each document is a delimiter and then its tokens."""
 
     ids: Ids
-    starts: NDArray[np.int64]  # the offset of each delimiter
+    starts: NDArray[np.int64]  # These are the offsets of the delimiters.
 
 
 def concatenate(parts: Sequence[Encoded]) -> Encoded:
@@ -97,11 +100,11 @@ def concatenate(parts: Sequence[Encoded]) -> Encoded:
 
 @dataclass(frozen=True)
 class EngineReport:
-    """Which library does the work, and why."""
+    """Describe which library tokenizes the text, and why."""
 
-    libraries: list[str]  # with their versions; the first does the work
-    objection: str | None  # why the reference does it all
-    is_broken: bool  # gigatoken should have run, and cannot be loaded
+    libraries: list[str]  # Each entry is a name and a version. The first library does the work.
+    objection: str | None  # This is the reason why gigatoken is not used, or None if it is used.
+    is_broken: bool  # This is True if gigatoken should have been used but failed to load.
 
     def __str__(self) -> str:
         if self.objection:
@@ -110,7 +113,7 @@ class EngineReport:
 
 
 class Engine:
-    """Encodes text with gigatoken where that is known to be exact, and with the reference library elsewhere."""
+    """Encode text with gigatoken where its ids are known to be correct, and with the reference elsewhere."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._dtype = np.dtype(tokenizer.dtype).newbyteorder("<")
@@ -129,12 +132,13 @@ class Engine:
         self.losses = Losses(tokenizer, self._reference, keeps_all_pieces=self._fast is not None)
 
     def encode(self, texts: Sequence[bytes] | Joined) -> Encoded:
-        """About BATCH_BYTES of valid UTF-8 texts, as documents."""
+        """Encode each text as one document. The texts must be valid UTF-8, and about BATCH_BYTES in total."""
         if not texts:
             return Encoded(np.empty(0, self._dtype), np.empty(0, np.int64))
         if self._fast is None:
             return concatenate([self._encode_one_document(text) for text in texts])
-        # Joining and looking for risky characters take memory, so a long text is searched later, a part at a time.
+        # Joining texts and searching them for risky characters uses memory. A long text is therefore not joined here,
+        # and is searched later, one part at a time.
         if isinstance(texts, Joined) and texts.lengths.max() <= _LONG_BYTES:
             joined, long = texts, set()
         else:
@@ -153,7 +157,7 @@ class Engine:
         return concatenate(parts)
 
     def _encode_one_document(self, text: bytes) -> Encoded:
-        """A long text, or one that needs the reference."""
+        """Encode one document that is long or that needs the reference tokenizer."""
         if len(text) <= _LONG_BYTES:
             return self._as_document([self._encode_risky(text)])
         parts = self._cutter.parts(text, _LONG_BYTES // 2)
@@ -168,10 +172,11 @@ class Engine:
         return self._encode_risky(text)
 
     def _encode_risky(self, text: bytes) -> Ids:
-        """A text that gigatoken cannot be given as it is."""
+        """Encode a text that gigatoken cannot safely encode as a whole. The result has no delimiter."""
         if not self._fast or self._fast.family is not Family.SINGLE_DIGITS or len(text) <= _RISKY_PART_BYTES:
             return self._encode_by_reference(text)
-        # Here a ½ is risky, and 2% of English has one somewhere. So only its surroundings go to the reference.
+        # In this family a numeral such as ½ is risky, and 2% of English text contains such a numeral somewhere. To stay
+        # fast, only the part around the numeral goes to the reference tokenizer.
         parts = list(self._cutter.parts(text, _RISKY_PART_BYTES))
         risky = self._fast.risks.among(Joined.of(parts))
         ids = []
@@ -187,9 +192,13 @@ class Engine:
 
 
 def _are_chinese_documents(texts: Joined) -> bool:
-    """Or Japanese: without spaces, few words recur for gigatoken's cache. It goes by a sample of the bytes."""
+    """Return whether the texts are mostly Chinese or Japanese, and not very short, judging by a sample of bytes.
+
+    These languages have no spaces, so few words repeat, and gigatoken's word cache does not help.
+    """
     sample = np.frombuffer(texts.data, np.uint8)[::61]
-    share = 3 * np.count_nonzero((sample >= 0xE3) & (sample <= 0xE9)) / len(sample)  # each begins three bytes
+    # Each of these bytes starts a character of three bytes.
+    share = 3 * np.count_nonzero((sample >= 0xE3) & (sample <= 0xE9)) / len(sample)
     return bool(share > 0.5) and texts.text_bytes > _WORTH_A_CALL_BYTES * len(texts)
 
 
@@ -198,29 +207,35 @@ def _with_version(library: str) -> str:
 
 
 def refuse_another_reference(libraries: Sequence[str]) -> None:
-    """For a folder that those have made. tokenizers 0.2x and 1.x differ on some text."""
+    """Raise an error if a folder was built with a different major version of the tokenizers library.
+
+    `libraries` lists the libraries that built the folder. tokenizers 0.2x and 1.x give different ids for some text.
+    """
     recorded = [library for library in libraries if library.startswith("tokenizers ")]
     if not recorded:
         return
     installed = _with_version("tokenizers")
     if installed.partition(".")[0] not in [library.partition(".")[0] for library in recorded]:
         raise SharderError(
-            f"The folder was begun with {recorded[0]}, and {installed} gives other ids for some text. Build into a "
-            f"new folder, or run: pip install {quoted(recorded[0].replace(' ', '=='))}"
+            f"The folder was started with {recorded[0]}, but the installed {installed} gives different ids for some "
+            f"text. Build into a new folder, or run: pip install {quoted(recorded[0].replace(' ', '=='))}"
         )
 
 
 class _BrokenError(NeedsReferenceError):
-    """gigatoken should have run, and cannot be loaded."""
+    """Raised when gigatoken should support the tokenizer but fails to load."""
 
 
 class _GuardedGigatoken:
-    """gigatoken, for text without risky characters. It is probed at the start, and checked every few megabytes."""
+    """Run gigatoken on text that has no risky characters, and compare it with the reference tokenizer.
+
+    The two are compared on a test text at the start, and on a sample of the real text every few megabytes.
+    """
 
     def __init__(self, tokenizer: Tokenizer, reference: Reference, dtype: np.dtype[np.unsignedinteger]) -> None:
-        """Raises NeedsReferenceError if the reference must do all the work."""
+        """Load and test gigatoken. Raise NeedsReferenceError if the reference tokenizer must do all of the work."""
         if os.environ.get("SHARDER_ENGINE") == "reference":
-            raise NeedsReferenceError("SHARDER_ENGINE asks for it")
+            raise NeedsReferenceError("SHARDER_ENGINE=reference is set")
         self.family = checks.family_of(tokenizer)
         self.risks = Risks(tokenizer, self.family, _with_version(reference.library))
         self._tokenizer = tokenizer
@@ -233,13 +248,14 @@ class _GuardedGigatoken:
         except Exception as error:
             if isinstance(error, ImportError) or tokenizer.name == "gpt2":
                 first_line = str(error).partition("\n")[0]
-                raise _BrokenError(f"gigatoken cannot load: {first_line}") from error
-            # Its own words would quote the tokenizer's regular expression, and give the user nothing to do.
+                raise _BrokenError(f"gigatoken failed to load: {first_line}") from error
+            # gigatoken's own message quotes the tokenizer's regular expression, which does not help the user.
             raise NeedsReferenceError("gigatoken does not support this tokenizer") from error
-        # The second text would merge with the probe's last spaces, were they not kept apart.
+        # The second text checks that texts stay separate: otherwise it would merge with the first text's trailing
+        # spaces.
         if not self._agrees_on([self.risks.without_risky(checks.probe_text(tokenizer)), " a", ""]):
-            raise NeedsReferenceError("gigatoken gave other ids on a probe")
-        release_freed_memory()  # that loading took
+            raise NeedsReferenceError("gigatoken gave different ids on a test text")
+        release_freed_memory()  # Loading needed temporary memory.
         self._process = psutil.Process()
         self._start_bytes = self._private_bytes()
         self._reload_above = self._start_bytes + _CACHE_BYTES
@@ -252,10 +268,11 @@ class _GuardedGigatoken:
         return encoded
 
     def encode(self, text: bytes) -> Ids:
-        """Without a delimiter."""
+        """Encode one text, without a delimiter."""
         encode = self._gigatoken.encode
         if len(text) > _LONG_BYTES:
-            # One endless word takes many seconds, in which a worker must still notice that its parent is gone.
+            # A very long word takes many seconds. During that time, the worker must still be able to notice that its
+            # parent process has exited.
             encode = self._gigatoken.encode_without_the_gil
         ids = encode(text)
         self._check_when_due([text], len(text))
@@ -269,7 +286,7 @@ class _GuardedGigatoken:
         return Encoded(ids, starts)
 
     def _check_when_due(self, texts: Sequence[bytes] | Joined, num_bytes: int) -> None:
-        """After gigatoken has encoded these: every few megabytes, check its ids and its memory."""
+        """Count the texts that gigatoken has encoded, and check its ids and its memory use every few megabytes."""
         self._bytes_encoded += num_bytes
         if self._bytes_encoded < self._next_check:
             return
@@ -291,22 +308,32 @@ class _GuardedGigatoken:
         return DisagreementError(engine, f"{engine} and {reference} disagree on the text {text[:60]!r}")
 
     def _private_bytes(self) -> int:
-        """Without shared pages, since a worker on Ray comes to touch much of the object store."""
+        """Return the memory that this process uses, excluding shared pages.
+
+        Shared pages are excluded because a Ray worker eventually touches much of Ray's object store.
+        """
         memory = self._process.memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
     def _drop_word_cache(self) -> None:
-        """gigatoken remembers every word that it has seen, at up to ten times the size of the text."""
+        """Reload gigatoken in order to free its word cache.
+
+        gigatoken caches every word that it sees, and the cache can grow to ten times the size of the text.
+        """
         del self._gigatoken
         release_freed_memory()
         self._gigatoken = Gigatoken(self._tokenizer, self.family)
-        # Memory that is not the cache's moves the mark up, but only so far, or it would creep without end.
+        # Memory that is used for other purposes raises the threshold. The threshold has a maximum, because it could
+        # otherwise grow without limit.
         above = max(self._start_bytes + _CACHE_BYTES, self._private_bytes() + _CACHE_BYTES // 2)
         self._reload_above = min(above, self._start_bytes + 3 * _CACHE_BYTES)
 
 
 def last_cut(places: re.Pattern[str], data: bytes) -> int:
-    """The byte offset of the last place, or 0. It looks at ever longer ends of the data."""
+    """Return the byte offset of the last match of `places` in `data`, or 0 if there is no match.
+
+    The search starts with the last 256 bytes, and widens until it finds a match.
+    """
     length = 256
     while True:
         text = data[-length:].decode("utf-8", "surrogateescape")
@@ -318,7 +345,7 @@ def last_cut(places: re.Pattern[str], data: bytes) -> int:
 
 
 def _allowed_cuts(tokenizer: Tokenizer) -> tuple[str, ...]:
-    """The kinds of place that are safe for this tokenizer, as far as its settings tell."""
+    """Return the patterns for the cut positions that are safe according to the tokenizer's settings."""
     if tokenizer.pattern:
         return ALL_CUTS if tokenizer.pattern in SCHEMES else ()
     steps = pre_tokenizers(tokenizer.settings())
@@ -331,7 +358,7 @@ def _has_a_familiar_pattern(step: Stage) -> bool:
     match step:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
             return pattern in (CL100K_PATTERN, O200K_PATTERN) or pattern.startswith(_START_OF_LLAMA3_PATTERN)
-    return step["type"] == "ByteLevel"  # which has GPT-2's
+    return step["type"] == "ByteLevel"  # A ByteLevel step uses GPT-2's pattern.
 
 
 def _splits_at_spaces(step: Stage) -> bool:
@@ -343,7 +370,11 @@ def _splits_at_spaces(step: Stage) -> bool:
 
 
 class Cutter:
-    """Finds cuts for one tokenizer. A kind of place is used only if its settings allow it and a probe confirms it."""
+    """Find positions where a text can be cut without changing its tokens.
+
+    A kind of position is used only if the tokenizer's settings allow it, and a test text confirms that the ids stay the
+    same.
+    """
 
     def __init__(self, tokenizer: Tokenizer, reference: Reference | None = None) -> None:
         self._tokenizer = tokenizer
@@ -364,11 +395,11 @@ class Cutter:
         return last_cut(self._places, data)
 
     def parts(self, text: bytes, num_bytes: int) -> Iterator[bytes]:
-        """Of about that size, wherever there is a place to cut."""
+        """Split a text into parts of about `num_bytes` bytes. A part is longer if it contains no safe position."""
         start = 0
         for window in range(0, len(text) - num_bytes, num_bytes):
             cut = self(text[window : window + num_bytes])
-            # Within a document \r is text, and \r\n is two characters of white space.
+            # Do not cut after \r\n. Inside a document, \r is part of the text, so \r\n is two white space characters.
             if cut and text[window + cut - 2] != ord("\r"):
                 yield text[start : window + cut]
                 start = window + cut
@@ -376,7 +407,7 @@ class Cutter:
 
 
 class Gigatoken:
-    """One loaded copy, with its cache of the words that it has seen."""
+    """Hold one loaded gigatoken tokenizer, which has its own cache of the words that it has seen."""
 
     def __init__(self, tokenizer: Tokenizer, family: Family) -> None:
         import gigatoken
@@ -387,12 +418,12 @@ class Gigatoken:
             self._backend = _from_ranks(tokenizer.data, SCHEMES[tokenizer.pattern], self.marker_id).backend
             return
         settings = tokenizer.settings()
-        settings["added_tokens"] = ordinary_tokens(settings)  # special ones stay text
+        settings["added_tokens"] = ordinary_tokens(settings)  # Text that looks like a special token stays text.
         if family is Family.SINGLE_DIGITS:
             _split_digits_as_added_tokens(settings, first_spare_id=self.marker_id + 1)
         if family is Family.BYTE_LEVEL and not settings["added_tokens"]:
             settings["added_tokens"] = [plain_token(self.marker_id, MARKER)]
-        else:  # looking for other added tokens and the marker together more than doubles the time
+        else:  # Searching for both the marker and other added tokens more than doubles the time.
             self._knows_marker = False
         self._backend = gigatoken.Tokenizer.from_json(json.dumps(settings)).backend
 
@@ -403,7 +434,7 @@ class Gigatoken:
         return np.asarray(self._backend.encode_batch([text], parallel=False)[0])
 
     def encode_marked(self, texts: Joined) -> NDArray[np.uint32]:
-        """Each text's ids, after `marker_id`."""
+        """Return the ids of all texts in one array, with `marker_id` before each text."""
         if self._knows_marker:
             return self._backend.encode(bytes(texts.data))
         marker = np.array([self.marker_id], np.uint32)
@@ -411,9 +442,12 @@ class Gigatoken:
 
 
 def _split_digits_as_added_tokens(settings: TokenizerJson, first_spare_id: int) -> None:
-    """gigatoken has no Digits step, but it splits text at added tokens in the same way.
+    """Replace the Digits step in `settings` with an added token for each digit.
 
-    It also wants a token for every byte. No text with a missing one comes here, so any ids will do for those.
+    gigatoken does not support the Digits step, but it splits text at added tokens in the same way.
+
+    gigatoken also requires a token for every byte, so each missing byte gets a spare id. Those ids never appear in the
+    output, because text that contains a missing byte goes to the reference tokenizer.
     """
     vocab = settings["model"]["vocab"]
     assert isinstance(vocab, dict)
@@ -424,7 +458,11 @@ def _split_digits_as_added_tokens(settings: TokenizerJson, first_spare_id: int) 
 
 
 def _from_ranks(ranks: bytes, scheme: str, marker_id: int) -> "gigatoken.Tokenizer":
-    """It wants a path. On POSIX a file without a name has one, and cannot be left behind by a kill."""
+    """Load gigatoken from a list of tiktoken ranks.
+
+    gigatoken needs a file path. On POSIX, this function uses the /dev/fd path of an unnamed temporary file, so that a
+    killed process leaves no file behind.
+    """
     import gigatoken
 
     if sys.platform != "win32" and Path("/dev/fd").is_dir():

@@ -1,8 +1,8 @@
-"""Join texts into one buffer, with a marker before each text, which is the form that gigatoken takes.
+"""Join texts into one buffer with a marker before each text, so that gigatoken can encode them in one call.
 
-One call for a whole batch takes a tenth less time than one call for each text. gigatoken gets the marker as an added
-token, and encodes the text between two markers as if it stood alone. For the tokenizers that run this way, the marker
-counts as a risky character, so a text that contains it goes to the reference library.
+One call for a whole batch takes 10% less time than one call for each text. gigatoken receives the marker as an added token,
+and encodes the text between two markers independently of its neighbours. For the tokenizers that are run this way, the
+marker is a risky character (see checks.py), so the reference tokenizer encodes any text that contains the marker.
 """
 
 from bisect import bisect_right
@@ -20,10 +20,10 @@ MARKER_BYTES = 4
 
 @dataclass(frozen=True)
 class Joined:
-    """It can be used as a list of the texts, which are copied out as they are asked for."""
+    """Hold several texts in one buffer. It works like a list of the texts, and copies a text out on each access."""
 
     data: bytes | memoryview
-    bounds: NDArray[np.int64]  # the offset of each marker, and then the end
+    bounds: NDArray[np.int64]  # These are the offset of each marker, followed by the length of the buffer.
 
     @classmethod
     def of(cls, texts: Sequence[bytes]) -> Self:
@@ -43,14 +43,17 @@ class Joined:
         return (str(self.data[start + MARKER_BYTES : end], "utf-8") for start, end in pairwise(self.bounds.tolist()))
 
     def part(self, first: int, stop: int) -> "Joined":
-        """Those texts, without a copy."""
+        """Return the texts from number `first` up to `stop`, without copying them."""
         if stop - first == len(self):
             return self
         bounds = self.bounds[first : stop + 1]
         return Joined(memoryview(self.data)[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def parts(self, num_bytes: int) -> Iterator["Joined"]:
-        """Each has the texts that begin within that many bytes, as the bytes object that gigatoken needs."""
+        """Split the texts into parts, where the texts of each part start within the same `num_bytes` bytes.
+
+        The data of each part is a bytes object, because gigatoken requires that type.
+        """
         cuts = np.searchsorted(self.bounds, range(0, len(self.data), num_bytes)).tolist()
         for first, stop in pairwise([*cuts, len(self)]):
             if first < stop:
@@ -66,7 +69,7 @@ class Joined:
         return len(self.data) - MARKER_BYTES * len(self)
 
     def holding(self, wanted: bytes) -> set[int]:
-        """The numbers of the texts that have any of those bytes."""
+        """Return the numbers of the texts that contain any of the bytes in `wanted`."""
         find, bounds = bytes(self.data).find, self.bounds.tolist()
         numbers = set()
         for byte in wanted:
@@ -81,6 +84,6 @@ class Joined:
         return numbers
 
     def texts_at(self, places: NDArray[np.intp]) -> set[int]:
-        """The numbers of the texts in which characters begin at those offsets. A marker counts for none."""
+        """Return the numbers of the texts that contain the characters at the offsets `places`, ignoring markers."""
         numbers = np.searchsorted(self.bounds, places, side="right") - 1
         return set(numbers[places != self.bounds[numbers]].tolist())

@@ -1,7 +1,8 @@
-"""Run the libraries that define the right ids: tiktoken for its encodings, and tokenizers for a tokenizer.json.
+"""Run the reference tokenizers, which define the correct ids.
 
-For both, `encode` adds no special tokens, and treats text that looks like a special token as ordinary text.
-`encode_to_array` gives the same ids, as fast as the library allows.
+The reference tokenizer is tiktoken for a tiktoken encoding, and the tokenizers library for a tokenizer.json. In both
+classes, `encode` adds no special tokens, and treats text that looks like a special token as ordinary text.
+`encode_to_array` returns the same ids as an array, as fast as the library allows.
 """
 
 import json
@@ -20,19 +21,24 @@ if TYPE_CHECKING:
     import tiktoken
     import tokenizers
 
-_BLANK = r"\t\x0b\x0c \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"  # white space but for line ends
+# These are all of the white space characters except the line breaks \r and \n.
+_BLANK = r"\t\x0b\x0c \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 
 
 def _long_runs(pattern: str, length: int) -> re.Pattern[str]:
-    r"""Finds the runs of white space that the pattern's `\s+(?!\S)` would match, from that length up."""
-    # Later patterns than GPT-2's match up to a run's last line end in another way.
+    r"""Return a regex for the runs of `length` or more white space characters that `\s+(?!\S)` in `pattern` takes."""
+    # Patterns newer than GPT-2's have a separate rule that matches a run up to its last line break.
     blank = _BLANK + r"\r\n" if pattern == GPT2_PATTERN else _BLANK
     not_at_the_end = r"(?!\Z)" if "$" in pattern else ""
     return re.compile(rf"(?<![{blank}])[{blank}]{{{length},}}+(?![{_BLANK}\r\n]){not_at_the_end}")
 
 
 class Tiktoken:
-    """A long run of white space overflows tiktoken's stack, so it is taken out and encoded as the one piece it is."""
+    """Encode and decode text with tiktoken.
+
+    A long run of white space overflows tiktoken's stack. The split pattern would make such a run a single piece, so
+    this class cuts the run out of the text and encodes it as a single piece.
+    """
 
     library = "tiktoken"
 
@@ -59,7 +65,8 @@ class Tiktoken:
         done = 0
         for run in self._long_runs.finditer(text):
             ids += self._encoding.encode_ordinary(text[done : run.start()])
-            done = run.end() if run.end() == len(text) else run.end() - 1  # its last space goes with the next word
+            # The last space of the run belongs to the next word.
+            done = run.end() if run.end() == len(text) else run.end() - 1
             ids += self._as_one_piece.encode_ordinary(text[run.start() : done])
         return ids + self._encoding.encode_ordinary(text[done:])
 
@@ -78,7 +85,10 @@ class Tiktoken:
 
 
 class Tokenizers:
-    """Works with tokenizers 0.2x and with 1.x, where a tokenizer is compiled first and takes its options per call."""
+    """Encode and decode text with the tokenizers library, version 0.2x or 1.x.
+
+    In version 1.x, a tokenizer must be compiled before use, and takes its options with each call.
+    """
 
     library = "tokenizers"
 
@@ -91,7 +101,7 @@ class Tokenizers:
         try:
             loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))
             return loaded.compile() if hasattr(loaded, "compile") else loaded
-        except Exception as error:  # it raises the base class
+        except Exception as error:  # The library raises a plain Exception.
             raise SharderError(
                 f"tokenizers {tokenizers.__version__} cannot load {self._tokenizer.name}: {error}. "
                 "Check the file, or upgrade tokenizers."
@@ -121,12 +131,12 @@ class Tokenizers:
 
     def encode_to_array(self, text: str) -> NDArray[np.integer]:
         encoding = self._encoding_of(text)
-        if hasattr(encoding, "ids_dlpack"):  # in 1.x, making the list takes longer than tokenizing
+        if hasattr(encoding, "ids_dlpack"):  # In 1.x, building the list takes longer than tokenizing.
             return np.asarray(np.from_dlpack(encoding.ids_dlpack), np.int64)
         return np.array(encoding.ids, np.uint32)
 
     def encode_as_usual(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer adds, as transformers would encode it."""
+        """Encode text as transformers would, including the special tokens that the tokenizer adds."""
         return list(self._as_saved.encode(text).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -141,7 +151,10 @@ def load_reference(tokenizer: Tokenizer) -> Reference:
 
 
 def _hide_special_pieces(settings: TokenizerJson) -> None:
-    """A Unigram model would still find "</s>" among its own pieces, so those get names that no text has."""
+    """Rename the special tokens in a Unigram model's vocabulary, so that no real text matches them.
+
+    Otherwise the model would match text such as "</s>" as one of its own pieces.
+    """
     pieces = settings["model"]["vocab"]
     if isinstance(pieces, list):
         for token in special_tokens(settings):

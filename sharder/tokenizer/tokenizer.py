@@ -1,7 +1,8 @@
-"""Describe a tokenizer as plain data, which workers can load and a folder can keep.
+"""Describe a tokenizer as plain data, which workers can load and a shard folder can store.
 
-`Tokenizer` is that description. The functions save and load a folder's copy of it, with a tokenizer_config.json that
-tells transformers the role of each special token. The last ones read the parts of a tokenizer.json.
+The `Tokenizer` class is that description. This module also writes and loads the saved tokenizer of a shard folder,
+together with a tokenizer_config.json that tells transformers the role of each special token. The functions at the end
+of the module read the parts of a tokenizer.json.
 """
 
 import binascii
@@ -21,11 +22,11 @@ from sharder.format.recipe import TokenizerRecord
 from sharder.paths import quoted
 from sharder.units import some
 
-Stage = Mapping[str, object]  # of a normalizer, a pre-tokenizer or a decoder
+Stage = Mapping[str, object]  # A Stage is one step of a normalizer, a pre-tokenizer or a decoder.
 
-SPACE_MARK = "\u2581"  # as SentencePiece writes a space
+SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 
-# tiktoken's split patterns, and gigatoken's name for each.
+# These are tiktoken's split patterns. SCHEMES gives gigatoken's name for each pattern.
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 CL100K_PATTERN = (
     r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|"""
@@ -38,7 +39,7 @@ O200K_PATTERN = (
 )
 SCHEMES = {GPT2_PATTERN: "gpt2", CL100K_PATTERN: "gpt4", O200K_PATTERN: "o200k"}
 END_OF_TEXT = "<|endoftext|>"
-IN_BRACKETS = re.compile(r"<.+>|\[.+\]")  # as special tokens are
+IN_BRACKETS = re.compile(r"<.+>|\[.+\]")  # Special tokens usually look like <s> or [CLS].
 
 CONFIG_NAME = "tokenizer_config.json"
 
@@ -54,7 +55,7 @@ class AddedToken(TypedDict):
 
 
 class Model(TypedDict):
-    vocab: dict[str, int] | list[list[str | float]]  # a Unigram model lists its pieces, each with a score
+    vocab: dict[str, int] | list[list[str | float]]  # A Unigram model has a list of [piece, score] pairs.
     merges: NotRequired[list[object]]
     unk_token: NotRequired[str | None]
     dropout: NotRequired[float | None]
@@ -75,36 +76,38 @@ class TokenizerJson(TypedDict):
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """All that is needed to make the token stream of any text."""
+    """Hold everything that is needed to convert any text into the token stream."""
 
     name: str
-    data: bytes = field(repr=False)  # a tokenizer.json, or with a pattern tiktoken's list of ranks
+    data: bytes = field(repr=False)  # The data is a tokenizer.json, or tiktoken's list of ranks if `pattern` is set.
     pattern: str | None
-    vocab_size: int  # the highest id plus one
+    vocab_size: int  # This is the highest id plus one.
     delimiter: int
-    # These change no id.
+    # The remaining fields do not affect any token id.
     eos: int | None = field(default=None, compare=False)
     delimiter_text: str | None = field(default=None, compare=False)
-    markers: tuple[str, ...] = field(default=(), compare=False)  # the texts of BOS and EOS
+    markers: tuple[str, ...] = field(default=(), compare=False)  # These are the texts of the BOS and EOS tokens.
 
     @property
     def dtype(self) -> Dtype:
         return "uint16" if self.vocab_size <= 1 << 16 else "uint32"
 
     def record(self) -> TokenizerRecord:
+        """Return the record that identifies this tokenizer in a manifest."""
         return TokenizerRecord(self.name, hashlib.sha256(self.data).hexdigest(), self.pattern)
 
     def ranks(self) -> dict[bytes, int]:
+        """Parse tiktoken's list of ranks into a mapping from each token's bytes to its id."""
         words = self.data.split()
         return dict(zip(map(binascii.a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
 
     def settings(self) -> TokenizerJson:
-        """A fresh copy of the tokenizer.json, which the caller may change."""
+        """Parse the tokenizer.json. Each call returns a new object, which the caller may modify."""
         return _parse_settings(self.data)
 
 
 def find_token_id(token: str, ids: Mapping[str, int], vocab_size: int) -> int | None:
-    """The id of a token that is given by its text or id, or None if the vocabulary has no such token."""
+    """Return the id of a token that is given as text or as an id, or None if it is not in the vocabulary."""
     found = int(token) if token.isdecimal() else ids.get(token)
     if found is None or found >= vocab_size:
         return None
@@ -112,34 +115,42 @@ def find_token_id(token: str, ids: Mapping[str, int], vocab_size: int) -> int | 
 
 
 def token_id(name: str, token: str, ids: Mapping[str, int], vocab_size: int, flag: str) -> int:
-    """The id of a token that a flag gives by its text or id. `name` is the tokenizer's, for the error."""
+    """Return the id of the token that a flag gives as text or as an id. Raise UsageError for an unknown token.
+
+    The error message uses `name` for the tokenizer and `flag` for the flag.
+    """
     found = find_token_id(token, ids, vocab_size)
     if found is None:
-        raise UsageError(f"{token!r} is no token of {name}. Give {flag} one token, or an id below {vocab_size:,}.")
+        raise UsageError(
+            f"{token!r} is not a token of {name}. Set {flag} to the text of one token, or to an id below "
+            f"{vocab_size:,}."
+        )
     return found
 
 
 def how_to_choose_delimiter(special: Iterable[str]) -> str:
+    """Return the advice for an error about a tokenizer that has no default delimiter."""
     return (
-        "Choose the token to put before each document with --delimiter, by text or id. Its special tokens are: "
-        f"{some(special, 6) or 'none'}."
+        "Use --delimiter to choose the token that goes before each document, as text or as an id. The tokenizer's "
+        f"special tokens are: {some(special, 6) or 'none'}."
     )
 
 
 def dump_ranks(ranks: dict[bytes, int]) -> bytes:
+    """Serialize ranks in tiktoken's file format, which has one Base64 token and its id on each line."""
     in_order = sorted(ranks, key=ranks.__getitem__)
     return b"".join([b"%s %d\n" % (binascii.b2a_base64(token, newline=False), ranks[token]) for token in in_order])
 
 
 def byte_alphabet() -> dict[int, str]:
-    """The printable character that stands for each byte in a byte-level vocabulary."""
+    """Return the printable character that represents each byte in a byte-level vocabulary."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {byte: chr(byte) for byte in printable} | {byte: chr(256 + at) for at, byte in enumerate(others)}
 
 
 def load_folder_tokenizer(folder_state: FolderState) -> Tokenizer:
-    """The copy that a folder keeps of its tokenizer."""
+    """Load the saved tokenizer of a shard folder, and check it against the hash in the manifest."""
     folder, manifest = folder_state.folder, folder_state.manifest
     record = manifest.tokenizer
     if record is None:
@@ -149,11 +160,12 @@ def load_folder_tokenizer(folder_state: FolderState) -> Tokenizer:
     path = folder / record.file
     tokenizer = as_in_folder(manifest, path.read_bytes() if path.is_file() else b"")
     if tokenizer.record() != record:
-        raise DamagedError(f"{path} is missing or altered. {folder_state.remedy}")
+        raise DamagedError(f"{path} is missing or has been modified. {folder_state.remedy}")
     return tokenizer
 
 
 def as_in_folder(manifest: Manifest, data: bytes) -> Tokenizer:
+    """Create a Tokenizer from the bytes of a tokenizer file and the settings in a folder's manifest."""
     record, text = manifest.tokenizer, _delimiter_text(manifest)
     assert record
     vocab_size, delimiter = manifest.vocab_size or 0, manifest.delimiter or 0
@@ -162,7 +174,10 @@ def as_in_folder(manifest: Manifest, data: bytes) -> Tokenizer:
 
 
 def _delimiter_text(manifest: Manifest) -> str | None:
-    """It matters for a list of ranks, which holds no special tokens."""
+    """Return the text of the folder's delimiter, or None if only its id is known.
+
+    The text must come from the manifest for a list of ranks, because that list contains no special tokens.
+    """
     if manifest.chosen and manifest.chosen.delimiter:
         return manifest.chosen.delimiter
     given = manifest.recipe.delimiter if manifest.recipe else None
@@ -172,11 +187,12 @@ def _delimiter_text(manifest: Manifest) -> str | None:
 
 
 def config_text(special: Sequence[str], bos: str | None, eos: str | None) -> bytes:
+    """Return the content of a tokenizer_config.json that tells transformers the roles of the special tokens."""
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": bos,
         "eos_token": eos,
-        "clean_up_tokenization_spaces": False,  # so that any text decodes back to itself
+        "clean_up_tokenization_spaces": False,  # Without this clean-up, any text decodes back to itself.
     }
     for text in special:
         if (role := text.strip("<>[]|").lower()) in ("pad", "unk", "mask", "cls", "sep"):
@@ -185,7 +201,11 @@ def config_text(special: Sequence[str], bos: str | None, eos: str | None) -> byt
 
 
 def keep_tokenizer_copy(folder: Path, tokenizer: Tokenizer, over_damage: bool = False) -> None:
-    """A folder's copy of its tokenizer, with a config whose BOS is the delimiter, unless either file is there."""
+    """Save the tokenizer in a shard folder. With `over_damage`, replace a damaged tokenizer file.
+
+    For a tokenizer.json, also write a tokenizer_config.json that names the delimiter as the BOS token, unless the
+    folder already has either file.
+    """
     record = tokenizer.record()
     config_name = str(Path(record.file).with_name(CONFIG_NAME))
     if tokenizer.pattern is None and not any((folder / name).exists() for name in (record.file, config_name)):
@@ -196,7 +216,7 @@ def keep_tokenizer_copy(folder: Path, tokenizer: Tokenizer, over_damage: bool = 
 
 
 def _parse_settings(data: bytes) -> TokenizerJson:
-    """Without what would cut, pad or randomise a document."""
+    """Parse a tokenizer.json, and turn off truncation, padding and dropout, which would change a document's ids."""
     settings = json.loads(data) | {"truncation": None, "padding": None}
     settings["added_tokens"] = settings.get("added_tokens") or []
     if settings["model"].get("dropout"):
@@ -205,7 +225,7 @@ def _parse_settings(data: bytes) -> TokenizerJson:
 
 
 def piece_ids(settings: TokenizerJson) -> dict[str, int]:
-    """The model's own pieces, without the added tokens."""
+    """Return the id of each piece in the model's own vocabulary, which excludes the added tokens."""
     vocab = settings["model"]["vocab"]
     if isinstance(vocab, dict):
         return dict(vocab)
@@ -213,6 +233,7 @@ def piece_ids(settings: TokenizerJson) -> dict[str, int]:
 
 
 def all_ids(settings: TokenizerJson) -> dict[str, int]:
+    """Return the id of each token, including the added tokens."""
     return piece_ids(settings) | {token["content"]: token["id"] for token in settings.get("added_tokens") or []}
 
 
@@ -229,6 +250,7 @@ def decoders(settings: TokenizerJson) -> list[Stage]:
 
 
 def _flattened(step: Stage | None, key: str) -> list[Stage]:
+    """Return the steps of a stage as a flat list, with each nested Sequence expanded."""
     if not step:
         return []
     if step["type"] == "Sequence":
@@ -237,17 +259,17 @@ def _flattened(step: Stage | None, key: str) -> list[Stage]:
 
 
 def special_tokens(settings: TokenizerJson) -> list[AddedToken]:
-    """These are never found in a document's text."""
+    """Return the added tokens that are special. sharder never matches these tokens in a document's text."""
     return [token for token in settings["added_tokens"] if token.get("special")]
 
 
 def ordinary_tokens(settings: TokenizerJson) -> list[AddedToken]:
-    """These are found in the text before it is split in any other way."""
+    """Return the added tokens that are not special. The tokenizer matches these before it splits the text."""
     return [token for token in settings["added_tokens"] if not token.get("special")]
 
 
 def plain_token(number: int, content: str) -> AddedToken:
-    """An ordinary token that is matched wherever it stands."""
+    """Create an added token that is not special and that matches anywhere in the text."""
     return AddedToken(
         id=number, content=content, special=False, normalized=False, single_word=False, lstrip=False, rstrip=False
     )

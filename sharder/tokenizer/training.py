@@ -1,11 +1,11 @@
 """Train a byte-level BPE tokenizer with rustbpe.
 
-- `serve_trainer` runs rustbpe in its own process. rustbpe holds the GIL while it merges, which would otherwise freeze
-  the progress bars and Ctrl-C.
-- `NewWordCounter` measures how many new words a text brings. The trainer's memory and merging time grow with the number
-  of distinct words, and not with the size of the text.
-- `tokenizer_files` turns the trained tokens into a tokenizer.json and a tokenizer_config.json, which transformers and
-  tokenizers can load.
+- `serve_trainer` runs rustbpe in a separate process. rustbpe holds the GIL while it merges, so in the main process it
+  would freeze the progress bars and block Ctrl-C.
+- `NewWordCounter` estimates how many new words a text adds. The trainer's memory and merging time depend on the number
+  of distinct words, and not on the size of the text.
+- `tokenizer_files` converts the trained tokens into a tokenizer.json and a tokenizer_config.json, which transformers
+  and tokenizers can load.
 """
 
 import json
@@ -22,15 +22,15 @@ from sharder.concurrency.pool import Channel, PeerGoneError
 from sharder.tokenizer.tokenizer import CONFIG_NAME, END_OF_TEXT, GPT2_PATTERN, byte_alphabet, config_text
 
 _PROBED_IN_FULL_BYTES = 1_000_000
-_PROBED_ONE_IN = 256  # of the text after that
+_PROBED_ONE_IN = 256  # After the first _PROBED_IN_FULL_BYTES, one byte in this many is sampled.
 _MOST_WORDS = 1_000_000
-_MEMORY_BYTES = 48_000  # of probed text, over which the share of new words is averaged
+_MEMORY_BYTES = 48_000  # The share of new words is averaged over about this much sampled text.
 
-FILE_NAMES = (CONFIG_NAME, "tokenizer.json")  # in the order in which they are written
+FILE_NAMES = (CONFIG_NAME, "tokenizer.json")  # The files are written in this order.
 
 
 class _Report(logging.Handler):
-    """rustbpe tells of its progress only by logging."""
+    """Forward rustbpe's progress to the parent process. rustbpe reports its progress only through logging."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -45,7 +45,10 @@ class _Report(logging.Handler):
 
 
 def serve_trainer(vocab_size: int, pattern: str, num_threads: int, channel: Channel) -> None:
-    """Receive batches of text until None. Send the percent of merges done, and at last the tokens in order."""
+    """Train on the batches of text that arrive on `channel`, until None arrives.
+
+    While merging, send the progress as a percentage. At the end, send the list of tokens, ordered by id.
+    """
     os.environ.setdefault("RAYON_NUM_THREADS", str(num_threads))
     logging.basicConfig(level=logging.INFO, handlers=[_Report(channel)])
     import rustbpe
@@ -63,16 +66,17 @@ def serve_trainer(vocab_size: int, pattern: str, num_threads: int, channel: Chan
 
 
 class NewWordCounter:
-    """Estimates the bytes of new words that each byte of text brings, from a small probe of it."""
+    """Estimate how many bytes of new words each byte of text adds, from a small sample of the text."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = regex.compile(pattern)
         self._words: set[str] = set()
         self._probed_bytes = 0
-        self._unprobed_bytes = 0  # that no probed passage stands for yet
+        self._unprobed_bytes = 0  # No sampled passage represents these bytes yet.
         self._share_in_probe = 1.0
 
     def see(self, passages: list[bytes]) -> None:
+        """Update the estimate from a sample of the passages."""
         self._unprobed_bytes += sum(map(len, passages))
         for passage in passages:
             stands_for = _PROBED_ONE_IN * len(passage)
@@ -92,27 +96,28 @@ class NewWordCounter:
 
     @property
     def rate(self) -> float:
-        """The bytes of new words for each byte of the present text.
+        """Return the estimated bytes of new words per byte of the current text.
 
-        The trainer has seen hundreds of times more than the probe, so far fewer of a language's words are new to it,
-        while all of random text still is. The exponent is fitted to those two ends.
+        The trainer has seen hundreds of times more text than the sample contains. For a natural language, far fewer
+        words are therefore new to the trainer than to the sample. For random text, all words are new to both. The
+        exponent was fitted to these two extremes.
         """
         return float(max(self._share_in_probe, 0.01) ** 1.8)
 
     @property
     def later_rate(self) -> float:
-        """For the text to come: a language runs out of new words, and random text does not."""
+        """Return the estimated rate for future text. The rate falls for a natural language, but not for random text."""
         return float(self.rate**1.35)
 
 
 def tokenizer_files(tokens: Sequence[bytes], pattern: str, special: Sequence[str]) -> dict[str, bytes]:
-    """Their contents by name. The special tokens get the highest ids."""
+    """Return the content of each tokenizer file by file name. The special tokens get the highest ids."""
     settings = json.dumps(_settings(tokens, pattern, special), ensure_ascii=False).encode() + b"\n"
     return dict(zip(FILE_NAMES, (config_text(special, END_OF_TEXT, END_OF_TEXT), settings), strict=True))
 
 
 def _settings(tokens: Sequence[bytes], pattern: str, special: Sequence[str]) -> dict[str, object]:
-    is_gpt2 = pattern == GPT2_PATTERN  # which the ByteLevel step has built in
+    is_gpt2 = pattern == GPT2_PATTERN  # The ByteLevel step has GPT-2's pattern built in.
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": is_gpt2}
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -144,12 +149,13 @@ def _model(tokens: Sequence[bytes]) -> dict[str, object]:
 
 
 def _halves(token: bytes, ranks: dict[bytes, int]) -> tuple[bytes, bytes]:
-    """The merge that made a token: what is left of it after all earlier merges."""
+    """Return the two tokens that merge into `token`, by applying all earlier merges to its bytes."""
     own_rank = ranks[token]
     parts = [bytes([byte]) for byte in token]
     while len(parts) > 2:
         pair_ranks = [ranks.get(left + right, own_rank) for left, right in pairwise(parts)]
-        if min(pair_ranks) >= own_rank:  # no text is ever merged into this token, so any two known halves will do
+        # The merges never produce this token, so any split into two known tokens works.
+        if min(pair_ranks) >= own_rank:
             cut = next(at for at in range(1, len(token)) if token[:at] in ranks and token[at:] in ranks)
             return token[:cut], token[cut:]
         at = pair_ranks.index(min(pair_ranks))

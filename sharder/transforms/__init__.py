@@ -1,8 +1,9 @@
-"""The optional steps between a source and its shards: --where, --map, --decontaminate, --shuffle and --dedup.
+"""Define the transforms, which are the optional steps between a source and its shards.
 
-Each transform is one module of this package, named after its flag. The module's `TRANSFORM` is a subclass of
-`Transform`, which overrides only the methods that it needs. A build loops over the transforms that are in use, in the
-order of `NAMES`, and knows none of them by name. docs/architecture.md shows how to add one.
+The transforms are --where, --map, --decontaminate, --shuffle and --dedup. Each transform is one module of this package,
+named after its flag. The module's `TRANSFORM` is a subclass of `Transform` that overrides only the methods that it
+needs. A build loops over the transforms that are in use, in the order of `NAMES`, and has no code for any specific
+transform. docs/architecture.md shows how to add a transform.
 
     in a worker:          decode -> WorkerStep.rows -> WorkerStep.leave_out -> tokenize -> WorkerStep.finish
     in the main process:  Transform.stream -> cut into shards -> Transform.shard_written
@@ -28,31 +29,34 @@ NAMES = ("where", "map", "decontaminate", "shuffle", "dedup")
 
 
 class WorkerStep:
-    """What a transform does with each chunk. It is pickled and sent to every worker."""
+    """Do a transform's work on each chunk. The step is pickled and sent to every worker."""
 
-    may_enlarge_rows: ClassVar[bool] = False  # if so, a chunk with too many tokens is split over several tasks
+    # If this is True, a chunk that produces too many tokens is split into several tasks.
+    may_enlarge_rows: ClassVar[bool] = False
 
     def start(self) -> None:
-        """Prepare for a chunk."""
+        """Prepare to process a chunk."""
 
     def rows(self, rows: "Iterator[Row]", chunk: "Chunk") -> "Iterator[Row]":
-        """Change the decoded rows. To drop a row, replace its content with the reason, as a str."""
+        """Transform the decoded rows. To drop a row, replace its content with a str that gives the reason."""
         return rows
 
     def leave_out(self, texts: Iterable[bytes], chunk: "Chunk") -> Mapping[int, tuple[str, str | None]]:
-        """Choose the texts of a batch that are dropped. Return {position: (reason, example for the summary or None)}.
+        """Choose which texts of a batch to drop.
 
-        A very long document comes in parts, which `chunk.is_part` tells. If one part is dropped, the whole document is.
+        Return a mapping from the position of each dropped text to a pair: the reason, and a description for the summary
+        or None. A very long document arrives in parts, and `chunk.is_part` is then True. Dropping one part drops the
+        whole document.
         """
         return {}
 
     def finish(self, tokens: "Tokens") -> "Tokens":
-        """Add something to the chunk's tokens, for the main process to use."""
+        """Attach extra data to the chunk's tokens, for use in the main process."""
         return tokens
 
 
 class Build(Protocol):
-    """What a transform may ask of the running build."""
+    """Describe the parts of the running build that a transform may use."""
 
     @property
     def folder_state(self) -> FolderState: ...
@@ -61,7 +65,10 @@ class Build(Protocol):
     def has_local_source(self) -> bool: ...
 
     def rebuild_on_trial(self, first: int, end: int | None) -> None:
-        """Build those recorded shards again and discard them. Raise if one of them differs from its record."""
+        """Rebuild the recorded shards from `first` up to `end`, and raise an error if a hash differs.
+
+        The rebuilt shards are not kept.
+        """
 
     def save(self) -> None:
         """Save the manifest."""
@@ -69,15 +76,17 @@ class Build(Protocol):
 
 @dataclass(frozen=True)
 class Description:
-    """What the commands print about the transforms of a folder. The keys go into the output of --json."""
+    """Hold the text that commands print about a folder's transforms, and the keys for the output of --json."""
 
     plan_lines: list[str] = field(default_factory=list)
     plan_keys: dict[str, object] = field(default_factory=dict)
     summary_lines: list[str] = field(default_factory=list)
     summary_keys: dict[str, object] = field(default_factory=dict)
     info_rows: dict[str, str] = field(default_factory=dict)
-    why_no_training_data: str | None = None  # with advice, if the transform is the cause
-    # The words for each reason to drop a row, as in "3 rows dropped by --where". None if `summary_lines` has the count.
+    # If the transform left no training data, this text says so and gives advice.
+    why_no_training_data: str | None = None
+    # This maps each reason for dropping a row to the words that follow its count, as in "3 rows dropped by --where".
+    # The value is None if `summary_lines` already gives the count.
     reasons: dict[str, str | None] = field(default_factory=dict)
 
     def __add__(self, other: "Description") -> "Description":
@@ -92,7 +101,7 @@ class Description:
         )
 
 
-# The keys of --json are the same for every folder, so these have a value even when their transform is not in use.
+# --json prints the same keys for every folder, so these keys have a value even when their transform is not in use.
 _WHEN_UNUSED = Description(
     plan_keys={"dedup": "none", "dedup_memory_bytes": 0, "decontaminate": []},
     summary_keys={"dedup": "none", "decontaminate": []},
@@ -101,84 +110,102 @@ _WHEN_UNUSED = Description(
 
 
 class Transform:
-    """One transform during one run. Its methods are called in the main process, in the order in which they stand."""
+    """Run one transform during one build.
 
-    name: ClassVar[str]  # the keyword of its flag
-    needs_whole_documents = False  # whether the parts of a very long document must be joined before `stream`
-    changes_size = False  # whether the known size of a preset no longer holds
-    keeps_unevenly = False  # whether the start of the source says little about how much is kept
-    why_shards_may_differ: str | None = None  # for the error about a shard that was built again and has another hash
+    The methods are called in the main process, in the order in which they are defined here.
+    """
+
+    name: ClassVar[str]  # The name is the Python keyword of the transform's flag.
+    needs_whole_documents = False  # If this is True, the parts of a very long document are joined before `stream`.
+    changes_size = False  # If this is True, the known size of a preset does not apply.
+    keeps_unevenly = False  # If this is True, the start of the source does not predict how much of the source is kept.
+    # This text is added to the error for a rebuilt shard that does not match its hash.
+    why_shards_may_differ: str | None = None
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        """Check the flag's value. `options` is empty if the transform is in use only because the folder has it."""
+        """Validate the flag's value.
+
+        `options` is empty if the transform is in use only because the folder was built with it.
+        """
         self.given = options.get(self.name)
 
-    # The recipe
+    # These methods define the recipe.
 
     def configure(self, reading: Reading, begun: Reading | None) -> Reading:
-        """Record the flag's value, so that every later run must match it. `begun` is what the folder has recorded."""
+        """Return `reading` with the flag's value added, so that every later run must use the same value.
+
+        `begun` is the reading that the folder has already recorded, if any.
+        """
         if self.given is None:
             return reading
         return replace(reading, transforms=(*reading.transforms, f"{self.name}={self.given}"))
 
     def differences(self, recorded: Recipe) -> Iterator[str]:
-        """Yield a clause for each way in which the keys that `record` wrote differ from what was given now."""
+        """Yield a clause for each difference between the values that `record` saved and the current options."""
         return iter(())
 
     def wants_trial(self, folder_state: FolderState, can_read_source: bool, is_dry_run: bool) -> bool:
-        """Return whether `check_folder` must run although the folder has all the shards that were asked for."""
+        """Return whether `check_folder` must run even though the folder already has all of the requested shards."""
         return False
 
-    # Starting a run
+    # These methods start a run.
 
     def open(self, reading: Reading, folder_state: FolderState | None) -> None:
-        """Find the transform's own inputs. `folder_state` is None unless the folder has this recipe already."""
+        """Locate the transform's own inputs. `folder_state` is None unless the folder already has this recipe."""
 
     def bytes_per_worker(self) -> int:
-        """Estimate how much more memory each worker needs."""
+        """Estimate how much extra memory each worker needs for this transform."""
         return 0
 
     def worker_step(self, reading: Reading) -> WorkerStep | None:
+        """Return the step that the workers run for this transform, or None if the transform has no such step."""
         return None
 
     def record(self, recipe: Recipe) -> Recipe:
-        """Add the keys that are known only once the transform's inputs have been read."""
+        """Return the recipe with the values that are known only after the transform's inputs have been read."""
         return recipe
 
     def checking_sample(self, sample: "list[Chunk]", reading: Reading) -> AbstractContextManager[None]:
-        """Test the transform on the start of a new folder's source, while the block estimates the source's size."""
+        """Return a context manager that tests the transform on the start of a new folder's source.
+
+        The caller estimates the source's size inside the `with` block, so the test can run at the same time.
+        """
         return nullcontext()
 
     def check_folder(self, build: Build) -> None:
-        """Raise if the recorded shards would now come out differently. This precedes adding or evicting any shard."""
+        """Raise an error if rebuilding the recorded shards would give different shards.
+
+        This method is called before any shard is added or evicted.
+        """
 
     def accept(self, folder_state: FolderState) -> None:
-        """Keep what later runs need, once this run has been found to fit the folder."""
+        """Save the data that later runs need. This is called once the run's settings are known to match the folder."""
 
-    # Making shards
+    # These methods build shards.
 
     def before_shards(self, build: Build, first: int) -> None:
-        """Prepare to make shards from that number on. This can be called again with the same number."""
+        """Prepare to build shards, starting with shard number `first`. This may be called twice with one number."""
 
     def stream(self, pieces: "Iterator[Tokens]", state: "StreamState") -> "Iterator[Tokens]":
-        """Reorder or drop documents. Only here does a transform see them in the order of the stream."""
+        """Reorder or drop documents. This is the only method that sees the documents in stream order."""
         return pieces
 
     def shard_written(self, folder_state: FolderState, number: int, shard: Shard) -> None:
-        """Keep something for a shard that is about to be recorded, or that has just passed a trial."""
+        """Save data for a shard that is about to be recorded, or that was rebuilt and matched its hash."""
 
     def check_inputs(self, recipe: Recipe) -> None:
-        """Raise unless the transform's own inputs are still there. This precedes evicting a shard."""
+        """Raise an error if the transform's own inputs are unavailable. This is called before a shard is evicted."""
 
-    # Reporting
+    # This method reports on a folder.
 
     @staticmethod
     def describe(manifest: Manifest) -> Description:
+        """Return the text and the --json keys that describe this transform in a folder."""
         return Description()
 
 
 def _class_of(name: str) -> type[Transform]:
-    """Import a transform. One that is not in use is never imported, which keeps the start quick."""
+    """Import a transform's class. Unused transforms are never imported, so that sharder starts faster."""
     found: type[Transform] = import_module(f"{__name__}.{name}").TRANSFORM
     return found
 
@@ -189,24 +216,27 @@ def given_in(options: Mapping[str, Any]) -> list[Transform]:
 
 
 def from_options(options: Mapping[str, Any], is_preset: bool = False) -> list[Transform]:
-    """Return the transforms for a build: those that are given, and --dedup, which is on by default."""
+    """Return the transforms for a build: each transform whose flag is given, and --dedup, which is on by default."""
     given = given_in(options)
-    must_match_scripts = is_preset and not options["shuffle"]  # the bytes of build-nanogpt and llm.c have duplicates
+    # An unshuffled preset must match the shards of build-nanogpt and llm.c, which contain duplicates.
+    must_match_scripts = is_preset and not options["shuffle"]
     return given if options["dedup"] is not None or must_match_scripts else [*given, _class_of("dedup")(options)]
 
 
 def with_recorded(given: Sequence[Transform], folder_state: FolderState) -> list[Transform]:
-    """Add the transforms that the folder was built with."""
+    """Return the given transforms, together with the transforms that the folder was built with."""
     recorded = folder_state.manifest.own_recipe.transform_names
     if unknown := [flag_of(name) for name in recorded if name not in NAMES]:
         raise SharderError(
-            f"{folder_state.folder} was built with {unknown[0]}, which this version lacks. Upgrade sharder."
+            f"{folder_state.folder} was built with {unknown[0]}, which this version of sharder does not support. "
+            "Upgrade sharder."
         )
     by_name = {transform.name: transform for transform in given}
     return [by_name.get(name) or _class_of(name)({}) for name in NAMES if name in by_name or name in recorded]
 
 
 def configured(transforms: Iterable[Transform], reading: Reading, begun: Reading | None = None) -> Reading:
+    """Return `reading` with the settings of all of the transforms applied."""
     for transform in transforms:
         reading = transform.configure(reading, begun)
     return reading
@@ -217,12 +247,13 @@ def worker_steps(transforms: Iterable[Transform], reading: Reading) -> tuple[Wor
 
 
 def for_text(options: Mapping[str, Any], reading: Reading) -> "tuple[Reading, list[RowStep]]":
-    """Return the reading and the row steps for a command that reads a source's text and builds no shards."""
+    """Return the reading and the row steps for a command that reads a source's text without building shards."""
     transforms = given_in(options)
     reading = configured(transforms, reading)
     return reading, [step.rows for step in worker_steps(transforms, reading)]
 
 
 def describe(manifest: Manifest) -> Description:
+    """Return the combined description of all transforms that a folder was built with."""
     recorded = manifest.recipe.transform_names if manifest.recipe else []
     return sum((_class_of(name).describe(manifest) for name in reversed(NAMES) if name in recorded), _WHEN_UNUSED)

@@ -1,8 +1,8 @@
-"""--dedup: drop exact duplicates, either of any earlier document ("all") or of a validation document ("val").
+"""Implement --dedup, which drops exact duplicates of any earlier document ("all") or of validation ("val").
 
-The workers hash each document's tokens, and the main process keeps the first of equal documents. So the start of the
-stream never depends on what follows it, and making a shard needs only the hashes of the documents before it. Those are
-stored beside each shard (format/layout.py).
+The workers hash each document's tokens, and the main process keeps the first of any equal documents. As a result, the
+start of the stream never depends on what follows, and building a shard needs only the hashes of the earlier documents.
+sharder stores those hashes in one file for each shard (see format/layout.py).
 """
 
 from collections import deque
@@ -30,23 +30,25 @@ from sharder.transforms.tokens import StreamState, Tokens
 
 log = get_logger(__name__)
 
-_REASONS = {"all": "copy", "val": "val_copy"}  # as the manifest counts them
+_REASONS = {"all": "copy", "val": "val_copy"}  # The manifest counts the dropped documents under these keys.
 _MOST_BYTES_PER_HASH = 16
 _GROWTH = 4
 
 
 class Deduplicator(Transform):
-    """Drops duplicates from the stream, and stores the hashes that later runs need."""
+    """Drop duplicates from the stream, and store the hashes that later runs need."""
 
     name = "dedup"
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._asked: Dedup | None = None if self.given is None else choice(self.given, "--dedup", get_args(Dedup))
-        # The hashes of the folder's first shards. The background process reads them once for its many runs.
+        # These are the hashes of the documents in the folder's first shards. They stay in memory, so that the
+        # background process reads them only once for all of its runs.
         self._earlier = HashSet()
         self._num_earlier_shards = 0
-        self._unstored: deque[Hashes] = deque()  # of the documents that have passed, until their shard is written
+        # The hashes of the kept documents wait here until their shard is written.
+        self._unstored: deque[Hashes] = deque()
 
     def configure(self, reading: Reading, begun: Reading | None) -> Reading:
         return replace(reading, dedup=self._asked or (begun.dedup if begun else "val"))
@@ -58,15 +60,13 @@ class Deduplicator(Transform):
         return None if reading.dedup == "none" else _HashDocuments()
 
     def before_shards(self, build: Build, first: int) -> None:
-        """Work out again the hashes of earlier shards that have been lost."""
+        """Recompute the document hashes of the earlier shards if any hash file is missing or damaged."""
         folder, manifest = build.folder_state.folder, build.folder_state.manifest
         end = layout.num_hashed_shards(manifest, first)
         unread = range(self._num_earlier_shards if self._num_earlier_shards <= end else 0, end)
         lost = next((number for number in unread if layout.read_hash_file(folder, manifest, number) is None), None)
         if lost is not None:
-            log.info(
-                "Reading the source of earlier shards again, for the hashes that --dedup needs of their documents."
-            )
+            log.info("Reading the source of earlier shards again, to recompute the document hashes that --dedup needs.")
             build.rebuild_on_trial(lost, end)
 
     def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
@@ -77,7 +77,8 @@ class Deduplicator(Transform):
         earlier, seen = self._hashes_before(state.folder_state, state.first), HashSet()
         self._unstored.clear()
         for piece in pieces:
-            # A run can begin inside a document. That document belongs to an earlier shard, and must not be dropped.
+            # A run can start in the middle of a document. That document belongs to an earlier shard, and must not be
+            # dropped.
             is_new = piece.starts >= layout.tokens_before(manifest, state.first) - state.position
             if manifest.dedup == "all":
                 num_remembered = len(piece.starts)
@@ -92,6 +93,7 @@ class Deduplicator(Transform):
             yield piece.without(np.flatnonzero(is_dropped), _REASONS[manifest.dedup])
 
     def _hashes_before(self, folder_state: FolderState, first: int) -> "HashSet":
+        """Return the stored document hashes of the shards before shard number `first`."""
         end = layout.num_hashed_shards(folder_state.manifest, first)
         if end < self._num_earlier_shards:
             self._earlier, self._num_earlier_shards = HashSet(), 0
@@ -99,7 +101,7 @@ class Deduplicator(Transform):
             hashes = layout.read_hash_file(folder_state.folder, folder_state.manifest, self._num_earlier_shards)
             if hashes is None:
                 path = folder_state.folder / layout.hash_file_name(self._num_earlier_shards)
-                raise SharderError(f"{path} was deleted or altered during this run. Run the same command again.")
+                raise SharderError(f"{path} was deleted or modified during this run. Run the same command again.")
             self._earlier.add(hashes)
             self._num_earlier_shards += 1
         return self._earlier
@@ -109,6 +111,7 @@ class Deduplicator(Transform):
             _write_hashes(folder_state.folder, number, shard, self._take_unstored(shard.documents))
 
     def _take_unstored(self, num_hashes: int) -> Iterator[Hashes]:
+        """Remove the oldest `num_hashes` hashes from the queue of unstored hashes, and yield them as arrays."""
         while num_hashes:
             hashes = self._unstored.popleft()
             if len(hashes) > num_hashes:
@@ -118,28 +121,34 @@ class Deduplicator(Transform):
 
     @staticmethod
     def describe(manifest: Manifest) -> Description:
-        memory_bytes = None  # at most, for the whole source
+        memory_bytes = None  # This is an upper limit for the whole source.
         if manifest.estimated_documents is not None and manifest.estimated_tokens is not None:
             share = 1 if manifest.dedup == "all" else min(1, manifest.val_tokens / (manifest.estimated_tokens or 1))
             memory_bytes = round(_MOST_BYTES_PER_HASH * manifest.estimated_documents * share)
         if manifest.dedup == "val":
-            plan_line = "Copies: training's copies of validation documents are left out."
+            plan_line = "Duplicates: training documents that also occur in validation are dropped."
         elif memory_bytes is None:
             plan_line = (
-                f"Copies: all are left out, which takes {_MOST_BYTES_PER_HASH} bytes of memory for each document."
+                f"Duplicates: all are dropped, which needs {_MOST_BYTES_PER_HASH} bytes of memory for each document."
             )
         else:
             memory = units.size(memory_bytes)
-            plan_line = f"Copies: all are left out, which takes up to {memory} of memory for the whole source."
+            plan_line = f"Duplicates: all are dropped, which needs up to {memory} of memory for the whole source."
         advice = None
         if manifest.is_complete and not manifest.numbers("train") and _REASONS[manifest.dedup] in manifest.skipped:
-            advice = "The rest were copies of its documents. To keep copies, build again with --dedup none."
+            advice = (
+                "All other documents were duplicates of validation documents. To keep duplicates, build again with "
+                "--dedup none."
+            )
         return Description(
             plan_lines=[plan_line],
             plan_keys={"dedup": manifest.dedup, "dedup_memory_bytes": memory_bytes},
             summary_keys={"dedup": manifest.dedup},
             info_rows={"dedup": manifest.dedup},
-            reasons={_REASONS["all"]: "equal to an earlier one", _REASONS["val"]: "equal to one in validation"},
+            reasons={
+                _REASONS["all"]: ("duplicating an earlier document"),
+                _REASONS["val"]: ("duplicating a validation document"),
+            },
             why_no_training_data=advice,
         )
 
@@ -149,13 +158,13 @@ TRANSFORM = Deduplicator
 
 class _HashDocuments(WorkerStep):
     def finish(self, tokens: Tokens) -> Tokens:
-        if tokens.summary.part:  # a long document is hashed when its parts are joined
+        if tokens.summary.part:  # A long document is hashed after its parts are joined.
             return tokens
         return replace(tokens, hashes=hash_documents(tokens.ids, tokens.starts))
 
 
 def _write_hashes(folder: Path, number: int, shard: Shard, parts: Iterable[Hashes]) -> None:
-    """Store the hashes of a shard's documents. The file is not synced, since it can be worked out again."""
+    """Store the hashes of a shard's documents. The file is not synced to disk, because it can be recomputed."""
     temp_file, digest = files.temp_path(folder), xxhash.xxh3_64()
     with temp_file.open("wb") as file:
         for hashes in parts:
@@ -166,7 +175,10 @@ def _write_hashes(folder: Path, number: int, shard: Shard, parts: Iterable[Hashe
 
 
 def _are_duplicates(hashes: Hashes, num_remembered: int, earlier: "HashSet", seen: "HashSet") -> NDArray[np.bool_]:
-    """Return whether each document equals an earlier one that is remembered. The first so many are added to `seen`."""
+    """Return, for each document, whether it equals an earlier document that is remembered.
+
+    The first `num_remembered` documents are remembered too: their hashes are added to `seen`.
+    """
     distinct, firsts, of_each = np.unique(hashes, return_index=True, return_inverse=True)
     is_known = earlier.has(distinct) | seen.has(distinct)
     is_added = ~is_known & (firsts < num_remembered)
@@ -177,9 +189,10 @@ def _are_duplicates(hashes: Hashes, num_remembered: int, earlier: "HashSet", see
 
 
 class HashSet:
-    """A set of 64-bit hashes in 8 bytes each, and at most 16 while it merges.
+    """Store a set of 64-bit hashes in 8 bytes per hash, or at most 16 bytes per hash during a merge.
 
-    It is sorted arrays, each several times as long as the next, so that there are few to search and few to merge.
+    The set is a list of sorted arrays, and each array is several times as long as the next. This keeps both the number
+    of arrays to search and the amount of merging small.
     """
 
     def __init__(self) -> None:
@@ -191,11 +204,11 @@ class HashSet:
         added = np.sort(hashes)
         while self._sorted and len(self._sorted[-1]) < _GROWTH * len(added):
             added = np.concatenate([self._sorted.pop(), added])
-            added.sort(kind="stable")  # which finds the two halves, and only merges them
+            added.sort(kind="stable")  # A stable sort detects the two sorted runs, and only merges them.
         self._sorted.append(added)
 
     def has(self, hashes: Hashes) -> NDArray[np.bool_]:
-        """It is fastest if they are sorted."""
+        """Return, for each hash, whether it is in the set. The search is fastest if `hashes` is sorted."""
         found = np.zeros(len(hashes), np.bool_)
         for each in self._sorted:
             nearest = each.take(np.searchsorted(each, hashes), mode="clip")

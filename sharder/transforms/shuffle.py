@@ -1,7 +1,8 @@
-"""--shuffle: permute the documents within each round of about 128 MB of text.
+"""Implement --shuffle, which permutes the documents within each round of about 128 MB of text.
 
-A shuffled source is read in rounds, each drawn from all over the source: sources/shuffle_rounds.py says which
-documents a round has. Their order is a released format (docs/reference/format.md).
+A shuffled source is read in *rounds*, and each round takes documents from all over the source.
+sources/shuffle_rounds.py decides which documents a round contains. The order of the documents is part of the released
+format (docs/reference/format.md), so it must not change.
 """
 
 import hashlib
@@ -23,19 +24,22 @@ from sharder.tokenizer.engine import Ids
 from sharder.transforms import Transform
 from sharder.transforms.tokens import LeftOut, StreamState, Tokens
 
-_MOST_BYTES_IN_MEMORY = 200_000_000  # of a round's ids
+_MOST_BYTES_IN_MEMORY = 200_000_000  # A round's ids beyond this size go to a temporary file.
 _BLOCK_TOKENS = 2_000_000
-_BLOCK_DOCUMENTS = 20_000  # each takes some 200 bytes while its block is put together
+_BLOCK_DOCUMENTS = 20_000  # Each document needs about 200 bytes while its block is assembled.
 
 
 def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
-    """A round's documents are sorted by these. Each depends on where its document is, and on no other document."""
+    """Return the keys by which a round's documents are sorted.
+
+    Each key depends only on the seed and on the document's own file and row.
+    """
     row_key, file_key = np.frombuffer(hashlib.sha256(f"{seed} documents".encode()).digest(), "<u8", 2)
     return splitmix(splitmix(rows.astype(np.uint64) ^ row_key) ^ splitmix(files.astype(np.uint64) ^ file_key))
 
 
 class Shuffle(Transform):
-    """Gathers the tokens of one round at a time, and passes its documents on in their shuffled order."""
+    """Collect the tokens of one round at a time, and yield the round's documents in shuffled order."""
 
     name = "shuffle"
     needs_whole_documents = True
@@ -56,7 +60,8 @@ class Shuffle(Transform):
             for piece in pieces:
                 num_bytes += piece.ids.nbytes
                 if num_bytes > _MOST_BYTES_IN_MEMORY:
-                    # The system's temporary folder may be in memory, but a budget has no room for this file.
+                    # Prefer the shard folder, because the system's temporary folder may be in memory. A disk budget
+                    # does not include space for this file, so use the system's folder in that case.
                     place = None if state.folder_state.max_disk else state.temporary_folder
                     overflow = overflow or stack.enter_context(TemporaryFile(dir=place))
                     piece = replace(piece, ids=cast(Ids, _IdsOnDisk(overflow, piece.ids)))
@@ -66,7 +71,7 @@ class Shuffle(Transform):
                     mixed = MixedRound(parts, seed, state.start)
                     parts, num_bytes = [], 0
                     yield from mixed.blocks()
-                    del mixed  # before the next round is gathered
+                    del mixed  # Free the memory before the next round is collected.
                     stack.close()
                     overflow = None
 
@@ -75,10 +80,10 @@ TRANSFORM = Shuffle
 
 
 class _IdsOnDisk:
-    """Stands in for an array of ids, as far as MixedRound needs one: its length, and slices of it.
+    """Keep an array of ids in a file, and support the operations that MixedRound needs: `len` and slicing.
 
-    A round is cut by the size of the source, and --map can turn that into more tokens than fit in memory. A memory map
-    of the file would count as the process's memory.
+    A round's size is measured in the source, and --map can expand a round into more tokens than fit in memory. The file
+    is not memory-mapped, because mapped pages would count as the process's memory.
     """
 
     def __init__(self, file: IO[bytes], ids: Ids) -> None:
@@ -96,7 +101,10 @@ class _IdsOnDisk:
 
 
 class MixedRound:
-    """The documents of one round, in their order. If `start` lies in it, they begin with the one that holds that."""
+    """Put the documents of one round in shuffled order.
+
+    If the cursor `start` is inside this round, the order starts with the document that contains the cursor.
+    """
 
     def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
         assert parts[0].summary.round
@@ -104,22 +112,23 @@ class MixedRound:
         self._parts = parts
         self._left_out = LeftOut()
         for part in parts:
-            self._left_out += part.left_out_before(range(len(part.ids) + 1))  # with those after its last token
+            # The + 1 includes the rows after the last token.
+            self._left_out += part.left_out_before(range(len(part.ids) + 1))
         keys = np.concatenate([document_keys(part.files, part.rows, seed) for part in parts])
         order = np.argsort(keys, kind="stable")
-        del keys  # a round can have millions of documents, so little is kept of each
+        del keys  # A round can have millions of documents, so keep little data for each document.
         if start.round == self._round:
             is_start = np.concatenate([(part.files == start.file) & (part.rows == start.row) for part in parts])
             order = _from_document(order, is_start)
-            self._left_out = LeftOut()  # they were counted with the round's first token
-        self._order = order  # documents are numbered through all the parts
+            self._left_out = LeftOut()  # An earlier run counted these rows with the round's first token.
+        self._order = order  # Documents are numbered consecutively across all parts.
         self._firsts = np.cumsum([0, *(len(part.starts) for part in parts)])
         self._bounds = np.zeros(len(order) + 1, np.int64)
         lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)).astype(np.uint32) for part in parts])
         np.cumsum(lengths[order], dtype=np.int64, out=self._bounds[1:])
 
     def blocks(self) -> Iterator[Tokens]:
-        """At least one. The rows that the round has left out are counted with the first."""
+        """Yield the shuffled documents in one or more blocks. The first block counts the round's dropped rows."""
         first, left_out = 0, self._left_out
         while True:
             stop = int(np.searchsorted(self._bounds, self._bounds[first] + _BLOCK_TOKENS))
@@ -143,7 +152,7 @@ class MixedRound:
             hashes[places] = part.hashes[own]
         arrays = [part.ids for part in self._parts]
         spans = zip(owners.tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
-        no_ids = arrays[0][:0]  # so that a block without documents has an array too, of the right dtype
+        no_ids = arrays[0][:0]  # This gives a block without documents an empty array of the correct dtype.
         return Tokens(
             ids=np.concatenate([no_ids, *(arrays[owner][start:stop] for owner, start, stop in spans)]),
             starts=bounds[:-1] - bounds[0],
@@ -158,7 +167,10 @@ class MixedRound:
 
 
 def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return the rest of `order`, starting at the document that `is_wanted` marks."""
     places = np.flatnonzero(is_wanted[order])
     if not len(places):
-        raise SharderError("The document at which the last shard ends is no longer in the source. Restore the source.")
+        raise SharderError(
+            "The source no longer contains the document at which the last shard ends. Restore the original source."
+        )
     return order[places[0] :]

@@ -1,6 +1,6 @@
-"""Pieces of the token stream, as they travel from the workers through the transforms to the writer.
+"""Represent the pieces of the token stream, which pass from the workers through the transforms to the writer.
 
-A piece knows where each of its documents came from, and which source rows were left out between them.
+A piece records the origin of each of its documents, and the source rows that were dropped or skipped between them.
 """
 
 from collections import Counter
@@ -21,23 +21,23 @@ from sharder.sources import chunks
 from sharder.sources.chunks import Chunk, InRound, TextColumn
 from sharder.tokenizer.engine import EngineReport, Ids
 
-MOST_ROWS_NAMED = 5  # in the manifest, for each reason to leave a row out
-LOST = "lost"  # counted like the rows that are left out: a byte that the tokenizer has dropped
+MOST_ROWS_NAMED = 5  # The manifest names at most this many rows for each reason to drop or skip a row.
+LOST = "lost"  # Bytes that the tokenizer drops are counted under this reason, in the same way as dropped rows.
 
 
 @dataclass(frozen=True)
 class Part:
-    """Where a chunk stands in a text file that is one long document."""
+    """Describe a chunk's position in a text file that is one long document."""
 
     is_continued: bool
     is_last: bool
-    end_offset: int  # in the file's text
-    why_dropped: str | None  # in words, if a transform has dropped this part
+    end_offset: int  # This is an offset in the file's text.
+    why_dropped: str | None  # If a transform dropped this part, this text explains why.
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What is known of a chunk's tokens without having them."""
+    """Hold the facts about a chunk's tokens that are needed without the tokens themselves."""
 
     num_tokens: int
     num_documents: int
@@ -48,20 +48,22 @@ class Summary:
     round: InRound | None
     part: Part | None
     text_bytes: int
-    lost_bytes: int  # of those, which the tokenizer has dropped
-    first_lost: str  # a few of their characters
-    first_text: bytes = b""  # the start of the first document that is not blank
-    has_dropped_rows: bool = False  # by a transform's `rows`
-    seconds: float = 0  # that the worker took
-    reports: dict[str, object] = field(default_factory=dict)  # from a transform's worker step, by its name
+    lost_bytes: int  # The tokenizer dropped this many of `text_bytes`.
+    first_lost: str  # These are a few of the dropped characters.
+    first_text: bytes = b""  # This is the start of the first document that is not blank.
+    has_dropped_rows: bool = False  # This is True if a `WorkerStep.rows` method dropped any row.
+    seconds: float = 0  # This is the time that the worker spent on the chunk.
+    # Worker steps add their reports here, under the name of their transform.
+    reports: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Source rows that are in no shard."""
+    """Count the source rows that were dropped or skipped, and so are not in any shard."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # by reason
-    examples: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for some reasons, the first few in words
+    counts: Counter[str] = field(default_factory=Counter)  # The keys are the reasons.
+    # For some reasons, this holds descriptions of the first few rows.
+    examples: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __add__(self, later: "LeftOut") -> "LeftOut":
         more = {
@@ -72,22 +74,26 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Consecutive tokens of the stream: a chunk's, or under --shuffle a part of a round's."""
+    """Hold consecutive tokens of the stream. They come from one chunk, or from part of a round under --shuffle."""
 
     ids: Ids
-    starts: NDArray[np.int64]  # the offset of each delimiter
-    files: NDArray[np.int64]  # the source file of each
-    rows: NDArray[np.int64]  # and its row there
-    hashes: Hashes  # of each document, if a transform has filled them in. Otherwise NO_HASH
-    skipped: dict[str, NDArray[np.int64]]  # by reason, the offset of the token that follows each row left out
-    examples: dict[str, tuple[str, ...]]  # of the first of those
-    beginning: Cursor  # of the chunk
+    starts: NDArray[np.int64]  # These are the offsets of the delimiters.
+    files: NDArray[np.int64]  # These are the numbers of the documents' source files.
+    rows: NDArray[np.int64]  # These are the documents' row numbers within their files.
+    hashes: Hashes  # Each document's hash is NO_HASH unless a transform has computed it.
+    # For each reason, this holds the offset of the token that follows each dropped or skipped row.
+    skipped: dict[str, NDArray[np.int64]]
+    examples: dict[str, tuple[str, ...]]  # For each reason, this describes the first few of those rows.
+    beginning: Cursor  # This is the position in the source where the chunk starts.
     summary: Summary
-    rest: tuple[Chunk, ...] = ()  # what the task has left for other tasks
+    rest: tuple[Chunk, ...] = ()  # These are the parts of the chunk that this task left for other tasks.
 
     @property
     def summary_of_whole_chunk(self) -> Summary:
-        """Estimate what the chunk comes to with its rest. The chunk must have been read from its first row."""
+        """Return a summary whose counts are estimated for the whole chunk, including the parts in `rest`.
+
+        This piece must start at the chunk's first row.
+        """
         if not self.rest:
             return self.summary
         rows, summary = self.rest[0].rows, self.summary
@@ -97,14 +103,13 @@ class Tokens:
         )
 
     def without(self, numbers: NDArray[np.intp], reason: str) -> Self:
-        """With those of its documents left out."""
+        """Return this piece without the documents at the indexes `numbers`, and count them as dropped for `reason`."""
         if not len(numbers):
             return self
         bounds = np.append(self.starts, len(self.ids))
         firsts, stops = bounds[numbers], bounds[numbers + 1]
-        removed: NDArray[np.int64] = np.append(
-            0, np.cumsum(stops - firsts)
-        )  # by how many of them there are before a token
+        # removed[n] is the total number of tokens in the first n dropped documents.
+        removed: NDArray[np.int64] = np.append(0, np.cumsum(stops - firsts))
 
         def moved(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
             return offsets - removed.take(np.searchsorted(firsts, offsets))
@@ -121,15 +126,16 @@ class Tokens:
         )
 
     def cursor_after(self, num_tokens: int) -> Cursor:
-        """The place just after its first tokens."""
-        last = int(np.searchsorted(self.starts, num_tokens)) - 1  # of the documents that have begun
+        """Return the position in the source just after the first `num_tokens` tokens of this piece."""
+        # This is the last document that starts within those tokens.
+        last = int(np.searchsorted(self.starts, num_tokens)) - 1
         if last < 0:
             return replace(self.beginning, token=num_tokens)
         token = num_tokens - int(self.starts[last])
         return replace(self.beginning, file=int(self.files[last]), row=int(self.rows[last]), token=token)
 
     def left_out_before(self, offsets: range) -> LeftOut:
-        """The rows that were left out just before one of those tokens."""
+        """Return the rows that were dropped or skipped directly before any of the tokens at `offsets`."""
         counts: Counter[str] = Counter()
         examples = {}
         for reason, followers in self.skipped.items():
@@ -140,35 +146,37 @@ class Tokens:
         return LeftOut(counts, examples)
 
     def num_empty_in(self, offsets: range) -> int:
-        """Of the documents that begin there, how many are a delimiter alone."""
+        """Count the documents that start within `offsets` and contain only a delimiter."""
         first, stop = np.searchsorted(self.starts, [offsets.start, offsets.stop])
         return int(np.count_nonzero(np.diff(self.starts, append=len(self.ids))[first:stop] == 1))
 
 
 class StreamState:
-    """How far the stream has come, in a run that makes shards from the number `first` on."""
+    """Track the position of the token stream during a run that builds shards, starting with shard `first`."""
 
     def __init__(self, folder_state: FolderState, first: int, temporary_folder: Path, save: Callable[[], None]) -> None:
         self.folder_state = folder_state
         self.first = first
         self.temporary_folder = temporary_folder
         self.start = folder_state.manifest.cursor_before(first)
-        # Where the next piece that leaves the transforms begins, in tokens from the start of the whole stream.
+        # The next piece that leaves the transforms starts at this position, in tokens from the start of the whole
+        # stream.
         self.position = layout.tokens_before(folder_state.manifest, first) - self.start.token
         self._save = save
 
     def following(self, pieces: Iterable[Tokens]) -> Iterator[Tokens]:
-        """Count the pieces that leave the last transform."""
+        """Yield the pieces that leave the last transform, and advance `position` past each piece."""
         for piece in pieces:
             self.find_end_of_validation(piece)
             self.position += len(piece.ids)
             yield piece
 
     def find_end_of_validation(self, next_piece: Tokens) -> None:
-        """Record where validation ends, if that is within the next piece and is not known from the recipe.
+        """Record where validation ends in a shuffled folder, if the end is inside `next_piece`.
 
-        Validation of a shuffled folder ends before the document in which --val-tokens falls, or after the very first
-        document. That changes the sizes and the names of the shards around it, so it is saved at once.
+        In a shuffled folder, validation ends before the document that would exceed --val-tokens, but always includes
+        the first document. That position decides the sizes and names of the nearby shards, so the manifest is saved
+        immediately.
         """
         manifest = self.folder_state.manifest
         if not manifest.is_shuffled or manifest.val_end is not None or not manifest.val_tokens:
@@ -182,7 +190,10 @@ class StreamState:
 
 
 def with_whole_documents(pieces: Iterable[Tokens]) -> Iterator[Tokens]:
-    """Join the parts in which a long text file was tokenized. A document over the limit on a record stays in parts."""
+    """Yield the pieces, but join the parts of each long text file into one piece.
+
+    A document that is larger than the size limit for a record stays in parts.
+    """
     parts: list[Tokens] = []
     for piece in pieces:
         part = piece.summary.part
@@ -197,8 +208,9 @@ def with_whole_documents(pieces: Iterable[Tokens]) -> Iterator[Tokens]:
             for each in (*parts, piece):
                 if why := _why_dropped(each):
                     raise SharderError(
-                        f"{why}. That file is one document of over {chunks.MAX_RECORD_BYTES // 10**6} MB, which "
-                        "sharder will not leave out whole. Split it with --lines or --separator, in a new folder."
+                        f"{why}. That file is one document of over {chunks.MAX_RECORD_BYTES // 10**6} MB, and sharder "
+                        "does not drop such a large document. Split it with --lines or --separator, and build into a "
+                        "new folder."
                     )
                 yield each
             parts = []
@@ -209,9 +221,10 @@ def _why_dropped(piece: Tokens) -> str | None:
 
 
 def _joined(parts: list[Tokens]) -> Tokens:
+    """Join the parts of one document into one piece. If any part was dropped, the whole document is dropped."""
     first, last = parts[0], parts[-1]
     if dropped := list(filter(_why_dropped, parts)):
-        # Reasons can be numbered. The lowest number counts, as it would if the document had come in one piece.
+        # Reasons can end in a number. The lowest number wins, as it would if the document had arrived in one piece.
         counted = min(dropped, key=lambda part: [(len(reason), reason) for reason in part.skipped])
         return replace(counted, summary=last.summary)
     ids = np.concatenate([part.ids for part in parts])

@@ -1,4 +1,4 @@
-"""--where: keep the rows that pass a comparison of a column with a constant."""
+"""Implement --where, which keeps only the rows that pass a comparison between a column and a constant."""
 
 import math
 import operator
@@ -36,7 +36,7 @@ _DAY_AND_HOUR = re.compile(r"\d{4}-\d\d?-\d\d?[ T]+\d\d?\b")
 
 
 class Where(Transform):
-    """Records the conditions in `Reading.where`, from which the readers know which columns to decode."""
+    """Record the conditions in `Reading.where`, which also tells the readers which columns to decode."""
 
     name = "where"
     changes_size = keeps_unevenly = True
@@ -62,6 +62,8 @@ TRANSFORM = Where
 
 @dataclass(frozen=True)
 class FilterRows(WorkerStep):
+    """Drop the rows that fail a condition, and mark a row as bad if a condition cannot be tested on it."""
+
     reading: Reading
 
     def rows(self, rows: Iterator[Row], chunk: Chunk) -> Iterator[Row]:
@@ -69,7 +71,7 @@ class FilterRows(WorkerStep):
         for number, content, values in rows:
             if not isinstance(content, Bad):
                 try:
-                    # All conditions are tested, so that one that cannot be tested is found whatever the others say.
+                    # Test every condition, so that an untestable value is reported even if another condition fails.
                     verdicts = [each.holds(value, rule) for each, value in zip(conditions, values, strict=True)]
                     content = content if all(verdicts) else _REASON
                 except ValueError as error:
@@ -79,7 +81,7 @@ class FilterRows(WorkerStep):
 
 @dataclass(frozen=True)
 class Condition:
-    """A test that a row must pass. Its text is the form in which a recipe records it."""
+    """Describe a test that a row must pass. `str(condition)` gives the form that a recipe records."""
 
     column: str
     operator: str
@@ -92,7 +94,10 @@ class Condition:
         return f"{self.column}{self.operator}{quote}{self.constant}{quote}"
 
     def holds(self, value: object, numbers_as_printed: bool = True) -> bool:
-        """Test a value. Null, NaN and empty values pass no test. Raise ValueError for a value of the wrong kind."""
+        """Return whether a value passes the test. Raise ValueError if the value has the wrong type.
+
+        Null and NaN never pass. An empty string never passes a comparison with a number, a boolean or a date.
+        """
         if numbers_as_printed:
             if isinstance(value, str) and not isinstance(self.constant, str) and _NOT_FINITE.fullmatch(value.strip()):
                 value = float(value)
@@ -104,30 +109,36 @@ class Condition:
         if isinstance(value, date) or self._names_a_day:
             return self._holds_for_time(value)
         comparable: object = value
-        if isinstance(value, str) and isinstance(self.constant, bool):  # CSV has only strings
+        if isinstance(value, str) and isinstance(self.constant, bool):  # A CSV file contains only strings.
             comparable = {"true": True, "false": False}.get(value.strip().lower())
         elif isinstance(value, str) and not isinstance(self.constant, str):
             comparable = _number(value.strip())
         if isinstance(self.constant, str):
             is_same_kind = isinstance(comparable, str)
         else:
-            is_same_kind = hasattr(comparable, "__float__")  # any number, also a Decimal or one of numpy's
+            is_same_kind = hasattr(comparable, "__float__")  # This accepts Decimal and NumPy numbers too.
         if not is_same_kind:
             raise ValueError(f'--where "{self}" cannot be tested on the value {value!r:.40}')
         return bool(_OPERATORS[self.operator](comparable, self.constant))
 
     @cached_property
     def _names_a_day(self) -> bool:
-        """Then text is compared as times too, since JSON and CSV have no other way to write them."""
+        """Return whether the constant is a date, with or without a time of day.
+
+        In that case, string values are compared as times too, because JSON and CSV can store a time only as a string.
+        """
         return bool(_DAY.match(str(self.constant)) and _time(self.constant))
 
     def _holds_for_time(self, value: object) -> bool:
         found, wanted = _time(value), _time(self.constant)
         if found and wanted:
             return bool(_OPERATORS[self.operator](found, wanted))
-        if isinstance(value, str) and self.operator in ("==", "!="):  # a word such as "unknown" is not that day
+        # A word such as "unknown" is not equal to any date.
+        if isinstance(value, str) and self.operator in ("==", "!="):
             return self.operator == "!="
-        raise ValueError(f'--where "{self}" cannot be tested on {value!r:.40}: times must read as 2024-01-31 12:00:00')
+        raise ValueError(
+            f'--where "{self}" cannot be tested on {value!r:.40}: times must look like 2024-01-31 12:00:00'
+        )
 
 
 def parse_conditions(texts: Iterable[str]) -> list[Condition]:
@@ -138,13 +149,13 @@ def _parse(text: str) -> Condition:
     match = _COMPARISON.fullmatch(text)
     if not match:
         raise UsageError(
-            f'--where takes one comparison, such as "int_score>=4" or "language==en"; got {text!r}. '
-            "Quote a value that has spaces, and repeat --where to require several."
+            f'--where takes one comparison, such as "int_score>=4" or "language==en", but got {text!r}. Put quotes '
+            "around a value that contains spaces. To require several conditions, repeat --where."
         )
     column, sign, word = match.groups()
     constant = _parse_constant(word)
     if _DAY_AND_HOUR.match(str(constant)) and not _time(constant):
-        raise UsageError(f"--where cannot read the time {word}. Write it as in '2024-01-31 09:00:00+01:00'.")
+        raise UsageError(f"--where cannot parse the time {word}. Use the form '2024-01-31 09:00:00+01:00'.")
     return Condition(column, "==" if sign == "=" else sign, constant)
 
 
@@ -161,12 +172,15 @@ def _number(text: str) -> float | None:
     if not _NUMBER.fullmatch(text):
         return None
     with suppress(ValueError):
-        return int(text)  # exact, where a float would round a long id
+        return int(text)  # An int is exact, while a float would round a long id.
     return float(text)
 
 
 def _time(value: object) -> datetime | None:
-    """A year, a month or a day stands for its start, and a time without a zone is in UTC."""
+    """Parse a value as a time, or return None if it is not a time.
+
+    A year, a month or a day means the start of that period. A time without a time zone is in UTC.
+    """
     if isinstance(value, date):
         value = value.isoformat()
     if not isinstance(value, str):

@@ -1,9 +1,14 @@
-"""--decontaminate: drop the documents that share a run of 50 letters with a benchmark's examples.
+"""Implement --decontaminate, which drops documents that share 50 consecutive letters with a benchmark example.
 
-This module pins the benchmark's files in the recipe and drops the documents. The matching is shared with `grep --file`:
-examples.py reads the examples, letters.py takes case, spacing and punctuation out of a text, and index.py finds the
-runs of letters that a text shares with them. The rule decides the bytes, so it is a released format
-(docs/reference/format.md).
+This module records the benchmark files in the recipe and drops the documents. `grep --file` uses the same matching
+code:
+
+- examples.py reads the examples.
+- letters.py removes case, spacing and punctuation from a text.
+- index.py finds the runs of letters that a text shares with the examples.
+
+The matching rule decides the content of the shards. It is therefore part of the released format
+(docs/reference/format.md), and must not change.
 """
 
 from collections import Counter
@@ -27,17 +32,17 @@ from sharder.transforms.decontaminate.examples import ExampleSource, locate_exam
 from sharder.transforms.decontaminate.index import ExampleIndex
 from sharder.transforms.tokens import MOST_ROWS_NAMED
 
-_INDEX_BYTES_PER_BYTE = 8  # of a benchmark's files, in each worker
+_INDEX_BYTES_PER_BYTE = 8  # Each worker needs about this much memory for each byte of the benchmark files.
 _MATCHES_SHOWN = 3
 
 
 def _reason(benchmark: int) -> str:
-    """Return the manifest's word for a document that matches that one of the recipe's benchmarks."""
+    """Return the key under which the manifest counts the documents that match benchmark number `benchmark`."""
     return f"contaminated:{benchmark}"
 
 
 class Decontaminate(Transform):
-    """Reads the benchmarks into an index, which every worker gets."""
+    """Read the benchmarks into an index, and send the index to every worker."""
 
     name = "decontaminate"
     needs_whole_documents = True
@@ -54,20 +59,21 @@ class Decontaminate(Transform):
         known = [same for each in recorded.decontaminate for same in self._given_for(each)]
         now = [each.name for each in self._sources if each not in known]
         if changed := [name for name in now if name in before]:
-            yield f"--decontaminate {units.some(changed)} has changed since"
+            yield (f"--decontaminate {units.some(changed)} has changed since the folder was built")
         if missing := [name for name in before if name not in now]:
-            yield f"--decontaminate {units.some(missing)} was given, and is not now"
+            yield (f"--decontaminate {units.some(missing)} was given before but is missing now")
         if added := [name for name in now if name not in before]:
-            yield f"--decontaminate {units.some(added)} was not given"
+            yield (f"--decontaminate {units.some(added)} was not given before")
 
     def _given_for(self, recorded: ExampleFile) -> list[ExampleSource]:
+        """Return the given benchmarks whose files match a recorded benchmark."""
         return [each for each in self._sources if not any(each.origin.differences(recorded.source, trust_ends=True))]
 
     def open(self, reading: Reading, folder_state: FolderState | None) -> None:
         recorded = folder_state.manifest.own_recipe.decontaminate if folder_state else ()
         if not self._sources:
             self._sources = _confirmed(recorded)
-        elif folder_state and folder_state.manifest.shards:  # local files may have moved
+        elif folder_state and folder_state.manifest.shards:  # Use the given paths, because local files may have moved.
             self._sources = [pinned(self._given_for(each)[0], each.source) for each in recorded]
         else:
             self._sources = list(map(pinned, self._sources))
@@ -107,7 +113,7 @@ class Decontaminate(Transform):
         lines, records = [], []
         for number, each in enumerate(benchmarks):
             num_dropped, matches = skipped.get(_reason(number), 0), manifest.first_matches.get(_reason(number), [])
-            lines.append(f"Left out {units.plural(num_dropped, 'document')} for {each}")
+            lines.append(f"Dropped {units.plural(num_dropped, 'document')} containing text from {each}")
             lines += [f"  {match}" for match in matches[:_MATCHES_SHOWN]]
             records.append(
                 {
@@ -132,13 +138,13 @@ TRANSFORM = Decontaminate
 
 
 def _confirmed(recorded: Sequence[ExampleFile]) -> list[ExampleSource]:
-    """Return the recorded benchmarks, or raise if their files have changed."""
+    """Locate the recorded benchmarks. Raise an error if their files are unavailable or have changed."""
     sources = []
     for each in recorded:
         if not each.source.can_be_read_again:
             raise SharderError(
-                f"This folder leaves out the items of {each.name}, a file on another machine. Get it, and run the "
-                f"build command with --decontaminate {quoted(each.name)}."
+                f"This folder drops documents that match {each.name}, but that file is on another machine. Copy the "
+                f"file to this machine, and run the build command with --decontaminate {quoted(each.name)}."
             )
         origin = origin_of(each.source).confirm(range(len(each.source.files)), trust_ends=True)
         sources.append(ExampleSource(each.name, origin))
@@ -150,14 +156,15 @@ class _DropMatches(WorkerStep):
     index: ExampleIndex
 
     def leave_out(self, texts: Iterable[bytes], chunk: Chunk) -> dict[int, tuple[str, str | None]]:
-        """Count each text for the first benchmark that it matches."""
+        """Drop each text that matches an example, and count it for the first benchmark that it matches."""
         index, searched = self.index, [chunk.text_before + text for text in texts]
         first_matches = {match.text: match for match in reversed(index.matches(searched))}
         dropped: dict[int, tuple[str, str | None]] = {}
         num_dropped: Counter[str] = Counter()
         for position, match in sorted(first_matches.items()):
             reason, description = _reason(index.file_of(match.field)), None
-            if num_dropped[reason] < MOST_ROWS_NAMED:  # finding the shared text takes time
+            # Finding the shared text is slow, so describe only the first few.
+            if num_dropped[reason] < MOST_ROWS_NAMED:
                 description = f'has "{index.shared_text(searched[position], match)}" of {index.place_of(match.field)}'
             num_dropped[reason] += 1
             dropped[position] = reason, description

@@ -1,6 +1,6 @@
-"""Read files of benchmark examples, in the various shapes that benchmarks come in.
+"""Read benchmark examples from files, in the various layouts that benchmarks use.
 
-Each row is one example, such as a question, and each text in the row is one of the example's fields.
+Each row is one example, such as a question. Each text in the row is one *field* of the example.
 """
 
 import re
@@ -23,7 +23,8 @@ from sharder.storage.errors import StorageError
 from sharder.transforms.decontaminate.index import Example, ExampleIndex, index_of
 from sharder.transforms.decontaminate.letters import BETWEEN_TEXTS, MATCH_LETTERS, letters_of
 
-_READING = Reading(lines=True, whole_rows=True, allow=ALLOW_WORDS)  # test data, and the same data twice, are meant here
+# All input checks are off, because test data and repeated data are expected in a benchmark.
+_READING = Reading(lines=True, whole_rows=True, allow=ALLOW_WORDS)
 _MOST_CHARACTERS = 300_000_000
 _MOST_EXAMPLES = 5_000_000
 _ROWS_AT_ONCE = 1000
@@ -31,21 +32,23 @@ _ROWS_AT_ONCE = 1000
 _PlacedContent = tuple[str, object]
 
 _ADDRESS = re.compile(r"https?://\S+")
-_LEAST_MEMBERS = 10  # of a list or object that holds a file's examples
+_LEAST_MEMBERS = 10  # A JSON list or object with at least this many members is treated as a collection of examples.
 
 
 @dataclass(frozen=True)
 class ExampleSource:
-    """One argument of --decontaminate or --file, and the files that it stands for."""
+    """Hold one argument of --decontaminate or --file, and the files that the argument refers to."""
 
-    name: str  # as it was typed
+    name: str  # This is the argument as the user typed it.
     origin: Origin
 
 
 def locate_examples(name: str) -> ExampleSource:
-    """Find the files that a name stands for. Of a data set all files are taken, not only the training split."""
+    """Find the files that `name` refers to. For a data set, use all files, and not only the training split."""
     if not name.strip():
-        raise UsageError("The name of a file of items is empty. Check any variable that it comes from.")
+        raise UsageError(
+            "The name of the benchmark file is empty. If it comes from a variable, check that the variable is set."
+        )
     try:
         return ExampleSource(name, _origin_of(name))
     except SharderError as error:
@@ -85,19 +88,19 @@ def _rows_of(source: ExampleSource) -> Iterator[tuple[str, list[str]]]:
 
 
 def pinned(source: ExampleSource, recorded: Source | None = None) -> ExampleSource:
+    """Return the source with its list of files fixed. `recorded` is what the folder has recorded for it, if any."""
     return replace(source, origin=source.origin.pin(recorded, _READING))
 
 
 def read_index(sources: Sequence[ExampleSource]) -> ExampleIndex:
-    """Read pinned sources, and index their examples."""
+    """Read the examples of pinned sources, and build one index of all examples."""
     index = index_of([read_examples(source) for source in sources])
     for file, source in enumerate(sources):
         if len(index.too_short(file)) == len(examples := index.examples_of(file)):
             raise SharderError(
-                f"{source.name} has {units.plural(index.num_rows(examples), 'item')}, "
-                "and none has a text of its own with "
-                f"{MATCH_LETTERS} letters, which it takes to tell one from ordinary text. Check the file. In a text "
-                "file, each line is an item."
+                f"{source.name} has {units.plural(index.num_rows(examples), 'example')}, but no example can be "
+                f"matched. A match needs {MATCH_LETTERS} consecutive letters that are not common to many examples. "
+                "Check the file. In a text file, each line is one example."
             )
     return index
 
@@ -111,8 +114,8 @@ def read_examples(source: ExampleSource) -> list[Example]:
         num_characters += sum(map(len, all_texts))
         if num_characters > _MOST_CHARACTERS or len(examples) >= _MOST_EXAMPLES:
             raise SharderError(
-                f"{source.name} is over the limit of {units.count(_MOST_EXAMPLES)} items or "
-                f"{units.count(_MOST_CHARACTERS)} characters. Name just the benchmark's test files."
+                f"{source.name} is over the limit of {units.count(_MOST_EXAMPLES)} examples or "
+                f"{units.count(_MOST_CHARACTERS)} characters. Use only the benchmark's test files."
             )
         fields = iter(_as_letters(all_texts))
         examples += [Example.of(place, list(islice(fields, len(texts)))) for place, texts in batch]
@@ -125,7 +128,7 @@ def _as_letters(texts: list[str]) -> list[bytes]:
 
 
 def _rows_of_files(origin: Origin) -> Iterator[tuple[str, list[str]]]:
-    """Yield the place and the texts of each row in the files."""
+    """Yield the location and the texts of each row in the files."""
     files = origin.source.files
     for file in files:
         if len(files) > 1 and file_names.is_about_the_data(file.path):
@@ -142,7 +145,10 @@ def _rows_of_files(origin: Origin) -> Iterator[tuple[str, list[str]]]:
 
 
 def _texts_of(content: object) -> list[str]:
-    """Bytes count if they are UTF-8. An address is no text of the example: a page that links there has not seen it."""
+    """Return the texts in a row, including byte strings that are valid UTF-8.
+
+    URLs are ignored, because a page that links to the same URL does not necessarily contain the example.
+    """
     texts = []
     for text in texts_in(content):
         if isinstance(text, bytes):
@@ -158,12 +164,15 @@ def _records_of(feed: Feed, name: str) -> Iterator[_PlacedContent]:
         for row, content, _ in chunk.decode():
             place = chunk.place_of(row)
             if isinstance(content, Bad):
-                raise SharderError(f"Correct the item at {place}: {content.reason}")
+                raise SharderError(f"Cannot read the example at {place}: {content.reason}. Fix the file.")
             yield name + place.removeprefix(chunk.name), as_record(content)
 
 
 def _rows_above_the_data(feed: Feed, name: str) -> list[_PlacedContent]:
-    """What is taken for a table's header or titles may be examples: MMLU's tables, for one, have no header."""
+    """Return the rows that the reader treated as a table's header or titles, if they contain a long text.
+
+    These rows may be examples. For example, MMLU's tables have no header.
+    """
     from sharder.sources.file_feed import FileFeed
     from sharder.sources.readers.delimited import DelimitedFile
 
@@ -178,13 +187,15 @@ def _has_long_text(content: object) -> bool:
 
 
 def _rows_within(name: str, place: str, record: object) -> list[_PlacedContent]:
-    """A file that is one object, such as {"data": {"test": [...]}}, has its examples in the outermost long
-    collections.
+    """Return the examples in a file that consists of one JSON object, such as {"data": {"test": [...]}}.
+
+    The examples are the members of the outermost collections that have at least _LEAST_MEMBERS members. The remaining
+    values form one more example if they contain a long text, or if there is no such collection.
     """
     rows: list[_PlacedContent] = []
     rest = []
     parts = [("", record)]
-    for path, part in parts:  # which grows
+    for path, part in parts:  # The loop appends to `parts`, so it visits nested values too.
         if not isinstance(part, dict | list | tuple):
             rest.append(part)
         elif len(members := _members_of(part)) >= _LEAST_MEMBERS:
@@ -195,7 +206,10 @@ def _rows_within(name: str, place: str, record: object) -> list[_PlacedContent]:
 
 
 def _members_of(collection: dict[str, object] | Sequence[object]) -> list[tuple[object, object]]:
-    """Each with its key, or its number. Lists of one length are the columns of a table, whose rows are the members."""
+    """Return the members of a collection, each with its key or its number.
+
+    An object whose values are lists of equal length is treated as the columns of a table. Its members are the rows.
+    """
     if not isinstance(collection, dict):
         return list(enumerate(collection, 1))
     columns = [each for each in collection.values() if isinstance(each, list)]

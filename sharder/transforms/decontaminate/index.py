@@ -1,13 +1,14 @@
-"""Index benchmark examples, and find the examples with which a text shares a run of 50 letters.
+"""Index benchmark examples, and find the examples that share a run of 50 letters with a text.
 
-Every such run contains a shorter run, of 32 letters, that begins at a multiple of 16 in the text. So the index holds
-every short run of every example, and a text is looked up at every 16th letter. A bit mask of the hashes in the index
-rules out most lookups. The rest are compared letter by letter, so no match depends on a hash alone.
+Every run of 50 letters contains a *short run* of 32 letters that starts at a multiple of 16 in the text. The index
+therefore contains every short run of every example, and a search looks up the text only at every 16th letter. Bit masks
+of the indexed hashes reject most lookups quickly. The remaining candidates are compared letter by letter, so a hash
+collision never causes a match.
 
     text    ....|.......[=======|===============]....|....      | is looked up, and [=] is the shared run
                                  ------ 32 ------
 
-Text that many of the examples share is left out of the index.
+A short run that many examples share is called *common*, and is not indexed.
 """
 
 from collections import Counter
@@ -46,42 +47,49 @@ _STRIDE = 16
 _LOOKUPS_AT_ONCE = 1 << 11
 _LETTERS_SHOWN = 80
 
-_MANY_EXAMPLES = 10  # that have a short run, for it to be common
-_MANY_TIMES = 100  # or else, even in one example, as in a row of zeros
-_MANY_WITH_A_FIELD = 100  # or one example in _SHARE_WITH_A_FIELD. Fewer have it as the passage that they ask about
+_MANY_EXAMPLES = 10  # A short run is common if at least this many examples contain it.
+_MANY_TIMES = 100  # A short run is also common if it occurs this many times, even in one example, as in a row of zeros.
+# A whole field is common if this many examples have it, or one in _SHARE_WITH_A_FIELD of them (but at least
+# _MANY_EXAMPLES). A field that fewer examples share is probably a passage that those examples ask about.
+_MANY_WITH_A_FIELD = 100
 _SHARE_WITH_A_FIELD = 20
-_LEAST_OWN_LETTERS = 32  # of a match, that lie in no common run. So its short runs are not common, and are in the index
+# A match needs this many letters that are outside all common runs. The short runs of such a match are not common, so
+# they are in the index.
+_LEAST_OWN_LETTERS = 32
 
-_BETWEEN_FIELDS = b"\0"  # not BETWEEN_TEXTS, or it would match that
+_BETWEEN_FIELDS = b"\0"  # This must differ from BETWEEN_TEXTS, or the two separators would match each other.
 _RUNS_AT_ONCE = 1 << 16
 
 
 class Match(NamedTuple):
-    """A text shares a run with a field of an example."""
+    """Describe a run of letters that a text shares with a field of an example."""
 
-    text: int  # its number among those searched
-    field: int  # in the index
-    letter: int  # where the run begins in the text
-    field_letter: int  # and in the index
+    text: int  # This is the text's number among the searched texts.
+    field: int  # This is the field's number in the index.
+    letter: int  # The run starts at this position in the text's letters.
+    field_letter: int  # The run starts at this position in the index's letters.
 
 
 @dataclass(frozen=True)
 class ExampleIndex:
-    """The examples of some files. It is sent to each worker, so it is a few flat arrays."""
+    """Search texts for the examples of one or more benchmark files.
 
-    places: list[str]  # of the examples
-    rows: NDArray[np.int64]  # how many rows each example stands for
-    file_starts: NDArray[np.int64]  # among the examples, and then their end
-    example_fields: NDArray[np.int64]  # pairs of an example and a field that it has
-    first_examples: NDArray[np.int64]  # of each field, the first that has it
-    letters: Letters  # of all fields
-    field_starts: NDArray[np.int64]  # among those
-    can_begin: NDArray[np.bool_]  # whether a match can begin at that letter
-    has_common_run: NDArray[np.bool_]  # by field
-    # The short runs that are not common, in buckets by the top bits of their hashes.
+    The index consists of a few flat arrays, because it is sent to every worker.
+    """
+
+    places: list[str]  # These are the locations of the examples, for messages.
+    rows: NDArray[np.int64]  # Equal rows become one example. This is the number of rows for each example.
+    file_starts: NDArray[np.int64]  # These are the first example of each file, followed by the number of examples.
+    example_fields: NDArray[np.int64]  # Each row is a pair of an example's number and one of its fields.
+    first_examples: NDArray[np.int64]  # For each field, this is the first example that has the field.
+    letters: Letters  # These are the letters of all fields.
+    field_starts: NDArray[np.int64]  # These are the positions in `letters` where the fields start.
+    can_begin: NDArray[np.bool_]  # For each letter, this says whether a match can start there.
+    has_common_run: NDArray[np.bool_]  # For each field, this says whether it contains a common run.
+    # The remaining arrays hold the short runs that are not common, in buckets chosen by the top bits of their hashes.
     run_starts: NDArray[np.uint32]
     bucket_starts: NDArray[np.uint32]
-    masks: NDArray[np.uint64]  # of a bucket: four bits for each of its runs
+    masks: NDArray[np.uint64]  # Each bucket has a mask, in which each of its runs sets four bits.
 
     def file_of(self, field: int) -> int:
         return int(np.searchsorted(self.file_starts, self.first_examples[field], "right")) - 1
@@ -93,11 +101,12 @@ class ExampleIndex:
         return np.arange(self.file_starts[file], self.file_starts[file + 1])
 
     def too_short(self, file: int) -> NDArray[np.int64]:
-        """Those of its examples that no text can match."""
+        """Return the examples of a file that no text can match."""
         can_match = np.logical_or.reduceat(self.can_begin, self.field_starts)
         return np.setdiff1d(self.examples_of(file), self._examples_with(can_match))
 
     def with_common_text(self, file: int) -> NDArray[np.int64]:
+        """Return the examples of a file that contain a common run."""
         return np.intersect1d(self.examples_of(file), self._examples_with(self.has_common_run))
 
     def _examples_with(self, is_wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -108,7 +117,7 @@ class ExampleIndex:
         return int(self.rows[examples].sum())
 
     def matches(self, texts: Sequence[bytes]) -> list[Match]:
-        """The first for each text and field that have any, sorted by those."""
+        """Return the first match for each pair of a text and a field, sorted by text and then by field."""
         letters = letters_of(BETWEEN_TEXTS.join([BETWEEN_TEXTS * (SLACK - 1), *texts, BETWEEN_TEXTS * MATCH_LETTERS]))
         probes, buckets = self._likely_probes(letters)
         found: dict[tuple[int, int], Match] = {}
@@ -128,14 +137,14 @@ class ExampleIndex:
         return sorted(found.values())
 
     def shared_text(self, text: bytes, match: Match) -> str:
-        """As the text has it: the match's run, and a little more if they go on alike."""
+        """Return the matching passage of `text`, extended to up to 80 letters while the example still matches."""
         ours = letters_of(text)[match.letter : match.letter + _LETTERS_SHOWN]
         theirs = self.letters[match.field_letter : match.field_letter + len(ours)]
         length = int(np.logical_and.accumulate(ours[: len(theirs)] == theirs).sum())
         return " ".join(passage(text, range(match.letter, match.letter + length)).split())
 
     def _likely_probes(self, letters: Letters) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Where the short runs begin that pass the masks, and their buckets."""
+        """Return the positions and the buckets of the short runs that the masks do not reject."""
         words = letters[: len(letters) // _STRIDE * _STRIDE].view("<u8")
         hashes = run_hashes(words[:-2:2], words[1:-2:2], words[2::2], words[3::2])
         buckets, bits = buckets_of(hashes, len(self.masks)), bits_of(hashes)
@@ -145,7 +154,7 @@ class ExampleIndex:
     def _equal_runs(
         self, letters: Letters, probes: NDArray[np.intp], buckets: NDArray[np.intp]
     ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Pairs of places, in the text and in the index, at which the same short run begins."""
+        """Return the pairs of positions, in the text and in the index, at which the same short run starts."""
         firsts = self.bucket_starts[buckets].astype(np.intp)
         counts = self.bucket_starts[buckets + 1] - firsts
         entries = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
@@ -158,7 +167,10 @@ class ExampleIndex:
     def _shared_runs(
         self, letters: Letters, here: NDArray[np.intp], there: NDArray[np.intp]
     ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """For those short runs that lie within a shared run, where the first such begins."""
+        """Extend equal short runs to matches, and return where each match starts in the text and in the index.
+
+        A short run that is not inside a match is omitted. If it is inside several matches, the first match is used.
+        """
         width = SLACK + MATCH_LETTERS
         here, there = here - SLACK, there - SLACK
         equal = sliding_window_view(letters, width)[here] == sliding_window_view(self.letters, width)[there]
@@ -170,11 +182,11 @@ class ExampleIndex:
 
 
 class Example(NamedTuple):
-    """A row of a file of examples."""
+    """Hold one row of a benchmark file."""
 
-    place: str  # for people
-    fields: tuple[bytes, ...]  # the letters of those that are long enough to matter
-    digest: int  # of all its fields. Rows that have the same count as one example
+    place: str  # This is the row's location, for messages.
+    fields: tuple[bytes, ...]  # These are the letters of each field that is at least as long as a short run.
+    digest: int  # This is a hash of all fields. Rows with the same digest count as one example.
 
     @classmethod
     def of(cls, place: str, fields: list[bytes]) -> Self:
@@ -184,7 +196,7 @@ class Example(NamedTuple):
 
 
 class _Catalogue:
-    """The distinct examples of some files, and the fields to index."""
+    """Collect the distinct examples of the benchmark files, and the fields to index."""
 
     def __init__(self) -> None:
         self.places: list[str] = []
@@ -192,12 +204,16 @@ class _Catalogue:
         self.file_starts = [0]
         self.fields: list[bytes] = []
         self.first_examples: list[int] = []
-        self.example_fields: list[int] = []  # an example and a field in turn
+        self.example_fields: list[int] = []  # This list alternates between an example's number and a field's number.
 
     def add_file(self, examples: Sequence[Example]) -> None:
-        """A field that a few examples share is indexed once. One that many share is kept for each, and so is common."""
+        """Add the examples of one file.
+
+        A field that a few examples share is indexed once. A field that many examples share is added once for each
+        example, so that its runs count as common.
+        """
         rows = Counter([example.digest for example in examples])
-        distinct = {example.digest: example for example in reversed(examples)}  # the first of each
+        distinct = {example.digest: example for example in reversed(examples)}  # This keeps the first of equal rows.
         num_examples_with = Counter([field for example in distinct.values() for field in example.fields])
         many = min(_MANY_WITH_A_FIELD, max(_MANY_EXAMPLES, len(distinct) / _SHARE_WITH_A_FIELD))
         numbers: dict[bytes, int] = {}
@@ -215,6 +231,7 @@ class _Catalogue:
 
 
 def index_of(files: Sequence[Sequence[Example]]) -> ExampleIndex:
+    """Build the index from the examples of each file."""
     catalogue = _Catalogue()
     for examples in files:
         catalogue.add_file(examples)
@@ -223,7 +240,9 @@ def index_of(files: Sequence[Sequence[Example]]) -> ExampleIndex:
     padded = [_BETWEEN_FIELDS * (SLACK - 1), *fields, _BETWEEN_FIELDS * MATCH_LETTERS]
     letters = np.frombuffer(_BETWEEN_FIELDS.join(padded), np.uint8)
     if len(letters) > PLACE_MASK:
-        raise SharderError(f"The items are over the limit of {PLACE_MASK:,} letters. Name just the test files.")
+        raise SharderError(
+            f"The benchmark examples are over the limit of {PLACE_MASK:,} letters. Use only the test files."
+        )
 
     keys = _sorted_keys(letters)
     num_buckets = 1 << min(max(1, len(keys).bit_length() - 2), 64 - PLACE_BITS - PATTERN_BITS)
@@ -258,7 +277,11 @@ def index_of(files: Sequence[Sequence[Example]]) -> ExampleIndex:
 
 
 def _sorted_keys(letters: Letters) -> NDArray[np.uint64]:
-    """One for each short run. Sorting the places by an array of hashes would be far slower."""
+    """Return the sorted keys of all short runs.
+
+    Each key contains both a hash and a position, because sorting the positions by a separate array of hashes would be
+    much slower.
+    """
     is_run = sums(letters == _BETWEEN_FIELDS[0], SHORT_RUN_LETTERS) == 0
     keys = np.empty(np.count_nonzero(is_run), np.uint64)
     filled = 0
@@ -273,7 +296,7 @@ def _sorted_keys(letters: Letters) -> NDArray[np.uint64]:
 
 
 def _in_parts(keys: NDArray[np.uint64]) -> Iterator[NDArray[np.uint64]]:
-    """At least one. Equal runs stay together."""
+    """Split the sorted keys into one or more parts, and keep equal runs in the same part."""
     cuts = np.searchsorted(keys, keys[_RUNS_AT_ONCE::_RUNS_AT_ONCE] & ~PLACE_MASK).tolist()
     return (keys[start:stop] for start, stop in pairwise([0, *cuts, len(keys)]))
 
@@ -285,7 +308,11 @@ def _are_common(
     first_examples: NDArray[np.int64],
     file_starts: list[int],
 ) -> NDArray[np.bool_]:
-    """Whether each run is in many examples of its file. Where many keys begin alike, a hash of 64 good bits says."""
+    """Return, for each key, whether its run is common in its benchmark file.
+
+    A key contains only part of a hash. Where many keys share that part, the runs are compared by a stronger 64-bit
+    hash.
+    """
     is_common = np.zeros(len(keys), np.bool_)
     begins_crowd = keys[_MANY_EXAMPLES - 1 :] ^ keys[: 1 - _MANY_EXAMPLES] <= PLACE_MASK
     if not begins_crowd.any():
@@ -303,6 +330,10 @@ def _are_common(
 
 
 def _can_begin(letters: Letters, begins_common_run: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return, for each letter, whether a match can start there.
+
+    A match must stay inside one field, and must have enough letters outside the common runs.
+    """
     is_own = sums(np.pad(begins_common_run, (SHORT_RUN_LETTERS - 1, 0)), SHORT_RUN_LETTERS) == 0
     can_begin = (sums(is_own, MATCH_LETTERS) >= _LEAST_OWN_LETTERS) & (
         sums(letters == _BETWEEN_FIELDS[0], MATCH_LETTERS) == 0
@@ -311,4 +342,5 @@ def _can_begin(letters: Letters, begins_common_run: NDArray[np.bool_]) -> NDArra
 
 
 def _changes(values: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Return, for each value, whether it differs from the previous value. The first result is always True."""
     return np.append(True, values[1:] != values[:-1])

@@ -1,7 +1,7 @@
-"""Reduce a text to its letters, and hash runs of letters for the index and its searches.
+"""Reduce a text to its letters, and hash runs of letters for building and searching the index.
 
 Case, accents, spacing and punctuation are removed, and each letter becomes one byte. A kana becomes two bytes and an
-ideograph three, so that a run of a given length says about as much in any script.
+ideograph becomes three, so that a run of a given length carries about the same information in any script.
 """
 
 import unicodedata
@@ -17,20 +17,23 @@ from sharder.format.layout import splitmix
 
 Letters = NDArray[np.uint8]
 
-BETWEEN_TEXTS = b"\xff"  # which no UTF-8 has, and no letter. It stays as it is
-_BLOCK_BYTES = 1 << 21  # at a time, since the work takes up to 20 times as much
+BETWEEN_TEXTS = b"\xff"  # This byte never occurs in UTF-8 or as a letter, and `letters_of` keeps it unchanged.
+_BLOCK_BYTES = 1 << 21  # Text is processed in blocks, because the work needs up to 20 times as much memory.
 _KANA = range(0x3000, 0x3400)
 _IDEOGRAPHS = (range(0x3400, 0xA4D0), range(0x20000, 0x40000))
-_codes = np.zeros(1 << 21, "<u4")  # by code point, once it has been met: its bytes, padded with spaces
+# This caches the letter bytes of each code point that has been seen, padded with spaces.
+_codes = np.zeros(1 << 21, "<u4")
 
-MATCH_LETTERS = 50  # about 11 words of English
-SHORT_RUN_LETTERS = 32  # what is looked up, and what can be common
+MATCH_LETTERS = 50  # This is about 11 words of English.
+# A *short run* has this length. The index looks up short runs, and marks some of them as common.
+SHORT_RUN_LETTERS = 32
 SLACK = MATCH_LETTERS - SHORT_RUN_LETTERS
 
-# A run's key is the top of its hash, and below that its place among the letters.
+# A run's key has the top bits of the run's hash in its high bits, and the run's position in its low PLACE_BITS bits.
 PLACE_BITS = 28
 PLACE_MASK = np.uint64(2**PLACE_BITS - 1)
-PATTERN_BITS = 12  # of a hash, just above the place. They choose four bits of a mask
+# This many bits of a hash, just above the position bits, select which four bits the run sets in a mask.
+PATTERN_BITS = 12
 _PATTERNS: NDArray[np.uint64] = np.bitwise_or.reduce(
     1 << splitmix(np.arange(4 << PATTERN_BITS, dtype=np.uint64)).reshape(4, -1) % 64
 )
@@ -38,13 +41,13 @@ _FACTORS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB,
 
 
 def letters_of(data: bytes) -> Letters:
-    """Of UTF-8. Other bytes give letters without meaning, and no error."""
+    """Return the letters of a UTF-8 text. Invalid UTF-8 gives meaningless letters, but raises no error."""
     parts = [np.compress(kept, coded) for _, coded, kept in _blocks(data)]
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
 
 def passage(data: bytes, letters: range) -> str:
-    """The text from the first to the last of those of its letters."""
+    """Return the part of the original text that spans the given range of its letters."""
     offsets: list[int] = []
     num_before = 0
     for start, _, kept in _blocks(data):
@@ -57,16 +60,22 @@ def passage(data: bytes, letters: range) -> str:
 
 
 def _end_of_character(data: bytes, offset: int) -> int:
+    """Return the first offset at or after `offset` that is not in the middle of a UTF-8 character."""
     rest = data[offset : offset + 3]
     return offset + len(rest) - len(rest.lstrip(bytes(range(0x80, 0xC0))))
 
 
 def _blocks(data: bytes) -> Iterator[tuple[int, Letters, NDArray[np.bool_]]]:
-    """The offset of each, its bytes with each character's code in its place, and which of those are letters."""
+    """Process a text in blocks, and yield three values for each block.
+
+    The values are the block's offset, its bytes with each character replaced by its letter code, and a mask that says
+    which of those bytes are letters.
+    """
     start = 0
     while start < len(data):
         stop = _end_of_character(data, start + _BLOCK_BYTES)
-        coded = np.frombuffer(bytearray().join([data[start:stop], b"   "]), np.uint8)  # so 4 bytes can be read anywhere
+        # The three spaces of padding make it safe to read 4 bytes at any offset.
+        coded = np.frombuffer(bytearray().join([data[start:stop], b"   "]), np.uint8)
         _code_beyond_ascii(coded)
         is_alphabetic = (coded | np.uint8(0x20)) - np.uint8(ord("a")) < 26
         kept = is_alphabetic | (coded - np.uint8(ord("0")) < 10) | (coded > 0x7F)
@@ -76,7 +85,7 @@ def _blocks(data: bytes) -> Iterator[tuple[int, Letters, NDArray[np.bool_]]]:
 
 
 def _code_beyond_ascii(text: Letters) -> None:
-    """In place, since no code is longer than its character."""
+    """Replace each non-ASCII character with its letter code, in place. No code is longer than its character."""
     firsts = np.flatnonzero(text[:-3] - np.uint8(0xC2) <= 0xF4 - 0xC2)
     if not len(firsts):
         return
@@ -95,7 +104,10 @@ def _code_beyond_ascii(text: Letters) -> None:
 
 
 def _code_of(point: int) -> bytes:
-    """Unicode promises that case and normalization never change for a character, so every Python gives the same."""
+    """Return the letter bytes for a code point, or no bytes if the code point is not a letter.
+
+    Unicode guarantees that a character's case and normalization never change, so all Python versions agree.
+    """
     if not _is_letter(point):
         return b""
     plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(point)).upper().casefold())
@@ -120,14 +132,17 @@ def _is_letter(point: int) -> bool:
 
 @cache
 def _letter_bounds() -> list[int]:
-    """The first of each range, and the one after its last."""
+    """Return the bounds of the ranges in letters.txt: each first code point, then the last code point plus one."""
     lines = files(__package__).joinpath("letters.txt").read_text().splitlines()
     ranges = [each.split("-") for line in lines if not line.startswith("#") for each in line.split()]
     return [bound for first, last in ranges for bound in (int(first, 16), int(last, 16) + 1)]
 
 
 def sums(flags: NDArray[np.bool_], width: int) -> NDArray[np.uint8]:
-    """Of each that many in a row. The running sum wraps round, which its differences undo."""
+    """Return the sum of each window of `width` consecutive flags.
+
+    The running sum can overflow uint8, but the difference between two running sums is still correct.
+    """
     running = np.cumsum(flags, axis=-1, dtype=np.uint8)
     sums = running[..., width - 1 :].copy()
     sums[..., 1:] -= running[..., :-width]
@@ -135,12 +150,12 @@ def sums(flags: NDArray[np.bool_], width: int) -> NDArray[np.uint8]:
 
 
 def words_of(letters: Letters) -> NDArray[np.uint64]:
-    """The eight letters from each place on, as one number."""
+    """Return, for each position, the eight letters that start there as one 64-bit word."""
     return np.ndarray(len(letters) - 7, "<u8", letters, strides=1)
 
 
 def run_hashes(*words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Of short runs, from their four words. Its top bits are good enough to choose a bucket."""
+    """Hash short runs, each given as four 64-bit words. A hash's top bits are mixed enough to choose a bucket."""
     hashes: NDArray[np.uint64] = words[0] * _FACTORS[0]
     for each, factor in zip(words[1:], _FACTORS[1:], strict=True):
         hashes += each * factor
@@ -148,6 +163,7 @@ def run_hashes(*words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def places_of(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """Return the position that is stored in each key."""
     return (keys & PLACE_MASK).astype(np.intp)
 
 
@@ -156,4 +172,5 @@ def buckets_of(hashes: NDArray[np.uint64], num_buckets: int) -> NDArray[np.intp]
 
 
 def bits_of(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Return, for each hash, the bits that the hash sets in its bucket's mask."""
     return _PATTERNS.take((hashes >> np.uint64(PLACE_BITS)).view(np.int64) & len(_PATTERNS) - 1)

@@ -1,9 +1,13 @@
-"""--map: the user's function from a row to its text.
+"""Implement --map, which runs the user's function to convert each row into text.
 
-The hard part is to keep a folder from being made half by one function and half by another. So the function is first
-tested on the source's first rows. The workers see what it imports and opens (dependencies.py), and the user's cache
-folder keeps that for later runs (user_cache.py). If anything may have changed, the recorded shards are rebuilt on trial
-before the folder is continued. function.py and pickling.py bring the function to the workers.
+The hard part is to ensure that all shards of a folder come from the same function. sharder does this in three steps:
+
+- It tests the function on the first rows of the source.
+- The workers record what the function imports and opens (dependencies.py). The user's cache folder keeps that record
+  for later runs (user_cache.py).
+- If anything may have changed, sharder rebuilds the recorded shards and compares their hashes before it continues.
+
+function.py and pickling.py send the function to the workers.
 """
 
 import os
@@ -38,30 +42,30 @@ _REASON = "dropped"
 
 _ROWS_TRIED = 500
 _NOT_OF_THE_ROW_ALONE = (
-    ", so its shards could never be made again. Make it depend on the row alone: seed any randomness from the row, "
-    "sort any set, and keep nothing between calls. To leave out copies, use --dedup all."
+    ", so its shards could not be rebuilt. Make the result depend only on the row: seed any randomness from the row, "
+    "sort any set, and keep no state between calls. To drop duplicates, use --dedup all."
 )
 _NOT_AS_IN_THE_CALLER = (
-    " here and in a worker. A worker imports installed libraries afresh, so it does not see a setting that your "
-    "script has changed in one. Change that setting inside the function."
+    " in your process and in a worker. A worker imports installed libraries again, so it does not see a library "
+    "setting that your script changed. Change that setting inside the function."
 )
 
 
 class Map(Transform):
-    """Sends the function to the workers, and checks that it still gives the recorded shards."""
+    """Send the function to the workers, and check that it still produces the recorded shards."""
 
     name = "map"
     changes_size = True
     why_shards_may_differ = (
-        "The function of --map gives other text than when that was made, or else the source has changed. "
-        "Restore it, or build into a new folder."
+        "The --map function returns different text than when the shard was built, or the source has changed. Restore "
+        "the original function or source, or build into a new folder."
     )
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._known_function = None if self.given is None else parse_function(self.given)
         self._recorder: user_cache.DependencyRecorder | None = None
-        self._is_tried = False  # whether the function has given a recorded shard in this run
+        self._is_tried = False  # This is True once the function has reproduced a recorded shard in this run.
 
     @property
     def _function(self) -> RowFunction:
@@ -76,13 +80,16 @@ class Map(Transform):
         return replace(reading, whole_rows=self.given is not None)
 
     def differences(self, recorded: Recipe) -> Iterator[str]:
-        """Yield a clause if --map was added or left out. Another function is fine if it gives the same shards."""
+        """Yield a clause if --map was added or removed. A different function is allowed if it gives the same shards."""
         before, now = recorded.map, self._known_function
         if (before is None) != (now is None):
             yield from changed_flags(map=(before and before.name, now and now.name))
 
     def wants_trial(self, folder_state: FolderState, can_read_source: bool, is_dry_run: bool) -> bool:
-        """A finished folder does not download its source again just because too little is known of the function."""
+        """Return whether to rebuild and compare the shards of a folder that needs no new shard.
+
+        Unknown dependencies alone are not a reason to download the source of a finished folder again.
+        """
         if self._known_function is None:
             return False
         may_write = not is_dry_run and os.access(folder_state.folder, os.W_OK)
@@ -91,7 +98,7 @@ class Map(Transform):
         return user_cache.may_have_changed(folder_state, self._function, if_unknown=can_read_source)
 
     def open(self, reading: Reading, folder_state: FolderState | None) -> None:
-        if self._known_function is None:  # `resume` needs no --map where this user has given it before
+        if self._known_function is None:  # `resume` does not need --map if this user has given it before.
             assert folder_state
             self._known_function = user_cache.recall(folder_state)
         self._is_tried = not (folder_state and folder_state.manifest.shards)
@@ -100,7 +107,10 @@ class Map(Transform):
         return _MapRows(self._function)
 
     def record(self, recipe: Recipe) -> Recipe:
-        """Record the function of a new folder. In any other folder, a function must first pass a trial."""
+        """Record the function in a new folder's recipe.
+
+        An existing folder keeps its record until the new function has reproduced all of the recorded shards.
+        """
         return recipe if recipe.map else replace(recipe, map=self._function.record())
 
     def checking_sample(self, sample: list[Chunk], reading: Reading) -> AbstractContextManager[None]:
@@ -118,7 +128,10 @@ class Map(Transform):
             user_cache.remember(folder_state, self._function)
 
     def before_shards(self, build: Build, first: int) -> None:
-        """Try the last recorded shard before the first is added. Nothing tracks an environment variable, for one."""
+        """Rebuild the last recorded shard and compare its hash, before this run adds its first shard.
+
+        This detects changes that sharder does not track, such as a changed environment variable.
+        """
         if first == len(build.folder_state.manifest.shards) and not self._is_tried:
             build.rebuild_on_trial(first - 1, first)
             self._is_tried = True
@@ -127,11 +140,18 @@ class Map(Transform):
 
     def _warn_and_try_all_shards(self, build: Build) -> None:
         name = self._function.name
-        log.warning("--map %s, or what it uses, may have changed. So all recorded shards are tried with it.", name)
+        log.warning(
+            "--map %s, or something that it uses, may have changed. Rebuilding all recorded shards to compare their "
+            "hashes.",
+            name,
+        )
         self._try_all_shards(build)
 
     def _try_all_shards(self, build: Build) -> None:
-        """If the function gives every recorded shard, the folder is just what this function alone would have made."""
+        """Rebuild all recorded shards and compare their hashes, and then record the current function.
+
+        If every hash matches, the folder is identical to a folder that only the current function has built.
+        """
         manifest = build.folder_state.manifest
         build.rebuild_on_trial(0, None if manifest.is_complete else len(manifest.shards))
         self._is_tried = True
@@ -153,7 +173,7 @@ class Map(Transform):
 
     def shard_written(self, folder_state: FolderState, number: int, shard: Shard) -> None:
         if number == len(folder_state.manifest.shards):
-            self._dependencies(folder_state).save()  # for the time that the run has taken
+            self._dependencies(folder_state).save()  # This updates the recorded run time.
 
     @staticmethod
     def describe(manifest: Manifest) -> Description:
@@ -171,7 +191,7 @@ class _MapRows(WorkerStep):
     may_enlarge_rows = True
 
     def start(self) -> None:
-        dependencies.watcher()  # before the function is loaded
+        dependencies.watcher()  # Start watching before the function is loaded.
 
     def rows(self, rows: Iterator[Row], chunk: Chunk) -> Iterator[Row]:
         for number, content, values in rows:
@@ -186,17 +206,18 @@ class _MapRows(WorkerStep):
 
 
 class Answer(NamedTuple):
-    """What the function has made of a row."""
+    """Hold the function's result for one row."""
 
     place: str
-    text: int | Bad | None  # the hash of a text, because a text can be large
+    text: int | Bad | None  # A text is stored as its hash, because it can be large.
 
 
 @contextmanager
 def checking(function: RowFunction, reading: Reading, sample: list[Chunk]) -> Iterator[None]:
-    """Start two fresh processes on the first rows: one goes through them twice, and the other backwards.
+    """Check that the function's result depends only on the row, while the `with` block runs.
 
-    The end of the block waits for their answers, and raises if they differ.
+    Two new processes run the function on the first rows. One process goes through the rows twice, and the other goes
+    through them backwards. At the end of the block, wait for the results, and raise an error if they differ.
     """
     with closing(ProcessPool(1)) as one, closing(ProcessPool(1)) as other:
         task = Task[Function, list[list[Answer]]](f"--map {function.name}", function)
@@ -215,11 +236,11 @@ def checking(function: RowFunction, reading: Reading, sample: list[Chunk]) -> It
 def _refuse_a_difference(first: list[Answer], second: list[Answer], function: RowFunction, why: str) -> None:
     for one, other in zip(first, second, strict=True):
         if one != other:
-            raise SharderError(f"{one.place}: --map {function.name} gives different answers for this row{why}")
+            raise SharderError(f"{one.place}: --map {function.name} returns different results for this row{why}")
 
 
 def _answers(reading: Reading, sample: list[Chunk], steps: tuple[int, ...], function: Function) -> list[list[Answer]]:
-    """Run the function on the first rows once for each step: 1 goes forwards, and -1 goes backwards."""
+    """Run the function on the first rows once for each value in `steps`, where 1 is forwards and -1 is backwards."""
     rows = list(islice(_rows_of(sample, reading), _ROWS_TRIED))
     return [[_answer(function, *each) for each in rows[::step]][::step] for step in steps]
 
@@ -230,7 +251,7 @@ def _answer(function: Function, chunk: Chunk, row: int, content: object) -> Answ
 
 
 def _rows_of(sample: list[Chunk], reading: Reading) -> Iterator[tuple[Chunk, int, object]]:
-    """Yield the rows that a build would give to the function."""
+    """Yield the rows that a build would pass to the function."""
     for chunk in sample:
         for number, content, _ in FilterRows(reading).rows(chunk.own_rows(), chunk):
             if is_mappable(content):

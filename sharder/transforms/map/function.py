@@ -1,4 +1,4 @@
-"""--map: the user's function from a row to its text, in a form that any process can be sent."""
+"""Hold the user's --map function in a form that can be sent to any process, and call it on rows."""
 
 import hashlib
 import io
@@ -27,15 +27,17 @@ Function = Callable[[dict[str, object]], str | None]
 
 @dataclass(frozen=True)
 class RowFunction:
-    """A copy of the user's function, so that editing its file or its notebook during a run changes nothing."""
+    """Hold a copy of the user's function, so that editing its file or notebook during a run has no effect."""
 
-    name: str  # FILE.py:FUNCTION without the folder, or the function's own
-    code: bytes = field(repr=False)  # the file, or the pickled function
-    fingerprint: str  # of the function itself. dependencies.py tracks what it imports and opens
-    path: str | None  # of the file
-    working_folder: str  # in which it was given, so that it finds its files in a later run too
-    import_folders: tuple[str, ...]  # of the user's own modules
-    original: Function | None = field(default=None, compare=False)  # the caller's object, in the caller's process only
+    name: str  # This is FILE.py:FUNCTION without the folder, or the name of the function object.
+    code: bytes = field(repr=False)  # This is the content of the file, or the pickled function.
+    fingerprint: str  # This hash covers only the function. dependencies.py tracks what it imports and opens.
+    path: str | None  # This is the path of the file, or None for a pickled function.
+    # The function always runs in the folder where it was given, so that its relative paths work in later runs too.
+    working_folder: str
+    import_folders: tuple[str, ...]  # These folders contain the user's own modules.
+    # The original function object is available only in the caller's process.
+    original: Function | None = field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"original": None}
@@ -44,26 +46,31 @@ class RowFunction:
         return MapRecord(self.name, self.fingerprint)
 
     def __call__(self, row: dict[str, object]) -> str | None:
-        """Raises FunctionError."""
+        """Call the function on a row. Raise FunctionError if it fails, or returns anything but a string or None."""
         function = _load(self) if self.original is None else self.original
         try:
             text: object = function(row)
         except (Exception, SystemExit) as error:
             keys = f"\n\nThe row's keys are: {some(map(repr, row), 40)}." if isinstance(error, KeyError) else ""
-            raise FunctionError(f"--map {self.name} has failed:\n\n{_users_traceback(error)}{keys}") from None
+            raise FunctionError(f"--map {self.name} failed:\n\n{_users_traceback(error)}{keys}") from None
         if text is not None and not isinstance(text, str):
-            raise FunctionError(f"--map {self.name} must return the text, or None to drop the row; got {text!r:.80}")
+            raise FunctionError(
+                f"--map {self.name} must return a string, or None to drop the row, but it returned {text!r:.80}"
+            )
         report_progress()
         return text
 
 
 def is_mappable(content: object) -> bool:
-    """Return whether a row's content goes to the function. A row that is null, bad or dropped already does not."""
+    """Return whether to pass a row's content to the function. Null, bad and dropped rows are not passed."""
     return isinstance(content, dict) or (isinstance(content, bytes) and len(content) <= MAX_RECORD_BYTES)
 
 
 def mapped(function: Function, content: object, chunk: Chunk, row: int) -> bytes | Bad | None:
-    """Call the function. Its failure is never a bad record to skip, which would hide a mistake in the user's code."""
+    """Call the function on a row, and return the text as UTF-8, None for a dropped row, or Bad for invalid text.
+
+    An exception in the function always stops the build. Skipping the row would hide a bug in the user's code.
+    """
     try:
         return as_text(function(as_record(content)))
     except FunctionError as error:
@@ -71,16 +78,16 @@ def mapped(function: Function, content: object, chunk: Chunk, row: int) -> bytes
 
 
 class FunctionError(SharderError):
-    """The user's function has failed on a row. The caller knows which."""
+    """Raised when the user's function fails on a row. The caller adds the row's location to the message."""
 
 
 def parse_function(given: object) -> RowFunction:
-    """From a function, or from FILE.py:FUNCTION. This runs none of it."""
+    """Create a RowFunction from a callable or from FILE.py:FUNCTION, without running the user's code."""
     if callable(given):
         return _from_object(given)
     file, _, name = str(given).rpartition(":")
     if not file or not name.isidentifier():
-        raise UsageError(f"--map takes a file and a function in it, such as prepare.py:to_text; got {given!r}.")
+        raise UsageError(f"--map takes a file and a function in it, such as prepare.py:to_text, but got {given!r}.")
     path = Path(file).expanduser().absolute()
     try:
         code = path.read_bytes()
@@ -96,9 +103,9 @@ def _from_object(function: Function) -> RowFunction:
         code, fingerprint = pickling.dumps(function)
     except Exception as error:
         raise UsageError(
-            f"The function {name} cannot be sent to the workers ({error}). Have it open what it needs by itself, "
-            "and not use an open connection, a lock or a generator from outside. Or give it as "
-            "map='FILE.py:FUNCTION', so that each worker runs that file."
+            f"The function {name} cannot be sent to the workers ({error}). It must not use an open connection, a lock "
+            "or a generator that was created outside it. Create that object inside the function, or pass "
+            "map='FILE.py:FUNCTION', so that each worker runs the file."
         ) from error
     folders = (Path(entry).absolute() for entry in sys.path)
     import_folders = tuple(str(folder) for folder in folders if pickling.is_users_own(folder))
@@ -115,7 +122,8 @@ def _load(function: RowFunction) -> Function:
         module = sys.modules["_sharder_map"] = ModuleType("_sharder_map")
         module.__file__ = function.path
         lines = io.StringIO(decode_source(function.code)).readlines()
-        linecache.cache[function.path] = (len(function.code), None, lines, function.path)  # for a traceback
+        # This lets a traceback show the lines of the code that actually ran.
+        linecache.cache[function.path] = (len(function.code), None, lines, function.path)
         exec(compile(function.code, function.path, "exec"), vars(module))
     except UsageError:
         raise
@@ -123,12 +131,14 @@ def _load(function: RowFunction) -> Function:
         raise SharderError(f"--map {function.name} cannot be loaded:\n\n{_users_traceback(error)}") from None
     name = function.name.rpartition(":")[2]
     if not callable(found := vars(module).get(name)):
-        raise UsageError(f"{function.path} has no function {name}. Correct --map.")
+        raise UsageError(f"{function.path} has no function {name}. Check the name in --map.")
     return cast(Function, found)
 
 
 def _enter_its_surroundings(function: RowFunction) -> None:
-    # After Python's own modules, so that none of the user's stands in for one, but before the working folder's.
+    """Add the function's import folders to `sys.path`, and change to the function's working folder."""
+    # The folders go after Python's own folders, so that a user's module cannot hide a standard module. They go before
+    # the current working folder.
     at = len(sys.path) - 1 if sys.path[-1] == str(Path.cwd()) else len(sys.path)
     sys.path[at:at] = [folder for folder in function.import_folders if folder not in sys.path]
     with suppress(OSError):
@@ -136,6 +146,6 @@ def _enter_its_surroundings(function: RowFunction) -> None:
 
 
 def _users_traceback(error: BaseException) -> str:
-    """Without sharder's own frame."""
+    """Format the traceback of an error in the user's code, without sharder's own frame."""
     assert error.__traceback__
     return "".join(traceback.format_exception(type(error), error, error.__traceback__.tb_next)).rstrip()

@@ -1,18 +1,20 @@
-"""Copying a --map function to the workers, so that they see what its caller sees.
+"""Copy a --map function to the workers, so that it sees the same values there as in the caller's process.
 
-cloudpickle copies what a script or a notebook defines. It only refers to whatever lies in an imported module, and a
-worker imports that module afresh. By itself, that would lose a setting such as `scrub.NAMES = [...]`.
+cloudpickle copies the objects that a script or a notebook defines. For an object in an imported module, it stores only
+a reference, and a worker imports that module again. With cloudpickle alone, the worker would therefore miss a setting
+such as `scrub.NAMES = [...]`.
 
-So the pickled function is followed by *assignments*. There is one for each variable that the function's code names in
-the user's own modules, and for the code and the values of the user's functions and classes:
+To solve this, the pickled function is followed by *assignments*. There is an assignment for each variable in the user's
+own modules that the function's code refers to. There are also assignments for the code and the values of the user's
+functions and classes:
 
     pickle:   scrub.clean                          by reference
     then:     scrub.clean.__code__ = <code>
               scrub.NAMES = ["Alice"]
 
-The worker imports the modules as usual, and makes only those assignments that change a value. Every class and function
-therefore exists once, and what the caller has not changed stays exactly as the import has made it. So does a value that
-cannot be copied, such as a database connection.
+The worker imports the modules as usual, and applies only the assignments that change a value. As a result, every class
+and function exists only once, and a value that the caller did not change stays as the import created it. A value that
+cannot be copied, such as a database connection, also stays as the import created it.
 """
 
 import dis
@@ -36,11 +38,12 @@ import numpy as np
 
 from sharder.errors import UsageError
 
-# These are looked up at import. A lookup can open a file, which must not happen inside the hook that watches files.
+# These paths are looked up at import time. A lookup can open a file, which must not happen inside the audit hook that
+# watches files.
 _SYSTEM_FOLDERS = (
     Path(sysconfig.get_path("stdlib")),
     Path(sys.base_prefix, "DLLs"),
-    Path(__file__).parents[2],  # the sharder package, which in a clone is not in site-packages
+    Path(__file__).parents[2],  # This is the sharder package, which is outside site-packages in a clone.
     Path("/dev"),
     Path("/proc"),
     Path("/sys"),
@@ -55,11 +58,12 @@ def is_users_own(path: Path) -> bool:
 
 
 def dumps(function: object) -> tuple[bytes, str]:
-    """Return the pickled function, and a fingerprint of all the code and values that it holds."""
+    """Return the pickled function, and a fingerprint of all the code and values in the pickle."""
     modules, buffer, digest = _users_modules(), io.BytesIO(), hashlib.sha256()
     with ExitStack() as stack:
         for name, module in modules.copy().items():
-            if getattr(module.__spec__, "_initializing", False):  # importing it would start this build again
+            # The module is still being imported. Importing it in a worker would start this build again.
+            if getattr(module.__spec__, "_initializing", False):
                 cloudpickle.register_pickle_by_value(modules.pop(name))
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         _Pickler(buffer, modules).dump_function(function)
@@ -68,7 +72,7 @@ def dumps(function: object) -> tuple[bytes, str]:
 
 
 def loads(data: bytes) -> object:
-    """Load the function in a worker. This gives the user's modules the values that they had in the caller."""
+    """Load the function in a worker, and give the user's modules the values that they had in the caller."""
     buffer = io.BytesIO(data)
     unpickler = pickle.Unpickler(buffer)
     function = unpickler.load()
@@ -85,7 +89,7 @@ def loads(data: bytes) -> object:
 
 
 def _users_modules() -> dict[str, ModuleType]:
-    """Return the user's imported modules by name. A package with compiled parts is a library, wherever it lies."""
+    """Return the user's imported modules by name. A package with compiled extensions always counts as a library."""
     paths = {
         name: str(vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), ""))
         for name, module in sys.modules.copy().items()
@@ -99,14 +103,15 @@ def _users_modules() -> dict[str, ModuleType]:
     }
 
 
-# Stored pickles refer to _Place, _NotCopied, _new_function and _variable by module and name, so neither may change.
+# Stored pickles refer to _Place, _NotCopied, _new_function and _variable by module and name. Do not rename or move
+# them.
 
 
 class _Place(NamedTuple):
-    """Where a value lies, such as `scrub.SETTINGS["names"]`."""
+    """Identify the location of a value, such as `scrub.SETTINGS["names"]`."""
 
-    owner: object  # a class, a function, or the name of a module
-    steps: tuple[str | tuple[object], ...] = ()  # a string is an attribute, and a tuple holds the key of an item
+    owner: object  # The owner is a class, a function, or the name of a module.
+    steps: tuple[str | tuple[object], ...] = ()  # A string is an attribute name, and a tuple holds an item's key.
 
     def at(self, *steps: str | tuple[object]) -> "_Place":
         return _Place(self.owner, self.steps + steps)
@@ -123,7 +128,8 @@ class _Place(NamedTuple):
         return found
 
     def holds(self, value: object) -> bool:
-        with suppress(Exception):  # the place may be empty, or hold something that cannot be pickled
+        """Return whether this location already contains `value`, or an equal value."""
+        with suppress(Exception):  # The location may be empty, or its value may not be picklable.
             return self.value() is value or _digest_of(self.value()) == _digest_of(value)
         return False
 
@@ -134,10 +140,10 @@ class _Place(NamedTuple):
         elif isinstance(parent, type):
             type.__setattr__(parent, step, value)
         else:
-            object.__setattr__(parent, step, value)  # which a frozen dataclass allows too
+            object.__setattr__(parent, step, value)  # This also works for a frozen dataclass.
 
     def check_type(self, type_name: str) -> None:
-        """Raise unless this worker's import has made its own version of a value that cannot be copied."""
+        """Check that the worker's import created its own version of a value that cannot be copied."""
         with suppress(AttributeError, LookupError, ValueError):
             if type(self.value()).__name__ == type_name:
                 return
@@ -149,13 +155,13 @@ class _Place(NamedTuple):
 
 
 class _NotCopied(NamedTuple):
-    """Stands for a value that cannot be copied."""
+    """Represent a value that cannot be copied to a worker."""
 
     type_name: str
 
 
 def _new_function(module_name: str, code: CodeType) -> object:
-    """Make a lambda or closure that has the real globals of its module. Assignments then fill in its values."""
+    """Create a lambda or closure that uses the real globals of its module. Later assignments set its values."""
     return FunctionType(code, vars(import_module(module_name)), closure=tuple(CellType() for _ in code.co_freevars))
 
 
@@ -164,18 +170,18 @@ def _variable(module_name: str, name: str) -> object:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a function and then its assignments. Each value that it pickles can lead to more assignments."""
+    """Pickle a function and then its assignments. Pickling a value can add more assignments to the queue."""
 
     def __init__(self, file: object, modules: dict[str, ModuleType]) -> None:
         super().__init__(file)
         self._modules = modules
-        self._imported_modules: set[str] = set()  # by the worker
-        self._named_modules: set[str] = set()  # which the code holds as objects, as in `config.NAMES`
-        self._attribute_names: set[str] = set()  # that the code may look up in such a module
-        self._names_assigned_in_code: set[str] = set()  # after a `global` statement
+        self._imported_modules: set[str] = set()  # The worker will import these modules.
+        self._named_modules: set[str] = set()  # The code uses these modules as objects, as in `config.NAMES`.
+        self._attribute_names: set[str] = set()  # The code may look up these names in those modules.
+        self._names_assigned_in_code: set[str] = set()  # The code assigns these names after a `global` statement.
         self._queue: deque[tuple[_Place, object]] = deque()
         self._queued_variables: set[_Place] = set()
-        self._visited: set[int] = set()  # the ids of the objects whose contents are queued
+        self._visited: set[int] = set()  # These are the ids of the objects whose contents are already queued.
 
     def dump_function(self, function: object) -> None:
         self.dump(function)
@@ -190,10 +196,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._dump_assignment(*self._queue.popleft())
 
     def _dump_assignment(self, place: _Place, value: Any) -> None:
-        """Assign the value. If it cannot be copied as a whole, assign those of its parts that can."""
+        """Write an assignment for a value. If the whole value cannot be copied, queue its parts instead."""
         if _can_be_copied(value, self._modules):
             self.dump((place, value))
-        elif place.steps[-1] not in self._names_assigned_in_code:  # or else the function opens it by itself
+        # If the code assigns the name, the function creates the value itself, so nothing is needed.
+        elif place.steps[-1] not in self._names_assigned_in_code:
             self.dump((place, _NotCopied(type(value).__name__)))
             self._queue_wrapped_function(value, place)
             if isinstance(value, dict) and self._is_new(value):
@@ -214,7 +221,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._queue_class(value)
         elif variable := self._variable_that_is(value):
             return _variable, variable
-        elif self._is_defined_by_user(value) and _has_a_name(value):  # such as a function under functools.cache
+        # An example is a function that is decorated with functools.cache.
+        elif self._is_defined_by_user(value) and _has_a_name(value):
             self._queue_wrapped_function(value, _Place(value))
         return self._reduce_as_usual(value)
 
@@ -226,13 +234,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._is_defined_by_user(function) and _has_a_name(function):
             self._queue_function(function, _Place(function))
         elif module_name in self._modules and (module_name in self._imported_modules or _uses_its_module(function)):
-            # A lambda or closure must share its globals with the module's other functions. cloudpickle would copy them.
+            # A lambda or closure must share its globals with the module's other functions, but cloudpickle would copy
+            # the globals.
             self._queue_function(function, _Place(function))
             return _new_function, (module_name, function.__code__)
         return self._reduce_as_usual(function)
 
     def _variable_that_is(self, value: object) -> tuple[str, str] | None:
-        """Name an object of which a copy would not do: a library's own, like `os.environ`, or a marker `object()`."""
+        """Return the module and variable name of an object that must be referenced instead of copied, or None.
+
+        Examples are a library's own object, such as `os.environ`, and a sentinel that was created with `object()`.
+        """
         home = type(value).__module__
         if type(value) is object:
             module_names = sorted(self._imported_modules | self._named_modules)
@@ -258,18 +270,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _queue_function(self, function: FunctionType, place: _Place) -> None:
         if not self._is_new(function):
             return
-        self._imported_modules.update(self._modules.keys() & {function.__module__})  # also for a library's wrapper
+        # The module is imported even if the function is a library's wrapper around the user's function.
+        self._imported_modules.update(self._modules.keys() & {function.__module__})
         global_names = self._note_code(function.__code__)
         if (module_name := function.__globals__.get("__name__")) in self._modules:
             self._queue_variables(module_name, {*function.__globals__} if "globals" in global_names else global_names)
         attributes = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
         self._queue.extend((place.at(name), value) for name, value in (attributes | vars(function)).items())
         for number, cell in enumerate(function.__closure__ or ()):
-            with suppress(ValueError):  # the cell is empty
+            with suppress(ValueError):  # An empty cell raises ValueError.
                 self._queue.append((place.at("__closure__", (number,), "cell_contents"), cell.cell_contents))
 
     def _queue_wrapped_function(self, wrapper: object, place: _Place) -> None:
-        for name in ("__wrapped__", "func"):  # the latter is cached_property's
+        for name in ("__wrapped__", "func"):  # cached_property stores its function in `func`.
             if isinstance(function := getattr(wrapper, "__dict__", {}).get(name), FunctionType):
                 self._queue_function(function, place.at(name))
 
@@ -284,7 +297,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._queue_class(relative)
 
     def _note_code(self, code: CodeType) -> set[str]:
-        """Note the names that the code uses and the modules that it imports. Return the globals that it reads."""
+        """Record the names that the code uses and the modules that it imports. Return the globals that it reads."""
         self._attribute_names.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
         global_names = set()
         for step in dis.get_instructions(code):
@@ -308,10 +321,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _FingerprintPickler(_Pickler):
-    """Hashes what `_Pickler` would send, without what differs between two runs of the same code.
+    """Hash what `_Pickler` would send, but ignore the details that differ between two runs of the same code.
 
-    That is line numbers, a notebook's cell names, the order of sets, which equal strings are one object, and the random
-    id that cloudpickle gives to a script's classes and type variables.
+    The ignored details are line numbers, a notebook's cell names, the order of sets, whether equal strings are the same
+    object, and the random id that cloudpickle gives to a script's classes and type variables.
     """
 
     def persistent_id(self, value: object) -> object:
@@ -320,13 +333,16 @@ class _FingerprintPickler(_Pickler):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
         if type(value) is set or type(value) is frozenset:
             return sorted(value, key=repr)
-        if type(value) is dict and "__firstlineno__" in value:  # a class's variables, as its annotations refer to them
+        # This is a class's namespace, which the class's annotations refer to.
+        if type(value) is dict and "__firstlineno__" in value:
             return _without_class_internals(value)
         if type(value) is TypeVar:
             return value.__name__
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # whose pickle holds an address
+        # The pickle of a tensor contains a memory address.
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return tuple(value.shape), value.detach().cpu().flatten().view(torch.uint8).numpy()
-        if type(value) is str:  # pickle writes a number in full each time, and never refers back to it
+        # Use a number, because pickle always writes a number in full, but may refer back to a string.
+        if type(value) is str:
             return int.from_bytes(b"s" + value.encode(errors="surrogatepass"))
         return None
 
@@ -352,21 +368,28 @@ def _without_class_internals(variables: Mapping[str, object]) -> dict[str, objec
 
 
 def _has_a_name(value: Any) -> bool:
-    """Return whether a function or a class can be found again by its module and its name."""
+    """Return whether a function or a class can be looked up by its module and its qualified name."""
     with suppress(AttributeError, KeyError):
         return reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__]) is value
     return False
 
 
 def _uses_its_module(function: FunctionType) -> bool:
-    """Return whether a lambda or closure names a function or class of its own module, which a worker must import."""
+    """Return whether a lambda or closure refers to a function or class in its own module.
+
+    In that case, a worker must import the module.
+    """
     named = (function.__globals__.get(name) for name in function.__code__.co_names)
     return any(callable(each) and getattr(each, "__module__", None) == function.__module__ for each in named)
 
 
 def _can_be_copied(value: object, users_modules: Container[str]) -> bool:
-    """Try to pickle and load a value. An open file or a memory map could be copied, but only by reading all of it."""
-    # Classes, modules and the user's functions are passed by. Loading a script's class here would change that class.
+    """Return whether a value can be pickled and loaded again.
+
+    An open file or a memory map counts as not copyable, because copying it would read all of its content.
+    """
+    # Classes, modules and the user's functions are not pickled in this test. Loading a script's class in this process
+    # would modify that class.
     definitions: list[object] = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,6 +1,7 @@
-"""The --map function that this user has given for a folder on this machine, and what that function depends on.
+"""Store the --map function that this user gave for a shard folder, and the function's dependencies.
 
-Both are kept in the user's cache folder. A shard folder can come from anywhere, so sharder never runs code from it.
+Both are stored in the user's cache folder on this machine. A shard folder can come from anywhere, so sharder never runs
+code that it finds in a shard folder.
 """
 
 import base64
@@ -23,30 +24,33 @@ from sharder.transforms.map.function import RowFunction
 log = get_logger(__name__)
 
 _PYTHON = sys.implementation.cache_tag
-_QUICK_CHECK_SECONDS = 10  # of one worker
+_QUICK_CHECK_SECONDS = 10  # A check is quick if one worker would finish it in this time.
 
 
 @dataclass(frozen=True)
 class _Dependencies:
-    """What the function has used for the recorded shards."""
+    """Hold everything that the function used while it built the recorded shards."""
 
-    files: dict[str, str] = field(default_factory=dict)  # the digest of each
+    files: dict[str, str] = field(default_factory=dict)  # This maps each file's path to its digest.
     absent_paths: tuple[str, ...] = ()
-    versions: dict[str, str] = field(default_factory=dict)  # of each package
+    versions: dict[str, str] = field(default_factory=dict)  # This maps each package to its version.
 
 
 @dataclass(frozen=True)
 class _Given:
-    fingerprint: str  # that the folder had
-    python: str | None  # whose bytecode it is
+    """Hold the record that the user's cache folder stores for one shard folder."""
+
+    fingerprint: str  # This is the function's fingerprint, as the folder recorded it.
+    python: str | None  # This is the Python version that pickled the function, or None for a file.
     name: str
-    code: str  # in Base64
+    code: str  # The code is encoded in Base64.
     path: str | None
     working_folder: str
     import_folders: tuple[str, ...]
-    dependencies: _Dependencies | None = None  # None if the shards were made elsewhere, or by release 0.1.0
-    milliseconds: int = 0  # that the workers of the last run took
-    num_tokens: int = 0  # that they made in that time
+    # The dependencies are None if the shards were built on another machine, or by release 0.1.0.
+    dependencies: _Dependencies | None = None
+    milliseconds: int = 0  # This is the total time that the workers spent in the last run.
+    num_tokens: int = 0  # The workers produced this many tokens in that time.
 
 
 def _place_for(folder: Path) -> Path:
@@ -54,26 +58,29 @@ def _place_for(folder: Path) -> Path:
 
 
 def _given_for(folder: Path) -> _Given | None:
+    """Return the cached record for a shard folder, or None if there is no valid record."""
     with suppress(OSError, ValueError):
         return records.load(_Given, json.loads(_place_for(folder).read_bytes()))
     return None
 
 
 def _keep(folder_state: FolderState, given: _Given) -> None:
-    """Write the record so that only this user can read it, because the function may hold a secret."""
+    """Save the record. Only this user can read the file, because the function may contain a secret."""
     try:
         place = _place_for(folder_state.folder)
         place.parent.mkdir(parents=True, exist_ok=True)
         files.replace_text(place, records.dumps(given), mode=0o600)
     except OSError as error:
-        problem = f"The function cannot be kept in the cache folder ({error}). Set XDG_CACHE_HOME to another"
+        problem = (
+            f"Cannot save the --map function in the cache folder ({error}). Set XDG_CACHE_HOME to a writable folder"
+        )
         if folder_state.max_disk:
-            raise SharderError(f"{problem}: --max-disk needs it to make shards again.") from error
-        log.warning("%s, or give --map to `resume` too.", problem)
+            raise SharderError(f"{problem}. --max-disk needs the saved function to rebuild shards.") from error
+        log.warning("%s, or add --map when you run `sharder resume`.", problem)
 
 
 def remember(folder_state: FolderState, function: RowFunction) -> None:
-    """Keep the folder's function for later runs. What is known of its dependencies stays, unless the folder is new."""
+    """Save the folder's function for later runs. Keep its recorded dependencies, unless the folder is new."""
     known = _given_for(folder_state.folder)
     code, python = base64.b64encode(function.code).decode(), None if function.path else _PYTHON
     given = _Given(
@@ -91,32 +98,36 @@ def remember(folder_state: FolderState, function: RowFunction) -> None:
         given = replace(
             given, dependencies=known.dependencies, milliseconds=known.milliseconds, num_tokens=known.num_tokens
         )
-    if not (known and replace(known, code=code) == given):  # every rank of a training run gives the function again
+    # Skip an unchanged record, because every rank of a training run passes the function again.
+    if not (known and replace(known, code=code) == given):
         _keep(folder_state, given)
 
 
 def recall(folder_state: FolderState) -> RowFunction:
-    """Return the function that this user has last given for the folder."""
+    """Return the function that this user last gave for the folder. Raise an error if it is not in the cache."""
     recorded = folder_state.manifest.own_recipe.map
     assert recorded
     given = _given_for(folder_state.folder)
     if given is None or given.fingerprint != recorded.fingerprint or given.python not in (None, _PYTHON):
         raise SharderError(
-            f"{folder_state.folder} is made with --map {recorded.name}, "
-            "which you have not given for it on this machine and "
-            "under this Python. Sharder never runs code that it finds in a folder. Add --map FILE.py:FUNCTION, as in: "
-            f"sharder resume {quoted(folder_state.folder)} --map FILE.py:FUNCTION. In Python, pass map=."
+            f"{folder_state.folder} was built with --map {recorded.name}, but you have not given that function for "
+            "this folder on this machine with this Python version. sharder never runs code that it finds in a shard "
+            "folder. Pass map= in Python, or add --map to your command, as in: sharder resume "
+            f"{quoted(folder_state.folder)} --map FILE.py:FUNCTION"
         )
     code = base64.b64decode(given.code)
     if given.path and Path(given.path).is_file() and Path(given.path).read_bytes() != code:
-        log.warning("%s has been edited. This run uses it as it was; to use it as it is, give --map.", given.path)
+        log.warning(
+            "%s has been edited. This run uses the earlier version. To use the new version, add --map.", given.path
+        )
     return RowFunction(given.name, code, given.fingerprint, given.path, given.working_folder, given.import_folders)
 
 
 def may_have_changed(folder_state: FolderState, function: RowFunction, if_unknown: bool) -> bool:
-    """Return whether the function or a dependency is not as when the shards were made. The text may still be the same.
+    """Return whether the function or one of its dependencies has changed since the shards were built.
 
-    `if_unknown` is the answer if a file that it read is gone, or if its dependencies are unknown, as after a move.
+    A changed function may still return the same text. Return `if_unknown` if the only change is that a file is missing,
+    or if the dependencies are unknown, for example because the folder was moved.
     """
     recipe = folder_state.manifest.recipe
     if not (recipe and recipe.map and folder_state.manifest.shards):
@@ -136,7 +147,7 @@ def may_have_changed(folder_state: FolderState, function: RowFunction, if_unknow
 
 
 def is_quick_to_check(folder_state: FolderState) -> bool:
-    """Return whether making all recorded shards again would take only seconds, going by the last run."""
+    """Return whether rebuilding all recorded shards would take only seconds, at the speed of the last run."""
     given, manifest = _given_for(folder_state.folder), folder_state.manifest
     if not (given and manifest.recipe and manifest.recipe.map and manifest.shards):
         return False
@@ -145,7 +156,7 @@ def is_quick_to_check(folder_state: FolderState) -> bool:
 
 
 class DependencyRecorder:
-    """Gathers what the workers report during one run, and adds it to the record in the user's cache folder."""
+    """Collect the dependencies that workers report during one run, and add them to the record in the cache."""
 
     def __init__(self, folder_state: FolderState, function: RowFunction) -> None:
         self._folder_state = folder_state
@@ -159,24 +170,24 @@ class DependencyRecorder:
         self._num_tokens += num_tokens
 
     def has_opened_new_files(self) -> bool:
-        """Return whether recorded rows now need a file that they did not need before, as when a glob finds one more."""
+        """Return whether the function opened a file that is not a recorded dependency, such as a new glob match."""
         given = _given_for(self._folder_state.folder)
         known = given.dependencies.files if given and given.dependencies else {}
         opened = self._usage.opened_files
         return len(known) < MOST_FILES and any(each.path not in known and not each.may_be_scratch for each in opened)
 
     def save_if_grown(self) -> None:
-        """Call this before the tokens of the noted chunks go into a new shard."""
+        """Save any new dependencies. Call this before the tokens of the noted chunks go into a new shard."""
         if self._usage != self._saved_usage:
             self.save()
 
     def save_as_all_dependencies(self) -> None:
-        """Forget the earlier dependencies, because the function has just made every recorded shard."""
+        """Replace the recorded dependencies with this run's, after the function has rebuilt every recorded shard."""
         remember(self._folder_state, self._function)
         self.save(known=_Dependencies())
 
     def save(self, known: _Dependencies | None = None) -> None:
-        """Raise if the function has seen two versions of one file."""
+        """Add this run's dependencies to the record. Raise an error if the function read two versions of a file."""
         given = _given_for(self._folder_state.folder)
         known = known or (given and given.dependencies) or _Dependencies()
         digests = dict(known.files)
@@ -186,7 +197,7 @@ class DependencyRecorder:
             if digests.get(path, digest) != digest:
                 raise SharderError(
                     f"{path}, which --map uses, has changed during this run. Run the same command again. If the "
-                    "function itself writes to it, have it write to a file that it does not read."
+                    "function itself writes to that file, make it write to a file that it does not read."
                 )
         self._saved_usage = self._usage
         if given:

@@ -185,8 +185,8 @@ class BucketStorage(NetworkStorage, FileByFileStorage):
         key = self._key(MANIFEST)
         try:
             self._client.call(key, lambda store: store.put(key, data, mode=condition), len(data))
-        # Without conditional writes, two pushes of the same data may leave the shorter of their manifests.
         except UnsupportedError:
+            # Without conditional writes, two pushes of the same data may leave the shorter of their manifests.
             self._client.call(key, lambda store: store.put(key, data, use_multipart=False), len(data))
 
     def _delete_claim(self, name: str) -> None:

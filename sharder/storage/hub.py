@@ -346,7 +346,7 @@ class HubClient(HttpClient):
     def _pause_as_asked(self, response: requests.Response) -> None:
         # Every response has a RateLimit header. Its time is a required wait only when no requests remain (r=0).
         if quota := _QUOTA_USED_UP.search(response.headers.get("RateLimit", "")):
-            advice = "" if self.settings.token else (f" A logged-in user has a higher limit. {LOG_IN}.")
+            advice = "" if self.settings.token else f" A logged-in user has a higher limit. {LOG_IN}."
             self.retry.pause(int(quota[1]), "You have reached the Hub's request limit", advice)
         else:
             super()._pause_as_asked(response)

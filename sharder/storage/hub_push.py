@@ -181,7 +181,7 @@ class _HubUploader:
             raise OvertakenError(self._repo) from None
         if failure.status is None and failure.kind is not Kind.DENIED:
             raise StorageError(f"huggingface_hub failed to push to {self._repo} ({failure.reason}).") from None
-        said = (f' The Hub says: "{failure.message}"') if failure.message else ""
+        said = f' The Hub says: "{failure.message}"' if failure.message else ""
         advice = "Check the repository's page on the Hub"
         if failure.kind in (Kind.DENIED, Kind.MISSING):
             advice = f"Check your storage quota, and that your token has write access. {LOG_IN}"

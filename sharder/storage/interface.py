@@ -245,8 +245,7 @@ class FileByFileStorage(WritableStorage):
             self._put(upload, sent := SentBytes([upload], on_sent))
             if not self.holds(upload.name, upload.sha256):
                 raise SharderError(
-                    f"{self.url_of(upload.name)} differs from the file that was just uploaded. Check the bucket or "
-                    "disk."
+                    f"{self.url_of(upload.name)} differs from the file that was just uploaded. Check the remote."
                 )
             sent.finish()
         self._put_manifest(publication.manifest, publication.before)

@@ -1,8 +1,9 @@
 """Join texts into one buffer with a marker before each text, so that gigatoken can encode them in one call.
 
-One call for a whole batch takes 10% less time than one call for each text. gigatoken receives the marker as an added token,
-and encodes the text between two markers independently of its neighbours. For the tokenizers that are run this way, the
-marker is a risky character (see checks.py), so the reference tokenizer encodes any text that contains the marker.
+One call for a whole batch takes 10% less time than one call for each text. gigatoken receives the marker as an added
+token, and encodes the text between two markers independently of its neighbours. For the tokenizers that are run this
+way, the marker is a risky character (see checks.py), so the reference tokenizer encodes any text that contains the
+marker.
 """
 
 from bisect import bisect_right

@@ -192,7 +192,7 @@ def config_text(special: Sequence[str], bos: str | None, eos: str | None) -> byt
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": bos,
         "eos_token": eos,
-        "clean_up_tokenization_spaces": False,  # Without this clean-up, any text decodes back to itself.
+        "clean_up_tokenization_spaces": False,  # The clean-up is off so that any text decodes back to itself.
     }
     for text in special:
         if (role := text.strip("<>[]|").lower()) in ("pad", "unk", "mask", "cls", "sep"):
@@ -201,7 +201,7 @@ def config_text(special: Sequence[str], bos: str | None, eos: str | None) -> byt
 
 
 def keep_tokenizer_copy(folder: Path, tokenizer: Tokenizer, over_damage: bool = False) -> None:
-    """Save the tokenizer in a shard folder. With `over_damage`, replace a damaged tokenizer file.
+    """Save the tokenizer in a shard folder. With `over_damage`, replace a damaged file that sharder wrote.
 
     For a tokenizer.json, also write a tokenizer_config.json that names the delimiter as the BOS token, unless the
     folder already has either file.

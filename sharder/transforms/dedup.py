@@ -146,8 +146,8 @@ class Deduplicator(Transform):
             summary_keys={"dedup": manifest.dedup},
             info_rows={"dedup": manifest.dedup},
             reasons={
-                _REASONS["all"]: ("duplicating an earlier document"),
-                _REASONS["val"]: ("duplicating a validation document"),
+                _REASONS["all"]: "duplicating an earlier document",
+                _REASONS["val"]: "duplicating a validation document",
             },
             why_no_training_data=advice,
         )

@@ -42,7 +42,7 @@ def test_an_object_that_gcs_unpacks_on_the_way_is_named(bucket_server, no_retrie
             request.answer(200 if request.path.endswith("jsonl") else 404, LINES, is_chunked=True)
 
     bucket_server.respond = respond
-    with pytest.raises(SharderError, match="gs://tests/in/a.jsonl cannot be read.*Content-Encoding: gzip"):
+    with pytest.raises(SharderError, match="Cannot read gs://tests/in/a.jsonl: .*Content-Encoding: gzip"):
         sharder.build(f"gs://tests/{name}")
 
 
@@ -70,13 +70,13 @@ def test_compressed_bytes_are_never_read_as_text(tmp_path, name, compress, said)
 
 def test_an_https_server_that_gives_no_size_is_refused(https_server, no_retries):
     https_server.respond = lambda request: request.answer(200, LINES, is_chunked=True)
-    with pytest.raises(SharderError, match="a.jsonl cannot be read: the server does not give its size"):
+    with pytest.raises(SharderError, match="Cannot read .*a.jsonl: the server does not give its size"):
         sharder.build(f"{https_server.url}/a.jsonl")
 
 
 def test_a_loop_of_redirects_is_not_waited_out(https_server, no_retries):
     https_server.respond = lambda request: request.answer(302, headers={"Location": request.path})
-    with pytest.raises(SharderError, match="redirects without end"):
+    with pytest.raises(SharderError, match="redirects too many times"):
         sharder.build(f"{https_server.url}/a.jsonl")
 
 
@@ -103,7 +103,7 @@ def test_a_lapsed_login_fails_at_once(bucket_server, no_retries, tmp_path, monke
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    with pytest.raises(SharderError, match="Cannot renew the keys of the AWS profile default.*Log in") as caught:
+    with pytest.raises(SharderError, match="Cannot renew the credentials of the AWS profile default.*Log in") as caught:
         open_bucket().listing()
     assert "s3cr3t" not in str(caught.value) and not bucket_server.seen
 
@@ -113,10 +113,10 @@ def test_a_lapsed_login_fails_at_once(bucket_server, no_retries, tmp_path, monke
     [
         ("az", "AZURE_STORAGE_ACCOUNT_KEY", "not base64!", "Cannot use az://tests .*STORAGE_ACCOUNT_KEY"),
         ("s3", "AWS_ENDPOINT_URL_S3", "", "AWS_ENDPOINT_URL_S3 is empty"),
-        ("s3", "AWS_REGION", "us-east-1\r", "AWS_REGION has a character that no region has"),
-        ("s3", "AWS_ENDPOINT_URL", "127.0.0.1:1", "AWS_ENDPOINT_URL must begin with"),
-        ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:1\r", "AWS_ENDPOINT_URL must begin with"),
-        ("s3", "AWS_ACCESS_KEY_ID", "key\r", "AWS_ACCESS_KEY_ID has a character that no key has"),
+        ("s3", "AWS_REGION", "us-east-1\r", "AWS_REGION contains an invalid character"),
+        ("s3", "AWS_ENDPOINT_URL", "127.0.0.1:1", "AWS_ENDPOINT_URL must start with"),
+        ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:1\r", "AWS_ENDPOINT_URL must start with"),
+        ("s3", "AWS_ACCESS_KEY_ID", "key\r", "AWS_ACCESS_KEY_ID contains an invalid character"),
     ],
 )
 def test_an_unreadable_key_fails_at_once(bucket_server, no_retries, monkeypatch, scheme, variable, value, said):
@@ -130,10 +130,10 @@ def test_an_unreadable_key_fails_at_once(bucket_server, no_retries, monkeypatch,
     [
         (lambda request: request.send_listing({"a//b": 1}), 'name of an object.*"a//b"'),
         (lambda request: request.answer(200, b"<html><p>Hello</html>"), "invalid list response"),
-        (lambda request: request.refuse(403, "AccessDenied"), r"refused the keys \(status 403 AccessDenied\)"),
-        (lambda request: request.refuse(400, "ExpiredToken"), "refused the keys"),
+        (lambda request: request.refuse(403, "AccessDenied"), r"refused the credentials \(status 403 AccessDenied\)"),
+        (lambda request: request.refuse(400, "ExpiredToken"), "refused the credentials"),
         (lambda request: request.refuse(404, "NoSuchBucket"), "There is no bucket s3://tests"),
-        (lambda request: request.refuse(507, "InsufficientStorage"), "its quota"),
+        (lambda request: request.refuse(507, "InsufficientStorage"), "settings and quota"),
         (lambda request: request.answer(301), "AWS_REGION"),
     ],
 )
@@ -146,7 +146,7 @@ def test_a_bucket_that_refuses_a_listing_is_not_waited_out(bucket_server, no_ret
 
 def test_an_expired_login_is_named_although_the_answer_to_a_head_request_has_no_body(bucket_server, no_retries):
     bucket_server.respond = lambda request: request.refuse(400, "ExpiredToken")
-    with pytest.raises(SharderError, match=r"refused the keys \(status 400 ExpiredToken\)"):
+    with pytest.raises(SharderError, match=r"refused the credentials \(status 400 ExpiredToken\)"):
         open_bucket().find("a.jsonl")
 
 
@@ -172,7 +172,7 @@ def test_the_marker_of_an_empty_folder_is_no_file_whatever_its_ending(bucket_ser
 def test_an_unreadable_token_file_is_named(hub, tmp_path, monkeypatch):
     (tmp_path / "token").write_text("hf_s3cr3t", "utf-16")
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
-    with pytest.raises(SharderError, match="file with the Hub token cannot be read"):
+    with pytest.raises(SharderError, match="Cannot read the file that contains the Hub token"):
         sharder.fineweb()
 
 
@@ -227,12 +227,13 @@ def push_by_xet(on_hub, corpus, tmp_path, status):
 
 
 @pytest.mark.parametrize(
-    ("refused", "said"), [("xet-write-token", '(status 403). It says: "Storage is full"'), ("/xorbs/", "(status 403).")]
+    ("refused", "said"),
+    [("xet-write-token", '(status 403). The Hub says: "Storage is full"'), ("/xorbs/", "(status 403).")],
 )
 def test_a_refused_xet_upload_fails_at_once(on_hub, corpus, tmp_path, refused, said):
     on_hub.hub.refusal = lambda seen: (403, {"X-Error-Message": "Storage is full"}) if refused in seen.path else None
     stderr = push_by_xet(on_hub, corpus, tmp_path, status=1)
-    assert f"has refused the push to me/shards {said}" in stderr and "s3cr3t" not in stderr
+    assert f"The Hub refused the push to me/shards {said}" in stderr and "s3cr3t" not in stderr
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_a_mirror_that_redirects_drops_the_token_and_says_so(hub, corpus, out, m
         sharder.fineweb(out=out, dry_run=True)
         assert len(hub.requests("resolve")) <= 3 and {seen.status for seen in hub.requests("cdn")} == {206}
         hub.gated = {FINEWEB}
-        with pytest.raises(SharderError, match="redirect dropped it") as caught:
+        with pytest.raises(SharderError, match="sends your token only to HF_ENDPOINT") as caught:
             sharder.fineweb(out=out)
     assert "Log in" not in str(caught.value) and not any("Authorization" in seen.headers for seen in hub.seen)
 
@@ -229,7 +229,7 @@ def test_only_not_found_means_that_a_tokenizer_has_no_config(hub, tmp_path, out)
     building = ["build", write_jsonl(tmp_path / "a.jsonl", ["a"]), "--tokenizer", "example/model", "--out", out]
     env = {"HF_HOME": str(tmp_path / "home")}
     hub.refusal = lambda seen: (402, {"X-Error-Message": "Used up."}) if "tokenizer_config" in seen.path else None
-    assert re.search("Cannot get tokenizer_config.json.*Used up", cli(*building, env=env, status=1).stderr)
+    assert re.search("Cannot download tokenizer_config.json.*Used up", cli(*building, env=env, status=1).stderr)
     hub.refusal = lambda seen: (404, {}) if "tokenizer_config" in seen.path else None
     cli(*building, env=env)
     assert tokens_in(out)[0] == 299

@@ -144,7 +144,7 @@ def test_the_next_groups_and_files_are_asked_for_before_the_last_have_come(hub, 
 def test_a_file_with_large_groups_is_held_against_its_hash(hub, tmp_path, out, small_sizes, num_rows, where):
     path = write_in_small_pages(tmp_path / "a.parquet", make_texts(num_rows), score=range(num_rows))
     hub.hashes[hub.publish("example/set", {"a.parquet": path}), "a.parquet"] = "0" * 64
-    with pytest.raises(SharderError, match="has arrived with another SHA-256"):
+    with pytest.raises(SharderError, match="does not match the SHA-256 that the Hub lists"):
         sharder.build("example/set", out=out, where=where)
 
 

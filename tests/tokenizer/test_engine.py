@@ -146,7 +146,7 @@ def test_spaces_and_added_tokens_under_tokenizers_like_llama2(tmp_path, prepend_
 
 def test_tokenizers_that_merge_across_words_run_on_the_reference(tmp_path):
     engine, encode = like_llama2(tmp_path / "tokenizer.json", pieces=[("a", "▁a")])
-    assert "across words" in engine.report.objection and ids_by(engine, ["1a a"]) == [encode("1a a")]
+    assert "span several words" in engine.report.objection and ids_by(engine, ["1a a"]) == [encode("1a a")]
 
 
 @pytest.fixture(scope="module", params=SCHEMES, ids=SCHEMES.get)

@@ -120,7 +120,7 @@ def test_the_delimiter_is_bos_else_eos(tmp_path):
     for config, expected in (({"bos_token": {"content": "<|padding|>"}, "eos_token": "a"}, 1), ({"eos_token": "!"}, 2)):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": None} | config))
         assert load(str(tmp_path)).delimiter == expected
-    with pytest.raises(sharder.UsageError, match="is no token"):
+    with pytest.raises(sharder.UsageError, match="is not a token"):
         load(str(tmp_path), "not one token")
 
 

@@ -212,9 +212,9 @@ def test_a_data_set_gives_all_its_splits(tmp_path, hub):
             QUESTIONS["German"].encode("cp1252"),
             r"a.txt, line 1: the text is not valid UTF-8.*Save the items as UTF-8",
         ),
-        ("a.txt", b"What is 2 + 2?\nWho?\n", "has 2 items, and none has a text of its own with 50 letters"),
-        ("a.txt", "".join(f"{ASKED[0]} {n}\n" for n in range(10)).encode(), "has 10 items, and none"),
-        ("a.jsonl", b"", "has 0 items"),
+        ("a.txt", b"What is 2 + 2?\nWho?\n", "has 2 examples, but no example can be matched.* 50 consecutive letters"),
+        ("a.txt", "".join(f"{ASKED[0]} {n}\n" for n in range(10)).encode(), "has 10 examples, but no example"),
+        ("a.jsonl", b"", "has 0 examples"),
     ],
 )
 def test_a_file_that_cannot_serve_is_refused(tmp_path, name, content, message):

@@ -168,8 +168,11 @@ def test_the_tokens_are_the_references(repeating):
 def test_the_summary_and_info_say_what_was_left_out(repeating):
     num_matching = sum(any(each in text for each in questions(12)) for text in repeating.texts)
     shown = cli_here("info", repeating.built).stdout
-    assert f"out {num_matching} documents for {repeating.items}, 13 items. Too short to be looked for: 1 item." in shown
-    assert re.search(r"Left out: .*\d+ rows equal to an earlier one", shown)
+    assert (
+        f"Dropped {num_matching} documents containing text from {repeating.items}, 13 items. Too short to be looked for: 1 item."
+        in shown
+    )
+    assert re.search(r"Left out: .*\d+ rows duplicating an earlier document", shown)
     row, text, line = re.search(r'000.parquet, row (\d+) has "(.*)" of test.jsonl, line (\d+)', shown).groups()
     assert text in repeating.texts[int(row)] and text in questions(12)[int(line) - 1]
     (found,) = json.loads(cli_here("info", repeating.built, "--json").stdout)["decontaminate"]
@@ -216,7 +219,7 @@ def test_the_items_are_pinned(repeating, tmp_path, out):
         build(decontaminate=items)
     with pytest.raises(SharderError, match="test.jsonl has changed since"):
         sharder.resume(out, max_shards=3)
-    with pytest.raises(SharderError, match="was given, and is not now"):
+    with pytest.raises(SharderError, match="was given before but is missing now"):
         build(decontaminate=None)
     build(max_shards=3)  # the same bytes in another place
     assert_same_folder(sharder.resume(out, max_shards=100), repeating.built)

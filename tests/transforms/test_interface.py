@@ -46,5 +46,5 @@ def test_a_folder_with_an_unknown_transform_can_be_read_but_not_extended(tmp_pat
     (out / "manifest.json").write_text(json.dumps(manifest))
     assert len(sharder.Shards(out)) == 2000
     cli_here("info", out)
-    with pytest.raises(SharderError, match="built with --language, which this version lacks"):
+    with pytest.raises(SharderError, match="built with --language, which this version of sharder does not support"):
         sharder.resume(out, max_shards=3)

@@ -165,12 +165,12 @@ def test_an_exception_names_the_row_and_shows_the_users_traceback(qa, out):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("def to_text(row): return row", "must return the text, or None"),
+        ("def to_text(row): return row", "must return a string, or None"),
         ("def other(row): pass", "has no function to_text"),
         ("def to_text(row) pass", "cannot be loaded:.*SyntaxError"),
-        ("import random\ndef to_text(row): return str(random.random())", "row 0: .* different answers"),
-        ("import random\nrandom.seed(0)\ndef to_text(row): return str(random.random())", "different answers"),
-        ("def to_text(row): return ' '.join(set(row['answer'].split()))", "different answers"),
+        ("import random\ndef to_text(row): return str(random.random())", "row 0: .* different results"),
+        ("import random\nrandom.seed(0)\ndef to_text(row): return str(random.random())", "different results"),
+        ("def to_text(row): return ' '.join(set(row['answer'].split()))", "different results"),
         ("seen = set()\ndef to_text(row): return None if row['n'] in seen else seen.add(row['n']) or 'a'", "different"),
     ],
 )
@@ -193,7 +193,7 @@ def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out,
     qa.script.write_text(code)
     before = manifest_of(qa.build(out, max_shards=max_shards))
     qa.script.write_text(code.replace("== FIRST", "== 1"))  # which changes one row of the first shard
-    with pytest.raises(SharderError, match="gives other text than when"):
+    with pytest.raises(SharderError, match="returns different text than when"):
         qa.build(out)
     with pytest.raises(SharderError, match="--map was prepare.py:to_text and is now not given"):
         qa.build(out, map=None)
@@ -201,7 +201,7 @@ def test_a_folder_is_never_half_one_function_and_half_another(qa, tmp_path, out,
     qa.script.write_text(code + "# A comment.")
     assert np.array_equal(tokens_in(qa.build(out)), stream_of(TEXTS))
     helper.write_text("FIRST = 1")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out)
 
 
@@ -212,7 +212,7 @@ def test_a_change_that_no_fingerprint_shows_is_found_on_recorded_rows(qa, out, m
     monkeypatch.setenv("SUFFIX", "one")
     qa.build(out, max_shards=2, workers=1)
     monkeypatch.setenv("SUFFIX", "two")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         sharder.resume(out, max_shards=3)
     assert num_shards(out) == 2 and manifest_of(out)["finished"]
 
@@ -231,13 +231,13 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
     command = ["build", qa.path, "--map", qa.map, "--out", out, "--shard-size", 10_000, "--workers", 1]
     assert "would first try all" in cli_here(*command, "--dry-run").stderr
     for _ in range(2):
-        assert "gives other text" in cli_here(*command, status=1).stderr
+        assert "returns different text" in cli_here(*command, status=1).stderr
     assert manifest_of(out) == before
     word.write_text("one\n")
     assert "may have changed" in cli_here(*command).stderr
     assert "Nothing to do" in cli_here(*command).stdout
     word.write_text("two")
-    assert "gives other text" in cli_here(*command, status=1).stderr
+    assert "returns different text" in cli_here(*command, status=1).stderr
 
 
 @pytest.mark.real_workers
@@ -250,7 +250,7 @@ def test_a_large_file_that_keeps_its_size_is_known_by_its_content(qa, tmp_path, 
     )
     qa.build(out)
     scores[70_000_001] = 1
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out)
 
 
@@ -295,7 +295,7 @@ def test_a_further_file_that_the_function_finds_has_all_shards_tried(qa, tmp_pat
     qa.build(out, max_shards=4)
     assert "all recorded shards" not in caplog.text
     (tmp_path / "block2").write_text("2")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out)
     assert num_shards(out) == 4
 
@@ -314,9 +314,9 @@ def test_a_finished_folder_that_has_moved_notices_files_that_are_swapped(qa, tmp
     moved = qa.build(out).rename(tmp_path / "moved")
     (tmp_path / "a").write_text("2")
     (tmp_path / "b").write_text("1")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(moved)
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         sharder.resume(moved, map=qa.map)
 
 
@@ -388,7 +388,7 @@ def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, mo
         out = qa.build(out.rename(tmp_path / "moved"), max_shards=3)
         away.rename(qa.path)
     assert "would first try all" in cli_here("resume", out, "--max-shards", 4, "--dry-run").stderr
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         sharder.resume(out, max_shards=4)
     assert num_shards(out) == 3
 
@@ -422,7 +422,7 @@ def to_text(row):
         qa.build(out, workers=1)
     made = manifest_of(out)["shards"]
     assert made and made == manifest_of(whole)["shards"][: len(made)]
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, workers=1)
 
 
@@ -472,7 +472,7 @@ def test_a_late_import_and_a_file_that_is_loaded_are_part_of_the_function(qa, tm
     monkeypatch.chdir(out)  # from where it would not find them
     sharder.resume(out, max_shards=4)
     (tmp_path / name).write_text("ROW = 2 ")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         sharder.resume(out, max_shards=5)
 
 
@@ -480,7 +480,7 @@ def test_a_late_import_and_a_file_that_is_loaded_are_part_of_the_function(qa, tm
 def test_a_function_that_keeps_more_rows_does_not_leave_a_folder_complete(qa, out):
     sizes = {"shard_size": len(stream_of([ROWS[0]["answer"]])), "val_tokens": 0}
     qa.build(out, map=lambda row: None if row["n"] else row["answer"], **sizes)
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, map=lambda row: row["answer"], **sizes)
 
 
@@ -491,7 +491,7 @@ def test_no_code_runs_on_a_folders_word(qa, tmp_path, out):
     (out / "data_train_000001.npy").unlink()
     qa.script.write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{PREPARE}")
     for arguments in (["resume", out, "--max-shards", 99], ["verify", out, "--repair"]):
-        assert "Add --map FILE.py:FUNCTION" in cli_here(*arguments, status=1).stderr
+        assert "add --map to your command" in cli_here(*arguments, status=1).stderr
     assert not (tmp_path / "ran").exists() and str(qa.script) not in (out / "manifest.json").read_text()
     cli_here("verify", out, "--repair", "--map", qa.map)
     cli_here("resume", out, "--max-shards", 4, "--map", qa.map)
@@ -536,7 +536,7 @@ def test_another_version_of_a_library_has_all_shards_checked(qa, tmp_path, out, 
     qa.build(out, max_shards=3, workers=1)
     install_library(packages, "2.0", "row['answer'] if row['n'] else 'Only the first row differs.'")
     os.utime(packages, (0, 0))  # Python remembers a folder's listing by its time
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, workers=1)
     assert num_shards(out) == 3
 
@@ -550,7 +550,7 @@ def test_a_late_import_from_cached_bytecode_is_a_dependency(qa, tmp_path, out):
     qa.script.write_text("def to_text(row):\n    from helpers.clean import clean\n    return clean(row['answer'])")
     qa.build(out, workers=1)
     helper.write_text("def clean(text): return text.upper()")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, workers=1)
 
 
@@ -564,7 +564,7 @@ def test_an_optional_file_that_appears_is_a_change(qa, tmp_path, out, monkeypatc
     cli_here(*command)
     assert "Nothing to do" in cli_here(*command).stdout
     (tmp_path / "blocklist").mkdir()
-    assert "gives other text" in cli_here(*command, status=1).stderr
+    assert "returns different text" in cli_here(*command, status=1).stderr
 
 
 @pytest.mark.real_workers
@@ -573,7 +573,7 @@ def test_an_optional_module_that_appears_is_a_change(qa, tmp_path, out):
     qa.script.write_text(USES_A_LIBRARY_IF_INSTALLED)
     qa.build(out, workers=1)
     (tmp_path / "fixer.py").write_text("def fix(row): return row['question']")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, workers=1)
 
 
@@ -585,7 +585,7 @@ def test_a_library_that_is_imported_by_its_name_is_a_dependency(qa, tmp_path, ou
     qa.script.write_text("import importlib\nto_text = importlib.import_module('fixer').fix")
     qa.build(out, workers=1)
     install_library(packages, "2.0", "row['question']")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out, workers=1)
 
 
@@ -605,7 +605,7 @@ def test_all_shards_of_a_small_local_source_are_always_checked(qa, out, monkeypa
     before = manifest_of(qa.build(out))
     assert manifest_of(qa.build(out)) == before and "may have changed" not in caplog.text
     monkeypatch.setenv("FIRST", "two")
-    with pytest.raises(SharderError, match="gives other text"):
+    with pytest.raises(SharderError, match="returns different text"):
         qa.build(out)
 
 

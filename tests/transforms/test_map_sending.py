@@ -191,7 +191,7 @@ def test_a_second_run_knows_the_function_and_notices_another_setting(case):
     run_script(CASES[case])
     assert "may have changed" not in run_script("\n\n" + textwrap.dedent(CASES[case]))
     refusal = run_script(CASES[case].replace("Alice", "Bob"), status=1)
-    assert "may have changed" in refusal and "gives other text" in refusal
+    assert "may have changed" in refusal and "returns different text" in refusal
 
 
 @pytest.mark.slow
@@ -205,7 +205,7 @@ def test_a_second_run_knows_the_function_and_notices_another_setting(case):
         ),
         (
             "import string; string.digits = 'a'; function = lambda row: string.digits",
-            "imports installed libraries afresh",
+            "imports installed libraries again",
         ),
     ],
 )

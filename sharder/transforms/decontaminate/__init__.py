@@ -59,11 +59,11 @@ class Decontaminate(Transform):
         known = [same for each in recorded.decontaminate for same in self._given_for(each)]
         now = [each.name for each in self._sources if each not in known]
         if changed := [name for name in now if name in before]:
-            yield (f"--decontaminate {units.some(changed)} has changed since the folder was built")
+            yield f"--decontaminate {units.some(changed)} has changed since the folder was built"
         if missing := [name for name in before if name not in now]:
-            yield (f"--decontaminate {units.some(missing)} was given before but is missing now")
+            yield f"--decontaminate {units.some(missing)} was given before but is missing now"
         if added := [name for name in now if name not in before]:
-            yield (f"--decontaminate {units.some(added)} was not given before")
+            yield f"--decontaminate {units.some(added)} was not given before"
 
     def _given_for(self, recorded: ExampleFile) -> list[ExampleSource]:
         """Return the given benchmarks whose files match a recorded benchmark."""

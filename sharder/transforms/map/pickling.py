@@ -196,10 +196,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._dump_assignment(*self._queue.popleft())
 
     def _dump_assignment(self, place: _Place, value: Any) -> None:
-        """Write an assignment for a value. If the whole value cannot be copied, queue its parts instead."""
+        """Write an assignment for a value. If the whole value cannot be copied, queue its parts instead.
+
+        A value that cannot be copied is ignored if the code assigns its name, because the function then creates the
+        value itself.
+        """
         if _can_be_copied(value, self._modules):
             self.dump((place, value))
-        # If the code assigns the name, the function creates the value itself, so nothing is needed.
         elif place.steps[-1] not in self._names_assigned_in_code:
             self.dump((place, _NotCopied(type(value).__name__)))
             self._queue_wrapped_function(value, place)
@@ -221,8 +224,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._queue_class(value)
         elif variable := self._variable_that_is(value):
             return _variable, variable
-        # An example is a function that is decorated with functools.cache.
         elif self._is_defined_by_user(value) and _has_a_name(value):
+            # An example is a function that is decorated with functools.cache.
             self._queue_wrapped_function(value, _Place(value))
         return self._reduce_as_usual(value)
 

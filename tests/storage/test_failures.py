@@ -247,11 +247,11 @@ def test_only_errors_about_a_benchmark_file_itself_get_the_note_on_flags(hub, tm
     (tmp_path / "wide.jsonl").write_bytes(LINES.decode().encode("utf-16-le"))
     (tmp_path / "items.xyz").write_bytes(LINES)
     for name in ("wide.jsonl", "items.xyz"):
-        with pytest.raises(SharderError, match="apply only to the source"):
+        with pytest.raises(SharderError, match="only for the source"):
             sharder.build(SAMPLE, decontaminate=str(tmp_path / name))
     hub.publish("example/items", {"a.jsonl": write_jsonl(tmp_path / "a.jsonl", ["a"])})
     hub.refusal = lambda seen: (403, {"X-Error-Message": "See --exclude."}) if seen.kind == "resolve" else None
     for name in ("hf://datasets/example/items/a.jsonl", str(tmp_path / "absent.jsonl")):
         with pytest.raises(SharderError) as caught:
             sharder.build(SAMPLE, decontaminate=name)
-        assert "apply only to the source" not in str(caught.value)
+        assert "only for the source" not in str(caught.value)

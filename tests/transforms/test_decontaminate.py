@@ -210,7 +210,7 @@ def test_a_data_set_gives_all_its_splits(tmp_path, hub):
         (
             "a.txt",
             QUESTIONS["German"].encode("cp1252"),
-            r"a.txt, line 1: the text is not valid UTF-8.*Save the items as UTF-8",
+            r"a.txt, line 1: the text is not valid UTF-8.*Save the file as UTF-8",
         ),
         ("a.txt", b"What is 2 + 2?\nWho?\n", "has 2 examples, but no example can be matched.* 50 consecutive letters"),
         ("a.txt", "".join(f"{ASKED[0]} {n}\n" for n in range(10)).encode(), "has 10 examples, but no example"),
@@ -221,6 +221,22 @@ def test_a_file_that_cannot_serve_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SharderError, match=message):
         read_index([locate_examples(str(tmp_path / name))])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.xyz", b"text", "--as only for the source, not for a benchmark file. Give the file a supported extension"),
+        ("a.txt", b"caf\xe9 au lait", "--encoding only for the source, not for a benchmark file. Save the file as"),
+        ("a.jsonl", b'{"q": "a"}\n{oops\n', None),
+        ("a.parquet", b"not Parquet", None),
+    ],
+)
+def test_the_note_on_flags_follows_only_advice_that_names_a_flag(tmp_path, name, content, note):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SharderError) as caught:
+        items_in(tmp_path / name)
+    assert (note in str(caught.value)) if note else ("only for the source" not in str(caught.value))
 
 
 def test_an_empty_name_is_not_this_folder():

@@ -34,6 +34,15 @@ _PlacedContent = tuple[str, object]
 _ADDRESS = re.compile(r"https?://\S+")
 _LEAST_MEMBERS = 10  # A JSON list or object with at least this many members is treated as a collection of examples.
 
+# The readers' errors suggest these flags, but the flags have no effect on a benchmark file.
+_SOURCE_FLAG = re.compile(
+    r"(?<= )--(?:as|column|config|data-files|encoding|exclude|lines|no-quotes|on-error|separator|source-split)\b"
+)
+_INSTEAD_OF_FLAG = {
+    "--as": "Give the file a supported extension, such as .jsonl.",
+    "--encoding": "Save the file as UTF-8.",
+}
+
 
 @dataclass(frozen=True)
 class ExampleSource:
@@ -71,11 +80,16 @@ def _origin_of(name: str) -> Origin:
 
 
 def _with_note_on_flags(error: SharderError) -> SharderError:
-    """Add a note to an error about a file's type or content, whose advice is worded for a source."""
-    return SharderError(
-        f"{error} (Flags such as --as and --encoding apply only to the source. Save the items as UTF-8, with a usual "
-        "ending such as .jsonl.)"
-    )
+    """Return the error for a benchmark file, with a note if its advice names flags that apply only to the source.
+
+    The result is always a plain SharderError, so that a build never takes it for an error in a source file.
+    """
+    flags = list(dict.fromkeys(_SOURCE_FLAG.findall(str(error))))
+    if not flags:
+        return SharderError(str(error))
+    note = f"You can use {' and '.join(flags)} only for the source, not for a benchmark file."
+    advice = [_INSTEAD_OF_FLAG[flag] for flag in flags if flag in _INSTEAD_OF_FLAG]
+    return SharderError(f"{error} ({' '.join([note, *advice])})")
 
 
 def _rows_of(source: ExampleSource) -> Iterator[tuple[str, list[str]]]:

@@ -22,7 +22,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from sharder.concurrency import threads
 from sharder.folder import files
 from sharder.folder.state import MANIFEST
-from sharder.storage.errors import Kind, StorageError, classify
+from sharder.storage.errors import ConflictError, Kind, StorageError, classify
 from sharder.storage.http import host_of
 from sharder.storage.hub import LOG_IN, XET, HubClient, HubEnvironment, HubStorage, allowing_slow_uploads
 from sharder.storage.interface import OvertakenError, Publication, SentBytes, Upload, WritableStorage
@@ -39,6 +39,7 @@ _CARD = "README.md"
 _QUICK_COMMITS = 10
 # This interval applies after the first _QUICK_COMMITS commits. The Hub reportedly allows 128 commits per hour.
 _SECONDS_BETWEEN_COMMITS = 90
+_CONFLICT_WAITS = (1, 2, 4, 8)  # A commit that gets status 409 is retried after each of these numbers of seconds.
 
 
 class WritableHubStorage(HubStorage, WritableStorage):
@@ -138,17 +139,30 @@ class _HubUploader:
             self._call(partial(send, additions, sent), sent)
             sent.finish()
             operations += additions
-        made = self._call(
-            lambda api: api.create_commit(
+        return self._create_commit(operations, parent)
+
+    def _create_commit(self, operations: list[CommitOperationAdd], parent: str) -> str:
+        """Commit the uploaded files on top of `parent`, and return the commit's id.
+
+        The Hub returns status 409 while another commit is in progress, so a conflict is retried a few times. If the
+        other commit succeeds, the retry gets status 412. A conflict that remains is reported with the Hub's reason.
+        """
+
+        def create(api: "HfApi") -> str:
+            return api.create_commit(
                 self._repo,
                 operations,
                 commit_message="Add token shards",
                 repo_type="dataset",
                 revision=self._revision,
                 parent_commit=parent,
-            )
-        )
-        return made.oid
+            ).oid
+
+        for seconds in _CONFLICT_WAITS:
+            with suppress(ConflictError):
+                return self._call(create)
+            self._client.retry.wait(seconds)
+        return self._call(create)
 
     def _call(self, action: Callable[["HfApi"], T], sent: SentBytes | None = None) -> T:
         """Run `action` with an HfApi client, retry transient failures, and return the result."""
@@ -177,7 +191,7 @@ class _HubUploader:
             token_path = f"{self._repo}/xet-write-token/{quote(self._revision or 'main', safe='')}"
             failure = self._client.denial_of(token_path) or failure
         self._client.retry.raise_if_transient(failure, host)
-        if failure.kind is Kind.CONFLICT:
+        if failure.status == 412:  # The branch is not at the parent commit any more.
             raise OvertakenError(self._repo) from None
         if failure.status is None and failure.kind is not Kind.DENIED:
             raise StorageError(f"huggingface_hub failed to push to {self._repo} ({failure.reason}).") from None
@@ -185,7 +199,8 @@ class _HubUploader:
         advice = "Check the repository's page on the Hub"
         if failure.kind in (Kind.DENIED, Kind.MISSING):
             advice = f"Check your storage quota, and that your token has write access. {LOG_IN}"
-        raise StorageError(
+        error_class = ConflictError if failure.kind is Kind.CONFLICT else StorageError
+        raise error_class(
             f"The Hub refused the push to {self._repo} ({failure.reason}).{said} {advice}, then push again. The files "
             "that were already uploaded are kept."
         ) from None

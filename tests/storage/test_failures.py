@@ -11,7 +11,7 @@ import pytest
 
 import sharder
 from sharder import SharderError
-from sharder.storage import retry
+from sharder.storage import hub_push, retry
 from sharder.storage.addresses import open_storage, open_writable
 from sharder.storage.files import DownloadOptions
 from sharder.storage.interface import Entry, Publication, Upload
@@ -241,6 +241,21 @@ def test_a_refused_xet_upload_fails_at_once(on_hub, corpus, tmp_path, refused, s
 def test_a_xet_upload_that_meets_an_outage_is_retried(on_hub, corpus, tmp_path, fault):
     on_hub.hub.fault = lambda seen: fault if "/xorbs/" in seen.path else None
     assert "Gave up on" in push_by_xet(on_hub, corpus, tmp_path, status=1)
+
+
+def test_a_conflict_that_remains_is_reported_with_the_hubs_reason(on_hub, corpus, monkeypatch):
+    monkeypatch.setattr(hub_push, "_CONFLICT_WAITS", (0, 0))
+    on_hub.hub.refusal = lambda seen: (409, {"X-Error-Message": "It is locked."}) if "/commit/" in seen.path else None
+    with pytest.raises(SharderError, match=r'\(status 409\). The Hub says: "It is locked."'):
+        sharder.push(corpus.built, on_hub.url)
+
+
+def test_a_push_waits_for_a_commit_that_is_in_progress(on_hub, corpus, monkeypatch):
+    monkeypatch.setattr(hub_push, "_CONFLICT_WAITS", (0, 0))
+    refusals = [(409, {}), (409, {})]
+    on_hub.hub.refusal = lambda seen: refusals.pop() if refusals and "/commit/" in seen.path else None
+    sharder.push(corpus.built, on_hub.url)
+    assert not refusals and "manifest.json" in on_hub.files()
 
 
 def test_only_errors_about_a_benchmark_file_itself_get_the_note_on_flags(hub, tmp_path):

@@ -168,10 +168,8 @@ def test_the_tokens_are_the_references(repeating):
 def test_the_summary_and_info_say_what_was_left_out(repeating):
     num_matching = sum(any(each in text for each in questions(12)) for text in repeating.texts)
     shown = cli_here("info", repeating.built).stdout
-    assert (
-        f"Dropped {num_matching} documents containing text from {repeating.items}, 13 items. Too short to be looked for: 1 item."
-        in shown
-    )
+    dropped = f"Dropped {num_matching} documents containing text from {repeating.items}"
+    assert f"{dropped}, 13 items. Too short to be looked for: 1 item." in shown
     assert re.search(r"Left out: .*\d+ rows duplicating an earlier document", shown)
     row, text, line = re.search(r'000.parquet, row (\d+) has "(.*)" of test.jsonl, line (\d+)', shown).groups()
     assert text in repeating.texts[int(row)] and text in questions(12)[int(line) - 1]
@@ -273,7 +271,7 @@ def test_a_push_has_the_same_bytes_and_nothing_of_the_items(repeating, tmp_path,
     assert_same_folder(sharder.pull(tmp_path / "remote", out=tmp_path / "pulled"), repeating.built)
     sent = (tmp_path / "remote/manifest.json").read_text()
     assert "private-quiz" not in sent and not any(each[7:30] in sent for each in questions(12))
-    assert "documents for test.jsonl" in cli_here("info", tmp_path / "pulled").stdout
+    assert "documents containing text from test.jsonl" in cli_here("info", tmp_path / "pulled").stdout
 
 
 def test_a_document_over_the_limit_is_kept_and_a_match_in_it_is_refused(tmp_path, out, monkeypatch):

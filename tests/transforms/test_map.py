@@ -158,7 +158,7 @@ def test_a_script_needs_no_guard_and_may_move_its_lines(qa, tmp_path, out):
 def test_an_exception_names_the_row_and_shows_the_users_traceback(qa, out):
     qa.script.write_text(PREPARE.replace("    return", '    1 / (row["n"] - 250)\n    return'))
     shown = cli_here("build", qa.path, "--map", qa.map, "--out", out, "--on-error", "skip", status=1).stderr
-    assert "qa.parquet, row 250: --map prepare.py:to_text has failed" in shown and "row_function" not in shown
+    assert "qa.parquet, row 250: --map prepare.py:to_text failed" in shown and "row_function" not in shown
     assert re.search(r'prepare.py", line 3, in to_text\n +1 / \(row.*ZeroDivisionError', shown, re.DOTALL)
 
 

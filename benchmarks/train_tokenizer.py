@@ -53,7 +53,7 @@ def compare(folder: Path, work: Path, num_bytes: float) -> None:
         ours = measure(command, stderr=log)
     show("sharder train-tokenizer", ours, " ".join(ours.stdout.split(" Use them")[:1]))
     judge("memory in GB", ours.peak_bytes / 1e9, at_most=2)
-    lines = re.findall(r"After (\d+) s: .*about (\d+) (s|min) in all", (work / "log").read_text())
+    lines = re.findall(r"After (\d+) s: .*about (\d+) (s|min) in total", (work / "log").read_text())
     estimates = {int(at): int(whole) * (60 if unit == "min" else 1) for at, whole, unit in lines}
     judge("seconds to the first estimate", min(estimates), at_most=10)
     at_a_quarter = estimates[min(estimates, key=lambda at: abs(at - ours.seconds / 4))]

@@ -381,7 +381,7 @@ class Source:
         self.options = {"shard_size": 20_000, "val_tokens": 20_000, "workers": 1}
         self.options |= {"tokenizer": TINY_TOKENIZER, "delimiter": 299}  # each builder then starts in half the time
         self.full = self.build(root / "full")
-        with pytest.raises(sharder.UsageError, match="smallest that works") as caught:
+        with pytest.raises(sharder.UsageError, match="smallest budget that works") as caught:
             self.build(root / "refused", max_disk="1kB")
         self.smallest_budget = units.parse_size(re.search(r"is --max-disk (\S+);", str(caught.value))[1], "max_disk")
 

@@ -28,7 +28,9 @@ def test_a_huge_page_is_refused_before_it_is_unpacked(tmp_path, out, monkeypatch
     pq.write_table(
         pa.table({"text": texts}), path, data_page_version=version, use_dictionary=use_dictionary, **settings
     )
-    with pytest.raises(SharderError, match="unpacks to 3.* MB, over the limit of 2 MB.*--allow large-pages"):
+    with pytest.raises(
+        SharderError, match="decompresses to 3.* MB, which is over the limit of 2 MB.*--allow large-pages"
+    ):
         sharder.build(path, out=out)
     assert np.array_equal(tokens_in(sharder.build(path, out=out, allow="large-pages")), stream_of(texts))
 

@@ -47,9 +47,9 @@ def test_an_editor_sees_a_keyword_for_every_flag(command):
         ({"separator": b"\n"}, "separator must be"),
         ({"data_files": {"train": [None]}}, "data_files must be"),
         ({"format": 7}, "format must be"),
-        ({"source": 5}, "A source is a path"),
-        ({"source": b"a.jsonl"}, "A source is a path"),
-        ({"source": [SAMPLE, 5]}, "also holds 5"),
+        ({"source": 5}, "The source must be a path"),
+        ({"source": b"a.jsonl"}, "The source must be a path"),
+        ({"source": [SAMPLE, 5]}, "also contains 5"),
     ],
 )
 def test_a_wrong_keyword_or_type_is_a_usage_error(tmp_path, keywords, named):

@@ -158,7 +158,7 @@ def card(manifest: Manifest, url: str) -> str:
         facts["order"] = f"shuffled with seed {reading.seed}" if reading.shuffle else "as in the source"
         facts["map"] = recipe.map and recipe.map.name
         facts["dedup"] = reading.dedup
-        facts["without"] = ", ".join(each.name for each in recipe.decontaminate)
+        facts["benchmarks"] = ", ".join(f"{each.name} (matches dropped)" for each in recipe.decontaminate)
         facts |= reading.transform_values
     facts["tokenizer"] = manifest.tokenizer and manifest.tokenizer.name
     facts["delimiter"] = manifest.delimiter

@@ -137,7 +137,7 @@ def window(hub, corpus, out):
 def test_the_smallest_budget_works_and_the_same_command_fills_it_in(hub, corpus, window, fineweb):
     with pytest.raises(sharder.UsageError, match="Pass shuffle_group=1 "):
         Loader(window, 64, 500)
-    with pytest.raises(sharder.UsageError, match="two groups of 3 do not fit.*--max-disk"):
+    with pytest.raises(sharder.UsageError, match="too small for two shuffle groups of 3 shards.*--max-disk"):
         Loader(window, 64, 500, shuffle_group=3)
     assert np.array_equal(next(Loader(window, 1, 8, "val"))[0][0], corpus.stream[:8])
     with staying_within(window, FolderState.load(window).max_disk):
@@ -180,7 +180,7 @@ def test_a_waiting_loader_says_why_and_raises_the_builders_error(hub, corpus, wi
     threading.Timer(5, lambda: (hub.gated.add(FINEWEB), setattr(hub, "fault", lambda seen: None))).start()
     loader = Loader(window, 64, 500, shuffle=False)
     with pytest.raises(
-        sharder.SharderError, match="needs .*000003.npy, and the background process failed: .* is gated"
+        sharder.SharderError, match="needs .*000003.npy, but the background process failed: .* is gated"
     ):
         for _ in range(10):
             next(loader)
@@ -230,7 +230,7 @@ def test_a_loader_follows_a_running_build(corpus, fineweb, out, gate, killed):
     same_batches(loader, expected, 3)
     threading.Timer(0.5, build.kill if killed else gate.set).start()
     if killed:
-        with pytest.raises(sharder.SharderError, match="the build has ended without it"):
+        with pytest.raises(sharder.SharderError, match="the build has ended without that shard"):
             same_batches(loader, expected, 30)
     else:
         same_batches(loader, expected, 30)

@@ -103,7 +103,7 @@ def test_the_folders_own_tokenizer_serves_and_a_lost_one_is_named(project, tmp_p
     with pytest.raises(SharderError, match="--tokenizer was .*run: sharder resume out"):
         project(tokenizer="other/tok2")
     shutil.rmtree("out/tokenizer")
-    with pytest.raises(SharderError, match="Copy tokenizer/tokenizer.json from where the folder was built"):
+    with pytest.raises(SharderError, match="Copy tokenizer/tokenizer.json from the original folder"):
         sharder.resume("out", max_shards=6)
 
 

@@ -209,7 +209,7 @@ def test_a_changed_file_is_refused_and_a_moved_one_is_not(tmp_path, out):
     source = write_jsonl(tmp_path / "in/a.jsonl", texts)
     sharder.build(source.parent, out=out, shard_size=50, max_shards=2, dedup="none")
     write_jsonl(source, [*texts[:25], "one two THREE", *texts[26:]])
-    with pytest.raises(sharder.SharderError, match=r"a\.jsonl has changed since \(its content differs"):
+    with pytest.raises(sharder.SharderError, match=r"a\.jsonl has changed \(its content differs"):
         sharder.build(source.parent, out=out, shard_size=50)
     sharder.build(write_jsonl(tmp_path / "moved/a.jsonl", texts).parent, out=out, shard_size=50)
     assert np.array_equal(tokens_in(out), stream_of(texts))

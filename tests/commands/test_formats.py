@@ -73,7 +73,7 @@ def test_nanogpt_gets_the_delimiter_last_and_a_meta_file_only_if_needed(corpus, 
     assert (out / "val.bin").read_bytes() + (out / "train.bin").read_bytes() == np.roll(corpus.stream, -1).tobytes()
     export(corpus.built, "nanogpt", out)  # the same bytes may be written again
     (out / "val.bin").write_text("mine")
-    with pytest.raises(sharder.SharderError, match="val.bin is in the way"):
+    with pytest.raises(sharder.SharderError, match="val.bin already exists"):
         export(corpus.built, "nanogpt", out)
     assert (out / "val.bin").read_text() == "mine"
     adopt(counting_folder(tmp_path / "large", [10], first=60_000), GivenDetails(vocab_size=60_010))
@@ -165,7 +165,7 @@ def test_adopting_names_all_damage_and_writes_nothing(corpus, out):
         "beyond.npy has the id 60000 at token 40,000",
         "hole.npy has a zero-filled stretch",
         "short.npy is shorter than its header says: expected 80,128 bytes, found 80,126",
-        "empty.npy is unlike the others",
+        "empty.npy has a different format from the other files",
     ):
         assert named in message
     assert "a-whole" not in message and contents(out) == before and not (out / "manifest.json").exists()
@@ -173,7 +173,7 @@ def test_adopting_names_all_damage_and_writes_nothing(corpus, out):
 
 def test_adopting_refuses_an_odd_length_and_a_built_folder(tmp_path, out):
     (tmp_path / "train.bin").write_bytes(b"abc")
-    with pytest.raises(sharder.DamagedError, match="train.bin has an odd length"):
+    with pytest.raises(sharder.DamagedError, match="train.bin has .* bytes, which is not a whole number"):
         adopt(tmp_path, GivenDetails("uint16"))
     with pytest.raises(sharder.SharderError, match="you do not need to adopt it"):
         adopt(sharder.build(SAMPLE, out=out), GivenDetails())
@@ -213,7 +213,7 @@ def olmo(tmp_path):
 def test_a_list_without_shards_is_named_as_the_cause(olmo, tmp_path, text):
     folder, adopting, _, _ = olmo
     (tmp_path / "paths.txt").write_text(text)
-    assert "paths.txt names no shard" in cli_here(*adopting, status=1).stderr
+    assert "paths.txt lists no shards" in cli_here(*adopting, status=1).stderr
     assert not (folder / "manifest.json").exists()
 
 

@@ -36,7 +36,7 @@ def test_grep_finds_the_models_items_and_decontaminate_removes_those_documents(t
     ]
     assert all(each["text"] in " ".join(texts[each["document"]].split()) for each in found["found"])
     assert (
-        "Too short to be looked for: 1 item. The first is at q.jsonl, line 22."
+        "Too short to search for: 1 example. The first is at q.jsonl, line 22."
         in cli_here("grep", folder, "--file", items).stdout
     )
 

@@ -166,4 +166,4 @@ def test_files_that_are_added_to_a_source_are_named_with_the_way_on(tmp_path, ou
     refused = cli_here("build", "data", "--out", out, status=1).stderr
     monkeypatch.chdir(out)
     for shown in (refused, cli_here("resume", out).stderr):
-        assert "now also has" in shown and "2.jsonl" in shown and "second folder, and mix it in" in shown
+        assert "now also has" in shown and "2.jsonl" in shown and "second folder NEW" in shown

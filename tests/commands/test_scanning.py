@@ -237,7 +237,7 @@ def test_a_delimiter_is_no_part_of_a_documents_text_or_bytes(tmp_path):
 def test_files_without_their_delimiter_give_no_false_all_clear(tmp_path):
     for name, count in (("a_val.npy", 2), ("a_train.npy", 5)):
         np.save(tmp_path / name, np.array(gpt2().encode_ordinary(" the sea") * count, np.uint16))
-    assert "No file holds the delimiter" in cli_here("adopt", tmp_path, "--tokenizer", "gpt2").stderr
+    assert "No file contains the delimiter" in cli_here("adopt", tmp_path, "--tokenizer", "gpt2").stderr
     assert "leave out 14 tokens" in cli_here("stats", tmp_path).stdout
     assert grep(tmp_path, "sea", False, 0).matches_by_split == {"val": 2, "train": 5}
 

@@ -214,7 +214,7 @@ def test_a_budget_is_not_added_under_a_reader(source, out, reader):
 def test_a_part_is_not_passed_off_as_the_training_split(source, out, tmp_path):
     source.build(out, max_disk=source.smallest_budget)
     for open_split in (sharder.Shards, partial(sharder.Windows, seq_len=8)):
-        with pytest.raises(sharder.SharderError, match="only a part of its training split.*sharder.Loader"):
+        with pytest.raises(sharder.SharderError, match="only part of its training split.*sharder.Loader"):
             open_split(out)
         assert len(open_split(out, split="val")) == len(open_split(source.full, split="val"))
     export = ["export", out, "--format", "llmc", "--out", tmp_path / "exported"]
@@ -256,7 +256,7 @@ def test_a_large_source_with_a_new_time_is_neither_built_on_nor_counted_on(sourc
     if through == "repair":  # which the recorded hash makes safe, and which must not make the new time count as right
         next(out.glob("*_val_*")).unlink()
         assert not verify(out, repair=True).problems
-    with pytest.raises(sharder.SharderError, match="has changed since the build began: its modification time"):
+    with pytest.raises(sharder.SharderError, match="has changed since the build started: its modification time"):
         if through == "loader":
             open_loader(out).batch(20)
         else:

@@ -201,7 +201,7 @@ def test_a_folder_built_anew_is_not_served_as_the_old_one(folder, mode, num_batc
         next(loader)
     shutil.rmtree(folder)
     counting_folder(folder, [40, 40, 40, 21], first=1000)
-    with pytest.raises(sharder.SharderError, match="was built anew while it was being read"):
+    with pytest.raises(sharder.SharderError, match="was rebuilt while it was being read"):
         next(loader)
 
 

@@ -53,8 +53,8 @@ def test_windows_overlap_by_one_token(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is short: expected 100,128 bytes, found 5,000"),
-        (lambda path: path.write_bytes(b""), "is short: expected 100,128 bytes, found 0"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is too short: expected 100,128 bytes, found 5,000"),
+        (lambda path: path.write_bytes(b""), "is too short: expected 100,128 bytes, found 0"),
         (lambda path: path.write_bytes(path.read_bytes().replace(b"<u2", b">u2", 1)), "is altered"),
         (lambda path: path.unlink(), "is missing"),
     ],

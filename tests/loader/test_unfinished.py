@@ -41,7 +41,7 @@ def test_a_running_or_killed_build_is_not_trained_on(corpus, fineweb, gate, out,
     build.kill()
     finish(build, None)
     for refusal in refusals(out, tmp_path):
-        assert "To finish it, run: sharder resume" in refusal and f"--max-shards {num_shards(out)}" in refusal
+        assert "To finish the folder, run: sharder resume" in refusal and f"--max-shards {num_shards(out)}" in refusal
     same_batches(Loader(out, 2, 8, "val"), Loader(corpus.built, 2, 8, "val"), 3)
 
     kept = shutil.copytree(out, tmp_path / "kept")

@@ -71,7 +71,7 @@ def test_the_folders_tokenizer(corpus):
     assert tokenizer.encode(text) == gpt2().encode_ordinary(text)
     assert tokenizer.decode(np.array([EOT, *tokenizer.encode(text)], np.uint16)) == f"<|endoftext|>{text}"
     assert tokenizer.token_bytes[corpus.stream].sum() == len("".join(corpus.texts).encode())
-    with pytest.raises(sharder.UsageError, match="-100 is no id"):
+    with pytest.raises(sharder.UsageError, match="-100 is not an id"):
         tokenizer.decode([5, -100])
     with pytest.raises(sharder.UsageError, match="one row"):
         tokenizer.decode(np.zeros((2, 2), int))

@@ -263,13 +263,13 @@ def test_where_compares_times_as_times_however_they_are_written(tmp_path, where,
 
 @pytest.mark.parametrize(("value", "where"), [(date(2024, 1, 2), "t>=01/02/2024"), ("01/02/2024", "t>=2024-01-02")])
 def test_where_refuses_a_time_that_could_mean_two_days(tmp_path, value, where):
-    with pytest.raises(SharderError, match="row 0: .*times must read as 2024-01-31"):
+    with pytest.raises(SharderError, match="row 0: .*times must look like 2024-01-31"):
         read(write_parquet(tmp_path / "a.parquet", ["a"], t=[value]), where=where)
 
 
 @pytest.mark.parametrize("time", ["2024-01-02 9:00", "2024-01-02 12:00:00 PST", "2024-1-2 12:00"])
 def test_where_refuses_a_time_that_it_cannot_read(time):
-    with pytest.raises(UsageError, match="cannot read the time"):
+    with pytest.raises(UsageError, match="cannot parse the time"):
         parse_conditions([f"t>='{time}'"])
 
 

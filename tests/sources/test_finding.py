@@ -176,7 +176,7 @@ def test_files_that_are_not_read_are_recorded_and_shown(tmp_path, out):
     building = ["build", tmp_path / "in", "--out", out]
     for command in ([*building, "--dry-run"], building, ["info", out]):
         assert json.loads(cli_here(*command, "--json").stdout)["passed_over"] == expected
-        assert "Not read: 13 files, 600 kB (old/a.jsonl.1, 00.png, 01.png and 10 more)." in cli_here(*command).stdout
+        assert "Ignored: 13 files, 600 kB (old/a.jsonl.1, 00.png, 01.png and 10 more)." in cli_here(*command).stdout
     assert np.array_equal(tokens_in(out), stream_of(texts))
 
 

@@ -201,7 +201,7 @@ def test_a_folder_that_was_begun_without_the_refusal_is_not_extended_by_resume(t
 @pytest.mark.slow
 def test_a_budgets_builder_refuses_too_and_resume_allows(late_problem, out):
     sharder.build(late_problem, out=out, shard_size=1000, val_tokens=0, max_disk="1GB")
-    with pytest.raises(SharderError, match="its builder failed.*--allow quoted-rows.*sharder resume"):
+    with pytest.raises(SharderError, match="the background process failed.*--allow quoted-rows.*sharder resume"):
         Loader(out, 1, 100, shuffle=False).batch(110)
     sharder.resume(out, allow="quoted-rows")
     assert Loader(out, 1, 100, shuffle=False).batch(110)[0].shape == (1, 100)

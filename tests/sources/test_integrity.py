@@ -70,7 +70,7 @@ def test_shards_that_rest_on_a_damaged_download_are_withdrawn(hub, tmp_path, out
     whole = path.read_bytes()
     path.write_bytes(whole.replace(b"The good word", b"The evil word"))
     options = {"data_files": "*", "shard_size": 5000, "val_tokens": 5000, "shuffle": shuffle}
-    with pytest.raises(SharderError, match=f"{name} has arrived with another SHA-256.*withdrawn"):
+    with pytest.raises(SharderError, match=f"{name} does not match the SHA-256.*sharder discarded"):
         sharder.build("example/set", out=out, **options)
     assert_true_manifest(out)
     assert len(list(out.glob("*.npy"))) == len(manifest_of(out)["shards"]) == (0 if shuffle else 1)  # of a.jsonl
@@ -88,7 +88,7 @@ def test_damage_that_a_bad_record_hid_is_found_by_the_next_run(hub, tmp_path, ou
     with pytest.raises(SharderError, match="not valid JSON"):
         sharder.build("example/set", out=out, shard_size=50_000)
     path.write_bytes(whole)
-    with pytest.raises(SharderError, match="was damaged on its way here.*withdrawn"):
+    with pytest.raises(SharderError, match="was damaged in an earlier run.*sharder discarded"):
         sharder.build("example/set", out=out, shard_size=50_000)
     sharder.build("example/set", out=out, shard_size=50_000, max_shards=1)
     assert np.array_equal(tokens_in(out)[:5], stream_of(SECOND[:1]))
@@ -100,7 +100,7 @@ def test_a_local_gz_whose_checksum_fails_leaves_no_shard_of_its_own(tmp_path, ou
     write_jsonl(tmp_path / "in/a.jsonl", FIRST)
     path.write_bytes(path.read_bytes().replace(b"The good word", b"The evil word"))
     for _ in range(2):
-        with pytest.raises(SharderError, match="b.jsonl.gz is truncated, damaged.*withdrawn"):
+        with pytest.raises(SharderError, match="b.jsonl.gz is truncated, damaged.*sharder discarded"):
             sharder.build(tmp_path / "in", out=out, shard_size=5000)
     write(path, SECOND[:5])
     sharder.build(tmp_path / "in", out=out, shard_size=5000, exclude=None if is_mended else path.name)
@@ -110,7 +110,7 @@ def test_a_local_gz_whose_checksum_fails_leaves_no_shard_of_its_own(tmp_path, ou
 def test_a_file_that_resolves_to_another_hash_is_refused(hub, out):
     sharder.fineweb(out=out, shard_size=1000, max_shards=1)
     hub.hashes = dict.fromkeys(hub.hashes, "0" * 64)
-    with pytest.raises(SharderError, match="another SHA-256 than it has listed"):
+    with pytest.raises(SharderError, match="a different SHA-256 than it listed"):
         sharder.resume(out, max_shards=2)
 
 

@@ -85,7 +85,7 @@ def test_a_card_chooses_the_config_and_the_split(copy_to_place, tmp_path):
     for number, (options, read) in enumerate(cases):
         built = sharder.build(source, out=tmp_path / str(number), val_tokens=0, **options)
         assert np.array_equal(tokens_in(built), stream_of(read)), options
-    with pytest.raises(SharderError, match="another recipe"):
+    with pytest.raises(SharderError, match="different settings"):
         sharder.build(source, out=tmp_path / "0", config="raw")
 
 

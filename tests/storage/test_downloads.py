@@ -46,7 +46,7 @@ def test_the_real_command_needs_only_the_endpoint_and_stores_no_source(hub, corp
     (tmp_path / "tmp").mkdir()
     env = {"HF_HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path / "tmp")}
     done = cli("fineweb-edu", "--size", "10B", "--max-shards", 10, cwd=tmp_path, env=env)
-    assert "Will download about" in done.stderr and "is free" in done.stderr
+    assert "Will download about" in done.stderr and "The disk has" in done.stderr
     assert np.array_equal(np.load(tmp_path / "edu_fineweb10B/edufineweb_val_000000.npy"), corpus.stream)
     assert not list((tmp_path / "tmp").iterdir()) and not list((tmp_path / "home").rglob("*datasets*"))
 

@@ -161,7 +161,7 @@ def test_a_card_or_a_pattern_that_is_not_valid_is_refused(hub, tmp_path):
     repository(hub, tmp_path, ["a.jsonl", "b.jsonl"], "configs:\n- data_files: a.jsonl")
     with pytest.raises(SharderError, match="config without a name"):
         files_of("example/set")
-    with pytest.raises(SharderError, match="no valid pattern"):
+    with pytest.raises(SharderError, match="not a valid pattern"):
         files_of("example/set", data_files=("**.jsonl",))
 
 
@@ -187,7 +187,7 @@ def test_a_text_file_needs_a_flag_and_a_script_is_refused(hub, tmp_path, out):
     for options in ({"lines": True}, {"allow": "whole-files"}):
         sharder.build("example/set", out=out, dry_run=True, **options)
     repository(hub, tmp_path, ["set.py"])
-    with pytest.raises(SharderError, match="loaded by set.py"):
+    with pytest.raises(SharderError, match="has a loading script, set.py"):
         files_of("example/set")
 
 
@@ -241,7 +241,7 @@ def test_on_a_slow_link_the_clock_runs_and_the_download_shows(hub, tmp_path, out
     hub.publish(FINEWEB, {"sample/10BT/a.parquet": path})
     hub.bytes_per_second = path.stat().st_size / 1.7
     shown = on_a_terminal("fineweb", "--out", out)
-    assert re.search(r"reading the start \[00:01, [\d.]+ kB downloaded at", shown)
+    assert re.search(r"reading a sample \[00:01, [\d.]+ kB downloaded at", shown)
     assert re.search(r"overall: .*\[00:01<\?, [\d.]+ kB downloaded at", shown)
 
 

@@ -144,7 +144,7 @@ def test_a_file_that_is_copied_over_with_the_same_bytes_is_used(copied_over):
 
 
 def test_a_file_that_is_copied_over_with_other_bytes_is_refused(copied_over):
-    with pytest.raises(SharderError, match="does not have the SHA-256 that is recorded"):
+    with pytest.raises(SharderError, match="does not match its recorded SHA-256"):
         copied_over(DATA[::-1])
 
 

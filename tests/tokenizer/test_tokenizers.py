@@ -104,7 +104,7 @@ def test_a_local_tokenizer_offline_with_truncation_and_padding_ignored(tmp_path,
     encode = library_encoder(tokenizer_file(PYTHIA))
     assert np.array_equal(tokens_in(out), [each for text in SAMPLE_TEXTS for each in (1, *encode(text))])
     edited(tmp_path / "tok", lambda settings: None)
-    assert "is not that file" in cli_here(*build, "--delimiter", "<|padding|>", status=1).stderr
+    assert "has different content" in cli_here(*build, "--delimiter", "<|padding|>", status=1).stderr
     shutil.rmtree(tmp_path / "tok")
     assert SAMPLE_TEXTS[12] in cli("show", out, "--document", 12, env=env).stdout
 
@@ -145,7 +145,7 @@ def test_an_encoding_from_python(out):
     for max_shards in (1, None):
         sharder.build(SAMPLE, out=out, tokenizer=encoding, shard_size=2000, max_shards=max_shards)
     assert tokens_in(out).tolist() == [each for text in SAMPLE_TEXTS for each in (258, *encoding.encode(text))]
-    with pytest.raises(sharder.SharderError, match="another pattern"):
+    with pytest.raises(sharder.SharderError, match="a different pattern"):
         sharder.build(
             SAMPLE, out=out, tokenizer=tiktoken.Encoding("own", pat_str=r"[\s\S]", **options), shard_size=2000
         )

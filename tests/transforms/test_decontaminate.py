@@ -206,7 +206,7 @@ def test_a_data_set_gives_all_its_splits(tmp_path, hub):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", json.dumps(ROWS[0]).encode() + b"\n{oops\n", r"a.jsonl, line 2: it is not valid JSON"),
+        ("a.jsonl", json.dumps(ROWS[0]).encode() + b"\n{oops\n", r"a.jsonl, line 2: the record is not valid JSON"),
         (
             "a.txt",
             QUESTIONS["German"].encode("cp1252"),

@@ -169,7 +169,7 @@ def test_the_summary_and_info_say_what_was_left_out(repeating):
     num_matching = sum(any(each in text for each in questions(12)) for text in repeating.texts)
     shown = cli_here("info", repeating.built).stdout
     dropped = f"Dropped {num_matching} documents containing text from {repeating.items}"
-    assert f"{dropped}, 13 items. Too short to be looked for: 1 item." in shown
+    assert f"{dropped}, 13 examples. Too short to search for: 1 example." in shown
     assert re.search(r"Left out: .*\d+ rows duplicating an earlier document", shown)
     row, text, line = re.search(r'000.parquet, row (\d+) has "(.*)" of test.jsonl, line (\d+)', shown).groups()
     assert text in repeating.texts[int(row)] and text in questions(12)[int(line) - 1]
@@ -255,7 +255,7 @@ def test_ten_shards_cost_their_own_download(repeating, hub, out, monkeypatch):
 
 def test_same_batches_under_a_budget_that_counts_the_hashes(repeating, out):
     options = repeating.options | {"out": out, "prefix": "fineweb", "workers": 1}
-    with pytest.raises(sharder.UsageError, match="smallest that works") as caught:
+    with pytest.raises(sharder.UsageError, match="smallest budget that works") as caught:
         sharder.build(repeating.repo, max_disk="1kB", **options)
     budget = sharder.units.parse_size(re.search(r"is --max-disk (\S+);", str(caught.value))[1], "")
     sharder.build(repeating.repo, max_disk=budget, **options)

@@ -30,7 +30,7 @@ def test_a_new_transform_is_applied_recorded_resumed_and_reported(min_bytes, tmp
     source, kept = write_jsonl(tmp_path / "a.jsonl", TEXTS), [text for text in TEXTS if len(text.encode()) >= 100]
     whole = sharder.build(source, out=tmp_path / "whole", min_bytes=100, dedup="none", **SIZES)
     assert np.array_equal(tokens_in(whole), stream_of(kept)) and 0 < len(kept) < len(TEXTS)
-    assert f"Left out: {len(TEXTS) - len(kept)} rows shorter than 100 bytes." in cli_here("info", whole).stdout
+    assert f"Dropped: {len(TEXTS) - len(kept)} rows shorter than 100 bytes." in cli_here("info", whole).stdout
 
     sharder.build(source, out=out, min_bytes=100, dedup="none", max_shards=2, **SIZES)
     for given, clause in (({"min_bytes": 50}, "was 100 and is now 50"), ({}, "was 100 and is now not given")):

@@ -229,7 +229,7 @@ def test_a_file_that_is_opened_on_a_row_is_part_of_the_function(qa, tmp_path, ou
     before = manifest_of(qa.build(out, max_shards=max_shards, workers=1))
     word.write_text("two")  # which changes the first shard alone
     command = ["build", qa.path, "--map", qa.map, "--out", out, "--shard-size", 10_000, "--workers", 1]
-    assert "would first try all" in cli_here(*command, "--dry-run").stderr
+    assert "would first rebuild all" in cli_here(*command, "--dry-run").stderr
     for _ in range(2):
         assert "returns different text" in cli_here(*command, status=1).stderr
     assert manifest_of(out) == before
@@ -387,7 +387,7 @@ def test_a_file_that_is_filled_made_or_deleted_is_a_change(qa, tmp_path, out, mo
         away = qa.path.rename(tmp_path / "away")
         out = qa.build(out.rename(tmp_path / "moved"), max_shards=3)
         away.rename(qa.path)
-    assert "would first try all" in cli_here("resume", out, "--max-shards", 4, "--dry-run").stderr
+    assert "would first rebuild all" in cli_here("resume", out, "--max-shards", 4, "--dry-run").stderr
     with pytest.raises(SharderError, match="returns different text"):
         sharder.resume(out, max_shards=4)
     assert num_shards(out) == 3
@@ -448,7 +448,7 @@ def to_text(row):
 @pytest.mark.parametrize("names", [["text", "text"], ["m", "m.t"]])
 def test_columns_of_one_name_are_refused(tmp_path, out, names):
     pq.write_table(pa.table([[{"t": "a"}], ["b"]], names=names), tmp_path / "a.parquet")
-    with pytest.raises(SharderError, match=f"several columns that are named '{names[1]}'"):
+    with pytest.raises(SharderError, match=f"several columns named '{names[1]}'"):
         sharder.build(tmp_path / "a.parquet", out=out, map=str)
 
 

@@ -377,10 +377,10 @@ def test_the_plan_tells_where_mixing_is_weak_and_an_iterable_is_refused(topics, 
         "mixing is weak"
         in cli_here("build", topics.source / "d.jsonl.gz", "--shuffle", "--dry-run", "--out", out).stdout
     )
-    assert "any start is a sample" in feed_over(topics.source / "*.parquet").describe_order()
+    assert "the first shards are a sample" in feed_over(topics.source / "*.parquet").describe_order()
     with pytest.raises(sharder.UsageError, match="shuffle needs files"):
         sharder.build(iter(["a"]), out=out, shuffle=True)
-    with pytest.raises(sharder.UsageError, match="seed of --shuffle"):
+    with pytest.raises(sharder.UsageError, match="--seed applies only to --shuffle"):
         sharder.build(topics.source, out=out, seed=1)
 
 

@@ -153,12 +153,12 @@ def test_a_bucket_gives_the_files_that_a_local_folder_does(bucket, tmp_path, out
         caplog.clear()
         built = sharder.build(f"{top}/data/{name}", out=out / str(number), exclude=exclude, val_tokens=0)
         assert np.array_equal(tokens_in(built), stream_of(read)), (top, name)
-        assert warned in caplog.text if warned else "Passed over" not in caplog.text
+        assert warned in caplog.text if warned else "Ignored" not in caplog.text
 
 
 @pytest.mark.parametrize("fault", [None, "ignore-range"])
 def test_a_pull_from_https(web, on_path, corpus, out, fault):
-    with pytest.raises(SharderError, match="has no manifest.json, and an https address cannot be listed"):
+    with pytest.raises(SharderError, match="has no manifest.json, and sharder cannot list the files"):
         sharder.pull(web.url, out=out)
     sharder.push(corpus.built, on_path.url)
     for name, data in on_path.files().items():
@@ -166,7 +166,7 @@ def test_a_pull_from_https(web, on_path, corpus, out, fault):
     web.hub.fault = lambda seen: fault
     assert_same_folder(sharder.pull(web.url, out=out), corpus.built)
     web.hub.refusal = lambda seen: (401, {})
-    with pytest.raises(SharderError, match="answered 401"):
+    with pytest.raises(SharderError, match="returned status 401"):
         sharder.pull(web.url, out=out)
 
 

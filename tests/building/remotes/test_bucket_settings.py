@@ -80,7 +80,9 @@ def test_keys_that_expire_are_renewed(bucket, use_profile, tmp_path, can_renew):
         if can_renew:
             assert len(remote.listing()) == 1
             return
-        with pytest.raises(SharderError, match="Cannot renew the keys of the AWS profile work.*Log in") as refusal:
+        with pytest.raises(
+            SharderError, match="Cannot renew the credentials of the AWS profile work.*Log in"
+        ) as refusal:
             remote.listing()
         assert "s3cr3t" not in str(refusal.value)
 

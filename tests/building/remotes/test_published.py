@@ -39,7 +39,7 @@ def test_pushing_again_removes_the_text_that_an_earlier_release_published(on_pat
 @pytest.mark.parametrize(
     ("options", "difference"),
     [
-        ({"decontaminate": "quiz.jsonl"}, "the files of --decontaminate"),
+        ({"decontaminate": "quiz.jsonl"}, "their --decontaminate files differ"),
         ({"dedup": "all"}, "--dedup was val and is now all"),
         ({"where": "text!=x"}, "--where was not given and is now"),
     ],
@@ -66,7 +66,7 @@ def test_a_source_that_differs_only_in_a_late_row_is_refused(on_path, tmp_path, 
         source = write_jsonl(tmp_path / name / "a.jsonl", TEXTS)
         sharder.build(source, out=tmp_path / f"{name} shards", max_shards=first_limit, **options)
     edited = write_jsonl(tmp_path / "edited/a.jsonl", [*TEXTS[:-1], ITEM.upper()])
-    with pytest.raises(SharderError, match="differ in their source files"):
+    with pytest.raises(SharderError, match="their source files differ"):
         sharder.build(edited, out=out, max_shards=second_limit, **options)
 
 
@@ -76,7 +76,7 @@ def test_a_changed_function_goes_on_only_from_the_folder_that_began_the_remote(o
     source, options = write_jsonl(tmp_path / "a.jsonl", TEXTS), {"push": on_path.url} | SIZES
     sharder.build(source, out=out, map=lambda row: row["text"], max_shards=2, **options)
     options["map"] = lambda row: row["text"].replace("secret", "known")
-    with pytest.raises(SharderError, match="differ in the function of --map"):
+    with pytest.raises(SharderError, match="their --map functions differ"):
         sharder.build(source, out=tmp_path / "other", **options)
     sharder.build(source, out=out, **options)
     assert manifest_of(on_path.root)["shards"] == manifest_of(out)["shards"]

@@ -130,7 +130,7 @@ def test_repair_downloads_what_is_damaged(url, corpus, out):
     (out / "fineweb_train_000001.npy").write_bytes(b"x")
     for name in ("index/000003.npy", "tokenizer/ranks.tiktoken"):
         (out / name).unlink()
-    with pytest.raises(DamagedError, match="000001.npy is short.*--repair"):
+    with pytest.raises(DamagedError, match="000001.npy is too short.*--repair"):
         sharder.pull(url, out=out)
     assert cli_here("verify", out, "--repair").stdout.count("repaired") == 3
     assert_same_folder(out, corpus.built)
@@ -187,7 +187,7 @@ def test_the_tokenizer_that_an_adopted_manifest_names_is_never_read(tmp_path, ou
     assert "was pulled" in cli_here("adopt", out, status=1).stderr
     for name in (".sharder", "tokenizer"):
         shutil.rmtree(out / name)
-    assert "lacks its tokenizer" in cli_here("verify", out, "--repair", status=1).stderr
+    assert "missing its saved tokenizer" in cli_here("verify", out, "--repair", status=1).stderr
 
 
 def test_a_loader_trains_while_the_pull_runs(on_hub, corpus, out):

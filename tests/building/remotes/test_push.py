@@ -94,7 +94,7 @@ def test_two_pushes_at_once(remote, corpus, other, out, monkeypatch, is_same_dat
     if is_same_data:
         assert errors == [None, None] and assert_whole(remote) == len(manifest_of(corpus.built)["shards"])
     else:
-        refusal = "Other data is being pushed|contains different data"
+        refusal = "Another push is writing different data|contains different data"
         assert any(errors) and all(re.search(refusal, str(error)) for error in errors if error)
         winners = [folder for folder, error in zip(folders, errors, strict=True) if not error]
         assert assert_whole(remote) == sum(len(manifest_of(folder)["shards"]) for folder in winners)
@@ -106,7 +106,7 @@ def test_a_push_that_is_under_way_keeps_other_data_out(request, kind, built, oth
 
     def publish_after_a_rival(*given):
         monkeypatch.setattr(FileByFileStorage, "publish", publish)
-        with pytest.raises(SharderError, match="Other data is being pushed") as refusal:
+        with pytest.raises(SharderError, match="Another push is writing different data") as refusal:
             sharder.push(other, remote.url)
         refusals.append(refusal)
         with pytest.raises(SharderError, match="has no manifest.json yet"):
@@ -254,17 +254,17 @@ def test_keys_that_are_refused_end_a_push_with_advice(on_hub, bucket, built, mon
     assert "no bucket s3://none" in cli_here("pull", "s3://none/x", status=1).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cr3t-that-has-expired")
     said = cli("push", built, bucket.url, "--debug", status=1).stderr
-    assert "refused the keys" in said and "AWS_ACCESS_KEY_ID" in said and "s3cr3t" not in said
+    assert "refused the credentials" in said and "AWS_ACCESS_KEY_ID" in said and "s3cr3t" not in said
 
 
 @pytest.mark.parametrize(
     ("url", "problem"),
     [
-        ("https://127.0.0.1:1/x", "can only be read"),
+        ("https://127.0.0.1:1/x", "URL is read-only"),
         ("https://me:s3cr3t@127.0.0.1:1/x", "password or a query"),
         ("s3://tests/x?X-Amz-Signature=s3cr3t", "password or a query"),
-        ("ftp://127.0.0.1:1/x", "no address that sharder knows"),
-        ("hf://datasets/me/shards/../x", "no address that sharder knows"),
+        ("ftp://127.0.0.1:1/x", "not a URL that sharder supports"),
+        ("hf://datasets/me/shards/../x", "not a URL that sharder supports"),
         ("BUILT/inside", "is inside"),
     ],
 )
@@ -318,10 +318,10 @@ def test_evicted_shards_are_made_again_to_be_pushed(on_path, corpus, built):
 @pytest.mark.slow
 def test_a_failing_push_ends_the_build_and_nothing_is_evicted(bucket, corpus, out, monkeypatch):
     def refuse(*_):
-        raise SharderError("It has refused the keys.")
+        raise SharderError("It has refused the credentials.")
 
     monkeypatch.setattr(BucketStorage, "_put", refuse)
-    with pytest.raises(SharderError, match="refused the keys"):
+    with pytest.raises(SharderError, match="refused the credentials"):
         build_corpus(corpus, out, max_disk=BUDGET, push=bucket.url)
     assert all((out / shard["file"]).exists() for shard in manifest_of(out)["shards"])
 

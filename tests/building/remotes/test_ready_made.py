@@ -81,7 +81,7 @@ def test_another_tokenizers_ids_under_gpt2s_header_are_not_taken_for_gpt2s(on_hu
     url += "/datasets/datasets/fineweb10B_sp1024"
     assert "The delimiter is unknown" in cli_here("pull", url, "--out", out).stderr
     assert [manifest_of(out)[key] for key in ("tokenizer", "vocab_size", "delimiter")] == [None, None, None]
-    with pytest.raises(SharderError, match="differ in their"):
+    with pytest.raises(SharderError, match="their .*differ"):
         sharder.pull(url, out=out, delimiter=1)
     known = sharder.pull(url, delimiter=1, vocab_size=1024)
     assert manifest_of(known)["total_documents"] == 90 and Loader(known, 1, 8).vocab_size == 1024

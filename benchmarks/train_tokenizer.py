@@ -51,7 +51,7 @@ def compare(folder: Path, work: Path, num_bytes: float) -> None:
     ]
     with (work / "log").open("w") as log:
         ours = measure(command, stderr=log)
-    show("sharder train-tokenizer", ours, " ".join(ours.stdout.split(" Use them")[:1]))
+    show("sharder train-tokenizer", ours, " ".join(ours.stdout.split(" Use it")[:1]))
     judge("memory in GB", ours.peak_bytes / 1e9, at_most=2)
     lines = re.findall(r"After (\d+) s: .*about (\d+) (s|min) in total", (work / "log").read_text())
     estimates = {int(at): int(whole) * (60 if unit == "min" else 1) for at, whole, unit in lines}

@@ -330,6 +330,10 @@ class PushOptions(PublicOptions, QuietOptions, total=False):
     """Declare the keywords of `sharder.push`."""
 
 
+class CalibrationOptions(SourceOptions, QuietOptions, total=False):
+    """Declare the keywords of `sharder.calibration`."""
+
+
 @cache
 def flags_of(kind: type) -> dict[str, Flag]:
     """Return the flags that an options class declares, by keyword."""

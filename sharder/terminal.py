@@ -57,6 +57,11 @@ def _make_printable(record: logging.LogRecord) -> bool:
     return True
 
 
+# Lines that say the same as a progress bar go to this logger. While bars are shown, sharder does not print these lines,
+# but the handlers of a calling program still get them.
+progress_log = get_logger("sharder.progress")
+
+
 def width_of(stream: TextIO) -> int | None:
     """Return the terminal's width in columns, or None if the stream is not a terminal or its width is unknown."""
     try:
@@ -131,6 +136,8 @@ class _LogHandler(logging.Handler):
     """Print log records on stderr, above the bars if there are any."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name == progress_log.name and has_bars():
+            return
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         line = fit_to_terminal(prefix + record.getMessage(), sys.stderr)
         if has_bars():
@@ -180,8 +187,8 @@ def is_in_notebook() -> bool:
 
 def progress_bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
     """Return a tqdm bar, which is disabled unless `has_bars()` is true. The options are passed to tqdm."""
-    shown = has_bars()
-    return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, disable=not shown, **options)
+    options.setdefault("disable", not has_bars())
+    return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, **options)
 
 
 def finish_bar(bar: "Bar", done: float) -> None:

@@ -210,14 +210,14 @@ def on_two_ranks(*arguments, status=0):
     return cli(*arguments, command=torchrun, env=env, status=status)
 
 
-def on_a_terminal(*arguments, columns=120, status=0):
+def on_a_terminal(*arguments, columns=120, status=0, **options):
     """All that the command shows there."""
     import pty
     import termios
 
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (30, columns))
-    process = start(*arguments, stdout=terminal, stderr=terminal)
+    process = start(*arguments, stdout=terminal, stderr=terminal, **options)
     os.close(terminal)
     shown = b""
     with suppress(OSError):  # Linux's way to say that the terminal has closed

@@ -23,7 +23,7 @@ from tests.conftest import C4_CARD
 from tests.helpers import C4_FILES, FINEWEB, ROOT, posix_only, write_jsonl, write_parquet
 from tests.reference_pages import COMMANDS, PUBLIC, members_of, with_generated_text
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 HOW_TO_PAGES = sorted(ROOT.glob("docs/how-to/*.md"))
 
 

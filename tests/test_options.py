@@ -89,7 +89,7 @@ def test_values_as_programs_pass_them(out):
     ],
 )
 def test_an_address_is_no_path_in_python(tmp_path, call):
-    with pytest.raises(sharder.UsageError, match="is an address"):
+    with pytest.raises(sharder.UsageError, match="is a URL"):
         call()
     assert not list(tmp_path.iterdir())
 
@@ -108,4 +108,14 @@ def test_an_address_is_no_path_in_python(tmp_path, call):
 def test_an_address_is_no_path_in_a_command(corpus, tmp_path, arguments):
     words = {"SAMPLE": SAMPLE, "ADDRESS": ADDRESS, "BUILT": corpus.built}
     done = cli_here(*(words.get(word, word) for word in arguments.split()), status=2)
-    assert f"{ADDRESS} is an address" in done.stderr and not list(tmp_path.iterdir())
+    assert f"{ADDRESS} is a URL" in done.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["build HTTP", "pull HTTP", "push BUILT HTTP", "build SAMPLE --push HTTP", "build SAMPLE --decontaminate HTTP"],
+)
+def test_an_http_url_is_told_that_only_https_works(corpus, arguments):
+    words = {"SAMPLE": SAMPLE, "HTTP": "http://127.0.0.1:1/a.jsonl", "BUILT": corpus.built}
+    done = cli_here(*(words.get(word, word) for word in arguments.split()), status=2)
+    assert "only https:// works" in done.stderr

@@ -17,14 +17,12 @@ from sharder.format.layout import ShardPlan
 from sharder.format.manifest import Manifest, Shard, expected_total_tokens
 from sharder.format.recipe import SourceMap
 from sharder.sources.chunks import Feed
-from sharder.terminal import get_logger
+from sharder.terminal import progress_log
 from sharder.transforms.tokens import Summary
-
-log = get_logger(__name__)
 
 TICK_SECONDS = 0.5  # The display is refreshed this often, even while the build is waiting.
 _TOKENS_BEFORE_REESTIMATING = 1_000_000
-_SILENCE_SECONDS = 20  # Without a terminal, the download is reported if no line was logged for this long.
+_SILENCE_SECONDS = 20  # The download is logged if no line was logged for this long.
 # The overall bar would not fit in 80 columns with both the token rate and the download. This format omits the token
 # rate, which the shard's bar shows anyway.
 _WITHOUT_RATE = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
@@ -47,7 +45,7 @@ class _Download:
     def log_after_a_silence(self) -> None:
         if time.monotonic() - self.last_line_at >= _SILENCE_SECONDS and (text := str(self)):
             self.last_line_at = time.monotonic()
-            log.info("%s.", text)
+            progress_log.info("%s.", text)
 
 
 @contextmanager
@@ -59,10 +57,8 @@ def showing_download(feed: Feed) -> Iterator[None]:
     ) as bar:
 
         def tick() -> None:
-            if terminal.has_bars():
-                bar.set_postfix_str(str(download))
-            else:
-                download.log_after_a_silence()
+            bar.set_postfix_str(str(download))
+            download.log_after_a_silence()
 
         with threads.every(TICK_SECONDS, tick):
             yield
@@ -86,8 +82,7 @@ class BuildProgress:
         """Refresh the display. Another thread calls this regularly, even while no tokens arrive."""
         if self._bars:
             self._bars.tick(str(self._download))
-        else:
-            self._download.log_after_a_silence()
+        self._download.log_after_a_silence()
 
     def note_chunk(self, summary: Summary) -> None:
         """Count a tokenized chunk, and update the estimate of the source's size."""
@@ -119,12 +114,11 @@ class BuildProgress:
             self._bars.finish_shard(shard.file, shard.tokens)
             if is_last or position == self._limit:
                 self._bars.finish_overall(done)
-            return
         rate = done / max(time.monotonic() - self._started, 1e-6)
         line = f"{shard.file}: {units.plural(shard.tokens, 'token')}, {units.count(rate)} tokens/s"
         if end is not None:
             line += f", {done / (end - self._start):.0%} done, {units.duration((end - position) / rate)} left"
-        log.info("%s", line)
+        progress_log.info("%s", line)
         self._download.last_line_at = time.monotonic()
 
     def _expected_end(self, at_least: int) -> int | None:
@@ -145,10 +139,15 @@ class BuildProgress:
 
 
 class _Bars:
-    """Draw a bar for the current shard above a bar for the whole run. A finished bar stays on the screen."""
+    """Draw a bar for the current shard above a bar for the whole run. A finished bar stays on the screen.
+
+    A notebook can only redraw the last line of a cell, so it gets only the bar for the whole run.
+    """
 
     def __init__(self) -> None:
-        self._overall = terminal.progress_bar("overall", None, " tokens", position=1, smoothing=0.02)
+        self._has_one_line = terminal.is_in_notebook()
+        position = 0 if self._has_one_line else 1
+        self._overall = terminal.progress_bar("overall", None, " tokens", position=position, smoothing=0.02)
         self._shard: terminal.Bar | None = None
         self._drawing = threading.Lock()  # Another thread calls `tick`.
         self._begun_at: dict[str, float] = {}
@@ -170,7 +169,7 @@ class _Bars:
 
     def show_shard(self, name: str, done: int, total: int) -> "terminal.Bar":
         if self._shard is None:
-            self._shard = terminal.progress_bar(name, total, " tokens", position=0)
+            self._shard = terminal.progress_bar(name, total, " tokens", position=0, disable=self._has_one_line)
             self._shard.start_t = self._shard.last_print_t = self._begun_at.get(name, time.time())
         self._shard.total = total
         self._shard.update(done - self._shard.n)

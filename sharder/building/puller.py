@@ -512,7 +512,6 @@ def _has_tokenizer(folder_state: FolderState) -> bool:
 
 
 def _log_progress(name: str, done: int, total: int, seconds: float) -> None:
-    if not terminal.has_bars():
-        rate = done / max(seconds, 1e-6)
-        left = units.duration((total - done) / rate)
-        log.info("%s: %s/s, %.0f%% done, %s left", name, units.size(rate), 100 * done / total, left)
+    rate = done / max(seconds, 1e-6)
+    left = units.duration((total - done) / rate)
+    terminal.progress_log.info("%s: %s/s, %.0f%% done, %s left", name, units.size(rate), 100 * done / total, left)

@@ -445,8 +445,8 @@ class PushProgress:
         self._step_began_at = self._last_sent_at = time.monotonic()
         mirror.push_next(manifest, self._note_sent)
         self._bytes_before_step = self._bytes_sent
-        if mirror.num_listed > num_before and not terminal.has_bars():
-            log.info("%s now has %s.", mirror.remote.url, units.plural(mirror.num_listed, "shard"))
+        if mirror.num_listed > num_before:
+            terminal.progress_log.info("%s now has %s.", mirror.remote.url, units.plural(mirror.num_listed, "shard"))
 
     def _note_sent(self, num_bytes: int) -> None:
         self._last_sent_at = time.monotonic()
@@ -462,16 +462,13 @@ class PushProgress:
         def num_done() -> int:
             return min(self._bytes_sent - start, total)  # The total does not include the saved tokenizer.
 
-        if not terminal.has_bars():
-            with threads.every(_LINE_SECONDS, lambda: log.info("%s", self._line(num_done(), total))):
-                yield
-            return
         # With miniters=0, the elapsed time advances even if the count does not. The delay hides the bar during a short
         # wait.
         options = {"initial": num_done(), "miniters": 0, "smoothing": 0, "delay": _TICK_SECONDS, "leave": False}
         with (
             terminal.progress_bar("pushing", total, "B", **options) as bar,
             threads.every(_TICK_SECONDS, lambda: bar.update(num_done() - bar.n)),
+            threads.every(_LINE_SECONDS, lambda: terminal.progress_log.info("%s", self._line(num_done(), total))),
         ):
             yield
 

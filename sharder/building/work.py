@@ -27,7 +27,7 @@ class Limits:
     max_tokens: int | None = None
     max_disk: int | None = None
     dry_run: bool = False
-    quiet: bool = True
+    quiet: bool | None = None
     push: str | None = None
     is_public: bool = False
 
@@ -40,7 +40,7 @@ def parse_limits(options: LimitOptions) -> Limits:
         max_tokens=units.parse_optional_count(options["max_tokens"], "--max-tokens", 1),
         max_disk=None if options["max_disk"] is None else units.parse_size(options["max_disk"], "--max-disk"),
         dry_run=bool(options["dry_run"]),
-        quiet=bool(options["quiet"]),
+        quiet=options["quiet"],
     )
 
 

@@ -47,9 +47,9 @@ def describe_skipped(skipped: "Skipped") -> list[str]:
     lines = []
     if skipped.shards:
         lines.append(
-            f"Skipped {plural(skipped.shards, 'evicted shard')} with {plural(skipped.tokens, 'token')}. Evicted shards "
-            "were deleted to stay within --max-disk. If a document is partly in such a shard, only the part on disk "
-            "is counted."
+            f"Skipped {plural(skipped.shards, 'evicted shard')} with {plural(skipped.tokens, 'token')}. Because of "
+            "--max-disk, evicted shards are not on disk. If a document is partly in such a shard, only the part on "
+            "disk is counted."
         )
     if skipped.unmade:
         lines.append(

@@ -148,8 +148,8 @@ def _conclusion(verdict: "Verdict", num_evicted: int) -> list[str]:
         lines = [f"No damage: checked {checked} in {folder} against the manifest."]
     if num_evicted:
         lines.append(
-            f"Did not check {units.plural(num_evicted, 'evicted shard')}. Evicted shards were deleted to stay within "
-            "--max-disk, and come back when a loader needs them."
+            f"Did not check {units.plural(num_evicted, 'evicted shard')}. Because of --max-disk, evicted shards are "
+            "not on disk. They come back when a loader needs them."
         )
     if "stray" in kinds:
         lines.append("Move the stray files out of the folder. sharder never deletes them.")

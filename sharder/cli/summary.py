@@ -110,7 +110,7 @@ def _what_next(folder_state: FolderState) -> list[str]:
         up_to = f", up to --max-shards {folder_state.max_shards}" if folder_state.max_shards else ""
         lines = [f"The folder stays within {units.size(folder_state.max_disk)}."]
         if num_evicted := len(presence.absent(folder_state)):
-            lines[0] += f" To save space, sharder has evicted (deleted) {units.plural(num_evicted, 'shard')}."
+            lines[0] += f" Shards that are not on disk at the moment (evicted): {num_evicted:,}."
         return [
             *lines,
             f"A sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'builds'} shards when it "

@@ -9,10 +9,10 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder import transforms
+from sharder import terminal, transforms
 from sharder.errors import SharderError, UsageError
 from sharder.format.recipe import Cursor
-from sharder.options import PathName, SourceOptions, TokenizerObject, check_options, whole_number
+from sharder.options import CalibrationOptions, PathName, SourceOptions, TokenizerObject, check_options, whole_number
 from sharder.sources.arguments import parse_reading
 from sharder.sources.chunks import documents
 from sharder.sources.locate import open_for_text
@@ -29,7 +29,7 @@ def calibration(
     samples: int = 128,
     seq_len: int = 2048,
     seed: int = 0,
-    **options: Unpack[SourceOptions],
+    **options: Unpack[CalibrationOptions],
 ) -> NDArray[np.int64]:
     """Draw random windows of tokens from a source, as calibration samples for pruning or quantization.
 
@@ -65,6 +65,7 @@ def calibration(
             function as "FILE.py:FUNCTION".
         on_error: "fail" (the default) to stop at a bad record, or "skip" to skip it.
         allow: One or more input checks to switch off. The error message of a check gives its name.
+        quiet: True hides the progress bar, which otherwise appears in a terminal or a notebook.
 
     Returns:
         An int64 array of shape `(samples, seq_len)`.
@@ -79,8 +80,9 @@ def calibration(
         (4, 16)
     """
     samples, seq_len = whole_number(samples, "samples", 1), whole_number(seq_len, "seq_len", 1)
-    options = check_options(SourceOptions, options)
-    encode, texts = _encoder(tokenizer), _texts(source, options)
+    options = check_options(CalibrationOptions, options)
+    with terminal.showing_progress(options["quiet"]):
+        encode, texts = _encoder(tokenizer), _texts(source, options)
 
     @lru_cache(maxsize=2)
     def ids(number: int) -> Sequence[int]:
@@ -121,13 +123,17 @@ def _texts(source: object, options: SourceOptions) -> list[bytes]:
     """Return all the documents of the source as UTF-8."""
     parts: list[list[bytes]] = []
     reading, steps = transforms.for_text(options, parse_reading(options))
-    with open_for_text(source, options, reading, None) as feed:
+    with (
+        open_for_text(source, options, reading, None) as feed,
+        terminal.progress_bar("reading", None, " documents", leave=False) as bar,
+    ):
         for chunk in feed.fetch(feed.chunks(Cursor())):
             for _, text in documents(chunk, feed.reading, steps):
                 if isinstance(text, bytes):
                     if not chunk.continued:
                         parts.append([])
                     parts[-1].append(text)
+            bar.update(len(parts) - bar.n)
     return [b"".join(each) for each in parts]
 
 

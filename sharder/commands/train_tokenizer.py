@@ -338,9 +338,9 @@ class _Clock:
     def show(self, bar: "terminal.Bar", doing: str, seconds_left: float) -> None:
         whole = f"about {units.duration(self.elapsed() + seconds_left + _ENDING_SECONDS)} in total"
         bar.set_postfix_str(whole, refresh=False)
-        if self.elapsed() >= self._next_line_at and not terminal.has_bars():
+        if self.elapsed() >= self._next_line_at:
             self._next_line_at = max(self.elapsed() + 4, 1.15 * self.elapsed())
-            log.info("After %s: %s; %s.", units.duration(self.elapsed()), doing, whole)
+            terminal.progress_log.info("After %s: %s; %s.", units.duration(self.elapsed()), doing, whole)
 
 
 def _count(sample: TrainingText, channel: Channel, clock: _Clock) -> None:

@@ -124,7 +124,8 @@ def llmc_warnings(num_tokens: dict[str, int], dtype: str) -> list[str]:
         found.append(
             "llm.c will not start unless every shard has more tokens than GPUs x batch size x context length "
             f"({_USUAL_BATCH_TOKENS:,} with 8 x 64 x 1,024). The shortest shard has {plural(least, 'token')}. Use a "
-            f"smaller batch, or exclude these shards from llm.c's file pattern: {some(short, 3)}."
+            "smaller batch, or build larger shards. If only the last training shard is too short, you can exclude it "
+            f"from llm.c's file pattern. These shards are too short: {some(short, 3)}."
         )
     if sum("_train_" in name for name in num_tokens) < 2:
         found.append("modded-nanogpt needs at least two training shards.")

@@ -136,7 +136,7 @@ def _as_names(source: object) -> list[str] | None:
 
 
 def _is_bucket_or_web_address(name: str) -> bool:
-    return name.lower().startswith(("s3://", "gs://", "az://", "https://"))
+    return name.lower().startswith(("s3://", "gs://", "az://", "https://", "http://"))
 
 
 def _is_bare_address(text: str) -> bool:

@@ -38,6 +38,11 @@ def parse_address(given: object) -> str:
             "record the URL in the folder. Remove that part, or use the bucket's own URL and set its credentials in "
             "the usual environment variables."
         )
+    if scheme.lower() == "http":
+        raise UsageError(
+            f"{text} uses http://, but only https:// works, because anyone on the network can change an http download. "
+            "Use an https:// URL, or download the files and give their local path."
+        )
     url = f"{scheme.lower()}:{rest}".rstrip("/")
     has_plain_parts = all(part.strip(".") for part in url.split("/")[2:])
     if not (has_plain_parts and url.isprintable() and any(form.fullmatch(url) for form in (_HUB, _BUCKET, _WEB))):

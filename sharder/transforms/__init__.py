@@ -85,7 +85,7 @@ class Description:
     info_rows: dict[str, str] = field(default_factory=dict)
     # If the transform left no training data, this text says so and gives advice.
     why_no_training_data: str | None = None
-    # This maps each reason for dropping a row to the words that follow its count, as in "3 rows dropped by --where".
+    # This maps each reason for dropping a row to the words that follow its count, as in "3 rows not matching --where".
     # The value is None if `summary_lines` already gives the count.
     reasons: dict[str, str | None] = field(default_factory=dict)
 

@@ -54,7 +54,11 @@ class Where(Transform):
     @staticmethod
     def describe(manifest: Manifest) -> Description:
         conditions = " and ".join(manifest.own_recipe.reading.where)
-        return Description(info_rows={"where": conditions}, reasons={_REASON: "dropped by --where"})
+        return Description(
+            plan_lines=[f"Filter: only rows with {conditions}"],
+            info_rows={"where": conditions},
+            reasons={_REASON: "not matching --where"},
+        )
 
 
 TRANSFORM = Where

@@ -146,7 +146,7 @@ def test_stopping_and_extending_gives_the_same_folder(corpus, out):
     build = ["build", corpus.repo, "--out", out, "--prefix", "fineweb", "--shard-size", "50k", "--val-tokens", "5e4"]
     first = cli_here(*build, "--max-shards", 2)
     assert [shard["split"] for shard in manifest_of(out)["shards"]] == ["val", "train"]
-    assert "Done: 2 shards" in first.stdout and "raise --max-shards" in first.stdout
+    assert "Done (reached the limit that you set): 2 shards" in first.stdout and "raise the limit" in first.stdout
     assert first.stderr.count(".npy: 50,000 tokens") == 2 and "\r" not in first.stderr
     before = (out / "manifest.json").read_bytes()
     assert "Nothing to do" in cli_here(*build, "--max-shards", 2).stdout

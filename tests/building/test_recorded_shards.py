@@ -112,7 +112,7 @@ def test_shards_that_a_spot_check_has_cast_doubt_on_are_never_resumed_served_or_
     assert (contents(out), manifest_of(out)) == before
     (tmp_path / "kept.npy").rename(out / "data_train_000005.npy")
     described = cli_here("info", out).stdout
-    assert "Do not train on it" in described and "To continue" not in described
+    assert "Do not train on this folder" in described and "To continue" not in described
     for open_folder in (lambda: sharder.Loader(out, 1, 8, verify=False), lambda: sharder.Shards(out)):
         with pytest.raises(sharder.SharderError, match="may contain wrong token ids"):
             open_folder()

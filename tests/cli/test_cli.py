@@ -93,7 +93,7 @@ def test_help_has_examples_that_parse_and_no_python_types(command):
 
 def test_a_limit_reads_as_success_and_a_short_last_shard_is_explained_once(out):
     build = ["build", SAMPLE, "--out", out, "--shard-size", 400, "--workers", 1]
-    assert "Done: 2 shards" in cli_here(*build, "--max-shards", 2).stdout
+    assert "Done (reached the limit that you set): 2 shards" in cli_here(*build, "--max-shards", 2).stdout
     assert "because the source ends there" in cli_here(*build).stdout
     assert "source ends" not in cli_here(*build).stdout
 

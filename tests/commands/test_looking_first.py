@@ -36,7 +36,7 @@ def test_grep_finds_the_models_items_and_decontaminate_removes_those_documents(t
     ]
     assert all(each["text"] in " ".join(texts[each["document"]].split()) for each in found["found"])
     assert (
-        "Too short to search for: 1 example. The first is at q.jsonl, line 22."
+        "Too short to search for: 1 example. The first example that is too short is at q.jsonl, line 22."
         in cli_here("grep", folder, "--file", items).stdout
     )
 
@@ -50,7 +50,7 @@ def test_a_text_of_several_lines_does_not_look_clean_if_one_occurs(out):
     sharder.build(iter([f"So: {first}", f"{second}\n{third}"]), out=out, val_tokens=0)
     for text in (f"{first}\nNothing has this line.", f"{first}\r\n"):
         shown = cli_here("grep", out, text).stdout
-        assert "its lines do: 1 match" in shown and "--file" in shown and "No match" not in shown
+        assert "lines of it do: 1 match" in shown and "--file" in shown and "No match" not in shown
     assert as_json("grep", out, f"{second}\n{third}")["by_line"] is False
     assert cli_here("grep", out, "Nothing has this.\nSo\na", status=1).stdout.startswith("No match")
     assert "or --file" in cli_here("grep", out, status=2).stderr
@@ -70,7 +70,7 @@ def test_stats_finds_validation_in_another_folders_training(tmp_path, monkeypatc
     assert (first["val_in_train"], second["val_in_train"]) == (0, 0)
     assert first["val_in_other_train"] == [{"folder": str(wide), "documents": 23, "examples": list(range(2, 12))}]
     assert second["val_in_other_train"] == [{"folder": str(web), "documents": 1, "examples": [0]}]
-    assert f"in the training of {wide}: 23 of 25 documents" in cli_here("stats", web, wide).stdout
+    assert f"in the training data of {wide}: 23 of 25 documents" in cli_here("stats", web, wide).stdout
 
     other = sharder.build(iter(texts), out=tmp_path / "other", tokenizer=TINY_TOKENIZER, delimiter=299, val_tokens=9)
     assert "different tokenizers" in cli_here("stats", web, other, status=1).stderr

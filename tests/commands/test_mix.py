@@ -92,7 +92,7 @@ def test_every_part_has_its_share_and_nothing_repeats_unless_that_is_said(two, t
     web, code, texts = two
     mixing = ["export", web, "--mix", code, "--weights", "0.7,0.3", "--format", "llmc", "--out"]
     shown = cli_here(*mixing, tmp_path / "once").stdout
-    assert f"of {code}, 100.0% of what it has" in shown and "repeats" not in shown
+    assert f"from {code}, which uses 100.0% of that folder's tokens" in shown and "repeats" not in shown
     val, train = (documents_in(stream_in(tmp_path / "once", "llmc", split)) for split in ("val", "train"))
     of_code = documents_in(stream_of(texts["code"]))
     num_val = json.loads((code / "manifest.json").read_text())["shards"][0]["documents"]
@@ -103,7 +103,7 @@ def test_every_part_has_its_share_and_nothing_repeats_unless_that_is_said(two, t
         assert np.abs(surplus).max() <= max(map(len, documents))
 
     shown = cli_here(*mixing, tmp_path / "more", "--max-tokens", "70K").stdout
-    times = float(re.search(r"code, which repeats it: (\S+) times", shown)[1])
+    times = float(re.search(r"code, which repeats that folder's tokens (\S+) times", shown)[1])
     assert times == pytest.approx(0.3 * 70_000 / sum(map(len, of_code[num_val:])), abs=0.05)
     assert 70_000 <= len(stream_in(tmp_path / "more", "llmc")) < 70_400
     assert documents_in(stream_in(tmp_path / "more", "llmc", "val")) == val

@@ -91,7 +91,7 @@ def test_grep_finds_nothing_across_documents_or_in_a_delimiter(folders):
 def test_a_match_names_its_document_for_show(folders):
     printed = cli_here("grep", folders["gpt2"], "Straße").stdout
     assert "[Straße] ẞ" in printed
-    assert HARD[2] in cli_here(*printed.partition("Read one with: sharder ")[2].split()).stdout
+    assert HARD[2] in cli_here(*printed.partition("To read a whole document, run: sharder ")[2].split()).stdout
 
 
 @pytest.mark.parametrize("batch_tokens", [3, 1000])
@@ -202,7 +202,7 @@ def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(pl
     found = as_json("stats", out)
     assert found["skipped"] == {"shards": 1, "tokens": 500, "unmade": False}
     assert found["splits"]["train"]["documents"] == 56 - gone[0].documents
-    assert "Skipped 1 shard with 500 tokens" in cli_here("grep", out, "e").stdout
+    assert "Skipped 1 evicted shard with 500 tokens" in cli_here("grep", out, "e").stdout
     kept = np.concatenate([np.load(path) for path in out.glob("*.npy")])
     assert grep(out, "e", False, 0).matches == gpt2().decode_bytes(kept[kept != 50256].tolist()).count(b"e")
     shown = as_json("show", out, "--random", 100)["documents"]
@@ -212,7 +212,7 @@ def test_evicted_shards_are_skipped_and_named_even_if_they_go_during_the_scan(pl
 def test_shards_that_are_not_made_yet_are_named(planted, out):
     sharder.build(planted[0].parent / "source", out=out, shard_size=500, val_tokens=500, max_disk="1MB", dedup="none")
     assert as_json("grep", out, "no such text", status=1)["skipped"]["unmade"]
-    assert "not made yet" in cli_here("stats", out).stdout
+    assert "not built or downloaded yet" in cli_here("stats", out).stdout
     assert all(each["text"] in planted[1] for each in as_json("show", out, "--random", 99)["documents"])
 
 
@@ -238,7 +238,7 @@ def test_files_without_their_delimiter_give_no_false_all_clear(tmp_path):
     for name, count in (("a_val.npy", 2), ("a_train.npy", 5)):
         np.save(tmp_path / name, np.array(gpt2().encode_ordinary(" the sea") * count, np.uint16))
     assert "No file contains the delimiter" in cli_here("adopt", tmp_path, "--tokenizer", "gpt2").stderr
-    assert "leave out 14 tokens" in cli_here("stats", tmp_path).stdout
+    assert "do not include 14 tokens" in cli_here("stats", tmp_path).stdout
     assert grep(tmp_path, "sea", False, 0).matches_by_split == {"val": 2, "train": 5}
 
 

@@ -104,7 +104,7 @@ def test_a_packed_step_of_a_mix_from_flags_and_from_a_state(corpus, tmp_path):
 
     for flags, named in [
         ([*run, "--seq-len", 512], "--weights needs"),
-        ([*run, "--state", tmp_path / "state.json", "--seed", 0], "leave out --seed"),
+        ([*run, "--state", tmp_path / "state.json", "--seed", 0], "Remove --seed"),
         ([corpus.built, "--tokens-per-step", 512, "--state", tmp_path / "state.json"], "run on 2 folders"),
         ([*run, "--state", other / "index/000000.npy"], "not JSON"),
     ]:

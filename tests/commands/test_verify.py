@@ -37,7 +37,7 @@ def flip(path, at=-1):
 
 def test_each_kind_of_damage_is_named_and_repaired(hub, corpus, fineweb, out):
     cli_here(*fineweb)
-    assert "Whole" in cli_here("verify", out).stdout
+    assert "No damage" in cli_here("verify", out).stdout
     last = manifest_of(out)["shards"][-1]["file"]
     (out / "fineweb_val_000000.npy").unlink()
     (out / "fineweb_train_000002.npy").write_bytes(b"cut")
@@ -89,7 +89,7 @@ def test_a_repair_from_a_changed_source_replaces_nothing(tmp_path, out):
 def test_the_same_command_makes_a_missing_shard_again(corpus, out):
     shutil.copytree(corpus.built, out)
     (out / "fineweb_train_000004.npy").unlink()
-    assert "1 shard lost" in cli_here("info", out).stdout
+    assert "is missing 1 shard" in cli_here("info", out).stdout
     sharder.build(corpus.repo, out=out, prefix="fineweb", shard_size=corpus.shard_size)
     assert_same_folder(out, corpus.built)
 

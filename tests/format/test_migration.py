@@ -107,9 +107,9 @@ def test_such_a_shard_is_neither_followed_nor_put_under_a_budget(begun, out, opt
         np.save(out / shard["file"], np.array(ids_of(SHORT_TEXTS)[100 * number :][:100], np.uint16))
         (out / f"index/{number:06d}.npy").touch()
     assert_true_manifest(out)
-    assert "An older version of sharder" in cli_here("info", out).stdout
+    assert "built by an older version of sharder" in cli_here("info", out).stdout
     before = contents(out), manifest_of(out)
-    with pytest.raises(SharderError, match="An older version of sharder"):
+    with pytest.raises(SharderError, match="built by an older version of sharder"):
         sharder.resume(out, **options)
     assert (contents(out), manifest_of(out)) == before and FolderState.load(out).max_disk is None
 
@@ -131,6 +131,6 @@ def test_the_journal_of_a_killed_build_is_read(begun, out):
 
 def test_a_failed_spot_check_is_remembered(begun, out):
     begun("v1-label", error="They disagree, so the shards of this run cannot be trusted.")
-    assert "Not to be trusted" in cli_here("info", out).stdout
+    assert "Do not use (failed the tokenizer check)" in cli_here("info", out).stdout
     with pytest.raises(sharder.DamagedError, match="They disagree"):
         sharder.resume(out)

@@ -80,7 +80,7 @@ def test_no_documents_is_an_error(tmp_path, out):
 
 
 def test_a_preset_takes_where_and_the_summary_counts_the_dropped(hub, corpus, fineweb, out):
-    assert "960 rows dropped by --where" in cli_here(*fineweb, "--where", "int_score>=4").stdout
+    assert "960 rows not matching --where" in cli_here(*fineweb, "--where", "int_score>=4").stdout
     assert np.array_equal(tokens_in(out), stream_of(corpus.texts[4::5]))
 
 

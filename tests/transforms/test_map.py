@@ -83,7 +83,7 @@ def test_each_type_of_file_gives_its_rows(qa, tmp_path, out, name, monkeypatch):
     WRITERS[name](tmp_path / name)
     shown = cli_here("build", tmp_path / name, "--map", qa.map, "--where", "n<200", "--out", out)
     assert np.array_equal(tokens_in(out), stream_of(TEXTS[:171])) and "First text: 'Why 0?" in shown.stderr
-    assert "29 rows dropped by --map, 100 rows dropped by --where" in shown.stdout
+    assert "29 rows for which --map returned None, 100 rows not matching --where" in shown.stdout
 
 
 def test_a_header_with_spaces_gives_its_names_and_one_with_capitals_is_shown(qa, tmp_path, out):

@@ -178,7 +178,8 @@ def _records_of(feed: Feed, name: str) -> Iterator[_PlacedContent]:
         for row, content, _ in chunk.decode():
             place = chunk.place_of(row)
             if isinstance(content, Bad):
-                raise SharderError(f"Cannot read the example at {place}: {content.reason}. Fix the file.")
+                advice = content.advice or "Fix the file."
+                raise SharderError(f"Cannot read the example at {place}: {content.reason}. {advice}")
             yield name + place.removeprefix(chunk.name), as_record(content)
 
 

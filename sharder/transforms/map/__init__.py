@@ -179,7 +179,11 @@ class Map(Transform):
     def describe(manifest: Manifest) -> Description:
         recorded = manifest.own_recipe.map
         assert recorded
-        return Description(info_rows={"map": recorded.name}, reasons={_REASON: "dropped by --map"})
+        return Description(
+            plan_lines=[f"Function: {recorded.name}"],
+            info_rows={"map": recorded.name},
+            reasons={_REASON: "for which --map returned None"},
+        )
 
 
 TRANSFORM = Map

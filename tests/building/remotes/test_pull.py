@@ -57,7 +57,7 @@ def test_limits_resume_and_growth(remote, corpus, out, tmp_path):
     assert len(manifest_of(sharder.resume(out, max_shards=6))["shards"]) == 6
     assert_same_folder(sharder.pull(remote.url, out=out), corpus.built)
     assert "Nothing to do" in cli_here("pull", remote.url, "--out", out).stdout
-    assert remote.url in cli_here("info", out).stdout and "Whole" in cli_here("verify", out).stdout
+    assert remote.url in cli_here("info", out).stdout and "No damage" in cli_here("verify", out).stdout
 
 
 def test_a_folder_that_has_what_is_asked_needs_no_remote(on_path, corpus, out):

@@ -39,7 +39,10 @@ def test_they_are_adopted_as_they_come(remote, corpus, out, tmp_path):
     put_all(remote, dict(islice(files.items(), 5)) | {"README.md": b"a card"})
     sharder.pull(remote.url, out=out, max_shards=3)
     assert sorted(path.name for path in out.glob("*.bin")) == sorted(islice(files, 3))
-    assert "Done: 3 shards" in cli_here("info", out).stdout and len(sharder.Shards(out)) == 80_000
+    assert (
+        "Done (reached the limit that you set): 3 shards" in cli_here("info", out).stdout
+        and len(sharder.Shards(out)) == 80_000
+    )
     put_all(remote, dict(islice(files.items(), 5, None)))
     assert_same_folder(sharder.pull(remote.url, out=out), adopted(tmp_path / "adopted", files))
     (out / "fineweb_train_000002.bin").write_bytes(b"x")

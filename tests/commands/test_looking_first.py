@@ -42,7 +42,7 @@ def test_grep_finds_the_models_items_and_decontaminate_removes_those_documents(t
 
     clean = sharder.build(iter(texts), out=tmp_path / "b", decontaminate=items, **options)
     assert as_json("info", clean)["skipped"] == {"contaminated:0": found["documents"]}
-    assert cli_here("grep", clean, "--file", items, status=1).stdout.startswith("Found none of 22 items.")
+    assert cli_here("grep", clean, "--file", items, status=1).stdout.startswith("Found none of 22 benchmark examples.")
 
 
 def test_a_text_of_several_lines_does_not_look_clean_if_one_occurs(out):

@@ -109,7 +109,7 @@ def test_such_a_shard_is_neither_followed_nor_put_under_a_budget(begun, out, opt
     assert_true_manifest(out)
     assert "built by an older version of sharder" in cli_here("info", out).stdout
     before = contents(out), manifest_of(out)
-    with pytest.raises(SharderError, match="built by an older version of sharder"):
+    with pytest.raises(SharderError, match="An older version of sharder"):
         sharder.resume(out, **options)
     assert (contents(out), manifest_of(out)) == before and FolderState.load(out).max_disk is None
 

@@ -151,7 +151,7 @@ def test_a_script_needs_no_guard_and_may_move_its_lines(qa, tmp_path, out):
             "    map=lambda row: None if str(row['n'] % 7) in {'3', 'a', 'b', 'c', 'd'} else\n"
             "    row['question'] + SEP + A + B + row['answer'])"
         )
-        assert "has changed" not in cli(script, command=[sys.executable]).stderr
+        assert "may have changed" not in cli(script, command=[sys.executable]).stderr
     assert np.array_equal(tokens_in(out), stream_of(TEXTS))
 
 

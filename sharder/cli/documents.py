@@ -255,6 +255,8 @@ def _match_line(match: "Occurrence", width: int) -> str:
 
 
 class ShowOptions(TypedDict):
+    """Declare the flags of `sharder show`."""
+
     document: Annotated[str | None, What("N", "Print the document with this number, counted from 0 within the split.")]
     token: Annotated[str | None, What("N", "Print the document that contains the token at this position of the split.")]
     random: Annotated[str | None, What("N", "Print this many documents, chosen at random.")]

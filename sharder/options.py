@@ -129,6 +129,16 @@ class MapOptions(TypedDict, total=False):
     ]
 
 
+class MapAgainOptions(TypedDict, total=False):
+    map: Annotated[
+        str | Callable[[dict[str, Any]], str | None] | None,
+        OfText(
+            "FILE.py:FUNCTION",
+            "The function that the folder was built with. You need this only if the folder was copied or moved.",
+        ),
+    ]
+
+
 class RowOptions(AllowOptions, MapOptions, total=False):
     """Declare the options that decide which rows of a source are used."""
 
@@ -168,9 +178,9 @@ class SourceOptions(RowOptions, total=False):
         str | Iterable[str | int] | None,
         OfText(
             "NAME",
-            "The column that contains the text, or a nested one such as data.text. Give several names if the files "
-            "use different columns. With --map, name the columns that your function needs. Default: text, or a column "
-            "with a similar name such as content.",
+            "The column that contains the text. For a nested field, write data.text. Several names are alternatives "
+            "for different files, and are not joined. With --map, name every column that your function needs. "
+            "Default: text, or a column with a similar name such as content.",
             repeatable=True,
         ),
     ]
@@ -202,7 +212,8 @@ class LimitOptions(AllowOptions, QuietOptions, total=False):
         Common("N", "Stop when the folder has this many shards, including validation. You can raise it later."),
     ]
     max_tokens: Annotated[
-        Number | None, Common("TOKENS", "Stop after the shard with which training reaches this many tokens.")
+        Number | None,
+        Common("TOKENS", "Stop when training has at least this many tokens. The last shard is completed."),
     ]
     max_disk: Annotated[
         Number | None,
@@ -231,7 +242,7 @@ class PerRunOptions(LimitOptions, PublicOptions, total=False):
     ray: Annotated[str | None, OfRun("ADDRESS", "Build on a Ray cluster. Give local, auto or HOST:PORT.")]
 
 
-class ResumeOptions(PerRunOptions, MapOptions, total=False):
+class ResumeOptions(PerRunOptions, MapAgainOptions, total=False):
     """Declare the keywords of `sharder.resume`."""
 
     on_error: Annotated[
@@ -248,7 +259,13 @@ class ResumeOptions(PerRunOptions, MapOptions, total=False):
 class ShardOptions(PerRunOptions, RowOptions, total=False):
     """Declare the keywords of `sharder.fineweb` and `sharder.fineweb_edu`."""
 
-    out: Annotated[PathName | None, Common("DIR", "The output folder. Default: the folder that is named above.")]
+    out: Annotated[
+        PathName | None,
+        Common(
+            "DIR",
+            "The output folder. Default: shards for build, fineweb10B for fineweb, edu_fineweb10B for fineweb-edu.",
+        ),
+    ]
     shuffle: Annotated[
         bool, Common(None, "Shuffle the documents, so that the first shards are a fair sample of the source.", False)
     ]
@@ -258,7 +275,7 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         OfText(
             "all|val|none",
             "Which duplicate documents to drop: all of them, only training documents that also occur in validation, "
-            "or none. Default: val, but none for fineweb and fineweb-edu without --shuffle.",
+            "or none. Default: val. But fineweb and fineweb-edu drop none, unless you add --shuffle.",
         ),
     ]
     decontaminate: Annotated[
@@ -282,8 +299,8 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         str | int | None,
         OfShards(
             "TOKEN",
-            "The token that goes before each document, as text or as an id. Default: the tokenizer's BOS token, or "
-            "else its EOS token.",
+            "The token that goes before each document, as text or as an id. Default: the tokenizer's start-of-text "
+            "(BOS) token or, if it has none, its end-of-text (EOS) token.",
         ),
     ]
     format: Annotated[
@@ -376,7 +393,8 @@ def _as_flag_value(name: str, flag: Flag, value: object) -> object:
 
 def _as_text(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | os.PathLike | SupportsFloat):
-        raise UsageError(f"{name} must be a string, a path or a number; got {value!r:.60}.")
+        advice = " To filter or change rows with a function, pass it as map=." if callable(value) else ""
+        raise UsageError(f"{name} must be a string, a path or a number; got {value!r:.60}.{advice}")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 

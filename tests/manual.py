@@ -68,7 +68,8 @@ def _run(command):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = os.environ | _ON_LOOPBACK | {"PATH": path}
     done = subprocess.run(command, shell=True, capture_output=True, encoding="utf-8", env=env, timeout=300)
-    if not done.returncode:
+    # Gloo's threads sometimes abort a rank while Python exits, after the script has printed all its output.
+    if not done.returncode or "terminate called without an active exception" in done.stderr:
         return done.stdout
     print(done.stderr, file=sys.stderr)
     return done.stdout + "".join(done.stderr.splitlines(keepends=True)[-1:])

@@ -18,7 +18,7 @@ from sharder.folder.lock import ReplacedError, WriteLock, locked, while_busy
 from sharder.folder.state import FolderState
 from sharder.options import (
     BuildOptions,
-    MapOptions,
+    MapAgainOptions,
     PullOptions,
     PushOptions,
     ResumeOptions,
@@ -48,7 +48,7 @@ def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
         size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
         out: The output folder. The default is "fineweb10B", or a similar name for another size.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop after the shard with which training reaches this many tokens, such as "2.5B".
+        max_tokens: Stop when training has at least this many tokens, such as "2.5B".
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train.
         shuffle: Shuffle the documents, so that the first shards are a fair sample of the whole data set.
         **options: These keywords of `sharder.build`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
@@ -76,7 +76,7 @@ def fineweb_edu(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
         size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
         out: The output folder. The default is "edu_fineweb10B", or a similar name for another size.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop after the shard with which training reaches this many tokens, such as "2.5B".
+        max_tokens: Stop when training has at least this many tokens, such as "2.5B".
         where: Keep only the rows that meet a condition. For example, "int_score>=4" keeps the best-rated pages.
         **options: The other keywords of `sharder.fineweb`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
             `format`, `map`, `max_disk`, `public`, `push`, `quiet`, `ray`, `revision`, `seed`, `shard_size`, `shuffle`,
@@ -109,7 +109,7 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
             continued after an interruption.
         out: The output folder. The default is "shards".
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop after the shard with which training reaches this many tokens.
+        max_tokens: Stop when training has at least this many tokens.
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train, and
             deletes used ones.
         shuffle: Shuffle the documents, so that the first shards are a fair sample of the source.
@@ -134,8 +134,8 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
         revision: The branch, tag or commit on the Hub. The default is "main". Later runs use the first run's commit.
         tokenizer: A tiktoken encoding's name, a model id on the Hub, a tokenizer.json or its folder, or a tokenizer
             object from tiktoken, tokenizers or transformers. The default is "gpt2".
-        delimiter: The token that goes before each document, as text or as an id. The default is the tokenizer's BOS
-            token, or else its EOS token.
+        delimiter: The token that goes before each document, as text or as an id. The default is the tokenizer's
+            start-of-text (BOS) token or, if it has none, its end-of-text (EOS) token.
         shard_size: The number of tokens in a shard. The default is "100M".
         val_tokens: The number of validation tokens. The default is about 1% of the source, up to one shard.
         format: "npy" (the default) for build-nanogpt, or "llmc" for llm.c and modded-nanogpt. `Loader` reads both.
@@ -174,7 +174,7 @@ def pull(url: str | os.PathLike[str], **options: Unpack[PullOptions]) -> Path:
             path.
         out: The output folder. The default is the last part of the URL.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop after the shard with which training reaches this many tokens, such as "1B".
+        max_tokens: Stop when training has at least this many tokens, such as "1B".
         max_disk: Keep the folder within this size, such as "20GB". A `Loader` then downloads shards while you train,
             and deletes used ones.
         dry_run: Only print what would be downloaded.
@@ -212,7 +212,7 @@ def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Pa
     Args:
         path: The shard folder.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop after the shard with which training reaches this many tokens, such as "5B".
+        max_tokens: Stop when training has at least this many tokens, such as "5B".
         max_disk: Keep the folder within this size, such as "2GB". By default, the folder keeps its disk budget.
         map: The function that the folder was built with. You need to pass it only if the folder was copied or moved.
         **options: These keywords of `sharder.build`: `allow`, `dry_run`, `on_error`, `public`, `push`, `quiet`, `ray`
@@ -305,7 +305,7 @@ def _run(request: "Request | PullRequest") -> Path:
     return request.folder
 
 
-def repair(folder: Path, numbers: Iterable[int], options: MapOptions) -> None:
+def repair(folder: Path, numbers: Iterable[int], options: MapAgainOptions) -> None:
     """Rebuild or download the shards with these numbers, and their indexes. Replace a damaged tokenizer file too."""
     with files.explaining_disk_errors(folder), locked(folder) as write_lock:
         folder_state, goal = FolderState.load(folder), Repair(sorted(numbers))

@@ -155,7 +155,10 @@ class Puller(Provider):
             self._folder_state = before
             return None
         if before and not (before.pulled or before.last_run.is_assumed):
-            raise SharderError(f"{request.folder} has shards that were not pulled. Choose another folder with --out.")
+            raise SharderError(
+                f"{request.folder} already contains shards that were built or adopted here, not downloaded. Choose "
+                "another folder with --out."
+            )
         self._look_at_remote(before)
         if shards := layout.unlisted_shards(layout.entry_names(self._folder), self._offer.manifest):
             raise SharderError(

@@ -243,7 +243,9 @@ class Mirror:
 @contextmanager
 def _open_mirror(folder_state: FolderState, url: str, is_public: bool) -> Iterator[Mirror]:
     if not is_address(url) and Path(url).resolve().is_relative_to(folder_state.folder.resolve()):
-        raise UsageError(f"{url} is inside {folder_state.folder}. Push to a path outside the folder.")
+        raise UsageError(
+            f"The remote {url} is the folder {folder_state.folder} itself, or is inside it. Push to another path."
+        )
     folder_state.refuse_if_distrusted()
     with closing(open_writable(url)) as remote:
         mirror = Mirror(remote, folder_state)
@@ -306,8 +308,8 @@ def _absent_error(folder_state: FolderState, mirror: Mirror) -> SharderError:
     elif folder_state.max_disk:
         advice = "Pull the folder again without --max-disk, and then push it."
     return SharderError(
-        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}, but "
-        f"{manifest.shards[mirror.num_listed].file} is not in {folder_state.folder}. {advice}"
+        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}. The push stopped there, because the next "
+        f"shard, {manifest.shards[mirror.num_listed].file}, is not on disk in {folder_state.folder}. {advice}"
     )
 
 

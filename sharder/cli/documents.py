@@ -368,7 +368,16 @@ def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step"
         )
     tokens_per_step = units.parse_count(options["tokens_per_step"], "--tokens-per-step", 1)
     if not options["order"]:
-        return steps.loader_step(_mix(folder, split, options), number, tokens_per_step)
+        mix = _mix(folder, split, options)
+        steps_done = mix.position * mix.settings.seq_len // tokens_per_step
+        if options["state"] and options["mix"] and number >= steps_done:
+            log.warning(
+                "The state was saved before step %d. If the run changed its weights after that, these are the wrong "
+                "documents. In that case, use a state that was saved after step %d.",
+                steps_done,
+                number,
+            )
+        return steps.loader_step(mix, number, tokens_per_step)
     _refuse_beside("--order", ("state", "pack", "mix", "weights"), options)
     order = parse_path(options["order"], "--order")
     seq_len = units.parse_count(options["seq_len"], "--seq-len", 1)

@@ -1,6 +1,7 @@
 """Define the commands that describe, check or convert a whole folder: info, verify, export and adopt."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
@@ -9,7 +10,7 @@ from sharder import units
 from sharder.cli.common import Folder, Result, parse_weights
 from sharder.format.manifest import Chosen, Shard
 from sharder.format.records import as_dict
-from sharder.options import Flag, MapOptions, Strings, TokenFileOptions, as_strings, choice
+from sharder.options import Flag, MapAgainOptions, Strings, TokenFileOptions, as_strings, choice
 from sharder.paths import parse_path, quoted
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def _shard_lines(shards: list[Shard], states: list["Presence"]) -> list[str]:
     return lines
 
 
-class VerifyOptions(MapOptions):
+class VerifyOptions(MapAgainOptions):
     repair: Annotated[bool, Flag(None, "Rebuild damaged shards from the source, or download them again.", False)]
 
 
@@ -112,7 +113,7 @@ def verify(folder: Folder, options: VerifyOptions) -> Result:
 
     Every shard and index is checked against its hash in the manifest. The exit status is 1 if a file is damaged or
     missing, or if the folder has a stray file: one that is not in the manifest, but that a trainer would load. It is
-    also 1 if the folder is unfinished, unless the folder was created with --max-disk.
+    also 1 if the folder is unfinished, unless the folder has a disk budget (--max-disk).
 
         sharder verify fineweb10B
         sharder verify fineweb10B --repair
@@ -217,6 +218,11 @@ def _describe_share(share: "Share", shares: list["Share"]) -> str:
     )
 
 
+TokenFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The folder with the token files.", show_default=False, parser=str)
+]
+
+
 class AdoptOptions(TokenFileOptions):
     files: Annotated[
         str | None,
@@ -228,7 +234,7 @@ class AdoptOptions(TokenFileOptions):
     ]
 
 
-def adopt(folder: Folder, options: AdoptOptions) -> Result:
+def adopt(folder: TokenFolder, options: AdoptOptions) -> Result:
     """Add a manifest to token files that another tool wrote.
 
     After that, the Loader and the other commands work on the folder. The token files are checked, but never changed.

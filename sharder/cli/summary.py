@@ -107,14 +107,16 @@ def _what_next(folder_state: FolderState) -> list[str]:
     if manifest.distrust:
         return [f"Do not train on this folder: {manifest.distrust}"]
     if folder_state.max_disk:
-        up_to = f", up to --max-shards {folder_state.max_shards}" if folder_state.max_shards else ""
+        up_to = (
+            f" It uses the first {units.plural(folder_state.max_shards, 'shard')}." if folder_state.max_shards else ""
+        )
         lines = [f"The folder stays within {units.size(folder_state.max_disk)}."]
         if num_evicted := len(presence.absent(folder_state)):
             lines[0] += f" Shards that are not on disk at the moment (evicted): {num_evicted:,}."
         return [
             *lines,
             f"A sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'builds'} shards when it "
-            f"needs them{up_to}.",
+            f"needs them.{up_to}",
             f"To keep all shards on disk, run the {folder_state.command} command again without --max-disk.",
         ]
     if manifest.is_complete:

@@ -213,7 +213,8 @@ class Viewer:
         manifest = self.stream.manifest
         if manifest.recipe is None or not manifest.recipe.source.can_be_read_again:
             raise SharderError(
-                f"The source of {self.stream.folder} cannot be read again. Run the command without --source."
+                f"The source of {self.stream.folder} cannot be read again, because the folder was pulled, adopted or "
+                "built from a Python object. Run the command without --source."
             )
         with _open_whole_rows(manifest.recipe) as fetch:
             for shown in documents:

@@ -97,7 +97,7 @@ def _load_state(path: Path) -> state.State:
     except OSError as error:
         raise cannot_read(path, error) from error
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
+        raise UsageError(f"{path}: {error} The file must contain only that dict, not a whole checkpoint.") from error
     except ValueError as error:
         raise UsageError(
             f"{path} is not JSON. Take the loader's state out of the checkpoint, and write it with json.dump."

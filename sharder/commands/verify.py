@@ -16,7 +16,7 @@ from sharder.folder.lock import has_writer
 from sharder.folder.state import MANIFEST, FolderState
 from sharder.format import layout, publishing
 from sharder.format.manifest import Manifest
-from sharder.options import MapOptions
+from sharder.options import MapAgainOptions
 
 # Only one thread at a time may reload the manifest. If two threads reloaded a growing manifest, one of them could find
 # it shorter than before.
@@ -101,7 +101,7 @@ class Verdict:
         )
 
 
-def verify(folder: Path, repair: bool, options: MapOptions | None = None) -> Verdict:
+def verify(folder: Path, repair: bool, options: MapAgainOptions | None = None) -> Verdict:
     """Find the problems in a folder. With `repair`, rebuild or download the damaged files, and check them again."""
     folder_state = FolderState.load(folder)
     problems = find_problems(folder_state)

@@ -186,7 +186,7 @@ class ExampleFile:
     with_common_text: int  # This counts the examples that contain text which many other examples share.
 
     def __str__(self) -> str:
-        return f"{self.name}, {plural(self.items, 'example')}.{not_looked_for(self.too_short, self.with_common_text)}"
+        return f"{self.name} ({plural(self.items, 'example')}).{not_looked_for(self.too_short, self.with_common_text)}"
 
 
 def not_looked_for(num_too_short: int, num_with_common_text: int) -> str:

@@ -268,8 +268,7 @@ class FolderReader:
         if self._span.epoch and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
             log.warning(
-                "All %s %s tokens of %s have been served; from here on they repeat (epoch %d).",
-                f"{self.stream.num_tokens:,}",
+                "All %s tokens of the first epoch of %s have been served, so tokens now repeat (epoch %d).",
                 self.stream.split,
                 self.stream.folder,
                 self._span.epoch,
@@ -453,5 +452,6 @@ def _check_same_data(stream: Stream, state: ReaderState) -> None:
     if state.digest != stream.digest(state.shards):
         raise SharderError(
             f"The state was saved from different data: its shard hashes do not match the {stream.split} split of "
-            f"{stream.folder}. Open the loader on the folder and split that the state was saved from."
+            f"{stream.folder}. Use the folder and split that the state was saved from. In a mix, give the folders "
+            "in the same order as before."
         )

@@ -155,10 +155,11 @@ class Loader:
         """
         if self._passes and (self._passes.are_shared_out or self._passes.have_read_past(self._mix)):
             raise UsageError(
-                f"{harm}, because a pass over as_dataset() has read ahead from a copy of this Loader. DataLoader "
-                'workers, accelerate and format="hf" all read from a copy. Train without them, or use next(loader) '
-                "from the start. To save a state, use StatefulDataLoader from torchdata. The transformers Trainer "
-                "needs no saved state. See docs/how-to/dataloader.md."
+                f"{harm}, because this Loader does not know which batches have been used. DataLoader workers, a "
+                'DataLoader that accelerate has prepared, and format="hf" all read ahead from a copy of the Loader. '
+                "Remove the DataLoader, and call next(loader) for every batch. If you need workers, save the state of "
+                "torchdata's StatefulDataLoader instead. The transformers Trainer needs no saved state. See "
+                "docs/how-to/dataloader.md."
             )
 
     def batch(self, index: int) -> Batch:
@@ -183,7 +184,7 @@ class Loader:
     def once(self, max_tokens: Number | None = None, ignore_index: int = -100) -> Iterator[Batch]:
         """Iterate over the split exactly once, for example to compute a validation loss.
 
-        Over all ranks together, each token after the first is a target exactly once. The rows are consecutive tokens in
+        Over all ranks together, every token except the first appears once in `y`. The rows are consecutive tokens in
         their stored order, so `seed`, `shuffle` and `pack` have no effect, and you can compare the summed loss between
         runs. In a mix, the folders are read one after another, and their weights are ignored. This method does not
         advance the loader.
@@ -386,7 +387,7 @@ class Loader:
         without accelerate.
 
         Iterating over training data normally advances the loader, so `state_dict()` and `epoch` stay correct. But
-        DataLoader workers, accelerate and `format="hf"` read from a copy of the loader, and those two members then
+        DataLoader workers, accelerate and `format="hf"` read from a copy of the loader. Then `state_dict()` and `epoch`
         raise an error. See docs/how-to/dataloader.md for how to save a state in that case.
 
         Args:

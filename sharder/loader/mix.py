@@ -39,7 +39,7 @@ XAndY = NDArray[np.int64]  # The shape is (2, batch_size, seq_len).
 ANOTHER_SEQ_LEN = (
     "To train with a short context first, open the loader with the longest seq_len from the start. While the context "
     "is short, reshape each batch with x, y = x.reshape(-1, short), y.reshape(-1, short). See "
-    "docs/reference/loader.md."
+    "docs/how-to/training-loop.md."
 )
 
 
@@ -304,9 +304,9 @@ class Mix:
         opening = self.opening_schedule.weights_at(0)
         if all(phase.weights != opening for phase in saved.phases):
             raise SharderError(
-                f"The state was saved with folders mixed {_ratio(saved.phases[-1].weights)}, but this loader has "
-                f"{_ratio(opening)}. Open the loader with the same mix. Put any new folder last, with a weight of 0. "
-                "To change the weights, call set_weights after load_state_dict."
+                f"The state was saved with weights in the ratio {_ratio(saved.phases[-1].weights)}, but this loader "
+                f"has {_ratio(opening)}. Open the loader with the same mix. Put any new folder last, with a weight of "
+                "0. To change the weights, call set_weights after load_state_dict."
             )
 
     def __getstate__(self) -> dict[str, object]:
@@ -373,7 +373,7 @@ def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
 def check_same_tokenizer(one: Stream, other: Stream) -> None:
     """Raise unless two streams have the same tokenizer and delimiter, with the delimiter on the same side."""
     if _tokenizer_facts(one) != _tokenizer_facts(other):
-        advice = "Build both folders with the same --tokenizer and --delimiter, or adopt them with the same flags."
+        advice = "Give the same --tokenizer and --delimiter to the commands that create the two folders."
     elif one.manifest.delimiter_first != other.manifest.delimiter_first:
         folder = other.folder if one.manifest.delimiter_first else one.folder
         advice = (

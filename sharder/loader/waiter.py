@@ -305,7 +305,10 @@ class ShardWaiter:
         elif (num_earlier := missing - len(self._files.shards)) > 0:
             reason = f"{units.plural(num_earlier, 'earlier shard')} must be built first"
         else:
-            reason = f"{lock.holder(self._folder_state.folder)} is starting, or the source is slower than training"
+            reason = (
+                f"the shard is being built by {lock.holder(self._folder_state.folder)}. A wait is normal at the start. "
+            )
+            reason += "Later, it means that the build is slower than training"
         return (
             (f"{reason}, or other loaders are using the whole disk budget") if self._folder_state.max_disk else reason
         )

@@ -70,11 +70,12 @@ class ShuffledFeed(FileFeed):
         if share < 0.1:
             return f"{shuffled}, so the first shards are a sample of the whole source"
         if num_streams >= _FEW_STREAMS:
-            return f"{shuffled}, mixing {MOST_STREAMS} files or row groups at a time from across the source"
+            return f"{shuffled}, reading {MOST_STREAMS} files or row groups at a time from across the source"
         return (
-            f"{shuffled}, but mixing is weak beyond {units.size(ROUND_BYTES)} of text. About {share:.0%} of the "
-            f"source is in files or row groups that can only be read from the start ({num_streams:,} in total). For "
-            "full mixing, use Parquet with small row groups or uncompressed JSON lines"
+            f"{shuffled}, but mostly within blocks of {units.size(ROUND_BYTES)} of text, because about {share:.0%} of "
+            f"the source is in files or row groups that can only be read in order ({num_streams:,} in total). If "
+            "the source is larger than one block, convert it to uncompressed JSON lines or to Parquet with small row "
+            "groups for a full shuffle"
         )
 
 

@@ -91,7 +91,7 @@ class Description:
 
     def __add__(self, other: "Description") -> "Description":
         return Description(
-            self.plan_lines + other.plan_lines,
+            other.plan_lines + self.plan_lines,  # `describe` adds the transforms from last to first.
             self.plan_keys | other.plan_keys,
             self.summary_lines + other.summary_lines,
             self.summary_keys | other.summary_keys,

@@ -153,14 +153,32 @@ def _parse(text: str) -> Condition:
     match = _COMPARISON.fullmatch(text)
     if not match:
         raise UsageError(
-            f'--where takes one comparison, such as "int_score>=4" or "language==en", but got {text!r}. Put quotes '
-            "around a value that contains spaces. To require several conditions, repeat --where."
+            f'--where takes one comparison, such as "int_score>=4" or "language==en", but got {text!r}. In a shell, '
+            "put double quotes around the whole condition. Put single quotes around a value that contains spaces. To "
+            "require several conditions, repeat --where."
         )
     column, sign, word = match.groups()
     constant = _parse_constant(word)
     if _DAY_AND_HOUR.match(str(constant)) and not _time(constant):
         raise UsageError(f"--where cannot parse the time {word}. Use the form '2024-01-31 09:00:00+01:00'.")
-    return Condition(column, "==" if sign == "=" else sign, constant)
+    condition = Condition(column, "==" if sign == "=" else sign, constant)
+    if constant == word and (problem := _why_not_text(word, condition.operator)):
+        raise UsageError(f'--where "{text}": {problem} To compare with this exact text, write --where "{condition}".')
+    return condition
+
+
+def _why_not_text(word: str, sign: str) -> str | None:
+    """Explain why a value without quotes is probably not intended as text, or return None if it probably is.
+
+    A comparison with such a value as text would keep the wrong rows without any error.
+    """
+    if word.lower() == "null" or word == "None":
+        return "A condition cannot test for null. Every condition already drops the rows whose value is null."
+    if sign not in ("==", "!=") and re.match(r"[-+.$]?\d", word) and not _time(word):
+        return f"{word} is neither a number nor a date. Write a number as in 4.5 or 1000, and a date as in 2024-06-01."
+    if "," in word or "|" in word:
+        return "A condition takes one value, not a list. To exclude several values, give one --where with != for each."
+    return None
 
 
 def _parse_constant(word: str) -> str | float | bool:

@@ -101,6 +101,8 @@ def test_a_packed_step_of_a_mix_from_flags_and_from_a_state(corpus, tmp_path):
     assert sorted(seen) == sorted(pieces)  # and no document of which it saw only the delimiter
     for step, targets in enumerate(served):
         assert rows_shown(show(*run, "--step", step, "--state", tmp_path / "state.json"), streams) == targets
+        warned = cli_here("show", *run, "--step", step, "--state", tmp_path / "state.json").stderr
+        assert ("saved before step 4" in warned) == (step == 4)
 
     for flags, named in [
         ([*run, "--seq-len", 512], "--weights needs"),

@@ -68,7 +68,7 @@ def test_what_a_worker_has_read_is_neither_repeated_nor_changed_in_silence(tmp_p
     batches = data_loader(loader.as_dataset(), **options)
     same_batches(iter(batches), Loader(mix, 2, 4), 3)
     for use in (loader.state_dict, loader.__next__, lambda: loader.epoch):
-        with pytest.raises(sharder.UsageError, match="has read ahead from a copy.*StatefulDataLoader"):
+        with pytest.raises(sharder.UsageError, match="read ahead from a copy.*StatefulDataLoader"):
             use()
     with pytest.raises(sharder.UsageError, match="set_weights cannot take effect at the next batch"):
         loader.set_weights(mix | {tmp_path / "a": 2})

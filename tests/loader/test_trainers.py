@@ -155,7 +155,7 @@ def test_the_state_of_a_prepared_loader_is_refused(tmp_path):
     loader = Loader(counting_folder(tmp_path, [400]), 2, 4, device="cpu")
     batches = accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(loader.as_dataset(), None))
     same_batches(iter(batches), Loader(tmp_path, 2, 4), 3)
-    with pytest.raises(sharder.UsageError, match="has read ahead from a copy.*accelerate"):
+    with pytest.raises(sharder.UsageError, match="accelerate has prepared.*read ahead from a copy"):
         loader.state_dict()
 
 
@@ -190,4 +190,4 @@ def test_the_trainer_trains_on_every_row_once_across_a_resume(folder, tmp_path):
 def test_what_accelerate_would_share_out_twice_is_refused(folder):
     pytest.importorskip("accelerate")
     printed = on_two_ranks(JOBS / "shared_twice.py", folder).stdout
-    assert printed.count("rows would be lost") == 5 and printed.count("has read ahead") == 2
+    assert printed.count("rows would be lost") == 5 and printed.count("read ahead from a copy") == 2

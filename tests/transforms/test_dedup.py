@@ -169,7 +169,7 @@ def test_the_summary_and_info_say_what_was_left_out(repeating):
     num_matching = sum(any(each in text for each in questions(12)) for text in repeating.texts)
     shown = cli_here("info", repeating.built).stdout
     dropped = f"Dropped {num_matching} documents containing text from {repeating.items}"
-    assert f"{dropped}, 13 examples. Too short to search for: 1 example." in shown
+    assert f"{dropped} (13 examples). Too short to search for: 1 example." in shown
     assert re.search(r"Dropped: .*\d+ rows duplicating an earlier document", shown)
     row, text, line = re.search(r'000.parquet, row (\d+) has "(.*)" of test.jsonl, line (\d+)', shown).groups()
     assert text in repeating.texts[int(row)] and text in questions(12)[int(line) - 1]

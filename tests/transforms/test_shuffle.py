@@ -236,7 +236,7 @@ def test_a_stream_beside_a_sliced_file_has_its_share_from_the_start(tmp_path, na
     with small_rounds():
         feed = feed_over(tmp_path, seed=seed)
         files = [chunk.file for chunk in first_round(feed) for _ in chunk.decode()]
-        assert 0.35 < np.mean(files) < 0.65 and "mixing is weak" in feed.describe_order()
+        assert 0.35 < np.mean(files) < 0.65 and "mostly within blocks" in feed.describe_order()
 
 
 def test_a_round_is_bounded_where_a_dictionary_repeats_rows(tmp_path):
@@ -374,7 +374,7 @@ def test_the_hub_gives_the_same_bytes_and_a_manifest_alone_is_enough(topics, hub
 
 def test_the_plan_tells_where_mixing_is_weak_and_an_iterable_is_refused(topics, out):
     assert (
-        "mixing is weak"
+        "mostly within blocks"
         in cli_here("build", topics.source / "d.jsonl.gz", "--shuffle", "--dry-run", "--out", out).stdout
     )
     assert "the first shards are a sample" in feed_over(topics.source / "*.parquet").describe_order()

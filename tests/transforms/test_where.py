@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -16,6 +17,7 @@ import sharder
 from sharder.format.recipe import Cursor, Source
 from sharder.sources.python import RecordFeed
 from sharder.sources.readers.columns import as_printed
+from sharder.transforms.where import parse_conditions
 from tests.helpers import (
     cli_here,
     documents_of,
@@ -128,3 +130,31 @@ def test_a_folder_that_compared_stored_numbers_is_repaired_and_extended_by_that_
 
 def test_a_whole_number_in_float16_is_compared_exactly():
     assert as_printed(np.float16(4112)) == 4112 and as_printed(np.float16(0.7)) == 0.7
+
+
+@pytest.mark.parametrize(
+    ("condition", "advice"),
+    [
+        ("value!=de,fr", "not a list"),
+        ("value==de|fr", "not a list"),
+        ("value!=null", "cannot test for null"),
+        ("value==None", "cannot test for null"),
+        ("value>=4,5", "neither a number nor a date"),
+        ("value<10k", "neither a number nor a date"),
+        ("value>=06/01/2024", "neither a number nor a date"),
+    ],
+)
+def test_a_value_that_is_probably_not_text_is_refused_unless_it_is_quoted(out, condition, advice):
+    sign, value = re.fullmatch(r"value([<>=!]+)(.*)", condition).groups()
+    rows = [{"text": f"row {number}", "value": each} for number, each in enumerate(["0", value, "~"])]
+    with pytest.raises(sharder.UsageError, match=advice) as caught:
+        sharder.build(rows, out=out, where=condition, val_tokens=0)
+    quoted = re.search(r'write --where "(.*)"', str(caught.value))[1]
+    sharder.build(rows, out=out, where=quoted, val_tokens=0)
+    compare = {"!=": operator.ne, "==": operator.eq, ">=": operator.ge, "<": operator.lt}[sign]
+    assert np.array_equal(tokens_in(out), stream_of(row["text"] for row in rows if compare(row["value"], value)))
+
+
+@pytest.mark.parametrize("condition", ["lang==nan", "licence!=none", "id==10k", "dump>=CC-MAIN-2020", "day>=2024-06"])
+def test_ordinary_text_needs_no_quotes(condition):
+    assert isinstance(parse_conditions([condition])[0].constant, str)

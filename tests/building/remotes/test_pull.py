@@ -215,7 +215,7 @@ def test_half_a_copy_is_completed_or_kept_to(url, corpus, built):
 
 def test_other_folders_are_left_alone(on_path, corpus, built, other, out):
     sharder.push(corpus.built, on_path.url)
-    with pytest.raises(SharderError, match="were not pulled"):
+    with pytest.raises(SharderError, match="built or adopted here"):
         sharder.pull(on_path.url, out=built)
     with pytest.raises(UsageError, match="is the remote itself"):
         sharder.pull(on_path.url, out=on_path.root)

@@ -134,7 +134,8 @@ class MapAgainOptions(TypedDict, total=False):
         str | Callable[[dict[str, Any]], str | None] | None,
         OfText(
             "FILE.py:FUNCTION",
-            "The function that the folder was built with. You need this only if the folder was copied or moved.",
+            "The function that the folder was built with. Give it again if you have edited the function, copied or "
+            "moved the folder, or changed the machine or the Python version.",
         ),
     ]
 
@@ -213,7 +214,7 @@ class LimitOptions(AllowOptions, QuietOptions, total=False):
     ]
     max_tokens: Annotated[
         Number | None,
-        Common("TOKENS", "Stop when training has at least this many tokens. The last shard is completed."),
+        Common("TOKENS", "Stop when the training split has at least this many tokens. The last shard is completed."),
     ]
     max_disk: Annotated[
         Number | None,
@@ -249,8 +250,8 @@ class ResumeOptions(PerRunOptions, MapAgainOptions, total=False):
         str,
         OfText(
             "fail|skip",
-            "What to do with a record that cannot be read: stop, or skip and count it. If the last run skipped such "
-            "records, this run does too.",
+            "What to do with a record that cannot be read: stop, or skip and count it. If an earlier run had "
+            "--on-error skip, this run does too.",
             "fail",
         ),
     ]

@@ -40,7 +40,8 @@ def is_address(text: str) -> bool:
 def refuse_address(text: str, advice: str) -> None:
     """Raise UsageError if the text is a URL. As a path, s3://bucket/x would name a local folder called "s3:"."""
     if is_address(text):
-        raise UsageError(f"{text} is a URL, but a local path is needed here. {advice}")
+        scheme = text.partition(":")[0]  # The rest of the URL may contain a secret.
+        raise UsageError(f"{scheme}://... is a URL, but a local path is needed here. {advice}")
 
 
 def quoted(path: object) -> str:

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+from weakref import WeakSet
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -33,7 +34,12 @@ _LABEL = re.compile(r" *(?:\S.{0,14}?  +)?")  # A wrapped line is indented to th
 _MORE = "..."
 _LONGEST_WORD = 15
 
+# A stream can be None, closed, or a trainer's own object that has only `write` and `flush`.
+_NOT_A_REAL_STREAM = (AttributeError, OSError, ValueError)
+
 _log = logging.getLogger("sharder")
+_bars: "WeakSet[Bar]" = WeakSet()
+_bars_lock = threading.Lock()
 _calls_with_bars: list[object] = []  # There is an entry for each running call that wants progress bars.
 
 
@@ -43,17 +49,28 @@ def printable(text: str) -> str:
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Return a logger that escapes control characters, so that its records are safe for any handler.
+    """Return a logger whose records are safe for any handler. It escapes control characters, and erases any bars first.
 
-    Each module's logger needs its own filter, because a logger does not inherit the filters of its parent.
+    Each module's logger needs its own filters, because a logger does not inherit the filters of its parent.
     """
     logger = logging.getLogger(name)
     logger.addFilter(_make_printable)
+    logger.addFilter(_erase_bars)
     return logger
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+def _erase_bars(record: logging.LogRecord) -> bool:
+    """Erase the bars, so that a handler does not print into the middle of a bar. A bar returns at its next update."""
+    if record.name != progress_log.name and has_bars():
+        with _bars_lock:
+            bars = list(_bars)
+        for bar in bars:
+            bar.clear()
     return True
 
 
@@ -66,7 +83,7 @@ def width_of(stream: TextIO) -> int | None:
     """Return the terminal's width in columns, or None if the stream is not a terminal or its width is unknown."""
     try:
         width = os.get_terminal_size(stream.fileno()).columns
-    except (OSError, ValueError):
+    except _NOT_A_REAL_STREAM:
         return None
     return max(width, _NARROWEST) if width else None
 
@@ -177,7 +194,10 @@ def showing_log(level: int) -> Iterator[None]:
 
 def has_bars() -> bool:
     """Return whether progress bars are shown: a running call wants them, and stderr is a terminal or a notebook."""
-    return bool(_calls_with_bars) and sys.stderr is not None and (sys.stderr.isatty() or is_in_notebook())
+    try:
+        return bool(_calls_with_bars) and (is_in_notebook() or sys.stderr.isatty())
+    except _NOT_A_REAL_STREAM:
+        return False
 
 
 def is_in_notebook() -> bool:
@@ -188,7 +208,13 @@ def is_in_notebook() -> bool:
 def progress_bar(name: str, total: float | None, unit: str, **options: Any) -> "Bar":
     """Return a tqdm bar, which is disabled unless `has_bars()` is true. The options are passed to tqdm."""
     options.setdefault("disable", not has_bars())
-    return _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, **options)
+    if is_in_notebook():  # A notebook cannot move the cursor up, so tqdm must not put this bar below another bar.
+        options["position"] = 0
+    bar = _tqdm()(desc=name, total=total, unit=unit, unit_scale=True, dynamic_ncols=True, **options)
+    if not bar.disable:
+        with _bars_lock:
+            _bars.add(bar)
+    return bar
 
 
 def finish_bar(bar: "Bar", done: float) -> None:

@@ -108,7 +108,7 @@ def test_an_address_is_no_path_in_python(tmp_path, call):
 def test_an_address_is_no_path_in_a_command(corpus, tmp_path, arguments):
     words = {"SAMPLE": SAMPLE, "ADDRESS": ADDRESS, "BUILT": corpus.built}
     done = cli_here(*(words.get(word, word) for word in arguments.split()), status=2)
-    assert f"{ADDRESS} is a URL" in done.stderr and not list(tmp_path.iterdir())
+    assert "s3://... is a URL" in done.stderr and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -119,3 +119,9 @@ def test_an_http_url_is_told_that_only_https_works(corpus, arguments):
     words = {"SAMPLE": SAMPLE, "HTTP": "http://127.0.0.1:1/a.jsonl", "BUILT": corpus.built}
     done = cli_here(*(words.get(word, word) for word in arguments.split()), status=2)
     assert "only https:// works" in done.stderr
+
+
+def test_a_url_in_the_wrong_place_is_not_repeated_with_its_secret():
+    for arguments in (["--out", "https://me:s3cr3t@127.0.0.1:1/a"], ["http://127.0.0.1:1/a.jsonl?sig=s3cr3t"]):
+        said = cli_here("build", SAMPLE, *arguments, status=2).stderr
+        assert "is a URL" in said and "s3cr3t" not in said

@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,6 +50,24 @@ def test_in_a_pipe_a_call_prints_nothing_by_default():
     assert (done.stdout, done.stderr) == ("", "")
 
 
+@pytest.mark.parametrize("quiet", [None, False])
+def test_stderr_may_be_an_object_that_can_only_write(monkeypatch, quiet):
+    written = []
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=written.append, flush=lambda: None))
+    assert sharder.Shards(sharder.build(SAMPLE, val_tokens=200, quiet=quiet)).num_tokens == 1260
+    assert ("Source:" in "".join(written)) == (quiet is False)
+
+
+@posix_only
+def test_a_warning_is_not_printed_into_a_bar():
+    code = """
+from sharder import terminal
+with terminal.showing_progress(None), terminal.progress_bar("working", 10, "B"):
+    terminal.get_logger("sharder.test").warning("Look out.")
+"""
+    assert re.search(r"working: .*\r +\rLook out", on_a_terminal(code, command=PYTHON))
+
+
 @pytest.mark.slow
 def test_a_notebook_gets_one_bar_that_stays_on_its_line():
     pytest.importorskip("ipykernel")
@@ -63,4 +82,6 @@ def test_a_notebook_gets_one_bar_that_stays_on_its_line():
     with run_kernel() as kernel:
         shown = output_of(f"{BUILD})")
         assert output_of(f"{BUILD}out='other', quiet=True)") == ""
+        in_a_loop = output_of(f"import tqdm\nfor _ in tqdm.trange(1): {BUILD}out='third')")
+    assert "overall: 100%" in in_a_loop and "\x1b" not in in_a_loop
     assert "\x1b" not in shown and shown.count("\n") == 1 and "overall: 100%" in shown.split("\r")[-1]

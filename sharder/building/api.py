@@ -48,7 +48,7 @@ def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
         size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
         out: The output folder. The default is "fineweb10B", or a similar name for another size.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop when training has at least this many tokens, such as "2.5B".
+        max_tokens: Stop when the training split has at least this many tokens, such as "2.5B".
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train.
         shuffle: Shuffle the documents, so that the first shards are a fair sample of the whole data set.
         **options: These keywords of `sharder.build`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
@@ -76,7 +76,7 @@ def fineweb_edu(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
         size: Which sample of the data set to read: "10B", "100B", "350B" or "full".
         out: The output folder. The default is "edu_fineweb10B", or a similar name for another size.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop when training has at least this many tokens, such as "2.5B".
+        max_tokens: Stop when the training split has at least this many tokens, such as "2.5B".
         where: Keep only the rows that meet a condition. For example, "int_score>=4" keeps the best-rated pages.
         **options: The other keywords of `sharder.fineweb`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
             `format`, `map`, `max_disk`, `public`, `push`, `quiet`, `ray`, `revision`, `seed`, `shard_size`, `shuffle`,
@@ -109,7 +109,7 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
             continued after an interruption.
         out: The output folder. The default is "shards".
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop when training has at least this many tokens.
+        max_tokens: Stop when the training split has at least this many tokens.
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train, and
             deletes used ones.
         shuffle: Shuffle the documents, so that the first shards are a fair sample of the source.
@@ -174,7 +174,7 @@ def pull(url: str | os.PathLike[str], **options: Unpack[PullOptions]) -> Path:
             path.
         out: The output folder. The default is the last part of the URL.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop when training has at least this many tokens, such as "1B".
+        max_tokens: Stop when the training split has at least this many tokens, such as "1B".
         max_disk: Keep the folder within this size, such as "20GB". A `Loader` then downloads shards while you train,
             and deletes used ones.
         dry_run: Only print what would be downloaded.
@@ -212,9 +212,10 @@ def resume(path: str | os.PathLike[str], **options: Unpack[ResumeOptions]) -> Pa
     Args:
         path: The shard folder.
         max_shards: Stop when the folder has this many shards, including validation.
-        max_tokens: Stop when training has at least this many tokens, such as "5B".
+        max_tokens: Stop when the training split has at least this many tokens, such as "5B".
         max_disk: Keep the folder within this size, such as "2GB". By default, the folder keeps its disk budget.
-        map: The function that the folder was built with. You need to pass it only if the folder was copied or moved.
+        map: The function that the folder was built with. sharder remembers it in your cache folder. Pass it again if
+            you have edited the function, copied or moved the folder, or changed the machine or the Python version.
         **options: These keywords of `sharder.build`: `allow`, `dry_run`, `on_error`, `public`, `push`, `quiet`, `ray`
             and `workers`.
 

@@ -145,9 +145,7 @@ class _Bars:
     """
 
     def __init__(self) -> None:
-        self._has_one_line = terminal.is_in_notebook()
-        position = 0 if self._has_one_line else 1
-        self._overall = terminal.progress_bar("overall", None, " tokens", position=position, smoothing=0.02)
+        self._overall = terminal.progress_bar("overall", None, " tokens", position=1, smoothing=0.02)
         self._shard: terminal.Bar | None = None
         self._drawing = threading.Lock()  # Another thread calls `tick`.
         self._begun_at: dict[str, float] = {}
@@ -169,7 +167,7 @@ class _Bars:
 
     def show_shard(self, name: str, done: int, total: int) -> "terminal.Bar":
         if self._shard is None:
-            self._shard = terminal.progress_bar(name, total, " tokens", position=0, disable=self._has_one_line)
+            self._shard = terminal.progress_bar(name, total, " tokens", position=0, disable=terminal.is_in_notebook())
             self._shard.start_t = self._shard.last_print_t = self._begun_at.get(name, time.time())
         self._shard.total = total
         self._shard.update(done - self._shard.n)

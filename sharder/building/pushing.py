@@ -216,7 +216,7 @@ class Mirror:
         for upload in uploads:
             if not files.has_hash(upload.path, upload.sha256):
                 raise DamagedError(
-                    f"{upload.path} is missing or altered, so it was not sent. {self._folder_state.remedy}"
+                    f"{upload.path} is missing or altered, so it was not uploaded. {self._folder_state.remedy}"
                 )
 
     def confirm(self, manifest: Manifest, numbers: list[int]) -> None:
@@ -421,8 +421,8 @@ def pushing_beside(folder_state: FolderState, url: str, is_public: bool) -> Iter
                 pusher.retract_if_needed()
             except SharderError as failure:
                 raise SharderError(
-                    f"{error} {url} may still offer those shards, so delete it. sharder could not update its "
-                    f"manifest: {failure}"
+                    f"{error} sharder could not update the manifest at {url}: {failure} That remote may still offer "
+                    "the bad shards, so delete the remote folder."
                 ) from error
             raise
 

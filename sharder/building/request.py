@@ -283,7 +283,7 @@ def refuse_another_recipe(request: Request, folder_state: FolderState) -> None:
             how_to_continue = f"To continue with the earlier settings, run: sharder resume {quoted(folder)}"
         if len(differences) == 1 and request.origin.only_adds_to(folder_state.manifest.recipe.source):
             raise SharderError(
-                f"{folder} is already built, but {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
+                f"{folder} already has shards, but {differences[0]}. {how_to_add_files(folder)} {how_to_continue}"
             )
         raise SharderError(
             f"{folder} was built with different settings: {'; '.join(differences)}. "

@@ -210,7 +210,7 @@ def _check_header_and_size(file: BinaryIO, manifest: Manifest, size: int) -> tup
     if manifest.format == "raw":
         if file.read(len(layout.NPY_MAGIC)) == layout.NPY_MAGIC:
             raise ValueError(
-                "has an NPY header that is cut short, or does not describe a 1-D array of unsigned integers"
+                "has an NPY header that is truncated, or does not describe a 1-D array of unsigned integers"
             )
     else:
         try:

@@ -193,7 +193,11 @@ def _grep_text(folder: Path, text: str, ignore_case: bool, num_shown: int) -> Re
 
     found = tool.grep(folder, text, ignore_case, num_shown)
     if not found.matches:
-        nor_lines = " Its single lines do not occur either. Short lines were not searched for." if found.by_line else ""
+        nor_lines = (
+            " There is no match for any single line of it either, but short lines were not searched for."
+            if found.by_line
+            else ""
+        )
         lines = [f"No match for {text!r}.{nor_lines}", *describe_skipped(found.skipped)]
         return Result("\n".join(lines), vars(found), status=1)
     by_split = ", ".join(f"{count:,} in {split}" for split, count in found.matches_by_split.items())

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sharder.building.fill import Outcome
     from sharder.building.pushing import Pushed
 
-_REASONS = {"null": "with null text", "bad": "that could not be read"}
+_REASONS: dict[str, str | None] = {"null": "with null text", "bad": None}  # Bad records get a line of their own.
 
 
 def totals(folder_state: FolderState) -> dict[str, object]:
@@ -69,6 +69,8 @@ def summary(folder_state: FolderState) -> list[str]:
         lines.append(
             f"The tokenizer dropped {units.plural(manifest.lost_bytes, 'byte')} of text that it has no token for."
         )
+    if num_bad := manifest.skipped.get("bad"):
+        lines.append(f"Skipped: {units.plural(num_bad, 'row')} that could not be read.")
     if manifest.first_bad_records:
         lines.append(f"The first rows that could not be read: {'; '.join(manifest.first_bad_records)}.")
     if manifest.needs_trial and manifest.can_be_made_again:
@@ -90,7 +92,9 @@ def _state(folder_state: FolderState) -> str:
     if manifest.distrust:
         return "Do not use (failed the tokenizer check)"
     if manifest.is_complete:
-        return "Complete (covers the whole source)"
+        return "Complete (covers the whole source)" if manifest.recipe else "Complete (includes all the token files)"
+    if folder_state.is_finished and folder_state.pulled:
+        return "Done (reached your limit, or the end of the remote)"
     if folder_state.is_finished:
         return "Done (reached the limit that you set)"
     if (

@@ -234,7 +234,7 @@ class ExportedStream:
         advice = (
             "Use another format"
             if self.manifest.vocab_size
-            else ("If the real ids are small enough, adopt the folder again with --vocab-size")
+            else "If the real ids are small enough, adopt the folder again with --vocab-size"
         )
         return SharderError(f"The ids in {self.source.name} can go up to {self.vocab_size - 1:,}, but {why}. {advice}.")
 

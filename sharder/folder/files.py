@@ -225,7 +225,7 @@ def explaining_disk_errors(folder: Path, bytes_lacking: Callable[[], int | None]
             raise _disk_full(folder, error, bytes_lacking()) from error
         if error.filename and (path := Path(error.filename).absolute()).is_relative_to(folder.absolute()):
             raise SharderError(
-                f"Cannot write {path}: {error.strerror}. Make the path writable, or use another folder."
+                f"Cannot write {path}: {error.strerror}. Fix that problem, or use another folder."
             ) from error
         raise
 

@@ -55,7 +55,8 @@ def is_being_built(folder_state: FolderState) -> bool:
     """Return whether a process is writing the folder, or has written it since its manifest was read."""
     if folder_state.manifest.recipe is None and folder_state.pulled is None:
         return False
-    from sharder.folder.lock import has_writer  # This needs filelock, which a finished folder does not.
+    # This import is late, so that reading a finished folder does not need filelock.
+    from sharder.folder.lock import has_writer
 
     return has_writer(folder_state.folder) or folder_state.is_outdated
 

@@ -49,9 +49,11 @@ def first_difference(ours: Manifest, theirs: Manifest) -> str | None:
 
     Return None if they have the same recipe, and the shards of one manifest are the first shards of the other.
     """
-    for fact in ("dtype", "format", "delimiter", "delimiter_first"):
+    for fact in ("dtype", "format", "delimiter"):
         if getattr(ours, fact) != getattr(theirs, fact):
-            return f"their {fact.replace('_', ' ')} settings differ"
+            return f"their {fact} settings differ"
+    if ours.delimiter_first != theirs.delimiter_first:
+        return "their delimiters are on different sides of the documents"
     if ours.tokenizer and theirs.tokenizer and ours.tokenizer.sha256 != theirs.tokenizer.sha256:
         return "their tokenizers differ"
     for one, other in zip(ours.shards, theirs.shards, strict=False):

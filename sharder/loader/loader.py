@@ -151,7 +151,7 @@ class Loader:
     def _refuse_if_left_behind(self, harm: str) -> None:
         """Raise if a pass over `as_dataset()` has read ahead from a copy, which leaves this loader out of date.
 
-        `harm` is the first sentence of the error message.
+        `harm` is the start of the error message.
         """
         if self._passes and (self._passes.are_shared_out or self._passes.have_read_past(self._mix)):
             raise UsageError(

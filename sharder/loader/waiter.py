@@ -307,11 +307,11 @@ class ShardWaiter:
         else:
             reason = (
                 f"the shard is being built by {lock.holder(self._folder_state.folder)}. A wait is normal at the start. "
+                "Later, it means that the build is slower than training"
             )
-            reason += "Later, it means that the build is slower than training"
-        return (
-            (f"{reason}, or other loaders are using the whole disk budget") if self._folder_state.max_disk else reason
-        )
+        if self._folder_state.max_disk:
+            reason += ", or other loaders are using the whole disk budget"
+        return reason
 
     def _number(self, at: int) -> int:
         """Return a shard's number in the manifest, which also counts the validation shards."""

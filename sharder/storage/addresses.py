@@ -41,7 +41,7 @@ def parse_address(given: object) -> str:
     if scheme.lower() == "http":
         raise UsageError(
             f"{text} uses http://, but only https:// works, because anyone on the network can change an http download. "
-            "Use an https:// URL, or download the files and give their local path."
+            "To read files, use an https:// URL or a local path. To push, use a bucket, the Hub or a path."
         )
     url = f"{scheme.lower()}:{rest}".rstrip("/")
     has_plain_parts = all(part.strip(".") for part in url.split("/")[2:])

@@ -305,7 +305,7 @@ class _GuardedGigatoken:
 
     def _disagreement(self, text: str) -> DisagreementError:
         engine, reference = _with_version("gigatoken"), _with_version(self._reference.library)
-        return DisagreementError(engine, f"{engine} and {reference} disagree on the text {text[:60]!r}")
+        return DisagreementError(engine, f"{engine} and {reference} disagreed on the text {text[:60]!r}")
 
     def _private_bytes(self) -> int:
         """Return the memory that this process uses, excluding shared pages.

@@ -62,7 +62,7 @@ def test_the_same_weights_again_change_nothing(folders):
     assert loader.state_dict() == changed and changed["version"] == 2
 
     loaders_of_ranks(mix_of(folders, [1, 1]), 1, 1, 2, changed)
-    with pytest.raises(sharder.SharderError, match="mixed 7:3.* set_weights"):
+    with pytest.raises(sharder.SharderError, match="ratio 7:3.* set_weights"):
         loaders_of_ranks(mix_of(folders, [1, 1]), 1, 1, 2, before)
     loader.reset()
     next(loader)

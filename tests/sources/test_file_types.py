@@ -261,7 +261,7 @@ def test_where_compares_times_as_times_however_they_are_written(tmp_path, where,
         assert "".join(each for each in read(path, where=where) if isinstance(each, str)) == kept
 
 
-@pytest.mark.parametrize(("value", "where"), [(date(2024, 1, 2), "t>=01/02/2024"), ("01/02/2024", "t>=2024-01-02")])
+@pytest.mark.parametrize(("value", "where"), [(date(2024, 1, 2), "t>='01/02/2024'"), ("01/02/2024", "t>=2024-01-02")])
 def test_where_refuses_a_time_that_could_mean_two_days(tmp_path, value, where):
     with pytest.raises(SharderError, match="row 0: .*times must look like 2024-01-31"):
         read(write_parquet(tmp_path / "a.parquet", ["a"], t=[value]), where=where)

@@ -40,7 +40,7 @@ def test_they_are_adopted_as_they_come(remote, corpus, out, tmp_path):
     sharder.pull(remote.url, out=out, max_shards=3)
     assert sorted(path.name for path in out.glob("*.bin")) == sorted(islice(files, 3))
     assert (
-        "Done (reached the limit that you set): 3 shards" in cli_here("info", out).stdout
+        "Done (reached your limit, or the end of the remote): 3 shards" in cli_here("info", out).stdout
         and len(sharder.Shards(out)) == 80_000
     )
     put_all(remote, dict(islice(files.items(), 5, None)))

@@ -90,7 +90,7 @@ def failed(corpus, tmp_path, on_path):
 def test_a_failed_build_that_is_kept_as_it_is_finishes_its_remote(failed, on_path, out):
     cli_here("pull", on_path.url, "--out", out, status=1)
     sharder.resume(failed, max_shards=3, push=on_path.url)
-    assert cli_here("resume", out).stdout.count("Done (reached the limit that you set): 3 shards") == 1
+    assert cli_here("resume", out).stdout.count("Done (reached your limit, or the end of the remote): 3 shards") == 1
     assert next(Loader(out, 2, 8))[0].shape == (2, 8)
 
 
@@ -105,7 +105,10 @@ def test_a_manifest_that_does_not_say_counts_as_finished(failed, on_path, out):
     manifest = json.loads(on_path.files()["manifest.json"])
     del manifest["finished"], manifest["requested_shards"]
     on_path.put("manifest.json", json.dumps(manifest).encode())
-    assert "Done (reached the limit that you set): 3 shards" in cli_here("pull", on_path.url, "--out", out).stdout
+    assert (
+        "Done (reached your limit, or the end of the remote): 3 shards"
+        in cli_here("pull", on_path.url, "--out", out).stdout
+    )
     sharder.push(failed, on_path.url)  # which corrects it
     assert "is unfinished" in cli_here("pull", on_path.url, "--out", out, status=1).stderr
 

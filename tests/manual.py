@@ -30,7 +30,7 @@ _VARYING = re.compile(
     "|".join(
         [
             r"[\d.]+[KMB]? tokens/s",
-            r"[\d.]+ [kMG]?B/s",
+            r"[\d.]+ (bytes|[kMG]B)/s",
             r"[\d.]+ (s|min)\b",
             r"[\d.]+ [MGT]B (is )?free",
             r"\b\d+\.\d+\.\d+\b",

@@ -87,7 +87,9 @@ class Recorder:
         while self.budget:
             num_pushed = self.pusher.num_pushed if self.pusher else shard_plan.number
             if self.pusher:
-                self.budget.set_priorities(spared=range(num_pushed, shard_plan.number), wanted=())
+                # The push may also be uploading later shards, if they were already on disk before this run.
+                num_ready = self.pusher.mirror.num_ready(self.folder_state.manifest)
+                self.budget.set_priorities(spared=range(num_pushed, max(num_ready, shard_plan.number)), wanted=())
             try:
                 return self.budget.reserve(shard_plan, num_tokens, num_documents)
             except OverBudgetError:  # Shards cannot be evicted until they are pushed, so wait for the push.

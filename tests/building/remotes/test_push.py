@@ -307,6 +307,19 @@ def test_under_a_budget_it_goes_to_the_end_and_evicts_only_what_is_there(remote,
     assert_same_folder(sharder.pull(remote.url, out=out.with_name("pulled")), whole)
 
 
+def test_a_shard_that_is_left_from_training_is_not_evicted_while_it_is_uploaded(on_path, corpus, built, monkeypatch):
+    """The first training shard is evicted, so all shards are rebuilt, although the next ones are still on disk."""
+    sharder.resume(built, max_disk="1.65MB")
+    (built / "fineweb_train_000001.npy").unlink()
+    assert (built / "fineweb_train_000004.npy").exists()
+    # With these delays, the push chooses its files before the build needs space, and reads them afterwards.
+    publish, make_room = FileByFileStorage.publish, DiskBudget.make_room
+    monkeypatch.setattr(DiskBudget, "make_room", lambda *given: (time.sleep(0.1), make_room(*given)))
+    monkeypatch.setattr(FileByFileStorage, "publish", lambda *given: (time.sleep(0.3), publish(*given)))
+    sharder.resume(built, push=on_path.url)
+    assert_same_folder(sharder.pull(on_path.url, out="pulled"), corpus.built)
+
+
 def test_evicted_shards_are_made_again_to_be_pushed(on_path, corpus, built):
     sharder.resume(built, max_disk=BUDGET)
     with pytest.raises(SharderError, match="has the first . shards.*sharder resume .* --push"):

@@ -179,8 +179,8 @@ class SourceOptions(RowOptions, total=False):
         str | Iterable[str | int] | None,
         OfText(
             "NAME",
-            "The column that contains the text. For a nested field, write data.text. Several names are alternatives "
-            "for different files, and are not joined. With --map, name every column that your function needs. "
+            "The column that contains the text. For a nested field, write data.text. If you give several names, "
+            "each file uses the first name that it has. With --map, only the named columns are read. "
             "Default: text, or a column with a similar name such as content.",
             repeatable=True,
         ),
@@ -214,7 +214,9 @@ class LimitOptions(AllowOptions, QuietOptions, total=False):
     ]
     max_tokens: Annotated[
         Number | None,
-        Common("TOKENS", "Stop when the training split has at least this many tokens. The last shard is completed."),
+        Common(
+            "TOKENS", "Stop when the training split has at least this many tokens. It is rounded up to a whole shard."
+        ),
     ]
     max_disk: Annotated[
         Number | None,
@@ -268,7 +270,7 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         ),
     ]
     shuffle: Annotated[
-        bool, Common(None, "Shuffle the documents, so that the first shards are a fair sample of the source.", False)
+        bool, Common(None, "Shuffle the documents, so that the first shards are a random sample of the source.", False)
     ]
     seed: Annotated[Number | None, OfShards("N", "The random seed for --shuffle. Default: 0.")]
     dedup: Annotated[
@@ -276,7 +278,7 @@ class ShardOptions(PerRunOptions, RowOptions, total=False):
         OfText(
             "all|val|none",
             "Which duplicate documents to drop: all of them, only training documents that also occur in validation, "
-            "or none. Default: val. But fineweb and fineweb-edu drop none, unless you add --shuffle.",
+            "or none. Default: val (none for fineweb and fineweb-edu without --shuffle).",
         ),
     ]
     decontaminate: Annotated[
@@ -394,8 +396,9 @@ def _as_flag_value(name: str, flag: Flag, value: object) -> object:
 
 def _as_text(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | os.PathLike | SupportsFloat):
-        advice = " To filter or change rows with a function, pass it as map=." if callable(value) else ""
-        raise UsageError(f"{name} must be a string, a path or a number; got {value!r:.60}.{advice}")
+        if callable(value):
+            raise UsageError(f"{name} cannot be a function. To filter or change rows with a function, pass it as map=.")
+        raise UsageError(f"{name} must be a string, a path or a number; got {value!r:.60}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 

@@ -50,7 +50,7 @@ def fineweb(size: str = "10B", **options: Unpack[ShardOptions]) -> Path:
         max_shards: Stop when the folder has this many shards, including validation.
         max_tokens: Stop when the training split has at least this many tokens, such as "2.5B".
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train.
-        shuffle: Shuffle the documents, so that the first shards are a fair sample of the whole data set.
+        shuffle: Shuffle the documents, so that the first shards are a random sample of the whole data set.
         **options: These keywords of `sharder.build`: `allow`, `decontaminate`, `dedup`, `delimiter`, `dry_run`,
             `format`, `map`, `public`, `push`, `quiet`, `ray`, `revision`, `seed`, `shard_size`, `tokenizer`,
             `val_tokens`, `where` and `workers`. Two defaults differ, so that the shards are the same as those of
@@ -112,7 +112,7 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
         max_tokens: Stop when the training split has at least this many tokens.
         max_disk: Keep the folder within this size, such as "2GB". A `Loader` then builds shards while you train, and
             deletes used ones.
-        shuffle: Shuffle the documents, so that the first shards are a fair sample of the source.
+        shuffle: Shuffle the documents, so that the first shards are a random sample of the source.
         seed: The random seed for `shuffle`. The default is 0.
         column: The column that contains the text, or a list if the files use different columns. With `map`, the
             columns that your function needs. The default is "text", or a column with a similar name.
@@ -178,7 +178,7 @@ def pull(url: str | os.PathLike[str], **options: Unpack[PullOptions]) -> Path:
         max_disk: Keep the folder within this size, such as "20GB". A `Loader` then downloads shards while you train,
             and deletes used ones.
         dry_run: Only print what would be downloaded.
-        quiet: True hides the progress bar. False also prints the plan and other messages.
+        quiet: By default, a progress bar appears. True shows nothing. False shows the bar and prints messages.
         allow: Accept input that an input check refuses. Pass the word that the error names, or a list.
         dtype: For token files without a manifest or a header, the type of the ids: "uint16" or "uint32".
         exclude: For token files without a manifest, a glob of files that are not used, or a list.
@@ -241,7 +241,7 @@ def push(path: str | os.PathLike[str], url: str | os.PathLike[str], **options: U
         path: The shard folder.
         url: Where to upload to: "hf://datasets/owner/name", "s3://...", "gs://...", "az://..." or a path.
         public: If the push creates a Hub repository, make it public. By default, a new repository is private.
-        quiet: True hides the progress bar. False also prints progress messages.
+        quiet: By default, a progress bar appears. True shows nothing. False shows the bar and prints messages.
 
     Returns:
         None.

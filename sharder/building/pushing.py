@@ -308,7 +308,7 @@ def _absent_error(folder_state: FolderState, mirror: Mirror) -> SharderError:
     elif folder_state.max_disk:
         advice = "Pull the folder again without --max-disk, and then push it."
     return SharderError(
-        f"{url} has the first {units.plural(mirror.num_listed, 'shard')}. The push stopped there, because the next "
+        f"The push stopped early. {url} has the first {units.plural(mirror.num_listed, 'shard')}, but the next "
         f"shard, {manifest.shards[mirror.num_listed].file}, is not on disk in {folder_state.folder}. {advice}"
     )
 

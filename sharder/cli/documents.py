@@ -353,8 +353,8 @@ def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
     title = f"Step {number:,} ({options['order'] or _describe_epochs(step)}): {rows} from "
     title += _counted(found, documents, options)
     if (grep := options["grep"]) is not None:
-        content["matches_in_step"] = sum(each.was_seen_with(grep) for each in documents)
-        title += f" ({content['matches_in_step']:,} with the text in the part that the step saw)"
+        content["matches_in_step"] = num_seen = sum(each.was_seen_with(grep) for each in documents)
+        title += f". The step saw that text in {units.plural(num_seen, 'document')}"
     lines = [f"{title}."]
     for own_folder, own in groupby(documents, lambda each: each.folder):
         if options["mix"]:
@@ -376,9 +376,9 @@ def _step(folder: Path, split: str, number: int, options: ShowOptions) -> "Step"
         steps_done = mix.position * mix.settings.seq_len // tokens_per_step
         if options["state"] and options["mix"] and number >= steps_done:
             log.warning(
-                "The state was saved before step %d. If the run changed its weights after that, these are the wrong "
-                "documents. In that case, use a state that was saved after step %d.",
-                steps_done,
+                "The state covers only the first %s, but you asked for step %d. If the run changed its weights in "
+                "between, these are the wrong documents. In that case, use a state that was saved later.",
+                units.plural(steps_done, "step"),
                 number,
             )
         return steps.loader_step(mix, number, tokens_per_step)
@@ -417,7 +417,7 @@ def _counted(found: list["Shown"], kept: list["Shown"], options: ShowOptions) ->
     counted = units.plural(len(found), "document")
     if options["grep"] is None:
         return counted
-    return f"{counted}, {len(kept):,} with {options['grep']!r}"
+    return f"{counted}. The text {options['grep']!r} occurs in {len(kept):,} of them"
 
 
 def _describe_epochs(step: "Step") -> str:
@@ -429,10 +429,15 @@ def _describe_epochs(step: "Step") -> str:
 
 
 def _place(shown: "Shown") -> str:
+    from sharder.sources.file_names import file_type
+
     if not shown.source_file:
         return shown.shard
     if shown.source_byte is not None:
         return f"{shown.shard}  {shown.source_file} byte {shown.source_byte}"
+    # For a CSV file, the index has the line on which a record starts. That is not the number of the record.
+    if file_type(shown.source_file) in ("csv", "tsv") and shown.source_row is not None:
+        return f"{shown.shard}  {shown.source_file} line {shown.source_row + 1}"
     return f"{shown.shard}  {shown.source_file} row {shown.source_row}"
 
 

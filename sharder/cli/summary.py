@@ -111,16 +111,15 @@ def _what_next(folder_state: FolderState) -> list[str]:
     if manifest.distrust:
         return [f"Do not train on this folder: {manifest.distrust}"]
     if folder_state.max_disk:
-        up_to = (
-            f" It uses the first {units.plural(folder_state.max_shards, 'shard')}." if folder_state.max_shards else ""
-        )
+        verb, up_to = "downloads" if folder_state.pulled else "builds", ""
+        if folder_state.max_shards:
+            up_to = f" Training will use only the first {units.plural(folder_state.max_shards, 'shard')}."
         lines = [f"The folder stays within {units.size(folder_state.max_disk)}."]
         if num_evicted := len(presence.absent(folder_state)):
             lines[0] += f" Shards that are not on disk at the moment (evicted): {num_evicted:,}."
         return [
             *lines,
-            f"A sharder.Loader with shuffle_group {'downloads' if folder_state.pulled else 'builds'} shards when it "
-            f"needs them.{up_to}",
+            f"To train, open a sharder.Loader with shuffle_group. It {verb} shards when it needs them.{up_to}",
             f"To keep all shards on disk, run the {folder_state.command} command again without --max-disk.",
         ]
     if manifest.is_complete:
@@ -136,7 +135,7 @@ def _what_next(folder_state: FolderState) -> list[str]:
     if folder_state.pulled:
         return [*lines, "If the remote has more shards, you can pull again with a higher limit, or without a limit."]
     if not manifest.is_shuffled:
-        lines.append("These shards contain only the start of the source. For a fair sample, build with --shuffle.")
+        lines.append("These shards contain only the start of the source. For a random sample, build with --shuffle.")
     return [*lines, f"To get more shards, raise the limit: {resume} --max-shards N"]
 
 
@@ -158,7 +157,7 @@ def pushed_lines(pushed: "Pushed") -> list[str]:
         if pushed.bytes_sent
         else "Nothing had to be uploaded."
     )
-    lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')}."]
+    lines = [f"{sent} {pushed.url} has {units.plural(pushed.num_shards, 'shard')} of this folder."]
     if not pushed.finished:
         lines.append("The folder is unfinished. Finish the build and push again, or add --push to the build command.")
     return [*lines, f"To download the shards on another machine, run: sharder pull {quoted(pushed.url)}"]

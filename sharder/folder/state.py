@@ -178,7 +178,8 @@ class FolderState:
         """Return the lines of advice that follow a message that this folder is unfinished."""
         recipe = self.manifest.recipe
         if self.can_be_restored:
-            lines = [f"To finish the folder, run: sharder resume {quoted(self.folder)}"]
+            when = " when the remote has all its shards" if self.pulled else ""
+            lines = [f"To finish the folder{when}, run: sharder resume {quoted(self.folder)}"]
         elif recipe and not recipe.source.is_detached:
             lines = ["To finish the folder, repeat the call of sharder.build."]
         else:

@@ -59,7 +59,7 @@ def _load_dataclass(kind: type, content: dict[str, object], place: str) -> objec
         if field.name in content:
             values[field.name] = _load(hint, content[field.name], field_place)
         elif field.default is MISSING and field.default_factory is MISSING:
-            raise ValueError(f"{field_place} is missing")
+            raise ValueError(f"the key {field_place} is missing")
     return kind(**values)
 
 

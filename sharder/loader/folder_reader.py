@@ -268,7 +268,8 @@ class FolderReader:
         if self._span.epoch and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
             log.warning(
-                "All %s tokens of the first epoch of %s have been served, so tokens now repeat (epoch %d).",
+                "The loader has read the whole %s split of %s, so the data now repeats. This is epoch %d, counted "
+                "from 0.",
                 self.stream.split,
                 self.stream.folder,
                 self._span.epoch,

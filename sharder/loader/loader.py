@@ -341,13 +341,13 @@ class Loader:
             that identify the shards.
 
         Raises:
-            UsageError: The loader cannot know which batches have been trained on, because DataLoader workers,
-                accelerate or `as_dataset(format="hf")` have read ahead.
+            UsageError: The loader cannot know which batches have been trained on, because DataLoader workers, a
+                DataLoader that accelerate has prepared, or `as_dataset(format="hf")` have read ahead.
 
         Example:
             >>> loader = sharder.Loader("shards", batch_size=4, seq_len=16)
             >>> x, y = next(loader)
-            >>> loader.state_dict()["position"]  # This counts the rows that all ranks have been served.
+            >>> loader.state_dict()["position"]  # The number of rows returned so far, on all ranks together.
             4
         """
         self._refuse_if_left_behind("A run that resumed from this state would repeat batches")
@@ -387,8 +387,9 @@ class Loader:
         without accelerate.
 
         Iterating over training data normally advances the loader, so `state_dict()` and `epoch` stay correct. But
-        DataLoader workers, accelerate and `format="hf"` read from a copy of the loader. Then `state_dict()` and `epoch`
-        raise an error. See docs/how-to/dataloader.md for how to save a state in that case.
+        DataLoader workers, a DataLoader that accelerate has prepared, and `format="hf"` read from a copy of the loader.
+        Then `state_dict()` and `epoch` raise an error. See docs/how-to/dataloader.md for how to save a state in that
+        case.
 
         Args:
             format: With "xy", each item is a whole `(x, y)` batch, so pass `batch_size=None` to the `DataLoader`. With

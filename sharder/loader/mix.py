@@ -73,6 +73,8 @@ class Mix:
         if isinstance(path, Mapping):
             self.names: list[FolderName] = list(path)
             weights = whole_weights(list(path.values()))
+        elif isinstance(path, list | tuple):
+            raise UsageError('To mix folders, pass a dict of folders and weights, such as {"web": 0.9, "code": 0.1}.')
         else:
             self.names = [path if isinstance(path, str | Path) else parse_path(path, "the folder")]
             weights = (1,)
@@ -305,8 +307,8 @@ class Mix:
         if all(phase.weights != opening for phase in saved.phases):
             raise SharderError(
                 f"The state was saved with weights in the ratio {_ratio(saved.phases[-1].weights)}, but this loader "
-                f"has {_ratio(opening)}. Open the loader with the same mix. Put any new folder last, with a weight of "
-                "0. To change the weights, call set_weights after load_state_dict."
+                f"has {_ratio(opening)}. Open the loader with the same folders, order and weights. Put any new folder "
+                "last, with a weight of 0. To change the weights, call set_weights after load_state_dict."
             )
 
     def __getstate__(self) -> dict[str, object]:
@@ -365,7 +367,7 @@ def check_mix(folders: Sequence[Path], weights: Sequence[float]) -> None:
     """Raise unless a command has one of --weights for each folder (DIR and each --mix), and no folder is repeated."""
     if len(weights) != len(folders):
         raise UsageError(
-            f"--weights needs one number for each folder, such as 0.7,0.3. You gave {plural(len(folders), 'folder')}."
+            f"A mix of {plural(len(folders), 'folder')} needs --weights with one number for each, such as 0.7,0.3."
         )
     refuse_repeats(folders)
 

@@ -72,10 +72,9 @@ class ShuffledFeed(FileFeed):
         if num_streams >= _FEW_STREAMS:
             return f"{shuffled}, reading {MOST_STREAMS} files or row groups at a time from across the source"
         return (
-            f"{shuffled}, but mostly within blocks of {units.size(ROUND_BYTES)} of text, because about {share:.0%} of "
-            f"the source is in files or row groups that can only be read in order ({num_streams:,} in total). If "
-            "the source is larger than one block, convert it to uncompressed JSON lines or to Parquet with small row "
-            "groups for a full shuffle"
+            f"{shuffled}, but mostly within blocks of {units.size(ROUND_BYTES)} of text. That is because about "
+            f"{share:.0%} of the source can only be read from start to end. For a full shuffle of a larger source, "
+            "convert it to uncompressed JSON lines, or to Parquet with small row groups"
         )
 
 

@@ -28,6 +28,8 @@ def parse_address(given: object) -> str:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text:
         raise UsageError(f"A URL or path is required. Use {_FORMS}.")
+    if re.match(r"[\w.-]+@[\w.-]+:", text):  # As a path, this would silently create a local folder called "me@host:".
+        raise UsageError(f"{text} looks like an ssh address, which sharder does not support. Use {_FORMS}.")
     if not is_address(text):
         return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (Path's method raises for an unknown user)
     scheme, _, rest = text.partition(":")

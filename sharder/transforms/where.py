@@ -56,6 +56,7 @@ class Where(Transform):
         conditions = " and ".join(manifest.own_recipe.reading.where)
         return Description(
             plan_lines=[f"Filter: only rows with {conditions}"],
+            summary_lines=[] if manifest.skipped.get(_REASON) else [f"The filter {conditions} has dropped no rows."],
             info_rows={"where": conditions},
             reasons={_REASON: "not matching --where"},
         )
@@ -155,7 +156,7 @@ def _parse(text: str) -> Condition:
         raise UsageError(
             f'--where takes one comparison, such as "int_score>=4" or "language==en", but got {text!r}. In a shell, '
             "put double quotes around the whole condition. Put single quotes around a value that contains spaces. To "
-            "require several conditions, repeat --where."
+            'require several conditions, repeat --where. For "or", use a function with --map.'
         )
     column, sign, word = match.groups()
     constant = _parse_constant(word)
@@ -176,6 +177,8 @@ def _why_not_text(word: str, sign: str) -> str | None:
         return "A condition cannot test for null. Every condition already drops the rows whose value is null."
     if sign not in ("==", "!=") and re.match(r"[-+.$]?\d", word) and not _time(word):
         return f"{word} is neither a number nor a date. Write a number as in 4.5 or 1000, and a date as in 2024-06-01."
+    if word[0] in "$“”‘’":
+        return f"{word} looks like a variable that the shell did not expand, or like text in curly quotes."
     if "," in word or "|" in word:
         return "A condition takes one value, not a list. To exclude several values, give one --where with != for each."
     return None

@@ -148,7 +148,7 @@ def test_what_cannot_be_mixed_is_refused(two, tmp_path, out):
         iter(["a b", "c d"]), out=tmp_path / "a", tokenizer=TINY_TOKENIZER, delimiter=299, val_tokens=0
     )
     for flags, message in (
-        (["--mix", code], "one number for each folder, such as 0.7,0.3. You gave 2 folders"),
+        (["--mix", code], "A mix of 2 folders needs --weights with one number for each"),
         (["--mix", web, "--weights", "1,1"], "given twice"),
         (["--mix", other, "--weights", "1,1"], "cannot be mixed"),
         (["--mix", code, "--weights", "1,1", "--max-tokens", "1B"], "more than 1,000 times"),

@@ -102,10 +102,10 @@ def test_a_packed_step_of_a_mix_from_flags_and_from_a_state(corpus, tmp_path):
     for step, targets in enumerate(served):
         assert rows_shown(show(*run, "--step", step, "--state", tmp_path / "state.json"), streams) == targets
         warned = cli_here("show", *run, "--step", step, "--state", tmp_path / "state.json").stderr
-        assert ("saved before step 4" in warned) == (step == 4)
+        assert ("covers only the first 4 steps" in warned) == (step == 4)
 
     for flags, named in [
-        ([*run, "--seq-len", 512], "--weights needs"),
+        ([*run, "--seq-len", 512], "needs --weights"),
         ([*run, "--state", tmp_path / "state.json", "--seed", 0], "Remove --seed"),
         ([corpus.built, "--tokens-per-step", 512, "--state", tmp_path / "state.json"], "run on 2 folders"),
         ([*run, "--state", other / "index/000000.npy"], "not JSON"),
@@ -122,3 +122,9 @@ def test_a_state_shows_a_step_as_it_was_before_the_folder_grew(tmp_path, out):
     sharder.resume(out, max_shards=5)
     shown = show(out, "--step", 0, "--tokens-per-step", 200, "--state", tmp_path / "state.json")
     assert rows_shown(shown, {str(out): tokens_in(out)}) == targets
+
+
+def test_a_record_of_a_csv_file_is_named_by_the_line_on_which_it_starts(tmp_path, out):
+    (tmp_path / "a.csv").write_text('id,text\n1,"two\nlines"\n2,on the fourth line\n')
+    sharder.build(tmp_path / "a.csv", out=out, val_tokens=0)
+    assert "a.csv line 4\n\non the fourth line" in cli_here("show", out, "--document", 1).stdout

@@ -140,6 +140,8 @@ def test_a_whole_number_in_float16_is_compared_exactly():
         ("value!=null", "cannot test for null"),
         ("value==None", "cannot test for null"),
         ("value>=4,5", "neither a number nor a date"),
+        ("value>=$MIN", "variable that the shell did not expand"),
+        ("value!=“en”", "curly quotes"),
         ("value<10k", "neither a number nor a date"),
         ("value>=06/01/2024", "neither a number nor a date"),
     ],

@@ -266,6 +266,7 @@ def test_keys_that_are_refused_end_a_push_with_advice(on_hub, bucket, built, mon
         ("ftp://127.0.0.1:1/x", "not a URL that sharder supports"),
         ("hf://datasets/me/shards/../x", "not a URL that sharder supports"),
         ("BUILT/inside", "is inside"),
+        ("me@host:/data", "looks like an ssh address"),
     ],
 )
 def test_wrong_addresses(built, url, problem):

@@ -69,7 +69,8 @@ def _run(command):
     env = os.environ | _ON_LOOPBACK | {"PATH": path}
     done = subprocess.run(command, shell=True, capture_output=True, encoding="utf-8", env=env, timeout=300)
     # Gloo's threads sometimes abort a rank while Python exits, after the script has printed all its output.
-    if not done.returncode or "terminate called without an active exception" in done.stderr:
+    is_gloo_abort = "torchrun" in command and "terminate called without an active exception" in done.stderr
+    if not done.returncode or is_gloo_abort:
         return done.stdout
     print(done.stderr, file=sys.stderr)
     return done.stdout + "".join(done.stderr.splitlines(keepends=True)[-1:])

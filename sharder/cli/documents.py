@@ -354,7 +354,7 @@ def _show_step(folder: Path, split: str, options: ShowOptions) -> Result:
     title += _counted(found, documents, options)
     if (grep := options["grep"]) is not None:
         content["matches_in_step"] = num_seen = sum(each.was_seen_with(grep) for each in documents)
-        title += f". The step saw that text in {units.plural(num_seen, 'document')}"
+        title += f". In {units.plural(num_seen, 'document')}, the text is in the part that the step saw"
     lines = [f"{title}."]
     for own_folder, own in groupby(documents, lambda each: each.folder):
         if options["mix"]:

@@ -112,7 +112,7 @@ def _what_next(folder_state: FolderState) -> list[str]:
         return [f"Do not train on this folder: {manifest.distrust}"]
     if folder_state.max_disk:
         verb, up_to = "downloads" if folder_state.pulled else "builds", ""
-        if folder_state.max_shards:
+        if folder_state.max_shards and not (manifest.is_complete and folder_state.max_shards >= len(manifest.shards)):
             up_to = f" Training will use only the first {units.plural(folder_state.max_shards, 'shard')}."
         lines = [f"The folder stays within {units.size(folder_state.max_disk)}."]
         if num_evicted := len(presence.absent(folder_state)):

@@ -90,7 +90,7 @@ def absence(folder_state: FolderState, number: int, path: Path) -> SharderError:
     if _may_be_evicted(folder_state, number) and (path == shard_path or not shard_path.exists()):
         return EvictedError(
             f"{shard_path} was evicted (deleted to stay within --max-disk). A Loader restores the shard when it needs "
-            "it, and so does `sharder show --step`, whose --json output has the whole documents. "
+            "it. To read the whole documents of a step, use `sharder show --step N --json`. "
             f"To have every shard on disk, run the {folder_state.command} command without --max-disk."
         )
     expected = ""

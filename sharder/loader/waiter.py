@@ -307,7 +307,7 @@ class ShardWaiter:
         else:
             reason = (
                 f"the shard is being built by {lock.holder(self._folder_state.folder)}. A wait is normal at the start. "
-                "Later, it means that shards are built more slowly than they are read"
+                "If you see this message later in the run, shards are built more slowly than they are read"
             )
         if self._folder_state.max_disk:
             reason += ", or other loaders are using the whole disk budget"

@@ -72,9 +72,10 @@ class ShuffledFeed(FileFeed):
         if num_streams >= _FEW_STREAMS:
             return f"{shuffled}, reading {MOST_STREAMS} files or row groups at a time from across the source"
         return (
-            f"{shuffled}, but mostly within blocks of {units.size(ROUND_BYTES)} of text. That is because about "
-            f"{share:.0%} of the source can only be read from start to end. For a full shuffle of a larger source, "
-            "convert it to uncompressed JSON lines, or to Parquet with small row groups"
+            f"{shuffled}, but mostly within blocks of {units.size(ROUND_BYTES)} of text. The reason is that "
+            f"{share:.0%} of the source is in files that can only be read in order, such as CSV or compressed files. "
+            "If your source is much larger than one block, convert it to uncompressed JSON lines, or to Parquet with "
+            "small row groups"
         )
 
 

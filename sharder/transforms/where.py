@@ -175,10 +175,10 @@ def _why_not_text(word: str, sign: str) -> str | None:
     """
     if word.lower() == "null" or word == "None":
         return "A condition cannot test for null. Every condition already drops the rows whose value is null."
-    if sign not in ("==", "!=") and re.match(r"[-+.$]?\d", word) and not _time(word):
+    if sign not in ("==", "!=") and (word.isidentifier() or re.match(r"[-+.$]?\d", word)) and not _time(word):
         return f"{word} is neither a number nor a date. Write a number as in 4.5 or 1000, and a date as in 2024-06-01."
-    if word[0] in "$“”‘’":
-        return f"{word} looks like a variable that the shell did not expand, or like text in curly quotes."
+    if word[0] in "${“”‘’":
+        return f"{word} looks like a variable that was not replaced by its value, or like text in curly quotes."
     if "," in word or "|" in word:
         return "A condition takes one value, not a list. To exclude several values, give one --where with != for each."
     return None

@@ -74,11 +74,8 @@ def in_a_clone(tmp_path, monkeypatch, pythia_is_cached, on_hub, own_cache):
 
 
 @posix_only
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "docs/guide.md", *(pytest.param(page, marks=pytest.mark.slow) for page in HOW_TO_PAGES)],
-    ids=name_of,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [ROOT / "docs/guide.md", *HOW_TO_PAGES], ids=name_of)
 def test_a_page_shows_the_output_that_its_commands_give(page, in_a_clone, assert_page_is):
     text = page.read_text("utf-8")
     assert "```console\n$ " in text

@@ -26,7 +26,7 @@ from sharder.errors import SharderError
 from sharder.format import layout
 from sharder.format.recipe import Reading
 from sharder.options import InputProblem, refuse_unless_allowed
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn, Unread
 from sharder.sources.origins import describe
 from sharder.terminal import get_logger
 from sharder.tokenizer.engine import EngineReport
@@ -273,7 +273,8 @@ def _take_if_same(
 
 def _as_task(chunks: list[Chunk], known: list[Tokens] | None = None) -> Task[list[Chunk], list[Tokens]]:
     place = replace(chunks[0], rows=range(chunks[0].rows.start, chunks[-1].rows.stop)).place()
-    return Task(place, chunks, weight=max(1, chunks[0].num_bytes() // CHUNK_BYTES), known=known)
+    bytes_held = 0 if isinstance(chunks[0].content, Unread) else chunks[0].num_bytes()
+    return Task(place, chunks, weight=max(1, bytes_held // CHUNK_BYTES), known=known)
 
 
 class SourceChecks:

@@ -13,12 +13,12 @@ from sharder.errors import SharderError
 from sharder.format.layout import BYTE_ROW, NO_HASH
 from sharder.format.recipe import Cursor, Reading
 from sharder.options import refuse_unless_allowed
-from sharder.sources.chunks import Chunk, Feed, documents, documents_and_runs, text_problems
+from sharder.sources.chunks import Chunk, Feed, Run, documents_and_runs, text_problems
 from sharder.sources.file_names import file_type
 from sharder.tokenizer.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizer.joined import Joined
 from sharder.tokenizer.tokenizer import Tokenizer
-from sharder.transforms import WorkerStep
+from sharder.transforms import WorkerStep, row_steps
 from sharder.transforms.tokens import LOST, MOST_ROWS_NAMED, Part, Summary, Tokens
 
 _FIRST_TEXT_BYTES = 1000
@@ -79,17 +79,15 @@ class Tokenize:
         # The input checks look at all of a text file. For a column, the start of the file is enough.
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW and chunk.stop_row is None
-        read = documents if is_at_start else documents_and_runs
         may_grow = any(step.may_enlarge_rows for step in self.steps)
         rows = _Rows(chunk)
         parts: list[Encoded] = []
         text_bytes, first_lost, first_text = 0, "", b""
         rest: tuple[Chunk, ...] = ()
-        for batch in rows.batches(read(chunk, self.reading, [step.rows for step in self.steps])):
+        for batch in rows.batches(documents_and_runs(chunk, self.reading, row_steps(self.steps)), is_at_start):
             if is_plain or (is_at_start and not parts):
-                refuse_unless_allowed(
-                    text_problems(list(batch), chunk, is_plain, self.tokenizer.markers), self.reading.allow
-                )
+                problems = text_problems(list(batch), chunk.name, chunk.column, is_plain, self.tokenizer.markers)
+                refuse_unless_allowed(problems, self.reading.allow)
             first_text = first_text or _first_text_in(batch)
             for step in self.steps:
                 batch = rows.without(batch, step.leave_out(batch, chunk))
@@ -152,6 +150,8 @@ class _Rows:
 
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = chunk
+        self._batch: list[bytes] = []
+        self._batch_bytes = 0
         self.kept = array("q")
         self.latest = 0  # This is the number of the last row that was read.
         self.left_out: dict[str, list[int]] = defaultdict(list)  # This maps each reason to its row numbers.
@@ -159,34 +159,59 @@ class _Rows:
         self.has_dropped_rows = False  # This is True if a transform's `rows` method dropped a row.
         self.why_dropped: str | None = None  # This describes the first text that a transform's `leave_out` dropped.
 
-    def batches(self, rows: Iterator[tuple[int, bytes | Joined | str]]) -> Iterator[TextBatch]:
+    def batches(self, rows: Iterator[tuple[int, bytes | str] | Run], is_checked: bool) -> Iterator[TextBatch]:
         """Yield the texts of the rows in batches. There is always at least one batch, which may be empty.
 
-        When a batch is yielded, its row numbers are the last entries of `kept`.
+        When a batch is yielded, its row numbers are the last entries of `kept`. Texts that a reader has already joined
+        stay joined, unless `is_checked` is set. The input checks must see the same batches with every reader.
         """
-        batch: list[bytes] = []
-        num_bytes = 0
-        for row, text_or_reason in rows:
-            self.latest = row
-            if isinstance(text_or_reason, Joined):  # The whole chunk is already joined.
-                for part in text_or_reason.parts(BATCH_BYTES):
-                    self.kept.extend(range(row, row + len(part)))
-                    row += len(part)
+        for each in rows:
+            if not isinstance(each, Run):
+                self._add(*each)
+                if self._is_full():
+                    yield self._take_batch()
+            elif isinstance(each.texts, Joined) and not is_checked and not self._batch:
+                first = 0
+                for part in each.texts.parts(BATCH_BYTES):
+                    self.kept.frombytes(each.numbers[first : first + len(part)].tobytes())
+                    first += len(part)
                     yield part
-            elif isinstance(text_or_reason, str):
-                self.left_out[text_or_reason].append(row)
-                if text_or_reason not in ("bad", "null"):
-                    self.has_dropped_rows = True
-                elif text_or_reason == "bad" and len(self.examples["bad"]) < MOST_ROWS_NAMED:
-                    self.examples["bad"].append(self._chunk.place_of(row))
             else:
-                self.kept.append(row)
-                batch.append(text_or_reason)
-                num_bytes += len(text_or_reason)
-                if num_bytes >= BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
-                    yield batch
-                    batch, num_bytes = [], 0
-        yield batch
+                while each := self._add_start_of(each):
+                    yield self._take_batch()
+                if self._is_full():
+                    yield self._take_batch()
+        yield self._take_batch()
+
+    def _add(self, row: int, text_or_reason: bytes | str) -> None:
+        self.latest = row
+        if isinstance(text_or_reason, bytes):
+            self.kept.append(row)
+            self._batch.append(text_or_reason)
+            self._batch_bytes += len(text_or_reason)
+            return
+        self.left_out[text_or_reason].append(row)
+        if text_or_reason not in ("bad", "null"):
+            self.has_dropped_rows = True
+        elif text_or_reason == "bad" and len(self.examples["bad"]) < MOST_ROWS_NAMED:
+            self.examples["bad"].append(self._chunk.place_of(row))
+
+    def _add_start_of(self, run: Run) -> Run:
+        """Add rows from the start of a run until the batch is full, and return the remaining rows."""
+        stop = run.num_rows_to_reach(BATCH_BYTES - self._batch_bytes, _BATCH_DOCUMENTS - len(self._batch))
+        added = run.part(0, stop)
+        self.latest = int(added.numbers[-1])
+        self.kept.frombytes(added.numbers.tobytes())
+        self._batch += added.texts
+        self._batch_bytes += int(added.lengths.sum())
+        return run.part(stop)
+
+    def _is_full(self) -> bool:
+        return self._batch_bytes >= BATCH_BYTES or len(self._batch) == _BATCH_DOCUMENTS
+
+    def _take_batch(self) -> list[bytes]:
+        batch, self._batch, self._batch_bytes = self._batch, [], 0
+        return batch
 
     def without(self, batch: TextBatch, dropped: Mapping[int, tuple[str, str | None]]) -> TextBatch:
         """Return the latest batch without the texts at the positions in `dropped`, and record why they were dropped."""

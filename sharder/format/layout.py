@@ -15,6 +15,7 @@ order of the documents in a shuffled folder. Both orders must stay the same in e
 xxhash is imported inside functions, because the loader imports this module and must need only numpy.
 """
 
+import io
 import os
 import struct
 import sys
@@ -318,8 +319,9 @@ def hash_documents(ids: NDArray[np.unsignedinteger], starts: NDArray[np.int64]) 
     """
     import xxhash
 
-    bounds = [*starts.tolist(), len(ids)]
-    documents = map(ids.data.__getitem__, map(slice, bounds, bounds[1:]))
+    # For short documents, reading them from a buffer takes half the time of slicing an array.
+    buffer = io.BytesIO(ids[starts[0] :].data if len(starts) else b"")
+    documents = map(buffer.read, (np.diff(starts, append=len(ids)) * ids.itemsize).tolist())
     return np.fromiter(map(xxhash.xxh3_64_intdigest, documents), _HASH_DTYPE, len(starts))
 
 

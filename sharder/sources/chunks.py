@@ -9,7 +9,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import repeat
 from pathlib import PurePath
+from typing import Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sharder.format.recipe import Cursor, Reading, Round, Source
 from sharder.options import InputProblem
@@ -24,6 +30,7 @@ MAX_RECORD_BYTES = 64_000_000
 # Each row counts for this many extra bytes, so that empty rows also fill a chunk. The shuffled order depends on this
 # number, so it must not change.
 _ROW_OVERHEAD_BYTES = 64
+_FEWEST_ROWS_IN_A_RUN = 16  # For fewer rows, a Run takes more time than it saves.
 
 ENCODING_CAVEAT = "Note that --encoding applies to all files, so use it only if they all have the same encoding."
 
@@ -59,13 +66,84 @@ NOT_UTF8 = Bad(
 # A row has a number, its content, and the values of the columns that --where tests. The type of the content says what
 # it means:
 #   bytes    The text of the row, as valid UTF-8.
-#   Joined   The texts of several consecutive rows. They have no values to test, and none is over the size limit.
 #   Record   All columns of the row. This is used when whole rows are read from a file that has columns.
 #   None     The text is null.
 #   Bad      The row cannot be read.
 #   str      A transform dropped the row for this reason.
-Row = tuple[int, bytes | Joined | Record | Bad | str | None, Sequence[object]]
+Row = tuple[int, bytes | Record | Bad | str | None, Sequence[object]]
 RowStep = Callable[[Iterator[Row], "Chunk"], Iterator[Row]]  # This is the type of `WorkerStep.rows` in a transform.
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Hold the texts of many ordinary rows, so that they need no Python code for each row.
+
+    The fast path of a reader yields runs instead of rows. Each text is valid UTF-8 and within the size limit, and the
+    rows have no values for --where to test.
+    """
+
+    texts: list[bytes] | Joined
+    numbers: NDArray[np.int64]  # These are the row numbers, in ascending order.
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, texts: list[bytes] | Joined, numbers: NDArray[np.int64] | int) -> Self:
+        """Create a run. If the rows are consecutive, `numbers` can be the number of the first row."""
+        if isinstance(numbers, int):
+            numbers = np.arange(numbers, numbers + len(texts), dtype=np.int64)
+        if isinstance(texts, Joined):
+            return cls(texts, numbers, texts.lengths)
+        return cls(texts, numbers, np.fromiter(map(len, texts), np.int64, len(texts)))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and np.array_equal(self.numbers, other.numbers) and self.texts == other.texts
+
+    def part(self, first: int, stop: int | None = None) -> "Run":
+        """Return the rows at the positions from `first` up to `stop`."""
+        stop = len(self) if stop is None else stop
+        texts = self.texts.part(first, stop) if isinstance(self.texts, Joined) else self.texts[first:stop]
+        return Run(texts, self.numbers[first:stop], self.lengths[first:stop])
+
+    def num_rows_to_reach(self, num_bytes: int, most_rows: int, row_overhead_bytes: int = 0) -> int:
+        """Return how many of the first rows are needed to reach `num_bytes`, but at most `most_rows`."""
+        totals = np.cumsum(self.lengths[:most_rows] + row_overhead_bytes)
+        return min(len(totals), int(np.searchsorted(totals, num_bytes)) + 1)
+
+
+def in_runs(
+    texts: Sequence[bytes | None], numbers: NDArray[np.int64], by_ordinary_code: Callable[[int, int], Iterable[Row]]
+) -> Iterator[Row | Run]:
+    """Yield the result of a fast path as runs.
+
+    `texts` has None for each row that the fast path did not accept. `by_ordinary_code(first, stop)` must decode the
+    rows at those positions. It also gets the few accepted rows between such rows.
+    """
+    done = first = 0
+    while first < len(texts):
+        try:
+            stop = texts.index(None, first)
+        except ValueError:
+            stop = len(texts)
+        if stop - first >= min(_FEWEST_ROWS_IN_A_RUN, len(texts)):
+            if done < first:
+                yield from by_ordinary_code(done, first)
+            yield Run.of(cast(list[bytes], texts[first:stop]), numbers[first:stop])
+            done = stop
+        first = stop + 1
+    if done < len(texts):
+        yield from by_ordinary_code(done, len(texts))
+
+
+def one_by_one(rows: Iterable[Row | Run]) -> Iterator[Row]:
+    """Yield the rows, and turn each run into single rows."""
+    for row in rows:
+        if isinstance(row, Run):
+            yield from zip(row.numbers.tolist(), row.texts, repeat(()))
+        else:
+            yield row
 
 
 def as_record(content: object) -> Record:
@@ -101,7 +179,7 @@ class Decoder(ABC):
         return f"{self.name}, row {row}"
 
     @abstractmethod
-    def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row]: ...
+    def rows(self, data: bytes, chunk: "Chunk") -> Iterator[Row | Run]: ...
 
 
 @dataclass(frozen=True)
@@ -123,8 +201,13 @@ class Undecoded:
 
     decoder: Decoder
     data: bytes | memoryview
+    # If these exact bytes are in a local file, this is the file and their offset in it.
+    on_disk: tuple[File, int] | None = field(default=None, compare=False)
 
-    def __reduce__(self) -> tuple[type, tuple[Decoder, pickle.PickleBuffer]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        if self.on_disk:  # A worker reads the bytes again in a quarter of the time that it takes to receive them.
+            file, start = self.on_disk
+            return Unread, (self.decoder, file, start, start + len(self.data))
         # A PickleBuffer is sent without an extra copy.
         return Undecoded, (self.decoder, pickle.PickleBuffer(self.data))
 
@@ -134,7 +217,7 @@ class Decoded:
     """Hold rows that can only be decoded in sequence. The process that opened the file has already decoded them."""
 
     name: str
-    rows: list[Row]
+    rows: list[Row | Run]
     by_line: bool = False  # If this is true, messages call the rows lines and count them from 1.
 
 
@@ -184,6 +267,9 @@ class Chunk:
 
     def decode(self) -> Iterator[Row]:
         """Decode all rows of the chunk, including the rows outside `first_row` and `stop_row`."""
+        return one_by_one(self._rows_and_runs())
+
+    def _rows_and_runs(self) -> Iterator[Row | Run]:
         match self.content:
             case Unread(decoder, file, start, end):
                 return decoder.rows(file.read(start, end), self)
@@ -194,14 +280,18 @@ class Chunk:
 
     def own_rows(self) -> Iterator[Row]:
         """Decode the rows from `first_row` up to `stop_row`."""
-        for row in self.decode():
-            number, content, values = row
-            if isinstance(content, Joined):
-                if (first := max(0, self.first_row - number)) < len(content):
-                    yield number + first, content.part(first, len(content)), values
-            elif self.stop_row is not None and number >= self.stop_row:
+        return one_by_one(self.own_rows_and_runs())
+
+    def own_rows_and_runs(self) -> Iterator[Row | Run]:
+        for row in self._rows_and_runs():
+            if isinstance(row, Run):
+                first = int(np.searchsorted(row.numbers, self.first_row))
+                stop = len(row) if self.stop_row is None else int(np.searchsorted(row.numbers, self.stop_row))
+                if first < stop:
+                    yield row if stop - first == len(row) else row.part(first, stop)
+            elif self.stop_row is not None and row[0] >= self.stop_row:
                 return
-            elif number >= self.first_row:
+            elif row[0] >= self.first_row:
                 yield row
 
     def parts_from(self, row: int, most_parts: int) -> tuple["Chunk", ...]:
@@ -220,10 +310,14 @@ class Chunk:
     def num_bytes(self) -> int:
         """Return the approximate size of the chunk in memory. The result matters only for unusually large chunks."""
         match self.content:
+            case Unread(_, _, start, end):
+                return end - start
             case Undecoded(_, data):
                 return len(data)
             case Decoded(_, [*_, (_, bytes(last_text), _)]):  # Only the last row can make the chunk larger than usual.
                 return len(last_text)
+            case Decoded(_, [*_, Run() as last_run]):
+                return int(last_run.lengths[-1])
         return 0
 
     def place_of(self, row: int) -> str:
@@ -243,22 +337,37 @@ class Chunk:
 
 
 def in_chunks(
-    rows: Iterator[Row], name: str, stored_offset: Callable[[int], int], chunk_bytes: int | None = None
+    rows: Iterator[Row | Run], name: str, stored_offset: Callable[[int], int], chunk_bytes: int | None = None
 ) -> Iterator[Chunk]:
     """Group decoded rows into chunks. This is for rows that can only be decoded in sequence."""
 
     def chunk() -> Chunk:
-        numbers = range(batch[0][0], batch[-1][0] + 1)
-        return Chunk(Decoded(name, batch), numbers, stored_offset(numbers.stop))
+        first, last = batch[0], batch[-1]
+        start = int(first.numbers[0]) if isinstance(first, Run) else first[0]
+        stop = 1 + (int(last.numbers[-1]) if isinstance(last, Run) else last[0])
+        return Chunk(Decoded(name, batch), range(start, stop), stored_offset(stop))
 
-    batch: list[Row] = []
-    num_bytes = 0
-    for number, text, values in rows:
-        if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
-            text = TOO_LONG
-        batch.append((number, text, values))
-        num_bytes += _ROW_OVERHEAD_BYTES + (len(text) if isinstance(text, bytes) else sum(map(len, texts_in(text))))
-        if num_bytes >= (chunk_bytes or CHUNK_BYTES):
+    def with_sizes() -> Iterator[tuple[Row | Run, int]]:
+        """Yield each row with its size. Split a run after the row that fills the current chunk."""
+        for row in rows:
+            if not isinstance(row, Run):
+                number, text, values = row
+                if isinstance(text, bytes) and len(text) > MAX_RECORD_BYTES:
+                    text = TOO_LONG
+                size = len(text) if isinstance(text, bytes) else sum(map(len, texts_in(text)))
+                yield (number, text, values), _ROW_OVERHEAD_BYTES + size
+                continue
+            while row:
+                stop = row.num_rows_to_reach(full_bytes - num_bytes, len(row), _ROW_OVERHEAD_BYTES)
+                yield row.part(0, stop), _ROW_OVERHEAD_BYTES * stop + int(row.lengths[:stop].sum())
+                row = row.part(stop)
+
+    batch: list[Row | Run] = []
+    num_bytes, full_bytes = 0, chunk_bytes or CHUNK_BYTES
+    for row, size in with_sizes():
+        batch.append(row)
+        num_bytes += size
+        if num_bytes >= full_bytes:
             yield chunk()
             batch, num_bytes = [], 0
     if batch:
@@ -298,22 +407,26 @@ def bad_record(name: str, place: str, bad: Bad, skippable: bool = True) -> BadRe
 
 def documents(chunk: Chunk, reading: Reading, steps: Sequence[RowStep] = ()) -> Iterator[tuple[int, bytes | str]]:
     """Yield the number of each row with its text (bytes), or with the reason (a str) why it is dropped or skipped."""
-    for number, text in documents_and_runs(chunk, reading, steps):
-        if isinstance(text, Joined):
-            yield from enumerate(text, number)
+    for each in documents_and_runs(chunk, reading, steps):
+        if isinstance(each, Run):
+            yield from zip(each.numbers.tolist(), each.texts, strict=True)
         else:
-            yield number, text
+            yield each
 
 
 def documents_and_runs(
     chunk: Chunk, reading: Reading, steps: Sequence[RowStep]
-) -> Iterator[tuple[int, bytes | Joined | str]]:
-    """Yield the same rows as `documents`, but yield each Joined as one item with the number of its first row."""
+) -> Iterator[tuple[int, bytes | str] | Run]:
+    """Yield the same rows as `documents`, but keep the runs whole if there are no steps."""
     assert steps or not reading.where  # The readers only decode the columns for --where. A step must apply the filter.
-    rows = chunk.own_rows()
-    for step in steps:
-        rows = step(rows, chunk)
-    for number, content, _ in rows:
+    rows = chunk.own_rows_and_runs()
+    if steps:
+        rows = reduce(lambda so_far, step: step(so_far, chunk), steps, one_by_one(rows))
+    for row in rows:
+        if isinstance(row, Run):
+            yield row
+            continue
+        number, content, _ = row
         if isinstance(content, bytes) and len(content) > MAX_RECORD_BYTES:
             content = TOO_LONG
         if isinstance(content, Bad):
@@ -370,25 +483,25 @@ class Feed(ABC):
 
 
 def text_problems(
-    texts: Sequence[bytes], chunk: Chunk, is_plain: bool, markers: Sequence[str]
+    texts: Sequence[bytes], name: str, column: TextColumn | None, is_plain: bool, markers: Sequence[str]
 ) -> Iterator[InputProblem]:
     """Yield a failed input check for binary data, for a column of URLs, and for special tokens in the text.
 
-    `texts` are some of the chunk's documents. `is_plain` says whether they come from a plain text file. `markers` are
+    `texts` are some documents of the file `name`. `is_plain` says whether it is a plain text file. `markers` are
     the special tokens to look for in addition to the common ones.
     """
     text = b"\n".join(texts)
     if text.find(0) != text.rfind(0) and len(text.translate(None, _CONTROL_BYTES)) < (1 - _BINARY_SHARE) * len(text):
         yield InputProblem(
             "binary",
-            f"{chunk.name} contains many NUL bytes and other control characters. It is probably a binary file, or "
+            f"{name} contains many NUL bytes and other control characters. It is probably a binary file, or "
             "UTF-16 without a byte-order mark. Convert the file to UTF-8, exclude it with --exclude, or add "
             f"--encoding utf-16-le. {ENCODING_CAVEAT}",
         )
-    if chunk.column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
+    if column and 2 * sum(bool(_ADDRESS.fullmatch(each)) for each in texts) > len(texts) > 1:
         yield InputProblem(
             "addresses",
-            f"In {chunk.name}, the column {chunk.column.name!r} contains URLs instead of text. Choose the text column "
+            f"In {name}, the column {column.name!r} contains URLs instead of text. Choose the text column "
             "with --column.",
         )
     if b"<" not in text and b"[" not in text:  # This test is much faster than searching for each marker.
@@ -397,8 +510,8 @@ def text_problems(
     for marker in dict.fromkeys([*_COMMON_MARKERS, *markers]):
         if marker.encode() not in text:
             continue
-        problem = f"{chunk.name} contains {marker}, which would be tokenized as ordinary text, not as a special token."
-        if is_plain and _separates_documents(marker, text, chunk.name):
+        problem = f"{name} contains {marker}, which would be tokenized as ordinary text, not as a special token."
+        if is_plain and _separates_documents(marker, text, name):
             advice = f"If it separates your documents, add --separator {quoted(_separator_for(marker, text))}."
             yield InputProblem("special-text", f"{problem} {advice}")
         elif not is_plain and _count_as_separator(marker, text) >= max(2, len(texts) / 2):

@@ -139,8 +139,11 @@ class Engine:
             return concatenate([self._encode_one_document(text) for text in texts])
         # Joining texts and searching them for risky characters uses memory. A long text is therefore not joined here,
         # and is searched later, one part at a time.
+        long: set[int] = set()
         if isinstance(texts, Joined) and texts.lengths.max() <= _LONG_BYTES:
-            joined, long = texts, set()
+            joined = texts
+        elif not isinstance(texts, Joined) and max(map(len, texts)) <= _LONG_BYTES:
+            joined = Joined.of(texts)
         else:
             long = {number for number, text in enumerate(texts) if len(text) > _LONG_BYTES}
             joined = Joined.of([b"" if len(text) > _LONG_BYTES else text for text in texts])

@@ -6,7 +6,6 @@ way, the marker is a risky character (see checks.py), so the reference tokenizer
 marker.
 """
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -38,7 +37,8 @@ class Joined:
         return bytes(self.data[self.bounds[number] + MARKER_BYTES : self.bounds[number + 1]])
 
     def __iter__(self) -> Iterator[bytes]:
-        return (bytes(self.data[start + MARKER_BYTES : end]) for start, end in pairwise(self.bounds.tolist()))
+        data = bytes(self.data)
+        return (data[start + MARKER_BYTES : end] for start, end in pairwise(self.bounds.tolist()))
 
     def strings(self) -> Iterator[str]:
         return (str(self.data[start + MARKER_BYTES : end], "utf-8") for start, end in pairwise(self.bounds.tolist()))
@@ -71,17 +71,16 @@ class Joined:
 
     def holding(self, wanted: bytes) -> set[int]:
         """Return the numbers of the texts that contain any of the bytes in `wanted`."""
-        find, bounds = bytes(self.data).find, self.bounds.tolist()
-        numbers = set()
+        data = bytes(self.data)
+        numbers: set[int] = set()
         for byte in wanted:
-            if byte in MARKER.encode():
-                spans = enumerate(pairwise(bounds))
-                numbers |= {number for number, (start, end) in spans if find(byte, start + MARKER_BYTES, end) >= 0}
+            if byte not in data:  # This test is several times as fast as the comparison below.
                 continue
-            following = 0
-            while (place := find(byte, bounds[following])) >= 0:
-                following = bisect_right(bounds, place)
-                numbers.add(following - 1)
+            is_wanted = np.frombuffer(data, np.uint8) == byte
+            for offset, of_marker in enumerate(MARKER.encode()):
+                if of_marker == byte:
+                    is_wanted[self.bounds[:-1] + offset] = False
+            numbers.update(np.unique(np.searchsorted(self.bounds, np.flatnonzero(is_wanted), "right") - 1).tolist())
         return numbers
 
     def texts_at(self, places: NDArray[np.intp]) -> set[int]:

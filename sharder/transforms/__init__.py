@@ -246,11 +246,16 @@ def worker_steps(transforms: Iterable[Transform], reading: Reading) -> tuple[Wor
     return tuple(step for transform in transforms if (step := transform.worker_step(reading)))
 
 
+def row_steps(steps: Iterable[WorkerStep]) -> "list[RowStep]":
+    """Return the `rows` method of each step that overrides it. Without any, rows can stay together in runs."""
+    return [step.rows for step in steps if type(step).rows is not WorkerStep.rows]
+
+
 def for_text(options: Mapping[str, Any], reading: Reading) -> "tuple[Reading, list[RowStep]]":
     """Return the reading and the row steps for a command that reads a source's text without building shards."""
     transforms = given_in(options)
     reading = configured(transforms, reading)
-    return reading, [step.rows for step in worker_steps(transforms, reading)]
+    return reading, row_steps(worker_steps(transforms, reading))
 
 
 def describe(manifest: Manifest) -> Description:

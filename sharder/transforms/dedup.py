@@ -179,6 +179,11 @@ def _are_duplicates(hashes: Hashes, num_remembered: int, earlier: "HashSet", see
 
     The first `num_remembered` documents are remembered too: their hashes are added to `seen`.
     """
+    if not num_remembered:  # This is the usual case with --dedup val. It needs no stable sort, which is slow.
+        order = np.argsort(hashes)
+        in_order, is_found = hashes[order], np.empty(len(hashes), np.bool_)
+        is_found[order] = (earlier.has(in_order) | seen.has(in_order)) & (in_order != NO_HASH)
+        return is_found
     distinct, firsts, of_each = np.unique(hashes, return_index=True, return_inverse=True)
     is_known = earlier.has(distinct) | seen.has(distinct)
     is_added = ~is_known & (firsts < num_remembered)

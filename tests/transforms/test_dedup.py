@@ -245,9 +245,11 @@ def test_ten_shards_cost_their_own_download(repeating, hub, out, monkeypatch):
     hub.publish(FINEWEB, repeating.repo)
     sharder.fineweb(out=out, max_shards=6, **repeating.options)
     first_rows = []
-    decode = chunks.Chunk.decode
+    decode = chunks.Chunk.own_rows_and_runs
     monkeypatch.setattr("sharder.sources.readers.parquet.CHUNK_BYTES", 1)
-    monkeypatch.setattr(chunks.Chunk, "decode", lambda self: first_rows.append((self.name, self.rows)) or decode(self))
+    monkeypatch.setattr(
+        chunks.Chunk, "own_rows_and_runs", lambda self: first_rows.append((self.name, self.rows)) or decode(self)
+    )
     assert_same_folder(sharder.resume(out, max_shards=100), repeating.built)
     end = manifest_of(out)["shards"][5]["end"]["row"]
     assert min(rows.stop for name, rows in first_rows if name.endswith(".parquet")) > end

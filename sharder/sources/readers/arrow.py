@@ -4,18 +4,32 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading
-from sharder.sources.chunks import Bad, Chunk, Record, Row, TextColumn, as_text, in_chunks
+from sharder.sources.chunks import (
+    MAX_RECORD_BYTES,
+    Bad,
+    Chunk,
+    Record,
+    Row,
+    Run,
+    TextColumn,
+    as_text,
+    in_chunks,
+    in_runs,
+)
 from sharder.sources.readers import columns
 from sharder.sources.readers.columns import Column, Holds, NarrowFloat, as_printed
 from sharder.storage.files import File, Reader
 
 BATCH_ROWS = 128
+_MOST_BATCH_ROWS = 2048
+_BATCH_BYTES = 500_000
 _AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 _NARROW_FLOATS: dict[pa.DataType, NarrowFloat] = {pa.float16(): np.float16, pa.float32(): np.float32}
 
@@ -33,12 +47,14 @@ class NeededColumns:
     def columns(self) -> tuple[Column, ...]:
         return self.kept + self.tested
 
-    def rows_of(self, batch: pa.RecordBatch, first_row: int) -> Iterator[Row]:
+    def rows_of(self, batch: pa.RecordBatch, first_row: int) -> Iterator[Row | Run]:
         return self.rows([array_of(batch, column) for column in self.columns], first_row)
 
-    def rows(self, arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row]:
+    def rows(self, arrays: Sequence[pa.Array], first_row: int) -> Iterator[Row | Run]:
         """Convert arrays to rows. `arrays` has one array for each entry of `columns`."""
         kept, tested = arrays[: len(self.kept)], arrays[len(self.kept) :]
+        if self.text and not tested:
+            return rows_of_texts(kept[0], first_row)
         values = zip(*map(self._values, tested), strict=True) if tested else repeat(())
         if self.text:
             return zip(count(first_row), _texts(kept[0]), values, strict=False)
@@ -52,6 +68,11 @@ class NeededColumns:
         if stored_as and (self.numbers_as_printed or array.type == pa.float32()):
             return [as_printed(value, stored_as) for value in array.to_pylist()]
         return list(array.to_pylist())
+
+
+def rows_at_once(num_rows: int, num_bytes: int) -> int:
+    """Return how many rows to convert at a time, given the size of some rows. Short rows need larger batches."""
+    return max(BATCH_ROWS, min(_MOST_BATCH_ROWS, _BATCH_BYTES * num_rows // max(1, num_bytes)))
 
 
 def needed_columns(name: str, schema: pa.Schema, reading: Reading, sizes: Mapping[str, int]) -> NeededColumns:
@@ -149,6 +170,19 @@ def _records(batch: pa.RecordBatch) -> list[Record | Bad]:
         return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
 
 
+def rows_of_texts(array: pa.Array, first_row: int) -> Iterator[Row | Run]:
+    """Convert a text column to rows, and keep its ordinary rows together in runs."""
+    texts = _texts(array)
+
+    def single_rows(first: int, stop: int) -> Iterator[Row]:
+        return zip(count(first_row + first), texts[first:stop], repeat(()), strict=False)
+
+    if array.nbytes > MAX_RECORD_BYTES or Bad in set(map(type, texts)):
+        return single_rows(0, len(texts))
+    numbers = np.arange(first_row, first_row + len(texts), dtype=np.int64)
+    return in_runs(cast(list[bytes | None], texts), numbers, single_rows)
+
+
 def _texts(array: pa.Array) -> list[bytes | Bad | None]:
     """Convert an array to UTF-8 texts, with None for a null and a Bad for an invalid value."""
     if pa.types.is_dictionary(array.type):  # Equal rows share one object, so that repeats use no extra memory.
@@ -242,13 +276,14 @@ class ArrowFile:
         except (pa.ArrowException, OSError) as error:
             raise unreadable(self._file.name, "an Arrow file", error) from error
 
-    def _rows(self, first_row: int) -> Iterator[Row]:
+    def _rows(self, first_row: int) -> Iterator[Row | Run]:
         for batch in self._batches:
             first = self._batch_rows.stop
             self._batch_rows = range(first, first + batch.num_rows)
             self._batch_bytes = range(self._batch_bytes.stop, self._reader.tell())
-            for at in range(max(0, first_row - first), batch.num_rows, BATCH_ROWS):
-                yield from self._needed.rows_of(batch.slice(at, BATCH_ROWS), first + at)
+            step = rows_at_once(batch.num_rows, batch.nbytes)
+            for at in range(max(0, first_row - first), batch.num_rows, step):
+                yield from self._needed.rows_of(batch.slice(at, step), first + at)
 
     def record(self, at: Cursor) -> dict[str, object]:
         return nth_record(self._batches, at.row)

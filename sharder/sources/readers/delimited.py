@@ -2,6 +2,9 @@
 
 When a file is opened, this module detects its separator, its quoting, and which of its first rows is the header. Every
 cell stays a string. The number of a row is the number of the line on which it starts, counted from 0.
+
+When only the text is needed, a fast path finds it with one regular expression. Any row that is not ordinary goes to the
+csv module, which then reads the row or reports the error.
 """
 
 import csv
@@ -12,11 +15,25 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, islice, takewhile
 
+import numpy as np
+
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading
 from sharder.options import InputProblem, refuse_unless_allowed
-from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Row, TextColumn
+from sharder.sources.chunks import (
+    CHUNK_BYTES,
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_LONG,
+    Bad,
+    Chunk,
+    Row,
+    Run,
+    TextColumn,
+    in_runs,
+)
 from sharder.sources.readers import columns
+from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.columns import Column
 from sharder.sources.readers.stream import (
     Cut,
@@ -45,6 +62,7 @@ _NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d.,:/ -]*")
 _TITLE = re.compile(r"^#|: |\b(19|20)\d\d\b")  # A title often is a comment, a "key: value" pair, or has a year.
 
 _ROWS_MEASURED = 500
+_QUOTE = ord('"')
 
 
 class DelimitedFile:
@@ -253,16 +271,33 @@ def _stands_out(row: _TableRow, title: _TableRow, below: list[_TableRow]) -> boo
     return not title.has_only_names and any(all(map(_NUMERIC.fullmatch, cells)) for cells in columns_below)
 
 
-@cache
-def _whole_records(dialect: Dialect) -> re.Pattern[bytes]:
-    """Return a pattern that matches complete records. It agrees with `Dialect.records`, but creates no cells."""
-    separator, spaces = re.escape(dialect.separator), " *+" if dialect.is_spaced else ""
-    quoted, other = r'"(?:[^"]++|"")*+"', rf"[^{separator}\r\n]"
-    cell = rf'{spaces}(?:{quoted}|(?!"){other}*+)'
-    line_end = r"(?:\r\n|\n|\r(?!\Z))"
-    record = rf"{cell}(?:{separator}{cell})*+{line_end}"
-    spoilt_line = rf"(?=(?:{cell}{separator})*+{spaces}{quoted}{other})[^\r\n]*+{line_end}"
-    return re.compile(rf"(?:{record}|{spoilt_line})*+".encode())
+class _Patterns:
+    """Hold regular expressions that agree with `Dialect.records`, but are faster because they create no cells."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._separator, self._spaces = re.escape(dialect.separator), " *+" if dialect.is_spaced else ""
+        self._other = rf"[^{self._separator}\r\n]"
+        self._quote = '"' if dialect.quotes else "(?!)"
+        self._in_quotes, self._unquoted = r'[^"]*+(?:""[^"]*+)*+', rf"(?!{self._quote}){self._other}*+"
+        self._cell = rf'{self._spaces}(?:{self._quote}{self._in_quotes}"|{self._unquoted})'
+
+    def whole_records(self) -> re.Pattern[bytes]:
+        """Return a pattern that matches any number of complete records."""
+        cell, separator, line_end = self._cell, self._separator, r"(?:\r\n|\n|\r(?!\Z))"
+        record = rf"{cell}(?:{separator}{cell})*+{line_end}"
+        text_after_a_quote = rf'{self._spaces}"{self._in_quotes}"{self._other}'
+        spoilt_line = rf"(?=(?:{cell}{separator})*+{text_after_a_quote})[^\r\n]*+{line_end}"
+        return re.compile(rf"(?:{record}|{spoilt_line})*+".encode())
+
+    def ordinary_record(self, width: int, text_at: int) -> re.Pattern[bytes]:
+        """Return a pattern that matches one record of `width` cells, or else all the remaining bytes.
+
+        The first group is the text if it is in quotes, and the second group is the text if it is not.
+        """
+        cell, separator = self._cell, self._separator
+        text = rf'{self._spaces}(?:{self._quote}({self._in_quotes})"|({self._unquoted}))'
+        before, after = rf"(?:{cell}{separator}){{{text_at}}}", rf"(?:{separator}{cell}){{{width - text_at - 1}}}"
+        return re.compile(rf"{before}{text}{after}{separator}*+\n++|(?s:.+)".encode())
 
 
 @dataclass(frozen=True)
@@ -279,25 +314,57 @@ class Table(TextDecoder):
         dialect = self.header.dialect
         if window.is_last or not dialect.quotes or b'"' not in window.data:
             return super().cut(window)
-        records = _whole_records(dialect).match(window.data)
+        records = _Patterns(dialect).whole_records().match(window.data)
         assert records  # The pattern always matches, because it can match zero records.
         if not records.end() and len(window.data) > MAX_RECORD_BYTES:
             raise FlawError(0, Bad(f"{TOO_LONG.reason}, or {_OPEN_QUOTE.reason}", f"Fix the file. {_QUOTES_ADVICE}"))
         return Cut(records.end(), count_lines(window.data, records.end()))
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        is_tsv = self.header.dialect.separator == "\t"
+    @property
+    def _is_tsv(self) -> bool:
+        return self.header.dialect.separator == "\t"
+
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
+        if self.text_at is None or self.tested_at or len(data) > CHUNK_BYTES or not is_utf8(data):
+            return self.by_csv_module(data, chunk.rows.start, chunk.first_row)
+        return self._by_pattern(unix_lines(data), chunk, self.text_at)
+
+    def _by_pattern(self, data: bytes, chunk: Chunk, text_at: int) -> Iterator[Row | Run]:
+        texts: list[bytes | None] = []
+        bounds = [0]
+        for match in _Patterns(self.header.dialect).ordinary_record(len(self.header.names), text_at).finditer(data):
+            quoted, text = match.groups()
+            if quoted:
+                text = quoted.replace(b'""', b'"') if _QUOTE in quoted else quoted
+            # A row is ignored if all its cells are blank. The csv module gets each row whose text may be blank.
+            has_text = text and (0x20 < text[0] < 0x7F or text[:16].decode(errors="ignore").strip())
+            texts.append(text if has_text else None)
+            bounds.append(match.end())
+        line_ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+        numbers = chunk.rows.start + np.searchsorted(line_ends, bounds)
+        # In a TSV file, a record of several lines needs an input check.
+        is_unusual = (numbers[:-1] <= self.header.line) | (self._is_tsv & (np.diff(numbers) > 1))
+        for at in np.flatnonzero(is_unusual).tolist():
+            texts[at] = None
+
+        def some_records(first: int, stop: int) -> Iterator[Row]:
+            return self.by_csv_module(data[bounds[first] : bounds[stop]], numbers.item(first), chunk.first_row)
+
+        return in_runs(texts, numbers, some_records)
+
+    def by_csv_module(self, data: bytes, first_line: int, first_row: int) -> Iterator[Row]:
+        """Decode the records in `data`. The input checks ignore the rows before `first_row`."""
         source_lines = cache(data.splitlines)
         for lines, cells in self.header.dialect.records(data):
-            number = chunk.rows.start + lines.start
+            number = first_line + lines.start
             if number <= self.header.line:
                 continue
-            if cells is _OPEN_QUOTE and number >= chunk.first_row:
+            if cells is _OPEN_QUOTE and number >= first_row:
                 self._refuse_open_quote(number)
             row = self._row(number, cells)
             # Commas make many lines of prose look like rows. In a CSV file, only a bad record is therefore checked.
-            is_suspect = is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
-            if len(lines) > 1 and is_suspect and number >= chunk.first_row:
+            is_suspect = self._is_tsv or (isinstance(row[1], Bad) and len(self.header.names) > 1)
+            if len(lines) > 1 and is_suspect and number >= first_row:
                 self._refuse_swallowed_rows(number, source_lines()[lines.start : lines.stop])
             yield row
 

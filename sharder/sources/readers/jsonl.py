@@ -1,5 +1,8 @@
 """Read JSON lines and JSON arrays. A record is an object or a plain string.
 
+JSON lines have a fast path, which uses msgspec to read only the text of each record. msgspec accepts less than the json
+module does. Any line that it does not accept goes to the json module, which then reads the line or reports the error.
+
 `slice_of_lines` reads only the lines that start within a byte range. It works for any file with one record on each
 line. Nothing before the range is read, so the line numbers are unknown. The row number of such a line is its byte
 offset plus `BYTE_ROW`.
@@ -8,20 +11,46 @@ offset plus `BYTE_ROW`.
 import codecs
 import json
 import re
-from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from functools import cache, partial
+from itertools import islice
+from operator import attrgetter
+from typing import Any
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from sharder.errors import SharderError
 from sharder.format.layout import BYTE_ROW
 from sharder.format.recipe import Cursor, Reading
-from sharder.sources.chunks import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Bad, Chunk, Decoder, Row, Undecoded
+from sharder.sources.chunks import (
+    CHUNK_BYTES,
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_LONG,
+    Bad,
+    Chunk,
+    Decoder,
+    Row,
+    Run,
+    Undecoded,
+    in_runs,
+)
+from sharder.sources.readers.arrow import is_utf8
 from sharder.sources.readers.columns import Keys, choose_keys
-from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, bytes_holding, unix_lines
+from sharder.sources.readers.stream import (
+    Cut,
+    FlawError,
+    TextDecoder,
+    TextStream,
+    Window,
+    bytes_holding,
+    line_blocks,
+    unix_lines,
+)
 from sharder.storage.files import File
 
 _JSON = json.JSONDecoder(strict=False)  # This accepts raw control characters such as a tab in a string.
@@ -32,6 +61,11 @@ _OBJECT_OVER_LINES = re.compile(rb"\s*\{\s*[\r\n]")
 _PANDAS_BY_COLUMN = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 # An error this close to the end of a window may only mean that the window ends inside a literal or an escape.
 _LONGEST_LITERAL = 16
+
+# The json module rejects an integer of over 4,300 digits, which msgspec would skip. Such an integer is found by looking
+# at every 64th byte.
+_DIGIT_STEP = 64
+_MANY_DIGITS = re.compile(rb"[0-9]{64}")
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _OVERHANG_BYTES = 1 << 16  # This many extra bytes are read after a slice, which is enough to finish most lines.
@@ -110,8 +144,49 @@ class _JsonLines(TextDecoder):
             if not line.isspace():
                 yield number, line
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        return (self.keys.row(number, _parse(source)) for number, source in self.sources(data, chunk.rows))
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
+        keys = self.keys
+        decode = None if keys.whole_rows or keys.tested else _decoder_of_text(keys.kept[0])
+        if not decode or len(data) > CHUNK_BYTES or _MANY_DIGITS.search(data[::_DIGIT_STEP]) or not is_utf8(data):
+            yield from self.by_json_module(data, chunk.rows)
+            return
+        first, is_worth_trying = chunk.rows.start, True
+        for lines in line_blocks(unix_lines(data)):
+            texts = _texts_of(lines, decode) if is_worth_trying else [None] * len(lines)
+            # If msgspec rejects most lines, for example because each has a NaN, do not parse the later lines twice.
+            is_worth_trying = 2 * texts.count(None) <= max(2, len(lines)) and is_worth_trying
+            numbers = np.arange(first, first + len(lines), dtype=np.int64)
+            yield from in_runs(texts, numbers, partial(self._some_lines, lines, first))
+            first += len(lines)
+
+    def by_json_module(self, data: bytes, rows: range) -> Iterator[Row]:
+        return (self.keys.row(number, _parse(source)) for number, source in self.sources(data, rows))
+
+    def _some_lines(self, lines: list[bytes], first_row: int, first: int, stop: int) -> Iterator[Row]:
+        return self.by_json_module(b"".join(lines[first:stop]), range(first_row + first, first_row + stop))
+
+
+def _texts_of(lines: list[bytes], decode: Callable[[bytes], Any]) -> Sequence[bytes | None]:
+    """Return the text of each line, or None for a line that `decode` rejects."""
+    texts: list[bytes | None] = []
+    records = map(decode, lines)
+    while len(texts) < len(lines):
+        try:
+            # After an error, `texts` has the lines before the error, and `records` continues with the next line.
+            texts.extend(map(str.encode, map(attrgetter("text"), records)))
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            texts.append(None)
+    return texts
+
+
+@cache
+def _decoder_of_text(key: str) -> Callable[[bytes], Any] | None:
+    """Return a function that reads the string at `key` of a JSON object into the attribute `text` of its result."""
+    try:
+        record = msgspec.defstruct("Record", [("text", str)], rename={"text": key}, gc=False)
+    except ValueError:  # msgspec does not support a key with a quote, a backslash or a control character.
+        return None
+    return msgspec.json.Decoder(record).decode
 
 
 def _end_of_match(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -187,6 +262,9 @@ class _JsonValues(_JsonLines):
         for number, (start, end) in zip(rows, _value_spans(data), strict=False):
             yield number, data[start:end]
 
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+        return self.by_json_module(data, chunk.rows)
+
 
 def _has_only_objects(record: object) -> bool:
     return isinstance(record, dict) and all(isinstance(value, dict) for value in record.values())
@@ -211,20 +289,25 @@ class _ByOffset(Decoder):
     def place(self, row: int) -> str:
         return f"{self.name}, the line at byte {row - BYTE_ROW}"
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        starts = _line_starts(data)
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
+        numbers = chunk.rows.start + _line_starts(data)
         lines = data.removeprefix(codecs.BOM_UTF8) if chunk.rows.start == BYTE_ROW else data
-        for line, text, values in self.by_line.rows(lines, replace(chunk, rows=range(len(starts)))):
-            yield chunk.rows.start + starts[line], text, values
+        for row in self.by_line.rows(lines, replace(chunk, rows=range(len(numbers)))):
+            if isinstance(row, Run):
+                yield replace(row, numbers=numbers[row.numbers])
+            else:
+                yield numbers.item(row[0]), row[1], row[2]
         if self.ends_with_a_long_line:
             yield chunk.rows.start + len(data), TOO_LONG, ()
 
 
-def _line_starts(data: bytes) -> "array[int]":
-    if b"\r" in data or not data:
-        return array("q", accumulate(map(len, data.splitlines(keepends=True)), initial=0))[:-1]
-    line_ends = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n"))
-    return array("q", np.append(0, line_ends + 1).astype(np.int64).tobytes())
+def _line_starts(data: bytes) -> NDArray[np.int64]:
+    codes = np.frombuffer(data, np.uint8)
+    is_start = np.ones(len(codes), np.bool_)
+    is_start[1:] = codes[:-1] == ord("\n")
+    if b"\r" in data:
+        is_start[1:] |= (codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))
+    return np.flatnonzero(is_start).astype(np.int64, copy=False)
 
 
 def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chunk]:
@@ -239,7 +322,8 @@ def slice_of_lines(file: File, by_line: Decoder, stored: range) -> Iterator[Chun
     is_too_long = end is None
     if end is None:  # The last line is too long, so the data stops before that line.
         end = max(first, data.rfind(b"\n", 0, limit) + 1, data.rfind(b"\r", 0, limit) + 1)
-    content = Undecoded(_ByOffset(file.name, by_line, is_too_long), data[first:end])
+    on_disk = None if file.is_remote else (file, base + first)
+    content = Undecoded(_ByOffset(file.name, by_line, is_too_long), memoryview(data)[first:end], on_disk)
     yield Chunk(content, range(BYTE_ROW + base + first, BYTE_ROW + stored.stop), stored.stop)
 
 

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,6 +28,7 @@ from sharder.sources.chunks import (
     TOO_LONG,
     Chunk,
     Row,
+    Run,
     Undecoded,
     Unread,
     bad_record,
@@ -310,11 +311,11 @@ class ParquetFile:
             for batch in file.iter_batches(batch_size, columns=[column.name], use_threads=False):
                 yield array_of(batch, column)
 
-        def decoded() -> Iterator[Row]:
+        def decoded() -> Iterator[Row | Run]:
             row = rows.start
             for batch in zip(*map(arrays, range(len(self._needed.columns))), strict=True):
-                if row + len(batch[0]) > first_row:
-                    yield from islice(self._needed.rows(batch, row), max(0, first_row - row), None)
+                if (skipped := max(0, first_row - row)) < len(batch[0]):
+                    yield from self._needed.rows([array[skipped:] for array in batch], row + skipped)
                 row += len(batch[0])
             if row != rows.stop:
                 raise pa.ArrowInvalid("rows are missing")

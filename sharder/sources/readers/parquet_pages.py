@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sharder.sources.chunks import Chunk, Decoder, Row
+from sharder.sources.chunks import Chunk, Decoder, Row, Run, one_by_one
 from sharder.sources.readers.arrow import BATCH_ROWS, NeededColumns, array_of, is_utf8, unreadable
 from sharder.sources.readers.columns import Column
 from sharder.tokenizer.joined import MARKER, MARKER_BYTES, Joined
@@ -39,6 +39,7 @@ CODECS = ("SNAPPY", "ZSTD", "UNCOMPRESSED")
 # This limits the decompressed pages of a chunk, plus the texts that dictionary indices expand to.
 _MOST_UNPACKED_BYTES = 50_000_000
 _MOST_VALUES = 200_000  # This limit applies to one page.
+_SHORT_BYTES = 600  # If the mean text is longer than this, a loop over the texts is faster than a search of all bytes.
 _LENGTH = struct.Struct("<I")
 _LEVEL_ENCODING = 3  # This is a field number in the details of a version 1 data page. Its other fields are 1, 2 and 4.
 # These are field numbers in the details of a version 2 data page. Its other fields are 1, 3 and 4.
@@ -225,16 +226,33 @@ def _unpack(stored: memoryview, num_bytes: int, codec: str) -> memoryview:
 
 def _marked(values: memoryview, num_texts: int) -> Joined:
     """Overwrite each length in plain-encoded values with the marker, and return the texts."""
-    bounds, marker, end = [0], MARKER.encode(), 0
-    for _ in range(num_texts):
-        (length,) = _LENGTH.unpack_from(values, end)
-        values[end : end + MARKER_BYTES] = marker
-        end += MARKER_BYTES + length
-        bounds.append(end)
-    _expect(end == len(values))
+    # This array has the four bytes that start at each offset of the page, as one number.
+    words = np.ndarray(len(values) - MARKER_BYTES + 1, "<u4", values, strides=1)
+    bounds = _bounds_of_short_texts(values, words, num_texts) if len(values) < _SHORT_BYTES * num_texts else None
+    if bounds is None:
+        offsets, end = [0], 0
+        for _ in range(num_texts):
+            end += MARKER_BYTES + _LENGTH.unpack_from(values, end)[0]
+            offsets.append(end)
+        _expect(end == len(values))
+        bounds = np.array(offsets, np.int64)
+    words[bounds[:-1]] = _LENGTH.unpack(MARKER.encode())[0]
     # One check covers all texts. If a text ends in the middle of a character, the marker after it makes the check fail.
     _expect(is_utf8(values))
-    return Joined(values, np.array(bounds, np.int64))
+    return Joined(values, bounds)
+
+
+def _bounds_of_short_texts(values: memoryview, words: NDArray[np.uint32], num_texts: int) -> NDArray[np.int64] | None:
+    """Find the offset of each length without a loop over the texts, or return None if that fails.
+
+    The last byte of a length is 0, and the first byte of a text usually is not. The offsets that this suggests are
+    right if each length leads exactly to the next offset.
+    """
+    is_zero = np.frombuffer(values, np.uint8)[MARKER_BYTES - 1 :] == 0
+    bounds = np.append(np.flatnonzero(is_zero[:-1] > is_zero[1:]), len(values))
+    if len(bounds) != num_texts + 1 or bounds[0] != 0:
+        return None
+    return bounds if np.array_equal(np.diff(bounds) - MARKER_BYTES, words[bounds[:-1]]) else None
 
 
 def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
@@ -277,24 +295,24 @@ class GroupDecoder(Decoder):
     # This describes the main column in each row group. It is empty if the fast path does not apply.
     plain: tuple[PlainColumn, ...]
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
         pages = texts_of(data, self.plain) if self.plain else None
         if pages is None:
             yield from self._rows_by_arrow(data, chunk.rows, unread_column=None)
         elif self.needed.text:
             row = chunk.rows.start
             for texts in pages:
-                yield row, texts, ()
+                yield Run.of(texts, row)
                 row += len(texts)
         else:
-            others = self._rows_by_arrow(data, chunk.rows, unread_column=self.main)
+            others = one_by_one(self._rows_by_arrow(data, chunk.rows, unread_column=self.main))
             name, strings = self.main.name, chain.from_iterable(map(Joined.strings, pages))
             for (row, record, tested), text in zip(others, strings, strict=True):
                 if isinstance(record, dict):  # Otherwise the record is a Bad.
                     record[name] = text
                 yield row, record, tested
 
-    def _rows_by_arrow(self, data: bytes, rows: range, unread_column: Column | None) -> Iterator[Row]:
+    def _rows_by_arrow(self, data: bytes, rows: range, unread_column: Column | None) -> Iterator[Row | Run]:
         """Decode the rows with Arrow. `unread_column` is filled with nulls, which keeps its position among the keys."""
         # This import takes 17 MB of memory, and most workers never need it.
         from sharder.sources.readers.parquet_footer import open_with

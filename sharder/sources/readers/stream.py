@@ -10,15 +10,15 @@ import json
 import lzma
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng
 
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading
@@ -46,7 +46,10 @@ _GZIP_BLOCK_BYTES = 1 << 16
 _SIGNATURES = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".xz": rb"\xfd7zXZ\0", ".bz2": rb"BZh[1-9]1AY&SY"}
 _LONGEST_WINDOW = 31  # This is a power of two, as in zstd --long=31. Arrow's zstd supports only up to 27.
 
+_GzipError = cast(type[Exception], zlib_ng.error)  # The type hints of zlib-ng describe it as an instance.
+
 _HEAD_BYTES = 1 << 16
+_LINE_BLOCK_BYTES = 1 << 17
 # json.detect_encoding returns these names for data that has a byte-order mark.
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
@@ -86,15 +89,32 @@ def unix_lines(data: bytes) -> bytes:
     """Replace each CRLF or CR line break with LF."""
     if b"\r" not in data:
         return data
+    if not _count_lone_returns(data, len(data)):  # Searching for one byte is five times as fast as searching for two.
+        return data.replace(b"\r", b"")
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def count_lines(data: bytes, end: int) -> int:
     """Count the line breaks before the offset `end`."""
-    if data.find(b"\r", 0, end) >= 0:
-        return data.count(b"\n", 0, end) + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
     # This is several times as fast as bytes.count.
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")))
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n"))) + _count_lone_returns(data, end)
+
+
+def _count_lone_returns(data: bytes, end: int) -> int:
+    """Count the CR bytes before the offset `end` that are not the first half of a CRLF."""
+    if data.find(b"\r", 0, end) < 0:
+        return 0
+    codes = np.frombuffer(data, np.uint8, end)
+    returns = np.flatnonzero(codes == ord("\r"))
+    return int(np.count_nonzero(codes.take(returns + 1, mode="clip") != ord("\n")))
+
+
+def line_blocks(data: bytes) -> Iterator[list[bytes]]:
+    """Yield the lines of `data`, whose line breaks must be LF, in lists of a limited size.
+
+    A chunk can have millions of lines, and each line in a list takes about 50 bytes more than its text.
+    """
+    return iter(partial(io.BytesIO(data).readlines, _LINE_BLOCK_BYTES), [])
 
 
 class TextDecoder(Decoder):
@@ -252,9 +272,12 @@ class TextStream:
             offset = self._offset
             cut = self._cut(decoder, Window(data, offset, is_last=len(data) < length))
             if cut.num_bytes:
+                is_on_disk = self.is_stored_as_read and not self._file.is_remote
+                on_disk = (self._file, self._stored_offset()) if is_on_disk else None
                 self._advance(cut.num_bytes)
                 rows = range(row, row + cut.num_rows)
-                yield Chunk(Undecoded(decoder, data[: cut.num_bytes]), rows, self._stored_offset(), offset)
+                content = Undecoded(decoder, memoryview(data)[: cut.num_bytes], on_disk)
+                yield Chunk(content, rows, self._stored_offset(), offset)
             elif length <= MAX_RECORD_BYTES:  # No record ends in this window, so try a larger window.
                 length = min(4 * length, MAX_RECORD_BYTES + 3)
                 continue
@@ -298,7 +321,7 @@ class _Unpacked(io.BufferedIOBase):
             return data
         try:
             return bytes(self._content.read(size))
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
+        except (OSError, EOFError, _GzipError, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
             raise self._damaged(error) from error
 
     def read1(self, size: int = -1) -> bytes:
@@ -346,10 +369,10 @@ def _open(stored: Reader, compression: str | None) -> "Reader | _Streams | pa.Co
 
 
 class _GzipDecompressor:
-    """Give zlib the same interface as the decompressors for xz and zstd."""
+    """Give zlib-ng, which is over twice as fast as zlib, the same interface as the decompressors for xz and zstd."""
 
     def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Adding 32 makes zlib accept both gzip and zlib headers.
+        self._zlib = zlib_ng.decompressobj(zlib_ng.MAX_WBITS | 32)  # With 32, it accepts gzip and zlib headers.
         self.needs_input = True
         self.eof = False
         self.unused_data = b""

@@ -3,12 +3,26 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress, repeat
+
+import numpy as np
 
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading
-from sharder.sources.chunks import NOT_UTF8, TOO_LONG, Bad, Chunk, Decoder, Row, Undecoded, as_text
+from sharder.sources.chunks import (
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_LONG,
+    Bad,
+    Chunk,
+    Decoder,
+    Row,
+    Run,
+    Undecoded,
+    as_text,
+)
 from sharder.sources.readers.arrow import is_utf8
-from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, unix_lines
+from sharder.sources.readers.stream import Cut, FlawError, TextDecoder, TextStream, Window, line_blocks, unix_lines
 from sharder.storage.files import File
 
 _OVERLAP_BYTES = 1 << 14
@@ -61,7 +75,7 @@ class TextFile:
             assert isinstance(part.content, Undecoded)
             yield replace(
                 part,
-                content=Undecoded(_Whole(self._name), part.content.data),
+                content=replace(part.content, decoder=_Whole(self._name)),
                 rows=range(1),
                 continued=part.byte_offset > 0,
                 goes_on=bool(self._stream.peek(1)),
@@ -114,11 +128,20 @@ def _repaired_or_bad(text: bytes) -> bytes | Bad | None:
 class _EachLine(TextDecoder):
     """Decode each line as a document, for --lines. Blank lines are ignored."""
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = is_utf8(data)
-        for number, line in zip(chunk.rows, data.splitlines(), strict=True):
-            if line.strip():
-                yield number, line if valid else _repaired_or_bad(line), ()
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
+        is_usual, first = len(data) <= MAX_RECORD_BYTES and is_utf8(data), chunk.rows.start
+        for lines in line_blocks(unix_lines(data)):
+            yield from _without_blanks(list(map(bytes.rstrip, lines, repeat(b"\n"))), first, is_usual)
+            first += len(lines)
+
+
+def _without_blanks(texts: list[bytes], first_row: int, is_usual: bool) -> Iterator[Row | Run]:
+    """Yield the texts that are not blank. `is_usual` says that all texts are valid UTF-8 and within the size limit."""
+    has_text = np.fromiter(map(bool, map(bytes.strip, texts)), np.bool_, len(texts))
+    numbers, texts = first_row + np.flatnonzero(has_text), list(compress(texts, has_text.tolist()))
+    if is_usual:
+        return iter([Run.of(texts, numbers)])
+    return zip(numbers.tolist(), map(_repaired_or_bad, texts), repeat(()), strict=False)
 
 
 @dataclass(frozen=True)
@@ -140,13 +163,10 @@ class _Separated(TextDecoder):
         ends = [end for end in ends if end < len(data)]  # A final \r could be the first half of \r\n.
         return Cut(ends[-1] if ends else 0, len(ends))
 
-    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row]:
-        valid = is_utf8(data)
+    def rows(self, data: bytes, chunk: Chunk) -> Iterator[Row | Run]:
         texts = unix_lines(data).split(self.separator)
         texts[-1] = texts[-1].removesuffix(b"\n")  # The file's final line break is not part of the document.
-        for number, text in zip(chunk.rows, texts, strict=False):
-            if text.strip():
-                yield number, text if valid else _repaired_or_bad(text), ()
+        return _without_blanks(texts, chunk.rows.start, len(data) <= MAX_RECORD_BYTES and is_utf8(data))
 
 
 class _Whole(TextDecoder):

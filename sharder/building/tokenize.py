@@ -13,8 +13,9 @@ from sharder.errors import SharderError
 from sharder.format.layout import BYTE_ROW, NO_HASH
 from sharder.format.recipe import Cursor, Reading
 from sharder.options import refuse_unless_allowed
-from sharder.sources.chunks import Chunk, Feed, Run, documents_and_runs, text_problems
+from sharder.sources.chunks import Chunk, Feed, Run, documents_and_runs
 from sharder.sources.file_names import file_type
+from sharder.sources.text_checks import text_problems
 from sharder.tokenizer.engine import BATCH_BYTES, Encoded, Engine, concatenate
 from sharder.tokenizer.joined import Joined
 from sharder.tokenizer.tokenizer import Tokenizer

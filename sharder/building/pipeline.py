@@ -63,7 +63,7 @@ class Pipeline:
     def run(self) -> None:
         start, end = self._state.start, self._shards.end
         stop = None if end is None or end > len(self._manifest.shards) else self._manifest.cursor_before(end)
-        chunks = self._feed.chunks(start, stop)
+        chunks = self._feed.chunks_for_workers(start, stop, self._workers.pool.num_workers)
         tokenized = self._workers.tokenize(self._feed, chunks, meanwhile=self._record_written)
         with closing(self._meter), threads.every(TICK_SECONDS, self._meter.tick), self._recording(), closing(tokenized):
             stream = TokenStream(self._transformed(self._checked(tokenized)), skip=start.token)
@@ -302,13 +302,14 @@ class SourceChecks:
         if summary.column and summary.column not in self._first_uses:
             self._first_uses[summary.column] = summary.file
             refuse_unless_allowed(self._stray_columns(), self._allowed)
-        self._text_bytes += summary.text_bytes
         self._lost_bytes += summary.lost_bytes
-        if self._lost_bytes > _TRACE_BYTES + _TRACE_SHARE * self._text_bytes:
-            self._refuse_loss(summary, self._lost_bytes, self._text_bytes)
-        # Restart the counts, so that a long stretch of good text cannot hide a file in an unsupported script.
-        if self._text_bytes >= CHUNK_BYTES:
-            self._text_bytes = self._lost_bytes = 0
+        for text_bytes in summary.bytes_of_each_file or [summary.text_bytes]:
+            self._text_bytes += text_bytes
+            if self._lost_bytes > _TRACE_BYTES + _TRACE_SHARE * self._text_bytes:
+                self._refuse_loss(summary, self._lost_bytes, self._text_bytes)
+            # Restart the counts, so that a long stretch of good text cannot hide a file in an unsupported script.
+            if self._text_bytes >= CHUNK_BYTES:
+                self._text_bytes = self._lost_bytes = 0
 
     def _stray_columns(self) -> Iterator[InputProblem]:
         for column, file in self._first_uses.items():

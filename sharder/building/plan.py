@@ -21,7 +21,7 @@ from sharder.folder.state import FolderState
 from sharder.format import layout
 from sharder.format.manifest import Chosen, Manifest, expected_total_tokens
 from sharder.format.recipe import PassedOver, Recipe, SourceMap
-from sharder.sources.chunks import Chunk, Feed
+from sharder.sources.chunks import SAMPLE_FILES, Chunk, Feed
 from sharder.sources.origins import Origin, describe
 from sharder.terminal import get_logger, opening_words
 from sharder.transforms.tokens import Summary
@@ -30,7 +30,6 @@ log = get_logger(__name__)
 
 _SAMPLE_BYTES = 10_000_000
 _SAMPLE_CHUNKS = 3  # The first chunk of each file does not count toward this limit.
-_SAMPLE_FILES = 200
 _SPREAD_WINDOWS = (16, 64)  # The larger sample is taken if the smaller sample finds too few documents.
 _ENOUGH_CHUNKS = 4  # An estimate is trusted if at least this many sampled chunks contain documents.
 
@@ -173,7 +172,7 @@ def _take_sample(feed: Feed, most_chunks: int | None) -> tuple[list[Chunk], floa
         if (
             len(chunks) == most_chunks
             or len(chunks) - len(files) >= _SAMPLE_CHUNKS
-            or len(files) >= _SAMPLE_FILES
+            or len(files) >= SAMPLE_FILES
             or source.offset(chunk.file, chunk.stored_offset) >= _SAMPLE_BYTES
         ):
             return list(feed.fetch(chunks)), source.share(chunk.file, chunk.stored_offset), False

@@ -24,6 +24,7 @@ from sharder.building.work import (
     parse_limits,
     refuse_to_leave_gaps,
 )
+from sharder.concurrency import threads
 from sharder.errors import DamagedError, SharderError, UsageError
 from sharder.folder import budget, files, hashed
 from sharder.folder.hashed import Listed
@@ -330,7 +331,7 @@ class Puller(Provider):
         self._seconds_between_looks = min(1.1 * self._seconds_between_looks, _MOST_SECONDS_BETWEEN_LOOKS)
 
     def _download(self, numbers: range, is_wanted: Callable[[int], bool], recorder: Recorder) -> None:
-        downloads = open_in_order(self._openers(numbers), lambda: _FILES_OPENED_EARLY)
+        downloads = map(threads.result, open_in_order(self._openers(numbers), lambda: _FILES_OPENED_EARLY))
         total = sum(layout.shard_bytes(self._manifest, self._offered(number).tokens) for number in numbers)
         started, done = time.monotonic(), 0
         with terminal.progress_bar("pulling", total, "B", smoothing=0.02, leave=False) as bar:

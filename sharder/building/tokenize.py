@@ -13,7 +13,7 @@ from sharder.errors import SharderError
 from sharder.format.layout import BYTE_ROW, NO_HASH
 from sharder.format.recipe import Cursor, Reading
 from sharder.options import refuse_unless_allowed
-from sharder.sources.chunks import Chunk, Feed, Run, documents_and_runs
+from sharder.sources.chunks import Chunk, Decoded, Feed, Run, TextColumn, Unopened, documents_and_runs
 from sharder.sources.file_names import file_type
 from sharder.sources.text_checks import text_problems
 from sharder.tokenizer.engine import BATCH_BYTES, Encoded, Engine, concatenate
@@ -44,6 +44,11 @@ class TokenizeTask:
 
     def __call__(self, chunks: list[Chunk]) -> list[Tokens]:
         """Tokenize at least the first chunk. Return any unfinished chunks in the `rest` of the last result."""
+        if isinstance(chunks[0].content, Unopened):  # A bundle is always alone in its task.
+            from sharder.building.small_files import Bundle  # Most workers never need the readers that this imports.
+
+            cutter = _load_engine(self.tokenize.tokenizer).cutter
+            return Bundle(chunks[0], self.tokenize.reading, cutter, self.tokenize).tokenize(MOST_TASK_TOKENS)
         done: list[Tokens] = []
         fetched = self.feed.fetch(chunks) if self.feed else iter(chunks)
         try:
@@ -81,14 +86,18 @@ class Tokenize:
         is_plain = file_type(chunk.name, self.reading.file_type) == "text"
         is_at_start = not chunk.rows.start % BYTE_ROW and chunk.stop_row is None
         may_grow = any(step.may_enlarge_rows for step in self.steps)
+        file_names = chunk.content.file_names if isinstance(chunk.content, Decoded) else ()
+        bytes_of_each_file: list[int] = []
         rows = _Rows(chunk)
         parts: list[Encoded] = []
         text_bytes, first_lost, first_text = 0, "", b""
         rest: tuple[Chunk, ...] = ()
         for batch in rows.batches(documents_and_runs(chunk, self.reading, row_steps(self.steps)), is_at_start):
-            if is_plain or (is_at_start and not parts):
-                problems = text_problems(list(batch), chunk.name, chunk.column, is_plain, self.tokenizer.markers)
-                refuse_unless_allowed(problems, self.reading.allow)
+            if file_names:
+                for row, text in zip(rows.kept[len(rows.kept) - len(batch) :], batch, strict=True):
+                    self._check([text], file_names[row], None, is_plain)
+            elif is_plain or (is_at_start and not parts):
+                self._check(list(batch), chunk.name, chunk.column, is_plain)
             first_text = first_text or _first_text_in(batch)
             for step in self.steps:
                 batch = rows.without(batch, step.leave_out(batch, chunk))
@@ -96,6 +105,7 @@ class Tokenize:
                 rows.left_out[LOST].extend([rows.kept[number - len(batch)]] * len(lost))
                 first_lost = first_lost or lost[:_LOST_BYTES_SHOWN].decode(errors="ignore")
             text_bytes += batch.text_bytes if isinstance(batch, Joined) else sum(map(len, batch))
+            bytes_of_each_file += map(len, batch) if file_names else ()
             parts.append(engine.encode(batch))
             if may_grow and sum(len(part.ids) for part in parts) >= MOST_TASK_TOKENS:
                 rest = chunk.parts_from(rows.latest + 1, _MOST_PARTS)
@@ -132,10 +142,15 @@ class Tokenize:
                 first_lost=first_lost,
                 first_text=first_text,
                 has_dropped_rows=rows.has_dropped_rows,
+                bytes_of_each_file=tuple(bytes_of_each_file),
                 seconds=time.monotonic() - started,
             ),
             rest=rest,
         )
+
+    def _check(self, texts: list[bytes], name: str, column: TextColumn | None, is_plain: bool) -> None:
+        """Run the input checks on some texts of the file `name`."""
+        refuse_unless_allowed(text_problems(texts, name, column, is_plain, self.tokenizer.markers), self.reading.allow)
 
 
 def _first_text_in(batch: TextBatch) -> bytes:

@@ -260,6 +260,8 @@ def _open_whole_rows(recipe: Recipe) -> Iterator[Callable[[int, int, Cursor], tu
                 start = replace(near, row=row)
             else:
                 start = Cursor(file, row)
-            return confirmed_feed(file).open(file).record(start), feed.file(file).url
+            stored = feed.file(file)
+            url = stored.url if stored.is_remote else Path(stored.name).as_uri()
+            return confirmed_feed(file).open(file).record(start), url
 
         yield fetch

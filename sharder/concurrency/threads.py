@@ -10,12 +10,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import ParamSpec, TypeVar
+from itertools import islice
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 _TICK_SECONDS = 0.1  # Waits are short, because Windows does not deliver Ctrl-C during a wait.
+# A thread gets this long to end, because the process aborts if a thread is still inside Arrow when Python exits.
+_CLOSING_SECONDS = 0.3
 
 
 def start(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
@@ -124,7 +127,80 @@ def ahead(items: Iterable[T], depth: int, meanwhile: Callable[[], None] = lambda
         with suppress(queue.Empty):
             while True:
                 waiting.get_nowait()
-        wait([feeder], 0.3)  # The process aborts if a thread is still inside Arrow when Python exits.
+        wait([feeder], _CLOSING_SECONDS)
+
+
+class Series(NamedTuple, Generic[T]):
+    """Describe some items that can only be produced in sequence, such as the chunks of a compressed file."""
+
+    items: Iterable[T]
+    is_due: Callable[[], bool] = lambda: True  # Until this returns True, the items are not produced early.
+
+
+def chained(all_series: Iterable[Series[T]], num_threads: int, most_early: int) -> Generator[T, None, None]:
+    """Yield the items of one series after another, while threads produce the items of `num_threads` series at once.
+
+    About `most_early` items can wait before their turn. If a series raises an exception, the exception is raised after
+    all earlier items.
+    """
+    producers = _Producers[T](most_early)
+    try:
+        for _ in buffered(map(producers.begin, all_series), lambda: num_threads - 1):
+            yield from producers.items_of_first()
+    finally:
+        producers.close()
+
+
+class _Producers(Generic[T]):
+    """Run a thread for each series of `chained`, and hold the items that wait for their turn."""
+
+    def __init__(self, most_early: int) -> None:
+        self._most_early = most_early
+        self._changed = threading.Condition()
+        self._running: deque[tuple[Future[None], deque[T]]] = deque()  # Each series has a thread and a queue of items.
+        self._is_closed = False
+
+    def begin(self, series: Series[T]) -> None:
+        with self._changed:
+            own: deque[T] = deque()
+            self._running.append((producer := start(self._produce, series, own), own))
+        producer.add_done_callback(self._notify)
+
+    def _produce(self, series: Series[T], own: deque[T]) -> None:
+        def may_continue() -> bool:
+            if own is self._running[0][1]:  # The first series never waits for the others, so it cannot be blocked.
+                return len(own) < 2
+            return series.is_due() and sum(len(waiting) for _, waiting in self._running) < self._most_early
+
+        items = iter(series.items)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed or may_continue())
+            if self._is_closed or not (produced := list(islice(items, 1))):
+                return
+            own.append(produced.pop())
+            self._notify()
+
+    def items_of_first(self) -> Iterator[T]:
+        """Yield the items of the first series, and then forget that series."""
+        producer, waiting = self._running[0]
+        while True:
+            with self._changed:
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: waiting or producer.done())
+                if not waiting:
+                    self._running.popleft()
+                    return producer.result()
+            yield waiting.popleft()
+
+    def _notify(self, _: object = None) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._notify()
+        wait([producer for producer, _ in self._running], _CLOSING_SECONDS)
 
 
 def hand_over(items: Iterable[T], consume: Callable[[Iterator[T]], R], depth: int) -> Future[R]:

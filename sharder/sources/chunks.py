@@ -14,16 +14,19 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sharder.format.recipe import Cursor, Reading, Round, Source
+from sharder.format.recipe import Cursor, Reading, Round, Source, SourceFile
 from sharder.storage.errors import BadRecordError
 from sharder.storage.files import File
+from sharder.storage.interface import Storage
 from sharder.tokenizer.joined import Joined
+from sharder.units import plural
 
 CHUNK_BYTES = 4_000_000
 MAX_RECORD_BYTES = 64_000_000
 # Each row counts for this many extra bytes, so that empty rows also fill a chunk. The shuffled order depends on this
 # number, so it must not change.
 _ROW_OVERHEAD_BYTES = 64
+SAMPLE_FILES = 200  # The sample at the start of a build reads at most this many files.
 _FEWEST_ROWS_IN_A_RUN = 16  # For fewer rows, a Run takes more time than it saves.
 
 ENCODING_CAVEAT = "Note that --encoding applies to all files, so use it only if they all have the same encoding."
@@ -203,6 +206,16 @@ class Decoded:
     name: str
     rows: list[Row | Run]
     by_line: bool = False  # If this is true, messages call the rows lines and count them from 1.
+    file_names: Sequence[str] = ()  # If each row is a whole small file, these are the names of the files.
+
+
+@dataclass(frozen=True)
+class Unopened:
+    """Refer to many small local files, which a worker opens itself. See building/small_files.py."""
+
+    storage: Storage
+    numbers: list[int]  # These are the indexes of the files in the source's list.
+    entries: tuple[SourceFile, ...]
 
 
 @dataclass(frozen=True)
@@ -224,9 +237,9 @@ class InRound:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Hold a range of consecutive rows from one source file."""
+    """Hold a range of consecutive rows from one source file, or a bundle of small files in which each file is a row."""
 
-    content: Unread | Undecoded | Decoded
+    content: Unread | Undecoded | Decoded | Unopened
     rows: range
     stored_offset: int  # At the end of the chunk, this many bytes of the stored file have been read.
     byte_offset: int = 0  # In a text file, the chunk starts at this offset.
@@ -242,6 +255,8 @@ class Chunk:
     @property
     def name(self) -> str:
         """Return the name of the chunk's file."""
+        if isinstance(self.content, Unopened):
+            return self.place_of(self.first_row)
         return self.content.name if isinstance(self.content, Decoded) else self.content.decoder.name
 
     @property
@@ -261,6 +276,7 @@ class Chunk:
                 return decoder.rows(bytes(data), self)
             case Decoded(_, rows):
                 return iter(rows)
+        raise AssertionError("a bundle must be opened first")
 
     def own_rows(self) -> Iterator[Row]:
         """Decode the rows from `first_row` up to `stop_row`."""
@@ -306,14 +322,19 @@ class Chunk:
 
     def place_of(self, row: int) -> str:
         """Return the location of a row for a message, such as "a.jsonl, line 7"."""
-        if not isinstance(self.content, Decoded):
-            return self.content.decoder.place(row)
-        if self.content.by_line:
-            return f"{self.content.name}, line {row + 1}"
-        return f"{self.content.name}, row {row}"
+        match self.content:
+            case Unopened(storage, _, entries):
+                return storage.open(entries[row]).name
+            case Decoded(_, _, _, file_names) if file_names:
+                return file_names[row]
+            case Decoded(name, _, by_line):
+                return f"{name}, line {row + 1}" if by_line else f"{name}, row {row}"
+        return self.content.decoder.place(row)
 
     def place(self) -> str:
         """Return the location of the whole chunk for a message, such as "a.jsonl, line 1 to 900"."""
+        if isinstance(self.content, Unopened):
+            return f"one of the {plural(len(self.rows) - self.first_row, 'file')} starting with {self.name}"
         first = self.place_of(self.rows.start)
         if len(self.rows) < 2:
             return first
@@ -434,6 +455,13 @@ class Feed(ABC):
 
         Pass the chunks through `fetch` before decoding them, because their bytes may not be downloaded yet.
         """
+
+    def chunks_for_workers(self, start: Cursor, stop: Cursor | None, num_workers: int) -> Iterator[Chunk]:
+        """Yield the same rows as `chunks`, in the form that keeps this many workers busy.
+
+        Small files can come in bundles, and several compressed files can be decompressed at the same time.
+        """
+        return self.chunks(start, stop)
 
     @abstractmethod
     def preview(self) -> Iterator[Chunk]:

@@ -1,16 +1,18 @@
 """Turn a source's files into chunks: choose a reader for each file, and prefetch remote bytes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from sharder.concurrency import threads
+from sharder.concurrency.threads import Series
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading, Source
 from sharder.sources import file_names
-from sharder.sources.chunks import Chunk, Feed, Undecoded, Unread
+from sharder.sources.chunks import CHUNK_BYTES, SAMPLE_FILES, Chunk, Feed, Undecoded, Unopened, Unread
 from sharder.sources.readers.arrow import ArrowFile
 from sharder.sources.readers.delimited import DelimitedFile
 from sharder.sources.readers.jsonl import JsonFile
@@ -23,6 +25,10 @@ from sharder.units import divide_up
 _MAX_GAP_BYTES = 2_000_000  # One request can cover two chunks if the gap between them is at most this large.
 _MOST_FILES_TRIED = 200
 _FILES_TRIED_AT_ONCE = 16
+_MOST_BUNDLED_FILE_BYTES = 500_000
+_FILE_OVERHEAD_BYTES = 1000  # Each file counts for this many extra bytes, so that empty files also fill a bundle.
+_WORTH_A_THREAD_BYTES = 1_000_000
+_EARLY_BYTES_PER_WORKER = 40_000_000  # This much text of later compressed files may wait in memory for each worker.
 
 # An opened file is a reader that has read the file's header or footer. Every reader has a `column`, a method `chunks`
 # that starts at a cursor, and a method `record` that returns one row with all its columns. A reader that downloads the
@@ -54,7 +60,10 @@ class FileFeed(Feed):
 
     def chunks_with_fixed_cuts(self) -> Iterator[Chunk]:
         numbers = range(len(self.source.files))
-        for number, opened in zip(numbers, self._open_ahead(numbers, are_all_wanted=False), strict=True):
+        all_opened: Iterator[Opened] = map(self.open, numbers)
+        if self.is_remote:
+            all_opened = threads.mapped(self.open, numbers, self._num_opened_early())
+        for number, opened in zip(numbers, all_opened, strict=True):
             if isinstance(opened, ParquetFile):
                 chunks = opened.chunks_with_fixed_cuts(opened.groups)
             else:
@@ -93,29 +102,101 @@ class FileFeed(Feed):
             list(threads.mapped(lambda file: file.read(0, min(1, file.size)), files, lambda: _FILES_TRIED_AT_ONCE))
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
+        return self._read_in_order(self._numbers_between(start, stop), start, stop)
+
+    def chunks_for_workers(self, start: Cursor, stop: Cursor | None, num_workers: int) -> Iterator[Chunk]:
+        def is_bundled(number: int) -> bool:
+            # The build reuses the tokens of the sample, which has a chunk for each of the first files.
+            return number >= SAMPLE_FILES and number not in (start.file, stop and stop.file) and self.is_small(number)
+
+        for are_bundled, group in groupby(self._numbers_between(start, stop), is_bundled):
+            if are_bundled:
+                yield from self.bundles(group)
+            elif self._are_large_and_compressed(numbers := list(group)):
+                yield from self._read_in_threads(numbers, start, stop, num_workers)
+            else:
+                yield from self._read_in_order(numbers, start, stop)
+
+    def _numbers_between(self, start: Cursor, stop: Cursor | None) -> range:
         assert not self.reading.shuffle
-        numbers = range(start.file, stop.file + 1 if stop else len(self.source.files))
-        for number, opened in zip(numbers, self._open_ahead(numbers, are_all_wanted=True), strict=True):
-            at = start if number == start.file else Cursor()
-            for chunk in opened.chunks(at):
-                yield replace(chunk, file=number, column=opened.column, first_row=at.row)
-                # A file that is one document has row 0 in every chunk. Reading continues until the caller stops.
-                if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
-                    return
+        return range(start.file, stop.file + 1 if stop else len(self.source.files))
 
-    def _open_ahead(self, numbers: range, are_all_wanted: bool) -> Iterator[Opened]:
-        """Yield the opened files in order. Open remote files in the background before they are needed."""
+    def _chunks_of(
+        self, number: int, opening: Callable[[], Opened], start: Cursor, stop: Cursor | None
+    ) -> Iterator[Chunk]:
+        """Yield the chunks of one file that are between the two cursors."""
+        opened, at = opening(), start if number == start.file else Cursor()
+        for chunk in opened.chunks(at):
+            yield replace(chunk, file=number, column=opened.column, first_row=at.row)
+            # A file that is one document has row 0 in every chunk. Reading continues until the caller stops.
+            if stop and number == stop.file and chunk.rows.stop > max(stop.row, 1):
+                return
+
+    def _files(self, numbers: Sequence[int], start: Cursor, stop: Cursor | None) -> Iterator[Series[Chunk]]:
+        """Yield the chunks of each file. Open remote files in the background before they are needed."""
         if not self.is_remote:
-            return map(self.open, numbers)
+            for number in numbers:
+                yield Series(self._chunks_of(number, partial(self.open, number), start, stop))
+            return
+        openings = open_in_order((partial(self.open, number) for number in numbers), self._num_opened_early())
+        for number, opening in zip(numbers, openings, strict=True):
+            chunks = self._chunks_of(number, partial(threads.result, opening), start, stop)
+            yield Series(chunks, partial(_is_being_downloaded, opening))
 
+    def _num_opened_early(self) -> Callable[[], int]:
+        """Return a function that says how many remote files to open before they are needed."""
         first, mean_file_bytes = self.file(0), self.source.size // len(self.source.files)
+        return lambda: first.ranges_ahead(mean_file_bytes) - 1
 
-        def num_early() -> int:
-            return first.ranges_ahead(mean_file_bytes) - 1
+    def _read_in_order(self, numbers: Sequence[int], start: Cursor, stop: Cursor | None) -> Iterator[Chunk]:
+        for file in self._files(numbers, start, stop):
+            yield from file.items
 
-        if are_all_wanted:
-            return open_in_order((partial(self.open, number) for number in numbers), num_early)
-        return threads.mapped(self.open, numbers, num_early)
+    def _are_large_and_compressed(self, numbers: list[int]) -> bool:
+        """Return whether these files have enough compressed bytes to be worth a thread for each file."""
+        files = [self.source.files[number] for number in numbers]
+        compressed_bytes = sum(file.size for file in files if file_names.compression(file.path))
+        return len(files) > 1 and compressed_bytes >= _WORTH_A_THREAD_BYTES * len(files)
+
+    def _read_in_threads(
+        self, numbers: list[int], start: Cursor, stop: Cursor | None, num_workers: int
+    ) -> Iterator[Chunk]:
+        """Decompress several files at once, and yield their chunks in order.
+
+        One thread can decompress for about six workers. The text of a later file must wait in memory until its turn, so
+        the size of the files limits how many threads are useful.
+        """
+        early_bytes = _EARLY_BYTES_PER_WORKER * num_workers
+        mean_file_bytes = sum(self.source.files[number].size for number in numbers) // len(numbers)
+        num_files_early = early_bytes // (file_names.USUAL_PACKING * mean_file_bytes)
+        num_threads = 2 + min(num_files_early, num_workers // 4)
+        return threads.chained(self._files(numbers, start, stop), num_threads, early_bytes // CHUNK_BYTES)
+
+    def is_small(self, number: int) -> bool:
+        """Return whether a file can be in a bundle. The size of a compressed file says too little about its text."""
+        file = self.source.files[number]
+        if self.is_remote or file.size > _MOST_BUNDLED_FILE_BYTES or file_names.compression(file.path):
+            return False
+        return file_names.file_type(file.path, self.reading.file_type) in file_names.TEXT_FORMATS
+
+    def bundles(self, numbers: Iterable[int]) -> Iterator[Chunk]:
+        """Group the small files with these numbers into chunks of the usual size."""
+
+        def bundle() -> Chunk:
+            entries = tuple(files[number] for number in waiting)
+            return Chunk(Unopened(self.storage, waiting, entries), range(len(waiting)), 0, file=waiting[0])
+
+        files = self.source.files
+        waiting: list[int] = []
+        num_bytes = 0
+        for number in numbers:
+            waiting.append(number)
+            num_bytes += files[number].size + _FILE_OVERHEAD_BYTES
+            if num_bytes >= CHUNK_BYTES:
+                yield bundle()
+                waiting, num_bytes = [], 0
+        if waiting:
+            yield bundle()
 
     def fetch(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Download the bytes of remote chunks, in order. Workers read local chunks themselves."""
@@ -128,6 +209,14 @@ class FileFeed(Feed):
                 continue
             for request, data in Prefetcher(_requests_for(run), lambda request: (request.file, request.span)):
                 yield from (_with_bytes(chunk, data, request.span.start) for chunk in request.chunks)
+
+
+def _is_being_downloaded(opening: Future[Opened]) -> bool:
+    """Return whether all downloads of the earlier files have started, so that reading this file cannot delay them."""
+    if not opening.done() or opening.exception():
+        return False
+    prefetcher = opening.result().prefetcher
+    return prefetcher is not None and prefetcher.is_due
 
 
 class _Request(NamedTuple):

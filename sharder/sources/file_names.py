@@ -62,7 +62,8 @@ _LEAST_DUPLICATE_BYTES = 10_000  # Smaller files are often identical by chance, 
 
 _MOST_NAMES = 10
 _MOST_NAME_LENGTH = 200
-_USUAL_PACKING = 3  # A compressed file usually contains this many bytes of text per stored byte.
+# A compressed file usually contains this many bytes of text per stored byte. The shuffled order depends on this number.
+USUAL_PACKING = 3
 _OTHER_DATA_ENDINGS = {".avro", ".jsonlines", ".ldjson", ".log", ".orc", ".parq", ".pq", ".text", ".wet", ".xml"}
 # A file with one of these extensions is not data, even if it was derived from data, such as a.jsonl.idx.
 _DERIVED_ENDING = re.compile(r"\.(bin|crc|gif|idx|index|jpe?g|mp[34]|np[yz]|pdf|pkl|png|pt|svg|wav|webp)")
@@ -359,4 +360,4 @@ def _is_named_like_data(path: str) -> bool:
 
 def _unpacked_bytes(file: SourceFile) -> int:
     """Estimate the size of a file after decompression."""
-    return file.size * (_USUAL_PACKING if compression(file.path) else 1)
+    return file.size * (USUAL_PACKING if compression(file.path) else 1)

@@ -15,7 +15,7 @@ shuffled folder.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import TypeVar
 
 from sharder import units
@@ -23,7 +23,7 @@ from sharder.concurrency import threads
 from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Round, StreamPlace
 from sharder.sources import file_names, shuffle_order
-from sharder.sources.chunks import MAX_RECORD_BYTES, Chunk, InRound
+from sharder.sources.chunks import MAX_RECORD_BYTES, SAMPLE_FILES, Chunk, InRound
 from sharder.sources.file_feed import FileFeed, Opened
 from sharder.sources.readers.jsonl import JsonFile, slice_of_lines
 from sharder.sources.readers.parquet import ParquetFile
@@ -36,8 +36,7 @@ T = TypeVar("T")
 PORTION_BYTES = 1_000_000  # A stream is read in chunks of this size.
 MOST_BUNDLE_BYTES = 32_000_000  # A bundle of row groups with more text than this becomes a stream.
 MOST_STREAMS = 32  # Each open stream needs memory for a decompressor and a read-ahead buffer.
-# These are the assumed bytes of text per stored byte, for when only the size of a file is known.
-_USUAL_PACKING = 3
+# This is the assumed number of bytes of text per stored byte, for when only the size of a file is known.
 _USUAL_PARQUET_PACKING = 2
 
 ROUND_BYTES = 128_000_000
@@ -52,7 +51,13 @@ class ShuffledFeed(FileFeed):
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         """Yield the chunks of the rounds from `start` through `stop`. Each chunk is marked with its round."""
-        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None)
+        return self._rounds(start, stop, in_bundles=False)
+
+    def chunks_for_workers(self, start: Cursor, stop: Cursor | None, num_workers: int) -> Iterator[Chunk]:
+        return self._rounds(start, stop, in_bundles=len(self.source.files) > SAMPLE_FILES)
+
+    def _rounds(self, start: Cursor, stop: Cursor | None, in_bundles: bool) -> Iterator[Chunk]:
+        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None, in_bundles)
         held = None  # Each chunk is held back until the next step shows whether it ends its round.
         for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
             if step.read:
@@ -85,6 +90,7 @@ class _WholePiece:
 
     text_bytes: int  # This is an estimate.
     read: Callable[[], list[Chunk]]
+    small_file: int | None = None  # If the piece is a file that can be in a bundle, this is its number.
 
 
 class _FileStream:
@@ -154,7 +160,7 @@ class _PieceOpener:
         size = self._files[file].size
         if self._types[file] == "parquet":
             return size * _USUAL_PARQUET_PACKING
-        return size * _USUAL_PACKING if self.is_compressed(file) else size
+        return size * file_names.USUAL_PACKING if self.is_compressed(file) else size
 
     def prepare(self, taken: Slice) -> Callable[[], _WholePiece | _FileStream | None]:
         """Return a function that returns the piece for a slice.
@@ -167,10 +173,13 @@ class _PieceOpener:
         return lambda: self._piece_of_slice(get_opened(), taken)
 
     def _piece_of_file(self, file: int) -> _WholePiece | _FileStream:
+        small_file = file if self._feed.is_small(file) else None
         if self.is_one_document(file):
-            return _WholePiece(self.likely_text_bytes(file), partial(self._read_document, file))
+            return _WholePiece(self.likely_text_bytes(file), partial(self._read_document, file), small_file)
         if self._files[file].size <= shuffle_order.SLICE_BYTES and not self.is_compressed(file):
-            return _WholePiece(self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))))
+            return _WholePiece(
+                self._files[file].size, lambda: list(self._chunks_of_file(StreamPlace(file))), small_file
+            )
         return self.open_stream(StreamPlace(file))
 
     def _piece_of_slice(self, opened: Opened, taken: Slice) -> _WholePiece | _FileStream | None:
@@ -289,15 +298,22 @@ class _Planner:
         self._slices_taken = start.slices_taken
         self._streams = [pieces.open_stream(place) for place in start.places()]
 
-    def steps(self, last: Round | None) -> Iterator[_Step]:
-        """Yield the steps of each round, through the round `last` or to the end of the source."""
+    def steps(self, last: Round | None, in_bundles: bool) -> Iterator[_Step]:
+        """Yield the steps of each round, through the round `last` or to the end of the source.
+
+        With `in_bundles`, neighbouring small files become one chunk, which a worker opens.
+        """
         while True:
             this = Round.of(self._slices_taken, [stream.place for stream in self._streams])
             wholes = self._take_slices()
             if not wholes and not self._streams:
                 return
-            for whole in wholes:
-                yield _Step(this, _begin_if_remote(self._feed, whole.read))
+            for are_bundled, group in groupby(wholes, lambda whole: in_bundles and whole.small_file is not None):
+                if are_bundled:
+                    numbers = [whole.small_file for whole in group if whole.small_file is not None]
+                    yield _Step(this, partial(list, self._feed.bundles(numbers)))
+                else:
+                    yield from (_Step(this, _begin_if_remote(self._feed, whole.read)) for whole in group)
             for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):
                 for chunk in stream.take(num_portions):
                     yield _Step(this, partial(list, [chunk]))

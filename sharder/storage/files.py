@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from sharder.concurrency import threads
@@ -56,7 +55,7 @@ class File(ABC):
     """
 
     name: str  # Messages use this name.
-    url: str
+    url: str  # For a local file, this is its path.
     size: int
     # The SHA-256 is None unless the storage's listing provides it.
     sha256: str | None = field(default=None, compare=False, kw_only=True)
@@ -85,7 +84,7 @@ class LocalFile(File):
 
     def read(self, start: int, end: int) -> bytes:
         try:
-            with Path(self.name).open("rb") as file:
+            with open(self.name, "rb") as file:  # noqa: PTH123 (A Path takes as long as reading a small file.)
                 file.seek(start)
                 data = file.read(end - start)
                 now = os.fstat(file.fileno())
@@ -142,6 +141,9 @@ class Prefetcher(Generic[T]):
         self.is_all_wanted = is_all_wanted
         # The following prefetcher starts its downloads once all downloads of this prefetcher have started.
         self.following: Prefetcher[Any] | None = None
+        # This becomes True when the prefetcher before this one has started all its downloads.
+        self.is_due = False
+        self._lock = threading.Lock()  # The prefetcher before this one can start downloads from another thread.
         self._locate = locate
         self._checksum: _Checksum | None = None
         self._latest: tuple[File, range] | None = None  # This is the download that started last.
@@ -150,9 +152,11 @@ class Prefetcher(Generic[T]):
 
     def restart(self, items: Iterable[T]) -> None:
         """Discard the downloads that have started, and continue with `items` instead."""
-        self._items = iter(items)
-        self._started: deque[tuple[T, Future[memoryview]]] = deque()
-        self._error: Exception | None = None
+        with self._lock:
+            self._items = iter(items)
+            self._started: deque[tuple[T, Future[memoryview]]] = deque()
+            self._unhashed: list[Future[memoryview]] = []  # The next download is hashed after this download.
+            self._error: Exception | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -182,9 +186,11 @@ class Prefetcher(Generic[T]):
         num_started = 0
         prefetcher: Prefetcher[Any] | None = self
         while prefetcher:
-            while num_started + len(prefetcher._started) < self._most_pending() and prefetcher._start_next():
-                pass
-            num_started += len(prefetcher._started)
+            with prefetcher._lock:
+                prefetcher.is_due |= prefetcher is not self
+                while num_started + len(prefetcher._started) < self._most_pending() and prefetcher._start_next():
+                    pass
+                num_started += len(prefetcher._started)
             prefetcher = prefetcher.following if num_started < self._most_pending() else None
 
     def _start_next(self) -> bool:
@@ -199,8 +205,8 @@ class Prefetcher(Generic[T]):
         file, wanted = self._latest = self._locate(item)
         if not (self._checksum and self._checksum.file == file):
             self._checksum = _Checksum(file) if file.sha256 else None
-        before = [self._started[-1][1]] if self._started else []
-        self._started.append((item, threads.start(_download, file, wanted, self._checksum, before)))
+        self._unhashed = [threads.start(_download, file, wanted, self._checksum, self._unhashed)]
+        self._started.append((item, self._unhashed[0]))
         return True
 
 
@@ -306,8 +312,8 @@ class _HasPrefetcher(Protocol):
 Opened = TypeVar("Opened", bound=_HasPrefetcher)
 
 
-def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Opened]:
-    """Open files that the caller will read completely, one after another, and yield them in order.
+def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[], int]) -> Iterator[Future[Opened]]:
+    """Open files that the caller will read completely, one after another, and yield a future for each file.
 
     The files are opened early and their prefetchers are chained, so that downloading does not pause between files.
     """
@@ -325,4 +331,4 @@ def open_in_order(openers: Iterable[Callable[[], Opened]], num_early: Callable[[
         for open_file in openers:
             yield (opening := threads.start(open_after, open_file, opening))
 
-    return map(threads.result, threads.buffered(begin_opening(), num_early))
+    return threads.buffered(begin_opening(), num_early)

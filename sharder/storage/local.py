@@ -42,8 +42,9 @@ class LocalStorage(FileByFileStorage):
         return [entry for entry in found if entry]
 
     def open(self, entry: Entry) -> File:
-        path = self.root / entry.path
-        return LocalFile(str(path), path.as_uri(), entry.size, entry.mtime_ns)
+        # A source can have a million files, and pathlib would take as long as reading them.
+        name = os.path.join(self.url, entry.path.replace("/", os.sep))  # noqa: PTH118
+        return LocalFile(name, name, entry.size, entry.mtime_ns)
 
     def refuse_if_same_file(self, name: str, path: Path) -> None:
         """Raise an error if a symbolic link or a second mount makes `name` and `path` the same file.

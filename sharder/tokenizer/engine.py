@@ -119,7 +119,7 @@ class Engine:
         self._dtype = np.dtype(tokenizer.dtype).newbyteorder("<")
         self._delimiter = np.array([tokenizer.delimiter], self._dtype)
         self._reference = load_reference(tokenizer)
-        self._cutter = Cutter(tokenizer, self._reference)
+        self.cutter = Cutter(tokenizer, self._reference)
         self._fast: _GuardedGigatoken | None = None
         reference = _with_version(self._reference.library)
         try:
@@ -163,7 +163,7 @@ class Engine:
         """Encode one document that is long or that needs the reference tokenizer."""
         if len(text) <= _LONG_BYTES:
             return self._as_document([self._encode_risky(text)])
-        parts = self._cutter.parts(text, _LONG_BYTES // 2)
+        parts = self.cutter.parts(text, _LONG_BYTES // 2)
         return self._as_document([self._encode_part_of_long_text(part) for part in parts])
 
     def _as_document(self, parts: list[Ids]) -> Encoded:
@@ -180,7 +180,7 @@ class Engine:
             return self._encode_by_reference(text)
         # In this family a numeral such as ½ is risky, and 2% of English text contains such a numeral somewhere. To stay
         # fast, only the part around the numeral goes to the reference tokenizer.
-        parts = list(self._cutter.parts(text, _RISKY_PART_BYTES))
+        parts = list(self.cutter.parts(text, _RISKY_PART_BYTES))
         risky = self._fast.risks.among(Joined.of(parts))
         ids = []
         for number, part in enumerate(parts):

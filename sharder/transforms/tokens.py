@@ -3,7 +3,7 @@
 A piece records the origin of each of its documents, and the source rows that were dropped or skipped between them.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -52,6 +52,8 @@ class Summary:
     first_lost: str  # These are a few of the dropped characters.
     first_text: bytes = b""  # This is the start of the first document that is not blank.
     has_dropped_rows: bool = False  # This is True if a `WorkerStep.rows` method dropped any row.
+    # If the tokens come from several small files, this has the `text_bytes` of each file. No such file lost any text.
+    bytes_of_each_file: tuple[int, ...] = ()
     seconds: float = 0  # This is the time that the worker spent on the chunk.
     # Worker steps add their reports here, under the name of their transform.
     reports: dict[str, object] = field(default_factory=dict)
@@ -149,6 +151,41 @@ class Tokens:
         """Count the documents that start within `offsets` and contain only a delimiter."""
         first, stop = np.searchsorted(self.starts, [offsets.start, offsets.stop])
         return int(np.count_nonzero(np.diff(self.starts, append=len(self.ids))[first:stop] == 1))
+
+
+def concatenated(pieces: list[Tokens]) -> Tokens:
+    """Join consecutive pieces that each start at the start of a file, and have lost no text."""
+    if len(pieces) == 1:
+        return pieces[0]
+    offsets = np.cumsum([0, *(len(piece.ids) for piece in pieces)])
+    skipped: dict[str, list[NDArray[np.int64]]] = defaultdict(list)
+    examples: dict[str, tuple[str, ...]] = {}
+    for piece, offset in zip(pieces, offsets, strict=False):
+        for reason, followers in piece.skipped.items():
+            skipped[reason].append(followers + offset)
+        for reason, places in piece.examples.items():
+            examples[reason] = (examples.get(reason, ()) + places)[:MOST_ROWS_NAMED]
+    summaries = [piece.summary for piece in pieces]
+    return replace(
+        pieces[0],
+        ids=np.concatenate([piece.ids for piece in pieces]),
+        starts=np.concatenate([piece.starts + offset for piece, offset in zip(pieces, offsets, strict=False)]),
+        files=np.concatenate([piece.files for piece in pieces]),
+        rows=np.concatenate([piece.rows for piece in pieces]),
+        hashes=np.concatenate([piece.hashes for piece in pieces]),
+        skipped={reason: np.concatenate(parts) for reason, parts in skipped.items()},
+        examples=examples,
+        summary=replace(
+            summaries[0],
+            num_tokens=int(offsets[-1]),
+            num_documents=sum(each.num_documents for each in summaries),
+            text_bytes=sum(each.text_bytes for each in summaries),
+            bytes_of_each_file=tuple(
+                size for each in summaries for size in each.bytes_of_each_file or [each.text_bytes]
+            ),
+            seconds=sum(each.seconds for each in summaries),
+        ),
+    )
 
 
 class StreamState:

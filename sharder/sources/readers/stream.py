@@ -44,6 +44,7 @@ _PACKED_BLOCK_BYTES = 1 << 18
 _GZIP_BLOCK_BYTES = 1 << 16
 # Compressed files start with these bytes, listed by their usual extension. No text starts with them.
 _SIGNATURES = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".xz": rb"\xfd7zXZ\0", ".bz2": rb"BZh[1-9]1AY&SY"}
+_ANY_SIGNATURE = re.compile(b"|".join(_SIGNATURES.values()))
 _LONGEST_WINDOW = 31  # This is a power of two, as in zstd --long=31. Arrow's zstd supports only up to 27.
 
 _GzipError = cast(type[Exception], zlib_ng.error)  # The type hints of zlib-ng describe it as an instance.
@@ -148,6 +149,17 @@ def _encoding_of(name: str, head: bytes, given: str | None) -> str:
             f"exclude it with --exclude, or add --encoding {detected}. {ENCODING_CAVEAT}"
         )
     return given or "utf-8"
+
+
+def as_plain_utf8(data: bytes) -> bytes | None:
+    """Return the text of a whole file if it is ordinary UTF-8. Return None if a TextStream must read the file."""
+    if json.detect_encoding(data) not in ("utf-8", "utf-8-sig") or _ANY_SIGNATURE.match(data):
+        return None
+    try:
+        data.isascii() or data.decode()
+    except UnicodeDecodeError:
+        return None
+    return data.removeprefix(codecs.BOM_UTF8)
 
 
 class TextStream:

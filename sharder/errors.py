@@ -68,3 +68,9 @@ def missing_extra(feature: str, package: str, extra: str) -> SharderError:
 
 def cannot_read(path: object, error: OSError) -> SharderError:
     return SharderError(f"Cannot read {path}: {error.strerror}. Check that it exists and is readable, then try again.")
+
+
+def missing_source_file(name: str) -> SharderError:
+    return SharderError(
+        f"The source file {name} is missing or is not a regular file. Restore it, then run the same command again."
+    )

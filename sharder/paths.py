@@ -70,3 +70,11 @@ def import_path_variables() -> dict[str, str]:
         users_folders.add(Path(script).resolve().parent)
     folders = sorted((Path(entry).resolve() for entry in sys.path), key=users_folders.__contains__)
     return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def local_path(folder: str, relative_path: str) -> str:
+    """Join two paths that may have forward slashes, and use this system's separator in the result.
+
+    A source can have a million files, and creating a Path for each would take as long as reading them.
+    """
+    return os.path.join(folder, relative_path).replace("/", os.sep)  # noqa: PTH118

@@ -172,7 +172,7 @@ class Mirror:
             if not missing and public == theirs:
                 return
         self._check_hashes(missing)
-        text, card = dump_manifest(public).encode(), publishing.card(public, self.remote.url)
+        text, card = dump_manifest(public), publishing.card(public, self.remote.url)
         started = time.monotonic()
         self.remote.publish(Publication(missing, text, before, card), on_sent)
         num_bytes, seconds = sum(upload.path.stat().st_size for upload in missing), time.monotonic() - started
@@ -237,7 +237,7 @@ class Mirror:
                 theirs, before = found
                 if manifest.distrust or len(theirs.shards) > len(manifest.shards):
                     public = publishing.for_publishing(publishing.start_of(manifest, len(theirs.shards)))
-                    self.remote.publish(Publication([], dump_manifest(public).encode(), before, ""), lambda _: None)
+                    self.remote.publish(Publication([], dump_manifest(public), before, ""), lambda _: None)
 
 
 @contextmanager

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sharder.building.pushing import Pusher
 
 _ALWAYS_SAVE_UP_TO_SHARDS = 200
+_ALWAYS_SAVE_UP_TO_SOURCE_FILES = 50_000
 _RUN_TIME_PER_SAVING_TIME = 20
 
 
@@ -139,8 +140,9 @@ class Recorder:
         Saving a long manifest after every shard would take quadratic time, so it is saved less often. If the run is
         killed, the next run recovers the shards that were written but not saved in the manifest.
         """
-        num_shards = len(self.folder_state.manifest.shards)
-        if num_shards <= _ALWAYS_SAVE_UP_TO_SHARDS or time.monotonic() >= self._next_save:
+        num_shards, recipe = len(self.folder_state.manifest.shards), self.folder_state.manifest.recipe
+        has_many_files = recipe is not None and len(recipe.source.files) > _ALWAYS_SAVE_UP_TO_SOURCE_FILES
+        if (num_shards <= _ALWAYS_SAVE_UP_TO_SHARDS and not has_many_files) or time.monotonic() >= self._next_save:
             return True
         if self.budget is None:
             return False

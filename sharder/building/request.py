@@ -258,13 +258,13 @@ def with_revised_source(request: Request, folder_state: FolderState) -> Manifest
     exclude = request.origin.source.selection.exclude
     if manifest.shards and not manifest.is_complete and set(exclude) > set(source.selection.exclude):
         kept = tuple(file for file in source.files if not request.origin.excludes(file))
-        if kept != source.files and kept[:num_reached] == source.files[:num_reached]:
+        if kept != source.files and kept[:num_reached] == tuple(source.files[:num_reached]):
             source = replace(source, files=kept, selection=replace(source.selection, exclude=exclude))
     if fixed := {
         file.path: file for file in request.origin.source.files if file.path == folder_state.last_run.failed_file
     }:
         later = tuple(fixed.get(file.path, file) for file in source.files[num_reached:])
-        source = replace(source, files=source.files[:num_reached] + later)
+        source = replace(source, files=(*source.files[:num_reached], *later))
     revised = replace(manifest)
     revised.revise_recipe(replace(manifest.recipe, source=source))
     return revised

@@ -18,6 +18,7 @@ from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from sharder import terminal
 from sharder.errors import UsageError
+from sharder.format.recipe import FileList
 from sharder.format.records import as_dict
 from sharder.options import GROUPS, Flag, check_options, flag_of, flags_of
 from sharder.paths import parse_path
@@ -91,6 +92,8 @@ def _as_keyword_value(name: str, flag: Flag, typed: object) -> object:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, FileList):
+        return list(value)
     return as_dict(value) if is_dataclass(value) else str(value)  # A source row may contain dates and bytes.
 
 

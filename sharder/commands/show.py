@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise, starmap
+from pathlib import Path
 from typing import TypedDict, TypeVar
 
 from sharder.errors import SharderError

@@ -4,7 +4,6 @@ The manifest describes the data, and is copied together with the data. The local
 last run, applies only to this disk.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from sharder.format.manifest import (
     Pulled,
     RunOptions,
     dump_manifest,
+    parse_json,
     parse_manifest,
 )
 from sharder.paths import quoted
@@ -87,11 +87,11 @@ class FolderState:
 
         A file that would not change is not written, so that readers parse the manifest only when it has grown.
         """
-        local = records.dumps(LocalState(self.max_disk, self.last_run, self.pulled))
+        local = records.dumps(LocalState(self.max_disk, self.last_run, self.pulled)).encode()
         for name, text in ((LOCAL, local), (MANIFEST, dump_manifest(self.manifest))):
             path = self.folder / name
-            if not path.exists() or path.read_bytes() != text.encode():
-                files.write_whole(self.folder, name, text.encode())
+            if not path.exists() or path.stat().st_size != len(text) or path.read_bytes() != text:
+                files.write_whole(self.folder, name, text)
 
     @property
     def is_outdated(self) -> bool:
@@ -223,7 +223,7 @@ def json_of(path: Path | str, read: Callable[[], bytes], advice: str) -> Iterato
     try:
         data = read()
         check_limits(path, len(data), data.count(b"{") + data.count(b"["))
-        content = json.loads(data)
+        content = parse_json(data)
         if not isinstance(content, dict):
             raise ValueError("it is not a JSON object")
         yield content

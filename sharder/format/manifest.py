@@ -7,10 +7,12 @@ value is validated when the file is parsed.
 the content of a recorded shard.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from sharder.format import records
@@ -18,6 +20,7 @@ from sharder.format.recipe import (
     Cursor,
     Dedup,
     ExampleFile,
+    FileList,
     OnError,
     PassedOver,
     Recipe,
@@ -34,6 +37,7 @@ Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Format = Literal["npy", "llmc", "raw"]
 
 VERSION = 3
+_FILES_KEY = b'"files": '
 
 
 @dataclass(frozen=True)
@@ -235,9 +239,9 @@ def expected_total_tokens(manifest: Manifest) -> int | None:
     return manifest.total_tokens if manifest.is_complete else manifest.estimated_tokens
 
 
-def dump_manifest(manifest: Manifest) -> str:
+def dump_manifest(manifest: Manifest) -> bytes:
     """Return the manifest as JSON text, with one line for each key and each shard so that people can read it."""
-    head = {
+    head: dict[str, object] = {
         "version": VERSION,
         "status": manifest.status,
         "finished": manifest.is_finished,
@@ -246,9 +250,27 @@ def dump_manifest(manifest: Manifest) -> str:
         "skipped": manifest.skipped,
     }
     head |= {key: value for key, value in vars(manifest).items() if key != "shards"}
+    if recipe := manifest.recipe:
+        head["recipe"] = replace(recipe, source=replace(recipe.source, files=()))
     keys = "".join(f' "{key}": {records.dumps(value)},\n' for key, value in head.items())
     shards = ",".join(f"\n  {records.dumps(shard)}" for shard in manifest.shards)
-    return f'{{\n{keys} "shards": [{shards}\n ]\n}}\n'
+    text = f'{{\n{keys} "shards": [{shards}\n ]\n}}\n'.encode()
+    if not recipe:
+        return text
+    assert isinstance(recipe.source.files, FileList)
+    return text.replace(_FILES_KEY + b"[]", _FILES_KEY + recipe.source.files.as_json(), 1)
+
+
+def parse_json(data: bytes) -> object:
+    """Parse JSON text like `json.loads`, but return a list of source files as a FileList, which takes far less time."""
+    start = data.find(_FILES_KEY + b"[") + len(_FILES_KEY)
+    if start >= len(_FILES_KEY) and (files := FileList.in_json(data, start)):
+        # A valid manifest has no NaN, so this NaN can mark the place of the list.
+        with suppress(ValueError):  # The parser below reports the error, with its position in the real text.
+            return json.loads(
+                data[:start] + b"NaN" + data[start + len(files.as_json()) :], parse_constant=lambda _: files
+            )
+    return json.loads(data)
 
 
 def parse_manifest(content: dict[str, object]) -> Manifest:

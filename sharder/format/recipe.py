@@ -6,10 +6,11 @@ The recipe holds the settings that determine the token stream. A cursor is a pos
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import ClassVar, Literal, NamedTuple, Self
+from json.encoder import encode_basestring_ascii as _quoted
+from typing import ClassVar, Literal, NamedTuple, Self, overload
 
 from sharder.options import ALLOW_WORDS, changed_flags
 from sharder.units import plural, size
@@ -23,6 +24,12 @@ GivenType = Literal[FileType, "known or code"]
 RANKS_FILE = "tokenizer/ranks.tiktoken"
 JSON_FILE = "tokenizer/tokenizer.json"
 
+# These patterns match a valid list of source files in exactly the form that `FileList.as_json` writes.
+_STRING = rb'"[ !#-\[\]-~]*+(?:\\(?:["\\bfnrt]|u[0-9a-f]{4})[ !#-\[\]-~]*+)*+"'
+_NUMBER = rb"(?:[1-8][0-9]{0,18}+|9[0-9]{0,17}+|0)"
+_FILE = rb'\{"path": %b, "size": %b, "digest": %b, "mtime_ns": %b\}' % (_STRING, _NUMBER, _STRING, _NUMBER)
+_FILES = re.compile(rb"\[%b(?:, %b)*+\]" % (_FILE, _FILE))
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -32,6 +39,69 @@ class SourceFile:
     size: int
     digest: str = ""  # See sources/origins.py and storage/interface.py.
     mtime_ns: int = 0
+
+
+class FileList(Sequence[SourceFile]):
+    """Hold the files of a source, as objects or as JSON text, and convert one form to the other only when needed.
+
+    A source can have a million files, and converting them takes seconds. Most readers of a manifest only count them,
+    and a build saves the same list after every shard.
+    """
+
+    def __init__(self, files: Iterable[SourceFile] = ()) -> None:
+        self._files: tuple[SourceFile, ...] | None = tuple(files)
+        self._length = len(self._files)
+        self._json: bytes | None = None
+
+    @classmethod
+    def in_json(cls, data: bytes, start: int) -> "FileList | None":
+        """Return the list that starts at this offset, or None unless it is valid and has the usual layout."""
+        if not (match := _FILES.match(data, start)):
+            return None
+        files = cls()
+        files._files, files._json, files._length = None, match[0], data.count(b'{"path": ', start, match.end())
+        return files
+
+    def as_json(self) -> bytes:
+        if self._json is None:
+            each = ", ".join(
+                f'{{"path": {_quoted(file.path)}, "size": {file.size}, "digest": {_quoted(file.digest)}, '
+                f'"mtime_ns": {file.mtime_ns}}}'
+                for file in self
+            )
+            self._json = f"[{each}]".encode()
+        return self._json
+
+    def _as_tuple(self) -> tuple[SourceFile, ...]:
+        if self._files is None:
+            self._files = tuple(json.loads(self.as_json(), object_hook=lambda values: SourceFile(**values)))
+        return self._files
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[SourceFile]:
+        return iter(self._as_tuple())
+
+    @overload
+    def __getitem__(self, index: int) -> SourceFile: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> tuple[SourceFile, ...]: ...
+
+    def __getitem__(self, index: int | slice) -> SourceFile | tuple[SourceFile, ...]:
+        return self._as_tuple()[index]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, FileList) and (other is self or (self._json and self._json == other._json)):
+            return True
+        return isinstance(other, Sequence) and self._as_tuple() == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._as_tuple())
+
+    def __repr__(self) -> str:
+        return f"FileList({self._as_tuple()!r})"
 
 
 @dataclass(frozen=True)
@@ -72,7 +142,7 @@ class Source:
     root: str
     revision: str | None = None  # This is the pinned commit, or the fingerprint of a Dataset.
     selection: Selection = Selection()
-    files: tuple[SourceFile, ...] = ()
+    files: Sequence[SourceFile] = ()  # This is always converted to a FileList.
     # These are the paths or URLs as the user typed them. They identify a repeated command after the files are gone.
     names: tuple[str, ...] = ()
     # This is true if the record came from another machine. It then only documents the source, which is never read.
@@ -80,6 +150,10 @@ class Source:
     passed_over: PassedOver | None = field(default=None, compare=False)
 
     OMITTED_AT_DEFAULT: ClassVar[tuple[str, ...]] = ("is_detached", "passed_over")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.files, FileList):
+            object.__setattr__(self, "files", FileList(self.files))
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ The type of every value is validated when it is loaded, because a manifest or a 
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -13,7 +14,11 @@ T = TypeVar("T")
 
 
 def dumps(record: object) -> str:
-    return json.dumps(record, default=as_dict)
+    return json.dumps(record, default=_as_json)
+
+
+def _as_json(value: object) -> object:
+    return list(value) if isinstance(value, Sequence) else as_dict(value)
 
 
 def as_dict(record: object) -> dict[str, object]:
@@ -42,7 +47,9 @@ def _load(kind: object, value: object, place: str) -> object:
     container, parts = _split_hint(kind)
     if container in (Union, UnionType) and parts[1] is NoneType:
         return None if value is None else _load(parts[0], value, place)
-    if container in (list, tuple) and isinstance(value, list | tuple):
+    if container is Sequence and isinstance(value, Sequence) and not isinstance(value, list | tuple | str):
+        return value  # This is a FileList, which was validated when it was parsed.
+    if container in (list, tuple, Sequence) and isinstance(value, list | tuple):
         items = [_load(parts[0], item, f"{place}[{number}]") for number, item in enumerate(value)]
         return items if container is list else tuple(items)
     if container is dict and isinstance(value, dict):

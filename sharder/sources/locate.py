@@ -201,7 +201,7 @@ def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selec
     excluded = [path for path in selected.excluded if selected.listing.size(path) is not None]
     root = _shared_folder([*selected.files, *excluded])
     whole = sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= origins.HASH_WHOLE_BYTES
-    files = tuple(origins.fingerprint_local_file(Path(path), path[len(root) :], whole) for path in selected.files)
+    files = tuple(origins.fingerprint_local_file(path, path[len(root) :], whole) for path in selected.files)
     source = Source("local", Path(root).as_posix(), selection=selection, files=files, names=tuple(names))
     pinned = selected.pin(source, root, hide_folders=_may_name_a_user(Path(root)))
     return LocalOrigin(

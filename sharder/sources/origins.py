@@ -8,6 +8,7 @@ The readers are imported only when a source is opened. Arrow is slow to import, 
 """
 
 import hashlib
+import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sharder.errors import SharderError, cannot_read
+from sharder.errors import SharderError, cannot_read, missing_source_file
 from sharder.format.recipe import Reading, Source, SourceFile
 from sharder.options import InputProblem, changed_flags, refuse_unless_allowed
+from sharder.paths import local_path
 from sharder.sources import file_names
 from sharder.sources.chunks import Feed
 from sharder.sources.listing import DiskListing, is_excluded, split_on_disk
@@ -152,7 +154,7 @@ def _another_source(recorded: Source, source: Source) -> str:
 def _full_paths(source: Source) -> set[str]:
     """Return the complete path or URL of each file of a source."""
     if source.kind == "local":
-        return {os.path.normpath(Path(source.root, file.path)) for file in source.files}
+        return {os.path.normpath(local_path(source.root, file.path)) for file in source.files}
     return {f"{source.root}/{file.path}" for file in source.files}
 
 
@@ -166,7 +168,7 @@ class LocalOrigin(Origin):
         return LocalOrigin(confirm_local_files(self.source, file_numbers, trust_ends))
 
     def recorded_problems(self, reading: Reading) -> list[InputProblem]:
-        paths = [Path(self.source.root, file.path).as_posix() for file in self.source.files]
+        paths = [local_path(self.source.root, file.path).replace(os.sep, "/") for file in self.source.files]
         dead = find_dead_files(DiskListing(), paths)
         problems = [*super().recorded_problems(reading), *dead.problems]
         if dead.removed:
@@ -320,20 +322,19 @@ class PythonOrigin(Origin):
             yield "the Dataset has a different fingerprint"
 
 
-def fingerprint_local_file(path: Path, name: str, whole: bool) -> SourceFile:
-    """Return the size, hash and time of a file. Without `whole`, only its first and last 64 KiB are hashed."""
-    if not path.is_file():
-        raise SharderError(
-            f"The source file {path} is missing or is not a regular file. Restore it, then run the same command again."
-        )
-    with path.open("rb") as file:
+def fingerprint_local_file(path: str, name: str, whole: bool) -> SourceFile:
+    """Return the size, hash and time of a regular file. Without `whole`, only its first and last 64 KiB are hashed."""
+    with io.FileIO(path) as file:
         status = os.fstat(file.fileno())
-        if whole or status.st_size <= 2 * _END_BYTES:
+        if status.st_size <= 2 * _END_BYTES:  # `file_digest` would spend most of its time creating a buffer.
+            digest = "whole:" + hashlib.sha256(file.readall()).hexdigest()[:32]
+        elif whole:
             digest = "whole:" + hashlib.file_digest(file, "sha256").hexdigest()[:32]
         else:
-            head = file.read(_END_BYTES)
-            file.seek(-_END_BYTES, os.SEEK_END)
-            digest = "ends:" + hashlib.sha256(head + file.read()).hexdigest()[:32]
+            with io.BufferedReader(file) as buffered:
+                head = buffered.read(_END_BYTES)
+                buffered.seek(-_END_BYTES, os.SEEK_END)
+                digest = "ends:" + hashlib.sha256(head + buffered.read()).hexdigest()[:32]
     return SourceFile(name, status.st_size, digest, status.st_mtime_ns)
 
 
@@ -360,7 +361,9 @@ def confirm_local_files(source: Source, numbers: Iterable[int], trust_ends: bool
     files = list(source.files)
     for number in numbers:
         before = files[number]
-        path = Path(source.root, before.path)
+        path = local_path(source.root, before.path)
+        if not os.path.isfile(path):  # noqa: PTH113
+            raise missing_source_file(path)
         try:
             files[number] = fingerprint_local_file(path, before.path, before.digest.startswith("whole:"))
         except OSError as error:

@@ -20,7 +20,7 @@ from functools import cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from sharder.errors import SharderError, UsageError
+from sharder.errors import SharderError, UsageError, missing_source_file
 from sharder.folder.state import MANIFEST
 from sharder.format.manifest import PRIVATE_FOLDER
 from sharder.format.recipe import Reading, Selection, Source, SourceFile
@@ -113,10 +113,7 @@ class SelectedFiles:
         listing = self.listing
         sizes = {path: listing.size(path) for path in self.files}
         if missing := [path for path, size in sizes.items() if size is None]:
-            raise SharderError(
-                f"The source file {listing.describe(missing[0])} is missing or is not a regular file. Restore it, "
-                "then run the same command again."
-            )
+            raise missing_source_file(listing.describe(missing[0]))
         small = [path for path, size in sizes.items() if size in listing.pointer_sizes]
         contents = zip(small, listing.map(listing.read, small), strict=True)
         if pointers := [listing.describe(path) for path, content in contents if content.startswith(_LFS_POINTER)]:

@@ -12,6 +12,7 @@ from sharder.errors import SharderError, cannot_read
 from sharder.folder import files
 from sharder.folder.state import LOCAL, MANIFEST
 from sharder.format import manifest
+from sharder.paths import local_path
 from sharder.storage.files import RANGE_BYTES, File, LocalFile
 from sharder.storage.interface import Entry, FileByFileStorage, OvertakenError, SentBytes, Upload
 
@@ -42,8 +43,7 @@ class LocalStorage(FileByFileStorage):
         return [entry for entry in found if entry]
 
     def open(self, entry: Entry) -> File:
-        # A source can have a million files, and pathlib would take as long as reading them.
-        name = os.path.join(self.url, entry.path.replace("/", os.sep))  # noqa: PTH118
+        name = local_path(self.url, entry.path)
         return LocalFile(name, name, entry.size, entry.mtime_ns)
 
     def refuse_if_same_file(self, name: str, path: Path) -> None:
@@ -115,9 +115,10 @@ class LocalStorage(FileByFileStorage):
                     raise
             finally:
                 temporary.unlink(missing_ok=True)
-            for other in temporary.parent.glob(f"{sha256}-*"):
-                with suppress(OSError):
-                    other.unlink()
+            for other in temporary.parent.iterdir():
+                if other.name.startswith(f"{sha256}-"):
+                    with suppress(OSError):
+                        other.unlink()
 
     def _delete_claim(self, name: str) -> None:
         with suppress(OSError):

@@ -8,6 +8,7 @@ classes, `encode` adds no special tokens, and treats text that looks like a spec
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -81,6 +82,8 @@ class Tiktoken:
         return pieces
 
     def decode(self, ids: Sequence[int]) -> str:
+        with suppress(KeyError):  # tiktoken is faster, but it does not know the special tokens.
+            return self._encoding.decode(list(ids))
         return b"".join(self._pieces.get(each) or b"<|%d|>" % each for each in ids).decode(errors="replace")
 
 

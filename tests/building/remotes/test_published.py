@@ -24,7 +24,7 @@ def test_no_text_of_a_document_is_published(on_path, tmp_path, out):
     assert "secret benchmark" in (out / "manifest.json").read_text()
     assert not [name for name, data in on_path.files().items() if b"secret benchmark" in data]
     distrusted = replace(FolderState.load(out).manifest, distrust=f"they disagree on the text {ITEM!r}")
-    assert "secret benchmark" not in manifest.dump_manifest(publishing.for_publishing(distrusted))
+    assert b"secret benchmark" not in manifest.dump_manifest(publishing.for_publishing(distrusted))
 
 
 def test_pushing_again_removes_the_text_that_an_earlier_release_published(on_path, built):

@@ -6,18 +6,18 @@ Arrow, so they are imported only for that purpose.
 
 import random
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import TypedDict, TypeVar
 
 from sharder.errors import SharderError
 from sharder.folder.presence import EvictedError
-from sharder.format.layout import BYTE_ROW
+from sharder.format.layout import BYTE_ROW, TokenArray
 from sharder.format.recipe import Cursor, Recipe
-from sharder.loader.shards import Documents, check_indexed, without_delimiter
+from sharder.loader.shards import Documents, check_indexed
 from sharder.loader.stream import Stream
 from sharder.loader.waiter import ShardWaiter
 from sharder.tokenizer.reference import load_reference
@@ -72,29 +72,38 @@ class Viewer:
         # This maps the start of each shown document to its source file and row, because its index may be evicted later.
         self._origins: dict[int, tuple[int, int]] = {}
         self.stream = stream
+        self._folder = str(stream.folder)
         self.documents = Documents(stream)
         self._decode = load_reference(load_folder_tokenizer(stream.folder_state)).decode
 
-    def _text(self, tokens: range) -> str:
-        """Decode a part of one document, without its delimiter."""
-        own = without_delimiter(self.stream, tokens)
-        return self._decode(self.stream.read(own.start, own.stop).tolist())
+    def _text(self, ids: TokenArray) -> str:
+        """Decode a part of one document, without its delimiter. A part may have no delimiter."""
+        manifest, own = self.stream.manifest, ids.tolist()
+        end = 0 if manifest.delimiter_first else -1
+        if own and own[end] == manifest.delimiter:
+            del own[end]
+        return self._decode(own)
 
-    def document(self, number: int, parts: Iterable[range] = ()) -> Shown:
-        """Return a document by its number. `parts` are the ranges of its tokens that a step saw."""
-        span, seen = self.documents.span(number), list(map(self._seen, parts))
-        text = None if seen and len(span) > _LONGEST_TOKENS else self._text(span)
-        return self._shown(number, span, text, seen, self.documents.origin(number))
+    def document(self, number: int, seen: Sequence[SeenPart] = ()) -> Shown:
+        """Return a document by its number. `seen` has the parts of the document that a step saw."""
+        return self._read(number, self.documents.span(number), list(seen), self.documents.origin(number))
 
-    def _seen(self, part: range) -> SeenPart:
-        return SeenPart(start=part.start, tokens=len(part), text=self._text(part))
+    def _read(self, number: int, span: range, seen: list[SeenPart], origin: tuple[int, int]) -> Shown:
+        """Return the document that has these tokens, with as much of its text as is worth decoding."""
+        if seen and len(span) > _LONGEST_TOKENS:
+            text = None
+        elif seen and seen[0]["tokens"] == len(span):
+            text = seen[0]["text"]
+        else:
+            text = self._text(self.stream.read(span.start, span.stop))
+        return self._shown(number, span, text, seen, origin)
 
     def _shown(
         self, number: int, span: range, text: str | None, seen: list[SeenPart], origin: tuple[int, int]
     ) -> Shown:
         shown = Shown(
             document=number if number >= 0 else None,
-            folder=str(self.stream.folder),
+            folder=self._folder,
             shard=self.stream.shards[self.stream.shard_at(span.start)].file,
             start=span.start,
             tokens=len(span),
@@ -161,14 +170,20 @@ class Viewer:
         """
         self.stream.files.check_hashes({at for span in spans for at in self.stream.shards_under(span)})
         found = {}
+        documents: dict[int, Shown] = {}
         for span in sorted(set(spans), key=lambda span: span.start):
-            found[span] = self._while_holding(span, partial(self._parts_of, span, are_packed))
-        parts: dict[int, list[range]] = {}
+            found[span], whole = self._while_holding(span, partial(self._seen_in, span, are_packed))
+            documents |= whole
+        seen: dict[int, list[SeenPart]] = {}
         for span in spans:
             for number, part in found[span].items():
-                parts.setdefault(number, []).append(part)
-        shown = {number: self._as_seen(number, parts[number]) for number in sorted(parts)}
-        return [shown[number] for number in parts]
+                seen.setdefault(number, []).append(part)
+        for number in sorted(seen):
+            if number in documents and documents[number].is_whole:
+                documents[number].seen = seen[number]
+            else:
+                documents[number] = self._as_seen(number, seen[number])
+        return [documents[number] for number in seen]
 
     def _while_holding(self, tokens: range, read: Callable[[], T]) -> T:
         return self._while_holding_shards(self.stream.shards_under(tokens), read)
@@ -176,20 +191,37 @@ class Viewer:
     def _while_holding_shards(self, shards: range, read: Callable[[], T]) -> T:
         return self._waiter.while_holding(shards, read) if self._waiter else read()
 
-    def _parts_of(self, span: range, is_packed: bool) -> dict[int, range]:
-        """Split a span into parts, and return them by document number. This reads only the span's own shards."""
-        numbers = self._numbers_in(span, is_packed)
-        touched = self.documents.under(span)
-        edges = [span.start, *map(self.documents.start, touched[1:]), span.stop]
-        parts = zip(touched, starmap(range, pairwise(edges)), strict=True)
-        return {number: part for number, part in parts if number in numbers}
+    def _seen_in(self, span: range, is_packed: bool) -> tuple[dict[int, SeenPart], dict[int, Shown]]:
+        """Split a span into parts, and return them by document number. This reads only the span's own shards.
 
-    def _as_seen(self, number: int, parts: list[range]) -> Shown:
+        Also return the documents that start in those shards and end within the span. A step can have 50,000 short
+        documents, and opening the index for each of them would take half a minute.
+        """
+        touched = self.documents.under(span)
+        first_shard = self.documents.shards_of(touched.start).start
+        indexed = touched if touched.start >= 0 and first_shard == self.stream.shard_at(span.start) else touched[1:]
+        entries = dict(zip(indexed, self.documents.entries(indexed).tolist() if indexed else [], strict=True))
+        edges = [span.start, *(entries[number][0] for number in touched[1:]), span.stop]
+        numbers: Container[int] = touched
+        # A packed piece belongs to one document, although the delimiter at one end may belong to the adjacent document.
+        if is_packed:
+            numbers = [touched[bisect_right(edges, span[0 if self.stream.manifest.delimiter_first else 1]) - 1]]
+        ids = self.stream.read(span.start, span.stop)
+        parts, documents = {}, {}
+        for number, (start, stop) in zip(touched, pairwise(edges), strict=True):
+            if number in numbers:
+                text = self._text(ids[start - span.start : stop - span.start])
+                parts[number] = SeenPart(start=start, tokens=stop - start, text=text)
+                if number in indexed[:-1]:
+                    first_token, file, row = entries[number]
+                    documents[number] = self._read(number, range(first_token, stop), [parts[number]], (file, row))
+        return parts, documents
+
+    def _as_seen(self, number: int, seen: list[SeenPart]) -> Shown:
         """Return the whole document, or only the parts that the step saw if its shards do not fit the disk budget."""
         with suppress(EvictedError):
-            return self._while_holding_shards(self.documents.shards_of(number), partial(self.document, number, parts))
-        seen = [self._while_holding(part, partial(self._seen, part)) for part in parts]
-        span = range(min(part.start for part in parts), max(part.stop for part in parts))
+            return self._while_holding_shards(self.documents.shards_of(number), partial(self.document, number, seen))
+        span = range(min(part["start"] for part in seen), max(part["start"] + part["tokens"] for part in seen))
         return self._shown(number, span, None, seen, self._while_holding(span[:1], partial(self._origin, number, span)))
 
     def _origin(self, number: int, part: range) -> tuple[int, int]:
@@ -199,14 +231,6 @@ class Viewer:
         if cursor and self.documents.shards_of(number).start < at:
             return cursor.file, cursor.row
         return self.documents.origin(number)
-
-    def _numbers_in(self, span: range, is_packed: bool) -> range:
-        """Return the numbers of the documents that a span belongs to."""
-        if not is_packed:
-            return self.documents.under(span)
-        # A packed piece belongs to one document, although the delimiter at one end may belong to the adjacent document.
-        number = self.documents.at(span[0 if self.stream.manifest.delimiter_first else 1])
-        return range(number, number + 1)
 
     def add_sources(self, documents: list[Shown]) -> None:
         """Read each document's original row from the source, and set its `source` and `source_url`."""

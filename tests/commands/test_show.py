@@ -1,11 +1,15 @@
 """sharder show."""
 
 import json
+import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import sharder
+from sharder.commands.show import Viewer
+from sharder.loader.stream import open_stream
 from tests.helpers import EOT, cli_here, gpt2, make_texts, tokens_in, write_jsonl
 
 
@@ -32,6 +36,23 @@ def test_a_step_lists_the_documents_that_the_loader_served(corpus, flags, option
     assert found == expected and shown["epoch"] == step * 8 // ((len(train) - 1) // 100)
     for row, each in zip(found, shown["documents"], strict=True):
         assert each["document"] is None or each["text"] == corpus.texts[row]
+
+
+def test_documents_read_with_their_span_equal_those_read_alone(tmp_path, out):
+    rng = random.Random(0)
+    texts = [f"{number} " + "word " * rng.choice([0, 1, 3, 40]) for number in range(150)]
+    sharder.build(write_jsonl(tmp_path / "a.jsonl", texts), out=out, shard_size=101, val_tokens=50)
+    viewer, ids = Viewer(open_stream(out, "train")), tokens_in(out, "train")
+    for _ in range(20):
+        starts = [0, *rng.choices(range(len(ids) - 60), k=5)]
+        spans = [range(start, start + rng.choice([2, 9, 60])) for start in starts]
+        shown = viewer.within(spans, are_packed=False)
+        assert sum(part["tokens"] for each in shown for part in each.seen) == sum(map(len, spans))
+        for each in shown:
+            assert replace(each, seen=[]) == viewer.document(-1 if each.document is None else each.document)
+            for part in each.seen:
+                own = ids[part["start"] : part["start"] + part["tokens"]]
+                assert part["text"] == gpt2().decode(own[own != EOT].tolist())
 
 
 def test_grep_keeps_the_documents_with_the_text(corpus):

@@ -191,7 +191,7 @@ class _Searcher:
         if batch.is_one_document:
             return self._search_one(batch)
         texts = texts_of(self._stream, batch, self._detokenizer)
-        counts = pc.count_substring_regex(texts, self._pattern.source).to_numpy()
+        counts = np.frombuffer(pc.count_substring_regex(texts, self._pattern.source).buffers()[1], np.int32, len(texts))
         assert batch.first_number is not None
         matches = (
             _match(batch.split, batch.first_number + at, occurrence)
@@ -237,6 +237,19 @@ def texts_of(stream: Stream, batch: DocumentBatch, detokenizer: "Detokenizer") -
     return detokenizer.documents(np.delete(read.ids, read.delimiters), edges)
 
 
+def _array_of(texts: list[bytes]) -> pa.Array:
+    return _array_over(pa.py_buffer(b"".join(texts)), np.cumsum([0, *map(len, texts)], dtype=np.int32))
+
+
+def _array_over(data: pa.Buffer, offsets: NDArray[np.int32]) -> pa.Array:
+    """Return an Arrow array of the bytes between each pair of consecutive offsets.
+
+    This module passes only buffers to and from Arrow. `pa.array` and `to_numpy` import pandas if it is installed, which
+    takes 0.15 s and 50 MB.
+    """
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data])
+
+
 class _ByTable:
     """Decode ids by looking up the text of each id in a table, and joining the texts.
 
@@ -248,7 +261,7 @@ class _ByTable:
         self._drops_first_space = drops_first_space
         if drops_first_space:  # The first token of each document is looked up in this second half of the table.
             texts = texts + [text.removeprefix(b" ") for text in texts]
-        self._texts = pa.array(texts, pa.binary())
+        self._texts = _array_of(texts)
 
     def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
         """Return the text between each pair of consecutive edges, as an Arrow array of bytes."""
@@ -269,9 +282,9 @@ class _ByTable:
         Arrow puts the token texts next to each other in one buffer. So the documents can share that buffer, and need
         only their own offsets.
         """
-        _, offsets, data = self._texts.take(ids).buffers()
-        own_offsets = np.frombuffer(offsets, np.int32, len(ids) + 1)[edges]
-        return pa.Array.from_buffers(pa.binary(), len(edges) - 1, [None, pa.py_buffer(own_offsets), data])
+        indices = pa.Array.from_buffers(pa.from_numpy_dtype(ids.dtype), len(ids), [None, pa.py_buffer(ids)])
+        _, offsets, data = self._texts.take(indices).buffers()
+        return _array_over(data, np.frombuffer(offsets, np.int32, len(ids) + 1)[edges])
 
 
 class _ByReference:
@@ -281,8 +294,7 @@ class _ByReference:
         self._decode = load_reference(tokenizer).decode
 
     def documents(self, ids: TokenArray, edges: NDArray[np.int64]) -> pa.Array:
-        texts = [self._decode(ids[start:stop].tolist()).encode() for start, stop in pairwise(edges)]
-        return pa.array(texts, pa.binary())
+        return _array_of([self._decode(ids[start:stop].tolist()).encode() for start, stop in pairwise(edges)])
 
     def parts(self, parts: Iterable[TokenArray]) -> Iterator[bytes]:
         # These are the last ids of the previous part. The text of the next token can depend on them.

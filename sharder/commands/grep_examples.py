@@ -1,10 +1,12 @@
 """Search a folder's documents for the benchmark examples in a file, by the same rule as --decontaminate."""
 
 import codecs
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +21,11 @@ from sharder.sources.readers.text import overlap_of
 from sharder.tokenizer.tokenizer import load_folder_tokenizer
 from sharder.transforms.decontaminate.examples import locate_examples, pinned, read_index
 from sharder.transforms.decontaminate.index import ExampleIndex, Match
+from sharder.transforms.decontaminate.letters import letters_of
 
 _NUM_TOO_SHORT_SHOWN = 10
+_PIECE_CHARACTERS = 1 << 14
+_MOST_PASSAGE_LETTERS = 200  # This is well above the length of a passage that ExampleIndex.shared_text returns.
 
 
 @dataclass(frozen=True)
@@ -95,12 +100,31 @@ def _search(
 ) -> list[tuple[Match, bytes]]:
     """Return the first match between each document and each example field, with the text that contains the match."""
     if not batch.is_one_document:
-        texts = texts_of(stream, batch, detokenizer).to_pylist()
+        # A truncated document can end with half a character, which would hide the boundary to the next document.
+        texts = [
+            text if text[-1:].isascii() else text.decode(errors="ignore").encode()
+            for text in texts_of(stream, batch, detokenizer).to_pylist()
+        ]
         return [(match, texts[match.text]) for match in index.matches(texts)]
     firsts: dict[int, tuple[Match, bytes]] = {}
     for text in _overlapping(detokenizer.parts(scanning.read_text_in_parts(stream, batch.tokens))):
-        firsts = {match.field: (match, text) for match in index.matches([text])} | firsts
+        if matches := [match for match in index.matches([text]) if match.field not in firsts]:
+            firsts |= {match.field: (match, excerpt) for match, excerpt in _excerpts(text, matches)}
     return list(firsts.values())
+
+
+def _excerpts(text: bytes, matches: list[Match]) -> Iterator[tuple[Match, bytes]]:
+    """Yield each match with a short excerpt of a long text. The match's position then counts from the excerpt's start.
+
+    Finding a match's passage takes time in proportion to the text: 20 ms for a million tokens.
+    """
+    characters = text.decode()
+    pieces = [characters[at : at + _PIECE_CHARACTERS].encode() for at in range(0, len(characters), _PIECE_CHARACTERS)]
+    letters_before = list(accumulate((len(letters_of(piece)) for piece in pieces), initial=0))
+    for match in matches:
+        first = bisect_right(letters_before, match.letter) - 1
+        stop = bisect_right(letters_before, match.letter + _MOST_PASSAGE_LETTERS)
+        yield match._replace(letter=match.letter - letters_before[first]), b"".join(pieces[first:stop])
 
 
 def _overlapping(parts: Iterator[bytes]) -> Iterator[bytes]:

@@ -4,8 +4,8 @@ The splits are read as one stream, so a document stays whole even if it continue
 runs in threads, and uses libraries that release the GIL.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
@@ -32,10 +32,10 @@ _NUM_RESTARTS = 3
 
 @dataclass(frozen=True)
 class DocumentBatch:
-    """Describe consecutive documents that start in one shard, and have about BATCH_TOKENS tokens in total.
+    """Describe consecutive documents that start in one split, and have up to about BATCH_TOKENS tokens in total.
 
-    A document that is longer than BATCH_TOKENS is a batch by itself. The last document of a shard is also a batch by
-    itself, because it may continue in the other split.
+    A document that is longer than BATCH_TOKENS is a batch by itself, and so is a document that continues in the other
+    split.
     """
 
     split: Split
@@ -148,8 +148,28 @@ def _batches(stream: Stream) -> Iterator[DocumentBatch]:
         if (start := stream.starts[run.start]) < firsts[0]:
             split = stream.shards[run.start].split
             yield DocumentBatch(split, None, np.array([start, firsts[0]]), np.zeros(1, np.uint32))
-        for at, end in zip(with_documents, firsts[1:], strict=True):
-            yield from _batches_of_shard(stream, at, first_numbers[at], end)
+        ends = zip(with_documents, firsts[1:], strict=True)
+        batches = (batch for at, end in ends for batch in _batches_of_shard(stream, at, first_numbers[at], end))
+        yield from _merged(batches, stream.manifest.tokens_in("val"))
+
+
+def _merged(batches: Iterable[DocumentBatch], val_end: int) -> Iterator[DocumentBatch]:
+    """Merge consecutive small batches, such as those of tiny shards, because a batch has a fixed cost of about 1 ms."""
+    waiting: list[DocumentBatch] = []
+    for batch in batches:
+        if waiting:
+            start, stop = waiting[0].edges[0], batch.edges[-1]
+            if stop - start > BATCH_TOKENS or start < val_end < stop:
+                yield _joined(waiting)
+                waiting = []
+        waiting.append(batch)
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[DocumentBatch]) -> DocumentBatch:
+    edges = np.concatenate([batches[0].edges[:1], *(batch.edges[1:] for batch in batches)])
+    return replace(batches[0], edges=edges, files=np.concatenate([batch.files for batch in batches]))
 
 
 def _first_numbers(stream: Stream) -> list[int]:

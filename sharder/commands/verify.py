@@ -117,7 +117,8 @@ def verify(folder: Path, repair: bool, options: MapAgainOptions | None = None) -
 def find_problems(folder_state: FolderState, only: set[int | None] | None = None) -> list[Problem]:
     """Return all the problems in a folder. With `only`, hash only the files of those shard numbers."""
     expected = [each for each in _expected(folder_state.manifest) if only is None or each.shard in only]
-    findings = threads.mapped(partial(_check, folder_state), expected, lambda: hashed.NUM_THREADS)
+    started = (hashed.start_hashing(each.size or 0, partial(_check, folder_state, each)) for each in expected)
+    findings = map(threads.result, threads.buffered(started, lambda: hashed.NUM_THREADS))
     problems = []
     with terminal.progress_bar("verifying", sum(each.size or 0 for each in expected), "B", leave=False) as bar:
         for each, problem in zip(expected, findings, strict=True):

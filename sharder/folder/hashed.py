@@ -17,10 +17,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sharder import terminal, units
 from sharder.concurrency import threads
@@ -40,7 +42,10 @@ else:
 
 log = get_logger(__name__)
 
+T = TypeVar("T")
+
 NUM_THREADS = min(8, 2 * (os.cpu_count() or 1))  # Hashing releases the GIL, so threads run in parallel.
+_LEAST_THREAD_BYTES = 1 << 18  # Hashing a smaller file takes less time than starting a thread.
 _RECORD = "hashed"
 _SLOT_BYTES = 8
 BYTES_PER_SHARD = 2 * _SLOT_BYTES
@@ -116,6 +121,15 @@ def check(folder: Path, listed: Listed) -> Stamp | None:
     return stamp if matches else None
 
 
+def start_hashing(num_bytes: int, work: Callable[[], T]) -> Future[T]:
+    """Start work that hashes a file of this size, and return its future. Only a large file gets a thread."""
+    if num_bytes >= _LEAST_THREAD_BYTES:
+        return threads.start(work)
+    future: Future[T] = Future()
+    threads.settle(future, work)
+    return future
+
+
 def note(folder: Path, listed: Listed, stamp: Stamp | None, matches: bool = True) -> None:
     """Record whether a file matched its hash.
 
@@ -177,7 +191,10 @@ class _SharedHashing:
     def run(self) -> dict[Listed, Stamp]:
         while True:
             with _claiming(self._folder_state.folder) as claim:
-                started = ((each, threads.start(self._hash, each)) for each in self._own_share(claim))
+                started = (
+                    (each, start_hashing(self._pending[each].size, partial(self._hash, each)))
+                    for each in self._own_share(claim)
+                )
                 for listed, outcome in threads.buffered(started, lambda: NUM_THREADS):
                     self._settle(listed, threads.result(outcome, self._log_progress))
             if not self._pending:

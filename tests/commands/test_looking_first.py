@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sharder
-from sharder.commands import scanning, stats
+from sharder.commands import grep_examples, scanning, stats
 from tests import benchmark_text as model
 from tests.benchmark_text import QUESTIONS, disguised, questions, write_rows
 from tests.helpers import EOT, TINY_TOKENIZER, cli_here, make_texts, stream_of
@@ -43,6 +43,31 @@ def test_grep_finds_the_models_items_and_decontaminate_removes_those_documents(t
     clean = sharder.build(iter(texts), out=tmp_path / "b", decontaminate=items, **options)
     assert as_json("info", clean)["skipped"] == {"contaminated:0": found["documents"]}
     assert cli_here("grep", clean, "--file", items, status=1).stdout.startswith("Found none of 22 benchmark examples.")
+
+
+def test_a_long_document_gives_the_same_passages_as_a_short_one(tmp_path, out, monkeypatch):
+    rng, rows = random.Random(1), [*QUESTIONS.values(), *questions(10, words=30)]
+    text = "".join(
+        f"{each} {'.' * 50} {disguised(row, rng)} " for each, row in zip(make_texts(99, words=20), rows, strict=False)
+    )
+    sharder.build(iter([text, "Another document."]), out=out, val_tokens=0)
+    items = write_rows(tmp_path / "q.jsonl", rows)
+    expected = as_json("grep", out, "--file", items)
+    assert expected["items_found"] > 10
+    monkeypatch.setattr(scanning, "BATCH_TOKENS", len(stream_of([text])))  # The document is a batch by itself.
+    for piece_characters in (7, 300):
+        monkeypatch.setattr(grep_examples, "_PIECE_CHARACTERS", piece_characters)
+        assert as_json("grep", out, "--file", items) == expected
+
+
+def test_half_a_character_does_not_hide_the_start_of_the_next_document(tmp_path):
+    (folder := tmp_path / "tokens").mkdir()
+    row = questions(1)[0]
+    np.save(folder / "a_train_000000.npy", stream_of(["Whole.", "Truncated: 🦜"])[:-1])
+    np.save(folder / "a_train_000001.npy", stream_of([f"So: {row}", "The end."]))
+    cli_here("adopt", folder)
+    (found,) = as_json("grep", folder, "--file", write_rows(tmp_path / "q.jsonl", [row]))["found"]
+    assert found["document"] == 2 and found["text"] in row
 
 
 def test_a_text_of_several_lines_does_not_look_clean_if_one_occurs(out):

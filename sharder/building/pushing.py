@@ -22,7 +22,7 @@ from sharder.format import layout, publishing
 from sharder.format.manifest import Manifest, Shard, dump_manifest
 from sharder.paths import is_address, quoted
 from sharder.storage.addresses import hub_parts, open_writable
-from sharder.storage.interface import Entry, OvertakenError, Publication, Upload, WritableStorage
+from sharder.storage.interface import Entry, FileByFileStorage, OvertakenError, Publication, Upload, WritableStorage
 from sharder.storage.manifests import is_shard_name, read_manifest
 from sharder.terminal import get_logger
 
@@ -40,7 +40,12 @@ _SECONDS_BETWEEN_MANIFESTS = 120
 _FIRST_BYTES_AT_ONCE = 100_000_000  # This applies until the upload speed is known.
 # This many shards, their indexes and three other files stay within the Hub's limit of 100 files in a commit.
 _MOST_AT_ONCE = 48
+# Each step reads and writes the whole manifest. So where there are no commits, a step grows with the manifest: by
+# _MOST_AT_ONCE for each this many shards on the remote.
+_SHARDS_PER_GROWTH = 100
+_MOST_GROWTH = 10  # The claims of such a step take about 150 kB, and a push reads up to 1 MB of claims.
 _CHECKED_AT_ONCE = 8
+_MOST_CHECKING_THREADS = 100  # On a path, starting a thread takes longer than checking a shard.
 _ATTEMPTS = 8  # A step is retried when another push has changed the remote.
 
 
@@ -84,9 +89,16 @@ class Mirror:
         theirs, their_entry = self._remotes_manifest(manifest)
         if theirs and their_entry:
             listed = range(min(len(manifest.shards), len(theirs.shards)))
-            verdicts = threads.mapped(partial(self._has_shard, manifest, their_entry), listed, lambda: _CHECKED_AT_ONCE)
-            self._found_there = {number for number, is_there in zip(listed, verdicts, strict=True) if is_there}
+            self._found_there = self._shards_there(manifest, their_entry, listed)
             self.num_listed = min(set(range(len(listed) + 1)) - self._found_there)
+
+    def _shards_there(self, manifest: Manifest, their_manifest: Entry, numbers: range) -> set[int]:
+        """Return those of the shard numbers whose files the remote has."""
+        has_shard = partial(self._has_shard, manifest, their_manifest)
+        size = 1 + len(numbers) // _MOST_CHECKING_THREADS
+        groups = (numbers[start : start + size] for start in range(0, len(numbers), size))
+        found = threads.mapped(lambda group: list(filter(has_shard, group)), groups, lambda: _CHECKED_AT_ONCE)
+        return {number for group in found for number in group}
 
     def _has_shard(self, manifest: Manifest, their_manifest: Entry, number: int) -> bool:
         """Return whether the remote has all the files of a shard.
@@ -130,12 +142,26 @@ class Mirror:
             )
         return found
 
-    def num_ready(self, manifest: Manifest) -> int:
-        """Return how many shards the remote can have, using only the shards that are on this disk or already there."""
-        for number in range(self.num_listed, len(manifest.shards)):
+    def num_ready(self, manifest: Manifest, most_new: int | None = None) -> int:
+        """Return how many shards the remote can have, using only the shards that are on this disk or already there.
+
+        With `most_new`, look at only that many shards after those that the remote lists.
+        """
+        numbers = range(self.num_listed, len(manifest.shards))[:most_new]
+        for number in numbers:
             if number not in self._found_there and not (self._folder / manifest.shards[number].file).exists():
                 return number
-        return len(manifest.shards)
+        return min(numbers.stop, len(manifest.shards))
+
+    def has_more_ready(self, manifest: Manifest) -> bool:
+        return self.num_ready(manifest, 1) > self.num_listed
+
+    def _num_at_once(self, manifest: Manifest) -> int:
+        """Return the largest number of shards that the next step may upload."""
+        most = _MOST_AT_ONCE
+        if isinstance(self.remote, FileByFileStorage):
+            most *= min(1 + self.num_listed // _SHARDS_PER_GROWTH, _MOST_GROWTH)
+        return min(1 + self._bytes_at_once // layout.shard_bytes(manifest, manifest.shard_size), most)
 
     def push_next(self, manifest: Manifest, on_sent: Callable[[int], None]) -> None:
         """Upload the next few shards that are ready, and then the manifest.
@@ -143,8 +169,7 @@ class Mirror:
         If no shard is ready, the manifest may still be uploaded, for example to say that the folder is finished.
         """
         self._refuse_unfit(manifest)
-        num_at_once = min(1 + self._bytes_at_once // layout.shard_bytes(manifest, manifest.shard_size), _MOST_AT_ONCE)
-        numbers = range(self.num_listed, self.num_ready(manifest))[:num_at_once]
+        numbers = range(self.num_listed, self.num_ready(manifest, self._num_at_once(manifest)))
         uploads = list(self._uploads_of(manifest, numbers))
         # Claim the shard numbers as well as the file names, because two data sets may have no file name in common.
         claims = {upload.name: upload.sha256 for upload in uploads}
@@ -270,7 +295,7 @@ def push_folder(folder: Path, url: str, is_public: bool = False) -> Pushed:
             while end:
                 mirror.remote.wait_for_turn(lambda: False)
                 meter.push_next(manifest)
-                if mirror.num_listed >= mirror.num_ready(manifest):
+                if not mirror.has_more_ready(manifest):
                     break
         if mirror.num_listed < len(manifest.shards):
             raise _absent_error(folder_state, mirror)
@@ -351,10 +376,10 @@ class Pusher:
             self.mirror.remote.wait_for_turn(lambda: self._is_closed)
             if self._is_closed or (offered := self._offered) is None:
                 return
-            if self.mirror.num_ready(offered):
+            if self.mirror.num_ready(offered, 1):
                 self._meter.push_next(offered)
             with self._changed:
-                if self._offered is offered and self.mirror.num_listed >= self.mirror.num_ready(offered):
+                if self._offered is offered and not self.mirror.has_more_ready(offered):
                     self._offered = None
                 self._changed.notify_all()
 

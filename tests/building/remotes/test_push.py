@@ -40,6 +40,23 @@ def test_only_what_is_missing_is_sent(remote, corpus, out, tmp_path):
     assert_same_folder(sharder.pull(remote.url, out=tmp_path / "pulled"), corpus.built)
 
 
+def test_the_steps_of_a_long_push_to_a_path_grow(tmp_path, out, monkeypatch, caplog):
+    for name, value in {
+        "_MOST_AT_ONCE": 1,
+        "_SHARDS_PER_GROWTH": 2,
+        "_MOST_GROWTH": 3,
+        "_MOST_CHECKING_THREADS": 4,
+    }.items():
+        monkeypatch.setattr(pushing, name, value)
+    sharder.build(iter(make_texts(100)), out=out, shard_size=100, max_shards=13)
+    with caplog.at_level(logging.INFO, "sharder"):
+        pushing.push_folder(out, str(tmp_path / "remote"))
+    assert re.findall(r"now has (\d+) shard", caplog.text) == ["1", "2", "4", "7", "10", "13"]
+    next((tmp_path / "remote").glob("*_000006.npy")).unlink()
+    assert pushed(out, tmp_path / "remote")["sent"] == 1
+    assert_same_folder(sharder.pull(tmp_path / "remote", out=tmp_path / "pulled"), out)
+
+
 def test_other_data_and_other_files_are_never_replaced(remote, built, other):
     remote.put("fineweb_train_000002.npy", b"mine")
     remote.put("README.md", b"mine too")

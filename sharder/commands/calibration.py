@@ -121,7 +121,8 @@ def _check_one_is_long_enough(texts: list[bytes], length: Callable[[int], int], 
 
 def _texts(source: object, options: SourceOptions) -> list[bytes]:
     """Return all the documents of the source as UTF-8."""
-    parts: list[list[bytes]] = []
+    texts: list[bytes] = []
+    later_parts: dict[int, list[bytes]] = {}  # A very long document arrives in several parts.
     reading, steps = transforms.for_text(options, parse_reading(options))
     with (
         open_for_text(source, options, reading, None) as feed,
@@ -129,12 +130,16 @@ def _texts(source: object, options: SourceOptions) -> list[bytes]:
     ):
         for chunk in feed.fetch(feed.chunks(Cursor())):
             for _, text in documents(chunk, feed.reading, steps):
-                if isinstance(text, bytes):
-                    if not chunk.continued:
-                        parts.append([])
-                    parts[-1].append(text)
-            bar.update(len(parts) - bar.n)
-    return [b"".join(each) for each in parts]
+                if not isinstance(text, bytes):
+                    continue
+                if chunk.continued:
+                    later_parts.setdefault(len(texts) - 1, []).append(text)
+                else:
+                    texts.append(text)
+            bar.update(len(texts) - bar.n)
+    for number, parts in later_parts.items():
+        texts[number] = b"".join([texts[number], *parts])
+    return texts
 
 
 def _encoder(tokenizer: object) -> Callable[[str], Sequence[int]]:

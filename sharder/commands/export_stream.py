@@ -423,9 +423,11 @@ class MixedTokens:
         for owner, (folder, _) in enumerate(period.numbers):
             if len(own := np.flatnonzero(owners == owner)):
                 read[owner] = folder.read(range(starts[own[0]], starts[own[-1]] + lengths[own[-1]]))
-                starts[own] -= starts[own[0]]
-        pieces = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return np.concatenate([read[owner][start:stop] for owner, start, stop in pieces])
+        ids = np.empty(len(span), np.result_type(*read.values()))
+        owner_of_token = owners.astype(np.min_scalar_type(len(period.numbers))).repeat(lengths)
+        for owner, own_ids in read.items():
+            ids[owner_of_token == owner] = own_ids
+        return ids
 
 
 def _whole_documents(tokens: ExportedStream) -> dict[str, range]:

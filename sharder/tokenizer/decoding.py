@@ -235,12 +235,13 @@ class FolderTokenizer:
             '<|endoftext|>Hello world'
         """
         try:
-            numbers = [operator.index(each) for each in (ids.tolist() if hasattr(ids, "tolist") else ids)]
+            numbers = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError:
             raise UsageError(f"decode takes one row of ids, but got {ids!r:.60}.") from None
-        if wrong := [each for each in numbers if not 0 <= each < self.vocab_size]:
+        vocab_size = self.vocab_size
+        if wrong := [each for each in numbers if not 0 <= each < vocab_size]:
             raise UsageError(
-                f"{wrong[0]} is not an id of {self._tokenizer.name}, whose ids are 0 to {self.vocab_size - 1:,}. "
+                f"{wrong[0]} is not an id of {self._tokenizer.name}, whose ids are 0 to {vocab_size - 1:,}. "
                 "Remove any padding, and sample only from the first vocab_size logits."
             )
         return self._reference.decode(numbers)

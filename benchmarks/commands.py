@@ -6,7 +6,9 @@ docs/benchmarks.md.
 """
 
 import argparse
+import csv
 import gc
+import gzip
 import hashlib
 import json
 import multiprocessing
@@ -21,9 +23,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from io import StringIO
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +38,7 @@ from measuring import SHARDER, Run, measure, parquet_texts, typical
 import sharder
 from sharder import cli
 from sharder.folder.state import FolderState
-from sharder.tokenizer.checks import family_of
+from sharder.tokenizer.checks import NeedsReferenceError, family_of
 from sharder.tokenizer.engine import Gigatoken
 from sharder.tokenizer.tokenizer import load_folder_tokenizer
 
@@ -45,10 +47,12 @@ NOTICEABLE_SECONDS = 0.2  # A smaller gap is less than the start-up time, so its
 SOURCE = "source/text.parquet"
 BLOCK_TOKENS = 1 << 20
 TEXT_TOKENS = 2_000_000  # The tokenizer's methods are timed on at most this many tokens.
+NUM_READS = 5000
 IMPORTED_FIRST = [
     *(f"sharder.commands.{name}" for name in ("adopt", "calibration", "export", "grep_examples", "show", "stats")),
     *(f"sharder.{name}" for name in ("commands.steps", "commands.verify", "building.puller", "building.pushing")),
     *("__main__", "sharder.building.api", "sharder.cli.app", "sharder.cli.summary", "gigatoken", "tqdm"),
+    *("typer._adapters", "rich.cells", "sharder.sources.origins"),
 ]
 # This turns English into a script whose letters take two or three bytes.
 OTHER_SCRIPT = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопकрстуवшखыз")
@@ -67,6 +71,10 @@ class Input:
     @property
     def build(self) -> list[object]:
         return ["build", self[SOURCE], "--out", self["shards"], "--quiet", *self.flags]
+
+    @cached_property
+    def delimiter(self) -> int:
+        return json.loads((self["shards"] / "manifest.json").read_bytes())["delimiter"]
 
     def shards(self) -> list[Path]:
         return sorted(self["shards"].glob("*.npy"))
@@ -115,7 +123,7 @@ def shapes(data: Path, size: float, work: Path) -> dict[str, tuple[Callable[[], 
         "one-document": (lambda: ["\n".join(web(size / 8))], ["--val-tokens", 0]),
         "tiny-shards": (partial(web, size / 20), ["--shard-size", 1000]),
         "non-english-uint32": (other_script, ["--tokenizer", work / "tokenizer.json"]),
-        "t5": (partial(web, size / 100), ["--tokenizer", "google-t5/t5-small"]),
+        "t5": (partial(web, size / 200), ["--tokenizer", "google-t5/t5-small"]),
     }
 
 
@@ -154,22 +162,30 @@ def copy_files(given: Input) -> None:
             os.fsync(file.fileno())
 
 
+def copy_and_list(given: Input) -> None:
+    """Copy the files, and write a line for each document to a .csv.gz file, as OLMo needs."""
+    copy_files(given)
+    for path in given["shards"].glob("index/*.npy"):
+        with gzip.open(given["out"] / f"{path.stem}.csv.gz", "wt", compresslevel=1) as file:
+            csv.writer(file).writerows(np.load(path).tolist())
+
+
 def count_with_numpy(given: Input) -> None:
-    """Count each id, and find the lengths of the documents."""
-    delimiter = given.first_ids(1)[0]
+    """Load the tokenizer, count each id, and find the lengths of the documents."""
+    library_tokenizer(given)
     for ids in map(np.load, given.shards()):
         np.bincount(ids)
-        np.sort(np.diff(np.flatnonzero(ids == delimiter)))
+        np.sort(np.diff(np.flatnonzero(ids == given.delimiter)))
 
 
 def index_with_numpy(given: Input) -> None:
-    """Hash each shard, and write and sync the offsets of its delimiters."""
-    delimiter = given.first_ids(1)[0]
+    """Load the tokenizer, hash each shard, and write and sync the offsets of its delimiters."""
+    library_tokenizer(given)
     for path in given.shards():
         ids = np.load(path)
         hashlib.sha256(ids)
         with (given["out"] / f"{path.stem}.index").open("wb") as file:
-            np.save(file, np.flatnonzero(ids == delimiter))
+            np.save(file, np.flatnonzero(ids == given.delimiter))
             os.fsync(file.fileno())
 
 
@@ -189,17 +205,38 @@ def library_encoder(given: Input) -> Callable[[str], list[int]]:
 def decode_all(given: Input) -> None:
     """Decode all the shards with gigatoken, or with the tokenizer's own library if gigatoken cannot load it."""
     tokenizer = load_folder_tokenizer(FolderState.load(given["shards"]))
-    family = family_of(tokenizer)
-    backend = Gigatoken(tokenizer, family)._backend if family else library_tokenizer(given)
+    try:
+        decode = Gigatoken(tokenizer, family_of(tokenizer))._backend.decode
+    except NeedsReferenceError:
+        decode = library_tokenizer(given).decode
     for tokens in map(np.load, given.shards()):
         for start in range(0, len(tokens), BLOCK_TOKENS):
             ids = tokens[start : start + BLOCK_TOKENS]
-            ids = ids[ids != tokenizer.delimiter].astype(np.uint32)  # gigatoken does not know the delimiter.
-            backend.decode(ids if family else ids.tolist())
+            decode(ids[ids != tokenizer.delimiter].astype(np.uint32))  # gigatoken does not know the delimiter.
 
 
 def decode_some(given: Input, count: int) -> None:
     library_tokenizer(given).decode(given.first_ids(count).tolist())
+
+
+def decode_step(given: Input, num_tokens: int) -> None:
+    """Decode random windows of 1,024 tokens, and each whole document that a window touches, unless it is huge."""
+    decode, ids = library_tokenizer(given).decode, np.concatenate([np.load(path) for path in given.shards()])
+    edges, touched = np.r_[0, np.flatnonzero(ids == given.delimiter), len(ids)], set()
+    for start in random.Random(0).sample(range(0, len(ids) - 1024, 1024), num_tokens // 1024):
+        decode(ids[start : start + 1024].tolist())
+        first, last = np.searchsorted(edges, [start, start + 1024], "right")
+        touched.update(pairwise(edges[first - 1 : last + 1].tolist()))
+    for start, stop in touched:
+        if stop - start < TEXT_TOKENS:
+            decode(ids[start:stop].tolist())
+
+
+def slice_memory_maps(given: Input) -> None:
+    rng, shards = random.Random(0), [np.load(path, mmap_mode="r") for path in given.shards()[:100]]
+    for ids in rng.choices(shards, k=NUM_READS):
+        start = rng.randrange(len(ids))
+        ids[start : start + 1024].astype(np.int64)
 
 
 def encode_some(given: Input) -> None:
@@ -225,6 +262,7 @@ def num_samples(num_documents: int) -> int:
 
 
 def command(*arguments: object) -> None:
+    gc.set_threshold(100_000)  # The program does this when it starts.
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as errors:
         cli.run(list(map(str, arguments)))
     if "error:" in errors.getvalue().lower():
@@ -252,6 +290,18 @@ def token_bytes(given: Input) -> None:
         sharder.load_tokenizer(given["shards"]).token_bytes.sum()
 
 
+def read_windows(given: Input) -> None:
+    windows = sharder.Windows(given["shards"], 1024)
+    for number in random.Random(0).choices(range(len(windows)), k=NUM_READS):
+        windows[number]
+
+
+def read_documents(given: Input) -> None:
+    shards = sharder.Shards(given["shards"])
+    for number in random.Random(0).choices(range(shards.num_documents), k=min(NUM_READS, shards.num_documents)):
+        shards.document(number)
+
+
 def cases(given: Input) -> Iterator[tuple[str, Callable[[], None], dict[str, Callable[[], None]]]]:
     """Yield the name and the function of each baseline, with the calls that are compared with that baseline."""
     shards, out, run = given["shards"], given["out"], partial(partial, command)
@@ -259,11 +309,10 @@ def cases(given: Input) -> Iterator[tuple[str, Callable[[], None], dict[str, Cal
     step_tokens = min(1 << 19, manifest.tokens_in("train") // 2048 * 1024)
     document_tokens = manifest.tokens_in("train") // manifest.total_documents
     export = partial(run, "export", shards, "--out", out, "--format")
-    formats = ["npy", "llmc", "megatron", "olmo", *(["nanogpt"] if manifest.dtype == "uint16" else [])]
+    formats = ["npy", "llmc", "megatron", *(["nanogpt"] if manifest.dtype == "uint16" else [])]
     mix = ["--mix", given["twin"], "--weights", "0.7,0.3", "--max-tokens", manifest.tokens_in("train")]
     idle = {
         "info": run("info", shards),
-        "info --json": run("info", shards, "--json"),
         "resume, nothing to do": run("resume", shards),
         "build, nothing to do": run(*given.build),
         "push, nothing to do": run("push", shards, given["remote"]),
@@ -290,12 +339,15 @@ def cases(given: Input) -> Iterator[tuple[str, Callable[[], None], dict[str, Cal
     yield "a numpy pass", partial(count_with_numpy, given), {"stats": run("stats", shards)}
     yield "decoding", partial(decode_all, given), searches
     yield "hashing and copying", partial(copy_files, given), copies
+    yield "copying and a CSV file", partial(copy_and_list, given), {"export olmo": export("olmo")}
     yield "hashing and indexing", partial(index_with_numpy, given), {"adopt": adopt}
     yield "decoding a document", partial(decode_some, given, document_tokens), documents
-    yield "decoding a step", partial(decode_some, given, step_tokens), {"show --step": step}
+    yield "decoding a step", partial(decode_step, given, step_tokens), {"show --step": step}
     yield "the library's decode", partial(decode_some, given, TEXT_TOKENS), {"decode": partial(decode, given)}
     yield "the library's encode", partial(encode_some, given), {"encode": partial(encode, given)}
     yield "loading the tokenizer", partial(decode_some, given, 1), {"token_bytes": partial(token_bytes, given)}
+    reads = {"Windows": partial(read_windows, given), "Shards.document": partial(read_documents, given)}
+    yield "slicing memory maps", partial(slice_memory_maps, given), reads
     yield "GPTQ's loop", partial(calibrate_like_gptq, given), {"calibration": partial(calibrate, given)}
 
 
@@ -303,7 +355,6 @@ def cases(given: Input) -> Iterator[tuple[str, Callable[[], None], dict[str, Cal
 
 
 def timed(call: Callable[[], None]) -> Run:
-    gc.set_threshold(100_000)  # The command sets this too.
     started, cpu_before = time.perf_counter(), time.process_time()
     call()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

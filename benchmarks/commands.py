@@ -309,7 +309,7 @@ def cases(given: Input) -> Iterator[tuple[str, Callable[[], None], dict[str, Cal
     step_tokens = min(1 << 19, manifest.tokens_in("train") // 2048 * 1024)
     document_tokens = manifest.tokens_in("train") // manifest.total_documents
     export = partial(run, "export", shards, "--out", out, "--format")
-    formats = ["npy", "llmc", "megatron", *(["nanogpt"] if manifest.dtype == "uint16" else [])]
+    formats = ["llmc", "megatron", *(["nanogpt"] if manifest.dtype == "uint16" else [])]  # npy shares llmc's code.
     mix = ["--mix", given["twin"], "--weights", "0.7,0.3", "--max-tokens", manifest.tokens_in("train")]
     idle = {
         "info": run("info", shards),

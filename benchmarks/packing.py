@@ -1,10 +1,15 @@
-"""Measure how many documents packing cuts, on a folder of web text and on made-up lengths. See docs/benchmarks.md."""
+"""Measure how fast packing is, and how many documents it cuts. See docs/benchmarks.md."""
 
 import argparse
+import logging
+import os
+import shutil
 import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from timeit import timeit
 
 import numpy as np
 from measuring import SHARDER, measure
@@ -15,6 +20,9 @@ from sharder.format import layout
 
 SHARD_TOKENS = 100_000_000
 DELIMITER = 50256
+SENTENCE_ENDS = [0, 13, 30]  # These are GPT-2's ids of "!", "." and "?".
+NUM_MIXED = 50
+PARTS = ("speed", "cuts")
 
 
 def measure_packing(folder: Path, seq_len: int) -> None:
@@ -42,35 +50,81 @@ def measure_packing(folder: Path, seq_len: int) -> None:
     print(f"  cu_seqlens of 4 packed rows has at most {most_entries} entries")
 
 
-def folder_of_lengths(folder: Path, lengths: np.ndarray, num_shards: int = 1) -> Path:
-    """Each of its shards has documents of those lengths, for as long as it has room."""
+def folder_of_lengths(folder: Path, lengths: np.ndarray) -> Path:
+    """Make a folder of one shard, with as many documents of these lengths as fit."""
     tokens, starts = np.ones(SHARD_TOKENS, np.uint16), np.append(0, np.cumsum(lengths))
     tokens[starts[starts < SHARD_TOKENS]] = DELIMITER
     folder.mkdir()
-    for number in range(num_shards):
-        np.save(folder / f"made_train_{number:06d}.npy", tokens)
+    np.save(folder / "made_train_000000.npy", tokens)
     measure([*SHARDER, "adopt", folder])
     return folder
 
 
-def first_batch_seconds(folder: Path) -> float:
-    return np.median([timeit(sharder.Loader(folder, 64, 1024, pack=True).__next__, number=1) for _ in range(3)])
+def measure_cuts(folder: Path, work: Path) -> None:
+    for seq_len in (512, 1024, 2048, 8192):
+        measure_packing(folder, seq_len)
+    stories = np.random.default_rng(0).normal(220, 50, 500_000).clip(20).astype(np.int64)
+    for name, lengths in (("220 +- 50", stories), ("260", np.full(400_000, 260))):
+        print(f"documents of {name} tokens")
+        measure_packing(folder_of_lengths(work / name, lengths), 512)
+
+
+def folder_of_sentences(folder: Path, source: Path) -> Path:
+    """Make a folder of one shard, in which each sentence of the source's first training shard is a document."""
+    tokens = sharder.Shards(source)[:SHARD_TOKENS]
+    return folder_of_lengths(folder, np.diff(np.flatnonzero(np.isin(tokens, SENTENCE_ENDS))))
+
+
+def linked_folders(work: Path, source: Path) -> dict[Path, int]:
+    """Return the weights of a mix of copies of the source. The copies are hard links, so they need no space."""
+    first = shutil.copytree(source, work / "mixed0")
+    others = [shutil.copytree(first, work / f"mixed{at}", copy_function=os.link) for at in range(1, NUM_MIXED)]
+    return dict.fromkeys([first, *others], 1)
+
+
+def seconds_until(open_loader: Callable[[], sharder.Loader], counts: list[int]) -> list[float]:
+    """Return the CPU time from opening a loader until it has served each of these numbers of batches."""
+    started, times = time.process_time(), []
+    loader = open_loader()
+    for count in range(1, counts[-1] + 1):
+        next(loader)
+        if count in counts:
+            times.append(time.process_time() - started)
+    return times
+
+
+def measure_speed(folder: Path, work: Path, rounds: int) -> None:
+    # Without verify=False, the first round would hash every copy.
+    packed = partial(sharder.Loader, batch_size=64, seq_len=1024, pack=True, verify=False)
+    sentences = folder_of_sentences(work / "sentences", folder)
+    loaders = {
+        "web text, not packed": partial(packed, folder, pack=False),
+        "web text": partial(packed, folder),
+        "web text, as one of 8 ranks": partial(packed, folder, rank=3, world_size=8),
+        f"{sharder.Shards(sentences).num_documents / 1e6:.1f}M sentences": partial(packed, sentences),
+        f"a mix of {NUM_MIXED} folders": partial(packed, linked_folders(work, folder)),
+    }
+    # Packing does not come evenly, so the mean needs enough batches for a whole block group, which has up to 2,048.
+    counts = [1, 10, 100, 2148]
+    print(f"{'CPU time for batches of 64 x 1,024':36}{'first':>10}{'first 10':>10}{'first 100':>10}{'later mean':>12}")
+    for name, open_loader in loaders.items():
+        *firsts, total = np.median([seconds_until(open_loader, counts) for _ in range(rounds)], axis=0)
+        mean = (total - firsts[-1]) / (counts[-1] - counts[-2])
+        print(f"{name:36}{''.join(f'{each:8.2f} s' for each in firsts)}{mean * 1e3:9.2f} ms", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="shards of web text")
-    folder, rng = parser.parse_args().folder, np.random.default_rng(0)
-    for seq_len in (512, 1024, 2048, 8192):
-        measure_packing(folder, seq_len)
+    parser.add_argument("folder", type=Path, help="shards of web text, with GPT-2's tokenizer")
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--rounds", type=int, default=3, help="how often each speed is measured")
+    arguments = parser.parse_args()
+    logging.getLogger("sharder").setLevel(logging.ERROR)  # The data repeats.
     with tempfile.TemporaryDirectory() as work:
-        stories = rng.normal(220, 50, 500_000).clip(20).astype(np.int64)
-        for name, lengths in (("220 +- 50", stories), ("260", np.full(400_000, 260))):
-            print(f"documents of {name} tokens")
-            measure_packing(folder_of_lengths(Path(work, name), lengths), 512)
-        tiny = folder_of_lengths(Path(work, "tiny"), np.full(SHARD_TOKENS // 20, 20), num_shards=4)
-        on_web_text, on_tiny = first_batch_seconds(folder), first_batch_seconds(tiny)
-        print(f"the first packed batch: {on_web_text:.2f} s on web text, {on_tiny:.1f} s on documents of 20 tokens")
+        if arguments.only != "cuts":
+            measure_speed(arguments.folder, Path(work), arguments.rounds)
+        if arguments.only != "speed":
+            measure_cuts(arguments.folder, Path(work))
 
 
 if __name__ == "__main__":

@@ -197,11 +197,11 @@ class FolderReader:
         faults would wait for those reads one after another. With shuffle groups, the whole group is soon read anyway,
         so this also loads the bytes around each piece.
         """
-        ((span, pieces),) = self._pieces(positions)
-        self._prefetched = _Prefetched(positions, span, pieces)
         stream, files, token_bytes = self.stream, self.stream.files, self.stream.dtype.itemsize
         unit = mmap.PAGESIZE if files.random_access else _SURROUNDINGS_BYTES
         with suppress(SharderError, OSError):  # Any problem is reported later, when the rows are read.
+            ((span, pieces),) = self._pieces(positions)
+            self._prefetched = _Prefetched(positions, span, pieces)
             for start, num_inputs in pieces:
                 at = stream.shard_at(start)
                 memory, offset, _ = files.maps.get(at) or files.map(at)

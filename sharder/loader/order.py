@@ -36,22 +36,27 @@ positions, and its positions are spread as evenly as possible.
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 from numbers import Real
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sharder.errors import UsageError
 from sharder.format.layout import splitmix
 from sharder.options import whole_number
 from sharder.units import divide_up
 
+Int64Array = NDArray[np.int64]
+
 _ROUNDS = 8
+# Looking up a hash is faster than computing it. A table of this size costs about as much as one page of positions.
+_MOST_TABLE_ENTRIES = 2048
 
 BLOCKS_PER_GROUP = 32
 _BLOCK_TOKENS = 1 << 22  # In a smaller block, fewer rows can be filled exactly with whole documents.
@@ -62,26 +67,43 @@ _MOST_BLOCK_ROWS = 16_384
 _PAGE_POSITIONS = 4096
 
 
-def _lowest(values: NDArray[np.uint64], num_bits: int) -> NDArray[np.uint64]:
-    return values & np.uint64((1 << num_bits) - 1)
+def _round_functions(key: str, half_bits: tuple[int, int]) -> list[Callable[[Int64Array], Int64Array]]:
+    """Return a function for each round of the Feistel network, which hashes one half of a number for the other half.
 
-
-def permute(indices: range, length: int, key: str) -> NDArray[np.int64]:
-    """Return the values at `indices` in a permutation of `range(length)`. The key selects the permutation."""
+    `half_bits` is the width of the high half and of the low half. The halves change places after each round.
+    """
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8", _ROUNDS)
+    masks = np.array([(1 << num_bits) - 1 for num_bits in half_bits] * (_ROUNDS // 2), np.uint64)
+
+    def hashed(round_key: ArrayLike, mask: ArrayLike, halves: Int64Array) -> Int64Array:
+        return np.bitwise_and(splitmix(np.bitwise_xor(halves.view(np.uint64), round_key)), mask).view(np.int64)
+
+    num_halves = 1 << max(half_bits)
+    if num_halves > _MOST_TABLE_ENTRIES:
+        return [partial(hashed, round_key, mask) for round_key, mask in zip(round_keys, masks, strict=True)]
+    tables = hashed(round_keys[:, None], masks[:, None], np.arange(num_halves, dtype=np.int64))
+    return [table.take for table in tables]
+
+
+def permute(indices: range, length: int, key: str) -> Int64Array:
+    """Return the values at `indices` in a permutation of `range(length)`. The key selects the permutation."""
     num_bits = max(2, (length - 1).bit_length())
-    values = np.arange(indices.start, indices.stop, dtype=np.uint64)
-    walking = np.arange(len(values))
+    low_bits = num_bits // 2
+    rounds = _round_functions(key, (num_bits - low_bits, low_bits))
+
+    def step(values: Int64Array) -> Int64Array:
+        high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+        for hashed in rounds:
+            high ^= hashed(low)
+            high, low = low, high
+        return (high << low_bits) | low
+
+    values = step(np.arange(indices.start, indices.stop, dtype=np.int64))
+    walking = np.flatnonzero(values >= length)
     while len(walking):
-        current, low_bits = values[walking], num_bits // 2
-        for round_key in round_keys:
-            high_bits = num_bits - low_bits
-            low = _lowest(current, low_bits)
-            high = _lowest((current >> np.uint64(low_bits)) ^ splitmix(low ^ round_key), high_bits)
-            current, low_bits = (low << np.uint64(high_bits)) | high, high_bits
-        values[walking] = current
-        walking = walking[current >= length]
-    return values.astype(np.int64)
+        values[walking] = stepped = step(values[walking])
+        walking = walking[stepped >= length]
+    return values
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ document starts, and which source file and row it came from.
 
 import operator
 import os
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -18,12 +18,10 @@ from numpy.typing import NDArray
 from sharder.errors import DamagedError, SharderError
 from sharder.format import layout
 from sharder.format.layout import TokenArray
-from sharder.loader.order import truth_value
+from sharder.loader.order import Int64Array, truth_value
 from sharder.loader.stream import Stream, open_stream
 from sharder.options import choice, whole_number
 from sharder.paths import quoted
-
-Int64Array = NDArray[np.int64]
 
 
 class Shards:
@@ -306,10 +304,23 @@ def delimiters_in(stream: Stream, tokens: range) -> NDArray[np.int64]:
     """
     # A delimiter that follows its document is one token before the start of the next document.
     lag = 0 if stream.manifest.delimiter_first else 1
-    shards = stream.shards_under(range(tokens.start + lag, min(tokens.stop + lag, stream.num_tokens)))
-    starts = [starts_in_shard(stream, at) for at in shards]
-    found: NDArray[np.int64] = np.concatenate([*starts, [stream.num_tokens]]) - lag
-    return found[np.searchsorted(found, tokens.start) : np.searchsorted(found, tokens.stop)]
+    wanted = range(tokens.start + lag, tokens.stop + lag)
+    shards = stream.shards_under(range(wanted.start, min(wanted.stop, stream.num_tokens)))
+    starts = [_starts_among(stream, at, wanted) for at in shards]
+    end = np.array([stream.num_tokens] if stream.num_tokens in wanted else [], np.int64)
+    return np.concatenate([*starts, end]) - lag
+
+
+def _starts_among(stream: Stream, at: int, tokens: range) -> NDArray[np.int64]:
+    """Return the stream offset of each document that starts both in this shard and in this range of tokens."""
+    # The binary search needs sorted offsets. One check is enough, because a changed index would not match its hash.
+    if at not in stream.sorted_indexes:
+        starts_in_shard(stream, at)
+        stream.sorted_indexes.add(at)
+    offsets, first_token = np.asarray(_index_of(stream, at))["offset"], stream.starts[at]
+    # np.searchsorted would copy all the offsets, because they are not contiguous.
+    start, stop = (bisect_left(offsets, token - first_token, key=int) for token in (tokens.start, tokens.stop))
+    return offsets[start:stop].astype(np.int64) + first_token
 
 
 class DocumentIndex:

@@ -71,6 +71,7 @@ class Stream:
         # These lists are shared with `files`, so they grow when a running build adds shards.
         self.shards, self.numbers, self.starts = files.shards, files.numbers, files.starts
         self.dtype = layout.token_dtype(folder_state.manifest)
+        self.sorted_indexes: set[int] = set()  # The documents of these shards are known to be in order.
         self._digests: dict[int, str] = {}
 
     @property

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections import Counter
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from random import Random
 
 import numpy as np
 import pytest
@@ -13,7 +14,15 @@ from hypothesis import strategies as st
 import sharder
 from sharder import Loader
 from sharder.loader import order, packing
-from tests.helpers import counting_folder, documents_folder, loaders_of_ranks, manifest_of, record_as_it_is, rows_served
+from tests.helpers import (
+    count_calls,
+    counting_folder,
+    documents_folder,
+    loaders_of_ranks,
+    manifest_of,
+    record_as_it_is,
+    rows_served,
+)
 
 MODES = st.sampled_from([{}, {"shuffle": False}, {"shuffle_group": 1}, {"shuffle_group": 3}])
 LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=60)
@@ -108,19 +117,85 @@ def test_a_short_run_sees_all_parts_of_the_split(tmp_path, monkeypatch):
     assert len(set(x.max(axis=1) * 4 // (len(stream) + 1))) == 4
 
 
-@pytest.mark.parametrize("mode", [{}, {"shuffle_group": 1}])
-def test_the_next_block_group_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode):
+def test_a_block_is_not_packed_before_one_of_its_rows_is_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "_MOST_BLOCK_ROWS", 64)
+    documents_folder(tmp_path, [5, 11] * 1000, 2000)
+    calls = count_calls(monkeypatch, packing, "pack")
+    Loader(tmp_path, 1, 8, pack=True).batch(0)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("mode", "first_group_rows"), [({}, 248), ({"shuffle_group": 1}, 249)])
+def test_the_next_block_group_is_packed_bit_by_bit_before_it_is_needed(tmp_path, monkeypatch, mode, first_group_rows):
     monkeypatch.setattr(order, "_MOST_BLOCK_ROWS", 8)
     documents_folder(tmp_path, [5, 11] * 500, 2000)
     calls, pack = [], packing.pack
     monkeypatch.setattr(packing, "pack", lambda *arguments: calls.append(arguments) or pack(*arguments))
-    loader = Loader(tmp_path, 2, 8, pack=True, **mode)
-    next(loader)
-    for _ in range(700):
+    loader = Loader(tmp_path, 4, 8, pack=True, **mode)
+    for step in range(350):
         num_before = len(calls)
         next(loader)
-        assert len(calls) - num_before <= 2
+        # In the first block group, each of the four rows may also need its own block.
+        assert len(calls) - num_before <= (6 if 4 * step < first_group_rows else 2)
     assert len({key for *_, key in calls}) == len(calls) > 150
+
+
+def size_by_the_rules(sizes, space, seq_len):
+    """Step 4 of the packed order in docs/reference/format.md. `sizes` is sorted by the numbers of the parts."""
+    if max(sizes) < seq_len // 2 < space:
+        return sizes[0]
+    if space == seq_len:
+        return max(sizes)
+    if space in sizes:
+        return space
+    paired = [size for at, size in enumerate(sizes) if space - size in sizes[:at] + sizes[at + 1 :]]
+    return max(paired or [size for size in sizes if size <= space])
+
+
+def packed_by_the_rules(inputs, delimiters, seq_len, key):
+    """Steps 3 to 5 of the packed order, with a list of offsets for each document and each row."""
+    opening, *documents = (list(range(*edges)) for edges in pairwise([inputs.start, *delimiters, inputs.stop]))
+    documents = [documents[at] for at in order.permute(range(len(documents)), len(documents), key)]
+    documents.sort(key=lambda document: len(document) > seq_len)
+    sizes = [(len(document) - 1) % seq_len + 1 for document in documents]
+    left, chosen = list(range(len(documents))), []
+    for _ in range((sum(sizes) + len(opening) % seq_len) // seq_len):
+        numbers, space = [], seq_len
+        while any(sizes[number] <= space for number in left):
+            size = size_by_the_rules([sizes[number] for number in left], space, seq_len)
+            numbers.append(next(number for number in left if sizes[number] == size))
+            left.remove(numbers[-1])
+            space -= size
+        chosen.append((sorted(numbers), space))
+
+    def cut(tokens, size):
+        return [tokens.pop(0) for _ in range(size)]
+
+    spare = cut(opening, len(opening) % seq_len) + [at for each in left for at in cut(documents[each], sizes[each])]
+    rows = []
+    for numbers, space in chosen:
+        row = cut(spare, space)
+        if not space and len(last := documents[numbers[-1]]) > seq_len:
+            row = [last.pop() for _ in range(sizes[numbers.pop()])][::-1]
+        rows.append(row + [at for number in numbers for at in cut(documents[number], sizes[number])])
+    rows += [rest[at : at + seq_len] for rest in (opening, *documents) for at in range(0, len(rest), seq_len)]
+    return sorted(rows)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packing_follows_the_rules_of_the_format_page(seed):
+    random = Random(seed)
+    for _ in range(150):
+        seq_len = random.choice([1, 2, 3, 300, *range(4, 40)])
+        longest = random.choice([2, 5, seq_len // 4 + 1, seq_len // 2 + 1, seq_len, 3 * seq_len])
+        choices = [random.randint(1, longest) for _ in range(random.choice([1, 3, 40]))] + [random.randint(1, seq_len)]
+        starts = list(accumulate(random.choices(choices, k=random.randint(0, 80)), initial=random.choice([0, 9, 70])))
+        inputs = range(1000, 1000 + (starts[-1] // seq_len + 1) * seq_len)
+        delimiters = [1000 + start for start in starts[:-1]]
+        block = packing.pack(inputs, np.array(delimiters, np.int64), seq_len, f"{seed}")
+        rows = [block.row(number) for number in range(len(inputs) // seq_len)]
+        offsets = [[at for start, size in row for at in range(start, start + size)] for row in rows]
+        assert offsets == packed_by_the_rules(inputs, delimiters, seq_len, f"{seed}")
 
 
 def digest(loader, *steps):

@@ -1,9 +1,14 @@
-"""Measure how fast packing is, and how many documents it cuts. See docs/benchmarks.md."""
+"""Measure how fast packing is, and how many documents it cuts. See docs/benchmarks.md.
+
+To measure another copy of sharder, put it on PYTHONPATH.
+"""
 
 import argparse
 import logging
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,7 +17,6 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from measuring import SHARDER, measure
 
 import sharder
 from sharder.folder.state import FolderState
@@ -56,7 +60,7 @@ def folder_of_lengths(folder: Path, lengths: np.ndarray) -> Path:
     tokens[starts[starts < SHARD_TOKENS]] = DELIMITER
     folder.mkdir()
     np.save(folder / "made_train_000000.npy", tokens)
-    measure([*SHARDER, "adopt", folder])
+    subprocess.run([sys.executable, "-m", "sharder", "adopt", folder], check=True, stdout=subprocess.DEVNULL)
     return folder
 
 
@@ -97,15 +101,18 @@ def measure_speed(folder: Path, work: Path, rounds: int) -> None:
     # Without verify=False, the first round would hash every copy.
     packed = partial(sharder.Loader, batch_size=64, seq_len=1024, pack=True, verify=False)
     sentences = folder_of_sentences(work / "sentences", folder)
+    mix = linked_folders(work, folder)
     loaders = {
         "web text, not packed": partial(packed, folder, pack=False),
         "web text": partial(packed, folder),
         "web text, as one of 8 ranks": partial(packed, folder, rank=3, world_size=8),
         f"{sharder.Shards(sentences).num_documents / 1e6:.1f}M sentences": partial(packed, sentences),
-        f"a mix of {NUM_MIXED} folders": partial(packed, linked_folders(work, folder)),
+        f"a mix of {NUM_MIXED} folders": partial(packed, mix),
+        "the same mix, not packed": partial(packed, mix, pack=False),
     }
     # Packing does not come evenly, so the mean needs enough batches for a whole block group, which has up to 2,048.
     counts = [1, 10, 100, 2148]
+    print(f"measuring {Path(sharder.__file__).parent}")
     print(f"{'CPU time for batches of 64 x 1,024':36}{'first':>10}{'first 10':>10}{'first 100':>10}{'later mean':>12}")
     for name, open_loader in loaders.items():
         *firsts, total = np.median([seconds_until(open_loader, counts) for _ in range(rounds)], axis=0)

@@ -136,11 +136,10 @@ class Mix:
         if len(self.readers) == 1:
             both[0], both[1] = self.readers[0].read(positions)
             return both
-        turns = np.array(self.schedule.turns(positions))
-        for number, own in enumerate(self.positions_by_folder(positions)):
-            if own:
-                rows = turns == number
-                both[0][rows], both[1][rows] = self.readers[number].read(own)
+        by_folder = zip(self.readers, self.positions_by_folder(positions), strict=True)
+        xs, ys = zip(*(reader.read(own) for reader, own in by_folder if own), strict=True)
+        rows = np.argsort(self.schedule.turns(positions), kind="stable")
+        both[0, rows], both[1, rows] = np.concatenate(xs), np.concatenate(ys)
         return both
 
     def _expect(self, positions: range) -> None:

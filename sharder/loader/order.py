@@ -427,6 +427,23 @@ def _counts(weights: Sequence[int], position: int) -> list[int]:
     return served
 
 
+def _turns(weights: Sequence[int], positions: range) -> list[int]:
+    """Return the index of the folder that serves each of these positions.
+
+    Number from 0 the positions that the earlier folders have left. Among those, a folder serves its n-th row at the
+    position `n * weight_left // weight`, which is where its count in `_counts` rises.
+    """
+    found, free = [0] * len(positions), list(range(len(positions)))
+    start, weight_left = positions.start, sum(weights)
+    own_rows = map(range, _counts(weights, positions.start), _counts(weights, positions.stop))
+    for folder, (weight, own) in enumerate(zip(weights, own_rows, strict=True)):
+        for row in reversed(own):  # Going backwards keeps the indices of the earlier positions valid.
+            found[free.pop(row * weight_left // weight - start)] = folder
+        start -= own.start
+        weight_left -= weight
+    return found
+
+
 @dataclass(frozen=True)
 class Phase:
     """Hold the weights that apply from one position until the next phase."""
@@ -467,11 +484,13 @@ class Schedule:
 
     def turns(self, positions: range) -> list[int]:
         """Return the index of the folder that serves each of these positions."""
-        found, before = [], self.counts(positions.start)
-        for position in positions:
-            after = self.counts(position + 1)
-            found.append(next(at for at, count in enumerate(after) if count > before[at]))
-            before = after
+        found: list[int] = []
+        while positions:
+            number = self._number_at(positions.start)
+            stop = self.phases[number + 1].position if number + 1 < len(self.phases) else positions.stop
+            in_phase = positions[: stop - positions.start]
+            found += _turns(self.phases[number].weights, in_phase)
+            positions = positions[len(in_phase) :]
         return found
 
     def changed(self, position: int, weights: tuple[int, ...]) -> "Schedule":

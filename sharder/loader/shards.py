@@ -4,6 +4,7 @@
 document starts, and which source file and row it came from.
 """
 
+import mmap
 import operator
 import os
 from bisect import bisect_left, bisect_right
@@ -259,7 +260,8 @@ def _index_of(stream: Stream, at: int) -> NDArray[np.void]:
     if not count:
         return np.empty(0, layout.INDEX_DTYPE)
     with stream.files.opened_index(at) as file:
-        return np.memmap(file, layout.INDEX_DTYPE, "r", layout.INDEX_HEADER_BYTES, count)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.frombuffer(memory, layout.INDEX_DTYPE, count, layout.INDEX_HEADER_BYTES)
 
 
 def _damaged_index(stream: Stream, at: int, how: str) -> DamagedError:
@@ -317,7 +319,7 @@ def _starts_among(stream: Stream, at: int, tokens: range) -> NDArray[np.int64]:
     if at not in stream.sorted_indexes:
         starts_in_shard(stream, at)
         stream.sorted_indexes.add(at)
-    offsets, first_token = np.asarray(_index_of(stream, at))["offset"], stream.starts[at]
+    offsets, first_token = _index_of(stream, at)["offset"], stream.starts[at]
     # np.searchsorted would copy all the offsets, because they are not contiguous.
     start, stop = (bisect_left(offsets, token - first_token, key=int) for token in (tokens.start, tokens.stop))
     return offsets[start:stop].astype(np.int64) + first_token
@@ -359,7 +361,12 @@ class DocumentIndex:
 
     def span(self, number: int) -> range:
         """Return a document's range of tokens."""
-        return range(self.start(number), self.start(number + 1))
+        at = self._part_of(number)
+        if not 0 <= number < len(self) or number + 1 == self._firsts[at + 1]:
+            return range(self.start(number), self.start(number + 1))
+        # Opening the index takes most of the time, so read both ends at once.
+        start, stop = self._index_of(at)["offset"][number - self._firsts[at] :][:2].tolist()
+        return range(self._starts[at] + start, self._starts[at] + stop)
 
     def at(self, token: int) -> int:
         """Return the number of the document that contains this token."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import sharder
 from sharder import Loader
+from sharder.loader.order import Phase, Schedule
 from tests.helpers import counting_folder, loaders_of_ranks, manifest_of, rows_served
 
 WEIGHTS = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any)
@@ -26,6 +27,19 @@ def mix_of(folders, weights):
 
 def sources_of(rows):
     return [x[0] // 1000 for x, _ in rows]
+
+
+@given(
+    weights=st.lists(WEIGHTS | st.lists(st.integers(1, 2**60), min_size=3, max_size=3), min_size=3, max_size=3),
+    start=st.sampled_from([0, 5, 10**15]),
+    changes=st.lists(st.integers(0, 40), min_size=2, max_size=2, unique=True),
+)
+def test_a_folder_has_its_turn_where_its_count_rises(weights, start, changes):
+    firsts = [0, *(start + change for change in sorted(changes))]
+    schedule = Schedule([Phase(first, tuple(each)) for first, each in zip(firsts, weights, strict=True)])
+    positions = range(start + 3, start + 30)
+    rises = [np.subtract(schedule.counts(at + 1), schedule.counts(at)).tolist().index(1) for at in positions]
+    assert schedule.turns(positions) == rises
 
 
 @given(legs=st.lists(st.tuples(WEIGHTS, st.integers(1, 3), st.integers(0, 4)), min_size=1, max_size=5))

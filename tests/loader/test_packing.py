@@ -30,7 +30,7 @@ LENGTHS = st.lists(st.integers(1, 9) | st.integers(1, 60), min_size=1, max_size=
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that a few hundred tokens have several block groups."""
+    """Shrink the blocks, so that a few hundred tokens have several block groups."""
     monkeypatch.setattr(order, "_FEWEST_BLOCK_ROWS", 4)
     monkeypatch.setattr(order, "_MOST_BLOCK_ROWS", 4)
     monkeypatch.setattr(order, "BLOCKS_PER_GROUP", 3)

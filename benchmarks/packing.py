@@ -4,6 +4,7 @@ To measure another copy of sharder, put it on PYTHONPATH.
 """
 
 import argparse
+import hashlib
 import logging
 import os
 import shutil
@@ -11,8 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -86,10 +85,14 @@ def linked_folders(work: Path, source: Path) -> dict[Path, int]:
     return dict.fromkeys([first, *others], 1)
 
 
-def seconds_until(open_loader: Callable[[], sharder.Loader], counts: list[int]) -> list[float]:
+def seconds_until(counts: list[int], weights: dict[Path, int], options: dict) -> list[float]:
     """Return the CPU time from opening a loader until it has served each of these numbers of batches."""
+    for path in next(iter(weights)).rglob("*.npy"):  # Fill the page cache. The folders of the mix share their files.
+        with path.open("rb") as file:
+            hashlib.file_digest(file, "sha256")
     started, times = time.process_time(), []
-    loader = open_loader()
+    # Without verify=False, the first round would hash every folder of the mix.
+    loader = sharder.Loader(weights, 64, 1024, verify=False, **options)
     for count in range(1, counts[-1] + 1):
         next(loader)
         if count in counts:
@@ -98,24 +101,22 @@ def seconds_until(open_loader: Callable[[], sharder.Loader], counts: list[int]) 
 
 
 def measure_speed(folder: Path, work: Path, rounds: int) -> None:
-    # Without verify=False, the first round would hash every copy.
-    packed = partial(sharder.Loader, batch_size=64, seq_len=1024, pack=True, verify=False)
     sentences = folder_of_sentences(work / "sentences", folder)
     mix = linked_folders(work, folder)
-    loaders = {
-        "web text, not packed": partial(packed, folder, pack=False),
-        "web text": partial(packed, folder),
-        "web text, as one of 8 ranks": partial(packed, folder, rank=3, world_size=8),
-        f"{sharder.Shards(sentences).num_documents / 1e6:.1f}M sentences": partial(packed, sentences),
-        f"a mix of {NUM_MIXED} folders": partial(packed, mix),
-        "the same mix, not packed": partial(packed, mix, pack=False),
+    cases = {
+        "web text": ({folder: 1}, {"pack": True}),
+        "web text, as one of 8 ranks": ({folder: 1}, {"pack": True, "rank": 3, "world_size": 8}),
+        "web text, not packed": ({folder: 1}, {}),
+        f"{sharder.Shards(sentences).num_documents / 1e6:.1f}M sentences": ({sentences: 1}, {"pack": True}),
+        f"a mix of {NUM_MIXED} folders": (mix, {"pack": True}),
+        "the same mix, not packed": (mix, {}),
     }
     # Packing does not come evenly, so the mean needs enough batches for a whole block group, which has up to 2,048.
     counts = [1, 10, 100, 2148]
     print(f"measuring {Path(sharder.__file__).parent}")
     print(f"{'CPU time for batches of 64 x 1,024':36}{'first':>10}{'first 10':>10}{'first 100':>10}{'later mean':>12}")
-    for name, open_loader in loaders.items():
-        *firsts, total = np.median([seconds_until(open_loader, counts) for _ in range(rounds)], axis=0)
+    for name, case in cases.items():
+        *firsts, total = np.median([seconds_until(counts, *case) for _ in range(rounds)], axis=0)
         mean = (total - firsts[-1]) / (counts[-1] - counts[-2])
         print(f"{name:36}{''.join(f'{each:8.2f} s' for each in firsts)}{mean * 1e3:9.2f} ms", flush=True)
 

@@ -72,14 +72,27 @@ def test_a_shuffled_round_keeps_little_for_each_document():
     rows = np.arange(200_000)
     summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), True), None, 0, 0, "")
     parts = [
-        Tokens(each.astype(np.uint32), each - each[0], 0 * each, each, 0 * each, {}, {}, Cursor(), summary)
+        Tokens(
+            each.astype(np.uint32),
+            each - each[0],
+            0 * each,
+            each,
+            np.zeros(len(each), np.uint64),
+            {},
+            {},
+            Cursor(),
+            summary,
+        )
         for each in np.split(rows, 10)
     ]
     tracemalloc.start()
-    ids = np.concatenate([block.ids for block in MixedRound(parts, 0, Cursor()).blocks()])
+    mixed = MixedRound(parts[0], 0)
+    for part in parts[1:]:
+        mixed.add(part)
+    ids = np.concatenate([block.ids for block in mixed.blocks(Cursor())])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert np.array_equal(ids, np.argsort(document_keys(0 * rows, rows, 0))) and peak < 80 * len(rows)
+    assert np.array_equal(ids, np.argsort(document_keys(0 * rows, rows, 0))) and peak < 70 * len(rows)
 
 
 @posix_only

@@ -31,6 +31,7 @@ from multiprocess import connection, resource_tracker, spawn, util
 
 from sharder import paths
 from sharder.concurrency import threads
+from sharder.concurrency.resources import reuse_freed_memory
 from sharder.errors import SharderError, unexpected
 from sharder.terminal import get_logger
 
@@ -426,6 +427,7 @@ def _serve(imports: Sequence[str], channel: Channel) -> None:
     _channel_to_parent = channel
     # Workers create few reference cycles, and garbage collection would take a tenth of their startup time.
     gc.set_threshold(100_000)
+    reuse_freed_memory()
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     # The system allocator is as fast as Arrow's own allocator, which keeps 40 MB more memory.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")

@@ -1,4 +1,4 @@
-"""Calculate how many workers this machine or container can run, and return freed memory to the system."""
+"""Calculate how many workers this machine or container can run, and control what happens to freed memory."""
 
 import ctypes
 import math
@@ -17,6 +17,9 @@ _WORKER_BYTES = 600_000_000
 _PARENT_BYTES = 200_000_000
 # A worker's process and pipe take three file descriptors. The fourth is its share of temporary files and connections.
 _FILES_PER_WORKER = 4
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are the numbers of two settings in glibc's malloc.h.
+_LARGEST_REUSED_BYTES = 8_000_000
 
 
 def default_workers(cgroup_root: Path = _CGROUP_ROOT, more_bytes_each: int = 0) -> int:
@@ -85,3 +88,14 @@ def release_freed_memory() -> None:
     """Return freed memory to the operating system. glibc would otherwise keep it, in one arena for each thread."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed buffers of a few megabytes for reuse. Call this only in one of sharder's own processes.
+
+    glibc would otherwise return the buffers of each chunk to the system. Getting new pages for the next chunk takes a
+    fifth of the CPU time of a build from JSON lines.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, 3 * _LARGEST_REUSED_BYTES)

@@ -6,22 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from sharder.errors import UsageError
 from sharder.format.recipe import Cursor, Reading, Source
 from sharder.sources.arguments import has_transform
-from sharder.sources.chunks import Chunk, Feed, Row, in_chunks
-from sharder.sources.readers.arrow import narrow_floats
+from sharder.sources.chunks import Chunk, Feed, Row, Run, in_chunks
+from sharder.sources.readers.arrow import narrow_floats, rows_of_texts
 from sharder.sources.readers.columns import Keys, NarrowFloat, as_printed, choose_keys
 
 if TYPE_CHECKING:
     import pandas
 
 _SAMPLE_RECORDS = 16
-_FRAME_ROWS_AT_ONCE = 1000
+_ROWS_AT_ONCE = 1000
 
 
 class RecordFeed(Feed):
@@ -62,7 +62,7 @@ class RecordFeed(Feed):
         """Read a range of rows for a sample, without affecting the main pass. Call `preview` first."""
         assert self._first_keys
         records = islice(_iterate(self._records, rows.start), len(rows))
-        return self._in_chunks(self._first_keys, records, rows.start, chunk_bytes)
+        return self._in_chunks(self._first_keys, self._rows(self._first_keys, records, rows.start), chunk_bytes)
 
     @property
     def _name(self) -> str:
@@ -78,15 +78,19 @@ class RecordFeed(Feed):
             )
         keys = choose_keys(self._name, self.reading, sample, is_file=False)
         self._first_keys = self._first_keys or keys
-        yield from self._in_chunks(keys, chain(sample, records), first_row)
+        rows: Iterator[Row | Run] = self._rows(keys, chain(sample, records), first_row)
+        if not (keys.whole_rows or keys.tested) and (arrays := _text_arrays(self._records, keys.kept[0], first_row)):
+            rows = _rows_of_arrays(arrays, first_row)
+        yield from self._in_chunks(keys, rows)
 
-    def _in_chunks(
-        self, keys: Keys, records: Iterator[object], first_row: int, chunk_bytes: int | None = None
-    ) -> Iterator[Chunk]:
+    def _rows(self, keys: Keys, records: Iterator[object], first_row: int) -> Iterator[Row]:
         rows: Iterator[Row] = (keys.row(number, record) for number, record in enumerate(records, first_row))
         if self.reading.numbers_as_printed:
             types = [_narrow_float_of(self._records, column) for column in keys.tested]
             rows = ((number, text, list(map(as_printed, values, types))) for number, text, values in rows)
+        return rows
+
+    def _in_chunks(self, keys: Keys, rows: Iterator[Row | Run], chunk_bytes: int | None = None) -> Iterator[Chunk]:
         for chunk in in_chunks(rows, self._name, lambda row: row, chunk_bytes):
             yield replace(chunk, column=keys.column)
 
@@ -108,8 +112,38 @@ def _narrow_float_of(records: Iterable[object], column: str) -> NarrowFloat | No
             if f"{column}.".startswith(f"{name}."):
                 # A column of mixed objects has no Arrow type.
                 with suppress(pa.ArrowException, TypeError, OverflowError):
-                    fields.append(pa.field(str(name), pa.array(values.dropna().head(_FRAME_ROWS_AT_ONCE)).type))
+                    fields.append(pa.field(str(name), pa.array(values.dropna().head(_ROWS_AT_ONCE)).type))
     return narrow_floats(fields).get(column)
+
+
+def _text_arrays(records: object, column: str, first_row: int) -> Iterator[pa.Array] | None:
+    """Return the text of a Dataset or of a pandas object as Arrow arrays, starting at `first_row`.
+
+    This is the fast path. Return None unless the column contains only strings and nulls.
+    """
+    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
+    if datasets and type(records) is datasets.Dataset and not has_transform(records):
+        dataset: Any = records
+        if getattr(dataset.features.get(column), "dtype", None) not in ("string", "large_string"):
+            return None
+        of_column = dataset.with_format("arrow", columns=[column])
+        tables = (of_column[at : at + _ROWS_AT_ONCE] for at in range(first_row, len(dataset), _ROWS_AT_ONCE))
+        return (array for table in tables for array in table[column].chunks)
+    if pandas and isinstance(records, pandas.DataFrame) and list(map(str, records.columns)).count(column) == 1:
+        records = records.iloc[:, list(map(str, records.columns)).index(column)]
+    if pandas and isinstance(records, pandas.Series) and isinstance(records.array, pandas.arrays.ArrowExtensionArray):
+        whole = pa.chunked_array(records.array.__arrow_array__())[first_row:]
+        if whole.type in (pa.string(), pa.large_string()):
+            return (
+                array for at in range(0, len(whole), _ROWS_AT_ONCE) for array in whole[at : at + _ROWS_AT_ONCE].chunks
+            )
+    return None
+
+
+def _rows_of_arrays(arrays: Iterable[pa.Array], row: int) -> Iterator[Row | Run]:
+    for array in arrays:
+        yield from rows_of_texts(array, row)
+        row += len(array)
 
 
 def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
@@ -118,9 +152,7 @@ def _iterate(records: Iterable[object], first_row: int) -> Iterator[object]:
     if pandas and isinstance(records, pandas.DataFrame):
         return _rows_of_frame(records.iloc[first_row:])
     if pandas and isinstance(records, pandas.Series):
-        parts = (
-            records.iloc[at : at + _FRAME_ROWS_AT_ONCE] for at in range(first_row, len(records), _FRAME_ROWS_AT_ONCE)
-        )
+        parts = (records.iloc[at : at + _ROWS_AT_ONCE] for at in range(first_row, len(records), _ROWS_AT_ONCE))
         return chain.from_iterable(part.astype(object).where(part.notna(), None) for part in parts)
     if first_row and isinstance(records, Sequence):
         return map(records.__getitem__, range(first_row, len(records)))
@@ -142,6 +174,6 @@ def _rows_of_frame(frame: "pandas.DataFrame") -> Iterator[object]:
         raise UsageError(
             "The DataFrame has several columns with the same name. Rename them, or pass only the text column."
         )
-    for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
-        part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].rename(columns=str)
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        part = frame.iloc[start : start + _ROWS_AT_ONCE].rename(columns=str)
         yield from part.astype(object).where(part.notna(), None).to_dict("records")

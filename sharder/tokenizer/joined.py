@@ -6,9 +6,11 @@ way, the marker is a risky character (see checks.py), so the reference tokenizer
 marker.
 """
 
+import io
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Self
 
 import numpy as np
@@ -16,6 +18,11 @@ from numpy.typing import NDArray
 
 MARKER = "\U0001ffff"
 MARKER_BYTES = 4
+
+
+def as_words(data: bytearray | memoryview) -> NDArray[np.uint32]:
+    """Return a view of `data` that has the four bytes at each offset as one number. A marker is one such number."""
+    return np.ndarray(max(0, len(data) - MARKER_BYTES + 1), "<u4", data, strides=1)
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,9 @@ class Joined:
         return bytes(self.data[self.bounds[number] + MARKER_BYTES : self.bounds[number + 1]])
 
     def __iter__(self) -> Iterator[bytes]:
-        data = bytes(self.data)
-        return (data[start + MARKER_BYTES : end] for start, end in pairwise(self.bounds.tolist()))
+        # Read each marker and each text in turn. For short texts, this is three times as fast as slicing.
+        sizes = np.stack([np.full(len(self), MARKER_BYTES), self.lengths], axis=1)
+        return islice(map(io.BytesIO(self.data).read, sizes.ravel().tolist()), 1, None, 2)
 
     def strings(self) -> Iterator[str]:
         return (str(self.data[start + MARKER_BYTES : end], "utf-8") for start, end in pairwise(self.bounds.tolist()))
@@ -70,17 +78,15 @@ class Joined:
         return len(self.data) - MARKER_BYTES * len(self)
 
     def holding(self, wanted: bytes) -> set[int]:
-        """Return the numbers of the texts that contain any of the bytes in `wanted`."""
-        data = bytes(self.data)
-        numbers: set[int] = set()
+        """Return the numbers of the texts that contain any of the bytes in `wanted`, which must not be spaces."""
+        data, bounds = bytearray(self.data), self.bounds.tolist()
+        as_words(data)[self.bounds[:-1]] = int.from_bytes(b"    ")  # The markers must not be found.
+        numbers = set()
         for byte in wanted:
-            if byte not in data:  # This test is several times as fast as the comparison below.
-                continue
-            is_wanted = np.frombuffer(data, np.uint8) == byte
-            for offset, of_marker in enumerate(MARKER.encode()):
-                if of_marker == byte:
-                    is_wanted[self.bounds[:-1] + offset] = False
-            numbers.update(np.unique(np.searchsorted(self.bounds, np.flatnonzero(is_wanted), "right") - 1).tolist())
+            following = 0
+            while (place := data.find(byte, bounds[following])) >= 0:
+                following = bisect_right(bounds, place)
+                numbers.add(following - 1)
         return numbers
 
     def texts_at(self, places: NDArray[np.intp]) -> set[int]:

@@ -6,12 +6,13 @@ format (docs/reference/format.md), so it must not change.
 """
 
 import hashlib
-import os
+from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +25,9 @@ from sharder.tokenizer.engine import Ids
 from sharder.transforms import Transform
 from sharder.transforms.tokens import LeftOut, StreamState, Tokens
 
-_MOST_BYTES_IN_MEMORY = 200_000_000  # A round's ids beyond this size go to a temporary file.
+_MOST_BYTES_IN_MEMORY = 200_000_000  # If a round's ids exceed this size, they go to a temporary file.
 _BLOCK_TOKENS = 2_000_000
-_BLOCK_DOCUMENTS = 20_000  # Each document needs about 200 bytes while its block is assembled.
+_BLOCK_DOCUMENTS = 20_000
 
 
 def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
@@ -53,117 +54,146 @@ class Shuffle(Transform):
 
     def stream(self, pieces: Iterator[Tokens], state: StreamState) -> Iterator[Tokens]:
         seed = state.folder_state.manifest.own_recipe.reading.seed
-        parts: list[Tokens] = []
-        num_bytes = 0
-        with ExitStack() as stack:
-            overflow: IO[bytes] | None = None
-            for piece in pieces:
-                num_bytes += piece.ids.nbytes
-                if num_bytes > _MOST_BYTES_IN_MEMORY:
-                    # Prefer the shard folder, because the system's temporary folder may be in memory. A disk budget
-                    # does not include space for this file, so use the system's folder in that case.
-                    place = None if state.folder_state.max_disk else state.temporary_folder
-                    overflow = overflow or stack.enter_context(TemporaryFile(dir=place))
-                    piece = replace(piece, ids=cast(Ids, _IdsOnDisk(overflow, piece.ids)))
-                parts.append(piece)
-                assert piece.summary.round
-                if piece.summary.round.is_last:
-                    mixed = MixedRound(parts, seed, state.start)
-                    parts, num_bytes = [], 0
-                    yield from mixed.blocks()
-                    del mixed  # Free the memory before the next round is collected.
-                    stack.close()
-                    overflow = None
+        # Prefer the shard folder, because the system's temporary folder may be in memory. A disk budget does not
+        # include space for a temporary file, so use the system's folder in that case.
+        place = None if state.folder_state.max_disk else state.temporary_folder
+        for first in pieces:
+            with closing(MixedRound(first, seed, place)) as mixed:
+                while not mixed.is_complete and (piece := next(pieces, None)):
+                    mixed.add(piece)
+                if mixed.is_complete:
+                    yield from mixed.blocks(state.start)
 
 
 TRANSFORM = Shuffle
 
 
-class _IdsOnDisk:
-    """Keep an array of ids in a file, and support the operations that MixedRound needs: `len` and slicing.
+class MixedRound:
+    """Collect the documents of one round, and put them in shuffled order.
+
+    A round can have millions of documents, so each piece is copied into a few growing arrays and then freed.
+    """
+
+    def __init__(self, first: Tokens, seed: int, temporary_folder: Path | None = None) -> None:
+        self._summary = first.summary
+        self._seed = seed
+        self._ids = _Ids(first.ids.dtype, temporary_folder)
+        self._files, self._rows, self._hashes, self._keys = array("I"), array("q"), array("Q"), array("Q")
+        self._left_out = LeftOut()
+        self.is_complete = False
+        self.add(first)
+
+    def add(self, piece: Tokens) -> None:
+        assert piece.summary.round
+        self.is_complete = piece.summary.round.is_last
+        self._ids.add(piece.ids, piece.starts)
+        self._files.frombytes(piece.files.astype(np.uint32).tobytes())
+        self._rows.frombytes(piece.rows.tobytes())
+        self._hashes.frombytes(piece.hashes.tobytes())
+        self._keys.frombytes(document_keys(piece.files, piece.rows, self._seed).tobytes())
+        self._left_out += piece.left_out_before(
+            range(len(piece.ids) + 1)
+        )  # The + 1 includes rows after the last token.
+
+    def blocks(self, start: Cursor) -> Iterator[Tokens]:
+        """Yield the shuffled documents in one or more blocks. The first block counts the round's dropped rows.
+
+        If the cursor `start` is inside this round, start with the document that contains the cursor.
+        """
+        assert self._summary.round
+        this_round, left_out = self._summary.round.round, self._left_out
+        files, rows, hashes = np.asarray(self._files), np.asarray(self._rows), np.asarray(self._hashes)
+        order = _sorting_order(np.asarray(self._keys))
+        del self._keys
+        if start.round == this_round:
+            order = _from_document(order, (files == start.file) & (rows == start.row))
+            left_out = LeftOut()  # An earlier run counted these rows with the round's first token.
+        while True:
+            ids, starts = self._ids.take(order[:_BLOCK_DOCUMENTS], _BLOCK_TOKENS)
+            numbers, order = order[: len(starts)], order[len(starts) :]
+            yield Tokens(
+                ids=ids,
+                starts=starts,
+                files=files[numbers].astype(np.int64),
+                rows=rows[numbers],
+                hashes=hashes[numbers],
+                skipped={reason: np.zeros(count, np.int64) for reason, count in left_out.counts.items()},
+                examples=left_out.examples,
+                beginning=Cursor(round=this_round),
+                summary=self._summary,
+            )
+            if not len(order):
+                return
+            left_out = LeftOut()
+
+    def close(self) -> None:
+        """Free the memory and the temporary file before the next round is collected."""
+        self._ids.close()
+        del self._files, self._rows, self._hashes
+
+
+class _Ids:
+    """Store the ids of a round's documents one after another, in memory or in a temporary file.
 
     A round's size is measured in the source, and --map can expand a round into more tokens than fit in memory. The file
     is not memory-mapped, because mapped pages would count as the process's memory.
     """
 
-    def __init__(self, file: IO[bytes], ids: Ids) -> None:
-        self._file, self._dtype, self._length = file, ids.dtype, len(ids)
-        self._byte_offset = file.seek(0, os.SEEK_END)
-        file.write(ids.tobytes())
+    def __init__(self, dtype: np.dtype[np.unsignedinteger], temporary_folder: Path | None) -> None:
+        self._dtype = dtype
+        self._temporary_folder = temporary_folder
+        self._in_memory = bytearray()
+        self._file: IO[bytes] | None = None
+        self._bounds = array("q", [0])  # Document n has the bytes from _bounds[n] up to _bounds[n + 1].
 
-    def __len__(self) -> int:
-        return self._length
+    def add(self, ids: Ids, starts: NDArray[np.int64]) -> None:
+        ends = np.append(starts, len(ids))[1:]
+        self._bounds.frombytes((self._bounds[-1] + ends * self._dtype.itemsize).tobytes())
+        if self._file is None and self._bounds[-1] > _MOST_BYTES_IN_MEMORY:
+            self._file = TemporaryFile(dir=self._temporary_folder)  # noqa: SIM115
+            self._file.write(self._in_memory)
+            self._in_memory = bytearray()
+        if self._file:
+            self._file.write(ids.data)
+        else:
+            self._in_memory += ids.data
 
-    def __getitem__(self, part: slice) -> Ids:
-        wanted = range(self._length)[part]
-        self._file.seek(self._byte_offset + wanted.start * self._dtype.itemsize)
-        return np.frombuffer(self._file.read(len(wanted) * self._dtype.itemsize), self._dtype)
+    def take(self, numbers: NDArray[np.intp], num_tokens: int) -> tuple[Ids, NDArray[np.int64]]:
+        """Return the ids and the starts of as many of these documents as it takes to reach `num_tokens`."""
+        import pyarrow as pa
+
+        bounds, itemsize = np.asarray(self._bounds), self._dtype.itemsize
+        sizes = bounds[numbers + 1] - bounds[numbers]
+        starts = (np.cumsum(sizes) - sizes) // itemsize
+        count = np.searchsorted(starts, num_tokens)
+        numbers, sizes, starts = numbers[:count], sizes[:count], starts[:count]
+        if self._file:
+            data = b"".join(map(self._read, bounds[numbers].tolist(), sizes.tolist()))
+        else:  # Arrow copies short documents ten times as fast as a loop does.
+            buffers = [None, pa.py_buffer(self._bounds), pa.py_buffer(self._in_memory)]
+            documents = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+            indexes = pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(numbers.astype(np.int64))])
+            data = bytes(documents.take(indexes).buffers()[2])
+        return np.frombuffer(data, self._dtype, sizes.sum() // itemsize), starts
+
+    def _read(self, offset: int, num_bytes: int) -> bytes:
+        assert self._file
+        self._file.seek(offset)
+        return self._file.read(num_bytes)
+
+    def close(self) -> None:
+        del self._in_memory, self._bounds
+        if self._file:
+            self._file.close()
 
 
-class MixedRound:
-    """Put the documents of one round in shuffled order.
-
-    If the cursor `start` is inside this round, the order starts with the document that contains the cursor.
-    """
-
-    def __init__(self, parts: list[Tokens], seed: int, start: Cursor) -> None:
-        assert parts[0].summary.round
-        self._round = parts[0].summary.round.round
-        self._parts = parts
-        self._left_out = LeftOut()
-        for part in parts:
-            # The + 1 includes the rows after the last token.
-            self._left_out += part.left_out_before(range(len(part.ids) + 1))
-        keys = np.concatenate([document_keys(part.files, part.rows, seed) for part in parts])
-        order = np.argsort(keys, kind="stable")
-        del keys  # A round can have millions of documents, so keep little data for each document.
-        if start.round == self._round:
-            is_start = np.concatenate([(part.files == start.file) & (part.rows == start.row) for part in parts])
-            order = _from_document(order, is_start)
-            self._left_out = LeftOut()  # An earlier run counted these rows with the round's first token.
-        self._order = order  # Documents are numbered consecutively across all parts.
-        self._firsts = np.cumsum([0, *(len(part.starts) for part in parts)])
-        self._bounds = np.zeros(len(order) + 1, np.int64)
-        lengths = np.concatenate([np.diff(part.starts, append=len(part.ids)).astype(np.uint32) for part in parts])
-        np.cumsum(lengths[order], dtype=np.int64, out=self._bounds[1:])
-
-    def blocks(self) -> Iterator[Tokens]:
-        """Yield the shuffled documents in one or more blocks. The first block counts the round's dropped rows."""
-        first, left_out = 0, self._left_out
-        while True:
-            stop = int(np.searchsorted(self._bounds, self._bounds[first] + _BLOCK_TOKENS))
-            stop = min(stop, first + _BLOCK_DOCUMENTS, len(self._order))
-            yield self._block(slice(first, stop), left_out)
-            if stop == len(self._order):
-                return
-            first, left_out = stop, LeftOut()
-
-    def _block(self, documents: slice, left_out: LeftOut) -> Tokens:
-        bounds = self._bounds[documents.start : documents.stop + 1]
-        numbers = self._order[documents]
-        owners = np.searchsorted(self._firsts, numbers, side="right") - 1
-        files, rows, starts = np.empty((3, len(numbers)), np.int64)
-        hashes = np.empty(len(numbers), np.uint64)
-        by_owner = np.argsort(owners)
-        present, firsts = np.unique(owners[by_owner], return_index=True)
-        for owner, places in zip(present.tolist(), np.split(by_owner, firsts[1:]), strict=False):
-            part, own = self._parts[owner], numbers[places] - self._firsts[owner]
-            files[places], rows[places], starts[places] = part.files[own], part.rows[own], part.starts[own]
-            hashes[places] = part.hashes[own]
-        arrays = [part.ids for part in self._parts]
-        spans = zip(owners.tolist(), starts.tolist(), (starts + np.diff(bounds)).tolist(), strict=True)
-        no_ids = arrays[0][:0]  # This gives a block without documents an empty array of the correct dtype.
-        return Tokens(
-            ids=np.concatenate([no_ids, *(arrays[owner][start:stop] for owner, start, stop in spans)]),
-            starts=bounds[:-1] - bounds[0],
-            files=files,
-            rows=rows,
-            hashes=hashes,
-            skipped={reason: np.zeros(count, np.int64) for reason, count in left_out.counts.items()},
-            examples=left_out.examples,
-            beginning=Cursor(round=self._round),
-            summary=self._parts[0].summary,
-        )
+def _sorting_order(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """Return the same order as a stable sort. Equal keys are very rare, and a stable sort takes five times as long."""
+    order = np.argsort(keys)
+    for first in range(0, len(order), _BLOCK_DOCUMENTS):
+        if not np.diff(keys[order[first : first + _BLOCK_DOCUMENTS + 1]]).all():
+            return np.argsort(keys, kind="stable")
+    return order
 
 
 def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -77,7 +77,11 @@ def in_order(feed, start=Cursor()):  # noqa: B008
     for chunk in feed.chunks(start):
         parts.append(tokenize(chunk))
         if chunk.round.is_last:
-            for block in MixedRound(list(with_whole_documents(parts)), feed.reading.seed, start).blocks():
+            first, *others = with_whole_documents(parts)
+            mixed = MixedRound(first, feed.reading.seed)
+            for piece in others:
+                mixed.add(piece)
+            for block in mixed.blocks(start):
                 ends = [*block.starts[1:], len(block.ids)]
                 found += [
                     (block.cursor_after(a + 1), block.ids[a:b].tolist())

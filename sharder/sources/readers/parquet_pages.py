@@ -14,6 +14,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import cramjam
@@ -24,7 +25,7 @@ from numpy.typing import NDArray
 from sharder.sources.chunks import Chunk, Decoder, Row, Run, one_by_one
 from sharder.sources.readers.arrow import BATCH_ROWS, NeededColumns, array_of, is_utf8, unreadable
 from sharder.sources.readers.columns import Column
-from sharder.tokenizer.joined import MARKER, MARKER_BYTES, Joined
+from sharder.tokenizer.joined import MARKER, MARKER_BYTES, Joined, as_words
 
 MOST_HEADER_BYTES = 1 << 16
 DATA_V1, DICTIONARY, DATA_V2 = 0, 2, 3  # These are Parquet's numbers for the kinds of page.
@@ -166,13 +167,15 @@ def _texts_by_page(data: memoryview, columns: Sequence[PlainColumn]) -> Iterator
             bytes_left -= header.unpacked_bytes
             if header.kind == DICTIONARY:
                 _expect(number == 0 and header.encoding in (PLAIN, PLAIN_DICTIONARY))
-                dictionary = _marked(_unpack(stored, header.unpacked_bytes, column.codec), header.num_values)
+                dictionary = _Dictionary(
+                    _marked(_unpack(stored, header.unpacked_bytes, column.codec), header.num_values)
+                )
                 continue
             _expect(header.num_values <= rows_left)
             rows_left -= header.num_values
             values = _values(header, stored, column)
             if dictionary and header.points_into_dictionary:
-                texts = _looked_up(dictionary, _numbers(values[1:], values[0], header.num_values), bytes_left)
+                texts = dictionary.look_up(_numbers(values[1:], values[0], header.num_values), bytes_left)
                 bytes_left -= len(texts.data)
                 yield texts
             else:
@@ -226,8 +229,7 @@ def _unpack(stored: memoryview, num_bytes: int, codec: str) -> memoryview:
 
 def _marked(values: memoryview, num_texts: int) -> Joined:
     """Overwrite each length in plain-encoded values with the marker, and return the texts."""
-    # This array has the four bytes that start at each offset of the page, as one number.
-    words = np.ndarray(len(values) - MARKER_BYTES + 1, "<u4", values, strides=1)
+    words = as_words(values)
     bounds = _bounds_of_short_texts(values, words, num_texts) if len(values) < _SHORT_BYTES * num_texts else None
     if bounds is None:
         offsets, end = [0], 0
@@ -276,13 +278,23 @@ def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
     return np.concatenate(runs)
 
 
-def _looked_up(dictionary: Joined, indices: NDArray[np.int64], most_bytes: int) -> Joined:
-    """Return the texts for dictionary indices. Without repeats the indices are consecutive, so no text is copied."""
-    _expect(indices.max() < len(dictionary))
-    if (np.diff(indices) == 1).all():
-        return dictionary.part(indices[0], indices[-1] + 1)
-    _expect((dictionary.lengths[indices] + MARKER_BYTES).sum() <= most_bytes)
-    return Joined.of([dictionary[index] for index in indices.tolist()])
+@dataclass(frozen=True)
+class _Dictionary:
+    """Hold the entries of a dictionary page."""
+
+    entries: Joined
+
+    @cached_property
+    def _as_list(self) -> list[bytes]:
+        return list(self.entries)
+
+    def look_up(self, indices: NDArray[np.int64], most_bytes: int) -> Joined:
+        """Return the texts for some indices. Without repeats the indices are consecutive, so no text is copied."""
+        _expect(indices.max() < len(self.entries))
+        if (np.diff(indices) == 1).all():
+            return self.entries.part(indices[0], indices[-1] + 1)
+        _expect((self.entries.lengths[indices] + MARKER_BYTES).sum() <= most_bytes)
+        return Joined.of(list(map(self._as_list.__getitem__, indices.tolist())))
 
 
 @dataclass(frozen=True)

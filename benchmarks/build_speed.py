@@ -80,7 +80,7 @@ class Bench:
         command = [sys.executable, __file__, self.folder, "--workers", self.num_workers, "--method-in", self.work]
         return measure(command, {"OPENBLAS_NUM_THREADS": "1"})
 
-    def judge_threads(self, *arguments, env=None) -> None:
+    def judge_threads(self, *arguments, env=None, at_least=32) -> None:
         """How many cores the main process could feed, going by its busiest thread."""
         report = self.work / "threads.json"
         self.sharder(*arguments, command=[sys.executable, BENCHMARKS / "thread_times.py", report], env=env)
@@ -90,7 +90,9 @@ class Bench:
         for job in dict.fromkeys(thread["job"] for thread in threads):
             each = [thread["seconds"] for thread in threads if thread["job"] == job]
             print(f"    {job}: {sum(each):.2f} s in {len(each)} threads, the busiest {max(each):.2f} s")
-        judge("the build's CPU time over the busiest thread's", times["total"] / threads[0]["seconds"], at_least=32)
+        judge(
+            "the build's CPU time over the busiest thread's", times["total"] / threads[0]["seconds"], at_least=at_least
+        )
 
 
 def compare_speed(bench: Bench, rounds: int) -> Run:
@@ -98,7 +100,7 @@ def compare_speed(bench: Bench, rounds: int) -> Run:
     ours, floor = map(typical, zip(*pairs, strict=True))
     show("sharder", ours, rate(ours, ours))
     show("the floor: Arrow and gigatoken alone", floor, rate(floor, ours))
-    judge("time over the floor's", ours.seconds / floor.seconds, at_most=1.25)
+    judge("time over the floor's", ours.seconds / floor.seconds, at_most=1.2)
     judge("memory in MB", ours.peak_bytes / 1e6, at_most=700)
     bench.judge_threads(*bench.build)
     return ours

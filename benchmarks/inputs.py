@@ -60,7 +60,7 @@ def write_small_files(folder: Path, texts: Iterable[str]) -> None:
 
 
 def sentences_of(texts: Iterable[str]) -> list[str]:
-    return [each for text in texts for each in re.split(r"(?<=[.!?])\s+|\n+", text) if each.strip()]
+    return [each for text in texts for each in re.split(r"(?<=[.!?])\s+", text) if each.strip()]
 
 
 def write_all(data: Path, work: Path, num_bytes: int) -> None:
@@ -71,6 +71,7 @@ def write_all(data: Path, work: Path, num_bytes: int) -> None:
     texts = list(first_texts(data, num_bytes))
     write_parquet(work / "web.parquet", texts, 1000)
     write_jsonl(work / "web.jsonl", texts)
+    (work / "web.txt").write_bytes("\n".join(texts).encode())
     write_csv(work / "web.csv", texts)
     write_small_files(work / "small-files", texts)
     for extension in (".jsonl.zst", ".json.gz"):

@@ -79,7 +79,7 @@ def main() -> None:
                 elif part.isdecimal():
                     streaming.compare(f"row groups of {part} MB", at_most=1.8)
                 else:
-                    streaming.compare("over TLS" if part == "tls" else "small row groups", at_most=1.3)
+                    streaming.compare("over TLS" if part == "tls" else "small row groups", at_most=1.25)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class LocalFile(File):
 
     def read(self, start: int, end: int) -> bytes:
         try:
-            with open(self.name, "rb") as file:  # noqa: PTH123 (A Path takes as long as reading a small file.)
+            with io.BufferedReader(io.FileIO(self.name)) as file:  # For a small file, Path.open takes twice as long.
                 file.seek(start)
                 data = file.read(end - start)
                 now = os.fstat(file.fileno())

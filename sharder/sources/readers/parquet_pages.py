@@ -247,11 +247,12 @@ def _marked(values: memoryview, num_texts: int) -> Joined:
 def _bounds_of_short_texts(values: memoryview, words: NDArray[np.uint32], num_texts: int) -> NDArray[np.int64] | None:
     """Find the offset of each length without a loop over the texts, or return None if that fails.
 
-    The last byte of a length is 0, and the first byte of a text usually is not. The offsets that this suggests are
-    right if each length leads exactly to the next offset.
+    The last two bytes of a short length are 0, and the first byte of a text usually is not. The offsets that this
+    suggests are right if each length leads exactly to the next offset.
     """
     is_zero = np.frombuffer(values, np.uint8)[MARKER_BYTES - 1 :] == 0
-    bounds = np.append(np.flatnonzero(is_zero[:-1] > is_zero[1:]), len(values))
+    starts = np.flatnonzero(is_zero[:-1] > is_zero[1:])
+    bounds = np.append(starts[words[starts] < 1 << 16], len(values))
     if len(bounds) != num_texts + 1 or bounds[0] != 0:
         return None
     return bounds if np.array_equal(np.diff(bounds) - MARKER_BYTES, words[bounds[:-1]]) else None

@@ -37,7 +37,7 @@ class SourceFile:
 
     path: str  # The path is relative to the source's root, and has forward slashes.
     size: int
-    digest: str = ""  # See sources/origins.py and storage/interface.py.
+    digest: str = ""  # See sources/fingerprints.py and storage/interface.py.
     mtime_ns: int = 0
 
 

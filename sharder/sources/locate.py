@@ -14,7 +14,7 @@ from sharder.errors import UsageError, cannot_read
 from sharder.format.recipe import Reading, Selection, Source, SourceFile
 from sharder.options import SourceOptions
 from sharder.paths import is_address, refuse_address
-from sharder.sources import file_names, origins
+from sharder.sources import file_names, fingerprints
 from sharder.sources.arguments import dataset_fingerprint, parse_selection
 from sharder.sources.chunks import Feed
 from sharder.sources.listing import DiskListing, matches_on_disk, split_on_disk
@@ -200,8 +200,10 @@ def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selec
     # Excluded files also decide the root and the kind of hash. That way, adding --exclude later changes neither.
     excluded = [path for path in selected.excluded if selected.listing.size(path) is not None]
     root = _shared_folder([*selected.files, *excluded])
-    whole = sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= origins.HASH_WHOLE_BYTES
-    files = tuple(origins.fingerprint_local_file(path, path[len(root) :], whole) for path in selected.files)
+    whole = (
+        sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= fingerprints.HASH_WHOLE_BYTES
+    )
+    files = tuple(fingerprints.fingerprint_local_file(path, path[len(root) :], whole) for path in selected.files)
     source = Source("local", Path(root).as_posix(), selection=selection, files=files, names=tuple(names))
     pinned = selected.pin(source, root, hide_folders=_may_name_a_user(Path(root)))
     return LocalOrigin(

@@ -1,29 +1,26 @@
 """Define the origin, which gives a build one interface to local files, the Hub, URLs and Python objects.
 
 An origin pins the source, which means that it fixes the list of files. In later runs, the origin checks that those
-files have not changed. A local file is identified by its size, its modification time and a hash. The functions at the
-end of this module compute those values.
+files have not changed. For local files, see fingerprints.py.
 
 The readers are imported only when a source is opened. Arrow is slow to import, and a build starts its workers first.
 """
 
-import hashlib
-import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sharder.errors import SharderError, cannot_read, missing_source_file
+from sharder.errors import SharderError
 from sharder.format.recipe import Reading, Source, SourceFile
 from sharder.options import InputProblem, changed_flags, refuse_unless_allowed
 from sharder.paths import local_path
 from sharder.sources import file_names
 from sharder.sources.chunks import Feed
+from sharder.sources.fingerprints import confirm_local_files, local_change
 from sharder.sources.listing import DiskListing, is_excluded, split_on_disk
 from sharder.sources.remote_listing import addresses_if_quick, list_addresses, list_hub_files
 from sharder.sources.selection import Argument, PinnedSource, find_dead_files, select_files
@@ -33,9 +30,6 @@ from sharder.units import some
 
 if TYPE_CHECKING:
     from sharder.sources.readers.text import FindCut
-
-HASH_WHOLE_BYTES = 256_000_000  # In a larger source, only the start and the end of each file are hashed.
-_END_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -320,56 +314,3 @@ class PythonOrigin(Origin):
             yield "the source was a Python iterable, which sharder cannot recognise or resume"
         elif self.source.revision != recorded.revision:
             yield "the Dataset has a different fingerprint"
-
-
-def fingerprint_local_file(path: str, name: str, whole: bool) -> SourceFile:
-    """Return the size, hash and time of a regular file. Without `whole`, only its first and last 64 KiB are hashed."""
-    with io.FileIO(path) as file:
-        status = os.fstat(file.fileno())
-        if status.st_size <= 2 * _END_BYTES:  # `file_digest` would spend most of its time creating a buffer.
-            digest = "whole:" + hashlib.sha256(file.readall()).hexdigest()[:32]
-        elif whole:
-            digest = "whole:" + hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        else:
-            with io.BufferedReader(file) as buffered:
-                head = buffered.read(_END_BYTES)
-                buffered.seek(-_END_BYTES, os.SEEK_END)
-                digest = "ends:" + hashlib.sha256(head + buffered.read()).hexdigest()[:32]
-    return SourceFile(name, status.st_size, digest, status.st_mtime_ns)
-
-
-def local_change(before: SourceFile, now: SourceFile, trust_ends: bool = False) -> str | None:
-    """Describe how a file differs from its record, or return None if it is unchanged.
-
-    If only the start and end of the file were hashed, a new modification time also counts, unless `trust_ends` is set.
-    """
-    if now.size != before.size:
-        return f"it had {before.size:,} bytes and now has {now.size:,}"
-    if now.digest != before.digest:
-        return "its content differs"
-    if now.mtime_ns != before.mtime_ns and before.digest.startswith("ends:") and not trust_ends:
-        was = datetime.fromtimestamp(before.mtime_ns / 1e9)
-        return (
-            f"its modification time differs from {was}; "
-            "if the file was only touched or copied, add --allow touched-source"
-        )
-    return None
-
-
-def confirm_local_files(source: Source, numbers: Iterable[int], trust_ends: bool = False) -> Source:
-    """Raise an error if any of the given files has changed. Otherwise return the source with updated file times."""
-    files = list(source.files)
-    for number in numbers:
-        before = files[number]
-        path = local_path(source.root, before.path)
-        if not os.path.isfile(path):  # noqa: PTH113
-            raise missing_source_file(path)
-        try:
-            files[number] = fingerprint_local_file(path, before.path, before.digest.startswith("whole:"))
-        except OSError as error:
-            raise cannot_read(path, error) from error
-        if how := local_change(before, files[number], trust_ends):
-            raise SharderError(
-                f"{path} has changed since the build started: {how}. Restore the file, or build into a new folder."
-            )
-    return replace(source, files=tuple(files))

@@ -248,7 +248,9 @@ def test_a_touched_source_does_not_end_training(source, out, tmp_path):
 
 @pytest.mark.parametrize("through", ["loader", "resume", "repair"])
 def test_a_large_source_with_a_new_time_is_neither_built_on_nor_counted_on(source, out, tmp_path, monkeypatch, through):
-    monkeypatch.setattr("sharder.sources.origins.HASH_WHOLE_BYTES", 0)  # so that it is known by its ends and its time
+    monkeypatch.setattr(
+        "sharder.sources.fingerprints.HASH_WHOLE_BYTES", 0
+    )  # so that it is known by its ends and its time
     copy = shutil.copy(source.path, tmp_path)
     sharder.build(copy, out=out, max_disk=source.smallest_budget + 1000, **source.options)
     before = contents(out)

@@ -209,7 +209,7 @@ def test_a_budgets_builder_refuses_too_and_resume_allows(late_problem, out):
 
 
 def test_a_large_source_with_a_new_time_can_be_allowed(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("sharder.sources.origins.HASH_WHOLE_BYTES", 0)
+    monkeypatch.setattr("sharder.sources.fingerprints.HASH_WHOLE_BYTES", 0)
     path = write_jsonl(tmp_path / "a.jsonl", make_texts(200))
     sharder.build(path, out=out, shard_size=1000, max_shards=2)
     path.write_bytes(path.read_bytes())

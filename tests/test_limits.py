@@ -3,6 +3,7 @@
 import logging
 import shlex
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_a_shuffled_round_keeps_little_for_each_document():
     from sharder.transforms.tokens import Summary, Tokens
 
     rows = np.arange(200_000)
-    summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), True), None, 0, 0, "")
+    summary = Summary(0, 0, 0, 0, None, None, InRound(Round(), False), None, 0, 0, "")
     parts = [
         Tokens(
             each.astype(np.uint32),
@@ -85,10 +86,10 @@ def test_a_shuffled_round_keeps_little_for_each_document():
         )
         for each in np.split(rows, 10)
     ]
+    parts[-1] = replace(parts[-1], summary=replace(summary, round=InRound(Round(), True)))
     tracemalloc.start()
-    mixed = MixedRound(parts[0], 0)
-    for part in parts[1:]:
-        mixed.add(part)
+    mixed = MixedRound(0)
+    assert mixed.collect(iter(parts))
     ids = np.concatenate([block.ids for block in mixed.blocks(Cursor())])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -161,7 +161,9 @@ def build(source: str | os.PathLike[str] | Iterable[object], **options: Unpack[B
         >>> sharder.Shards(path, split="train").num_tokens
         1260
     """
-    return _run(build_request(source, options))
+    with terminal.showing_progress(options.get("quiet") or None):  # Hashing very many files shows a bar.
+        request = build_request(source, options)
+    return _run(request)
 
 
 def pull(url: str | os.PathLike[str], **options: Unpack[PullOptions]) -> Path:

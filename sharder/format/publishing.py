@@ -23,7 +23,7 @@ from sharder.terminal import printable
 _LOCAL_ROOT = "local files"
 _DISTRUST = "a spot check found wrong token ids. Build it again in a new folder, with SHARDER_ENGINE=reference."
 
-_PUBLISHED_SOURCE = (14, 28_518_193_415)  # FineWeb-Edu 10BT has this many files and bytes.
+_PUBLISHED_FILES, _PUBLISHED_BYTES = 14, 28_518_193_415  # These describe FineWeb-Edu 10BT.
 # This is the SHA-256 of the ranks file of tiktoken's r50k_base.
 GPT2_SHA256 = "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930"
 GPT2_DELIMITER = 50256
@@ -205,7 +205,8 @@ def _has_published_recipe(manifest: Manifest) -> bool:
     if recipe is None or tokenizer is None:
         return False
     return (
-        (len(recipe.source.files), recipe.source.size) == _PUBLISHED_SOURCE
+        len(recipe.source.files) == _PUBLISHED_FILES
+        and recipe.source.size == _PUBLISHED_BYTES
         and (tokenizer.sha256, manifest.delimiter, manifest.format) == (GPT2_SHA256, GPT2_DELIMITER, "npy")
         and manifest.shard_size == recipe.val_tokens == _PUBLISHED_SHARD_SIZE
         and not recipe.transform_names

@@ -7,7 +7,6 @@ Globs work the same on every storage. They are case-sensitive, and only a litera
 name.
 """
 
-import io
 import os
 import posixpath
 import re
@@ -65,7 +64,7 @@ class DiskListing:
     """List the files on this machine. Paths are absolute or relative, as typed, and "" is the current folder."""
 
     exclude_root: str | None = None
-    pointer_sizes = range(1024)
+    pointer_sizes = range(0)  # Local files are checked while they are hashed, so that each is read only once.
 
     def __init__(self) -> None:
         self._resolved: dict[str, str] = {}
@@ -99,8 +98,7 @@ class DiskListing:
         return self._sizes[path]
 
     def read(self, path: str) -> bytes:
-        with io.FileIO(path) as file:  # For a small file, this is three times as fast as Path.read_bytes.
-            return file.readall()
+        return Path(path).read_bytes()
 
     def map(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
         return map(function, paths)

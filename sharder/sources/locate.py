@@ -200,10 +200,14 @@ def _pin_on_disk(selected: SelectedFiles, names: Sequence[str], selection: Selec
     # Excluded files also decide the root and the kind of hash. That way, adding --exclude later changes neither.
     excluded = [path for path in selected.excluded if selected.listing.size(path) is not None]
     root = _shared_folder([*selected.files, *excluded])
-    whole = (
-        sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded)) <= fingerprints.HASH_WHOLE_BYTES
-    )
-    files = tuple(fingerprints.fingerprint_local_file(path, path[len(root) :], whole) for path in selected.files)
+    num_bytes = sum(selected.listing.size(path) or 0 for path in (*selected.files, *excluded))
+    are_whole = [num_bytes <= fingerprints.HASH_WHOLE_BYTES] * len(selected.files)
+    files, pointers = [], []
+    for path, found in zip(selected.files, fingerprints.of_files(selected.files, are_whole), strict=True):
+        files.append(SourceFile(path[len(root) :], found.size, found.digest, found.mtime_ns))
+        if found.is_lfs_pointer:
+            pointers.append(selected.listing.describe(path))
+    fingerprints.refuse_lfs_pointers(pointers)
     source = Source("local", Path(root).as_posix(), selection=selection, files=files, names=tuple(names))
     pinned = selected.pin(source, root, hide_folders=_may_name_a_user(Path(root)))
     return LocalOrigin(

@@ -34,6 +34,7 @@ from sharder.sources.data_sets import (
     is_saved_repository,
     saved_files,
 )
+from sharder.sources.fingerprints import LFS_POINTER, refuse_lfs_pointers
 from sharder.sources.listing import Listing, glob_matches, is_excluded
 from sharder.terminal import get_logger
 from sharder.units import plural, some
@@ -50,7 +51,6 @@ _OUTPUT_FILES = {
     re.compile(r".*\.(npy|bin)"): ("manifest.json", "../manifest.json"),
 }
 _OUTPUT_NAME = re.compile("|".join(pattern.pattern for pattern in _OUTPUT_FILES))
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 # These folders contain the logs of tables or the output of unfinished Spark jobs. No file in them is data.
 _BOOKKEEPING_FOLDERS = frozenset({"_temporary", "_delta_log", "_change_data", "_spark_metadata"})
@@ -116,11 +116,7 @@ class SelectedFiles:
             raise missing_source_file(listing.describe(missing[0]))
         small = [path for path, size in sizes.items() if size in listing.pointer_sizes]
         contents = zip(small, listing.map(listing.read, small), strict=True)
-        if pointers := [listing.describe(path) for path, content in contents if content.startswith(_LFS_POINTER)]:
-            raise SharderError(
-                f"These files are Git LFS pointers and do not contain the data: {some(pointers, 3)}. Run `git lfs "
-                "pull` in their repository, or exclude them with --exclude."
-            )
+        refuse_lfs_pointers([listing.describe(path) for path, content in contents if content.startswith(LFS_POINTER)])
 
     def _nothing_to_read(self, arguments: Sequence[Argument], place: str) -> SharderError:
         """Return an error that explains why no file was selected."""

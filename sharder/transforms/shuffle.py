@@ -18,19 +18,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharder import units
+from sharder.concurrency.resources import release_freed_memory
 from sharder.errors import SharderError
 from sharder.format.layout import splitmix
 from sharder.format.recipe import Cursor, Reading
 from sharder.tokenizer.engine import Ids
 from sharder.transforms import Transform
-from sharder.transforms.tokens import LeftOut, StreamState, Tokens
+from sharder.transforms.tokens import LeftOut, StreamState, Summary, Tokens
 
 _MOST_BYTES_IN_MEMORY = 200_000_000  # If a round's ids exceed this size, they go to a temporary file.
 _BLOCK_TOKENS = 2_000_000
 _BLOCK_DOCUMENTS = 20_000
+_MANY_DOCUMENTS = 200_000  # After a piece with more documents, the memory of the earlier pieces is worth releasing.
 
 
-def document_keys(files: NDArray[np.int64], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+def document_keys(files: NDArray[np.integer], rows: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
     """Return the keys by which a round's documents are sorted.
 
     Each key depends only on the seed and on the document's own file and row.
@@ -57,12 +59,11 @@ class Shuffle(Transform):
         # Prefer the shard folder, because the system's temporary folder may be in memory. A disk budget does not
         # include space for a temporary file, so use the system's folder in that case.
         place = None if state.folder_state.max_disk else state.temporary_folder
-        for first in pieces:
-            with closing(MixedRound(first, seed, place)) as mixed:
-                while not mixed.is_complete and (piece := next(pieces, None)):
-                    mixed.add(piece)
-                if mixed.is_complete:
-                    yield from mixed.blocks(state.start)
+        while True:
+            with closing(MixedRound(seed, place)) as mixed:
+                if not mixed.collect(pieces):
+                    return
+                yield from mixed.blocks(state.start)
 
 
 TRANSFORM = Shuffle
@@ -74,26 +75,30 @@ class MixedRound:
     A round can have millions of documents, so each piece is copied into a few growing arrays and then freed.
     """
 
-    def __init__(self, first: Tokens, seed: int, temporary_folder: Path | None = None) -> None:
-        self._summary = first.summary
-        self._seed = seed
-        self._ids = _Ids(first.ids.dtype, temporary_folder)
-        self._files, self._rows, self._hashes, self._keys = array("I"), array("q"), array("Q"), array("Q")
-        self._left_out = LeftOut()
-        self.is_complete = False
-        self.add(first)
+    _summary: Summary  # `collect` sets this attribute.
 
-    def add(self, piece: Tokens) -> None:
-        assert piece.summary.round
-        self.is_complete = piece.summary.round.is_last
-        self._ids.add(piece.ids, piece.starts)
-        self._files.frombytes(piece.files.astype(np.uint32).tobytes())
-        self._rows.frombytes(piece.rows.tobytes())
-        self._hashes.frombytes(piece.hashes.tobytes())
-        self._keys.frombytes(document_keys(piece.files, piece.rows, self._seed).tobytes())
-        self._left_out += piece.left_out_before(
-            range(len(piece.ids) + 1)
-        )  # The + 1 includes rows after the last token.
+    def __init__(self, seed: int, temporary_folder: Path | None = None) -> None:
+        self._seed = seed
+        self._ids = _Ids(temporary_folder)
+        self._files, self._rows, self._hashes = array("I"), array("q"), array("Q")
+        self._left_out = LeftOut()
+
+    def collect(self, pieces: Iterator[Tokens]) -> bool:
+        """Take the pieces of one round from an iterator. Return False if the iterator ends before a round does."""
+        for piece in pieces:
+            self._summary = piece.summary
+            self._ids.add(piece.ids, piece.starts)
+            self._files.frombytes(piece.files.astype(np.uint32).tobytes())
+            self._rows.frombytes(piece.rows.tobytes())
+            self._hashes.frombytes(piece.hashes.tobytes())
+            # The + 1 includes the rows after the last token.
+            self._left_out += piece.left_out_before(range(len(piece.ids) + 1))
+            if len(piece.starts) > _MANY_DOCUMENTS:
+                release_freed_memory()
+            assert piece.summary.round
+            if piece.summary.round.is_last:
+                return True
+        return False
 
     def blocks(self, start: Cursor) -> Iterator[Tokens]:
         """Yield the shuffled documents in one or more blocks. The first block counts the round's dropped rows.
@@ -103,8 +108,7 @@ class MixedRound:
         assert self._summary.round
         this_round, left_out = self._summary.round.round, self._left_out
         files, rows, hashes = np.asarray(self._files), np.asarray(self._rows), np.asarray(self._hashes)
-        order = _sorting_order(np.asarray(self._keys))
-        del self._keys
+        order = _shuffled_order(files, rows, self._seed)
         if start.round == this_round:
             order = _from_document(order, (files == start.file) & (rows == start.row))
             left_out = LeftOut()  # An earlier run counted these rows with the round's first token.
@@ -139,14 +143,15 @@ class _Ids:
     is not memory-mapped, because mapped pages would count as the process's memory.
     """
 
-    def __init__(self, dtype: np.dtype[np.unsignedinteger], temporary_folder: Path | None) -> None:
-        self._dtype = dtype
+    def __init__(self, temporary_folder: Path | None) -> None:
+        self._dtype: np.dtype[np.unsignedinteger] = np.dtype(np.uint16)  # `add` sets the real type.
         self._temporary_folder = temporary_folder
         self._in_memory = bytearray()
         self._file: IO[bytes] | None = None
         self._bounds = array("q", [0])  # Document n has the bytes from _bounds[n] up to _bounds[n + 1].
 
     def add(self, ids: Ids, starts: NDArray[np.int64]) -> None:
+        self._dtype = ids.dtype
         ends = np.append(starts, len(ids))[1:]
         self._bounds.frombytes((self._bounds[-1] + ends * self._dtype.itemsize).tobytes())
         if self._file is None and self._bounds[-1] > _MOST_BYTES_IN_MEMORY:
@@ -187,13 +192,17 @@ class _Ids:
             self._file.close()
 
 
-def _sorting_order(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
-    """Return the same order as a stable sort. Equal keys are very rare, and a stable sort takes five times as long."""
+def _shuffled_order(files: NDArray[np.uint32], rows: NDArray[np.int64], seed: int) -> NDArray[np.intp]:
+    """Return the numbers of a round's documents, sorted by their keys. Temporary arrays cover only one block."""
+    firsts = range(0, len(rows), _BLOCK_DOCUMENTS)
+    keys = np.empty(len(rows), np.uint64)
+    for block in (slice(first, first + _BLOCK_DOCUMENTS) for first in firsts):
+        keys[block] = document_keys(files[block], rows[block], seed)
     order = np.argsort(keys)
-    for first in range(0, len(order), _BLOCK_DOCUMENTS):
-        if not np.diff(keys[order[first : first + _BLOCK_DOCUMENTS + 1]]).all():
-            return np.argsort(keys, kind="stable")
-    return order
+    # Only equal keys need a stable sort, which takes five times as long. They are very rare.
+    if all(np.diff(keys[order[first : first + _BLOCK_DOCUMENTS + 1]]).all() for first in firsts):
+        return order
+    return np.argsort(keys, kind="stable")
 
 
 def _from_document(order: NDArray[np.intp], is_wanted: NDArray[np.bool_]) -> NDArray[np.intp]:

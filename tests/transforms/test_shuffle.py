@@ -77,10 +77,8 @@ def in_order(feed, start=Cursor()):  # noqa: B008
     for chunk in feed.chunks(start):
         parts.append(tokenize(chunk))
         if chunk.round.is_last:
-            first, *others = with_whole_documents(parts)
-            mixed = MixedRound(first, feed.reading.seed)
-            for piece in others:
-                mixed.add(piece)
+            mixed = MixedRound(feed.reading.seed)
+            assert mixed.collect(with_whole_documents(parts))
             for block in mixed.blocks(start):
                 ends = [*block.starts[1:], len(block.ids)]
                 found += [

@@ -56,7 +56,7 @@ def main() -> None:
     pool_start, ray_start, pool, ray = ([*map(median, zip(*each, strict=True))] for each in zip(*rounds, strict=True))
     print(f"pool: {pool[0]:.1f} s, of which start-up (a build of the sample) {pool_start[0]:.1f} s")
     print(f"Ray: {ray[0]:.1f} s, of which start-up {ray_start[0]:.1f} s; same bytes")
-    judge("time over the pool's, start-up aside", (ray[0] - ray_start[0]) / (pool[0] - pool_start[0]), at_most=1.5)
+    judge("time over the pool's, start-up aside", (ray[0] - ray_start[0]) / (pool[0] - pool_start[0]), at_most=1.4)
     per_shard = (many[1] - ray[1]) / (many[2] - ray[2])
     per_chunk = (ray[1] - ray_start[1] - per_shard * (ray[2] - ray_start[2])) / num_chunks
     print(

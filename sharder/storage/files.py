@@ -26,7 +26,7 @@ from sharder.units import divide_up
 # memory.
 RANGE_BYTES = 3_000_000
 MOST_CONNECTIONS = 32
-CONNECTIONS_FOR_A_WORKER = 12  # At the Hub's speed per connection, this many connections keep one worker busy.
+CONNECTIONS_FOR_A_WORKER = 16  # At the Hub's speed per connection, this many connections keep one worker busy.
 
 SHA256 = "sha256:"  # An entry's digest starts with this prefix if the digest is a SHA-256.
 

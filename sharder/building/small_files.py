@@ -19,7 +19,7 @@ from sharder.errors import SharderError
 from sharder.format.recipe import Cursor, Reading, Source
 from sharder.sources.chunks import Chunk, Decoded, Run, Unopened
 from sharder.sources.file_feed import FileFeed
-from sharder.sources.file_names import file_type
+from sharder.sources.file_names import compression, file_type
 from sharder.sources.readers.stream import as_plain_utf8, unix_lines
 from sharder.sources.readers.text import FindCut
 from sharder.transforms.tokens import Tokens, concatenated
@@ -79,7 +79,7 @@ class Bundle:
         """Return the name and the text of a file, or None if the file needs the reader for its type."""
         reading, file = self._feed.reading, self._feed.file(position)
         is_one_document = file_type(file.name, reading.file_type) == "text" and not (reading.lines or reading.separator)
-        if is_one_document and not reading.where and reading.encoding in (None, "utf-8"):
+        if is_one_document and not (reading.where or compression(file.name)) and reading.encoding in (None, "utf-8"):
             with suppress(SharderError):  # The reader raises the error again, after the earlier files are tokenized.
                 if text := as_plain_utf8(file.read(0, file.size)):
                     return file.name, unix_lines(text)
@@ -104,7 +104,7 @@ class Bundle:
         return replace(tokens, files=files, rows=np.zeros_like(files), rest=()), stop
 
     def _tokenize_alone(self, position: int) -> list[Tokens]:
-        """Tokenize one file. A small file has one chunk, or no chunk if it is empty."""
+        """Tokenize one file. It usually has one chunk, and it has no chunk if it is empty."""
         opened = self._feed.open(position)
         chunks = [self._in_bundle(replace(each, column=opened.column), position) for each in opened.chunks(Cursor())]
         pieces = []

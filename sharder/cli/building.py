@@ -103,7 +103,8 @@ def build(sources: Sources, options: BuildOptions) -> Result:
     from sharder.building.request import build_request
     from sharder.sources.locate import Names
 
-    return _run_request(build_request(Names(sources), options))
+    started = time.monotonic()  # Finding and hashing very many files can take longer than tokenizing them.
+    return _run_request(build_request(Names(sources), options), started)
 
 
 def resume(folder: Folder, options: ResumeOptions) -> Result:
@@ -145,12 +146,12 @@ def builder(folder: Folder) -> Result:
     return Result("", {})
 
 
-def _run_request(request: "Request | PullRequest") -> Result:
+def _run_request(request: "Request | PullRequest", started: float | None = None) -> Result:
     from sharder.building.api import carry_out
     from sharder.building.request import Request
     from sharder.cli.summary import pushed_lines, short_last_shard, summary, totals, work_done
 
-    started = time.monotonic()
+    started = started or time.monotonic()
     outcome = carry_out(request, wait=False)
     if request.dry_run and outcome.plan:
         return Result(str(outcome.plan), outcome.plan.content())

@@ -137,13 +137,15 @@ class Series(NamedTuple, Generic[T]):
     is_due: Callable[[], bool] = lambda: True  # Until this returns True, the items are not produced early.
 
 
-def chained(all_series: Iterable[Series[T]], num_threads: int, most_early: int) -> Generator[T, None, None]:
+def chained(
+    all_series: Iterable[Series[T]], num_threads: int, size_of: Callable[[T], int], most_size: int
+) -> Generator[T, None, None]:
     """Yield the items of one series after another, while threads produce the items of `num_threads` series at once.
 
-    About `most_early` items can wait before their turn. If a series raises an exception, the exception is raised after
-    all earlier items.
+    The later series pause while the waiting items have a total size of `most_size` or more. If a series raises an
+    exception, the exception is raised after all earlier items.
     """
-    producers = _Producers[T](most_early)
+    producers = _Producers(size_of, most_size)
     try:
         for _ in buffered(map(producers.begin, all_series), lambda: num_threads - 1):
             yield from producers.items_of_first()
@@ -154,8 +156,9 @@ def chained(all_series: Iterable[Series[T]], num_threads: int, most_early: int) 
 class _Producers(Generic[T]):
     """Run a thread for each series of `chained`, and hold the items that wait for their turn."""
 
-    def __init__(self, most_early: int) -> None:
-        self._most_early = most_early
+    def __init__(self, size_of: Callable[[T], int], most_size: int) -> None:
+        self._size_of = size_of
+        self._free_size = most_size
         self._changed = threading.Condition()
         self._running: deque[tuple[Future[None], deque[T]]] = deque()  # Each series has a thread and a queue of items.
         self._is_closed = False
@@ -170,7 +173,7 @@ class _Producers(Generic[T]):
         def may_continue() -> bool:
             if own is self._running[0][1]:  # The first series never waits for the others, so it cannot be blocked.
                 return len(own) < 2
-            return series.is_due() and sum(len(waiting) for _, waiting in self._running) < self._most_early
+            return series.is_due() and self._free_size > 0
 
         items = iter(series.items)
         while True:
@@ -178,20 +181,24 @@ class _Producers(Generic[T]):
                 self._changed.wait_for(lambda: self._is_closed or may_continue())
             if self._is_closed or not (produced := list(islice(items, 1))):
                 return
-            own.append(produced.pop())
-            self._notify()
+            with self._changed:
+                own.append(produced.pop())
+                self._free_size -= self._size_of(own[-1])
+                self._changed.notify_all()
 
     def items_of_first(self) -> Iterator[T]:
         """Yield the items of the first series, and then forget that series."""
         producer, waiting = self._running[0]
         while True:
             with self._changed:
-                self._changed.notify_all()
                 self._changed.wait_for(lambda: waiting or producer.done())
+                self._changed.notify_all()  # The threads wake up after the change below.
                 if not waiting:
                     self._running.popleft()
                     return producer.result()
-            yield waiting.popleft()
+                item = waiting.popleft()
+                self._free_size += self._size_of(item)
+            yield item
 
     def _notify(self, _: object = None) -> None:
         with self._changed:

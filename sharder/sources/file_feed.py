@@ -25,7 +25,9 @@ from sharder.units import divide_up
 _MAX_GAP_BYTES = 2_000_000  # One request can cover two chunks if the gap between them is at most this large.
 _MOST_FILES_TRIED = 200
 _FILES_TRIED_AT_ONCE = 16
-_MOST_BUNDLED_FILE_BYTES = 500_000
+# These limits apply to a file in a bundle, by compression. A worker holds all the text of such a file. A gzip file has
+# at most 1,032 times its size in text, but the other formats have no such limit.
+_MOST_BUNDLED_FILE_BYTES = {None: 500_000, "gzip": 20_000}
 _FILE_OVERHEAD_BYTES = 1000  # Each file counts for this many extra bytes, so that empty files also fill a bundle.
 _WORTH_A_THREAD_BYTES = 1_000_000
 _EARLY_BYTES_PER_WORKER = 40_000_000  # This much text of later compressed files may wait in memory for each worker.
@@ -170,12 +172,12 @@ class FileFeed(Feed):
         mean_file_bytes = sum(self.source.files[number].size for number in numbers) // len(numbers)
         num_files_early = early_bytes // (file_names.USUAL_PACKING * mean_file_bytes)
         num_threads = 2 + min(num_files_early, num_workers // 4)
-        return threads.chained(self._files(numbers, start, stop), num_threads, early_bytes // CHUNK_BYTES)
+        return threads.chained(self._files(numbers, start, stop), num_threads, _bytes_in_memory, early_bytes)
 
     def is_small(self, number: int) -> bool:
-        """Return whether a file can be in a bundle. The size of a compressed file says too little about its text."""
+        """Return whether a file can be in a bundle."""
         file = self.source.files[number]
-        if self.is_remote or file.size > _MOST_BUNDLED_FILE_BYTES or file_names.compression(file.path):
+        if self.is_remote or file.size > _MOST_BUNDLED_FILE_BYTES.get(file_names.compression(file.path), -1):
             return False
         return file_names.file_type(file.path, self.reading.file_type) in file_names.TEXT_FORMATS
 
@@ -209,6 +211,10 @@ class FileFeed(Feed):
                 continue
             for request, data in Prefetcher(_requests_for(run), lambda request: (request.file, request.span)):
                 yield from (_with_bytes(chunk, data, request.span.start) for chunk in request.chunks)
+
+
+def _bytes_in_memory(chunk: Chunk) -> int:
+    return max(CHUNK_BYTES, chunk.num_bytes())
 
 
 def _is_being_downloaded(opening: Future[Opened]) -> bool:

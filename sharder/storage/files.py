@@ -131,7 +131,7 @@ class Prefetcher(Generic[T]):
     `locate` returns an item's file and byte range. The prefetcher takes an item from `items` only when it can start the
     item's download. If `items` raises an exception, the earlier items are yielded first. If a file has a SHA-256 and
     the ranges cover the whole file in order, the file is checked against the hash. Only one thread at a time may
-    iterate.
+    iterate, but each prefetcher of a chain can have its own thread.
     """
 
     def __init__(
@@ -187,7 +187,8 @@ class Prefetcher(Generic[T]):
         prefetcher: Prefetcher[Any] | None = self
         while prefetcher:
             with prefetcher._lock:
-                prefetcher.is_due |= prefetcher is not self
+                if prefetcher is not self:
+                    prefetcher.is_due = True
                 while num_started + len(prefetcher._started) < self._most_pending() and prefetcher._start_next():
                     pass
                 num_started += len(prefetcher._started)

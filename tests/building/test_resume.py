@@ -31,7 +31,7 @@ def test_max_tokens_is_in_whole_shards_and_no_part_of_the_recipe(hub, corpus, fi
 
 
 def test_resume_can_skip_the_record_that_stopped_a_build_and_a_shortfall_is_said(tmp_path, out, caplog, monkeypatch):
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
     shutil.copy(SAMPLE, tmp_path)
     (tmp_path / "z.jsonl").write_text('"a"\n{oops\n')
     with pytest.raises(SharderError, match="--on-error skip"):

@@ -1,6 +1,7 @@
 """A build gives the same folder, or the same error, whether or not small files go to the workers in bundles."""
 
 import codecs
+import gzip
 import json
 import random
 import shutil
@@ -23,6 +24,8 @@ ODD_FILES = [
     (".txt", "in UTF-16".encode("utf-16")),
     (".md", b"a surrogate \xed\xa0\xbd"),
     (".txt", b"a duplicate"),
+    (".txt.gz", gzip.compress(b"compressed")),
+    (".json.gz", gzip.compress(b'{"text": "compressed"}')),
     (".txt", b"not UTF-8 \xff"),
     (".jsonl", b'{"text": "one"}\n{"text": null}\nnot JSON\n{"text": "two"}\n'),
     (".csv", b"id,text\n1,one\n2,two\n"),
@@ -32,6 +35,7 @@ FILES_WITH_ERRORS = [
     (".txt", b"one\n<|endoftext|>\ntwo\n"),
     (".txt", b"binary \0\1\2\0 data"),
     (".txt", b"BZh91AY&SY"),
+    (".txt.gz", b"not compressed"),
     (".txt", "no mark".encode("utf-16-le")),
     (".jsonl", b'{"other": "a column"}\n'),
 ]

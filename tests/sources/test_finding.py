@@ -132,7 +132,7 @@ def test_a_folder_with_a_card_is_read_as_on_the_hub(tmp_path):
 
 
 def test_a_stray_file_that_stopped_a_build_can_be_excluded(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
     texts, options = make_texts(20), {"out": out, "shard_size": 1000, "val_tokens": 0}
     write_jsonl(tmp_path / "in/a/a.jsonl", texts)
     plant(tmp_path / "in", "b/meta.jsonl", text='{"id": "x"}')

@@ -162,7 +162,7 @@ def test_the_separator_that_is_suggested_gives_the_stories(tmp_path, out):
 @pytest.fixture
 def late_problem(tmp_path, monkeypatch):
     """A source whose last file has rows that a quote swallows, beyond the sample."""
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
     write_jsonl(tmp_path / "in/a.jsonl", make_texts(20))
     rows = "".join(f"{number}\tword {number}\n" for number in range(900))
     return planted(tmp_path / "in", {"b.tsv": f'n\ttext\n{rows}1\t"A\n2\tb\n3\t12"\n{rows}'})

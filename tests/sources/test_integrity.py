@@ -56,7 +56,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr("sharder.sources.readers.parquet_footer.MAX_GROUP_BYTES", 400_000)
     monkeypatch.setattr("sharder.sources.shuffle_rounds.PORTION_BYTES", 100_000)
     monkeypatch.setattr("sharder.sources.shuffle_rounds.ROUND_BYTES", 200_000)
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_tokenizer_that_drops_text_is_refused_and_if_allowed_counted(tmp_path,
 
 
 def test_a_trace_is_counted_and_a_late_loss_is_refused(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
     ascii_only = tokenizer_folder(tmp_path / "tok", [byte_alphabet()[byte] for byte in range(128)])
     write_jsonl(tmp_path / "in/a.jsonl", [ENGLISH] * 50 + ["café"])
     assert "dropped 2 bytes" in cli_here("build", tmp_path / "in", "--tokenizer", ascii_only, "--out", out).stdout

@@ -359,7 +359,7 @@ def test_a_failing_push_ends_the_build_and_nothing_is_evicted(bucket, corpus, ou
 
 def test_shards_that_are_withdrawn_are_no_longer_offered(hub, on_path, tmp_path, out, monkeypatch):
     monkeypatch.setattr("sharder.sources.readers.stream.CHUNK_BYTES", 100_000)
-    monkeypatch.setattr("sharder.building.plan._SAMPLE_FILES", 1)
+    monkeypatch.setattr("sharder.building.plan.SAMPLE_FILES", 1)
     write_jsonl(tmp_path / "in/a.jsonl", make_texts(30))
     write_jsonl(tmp_path / "in/b.jsonl", make_texts(1500, seed=1))
     hub.hashes[hub.publish("example/set", tmp_path / "in"), "b.jsonl"] = "0" * 64

@@ -100,9 +100,9 @@ def _search(
 ) -> list[tuple[Match, bytes]]:
     """Return the first match between each document and each example field, with the text that contains the match."""
     if not batch.is_one_document:
-        # A truncated document can end with half a character, which would hide the boundary to the next document.
+        # Adopted tokens can decode to invalid UTF-8, which could hide a match or the boundary to the next document.
         texts = [
-            text if text[-1:].isascii() else text.decode(errors="ignore").encode()
+            text if text.isascii() else text.decode(errors="ignore").encode()
             for text in texts_of(stream, batch, detokenizer).to_pylist()
         ]
         return [(match, texts[match.text]) for match in index.matches(texts)]

@@ -126,7 +126,7 @@ def start_hashing(num_bytes: int, work: Callable[[], T]) -> Future[T]:
     if num_bytes >= _LEAST_THREAD_BYTES:
         return threads.start(work)
     future: Future[T] = Future()
-    threads.settle(future, work)
+    future.set_result(work())
     return future
 
 

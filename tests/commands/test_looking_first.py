@@ -60,10 +60,13 @@ def test_a_long_document_gives_the_same_passages_as_a_short_one(tmp_path, out, m
         assert as_json("grep", out, "--file", items) == expected
 
 
-def test_half_a_character_does_not_hide_the_start_of_the_next_document(tmp_path):
+@pytest.mark.parametrize("after", ["", "\n", " More text."])
+def test_half_a_character_does_not_hide_the_start_of_the_next_document(tmp_path, after):
     (folder := tmp_path / "tokens").mkdir()
     row = questions(1)[0]
-    np.save(folder / "a_train_000000.npy", stream_of(["Whole.", "Truncated: 🦜"])[:-1])
+    np.save(
+        folder / "a_train_000000.npy", np.append(stream_of(["Whole.", "Truncated: 🦜"])[:-1], stream_of([after])[1:])
+    )
     np.save(folder / "a_train_000001.npy", stream_of([f"So: {row}", "The end."]))
     cli_here("adopt", folder)
     (found,) = as_json("grep", folder, "--file", write_rows(tmp_path / "q.jsonl", [row]))["found"]

@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice
+from typing import cast
 
 from sharder.building.progress import TICK_SECONDS, BuildProgress
 from sharder.building.recorder import NotAsRecordedError, Recorder
@@ -26,7 +27,7 @@ from sharder.errors import SharderError
 from sharder.format import layout
 from sharder.format.recipe import Reading
 from sharder.options import InputProblem, refuse_unless_allowed
-from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn, Unread
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, TextColumn, Unopened, Unread
 from sharder.sources.origins import describe
 from sharder.terminal import get_logger
 from sharder.tokenizer.engine import EngineReport
@@ -42,6 +43,9 @@ _BYTES_PER_REMOTE_TASK = 21_000_000
 _TRACE_SHARE = 0.001  # A tokenizer may lose this share of the text without failing the input check.
 _TRACE_BYTES = 100  # It may lose this many bytes more, so that one odd character in a short file is accepted.
 _TRACE_SHARE_OF_A_SAMPLE = 0.02  # This limit applies to the first sample, however short the sample is.
+
+# A task gives its tokens. If a bundle of small files made a worker crash, the task gives chunks to try instead.
+_Result = list[Tokens] | tuple[Chunk, ...]
 
 
 class Pipeline:
@@ -220,19 +224,19 @@ class Workers:
             for result in results:
                 yield from self._with_rest(feed, result, meanwhile)
 
-    def _with_rest(self, feed: Feed, result: list[Tokens], meanwhile: Callable[[], None]) -> Iterator[Tokens]:
+    def _with_rest(self, feed: Feed, result: _Result, meanwhile: Callable[[], None]) -> Iterator[Tokens]:
         """Yield a task's tokens, and then the tokens of any chunks that the task returned unfinished.
 
         The unfinished chunks become new tasks, so that all workers share them.
         """
-        while rest := result[-1].rest:
-            yield from (replace(tokens, rest=()) for tokens in result)
+        while rest := (result if isinstance(result, tuple) else result[-1].rest):
+            yield from (replace(tokens, rest=()) for tokens in result if isinstance(tokens, Tokens))
             tasks = (_as_task([chunk]) for chunk in rest)
             with closing(self.pool.map(self._function_for(feed), tasks, meanwhile=meanwhile)) as results:
                 for each in islice(results, len(rest) - 1):
                     yield from self._with_rest(feed, each, meanwhile)
                 result = next(results)  # The last chunk can be long, so this loop handles its rest without recursion.
-        yield from result
+        yield from cast(list[Tokens], result)
 
     def summarize(self, feed: Feed, chunks: list[Chunk]) -> list[Summary]:
         """Tokenize a few chunks for an estimate, and return their summaries."""
@@ -240,6 +244,7 @@ class Workers:
         results = self.pool.map(self._function_for(feed), (_as_task([chunk]) for chunk in chunks))
         summaries, num_tokens = [], 0
         for chunk, tokens in zip(chunks, chain.from_iterable(results), strict=True):
+            assert isinstance(tokens, Tokens)  # A sample has no bundles.
             summaries.append(tokens.summary_of_whole_chunk)
             num_tokens += len(tokens.ids)
             if num_tokens <= _MOST_SAMPLED_TOKENS:
@@ -271,10 +276,13 @@ def _take_if_same(
     return None
 
 
-def _as_task(chunks: list[Chunk], known: list[Tokens] | None = None) -> Task[list[Chunk], list[Tokens]]:
+def _as_task(chunks: list[Chunk], known: list[Tokens] | None = None) -> Task[list[Chunk], _Result]:
     place = replace(chunks[0], rows=range(chunks[0].rows.start, chunks[-1].rows.stop)).place()
     bytes_held = 0 if isinstance(chunks[0].content, Unread) else chunks[0].num_bytes()
-    return Task(place, chunks, weight=max(1, bytes_held // CHUNK_BYTES), known=known)
+    # After a crash, each file of a bundle gets its own task. Only the file that caused the crash then fails.
+    is_bundle = isinstance(chunks[0].content, Unopened) and len(chunks[0].rows) > 1
+    after_a_crash = chunks[0].single_files if is_bundle else None
+    return Task(place, chunks, max(1, bytes_held // CHUNK_BYTES), known, after_a_crash)
 
 
 class SourceChecks:

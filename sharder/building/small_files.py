@@ -5,7 +5,7 @@ main process therefore does not open small local files. It sends the names of ma
 *bundle*.
 
 The fast path reads files that are each one document in plain UTF-8, and tokenizes them together. Every other file goes
-to the reader for its type, and is tokenized alone. Both ways give the same tokens, cursors and errors.
+to the reader for its type, and is tokenized alone. Both ways give the same tokens and cursors.
 """
 
 from collections.abc import Callable, Iterator
@@ -50,7 +50,7 @@ class Bundle:
                 num_tokens, done = num_tokens + sum(len(piece.ids) for piece in of_some_files), stop
                 if num_tokens >= most_tokens or (pieces and pieces[-1].rest):
                     break
-        except SharderError:
+        except Exception:
             if not pieces:
                 raise
         # Empty files give no piece, but the result must have a piece that can end a round of --shuffle.
@@ -88,14 +88,14 @@ class Bundle:
     def _tokenize_together(self, first: int, documents: list[tuple[str, bytes]]) -> tuple[Tokens, int] | None:
         """Tokenize consecutive files as the rows of one chunk. Return their tokens and the position of the next file.
 
-        Return None if a file fails an input check or loses text. The files must then be tokenized one at a time, so
+        Return None if a file causes an error or loses text. The files must then be tokenized one at a time, so
         that the error names the right file.
         """
         names, texts = [name for name, _ in documents], [text for _, text in documents]
         chunk = Chunk(Decoded(names[0], [Run.of(texts, 0)], file_names=names), range(len(texts)), 0)
         try:
             tokens = self._tokenize(self._in_bundle(chunk, first))
-        except SharderError:
+        except Exception:
             return None
         if tokens.summary.lost_bytes:
             return None

@@ -59,6 +59,8 @@ class Task(Generic[Item, Value]):
     item: Item
     weight: int = 1  # The task counts as this many ordinary tasks toward the limit on tasks in flight.
     known: Value | None = None  # If the result is already known, the task is not sent to a worker.
+    # If this is set and the task's process dies, the task is not retried. The result of this function is used instead.
+    after_a_crash: Callable[[], Value] | None = None
 
 
 class WorkerTracebackError(Exception):
@@ -381,6 +383,8 @@ class _Worker:
             self._start()
             if attempt < ATTEMPTS:
                 log.warning("A worker failed (%s). Starting a new worker to retry its task.", reason)
+            if task.after_a_crash:
+                return task.after_a_crash()
         raise SharderError(
             f"A worker failed {ATTEMPTS} times on {task.name} ({reason}). If the worker printed an error, read that "
             "first. If memory is low, run the same command with fewer --workers. Otherwise, check that data."

@@ -101,6 +101,8 @@ def _result_of(task: Task[Item, Value], done: Future[bytes]) -> Value:
     try:
         result = pickle.loads(done.result())
     except ray.exceptions.RayError as error:
+        if task.after_a_crash and isinstance(error, ray.exceptions.WorkerCrashedError):
+            return task.after_a_crash()
         raise SharderError(
             f"Ray failed on {task.name} ({type(error).__name__}). Check `ray status`, then run the same command again."
         ) from error

@@ -307,6 +307,16 @@ class Chunk:
         parts = [replace(self, first_row=start, stop_row=start + step, round=within_round) for start in starts]
         return *parts, replace(self, first_row=last_start)
 
+    def single_files(self) -> tuple["Chunk", ...]:
+        """Split a bundle into a bundle for each file that is left."""
+        assert isinstance(self.content, Unopened)
+        storage, within_round = self.content.storage, self.round and replace(self.round, is_last=False)
+        *earlier, last = (
+            Chunk(Unopened(storage, [number], (entry,)), range(1), 0, file=number, round=within_round)
+            for number, entry in zip(self.content.numbers, self.content.entries, strict=True)
+        )
+        return *earlier[self.first_row :], replace(last, round=self.round)
+
     def num_bytes(self) -> int:
         """Return the approximate size of the chunk in memory. The result matters only for unusually large chunks."""
         match self.content:
@@ -333,7 +343,7 @@ class Chunk:
 
     def place(self) -> str:
         """Return the location of the whole chunk for a message, such as "a.jsonl, line 1 to 900"."""
-        if isinstance(self.content, Unopened):
+        if isinstance(self.content, Unopened) and len(self.rows) > 1:
             return f"one of the {plural(len(self.rows) - self.first_row, 'file')} starting with {self.name}"
         first = self.place_of(self.rows.start)
         if len(self.rows) < 2:

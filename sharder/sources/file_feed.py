@@ -113,7 +113,7 @@ class FileFeed(Feed):
 
         for are_bundled, group in groupby(self._numbers_between(start, stop), is_bundled):
             if are_bundled:
-                yield from self.bundles(group)
+                yield from self.chunks_of_small_files(group)
             elif self._are_large_and_compressed(numbers := list(group)):
                 yield from self._read_in_threads(numbers, start, stop, num_workers)
             else:
@@ -181,8 +181,8 @@ class FileFeed(Feed):
             return False
         return file_names.file_type(file.path, self.reading.file_type) in file_names.TEXT_FORMATS
 
-    def bundles(self, numbers: Iterable[int]) -> Iterator[Chunk]:
-        """Group the small files with these numbers into chunks of the usual size."""
+    def chunks_of_small_files(self, numbers: Iterable[int]) -> Iterator[Chunk]:
+        """Group the small files with these numbers into bundles that have the usual size of a chunk."""
 
         def bundle() -> Chunk:
             entries = tuple(files[number] for number in waiting)

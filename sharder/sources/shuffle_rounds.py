@@ -51,13 +51,13 @@ class ShuffledFeed(FileFeed):
 
     def chunks(self, start: Cursor, stop: Cursor | None = None) -> Iterator[Chunk]:
         """Yield the chunks of the rounds from `start` through `stop`. Each chunk is marked with its round."""
-        return self._rounds(start, stop, in_bundles=False)
+        return self._rounds(start, stop, joins_small_files=False)
 
     def chunks_for_workers(self, start: Cursor, stop: Cursor | None, num_workers: int) -> Iterator[Chunk]:
-        return self._rounds(start, stop, in_bundles=len(self.source.files) > SAMPLE_FILES)
+        return self._rounds(start, stop, joins_small_files=len(self.source.files) > SAMPLE_FILES)
 
-    def _rounds(self, start: Cursor, stop: Cursor | None, in_bundles: bool) -> Iterator[Chunk]:
-        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None, in_bundles)
+    def _rounds(self, start: Cursor, stop: Cursor | None, joins_small_files: bool) -> Iterator[Chunk]:
+        steps = _Planner(self, start.round or Round()).steps(stop.round if stop else None, joins_small_files)
         held = None  # Each chunk is held back until the next step shows whether it ends its round.
         for step in threads.buffered(steps, lambda: _STEPS_AHEAD if self.is_remote else 0):
             if step.read:
@@ -90,7 +90,7 @@ class _WholePiece:
 
     text_bytes: int  # This is an estimate.
     read: Callable[[], list[Chunk]]
-    small_file: int | None = None  # If the piece is a file that can be in a bundle, this is its number.
+    small_file: int | None = None  # If the piece is a small file that a worker can open itself, this is its number.
 
 
 class _FileStream:
@@ -298,20 +298,20 @@ class _Planner:
         self._slices_taken = start.slices_taken
         self._streams = [pieces.open_stream(place) for place in start.places()]
 
-    def steps(self, last: Round | None, in_bundles: bool) -> Iterator[_Step]:
+    def steps(self, last: Round | None, joins_small_files: bool) -> Iterator[_Step]:
         """Yield the steps of each round, through the round `last` or to the end of the source.
 
-        With `in_bundles`, neighbouring small files become one chunk, which a worker opens.
+        With `joins_small_files`, neighbouring small files become one chunk, which a worker opens.
         """
         while True:
             this = Round.of(self._slices_taken, [stream.place for stream in self._streams])
             wholes = self._take_slices()
             if not wholes and not self._streams:
                 return
-            for are_bundled, group in groupby(wholes, lambda whole: in_bundles and whole.small_file is not None):
-                if are_bundled:
+            for are_joined, group in groupby(wholes, lambda whole: joins_small_files and whole.small_file is not None):
+                if are_joined:
                     numbers = [whole.small_file for whole in group if whole.small_file is not None]
-                    yield _Step(this, partial(list, self._feed.bundles(numbers)))
+                    yield _Step(this, partial(list, self._feed.chunks_of_small_files(numbers)))
                 else:
                     yield from (_Step(this, _begin_if_remote(self._feed, whole.read)) for whole in group)
             for stream, num_portions in zip(self._streams, self._share_out(wholes), strict=True):

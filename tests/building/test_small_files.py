@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import os
 import random
 import shutil
 
@@ -12,6 +13,7 @@ import pytest
 import sharder
 from sharder import SharderError
 from sharder.building import small_files, tokenize
+from sharder.concurrency import pool
 from sharder.sources import file_feed, fingerprints, shuffle_rounds
 from sharder.sources.file_feed import FileFeed
 from tests.helpers import TINY_TOKENIZER, contents, count_calls, make_texts, manifest_of, stream_of, tokens_in
@@ -144,3 +146,22 @@ def test_many_files_in_real_processes(tmp_path, out, monkeypatch):
     assert np.array_equal(
         tokens_in(out), stream_of(data.decode().replace("\r\n", "\n").replace("\r", "\n") for _, data in files)
     )
+
+
+def crashing_on_file_250(row):
+    if row["text"].startswith("250 "):
+        os._exit(1)
+    return row["text"]
+
+
+@pytest.mark.slow
+@pytest.mark.real_workers
+def test_a_file_that_kills_a_worker_is_named_and_the_earlier_files_are_kept(tmp_path, out, monkeypatch, own_cache):
+    monkeypatch.setattr(file_feed, "CHUNK_BYTES", 10**6)
+    monkeypatch.setattr(pool, "ATTEMPTS", 1)
+    source = write_files(tmp_path / "source", text_files(300))
+    expected = outcome(source, tmp_path / "expected", exclude=["2[5-9]?.txt"])[1]["shards"][:-1]
+    _, manifest, error = outcome(source, out, map=crashing_on_file_250, workers=1)
+    assert "250.txt" in error and [each["sha256"] for each in manifest["shards"]] == [
+        each["sha256"] for each in expected
+    ]

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import random
+import struct
 from dataclasses import replace
 
 import numpy as np
@@ -229,3 +230,14 @@ def test_short_documents_get_tiktokens_ids_from_every_file_type(tmp_path):
     for name in ("a.jsonl", "a.parquet", "b.parquet", "a.txt", "a.csv"):
         out = sharder.build(tmp_path / name, out=tmp_path / f"{name}-out", val_tokens=0, lines=name == "a.txt")
         assert np.array_equal(tokens_in(out), stream_of(texts))
+
+
+def test_damaged_offsets_in_an_unread_arrow_column_do_not_crash(tmp_path):
+    table = pa.table({"text": [f"text {row}" for row in range(300)], "tags": [["a"] * 3] * 300})
+    with pa.ipc.new_file(str(path := tmp_path / "a.arrow"), table.schema) as writer:
+        writer.write_table(table, 100)
+    before, _, after = path.read_bytes().rpartition(struct.pack("<3i", 294, 297, 300))
+    path.write_bytes(before + struct.pack("<3i", 294, 297, 0x7F000000) + after)
+    assert [text for chunk in feed_of(path).chunks(Cursor()) for _, text, _ in chunk.decode()] == [
+        text.encode() for text in table["text"].to_pylist()
+    ]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -70,7 +69,7 @@ class NeededColumns:
         return list(array.to_pylist())
 
 
-def rows_at_once(num_rows: int, num_bytes: int) -> int:
+def _rows_at_once(num_rows: int, num_bytes: int) -> int:
     """Return how many rows to convert at a time, given the size of some rows. Short rows need larger batches."""
     return max(BATCH_ROWS, min(_MOST_BATCH_ROWS, _BATCH_BYTES * num_rows // max(1, num_bytes)))
 
@@ -177,10 +176,9 @@ def rows_of_texts(array: pa.Array, first_row: int) -> Iterator[Row | Run]:
     def single_rows(first: int, stop: int) -> Iterator[Row]:
         return zip(count(first_row + first), texts[first:stop], repeat(()), strict=False)
 
-    if array.nbytes > MAX_RECORD_BYTES or Bad in set(map(type, texts)):
-        return single_rows(0, len(texts))
+    usual = [text if type(text) is bytes and len(text) <= MAX_RECORD_BYTES else None for text in texts]
     numbers = np.arange(first_row, first_row + len(texts), dtype=np.int64)
-    return in_runs(cast(list[bytes | None], texts), numbers, single_rows)
+    return in_runs(usual, numbers, single_rows)
 
 
 def _texts(array: pa.Array) -> list[bytes | Bad | None]:
@@ -281,7 +279,8 @@ class ArrowFile:
             first = self._batch_rows.stop
             self._batch_rows = range(first, first + batch.num_rows)
             self._batch_bytes = range(self._batch_bytes.stop, self._reader.tell())
-            step = rows_at_once(batch.num_rows, batch.nbytes)
+            # `batch.nbytes` would follow the offsets of every column, and crash if they are damaged.
+            step = _rows_at_once(batch.num_rows, batch.get_total_buffer_size())
             for at in range(max(0, first_row - first), batch.num_rows, step):
                 yield from self._needed.rows_of(batch.slice(at, step), first + at)
 

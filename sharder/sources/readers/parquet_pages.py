@@ -14,7 +14,6 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 
 import cramjam
@@ -167,15 +166,13 @@ def _texts_by_page(data: memoryview, columns: Sequence[PlainColumn]) -> Iterator
             bytes_left -= header.unpacked_bytes
             if header.kind == DICTIONARY:
                 _expect(number == 0 and header.encoding in (PLAIN, PLAIN_DICTIONARY))
-                dictionary = _Dictionary(
-                    _marked(_unpack(stored, header.unpacked_bytes, column.codec), header.num_values)
-                )
+                dictionary = _marked(_unpack(stored, header.unpacked_bytes, column.codec), header.num_values)
                 continue
             _expect(header.num_values <= rows_left)
             rows_left -= header.num_values
             values = _values(header, stored, column)
             if dictionary and header.points_into_dictionary:
-                texts = dictionary.look_up(_numbers(values[1:], values[0], header.num_values), bytes_left)
+                texts = _looked_up(dictionary, _numbers(values[1:], values[0], header.num_values), bytes_left)
                 bytes_left -= len(texts.data)
                 yield texts
             else:
@@ -279,23 +276,20 @@ def _numbers(data: memoryview, num_bits: int, count: int) -> NDArray[np.int64]:
     return np.concatenate(runs)
 
 
-@dataclass(frozen=True)
-class _Dictionary:
-    """Hold the entries of a dictionary page."""
+def _looked_up(dictionary: Joined, indices: NDArray[np.int64], most_bytes: int) -> Joined:
+    """Return the texts for dictionary indices.
 
-    entries: Joined
-
-    @cached_property
-    def _as_list(self) -> list[bytes]:
-        return list(self.entries)
-
-    def look_up(self, indices: NDArray[np.int64], most_bytes: int) -> Joined:
-        """Return the texts for some indices. Without repeats the indices are consecutive, so no text is copied."""
-        _expect(indices.max() < len(self.entries))
-        if (np.diff(indices) == 1).all():
-            return self.entries.part(indices[0], indices[-1] + 1)
-        _expect((self.entries.lengths[indices] + MARKER_BYTES).sum() <= most_bytes)
-        return Joined.of(list(map(self._as_list.__getitem__, indices.tolist())))
+    A text that is new gets the next index, so most indices are consecutive. Their texts are copied in one piece.
+    """
+    _expect(indices.max() < len(dictionary))
+    breaks = np.flatnonzero(np.diff(indices) != 1)
+    if not len(breaks):
+        return dictionary.part(indices[0], indices[-1] + 1)
+    starts, ends = dictionary.bounds[indices], dictionary.bounds[indices + 1]
+    bounds = np.append(0, np.cumsum(ends - starts))
+    _expect(bounds[-1] <= most_bytes)
+    pieces = map(slice, starts[np.append(0, breaks + 1)].tolist(), ends[np.append(breaks, -1)].tolist())
+    return Joined(b"".join(map(dictionary.data.__getitem__, pieces)), bounds)
 
 
 @dataclass(frozen=True)

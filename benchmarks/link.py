@@ -77,7 +77,7 @@ def main() -> None:
                 if part == "home":
                     streaming.on_a_home_line()
                 elif part.isdecimal():
-                    streaming.compare(f"row groups of {part} MB", at_most=1.8)
+                    streaming.compare(f"row groups of {part} MB", at_most=1.25)
                 else:
                     streaming.compare("over TLS" if part == "tls" else "small row groups", at_most=1.25)
 

@@ -83,8 +83,10 @@ def build_many_files(bench: Bench, sentences: Path) -> None:
         with sentences.open(encoding="utf-8") as lines:
             texts = (json.loads(line)["text"] for line, _ in zip(lines, range(count), strict=False))
             inputs.write_small_files(folder := bench.work / f"{count}-files", texts)
-        runs.append(bench.sharder("build", folder))
-        show(f"{count:,} files of one sentence", runs[-1])
+        # The first build may have to read the files from the disk.
+        first, again = bench.sharder("build", folder), bench.sharder("build", folder)
+        show(f"{count:,} files of one sentence", again, f"the first of two builds took {first.seconds:.1f} s")
+        runs.append(again)
     judge("ten times the files, times as long", runs[1].seconds / runs[0].seconds, at_most=12)
     judge("seconds for info", measure([*SHARDER, "info", bench.out]).seconds, at_most=2)
     judge("seconds for a first batch", measure([sys.executable, "-c", OPEN_A_LOADER, bench.out]).seconds, at_most=2)

@@ -1,6 +1,6 @@
 """Time datatrove's tokenizer beside sharder, on the inputs that `sources.py --keep` has left.
 
-Run this with a Python that has `pip install 'datatrove[io]' tokenizers orjson`, and give the command of sharder.
+Run this with a Python that has `pip install 'datatrove[io]' 'tokenizers<1' orjson`, and give sharder's path.
 """
 
 import argparse

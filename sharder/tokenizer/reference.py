@@ -53,7 +53,10 @@ class Tiktoken:
     def _with_pattern(self, pattern: str) -> "tiktoken.Encoding":
         import tiktoken
 
-        return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=self._tokenizer.ranks(), special_tokens={})
+        tokenizer = self._tokenizer
+        # Only `decode` uses this special token, because `encode_ordinary` ignores special tokens.
+        special = {tokenizer.delimiter_text: tokenizer.delimiter} if tokenizer.delimiter_text else {}
+        return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=tokenizer.ranks(), special_tokens=special)
 
     @cached_property
     def _as_one_piece(self) -> "tiktoken.Encoding":
@@ -82,7 +85,7 @@ class Tiktoken:
         return pieces
 
     def decode(self, ids: Sequence[int]) -> str:
-        with suppress(KeyError):  # tiktoken is faster, but it does not know the special tokens.
+        with suppress(KeyError):  # tiktoken is faster, but it knows no special token except the delimiter.
             return self._encoding.decode(list(ids))
         return b"".join(self._pieces.get(each) or b"<|%d|>" % each for each in ids).decode(errors="replace")
 

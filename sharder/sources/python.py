@@ -13,7 +13,7 @@ import pyarrow as pa
 from sharder.errors import UsageError
 from sharder.format.recipe import Cursor, Reading, Source
 from sharder.sources.arguments import has_transform
-from sharder.sources.chunks import Chunk, Feed, Row, Run, in_chunks
+from sharder.sources.chunks import CHUNK_BYTES, Chunk, Feed, Row, Run, in_chunks
 from sharder.sources.readers.arrow import narrow_floats, rows_of_texts
 from sharder.sources.readers.columns import Keys, NarrowFloat, as_printed, choose_keys
 
@@ -142,7 +142,9 @@ def _text_arrays(records: object, column: str, first_row: int) -> Iterator[pa.Ar
 
 def _rows_of_arrays(arrays: Iterable[pa.Array], row: int) -> Iterator[Row | Run]:
     for array in arrays:
-        yield from rows_of_texts(array, row)
+        step = max(1, len(array) * CHUNK_BYTES // max(1, array.nbytes))  # Copy only a few long texts at a time.
+        for at in range(0, len(array), step):
+            yield from rows_of_texts(array[at : at + step], row + at)
         row += len(array)
 
 

@@ -198,6 +198,7 @@ def python_objects(texts):
 def test_a_dataset_and_a_dataframe_give_the_same_chunks_as_their_rows(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(python, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(python, "CHUNK_BYTES", 400)
     texts = [None if row in (3, 120, 121) else f"text {row}" for row in range(200)]
 
     def read(records, first_row):

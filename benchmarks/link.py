@@ -38,7 +38,7 @@ class Streaming:
         requests = len(hub.requests("resolve", "cdn"))
         show(f"{name}, as the Hub", limited, f"{hub.num_connections} connections, {requests} requests")
         judge("time over no limit", limited.seconds / free.seconds, at_most=at_most)
-        judge("memory in MB", max(free.peak_bytes, limited.peak_bytes) / 1e6, at_most=800)
+        judge("memory in MB", max(free.peak_bytes, limited.peak_bytes) / 1e6, at_most=700)
         judge("resolves for each file", len(hub.requests("resolve")) / len(self.paths), at_most=1)
         judge("ranges refused", sum(seen.status != 206 for seen in hub.requests("cdn")), at_most=0)
         bytes_per_token = sum(path.stat().st_size for path in self.paths) / json.loads(free.stdout)["total_tokens"]

@@ -192,7 +192,7 @@ class Undecoded:
     on_disk: tuple[File, int] | None = field(default=None, compare=False)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        if self.on_disk:  # A worker reads the bytes again in a quarter of the time that it takes to receive them.
+        if self.on_disk:  # It is faster for a worker to read the bytes again than to receive them through a pipe.
             file, start = self.on_disk
             return Unread, (self.decoder, file, start, start + len(self.data))
         # A PickleBuffer is sent without an extra copy.

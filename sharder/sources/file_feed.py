@@ -165,8 +165,8 @@ class FileFeed(Feed):
     ) -> Iterator[Chunk]:
         """Decompress several files at once, and yield their chunks in order.
 
-        One thread can decompress for about six workers. The text of a later file must wait in memory until its turn, so
-        the size of the files limits how many threads are useful.
+        One thread can decompress gzip for about four workers. The text of a later file must wait in memory until its
+        turn, so the size of the files limits how many threads are useful.
         """
         early_bytes = _EARLY_BYTES_PER_WORKER * num_workers
         mean_file_bytes = sum(self.source.files[number].size for number in numbers) // len(numbers)

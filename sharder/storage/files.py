@@ -84,7 +84,7 @@ class LocalFile(File):
 
     def read(self, start: int, end: int) -> bytes:
         try:
-            with io.BufferedReader(io.FileIO(self.name)) as file:  # For a small file, Path.open takes twice as long.
+            with io.BufferedReader(io.FileIO(self.name)) as file:  # For a small file, Path.open is slower.
                 file.seek(start)
                 data = file.read(end - start)
                 now = os.fstat(file.fileno())

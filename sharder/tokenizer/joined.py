@@ -44,7 +44,7 @@ class Joined:
         return bytes(self.data[self.bounds[number] + MARKER_BYTES : self.bounds[number + 1]])
 
     def __iter__(self) -> Iterator[bytes]:
-        # Read each marker and each text in turn. For short texts, this is three times as fast as slicing.
+        # Read each marker and each text in turn. This needs no Python code for each text.
         sizes = np.stack([np.full(len(self), MARKER_BYTES), self.lengths], axis=1)
         return islice(map(io.BytesIO(self.data).read, sizes.ravel().tolist()), 1, None, 2)
 

@@ -174,7 +174,7 @@ class _Ids:
         numbers, sizes, starts = numbers[:count], sizes[:count], starts[:count]
         if self._file:
             data = b"".join(map(self._read, bounds[numbers].tolist(), sizes.tolist()))
-        else:  # Arrow copies short documents ten times as fast as a loop does.
+        else:  # A Python loop over millions of short documents would take seconds.
             buffers = [None, pa.py_buffer(self._bounds), pa.py_buffer(self._in_memory)]
             documents = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
             indexes = pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(numbers.astype(np.int64))])

@@ -90,7 +90,7 @@ def unix_lines(data: bytes) -> bytes:
     """Replace each CRLF or CR line break with LF."""
     if b"\r" not in data:
         return data
-    if not _count_lone_returns(data, len(data)):  # Searching for one byte is five times as fast as searching for two.
+    if not _count_lone_returns(data, len(data)):  # Searching for one byte is faster than searching for two.
         return data.replace(b"\r", b"")
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
